@@ -1,0 +1,201 @@
+"""Stage and recomputation marks that a front end leaves in a module, and how to read them.
+
+A mark on a submodule is a plain attribute, so it survives copying and pickling and adds no hook.
+Marks made inside `forward` exist only while it runs, and reach whoever is in `listen`.
+"""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+_ATTRIBUTE = "_ipukeras_stage_mark"
+
+
+@dataclasses.dataclass(frozen=True)
+class StageMark:
+    """The start of a block of the forward pass. Either field may be left open."""
+
+    name: str | None = None
+    device: int | None = None
+
+
+class Listener:
+    """Receives the marks of a forward pass, in order. Override what you need."""
+
+    def enter_block(self, mark: StageMark, module_name: str | None) -> None:
+        """A block begins: at the submodule `module_name`, or inside a `forward` if None."""
+
+    def leave_block(self) -> None:
+        """A `with` block ends. Other blocks last until the next one begins."""
+
+    def restart_numbering(self) -> None:
+        """The next unnamed block is the first again."""
+
+    def checkpoint(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """These tensors are to be stored, not recomputed. Returns them, or stand-ins."""
+        return tensors
+
+
+class _Current(threading.local):
+    listeners: tuple[Listener, ...] = ()
+
+
+_current = _Current()
+
+
+def stage_mark(module: nn.Module) -> StageMark | None:
+    return module.__dict__.get(_ATTRIBUTE)
+
+
+def set_stage_mark(module: nn.Module, mark: StageMark | None) -> None:
+    if mark is None:
+        module.__dict__.pop(_ATTRIBUTE, None)
+    else:
+        module.__dict__[_ATTRIBUTE] = mark
+
+
+def enter_block(mark: StageMark, module_name: str | None = None) -> None:
+    for listener in _current.listeners:
+        listener.enter_block(mark, module_name)
+
+
+def leave_block() -> None:
+    for listener in _current.listeners:
+        listener.leave_block()
+
+
+def restart_numbering() -> None:
+    for listener in _current.listeners:
+        listener.restart_numbering()
+
+
+def checkpoint(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    for listener in _current.listeners:
+        tensors = listener.checkpoint(tensors)
+    return tensors
+
+
+@contextlib.contextmanager
+def listen(module: nn.Module, listener: Listener) -> Iterator[None]:
+    """Sends `listener` the marks that this thread's calls of `module` meet, of both kinds."""
+
+    def announce(mark: StageMark, name: str) -> Callable[..., None]:
+        return lambda *_: listener.enter_block(mark, name)
+
+    with contextlib.ExitStack() as stack:
+        for name, submodule in module.named_modules():
+            if mark := stage_mark(submodule):
+                hook = announce(mark, name)
+                stack.enter_context(submodule.register_forward_pre_hook(hook, prepend=True))
+        stack.callback(setattr, _current, "listeners", _current.listeners)
+        _current.listeners += (listener,)
+        yield
+
+
+class StageCounter:
+    """Says which marks of one forward pass begin a new stage.
+
+    The pass starts on device 0. A mark begins a stage if it names another device or, naming none,
+    another block.
+    """
+
+    def __init__(self) -> None:
+        self._last = StageMark(device=0)
+
+    def begins_stage(self, mark: StageMark) -> bool:
+        last, self._last = self._last, mark
+        if mark.device is not None:
+            return mark.device != last.device
+        return mark.name is None or mark.name != last.name
+
+
+def marked_stages(module: nn.Module) -> list[str]:
+    """Names of the marked submodules that begin stages 2, 3, ..., in order of definition."""
+    counter = StageCounter()
+    names = []
+    has_layers = False  # a mark on the very first layer names stage 1
+    for name, submodule in module.named_modules():
+        mark = stage_mark(submodule)
+        if mark and counter.begins_stage(mark) and has_layers:
+            names.append(name)
+        has_layers = has_layers or next(submodule.children(), None) is None
+    return names
+
+
+@dataclasses.dataclass(frozen=True)
+class ObservedMarks:
+    """The marks of one forward pass, as names of submodules.
+
+    `stages` begin stages 2, 3, ...: a block opened inside `forward` counts from the first
+    submodule called in it. `recompute` holds the outermost submodules, single layers apart, with
+    no checkpoint inside; it is empty if the pass made no checkpoint.
+    """
+
+    stages: tuple[str, ...]
+    recompute: tuple[str, ...]
+
+
+class _Observer(Listener):
+    def __init__(self) -> None:
+        self.stages: list[str] = []
+        self.called: dict[str, None] = {}
+        self.holding_checkpoints: set[str] = set()
+        self.has_checkpoints = False
+        self._running: list[str] = []
+        self._counter = StageCounter()
+        self._stage_is_due = False
+        self._has_layers = False
+
+    def enter_block(self, mark: StageMark, module_name: str | None) -> None:
+        if self._counter.begins_stage(mark) and self._has_layers:
+            self._stage_is_due = True
+
+    def checkpoint(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        self.has_checkpoints = True
+        self.holding_checkpoints.update(self._running)
+        return tensors
+
+    def enter_module(self, name: str) -> None:
+        if self._stage_is_due and name not in self.stages:
+            self.stages.append(name)
+        self._stage_is_due = False
+        self.called[name] = None
+        self._running.append(name)
+
+    def leave_module(self) -> None:
+        self._running.pop()
+        self._has_layers = True
+
+
+def observe_marks(module: nn.Module, forward: Callable[[], Any]) -> ObservedMarks:
+    """Calls `forward`, which runs `module` once, and reports the marks that it met.
+
+    The caller shields buffers and random generators from that call.
+    """
+    observer = _Observer()
+    submodules = {name: submodule for name, submodule in module.named_modules() if name}
+    with contextlib.ExitStack() as stack:
+        for name, submodule in submodules.items():
+            enter = submodule.register_forward_pre_hook(
+                lambda *_, name=name: observer.enter_module(name)  # type: ignore[misc]
+            )
+            # Ahead of the user's hooks: a checkpoint made by one lies outside the submodule.
+            leave = submodule.register_forward_hook(
+                lambda *_: observer.leave_module(), prepend=True
+            )
+            stack.enter_context(enter)
+            stack.enter_context(leave)
+        with listen(module, observer):
+            forward()
+    recompute: list[str] = []
+    for name in observer.called if observer.has_checkpoints else ():
+        is_layer = next(submodules[name].children(), None) is None
+        is_covered = any(name.startswith(f"{outer}.") for outer in recompute)
+        if not (is_layer or is_covered or name in observer.holding_checkpoints):
+            recompute.append(name)
+    return ObservedMarks(tuple(observer.stages), tuple(recompute))
