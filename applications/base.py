@@ -1,0 +1,49 @@
+"""What every application shares: a stored configuration, and defaults for `compile`."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Self
+
+from torch import nn
+
+from ipukeras import Model
+
+_DEFAULT: Any = object()
+
+
+class Application(Model):
+    """A `Model` that starts compiled, and that `load_model` rebuilds from `config` alone."""
+
+    name: ClassVar[str]
+
+    def __init__(self, module: nn.Module, config: dict[str, Any]) -> None:
+        """`config` is plain data; it is saved with the model and handed to `from_config`."""
+        super().__init__(module)
+        self.config = config
+        self.application = {"name": self.name, "config": config}
+        self.compile()
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """An untrained model of the stored shape, made without the hub or the original files."""
+        raise NotImplementedError
+
+    def compile_defaults(self) -> dict[str, Any]:
+        """The arguments of `compile` that apply wherever the caller gives none."""
+        raise NotImplementedError
+
+    def compile(
+        self,
+        optimizer: Any = _DEFAULT,
+        loss: Any = _DEFAULT,
+        metrics: Any = _DEFAULT,
+        **options: Any,
+    ) -> None:
+        """`Model.compile`, with this application's defaults for the arguments left out."""
+        defaults = self.compile_defaults()
+        if optimizer is not _DEFAULT and not isinstance(optimizer, str):
+            # The caller's own optimizer brings its own rate.
+            defaults.pop("learning_rate", None)
+        named = {"optimizer": optimizer, "loss": loss, "metrics": metrics}
+        given = {key: value for key, value in named.items() if value is not _DEFAULT}
+        super().compile(**(defaults | given | options))

@@ -1,0 +1,116 @@
+"""The `ipukeras` command. Nothing here imports torch, so that `--help` is instant."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import math
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from typing import Any, NoReturn
+
+APPLICATIONS = {
+    "resnet": "classify images",
+    "bert": "classify text, answer questions, pretrain",
+    "yolo": "detect objects",
+}
+USER_ERRORS = (ValueError, OSError, FloatingPointError, MemoryError, ModuleNotFoundError)
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, and takes no abbreviations, which a new flag would break."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"allow_abbrev": False})
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def build_parser(application: str | None) -> Parser:
+    """The whole command, with the actions of `application` filled in."""
+    parser = Parser(prog="ipukeras", description="Train, evaluate and run ready-made models.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    applications = parser.add_subparsers(dest="application", title="applications")
+    for name, purpose in APPLICATIONS.items():
+        command = applications.add_parser(
+            name, help=purpose, description=f"{purpose.capitalize()}."
+        )
+        if name == application:
+            actions = command.add_subparsers(dest="action", title="actions", required=True)
+            importlib.import_module(f"ipukeras.applications.{name}.command").add_actions(actions)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    argv = sys.argv[1:] if argv is None else [str(word) for word in argv]
+    parser = build_parser(argv[0] if argv else None)
+    try:
+        args = parser.parse_args(argv)
+        if not (args.application or args.version):
+            parser.error(f"choose an application: {', '.join(APPLICATIONS)}")
+    except SystemExit as exit_request:
+        return int(exit_request.code or 0)
+    if args.version:
+        print(f"ipukeras {metadata.version('ipukeras')}")
+        return 0
+    return _run(args)
+
+
+def _run(args: argparse.Namespace) -> int:
+    try:
+        results = args.run(args)
+        if os.environ.get("RANK", "0") == "0":
+            _report(results, args)
+    except KeyboardInterrupt:
+        resumes = args.action == "train" and args.output
+        print("Interrupted." + (" The same command resumes." if resumes else ""), file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough; Python's last flush must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except USER_ERRORS as error:
+        if args.debug:
+            raise
+        print(f"ipukeras: error: {_one_line(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _one_line(error: BaseException) -> str:
+    message = str(error)
+    if "Original Traceback" in message:
+        # A loader process wraps the message in its own traceback.
+        message = message.rpartition(f"\n{type(error).__name__}: ")[2]
+    return " ".join(line.strip() for line in message.strip().splitlines()) or type(error).__name__
+
+
+def _report(results: Mapping[str, Any], args: argparse.Namespace) -> None:
+    if args.json:
+        print(json.dumps(plain(results), allow_nan=False), flush=True)
+    else:
+        args.show(results)
+
+
+def plain(value: Any) -> Any:
+    """`value` as strict JSON holds it: paths as text, arrays as lists, NaN as null."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+if __name__ == "__main__":
+    sys.exit(main())

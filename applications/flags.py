@@ -1,0 +1,250 @@
+"""The flags that all applications share. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+Results = dict[str, Any]
+
+PRECISIONS = ("float32", "mixed_bfloat16", "mixed_float16", "bfloat16", "float16")
+IPU_PRECISIONS = {"32.32": "float32", "16.32": "mixed_float16", "16.16": "float16"}
+_EXECUTION_OPTIONS = (
+    "precision",
+    "loss_scaling",
+    "stochastic_rounding",
+    "clip_norm",
+    "micro_batch_size",
+    "recompute",
+    "replicas",
+    "pipeline",
+    "pipeline_schedule",
+    "memory_limit",
+    "steps_per_execution",
+    "jit_compile",
+    "device",
+    "seed",
+)
+_PURPOSES = {
+    "train": "train or fine-tune a model",
+    "evaluate": "score a model on labelled data",
+    "predict": "run a model on new data",
+    "export": "write a model for use without ipukeras",
+}
+
+
+def number(
+    kind: type[int] | type[float], low: float, high: float = math.inf
+) -> Callable[[str], Any]:
+    """A flag's type: a finite number from `low` to `high`, both included."""
+
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high or value == math.inf:
+            what = "a whole number" if kind is int else "a number"
+            span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not {what} {span}")
+        return value
+
+    return parse
+
+
+count = number(int, 1)
+fraction = number(float, 0, 1)
+
+
+def path(text: str) -> Path:
+    """A flag's type: a path, which an unset shell variable must not turn into this folder."""
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def _words_or(words: Mapping[str, Any], other: Callable[[str], Any] | None = None) -> Any:
+    def parse(text: str) -> Any:
+        if text.lower() in words:
+            return words[text.lower()]
+        try:
+            if other:
+                return other(text)
+            problem = f"{text!r} is not known"
+        except argparse.ArgumentTypeError as error:
+            problem = str(error)
+        raise argparse.ArgumentTypeError(f"{problem}; the words allowed are {', '.join(words)}")
+
+    return parse
+
+
+def show_values(results: Mapping[str, Any]) -> None:
+    """Prints each result that fits a line."""
+    for key, value in results.items():
+        if isinstance(value, float):
+            print(f"{key}: {value:.4f}")
+        elif isinstance(value, str | int | Path):
+            print(f"{key}: {value}")
+
+
+def add_action(
+    actions: Any,
+    name: str,
+    run: Callable[[argparse.Namespace], Results],
+    *,
+    data_help: str = "",
+    output_help: str | None = None,
+    show: Callable[[Results], None] = show_values,
+) -> argparse.ArgumentParser:
+    """Adds train, evaluate, predict or export with the common flags, and returns its parser.
+
+    `run(args)` returns the results, which `show` prints unless `--json` is given. `evaluate` and
+    `predict` take `--output` only where `output_help` says what is written there.
+    """
+    parser = add_bare_action(actions, name, run, _PURPOSES[name], show)
+    if name != "export":
+        parser.add_argument("--data", required=True, help=data_help)
+        parser.add_argument("--split", help="the part of --data to use, such as train, val or test")
+        parser.add_argument("--batch-size", type=count, help="rows in one step")
+    source = parser.add_mutually_exclusive_group(required=name != "train")
+    source.add_argument("--weights", help="pretrained weights: a hub id, a folder or a file")
+    source.add_argument(
+        "--checkpoint", type=path, help="a model.pt written by train, or the folder that holds it"
+    )
+    if name == "train":
+        _add_training_flags(parser)
+    elif name == "export":
+        output_help = output_help or "the file to write: .onnx or .pt2"
+        parser.add_argument("--output", type=path, required=True, help=output_help)
+    elif output_help:
+        parser.add_argument("--output", type=path, help=output_help)
+    if name != "export":
+        add_execution_flags(parser, training=name == "train")
+    return parser
+
+
+def add_bare_action(
+    actions: Any,
+    name: str,
+    run: Callable[[argparse.Namespace], Results],
+    purpose: str,
+    show: Callable[[Results], None] = show_values,
+) -> argparse.ArgumentParser:
+    """Adds an action with only the flags that decide what is printed."""
+    description = f"{purpose[0].upper()}{purpose[1:]}."
+    parser = actions.add_parser(name, help=purpose, description=description)
+    parser.set_defaults(run=run, show=show)
+    group = parser.add_argument_group("reporting")
+    group.add_argument("--json", action="store_true", help="end with one JSON object of results")
+    group.add_argument(
+        "--verbose",
+        type=_words_or({"auto": "auto", "0": 0, "1": 1, "2": 2}),
+        default="auto",
+        help="0: results only; 1: a progress bar; 2: a line per epoch",
+    )
+    group.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    return parser
+
+
+def _add_training_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--output",
+        type=path,
+        help="the folder for model.pt, the backup and the logs; the same command again resumes",
+    )
+    add("--overwrite", action="store_true", help="start afresh, replacing the run in --output")
+    add("--epochs", "--epoch", type=count, help="passes over the data")
+    add("--learning-rate", "--lr", type=number(float, 0), help="the peak learning rate")
+    add(
+        "--backup-every",
+        type=count,
+        metavar="UPDATES",
+        help="updates between backups (default: one backup per epoch)",
+    )
+
+
+def add_execution_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
+    """The options of `compile`. A flag left out stays out of `args`."""
+    group = parser.add_argument_group("execution", argument_default=argparse.SUPPRESS)
+    add = group.add_argument
+    add(
+        "--precision",
+        type=_words_or({name: name for name in PRECISIONS} | IPU_PRECISIONS),
+        help=f"{', '.join(PRECISIONS)}; or compute.weights bits: {', '.join(IPU_PRECISIONS)}",
+    )
+    add("--micro-batch-size", type=count, help="most rows in one forward pass")
+    add("--replicas", type=count, help="copies of the model that share each batch")
+    add(
+        "--pipeline",
+        "--pipeline-splits",
+        nargs="+",
+        metavar="MODULE",
+        help="the modules that begin stages 2, 3, ..., or a number of stages",
+    )
+    add("--pipeline-schedule", choices=["1f1b", "gpipe"], help="the order of a pipeline's passes")
+    add(
+        "--steps-per-execution",
+        "--device-iterations",
+        type=_words_or({"auto": "auto"}, count),
+        metavar="STEPS",
+        help="most steps between returns to Python",
+    )
+    add(
+        "--jit-compile",
+        type=_words_or({"auto": "auto", "true": True, "false": False}),
+        nargs="?",
+        const=True,
+        metavar="auto|true|false",
+        help="compile the step (default: auto, where it pays)",
+    )
+    add("--no-jit-compile", dest="jit_compile", action="store_false", help="--jit-compile false")
+    add("--device", help="auto, cpu, cuda, cuda:1, ...")
+    if not training:
+        return
+    add(
+        "--recompute",
+        nargs="*",
+        metavar="GLOB",
+        help="modules whose activations are recomputed; alone, the repeated blocks",
+    )
+    add("--memory-limit", metavar="SIZE", help="of tensors per device, such as 900MiB")
+    add(
+        "--loss-scaling",
+        type=_words_or({"auto": "auto", "none": None}, number(float, 0)),
+        metavar="auto|none|SCALE",
+        help="default: dynamic under float16",
+    )
+    add(
+        "--stochastic-rounding",
+        action=argparse.BooleanOptionalAction,
+        help="default: on where weights are 16-bit",
+    )
+    add("--clip-norm", type=number(float, 0), help="largest joint L2 norm of the gradients")
+    add(
+        "--seed",
+        type=number(int, 0, 2**32 - 1),
+        default=0,
+        help="fixes new weights, shuffling and augmentation (default: 0)",
+    )
+
+
+def execution_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The execution flags that were given, as arguments of `compile`."""
+    options = {name: getattr(args, name) for name in _EXECUTION_OPTIONS if hasattr(args, name)}
+    if "recompute" in options:
+        options["recompute"] = _module_names(options["recompute"]) or True
+    if "pipeline" in options:
+        names = _module_names(options["pipeline"])
+        options["pipeline"] = int(names[0]) if len(names) == 1 and names[0].isdecimal() else names
+    if options.get("memory_limit", "").isdecimal():
+        options["memory_limit"] = int(options["memory_limit"])
+    return options
+
+
+def _module_names(words: list[str]) -> list[str]:
+    # Graphcore's scripts write layer4.0 as layer4/0.
+    return [name.replace("/", ".") for word in words for name in word.split(",") if name]

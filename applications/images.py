@@ -1,0 +1,128 @@
+"""Images as people save them, read as upright 8-bit RGB."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+    | {".ppm", ".pgm", ".pbm", ".pnm"}
+    # Listed so that a phone's photographs are reported, not passed over.
+    | {".heic", ".heif"}
+)
+MAX_PIXELS = 120_000_000
+_LITTER = {"__macosx", "@eadir", "__pycache__", "$recycle.bin", "thumbs.db", "desktop.ini"}
+
+
+def is_hidden(path: Path) -> bool:
+    """Whether `path` is something that a system or an editor left behind."""
+    return path.name.startswith(".") or path.name.lower() in _LITTER
+
+
+def list_images(folder: Path) -> list[Path]:
+    """Every image under `folder`, sorted, whatever the case of its extension; none hidden."""
+    found: list[Path] = []
+    pending = [(Path(folder), frozenset[Path]())]
+    while pending:
+        current, ancestors = pending.pop()
+        real = current.resolve()
+        if real in ancestors:  # A link back to a parent.
+            continue
+        for entry in current.iterdir():
+            if is_hidden(entry):
+                continue
+            if entry.is_dir():
+                pending.append((entry, ancestors | {real}))
+            elif entry.suffix.lower() in IMAGE_SUFFIXES:
+                found.append(entry)
+    return sorted(found)
+
+
+def image_size(file: str | os.PathLike[str]) -> tuple[int, int]:
+    """The (width, height) that `read_image` gives."""
+    with _opened(file) as image:
+        if image.format != "JPEG":  # Other formats may keep or apply their rotation in loading.
+            return ImageOps.exif_transpose(image).size
+        return image.size[::-1] if _orientation(image) in (5, 6, 7, 8) else image.size
+
+
+def exif_orientation(file: str | os.PathLike[str]) -> int:
+    """The EXIF orientation, 1 to 8; 1 means that the pixels are stored upright."""
+    with _opened(file) as image:
+        return _orientation(image)
+
+
+def check_image(file: str | os.PathLike[str]) -> None:
+    """Raises what `read_image` would, at a fraction of its cost for JPEG."""
+    with _opened(file) as image:
+        image.draft(None, (1, 1))
+        image.load()
+
+
+def read_image(file: str | os.PathLike[str]) -> Image.Image:
+    """The picture as a viewer shows it. A broken or oversized file raises a `ValueError`."""
+    with _opened(file) as image:
+        image.load()
+        return to_rgb(image)
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """A copy of `image`: upright, 8-bit, RGB, with transparent parts on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
+    if image.mode == "CMYK" and image.info.get("icc_profile"):
+        from PIL import ImageCms
+
+        with contextlib.suppress(ImageCms.PyCMSError):  # A bad profile leaves the plain formula.
+            profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB") or image
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    ranges = (1, 255, 65535) if image.mode == "F" else (255, 65535)
+    top = next((top for top in ranges if values.max() <= top), values.max())
+    return Image.fromarray(np.rint(values * (255 / top)).clip(0, 255).astype(np.uint8))
+
+
+def _orientation(image: Image.Image) -> int:
+    value = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return value if value in range(1, 9) else 1
+
+
+@contextlib.contextmanager
+def _opened(file: str | os.PathLike[str]) -> Iterator[Image.Image]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            image = Image.open(file)
+        with image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError:
+        raise ValueError(
+            f"The image {file} has more than {MAX_PIXELS:,} pixels; scale it down."
+        ) from None
+    except (FileNotFoundError, PermissionError):
+        raise
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        reason = "it is in no known format" if unknown else error
+        raise ValueError(
+            f"The image {file} cannot be read ({reason}); remove it, or save it as JPEG or PNG."
+        ) from error

@@ -1,0 +1,1 @@
+"""ResNet 18 to 152, for image classification."""

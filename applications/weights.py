@@ -1,0 +1,117 @@
+"""Finding and reading pretrained weights: a file, a folder or a model on the hub."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "model.pt")
+_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+_WRAPPER_KEYS = ("model_state_dict", "state_dict", "model")
+
+Source = str | os.PathLike[str]
+
+
+def local_path(source: Source) -> Path | None:
+    """`source` as a path that exists, or None for a hub id. Anything else raises."""
+    path = Path(source).expanduser()
+    if os.fspath(source) and path.exists():
+        return path
+    if (
+        not isinstance(source, str)
+        or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)
+        or path.suffix.lower() in _WEIGHT_SUFFIXES
+    ):
+        raise FileNotFoundError(
+            f"weights={os.fspath(source)!r} is no file or folder, nor a hub id (owner/name)."
+        )
+    return None
+
+
+@contextlib.contextmanager
+def hub_errors(source: Source) -> Iterator[None]:
+    """Turns a failed download of `source` into one message that says how to do without the hub."""
+    remote = local_path(source) is None
+    try:
+        yield
+    except Exception as error:
+        from_network = type(error).__module__.startswith(("http", "huggingface_hub"))
+        if not remote or not (isinstance(error, OSError) or from_network):
+            raise
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(". ")
+        raise OSError(
+            f"Could not get {os.fspath(source)!r} from the model hub, and it is no local file or "
+            f"folder ({reason}). Check the name. Without access to the hub, run "
+            f"`hf download {source} --local-dir FOLDER` elsewhere and give that local folder as "
+            "the weights (--weights FOLDER)."
+        ) from error
+
+
+def find_file(source: Source, names: Sequence[str]) -> Path | None:
+    """The first of `names` that the folder or hub model `source` has."""
+    if folder := local_path(source):
+        return next((folder / name for name in names if (folder / name).is_file()), None)
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    with hub_errors(source):
+        for name in names:
+            with contextlib.suppress(RemoteEntryNotFoundError):
+                return Path(hf_hub_download(os.fspath(source), name))
+    return None
+
+
+def find_weights(source: Source) -> Path:
+    """The weights file that `source` names or holds, downloaded if need be."""
+    path = local_path(source)
+    if path and path.is_file():
+        return path
+    if found := find_file(source, WEIGHT_FILES):
+        return found
+    others = [f for f in path.glob("[!.]*") if f.suffix.lower() in _WEIGHT_SUFFIXES] if path else []
+    if len(others) == 1:
+        return others[0]
+    raise FileNotFoundError(
+        f"weights={os.fspath(source)!r} holds none of {', '.join(WEIGHT_FILES)}; "
+        "give the weights file itself."
+    )
+
+
+def read_archive(file: Path) -> Mapping:
+    """The dict in a safetensors or `torch.save` file. No code in the file is run."""
+    from safetensors.torch import load_file
+
+    with open(file, "rb") as stream:
+        is_safetensors = stream.read(9)[8:] == b"{"
+    try:
+        if is_safetensors:
+            content = load_file(file)
+        else:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged file fails in many ways.
+        raise ValueError(
+            f"{file} is not a weights file that can be read safely ({type(error).__name__}). It is "
+            "damaged, or holds a pickled model: save the model's state_dict() instead."
+        ) from error
+    if not isinstance(content, Mapping):
+        raise ValueError(f"{file} holds a {type(content).__name__}, not a dict of weights.")
+    return content
+
+
+def state_dict_of(archive: Mapping, file: Path) -> dict[str, torch.Tensor]:
+    """The tensors of a bare state dict or of a training checkpoint, in their order."""
+    state = next(
+        (archive[k] for k in _WRAPPER_KEYS if isinstance(archive.get(k), Mapping)), archive
+    )
+    tensors = {str(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    if not tensors:
+        raise ValueError(f"{file} holds no weights; its keys are {list(state)[:5]}.")
+    for prefix in ("_orig_mod.", "module.", "_orig_mod."):  # Left by torch.compile and DDP.
+        if all(key.startswith(prefix) for key in tensors):
+            tensors = {key.removeprefix(prefix): value for key, value in tensors.items()}
+    return tensors
