@@ -79,6 +79,13 @@ def train(
     return results
 
 
+def held_out_first(results: dict[str, Any]) -> dict[str, Any]:
+    """Where there was validation, gives its scores the plain names and marks training's."""
+    scores = {key[4:]: value for key, value in results.items() if key.startswith("val_")}
+    training = {f"train_{key}": results[key] for key in scores if key in results}
+    return scores | training | {key: value for key, value in results.items() if key not in scores}
+
+
 def _is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
