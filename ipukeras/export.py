@@ -19,6 +19,8 @@ __all__ = ["export_module"]
 
 # torch.export takes a size of 0 or 1 for a constant.
 TRACED_ROWS = 2
+# Only initializers can move to a data file when a model outgrows one protobuf.
+MAX_CONSTANT_BYTES = 2**24
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
@@ -221,8 +223,11 @@ def _save_onnx(program: torch.export.ExportedProgram, output: Any, path: Path) -
 
     inputs = set(program.graph_signature.user_inputs)
     names = [f"{name}_output" if name in inputs else name for name, _ in _named_leaves(output)]
-    exported = torch.onnx.export(program, output_names=names, verbose=False)
+    exported = torch.onnx.export(program, output_names=names, optimize=False, verbose=False)
     assert exported is not None
+    fixed = _values_without_weights(exported.model.graph, set(program.graph_signature.parameters))
+    exported.optimize()
+    _store_as_constants(exported.model.graph, fixed)
     axis_names = {}
     for value in exported.model.graph.inputs:
         for size, name in zip(value.shape or (), ["batch", "sequence"], strict=False):
@@ -232,3 +237,30 @@ def _save_onnx(program: torch.export.ExportedProgram, output: Any, path: Path) -
     # The exporter notes a stack trace, with this machine's paths, on every node.
     ir.passes.common.ClearMetadataAndDocStringPass()(exported.model)
     exported.save(path)
+
+
+def _values_without_weights(graph: Any, parameters: set[str]) -> set[str]:
+    fixed = set(graph.initializers) - parameters
+    for node in graph:
+        if node.op_type == "Shape" or all(v is None or v.name in fixed for v in node.inputs):
+            fixed.update(value.name for value in node.outputs)
+    return fixed
+
+
+def _store_as_constants(graph: Any, fixed: set[str]) -> None:
+    """Leaves only weights as float initializers, since that is what trainers of ONNX update."""
+    from onnxscript import ir
+
+    # Running statistics stay initializers: trainers know them by their place.
+    statistics = {
+        value for node in graph if node.op_type == "BatchNormalization" for value in node.inputs
+    }
+    for name, value in list(graph.initializers.items()):
+        tensor = value.const_value
+        if name not in fixed or value in statistics or not tensor.dtype.is_floating_point():
+            continue
+        if tensor.nbytes <= MAX_CONSTANT_BYTES:
+            del graph.initializers[name]
+            node = ir.node("Constant", [], {"value": tensor}, outputs=[value])
+            graph.append(node)
+    graph.sort()
