@@ -1,0 +1,70 @@
+"""What a front end asks the core to compute, and what it gets back."""
+
+import contextlib
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Number = Tensor | float
+Numbers = dict[str, Number]
+
+
+class Result(NamedTuple):
+    """One micro-batch's forward pass.
+
+    `loss` is its share of the update's loss. `sums` are scalars that add up over micro-batches;
+    they are read after the backward pass. `outputs` is any tree of tensors to hand back.
+    """
+
+    loss: Tensor | None
+    sums: Numbers
+    outputs: Any = None
+
+
+class Objective:
+    """Runs the module on a micro-batch, and scores the output."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def denominators(self, batch: Any) -> Numbers:
+        """What each loss term is divided by. They add up over micro-batches."""
+        return {}
+
+    def __call__(self, batch: Any, denominators: Numbers) -> Result:
+        """`denominators` are those of the whole update."""
+        raise NotImplementedError
+
+    def forward_context(self) -> contextlib.AbstractContextManager[Any]:
+        """Entered again around a recomputed block, which runs outside `__call__`."""
+        return contextlib.nullcontext()
+
+    def backward_context(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def watched(self) -> list[Any]:
+        """Objects besides the module whose Python state a trace would bake in."""
+        return []
+
+
+def share(total: Tensor, denominator: Number) -> Tensor:
+    """`total / denominator`, where an empty term is zero."""
+    if isinstance(denominator, Tensor):
+        return total / torch.where(denominator == 0, 1, denominator).to(total.dtype)
+    return total / (denominator or 1)
+
+
+@dataclasses.dataclass(slots=True)
+class Report:
+    """One batch, summed over its micro-batches. The last four fields describe an update."""
+
+    loss: float
+    sums: dict[str, float]
+    denominators: dict[str, float]
+    outputs: list[Any]  # one for each micro-batch
+    applied: bool = False
+    gradient_norm: float = 0.0  # unscaled, before clipping
+    loss_scale: float = 1.0
+    gradients: dict[str, Tensor] | None = None  # unscaled, under `Plan.keep_gradients`

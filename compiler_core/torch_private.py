@@ -1,0 +1,148 @@
+"""Every private torch name that we use, each with the reason that no public one serves."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Only the dispatcher sees the operators of the backward pass.
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """`functional_call` ends its substitution before the backward pass, which recomputes."""
+    return module._parameters
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+# The keys of those two tables in a module's `__dict__`, for swapping a table whole.
+TENSOR_TABLES = ("_parameters", "_buffers")
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """Rises with each change in place. It can be raised publicly, but not read."""
+    return tensor._version
+
+
+def has_hooks(owner: nn.Module | Tensor | torch.optim.Optimizer) -> bool:
+    """Hooks can be registered publicly, but not listed."""
+    if isinstance(owner, Tensor):
+        return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
+    if isinstance(owner, torch.optim.Optimizer):
+        return bool(owner._optimizer_step_pre_hooks or owner._optimizer_step_post_hooks)
+    return any(getattr(owner, name) for name in _HOOKS)
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS)
+
+
+def note_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
+    """Schedulers warn unless this flag, set by `step()`, shows that an update came first."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# One call for a whole list: the public wrappers regroup the tensors every time.
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_to_each(targets: list[Tensor], amounts: list[Tensor] | int) -> None:
+    if targets:
+        torch._foreach_add_(targets, amounts)
+
+
+def scale_each(targets: list[Tensor], factor: float) -> None:
+    if targets:
+        torch._foreach_mul_(targets, factor)
+
+
+def norm_of_each(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors)
+
+
+def fake_mode() -> Any:
+    """Tensors with shapes and no values. Without a shape environment, reading a value raises."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False while a step is being traced."""
+    return not (isinstance(tensor, torch._subclasses.FakeTensor) or tensor.is_meta)
+
+
+def depends_on_values(error: Exception) -> bool:
+    from torch._subclasses import fake_tensor
+
+    kinds = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+    return isinstance(error, kinds)
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
+def generate_code(
+    graph: torch.fx.GraphModule,
+    inputs: list[Tensor],
+    passes: Callable[[torch.fx.GraphModule], None],
+    options: dict[str, Any],
+    kept_whole: Sequence[Any],
+) -> tuple[str, dict[str, Tensor]]:
+    """Inductor's Python source for `graph`, and the constants that it refers to.
+
+    `torch.compile` would trace again and put guards and wrappers around every call, and it has no
+    place for `passes`, which need the graph once it is free of mutation. `kept_whole` lists
+    operators that must reach the passes undecomposed.
+    """
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.decomposition import select_decomp_table
+
+    results = []
+    output_count = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+
+    def inner(functional: torch.fx.GraphModule, examples: list[Tensor], **settings: Any) -> Any:
+        returned = len(functional.graph.output_node().args[0])  # type: ignore[arg-type]
+        if (len(examples), returned) != (len(inputs), output_count):
+            raise RuntimeError("the step changes a tensor's shape or strides in place")
+        passes(functional)
+        results.append(compile_fx_inner(functional, examples, **settings))
+        return results[0]
+
+    table = {op: rule for op, rule in select_decomp_table().items() if op not in kept_whole}
+    # Our own cache is consulted earlier, and Inductor's would skip the passes.
+    options = {**options, "fx_graph_cache": False}
+    with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
+        compile_fx(graph, inputs, inner, config_patches=options, decompositions=table)
+    compiled: Any = results[0]
+    return compiled.source_code, dict(compiled.constants or {})
+
+
+def load_code(source: str, constants: dict[str, Tensor]) -> Callable[[list[Tensor]], Any]:
+    """Builds the kernels in `source`, or finds them built. The result empties its argument."""
+    from torch._inductor.codecache import PyCodeCache
+
+    key, path = PyCodeCache.write(source)
+    return PyCodeCache.load_by_key_path(key, path, attrs=constants).call
+
+
+def onednn_linear() -> Any:
+    """oneDNN's matrix product, which on some processors is far ahead of the default BLAS."""
+    return torch.ops.mkldnn._linear_pointwise.default

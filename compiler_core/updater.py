@@ -1,0 +1,194 @@
+"""Applies gradients through the user's optimizer, keeping its `state` and `param_groups` true."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core import torch_private
+from ipukeras.compiler_core.plan import HALF_TYPES
+from ipukeras.compiler_core.precision import narrow, widen
+from ipukeras.compiler_core.rules import RULES, Group, Rule, Scalars, State
+
+Gradients = list[Tensor | None]
+
+
+def _laid_out_like(tensor: Tensor, weight: Tensor) -> Tensor:
+    """Fused optimizers walk through memory, and assume that all their tensors agree."""
+    if tensor.is_sparse or tensor.stride() == weight.stride() or tensor.shape != weight.shape:
+        return tensor
+    return torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
+
+
+def load_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """`optimizer.load_state_dict`, which by itself would round the state of 16-bit weights."""
+    halves = [
+        (weight, weight.data)
+        for group in optimizer.param_groups
+        for weight in group["params"]
+        if weight.dtype in HALF_TYPES
+    ]
+    try:
+        for weight, data in halves:
+            weight.data = data.float()
+        optimizer.load_state_dict(copy.deepcopy(saved))
+    finally:
+        for weight, data in halves:
+            weight.data = data
+
+
+class Updater:
+    """The trainable weights of `optimizer` as they stand now, and ways to update them."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, rule: Rule | None, rounds: bool) -> None:
+        self.optimizer = optimizer
+        self.rounds = rounds
+        self.weights: list[Tensor] = []
+        self.group_numbers: list[int] = []
+        for number, group in enumerate(optimizer.param_groups):
+            trainable = [weight for weight in group["params"] if weight.requires_grad]
+            self.weights += trainable
+            self.group_numbers += [number] * len(trainable)
+        is_plain = not (
+            torch_private.has_hooks(optimizer) or any(map(torch.is_complex, self.weights))
+        )
+        self.rule = rule or (RULES.get(type(optimizer)) if is_plain else None)
+        self._has_halves = any(weight.dtype in HALF_TYPES for weight in self.weights)
+        self.may_draw = self._has_halves or self.rule is None or not self.rule.matches_step
+        if optimizer.defaults.get("fused"):
+            self._align_state()
+
+    def _align_state(self) -> None:
+        for weight in self.weights:
+            state = self.optimizer.state.get(weight, {})
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.ndim > 1:
+                    state[name] = _laid_out_like(value, weight)
+
+    def group(self, position: int) -> Group:
+        return self.optimizer.param_groups[self.group_numbers[position]]
+
+    def steps_done(self, position: int) -> int:
+        state = self.optimizer.state.get(self.weights[position], {})
+        if "step" in state:
+            return int(state["step"])
+        return int(any(value is not None for value in state.values()))
+
+    def state(self, position: int) -> State:
+        """The weight's state, with what is missing made afresh but not yet stored."""
+        assert self.rule is not None
+        weight, group = self.weights[position], self.group(position)
+        stored = self.optimizer.state.get(weight, {})
+        names = self.rule.state_names(group)
+        if all(stored.get(name) is not None for name in names):
+            return {name: stored[name] for name in names}
+        fresh = self.rule.initial_state(weight.detach(), group)
+        return {name: fresh[name] if stored.get(name) is None else stored[name] for name in names}
+
+    def store(self, position: int, state: State) -> Tensor | None:
+        """Puts `state` in the optimizer, and returns the step counter if there is one."""
+        assert self.rule is not None
+        if not (state or self.rule.counts_steps):
+            return None
+        weight, group = self.weights[position], self.group(position)
+        stored = self.optimizer.state[weight]
+        if self.rule.counts_steps and not isinstance(stored.get("step"), Tensor):
+            device = weight.device if group.get("fused") or group.get("capturable") else "cpu"
+            stored["step"] = torch.tensor(float(stored.get("step", 0)), device=device)
+        stored.update(state)
+        return stored.get("step")
+
+    def write(
+        self,
+        position: int,
+        weight: Tensor,
+        gradient: Tensor,
+        state: State,
+        scalars: Scalars,
+        gate: Tensor | None = None,
+    ) -> None:
+        """Applies the rule in place, in at least float32, unless `gate` is false."""
+        assert self.rule is not None
+        wide_state = {name: widen(value) for name, value in state.items()}
+        options = self.rule.options(self.group(position))
+        new_weight, new_state = self.rule.apply(
+            widen(weight), gradient, wide_state, scalars, options
+        )
+        changes = [(weight, new_weight), *((state[name], new) for name, new in new_state.items())]
+        for target, values in changes:
+            values = narrow(values, target.dtype, self.rounds)
+            target.copy_(values if gate is None else torch.where(gate, values, target))
+
+    def step(self, gradients: Gradients) -> None:
+        """One eager update."""
+        is_sparse = any(gradient is not None and gradient.is_sparse for gradient in gradients)
+        rule = self.rule
+        if rule is None or (rule.matches_step and (is_sparse or not self._has_halves)):
+            self._call_optimizer(gradients)
+            return
+        for position, gradient in enumerate(gradients):
+            if gradient is not None:
+                state = self.state(position)
+                scalars = rule.scalars(self.group(position), self.steps_done(position) + 1)
+                self.write(position, self.weights[position], gradient.to_dense(), state, scalars)
+                if (counter := self.store(position, state)) is not None:
+                    counter += 1
+        torch_private.note_optimizer_step(self.optimizer)
+
+    def _call_optimizer(self, gradients: Gradients) -> None:
+        # An optimizer that we have no rule for steps on float32 copies of 16-bit weights.
+        halves = [(w, w.data) for w in self.weights if self._has_halves and w.dtype in HALF_TYPES]
+        try:
+            for weight, data in halves:
+                weight.data = data.float()
+            for weight, gradient in zip(self.weights, gradients, strict=True):
+                weight.grad = None if gradient is None else _laid_out_like(gradient, weight)
+            self.optimizer.step()
+            for weight, data in halves:
+                data.copy_(narrow(weight.data, data.dtype, self.rounds))
+        finally:
+            for weight in self.weights:
+                weight.grad = None
+            for weight, data in halves:
+                weight.data = data
+
+
+class CapturedUpdate:
+    """The host's side of an update that runs inside a program.
+
+    Weights of one group that have had equally many steps form a cohort, with one row of scalars.
+    """
+
+    def __init__(self, updater: Updater) -> None:
+        assert updater.rule is not None
+        self.updater, self.rule = updater, updater.rule
+        positions = range(len(updater.weights))
+        self.states = [updater.state(position) for position in positions]
+        cohorts: dict[tuple[int, int], list[int]] = {}
+        for position in positions:
+            key = (updater.group_numbers[position], updater.steps_done(position))
+            cohorts.setdefault(key, []).append(position)
+        self.cohorts = list(cohorts.values())
+        self._counters: list[Tensor] | None = None
+
+    def adopt(self, cohorts: list[list[int]]) -> bool:
+        """Takes over the cohorts of an earlier capture, if they still hold."""
+        done = self.updater.steps_done
+        if any(len({done(position) for position in cohort}) > 1 for cohort in cohorts):
+            return False
+        self.cohorts = cohorts
+        return True
+
+    def scalars(self, cohort: Sequence[int]) -> dict[str, float]:
+        return self.rule.scalars(
+            self.updater.group(cohort[0]), self.updater.steps_done(cohort[0]) + 1
+        )
+
+    def note_applied(self) -> None:
+        if self._counters is None:
+            stored = [self.updater.store(p, self.states[p]) for c in self.cohorts for p in c]
+            self._counters = [counter for counter in stored if counter is not None]
+            torch_private.note_optimizer_step(self.updater.optimizer)
+        torch_private.add_to_each(self._counters, 1)
