@@ -1,0 +1,1 @@
+"""YOLOv4-P5: object detection."""

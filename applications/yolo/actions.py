@@ -1,0 +1,244 @@
+"""What `ipukeras yolo train`, `evaluate`, `predict` and `export` do."""
+
+import json
+import math
+import random
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import ipukeras as ik
+
+from .. import flags, runs
+from ..images import IMAGE_SUFFIXES, check_image, image_size, list_images, read_image
+from . import sources
+from .augmentation import Augmentation
+from .detection import draw_detections
+from .labels import LabelledImages, LabelWarning, Problems, Source
+from .model import ENOUGH_COVERAGE, YOLOv4P5
+
+WARMUP_SHARE = 0.05
+FINAL_RATE_SHARE = 0.02
+PREDICTIONS_FILE = "predictions.json"
+COCO_RESULTS_FILE = "coco_results.json"
+
+
+@contextmanager
+def label_warnings_as_lines() -> Iterator[None]:
+    """Shows warnings about labels without the source line that Python adds."""
+    with warnings.catch_warnings():
+        usual = warnings.showwarning
+
+        def show(message: Any, category: type[Warning], *rest: Any, **options: Any) -> None:
+            if category is LabelWarning:
+                print(f"ipukeras: warning: {message}", file=sys.stderr)
+            else:
+                usual(message, category, *rest, **options)
+
+        warnings.simplefilter("always", LabelWarning)
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
+def make_model(args: Namespace, classes: list[str] | int | None = None) -> YOLOv4P5:
+    if args.checkpoint and not args.checkpoint.exists():
+        raise FileNotFoundError(
+            f"There is no checkpoint at {args.checkpoint}; give a model.pt from `train`."
+        )
+    return YOLOv4P5(
+        args.checkpoint or args.weights,
+        classes,
+        variant=args.variant,
+        norm=getattr(args, "norm", None),
+        image_size=args.image_size,
+    )
+
+
+def inference_model(args: Namespace) -> YOLOv4P5:
+    model = make_model(args).optimize_for_inference()
+    model.compile(**flags.execution_options(args))
+    return model
+
+
+def split_off_validation(
+    args: Namespace, source: Source, split: str, found: LabelledImages
+) -> tuple[LabelledImages, LabelledImages | None]:
+    if args.validation_data is not None:
+        other = sources.recognise(args.validation_data, args.format)
+        name = sources.choose_split(other, None, sources.FOR_SCORING)
+        return found, sources.read_split(other, name, args.skip_unusable)
+    if args.validation_split:
+        count = len(found.samples)
+        if (held := math.ceil(args.validation_split * count)) >= count:
+            raise ValueError(
+                f"--validation-split {args.validation_split} leaves none of the {count} images "
+                "for training; give a smaller share."
+            )
+        chosen = set(random.Random(0).sample(range(count), held))
+        rest = [sample for index, sample in enumerate(found.samples) if index not in chosen]
+        held_out = [found.samples[index] for index in sorted(chosen)]
+        return replace(found, samples=rest), replace(found, samples=held_out)
+    if args.validation_split is None:
+        if "val" in source.splits and split not in ("val", "trainval"):
+            return found, sources.read_split(source, "val", args.skip_unusable)
+        runs.note(args, "No images are held out; --validation-split 0.1 would score each epoch.")
+    return found, None
+
+
+def train(args: Namespace) -> flags.Results:
+    source = sources.recognise(args.data, args.format)
+    split = sources.choose_split(source, args.split, sources.FOR_TRAINING)
+    found = sources.read_split(source, split, args.skip_unusable)
+    found, held_out = split_off_validation(args, source, split, found)
+    if not any((~sample.crowd).any() for sample in found.samples):
+        raise ValueError(f"{args.data} has no boxes to learn from; check its label files.")
+
+    torch.manual_seed(args.seed)
+    model = make_model(args, found.class_names or found.class_count)
+    model.config["category_ids"] = found.category_ids or model.config["category_ids"]
+    given = {field.name: getattr(args, field.name) for field in fields(Augmentation)}
+    augmentation = Augmentation(**{name: x for name, x in given.items() if x is not None})
+    data = model._data_of(found, augmentation, args.workers)
+    validation = model._data_of(held_out, False, args.workers) if held_out else None
+    runs.note(
+        args,
+        f"Training on {len(data)} images of {len(model.class_names)} classes ({source.format}, "
+        f"split {split}), at {data.image_size} pixels.",
+    )
+    if not args.keep_anchors and (share := model.fit_anchors(data)) < ENOUGH_COVERAGE:
+        runs.note(args, f"{1 - share:.1%} of the boxes fit no anchor; try a larger --image-size.")
+
+    rate = args.learning_rate
+    rate = model.compile_defaults()["learning_rate"] if rate is None else rate
+    updates = args.epochs * math.ceil(len(data) / args.batch_size)
+    warmup = int(WARMUP_SHARE * updates)
+    schedule = ik.schedules.CosineDecay(rate, updates - warmup, FINAL_RATE_SHARE, warmup)
+    model.compile(learning_rate=schedule, **flags.execution_options(args))
+    callbacks = []
+    if args.output and validation:
+        callbacks.append(model.preview_callback(args.output / "logs", validation))
+    results = runs.train(
+        model,
+        args,
+        data,
+        epochs=args.epochs,
+        batch_size=args.batch_size,
+        validation_data=validation,
+        callbacks=callbacks,
+    )
+    return runs.held_out_first(results)
+
+
+def evaluate(args: Namespace) -> flags.Results:
+    source = sources.recognise(args.data, args.format)
+    split = sources.choose_split(source, args.split, sources.FOR_SCORING)
+    found = sources.read_split(source, split, args.skip_unusable)
+    if not any((~sample.crowd).any() for sample in found.samples):
+        raise ValueError(f"The split {split!r} of {args.data} has no boxes to score against.")
+    model = inference_model(args)
+    data = model._data_of(found, False, args.workers)
+    logs = model.evaluate(data, batch_size=args.batch_size, verbose=args.verbose, return_dict=True)
+    scores = {name: logs[name] for name in ("map", "map_50", "loss")}
+    return scores | {"split": split, "images": len(data)}
+
+
+def images_to_predict(args: Namespace) -> tuple[list[Path], LabelledImages | None]:
+    path = Path(args.data).expanduser()
+    if args.split or args.format or path.suffix.lower() in (".json", ".yaml", ".yml"):
+        source = sources.recognise(path, args.format)
+        split = sources.choose_split(source, args.split, sources.FOR_SCORING)
+        found = sources.read_split(source, split, args.skip_unusable)
+        return [sample.file for sample in found.samples], found
+    if not args.data or not path.exists():
+        raise FileNotFoundError(f"There is no data at {args.data!r}; give an image or a folder.")
+    files, problems = [], Problems()
+    for file in list_images(path) if path.is_dir() else [path]:
+        with problems.at():
+            check_image(file)
+            files.append(file)
+    problems.report(args.skip_unusable)
+    if not files:
+        raise ValueError(f"{path} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
+    return files, None
+
+
+def coco_results(found: LabelledImages, predictions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The list that pycocotools's `loadRes` reads, with the data's own ids."""
+    category_ids = found.category_ids or []
+    ids = dict(zip(found.class_names or (), category_ids, strict=True))
+    results = []
+    for sample, entry in zip(found.samples, predictions, strict=True):
+        for detection in entry["detections"]:
+            if (category := ids.get(detection["name"])) is not None:
+                x1, y1, x2, y2 = detection["box"]
+                where = {"image_id": sample.image_id, "bbox": [x1, y1, x2 - x1, y2 - y1]}
+                results.append(where | {"category_id": category, "score": detection["score"]})
+    return results
+
+
+def draw_pictures(predictions: list[dict[str, Any]], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    taken: set[str] = set()
+    for entry in predictions:
+        stem, copy = Path(entry["file"]).stem, 1
+        name = stem
+        while name.lower() in taken:
+            copy += 1
+            name = f"{stem}-{copy}"
+        taken.add(name.lower())
+        entry["picture"] = str(folder / f"{name}.jpg")
+        picture = draw_detections(read_image(entry["file"]), entry["detections"])
+        picture.save(entry["picture"], quality=90)
+
+
+def predict(args: Namespace) -> flags.Results:
+    files, found = images_to_predict(args)
+    if args.output:
+        pictures = (args.output / "pictures").resolve()
+        if any(file.resolve().parent == pictures for file in files):
+            raise ValueError(
+                f"--data includes {pictures}, where pictures are drawn; choose another --output."
+            )
+        args.output.mkdir(parents=True, exist_ok=True)
+    model = inference_model(args)
+    is_coco = found is not None and found.category_ids is not None
+    if found and is_coco:
+        if not model.config["class_names"] and found.class_count == model.config["class_count"]:
+            model.config["class_names"] = found.class_names
+        model._data_of(found, False, 0)  # Refuses classes that the model does not know.
+    detections = model.detect(
+        files,
+        score_threshold=args.score_threshold,
+        iou_threshold=args.iou_threshold,
+        max_detections=args.max_detections,
+        batch_size=args.batch_size,
+    )
+    predictions = [
+        {"file": str(file), "width": width, "height": height, "detections": in_image}
+        for file, (width, height), in_image in zip(
+            files, map(image_size, files), detections, strict=True
+        )
+    ]
+    results = {"images": len(files), "predictions": predictions}
+    if not args.output:
+        return results
+    if not args.no_pictures:
+        draw_pictures(predictions, args.output / "pictures")
+    (args.output / PREDICTIONS_FILE).write_text(json.dumps({"format_version": 1} | results))
+    if found and is_coco:
+        (args.output / COCO_RESULTS_FILE).write_text(json.dumps(coco_results(found, predictions)))
+    return results | {"output": args.output}
+
+
+def export(args: Namespace) -> flags.Results:
+    model = make_model(args).optimize_for_inference()
+    side = model.config["image_size"]
+    model.export(args.output, torch.zeros(2, 3, side, side))
+    return {"output": args.output, "image_size": side, "class_names": model.class_names}

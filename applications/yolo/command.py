@@ -1,0 +1,105 @@
+"""The flags of `ipukeras yolo`. Nothing here imports torch."""
+
+import argparse
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from .. import flags
+
+DATA_HELP = "a folder in VOC, YOLO or COCO form, a YOLO .yaml file or a COCO .json file"
+AUGMENTATIONS = {
+    "mosaic": "the probability of joining four images",
+    "flip": "the probability of a left-right flip",
+    "vertical-flip": "the probability of an upside-down flip",
+    "scale": "the largest relative change of size",
+    "translate": "the largest shift, as a share of the side",
+    "hue": "the largest turn, as a share of the colour circle",
+    "saturation": "the largest relative change of saturation",
+    "brightness": "the largest relative change of brightness",
+}
+
+
+def action(name: str) -> Callable[[argparse.Namespace], flags.Results]:
+    def run(args: argparse.Namespace) -> flags.Results:
+        from . import actions
+
+        with actions.label_warnings_as_lines():
+            return getattr(actions, name)(args)
+
+    return run
+
+
+def show_detections(results: flags.Results) -> None:
+    for entry in results["predictions"]:
+        counts = Counter(found["name"] for found in entry["detections"])
+        summary = ", ".join(f"{count} {name}" for name, count in counts.most_common())
+        print(f"{entry['file']}: {summary or 'nothing'}")
+    flags.show_values(results)
+
+
+def add_training_flags(train: argparse.ArgumentParser) -> None:
+    train.set_defaults(epochs=30)
+    train.add_argument("--norm", "--norm-type", choices=["batch", "group"], help="default: batch")
+    train.add_argument(
+        "--keep-anchors", action="store_true", help="do not fit the anchors to the data"
+    )
+    held_out = train.add_mutually_exclusive_group()
+    held_out.add_argument(
+        "--validation-data", metavar="DATA", help="default: the val split of --data, if it has one"
+    )
+    held_out.add_argument(
+        "--validation-split",
+        type=flags.fraction,
+        metavar="FRACTION",
+        help="validate on this share of the training images instead; 0 for no validation",
+    )
+    group = train.add_argument_group("augmentation (each from 0, which is off, to 1)")
+    for name, meaning in AUGMENTATIONS.items():
+        group.add_argument(f"--{name}", type=flags.fraction, metavar="X", help=meaning)
+
+
+def add_actions(actions: Any) -> None:
+    train = flags.add_action(actions, "train", action("train"), data_help=DATA_HELP)
+    evaluate = flags.add_action(actions, "evaluate", action("evaluate"), data_help=DATA_HELP)
+    predict = flags.add_action(
+        actions,
+        "predict",
+        action("predict"),
+        data_help="an image, a folder of images, or with --split a labelled data set",
+        output_help="a folder for predictions.json and the drawn pictures",
+        show=show_detections,
+    )
+    export = flags.add_action(actions, "export", action("export"))
+    for parser in (train, evaluate, predict, export):
+        parser.add_argument(
+            "--variant", choices=["full", "nano"], help="nano suits CPUs (default: full)"
+        )
+        parser.add_argument(
+            "--image-size", type=flags.count, help="the side of the input, a multiple of 32"
+        )
+    for parser in (train, evaluate, predict):
+        parser.set_defaults(batch_size=8)
+        parser.add_argument(
+            "--format", choices=["voc", "yolo", "coco"], help="where --data holds several"
+        )
+        parser.add_argument(
+            "--skip-unusable",
+            action="store_true",
+            help="warn of unusable labels and images and leave them out, instead of stopping",
+        )
+    for parser in (train, evaluate):
+        parser.add_argument(
+            "--workers", type=flags.number(int, 0), default=0, help="processes that read images"
+        )
+    add_training_flags(train)
+    add = predict.add_argument
+    add("--score-threshold", type=flags.fraction, default=0.4, help="least score (default: 0.4)")
+    add(
+        "--iou-threshold",
+        type=flags.fraction,
+        default=0.65,
+        help="most overlap of two boxes of a class (default: 0.65)",
+    )
+    add("--max-detections", type=flags.count, default=300, help="in one image (default: 300)")
+    add("--no-pictures", action="store_true", help="write only JSON to --output")

@@ -1,0 +1,81 @@
+"""From the network's rows to boxes: non-maximum suppression, and drawing."""
+
+import colorsys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from .loss import at_least_float32
+
+SCORE_THRESHOLD = 0.4
+IOU_THRESHOLD = 0.65
+MAX_DETECTIONS = 300
+MAX_CANDIDATES = 2000
+
+
+def non_max_suppression(
+    predictions: Tensor | Sequence[Tensor],
+    score_threshold: float = SCORE_THRESHOLD,
+    iou_threshold: float = IOU_THRESHOLD,
+    max_detections: int = MAX_DETECTIONS,
+) -> tuple[Tensor, Tensor]:
+    """Suppresses overlapping boxes of the same class in the network's evaluation output.
+
+    Returns zero-padded rows (B, max_detections, 6) of x1, y1, x2, y2, score and class, best
+    first, and their counts (B,). A box may be returned for several classes.
+    """
+    from torchvision.ops import nms
+
+    for name, value in [("score_threshold", score_threshold), ("iou_threshold", iou_threshold)]:
+        if not 0 <= value <= 1:
+            raise ValueError(f"{name}={value!r} is out of range; give a fraction from 0 to 1.")
+    if max_detections < 1:
+        raise ValueError(f"max_detections={max_detections!r} is too few; give at least 1.")
+    if not isinstance(predictions, Tensor):
+        predictions = torch.cat([torch.as_tensor(level) for level in predictions], 1)
+    predictions = at_least_float32(predictions.detach())
+    detections = predictions.new_zeros(len(predictions), max_detections, 6)
+    counts = torch.zeros(len(predictions), dtype=torch.long, device=predictions.device)
+    for image, rows in enumerate(predictions):
+        likeliest = rows[:, 4].argsort(descending=True, stable=True)
+        rows = rows[likeliest[: max(MAX_CANDIDATES, max_detections)]]
+        boxes = torch.cat([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2], 1)
+        scores = rows[:, 5:] * rows[:, 4:5]
+        kept = scores > score_threshold
+        for label in kept.any(0).nonzero().flatten().tolist():
+            candidates = kept[:, label].nonzero().flatten()
+            survivors = nms(boxes[candidates], scores[candidates, label], iou_threshold)
+            kept[:, label] = False
+            kept[candidates[survivors], label] = True
+        row, label = kept.nonzero(as_tuple=True)
+        best = scores[row, label].argsort(descending=True, stable=True)[:max_detections]
+        row, label = row[best], label[best]
+        detections[image, : len(best)] = torch.column_stack([boxes[row], scores[row, label], label])
+        counts[image] = len(best)
+    return detections, counts
+
+
+def class_colour(label: int) -> tuple[int, ...]:
+    # Steps of the golden ratio keep neighbouring classes far apart on the colour circle.
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.9, 0.7))
+
+
+def draw_detections(picture: Image.Image, detections: Sequence[Mapping[str, Any]]) -> Image.Image:
+    """A copy of `picture` with each detection's box, class name and score."""
+    picture = picture.copy()
+    pen = ImageDraw.Draw(picture)
+    font = ImageFont.load_default(max(10, max(picture.size) // 48))
+    line = max(1, max(picture.size) // 320)
+    for found in detections:
+        pen.rectangle(found["box"], outline=class_colour(found["label"]), width=line)
+    for found in reversed(detections):  # Captions over boxes, and the surest on top.
+        caption = f"{found['name']} {found['score']:.2f}"
+        _, _, width, height = pen.textbbox((2, 1), caption, font)
+        left = max(0, min(found["box"][0], picture.width - width - 2))
+        top = max(0, found["box"][1] - height - 1)
+        pen.rectangle((left, top, left + width + 1, top + height + 1), class_colour(found["label"]))
+        pen.text((left + 2, top), caption, "white", font)
+    return picture

@@ -1,0 +1,261 @@
+"""The YOLOv4-P5 application."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..base import Application
+from ..images import read_image, to_rgb
+from ..weights import Source
+from . import sources
+from .anchors import STRIDES, cluster_anchors, coco_anchors, coverage
+from .augmentation import Augmentation, letterbox, letterbox_frame, move_boxes
+from .checkpoints import Pretrained, build_network, load_pretrained, read_pretrained
+from .data import DetectionData, as_tensor, relabel
+from .detection import IOU_THRESHOLD, MAX_DETECTIONS, SCORE_THRESHOLD, non_max_suppression
+from .labels import MAX_CLASSES, LabelledImages
+from .metrics import MeanAveragePrecision
+from .network import VARIANTS, Network
+
+Picture = str | os.PathLike[str] | Image.Image | np.ndarray
+Detection = dict[str, Any]
+
+LEARNING_RATES = {"nano": 4e-3, "full": 1e-3}
+FINE_TUNING_FACTOR = 0.25
+# Without its norms, a fused network tolerates only small steps.
+FUSED_LEARNING_RATE = 5e-5
+WEIGHT_DECAY = 0.05
+LARGEST_IMAGE_SIZE = 8192
+# Pretrained anchors are kept while they can predict this share of the new boxes.
+ENOUGH_COVERAGE = 0.98
+
+
+def class_settings(classes: int | Sequence[str], inherited: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(classes, numbers.Integral) and not isinstance(classes, bool):
+        count, names = int(classes), None
+    elif isinstance(classes, Iterable) and not isinstance(classes, str):
+        names = [str(name) for name in classes]
+        count = len(names)
+    else:
+        raise ValueError(f"classes={classes!r} is neither a count nor a list of names.")
+    if not 1 <= count <= MAX_CLASSES:
+        raise ValueError(f"classes gives {count} classes; give 1 to {MAX_CLASSES:,}.")
+    if names and len(set(names)) < count:
+        raise ValueError(f"classes={names!r} holds a name twice; give each class its own.")
+    if count == inherited["class_count"] and names in (None, inherited["class_names"]):
+        return {}
+    return {"class_count": count, "class_names": names, "category_ids": None}
+
+
+def make_config(
+    pretrained: Pretrained | None, classes: int | Sequence[str] | None, **given: Any
+) -> dict[str, Any]:
+    given = {name: value for name, value in given.items() if value is not None}
+    if pretrained:
+        config = pretrained.config | {"pretrained": True}
+        for name in ("variant", "norm"):
+            if given.get(name, config[name]) != config[name]:
+                raise ValueError(
+                    f"{name}={given[name]!r} does not fit {pretrained.file}, which was made with "
+                    f"{name}={config[name]!r}; leave the option out."
+                )
+    else:
+        config = {"variant": "full", "norm": "batch", "fused": False, "pretrained": False}
+        config |= {"class_count": 80, "class_names": None, "category_ids": None}
+        config["image_size"] = VARIANTS.get(given.get("variant", ""), VARIANTS["full"]).image_size
+    config |= given | ({} if classes is None else class_settings(classes, config))
+    size, step = config["image_size"], STRIDES[-1]
+    # At one cell on the last level, batch norm could not train on a single image.
+    if not isinstance(size, int) or size % step or not 2 * step <= size <= LARGEST_IMAGE_SIZE:
+        raise ValueError(
+            f"image_size={size!r} is not a multiple of {step} from {2 * step} to "
+            f"{LARGEST_IMAGE_SIZE}; try 256 or 640."
+        )
+    return config
+
+
+def adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+    parameters = list(parameters)
+    kernels = {"params": [p for p in parameters if p.ndim > 1]}
+    norms_and_biases = {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0}
+    return torch.optim.AdamW([kernels, norms_and_biases], weight_decay=WEIGHT_DECAY)
+
+
+def open_picture(picture: Picture) -> Image.Image:
+    if isinstance(picture, np.ndarray):
+        if picture.dtype != np.uint8 or picture.shape[2:] not in ((), (3,), (4,)):
+            raise ValueError(
+                f"detect got a {picture.dtype} array of shape {picture.shape}; give uint8 pixels "
+                "of shape (height, width, 3)."
+            )
+        picture = Image.fromarray(picture)
+    return to_rgb(picture) if isinstance(picture, Image.Image) else read_image(Path(picture))
+
+
+class YOLOv4P5(Application):
+    """An object detector. It computes its own loss, and scores `map` and `map_50` on validation.
+
+    `weights` is `yolov4-p5-sd.pt` or any checkpoint of ours, and then supplies the other
+    arguments' defaults. `classes` is a count (80) or names; a new count replaces the head alone.
+    `variant` is "full" or "nano", `norm` "batch" or "group", and `image_size` the side of the
+    square that pictures are fitted to (896 for "full").
+    """
+
+    name = "yolo"
+    module: Network
+    Augmentation = Augmentation
+
+    def __init__(
+        self,
+        weights: Source | None = None,
+        classes: int | Sequence[str] | None = None,
+        *,
+        variant: str | None = None,
+        norm: str | None = None,
+        image_size: int | None = None,
+    ) -> None:
+        pretrained = None if weights is None else read_pretrained(weights)
+        config = make_config(pretrained, classes, variant=variant, norm=norm, image_size=image_size)
+        network = build_network(config)
+        if pretrained:
+            load_pretrained(network, pretrained, config["class_names"])
+        else:
+            network.anchors.copy_(coco_anchors(config["image_size"]))
+        super().__init__(network, config)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        model = cls.__new__(cls)
+        Application.__init__(model, build_network(config), dict(config))
+        return model
+
+    def compile_defaults(self) -> dict[str, Any]:
+        rate = LEARNING_RATES[self.config["variant"]]
+        if self.config["pretrained"]:
+            rate *= FINE_TUNING_FACTOR
+        return {
+            "optimizer": adamw,
+            "learning_rate": FUSED_LEARNING_RATE if self.config["fused"] else rate,
+            "metrics": [MeanAveragePrecision()],
+            "clip_norm": 10.0,
+        }
+
+    @property
+    def class_names(self) -> list[str]:
+        """Numbers stand in where the classes have no names."""
+        return list(self.config["class_names"] or map(str, range(self.config["class_count"])))
+
+    @staticmethod
+    def classes_in(
+        path: str | os.PathLike[str], *, format: str | None = None, skip_unusable: bool = False
+    ) -> list[str] | int:
+        """A data set's class names, or their count where it has no names: a value for `classes`."""
+        source = sources.recognise(path, format)
+        split = sources.choose_split(source, None, (*sources.FOR_TRAINING, *source.splits))
+        found = sources.read_split(source, split, skip_unusable)
+        return found.class_names or found.class_count
+
+    def load_data(
+        self,
+        path: str | os.PathLike[str],
+        split: str | None = None,
+        *,
+        augment: bool | Augmentation = False,
+        format: str | None = None,
+        skip_unusable: bool = False,
+        num_workers: int = 0,
+    ) -> DetectionData:
+        """A split of a VOC, YOLO or COCO data set; by default "train", or the only one."""
+        source = sources.recognise(path, format)
+        split = sources.choose_split(source, split, sources.FOR_TRAINING)
+        return self._data_of(sources.read_split(source, split, skip_unusable), augment, num_workers)
+
+    def _data_of(
+        self, found: LabelledImages, augment: bool | Augmentation, num_workers: int
+    ) -> DetectionData:
+        config = self.config
+        samples = relabel(found, config["class_names"], config["class_count"])
+        if found.category_ids and not config["category_ids"]:
+            ids = dict(zip(found.class_names or (), found.category_ids, strict=True))
+            if set(self.class_names) <= set(ids):
+                config["category_ids"] = [ids[name] for name in self.class_names]
+        augmentation = Augmentation() if augment is True else augment or None
+        return DetectionData(samples, config["image_size"], augmentation, num_workers)
+
+    def fit_anchors(self, data: DetectionData) -> float:
+        """Fits the anchors to the boxes of `data`, and returns the share that they can predict.
+
+        Call it before training. Pretrained anchors stay where they suit 98% of the boxes.
+        """
+        sizes, anchors = data.box_sizes(), self.module.anchors
+        if not len(sizes):
+            raise ValueError("The data has no boxes to learn from; check its label files.")
+        before, fitted = coverage(sizes, anchors.cpu()), cluster_anchors(sizes)
+        after = coverage(sizes, fitted)
+        if self.config["pretrained"] and before >= min(ENOUGH_COVERAGE, after):
+            return before
+        anchors.copy_(fitted)
+        return after
+
+    def optimize_for_inference(self) -> Self:
+        """Folds batch norms into convolutions. It compiles with the defaults again."""
+        self.config["fused"] = self.module.optimize_for_inference().fused
+        self.compile()
+        return self
+
+    def detect(
+        self,
+        images: Picture | Iterable[Picture],
+        *,
+        score_threshold: float = SCORE_THRESHOLD,
+        iou_threshold: float = IOU_THRESHOLD,
+        max_detections: int = MAX_DETECTIONS,
+        batch_size: int = 8,
+    ) -> list[list[Detection]]:
+        """For each file, PIL image or uint8 array, what was found in it, best first.
+
+        A detection has "box" (x1, y1, x2, y2 in the upright picture's pixels), "score", "label",
+        "name" and, where the classes came from COCO files, "category_id".
+        """
+        if batch_size < 1:
+            raise ValueError(f"batch_size={batch_size!r} is too small; give at least 1.")
+        is_single = isinstance(images, str | os.PathLike | Image.Image) or (
+            isinstance(images, np.ndarray) and images.ndim < 4
+        )
+        pending: Iterator[Any] = iter([images] if is_single else images)  # type: ignore[arg-type]
+        side, results = self.config["image_size"], []
+        while pictures := [open_picture(picture) for picture in islice(pending, batch_size)]:
+            batch = torch.stack([as_tensor(letterbox(picture, side)) for picture in pictures])
+            rows, counts = non_max_suppression(
+                self.predict_on_batch(batch), score_threshold, iou_threshold, max_detections
+            )
+            for picture, found, count in zip(pictures, rows, counts, strict=True):
+                results.append(self._describe(found[:count].double().numpy(), picture.size))
+        return results
+
+    def _describe(self, rows: np.ndarray, size: tuple[int, int]) -> list[Detection]:
+        frame = letterbox_frame(*size, self.config["image_size"])
+        boxes = move_boxes(rows[:, :4], frame, (0, 0, *size)).clip(0, size * 2)
+        names, ids = self.class_names, self.config["category_ids"]
+        scores, labels = rows[:, 4].tolist(), rows[:, 5].astype(int).tolist()
+        return [
+            {"box": box, "score": score, "label": label, "name": names[label]}
+            | ({"category_id": ids[label]} if ids else {})
+            for box, score, label in zip(boxes.tolist(), scores, labels, strict=True)
+            if box[2] > box[0] and box[3] > box[1]
+        ]
+
+    def preview_callback(self, log_dir: str | os.PathLike[str], data: DetectionData) -> Any:
+        """A callback that shows each epoch's detections on four images in TensorBoard."""
+        from .preview import DetectionPreview
+
+        return DetectionPreview(self, log_dir, [sample.file for sample in data.samples])

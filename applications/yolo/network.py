@@ -1,0 +1,184 @@
+"""The YOLOv4-P5 network (Wang, Bochkovskiy and Liao, arXiv:2011.08036)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import loss
+from .anchors import ANCHORS_PER_LEVEL, LEVELS, STRIDES, coco_anchors
+from .blocks import BackboneCSP, Concatenate, Conv, NeckCSP, PyramidPooling
+
+
+@dataclass(frozen=True)
+class Variant:
+    stem_width: int
+    backbone_depths: tuple[int, ...]
+    neck_depth: int
+    image_size: int
+
+
+VARIANTS = {
+    "full": Variant(32, (1, 3, 15, 15, 7), 3, 896),
+    "nano": Variant(8, (1, 1, 2, 2, 1), 1, 256),
+}
+NORMS = ("batch", "group")
+
+# The layers that read something other than the layer before them.
+SOURCES = {
+    14: (8,),
+    15: (14, 13),
+    19: (6,),
+    20: (19, 18),
+    23: (21,),
+    24: (23, 16),
+    27: (25,),
+    28: (27, 11),
+    31: (22, 26, 30),
+}
+REUSED = frozenset(source for sources in SOURCES.values() for source in sources)
+
+
+class Head(nn.Module):
+    """One convolution per level, giving logits (B, anchors, H, W, 5 + classes)."""
+
+    anchor_sizes: Tensor
+
+    def __init__(self, widths: tuple[int, ...], classes: int, anchors: Tensor):
+        super().__init__()
+        self.register_buffer("anchor_sizes", anchors)
+        self.m = nn.ModuleList()
+        for width, stride in zip(widths, STRIDES, strict=True):
+            conv = nn.Conv2d(width, ANCHORS_PER_LEVEL * (5 + classes), 1)
+            assert conv.bias is not None
+            # Start from the priors: about 8 objects in 640 x 640 pixels, and even classes.
+            bias = conv.bias.detach().view(ANCHORS_PER_LEVEL, -1)
+            bias[:, 4] += math.log(8 / (640 / stride) ** 2)
+            bias[:, 5:] += math.log(0.6 / (classes - 0.99))
+            self.m.append(conv)
+
+    def forward(self, *maps: Tensor) -> tuple[Tensor, ...]:
+        return tuple(
+            conv(x).unflatten(1, (ANCHORS_PER_LEVEL, -1)).permute(0, 1, 3, 4, 2).contiguous()
+            for conv, x in zip(self.m, maps, strict=True)
+        )
+
+
+def backbone_and_neck(variant: Variant, norm: str) -> list[nn.Module]:
+    width, depth = variant.stem_width, variant.neck_depth
+    layers: list[nn.Module] = [Conv(3, width, norm, 3)]
+    for blocks in variant.backbone_depths:
+        layers += [Conv(width, 2 * width, norm, 3, 2), BackboneCSP(2 * width, blocks, norm)]
+        width *= 2
+    width //= 2
+    layers.append(PyramidPooling(width, norm))
+    for _ in range(2):  # Top down, to stride 8.
+        width //= 2
+        layers += [Conv(2 * width, width, norm), nn.Upsample(scale_factor=2)]
+        layers += [Conv(2 * width, width, norm), Concatenate(), NeckCSP(width, depth, norm)]
+    layers.append(Conv(width, 2 * width, norm, 3))
+    for _ in range(2):  # Bottom up, to stride 32.
+        width *= 2
+        layers += [Conv(width // 2, width, norm, 3, 2), Concatenate()]
+        layers += [NeckCSP(width, depth, norm), Conv(width, 2 * width, norm, 3)]
+    return layers
+
+
+def decode(logits: Tensor, anchors: Tensor, stride: int) -> Tensor:
+    """One level's logits as rows (B, anchors x H x W, 5 + classes) of pixels and probabilities."""
+    logits = loss.at_least_float32(logits)
+    rows, columns = (torch.arange(cells, device=logits.device) for cells in logits.shape[2:4])
+    cell = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1)
+    centre, size = loss.decode_boxes(logits, cell, anchors[:, None, None], stride)
+    return torch.cat([centre, size, logits[..., 4:].sigmoid()], -1).flatten(1, 3)
+
+
+class Network(nn.Module):
+    """Takes RGB images (B, 3, H, W), as uint8 or as floats from 0 to 1.
+
+    In training mode it returns three levels of logits (B, 4, H / stride, W / stride, 5 + classes).
+    In evaluation mode each level is decoded to rows of centre x, centre y, width, height,
+    objectness and class probabilities. Given targets, it returns a dict of the loss's sums under
+    "loss" and, in evaluation mode, all levels' rows under "predictions".
+    """
+
+    def __init__(self, classes: int = 80, variant: str = "full", norm: str = "batch"):
+        super().__init__()
+        if variant not in VARIANTS:
+            raise ValueError(f"variant={variant!r} is unknown; use one of {', '.join(VARIANTS)}.")
+        if norm not in NORMS:
+            raise ValueError(f"norm={norm!r} is unknown; use one of {', '.join(NORMS)}.")
+        if classes < 1:
+            raise ValueError(f"classes={classes!r} is too few; a detector needs at least 1.")
+        self.classes = classes
+        scale = VARIANTS[variant]
+        widths = tuple(scale.stem_width * stride for stride in STRIDES)
+        head = Head(widths, classes, coco_anchors(scale.image_size))
+        self.model = nn.ModuleList([*backbone_and_neck(scale, norm), head])
+
+    @property
+    def anchors(self) -> Tensor:
+        """Widths and heights in pixels, (levels, anchors, 2)."""
+        head = self.model[-1]
+        assert isinstance(head, Head)
+        return head.anchor_sizes
+
+    def forward(self, images: Tensor, targets: loss.Targets | None = None) -> Any:
+        levels = self._logits(images)
+        if self.training:
+            if targets is None:
+                return levels
+            return {"loss": loss.loss_sums(levels, targets, self.anchors)}
+        rows = tuple(decode(x, self.anchors[i], STRIDES[i]) for i, x in enumerate(levels))
+        if targets is None:
+            # Only on request: 16 bits hold a coordinate beyond 512 to half a pixel.
+            return tuple(x.half() for x in rows) if images.dtype == torch.float16 else rows
+        sums = loss.loss_sums(levels, targets, self.anchors)
+        return {"loss": sums, "predictions": torch.cat(rows, 1)}
+
+    def _logits(self, images: Tensor) -> tuple[Tensor, ...]:
+        shape = tuple(images.shape)
+        if len(shape) != 4 or shape[1] != 3 or any(side % STRIDES[-1] for side in shape[2:]):
+            raise ValueError(
+                f"YOLOv4-P5 got images of shape {shape}; it needs (batch, 3, height, width), "
+                f"with height and width multiples of {STRIDES[-1]}."
+            )
+        x: Any = images if images.is_floating_point() else images / 255
+        stem: Any = self.model[0]
+        x = x.to(stem.conv.weight.dtype).contiguous(memory_format=torch.channels_last)
+        kept: dict[int, Tensor] = {}
+        for index, layer in enumerate(self.model):
+            x = (
+                layer(*(kept[source] for source in SOURCES[index]))
+                if index in SOURCES
+                else layer(x)
+            )
+            if index in REUSED:
+                kept[index] = x
+        return x
+
+    def loss_denominators(self, images: Tensor, targets: loss.Targets) -> dict[str, Tensor]:
+        return loss.loss_denominators(images, targets, self.anchors)
+
+    def output_shape(
+        self, image_size: tuple[int, int], batch_size: int = 1
+    ) -> dict[str, tuple[int, ...]]:
+        """The shapes of the logits "p3", "p4" and "p5" for images of (height, width)."""
+        height, width = image_size
+        return {
+            name: (batch_size, ANCHORS_PER_LEVEL, height // step, width // step, 5 + self.classes)
+            for name, step in zip(LEVELS, STRIDES, strict=True)
+        }
+
+    @property
+    def fused(self) -> bool:
+        return isinstance(self.get_submodule("model.0.bn"), nn.Identity)
+
+    def optimize_for_inference(self) -> "Network":
+        """Folds batch norms into their convolutions, in place. Group norms cannot be folded."""
+        for block in list(self.modules()):
+            if isinstance(block, Conv):
+                block.fuse()
+        return self

@@ -1,0 +1,48 @@
+"""Detections on validation images, in TensorBoard."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ipukeras.callbacks import Callback
+
+from ..images import read_image
+from .augmentation import shrink_to_frame
+from .detection import draw_detections
+
+if TYPE_CHECKING:
+    from .model import YOLOv4P5
+
+PICTURES = 4
+PICTURE_SIDE = 512
+# Lower than for predictions, so that the first epochs show something.
+SCORE_THRESHOLD = 0.25
+
+
+class DetectionPreview(Callback):
+    def __init__(self, detector: YOLOv4P5, log_dir: str | os.PathLike[str], files: Sequence[Path]):
+        super().__init__()
+        self._detector = detector
+        self._folder = Path(log_dir) / "detections"
+        self._files = files[:: max(1, len(files) // PICTURES)][:PICTURES]
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        found = self._detector.detect(self._files, score_threshold=SCORE_THRESHOLD)
+        # Under torchrun every process takes part in detecting, and the first writes.
+        if os.environ.get("RANK", "0") != "0":
+            return
+        with SummaryWriter(str(self._folder)) as writer:
+            for index, (file, detections) in enumerate(zip(self._files, found, strict=True)):
+                original = read_image(file)
+                picture = shrink_to_frame(original, PICTURE_SIDE)
+                scale = max(picture.size) / max(original.size)
+                scaled = [one | {"box": [x * scale for x in one["box"]]} for one in detections]
+                pixels = np.array(draw_detections(picture, scaled))
+                writer.add_image(f"detections/{index}", pixels, epoch, dataformats="HWC")
