@@ -1,0 +1,119 @@
+"""The flags of `ipukeras bert`. The work is in `actions`, imported only when one runs."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ipukeras.applications import flags
+from ipukeras.applications.bert.recipes import TASKS
+
+_DATA_HELP = (
+    "a CSV, TSV or JSON Lines table, a SQuAD file or plain text, by task; "
+    "or a folder with files named train, val and test"
+)
+
+
+def _action(name: str) -> Callable[[argparse.Namespace], flags.Results]:
+    def run(args: argparse.Namespace) -> flags.Results:
+        from ipukeras.applications.bert import actions
+
+        return getattr(actions, name)(args)
+
+    return run
+
+
+def add_actions(actions: Any) -> None:
+    train = flags.add_action(actions, "train", _action("train"), data_help=_DATA_HELP)
+    evaluate = flags.add_action(actions, "evaluate", _action("evaluate"), data_help=_DATA_HELP)
+    predict = flags.add_action(
+        actions,
+        "predict",
+        _action("predict"),
+        data_help="a table, a SQuAD file, or a .txt file with one text a line",
+        output_help="a file for the predictions, as JSON Lines",
+        show=_show_predictions,
+    )
+    export = flags.add_action(
+        actions,
+        "export",
+        _action("export"),
+        output_help="a .onnx or .pt2 file, or a folder for Transformers' from_pretrained",
+    )
+    for parser in (train, evaluate, predict, export):
+        parser.add_argument(
+            "--task", choices=TASKS, help="default: the checkpoint's, or else classification"
+        )
+        parser.add_argument("--tokenizer", help="a folder or hub id, if not that of --weights")
+    for parser in (train, evaluate, predict):
+        _add_data_flags(parser)
+    train.add_argument(
+        "--architecture",
+        help="start from random weights shaped by this config.json, folder or hub id",
+    )
+    held_out = train.add_mutually_exclusive_group()
+    held_out.add_argument("--validation-data", type=flags.path, help="a file to score each epoch")
+    held_out.add_argument(
+        "--validation-split",
+        type=flags.fraction,
+        metavar="FRACTION",
+        help="the share of --data to hold out instead; 0 for none (default: 0.05)",
+    )
+
+
+def _add_data_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("text").add_argument
+    add("--encoding", help="of the files, if neither Unicode nor Windows-1252")
+    add("--max-length", "--sequence-length", type=flags.count, help="most tokens in a row")
+    add(
+        "--pad-to-multiple-of",
+        type=flags.count,
+        metavar="TOKENS",
+        help="more padding but fewer shapes (default: 1; 32 in a pipeline or with --jit-compile)",
+    )
+    add(
+        "--layers-per-ipu",
+        type=_counts,
+        nargs="+",
+        metavar="COUNT",
+        help="a pipeline, by the encoder layers in each stage; one number: in every stage",
+    )
+    add = parser.add_argument_group("classification").add_argument
+    add(
+        "--text-columns",
+        "--text-column",
+        nargs="+",
+        metavar="COLUMN",
+        help="the text's column, or the two of a pair: names, or numbers from 1",
+    )
+    add("--label-column", metavar="COLUMN", help="a name, or a number from 1")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
+    add = parser.add_argument_group("question answering").add_argument
+    add(
+        "--overlap",
+        "--doc-stride",
+        type=flags.number(int, 0),
+        metavar="TOKENS",
+        help="shared by neighbouring windows (default: a third of --max-length, at most 128)",
+    )
+    add("--max-answer-length", type=flags.count, metavar="TOKENS", help="default: 30")
+    add(
+        "--null-threshold",
+        type=flags.number(float, -math.inf),
+        metavar="MARGIN",
+        help="by which no answer must outscore the best span, in SQuAD 2.0 (default: 0)",
+    )
+
+
+def _counts(text: str) -> list[int]:
+    return [flags.number(int, 0)(word) for word in text.strip("[]").replace(",", " ").split()]
+
+
+def _show_predictions(results: flags.Results) -> None:
+    if "output" in results:
+        print(f"Wrote {results['rows']} predictions to {results['output']}.")
+    unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    for prediction in results.get("predictions", ()):
+        print(json.dumps(prediction, ensure_ascii=not unicode))

@@ -1,0 +1,358 @@
+"""`Bert`: a BERT-family encoder with a task's head, tokenizer, loss and scores."""
+
+import functools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+import ipukeras as ik
+from ipukeras.applications.base import Application
+from ipukeras.applications.bert import checkpoints, loading, recipes, sources
+from ipukeras.applications.bert.answering import SpanLoss, SquadScores, best_span, choose_answers
+from ipukeras.applications.bert.batching import RowFormat, TokenRows, padded
+from ipukeras.applications.bert.classification import TextRows
+from ipukeras.applications.bert.corpus import Corpus
+from ipukeras.applications.bert.masking import MaskedRows
+from ipukeras.applications.bert.pretraining import Pretrainer, PretrainingAccuracy
+from ipukeras.applications.bert.squad import Question, Questions
+from ipukeras.applications.bert.stages import encoder_layers, stage_starts
+from ipukeras.applications.bert.texts import Text, Texts
+from ipukeras.applications.bert.tokens import Tokens
+from ipukeras.applications.bert.windows import QuestionRows
+from ipukeras.applications.weights import Source
+from ipukeras.export import written_aside
+
+CONFIG_VERSION = 1
+_SHORTEST_ROW = 8
+
+
+class Bert(Application):
+    """A BERT-family model for "classification", "question-answering" or "pretraining".
+
+    `weights` is a hub id, a `save_pretrained` folder, a weights file in one, or a file written by
+    `save`, for any task. Without it the weights are random, in the shape of `architecture` (a
+    Transformers configuration or where to find one; BERT-base by default). `classes` is a count or
+    names. `max_length` is the most tokens in a row, and `overlap` the tokens that a context's
+    neighbouring windows share.
+    """
+
+    name = "bert"
+
+    def __init__(
+        self,
+        task: str = "classification",
+        weights: Source | None = None,
+        classes: int | Sequence[Any] | None = None,
+        *,
+        max_length: int | None = None,
+        overlap: int | None = None,
+        tokenizer: Any = None,
+        architecture: Any = None,
+    ) -> None:
+        if task not in recipes.TASKS:
+            raise ValueError(f"task={task!r} is unknown; choose {', '.join(recipes.TASKS)}.")
+        if classes is not None and task != "classification":
+            raise ValueError(f"classes= is for classification, but task={task!r}; leave it out.")
+        if weights is not None and architecture is not None:
+            raise ValueError("weights= brings its own architecture; give only one of the two.")
+        transformer, tokenizer, self.new_weights, earlier = loading.load(
+            task, weights, classes, tokenizer, architecture
+        )
+        usual = min(recipes.RECIPES[task].max_length, checkpoints.longest_row(transformer))
+        config = {
+            "version": CONFIG_VERSION,
+            "task": task,
+            "architecture": checkpoints.stored_config(transformer.config),
+            "tokenizer": None,
+            "max_length": earlier.get("max_length", usual),
+            "overlap": earlier.get("overlap"),
+            "max_answer_length": earlier.get("max_answer_length", 30),
+            "null_threshold": earlier.get("null_threshold", 0.0),
+            "no_answer": earlier.get("no_answer", False),
+            "new_head": task == "classification"
+            and loading.has_new_head(transformer, self.new_weights),
+        }
+        self._assemble(transformer, config)
+        self.configure(max_length=max_length, overlap=overlap)
+        if tokenizer is not None:
+            self._adopt(tokenizer)
+
+    def _assemble(self, transformer: Any, config: dict[str, Any]) -> None:
+        self.transformer = transformer
+        self.task: str = config["task"]
+        self._tokenizer: Any = None
+        module = transformer
+        if self.task == "pretraining":
+            family = transformer.config.model_type
+            module = Pretrainer(transformer, family in checkpoints.NEXT_SENTENCE_FAMILIES)
+        self._scores = SquadScores(config["max_answer_length"], config["null_threshold"])
+        # All flags agree, so that `fit` trains every layer and `module(x)` is repeatable.
+        super().__init__(module.eval(), config)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        if config["version"] > CONFIG_VERSION:
+            raise ValueError("This BERT model was saved by a later release; upgrade ipukeras.")
+        shape = checkpoints.rebuilt_config(config["architecture"])
+        model = cls.__new__(cls)
+        model.new_weights = []
+        model._assemble(checkpoints.new_transformer(config["task"], shape), dict(config))
+        return model
+
+    def configure(
+        self,
+        *,
+        max_length: int | None = None,
+        overlap: int | None = None,
+        max_answer_length: int | None = None,
+        null_threshold: float | None = None,
+    ) -> None:
+        """Changes how data loaded from now on is cut, and how answers are chosen.
+
+        The answer is empty where [CLS] outscores the best span by more than `null_threshold`.
+        """
+        answering = {
+            "overlap": overlap,
+            "max_answer_length": max_answer_length,
+            "null_threshold": null_threshold,
+        }
+        changes = {key: value for key, value in answering.items() if value is not None}
+        if changes:
+            self._require("question-answering", next(iter(changes)))
+        if max_length is not None:
+            changes["max_length"] = max_length
+        config = self.config | changes
+        longest = checkpoints.longest_row(self.transformer)
+        _check_range("max_length", config["max_length"], _SHORTEST_ROW, longest)
+        _check_range("overlap", config["overlap"] or 0, 0, math.inf)
+        _check_range("max_answer_length", config["max_answer_length"], 1, math.inf)
+        if math.isnan(config["null_threshold"]):
+            raise ValueError("null_threshold is NaN; give a number, such as 0.")
+        self.config.update(changes)
+        self._scores.max_answer_length = config["max_answer_length"]
+        self._scores.null_threshold = config["null_threshold"]
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The class names in the order of the logits; None for the other tasks."""
+        names = self.transformer.config.id2label
+        return [names[i] for i in range(len(names))] if self.task == "classification" else None
+
+    @property
+    def tokenizer(self) -> Any:
+        """The Transformers tokenizer; for a model that was given none, BERT-base's from the hub."""
+        if self._tokenizer is None:
+            if self.config["tokenizer"]:
+                self._tokenizer = checkpoints.rebuilt_tokenizer(self.config["tokenizer"])
+            else:
+                self._adopt(checkpoints.load_tokenizer(recipes.DEFAULT_TOKENIZER))
+        return self._tokenizer
+
+    def _adopt(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.pad_token_id is None:
+            raise ValueError(
+                f"The tokenizer is a {type(tokenizer).__name__}; give one with a tokenizer.json "
+                "and a padding token."
+            )
+        if len(tokenizer) > (size := self.transformer.config.vocab_size):
+            raise ValueError(
+                f"The tokenizer has {len(tokenizer)} tokens but the model only {size}; give the "
+                "model's own tokenizer (--tokenizer)."
+            )
+        self._tokenizer = tokenizer
+        self.config["tokenizer"] = checkpoints.stored_tokenizer(tokenizer)
+
+    @functools.cached_property
+    def _tokens(self) -> Tokens:
+        types = getattr(self.transformer.config, "type_vocab_size", 0)
+        return Tokens(self.tokenizer, has_types=types > 1)
+
+    def _require(self, task: str, what: str) -> None:
+        if self.task != task:
+            raise ValueError(f"{what} is for the task {task}, but this model's is {self.task}.")
+
+    def compile_defaults(self) -> dict[str, Any]:
+        objective = {
+            "classification": lambda: {"loss": "crossentropy", "metrics": ["accuracy"]},
+            "question-answering": lambda: {"loss": SpanLoss(), "metrics": [self._scores]},
+            "pretraining": lambda: {"loss": None, "metrics": [PretrainingAccuracy()]},
+        }[self.task]()
+        # Without warm-up and decay, the peak rate would be too high.
+        rate = self._peak_rate() / 2
+        return {
+            "optimizer": self._optimizer_for,
+            "learning_rate": rate,
+            "clip_norm": 1.0,
+        } | objective
+
+    def compile(
+        self, *args: Any, layers_per_ipu: int | Sequence[int] | None = None, **options: Any
+    ) -> None:
+        """`Model.compile` with this task's defaults, and stages by their counts of layers."""
+        if layers_per_ipu is not None:
+            if options.get("pipeline") is not None:
+                raise ValueError("layers_per_ipu and pipeline both set the stages; give only one.")
+            layers = encoder_layers(self.module, self.transformer.config.num_hidden_layers)
+            options["pipeline"] = stage_starts(layers, layers_per_ipu) or None
+        super().compile(*args, **options)
+
+    def _peak_rate(self) -> float:
+        return recipes.peak_learning_rate(self.task, self.transformer.config.hidden_size)
+
+    def _optimizer_for(self, parameters: Sequence[torch.Tensor]) -> torch.optim.Optimizer:
+        head = (
+            list(loading.last_linear(self.transformer).parameters())
+            if self.config["new_head"]
+            else []
+        )
+        body = [p for p in parameters if not any(p is other for other in head)]
+        rate = self._peak_rate() / 2
+        groups = [
+            {"params": [p for p in body if p.ndim > 1]},
+            {"params": [p for p in body if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": head, "lr": rate * recipes.NEW_HEAD_RATE_FACTOR, "weight_decay": 0.0},
+        ]
+        kind: Any = ik.optimizers.LAMB if self.task == "pretraining" else torch.optim.AdamW
+        return kind([g for g in groups if g["params"]], lr=rate, weight_decay=recipes.WEIGHT_DECAY)
+
+    def schedule(self, updates: int, peak: float | None = None) -> Any:
+        """The command's `learning_rate` for a run of `updates`: linear warm-up, then decay."""
+        warmup = int(updates * recipes.WARMUP_SHARE)
+        peak = self._peak_rate() if peak is None else peak
+        return ik.schedules.LinearDecay(peak, updates - warmup, warmup_steps=warmup)
+
+    def load_data(
+        self,
+        source: Any,
+        split: str | None = None,
+        *,
+        labels: Sequence[Any] | None = None,
+        pad_to_multiple_of: int = 1,
+        seed: int = 0,
+        **reading: Any,
+    ) -> TokenRows:
+        """A data set for `fit`, `evaluate` and `predict`, batched by length.
+
+        `source` is a file, a folder with a file for `split`, what `read` returned, or a list:
+        texts (with `labels`), (question, context) pairs, or documents. `reading` goes to `read`.
+        `pad_to_multiple_of` trades padding for fewer shapes; `seed` fixes pretraining's masks.
+        """
+        if isinstance(source, str | os.PathLike):
+            source = self.read(source, self.task, split, **reading)
+        elif reading or split:
+            raise ValueError(f"{next(iter(reading), 'split')}= is for files, but none was given.")
+        examples = sources.as_examples(source, self.task, labels)
+        length = self.config["max_length"]
+        layout = RowFormat(self._tokens, length, pad_to_multiple_of)
+        if isinstance(examples, Texts):
+            return TextRows(examples, self.classes or (), layout)
+        if isinstance(examples, Corpus):
+            return MaskedRows(examples, layout, bool(self.module.next_sentence), seed)
+        overlap = self.config["overlap"]
+        return QuestionRows(examples, layout, min(128, length // 3) if overlap is None else overlap)
+
+    read = staticmethod(sources.read)
+
+    def fit(self, x: Any = None, *args: Any, **options: Any) -> Any:
+        """`Model.fit`. Training on questions without an answer lets `answer` give none."""
+        if isinstance(x, QuestionRows):
+            self.config["no_answer"] = x.no_answer
+        return super().fit(x, *args, **options)
+
+    def _outputs(self, data: TokenRows, batch_size: int) -> Iterator[tuple[list[int], Any]]:
+        """Each batch's row numbers and outputs; unlike `predict`, with rows sorted by length."""
+        _check_range("batch_size", batch_size, 1, math.inf)
+        order = np.argsort(data.lengths, kind="stable").tolist()
+        for start in range(0, len(order), batch_size):
+            rows = order[start : start + batch_size]
+            batch = data.collate([data[row] for row in rows])
+            yield rows, self.predict_on_batch(batch[0] if isinstance(batch, tuple) else batch)
+
+    def _unlabelled(self, texts: Texts | Sequence[Text], pad_to_multiple_of: int) -> TextRows:
+        layout = RowFormat(self._tokens, self.config["max_length"], pad_to_multiple_of)
+        return TextRows(Texts(texts.texts if isinstance(texts, Texts) else texts), (), layout)
+
+    def classify(
+        self, texts: Texts | Sequence[Text], batch_size: int = 32, *, pad_to_multiple_of: int = 1
+    ) -> list[dict[str, Any]]:
+        """Each text's or pair's likeliest `label`, with its `probability`."""
+        self._require("classification", "classify")
+        data, classes = self._unlabelled(texts, pad_to_multiple_of), self.classes or []
+        results = {}
+        for rows, output in self._outputs(data, batch_size):
+            best = torch.as_tensor(output["logits"]).double().softmax(-1).max(-1)
+            for row, index, share in zip(rows, best.indices, best.values.tolist(), strict=True):
+                results[row] = {"label": classes[index], "probability": share}
+        return [results[row] for row in range(len(data))]
+
+    def answer(
+        self,
+        questions: Questions | Sequence[Question | tuple[str, str]],
+        batch_size: int = 16,
+        *,
+        no_answer: bool | None = None,
+        pad_to_multiple_of: int = 1,
+    ) -> list[dict[str, Any]]:
+        """Each (question, context)'s `answer`, its `start` and `end` in characters, and `score`.
+
+        The score is the best span's logits less those of [CLS]. `no_answer` allows an empty
+        answer; by default it is allowed if the model's training data or `questions` has such.
+        """
+        self._require("question-answering", "answer")
+        examples = sources.as_examples(questions, self.task)
+        data = self.load_data(examples, pad_to_multiple_of=pad_to_multiple_of)
+        assert isinstance(data, QuestionRows)
+        longest = self.config["max_answer_length"]
+        spans = [
+            best_span(data, row, output["start_logits"][i], output["end_logits"][i], longest)
+            for rows, output in self._outputs(data, batch_size)
+            for i, row in enumerate(rows)
+        ]
+        if no_answer is None:
+            no_answer = self.config["no_answer"] or data.no_answer
+        answers = choose_answers(data, spans, self.config["null_threshold"] if no_answer else None)
+        return [answers[index] for index in range(len(data.questions))]
+
+    def fill_masks(
+        self, texts: Texts | Sequence[Text], batch_size: int = 32, *, pad_to_multiple_of: int = 1
+    ) -> list[list[str]]:
+        """For each text, the likeliest token in place of each mask token, such as [MASK]."""
+        self._require("pretraining", "fill_masks")
+        _check_range("batch_size", batch_size, 1, math.inf)
+        data = self._unlabelled(texts, pad_to_multiple_of)
+        results = []
+        for start in range(0, len(data), batch_size):
+            rows = [data[row] for row in range(start, min(start + batch_size, len(data)))]
+            masks = [np.flatnonzero(row["input_ids"] == self._tokens.mask_id) for row in rows]
+            positions = padded(masks, max(1, *map(len, masks)), 0)
+            output = self.predict_on_batch(data.collate(rows) | {"masked_positions": positions})
+            for ids, mask in zip(output["token_logits"].argmax(-1).tolist(), masks, strict=True):
+                results.append([self.tokenizer.decode([i]).strip() for i in ids[: len(mask)]])
+        return results
+
+    def export(self, path: Any, x: Any = None) -> None:
+        """`Model.export`; the file takes the tokenizer's outputs, of any length."""
+        if x is None:
+            layout = RowFormat(self._tokens, self.config["max_length"])
+            ids = self._tokens.ordinary_ids
+            x = layout.stack([self._tokens.row(ids[:3]), self._tokens.row(ids[:2])])
+        super().export(path, x)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the weights, configuration and tokenizer for `from_pretrained` to read."""
+        if Path(folder).is_file():
+            raise NotADirectoryError(f"{folder} is a file; save_pretrained needs a folder.")
+        with checkpoints.quiet(), written_aside(Path(folder, "model.safetensors")) as aside:
+            self.tokenizer.save_pretrained(aside.parent)
+            self.transformer.save_pretrained(aside.parent)
+
+
+def _check_range(name: str, value: Any, low: int, high: float) -> None:
+    if not isinstance(value, int) or not low <= value <= high:
+        span = f"of at least {low}" if high == math.inf else f"from {low} to this model's {high}"
+        raise ValueError(f"{name}={value!r} must be a whole number {span}.")
