@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -107,14 +106,12 @@ def _orientation(image: Image.Image) -> int:
 @contextlib.contextmanager
 def _opened(file: str | os.PathLike[str]) -> Iterator[Image.Image]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = Image.open(file)
-        with image:
+        # Given a name, Pillow maps some TIFF files into memory and scrambles the rotated ones.
+        with open(file, "rb") as stream, Image.open(stream) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ValueError(
             f"The image {file} has more than {MAX_PIXELS:,} pixels; scale it down."
         ) from None

@@ -30,15 +30,27 @@ _FREE_SETTINGS = {
 
 def note(args: argparse.Namespace, message: str) -> None:
     """Tells the user something that is no result."""
-    if args.verbose != 0 and _is_first_process():
+    if args.verbose != 0 and is_first_process():
         print(message, file=sys.stderr, flush=True)
 
 
-def load_checkpoint(path: Path, name: str) -> Any:
-    """The application `name` as `train` saved it, from its file or its output folder."""
+def say(line: str) -> None:
+    """Prints a result, once however many processes run."""
+    if is_first_process():
+        print(line, flush=True)
+
+
+def checkpoint_file(path: Path) -> Path:
+    """The file that `--checkpoint` names, directly or by its output folder."""
     file = path / MODEL_FILE if path.is_dir() else path
     if not file.is_file():
         raise FileNotFoundError(f"There is no checkpoint at {file}; give a model.pt from `train`.")
+    return file
+
+
+def load_checkpoint(path: Path, name: str) -> Any:
+    """The application `name` as `train` saved it."""
+    file = checkpoint_file(path)
     model = ik.load_model(file)
     held = model.application["name"] if model.application else None
     if held != name:
@@ -86,7 +98,7 @@ def held_out_first(results: dict[str, Any]) -> dict[str, Any]:
     return scores | training | {key: value for key, value in results.items() if key not in scores}
 
 
-def _is_first_process() -> bool:
+def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -94,7 +106,7 @@ def _claim(output: Path, args: argparse.Namespace, rows: int, epochs: int) -> No
     """Makes `output` this run's folder, unless that would cost another run."""
     if output.exists() and not output.is_dir():
         raise NotADirectoryError(f"--output {output} is a file; give a folder.")
-    if not _is_first_process():
+    if not is_first_process():
         return
     settings = {key: value for key, value in vars(args).items() if key not in _FREE_SETTINGS}
     settings = json.loads(json.dumps(plain(settings | {"rows": rows}), default=str))
