@@ -1,0 +1,273 @@
+"""Operators of neural networks: convolution, pooling, normalisation, dropout and losses.
+
+See `operators.py` for how a function's signature maps to an ONNX node.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Ints = Sequence[int]
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    a, b = a.T if transA else a, b.T if transB else b
+    return a @ b * alpha if c is None else torch.addmm(c, a, b, alpha=alpha, beta=beta)
+
+
+def padded(x: Tensor, before: Ints, after: Ints, value: float = 0.0) -> Tensor:
+    """Pads the last axes; torch lists them from the last one backwards."""
+    sides = [side for pair in zip(before[::-1], after[::-1], strict=True) for side in pair]
+    return F.pad(x, sides, value=value) if any(sides) else x
+
+
+class _Window:
+    """A sliding window, with ONNX's defaults and automatic padding worked out."""
+
+    def __init__(
+        self, x: Tensor, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
+    ) -> None:
+        self.rank = rank = x.ndim - 2
+        if rank not in (1, 2, 3):
+            raise ValueError(f"it takes 1 to 3 spatial axes, not {rank}")
+        self.sizes, self.kernel = x.shape[2:], list(kernel)
+        self.strides, self.dilations = list(strides or [1] * rank), list(dilations or [1] * rank)
+        self.spans = [(k - 1) * d + 1 for k, d in zip(kernel, self.dilations, strict=True)]
+        pads = list(pads or [0] * 2 * rank)
+        self.before, self.after = pads[:rank], pads[rank:]
+        if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
+            totals = [
+                max(0, (math.ceil(size / stride) - 1) * stride + span - size)
+                for size, stride, span in zip(self.sizes, self.strides, self.spans, strict=True)
+            ]
+            halves = [total // 2 for total in totals], [total - total // 2 for total in totals]
+            self.before, self.after = halves if auto_pad == "SAME_UPPER" else halves[::-1]
+        elif auto_pad not in ("NOTSET", "VALID"):
+            raise ValueError(f"auto_pad={auto_pad!r} is not one of ONNX's")
+
+    def overhang(self, ceil_mode: int) -> list[int]:
+        """How far past the padding the last window reaches. It must start before the padding."""
+        result = []
+        for axis, (size, stride) in enumerate(zip(self.sizes, self.strides, strict=True)):
+            room = self.before[axis] + size + self.after[axis] - self.spans[axis]
+            last_start = math.ceil(room / stride) * stride
+            counts = ceil_mode and last_start < self.before[axis] + size
+            result.append(last_start - room if counts else 0)
+        return result
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    if kernel_shape and list(kernel_shape) != list(weight.shape[2:]):
+        raise ValueError(f"kernel_shape={kernel_shape} is not the weight's")
+    window = _Window(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    padding = window.before
+    if window.before != window.after:
+        x, padding = padded(x, window.before, window.after), [0] * window.rank
+    convolve = getattr(F, f"conv{window.rank}d")
+    return convolve(x, weight, bias, window.strides, padding, window.dilations, group)
+
+
+def max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: int = 0,  # Orders only the second output, which is refused.
+    strides: Ints = (),
+) -> Tensor:
+    window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    after = [a + b for a, b in zip(window.after, window.overhang(ceil_mode), strict=True)]
+    padding = window.before
+    if padding != after or any(2 * p > k for p, k in zip(padding, kernel_shape, strict=True)):
+        x, padding = padded(x, window.before, after, -math.inf), [0] * window.rank
+    pool = getattr(F, f"max_pool{window.rank}d")
+    return pool(x, window.kernel, window.strides, padding, window.dilations)
+
+
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    if set(window.dilations) != {1}:
+        raise ValueError(f"dilations={dilations} is not supported")
+    overhang = window.overhang(ceil_mode)
+
+    def mean(values: Tensor, fill: float) -> Tensor:
+        values = padded(
+            padded(values, window.before, window.after, fill), [0] * window.rank, overhang
+        )
+        return getattr(F, f"avg_pool{window.rank}d")(values, window.kernel, window.strides)
+
+    if not any([*window.before, *window.after, *overhang]):
+        return mean(x, 0)
+    return mean(x, 0) / mean(torch.ones_like(x[:1, :1]), count_include_pad)
+
+
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    training: bool,
+    outputs: int,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    """Returns the result, the new running mean and variance, then the batch's own."""
+    scale, bias = scale.to(mean.dtype), bias.to(mean.dtype)
+    if not (training and (training_mode or outputs > 1)):
+        y = F.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
+        return y, mean, variance, mean, variance
+    y = F.batch_norm(x, None, None, scale, bias, training=True, eps=epsilon)
+    # ONNX tracks the population variance, where torch tracks the sample variance.
+    axes = [0, *range(2, x.ndim)]
+    batch_variance, batch_mean = torch.var_mean(x.detach().to(mean.dtype), axes, correction=0)
+    running = batch_mean.lerp(mean, momentum), batch_variance.lerp(variance, momentum)
+    return y, *running, batch_mean, batch_variance
+
+
+def layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,  # Statistics are always taken in float32 or wider.
+) -> Tensor:
+    shape = x.shape[axis:]
+    if scale.shape == shape and (bias is None or bias.shape == shape):
+        return F.layer_norm(x, shape, scale, bias, epsilon)
+    y = F.layer_norm(x, shape, eps=epsilon) * scale
+    return y if bias is None else y + bias
+
+
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
+) -> tuple[Tensor, ...]:
+    """Returns the result, then each group's mean and inverse standard deviation."""
+    variance, mean = torch.var_mean(x.reshape(x.shape[0] * num_groups, -1), 1, correction=0)
+    return F.group_norm(x, num_groups, scale, bias, epsilon), mean, (variance + epsilon).rsqrt()
+
+
+def dropout(
+    x: Tensor, *, training: bool, opset: int, ratio: float = 0.5, training_mode: bool = False
+) -> tuple[Tensor, Tensor]:
+    # Before opset 12 the session alone decides; from then on the node must ask as well.
+    if training and (training_mode or opset < 12):
+        factor = F.dropout(torch.ones_like(x), ratio)
+        return x * factor, (factor != 0).to(torch.bool if opset >= 10 else x.dtype)
+    return x, torch.ones_like(x, dtype=torch.bool if opset >= 10 else x.dtype)
+
+
+def log_softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
+    return _normalise(torch.log_softmax, x, opset, axis)
+
+
+def softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
+    return _normalise(torch.softmax, x, opset, axis)
+
+
+def _normalise(function: Callable[..., Tensor], x: Tensor, opset: int, axis: int | None) -> Tensor:
+    if opset >= 13:
+        return function(x, -1 if axis is None else axis)
+    # Older opsets normalise over `axis` and all later axes together.
+    return function(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)
+
+
+def likelihood_loss(
+    log_probabilities: Tensor,
+    labels: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    return F.nll_loss(
+        log_probabilities, labels.long(), weight, ignore_index=ignore_index, reduction=reduction
+    )
+
+
+def cross_entropy_loss(
+    scores: Tensor,
+    labels: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> tuple[Tensor, Tensor]:
+    logs = scores.log_softmax(1)
+    return likelihood_loss(
+        logs, labels, weight, ignore_index=ignore_index, reduction=reduction
+    ), logs
+
+
+def identity_loss(x: Tensor, *, reduction: str = "Mean") -> Tensor:
+    if reduction not in ("Sum", "Mean", "None"):
+        raise ValueError(f"reduction={reduction!r} must be 'Sum', 'Mean' or 'None'")
+    return x if reduction == "None" else x.sum() if reduction == "Sum" else x.mean()
+
+
+def l1_loss(x: Tensor, *, lambda_: float, reduction: str = "Mean") -> Tensor:
+    return identity_loss(lambda_ * x.abs(), reduction=reduction)
+
+
+def nll_loss(
+    probabilities: Tensor,
+    labels: Tensor,
+    *,
+    ignoreIndex: int | None = None,
+    inputIsLogProbability: int = 0,
+    reduction: str = "Mean",
+) -> Tensor:
+    """Graphcore's loss: classes are on the last axis, and nothing is normalised."""
+    if labels.is_floating_point() or labels.shape != probabilities.shape[:-1]:
+        raise ValueError(f"the labels must be integers of shape {list(probabilities.shape[:-1])}")
+    labels = labels.long()
+    counted = torch.ones_like(labels).bool() if ignoreIndex is None else labels != ignoreIndex
+    chosen = probabilities.gather(-1, (labels * counted).unsqueeze(-1)).squeeze(-1)
+    if not inputIsLogProbability:
+        floor = 6.104e-5 if chosen.dtype == torch.float16 else 1e-7
+        # The gradient passes through the floor, or a confidently wrong row would never learn.
+        chosen = (chosen.detach().clamp(min=floor) + (chosen - chosen.detach())).log()
+    losses = torch.where(counted, -chosen, 0)
+    if reduction == "Mean":
+        return (losses / counted.sum().clamp(min=1)).sum()
+    return identity_loss(losses, reduction=reduction)
