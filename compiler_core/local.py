@@ -26,6 +26,8 @@ _INFERENCE = -2
 class LocalRunner(Runner):
     """`rule` replaces the optimizer's own formula. Part i belongs to replica i % replicas."""
 
+    fuses_update = True  # False where a subclass's `combine` must see every gradient
+
     def __init__(
         self,
         module: nn.Module,
@@ -79,7 +81,7 @@ class LocalRunner(Runner):
         assert bound.updater is not None, "training needs an optimizer"
         plan = self.plan
         can_fuse = len(parts) == 1 and bound.updater.rule is not None and not plan.keep_gradients
-        return can_fuse and plan.jit_compile is not False
+        return can_fuse and self.fuses_update and plan.jit_compile is not False
 
     def _train(self, bound: Binding, parts: Sequence[Any]) -> Report:
         if not self._is_one_program(bound, parts):
@@ -194,7 +196,7 @@ class LocalRunner(Runner):
         denominators = self._denominators(objective, parts)
         report = Report(0.0, {}, {}, [None] * len(parts))
         total: Gradients | None = None
-        for number in self._turns(bound.slots, len(parts)):
+        for done, number in enumerate(self._turns(bound.slots, len(parts))):
             position = (
                 (self.batches_trained,) if kind == TRAINING else (_INFERENCE, self.batches_inferred)
             )
@@ -206,9 +208,15 @@ class LocalRunner(Runner):
             _add(report.sums, as_floats(share.sums))
             report.denominators = as_floats(share.denominators)
             report.outputs[number] = share.outputs
-            total = share.gradients if total is None else step.reduce(total, share.gradients)
+            total = self.combine(total, share.gradients, done, len(parts))
             del share  # or its gradients would outlive the next backward pass
         return report, total or []
+
+    def combine(
+        self, total: Gradients | None, gradients: Gradients, done: int, count: int
+    ) -> Gradients:
+        """Takes in the gradients of one of `count` micro-batches, after `done` others."""
+        return gradients if total is None else step.reduce(total, gradients)
 
     def _micro_step(
         self,

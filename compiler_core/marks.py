@@ -141,7 +141,8 @@ class ObservedMarks:
 
 
 class _Observer(Listener):
-    def __init__(self) -> None:
+    def __init__(self, stores_stage_inputs: bool) -> None:
+        self._stores_stage_inputs = stores_stage_inputs
         self.stages: list[str] = []
         self.called: dict[str, None] = {}
         self.holding_checkpoints: set[str] = set()
@@ -154,6 +155,8 @@ class _Observer(Listener):
     def enter_block(self, mark: StageMark, module_name: str | None) -> None:
         if self._counter.begins_stage(mark) and self._has_layers:
             self._stage_is_due = True
+            if self._stores_stage_inputs:
+                self.checkpoint(())
 
     def checkpoint(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         self.has_checkpoints = True
@@ -172,12 +175,15 @@ class _Observer(Listener):
         self._has_layers = True
 
 
-def observe_marks(module: nn.Module, forward: Callable[[], Any]) -> ObservedMarks:
+def observe_marks(
+    module: nn.Module, forward: Callable[[], Any], stores_stage_inputs: bool = False
+) -> ObservedMarks:
     """Calls `forward`, which runs `module` once, and reports the marks that it met.
 
-    The caller shields buffers and random generators from that call.
+    The caller shields buffers and random generators from that call. With `stores_stage_inputs`,
+    the start of each stage counts as a checkpoint.
     """
-    observer = _Observer()
+    observer = _Observer(stores_stage_inputs)
     submodules = {name: submodule for name, submodule in module.named_modules() if name}
     with contextlib.ExitStack() as stack:
         for name, submodule in submodules.items():

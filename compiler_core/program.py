@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -122,4 +122,13 @@ class Program:
         in_range, scalars = trees.unflatten(iter(results[0].tolist()), self._scalars)
         if not in_range:
             raise IndexOutOfRange
-        return scalars, trees.unflatten(iter(results[1:]), self._tensors)
+        return scalars, trees.unflatten(_distinct(results[1:]), self._tensors)
+
+
+def _distinct(results: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Inductor returns equal results as one tensor, and callers add to gradients in place."""
+    seen = set()
+    for result in results:
+        address = result.untyped_storage().data_ptr()
+        yield result.clone() if address in seen else result
+        seen.add(address)

@@ -96,6 +96,9 @@ class Tiers:
 
     def is_candidate(self, shape: Shape, layers: int) -> bool:
         """Whether to capture. This is called at every step, so it must be quick."""
+        is_open_ended = self._calls[shape.kind] > self._horizon.get(shape.kind, 0)
+        if shape.tier == "eager" and is_open_ended and shape.calls.bit_count() == 1:
+            shape.tier = "open"  # think again whenever the work has doubled
         if shape.tier != "open":
             return shape.tier == "compiled"
         if self.jit_compile is not True and shape.calls <= _TRIAL_CALLS:

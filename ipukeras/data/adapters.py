@@ -1,0 +1,152 @@
+"""Recognises what kind of data was passed, and checks that the other arguments suit it."""
+
+import functools
+import inspect
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from ipukeras.compiler_core import trees
+from ipukeras.compiler_core.errors import require_count
+from ipukeras.compiler_core.trees import Rows
+from ipukeras.data import sources
+from ipukeras.data.batches import Batch, Normaliser, is_array, unpack
+from ipukeras.data.sources import ArraySource, DatasetSource, Source, StreamSource
+
+DEFAULT_BATCH_SIZE = 32
+
+
+def _is_list_of_rows(data: Batch) -> bool:
+    """Such as [(x0, y0), (x1, y1), ...] with no `y`."""
+    is_list = isinstance(data.x, list) and data.y is None and bool(data.x)
+    return is_list and isinstance(data.x[0], (tuple, Mapping))
+
+
+def _holds_arrays(data: Batch) -> bool:
+    is_container = isinstance(data.x, (tuple, list, Mapping)) and not _is_list_of_rows(data)
+    return is_container or is_array(data.x) or hasattr(data.x, "iloc")
+
+
+def adapt(
+    data: Batch,
+    normaliser: Normaliser,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    *,
+    shuffle: bool = False,
+    seed: int = 0,
+    keeps_order: bool = False,
+) -> Source:
+    """`keeps_order` forbids a data set to regroup its rows, as `predict` needs."""
+    if batch_size is not None:
+        require_count("batch_size", batch_size)
+    x = data.x
+    if type(x) is TensorDataset and data.y is None and data.weight is None:
+        data = unpack(x.tensors)
+    if _holds_arrays(data):
+        data = normaliser.arrange(data)
+        if batch_size is None and steps is not None:
+            batch_size = max(math.ceil(sources.common_length(data) / steps), 1)
+        return ArraySource(data, batch_size or DEFAULT_BATCH_SIZE, shuffle, seed, normaliser)
+    is_indexed = hasattr(x, "__getitem__") and isinstance(x, Sized)
+    if isinstance(x, (str, bytes)) or not (
+        is_indexed or isinstance(x, Iterable) or inspect.isgeneratorfunction(x)
+    ):
+        raise TypeError(
+            f"x is {type(x).__name__}, but must be arrays, tensors, a data frame, a data set, "
+            "a DataLoader or a generator of batches."
+        )
+    if data.y is not None or data.weight is not None:
+        raise ValueError(
+            f"x is a {type(x).__name__}, which must yield its own targets and weights. "
+            "Leave out y and sample_weight."
+        )
+    size = batch_size or DEFAULT_BATCH_SIZE
+    if isinstance(x, IterableDataset):
+        count = math.ceil(len(x) / size) if isinstance(x, Sized) else None
+        return StreamSource(functools.partial(sources.rows_pass, x, size), count, True, normaliser)
+    if is_indexed:
+        return DatasetSource(x, keeps_order, size, shuffle, seed, normaliser)
+    return _adapt_batches(x, normaliser, batch_size, seed)
+
+
+def _adapt_batches(x: Any, normaliser: Normaliser, batch_size: int | None, seed: int) -> Source:
+    if batch_size not in (None, getattr(x, "batch_size", None)):
+        raise ValueError(
+            f"batch_size={batch_size} cannot apply: a {type(x).__name__} makes its own batches. "
+            "Leave it out; micro_batch_size in compile splits each batch."
+        )
+    try:
+        steps = len(x)
+    except TypeError:
+        steps = None
+    if isinstance(x, DataLoader):
+        return sources.LoaderSource(x, steps, seed, normaliser)
+    if inspect.isgeneratorfunction(x):
+        return StreamSource(lambda _: x(), None, True, normaliser)
+    return StreamSource(lambda _: x, steps, not isinstance(x, Iterator), normaliser)
+
+
+def adapt_validation(
+    given: Any, normaliser: Normaliser, batch_size: int | None, fallback: int | None, seed: int
+) -> Source:
+    """`fallback` is the training batch size, which only applies where we do the batching."""
+    is_pair = isinstance(given, list) and 2 <= len(given) <= 3 and _holds_arrays(Batch(given))
+    data = unpack(given) if isinstance(given, tuple) or is_pair else Batch(given)
+    we_batch = _holds_arrays(data) or hasattr(data.x, "__getitem__")
+    return adapt(data, normaliser, batch_size or (fallback if we_batch else None), seed=seed)
+
+
+def _slice(data: Batch, rows: slice) -> Batch:
+    def cut(leaf: Any) -> Any:
+        if isinstance(leaf, Rows):
+            return Rows(leaf[rows])
+        return leaf[rows] if is_array(leaf) and leaf.ndim else leaf
+
+    return trees.map_leaves(cut, data)
+
+
+def split_off_tail(data: Batch, share: float, normaliser: Normaliser) -> tuple[Batch, Batch]:
+    """Keras's `validation_split`: the last rows, taken before shuffling."""
+    if not 0 < share < 1:
+        raise ValueError(f"validation_split={share!r} must be at least 0 and less than 1.")
+    if not _holds_arrays(data):
+        raise ValueError(
+            f"validation_split needs arrays, but x is a {type(data.x).__name__}. "
+            "Pass validation_data instead."
+        )
+    data = normaliser.arrange(data)
+    rows = sources.common_length(data)
+    cut = math.floor(rows * (1 - share) + 1e-9)
+    if not 0 < cut < rows:
+        raise ValueError(f"validation_split={share} of {rows} rows leaves one side empty.")
+    training, validation = _slice(data, slice(cut)), _slice(data, slice(cut, None))
+    _warn_of_unseen_classes(training.target, validation.target)
+    return training, validation
+
+
+def _classes(target: Any) -> set[int]:
+    if not is_array(target) or target.ndim > 2:
+        return set()
+    labels = target.detach().cpu().double().numpy() if isinstance(target, Tensor) else target
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        is_one_hot = labels.shape[1] <= 1000 and np.isin(labels[:100], (0, 1)).all()
+        return set(np.flatnonzero(labels.any(0)).tolist()) if is_one_hot else set()
+    values = np.unique(labels)
+    are_classes = (values % 1 == 0).all() and len(values) * 2 <= max(len(labels), 4)
+    return {int(value) for value in values} if are_classes else set()
+
+
+def _warn_of_unseen_classes(training: Any, validation: Any) -> None:
+    seen = _classes(training)
+    if seen and (unseen := sorted(_classes(validation) - seen - {-100})):
+        warnings.warn(
+            f"validation_split takes the last rows, and class {', '.join(map(str, unseen[:10]))} "
+            "occurs only there, so it is never trained on. Shuffle sorted data first.",
+            stacklevel=5,
+        )

@@ -1,0 +1,243 @@
+"""One batch: what is input, target and weight, which lists hold rows, and each tensor's type."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core import trees
+from ipukeras.compiler_core.trees import Rows
+
+MOST_NESTING = 16
+_NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.uint16, torch.uint32, torch.uint64)
+
+
+class Batch(NamedTuple):
+    x: Any
+    y: Any = None
+    weight: Any = None
+
+    @property
+    def target(self) -> Any:
+        if self.y is None and isinstance(self.x, dict):
+            return self.x.get("labels")
+        return self.y
+
+    @property
+    def rows(self) -> int:
+        return trees.count_rows(self) or 1
+
+
+def unpack(item: Any) -> Batch:
+    """A loader's tuple or list is (x,), (x, y) or (x, y, sample_weight). Anything else is x."""
+    if not isinstance(item, (tuple, list)) or isinstance(item, Rows):
+        return Batch(item)
+    if not 1 <= len(item) <= 3:
+        raise ValueError(
+            f"A batch has {len(item)} parts, but must be (x,), (x, y) or (x, y, sample_weight). "
+            "Nest several inputs, as in ((a, b, c), y)."
+        )
+    return Batch(*item)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, (Tensor, np.ndarray))
+
+
+def _from_pandas(table: Any, name: str) -> np.ndarray:
+    columns = table.items() if table.ndim == 2 else [(table.name, table)]
+    text = [str(key) for key, column in columns if column.dtype.kind not in "biuf"]
+    array = table.to_numpy()
+    if array.dtype.kind in "biuf" or (text and table.ndim == 1):
+        return _from_objects(array)
+    try:
+        return table.astype("float64").to_numpy(na_value=np.nan)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name} has columns that are not numbers: {', '.join(text[:5])}. Encode or drop them."
+        ) from None
+
+
+def _from_objects(array: np.ndarray) -> Any:
+    if array.dtype.kind in "biufc":
+        return array
+    items = array.tolist()
+    return _numbers_to_array(items) if _is_numeric(items) else Rows(items)
+
+
+def _is_numeric(items: Any) -> bool:
+    for _ in range(MOST_NESTING):
+        if not (isinstance(items, list) and items):
+            break
+        items = items[0]
+    return isinstance(items, (numbers.Number, np.bool_))
+
+
+def _numbers_to_array(items: list[Any]) -> Any:
+    try:
+        array = np.asarray(items)
+    except ValueError:  # ragged
+        return Rows(_numbers_to_array(item) if isinstance(item, list) else item for item in items)
+    return array if array.dtype.kind in "biufc" else Rows(items)
+
+
+def plain(tree: Any, name: str, depth: int = 0) -> Any:
+    """Arrays for tables and lists of numbers, and dicts for mappings. Large arrays are not read."""
+    if tree is None or is_array(tree):
+        return _from_objects(tree) if isinstance(tree, np.ndarray) and tree.ndim else tree
+    if depth > MOST_NESTING:
+        raise ValueError(f"{name} is nested more than {MOST_NESTING} levels deep.")
+    if hasattr(tree, "to_numpy") and hasattr(tree, "iloc"):
+        return _from_pandas(tree, name)
+    if isinstance(tree, Mapping):
+        return {key: plain(value, f"{name}[{key!r}]", depth + 1) for key, value in tree.items()}
+    if type(tree) is list and _is_numeric(tree):
+        return _numbers_to_array(tree)
+    if isinstance(tree, (tuple, list)):
+        items = [plain(item, name, depth + 1) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return tree
+
+
+def _leading(tree: Any) -> set[int | None]:
+    """The lengths of the arrays in `tree`, with None for any other leaf."""
+    if isinstance(tree, Rows) or (is_array(tree) and tree.ndim):
+        return {len(tree)}
+    if isinstance(tree, (tuple, list, dict)):
+        children = tree.values() if isinstance(tree, dict) else tree
+        return {size for child in children for size in _leading(child)}
+    return {None}
+
+
+def _rows_outside_lists(tree: Any) -> int | None:
+    if isinstance(tree, Rows) or (is_array(tree) and tree.ndim):
+        return len(tree)
+    children = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple) else ()
+    return next((n for child in children if (n := _rows_outside_lists(child)) is not None), None)
+
+
+def _guess_rows(batch: Batch) -> int | None:
+    if (rows := _rows_outside_lists(batch)) is not None:
+        return rows
+    lists = [part for part in batch if isinstance(part, list)]
+    if isinstance(batch.x, dict):
+        lists += [value for value in batch.x.values() if isinstance(value, list)]
+    sizes = _leading(lists)
+    if len(sizes) == 1 and None not in sizes:
+        return sizes.pop()
+    return len(lists[0]) if lists else None
+
+
+class RowLists:
+    """Tells lists with one element a row from lists of several inputs or outputs.
+
+    Two tensors of two rows each could be either, so earlier batches decide such cases.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], bool] = {}
+
+    def mark(self, tree: Any, rows: int | None, path: tuple[Any, ...], ties: bool = False) -> Any:
+        """`ties` is whether a list counts as rows when nothing tells."""
+        if isinstance(tree, dict) and type(tree) is dict:
+            return {key: self.mark(item, rows, (*path, key), ties) for key, item in tree.items()}
+        if type(tree) not in (tuple, list):
+            return tree
+        fits = len(tree) == rows
+        if fits and all(isinstance(item, str) for item in tree):
+            return Rows(tree)
+        if isinstance(tree, list):
+            if not (fits and _leading(tree) == {rows}):
+                self._known[path] = fits
+            if self._known.get(path, ties) and fits:
+                return Rows(tree)
+        return type(tree)(self.mark(item, rows, (*path, n), ties) for n, item in enumerate(tree))
+
+
+def to_tensor(array: np.ndarray) -> Tensor:
+    if not (array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative):
+        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def _class_weights(target: Any, table: dict[int, float], class_axis: int) -> Tensor:
+    if not isinstance(target, Tensor):
+        raise ValueError("class_weight needs a single target of class numbers.")
+    if target.is_floating_point() and target.ndim > 1 and target.shape[class_axis] > 1:
+        target = target.argmax(class_axis)
+    weights = torch.ones(target.shape, dtype=torch.float64, device=target.device)
+    for label, weight in table.items():
+        weights[target == label] = weight
+    return weights
+
+
+class Normaliser:
+    """Gives batches the nesting and types that the module and the losses expect."""
+
+    def __init__(
+        self,
+        float_type: torch.dtype,
+        has_several_targets: bool = False,
+        class_weight: Mapping[int, float] | None = None,
+        class_axis: int = 1,
+    ) -> None:
+        self.float_type, self.class_axis = float_type, class_axis
+        self.has_several_targets = has_several_targets
+        self.class_weight = None if class_weight is None else _checked_weights(class_weight)
+        self._lists = RowLists()
+
+    def arrange(self, batch: Batch) -> Batch:
+        """Settles the nesting. It works on a whole data set as on a batch."""
+        if isinstance(batch.x, Tensor) and isinstance(batch.y, Tensor) and batch.weight is None:
+            return batch
+        batch = Batch(*map(plain, batch, ("x", "y", "sample_weight")))
+        rows = _guess_rows(batch)
+        ties = (False, not self.has_several_targets, False)
+        parts = zip(batch, Batch._fields, ties, strict=True)
+        return Batch(*(self._lists.mark(part, rows, (name,), tie) for part, name, tie in parts))
+
+    def convert(self, batch: Batch) -> Batch:
+        """Makes tensors of the right types."""
+        # Keywords hold labels as well as inputs, and torch's losses want those as int64.
+        x = self._convert(batch.x, widens=isinstance(batch.x, dict))
+        batch = Batch(x, self._convert(batch.y, widens=True), self._convert(batch.weight, False))
+        if self.class_weight is None:
+            return batch
+        if batch.weight is not None:
+            raise ValueError("class_weight and sample_weight exclude each other. Pass only one.")
+        weights = _class_weights(batch.target, self.class_weight, self.class_axis)
+        return batch._replace(weight=weights.to(self.float_type))
+
+    def __call__(self, item: Any) -> Batch:
+        batch = self.convert(self.arrange(unpack(item)))
+        if trees.count_rows(batch) == 0:
+            raise ValueError("A batch is empty: it has no rows.")
+        return batch
+
+    def _convert(self, tree: Any, widens: bool) -> Any:
+        if isinstance(tree, np.ndarray):
+            tree = to_tensor(tree)
+        if isinstance(tree, Tensor):
+            if tree.dtype is not self.float_type and tree.is_floating_point():
+                tree = tree.to(self.float_type)
+            elif widens and tree.dtype in _NARROW_INTEGERS:
+                tree = tree.long()
+            return tree.detach() if tree.requires_grad else tree
+        if isinstance(tree, dict):
+            return {key: self._convert(item, widens) for key, item in tree.items()}
+        if isinstance(tree, (tuple, list)):
+            items = [self._convert(item, widens) for item in tree]
+            return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+        return tree
+
+
+def _checked_weights(class_weight: Any) -> dict[int, float]:
+    items = class_weight.items() if isinstance(class_weight, Mapping) else None
+    if items is None or not all(isinstance(key, numbers.Real) and w >= 0 for key, w in items):
+        raise ValueError(
+            f"class_weight={class_weight!r} must map class numbers to weights, as {{0: 1, 1: 5}}."
+        )
+    return {int(label): float(weight) for label, weight in items}

@@ -1,0 +1,131 @@
+"""The loop of `evaluate` and `predict`, and of validation."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ipukeras import diagnosis
+from ipukeras.callbacks.callback_list import CallbackList
+from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core import Objective, Report, trees
+from ipukeras.compiler_core.trees import Rows
+from ipukeras.configuration import Configuration
+from ipukeras.data import Batch, Feed
+from ipukeras.data.batches import RowLists
+
+EVALUATION, PREDICTION = "evaluation", "prediction"
+
+
+def _reports(
+    configuration: Configuration,
+    feed: Feed,
+    objective: Objective,
+    kind: str,
+    before_batch: Callable[[int], None],
+    rounds: int,
+) -> Iterator[tuple[int, Batch, list[Batch], Report]]:
+    runner, number = configuration.runner, 0
+    while (batch := feed.peek(number)) is not None:
+        before_batch(number)
+        parts = configuration.split(batch) if kind == EVALUATION else runner.split(batch)
+        if number == 0:
+            runner.refresh()
+            runner.expect(kind, feed.steps and feed.steps * len(parts) * rounds)
+        try:
+            report = runner.infer(parts, objective, kind)
+        except Exception as error:
+            diagnosis.explain(error, runner.module, f"batch {number + 1} of the {kind}", batch)
+        feed.advance()
+        yield number, batch, parts, report
+        number += 1
+
+
+def evaluate(
+    configuration: Configuration,
+    feed: Feed,
+    callbacks: CallbackList,
+    rounds: int = 1,
+    between_batches: Callable[[], None] = lambda: None,
+) -> Logs:
+    """`rounds` is how often this data will be gone through, for weighing a compilation."""
+    tally, runner = configuration.tally(is_training=False), configuration.runner
+    is_watched = any(map(callbacks.overrides, ("on_test_batch_begin", "on_test_batch_end")))
+
+    def before_batch(number: int) -> None:
+        between_batches()
+        callbacks.call("on_test_batch_begin", number, {})
+        if is_watched:
+            runner.refresh()
+
+    try:
+        with configuration.modes.evaluating():
+            callbacks.call("on_test_begin", {})
+            objective = configuration.evaluation
+            for number, batch, parts, report in _reports(
+                configuration, feed, objective, EVALUATION, before_batch, rounds
+            ):
+                tally.add(report, batch, parts)
+                callbacks.call("on_test_batch_end", number, tally.logs(cheap=not is_watched))
+            logs = tally.logs()
+            callbacks.call("on_test_end", logs)
+    finally:
+        runner.refresh()
+    return logs
+
+
+def _to_numpy(tree: Any) -> Any:
+    return trees.map_tensors(lambda tensor: tensor.cpu().numpy(), tree)
+
+
+def _join_leaves(*pieces: Any) -> Any:
+    first = pieces[0]
+    if isinstance(first, Rows):
+        return Rows(row for piece in pieces for row in piece)
+    if not isinstance(first, np.ndarray):
+        return first
+    if len({piece.shape[1:] for piece in pieces}) > 1:  # padded to another length in each batch
+        return Rows(row for piece in pieces for row in piece)
+    return np.concatenate([np.atleast_1d(piece) for piece in pieces])
+
+
+def _join(pieces: Sequence[Any]) -> Any:
+    return trees.map_leaves(_join_leaves, *pieces)
+
+
+def _without_loss(output: Any) -> Any:
+    """A batch's loss is no prediction, though models that are given labels return one."""
+    loss = output.get("loss") if isinstance(output, dict) else None
+    if not isinstance(loss, Tensor) or loss.ndim:
+        return output
+    return type(output)(**{name: value for name, value in output.items() if name != "loss"})
+
+
+def predict(configuration: Configuration, feed: Feed, callbacks: CallbackList) -> Any:
+    """NumPy arrays in the nesting of the module's output. Ragged ones are lists of rows."""
+    runner, lists, pieces = configuration.runner, RowLists(), []
+    is_watched = any(map(callbacks.overrides, ("on_predict_batch_begin", "on_predict_batch_end")))
+
+    def before_batch(number: int) -> None:
+        callbacks.call("on_predict_batch_begin", number, {})
+        if is_watched:
+            runner.refresh()
+
+    try:
+        with configuration.modes.evaluating():
+            callbacks.call("on_predict_begin", {})
+            for number, _, parts, report in _reports(
+                configuration, feed, configuration.prediction, PREDICTION, before_batch, 1
+            ):
+                outputs = [
+                    lists.mark(_to_numpy(_without_loss(output)), part.rows, ())
+                    for output, part in zip(report.outputs, parts, strict=True)
+                ]
+                pieces.append(_join(outputs))
+                callbacks.call("on_predict_batch_end", number, {"outputs": pieces[-1]})
+            callbacks.call("on_predict_end", {})
+    finally:
+        runner.refresh()
+    joined = _join(pieces)
+    return trees.map_leaves(lambda leaf: list(leaf) if isinstance(leaf, Rows) else leaf, joined)

@@ -1,0 +1,46 @@
+"""Holds back Ctrl-C and SIGTERM until the update in progress is whole."""
+
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+
+class Interrupts:
+    """A second signal is not held back."""
+
+    def __init__(self, catches_termination: bool) -> None:
+        self._signals = [signal.SIGINT, *([signal.SIGTERM] if catches_termination else [])]
+        self._previous: dict[signal.Signals, Any] = {}
+        self._process = os.getpid()
+        self.pending: int | None = None
+
+    def __enter__(self) -> "Interrupts":
+        if threading.current_thread() is threading.main_thread():
+            for number in self._signals:
+                # A handler of the user's own stays in charge.
+                if signal.getsignal(number) in (signal.default_int_handler, signal.SIG_DFL):
+                    self._previous[number] = signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, kind: Any, *details: Any) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        if kind is None:
+            self.deliver()
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._process:  # a forked loader leaves it to its parent
+            return
+        is_second = self.pending is not None
+        self.pending = number
+        if is_second:
+            self.deliver()
+
+    def deliver(self) -> None:
+        number, self.pending = self.pending, None
+        if number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if number is not None:
+            raise SystemExit(128 + number)

@@ -1,0 +1,313 @@
+"""Losses as terms: a sum over a micro-batch, and a denominator known before the forward pass."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ipukeras import targets
+from ipukeras.compiler_core import trees
+from ipukeras.compiler_core.errors import require_one_of
+from ipukeras.compiler_core.objective import Number, Numbers
+from ipukeras.compiler_core.torch_private import has_values
+from ipukeras.targets import IGNORED, require_tensor, weighted_sum
+
+Pointwise = Callable[[Tensor, Tensor], Tensor]
+SINGLE = ""  # the name of a loss's only term
+
+
+class Loss:
+    """Scores one output against one target."""
+
+    is_builtin = True  # it needs plain tensors, and splits exactly
+    divides = True  # False for reduction="sum", whose denominator only serves the logs
+    is_binary = False  # each output is a yes or no of its own
+    takes_logits = True
+
+    def denominators(self, x: Any, target: Any) -> Numbers:
+        return {SINGLE: self.count(require_tensor(target, "target"))}
+
+    def sums(self, output: Any, x: Any, target: Any, weight: Tensor | None) -> dict[str, Tensor]:
+        losses = self.each(require_tensor(output, "output"), require_tensor(target, "target"))
+        return {SINGLE: weighted_sum(losses, weight)}
+
+    def count(self, target: Tensor) -> Number:
+        return target.numel() if self.divides else len(target)
+
+    def each(self, output: Tensor, target: Tensor) -> Tensor:
+        """Losses with rows on axis 0, which add up to the term's sum."""
+        raise NotImplementedError
+
+
+class Elementwise(Loss):
+    def __init__(self, function: Pointwise, takes_logits: bool = False) -> None:
+        self.function, self.takes_logits = function, takes_logits
+
+    def each(self, output: Tensor, target: Tensor) -> Tensor:
+        return self.function(output, targets.like(output, target))
+
+
+class AlongAxis(Loss):
+    """One loss for each vector on `axis`."""
+
+    def __init__(self, function: Callable[[Tensor, Tensor, int], Tensor], axis: int) -> None:
+        self.function, self.axis = function, axis
+
+    def count(self, target: Tensor) -> Number:
+        return target.numel() // target.shape[self.axis]
+
+    def each(self, output: Tensor, target: Tensor) -> Tensor:
+        return self.function(output, targets.like(output, target), self.axis)
+
+
+def _count_labels(target: Tensor) -> Number:
+    return (target != IGNORED).sum() if target.dtype.is_signed else target.numel()
+
+
+class BinaryCrossEntropy(Loss):
+    is_binary = True
+
+    def count(self, target: Tensor) -> Number:
+        return _count_labels(target)
+
+    def each(self, output: Tensor, target: Tensor) -> Tensor:
+        labels, counts = targets.binary_labels(output, target)
+        losses = functional.binary_cross_entropy_with_logits(output, labels, reduction="none")
+        # A compiled step cannot raise, so it refuses the update instead.
+        return torch.where((labels < 0) | (labels > 1), math.nan, losses * counts)
+
+
+class CrossEntropy(Loss):
+    """Takes class numbers or probabilities, and a single logit as two classes."""
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def count(self, target: Tensor) -> Number:
+        return _count_labels(target)
+
+    def each(self, output: Tensor, target: Tensor) -> Tensor:
+        if targets.is_binary(output, self.axis):
+            return BinaryCrossEntropy().each(output, target)
+        classes = output.shape[self.axis]
+        if target.shape == output.shape:
+            # The denominator cannot know that this target is dense, so it counts every class.
+            return -(output.log_softmax(self.axis) * target).sum(self.axis) * classes
+        labels = targets.class_numbers(output, target, self.axis)
+        if output.ndim == 2 or self.axis == 1:
+            return functional.cross_entropy(output, labels, reduction="none")
+        scores = output.movedim(self.axis, -1).reshape(-1, classes)
+        return functional.cross_entropy(scores, labels.reshape(-1), reduction="none").view_as(
+            labels
+        )
+
+
+class TorchLoss(Loss):
+    """One of torch's loss modules, called without its reduction."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.divides = module.reduction != "sum"
+        self.is_binary = type(module) in _BINARY
+        self.takes_logits = type(module) not in _ON_VALUES
+
+    def count(self, target: Tensor) -> Number:
+        is_per_row = type(self.module) in _PER_ROW or self.module.reduction == "batchmean"
+        return len(target) if is_per_row else super().count(target)
+
+    def each(self, output: Tensor, target: Tensor) -> Tensor:
+        takes_classes = type(self.module) in (nn.MultiMarginLoss, nn.MultiLabelMarginLoss)
+        return self._unreduced(output, target if takes_classes else targets.like(output, target))
+
+    def _unreduced(self, output: Tensor, target: Tensor) -> Tensor:
+        reduction, self.module.reduction = self.module.reduction, "none"
+        try:
+            return self.module(output, target)
+        finally:
+            self.module.reduction = reduction
+
+
+class TorchClassLoss(TorchLoss):
+    """`CrossEntropyLoss` and `NLLLoss`, whose mean is over the weights of the labels that count."""
+
+    def _is_dense(self, target: Tensor) -> bool:
+        return target.is_floating_point() and target.shape[1:2] == self.module.weight.shape
+
+    def count(self, target: Tensor) -> Number:
+        weight = self.module.weight
+        if not self.divides:
+            return len(target)
+        if weight is not None and self._is_dense(target):
+            return target.numel()
+        labels = target.long()
+        counts = labels != self.module.ignore_index
+        if weight is None:
+            return counts.sum()
+        return (weight[labels.clamp(0, len(weight) - 1)] * counts).sum()
+
+    def each(self, output: Tensor, target: Tensor) -> Tensor:
+        if target.shape != output.shape or type(self.module) is nn.NLLLoss:
+            labels = targets.class_numbers(output, target, 1, self.module.ignore_index)
+            return self._unreduced(output, labels)
+        if self.module.weight is not None and not target.is_floating_point():
+            raise ValueError("With class weights, one-hot targets must be floats.")
+        losses = self._unreduced(output, target.to(output.dtype))
+        return losses * output.shape[1] if self.divides else losses
+
+
+class Terms(Loss):
+    """A loss or module that declares its terms through `loss_denominators(x, y)`."""
+
+    is_builtin = False
+
+    def __init__(self, owner: Any, function: Callable[[Any, Any], Any]) -> None:
+        self.owner, self.function = owner, function
+
+    def denominators(self, x: Any, target: Any) -> Numbers:
+        return dict(self.owner.loss_denominators(x, target))
+
+    def sums(self, output: Any, x: Any, target: Any, weight: Tensor | None) -> dict[str, Tensor]:
+        sums = self.function(output, target)
+        if not isinstance(sums, Mapping):
+            raise ValueError(
+                f"With loss_denominators, the loss must be a dict of sums, but it is "
+                f"{targets.describe(sums)}."
+            )
+        if weight is not None and any(total.ndim == 0 for total in sums.values()):
+            raise ValueError("Sample weights need each term to hold one sum for each row.")
+        return {name: weighted_sum(total, weight) for name, total in sums.items()}
+
+
+class Mean(Loss):
+    """Any other loss: a mean over rows, or over the labels that are not -100."""
+
+    is_builtin = False
+
+    def __init__(self, function: Callable[[Any, Any], Any], is_shifted: bool = False) -> None:
+        self.function, self.is_shifted = function, is_shifted
+        self.divides = getattr(function, "reduction", None) != "sum"
+        self.is_binary = function in _BINARY_FUNCTIONS
+        self.takes_logits = function is not functional.binary_cross_entropy
+
+    def _labels(self, target: Any) -> Tensor | None:
+        """Which labels count, where the target is made of labels."""
+        if not (self.divides and isinstance(target, Tensor) and target.dtype is torch.int64):
+            return None
+        counts = target != getattr(self.function, "ignore_index", IGNORED)
+        return counts[..., 1:] if self.is_shifted and target.ndim > 1 else counts
+
+    def denominators(self, x: Any, target: Any) -> Numbers:
+        labels = self._labels(target)
+        return {SINGLE: (trees.count_rows((x, target)) or 1) if labels is None else labels.sum()}
+
+    def total(self, output: Any, target: Any, count: Number) -> Tensor:
+        target = targets.without_broadcasting(output, target)
+        value = self.function(output, target)
+        if not isinstance(value, Tensor):
+            raise ValueError(f"The loss is {targets.describe(value)}, but must be a tensor.")
+        if not self.divides:
+            return value.sum()
+        if not isinstance(count, Tensor):
+            return value.mean() * count
+        if has_values(count) and count == 0:  # the mean of nothing is NaN, and so is its gradient
+            return value.new_zeros(())
+        is_per_label = value.ndim > 0 and value.shape == target.shape
+        return value.sum() if is_per_label else torch.where(count > 0, value.mean(), 0) * count
+
+    def sums(self, output: Any, x: Any, target: Any, weight: Tensor | None) -> dict[str, Tensor]:
+        if weight is None:
+            return {SINGLE: self.total(output, target, self.denominators(x, target)[SINGLE])}
+        rows = [trees.take_rows((output, target), at, at + 1) for at in range(len(weight))]
+        totals = [self.total(o, t, self.denominators(o, t)[SINGLE]) for o, t in rows]
+        return {SINGLE: weighted_sum(torch.stack(totals), weight)}
+
+
+def _signs(target: Tensor) -> Tensor:
+    return torch.where(target > 0, 1, -1)
+
+
+def _log_cosh(output: Tensor, target: Tensor) -> Tensor:
+    error = output - target
+    return error + functional.softplus(-2 * error) - math.log(2)
+
+
+def _divergence(output: Tensor, target: Tensor, axis: int) -> Tensor:
+    return functional.kl_div(output.log_softmax(axis), target, reduction="none").sum(axis)
+
+
+def _elementwise(function: Pointwise, takes_logits: bool) -> Callable[[int], Loss]:
+    return lambda class_axis: Elementwise(function, takes_logits)
+
+
+_ON_ERRORS: dict[str, Pointwise] = {
+    "mean_squared_error": lambda o, t: functional.mse_loss(o, t, reduction="none"),
+    "mean_absolute_error": lambda o, t: (o - t).abs(),
+    "mean_absolute_percentage_error": lambda o, t: 100 * (o - t).abs() / t.abs().clamp_min(1e-7),
+    "mean_squared_logarithmic_error": lambda o, t: (
+        (o.clamp_min(1e-7).log1p() - t.clamp_min(1e-7).log1p()) ** 2
+    ),
+    "huber": lambda o, t: functional.huber_loss(o, t, reduction="none"),
+    "log_cosh": _log_cosh,
+}
+_ON_SCORES: dict[str, Pointwise] = {
+    "poisson": lambda o, t: functional.poisson_nll_loss(o, t, reduction="none"),
+    "hinge": lambda o, t: (1 - o * _signs(t)).relu(),
+    "squared_hinge": lambda o, t: (1 - o * _signs(t)).relu() ** 2,
+}
+NAMED: dict[str, Callable[[int], Loss]] = {
+    **{name: _elementwise(function, False) for name, function in _ON_ERRORS.items()},
+    **{name: _elementwise(function, True) for name, function in _ON_SCORES.items()},
+    "binary_crossentropy": lambda _: BinaryCrossEntropy(),
+    "crossentropy": CrossEntropy,
+    "categorical_crossentropy": CrossEntropy,
+    "sparse_categorical_crossentropy": CrossEntropy,
+    "kl_divergence": lambda axis: AlongAxis(_divergence, axis),
+    "cosine_similarity": lambda axis: AlongAxis(
+        lambda o, t, at: -functional.cosine_similarity(o, t, at), axis
+    ),
+}
+SHORT_NAMES = {
+    "mse": "mean_squared_error",
+    "mae": "mean_absolute_error",
+    "mape": "mean_absolute_percentage_error",
+    "msle": "mean_squared_logarithmic_error",
+    "bce": "binary_crossentropy",
+    "ce": "crossentropy",
+    "cross_entropy": "crossentropy",
+    "kld": "kl_divergence",
+    "log_cosh_error": "log_cosh",
+}
+_ON_VALUES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss)
+_BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)
+_BINARY_FUNCTIONS = (functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits)
+_PER_ROW = (nn.MultiLabelSoftMarginLoss, nn.MultiMarginLoss, nn.MultiLabelMarginLoss)
+_OTHER_ELEMENTWISE = (nn.KLDivLoss, nn.PoissonNLLLoss, nn.SoftMarginLoss, nn.HingeEmbeddingLoss)
+
+
+def canonical(name: str, known: Any) -> str:
+    """Keras has "MeanSquaredError" and "MSE" as well as "mean_squared_error"."""
+    spellings = {key.replace("_", ""): key for key in (*known, *SHORT_NAMES)}
+    key = spellings.get(name.lower().replace("_", ""), name)
+    return SHORT_NAMES.get(key, key)
+
+
+def build(given: Any, class_axis: int) -> Loss:
+    if isinstance(given, str):
+        name = canonical(given, NAMED)
+        require_one_of("loss", name, (*NAMED, *SHORT_NAMES))
+        return NAMED[name](class_axis)
+    if isinstance(given, type) or not callable(given):
+        raise TypeError(
+            f"loss={given!r} must be a name, a loss object such as nn.MSELoss(), or a function "
+            "of (output, target)."
+        )
+    if hasattr(given, "loss_denominators"):
+        return Terms(given, given)
+    if type(given) in (nn.CrossEntropyLoss, nn.NLLLoss):
+        return TorchClassLoss(given)
+    if type(given) in (*_ON_VALUES, *_BINARY, *_PER_ROW, *_OTHER_ELEMENTWISE):
+        return TorchLoss(given)
+    return Mean(given)

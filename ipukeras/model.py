@@ -1,0 +1,348 @@
+"""`Model`: Keras's interface around a PyTorch module."""
+
+import inspect
+import os
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ipukeras import data, diagnosis, inference
+from ipukeras.callbacks import Callback, History
+from ipukeras.callbacks.callback_list import CallbackList
+from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core.errors import require_count
+from ipukeras.compiler_core.python_state import Opaque
+from ipukeras.configuration import Configuration
+from ipukeras.data import Batch, Feed
+from ipukeras.data.sources import StreamSource, common_length
+from ipukeras.modes import Modes
+from ipukeras.summary import summarise
+from ipukeras.training import Fit, Validation
+
+Callbacks = Iterable[Callback] | None
+Path = str | os.PathLike[str]
+
+
+def _verbosity(verbose: int | str) -> int:
+    if verbose not in ("auto", 0, 1, 2):
+        raise ValueError(f"verbose={verbose!r} must be 'auto', 0, 1 or 2.")
+    return 1 if verbose == "auto" else int(verbose)
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None:
+            require_count(name, count, least=0 if name in ("epochs", "initial_epoch") else 1)
+
+
+def _validated_epochs(frequency: int | Container[int], epochs: int) -> Container[int]:
+    if isinstance(frequency, (list, tuple, set, range)):
+        return frequency
+    require_count("validation_freq", frequency)
+    return range(frequency, epochs + 1, frequency)  # type: ignore[arg-type]
+
+
+def _require_repeatable(source: data.Source, steps: int | None, argument: str) -> None:
+    if not source.is_repeatable and steps is None:
+        raise ValueError(
+            f"A generator runs out after one pass, but several epochs need it. Set {argument}, or "
+            "pass the function that makes the generator, a data set or a DataLoader."
+        )
+
+
+def _as_keras_returns(logs: Logs, return_dict: bool) -> Any:
+    if return_dict:
+        return logs
+    return logs["loss"] if len(logs) == 1 else list(logs.values())
+
+
+class Model(Opaque):
+    """Trains `module`, which stays the caller's own object, through `compile` and `fit`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"Model takes a torch.nn.Module, but got {type(module).__name__}.")
+        self.module = module
+        self.history: History | None = None
+        self.stop_training = False
+        self.application: dict[str, Any] | None = None  # how to rebuild a bundled model
+        self._modes = Modes(module)
+        self._configuration: Configuration | None = None
+        self._for_prediction: Configuration | None = None
+        self._fit: Fit | None = None  # while one is in progress
+        self._epochs_done = 0
+
+    def compile(
+        self,
+        optimizer: Any = "adam",
+        loss: Any = None,
+        metrics: Any = None,
+        *,
+        learning_rate: Any = None,
+        loss_weights: Any = None,
+        class_axis: int = 1,
+        clip_norm: float | None = None,
+        precision: str = "float32",
+        loss_scaling: float | str | None = "auto",
+        stochastic_rounding: bool | None = None,
+        micro_batch_size: int | None = None,
+        recompute: Any = None,
+        replicas: int | None = None,
+        pipeline: Sequence[str] | int | None = None,
+        pipeline_schedule: str = "1f1b",
+        memory_limit: int | str | None = None,
+        steps_per_execution: int | str = "auto",
+        jit_compile: bool | str = "auto",
+        device: str | torch.device = "auto",
+        seed: int | None = None,
+    ) -> None:
+        """Chooses what is learned and how it is executed, and resets the update count.
+
+        Named losses take logits, and functions take `(output, target)`. With `loss=None` the
+        module returns its own loss. The options from `precision` on change speed and memory, not
+        what is learned. docs/training.md describes each argument.
+        """
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        if self._configuration is not None:
+            self._configuration.runner.close()
+        self._configuration = Configuration(self._modes, arguments)
+
+    def _compiled(self, action: str) -> Configuration:
+        if self._configuration is None:
+            raise RuntimeError(f"Call model.compile(optimizer, loss) before {action}.")
+        return self._configuration
+
+    def _predictor(self) -> Configuration:
+        """`predict` needs no `compile`: without one, the module runs where and as it is."""
+        if self._configuration is not None:
+            return self._configuration
+        if self._for_prediction is None:
+            parameters = inspect.signature(Model.compile).parameters
+            defaults = {name: each.default for name, each in parameters.items() if name != "self"}
+            weight = next(self.module.parameters(), torch.empty(0))
+            precision = {torch.float16: "float16", torch.bfloat16: "bfloat16"}.get(weight.dtype)
+            chosen = {"device": weight.device, "precision": precision or "float32", "seed": 0}
+            self._for_prediction = Configuration(self._modes, {**defaults, **chosen})
+        return self._for_prediction
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._compiled("using the optimizer").optimizer
+
+    @property
+    def learning_rate(self) -> float:
+        """The rate of the next update in group 0. Setting it keeps the other groups' ratios."""
+        return self._compiled("reading the learning rate").rate.value
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        self._compiled("setting the learning rate").rate.set(value)
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Callbacks = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | Container[int] = 1,
+    ) -> History:
+        """Trains until epoch `epochs`. `batch_size` is the rows of one update.
+
+        After an error or Ctrl-C the weights are those of the last whole update, and
+        `model.history` holds the finished epochs.
+        """
+        configuration = self._compiled("fit")
+        _check_counts(epochs=epochs, initial_epoch=initial_epoch, steps_per_epoch=steps_per_epoch)
+        _check_counts(
+            validation_steps=validation_steps, validation_batch_size=validation_batch_size
+        )
+        given, normaliser = Batch(x, y, sample_weight), configuration.normaliser(class_weight)
+        if validation_data is None and validation_split:
+            given, validation_data = data.split_off_tail(given, validation_split, normaliser)
+        seed = configuration.seed
+        source = data.adapt(
+            given, normaliser, batch_size, steps_per_epoch, shuffle=shuffle, seed=seed
+        )
+        validation = None
+        if validation_data is not None:
+            sizes = (validation_batch_size, batch_size or source.batch_size)
+            held_out = data.adapt_validation(
+                validation_data, configuration.normaliser(), *sizes, seed
+            )
+            due = _validated_epochs(validation_freq, epochs)
+            validation = Validation(held_out, validation_steps, due)
+        elif validation_steps or validation_batch_size:
+            raise ValueError("validation_steps and validation_batch_size need validation data.")
+        if epochs - initial_epoch > 1:
+            _require_repeatable(source, steps_per_epoch, "steps_per_epoch")
+            if validation is not None:
+                _require_repeatable(validation.source, validation_steps, "validation_steps")
+        feed = Feed(source, steps_per_epoch, configuration.passes)
+        span = range(initial_epoch, epochs)
+        fit = Fit(self, configuration, feed, validation, span, callbacks, _verbosity(verbose))
+        self.history, self._fit = fit.history, fit
+        try:
+            fit.run()
+        finally:
+            self._fit, self._epochs_done = None, fit.epoch
+        return fit.history
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Callbacks = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """The loss, a list of the loss and the metrics, or with `return_dict` a dict."""
+        configuration = self._compiled("evaluate")
+        feed = self._feed(configuration, Batch(x, y, sample_weight), batch_size, steps, False)
+        logs = inference.evaluate(configuration, feed, self._callbacks(callbacks, verbose, feed))
+        return _as_keras_returns(logs, return_dict)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Callbacks = None,
+    ) -> Any:
+        """NumPy arrays in the nesting of the module's output, with each row once and in order."""
+        configuration = self._predictor()
+        feed = self._feed(configuration, Batch(x), batch_size, steps, True)
+        return inference.predict(configuration, feed, self._callbacks(callbacks, verbose, feed))
+
+    def _feed(
+        self,
+        configuration: Configuration,
+        given: Batch,
+        batch_size: int | None,
+        steps: int | None,
+        keeps_order: bool,
+    ) -> Feed:
+        _check_counts(steps=steps)
+        normaliser, seed = configuration.normaliser(), configuration.seed
+        source = data.adapt(
+            given, normaliser, batch_size, steps, seed=seed, keeps_order=keeps_order
+        )
+        return Feed(source, steps, wraps=False)
+
+    def _callbacks(self, callbacks: Callbacks, verbose: int | str, feed: Feed) -> CallbackList:
+        params = {"verbose": _verbosity(verbose), "epochs": 1, "steps": feed.steps}
+        return CallbackList(callbacks, self, params)
+
+    def _one_batch(
+        self, configuration: Configuration, given: Batch, class_weight: Any = None
+    ) -> Feed:
+        normaliser = configuration.normaliser(class_weight)
+        common_length(normaliser.arrange(given))
+        return Feed(StreamSource(lambda _: [given], None, True, normaliser), None)
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Mapping[int, float] | None = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """One update. Returns this batch's loss and metrics, as `evaluate` does."""
+        configuration = self._compiled("train_on_batch")
+        batch = self._one_batch(configuration, Batch(x, y, sample_weight), class_weight).peek(0)
+        assert batch is not None
+        tally = configuration.tally(is_training=True)
+        with self._modes.training():
+            try:
+                configuration.prepare(batch)
+                report = configuration.update(batch, tally)
+            except Exception as error:
+                diagnosis.explain(error, self.module, "train_on_batch", batch)
+            configuration.runner.synchronise()
+            if not report.applied and (
+                refusal := configuration.refusal(report, batch, "train_on_batch", lambda _: None)
+            ):
+                raise refusal
+        if not tally.sums:  # a skipped update whose loss was not finite
+            tally.add(report, batch, configuration.split(batch))
+        return _as_keras_returns(tally.logs(), return_dict)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        configuration = self._compiled("test_on_batch")
+        feed = self._one_batch(configuration, Batch(x, y, sample_weight))
+        logs = inference.evaluate(configuration, feed, self._callbacks(None, 0, feed))
+        return _as_keras_returns(logs, return_dict)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        feed = self._one_batch(self._predictor(), Batch(x))
+        return inference.predict(self._predictor(), feed, self._callbacks(None, 0, feed))
+
+    def freeze(self, *globs: str) -> None:
+        """Stops training the modules and parameters that match, batch-norm statistics included."""
+        self._modes.set_frozen(globs, frozen=True)
+
+    def unfreeze(self, *globs: str) -> None:
+        """Trains them again, with no new `compile`. With no glob, either acts on everything."""
+        self._modes.set_frozen(globs, frozen=False)
+
+    def summary(
+        self,
+        line_length: int | None = None,
+        positions: Sequence[float] | None = None,
+        print_fn: Callable[[str], Any] | None = None,
+        expand_nested: bool = False,
+        show_trainable: bool = False,
+        layer_range: Sequence[str] | None = None,
+    ) -> None:
+        """Prints the layers and their parameter counts."""
+        options = (line_length, positions, expand_nested, show_trainable, layer_range)
+        (print_fn or print)(summarise(self.module, *options))
+
+    def plan(self, x: Any, y: Any = None, batch_size: int | None = None) -> Any:
+        """A printable report of what training would need. Nothing is trained."""
+        from ipukeras import planning
+
+        return planning.plan(self._compiled("plan"), Batch(x, y), batch_size)
+
+    def save(self, filepath: Path, overwrite: bool = True) -> None:
+        """Writes the weights and the run's state, for `load_model`."""
+        from ipukeras import saving
+
+        saving.save(self, filepath, overwrite)
+
+    def save_weights(self, filepath: Path, overwrite: bool = True) -> None:
+        """Writes the module's state dict as safetensors."""
+        from ipukeras import saving
+
+        saving.save_weights(self, filepath, overwrite)
+
+    def load_weights(self, filepath: Path, skip_mismatch: bool = False) -> None:
+        """Reads a file of `save` or `save_weights`, or a plain state dict."""
+        from ipukeras import saving
+
+        saving.load_weights(self, filepath, skip_mismatch)
+
+    def export(self, path: Path, x: Any) -> None:
+        """Writes the module in eval mode as `.pt2` or `.onnx`. `x` is an example input."""
+        from ipukeras.export import export_module
+
+        export_module(self.module, path, x)
