@@ -23,6 +23,11 @@ def buffer_slots(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def tensor_version(tensor: Tensor) -> int:
+    """Rises with each change in place. It can be raised publicly, but not read."""
+    return tensor._version
+
+
 def has_hooks(owner: nn.Module | Tensor | torch.optim.Optimizer) -> bool:
     """Hooks can be registered publicly, but not listed."""
     if isinstance(owner, Tensor):

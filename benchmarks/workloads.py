@@ -1,0 +1,57 @@
+"""The models that the benchmarks share, each with random data of its shape."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from examples import fashion_mnist
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    make: Callable[[], nn.Module]
+    batch_size: int
+    inputs: Callable[[int], Tensor]  # for a count of rows
+    classes: int = 10
+
+    def module(self) -> nn.Module:
+        """The same weights every time."""
+        torch.manual_seed(0)
+        return self.make()
+
+    def data(self, batches: int) -> tuple[Tensor, Tensor]:
+        torch.manual_seed(1)
+        rows = batches * self.batch_size
+        return self.inputs(rows), torch.randint(self.classes, (rows,))
+
+
+def logits(output: Any) -> Tensor:
+    return getattr(output, "logits", output)
+
+
+def _mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def _resnet() -> nn.Module:
+    from torchvision.models import resnet18
+
+    return resnet18(num_classes=10)
+
+
+def _bert() -> nn.Module:
+    from transformers import BertConfig, BertForSequenceClassification
+
+    sizes = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024}
+    return BertForSequenceClassification(BertConfig(num_hidden_layers=4, **sizes))
+
+
+WORKLOADS = {
+    "mlp": Workload(_mlp, 32, lambda rows: torch.rand(rows, 784)),
+    "cnn": Workload(fashion_mnist.network, 128, lambda rows: torch.rand(rows, 1, 28, 28)),
+    "resnet": Workload(_resnet, 16, lambda rows: torch.randn(rows, 3, 128, 128)),
+    "bert": Workload(_bert, 16, lambda rows: torch.randint(1000, 30000, (rows, 128)), classes=2),
+}
