@@ -1,0 +1,229 @@
+"""The flags of `ipukeras resnet`. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from ipukeras.applications import flags
+
+_DATA = (
+    "a folder with a folder of images per class, or with train/ and val/; the files of CIFAR-10 "
+    "or Fashion-MNIST; or cifar10, fashion-mnist, imagenet, generated, synthetic"
+)
+_DEPTHS = (18, 34, 50, 101, 152)
+
+
+def add_actions(actions: Any) -> None:
+    train = flags.add_action(
+        actions, "train", _later("training", "train"), data_help=_DATA, show=_show_run
+    )
+    _add_network_flags(train, training=True)
+    _add_data_flags(train, training=True)
+    _add_augmentation_flags(train)
+    _add_optimizer_flags(train)
+    _add_checkpoint_flags(train)
+
+    evaluate = flags.add_action(
+        actions,
+        "evaluate",
+        _later("scoring", "evaluate"),
+        data_help=_DATA,
+        output_help="a folder for TensorBoard's confusion matrix",
+        show=_show_scores,
+    )
+    _add_network_flags(evaluate, training=False)
+    _add_data_flags(evaluate, training=False)
+
+    predict = flags.add_action(
+        actions,
+        "predict",
+        _later("scoring", "predict"),
+        data_help="an image, a folder of images, or any data that evaluate takes",
+        output_help="a .csv or .json file, or a folder for predictions.json",
+        show=_show_predictions,
+    )
+    predict.add_argument("--top-k", type=flags.count, default=1, help="classes per image")
+    predict.add_argument("--skip-broken", action="store_true", help="leave out unreadable images")
+    _add_network_flags(predict, training=False)
+
+    export = flags.add_action(actions, "export", _later("scoring", "export"))
+    _add_network_flags(export, training=False)
+    _add_checkpoint_actions(actions)
+
+
+def _later(module: str, function: str) -> Callable[[argparse.Namespace], flags.Results]:
+    def run(args: argparse.Namespace) -> flags.Results:
+        return getattr(importlib.import_module(f"{__package__}.{module}"), function)(args)
+
+    return run
+
+
+def _add_network_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
+    add = parser.add_argument_group("network (default: as in the weights)").add_argument
+    add(
+        "--model",
+        "--depth",
+        type=lambda text: f"resnet{text}" if text.isdecimal() else text.lower(),
+        choices=[f"resnet{depth}" for depth in _DEPTHS],
+        help="or the depth alone (default: resnet18)",
+    )
+    add("--image-size", type=flags.count, help="pixels per side (default: 224; Fashion-MNIST: 32)")
+    if not training:
+        return
+    add("--norm-type", "--norm", choices=["batch", "group", "none"], help="default: batch")
+    add("--norm-num-groups", type=flags.count, metavar="N", help="of group norm (default: 32)")
+    add(
+        "--fixed-statistics",
+        action=argparse.BooleanOptionalAction,
+        help="train with batch norm's stored statistics (default: on for pretrained weights)",
+    )
+    add("--freeze", nargs="+", metavar="GLOB", help="modules not to train; backbone: all but fc")
+
+
+def _add_data_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add("--data-dir", "--imagenet-data-path", type=flags.path, help="where named data are kept")
+    add("--skip-broken", action="store_true", help="leave out unreadable images")
+    add(
+        "--dataloader-worker",
+        "--workers",
+        dest="workers",
+        type=flags.number(int, 0),
+        help="loader processes (default: by the spare cores)",
+    )
+    add("--iterations", type=flags.count, help="steps per epoch of generated or synthetic (100)")
+    if not training:
+        return
+    add(
+        "--validation-fraction",
+        type=flags.fraction,
+        metavar="SHARE",
+        help="held out of each class where there is no val/ or test/ (default: 0.2)",
+    )
+    add(
+        "--validation-mode",
+        choices=["each", "during", "after", "none"],
+        help="each epoch (the default), every fourth, after the last, or never",
+    )
+
+
+def _add_augmentation_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("augmentation").add_argument
+    add(
+        "--augmentation",
+        choices=["none", "shift", "crop", "strong"],
+        help="default: crop; shift up to 64 pixels",
+    )
+    add("--label-smoothing", type=flags.fraction, help="default: 0.1; with --optimizer, 0")
+    add("--mixup-alpha", type=flags.fraction, default=0.0, help="0 turns mixup off")
+    add("--cutmix-lambda-low", type=flags.fraction, default=0.0, help="least share left in place")
+    add("--cutmix-lambda-high", type=flags.fraction, default=0.0, help="0 turns cutmix off")
+    add("--half-res-training", action="store_true", help="train --epochs at half the image size")
+    add("--fine-tune-epoch", type=flags.count, metavar="N", help="further epochs, at full size")
+    add("--fine-tune-first-trainable-layer", metavar="LAYER", help="those freeze the layers before")
+
+
+def _add_optimizer_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("optimizer").add_argument
+    add(
+        "--optimizer",
+        choices=["adamw", "sgd", "sgd_combined", "rmsprop", "rmsprop_tf"],
+        help="default: AdamW, tuned to the weights. Naming one selects the CNN trainer's "
+        "defaults: a constant rate of 0.01, no momentum, decay 0.0001",
+    )
+    add("--lr-schedule", choices=["cosine", "linear", "constant"], help="default: cosine")
+    add("--momentum", type=flags.fraction, help="of SGD and RMSprop (default: 0)")
+    add("--weight-decay", type=flags.number(float, 0), help="spares biases and norms (0.01)")
+    add(
+        "--gradient-accumulation",
+        type=flags.count,
+        metavar="N",
+        help="micro-batches per replica and update; the batch is their product",
+    )
+    add(
+        "--enable-stochastic-rounding",
+        dest="stochastic_rounding",
+        action="store_true",
+        default=argparse.SUPPRESS,
+        help="the same as --stochastic-rounding",
+    )
+
+
+def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a checkpoint per epoch, and weight averaging")
+    add = group.add_argument
+    add("--checkpoint-output-dir", type=flags.path, help="for MODEL_DATA_EPOCH.pt")
+    add("--checkpoint-input-dir", type=flags.path, help="checkpoints to average and validate")
+    _add_averaging_flags(group, ["none", "mean", "exponential"])
+
+
+def _add_averaging_flags(group: Any, strategies: list[str]) -> None:
+    add = group.add_argument
+    add(
+        "--weight-avg-strategy",
+        "--weight-averaging",
+        choices=strategies,
+        default=strategies[0],
+        help=f"over the epochs' weights (default: {strategies[0]})",
+    )
+    add(
+        "--weight-avg-N",
+        dest="weight_avg_n",
+        type=lambda text: None if text == "-1" else flags.count(text),
+        metavar="N",
+        help="the last N epochs (default: -1, all)",
+    )
+    add("--weight-avg-exp-decay", type=flags.fraction, metavar="DECAY", help="default: 0.99")
+
+
+def _add_checkpoint_actions(actions: Any) -> None:
+    def add_action(name: str, module: str, purpose: str, show: Any, takes: str) -> Any:
+        run = _later(module, name.replace("-", "_"))
+        parser = flags.add_bare_action(actions, name, run, purpose, show)
+        parser.add_argument(
+            "--checkpoint-input-path", "--checkpoint", type=flags.path, required=True, help=takes
+        )
+        return parser
+
+    takes = "a file of --checkpoint-output-dir"
+    for parser in (
+        add_action("restore", "training", "go on from an epoch's checkpoint", _show_run, takes),
+        add_action(
+            "validate",
+            "training",
+            "score epochs' checkpoints on their own data",
+            _show_scores,
+            f"{takes}, or that folder",
+        ),
+    ):
+        parser.add_argument("--data", help="where the data are now, if they have moved")
+    average = add_action(
+        "weight-avg", "training", "average epochs' checkpoints", flags.show_values, "their folder"
+    )
+    average.add_argument(
+        "--checkpoint-output-path", type=flags.path, required=True, help="a folder for the average"
+    )
+    _add_averaging_flags(average, ["mean", "exponential"])
+
+
+def _show_run(results: flags.Results) -> None:
+    flags.show_values({key: results[key] for key in results if key.endswith("checkpoint")})
+
+
+def _show_scores(results: flags.Results) -> None:
+    # The accuracy has been printed. Scripts read the last "accuracy:", so it must not come again.
+    if "top_5_accuracy" in results:
+        print(f"Among the top 5: {results['top_5_accuracy'] * 100:.2f}%")
+    flags.show_values({key: results[key] for key in ("loss", "images")})
+
+
+def _show_predictions(results: flags.Results) -> None:
+    if "output" in results:
+        print(f"Wrote {len(results['predictions'])} predictions to {results['output']}")
+        return
+    for row in results["predictions"]:
+        classes = (f"{item['class']}\t{item['probability']:.4f}" for item in row["top"])
+        print(row["image"], *classes, sep="\t")

@@ -1,0 +1,76 @@
+"""A confusion matrix, drawn for TensorBoard."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+MAX_DRAWN_CLASSES = 40
+_CELL = 36
+_MARGIN = 170
+_LONGEST_NAME = 20
+_INK = np.array([8, 48, 107])
+
+
+def write_confusion_matrix(
+    log_dir: str | os.PathLike[str],
+    labels: Sequence[int],
+    predicted: Sequence[int],
+    class_names: Sequence[str],
+    step: int,
+) -> None:
+    from torch.utils.tensorboard import SummaryWriter
+
+    picture = draw(*count(labels, predicted, class_names))
+    with SummaryWriter(os.fspath(log_dir)) as writer:
+        writer.add_image("confusion_matrix", np.asarray(picture), step, dataformats="HWC")
+
+
+def count(
+    labels: Sequence[int], predicted: Sequence[int], class_names: Sequence[str]
+) -> tuple[np.ndarray, list[str]]:
+    """Counts by true class (rows) and predicted class, and the names of those rows.
+
+    Of more classes than can be drawn, those in the most mistakes are kept, and the rest are merged.
+    """
+    pairs = np.array([labels, predicted], dtype=np.int64)
+    mistakes = np.bincount(pairs[:, pairs[0] != pairs[1]].ravel(), minlength=len(class_names))
+    kept = np.sort(np.argsort(-mistakes, kind="stable")[:MAX_DRAWN_CLASSES])
+    names = [class_names[index] for index in kept]
+    if len(kept) < len(class_names):
+        names.append("(all others)")
+    position = np.full(len(class_names), len(kept))
+    position[kept] = np.arange(len(kept))
+    matrix = np.zeros((len(names), len(names)), dtype=np.int64)
+    np.add.at(matrix, tuple(position[pairs]), 1)
+    return matrix, names
+
+
+def draw(matrix: np.ndarray, names: Sequence[str]) -> Image.Image:
+    """Each cell shows its count, and is shaded by its share of the row."""
+    side = _CELL * len(names)
+    font = ImageFont.load_default(12)
+    picture = Image.new("RGB", (_MARGIN + side, _MARGIN + side), "white")
+    for index, name in enumerate(names):
+        name = " ".join(name.encode(errors="replace").decode().split())
+        name = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+        label = Image.new("RGB", (_MARGIN, _CELL), "white")
+        ImageDraw.Draw(label).text((_MARGIN - 8, _CELL / 2), name, "black", font, "rm")
+        picture.paste(label, (0, _MARGIN + index * _CELL))
+        picture.paste(label.rotate(-90, expand=True), (_MARGIN + index * _CELL, 0))
+    pen = ImageDraw.Draw(picture)
+    pen.text((8, 8), "rows: true class\ncolumns: predicted class", "black", font)
+    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    for (row, column), share in np.ndenumerate(shares):
+        left, top = _MARGIN + column * _CELL, _MARGIN + row * _CELL
+        shade = tuple(int(value) for value in 255 + share * (_INK - 255))
+        pen.rectangle((left, top, left + _CELL, top + _CELL), shade, "lightgrey")
+        if matrix[row, column]:
+            centre = (left + _CELL / 2, top + _CELL / 2)
+            pen.text(
+                centre, str(matrix[row, column]), "white" if share > 0.5 else "black", font, "mm"
+            )
+    return picture

@@ -1,0 +1,64 @@
+"""The optimizers that ResNet offers by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def make_optimizer(
+    name: str,
+    network: nn.Module,
+    learning_rate: float,
+    weight_decay: float,
+    momentum: float = 0.0,
+    rate_factors: Mapping[str, float] | None = None,
+) -> torch.optim.Optimizer:
+    """`rate_factors` scale the rates of top-level layers. Biases and norms are spared the decay."""
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    # A schedule sets the first group's rate, so that group must be one with the plain rate.
+    for key, parameter in sorted(
+        network.named_parameters(), key=lambda item: not item[0].startswith("layer4")
+    ):
+        rate = learning_rate * (rate_factors or {}).get(key.partition(".")[0], 1.0)
+        groups.setdefault((rate, weight_decay if parameter.ndim > 1 else 0.0), []).append(parameter)
+    settings = [
+        {"params": parameters, "lr": rate, "weight_decay": decay}
+        for (rate, decay), parameters in groups.items()
+    ]
+    if name == "adamw":
+        return torch.optim.AdamW(settings, fused=True)
+    # Combined SGD accumulates gradients in its velocity, which makes the same updates.
+    kinds: dict[str, Any] = {
+        "sgd": torch.optim.SGD,
+        "sgd_combined": torch.optim.SGD,
+        "rmsprop": torch.optim.RMSprop,
+        "rmsprop_tf": TensorFlowRMSprop,
+    }
+    return kinds[name](settings, momentum=momentum)
+
+
+class TensorFlowRMSprop(torch.optim.Optimizer):
+    """The mean square starts at 1, epsilon is inside the root, and the rate inside the momentum."""
+
+    def __init__(
+        self, params: Iterable[Any], momentum: float = 0.0, alpha: float = 0.99, eps: float = 1e-8
+    ) -> None:
+        defaults = {"lr": 0.01, "weight_decay": 0.0, "momentum": momentum, "alpha": alpha}
+        super().__init__(params, defaults | {"eps": eps})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                gradient = weight.grad.float() + group["weight_decay"] * weight
+                state = self.state[weight]
+                if not state:
+                    state["square_avg"] = torch.ones_like(gradient)
+                    state["momentum_buffer"] = torch.zeros_like(gradient)
+                square = state["square_avg"].lerp_(gradient.square(), 1 - group["alpha"])
+                move = group["lr"] * gradient / (square + group["eps"]).sqrt()
+                weight.sub_(state["momentum_buffer"].mul_(group["momentum"]).add_(move))

@@ -1,0 +1,78 @@
+"""From a picture to the network's input, with or without augmentation."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from PIL import Image
+from torchvision import transforms
+
+AUGMENTATIONS = ("none", "shift", "crop", "strong")
+MAX_IMAGE_SIZE = 4096
+_MAX_ASPECT_RATIO = 16
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
+
+Transform = Callable[[Image.Image], torch.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """Scale the shorter side to `image_size / crop_fraction`, crop the centre, normalise."""
+
+    image_size: int = 224
+    crop_fraction: float = 0.875
+    interpolation: str = "bilinear"
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.image_size, int) or not 8 <= self.image_size <= MAX_IMAGE_SIZE:
+            raise ValueError(
+                f"image_size={self.image_size!r} must be a whole number from 8 to {MAX_IMAGE_SIZE}."
+            )
+        if not 0.25 <= self.crop_fraction <= 1:
+            raise ValueError(f"crop_fraction={self.crop_fraction!r} must be from 0.25 to 1.")
+        if self.interpolation not in _INTERPOLATIONS:
+            raise ValueError(f"interpolation={self.interpolation!r} is none of {_INTERPOLATIONS}.")
+        for name in ("mean", "std"):
+            object.__setattr__(self, name, tuple(float(value) for value in getattr(self, name)))
+        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
+            raise ValueError(f"mean={self.mean} and std={self.std} need three values, std above 0.")
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"mean": list(self.mean), "std": list(self.std)}
+
+    def transform(self, augmentation: str = "none") -> Transform:
+        """A function from an RGB picture to a float tensor of shape (3, size, size)."""
+        if augmentation not in AUGMENTATIONS:
+            raise ValueError(f"augmentation={augmentation!r} is none of {AUGMENTATIONS}.")
+        size, method = self.image_size, transforms.InterpolationMode(self.interpolation)
+        steps: list[Any]
+        if augmentation in ("crop", "strong"):
+            smallest_area = 0.08 if augmentation == "strong" else 0.35
+            steps = [transforms.RandomResizedCrop(size, (smallest_area, 1), interpolation=method)]
+        else:
+            # The margin keeps 224 / (224 / 232) from rounding down to 231.
+            shorter_side = int(size / self.crop_fraction + 1e-6)
+            steps = [_trim, transforms.Resize(shorter_side, method), transforms.CenterCrop(size)]
+        if augmentation == "shift":
+            steps.append(transforms.RandomCrop(size, max(size // 16, 1), padding_mode="edge"))
+        if augmentation != "none":
+            steps.append(transforms.RandomHorizontalFlip())
+        if augmentation == "strong":
+            steps.append(transforms.TrivialAugmentWide())
+        steps += [transforms.ToTensor(), transforms.Normalize(self.mean, self.std)]
+        if augmentation == "strong":
+            steps.append(transforms.RandomErasing(p=0.1))
+        return transforms.Compose(steps)
+
+
+def _trim(image: Image.Image) -> Image.Image:
+    """Cuts the ends off a thin strip, which scaling by its shorter side would make enormous."""
+    longest = min(image.size) * _MAX_ASPECT_RATIO
+    if max(image.size) <= longest:
+        return image
+    return transforms.CenterCrop((min(image.height, longest), min(image.width, longest)))(image)

@@ -1,0 +1,162 @@
+"""From the flags of `train` to a compiled model, its data and its callbacks."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+import ipukeras as ik
+from ipukeras.applications import flags, runs
+from ipukeras.applications.resnet import scoring
+from ipukeras.applications.resnet.archives import FashionMnist
+from ipukeras.applications.resnet.mixing import Mixing
+from ipukeras.applications.resnet.model import WEIGHT_DECAY, ResNet
+from ipukeras.applications.resnet.network import layers_before
+from ipukeras.applications.resnet.optimizers import make_optimizer
+from ipukeras.applications.resnet.sources import Source
+
+_FASHION_IMAGE_SIZE = 32
+_WARMUP_SHARE = 0.1
+_TRAINER_LEARNING_RATE = 0.01
+_TRAINER_WEIGHT_DECAY = 1e-4
+# A flag, and what it has no meaning without.
+_NEEDS = {
+    "fine_tune_first_trainable_layer": "fine_tune_epoch",
+    "momentum": "optimizer",
+}
+
+
+def settle(args: argparse.Namespace) -> None:
+    """Fills in the flags whose defaults depend on others, and refuses those that conflict."""
+    for flag, needed in _NEEDS.items():
+        if getattr(args, flag) is not None and getattr(args, needed) is None:
+            raise ValueError(f"{_spelt(flag)} needs {_spelt(needed)}.")
+    if args.momentum is not None and args.optimizer == "adamw":
+        raise ValueError("--momentum is for SGD and RMSprop; AdamW has its own.")
+    check_averaging(args)
+    if args.data in scoring.GENERATED:
+        for flag in ("augmentation", "half_res_training", "split", "validation_fraction"):
+            if getattr(args, flag):
+                raise ValueError(f"{_spelt(flag)} does not apply to {args.data} data.")
+    fine_tunes = args.weights is not None or args.checkpoint is not None
+    args.epochs = args.epochs or (5 if fine_tunes else 10)
+    _settle_batch(args, 16 if fine_tunes else 64)
+
+
+def check_averaging(args: argparse.Namespace) -> None:
+    if args.weight_avg_n and args.weight_avg_strategy == "none":
+        raise ValueError("--weight-avg-N needs --weight-avg-strategy mean or exponential.")
+    if args.weight_avg_exp_decay is not None and args.weight_avg_strategy != "exponential":
+        raise ValueError("--weight-avg-exp-decay needs --weight-avg-strategy exponential.")
+
+
+def _spelt(flag: str) -> str:
+    return f"--{flag.replace('_', '-')}"
+
+
+def _settle_batch(args: argparse.Namespace, default: int) -> None:
+    micro, steps = getattr(args, "micro_batch_size", None), args.gradient_accumulation
+    parts = (steps or 1) * getattr(args, "replicas", 1)
+    if args.batch_size is None:
+        args.batch_size = (micro or 1) * parts if micro or steps else default
+    if steps:
+        args.micro_batch_size = micro or max(args.batch_size // parts, 1)
+        if args.micro_batch_size * parts != args.batch_size:
+            raise ValueError(
+                f"--batch-size {args.batch_size} is not the product of the micro-batch, "
+                f"--gradient-accumulation {steps} and the replicas; leave one of them out."
+            )
+
+
+def total_epochs(args: argparse.Namespace) -> int:
+    return args.epochs + (args.fine_tune_epoch or 0)
+
+
+def new_model(args: argparse.Namespace, source: Source | None) -> ResNet:
+    torch.manual_seed(args.seed)
+    weights = args.weights if args.checkpoint is None else runs.checkpoint_file(args.checkpoint)
+    small = isinstance(source, FashionMnist) and weights is None
+    return ResNet(
+        scoring.depth_of(args),
+        weights=weights,
+        classes=source.class_names() if source else None,
+        norm=args.norm_type,
+        groups=args.norm_num_groups,
+        image_size=args.image_size or (_FASHION_IMAGE_SIZE if small else None),
+        fixed_statistics=args.fixed_statistics,
+        label_smoothing=_given(args.label_smoothing, 0.0 if args.optimizer else 0.1),
+    )
+
+
+def training_data(model: ResNet, args: argparse.Namespace, source: Source | None) -> Any:
+    augmentation = args.augmentation or model.default_augmentation
+    data = scoring.load_split(
+        model,
+        args,
+        source,
+        args.split or "train",
+        augmentation=augmentation,
+        validation_fraction=args.validation_fraction,
+    )
+    data.mixing = Mixing(
+        args.mixup_alpha,
+        (args.cutmix_lambda_low, args.cutmix_lambda_high),
+        min(getattr(args, "micro_batch_size", args.batch_size), args.batch_size),
+    )
+    if args.half_res_training:
+        full = model.preprocessing
+        half = dataclasses.replace(full, image_size=full.image_size // 2)
+        data.use_transform(half.transform(augmentation), from_epoch=0)
+        data.use_transform(full.transform(augmentation), from_epoch=args.epochs)
+    return data
+
+
+def compile_for_training(model: ResNet, args: argparse.Namespace, rows: int) -> None:
+    if args.optimizer:
+        rate, decay, factors = _TRAINER_LEARNING_RATE, _TRAINER_WEIGHT_DECAY, {}
+    else:
+        rate, decay = model.config["learning_rate"], WEIGHT_DECAY
+        factors = model.config["rate_factors"]
+    rate = _given(args.learning_rate, rate)
+    if not rate:
+        raise ValueError("--learning-rate 0 would train nothing.")
+    optimizer = make_optimizer(
+        args.optimizer or "adamw",
+        model.module,
+        rate,
+        _given(args.weight_decay, decay),
+        args.momentum or 0.0,
+        factors,
+    )
+    schedule = _schedule(args, rate, total_epochs(args) * math.ceil(rows / args.batch_size))
+    model.compile(optimizer, learning_rate=schedule, **flags.execution_options(args))
+    for glob in args.freeze or ():
+        model.freeze(*(layers_before(model.module, "fc") if glob == "backbone" else [glob]))
+
+
+def _schedule(args: argparse.Namespace, rate: float, updates: int) -> Any:
+    name = args.lr_schedule or ("constant" if args.optimizer else "cosine")
+    if name == "constant":
+        return rate
+    kind = ik.schedules.CosineDecay if name == "cosine" else ik.schedules.LinearDecay
+    warmup = int(updates * _WARMUP_SHARE)
+    return kind(rate, updates - warmup, warmup_steps=warmup)
+
+
+def fine_tuning_callbacks(model: ResNet, args: argparse.Namespace) -> list[Any]:
+    first = args.fine_tune_first_trainable_layer
+    layers = layers_before(model.module, first) if first else []
+
+    def freeze(epoch: int, logs: Any = None) -> None:
+        if epoch >= args.epochs:
+            model.freeze(*layers)
+
+    return [ik.callbacks.LambdaCallback(on_epoch_begin=freeze)] if layers else []
+
+
+def _given(value: float | None, default: float) -> float:
+    return default if value is None else value

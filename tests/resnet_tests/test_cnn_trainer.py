@@ -1,0 +1,190 @@
+"""The flags, checkpoints and printed lines of Graphcore's CNN trainer."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from ipukeras.applications import ResNet
+from ipukeras.applications.resnet.data import GeneratedImages
+from ipukeras.applications.resnet.mixing import Mixing
+from tests.resnet_tests import samples
+
+pytestmark = pytest.mark.usefixtures("narrow")
+COMMON = "--model resnet18 --optimizer sgd_combined --seed 0 --image-size 16 --no-jit-compile"
+CIFAR = f"train --data cifar10 {COMMON} --lr 0.02"
+GROUP_NORM = "--norm-type group --norm-num-groups 2"
+BATCH = "--micro-batch-size 3 --gradient-accumulation 2"
+
+
+@pytest.fixture(autouse=True)
+def cifar(tmp_path):
+    samples.write_cifar(
+        tmp_path / "data/cifar10", samples.colour_rows(18), samples.colour_rows(9, 50)
+    )
+
+
+def percentage(printed, prefix):
+    """The number between the last `prefix` and the next percent sign, as scripts read it."""
+    return float(re.match(r".([\d. ]+)%", printed.out.rpartition(prefix)[2])[1])
+
+
+def archive(file):
+    return torch.load(file, weights_only=True)
+
+
+@pytest.fixture
+def fits(monkeypatch):
+    """The model and options of each call of `fit`, and the shapes that the network saw."""
+    calls, fit = [], ResNet.fit
+
+    def recorded(self, data, **options):
+        shapes = []
+        calls.append({"model": self, "shapes": shapes, **options})
+        with self.module.register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape)):
+            return fit(self, data, **options)
+
+    monkeypatch.setattr(ResNet, "fit", recorded)
+    return calls
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"--precision 16.16 --enable-stochastic-rounding {GROUP_NORM} {BATCH} --dataloader-worker 1",
+        "--precision 16.16 --enable-stochastic-rounding --norm-type batch --micro-batch-size 6",
+        f"--precision 16.32 {GROUP_NORM} {BATCH} --validation-mode during",
+        f"--precision 32.32 {GROUP_NORM} --replicas 1 --gradient-accumulation 6",
+    ],
+)
+def test_it_learns_and_prints_both_accuracies(command, line):
+    printed = command(f"{CIFAR} --epoch 3 {line} --json")
+    trained, tested = percentage(printed, "accuracy:"), percentage(printed, "Accuracy on test set:")
+    assert trained == pytest.approx(100 * printed.results["train_accuracy"], abs=0.005)
+    assert tested == pytest.approx(100 * printed.results["accuracy"], abs=0.005)
+    assert trained > 50
+
+
+def test_replicas_and_a_pipeline_learn_what_one_device_does(command):
+    line = f"{CIFAR} --epoch 1 {GROUP_NORM} --validation-mode none --micro-batch-size 3"
+    command(f"{line} --gradient-accumulation 2 --output one")
+    command(f"{line} --replicas 2 --pipeline-splits layer4/0 --output grid")
+    one, grid = (archive(f"{name}/model.pt")["model_state_dict"] for name in ("one", "grid"))
+    torch.testing.assert_close(grid, one, rtol=1e-3, atol=1e-4)
+
+
+def test_naming_an_optimizer_selects_the_trainers_defaults(command, fits):
+    printed = command(f"train --data cifar10 {COMMON} --epoch 1 {BATCH} --validation-mode none")
+    (fit,) = fits
+    assert fit["batch_size"] == 6 and {shape[0] for shape in fit["shapes"]} == {3}
+    for group in fit["model"].optimizer.param_groups:
+        assert (group["lr"], group["momentum"]) == (0.01, 0)
+        assert {1e-4 if p.ndim > 1 else 0 for p in group["params"]} == {group["weight_decay"]}
+    assert "Accuracy on test set" not in printed.out
+
+
+@pytest.mark.parametrize("name", ["adamw", "rmsprop --momentum 0.5", "rmsprop_tf"])
+def test_the_other_optimizers_train(command, fits, name):
+    command(f"{CIFAR} --epoch 2 {GROUP_NORM} --batch-size 18 --optimizer {name} --lr 0.0001")
+    first, second = fits[0]["model"].history.history["loss"]
+    assert second < first
+
+
+@pytest.mark.parametrize("precision", ["16.16", "32.32"])
+def test_synthetic_data(command, fits, precision):
+    command(
+        f"train --data synthetic {COMMON} --epoch 1 --iterations 2 --gradient-accumulation 3 --precision {precision}"
+    )
+    assert fits[0]["shapes"] == [(1, 3, 16, 16)] * 6 and len(fits[0]["model"].class_names) == 1000
+
+
+def test_generated_repeats_one_image_and_synthetic_draws_new_ones():
+    def batch(device):
+        data = GeneratedImages(1002, 32, 1000, Mixing(), device)
+        return data.collate([data[row] for row in (1, 999, 1001)])
+
+    images, labels = batch(None)
+    assert labels.tolist() == [1, 999, 1] and (images == images[0]).all()
+    assert images.unique().tolist() == list(range(255))
+    assert batch(torch.device("cpu"))[0].std(0).mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("cifar10", f"{CIFAR} --precision 16.16 --momentum 0.5 --lr-schedule cosine {BATCH}"),
+        (
+            "generated",
+            f"train --data generated {COMMON} --iterations 2 --micro-batch-size 4 --mixup-alpha 0.1 "
+            "--cutmix-lambda-low 0.2 --cutmix-lambda-high 0.8",
+        ),
+    ],
+)
+def test_restore_is_exact_and_validate_repeats_the_score(command, name, line):
+    whole = command(f"{line} --epoch 2 --checkpoint-output-dir saved")
+    files = [Path(f"saved/resnet18_{name}_{epoch}.pt") for epoch in (1, 2)]
+    assert sorted(Path("saved").iterdir()) == files
+    last = archive(files[1])
+    assert last["epoch"] == last["args"]["epochs"] == 2 and last["loss"] > 0
+    assert last["optimizer_state_dict"]["param_groups"]
+    assert last["train_accuracy"] == pytest.approx(percentage(whole, "accuracy:"), abs=0.005)
+    files[1].unlink()
+    for file in files:  # From the last epoch there is nothing left to train.
+        restored = command(f"restore --checkpoint-input-path {file}")
+        assert percentage(restored, "accuracy:") == percentage(whole, "accuracy:")
+    torch.testing.assert_close(
+        archive(files[1])["model_state_dict"], last["model_state_dict"], rtol=0, atol=0
+    )
+    validated = command(f"validate --checkpoint-input-path {files[1]}")
+    assert percentage(validated, "test set:") == percentage(whole, "test set:")
+
+
+@pytest.mark.parametrize(
+    ("averaging", "shares"),
+    [
+        ("--weight-avg-strategy mean --weight-avg-N 2", [0, 0.5, 0.5]),
+        ("--weight-avg-strategy exponential --weight-avg-exp-decay 0.9", [0.81, 0.09, 0.1]),
+    ],
+)
+def test_weight_averaging(command, averaging, shares):
+    line = f"{CIFAR} --epoch 3 --batch-size 18 {averaging} --json"
+    trained = command(
+        f"{line} --checkpoint-output-dir saved --checkpoint-input-dir saved --output out"
+    )
+    assert trained.out.count("Accuracy on test set") == 4
+    states = [archive(f"saved/resnet18_cifar10_{n}.pt")["model_state_dict"] for n in (1, 2, 3)]
+    expected = states[-1] | {
+        key: sum(share * state[key] for share, state in zip(shares, states, strict=True))
+        for key in states[0]
+        if key.endswith(("weight", "bias"))
+    }
+    command(f"weight-avg --checkpoint-input-path saved --checkpoint-output-path new {averaging}")
+    command(f"{line} --output without_files")
+    name = "resnet18_cifar10_3_averaged.pt"
+    for file in (f"saved/{name}", f"new/{name}", "out/model.pt", "without_files/model.pt"):
+        torch.testing.assert_close(archive(file)["model_state_dict"], expected)
+    validated = command(f"validate --checkpoint-input-path new/{name} --json")
+    assert validated.results["loss"] == pytest.approx(trained.results["loss"])
+
+
+def test_epochs_are_ordered_by_number_and_runs_are_not_mixed(command):
+    command(
+        f"{CIFAR} --epoch 2 --batch-size 18 --validation-mode none --checkpoint-output-dir saved"
+    )
+    Path("saved/resnet18_cifar10_1.pt").rename("saved/resnet18_cifar10_10.pt")
+    line = "weight-avg --checkpoint-input-path saved --checkpoint-output-path saved"
+    assert "resnet18_cifar10_10_averaged.pt" in command(line).out
+    Path("saved/resnet18_cifar10_2.pt").rename("saved/resnet18_generated_2.pt")
+    assert "resnet18_cifar10, resnet18_generated" in command(line, status=1)
+
+
+def test_half_resolution_then_fine_tuning_of_the_last_layers(command, fits):
+    command(
+        f"{CIFAR} --epoch 1 --batch-size 18 --half-res-training --fine-tune-epoch 1 "
+        "--fine-tune-first-trainable-layer layer3 --validation-mode none --checkpoint-output-dir saved"
+    )
+    assert [shape[-1] for shape in fits[0]["shapes"]] == [8, 16]
+    first, second = (archive(f"saved/resnet18_cifar10_{n}.pt")["model_state_dict"] for n in (1, 2))
+    changed = {key.split(".")[0] for key in first if not torch.equal(first[key], second[key])}
+    assert changed == {"layer3", "layer4", "fc"}
