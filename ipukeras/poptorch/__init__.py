@@ -1,0 +1,145 @@
+"""PopTorch 3.3's interface on stock PyTorch. It drives no IPU. See docs/poptorch.md."""
+
+from . import enums, optim, options, poptorch_core, profiling, testing
+from ._arguments import ICustomArgParser, registerCustomArgParser
+from ._custom_ops import custom_op, registerCustomOp
+from ._data_loader import DataLoader
+from ._errors import Error, RecoverableError, UnrecoverableError
+from ._executor import PoplarExecutor, registerPostCompileHook, registerPreCompileHook
+from ._forward_pass import isRunningOnIpu
+from ._logging import setLogLevel
+from ._prefetch import AsynchronousDataAccessor
+from ._saving import VERSION
+from ._search_ops import ctc_beam_search_decoder, fps, nearest
+from ._wrapping import (
+    inferenceModel,
+    ipuHardwareIsAvailable,
+    ipuHardwareVersion,
+    load,
+    trainingModel,
+    trainingModelWithLoss,
+)
+from .blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from .enums import (
+    AnchorMode,
+    AutoStage,
+    CommGroupType,
+    ConnectionType,
+    DataLoaderMode,
+    HalfFloatCastingBehavior,
+    Liveness,
+    MatMulSerializationMode,
+    MeanReductionStrategy,
+    MultiConvPlanType,
+    OutputMode,
+    OverlapMode,
+    ReductionType,
+    SharingStrategy,
+    SyncPattern,
+    VariableRetrievalMode,
+)
+from .ops import (
+    CPU,
+    Attribute,
+    MultiConv,
+    NameScope,
+    cond,
+    dynamic_slice,
+    dynamic_update,
+    for_loop,
+    identity_loss,
+    ipu_print_tensor,
+    nop,
+    recomputationCheckpoint,
+    serializedMatMul,
+    set_available_memory,
+    set_overlap_for_input,
+    set_overlap_for_output,
+)
+from .options import Options, TensorLocationSettings
+from .strategies import (
+    ParallelPhasedExecution,
+    Phase,
+    PipelinedExecution,
+    SerialPhasedExecution,
+    ShardedExecution,
+    Stage,
+)
+
+__version__ = VERSION
+
+__all__ = [
+    "CPU",
+    "AnchorMode",
+    "AsynchronousDataAccessor",
+    "Attribute",
+    "AutoStage",
+    "BeginBlock",
+    "Block",
+    "BlockFunction",
+    "CommGroupType",
+    "ConnectionType",
+    "DataLoader",
+    "DataLoaderMode",
+    "Error",
+    "HalfFloatCastingBehavior",
+    "ICustomArgParser",
+    "Liveness",
+    "MatMulSerializationMode",
+    "MeanReductionStrategy",
+    "MultiConv",
+    "MultiConvPlanType",
+    "NameScope",
+    "Options",
+    "OutputMode",
+    "OverlapMode",
+    "ParallelPhasedExecution",
+    "Phase",
+    "PipelinedExecution",
+    "PoplarExecutor",
+    "RecoverableError",
+    "ReductionType",
+    "SerialPhasedExecution",
+    "ShardedExecution",
+    "SharingStrategy",
+    "Stage",
+    "SyncPattern",
+    "TensorLocationSettings",
+    "UnrecoverableError",
+    "VariableRetrievalMode",
+    "cond",
+    "ctc_beam_search_decoder",
+    "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
+    "enums",
+    "for_loop",
+    "fps",
+    "identity_loss",
+    "inferenceModel",
+    "ipuHardwareIsAvailable",
+    "ipuHardwareVersion",
+    "ipu_print_tensor",
+    "isRunningOnIpu",
+    "load",
+    "nearest",
+    "nop",
+    "optim",
+    "options",
+    "poptorch_core",
+    "profiling",
+    "recomputationCheckpoint",
+    "registerCustomArgParser",
+    "registerCustomOp",
+    "registerPostCompileHook",
+    "registerPreCompileHook",
+    "removeBlocks",
+    "serializedMatMul",
+    "setLogLevel",
+    "set_available_memory",
+    "set_overlap_for_input",
+    "set_overlap_for_output",
+    "testing",
+    "trainingModel",
+    "trainingModelWithLoss",
+]

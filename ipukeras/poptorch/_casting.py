@@ -1,0 +1,126 @@
+"""PopTorch's rules for operations whose tensors differ in type, which stock PyTorch refuses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+Function = Callable[..., Any]
+
+
+def _functions(names: str) -> frozenset[Function]:
+    owners = (F, torch, torch.Tensor)
+    return frozenset(
+        getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)
+    )
+
+
+LOSSES = _functions(
+    """l1_loss mse_loss cross_entropy nll_loss binary_cross_entropy kl_div poisson_nll_loss
+    binary_cross_entropy_with_logits hinge_embedding_loss smooth_l1_loss soft_margin_loss ctc_loss
+    cosine_embedding_loss margin_ranking_loss triplet_margin_loss"""
+)
+CONVOLUTIONS = _functions(
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution"
+)
+_LINEAR = _functions("linear bilinear")
+_PRODUCTS = _functions(
+    "matmul __matmul__ __rmatmul__ mm bmm mv dot addmm baddbmm addmv einsum tensordot"
+)
+PRODUCTS = CONVOLUTIONS | _LINEAR | _PRODUCTS
+# Their first argument is the activation, whose type the weights take.
+_LAYERS = (
+    CONVOLUTIONS
+    | _LINEAR
+    | _functions(
+        "prelu multi_head_attention_forward lstm_cell gru_cell scaled_dot_product_attention"
+    )
+)
+_NORMS = _functions("batch_norm instance_norm layer_norm group_norm rms_norm")
+# The position and name of an argument that an IPU takes as int32, and PyTorch only as int64.
+_INDICES = {F.cross_entropy: (1, "target"), F.nll_loss: (1, "target"), F.one_hot: (0, "input")}
+CASTING = LOSSES | _LAYERS | _NORMS | _PRODUCTS | frozenset(_INDICES)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """For the arguments and results of torch functions: plain tuples, lists and dicts."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)([map_tensors(function, item) for item in value])
+    if type(value) is dict:
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, tuple | list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [tensor for item in items for tensor in tensors_in(item)]
+    return []
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(lambda item: item.to(dtype) if item.is_floating_point() else item, value)
+
+
+def _long(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.long() if tensor.dtype == torch.int32 else tensor
+
+
+def _common_type(floats: list[torch.Tensor]) -> torch.dtype:
+    return max((tensor.dtype for tensor in floats), key=lambda dtype: dtype.itemsize)
+
+
+def call_with_casts(func: Function, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Calls one of the `CASTING` functions."""
+    if func in _INDICES:
+        position, name = _INDICES[func]
+        args = tuple(
+            map_tensors(_long, arg) if i == position else arg for i, arg in enumerate(args)
+        )
+        kwargs = {key: _long(arg) if key == name else arg for key, arg in kwargs.items()}
+    floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
+    if len({tensor.dtype for tensor in floats}) <= 1:
+        return call_in_half_or_float(func, args, kwargs)
+    if func in _NORMS:
+        return _normalise(func, args, kwargs, floats)
+    if func in _LAYERS:
+        dtype = floats[0].dtype
+    elif func in _PRODUCTS:
+        activations = [tensor for tensor in floats if not isinstance(tensor, torch.nn.Parameter)]
+        dtype = _common_type(activations or floats)
+    else:
+        dtype = _common_type(floats)
+    return call_in_half_or_float(func, _cast(args, dtype), _cast(kwargs, dtype))
+
+
+def _normalise(func: Function, args: tuple, kwargs: dict, floats: list[torch.Tensor]) -> Any:
+    """Normalises in the widest type, and keeps the types of the activation and the statistics."""
+    wide_args, wide_kwargs = _cast((args, kwargs), _common_type(floats))
+    result = func(*wide_args, **wide_kwargs)
+    if func in (F.batch_norm, F.instance_norm):
+        names = ("running_mean", "running_var")
+        given = [*args[1:3], *map(kwargs.get, names)]
+        for statistic, wide in zip(
+            given, [*wide_args[1:3], *map(wide_kwargs.get, names)], strict=True
+        ):
+            if statistic is not wide:
+                statistic.copy_(wide)
+    return result.to(floats[0].dtype)
+
+
+def call_in_half_or_float(func: Function, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Calls `func`, by way of float32 if this device has no float16 kernel for it."""
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        if "not implemented for 'Half'" not in str(error):
+            raise
+    result = func(*_cast(args, torch.float32), **_cast(kwargs, torch.float32))
+    if getattr(func, "__name__", "").endswith("_"):
+        return args[0].copy_(result)
+    return _cast(result, torch.float16)

@@ -1,0 +1,90 @@
+"""The functions that make executors, and those that ask about hardware."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import _saving
+from ._errors import require, require_int
+from ._executor import Filename, PoplarExecutor
+from ._forward_pass import mark_loss
+from .enums import ConnectionType
+from .options import Options
+
+
+def _module_of(model: nn.Module | PoplarExecutor) -> nn.Module:
+    return model.model if isinstance(model, PoplarExecutor) else model
+
+
+def trainingModel(
+    model: nn.Module | PoplarExecutor,
+    options: Options | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> PoplarExecutor:
+    """An executor whose calls train on the loss in `forward`, by default with SGD(lr=0.01)."""
+    return PoplarExecutor(_module_of(model), options, training=True, optimizer=optimizer)
+
+
+def inferenceModel(
+    model: nn.Module | PoplarExecutor, options: Options | None = None
+) -> PoplarExecutor:
+    """An executor whose calls run `forward`. It does not call `eval()`."""
+    return PoplarExecutor(_module_of(model), options, training=False)
+
+
+class _ModelWithLoss(nn.Module):
+    def __init__(self, model: nn.Module, loss: Callable[[Any, Any], torch.Tensor]) -> None:
+        super().__init__()
+        self.model = model
+        self.loss = loss
+
+    def forward(self, input: Any, target: Any) -> tuple[Any, torch.Tensor]:
+        output = self.model(input)
+        return output, mark_loss(self.loss(output, target))
+
+
+def trainingModelWithLoss(
+    model: nn.Module,
+    loss: Callable[[Any, Any], torch.Tensor],
+    options: Options | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> PoplarExecutor:
+    """An executor that takes (input, target) and returns (output, loss)."""
+    model = _module_of(model)
+    return PoplarExecutor(_ModelWithLoss(model, loss), options, True, optimizer, user_model=model)
+
+
+def load(
+    filename: Filename, edit_opts_fn: Callable[[Options], Any] | None = None
+) -> PoplarExecutor:
+    """The compiled executor in a file. This unpickles, so load only files that you trust."""
+    contents = _saving.read(filename)
+    require(
+        "model" in contents,
+        f"{filename} is a valid PopTorch file but was created with 'export_model=False': wrap the "
+        "model yourself and call its loadExecutable().",
+    )
+    options = contents["options"].clone()
+    if options.connection_type == ConnectionType.Never:
+        options.connectionType(ConnectionType.Always)
+    if edit_opts_fn is not None:
+        edit_opts_fn(options)
+    module, user_model, optimizer = contents["model"]
+    executor = PoplarExecutor(module, options, contents["training"], optimizer, user_model)
+    executor._root_is_training = contents["root_is_training"]
+    executor._restore(contents).optimizer.write(contents["optimizer_state"])
+    return executor
+
+
+def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
+    """False, unless `IPUKERAS_PRETEND_IPU=1` is set for a script that exits without hardware."""
+    require_int("num_ipus", num_ipus)
+    return os.environ.get("IPUKERAS_PRETEND_IPU") == "1"
+
+
+def ipuHardwareVersion() -> int:
+    """0, which means no IPU, or 2 under `IPUKERAS_PRETEND_IPU=1`."""
+    return 2 if ipuHardwareIsAvailable() else 0

@@ -1,0 +1,118 @@
+"""Annotations that divide a model into blocks. They do nothing outside an executor or `Model`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ipukeras.compiler_core import marks
+
+from ._errors import Error, require, require_int
+from .strategies import ExecutionStrategy
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _mark(user_id: Any, ipu_id: int | None) -> marks.StageMark:
+    return marks.StageMark(
+        None if user_id is None else str(user_id),
+        None if ipu_id is None else require_int("ipu_id", ipu_id, minimum=0),
+    )
+
+
+class Block(nn.Module):
+    """A context whose operations form the block `user_id`, placed on IPU `ipu_id`."""
+
+    def __init__(self, user_id: str | None = None, ipu_id: int | None = None) -> None:
+        super().__init__()
+        self._mark = _mark(user_id, ipu_id)
+
+    def __enter__(self) -> None:
+        marks.enter_block(self._mark)
+
+    def __exit__(self, *exception: object) -> None:
+        marks.leave_block()
+
+    @staticmethod
+    def start(user_id: str | None = None, ipu_id: int | None = None) -> None:
+        """Begins a block that lasts until the next one."""
+        marks.enter_block(_mark(user_id, ipu_id))
+
+    @staticmethod
+    def useAutoId() -> None:
+        """Numbers the following unnamed blocks from "0" again."""
+        marks.restart_numbering()
+
+
+def BlockFunction(user_id: str | None = None, ipu_id: int | None = None) -> Callable[[F], F]:
+    """A decorator that runs a function inside a `Block`."""
+    block = Block(user_id, ipu_id)
+
+    def decorate(function: F) -> Any:
+        @functools.wraps(function)
+        def inside_block(*args: Any, **kwargs: Any) -> Any:
+            with block:
+                return function(*args, **kwargs)
+
+        return inside_block
+
+    return decorate
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def BeginBlock(
+    layer_to_call: Callable[..., Any], user_id: str | None = None, ipu_id: int | None = None
+) -> nn.Module:
+    """Marks a module as the start of a block that lasts until the next, and returns it."""
+    require(callable(layer_to_call), f"BeginBlock needs a module, got {layer_to_call!r}.")
+    module = layer_to_call if isinstance(layer_to_call, nn.Module) else _Function(layer_to_call)
+    if marks.stage_mark(module):
+        raise Error(
+            "module has already been assigned to a block: call poptorch.removeBlocks on it first."
+        )
+    marks.set_stage_mark(module, _mark(user_id, ipu_id))
+    return module
+
+
+def removeBlocks(module: nn.Module) -> None:
+    """Undoes `BeginBlock` on the module and everything inside it."""
+    for submodule in module.modules():
+        marks.set_stage_mark(submodule, None)
+
+
+class Placement(marks.Listener):
+    """Follows one forward pass through its blocks, and counts the pipeline's stages."""
+
+    def __init__(self, strategy: ExecutionStrategy) -> None:
+        self.stage_count = 1
+        self.is_between_blocks = False
+        self._strategy = strategy
+        self._ipu = 0
+        self._next_id = 0
+        self._first_seen: dict[str, tuple[int | None, int]] = {}
+
+    def enter_block(self, mark: marks.StageMark, module_name: str | None) -> None:
+        block_id = mark.name
+        if block_id is None:
+            block_id = str(self._next_id)
+            self._next_id += 1
+        ipu_id, order = self._first_seen.setdefault(block_id, (mark.device, len(self._first_seen)))
+        ipu = self._strategy.place(block_id, ipu_id if mark.device is None else mark.device, order)
+        self.stage_count += ipu != self._ipu
+        self._ipu = ipu
+        self.is_between_blocks = False
+
+    def leave_block(self) -> None:
+        self.is_between_blocks = True
+
+    def restart_numbering(self) -> None:
+        self._next_id = 0
