@@ -217,7 +217,8 @@ class Bert(Application):
             {"params": [p for p in body if p.ndim <= 1], "weight_decay": 0.0},
             {"params": head, "lr": rate * recipes.NEW_HEAD_RATE_FACTOR, "weight_decay": 0.0},
         ]
-        kind: Any = ik.optimizers.LAMB if self.task == "pretraining" else torch.optim.AdamW
+        adamw = functools.partial(torch.optim.AdamW, fused=True)
+        kind: Any = ik.optimizers.LAMB if self.task == "pretraining" else adamw
         return kind([g for g in groups if g["params"]], lr=rate, weight_decay=recipes.WEIGHT_DECAY)
 
     def schedule(self, updates: int, peak: float | None = None) -> Any:
