@@ -64,7 +64,12 @@ def by_id(file: Path, key: str, rows: list[dict[str, Any]]) -> dict[int | str, d
 
 
 def class_names(categories: dict[int | str, dict[str, Any]]) -> list[str]:
-    names = {key: str(row.get("name", key)).strip() for key, row in categories.items()}
+    """A category without a name goes by its id, and equal names are told apart by theirs."""
+    written = {key: row.get("name") for key, row in categories.items()}
+    names = {
+        key: ("" if name is None else str(name).strip(" \t\r\n\0")) or str(key)
+        for key, name in written.items()
+    }
     uses = Counter(names.values())
     return [name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()]
 
@@ -147,7 +152,7 @@ def split_of(file: Path) -> str:
 
 def has_annotations(file: Path) -> bool:
     """A cheap look, so that only the split asked for is parsed. Large files need none."""
-    if file.stat().st_size > 2**24:
+    if file.name.startswith(("instances", "_annotations")) or file.stat().st_size > 2**24:
         return True
     return b'"annotations"' in file.read_bytes().replace(b"\0", b"")
 

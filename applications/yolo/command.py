@@ -39,7 +39,7 @@ def show_detections(results: flags.Results) -> None:
 
 
 def add_training_flags(train: argparse.ArgumentParser) -> None:
-    train.set_defaults(epochs=30)
+    train.set_defaults(epochs=25, batch_size=4)
     train.add_argument("--norm", "--norm-type", choices=["batch", "group"], help="default: batch")
     train.add_argument(
         "--keep-anchors", action="store_true", help="do not fit the anchors to the data"
@@ -79,7 +79,6 @@ def add_actions(actions: Any) -> None:
             "--image-size", type=flags.count, help="the side of the input, a multiple of 32"
         )
     for parser in (train, evaluate, predict):
-        parser.set_defaults(batch_size=8)
         parser.add_argument(
             "--format", choices=["voc", "yolo", "coco"], help="where --data holds several"
         )
@@ -92,6 +91,8 @@ def add_actions(actions: Any) -> None:
         parser.add_argument(
             "--workers", type=flags.number(int, 0), default=0, help="processes that read images"
         )
+    for parser in (evaluate, predict):
+        parser.set_defaults(batch_size=8)
     add_training_flags(train)
     add = predict.add_argument
     add("--score-threshold", type=flags.fraction, default=0.4, help="least score (default: 0.4)")

@@ -29,7 +29,7 @@ from .network import VARIANTS, Network
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray
 Detection = dict[str, Any]
 
-LEARNING_RATES = {"nano": 4e-3, "full": 1e-3}
+LEARNING_RATES = {"nano": 3e-3, "full": 1e-3}
 FINE_TUNING_FACTOR = 0.25
 # Without its norms, a fused network tolerates only small steps.
 FUSED_LEARNING_RATE = 5e-5

@@ -22,7 +22,7 @@ class Variant:
 
 VARIANTS = {
     "full": Variant(32, (1, 3, 15, 15, 7), 3, 896),
-    "nano": Variant(8, (1, 1, 2, 2, 1), 1, 256),
+    "nano": Variant(8, (1, 1, 2, 2, 1), 1, 224),
 }
 NORMS = ("batch", "group")
 

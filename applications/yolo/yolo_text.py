@@ -71,6 +71,8 @@ def read_config(file: Path) -> dict[str, Any]:
         config = yaml.load(read_label_text(file), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{file} is not valid YAML: {error}") from None
+    if config is None:
+        raise ValueError(f"{file} is empty; remove it, or give it `train`, `val` and `names`.")
     return {key.lower(): value for key, value in config.items()} if isinstance(config, dict) else {}
 
 

@@ -44,7 +44,7 @@ def test_augmented_boxes_stay_on_their_objects(tmp_path, mosaic, count):
         unexplained = coloured.clone()
         for box, label in zip(targets["boxes"].round().int(), targets["labels"], strict=True):
             x1, y1, x2, y2 = box.tolist()
-            unexplained[max(0, y1 - 1) : y2 + 1, max(0, x1 - 1) : x2 + 1] = False
+            unexplained[max(0, y1 - 2) : y2 + 2, max(0, x1 - 2) : x2 + 2] = False  # Scaling blurs.
             if label >= 0 and min(x2 - x1, y2 - y1) > 2:
                 inside = np.s_[y1 + 1 : y2 - 1, x1 + 1 : x2 - 1]
                 assert coloured[inside].all()

@@ -3,8 +3,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 from torch.utils.data import default_collate
 from torchvision.ops import box_convert, box_iou
 
@@ -13,15 +11,7 @@ from ipukeras.applications.yolo.data import DetectionData
 from ipukeras.applications.yolo.detection import non_max_suppression
 from ipukeras.applications.yolo.metrics import MeanAveragePrecision
 from tests.yolo_tests.datasets import CATEGORY_IDS, Photo, random_photos, write, write_coco
-
-
-def official_scores(annotations, results):
-    truth = COCO(str(annotations))
-    scorer = COCOeval(truth, truth.loadRes(results), "bbox")
-    scorer.evaluate()
-    scorer.accumulate()
-    scorer.summarize()
-    return {"map": scorer.stats[0], "map_50": scorer.stats[1]}
+from tests.yolo_tests.scorer import official_scores
 
 
 def test_suppression_equals_the_greedy_rule():
