@@ -228,7 +228,7 @@ def _save_onnx(program: torch.export.ExportedProgram, output: Any, path: Path) -
     fixed = _values_without_weights(exported.model.graph, set(program.graph_signature.parameters))
     exported.optimize()
     _store_as_constants(exported.model.graph, fixed)
-    axis_names = {}
+    axis_names: dict[Any, str] = {}
     for value in exported.model.graph.inputs:
         for size, name in zip(value.shape or (), ["batch", "sequence"], strict=False):
             if not isinstance(size, int):

@@ -64,6 +64,9 @@ class GraphModule(nn.Module):
         for name, tensor in (program.initializers | program.constants).items():
             if name in read:
                 attribute = self.attributes[name] = f"tensor{len(self.attributes)}"
+                if name in program.constants:
+                    # It may be a view of another, and the core compiles only over distinct memory.
+                    tensor = tensor.clone(memory_format=torch.contiguous_format)
                 if name in self.statistics:
                     self.register_buffer(attribute, tensor)
                 else:

@@ -31,6 +31,12 @@ class VirtualGraphMode(enum.IntEnum):
     Auto = 2
 
 
+CHOICES: dict[str, list[enum.IntEnum]] = {
+    "accumulationAndReplicationReductionType": [ReductionType.Sum, ReductionType.Mean],
+    "autoRecomputation": list(RecomputationType),
+    "virtualGraphMode": list(VirtualGraphMode),
+}
+
 # These tune how Poplar lays a program out on an IPU, and never change a result.
 HARDWARE_OPTIONS: dict[str, Any] = {
     "aliasZeroCopy": False,
@@ -95,11 +101,7 @@ def checked_options(options: SessionOptions | None, training: bool) -> SessionOp
     ]:
         if positive_count(count, getattr(options, count)) > 1 and not getattr(options, switch):
             raise popart_exception(f"{switch} is false, but {count} > 1. Set {switch} to True.")
-    for name, choices in [
-        ("accumulationAndReplicationReductionType", [ReductionType.Sum, ReductionType.Mean]),
-        ("autoRecomputation", list(RecomputationType)),
-        ("virtualGraphMode", list(VirtualGraphMode)),
-    ]:
+    for name, choices in CHOICES.items():
         if getattr(options, name) not in choices:
             allowed = ", ".join(f"{type(choice).__name__}.{choice.name}" for choice in choices)
             raise popart_exception(f"{name}={getattr(options, name)!r} must be one of {allowed}.")

@@ -183,10 +183,10 @@ class Session:
         if not isinstance(stepio, PyStepIO):
             raise popart_exception("run takes a popart.PyStepIO(inputs, anchors).")
         for given, known, kind in [
-            (stepio.inputs, self._program.inputs, "an input of the graph"),
-            (stepio.outputs, self.dataFlow.anchors, "an anchor of the DataFlow"),
+            (stepio.inputs, list(self._program.inputs), "an input of the graph"),
+            (stepio.outputs, list(self.dataFlow.anchors), "an anchor of the DataFlow"),
         ]:
-            for name in given.keys() - known.keys():
+            for name in given.keys() - known:
                 raise popart_exception(f"{name!r} is not {kind}. {did_you_mean(name, known)}")
         if missing := [name for name in self._module.inputs if name not in stepio.inputs]:
             raise popart_exception(f"The PyStepIO has no array for the inputs {missing}.")
