@@ -8,6 +8,14 @@ import torch
 SHARED_DATA = Path(os.environ.get("IPUKERAS_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
+# Set in the environment, so that the processes which tests start follow suit.
+os.environ.setdefault(
+    "IPUKERAS_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache/programs")
+)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+    torch.set_num_threads(1)
+
 
 def unavailable(reason):
     """Skips, except in the project's own CI, where everything must run."""
