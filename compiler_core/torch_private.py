@@ -23,6 +23,10 @@ def buffer_slots(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+# The keys of those two tables in a module's `__dict__`, for swapping a table whole.
+TENSOR_TABLES = ("_parameters", "_buffers")
+
+
 def tensor_version(tensor: Tensor) -> int:
     """Rises with each change in place. It can be raised publicly, but not read."""
     return tensor._version
