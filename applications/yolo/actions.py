@@ -48,12 +48,8 @@ def label_warnings_as_lines() -> Iterator[None]:
 
 
 def make_model(args: Namespace, classes: list[str] | int | None = None) -> YOLOv4P5:
-    if args.checkpoint and not args.checkpoint.exists():
-        raise FileNotFoundError(
-            f"There is no checkpoint at {args.checkpoint}; give a model.pt from `train`."
-        )
     return YOLOv4P5(
-        args.checkpoint or args.weights,
+        runs.checkpoint_file(args.checkpoint) if args.checkpoint else args.weights,
         classes,
         variant=args.variant,
         norm=getattr(args, "norm", None),

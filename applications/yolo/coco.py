@@ -14,6 +14,7 @@ from .labels import (
     LabelledImages,
     Problems,
     Source,
+    clean_name,
     make_sample,
     number,
     split_named,
@@ -67,7 +68,7 @@ def class_names(categories: dict[int | str, dict[str, Any]]) -> list[str]:
     """A category without a name goes by its id, and equal names are told apart by theirs."""
     written = {key: row.get("name") for key, row in categories.items()}
     names = {
-        key: ("" if name is None else str(name).strip(" \t\r\n\0")) or str(key)
+        key: ("" if name is None else clean_name(str(name))) or str(key)
         for key, name in written.items()
     }
     uses = Counter(names.values())

@@ -21,7 +21,7 @@ from .augmentation import (
     move_boxes,
     shrink_to_frame,
 )
-from .labels import LabelledImages, Sample, some_of
+from .labels import LabelledImages, Sample, clean_name, some_of
 
 CACHE_BYTES = 512 * 2**20
 
@@ -40,7 +40,7 @@ def relabel(found: LabelledImages, names: Sequence[str] | None, count: int) -> l
                 f"make the model with classes={found.class_count}."
             )
         return found.samples
-    known = {name: label for label, name in enumerate(names)}
+    known = {clean_name(name): label for label, name in enumerate(names)}
     new = np.array([known.get(name, -1) for name in found.class_names], np.int64)
     if unknown := [label for label in used if new[label] < 0]:
         example = next(sample.file for sample in found.samples if unknown[0] in sample.labels)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,7 +41,7 @@ class LabelledImages:
     samples: list[Sample]
     class_names: list[str] | None  # None where the files hold only numbers
     class_count: int
-    category_ids: list[int] | None = None
+    category_ids: list[int | str] | None = None  # as written, which is how scorers want them
 
 
 class Box(NamedTuple):
@@ -103,6 +104,11 @@ def split_named(name: str) -> str | None:
     pattern = r"(trainval)|(train)(?:ing)?|(val)(?:id|idation)?|(test)(?:ing)?"
     found = re.fullmatch(rf"(?:{pattern})[-_ ]?(?:\d*|set)", name.lower())
     return next(filter(None, found.groups())) if found else None
+
+
+def clean_name(written: str) -> str:
+    """A class name in one spelling, so that names which look the same are the same class."""
+    return " ".join(unicodedata.normalize("NFC", written).replace("\0", "").split())
 
 
 def number(value: Any, what: str) -> float:

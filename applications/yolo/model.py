@@ -37,6 +37,14 @@ WEIGHT_DECAY = 0.05
 LARGEST_IMAGE_SIZE = 8192
 # Pretrained anchors are kept while they can predict this share of the new boxes.
 ENOUGH_COVERAGE = 0.98
+KEPT_WHEN_FUSING = (
+    "precision",
+    "micro_batch_size",
+    "replicas",
+    "pipeline",
+    "jit_compile",
+    "device",
+)
 
 
 def class_settings(classes: int | Sequence[str], inherited: dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +106,13 @@ def open_picture(picture: Picture) -> Image.Image:
                 "of shape (height, width, 3)."
             )
         picture = Image.fromarray(picture)
-    return to_rgb(picture) if isinstance(picture, Image.Image) else read_image(Path(picture))
+    if isinstance(picture, Image.Image):
+        return to_rgb(picture)
+    if not isinstance(picture, str | os.PathLike):
+        raise TypeError(
+            f"detect got a {type(picture).__name__}; give files, PIL images or uint8 arrays."
+        )
+    return read_image(Path(picture))
 
 
 class YOLOv4P5(Application):
@@ -113,6 +127,7 @@ class YOLOv4P5(Application):
     name = "yolo"
     module: Network
     Augmentation = Augmentation
+    non_max_suppression = staticmethod(non_max_suppression)
 
     def __init__(
         self,
@@ -207,9 +222,10 @@ class YOLOv4P5(Application):
         return after
 
     def optimize_for_inference(self) -> Self:
-        """Folds batch norms into convolutions. It compiles with the defaults again."""
+        """Folds batch norms into convolutions, whose new weights get a new default optimizer."""
+        given = self._compiled("optimize_for_inference").arguments
         self.config["fused"] = self.module.optimize_for_inference().fused
-        self.compile()
+        self.compile(**{name: given[name] for name in KEPT_WHEN_FUSING})
         return self
 
     def detect(

@@ -68,7 +68,11 @@ class Head(nn.Module):
 
 def backbone_and_neck(variant: Variant, norm: str) -> list[nn.Module]:
     width, depth = variant.stem_width, variant.neck_depth
-    layers: list[nn.Module] = [Conv(3, width, norm, 3)]
+    stem = Conv(3, width, norm, 3)
+    # With no bias anywhere, a black picture would stay zero in every layer. Each norm would then
+    # multiply its gradient by 1 / sqrt(eps), until that overflows.
+    nn.init.constant_(stem.bn.get_parameter("bias"), 0.1)
+    layers: list[nn.Module] = [stem]
     for blocks in variant.backbone_depths:
         layers += [Conv(width, 2 * width, norm, 3, 2), BackboneCSP(2 * width, blocks, norm)]
         width *= 2
@@ -161,6 +165,11 @@ class Network(nn.Module):
 
     def loss_denominators(self, images: Tensor, targets: loss.Targets) -> dict[str, Tensor]:
         return loss.loss_denominators(images, targets, self.anchors)
+
+    def mean_loss(self, images: Tensor, targets: loss.Targets) -> Tensor:
+        """One batch's loss as a scalar, for a loop of your own or PopTorch's `trainingModel`."""
+        sums, counts = self(images, targets)["loss"], self.loss_denominators(images, targets)
+        return torch.stack([sums[term] / counts[term].clamp(min=1) for term in sums]).sum()
 
     def output_shape(
         self, image_size: tuple[int, int], batch_size: int = 1

@@ -6,7 +6,16 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from .folders import Folders, lines_of, read_label_text, split_by_folder
-from .labels import Box, LabelledImages, Problems, Source, make_sample, number, split_named
+from .labels import (
+    Box,
+    LabelledImages,
+    Problems,
+    Source,
+    clean_name,
+    make_sample,
+    number,
+    split_named,
+)
 
 
 def parse(file: Path) -> ElementTree.Element:
@@ -29,7 +38,7 @@ def parse(file: Path) -> ElementTree.Element:
 
 
 def text(element: ElementTree.Element, path: str) -> str | None:
-    return " ".join(element.findtext(path, "").split()) or None
+    return clean_name(element.findtext(path, "")) or None
 
 
 def read_box(place: str, element: ElementTree.Element, labels: dict[str, int]) -> Box:

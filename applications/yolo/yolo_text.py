@@ -13,6 +13,7 @@ from .labels import (
     LabelledImages,
     Problems,
     Source,
+    clean_name,
     make_sample,
     number,
     split_named,
@@ -84,6 +85,9 @@ def checked_names(names: Any, file: Path) -> list[str]:
         names = [names[label] for label in numbers]
     if not isinstance(names, list) or not names or not all(isinstance(n, str) for n in names):
         raise ValueError(f"{file}: the class names must be a list, such as `names: [cat, dog]`.")
+    names = list(map(clean_name, names))
+    if "" in names:
+        raise ValueError(f"{file}: class {names.index('')} has no name; give it one.")
     if len(set(names)) < len(names):
         twice = next(name for index, name in enumerate(names) if name in names[:index])
         raise ValueError(f"{file}: the class name {twice!r} appears twice; rename one.")
@@ -94,7 +98,7 @@ def names_from_text(root: Path, image: Path, folders: Folders) -> list[str] | No
     nearby = folders.label_folders(image.parent)
     for folder in [root, *nearby, *(folder.parent for folder in nearby if folder != root)]:
         if file := folders.child(folder, *NAME_FILES):
-            names = [line.strip() for line in read_label_text(file).rstrip().splitlines()]
+            names = [line.strip() for line in read_label_text(file).rstrip().splitlines()] or [""]
             if "" in names:
                 raise ValueError(f"{file}, line {names.index('') + 1}: a class name is missing.")
             return checked_names(names, file)
@@ -156,6 +160,11 @@ def recognise(
     names = None
     if config_file:
         names = checked_names(config.get("names"), config_file)
+        # A name left out of the list would silently shift all that follow it.
+        if (stated := config.get("nc")) and number(stated, f"{config_file}: `nc`") != len(names):
+            raise ValueError(
+                f"{config_file}: `nc` is {stated}, but `names` lists {len(names)}; correct one."
+            )
     elif labelled:
         names = names_from_text(root, labelled, folders)
 

@@ -110,6 +110,20 @@ def test_predict_writes_json_and_upright_pictures(trained, tmp_path):
         assert 0 < len(boxes) <= 40 and (boxes >= 0).all() and (boxes <= size * 2).all()
 
 
+def test_the_exported_file_gives_the_rows_of_predict_in_onnxruntime(trained, data, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    results = run("export", "--checkpoint", trained[0], "--output", tmp_path / "detector.onnx")
+    assert (results["image_size"], results["class_names"]) == (64, NAMES)
+    model = ik.load_model(trained[0] / "model.pt")
+    images = np.stack([image / 255 for image, _ in model.load_data(data, "train")])
+    session = onnxruntime.InferenceSession(results["output"], providers=["CPUExecutionProvider"])
+    for rows in (images, images[:1]):
+        levels = session.run(None, {"images": rows})
+        for level, expected in zip(levels, model.predict(rows, verbose=0), strict=True):
+            np.testing.assert_allclose(level, expected, rtol=1e-4, atol=1e-4)
+    assert YOLOv4P5.non_max_suppression(levels, score_threshold=0)[1].item() > 0
+
+
 def test_detect_maps_boxes_back_to_the_upright_picture(tmp_path, monkeypatch):
     def box_around_red(batch):
         rows, columns = (batch[0, 0].int() - batch[0, 1] > 128).nonzero().T.float()
@@ -124,6 +138,8 @@ def test_detect_maps_boxes_back_to_the_upright_picture(tmp_path, monkeypatch):
         for (found,) in model.detect(pictures, batch_size=1):
             assert (found["name"], found["label"], found["score"]) == ("red", 2, pytest.approx(0.9))
             assert box_iou(torch.tensor([found["box"]]), torch.tensor([[20, 100, 120, 350]])) > 0.95
+    with pytest.raises(TypeError, match="detect got a Tensor"):
+        model.detect(torch.zeros(1, 3, 64, 64))
 
 
 def test_fine_tuning_on_other_classes_with_a_validation_split(trained, tmp_path):

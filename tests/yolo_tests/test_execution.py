@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
+import ipukeras as ik
 from ipukeras import poptorch
 from ipukeras.applications import YOLOv4P5
 from ipukeras.applications.yolo.network import Network
@@ -53,12 +54,73 @@ def test_full_size_inference_in_half_precision_through_poptorch():
         assert output.dtype == torch.float16 and output.isfinite().all()
 
 
-def test_a_fused_network_compiles_ahead_and_runs_in_half_precision_through_poptorch():
-    network, images = settled(Network(3, "nano")), torch.rand(2, 3, 64, 64)
-    expected = network(images)
-    network.optimize_for_inference()
-    model = poptorch.inferenceModel(network.half(), poptorch.Options().deviceIterations(2))
-    model.compile(images.half())
+def test_loaded_and_fused_weights_compile_ahead_and_run_through_poptorch(folder, tmp_path):
+    network = settled(Network(3, "nano"))
+    torch.save(network.state_dict(), tmp_path / "weights.pt")
+    detector = YOLOv4P5(tmp_path / "weights.pt", NAMES, image_size=64).optimize_for_inference()
+    options = poptorch.Options().deviceIterations(3)
+    images, _ = next(iter(poptorch.DataLoader(options, detector.load_data(folder), batch_size=1)))
+    model = poptorch.inferenceModel(detector.module.eval(), options)
+    model.compile(images)
     for _ in range(2):
-        outputs = [level.float() for level in model(images.half())]
-        torch.testing.assert_close(outputs, expected, rtol=0.03, atol=0.1)
+        torch.testing.assert_close(model(images), network(images), rtol=1e-3, atol=1e-2)
+    boxes, counts = YOLOv4P5.non_max_suppression(model(images), score_threshold=0)
+    assert boxes.shape == (3, 300, 6) and counts.tolist() == [300] * 3
+
+    noise = torch.rand(3, 3, 64, 64)  # What the norms were settled on.
+    halved = poptorch.inferenceModel(detector.module.half(), options)(noise.half())
+    torch.testing.assert_close(halved, network(noise), rtol=0.03, atol=0.1, check_dtype=False)
+
+
+class WithLoss(torch.nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, images, boxes, labels):
+        loss = self.network.mean_loss(images, {"boxes": boxes, "labels": labels})
+        return poptorch.identity_loss(loss, "none")
+
+
+def test_training_through_poptorch_equals_fit(folder):
+    detector = YOLOv4P5(classes=NAMES, variant="nano", image_size=64)
+    images, targets = default_collate(list(detector.load_data(folder)))
+    module = WithLoss(copy.deepcopy(detector.module))
+    model = poptorch.trainingModel(module, optimizer=torch.optim.SGD(module.parameters(), 0.1))
+    loss = model(images, targets["boxes"], targets["labels"])
+    detector.compile("sgd", learning_rate=0.1, clip_norm=None, jit_compile=False)
+    assert detector.train_on_batch(images, targets)[0] == pytest.approx(loss.item(), rel=1e-5)
+    trained = module.state_dict()
+    expected = detector.module.state_dict(prefix="network.")
+    torch.testing.assert_close(trained, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["mixed_bfloat16", "float16"])
+def test_half_precision_trains_and_survives_fusion(folder, precision):
+    model = YOLOv4P5(classes=NAMES, variant="nano", norm="batch", image_size=64)
+    data, plain = model.load_data(folder), copy.deepcopy(model.module)
+    model.compile(precision=precision, jit_compile=False)
+    history = model.fit(data, batch_size=3, verbose=0)
+    expected = plain.mean_loss(*default_collate(list(data))).item()
+    assert history.history["loss"] == [pytest.approx(expected, rel=0.05)]
+    before = model.evaluate(data, verbose=0)[0]
+    assert model.optimize_for_inference().evaluate(data, verbose=0)[0] == pytest.approx(
+        before, 0.02
+    )
+    weight = next(model.module.parameters())
+    assert weight.dtype == (torch.float16 if precision == "float16" else torch.float32)
+
+
+def test_it_learns_to_find_rectangles(tmp_path):
+    model = YOLOv4P5(classes=NAMES, variant="nano", image_size=64)
+    data = model.load_data(write_yolo(tmp_path, train=random_photos(4, seed=2)))
+    model.fit_anchors(data)
+    for norm in model.module.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            norm.momentum = 0.5  # The usual one needs a hundred updates to settle.
+    model.compile(learning_rate=ik.schedules.CosineDecay(0.005, 40), jit_compile=False)
+    history = model.fit(
+        data, batch_size=4, epochs=40, validation_data=data, validation_freq=[1, 40], verbose=0
+    )
+    first, last = history.history["val_map_50"]
+    assert first < 0.2 and last > 0.6

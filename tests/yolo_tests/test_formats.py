@@ -93,6 +93,15 @@ def test_windows_files(tmp_path, format, encoding):
     assert_holds(found, CLEAN)
 
 
+@each_format
+def test_names_that_look_the_same_are_the_same(tmp_path, format):
+    WRITERS[format](tmp_path, train=CLEAN)
+    for file in tmp_path.rglob("*.*"):
+        if file.suffix != ".jpg":
+            write(file, file.read_text().replace("red", "rose\u0301\xa0 wine"))
+    assert read(tmp_path).class_names == ["blue", "green", "ros\xe9 wine"]
+
+
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
 @pytest.mark.parametrize("format", ["voc", "coco"])
 def test_labels_made_on_the_unrotated_pixels_are_turned(tmp_path, format, orientation):
@@ -245,6 +254,8 @@ def test_yolo_configurations(tmp_path):
         (f"train: gone\n{names}", FileNotFoundError, "`train` is 'gone'"),
         ("names: [a, b, a]", ValueError, "'a' appears twice"),
         ("names: {1: a, 2: b}", ValueError, "numbered from 0"),
+        ("names: [a, '', c]", ValueError, "class 1 has no name"),
+        ("nc: 4\nnames: [a, b, c]", ValueError, "`nc` is 4, but `names` lists 3"),
         ("names: [a", ValueError, "not valid YAML"),
     ]:
         with pytest.raises(error, match=message):

@@ -83,6 +83,14 @@ def test_fusion_keeps_the_outputs(norm):
     torch.testing.assert_close(fused(x), network(x), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("norm", ["batch", "group"])
+def test_a_black_picture_gives_a_new_network_ordinary_gradients(norm):
+    network = Network(3, "nano", norm)
+    targets = {"boxes": torch.zeros(1, 1, 4), "labels": torch.tensor([[-1]])}
+    network(torch.zeros(1, 3, 64, 64), targets)["loss"]["objectness"].backward()
+    assert max(weight.grad.abs().max() for weight in network.parameters()) < 1e4
+
+
 def test_shapes_and_input_types():
     network, pixels = Network(3, "nano"), torch.randint(256, (2, 3, 64, 96), dtype=torch.uint8)
     shapes = network.output_shape((64, 96), batch_size=2)

@@ -48,7 +48,7 @@ def test_foreign_names_give_the_same_outputs_and_new_classes_a_new_head(tmp_path
     torch.save(foreign, file := tmp_path / "weights.pt")
     torch.testing.assert_close(YOLOv4P5(file).module.eval()(images), expected, rtol=1e-4, atol=1e-4)
     new = YOLOv4P5(file, classes=NAMES).module.state_dict()
-    changed = [key for key in state if not torch.equal(new[key], state[key])]
+    changed = [key for key, old in state.items() if old.ndim and not torch.equal(new[key], old)]
     assert changed == [f"model.31.m.{i}.{part}" for i in range(3) for part in ("weight", "bias")]
     assert new["model.31.m.0.bias"].shape == (4 * 8,)
 
