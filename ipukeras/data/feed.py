@@ -58,6 +58,16 @@ class Feed:
         self._next = None
         self.position += 1
 
+    def block(self, used_in_epoch: int, most: int) -> Batch | None:
+        """The next few full batches of this epoch as one, if the source can. Follow with `skip`."""
+        if self.limit is not None:
+            most = min(most, self.limit - used_in_epoch)
+        return self.source.block(self.pass_number, self.position, most)
+
+    def skip(self, batches: int) -> None:
+        self.close()
+        self.position += batches
+
     def end_epoch(self) -> None:
         if self.limit is None:
             self._begin_pass()

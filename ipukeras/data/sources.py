@@ -38,6 +38,10 @@ class Source:
         """Which row of the data a row of a batch is, if that can be told."""
         return None
 
+    def block(self, pass_number: int, position: int, most: int) -> Batch | None:
+        """From two to `most` full batches as one, where reading them together is cheap."""
+        return None
+
 
 class IndexedSource(Source):
     """Its batches are functions of (seed, pass, position), which makes a resume exact."""
@@ -99,6 +103,16 @@ class ArraySource(IndexedSource):
         super().__init__(common_length(data), *arguments)
         self.data = data
         self._is_flat = all(part is None or is_array(part) for part in data)
+        self._shuffled: tuple[tuple[int, int], np.ndarray] | None = None
+
+    def _rows_of(self, pass_number: int, position: int, count: int = 1) -> np.ndarray:
+        if self._shuffled is None or self._shuffled[0] != (self.seed, pass_number):
+            self._shuffled = (self.seed, pass_number), self.order(pass_number)[0]
+        return self._shuffled[1][position * self.batch_size : (position + count) * self.batch_size]
+
+    def block(self, pass_number: int, position: int, most: int) -> Batch | None:
+        count = min(most, self.rows // self.batch_size - position)
+        return self.read(self._rows_of(pass_number, position, count)) if count > 1 else None
 
     def read(self, index: np.ndarray) -> Batch:
         if self._is_flat:
@@ -109,9 +123,8 @@ class ArraySource(IndexedSource):
         return self.normaliser.convert(trees.map_leaves(lambda leaf: _take(leaf, index), self.data))
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
-        order, _ = self.order(pass_number)
-        for at in range(start * self.batch_size, self.rows, self.batch_size):
-            yield self.read(order[at : at + self.batch_size])
+        for position in range(start, self.steps):
+            yield self.read(self._rows_of(pass_number, position))
 
 
 class Collator:
