@@ -120,10 +120,18 @@ class LocalRunner(Runner):
                 updater.step(gradients)
             bound.forget_updates()
 
-        applied, norm = step.update(gradients, report.loss, unscale, self.plan, apply)
+        applied, norm = step.update(gradients, report.loss, unscale, self.plan, apply, self.norm_of)
         report.applied, report.gradient_norm = bool(applied), float(norm)
         report.loss_scale = self.scale.value
         return report
+
+    def norm_of(self, gradients: Gradients) -> Tensor:
+        return step.joint_norm(gradients)
+
+    def part_seed(self, kind: str, number: int) -> int | None:
+        if kind == TRAINING:
+            return self.seed(self.batches_trained, number)
+        return self.seed(_INFERENCE, self.batches_inferred, number)
 
     def _unscale(self, parts: Sequence[Any]) -> float:
         return 1 / (self.scale.value * (len(parts) if self.plan.reduction == "mean" else 1))
@@ -197,12 +205,9 @@ class LocalRunner(Runner):
         report = Report(0.0, {}, {}, [None] * len(parts))
         total: Gradients | None = None
         for done, number in enumerate(self._turns(bound.slots, len(parts))):
-            position = (
-                (self.batches_trained,) if kind == TRAINING else (_INFERENCE, self.batches_inferred)
-            )
             arguments = self._arguments(self._on_device(parts[number]), denominators, kind)
             share = self._micro_step(
-                bound, objective, kind, arguments, self.seed(*position, number), compiles
+                bound, objective, kind, arguments, self.part_seed(kind, number), compiles
             )
             report.loss += float(share.loss)
             _add(report.sums, as_floats(share.sums))

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import precision, selection, torch_private, trees
+from ipukeras.compiler_core import precision, torch_private, trees
 from ipukeras.compiler_core.machine import Kernels
 from ipukeras.compiler_core.objective import Number, Numbers, Objective
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
-from ipukeras.compiler_core.recompute import recomputing
+from ipukeras.compiler_core.recompute import blocks, recomputing
 from ipukeras.compiler_core.slots import Slots
 from ipukeras.compiler_core.updater import Gradients
 
@@ -36,8 +36,7 @@ class Setting:
 
     def __init__(self, slots: Slots, plan: Plan, kernels: Kernels) -> None:
         self.slots, self.plan = slots, plan
-        names = selection.select(slots.module, plan.recompute)
-        self.recomputed = [slots.module.get_submodule(name) for name in names]
+        self.recomputed = blocks(slots.module, plan.recompute)
         # Without a precision, a module may turn to 16 bits anywhere in its forward pass.
         in_use = {plan.compute_dtype} if plan.precision else {w.dtype for w in slots.parameters}
         halves = [dtype for dtype in HALF_TYPES if dtype in in_use]
