@@ -29,6 +29,9 @@ def main(argv: Sequence[str]) -> int:
     if is_module:
         runpy.run_module(argv[1], run_name="__main__", alter_sys=True)
     else:
+        # As `python script.py` does. `-m` put the working folder first, and we may live in it.
+        if sys.path[0] == os.getcwd():
+            sys.path.append(sys.path.pop(0))
         sys.path.insert(0, os.path.dirname(os.path.realpath(argv[0])))
         # Absolute, so that worker processes find the script after it changes directory.
         runpy.run_path(os.path.abspath(argv[0]), run_name="__main__")

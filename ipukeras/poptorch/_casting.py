@@ -114,13 +114,41 @@ def _normalise(func: Function, args: tuple, kwargs: dict, floats: list[torch.Ten
 
 
 def call_in_half_or_float(func: Function, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Calls `func`, by way of float32 if this device has no float16 kernel for it."""
+    """Calls `func`, by way of float32 if it has no kernel for float16, or for a mix of the two."""
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:
-        if "not implemented for 'Half'" not in str(error):
+        types = {tensor.dtype for tensor in tensors_in((args, kwargs))}
+        is_mixed = torch.float32 in types
+        words = ("Half", "type") if is_mixed else ("Half",)
+        is_about_types = torch.float16 in types and any(word in str(error) for word in words)
+        if "out" in kwargs or not is_about_types:
             raise
-    result = func(*_cast(args, torch.float32), **_cast(kwargs, torch.float32))
-    if getattr(func, "__name__", "").endswith("_"):
-        return args[0].copy_(result)
-    return _cast(result, torch.float16)
+    wide_args = _cast(args, torch.float32)
+    result = func(*wide_args, **_cast(kwargs, torch.float32))
+    name = getattr(func, "__name__", "")
+    if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        return args[0] if args[0] is wide_args[0] else args[0].copy_(wide_args[0])
+    return result if is_mixed else _cast(result, torch.float16)
+
+
+def names_ipu(func: Function, args: tuple, kwargs: dict[str, Any]) -> bool:
+    is_moved = func is torch.Tensor.ipu or (func is torch.Tensor.to and any(map(_is_ipu, args[1:])))
+    return is_moved or _is_ipu(kwargs.get("device"))
+
+
+def _is_ipu(value: Any) -> bool:
+    return isinstance(value, str | torch.device) and str(value).startswith("ipu")
+
+
+def on_device(
+    func: Function, args: tuple, kwargs: dict[str, Any], device: torch.device
+) -> tuple[Function, tuple, dict[str, Any]]:
+    """The same call, with `device` in place of the "ipu" that PopTorch's tensors are on."""
+    if func is torch.Tensor.ipu:
+        return torch.Tensor.to, (args[0], device), {}
+    return (
+        func,
+        tuple(device if _is_ipu(arg) else arg for arg in args),
+        kwargs | {"device": device} if "device" in kwargs else kwargs,
+    )

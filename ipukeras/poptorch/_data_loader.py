@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -119,8 +119,8 @@ class DataLoader(data.DataLoader):
         kwargs["persistent_workers"] = num_workers > 0 and persistent_workers in (None, True)
         super().__init__(dataset, **kwargs)
         options._freeze()
-        if not drop_last:
-            self._warn_of_short_batch()
+        if self._combined is not None:
+            self._warn_of_remainder(self._combined, drop_last)
         if mode != DataLoaderMode.Sync:
             self._start(mode, kwargs, dict(async_options or {}), rebatched_worker_size)
 
@@ -138,16 +138,26 @@ class DataLoader(data.DataLoader):
         )
         return _ProcessShare(len(dataset), self._options, self._combined or 1, shuffle, drop_last)
 
-    def _warn_of_short_batch(self) -> None:
+    def _warn_of_remainder(self, size: int, drop_last: bool) -> None:
         rows = self.dataset if isinstance(self.dataset, data.IterableDataset) else self.sampler
-        if self._combined and isinstance(rows, Sized) and len(rows) % self._combined:
+        try:
+            count = len(rows)  # type: ignore[arg-type]
+        except (TypeError, NotImplementedError):  # a stream of unknown length
+            return
+        if drop_last and count < size:
+            logger.warning(
+                "The DataLoader is empty: a batch takes %d rows (batch_size x device iterations x "
+                "gradient accumulation x replicas), and there are too few.",
+                size,
+            )
+        elif not drop_last and count % size:
             logger.warning(
                 "The number of elements in the dataset (%d) is not divisible by the number of "
                 "elements processed per step (%d) and drop_last=False. The last tensor will have a "
                 "batch size of %d, which an executor compiled for full batches refuses.",
-                len(rows),
-                self._combined,
-                len(rows) % self._combined,
+                count,
+                size,
+                count % size,
             )
 
     def _start(

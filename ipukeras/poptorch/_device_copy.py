@@ -9,7 +9,7 @@ import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -108,15 +108,16 @@ def _constant(value: Any, device: torch.device) -> Any:
 class DeviceCopy:
     """`download` is the executor's `copyWeightsToHost`, looked up when it is needed.
 
-    `rows` names parameters that the host keeps with a row for each replica and the device with one
-    for each group, and gives each replica's group.
+    `modes` overrides the `training` flags of the submodules that it names. `rows` names parameters
+    that the host keeps with a row for each replica and the device with one for each group, and
+    gives each replica's group.
     """
 
     def __init__(
         self,
         module: nn.Module,
         device: torch.device,
-        root_is_training: bool,
+        modes: Mapping[str, bool],
         download: Callable[[], None],
         rows: dict[str, list[int]],
     ) -> None:
@@ -124,6 +125,7 @@ class DeviceCopy:
         self.is_behind = False
         self.tensors: dict[str, torch.Tensor] = {}  # a tied tensor has its first name
         self.names_by_host_id: dict[int, str] = {}
+        self.modes: dict[str, bool] = {}
         self.attributes: list[tuple[nn.Module, dict[str, Any]]] = []
         self.device, self._download, self._rows = device, download, rows
         self._places: dict[str, tuple[nn.Module, str, str]] = {}
@@ -137,8 +139,8 @@ class DeviceCopy:
             attributes = {key: _constant(value, device) for key, value in vars(owner).items()}
             for table in TENSOR_TABLES:
                 attributes[table] = self._copy_table(f"{path}." if path else "", owner, table)
+            attributes["training"] = self.modes[path] = modes.get(path, owner.training)
             self.attributes.append((owner, attributes))
-        self.attributes[0][1]["training"] = root_is_training
         _copies.add(self)
 
     def _copy_table(self, prefix: str, owner: nn.Module, table: str) -> Table:

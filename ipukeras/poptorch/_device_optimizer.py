@@ -146,6 +146,9 @@ class DeviceOptimizer:
         """Takes the settings, and any loaded state. Returns whether more than numbers changed."""
         is_first = self.settings is None
         groups = [group | {"params": self._twins(group["params"])} for group in settings.groups]
+        is_copy = not is_first and self._mirrors(settings.groups, groups)
+        for group, current in zip(groups, self.inner.param_groups, strict=False) if is_copy else ():
+            group["params"] = current["params"]
         if self.settings is None or self.settings.rule is not settings.rule:
             self.inner.state.clear()
         self._rescale_velocities(groups)
@@ -160,6 +163,7 @@ class DeviceOptimizer:
         has_changed, self._outline = outline != self._outline, outline
         if has_changed:
             self._prepare_state()
+        if has_changed and not is_copy:
             self._warn_of_unused(optimizer, settings)
         if optimizer is not self._user:
             self.release()
@@ -177,6 +181,15 @@ class DeviceOptimizer:
     def _twins(self, hosts: list[torch.Tensor]) -> list[torch.Tensor]:
         names = [self._weights.names_by_host_id.get(id(host)) for host in hosts]
         return [self._weights.tensors[name] for name in dict.fromkeys(names) if name is not None]
+
+    def _mirrors(self, given: list[dict[str, Any]], found: list[dict[str, Any]]) -> bool:
+        """Whether these are the present groups with other tensors, as in a deep copy."""
+        assert self.settings is not None
+        ours, theirs = (
+            [[weight.shape for weight in group["params"]] for group in groups]
+            for groups in (self.settings.groups, given)
+        )
+        return ours == theirs and not any(group["params"] for group in found)
 
     def _warn_of_unused(self, optimizer: torch.optim.Optimizer, settings: Hyperparameters) -> None:
         hosts = [host for group in settings.groups for host in group["params"]]
@@ -251,14 +264,24 @@ class DeviceOptimizer:
         ]
 
     def write(self, state: Mapping[str, torch.Tensor]) -> None:
-        if misfits := self._misfits(state):
+        """Entries that one side lacks are passed over with a warning, unless all of them are."""
+        ours, misfits = self._tensors(), self._misfits(state)
+        shared = ours.keys() & state.keys()
+        is_foreign = ours and state.keys() - {_FACTOR} and not shared
+        if is_foreign or shared.intersection(misfits):
             raise Error(
                 "The loaded optimizer state does not fit this model and optimizer: "
                 f"{', '.join(misfits[:5])} are missing, unknown or of another shape."
             )
+        if misfits:
+            logger.warning(
+                "Ignoring %d entries that the loaded optimizer state lacks or has in excess: %s.",
+                len(misfits),
+                ", ".join(misfits[:5]),
+            )
         logger.debug("Writing optimiser state tensors from host to IPU memory.")
-        for name, value in self._tensors().items():
-            value.copy_(state[name])
+        for name in shared:
+            ours[name].copy_(state[name])
         if self._scale.is_dynamic:
             self._scale.factor = float(state.get(_FACTOR, 1.0))
 

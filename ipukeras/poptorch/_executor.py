@@ -85,7 +85,7 @@ class PoplarExecutor:
         self._module = model
         self._user_model = model if user_model is None else user_model
         self._training = training
-        self._root_is_training = model.training
+        self._modes = {"": model.training}  # the submodules' flags are read at compilation
         self._options = _resolved(options, training)
         self._session: Session | None = None
         self._was_destroyed = self._is_attached = self._is_wrapped = False
@@ -118,7 +118,16 @@ class PoplarExecutor:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_user_model" not in vars(self):
             raise AttributeError(name)
-        return getattr(self._user_model, name)
+        value = getattr(self._user_model, name)
+        if self._session is None and isinstance(value, nn.Parameter | nn.Module):
+            self._groups.lend()
+        return value
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the trained weights, and compiles at its first call."""
+        self.copyWeightsToHostIfNeeded()
+        idle = {"_session": None, "_is_attached": False, "_is_wrapped": False}
+        return vars(self) | idle | {"_rng_state": self.rng_state}
 
     def __repr__(self) -> str:
         return repr(self._user_model)
@@ -183,7 +192,7 @@ class PoplarExecutor:
                 self._options,
                 signature,
                 is_training=self._training,
-                root_is_training=self._root_is_training,
+                modes=self._modes,
                 groups=self._groups,
                 download=lambda: self.copyWeightsToHost(),  # users may replace the method
             )
@@ -359,6 +368,9 @@ class PoplarExecutor:
     def cycleCount(self) -> int:
         raise Error("Cycle count logging is disabled: it needs an IPU. Use getLatency().")
 
+    def _debugGetPopartIR(self) -> str:
+        raise Error("There is no PopART graph: the model runs on PyTorch. Use enableProfiling().")
+
     def save(
         self, filename: Filename, export_model: bool = True, save_rng_state: bool = True
     ) -> None:
@@ -368,14 +380,14 @@ class PoplarExecutor:
             "options": self._options,
             "signature": session.signature,
             "training": self._training,
+            "modes": session.weights.modes,
+            "groups": (self._groups.groups, self._groups.host_rows),
         }
-        contents["groups"] = (self._groups.groups, self._groups.host_rows)
         if save_rng_state:
             contents["rng_state"] = self.rng_state
         if export_model:
             self.copyWeightsToHostIfNeeded()
             contents["model"] = (self._module, self._user_model, self._optimizer)
-            contents["root_is_training"] = self._root_is_training
             contents["optimizer_state"] = session.optimizer.state_dict()["ipu_state"]
         _saving.write(filename, contents)
 
@@ -400,5 +412,6 @@ class PoplarExecutor:
         if self._session is not None:
             self.destroy()
         self._groups.groups, self._groups.host_rows = contents["groups"]
+        self._modes = contents["modes"]
         self._rng_state = contents.get("rng_state", self._rng_state)
         return self._open(contents["signature"], None, builds=False)

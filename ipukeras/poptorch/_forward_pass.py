@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 from . import _casting
 from ._casting import map_tensors, tensors_in
 from ._errors import Error
-from .blocks import Placement
+from ._placement import Placement
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "neg", "pow"}
 
@@ -75,12 +75,12 @@ class ForwardPass(TorchFunctionMode):
     """One micro-batch's pass.
 
     `stand_ins` gives, by `id`, a function that returns the tensor to use in place of another.
-    `placement` is given only in the trial pass of a compilation. `observers` see each
-    call.
+    `placement` is given only in the trial pass of a compilation. `observers` see each call.
     """
 
     def __init__(
         self,
+        device: torch.device,
         stand_ins: Mapping[int, Callable[[], torch.Tensor]],
         finds_loss: bool,
         placement: Placement | None = None,
@@ -92,7 +92,7 @@ class ForwardPass(TorchFunctionMode):
         self.convolution_count = 0
         self.is_in_multi_conv = False
         self.eager_reason: str | None = None
-        self._stand_ins = stand_ins
+        self._device, self._stand_ins = device, stand_ins
         self._finds_loss = finds_loss
         self._observers = observers
         self._losses: list[torch.Tensor] = []
@@ -115,6 +115,8 @@ class ForwardPass(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if _casting.names_ipu(func, args, kwargs):
+            func, args, kwargs = _casting.on_device(func, args, kwargs, self._device)
         inputs = tensors_in((args, kwargs))
         if any(id(tensor) in self._stand_ins for tensor in inputs):
             args, kwargs = map_tensors(self._stand_in, (args, kwargs))

@@ -17,10 +17,11 @@ from ._errors import Error
 from ._forward_pass import ForwardPass, Observer
 from ._loss_scaling import GradientCensus, Settings
 from ._observers import FloatingPointCheck
-from .blocks import Placement
+from ._placement import Placement
 
 # A micro-batch's tensors and, by parameter, the row of it that belongs to this replica's group.
 Part = tuple[list[torch.Tensor], dict[str, torch.Tensor]]
+ABSENT = object()  # the value of an attribute that the model was compiled without
 
 
 class MarkedLoss(Objective):
@@ -65,7 +66,9 @@ class MarkedLoss(Objective):
             self.census = GradientCensus(self._scaling, self._named_weight)
             observers = [*observers, self.census]
         stand_ins = self._stand_ins | self._group_slices(rows) if rows else self._stand_ins
-        self._pass = ForwardPass(stand_ins, self._is_training, placement, observers)
+        self._pass = ForwardPass(
+            self._weights.device, stand_ins, self._is_training, placement, observers
+        )
         # Detached, so that a change in place reaches the caller's values but not their history.
         args, kwargs = self._signature.arguments([tensor.detach() for tensor in tensors])
         with self._products(), self.forward_context():
@@ -82,6 +85,8 @@ class MarkedLoss(Objective):
     def restore_constants(self) -> None:
         for attributes, name, value in self.constants:
             attributes[name] = value.clone() if isinstance(value, torch.Tensor) else value
+            if value is ABSENT:
+                del attributes[name]
 
     def close_census(self) -> None:
         if self.census:

@@ -45,9 +45,12 @@ _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.USub: operator.neg,
 }
-# These would let a file read other files, or reach objects that are not options.
-_NOT_SETTERS = {"loadFromFile", "from_json", "clone", "toDict", "options", "backendOptions"}
-_MISTAKES = (AssertionError, ValueError, TypeError, ArithmeticError, IndexError)
+# These would let a file read other files, skip validation, or reach what is not an option.
+_NOT_SETTERS = {
+    *("loadFromFile", "from_json", "clone", "toDict", "options", "backendOptions"),
+    *("createOrSet", "deleteIfExists"),
+}
+_MISTAKES = (AssertionError, ValueError, TypeError, ArithmeticError, LookupError)
 
 
 class ConfigFileError(ValueError):
@@ -170,14 +173,20 @@ def _from_json_value(value: Any) -> Any:
 def apply_json(options: OptionGroup, text: str, source: str) -> None:
     if len(text) > MAX_BYTES:
         raise ConfigFileError(f"{source}: longer than {MAX_BYTES} characters.")
+    calls: list[tuple[str, Any]] = []
+
+    def keep_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        calls[:] = pairs  # the outermost object comes last, and may repeat "_Popart.set"
+        return dict(pairs)
+
     try:
-        calls = json.loads(text.lstrip("\ufeff"))
+        parsed = json.loads(text.lstrip("\ufeff"), object_pairs_hook=keep_pairs)
     except (ValueError, RecursionError) as error:
         raise ConfigFileError(f"{source}: not valid JSON ({error}).") from None
-    if not isinstance(calls, dict):
+    if not isinstance(parsed, dict):
         raise ConfigFileError(f'{source}: expected an object such as {{"deviceIterations": 4}}.')
     for target in (copy.deepcopy(options), options):
-        for path, arguments in calls.items():
+        for path, arguments in calls:
             try:
                 method: Any = target
                 for name in path.split("."):

@@ -11,6 +11,11 @@ from ._errors import require, require_bool, require_int, require_type
 from ._logging import logger
 from .enums import HalfFloatCastingBehavior, MeanReductionStrategy, ReductionType
 
+_COUNTS = {
+    *("device_iterations", "replication_factor", "input_group_size", "output_return_period"),
+    *("gradient_accumulation", "num_distributed_processes"),
+}
+
 
 class OptionGroup:
     """Named values that read back as attributes, and can be frozen."""
@@ -30,8 +35,8 @@ class OptionGroup:
             )
             kind = type(self._values[name])
             require_type(name, value, kind)
-            if kind is int:
-                require_int(name, value, minimum=min(self._values[name], 1))
+            if kind is int and name != "random_seed":
+                require_int(name, value, minimum=int(name in _COUNTS))
         return self.createOrSet(**values)
 
     def createOrSet(self, **values: Any) -> Self:
@@ -63,10 +68,10 @@ class OptionGroup:
         return values[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__.get("_values", {}):
-            self.set(**{name: value})
-        else:
+        if name.startswith("_") or isinstance(value, OptionGroup):
             super().__setattr__(name, value)
+        else:  # or `options.deviceIterations = 4` would be accepted, and do nothing
+            OptionGroup.set(self, **{name: value})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))

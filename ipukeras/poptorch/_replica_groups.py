@@ -19,7 +19,12 @@ class ReplicaGroups:
         self.host_rows: dict[str, list[int]] = {}  # those that the host keeps once a replica
         self._replicas = replicas
         self._lent: list[tuple[nn.Parameter, _Method]] = []
-        for name, parameter in module.named_parameters() if replicas > 1 else ():
+        self._module = module
+        if replicas > 1:  # else it waits until a parameter is reached through the executor
+            self.lend()
+
+    def lend(self) -> None:
+        for name, parameter in () if self._lent else self._module.named_parameters():
             method = _Method(self._group, name, parameter)
             self._lent.append((parameter, method))
             vars(parameter).update(dict.fromkeys(_METHODS, method))

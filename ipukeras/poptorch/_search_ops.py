@@ -1,7 +1,5 @@
 """PopTorch's searching operations: CTC beam search, farthest points and nearest points."""
 
-import collections
-import heapq
 import itertools
 import math
 from collections.abc import Sequence
@@ -15,26 +13,36 @@ from .ops import stay_eager
 Tensor = torch.Tensor
 
 
-def _beam_search(steps: list[list[float]], blank: int, width: int) -> list[tuple[float, tuple]]:
+def _beam_search(steps: np.ndarray, blank: int, width: int) -> list[tuple[float, tuple]]:
     """The likeliest labellings, best first, each with its log-probability over all alignments."""
-    add = np.logaddexp
+    prefixes: list[tuple[int, ...]] = [()]
     # For each prefix: the log-probabilities of ending in a blank, and in its last label.
-    beams: dict[tuple, list[float]] = {(): [0.0, -math.inf]}
+    in_blank, in_label = np.zeros(1), np.full(1, -math.inf)
     for step in steps:
-        grown: dict[tuple, list[float]] = collections.defaultdict(lambda: [-math.inf, -math.inf])
-        for prefix, (in_blank, in_label) in beams.items():
-            either = add(in_blank, in_label)
-            for label, score in enumerate(step):
-                if label == blank:
-                    grown[prefix][0] = add(grown[prefix][0], either + score)
-                    continue
-                is_repeat = prefix[-1:] == (label,)
-                if is_repeat:
-                    grown[prefix][1] = add(grown[prefix][1], in_label + score)
-                longer = grown[(*prefix, label)]
-                longer[1] = add(longer[1], (in_blank if is_repeat else either) + score)
-        beams = dict(heapq.nlargest(width, grown.items(), key=lambda beam: add(*beam[1])))
-    return [(float(add(*scores)), prefix) for prefix, scores in beams.items()]
+        count, either = len(prefixes), np.logaddexp(in_blank, in_label)
+        last = np.array([prefix[-1] if prefix else blank for prefix in prefixes])
+        longer = either[:, None] + step
+        longer[np.arange(count), last] = in_blank + step[last]  # a repeat needs a blank between
+        longer[:, blank] = -math.inf
+        in_blank, in_label = either + step[blank], in_label + step[last]
+        places = {prefix: place for place, prefix in enumerate(prefixes)}
+        for place, prefix in enumerate(prefixes):
+            if prefix and (parent := places.get(prefix[:-1])) is not None:
+                in_label[place] = np.logaddexp(in_label[place], longer[parent, prefix[-1]])
+                longer[parent, prefix[-1]] = -math.inf
+        in_blank = np.concatenate([in_blank, np.full(longer.size, -math.inf)])
+        in_label = np.concatenate([in_label, longer.ravel()])
+        totals = np.logaddexp(in_blank, in_label)
+        kept = [at for at in np.argsort(-totals)[:width].tolist() if totals[at] > -math.inf]
+        if not kept:
+            return []
+        prefixes = [
+            prefixes[at] if at < count else (*prefixes[parent], label)
+            for at in kept
+            for parent, label in [divmod(at - count, len(step))]
+        ]
+        in_blank, in_label = in_blank[kept], in_label[kept]
+    return list(zip(np.logaddexp(in_blank, in_label).tolist(), prefixes, strict=True))
 
 
 def ctc_beam_search_decoder(
@@ -53,7 +61,7 @@ def ctc_beam_search_decoder(
     sizes = torch.zeros((count, top_paths), dtype=torch.int32)
     paths = torch.zeros((count, top_paths, steps), dtype=torch.int32)
     for row, length in enumerate(lengths.tolist()):
-        found = _beam_search(probs[:length, row].tolist(), blank, beam_width)
+        found = _beam_search(probs[:length, row].detach().cpu().double().numpy(), blank, beam_width)
         for rank, (score, path) in enumerate(found[:top_paths]):
             scores[row, rank], sizes[row, rank] = score, len(path)
             paths[row, rank, : len(path)] = torch.tensor(path, dtype=torch.int32)
@@ -75,8 +83,9 @@ def fps(src: Tensor, ptr: Sequence[int], ratio: float = 0.5, random_start: bool 
     for start, end in itertools.pairwise(ptr):
         cloud = src[start:end].detach().flatten(1) if src.dim() > 1 else src[start:end, None]
         distances = torch.full((len(cloud),), math.inf, device=src.device)
-        bound = max(len(cloud), 1) if random_start else 1
-        index = torch.randint(bound, (1,), device=src.device)
+        index = torch.zeros(1, dtype=torch.long, device=src.device)
+        if random_start and len(cloud):
+            index = torch.randint(len(cloud), (1,), device=src.device)
         for _ in range(math.ceil(np.float32(len(cloud)) * np.float32(ratio))):
             chosen.append(index + start)
             distances = torch.minimum(distances, (cloud - cloud[index]).float().square().sum(1))

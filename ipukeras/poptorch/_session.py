@@ -5,7 +5,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,11 @@ def _check_options(options: Options, is_training: bool) -> None:
     _session_options.validate(options.toDict())
     mode, period = options.output_mode, options.output_return_period
     check_period("the outputs", mode, period, options.device_iterations)
+    if os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
+        logger.warning(
+            "POPTORCH_EXPORT_PROTO_FILE is ignored: there is no PopART graph to write. For an "
+            "ONNX file, use ipukeras.Model(module).export(path, x)."
+        )
     processes = options.Distributed.numProcesses
     if is_training and processes > 1:
         has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -64,7 +69,7 @@ class Session:
         signature: Signature,
         *,
         is_training: bool,
-        root_is_training: bool,
+        modes: Mapping[str, bool],
         groups: ReplicaGroups,
         download: Callable[[], None],
     ) -> None:
@@ -74,7 +79,7 @@ class Session:
         self.timing = Timing()
         self._options, self._is_training, self._groups = options, is_training, groups.groups
         self._settings = settings = options._Popart.options
-        self.weights = DeviceCopy(module, _device(), root_is_training, download, groups.host_rows)
+        self.weights = DeviceCopy(module, _device(), modes, download, groups.host_rows)
         self._check_updatable_buffers()
         self.anchors = Anchors(options, self.weights.tensors, is_training)
         scaling = _loss_scaling.Settings.of(settings) if is_training else None

@@ -10,12 +10,13 @@ from torch import nn
 from ipukeras.compiler_core import marks, randomness
 from ipukeras.compiler_core.torch_private import tensor_version
 
+from ._casting import tensors_in
 from ._device_copy import DeviceCopy
 from ._errors import Error
 from ._logging import logger
-from ._objective import MarkedLoss, Part
+from ._objective import ABSENT, MarkedLoss, Part
 from ._observers import Survey
-from .blocks import Placement
+from ._placement import Placement
 from .enums import OutputMode
 from .options import Options
 from .strategies import PipelinedExecution
@@ -39,6 +40,7 @@ def run_trial(
     module, strategy = objective.module, options._execution_strategy
     placement, survey = Placement(strategy), Survey()
     entries, constants = weights.entries(), _constants(weights)
+    before = [dict(attributes) for _, attributes in weights.attributes]
     inputs = [tensor.to(weights.device, copy=True) for tensor in part[0]]
     versions = list(map(tensor_version, inputs))
     results = []
@@ -69,20 +71,23 @@ def run_trial(
     if isinstance(strategy, PipelinedExecution):
         _check_pipeline(placement.stage_count, options, is_training)
     objective.constants = [entry for entry in constants if _has_changed(*entry)]
+    objective.constants += _filled_attributes(weights, before)
     reason = forward_pass.eager_reason
     if objective.constants:
         reason = f"forward changes the attribute {objective.constants[0][1]}"
     if objective.output_nest.holds_objects():
         reason = "forward returns objects that may hide tensors"
-    changes_inputs = weights.device.type != "cpu" and versions != list(map(tensor_version, inputs))
-    if changes_inputs:
+    changes_inputs = versions != list(map(tensor_version, inputs))
+    must_copy_back = changes_inputs and weights.device.type != "cpu"
+    if must_copy_back:
         reason = "forward changes its inputs"
-    recomputes = is_training and not objective.constants
+    # A second run would repeat those changes.
+    recomputes = is_training and not (objective.constants or changes_inputs)
     return Findings(
         reason,
         _recomputed(module, observed, options) if recomputes else None,
         survey.has_half_products,
-        changes_inputs,
+        must_copy_back,
         [survey.is_constant(output) for output in outputs],
     )
 
@@ -93,6 +98,18 @@ def _constants(weights: DeviceCopy) -> list[tuple[dict[str, Any], str, Any]]:
         for _, attributes in weights.attributes
         for name, value in attributes.items()
         if isinstance(value, torch.Tensor | int | float)
+    ]
+
+
+def _filled_attributes(
+    weights: DeviceCopy, before: list[dict[str, Any]]
+) -> list[tuple[dict[str, Any], str, Any]]:
+    """Attributes that were None or absent, and in which `forward` has left tensors."""
+    return [
+        (attributes, name, old.get(name, ABSENT))
+        for (_, attributes), old in zip(weights.attributes, before, strict=True)
+        for name, value in attributes.items()
+        if old.get(name) is None and tensors_in(value)
     ]
 
 

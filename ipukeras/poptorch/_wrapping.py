@@ -74,7 +74,6 @@ def load(
         edit_opts_fn(options)
     module, user_model, optimizer = contents["model"]
     executor = PoplarExecutor(module, options, contents["training"], optimizer, user_model)
-    executor._root_is_training = contents["root_is_training"]
     executor._restore(contents).optimizer.write(contents["optimizer_state"])
     return executor
 

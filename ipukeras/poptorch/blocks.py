@@ -1,5 +1,6 @@
 """Annotations that divide a model into blocks. They do nothing outside an executor or `Model`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from torch import nn
 from ipukeras.compiler_core import marks
 
 from ._errors import Error, require, require_int
-from .strategies import ExecutionStrategy
+from ._forward_pass import isRunningOnIpu
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -69,17 +70,35 @@ class _Function(nn.Module):
         return self.function(*args, **kwargs)
 
 
+@dataclasses.dataclass(eq=False)
+class _Label:
+    """A marked module's `extra_repr`, so that printing a model shows its blocks."""
+
+    module: nn.Module
+
+    def __call__(self) -> str:
+        own = type(self.module).extra_repr(self.module)
+        mark = marks.stage_mark(self.module) or marks.StageMark()
+        label = f"BeginBlock(user_id={mark.name}, ipu_id={mark.device})"
+        return f"{own}, {label}" if own else label
+
+
 def BeginBlock(
     layer_to_call: Callable[..., Any], user_id: str | None = None, ipu_id: int | None = None
 ) -> nn.Module:
     """Marks a module as the start of a block that lasts until the next, and returns it."""
     require(callable(layer_to_call), f"BeginBlock needs a module, got {layer_to_call!r}.")
     module = layer_to_call if isinstance(layer_to_call, nn.Module) else _Function(layer_to_call)
+    mark = _mark(user_id, ipu_id)
+    if isRunningOnIpu():  # forward runs again and again, so a mark made there must not stay
+        marks.enter_block(mark)
+        return module
     if marks.stage_mark(module):
         raise Error(
             "module has already been assigned to a block: call poptorch.removeBlocks on it first."
         )
-    marks.set_stage_mark(module, _mark(user_id, ipu_id))
+    marks.set_stage_mark(module, mark)
+    vars(module).setdefault("extra_repr", _Label(module))
     return module
 
 
@@ -87,32 +106,5 @@ def removeBlocks(module: nn.Module) -> None:
     """Undoes `BeginBlock` on the module and everything inside it."""
     for submodule in module.modules():
         marks.set_stage_mark(submodule, None)
-
-
-class Placement(marks.Listener):
-    """Follows one forward pass through its blocks, and counts the pipeline's stages."""
-
-    def __init__(self, strategy: ExecutionStrategy) -> None:
-        self.stage_count = 1
-        self.is_between_blocks = False
-        self._strategy = strategy
-        self._ipu = 0
-        self._next_id = 0
-        self._first_seen: dict[str, tuple[int | None, int]] = {}
-
-    def enter_block(self, mark: marks.StageMark, module_name: str | None) -> None:
-        block_id = mark.name
-        if block_id is None:
-            block_id = str(self._next_id)
-            self._next_id += 1
-        ipu_id, order = self._first_seen.setdefault(block_id, (mark.device, len(self._first_seen)))
-        ipu = self._strategy.place(block_id, ipu_id if mark.device is None else mark.device, order)
-        self.stage_count += ipu != self._ipu
-        self._ipu = ipu
-        self.is_between_blocks = False
-
-    def leave_block(self) -> None:
-        self.is_between_blocks = True
-
-    def restart_numbering(self) -> None:
-        self._next_id = 0
+        if isinstance(vars(submodule).get("extra_repr"), _Label):
+            del vars(submodule)["extra_repr"]

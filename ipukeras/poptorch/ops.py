@@ -9,7 +9,7 @@ import torch
 
 from ipukeras.compiler_core import marks
 
-from ._casting import tensors_in
+from ._casting import map_tensors, tensors_in
 from ._errors import Error, require, require_bool, require_int, require_proportion, require_type
 from ._forward_pass import current_pass, mark_loss, on_host
 from .enums import MatMulSerializationMode, MultiConvPlanType, OverlapMode
@@ -132,8 +132,8 @@ def _as_list(result: Any) -> list[Any]:
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
-def _tensor_list(operation: str, name: str, inputs: Any) -> list[Tensor]:
-    expectation = f"poptorch.{operation} expects input tensors ({name}) to be a list of tensors."
+def _loop_inputs(inputs: Any) -> list[Tensor]:
+    expectation = "poptorch.for_loop expects input tensors (inputs) to be a list of tensors."
     if not isinstance(inputs, list):
         raise ValueError(f"{expectation} (Object is not list)")
     for index, item in enumerate(inputs):
@@ -147,7 +147,7 @@ def _tensor_list(operation: str, name: str, inputs: Any) -> list[Tensor]:
 
 def for_loop(count: int, body: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
     """Calls `body` `count` times, each time on its last outputs."""
-    values = _tensor_list("for_loop", "inputs", inputs)
+    values = _loop_inputs(inputs)
     for _ in range(require_int("count", count, minimum=0)):
         values = _as_list(body(*values))
         if len(values) != len(inputs):
@@ -166,10 +166,9 @@ def cond(
     else_inps: list[Tensor],
 ) -> list[Tensor]:
     """The results of one of two branches, as a list."""
-    then_inps = _tensor_list("cond", "then_inps", then_inps)
-    else_inps = _tensor_list("cond", "else_inps", else_inps)
     stay_eager("poptorch.cond branches on data")
-    return _as_list(then_body(*then_inps) if condition else else_body(*else_inps))
+    body, inputs = (then_body, then_inps) if condition else (else_body, else_inps)
+    return _as_list(body(*map_tensors(torch.clone, _as_list(inputs))))
 
 
 def _positions(tensor: Tensor, start: Tensor | int, size: int, step: int) -> Tensor:

@@ -145,7 +145,9 @@ class Options(OptionGroup):
 
     def randomSeed(self, random_seed: int) -> Self:
         """Seeds the device's generator and, at once, torch's."""
-        self.createOrSet(random_seed=require_int("random_seed", random_seed, minimum=-(2**63)))
+        seed = require_int("random_seed", random_seed, minimum=-(2**63))
+        require(seed < 2**64, f"random_seed must fit in 64 bits, got {seed}.")
+        self.createOrSet(random_seed=seed)
         torch.manual_seed(self.random_seed)
         return self
 

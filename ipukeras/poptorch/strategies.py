@@ -36,11 +36,13 @@ def _as_stage(item: Any) -> Stage:
 
 
 class Phase:
-    """The stages that run together in a phased execution: `Stage` objects or block ids."""
+    """The stages that run together in a phased execution, or the block ids of its one stage."""
 
     def __init__(self, *stages: Any) -> None:
         if len(stages) == 1 and isinstance(stages[0], list | tuple):
             stages = tuple(stages[0])
+        if all(isinstance(item, str) for item in stages):
+            stages = (Stage(*stages),)
         self.stages = [_as_stage(stage) for stage in stages]
 
     def stage(self, idx: int) -> Stage:
@@ -131,6 +133,9 @@ class _PhasedExecution(ExecutionStrategy):
     execution_mode = 2
 
     def __init__(self, *phases: Any) -> None:
+        is_one_list = len(phases) == 1 and isinstance(phases[0], list | tuple)
+        if is_one_list and all(isinstance(item, Phase | list | tuple) for item in phases[0]):
+            phases = tuple(phases[0])
         self._phases = [item if isinstance(item, Phase) else Phase(item) for item in phases]
         self._separate_backward_phase = False
         self._liveness = Liveness.AlwaysLive

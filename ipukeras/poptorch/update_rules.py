@@ -1,4 +1,4 @@
-"""PopTorch's and PopART's update formulas, as rules of the core.
+"""PopTorch's update formulas, as rules of the core.
 
 A parameter group holds PyTorch's keys, and optionally those read with `get` below. State starts at
 zero, and is named as PopART prefixes it: `Accl`, `Accl1`, `Accl2`, `Accl3`.
