@@ -55,7 +55,7 @@ def fine_tune(path: Path, images: np.ndarray, labels: np.ndarray, epochs: int) -
     options.enableGradientAccumulation = True
     options.accumulationFactor = ACCUMULATION
     options.accumulationAndReplicationReductionType = popart.ReductionType.Mean
-    # The exporter folds batch normalisation into the convolutions, which then need a low rate.
+    # Batch normalisation keeps its running statistics, so the pretrained layers need a low rate.
     optimizer = popart.Adam({"defaultLearningRate": (2e-5, True)})
     for name in ("fc.weight", "fc.bias"):
         optimizer.insertSpecific(name, {"learningRate": (3e-3, True)})

@@ -4,16 +4,21 @@ import contextlib
 import copy
 import dataclasses
 import importlib.util
-import itertools
+import inspect
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+
+from ipukeras import data
+from ipukeras.compiler_core import trees
+from ipukeras.compiler_core.plan import HALF_TYPES
+from ipukeras.configuration import float_type
 
 __all__ = ["export_module"]
 
@@ -21,29 +26,40 @@ __all__ = ["export_module"]
 TRACED_ROWS = 2
 # Only initializers can move to a data file when a model outgrows one protobuf.
 MAX_CONSTANT_BYTES = 2**24
-HALF_TYPES = (torch.float16, torch.bfloat16)
+# Named in ONNX files. It tells PopART sessions that even a scalar initializer is a weight.
+PRODUCER = "ipukeras"
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> None:
     """Writes `module` in eval mode, for the CPU, with 16-bit weights widened to float32.
 
-    `x` is an example input: an array or tensor, a tuple of positional arguments or a mapping of
-    keywords. Axis 0 is free in the file, and so is the length of `input_ids` and of the inputs
-    shaped like it. The module is left as it was, and so is `path` if anything fails.
+    `x` is example input, in any form that `predict` takes. Axis 0 is free in the file, and so is
+    the length of `input_ids` and of the inputs shaped like it. The module is left as it was, and
+    so is `path` if anything fails.
     """
     path = Path(path).expanduser()
-    suffix = path.suffix.lower()
-    _check_destination(path, suffix)
-    module = _on_cpu_in_full_precision(module)
-    args, kwargs = _example_arguments(x, _float_type(module))
-    with _for_serving(module):
-        program, output = _trace(module, args, kwargs)
+    _check_destination(path)
+    arguments = _example_arguments(x, float_type(module))
+    module = _portable(module)
+    with warnings.catch_warnings():
+        # torch's recurrent layers set off this warning of torch's, and come to no harm.
+        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
+        _write(module, path, arguments)
+
+
+def _write(module: nn.Module, path: Path, arguments: Arguments) -> None:
+    is_onnx = path.suffix.lower() == ".onnx"
+    with _for_serving(module, copies_outputs=is_onnx):
+        arguments, output = _try_out(module, *arguments)
+        program = _trace(module, *arguments)
     with written_aside(path) as aside:
-        if suffix == ".onnx":
+        if is_onnx:
             _save_onnx(program, output, aside)
         else:
             # The archive stores its example inputs, which would be rows of the user's data.
-            program.example_inputs = _map_leaves(_blank, (args, kwargs))
+            program.example_inputs = trees.map_tensors(torch.zeros_like, arguments)
             with aside.open("wb") as file:
                 torch.export.save(program, file)
 
@@ -62,7 +78,8 @@ def written_aside(path: Path) -> Iterator[Path]:
             written.replace(path.with_name(written.name))
 
 
-def _check_destination(path: Path, suffix: str) -> None:
+def _check_destination(path: Path) -> None:
+    suffix = path.suffix.lower()
     if suffix not in (".pt2", ".onnx"):
         raise ValueError(f"path={str(path)!r} must end in .pt2 or .onnx, which chooses the format.")
     if path.is_dir():
@@ -71,40 +88,35 @@ def _check_destination(path: Path, suffix: str) -> None:
         raise ImportError("Writing .onnx files needs the extra: pip install 'ipukeras[onnx]'.")
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _is_portable(tensor: Tensor) -> bool:
+    """Not so a view of a larger tensor, which would be stored with all of that."""
+    is_whole = tensor.layout is not torch.strided or (
+        tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+    )
+    return tensor.is_cpu and tensor.dtype not in HALF_TYPES and is_whole
+
+
+def _converted(tensor: Tensor) -> Tensor:
+    if _is_portable(tensor):
+        return tensor
     dtype = torch.float32 if tensor.dtype in HALF_TYPES else tensor.dtype
-    return tensor.detach().to("cpu", dtype)
+    values = tensor.detach().to("cpu", dtype, copy=True)
+    values = values.contiguous() if values.layout is torch.strided else values
+    is_weight = isinstance(tensor, nn.Parameter)
+    return nn.Parameter(values, tensor.requires_grad) if is_weight else values
 
 
-def _on_cpu_in_full_precision(module: nn.Module) -> nn.Module:
-    """Returns the module itself if it is so already, and otherwise a converted copy."""
+def _portable(module: nn.Module) -> nn.Module:
+    """The module itself or, unless all its tensors can be stored as they are, a converted copy."""
     state = [*module.parameters(), *module.buffers()]
-    if all(tensor.is_cpu and tensor.dtype not in HALF_TYPES for tensor in state):
+    if any(map(nn.parameter.is_lazy, state)):
+        raise ValueError("The module has lazy layers with no weights yet; train or load it first.")
+    if all(map(_is_portable, state)):
         return module
     attributes = (value for layer in module.modules() for value in vars(layer).values())
     # Seeding deepcopy's memo converts each tensor once, keeps ties and uses no device memory.
-    memo: dict[int, Any] = {}
-    for value in itertools.chain(state, attributes):
-        if isinstance(value, nn.Parameter):
-            memo[id(value)] = nn.Parameter(_widened(value), value.requires_grad)
-        elif isinstance(value, Tensor):
-            memo[id(value)] = _widened(value)
-    return copy.deepcopy(module, memo)
-
-
-def _float_type(module: nn.Module) -> torch.dtype:
-    state = itertools.chain(module.parameters(), module.buffers())
-    return next((tensor.dtype for tensor in state if tensor.is_floating_point()), torch.float32)
-
-
-def _map_leaves(function: Any, value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _map_leaves(function, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_leaves(function, item) for item in value]
-    if isinstance(value, tuple):
-        return tuple(_map_leaves(function, item) for item in value)
-    return function(value)
+    tensors = (value for value in [*state, *attributes] if isinstance(value, Tensor))
+    return copy.deepcopy(module, {id(tensor): _converted(tensor) for tensor in tensors})
 
 
 def _named_leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -118,37 +130,27 @@ def _named_leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name or "output", value
 
 
-def _blank(value: Any) -> Any:
-    return torch.zeros_like(value) if isinstance(value, Tensor) else value
+def _example_arguments(x: Any, dtype: torch.dtype) -> Arguments:
+    """The first rows of `x`, read as `predict` reads them."""
+    source = data.adapt(data.Batch(x), data.Normaliser(dtype), keeps_order=True)
+    with contextlib.closing(data.Feed(source, None)) as feed:
+        batch = feed.peek(0)
+    assert batch is not None
 
+    def first_rows(leaf: Any) -> Any:
+        if isinstance(leaf, trees.Rows):
+            raise TypeError(
+                "x holds text or rows of different shapes, but a file's inputs are tensors. "
+                "Tokenise, pad or resize first, and pass arrays."
+            )
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            leaf = leaf[[min(row, len(leaf) - 1) for row in range(TRACED_ROWS)]]
+        return leaf.cpu().contiguous() if isinstance(leaf, Tensor) else leaf
 
-def _example_arguments(x: Any, dtype: torch.dtype) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    row_counts = set()
-
-    def first_rows(value: Any) -> Any:
-        if hasattr(value, "to_numpy"):
-            value = value.to_numpy()
-        if not isinstance(value, Tensor | np.ndarray):
-            return value
-        if value.ndim:
-            row_counts.add(len(value))
-            if len(value) == 0:
-                raise ValueError("x has no rows; pass at least one example row.")
-            value = value[[min(row, len(value) - 1) for row in range(TRACED_ROWS)]]
-        tensor = torch.as_tensor(value).detach().cpu().contiguous()
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-    example = _map_leaves(first_rows, x)
-    if not row_counts:
-        raise TypeError(
-            f"x is a {type(x).__name__} that holds no array with a batch axis; pass one batch as "
-            "an array, a tensor, or a tuple or mapping of them."
-        )
-    if len(row_counts) > 1:
-        raise ValueError(f"The arrays in x have {sorted(row_counts)} rows; give all the same rows.")
+    example = trees.map_leaves(first_rows, batch.x)
     if isinstance(example, dict):
         return (), example
-    return tuple(example) if isinstance(example, list | tuple) else (example,), {}
+    return tuple(example) if type(example) in (list, tuple) else (example,), {}
 
 
 def _plain(output: Any) -> Any:
@@ -167,10 +169,16 @@ def _plain(output: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _for_serving(module: nn.Module) -> Iterator[None]:
+def _for_serving(module: nn.Module, copies_outputs: bool) -> Iterator[None]:
+    """ONNX has one name for each value, so an input that is handed back must be a copy."""
+
+    def simplify(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+        output = _plain(output)
+        return trees.map_tensors(torch.clone, output) if copies_outputs else output
+
     flags = [(layer, layer.training) for layer in module.modules()]
     # A hook, unlike a wrapper, keeps the names of the arguments and of the weights.
-    hook = module.register_forward_hook(lambda _module, _inputs, output: _plain(output))
+    hook = module.register_forward_hook(simplify)
     try:
         module.eval()
         yield
@@ -194,28 +202,53 @@ def _free_axes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.export.Sh
     return axes
 
 
-def _trace(
+def _try_out(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[torch.export.ExportedProgram, Any]:
-    # An eager call first, so that an input that does not fit fails with the module's own error.
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        output = module(*args, **kwargs)
+) -> tuple[Arguments, Any]:
+    """Calls the module eagerly, so that an input that does not fit fails with its own error.
+
+    Returns the arguments to export with, which lack labels that only a loss needs, and the output.
+    """
+
+    def call(keywords: dict[str, Any]) -> tuple[Arguments, Any]:
+        # On copies, which the module may overwrite.
+        positional, named = trees.map_tensors(torch.clone, (args, keywords))
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return (args, keywords), module(*positional, **named)
+
+    labels = inspect.signature(module.forward).parameters.get("labels")
+    unlabelled = {name: value for name, value in kwargs.items() if name != "labels"}
+    arguments, output = call(kwargs if labels else unlabelled)
+    has_loss = isinstance(output, dict) and "loss" in output
+    if has_loss and "labels" in kwargs and labels and labels.default is not labels.empty:
+        arguments, output = call(unlabelled)
     if not any(isinstance(leaf, Tensor) for _, leaf in _named_leaves(output)):
         raise ValueError(
             f"{type(module).__name__} returns no tensor to export; return a tensor, or a tuple, "
             "list, mapping or dataclass of tensors."
         )
+    return arguments, output
+
+
+def _trace(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> torch.export.ExportedProgram:
     try:
         axes = _free_axes(args, kwargs)
-        program = torch.export.export(module, args, kwargs, dynamic_shapes=axes, strict=False)
+        # Without gradients, attention layers take a fused path that only this torch can run.
+        with torch.enable_grad():
+            return torch.export.export(module, args, kwargs, dynamic_shapes=axes, strict=False)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = _first_line(error)
         raise RuntimeError(
             f"{type(module).__name__} cannot be exported with a free batch axis: {reason}\n"
             "Its forward must not branch on tensor values or on the number of rows; write "
             "x.shape[0] for len(x), and torch.where or torch.cond for an if."
         ) from error
-    return program, output
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _save_onnx(program: torch.export.ExportedProgram, output: Any, path: Path) -> None:
@@ -223,11 +256,20 @@ def _save_onnx(program: torch.export.ExportedProgram, output: Any, path: Path) -
 
     inputs = set(program.graph_signature.user_inputs)
     names = [f"{name}_output" if name in inputs else name for name, _ in _named_leaves(output)]
-    exported = torch.onnx.export(program, output_names=names, optimize=False, verbose=False)
+    try:
+        exported = torch.onnx.export(program, output_names=names, optimize=False, verbose=False)
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise RuntimeError(
+            f"The module cannot be written as ONNX: {_first_line(cause)}\n"
+            "Export it as .pt2, or replace that operator."
+        ) from error
     assert exported is not None
-    fixed = _values_without_weights(exported.model.graph, set(program.graph_signature.parameters))
-    exported.optimize()
-    _store_as_constants(exported.model.graph, fixed)
+    with _weights_hidden(exported.model.graph, set(program.graph_signature.parameters)):
+        exported.optimize()
+        _store_as_constants(exported.model.graph)
     axis_names: dict[Any, str] = {}
     for value in exported.model.graph.inputs:
         for size, name in zip(value.shape or (), ["batch", "sequence"], strict=False):
@@ -236,31 +278,38 @@ def _save_onnx(program: torch.export.ExportedProgram, output: Any, path: Path) -
     exported.rename_axes(axis_names)
     # The exporter notes a stack trace, with this machine's paths, on every node.
     ir.passes.common.ClearMetadataAndDocStringPass()(exported.model)
+    exported.model.producer_name, exported.model.producer_version = PRODUCER, None
     exported.save(path)
 
 
-def _values_without_weights(graph: Any, parameters: set[str]) -> set[str]:
-    fixed = set(graph.initializers) - parameters
-    for node in graph:
-        if node.op_type == "Shape" or all(v is None or v.name in fixed for v in node.inputs):
-            fixed.update(value.name for value in node.outputs)
-    return fixed
+@contextlib.contextmanager
+def _weights_hidden(graph: Any, parameters: set[str]) -> Iterator[None]:
+    """Makes inputs of the weights for a while, so that the file can be trained as the module can.
+
+    The optimiser would fold, transpose and rename them, drop a zero bias, and tie equal ones.
+    """
+    norms = [node for node in graph if node.op_type == "BatchNormalization"]
+    kept = parameters | {statistic.name for node in norms for statistic in node.inputs[3:]}
+    weights = [graph.initializers.pop(name) for name in list(graph.initializers) if name in kept]
+    tensors = [weight.const_value for weight in weights]
+    for weight in weights:
+        weight.const_value = None
+        graph.inputs.append(weight)
+    yield
+    for weight, tensor in zip(weights, tensors, strict=True):
+        graph.inputs.remove(weight)
+        if weight.uses() or weight.is_graph_output():
+            weight.const_value = tensor
+            graph.register_initializer(weight)
 
 
-def _store_as_constants(graph: Any, fixed: set[str]) -> None:
-    """Leaves only weights as float initializers, since that is what trainers of ONNX update."""
+def _store_as_constants(graph: Any) -> None:
+    """Trainers of ONNX update float initializers, so fixed tensors must not be among them."""
     from onnxscript import ir
 
-    # Running statistics stay initializers: trainers know them by their place.
-    statistics = {
-        value for node in graph if node.op_type == "BatchNormalization" for value in node.inputs
-    }
     for name, value in list(graph.initializers.items()):
         tensor = value.const_value
-        if name not in fixed or value in statistics or not tensor.dtype.is_floating_point():
-            continue
-        if tensor.nbytes <= MAX_CONSTANT_BYTES:
+        if tensor.dtype.is_floating_point() and tensor.nbytes <= MAX_CONSTANT_BYTES:
             del graph.initializers[name]
-            node = ir.node("Constant", [], {"value": tensor}, outputs=[value])
-            graph.append(node)
+            graph.append(ir.node("Constant", [], {"value": tensor}, outputs=[value]))
     graph.sort()

@@ -21,10 +21,12 @@ from ipukeras.popart.dataflow import (
 from ipukeras.popart.errors import popart_exception
 from ipukeras.popart.optimizers import SGD, Adam, ConstSGD
 from ipukeras.popart.options import (
+    AccumulateOuterFragmentSchedule,
     DeviceManager,
     RecomputationType,
     ReductionType,
     SessionOptions,
+    SubgraphCopyingStrategy,
     VirtualGraphMode,
 )
 
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "SGD",
+    "AccumulateOuterFragmentSchedule",
     "Adam",
     "AnchorReturnType",
     "Builder",
@@ -48,6 +51,7 @@ __all__ = [
     "RecomputationType",
     "ReductionType",
     "SessionOptions",
+    "SubgraphCopyingStrategy",
     "TensorInfo",
     "TrainingSession",
     "VirtualGraphMode",

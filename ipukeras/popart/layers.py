@@ -148,9 +148,12 @@ def batch_norm(
     outputs: int,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
+    spatial: int = 1,
     training_mode: int = 0,
 ) -> tuple[Tensor, ...]:
     """Returns the result, the new running mean and variance, then the batch's own."""
+    if not spatial:
+        raise ValueError("spatial=0 is not supported")
     scale, bias = scale.to(mean.dtype), bias.to(mean.dtype)
     if not (training and (training_mode or outputs > 1)):
         y = F.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
@@ -177,6 +180,10 @@ def layer_norm(
         return F.layer_norm(x, shape, scale, bias, epsilon)
     y = F.layer_norm(x, shape, eps=epsilon) * scale
     return y if bias is None else y + bias
+
+
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    return F.group_norm(x, x.shape[1], scale, bias, epsilon)
 
 
 def group_norm(

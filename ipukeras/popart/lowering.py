@@ -16,6 +16,7 @@ import torch
 from onnx import ModelProto, NodeProto, TensorProto, helper
 from torch import Tensor
 
+from ipukeras.export import PRODUCER
 from ipukeras.popart import files
 from ipukeras.popart.dataflow import (
     STATE_PREFIXES,
@@ -71,6 +72,9 @@ class Program:
     ) -> None:
         self.label, self.training = files.label(source), training
         model = files.read_model(source)
+        for node in model.graph.node:
+            if node.domain == "ai.onnx":
+                node.ClearField("domain")
         self.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
         _refuse_unsupported(model, self.label)
         self.initializers = {
@@ -210,11 +214,12 @@ class Program:
         graph = self.structure.graph
         listed = {value.name for value in graph.input}
         settings = {name for node in graph.node for name in self._settings(node).values()}
-        # Exporters store scale factors and mask values as scalar initializers.
+        # Other exporters store scale factors and mask values as scalar initializers.
+        is_ours = self.structure.producer_name == PRODUCER
         return {
             name
             for name, tensor in self.initializers.items()
-            if tensor.is_floating_point() and (tensor.ndim or name in listed)
+            if tensor.is_floating_point() and (tensor.ndim or name in listed or is_ours)
         } - settings
 
     def _settings(self, node: NodeProto) -> dict[str, str]:
@@ -301,7 +306,7 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str]:
 def _refuse_unsupported(model: ModelProto, label: str) -> None:
     found: collections.Counter[str] = collections.Counter()
     for node in model.graph.node:
-        name = f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
+        name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         function = OPERATORS.get(node.domain, {}).get(node.op_type)
         if function is None:
             found[name] += 1

@@ -45,6 +45,10 @@ def _mean(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
     return (x if x.is_floating_point() else x.double()).mean(list(axes), keepdims)
 
 
+def _length(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
+    return torch.linalg.vector_norm(x if x.is_floating_point() else x.double(), 2, axes, keepdims)
+
+
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
 
@@ -212,6 +216,7 @@ ONNX_OPERATORS: dict[str, Callable[..., Any]] = {
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
     "HardSwish": _unary(F.hardswish),
     "Identity": lambda x: x,
+    "InstanceNormalization": layers.instance_norm,
     "IsNaN": _unary(torch.isnan),
     "LayerNormalization": layers.layer_norm,
     "LeakyRelu": lambda x, *, alpha=0.01: F.leaky_relu(x, alpha),
@@ -223,6 +228,7 @@ ONNX_OPERATORS: dict[str, Callable[..., Any]] = {
     "Max": _variadic(torch.maximum),
     "MaxPool": layers.max_pool,
     "Min": _variadic(torch.minimum),
+    "Mish": _unary(F.mish),
     "Mul": _variadic(torch.mul),
     "Neg": _unary(torch.neg),
     "NegativeLogLikelihoodLoss": layers.likelihood_loss,
@@ -230,14 +236,17 @@ ONNX_OPERATORS: dict[str, Callable[..., Any]] = {
     "Or": _variadic(torch.logical_or),
     "Pad": _pad,
     "Pow": lambda x, exponent: x.pow(exponent).to(x.dtype),
+    "PRelu": lambda x, slope: torch.where(x > 0, x, slope * x),
     "Range": _range,
     "Reciprocal": _unary(torch.reciprocal),
+    "ReduceL2": _reduction(_length),
     "ReduceMax": _reduction(torch.amax),
     "ReduceMean": _reduction(_mean),
     "ReduceMin": _reduction(torch.amin),
     "ReduceSum": _reduction(torch.sum),
     "Relu": _unary(torch.relu),
     "Reshape": _reshape,
+    "Selu": lambda x, *, alpha=1.6732632, gamma=1.050701: gamma * F.elu(x, alpha),
     "Shape": _shape,
     "Sigmoid": _unary(torch.sigmoid),
     "Sin": _unary(torch.sin),

@@ -31,6 +31,20 @@ class VirtualGraphMode(enum.IntEnum):
     Auto = 2
 
 
+class SubgraphCopyingStrategy(enum.IntEnum):
+    OnEnterAndExit = 0
+    JustInTime = 1
+
+
+class AccumulateOuterFragmentSchedule(enum.IntEnum):
+    """For PopTorch scripts, which pass it to `Options._Popart.set`."""
+
+    Scheduler = 0
+    Serial = 1
+    OverlapCycleOptimized = 2
+    OverlapMemoryOptimized = 3
+
+
 CHOICES: dict[str, list[enum.IntEnum]] = {
     "accumulationAndReplicationReductionType": [ReductionType.Sum, ReductionType.Mean],
     "autoRecomputation": list(RecomputationType),
@@ -54,6 +68,7 @@ HARDWARE_OPTIONS: dict[str, Any] = {
     "outlineThreshold": 1.0,
     "rearrangeAnchorsOnHost": True,
     "reportOptions": {},
+    "subgraphCopyingStrategy": SubgraphCopyingStrategy.OnEnterAndExit,
     "useHostCopyOps": False,
 }
 

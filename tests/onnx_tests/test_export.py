@@ -6,13 +6,14 @@ import zipfile
 
 import numpy as np
 import onnx
+import pandas as pd
 import pytest
 import torch
 from torch import nn
 
 import ipukeras as ik
 from ipukeras.export import export_module
-from tests.onnx_tests.support import floats, runtime
+from tests.onnx_tests.support import floats, initializers, runtime
 
 # Stands for a server: it refuses to import what the model was written with.
 SERVER = """
@@ -85,9 +86,80 @@ def test_onnx_after_training_in_16_bits_matches_predict(tmp_path):
         np.testing.assert_allclose(found, exact(torch.tensor(x)).detach(), atol=1e-5)
         np.testing.assert_allclose(found, model.predict(x, verbose=0), atol=0.03)
 
-    weights = [t.name for t in onnx.load(path).graph.initializer if t.data_type == t.FLOAT]
-    assert sorted(weights) == ["head.1.bias", "head.1.weight", "stem.0.bias", "stem.0.weight"]
+    stored = {k: v for k, v in initializers(onnx.load(path)).items() if v.dtype == np.float32}
+    state = {k: v.numpy() for k, v in exact.state_dict().items() if v.is_floating_point()}
+    np.testing.assert_equal(stored, {name: state[name] for name in state.keys() - {"mean"}})
     assert b"test_export" not in path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "options, tolerance",
+    [
+        ({"precision": "mixed_float16"}, 5e-3),
+        ({"precision": "mixed_bfloat16", "recompute": ["head"]}, 3e-2),
+        ({"precision": "float16", "micro_batch_size": 3}, 5e-3),
+    ],
+    ids=["mixed_float16", "mixed_bfloat16", "float16"],
+)
+def test_the_file_computes_in_float32_and_training_goes_on(tmp_path, options, tolerance):
+    model, x = trained(Network(), **options), floats(5, 3, 6, 6)
+    model.export(tmp_path / "model.pt2", x)
+    found = torch.export.load(tmp_path / "model.pt2").module()(torch.tensor(x)).detach()
+    torch.testing.assert_close(found, copy.deepcopy(model.module).float().eval()(torch.tensor(x)))
+    np.testing.assert_allclose(found, model.predict(x, verbose=0), atol=tolerance)
+    model.fit(x, np.arange(5) % 3, epochs=5, verbose=0)
+    assert np.abs(model.predict(x, verbose=0) - found.numpy()).max() > 2 * tolerance
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: x.tolist(),
+        lambda x: x[::-1].astype(">f8"),
+        lambda x: pd.DataFrame({"size": x[:, 0], "is_red": x[:, 1] > 0}),
+        lambda x: [(row, 0) for row in x],
+        lambda x: torch.utils.data.DataLoader([(row, 0) for row in x], batch_size=1),
+    ],
+    ids=["lists", "odd_array", "data_frame", "data_set", "loader"],
+)
+def test_x_takes_the_forms_that_predict_does(tmp_path, form):
+    model, x = ik.Model(nn.Linear(2, 3)), floats(5, 2)
+    model.export(tmp_path / "model.pt2", form(x))
+    found = torch.export.load(tmp_path / "model.pt2").module()(torch.tensor(x)).detach()
+    np.testing.assert_allclose(found, model.predict(x, verbose=0), atol=1e-6)
+
+
+class Labelled(nn.Linear):
+    def forward(self, features, labels=None):
+        logits = super().forward(features)
+        loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
+        return {"loss": loss, "logits": logits, "features": features}
+
+
+class Conditional(nn.Embedding):
+    def forward(self, features, labels=None):
+        return features if labels is None else features + super().forward(labels)
+
+
+def test_labels_are_an_input_unless_they_are_for_a_loss(tmp_path):
+    x = {"features": torch.randn(3, 2), "labels": torch.tensor([0, 1, 1])}
+    ik.Model(Labelled(2, 2)).export(tmp_path / "model.onnx", x)
+    session = runtime(tmp_path / "model.onnx")
+    assert [end.name for end in session.get_inputs()] == ["features"]
+    assert [end.name for end in session.get_outputs()] == ["logits", "features_output"]
+    module = Conditional(2, 2)
+    ik.Model(module).export(tmp_path / "model.pt2", x)
+    torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(**x), module(**x))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_weights_that_are_views_are_stored_alone(tmp_path):
+    module, pool = nn.Linear(4, 3), torch.randn(10**6)
+    module.weight.data, module.bias.data = pool[10:22].view(4, 3).T, pool[40:43]
+    x = torch.randn(5, 4)
+    export_module(module, tmp_path / "model.pt2", x)
+    assert (tmp_path / "model.pt2").stat().st_size < 10**5
+    torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(x), module(x))
 
 
 class Pair(nn.Module):
@@ -146,14 +218,27 @@ def test_a_failed_export_says_why_and_changes_nothing(tmp_path, function):
     assert not module._forward_hooks
 
 
+def test_an_operator_that_onnx_lacks_is_named(tmp_path):
+    with pytest.raises(RuntimeError, match=r"(?s)as ONNX: .*bessel_j0.*\.pt2"):
+        export_module(Function(torch.special.bessel_j0), tmp_path / "model.onnx", floats(2, 2))
+    assert not list(tmp_path.iterdir())
+
+
+def test_lazy_layers_are_not_given_weights_by_an_export(tmp_path):
+    with pytest.raises(ValueError, match="lazy layers"):
+        export_module(nn.LazyLinear(2), tmp_path / "model.pt2", floats(2, 2))
+
+
 @pytest.mark.parametrize(
     "name, x, error, message",
     [
         ("model.pt", floats(2, 2), ValueError, r"model\.pt' must end in \.pt2 or \.onnx"),
         ("folder.onnx", floats(2, 2), IsADirectoryError, "is a folder"),
         ("model.pt2", floats(0, 2), ValueError, "no rows"),
-        ("model.pt2", "text", TypeError, "str that holds no array"),
-        ("model.pt2", (floats(2, 2), floats(3, 2)), ValueError, r"\[2, 3\] rows"),
+        ("model.pt2", "text", TypeError, "x is str"),
+        ("model.pt2", ["some", "text"], TypeError, "Tokenise, pad or resize"),
+        ("model.pt2", [[1.0], [1.0, 2.0], [3.0]], TypeError, "rows of different shapes"),
+        ("model.pt2", (floats(2, 2), floats(3, 2)), ValueError, "differ in length"),
         ("model.pt2", floats(2, 2), ValueError, "returns no tensor"),
     ],
 )

@@ -114,6 +114,13 @@ def test_inconsistent_graphs():
     refused(model, "'w' of type BFLOAT16")
 
 
+def test_the_default_domain_may_be_spelt_out():
+    model = product()
+    model.graph.node[0].domain = "ai.onnx"
+    found = run(inference_session(model, ["y"]), {"x": X})["y"]
+    np.testing.assert_allclose(found, X @ WEIGHT, atol=1e-5)
+
+
 def test_a_shape_that_depends_on_data_is_refused():
     node = helper.make_node("Reshape", ["x", "sizes"], ["y"])
     model = make_model([node], {"x": X, "sizes": ints(4, 10)}, ["y"])

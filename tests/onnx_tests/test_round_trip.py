@@ -8,7 +8,14 @@ import torch.nn.functional as F
 
 from ipukeras import popart
 from ipukeras.export import export_module
-from tests.onnx_tests.support import floats, inference_session, run, runtime, training_session
+from tests.onnx_tests.support import (
+    floats,
+    inference_session,
+    initializers,
+    run,
+    runtime,
+    training_session,
+)
 
 
 def fine_tune(path, output, inputs, labels, optimizer, steps, accumulation=2):
@@ -34,34 +41,20 @@ def fine_tune(path, output, inputs, labels, optimizer, steps, accumulation=2):
     server.modelToHost(path)
 
 
-def test_resnet_scores_better_after_fine_tuning(tmp_path):
-    from torchvision.models.resnet import BasicBlock
+def test_resnet_18_scores_better_after_fine_tuning(tmp_path):
+    from torchvision.models import resnet18
 
-    # ResNet-18's stem, blocks and head, at a fraction of its width.
-    nn = torch.nn
-    shortcut = nn.Sequential(nn.Conv2d(8, 16, 1, 2, bias=False), nn.BatchNorm2d(16))
-    module = nn.Sequential(
-        *[
-            nn.Conv2d(3, 8, 7, 2, 3, bias=False),
-            nn.BatchNorm2d(8),
-            nn.ReLU(),
-            nn.MaxPool2d(3, 2, 1),
-        ],
-        *[BasicBlock(8, 8), BasicBlock(8, 16, 2, shortcut)],
-        *[nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 3)],
-    )
-    labels = np.arange(60) % 3
-    images = floats(60, 3, 16, 16) + np.eye(3, dtype=np.float32)[labels, :, None, None]
-    module(torch.tensor(images))
+    labels = np.arange(48) % 3
+    images = floats(48, 3, 32, 32) + np.eye(3, dtype=np.float32)[labels, :, None, None]
     path = tmp_path / "resnet.onnx"
-    export_module(module, path, images)
+    export_module(resnet18(num_classes=3), path, images)
 
     def held_out_accuracy():
-        (logits,) = runtime(path).run(None, {"input": images[24:]})
-        return (logits.argmax(1) == labels[24:]).mean()
+        (logits,) = runtime(path).run(None, {"x": images[12:]})
+        return (logits.argmax(1) == labels[12:]).mean()
 
     assert held_out_accuracy() < 0.7
-    fine_tune(path, "output", {"input": images[:24]}, labels[:24], popart.Adam(0.01), steps=15)
+    fine_tune(path, "output", {"x": images[:12]}, labels[:12], popart.Adam(1e-4), steps=4)
     assert held_out_accuracy() > 0.9
 
 
@@ -70,9 +63,10 @@ def test_bert_learns_what_a_pytorch_loop_does(tmp_path):
 
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2}
     module = BertForSequenceClassification(BertConfig(vocab_size=30, num_hidden_layers=1, **sizes))
-    # The exporter merges equal tensors and drops zero biases, which a trained model has none of.
+    # Biases stay all zero and norms all one: the file must neither drop nor tie them.
     for weight in module.parameters():
-        torch.nn.init.normal_(weight, std=0.5)
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=0.5)
     reference = copy.deepcopy(module).eval()
     ids = torch.randint(1, 30, (6, 9))
     batch = {
@@ -95,3 +89,26 @@ def test_bert_learns_what_a_pytorch_loop_does(tmp_path):
     (after,) = runtime(path).run(["logits"], inputs)
     assert np.abs(after - before).max() > 0.05
     np.testing.assert_allclose(after, reference(**batch).logits.detach(), atol=1e-5)
+    weights = initializers(path.read_bytes())
+    for name, expected in reference.named_parameters():
+        np.testing.assert_allclose(weights[name], expected.detach(), atol=1e-5, err_msg=name)
+
+
+class Cosine(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.temperature = torch.nn.Parameter(torch.tensor(1.0))
+        self.register_buffer("offset", torch.randn(4))
+
+    def forward(self, x):
+        return F.normalize(super().forward(x * 0.5 - self.offset)) * self.temperature
+
+
+def test_scalar_parameters_are_trained_and_buffers_and_literals_are_not(tmp_path):
+    module, x, labels = Cosine(), floats(6, 4), np.arange(6) % 3
+    export_module(module, tmp_path / "model.onnx", x)
+    fine_tune(tmp_path / "model.onnx", "output", {"x": x}, labels, popart.ConstSGD(1.0), steps=1)
+    F.cross_entropy(module(torch.tensor(x)), torch.tensor(labels)).backward()
+    torch.optim.SGD(module.parameters(), lr=1.0).step()
+    (found,) = runtime(tmp_path / "model.onnx").run(None, {"x": x})
+    np.testing.assert_allclose(found, module(torch.tensor(x)).detach(), atol=1e-5)

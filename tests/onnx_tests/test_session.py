@@ -157,6 +157,8 @@ def test_enums_need_no_onnx_and_the_rest_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     kinds = ["NoRecompute", "Standard", "NormOnly", "Pipeline", "RecomputeAll"]
     assert [int(getattr(popart.RecomputationType, kind)) for kind in kinds] == [0, 1, 2, 3, 4]
+    assert int(popart.SubgraphCopyingStrategy.JustInTime) == 1
+    assert int(popart.AccumulateOuterFragmentSchedule.OverlapMemoryOptimized) == 3
     with pytest.raises(ImportError, match=r"ipukeras\[onnx\]"):
         popart.Builder()
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ipukeras import popart
+from ipukeras.compiler_core.program import Build, Program
 from tests.onnx_tests.support import (
     classifier,
     examples,
@@ -89,7 +90,7 @@ def test_adam_decouples_weight_decay_and_takes_values_for_one_weight(tmp_path):
             np.testing.assert_allclose(found[prefix + name], expected[name], atol=1e-5)
 
 
-def normalised_network(layers=6):
+def normalised_network(layers=6, dropout=0.25):
     builder = popart.Builder()
     on, x = builder.aiOnnx, builder.addInputTensor("FLOAT", [32, 6], "x")
     for layer in range(layers):
@@ -101,7 +102,7 @@ def normalised_network(layers=6):
                 for name, array in arrays.items()
             )
             x = on.batchnormalization([on.matmul([x, weight]), *norm], 5)[0]
-            x = on.dropout([on.tanh([x])], 1, 0.25)[0]
+            x = on.dropout([on.tanh([x])], 1, dropout)[0]
     loss = builder.aiGraphcore.l1loss([x], 1.0, popart.ReductionType.Sum)
     return builder.getModelProto(), loss
 
@@ -128,6 +129,39 @@ def test_recomputation_stores_less_and_learns_the_same(tmp_path, kind):
     for name, before in initializers(model).items():
         assert not np.allclose(results[0][name], before), name
         np.testing.assert_allclose(results[0][name], results[1][name], atol=1e-6)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_the_captured_step_learns_what_the_eager_one_does(tmp_path, monkeypatch, accumulation):
+    calls = []
+
+    def interpreted(build):
+        def code(inputs):
+            calls.append(build)
+            with torch.no_grad():
+                return build.captured.graph(*inputs)
+
+        return Program(code, build.captured, build.device)
+
+    # Inductor's part is slow, and the core's own tests cover it.
+    monkeypatch.setattr(Build, "finish", interpreted)
+    model, loss = normalised_network(layers=2, dropout=0.0)
+    results = []
+    for compiles in (True, False):
+        session = training_session(
+            model,
+            loss,
+            popart.SGD(settings(learningRate=0.01, momentum=0.9)),
+            [loss, "Gradient___x", "Accum___layer0/w"],
+            iterations=2,
+            accumulation=accumulation,
+            autoRecomputation=popart.RecomputationType.Standard,
+            jitCompile=compiles,
+        )
+        anchors = run(session, {"x": floats(2 * accumulation * 32, 6)})
+        results.append(anchors | saved(session, tmp_path / "model.onnx"))
+    assert len(calls) == 2 * accumulation
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
 def test_dropout_acts_only_in_training_and_follows_the_seed():
