@@ -1,12 +1,16 @@
 """The callbacks of one `fit`, `evaluate` or `predict`, in calling order."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ipukeras.callbacks.base import Callback
 from ipukeras.callbacks.progbar import ProgbarLogger
 from ipukeras.callbacks.protocols import Logs, Run, TrainedModel
+
+_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
+# A backup can be made after these, but not after some callbacks have had them and others not.
+_MILESTONES = ("on_epoch_begin", "on_train_batch_end", "_on_epoch_trained", "on_epoch_end")
 
 
 class CallbackList:
@@ -32,43 +36,81 @@ class CallbackList:
             callback.set_params(params)
             if run is not None:
                 callback._run = run
-        self._watchers = [callback for callback in self.callbacks if callback._has_batch_hooks()]
+        self._watchers = [callback for callback in self.callbacks if callback._watches_batches]
+        self._sees_every_update = self.overrides(*_BATCH_HOOKS)
+        self._run = run
         self._begun: list[Callback] = []
+        self.is_midway = False  # a training hook has had only a part of its effects
 
     def call(self, hook: str, *arguments: Any) -> None:
+        if hook in _MILESTONES:
+            self._call_all(hook, arguments)
+            return
+        was_midway = self.is_midway
+        self.is_midway = was_midway or hook == "on_train_batch_begin"
         for callback in self.callbacks:
             getattr(callback, hook)(*arguments)
+        self.is_midway = was_midway
 
-    def overrides(self, hook: str) -> bool:
-        """Whether any callback but the bar and its like has this hook."""
-        return any(
-            hook in vars(callback) or getattr(type(callback), hook) is not getattr(Callback, hook)
-            for callback in self.callbacks
-            if not callback._only_reads_logs
-        )
+    def _call_all(self, hook: str, arguments: tuple[Any, ...]) -> None:
+        """A hook that asks to exit waits for the others, so that a backup can be made."""
+        request = None
+        self.is_midway = True
+        for callback in self.callbacks:
+            try:
+                getattr(callback, hook)(*arguments)
+            except (KeyboardInterrupt, SystemExit) as error:
+                if not (self._run and self._run.holds_signals and self.catches_termination):
+                    raise
+                request = error
+        self.is_midway = False
+        if request is not None:
+            raise request
+
+    def overrides(self, *hooks: str) -> bool:
+        """Whether the user's code runs in any of these hooks."""
+        return any(callback._overrides(*hooks) for callback in self.callbacks)
 
     def begin_training(self) -> None:
         for callback in self.callbacks:
             callback.on_train_begin({})
             self._begun.append(callback)
+        self.call("_on_start")
 
     def end_training(self, logs: Logs) -> None:
         """Reaches every callback that has begun, even if one of them raises."""
         with contextlib.ExitStack() as stack:
             for callback in reversed(self._begun):
-                stack.callback(callback.on_train_end, logs)
+                stack.callback(self._end, callback, logs)
+
+    def _end(self, callback: Callback, logs: Logs) -> None:
+        try:
+            callback.on_train_end(logs)
+        except BaseException:
+            if self._run is not None:
+                self._run.has_failed = True
+            raise
+
+    @contextlib.contextmanager
+    def showing_weights(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for callback in self.callbacks:
+                stack.enter_context(callback._showing_weights())
+            yield
 
     def updates_until_needed(self) -> int | None:
+        if self._sees_every_update:
+            return 1
         limits = [callback._updates_until_needed() for callback in self._watchers]
         return min((limit for limit in limits if limit is not None), default=None)
 
     @property
     def batch_hooks_touch_model(self) -> bool:
-        return not all(callback._only_reads_logs for callback in self._watchers)
+        return self._sees_every_update or not all(each._only_reads_logs for each in self._watchers)
 
     @property
     def has_batch_hooks(self) -> bool:
-        return bool(self._watchers)
+        return self._sees_every_update or bool(self._watchers)
 
     @property
     def catches_termination(self) -> bool:

@@ -37,14 +37,11 @@ class ProgbarLogger(Callback):
     """`verbose=1` shows progress within each epoch, and 2 only its last line."""
 
     _order = 1
-    _only_reads_logs = True
+    _watches_batches = True
 
     def __init__(self) -> None:
         self._is_fitting = False
         self._bar: Any = None
-
-    def _updates_until_needed(self) -> int | None:
-        return None
 
     def _open(self, title: str) -> None:
         self._title, self._done = title, 0

@@ -1,13 +1,17 @@
 """What callbacks may rely on. They never import the model itself."""
 
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import Report
-
 Logs = dict[str, Any]
+PathLike = str | os.PathLike[str]
 
 
 class TrainedModel(Protocol):
@@ -25,37 +29,87 @@ class TrainedModel(Protocol):
     @learning_rate.setter
     def learning_rate(self, value: float) -> None: ...
 
+    def save(self, filepath: PathLike, overwrite: bool = True) -> None: ...
+
+    def save_weights(self, filepath: PathLike, overwrite: bool = True) -> None: ...
+
 
 class Run(Protocol):
     """A `fit` in progress, for the built-in callbacks. It is internal."""
 
+    epochs: range
     epoch: int  # of the next update: it has moved on by the time of `on_epoch_end`
     batch: int  # updates made or skipped in that epoch
     rows: int  # trained on in that epoch
     seconds: float  # that those rows took, without compiling
     seconds_waiting: float  # the part of `seconds` spent waiting for data
-    report: Report | None  # of the newest update
-    last_batch: Any  # its (x, y, weight)
     has_failed: bool  # true in `on_train_end` after an error or an interrupt
 
     @property
     def step(self) -> int:
-        """Updates applied since `compile`."""
+        """Updates made or skipped since `compile`."""
+
+    @property
+    def steps_done(self) -> int:
+        """Those of this `fit`, before a resume as well."""
+
+    @property
+    def gradient_norm(self) -> float | None:
+        """Of the newest update, unscaled and before clipping."""
 
     @property
     def has_schedule(self) -> bool:
         """Whether a function of the step sets the learning rate, so that no callback can."""
 
-    def gradients(self) -> dict[str, Tensor]:
-        """The gradients on `last_batch` at the present weights. Nothing is changed."""
+    @property
+    def is_resuming_epoch(self) -> bool:
+        """True in an `on_epoch_begin` that repeats the one before a backup."""
 
-    def options(self) -> dict[str, Any]:
-        """The arguments of `compile` and `fit`, as plain data."""
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether a signal is being held back."""
+
+    @property
+    def holds_signals(self) -> bool:
+        """False if a signal may have cut a hook short."""
+
+    def validates(self, epoch: int | None = None) -> bool:
+        """Whether there is validation after this epoch, or at all."""
+
+    def foreseen_logs(self) -> list[str] | None:
+        """The keys of the training logs, roughly. None if the user's callbacks may add some."""
 
     def higher_is_better(self, name: str) -> bool | None:
         """For a key of the logs, with or without "val_"; None if unknown."""
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position in the data and the epoch's sums so far."""
+    def options(self) -> dict[str, Any]:
+        """The arguments of `compile` and `fit`, as plain data."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def synchronise(self) -> None:
+        """Call before reading weights in a batch hook."""
+
+    def refresh(self) -> None:
+        """Call after changing them."""
+
+    def showing_weights(self) -> AbstractContextManager[None]:
+        """Holds in the module the weights that a checkpoint should have."""
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The gradients on the newest batch at the present weights. Nothing is changed."""
+
+    def call_module(self, watcher: AbstractContextManager[Any]) -> None:
+        """An eager pass over a few rows of the newest batch under `watcher`, changing nothing."""
+
+    def backups(self) -> Backups: ...
+
+
+class Backups(Protocol):
+    """Writes and restores the whole state of a `Run`. Make it before training starts."""
+
+    def check(self) -> None:
+        """Raises if some of that state cannot be stored."""
+
+    def write(self, path: Path, keep_earlier_as: Path | None) -> None: ...
+
+    def restore(self, path: Path) -> None:
+        """Changes nothing if the file is damaged or belongs to another `fit`."""

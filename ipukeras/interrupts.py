@@ -15,13 +15,17 @@ class Interrupts:
         self._previous: dict[signal.Signals, Any] = {}
         self._process = os.getpid()
         self.pending: int | None = None
+        self.holds_all = True  # False once a signal may have raised at any point of the program
 
     def __enter__(self) -> "Interrupts":
         if threading.current_thread() is threading.main_thread():
             for number in self._signals:
                 # A handler of the user's own stays in charge.
-                if signal.getsignal(number) in (signal.default_int_handler, signal.SIG_DFL):
+                handler = signal.getsignal(number)
+                if handler in (signal.default_int_handler, signal.SIG_DFL):
                     self._previous[number] = signal.signal(number, self._receive)
+                elif callable(handler):
+                    self.holds_all = False
         return self
 
     def __exit__(self, kind: Any, *details: Any) -> None:
@@ -31,12 +35,20 @@ class Interrupts:
             self.deliver()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._process:  # a forked loader leaves it to its parent
+        if os.getpid() != self._process:
+            # A forked worker leaves Ctrl-C to its parent, which must be able to terminate it.
+            if number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
             return
         is_second = self.pending is not None
         self.pending = number
         if is_second:
+            self.holds_all = False
             self.deliver()
+        elif hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+            # Schedulers signal a loader's workers too, and torch would raise in mid-update.
+            self._previous.setdefault(signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL))
 
     def deliver(self) -> None:
         number, self.pending = self.pending, None

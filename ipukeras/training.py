@@ -1,25 +1,35 @@
 """The one loop of `fit`, for every way of executing a step."""
 
+import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.optim import lr_scheduler
 
 from ipukeras import diagnosis, inference
 from ipukeras.callbacks import Callback, History
 from ipukeras.callbacks.callback_list import CallbackList
-from ipukeras.callbacks.protocols import Logs, TrainedModel
-from ipukeras.compiler_core import Report
-from ipukeras.compiler_core.python_state import Opaque
+from ipukeras.callbacks.protocols import Backups, Logs, TrainedModel
+from ipukeras.compiler_core import LocalRunner, Report, randomness, trees
+from ipukeras.compiler_core.allocator import keeping_memory
+from ipukeras.compiler_core.python_state import Opaque, Snapshot
 from ipukeras.compiler_core.runner import TRAINING
 from ipukeras.configuration import Configuration
 from ipukeras.data import Batch, Feed, Source
 from ipukeras.interrupts import Interrupts
 
 _SECONDS_PER_EXECUTION = 0.1  # under "auto": often enough for a progress bar
+# Unlike the others, these do not build on the present rate.
+_OVERWRITING_SCHEDULERS = (
+    lr_scheduler.LambdaLR,
+    lr_scheduler.OneCycleLR,
+    lr_scheduler.CyclicLR,
+    lr_scheduler.CosineAnnealingWarmRestarts,
+)
 
 
 @dataclasses.dataclass
@@ -68,54 +78,80 @@ class Fit(Opaque):
         self._is_between_updates = True
         self._is_prepared = self._has_told_horizon = False
         self._logs: Logs = {}
+        self._first_step = self.step
+        self._is_in_epoch = False  # from its `on_epoch_begin` until its `on_epoch_end`
+        self._restored_gradient_norm: float | None = None
+        # A resume in mid-epoch repeats `on_epoch_begin`, for what that sets up outside a backup's
+        # reach. This then undoes its second effect on everything else.
+        self.restore_again: Callable[[], None] | None = None
 
     def run(self) -> None:
         self.model.stop_training = False
-        with self._interrupts, self.configuration.modes.training():
+        with self._interrupts, self.configuration.modes.training(), keeping_memory():
             try:
                 self.callbacks.begin_training()
-                while self.epoch < self.epochs.stop and not self.model.stop_training:
+                while self._is_in_epoch or (
+                    self.epoch < self.epochs.stop and not self.model.stop_training
+                ):
                     self._run_epoch()
                     self._interrupts.deliver()
             except BaseException as error:
                 self.has_failed = True
-                if isinstance(error, (KeyboardInterrupt, SystemExit)) and self._is_between_updates:
-                    self.configuration.runner.synchronise()
-                    self.callbacks.call("_on_interrupt")
+                self._handle_failure(error)
                 raise
             finally:
                 self.feed.close()
                 self.configuration.passes = self.feed.pass_number + (self.feed.position > 0)
                 self.callbacks.end_training(self._logs)
 
+    def _handle_failure(self, error: BaseException) -> None:
+        # A signal to the whole process group also ends a loader's workers, which makes it raise.
+        is_interrupt = isinstance(error, (KeyboardInterrupt, SystemExit)) or self.is_interrupted
+        is_midway = self.callbacks.is_midway or self.is_resuming_epoch
+        if is_interrupt and self._is_between_updates and not is_midway:
+            self.synchronise()
+            self.callbacks.call("_on_interrupt")
+
     def _run_epoch(self) -> None:
         epoch = self.epoch
-        if self.batch == 0:
-            self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
-        self.callbacks.call("on_epoch_begin", epoch, {})
-        self._take_back_model()
+        self._begin_epoch()
         while not self.model.stop_training and self._peek() is not None:
             self._run_execution()
-        self.configuration.runner.synchronise()
+        self.synchronise()
+        self.callbacks.call("_on_epoch_trained")
         logs = {**self.tally.logs(), **self.configuration.scale_logs()}
-        if self.validation is not None and epoch + 1 in self.validation.epochs:
-            ahead = range(epoch + 1, min(self.epochs.stop, epoch + 100) + 1)
-            rounds = sum(number in self.validation.epochs for number in ahead)
-            scores = inference.evaluate(
-                self.configuration,
-                self.validation.feed(),
-                self.callbacks,
-                rounds,
-                self._interrupts.deliver,
+        with self.showing_weights():
+            if self.validates(epoch):
+                logs.update({f"val_{name}": value for name, value in self._validate().items()})
+            self.feed.end_epoch()
+            self.tally.reset()
+            self.epoch, self.batch, self._logs, self._is_in_epoch = epoch + 1, 0, logs, False
+            self.configuration.passes = self.feed.pass_number + (self.feed.position > 0)
+            self.callbacks.call("on_epoch_end", epoch, logs)
+        self.callbacks.call("_between_epochs")
+
+    def _begin_epoch(self) -> None:
+        if not self._is_in_epoch:
+            self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
+        self._is_in_epoch = True
+        self.callbacks.call("on_epoch_begin", self.epoch, {})
+        if self.restore_again is not None:
+            self.restore_again()
+            self.restore_again = None
+        self._take_back_model()
+
+    def _validate(self) -> Logs:
+        assert self.validation is not None
+        ahead = range(self.epoch, min(self.epochs.stop, self.epoch + 100))
+        rounds, runner = sum(map(self.validates, ahead)), self.configuration.runner
+        batches_inferred, feed = runner.batches_inferred, self.validation.feed()
+        try:
+            return inference.evaluate(
+                self.configuration, feed, self.callbacks, rounds, self._interrupts.deliver
             )
-            logs.update({f"val_{name}": value for name, value in scores.items()})
-        self.feed.end_epoch()
-        self.tally.reset()
-        self.epoch, self.batch, self._logs = epoch + 1, 0, logs
-        self.configuration.passes = self.feed.pass_number + (self.feed.position > 0)
-        self._is_between_updates = False  # a backup must not hold half of these hooks' effects
-        self.callbacks.call("on_epoch_end", epoch, logs)
-        self._is_between_updates = True
+        except BaseException:
+            runner.batches_inferred = batches_inferred  # a resume validates from the start
+            raise
 
     def _take_back_model(self) -> None:
         """Callbacks may have changed anything."""
@@ -150,7 +186,8 @@ class Fit(Opaque):
             most, deadline = math.inf, time.perf_counter() + _SECONDS_PER_EXECUTION
         end = self.batch + min(most, callbacks.updates_until_needed() or math.inf)
         while (batch := self._peek()) is not None:
-            self._update(batch)
+            if not self._update_many(batch, end - self.batch):
+                self._update(batch)
             is_due = self.batch >= end or time.perf_counter() > deadline
             if is_due or self._interrupts.pending or self.model.stop_training:
                 break
@@ -181,6 +218,28 @@ class Fit(Opaque):
         self.seconds += time.perf_counter() - tiers.seconds_compiling - began
         self._is_between_updates = True
 
+    def _update_many(self, batch: Batch, most: float) -> bool:
+        """Several updates in one native call, starting with `batch`. False if there were none."""
+        configuration = self.configuration
+        # A torch scheduler cannot tell its rates in advance.
+        if most < 2 or not self._is_prepared or configuration.rate.scheduler is not None:
+            return False
+        began = time.perf_counter()
+        most = int(min(most, configuration.runner.most_at_once(batch)))
+        if most < 2 or (block := self.feed.block(self.batch, most)) is None:
+            return False
+        self._is_between_updates = False
+        if reports := configuration.update_many(batch, block, self.tally):
+            rows = len(reports) * batch.rows
+            self.report = reports[-1]
+            self.last_batch = trees.take_rows(block, rows - batch.rows, rows)
+            self.feed.skip(len(reports))
+            self.batch += len(reports)
+            self.rows += rows
+        self.seconds += time.perf_counter() - began
+        self._is_between_updates = True
+        return bool(reports)
+
     def _place(self) -> str:
         return f"epoch {self.epoch + 1}, batch {self.batch + 1}"
 
@@ -201,18 +260,84 @@ class Fit(Opaque):
 
     @property
     def step(self) -> int:
-        return self.configuration.updates
+        return self.configuration.runner.batches_trained
+
+    @property
+    def steps_done(self) -> int:
+        return self.step - self._first_step
+
+    @property
+    def gradient_norm(self) -> float | None:
+        return self.report.gradient_norm if self.report else self._restored_gradient_norm
 
     @property
     def has_schedule(self) -> bool:
-        return self.configuration.rate.function is not None
+        rate = self.configuration.rate
+        return rate.function is not None or isinstance(rate.scheduler, _OVERWRITING_SCHEDULERS)
+
+    @property
+    def is_resuming_epoch(self) -> bool:
+        return self.restore_again is not None
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self._interrupts.pending is not None
+
+    @property
+    def holds_signals(self) -> bool:
+        return self._interrupts.holds_all
+
+    def validates(self, epoch: int | None = None) -> bool:
+        if self.validation is None:
+            return False
+        return epoch is None or epoch + 1 in self.validation.epochs
+
+    def foreseen_logs(self) -> list[str] | None:
+        if self.callbacks.overrides("on_epoch_end"):
+            return None
+        return ["loss", *(each.name for each in self.tally.measured)]
+
+    def synchronise(self) -> None:
+        self.configuration.runner.synchronise()
+
+    def refresh(self) -> None:
+        self.configuration.runner.refresh()
+
+    def showing_weights(self) -> contextlib.AbstractContextManager[None]:
+        return self.callbacks.showing_weights()
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """An extra forward pass must not move a generator on, or a counter in the module."""
+        before = Snapshot(self.configuration.module, (), can_undo=True)
+        generators = randomness.host_state()
+        try:
+            yield
+        finally:
+            before.undo()
+            randomness.set_host_state(generators)
 
     def gradients(self) -> dict[str, Tensor]:
         if self.last_batch is None:
             return {}
         self._take_back_model()
         runner = self.configuration.runner
-        return runner.gradients(runner.split(self.last_batch))
+        with self._leaving_no_trace():
+            return runner.gradients(runner.split(self.last_batch))
+
+    def call_module(self, watcher: contextlib.AbstractContextManager[Any]) -> None:
+        configuration = self.configuration
+        alone: dict[str, Any] = {"replicas": 1, "pipeline": None, "recompute": None}
+        plan = dataclasses.replace(configuration.plan, jit_compile=False, **alone)
+        runner = LocalRunner(configuration.module, configuration.evaluation, None, plan)
+        rows = trees.take_rows(self.last_batch, 0, min(self.last_batch.rows, 2))
+        with configuration.modes.evaluating(), self._leaving_no_trace(), watcher:
+            runner.infer([rows])
+
+    def backups(self) -> Backups:
+        from ipukeras.saving.backups import FitBackups
+
+        return FitBackups(self)
 
     def options(self) -> dict[str, Any]:
         source = self.feed.source
@@ -228,6 +353,9 @@ class Fit(Opaque):
         return {
             "epoch": self.epoch,
             "batch": self.batch,
+            "is_in_epoch": self._is_in_epoch,
+            "first_step": self._first_step,
+            "gradient_norm": self.gradient_norm,
             "pace": [self.rows, self.seconds, self.seconds_waiting],
             "stop_training": self.model.stop_training,
             "feed": self.feed.state_dict(),
@@ -235,8 +363,11 @@ class Fit(Opaque):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Load the configuration's state first: the sources take their seed from it."""
+        """Load the configuration's and the callbacks' first: they hold the seed and the logs."""
         self.epoch, self.batch = state["epoch"], state["batch"]
+        self._is_in_epoch, self._first_step = state["is_in_epoch"], state["first_step"]
+        self._restored_gradient_norm = state["gradient_norm"]
+        self._logs = {name: values[-1] for name, values in self.history.history.items() if values}
         self.rows, self.seconds, self.seconds_waiting = state["pace"]
         self.model.stop_training = state["stop_training"]
         for source in (self.feed.source, *([self.validation.source] if self.validation else ())):

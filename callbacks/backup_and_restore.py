@@ -1,0 +1,117 @@
+"""Lets the same script go on from where it was killed."""
+
+import contextlib
+import warnings
+from typing import Any
+
+from ipukeras.callbacks import disk
+from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.frequency import Frequency
+from ipukeras.callbacks.protocols import Logs, PathLike
+from ipukeras.compiler_core.notices import say
+
+
+class BackupAndRestore(Callback):
+    """Backs up the whole run at `save_freq` and on Ctrl-C or SIGTERM, and resumes it exactly.
+
+    `double_checkpoint` keeps the backup before the newest, in case that one gets damaged.
+    `delete_checkpoint` removes both once `fit` has finished.
+    """
+
+    _order = 2  # it restores what the others have reset, and stores what they have done
+    _catches_termination = True
+
+    def __init__(
+        self,
+        backup_dir: PathLike,
+        save_freq: int | str = "epoch",
+        double_checkpoint: bool = True,
+        delete_checkpoint: bool = True,
+    ) -> None:
+        self.backup_dir = disk.as_path("backup_dir", backup_dir)
+        self.save_freq = save_freq
+        self.double_checkpoint, self.delete_checkpoint = double_checkpoint, delete_checkpoint
+        self._frequency = Frequency("save_freq", save_freq)
+        self._watches_batches = self._frequency.updates is not None
+        self._newest = self.backup_dir / "backup.pt"
+        self._previous = self.backup_dir / "previous.pt"
+        self._has_begun = self._made_folder = False
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._made_folder = not self.backup_dir.exists()
+        disk.require_writable(self._newest)
+        self._backups = self._run.backups()
+        self._is_newest_sound = True
+        self._restore()
+        self._backups.check()
+        self._has_begun = True
+
+    def _restore(self) -> None:
+        damage = None
+        for path in filter(lambda path: path.exists(), (self._newest, self._previous)):
+            try:
+                self._backups.restore(path)
+            except disk.DamagedFileError as error:
+                damage, self._is_newest_sound = damage or error, False
+                continue
+            if damage is not None:
+                warnings.warn(f"{damage} Resuming from the backup before it.", stacklevel=2)
+            self._announce()
+            return
+        if damage is not None:
+            raise disk.DamagedFileError(
+                f"{damage} There is no sound backup before it. To start afresh, delete "
+                f"{self._newest.name} and {self._previous.name} from {self.backup_dir}."
+            )
+
+    def _announce(self) -> None:
+        if self._is_finished() and not self._run.batch:
+            say(f"the backup in {self.backup_dir} is of the finished run, so nothing is trained")
+        else:
+            say(f"resuming from {self.backup_dir} at {self._place()}")
+
+    def _place(self) -> str:
+        return f"epoch {self._run.epoch + 1}, batch {self._run.batch + 1}"
+
+    def _is_finished(self) -> bool:
+        return self._run.epoch >= self._run.epochs.stop or self.model.stop_training
+
+    def _write(self) -> None:
+        keeps = self.double_checkpoint and self._is_newest_sound
+        self._backups.write(self._newest, self._previous if keeps else None)
+        self._is_newest_sound = True
+
+    def _updates_until_needed(self) -> int | None:
+        return self._frequency.updates_until_due(self._run.steps_done)
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        if self._frequency.is_due(self._run.steps_done):
+            self._write()
+
+    def _between_epochs(self) -> None:
+        is_due = self._frequency.updates is None or self._is_finished()
+        if is_due and not self._run.is_interrupted:  # which is about to make one
+            self._write()
+
+    def _on_interrupt(self) -> None:
+        if self._has_begun:
+            self._write()
+            say(f"backed up to {self.backup_dir}; the next run resumes at {self._place()}")
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        self._has_begun = False
+        is_needed = self._run.has_failed or self._run.is_interrupted
+        if is_needed or not (self.delete_checkpoint and disk.is_first_process()):
+            return
+        for path in (self._previous, self._newest):
+            path.unlink(missing_ok=True)
+        disk.remove_drafts(self._newest)
+        if self._made_folder:
+            with contextlib.suppress(OSError):  # something else has been put there
+                self.backup_dir.rmdir()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"made_folder": self._made_folder}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._made_folder = state["made_folder"]

@@ -1,0 +1,112 @@
+"""Writes each epoch's logs as a row of a CSV file."""
+
+import csv
+import io
+import numbers
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from ipukeras.callbacks import disk
+from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.protocols import Logs, PathLike
+
+_ABSENT = "NA"
+_MOST_BYTES = 2**28  # of a file to append to
+
+
+def _cell(value: Any) -> str:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is None:
+        return _ABSENT
+    text = str(value)
+    # A spreadsheet would run such text as a formula.
+    is_formula = not isinstance(value, numbers.Number) and text.startswith(tuple("=+-@\t\r"))
+    return f"'{text}" if is_formula else text
+
+
+class CSVLogger(Callback):
+    """The columns are `epoch`, from 0, and the keys of the logs. A key may first appear late."""
+
+    _order = 1
+
+    def __init__(self, filename: PathLike, separator: str = ",", append: bool = False) -> None:
+        if not isinstance(separator, str) or len(separator) != 1 or separator in '"\r\n':
+            raise ValueError(f"separator={separator!r} must be one character, such as ',' or ';'.")
+        self.filename = disk.as_path("filename", filename)
+        self.separator, self.append = separator, append
+        self._columns = ["epoch"]
+        self._rows: list[dict[str, str]] = []
+        self._is_file_current = False
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        """The file stays as it is until there is a row, in case this `fit` fails or resumes."""
+        disk.require_writable(self.filename)
+        self._columns, self._rows, self._is_file_current = ["epoch"], [], False
+        if self.append and self.filename.exists():
+            self._read()
+
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(f"Cannot append to {self.filename}: {cause}. Choose another file.")
+
+    def _read(self) -> None:
+        if self.filename.stat().st_size > _MOST_BYTES:
+            raise self._refusal(f"it is larger than {_MOST_BYTES >> 20} MiB")
+        try:
+            with self.filename.open(encoding="utf-8-sig", newline="") as file:
+                lines = csv.reader(file, delimiter=self.separator, strict=True)
+                table = [cells for cells in lines if "".join(cells).strip()]
+        except (UnicodeDecodeError, csv.Error) as error:
+            raise self._refusal(f"it is not CSV in UTF-8 ({error})") from None
+        if not table:
+            return
+        columns = [name.strip() for name in table[0]]
+        while not columns[-1]:
+            columns.pop()
+        if "epoch" not in columns:
+            raise self._refusal(f"split at {self.separator!r}, its header has no column 'epoch'")
+        if len(set(columns)) < len(columns):
+            raise self._refusal("its header repeats a name")
+        for number, cells in enumerate(table[1:], start=1):
+            if "".join(cells[len(columns) :]).strip():
+                raise self._refusal(f"row {number} has more cells than the header")
+        self._columns = columns
+        self._rows = [dict(zip(columns, cells, strict=False)) for cells in table[1:]]
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        row = {_cell(name): _cell(value) for name, value in (logs or {}).items()}
+        row["epoch"] = str(epoch)
+        new_columns = sorted(row.keys() - set(self._columns))
+        self._columns += new_columns
+        self._rows.append(row)
+        if not disk.is_first_process():
+            return
+        if self._is_file_current and not new_columns and self.filename.exists():
+            self._add(self._encoded([row]))
+            return
+        header = {name: name for name in self._columns}
+        with disk.replacing(self.filename) as draft:
+            draft.write_bytes(self._encoded([header, *self._rows]))
+        self._is_file_current = True
+
+    def _encoded(self, rows: Iterable[dict[str, str]]) -> bytes:
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns, _ABSENT, delimiter=self.separator).writerows(rows)
+        return text.getvalue().encode(errors="backslashreplace")
+
+    def _add(self, line: bytes) -> None:
+        with disk.naming(self.filename):
+            size = self.filename.stat().st_size
+            try:
+                with self.filename.open("ab") as file:
+                    file.write(line)
+            except OSError:
+                os.truncate(self.filename, size)
+                raise
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"columns": list(self._columns), "rows": list(self._rows)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._columns, self._rows = list(state["columns"]), list(state["rows"])
+        self._is_file_current = False

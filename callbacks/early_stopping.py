@@ -1,0 +1,85 @@
+"""Stops when a monitored value no longer improves."""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+
+from ipukeras.callbacks.monitor import Monitoring
+from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core.errors import require_count
+
+_STATE = ("best", "best_epoch", "best_weights", "stopped_epoch", "wait")
+
+
+class EarlyStopping(Monitoring):
+    """Stops after `patience` epochs without a gain of more than `min_delta`.
+
+    With `restore_best_weights`, a `fit` that ends without an error ends with the best epoch's
+    weights and buffers, whether or not it was stopped early.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        min_delta: float = 0,
+        patience: int = 0,
+        verbose: int = 0,
+        mode: str = "auto",
+        baseline: float | None = None,
+        restore_best_weights: bool = False,
+        start_from_epoch: int = 0,
+    ) -> None:
+        super().__init__(monitor, mode, min_delta)
+        require_count("patience", patience, least=0)
+        require_count("start_from_epoch", start_from_epoch, least=0)
+        self.patience, self.verbose, self.baseline = patience, verbose, baseline
+        self.restore_best_weights, self.start_from_epoch = restore_best_weights, start_from_epoch
+        self._reset()
+
+    def _reset(self) -> None:
+        self.best = None
+        self.best_weights: dict[str, Any] | None = None
+        self.best_epoch = self.stopped_epoch = self.wait = 0
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._check_monitor()
+        self._reset()
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        current = self._current(epoch, logs)
+        if current is None or epoch < self.start_from_epoch:
+            return
+        self.wait += 1
+        if self._beats(current, self.best):
+            self.best, self.best_epoch = current, epoch
+            if self.restore_best_weights:
+                self._keep_weights()
+            if self._beats(current, self.baseline):
+                self.wait = 0
+        elif self.wait >= self.patience and epoch > 0:
+            self.stopped_epoch = epoch
+            self.model.stop_training = True
+
+    def _keep_weights(self) -> None:
+        self.best_weights = {
+            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+            for name, value in self.model.module.state_dict().items()
+        }
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if self._run.has_failed:
+            return
+        if self.stopped_epoch and self.verbose:
+            print(f"Epoch {self.stopped_epoch + 1}: early stopping")
+        if self.best_weights is not None:
+            if self.verbose:
+                print(f"Restoring the weights of the best epoch, {self.best_epoch + 1}.")
+            self.model.module.load_state_dict(self.best_weights)
+            self._run.refresh()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STATE}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in _STATE})

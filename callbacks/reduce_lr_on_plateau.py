@@ -1,0 +1,69 @@
+"""Lowers the learning rate when a monitored value no longer improves."""
+
+from typing import Any
+
+from ipukeras.callbacks.learning_rate_scheduler import require_free_rate
+from ipukeras.callbacks.monitor import Monitoring
+from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core.errors import require_count
+
+_STATE = ("best", "wait", "cooldown_counter")
+
+
+class ReduceLROnPlateau(Monitoring):
+    """Multiplies the rate by `factor` after `patience` epochs without a gain, and logs it."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        factor: float = 0.1,
+        patience: int = 10,
+        verbose: int = 0,
+        mode: str = "auto",
+        min_delta: float = 1e-4,
+        cooldown: int = 0,
+        min_lr: float = 0.0,
+    ) -> None:
+        super().__init__(monitor, mode, min_delta)
+        if not 0 <= factor < 1:
+            raise ValueError(f"factor={factor!r} must be at least 0 and less than 1.")
+        if not min_lr >= 0:
+            raise ValueError(f"min_lr={min_lr!r} must not be negative.")
+        require_count("patience", patience, least=0)
+        require_count("cooldown", cooldown, least=0)
+        self.factor, self.patience, self.verbose = factor, patience, verbose
+        self.cooldown, self.min_lr = cooldown, min_lr
+        self.wait = self.cooldown_counter = 0
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        require_free_rate(self)
+        self._check_monitor()
+        self.best = None
+        self.wait = self.cooldown_counter = 0
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        if logs is not None:
+            logs.setdefault("learning_rate", self.model.learning_rate)
+        if (current := self._current(epoch, logs)) is None:
+            return
+        if self.cooldown_counter:
+            self.cooldown_counter -= 1
+            self.wait = 0
+        if self._beats(current, self.best):
+            self.best, self.wait = current, 0
+        elif not self.cooldown_counter:
+            self.wait += 1
+            if self.wait >= self.patience and self.model.learning_rate > self.min_lr:
+                self._reduce(epoch)
+
+    def _reduce(self, epoch: int) -> None:
+        self.model.learning_rate = max(self.model.learning_rate * self.factor, self.min_lr)
+        self.wait, self.cooldown_counter = 0, self.cooldown
+        if self.verbose:
+            print(f"Epoch {epoch + 1}: lowering the learning rate to {self.model.learning_rate:g}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STATE}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in _STATE})

@@ -1,0 +1,191 @@
+"""Logs for TensorBoard, in Keras's layout."""
+
+import math
+import numbers
+from typing import Any
+
+from ipukeras.callbacks import disk, tensor_summaries
+from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.event_files import TRAIN, VALIDATION, EventFiles
+from ipukeras.callbacks.frequency import Frequency
+from ipukeras.callbacks.layer_graph import LayerGraph
+from ipukeras.callbacks.profiling import Profiling
+from ipukeras.callbacks.protocols import Logs, PathLike
+from ipukeras.compiler_core.errors import require_count
+from ipukeras.compiler_core.notices import say
+
+_AGAINST_UPDATES = "_vs_iterations"
+
+
+class TensorBoard(Callback):
+    """Writes `train/` and `validation/` under `log_dir`, after the points that are already there.
+
+    `epoch_` tags count epochs from 0. With `update_freq`, `batch_` tags count updates from 1.
+    """
+
+    _order = 1
+    _watches_batches = True
+
+    def __init__(
+        self,
+        log_dir: PathLike = "logs",
+        histogram_freq: int = 0,
+        write_graph: bool = True,
+        write_images: bool = False,
+        write_steps_per_second: bool = False,
+        update_freq: int | str = "epoch",
+        profile_batch: int | tuple[int, int] | str = 0,
+        embeddings_freq: int = 0,
+        embeddings_metadata: tensor_summaries.Metadata = None,
+    ) -> None:
+        require_count("histogram_freq", histogram_freq, least=0)
+        require_count("embeddings_freq", embeddings_freq, least=0)
+        if embeddings_metadata is not None and not embeddings_freq:
+            raise ValueError("embeddings_metadata needs embeddings_freq, a count of epochs.")
+        self.log_dir = disk.as_path("log_dir", log_dir)
+        self.histogram_freq, self.update_freq = histogram_freq, update_freq
+        self.write_graph, self.write_images = write_graph, write_images
+        self.write_steps_per_second = write_steps_per_second
+        self.embeddings_freq, self.embeddings_metadata = embeddings_freq, embeddings_metadata
+        self._frequency = Frequency("update_freq", update_freq)
+        self._profiling = Profiling(profile_batch, self.log_dir / "profile")
+        self._files = EventFiles(self.log_dir)
+        self._is_fitting = self._is_resumed = self._has_graph = False
+        self._epoch_offset = self._step_offset = 0
+        self._described_epoch: int | None = None
+
+    @property
+    def writer(self) -> Any:
+        """The `torch.utils.tensorboard.SummaryWriter` of `train/`, for your own images and text."""
+        return self._files.writer(TRAIN)
+
+    @property
+    def _step(self) -> int:
+        return self._run.step + self._step_offset
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        disk.require_writable_folder(self.log_dir / TRAIN)
+        if self._run.validates():
+            disk.require_writable_folder(self.log_dir / VALIDATION)
+        if self.embeddings_freq:
+            module, metadata = self.model.module, self.embeddings_metadata
+            self._embeddings = tensor_summaries.Embeddings(module, metadata)
+        self._is_fitting, self._is_resumed, self._has_graph = True, False, False
+        self._described_epoch = None
+
+    def _on_start(self) -> None:
+        if self._is_resumed:
+            return
+        last = self._files.last_steps()
+        epochs = [step for tag, step in last.items() if tag.startswith("epoch_")]
+        steps = [
+            s for t, s in last.items() if t.startswith("batch_") or t.endswith(_AGAINST_UPDATES)
+        ]
+        self._epoch_offset = max(max(epochs, default=-1) + 1 - self._run.epoch, 0)
+        self._step_offset = max(max(steps, default=0) - self._run.step, 0)
+        # Indented, Markdown shows the values as they are.
+        lines = [f"    {name} = {value!r}" for name, value in self._run.options().items()]
+        self.writer.add_text("options", "\n".join(lines), self._run.epoch + self._epoch_offset)
+
+    def _updates_until_needed(self) -> int | None:
+        limits = [
+            self._frequency.updates_until_due(self._step),
+            self._profiling.updates_until_needed(self._run.steps_done),
+        ]
+        return min(filter(None, limits), default=None)
+
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        self._profiling.before_updates(self._run.steps_done)
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        self._profiling.after_updates(self._run.steps_done)
+        if self.write_graph and not self._has_graph and disk.is_first_process():
+            self._has_graph = True
+            self._add_graph()
+        if self._frequency.is_due(self._step):
+            self._add_scalars(TRAIN, "batch_{}", self._gauges(batch + 1) | (logs or {}), self._step)
+
+    def _on_epoch_trained(self) -> None:
+        # Now, before any callback changes the rate or shows other weights.
+        self._epoch_gauges = self._gauges(self._run.batch)
+        step = self._run.epoch + self._epoch_offset
+        if step == self._described_epoch:  # a resume from the validation that followed
+            return
+        self._described_epoch = step
+        if self.histogram_freq and self._run.epoch % self.histogram_freq == 0:
+            for name, weight in self.model.module.named_parameters():
+                tensor_summaries.add_histogram(self.writer, f"weights/{name}", weight, step)
+            for name, gradient in self._run.gradients().items():
+                tensor_summaries.add_histogram(self.writer, f"gradients/{name}", gradient, step)
+        if self.write_images and self._run.epoch % (self.histogram_freq or 1) == 0:
+            for name, weight in self.model.module.named_parameters():
+                tensor_summaries.add_picture(self.writer, f"images/{name}", weight, step)
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        step, items = epoch + self._epoch_offset, (logs or {}).items()
+        held_out = {name[4:]: value for name, value in items if name.startswith("val_")}
+        trained = {name: value for name, value in items if not name.startswith("val_")}
+        self._add_scalars(TRAIN, "epoch_{}", self._epoch_gauges | trained, step)
+        self._add_scalars(VALIDATION, "epoch_{}", held_out, step)
+        self._add_scalars(VALIDATION, "evaluation_{}" + _AGAINST_UPDATES, held_out, self._step)
+        if self.embeddings_freq and epoch % self.embeddings_freq == 0:
+            self._embeddings.add(self.writer, step)
+        self._files.flush()
+
+    def on_test_end(self, logs: Logs | None = None) -> None:
+        if not self._is_fitting:
+            disk.require_writable_folder(self.log_dir / VALIDATION)
+            count = self._files.last_steps().get("evaluation_loss", -1) + 1
+            self._add_scalars(VALIDATION, "evaluation_{}", logs or {}, count)
+            self._files.close()
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        self._is_fitting = False
+        files, self._files = self._files, EventFiles(self.log_dir)
+        try:
+            self._profiling.stop()
+        finally:
+            files.close()
+
+    def _gauges(self, batches: int) -> Logs:
+        run = self._run
+        gauges = {"learning_rate": self.model.learning_rate}
+        if run.gradient_norm is not None and math.isfinite(run.gradient_norm):
+            gauges["gradient_norm"] = run.gradient_norm
+        if run.seconds > 0:
+            gauges["rows_per_second"] = run.rows / run.seconds
+            if self.write_steps_per_second:
+                gauges["steps_per_second"] = batches / run.seconds
+        return gauges
+
+    def _add_scalars(self, part: str, pattern: str, logs: Logs, step: int) -> None:
+        with disk.naming(self.log_dir):
+            for name, given in logs.items():
+                value = given.tolist() if hasattr(given, "tolist") else given
+                if isinstance(value, numbers.Real):
+                    self._files.writer(part).add_scalar(pattern.format(name), float(value), step)
+
+    def _add_graph(self) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        try:
+            layers = LayerGraph(self.model.module)
+            self._run.call_module(layers.watching())
+        except Exception as error:  # a picture is not worth the run
+            say(f"TensorBoard gets no graph of this module: {error}")
+            return
+        self.writer.file_writer.add_event(Event(graph_def=layers.graph.SerializeToString()))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "offsets": [self._epoch_offset, self._step_offset],
+            "has_graph": self._has_graph,
+            "described_epoch": self._described_epoch,
+            "files": self._files.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epoch_offset, self._step_offset = state["offsets"]
+        self._has_graph, self._is_resumed = state["has_graph"], True
+        self._described_epoch = state["described_epoch"]
+        self._files.load_state_dict(state["files"])

@@ -1,0 +1,118 @@
+"""Validates, checkpoints and finishes with an average of the weights."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.frequency import Frequency
+from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core.errors import require_count
+
+
+class WeightAveraging(Callback):
+    """The mean of the weights and floating-point buffers, or with `decay` a moving average.
+
+    `update_freq` is how often they are sampled: "epoch" or a count of updates. "auto" is every
+    epoch for the mean, and every update for the moving average. Training itself is not affected.
+    """
+
+    _order = -1  # at the end, EarlyStopping's best average replaces our last one
+
+    def __init__(
+        self, decay: float | None = None, update_freq: int | str = "auto", start_from_epoch: int = 0
+    ) -> None:
+        if decay is not None and (isinstance(decay, str) or not 0 <= decay < 1):
+            raise ValueError(
+                f"decay={decay!r} must be at least 0 and less than 1, or None for the plain mean."
+            )
+        require_count("start_from_epoch", start_from_epoch, least=0)
+        if update_freq == "auto":
+            update_freq = "epoch" if decay is None else 1
+        self.decay, self.update_freq, self.start_from_epoch = decay, update_freq, start_from_epoch
+        self._frequency = Frequency("update_freq", update_freq)
+        self._watches_batches = self._frequency.updates is not None
+        self._reset()
+
+    def _reset(self) -> None:
+        self._average: dict[str, Tensor] = {}
+        self._samples = 0
+        self._sampled_at = 0  # a step
+
+    def _tensors(self) -> dict[str, Tensor]:
+        named = [*self.model.module.named_parameters(), *self.model.module.named_buffers()]
+        return {name: each for name, each in named if each.is_floating_point() or each.is_complex()}
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        if self.start_from_epoch >= self._run.epochs.stop > 0:
+            raise ValueError(
+                f"start_from_epoch={self.start_from_epoch} counts from 0, and the last epoch is "
+                f"{self._run.epochs.stop - 1}, so nothing would be averaged."
+            )
+        self._reset()
+
+    def _updates_until_needed(self) -> int | None:
+        if self._run.epoch < self.start_from_epoch:
+            return None
+        return self._frequency.updates_until_due(self._run.steps_done)
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        if self._frequency.is_due(self._run.steps_done):
+            self._sample()
+
+    def _on_epoch_trained(self) -> None:
+        if self._frequency.updates is None:
+            self._sample()
+
+    @torch.no_grad()
+    def _sample(self) -> None:
+        run = self._run
+        if run.epoch < self.start_from_epoch or run.steps_done == self._sampled_at:
+            return
+        run.synchronise()
+        self._samples, self._sampled_at = self._samples + 1, run.steps_done
+        share = 1 / self._samples if self.decay is None else 1 - self.decay
+        for name, tensor in self._tensors().items():
+            # In 16 bits, a small share of a small difference would round to nothing.
+            value = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+            average = self._average.get(name)
+            if average is None or average.shape != value.shape:
+                self._average[name] = value.clone()
+            elif isinstance(tensor, nn.Parameter):
+                self._average[name] = average.to(value).lerp_(value, share)
+            else:  # a buffer may be a mask that holds infinities
+                mixed = average.to(value).lerp(value, share)
+                self._average[name] = torch.where(mixed.isnan(), value, mixed)
+
+    @torch.no_grad()
+    def _put(self, values: dict[str, Tensor]) -> None:
+        for name, tensor in self._tensors().items():
+            if name in values and values[name].shape == tensor.shape:
+                tensor.copy_(values[name])
+        self._run.refresh()
+
+    @contextlib.contextmanager
+    def _showing_weights(self) -> Iterator[None]:
+        if not self._average:
+            yield
+            return
+        trained = {name: tensor.detach().clone() for name, tensor in self._tensors().items()}
+        try:
+            self._put(self._average)
+            yield
+        finally:
+            self._put(trained)
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if self._average and not self._run.has_failed:
+            self._put(self._average)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"average": self._average, "samples": self._samples, "sampled_at": self._sampled_at}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._average = {name: tensor.clone() for name, tensor in state["average"].items()}
+        self._samples, self._sampled_at = state["samples"], state["sampled_at"]

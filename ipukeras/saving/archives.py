@@ -1,0 +1,123 @@
+"""What `save` stores of a model, and how that comes back."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ipukeras
+from ipukeras.callbacks import History, disk
+from ipukeras.compiler_core.updater import load_optimizer_state
+from ipukeras.saving import formats, plain, settings, weights
+
+if TYPE_CHECKING:
+    from ipukeras.model import Model
+
+
+def synchronise(model: Model) -> None:
+    if model._configuration is not None:
+        model._configuration.runner.synchronise()
+
+
+def refresh(model: Model) -> None:
+    for configuration in filter(None, (model._configuration, model._for_prediction)):
+        configuration.runner.refresh()
+
+
+def frozen_parts(model: Model) -> dict[str, list[str]]:
+    module = model.module
+    frozen = [name for name, weight in module.named_parameters() if not weight.requires_grad]
+    parts = {"parameters": frozen, "norms": model._modes.frozen_norms}
+    return {
+        key: sorted(weights.bare_name(n, module) for n in names) for key, names in parts.items()
+    }
+
+
+def set_frozen_parts(model: Model, frozen: Mapping[str, list[str]]) -> None:
+    module, parameters, norms = model.module, set(frozen["parameters"]), set(frozen["norms"])
+    for name, weight in module.named_parameters():
+        if weight.is_floating_point() or weight.is_complex():
+            weight.requires_grad_(weights.bare_name(name, module) not in parameters)
+    layers = [name for name, _ in module.named_modules(remove_duplicate=False)]
+    model._modes.frozen_norms = {n for n in layers if weights.bare_name(n, module) in norms}
+
+
+def contents(model: Model) -> dict[str, Any]:
+    """Everything but the module's state, which a lazy module does not have before training."""
+    synchronise(model)
+    configuration, history = model._configuration, model.history
+    content = {
+        "format_version": formats.VERSION,
+        "ipukeras_version": ipukeras.__version__,
+        "optimizer_state_dict": configuration and configuration.optimizer.state_dict(),
+        "epoch": model._fit.epoch if model._fit else model._epochs_done,
+        "application": model.application,
+        "frozen": frozen_parts(model),
+        "compile": configuration and settings.describe(configuration),
+        "progress": configuration and configuration.state_dict(),
+        "history": history and plain.storable(history.state_dict(), "history", lenient=True),
+    }
+    return {key: plain.storable(value, key) for key, value in content.items()}
+
+
+def write(model: Model, path: Path, extra: Mapping[str, Any], keep_as: Path | None = None) -> None:
+    content = {**contents(model), **extra, "model_state_dict": weights.bare_state(model.module)}
+    if disk.is_first_process():
+        formats.write_archive(path, content, keep_as)
+
+
+def load_into(model: Model, content: Mapping[str, Any], path: Path) -> None:
+    match = weights.match(model.module, content["model_state_dict"])
+    if match.problems:
+        raise ValueError(f"The weights in {path} do not fit the module.{match.problems}")
+    keeps_progress = content["compile"] is not None and _compile(model, content, path)
+    match.load()  # after `compile`, which gives the weights their type
+    set_frozen_parts(model, content["frozen"])
+    model._epochs_done = content["epoch"]
+    if content["history"] is not None:
+        model.history = History()
+        model.history.load_state_dict(plain.restored(content["history"]))
+    if keeps_progress:
+        configuration = model._compiled("loading")
+        load_optimizer_state(configuration.optimizer, content["optimizer_state_dict"])
+        configuration.load_state_dict(plain.restored(content["progress"]), exact=False)
+    refresh(model)
+
+
+def _compile(model: Model, content: Mapping[str, Any], path: Path) -> bool:
+    """Compiles as the file says, if it can. Returns whether the optimizer is the stored one."""
+    stored, defaults = content["compile"], model._configuration  # an application has defaults
+    lost = dict(stored["code"])
+    if defaults is not None:
+        labels = defaults.options() | {"optimizer": type(defaults.optimizer).__name__}
+        lost = {name: label for name, label in lost.items() if label != labels.get(name)}
+    is_usable = defaults is not None or lost.keys() <= {"metrics"}
+    if lost:
+        _warn_of_lost(lost, path, is_usable, defaults is not None)
+    if not is_usable:
+        return False
+    if "optimizer" in stored["code"]:
+        optimizer = model.optimizer
+    else:
+        optimizer = settings.build_optimizer(stored["optimizer"], model.module)
+    is_same = settings.group_names(optimizer, model.module) == stored["optimizer"]["groups"]
+    is_same = is_same and "optimizer" not in lost
+    arguments = settings.decode(stored["arguments"], model.module, optimizer)
+    if not is_same:
+        arguments.pop("learning_rate", None)
+    model.compile(optimizer=optimizer, seed=content["progress"]["seed"], **arguments)
+    return is_same
+
+
+def _warn_of_lost(lost: Mapping[str, Any], path: Path, is_usable: bool, has_defaults: bool) -> None:
+    names = ", ".join(f"{name}={label}" for name, label in lost.items())
+    outcome = "It can predict, but call compile before fit or evaluate."
+    if is_usable:
+        instead = "its defaults for those" if has_defaults else "no metrics"
+        outcome = f"It has {instead} until you call compile."
+    warnings.warn(
+        f"The model in {path} was compiled with {names}, and files hold no code. {outcome}",
+        stacklevel=5,
+    )

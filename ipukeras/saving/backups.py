@@ -1,0 +1,166 @@
+"""A backup: the file of `save`, with all else that an exact resume needs under "resume"."""
+
+import collections
+import functools
+import random
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ipukeras.callbacks import Callback, History
+from ipukeras.compiler_core import randomness
+from ipukeras.compiler_core.updater import load_optimizer_state
+from ipukeras.model import Model
+from ipukeras.saving import archives, formats, identity, plain, settings, weights
+from ipukeras.training import Fit
+
+
+def _unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    saved = module.state_dict(keep_vars=True)
+    return {name: buffer for name, buffer in module.named_buffers() if name not in saved}
+
+
+class FitBackups:
+    """A `callbacks.protocols.Backups`."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit, self._model = fit, cast(Model, fit.model)
+        self._identity = identity.identify(fit)
+        self._origin = {
+            "initial_epoch": int(fit.epochs.start),
+            "the count of earlier updates": fit.configuration.updates,
+            "frozen": archives.frozen_parts(self._model),
+        }
+
+    def _callbacks(self) -> dict[str, Callback]:
+        """By class and count, so that adding or dropping one leaves the others their state."""
+        counts: collections.Counter[str] = collections.Counter()
+        named = {}
+        for callback in self._fit.callbacks.callbacks:
+            kind = type(callback).__name__
+            counts[kind] += 1
+            named[f"{kind} {counts[kind]}"] = callback
+        return named
+
+    def _generators(self) -> list[torch.Generator]:
+        return randomness.generators(self._fit.configuration.plan.device)
+
+    def _state(self) -> dict[str, Any]:
+        module = self._model.module
+        state = {
+            "identity": self._identity,
+            "origin": self._origin,
+            "fit": self._fit.state_dict(),
+            "buffers": _unsaved_buffers(module),
+            "in_eval_mode": [name for name, part in module.named_modules() if not part.training],
+            "python_generator": random.getstate(),
+            "numpy_generator": np.random.get_state(),
+            "torch_generators": [generator.get_state() for generator in self._generators()],
+        }
+        callbacks = {
+            name: plain.storable(
+                callback.state_dict(),
+                f"{type(callback).__name__}.state_dict()",
+                lenient=isinstance(callback, History),  # the logs may hold anything
+            )
+            for name, callback in self._callbacks().items()
+        }
+        return {**plain.storable(state, "the run"), "callbacks": callbacks}
+
+    def check(self) -> None:
+        archives.contents(self._model)
+        self._state()
+
+    def write(self, path: Path, keep_earlier_as: Path | None) -> None:
+        self._fit.synchronise()
+        archives.write(self._model, path, {"resume": self._state()}, keep_earlier_as)
+
+    def restore(self, path: Path) -> None:
+        content = formats.read_archive(path)
+        match = weights.match(self._model.module, content["model_state_dict"])
+        if reasons := self._reasons_to_refuse(content, match):
+            raise ValueError(
+                f"{path} is the backup of another fit: {'; '.join(reasons)}. Give each fit a "
+                "backup_dir of its own, or empty this one to start afresh."
+            )
+        state = content["resume"]
+        changes = identity.changes(state["identity"]["executed"], self._identity["executed"])
+        if changes:
+            warnings.warn(
+                f"Since the backup, {' and '.join(changes.values())}. The run goes on, but its "
+                "last digits and random numbers may differ from an unbroken one's.",
+                stacklevel=2,
+            )
+        self._origin = state["origin"]
+        self._apply(content, match, is_exact=not changes)
+        if state["fit"]["is_in_epoch"]:
+            self._fit.restore_again = functools.partial(self._apply, content, match, not changes)
+
+    def _reasons_to_refuse(self, content: Mapping[str, Any], match: weights.Match) -> list[str]:
+        if "resume" not in content:
+            return ["it was written by model.save"]
+        if match.problems:
+            return [f"its weights do not fit the module{match.problems}"]
+        state, configuration = content["resume"], self._fit.configuration
+        reasons = identity.differences(state["identity"], self._identity)
+        epochs_begun = state["fit"]["epoch"] + state["fit"]["is_in_epoch"]
+        if epochs_begun > self._fit.epochs.stop:
+            reasons.append(
+                f"it has reached epoch {epochs_begun}, but epochs={self._fit.epochs.stop}"
+            )
+        groups = settings.group_names(configuration.optimizer, configuration.module)
+        if groups != content["compile"]["optimizer"]["groups"][: len(groups)]:
+            reasons.append("the optimizer has other groups of parameters")
+        # After an error in a notebook, the model that made the backup is still there.
+        is_same_model = (
+            configuration.seed == content["progress"]["seed"]
+            and configuration.updates >= content["progress"]["updates"] > 0
+            and self._origin["frozen"] == content["frozen"]
+        )
+        if not is_same_model:
+            changes = identity.changes(state["origin"], self._origin)
+            reasons += ["other layers are frozen" if n == "frozen" else changes[n] for n in changes]
+        return reasons
+
+    def _apply(self, content: Mapping[str, Any], match: weights.Match, is_exact: bool) -> None:
+        state, configuration = content["resume"], self._fit.configuration
+        self._fit.synchronise()
+        match.load()
+        self._restore_module(content)
+        self._restore_optimizer(content)
+        configuration.load_state_dict(plain.restored(content["progress"]), is_exact)
+        if configuration.rate.function is not None:  # with more epochs, it may be another
+            configuration.rate.advance(configuration.updates)
+        for name, callback in self._callbacks().items():
+            if name in state["callbacks"]:
+                callback.load_state_dict(plain.restored(state["callbacks"][name]))
+        self._fit.load_state_dict(plain.restored(state["fit"]))
+        # Last, because replaying a stream draws from them.
+        generators = (state["python_generator"], plain.restored(state["numpy_generator"]))
+        randomness.set_host_state(generators)
+        for generator, saved in zip(self._generators(), state["torch_generators"], strict=False):
+            generator.set_state(saved)
+
+    def _restore_module(self, content: Mapping[str, Any]) -> None:
+        module, state = self._model.module, content["resume"]
+        archives.set_frozen_parts(self._model, content["frozen"])
+        for name, buffer in _unsaved_buffers(module).items():
+            if name in state["buffers"]:
+                buffer.data = state["buffers"][name].to(buffer, copy=True)
+        in_eval_mode = set(state["in_eval_mode"])
+        if "" not in in_eval_mode:  # a callback's blanket eval() would have been undone
+            for name, part in module.named_modules():
+                part.training = name not in in_eval_mode
+
+    def _restore_optimizer(self, content: Mapping[str, Any]) -> None:
+        optimizer, groups = self._model.optimizer, content["compile"]["optimizer"]["groups"]
+        named = settings.parameters_named(self._model.module)
+        del optimizer.param_groups[len(groups) :]  # added again by a repeated `on_epoch_begin`
+        for names in groups[len(optimizer.param_groups) :]:  # added by a callback
+            optimizer.add_param_group({"params": [named[name] for name in names]})
+        load_optimizer_state(optimizer, content["optimizer_state_dict"])

@@ -1,0 +1,202 @@
+"""Our two kinds of file, each sealed with a SHA-256 of all its other bytes.
+
+An archive is an ordinary `torch.save` zip, with the seal as the zip's comment. A weights file is
+ordinary safetensors, with the seal in its metadata.
+"""
+
+import errno
+import hashlib
+import json
+import os
+import pickle
+import re
+import struct
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from ipukeras.callbacks import disk
+from ipukeras.callbacks.disk import DamagedFileError
+
+VERSION = 1
+_MARK = b"ipukeras sha256 "
+_DIGITS = 64
+_SEAL_BYTES = len(_MARK) + _DIGITS
+_VERSION_KEY, _SEAL_KEY = "ipukeras_format_version", "ipukeras_seal"
+_LONGEST_HEADER = 100_000_000  # safetensors' own limit
+_MOST_EXPANSION = 100  # of a compressed zip; torch writes none
+_CHUNK = 2**20
+
+
+def _digest(file: IO[bytes], place: int) -> bytes:
+    """Of the whole file but the digits at `place`."""
+    digest, size = hashlib.sha256(), file.seek(0, os.SEEK_END)
+    for start, stop in ((0, place), (place + _DIGITS, size)):
+        file.seek(start)
+        for at in range(start, stop, _CHUNK):
+            digest.update(file.read(min(_CHUNK, stop - at)))
+    return digest.hexdigest().encode()
+
+
+def _seal(file: IO[bytes], place: int) -> None:
+    digits = _digest(file, place)
+    file.seek(place)
+    file.write(digits)
+
+
+def _damaged(path: Path, cause: str) -> DamagedFileError:
+    return DamagedFileError(f"{path} is damaged: {cause}.")
+
+
+def _verify_seal(path: Path, file: IO[bytes], place: int) -> None:
+    file.seek(place)
+    if file.read(_DIGITS) != _digest(file, place):
+        raise _damaged(path, "its checksum does not match its contents")
+
+
+def require_known_version(path: Path, version: Any) -> None:
+    if not str(version).isdecimal() or not 1 <= int(version) <= VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads versions up to "
+            f"{VERSION}. Upgrade ipukeras to open files from a newer release."
+        )
+
+
+def write_archive(path: Path, content: dict[str, Any], keep_earlier_as: Path | None = None) -> None:
+    with disk.replacing(path, keep_earlier_as) as draft, draft.open("rb+") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:
+            # After a failed write, torch fails again as it closes the zip, and hides the cause.
+            raise (error.__context__ or error) from None
+        file.seek(-2, os.SEEK_END)  # the length of the zip's comment
+        file.write(struct.pack("<H", _SEAL_BYTES) + _MARK)
+        _seal(file, file.tell())
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    blank = (_MARK + b"0" * _DIGITS).decode()
+    with disk.replacing(path) as draft:
+        try:
+            save_file(
+                tensors, draft, {"format": "pt", _VERSION_KEY: str(VERSION), _SEAL_KEY: blank}
+            )
+        except SafetensorError as error:
+            number = int(match[1]) if (match := re.search(r"os error (\d+)", str(error))) else 0
+            raise OSError(
+                number or errno.EIO, os.strerror(number) if number else str(error)
+            ) from error
+        with draft.open("rb+") as file:
+            _seal(file, 8 + _header(path, file).index(_MARK) + len(_MARK))
+
+
+def _header(path: Path, file: IO[bytes]) -> bytes:
+    file.seek(0)
+    (length,) = struct.unpack("<Q", file.read(8))
+    if length > min(_LONGEST_HEADER, os.fstat(file.fileno()).st_size - 8):
+        raise _damaged(path, "it is truncated, or its header's length is wrong")
+    return file.read(length)
+
+
+def _read_tensors(path: Path, file: IO[bytes]) -> dict[str, Tensor]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    header = _header(path, file)
+    try:
+        metadata = json.loads(header).get("__metadata__") or {}
+        is_ours = _VERSION_KEY in metadata or _SEAL_KEY in metadata
+    except (ValueError, TypeError, RecursionError):
+        raise _damaged(path, "its header cannot be read") from None
+    try:
+        tensors = load_file(path)
+    except (SafetensorError, KeyError) as error:
+        raise _damaged(path, f"it is truncated, or its header is wrong ({error})") from None
+    if is_ours:
+        _verify_seal(path, file, 8 + header.find(_MARK) + len(_MARK))
+        require_known_version(path, metadata.get(_VERSION_KEY))
+    return tensors
+
+
+def _verify_zip(path: Path, file: IO[bytes]) -> None:
+    """Falls back on the zip's own checksums, which `torch.load` never looks at."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - _SEAL_BYTES, 0))
+    if file.read(len(_MARK)) == _MARK:
+        _verify_seal(path, file, size - _DIGITS)
+        return
+    try:
+        with zipfile.ZipFile(file) as archive:
+            file.seek(size - len(archive.comment) - 2)
+            if struct.unpack("<H", file.read(2))[0] == _SEAL_BYTES:
+                raise zipfile.BadZipFile("its checksum is not whole")
+            if sum(entry.file_size for entry in archive.infolist()) > _MOST_EXPANSION * size:
+                raise zipfile.BadZipFile(f"it expands more than {_MOST_EXPANSION} times")
+            for entry in archive.infolist():
+                if entry.CRC:  # torch can be told to leave them out
+                    with archive.open(entry) as record:
+                        while record.read(_CHUNK):
+                            pass
+    except Exception as error:  # a bad zip fails in many ways
+        is_cut = "not a zip file" in str(error)
+        raise _damaged(path, "it is truncated" if is_cut else str(error)) from None
+
+
+def _unpickle(path: Path, file: IO[bytes]) -> Any:
+    file.seek(0)
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:
+        code = re.search(r"GLOBAL (\S+)", str(error))
+        if code and isinstance(error, pickle.UnpicklingError):
+            raise ValueError(
+                f"{path} is refused: it holds a pickled {code[1]}, and loading that could run code. "
+                "If you trust the file, open it with torch.load(weights_only=False) and save only "
+                "its state dict."
+            ) from None
+        raise _damaged(
+            path, f"it is truncated, or torch.save did not write it ({type(error).__name__})"
+        ) from error
+
+
+def read(path: Path) -> Any:
+    """The contents of a safetensors or `torch.save` file, whatever its name. No code is run."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the file itself.")
+    with path.open("rb") as file:
+        start = file.read(9)
+        if start.startswith(b"PK\x03\x04"):
+            _verify_zip(path, file)
+        elif start[8:] == b"{":
+            return _read_tensors(path, file)
+        elif start.startswith(b"\x89HDF"):
+            raise ValueError(f"{path} is an HDF5 file, as Keras writes. Only PyTorch's are read.")
+        elif start.startswith(b"version h"):
+            raise ValueError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+        elif not start.startswith(b"\x80"):  # the pickle that torch wrote before 1.6
+            cause = "it is neither a torch.save file nor safetensors" if start else "it is empty"
+            raise _damaged(path, cause)
+        content = _unpickle(path, file)
+    if isinstance(content, dict) and content.keys() >= {"format_version", "ipukeras_version"}:
+        require_known_version(path, content["format_version"])
+    return content
+
+
+def read_archive(path: Path) -> dict[str, Any]:
+    """A file that `save` wrote."""
+    content = read(path)
+    if not isinstance(content, dict) or "format_version" not in content:
+        raise ValueError(
+            f"{path} was not written by model.save. To read weights alone, use "
+            "Model(module).load_weights(path)."
+        )
+    require_known_version(path, content["format_version"])
+    return content

@@ -1,0 +1,58 @@
+"""Turns state into what `torch.load(weights_only=True)` accepts, and back."""
+
+import collections
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+DEEPEST = 50
+_ARRAY = "ipukeras.ndarray"
+_SIMPLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+
+
+def storable(value: Any, place: str, lenient: bool = False, depth: int = 0) -> Any:
+    """Raises for an object that would need code to load, or if `lenient` stores its `repr`."""
+    if depth > DEEPEST:
+        raise ValueError(f"Cannot save {place[:80]}: it is nested more than {DEEPEST} deep.")
+
+    def inner(item: Any, key: Any) -> Any:
+        return storable(item, f"{place}[{key!r}]", lenient, depth + 1)
+
+    if type(value) in _SIMPLE:
+        return value
+    if isinstance(value, Tensor):
+        return value.detach().cpu()
+    if isinstance(value, (np.number, np.bool_)):
+        return value.item()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return {_ARRAY: torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))}
+    if isinstance(value, Mapping):
+        items = {inner(key, key): inner(item, key) for key, item in value.items()}
+        return collections.Counter(items) if isinstance(value, collections.Counter) else items
+    for sequence in (list, tuple, set):
+        if isinstance(value, sequence):
+            return sequence(inner(item, number) for number, item in enumerate(value))
+    for kind, convert in ((str, str.__str__), (numbers.Integral, int), (numbers.Real, float)):
+        if isinstance(value, kind):
+            return convert(value)  # type: ignore[operator]
+    if lenient:
+        return repr(value)
+    raise TypeError(
+        f"Cannot save {place}, a {type(value).__name__}: loading it would need code. State must be "
+        "tensors, arrays, numbers and strings, in lists, tuples, sets and dicts."
+    )
+
+
+def restored(value: Any) -> Any:
+    """A copy of stored state that shares nothing with it."""
+    if isinstance(value, Tensor):
+        return value.clone()
+    if isinstance(value, dict):
+        if value.keys() == {_ARRAY}:
+            return value[_ARRAY].numpy().copy()
+        return type(value)({key: restored(item) for key, item in value.items()})
+    return type(value)(map(restored, value)) if type(value) in (list, tuple, set) else value

@@ -1,0 +1,125 @@
+"""Matches the tensors in a file to a module's, by name."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ipukeras.saving import plain
+
+_WRAPPER_KEYS = ("model_state_dict", "state_dict", "model")
+_NAMES_SHOWN = 12
+
+
+def bare_name(name: str, module: nn.Module) -> str:
+    """Without what `torch.compile` and data-parallel wrappers add."""
+    parts = []
+    owner: Any = module
+    for part in name.split("."):
+        is_parallel = isinstance(owner, (nn.DataParallel, nn.parallel.DistributedDataParallel))
+        if part != "_orig_mod" and not (is_parallel and part == "module"):
+            parts.append(part)
+        owner = dict(owner.named_children()).get(part) if isinstance(owner, nn.Module) else None
+    return ".".join(parts)
+
+
+def bare_state(module: nn.Module) -> dict[str, Any]:
+    state = module.state_dict()
+    if lazy := [name for name, value in state.items() if nn.parameter.is_lazy(value)]:
+        raise ValueError(f"{lazy[0]} has no shape yet. Run the module on a batch before saving.")
+    bare: Any = collections.OrderedDict(
+        (bare_name(name, module), plain.storable(value, name)) for name, value in state.items()
+    )
+    versions = getattr(state, "_metadata", {})  # some layers read theirs as they load
+    bare._metadata = {bare_name(name, module): dict(each) for name, each in versions.items()}
+    return bare
+
+
+def state_in(content: Any, path: Path) -> Mapping[str, Any]:
+    """The state dict in a file, which may be all of it or a part of a training checkpoint."""
+    if isinstance(content, Mapping):
+        keys = [key for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)]
+        state = content[keys[0]] if keys else content
+        has_tensors = any(isinstance(value, Tensor) for value in state.values())
+        if (has_tensors or not state) and all(isinstance(name, str) for name in state):
+            return state
+    held = list(content)[:5] if isinstance(content, Mapping) else f"a {type(content).__name__}"
+    raise ValueError(f"{path} holds no state dict, but {held}.")
+
+
+def _listed(title: str, names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return f"\n  {title} ({len(names)}): {', '.join(names[:_NAMES_SHOWN])}{more}" if names else ""
+
+
+def _without_module(name: str, count: int) -> str:
+    for _ in range(count):
+        name = name.removeprefix("module.")
+    return name
+
+
+def _pair_names(stored: Mapping[str, Any], own: Mapping[str, str]) -> dict[str, str]:
+    """Maps names in the file to the module's. `own` maps bare names to the module's."""
+    plain_names = {name: name.replace("_orig_mod.", "") for name in stored}
+    pairings = []
+    # "module" may be a wrapper's prefix or a layer's real name, so the best fit decides.
+    for in_file, in_module in ((0, 0), (1, 0), (2, 0), (0, 1)):
+        targets = {_without_module(bare, in_module): name for bare, name in own.items()}
+        wanted = {name: _without_module(bare, in_file) for name, bare in plain_names.items()}
+        pairings.append({name: targets[bare] for name, bare in wanted.items() if bare in targets})
+    return max(pairings, key=len)
+
+
+@dataclasses.dataclass
+class Match:
+    module: nn.Module
+    fitting: dict[str, Any]  # by the module's names
+    problems: str  # a line for each kind; empty if all fits
+
+    def load(self) -> None:
+        self.module.load_state_dict(self.fitting, strict=False)
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return tuple(value.shape) if isinstance(value, Tensor) else None
+
+
+def match(module: nn.Module, stored: Mapping[str, Any]) -> Match:
+    own = module.state_dict(keep_vars=True)
+    pairs = _pair_names(stored, {bare_name(name, module): name for name in own})
+    fitting: Any = collections.OrderedDict()
+    misshapen = []
+    for name, target in pairs.items():
+        value, present = stored[name], own[target]
+        if not isinstance(present, Tensor):
+            fitting[target] = plain.restored(value)
+        elif nn.parameter.is_lazy(present) or _shape(value) == _shape(present):
+            fitting[target] = value
+        else:
+            misshapen.append(f"{target} is {_shape(value)} in the file and {_shape(present)} here")
+    if all(name == target for name, target in pairs.items()):
+        fitting._metadata = getattr(stored, "_metadata", None)
+    # A tied weight needs only one of its names, and old files have no counters in their norms.
+    found = {id(own[target]) for target in pairs.values()}
+    missing = [n for n in own if id(own[n]) not in found and not n.endswith("num_batches_tracked")]
+    unexpected = [name for name in stored if name not in pairs]
+    kinds = {"missing": missing, "unexpected": unexpected, "misshapen": misshapen}
+    return Match(module, fitting, "".join(_listed(*kind) for kind in kinds.items()))
+
+
+def as_separate_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Safetensors holds no ties. Each name gets a copy, so that a strict load finds them all."""
+    tensors, seen = {}, set()
+    for name, value in state.items():
+        if not isinstance(value, Tensor) or value.is_sparse or value.is_quantized:
+            raise TypeError(
+                f"{name} is not a dense tensor, so safetensors cannot hold it. Use model.save."
+            )
+        storage = value.untyped_storage()
+        is_own = storage.data_ptr() not in seen and storage.nbytes() == value.nbytes
+        tensors[name] = (value if is_own else value.clone()).contiguous()
+        seen.add(storage.data_ptr())
+    return tensors
