@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import json
 import math
 import os
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import Any, NoReturn
@@ -17,7 +19,7 @@ APPLICATIONS = {
     "bert": "classify text, answer questions, pretrain",
     "yolo": "detect objects",
 }
-USER_ERRORS = (ValueError, OSError, FloatingPointError, MemoryError, ModuleNotFoundError)
+USER_ERRORS = (ValueError, OSError, FloatingPointError, MemoryError, ImportError)
 
 
 class Parser(argparse.ArgumentParser):
@@ -58,17 +60,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.version:
         print(f"ipukeras {metadata.version('ipukeras')}")
         return 0
-    return _run(args)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A class or file name must not fail in a narrow encoding, after the work is done.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        if not args.debug:
+            warnings.showwarning = _show_warning
+        return _run(args)
+
+
+def is_first_process() -> bool:
+    """Under `torchrun` every process runs the command, and only one may print and write."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _show_warning(message: Warning | str, *place: Any, **details: Any) -> None:
+    if is_first_process():
+        print(f"ipukeras: warning: {message}", file=sys.stderr, flush=True)
 
 
 def _run(args: argparse.Namespace) -> int:
     try:
         results = args.run(args)
-        if os.environ.get("RANK", "0") == "0":
+        if is_first_process():
             _report(results, args)
     except KeyboardInterrupt:
-        resumes = args.action == "train" and args.output
-        print("Interrupted." + (" The same command resumes." if resumes else ""), file=sys.stderr)
+        print(f"Interrupted.{_how_to_resume(args)}", file=sys.stderr)
         return 130
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough; Python's last flush must not fail too.
@@ -80,6 +97,12 @@ def _run(args: argparse.Namespace) -> int:
         print(f"ipukeras: error: {_one_line(error)}", file=sys.stderr)
         return 1
     return 0
+
+
+def _how_to_resume(args: argparse.Namespace) -> str:
+    if args.action != "train" or not args.output:
+        return ""
+    return f" The same command{' without --overwrite' if args.overwrite else ''} resumes."
 
 
 def _one_line(error: BaseException) -> str:

@@ -156,7 +156,7 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
         type=path,
         help="the folder for model.pt, the backup and the logs; the same command again resumes",
     )
-    add("--overwrite", action="store_true", help="start afresh, replacing the run in --output")
+    add("--overwrite", action="store_true", help="start afresh, replacing an earlier run")
     add("--epochs", "--epoch", type=count, help="passes over the data")
     add("--learning-rate", "--lr", type=number(float, 0), help="the peak learning rate")
     add(

@@ -66,9 +66,15 @@ def check_image(file: str | os.PathLike[str]) -> None:
         image.load()
 
 
-def read_image(file: str | os.PathLike[str]) -> Image.Image:
-    """The picture as a viewer shows it. A broken or oversized file raises a `ValueError`."""
+def read_image(file: str | os.PathLike[str], enough: int | None = None) -> Image.Image:
+    """The picture as a viewer shows it. A broken or oversized file raises a `ValueError`.
+
+    Given `enough`, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size, which is much faster, as long
+    as both sides keep that many pixels.
+    """
     with _opened(file) as image:
+        if enough:
+            image.draft(None, (enough, enough))
         image.load()
         return to_rgb(image)
 

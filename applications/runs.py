@@ -5,15 +5,20 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import reprlib
 import shutil
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import distributed
+
 import ipukeras as ik
-from ipukeras.applications.cli import plain
+from ipukeras.applications.cli import is_first_process, plain
+from ipukeras.callbacks import Callback, disk
+from ipukeras.callbacks.protocols import Logs
 
 if TYPE_CHECKING:
     from ipukeras.applications.base import Application
@@ -26,6 +31,20 @@ _FREE_SETTINGS = {
     *("run", "show", "json", "verbose", "debug", "action"),
     *("output", "overwrite", "epochs", "backup_every", "workers"),
 }
+# These may differ while it is unfinished, as after running out of memory.
+EXECUTION_SETTINGS = (
+    *("precision", "loss_scaling", "stochastic_rounding", "micro_batch_size", "recompute"),
+    *("replicas", "pipeline", "pipeline_schedule", "memory_limit", "steps_per_execution"),
+    *("jit_compile", "device"),
+)
+
+
+class InputWait(Callback):
+    """Logs the share of each epoch's training time that was spent waiting for data."""
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        if logs is not None and self._run.seconds > 0:
+            logs["input_wait"] = self._run.seconds_waiting / self._run.seconds
 
 
 def note(args: argparse.Namespace, message: str) -> None:
@@ -38,6 +57,12 @@ def say(line: str) -> None:
     """Prints a result, once however many processes run."""
     if is_first_process():
         print(line, flush=True)
+
+
+def wait_for_first_process() -> None:
+    """Under `torchrun`, returns once the first process has written its files."""
+    if "RANK" in os.environ and distributed.is_available() and distributed.is_initialized():
+        distributed.barrier()
 
 
 def checkpoint_file(path: Path) -> Path:
@@ -68,10 +93,13 @@ def train(
     **fit_options: Any,
 ) -> dict[str, Any]:
     """Fits under `--output`, resuming if it can, saves, and returns the last epoch's logs."""
-    callbacks = list(callbacks)
+    callbacks = [*callbacks, InputWait()]
     output: Path | None = args.output
     if output:
-        _claim(output, args, len(data), epochs)
+        settings = settings_of(args) | {"rows": len(data)}
+        settings["class_names"] = plain(getattr(model, "class_names", None))
+        _claim(output, args, settings, epochs)
+        wait_for_first_process()
         callbacks += [
             ik.callbacks.TensorBoard(output / "logs"),
             # Kept at the end, so that the same command finds its work done and more epochs go on.
@@ -87,6 +115,8 @@ def train(
     results |= {"epochs": epochs, "seconds": time.perf_counter() - start}
     if output:
         model.save(output / MODEL_FILE)
+        if is_first_process():
+            _write_record(output, settings, epochs)
         results["checkpoint"] = output / MODEL_FILE
     return results
 
@@ -98,36 +128,55 @@ def held_out_first(results: dict[str, Any]) -> dict[str, Any]:
     return scores | training | {key: value for key, value in results.items() if key not in scores}
 
 
-def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+def settings_of(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that tell one run from another, as plain data."""
+    settings = {key: value for key, value in vars(args).items() if key not in _FREE_SETTINGS}
+    for key in ("data", "weights"):  # A shell's completion may add a slash.
+        if isinstance(settings.get(key), str):
+            settings[key] = os.path.normpath(settings[key])
+    return json.loads(json.dumps(plain(settings), default=str))
 
 
-def _claim(output: Path, args: argparse.Namespace, rows: int, epochs: int) -> None:
+def changes(before: Mapping[str, Any], now: Mapping[str, Any], free: Container[str]) -> list[str]:
+    def shown(value: Any) -> str:
+        if value is None:
+            return "not set"
+        return reprlib.repr(value) if isinstance(value, list) else str(value)
+
+    return [
+        f"{key.replace('_', '-')} was {shown(before.get(key))} and is now {shown(now.get(key))}"
+        for key in sorted(before.keys() | now.keys())
+        if key not in free and before.get(key) != now.get(key)
+    ]
+
+
+def _claim(output: Path, args: argparse.Namespace, settings: dict[str, Any], epochs: int) -> None:
     """Makes `output` this run's folder, unless that would cost another run."""
     if output.exists() and not output.is_dir():
         raise NotADirectoryError(f"--output {output} is a file; give a folder.")
     if not is_first_process():
         return
-    settings = {key: value for key, value in vars(args).items() if key not in _FREE_SETTINGS}
-    settings = json.loads(json.dumps(plain(settings | {"rows": rows}), default=str))
     earlier = _read_record(output / _RECORD_FILE)
-    backed_up = any((output / "backup").glob("*"))
+    backed_up = any((output / "backup").glob("*.pt"))
+    epochs_saved = 0
     if args.overwrite:
         # Folders are ours to delete only beside our record. model.pt stays until it is replaced.
         for folder in ("backup", "logs") if earlier else ():
             shutil.rmtree(output / folder, ignore_errors=True)
     elif backed_up or (output / MODEL_FILE).exists():
-        if obstacle := _obstacle(earlier, settings, epochs):
+        if obstacle := _obstacle(earlier, settings, epochs, backed_up):
             raise FileExistsError(
                 f"--output {output} holds {obstacle}. Choose another folder, or add --overwrite."
             )
-        if backed_up:
-            note(args, f"Resuming the run in {output}.")
-    output.mkdir(parents=True, exist_ok=True)
+        epochs_saved = earlier["epochs"] if earlier else 0
+    _write_record(output, settings, epochs_saved)
+
+
+def _write_record(output: Path, settings: dict[str, Any], epochs: int) -> None:
+    """`epochs` are those that the run's model.pt has had, so 0 until it first finishes."""
     record = {"format_version": _RECORD_VERSION, "epochs": epochs, "settings": settings}
-    draft = output / f".{_RECORD_FILE}.draft"
-    draft.write_text(json.dumps(record, indent=1), encoding="utf-8")
-    draft.replace(output / _RECORD_FILE)
+    with disk.replacing(output / _RECORD_FILE) as draft:
+        draft.write_text(json.dumps(record, indent=1), encoding="utf-8")
 
 
 def _read_record(file: Path) -> dict[str, Any] | None:
@@ -138,15 +187,15 @@ def _read_record(file: Path) -> dict[str, Any] | None:
         return None
 
 
-def _obstacle(earlier: dict[str, Any] | None, settings: dict[str, Any], epochs: int) -> str | None:
+def _obstacle(
+    earlier: dict[str, Any] | None, settings: dict[str, Any], epochs: int, backed_up: bool
+) -> str | None:
     if earlier is None:
         return f"a model or backup without a readable {_RECORD_FILE}"
-    before = earlier["settings"]
-    changes = [
-        f"{key.replace('_', '-')} was {before.get(key)} and is now {settings.get(key)}"
-        for key in sorted(before.keys() | settings.keys())
-        if before.get(key) != settings.get(key)
-    ]
+    has_work = epochs > earlier["epochs"]
+    found = changes(earlier["settings"], settings, EXECUTION_SETTINGS if has_work else ())
     if epochs < earlier["epochs"]:
-        changes.append(f"epochs was {earlier['epochs']} and is now {epochs}")
-    return f"another run ({'; '.join(changes)})" if changes else None
+        found.append(f"epochs was {earlier['epochs']} and is now {epochs}")
+    if found:
+        return f"another run ({'; '.join(found)})"
+    return None if backed_up else f"a {MODEL_FILE}, but no backup to go on from"

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from ipukeras.saving import formats
+
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "model.pt")
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 _WRAPPER_KEYS = ("model_state_dict", "state_dict", "model")
@@ -84,20 +86,7 @@ def find_weights(source: Source) -> Path:
 
 def read_archive(file: Path) -> Mapping:
     """The dict in a safetensors or `torch.save` file. No code in the file is run."""
-    from safetensors.torch import load_file
-
-    with open(file, "rb") as stream:
-        is_safetensors = stream.read(9)[8:] == b"{"
-    try:
-        if is_safetensors:
-            content = load_file(file)
-        else:
-            content = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged file fails in many ways.
-        raise ValueError(
-            f"{file} is not a weights file that can be read safely ({type(error).__name__}). It is "
-            "damaged, or holds a pickled model: save the model's state_dict() instead."
-        ) from error
+    content = formats.read(file)
     if not isinstance(content, Mapping):
         raise ValueError(f"{file} holds a {type(content).__name__}, not a dict of weights.")
     return content

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import re
+import shutil
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +24,11 @@ from ipukeras.applications.resnet.sources import Split
 # Checking more files than this would delay every start by minutes.
 MAX_CHECKED_FILES = 20_000
 GENERATED_CLASSES = 1000
+# A photograph is decoded at no less than this many times the input's size, for the small crops.
+_DECODING_MARGIN = 3
+_ROWS_PER_WORKER = 64
+_MOST_WORKERS = 32
+_SHARED_BYTES_PER_WORKER = 2**27
 
 
 class Images(torch.utils.data.Dataset):
@@ -30,7 +37,12 @@ class Images(torch.utils.data.Dataset):
     def __init__(self, pictures: Any, transform: Transform, num_workers: int | None = None) -> None:
         self.pictures = pictures
         self.transform = transform
-        self.num_workers = _default_workers(len(pictures)) if num_workers is None else num_workers
+        self._num_workers = num_workers
+
+    @property
+    def num_workers(self) -> int:
+        """The processes that decode the next batches while the model takes its step."""
+        return _default_workers(len(self)) if self._num_workers is None else self._num_workers
 
     def __len__(self) -> int:
         return len(self.pictures)
@@ -38,7 +50,7 @@ class Images(torch.utils.data.Dataset):
     def __getitem__(self, row: int) -> Any:
         picture = self.pictures[row]
         if isinstance(picture, str | os.PathLike):
-            return self.transform(read_image(picture))
+            return self.transform(read_image(picture, _DECODING_MARGIN * self.transform.image_size))
         if not isinstance(picture, Image.Image):
             picture = Image.fromarray(np.asarray(picture))
         return self.transform(to_rgb(picture))
@@ -116,12 +128,19 @@ class GeneratedImages(torch.utils.data.Dataset):
 
 
 def _default_workers(rows: int) -> int:
-    """No loader processes where they would take cores from the model, or not earn their start."""
+    """None where they would not earn their start, or could fail."""
+    methods = multiprocessing.get_all_start_methods()
+    method = multiprocessing.get_start_method(allow_none=True) or methods[0]
+    # A process that is not forked runs the user's script again, unless that has a __main__ guard.
+    if method != "fork" or multiprocessing.current_process().daemon:
+        return 0
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    spare = cores - 1 if torch.cuda.is_available() else cores // 8
-    return min(spare, rows // 256, 32)
+    wanted = cores - 1 if torch.cuda.is_available() else min(cores - 1, 1 + cores // 8)
+    if os.path.isdir("/dev/shm"):  # Batches travel through it, and containers keep it small.
+        wanted = min(wanted, shutil.disk_usage("/dev/shm").free // _SHARED_BYTES_PER_WORKER)
+    return min(wanted, rows // _ROWS_PER_WORKER, _MOST_WORKERS)
 
 
 def without_broken(split: Split, skip: bool) -> Split:
@@ -134,7 +153,7 @@ def without_broken(split: Split, skip: bool) -> Split:
         faults = list(pool.map(_fault, split.pictures))
     found = [fault for fault in faults if fault]
     if found and not skip:
-        others = f" So it is with {len(found) - 1} more." if len(found) > 1 else ""
+        others = f" {len(found) - 1} more cannot be read." if len(found) > 1 else ""
         raise ValueError(
             f"{found[0]}{others} --skip-broken (skip_broken=True) leaves such files out."
         )

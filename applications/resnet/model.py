@@ -33,7 +33,7 @@ WEIGHT_DECAY = 0.01
 _FRESH_LEARNING_RATE = 1e-3
 # AdamW moves a weight by about the rate, so fine-tuning scales the rate to the weights.
 _RATE_PER_WEIGHT_SCALE = 1.25e-3
-_FRESH_HEAD_RATE = 6e-3
+_FRESH_HEAD_RATE = 1e-2
 # The earlier a layer, the more general its features and the more a change disturbs the rest.
 _FINE_TUNING_FACTORS = {"conv1": 0.01, "bn1": 0.01, "layer1": 0.03, "layer2": 0.1, "layer3": 0.3}
 

@@ -15,7 +15,16 @@ MAX_IMAGE_SIZE = 4096
 _MAX_ASPECT_RATIO = 16
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 
-Transform = Callable[[Image.Image], torch.Tensor]
+
+@dataclasses.dataclass(frozen=True)
+class Transform:
+    """From an RGB picture to a float tensor of shape (3, image_size, image_size)."""
+
+    steps: Callable[[Image.Image], torch.Tensor]
+    image_size: int
+
+    def __call__(self, picture: Image.Image) -> torch.Tensor:
+        return self.steps(picture)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +55,6 @@ class Preprocessing:
         return dataclasses.asdict(self) | {"mean": list(self.mean), "std": list(self.std)}
 
     def transform(self, augmentation: str = "none") -> Transform:
-        """A function from an RGB picture to a float tensor of shape (3, size, size)."""
         if augmentation not in AUGMENTATIONS:
             raise ValueError(f"augmentation={augmentation!r} is none of {AUGMENTATIONS}.")
         size, method = self.image_size, transforms.InterpolationMode(self.interpolation)
@@ -67,7 +75,7 @@ class Preprocessing:
         steps += [transforms.ToTensor(), transforms.Normalize(self.mean, self.std)]
         if augmentation == "strong":
             steps.append(transforms.RandomErasing(p=0.1))
-        return transforms.Compose(steps)
+        return Transform(transforms.Compose(steps), size)
 
 
 def _trim(image: Image.Image) -> Image.Image:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import csv
 import io
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +91,9 @@ def predict(args: argparse.Namespace) -> flags.Results:
     pictures = without_broken(_pictures(args, model), args.skip_broken).pictures
     if not len(pictures):
         raise ValueError(f"There are no images in {args.data}.")
-    ranked = model.classify(pictures, args.top_k, batch_size=args.batch_size, verbose=args.verbose)
+    with contextlib.redirect_stdout(sys.stderr):  # The predictions alone go down a pipe.
+        options = {"batch_size": args.batch_size, "verbose": args.verbose}
+        ranked = model.classify(pictures, args.top_k, **options)
     rows = []
     for row, (picture, classes) in enumerate(zip(pictures, ranked, strict=True)):
         top = [{"class": name, "probability": share} for name, share in classes]

@@ -1,11 +1,13 @@
 """The flags, checkpoints and printed lines of Graphcore's CNN trainer."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
+import ipukeras as ik
 from ipukeras.applications import ResNet
 from ipukeras.applications.resnet.data import GeneratedImages
 from ipukeras.applications.resnet.mixing import Mixing
@@ -49,6 +51,31 @@ def fits(monkeypatch):
     return calls
 
 
+def test_recomputing_convolutions_and_norms_leaves_the_predictions():
+    x, y = torch.randn(2, 3, 32, 32), torch.ones(2).long()
+
+    def predictions(recompute):
+        torch.manual_seed(0)
+        model = ResNet(classes=10, norm="group", groups=2)
+        options = {"precision": "float16", "stochastic_rounding": False, "jit_compile": False}
+        model.compile("sgd", learning_rate=0.01, recompute=recompute, **options)
+        return [(model.train_on_batch(x, y), model.predict_on_batch(x))[1] for _ in range(3)]
+
+    plain = predictions(None)
+    assert abs(plain[2] - plain[0]).max() > 0.01
+    torch.testing.assert_close(predictions(["*conv*", "*bn*"]), plain, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 1.0, 0.1, 0.5])
+def test_the_smoothed_loss(smoothing):
+    logits = torch.rand(4, 10) * 10 - 5
+    model = ik.Model(torch.nn.Sequential(torch.nn.PReLU(init=1.0)))  # The identity.
+    model.compile(loss=ResNet(classes=10, label_smoothing=smoothing).compile_defaults()["loss"])
+    logs = logits.log_softmax(1)
+    expected = -(1 - smoothing) * logs[:, 1].mean().item() - smoothing * logs.mean().item()
+    assert model.test_on_batch(logits, torch.ones(4).long()) == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -72,6 +99,14 @@ def test_replicas_and_a_pipeline_learn_what_one_device_does(command):
     command(f"{line} --replicas 2 --pipeline-splits layer4/0 --output grid")
     one, grid = (archive(f"{name}/model.pt")["model_state_dict"] for name in ("one", "grid"))
     torch.testing.assert_close(grid, one, rtol=1e-3, atol=1e-4)
+
+
+def test_replicas_learn_in_half_precision(command):
+    printed = command(
+        f"{CIFAR} --epoch 5 --replicas 2 --precision 16.16 --enable-stochastic-rounding "
+        "--micro-batch-size 3 --validation-mode none"
+    )
+    assert percentage(printed, "accuracy:") > 50
 
 
 def test_naming_an_optimizer_selects_the_trainers_defaults(command, fits):
@@ -130,6 +165,8 @@ def test_restore_is_exact_and_validate_repeats_the_score(command, name, line):
     assert last["optimizer_state_dict"]["param_groups"]
     assert last["train_accuracy"] == pytest.approx(percentage(whole, "accuracy:"), abs=0.005)
     files[1].unlink()
+    shutil.move("saved", "moved")
+    files = [Path("moved", file.name) for file in files]
     for file in files:  # From the last epoch there is nothing left to train.
         restored = command(f"restore --checkpoint-input-path {file}")
         assert percentage(restored, "accuracy:") == percentage(whole, "accuracy:")
@@ -179,10 +216,42 @@ def test_epochs_are_ordered_by_number_and_runs_are_not_mixed(command):
     assert "resnet18_cifar10, resnet18_generated" in command(line, status=1)
 
 
+def test_mixed_batches_are_averaged_and_validated(command):
+    printed = command(
+        f"train --data generated {COMMON} --iterations 1 --epoch 2 --micro-batch-size 4 "
+        "--mixup-alpha 0.1 --cutmix-lambda-low 0.5 --cutmix-lambda-high 0.5 --validation-mode after "
+        "--checkpoint-output-dir saved --checkpoint-input-dir saved --weight-avg-strategy exponential "
+        "--weight-avg-exp-decay 0.97 --json"
+    )
+    each = command("validate --checkpoint-input-path saved --json").results["checkpoints"]
+    assert list(each)[-1] == printed.results["averaged_checkpoint"]
+    expected = [*printed.results["checkpoints"].values(), printed.results]
+    assert [scores["loss"] for scores in each.values()] == [scores["loss"] for scores in expected]
+
+
+def test_a_longer_run_averages_its_own_last_epochs(command):
+    line = f"{CIFAR} --batch-size 18 --validation-mode none --weight-avg-strategy mean --weight-avg-N 2"
+    command(f"{line} --epoch 2 --output parts")
+    assert "--weight-avg-N" in command(f"{line} --epoch 3 --output parts", status=1)
+    for folder in ("parts", "whole"):
+        command(f"{line} --epoch 4 --output {folder}")
+    parts, whole = (archive(f"{name}/model.pt")["model_state_dict"] for name in ("parts", "whole"))
+    torch.testing.assert_close(parts, whole, rtol=0, atol=0)
+
+
+def test_another_runs_checkpoints_are_replaced_only_on_request(command):
+    line = f"{CIFAR} --batch-size 18 --validation-mode none --checkpoint-output-dir saved"
+    command(f"{line} --epoch 2")
+    assert "seed was 0 and is now 1" in command(f"{line} --epoch 1 --seed 1", status=1)
+    command(f"{line} --epoch 1 --seed 1 --overwrite")
+    assert [archive(file)["args"]["seed"] for file in Path("saved").iterdir()] == [1]
+
+
 def test_half_resolution_then_fine_tuning_of_the_last_layers(command, fits):
     command(
         f"{CIFAR} --epoch 1 --batch-size 18 --half-res-training --fine-tune-epoch 1 "
-        "--fine-tune-first-trainable-layer layer3 --validation-mode none --checkpoint-output-dir saved"
+        "--fine-tune-first-trainable-layer layer3 --checkpoint-output-dir saved --precision 16.32 "
+        "--loss-scaling 8 --validation-mode after --weight-avg-strategy exponential"
     )
     assert [shape[-1] for shape in fits[0]["shapes"]] == [8, 16]
     first, second = (archive(f"saved/resnet18_cifar10_{n}.pt")["model_state_dict"] for n in (1, 2))

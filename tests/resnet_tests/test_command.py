@@ -1,5 +1,7 @@
 import csv
+import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -8,10 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import ipukeras as ik
+from examples import resnet_flowers
 from ipukeras.applications import flags
-from ipukeras.applications.cli import build_parser, plain
+from ipukeras.applications.cli import build_parser, main, plain
 from ipukeras.applications.resnet.data import LabelledImages
 from ipukeras.applications.resnet.locate import open_source
 from tests.resnet_tests import samples
@@ -87,7 +91,9 @@ def test_train_evaluate_predict(command, colours):
     one = command(f"predict --checkpoint out --data {rows[-1]['image']}")
     assert one.out.split("\t")[:2] == [rows[-1]["image"], "red"]
     tags = EventAccumulator("out/logs/validation").Reload().Tags()
-    assert tags["images"] == ["confusion_matrix"] and tags["scalars"]
+    assert tags["images"] == ["confusion_matrix"] and "epoch_accuracy" in tags["scalars"]
+    waits = EventAccumulator("out/logs/train").Reload().Scalars("epoch_input_wait")
+    assert len(waits) == 6 and 0 < waits[-1].value == pytest.approx(trained["input_wait"])
 
 
 def test_the_same_command_resumes_exactly(command, colours, monkeypatch):
@@ -102,11 +108,11 @@ def test_the_same_command_resumes_exactly(command, colours, monkeypatch):
         return collate(self, rows)
 
     monkeypatch.setattr(LabelledImages, "collate", interrupted)
-    assert ik.applications.cli.main(f"resnet {line} parts".split()) == 130
+    assert main(f"resnet {line} parts".split()) == 130
     assert not Path("parts/model.pt").exists()
     for _ in ("the rest", "nothing left"):
         again = command(f"{line} parts")
-        assert "Resuming" in again.err and again.results["loss"] == whole["loss"]
+        assert "Epoch 1/2" not in again.out and again.results["loss"] == whole["loss"]
         torch.testing.assert_close(
             weights("parts/model.pt"), weights("whole/model.pt"), rtol=0, atol=0
         )
@@ -117,9 +123,47 @@ def test_another_run_never_replaces_one_by_accident(command, colours):
     command(f"{line} 1")
     before = Path("out/model.pt").read_bytes()
     assert "seed was 0 and is now 1" in command(f"{line} 1 --seed 1", status=1)
+    assert "precision was not set" in command(f"{line} 1 --precision 16.16", status=1)
     assert Path("out/model.pt").read_bytes() == before
-    assert "Epoch 1/2" not in command(f"{line} 2").out
+    longer = command(f"{line} 2 --data {colours}/ --micro-batch-size 3")
+    assert "Epoch 1/2" not in longer.out and "Epoch 2/2" in longer.out
+    assert "ipukeras: warning: Since the backup, micro_batch_size was" in longer.err
+    assert "epochs was 2 and is now 1" in command(f"{line} 1", status=1)
+    shutil.rmtree("out/backup")
+    assert "no backup" in command(f"{line} 3", status=1)
     assert "Epoch 1/1" in command(f"{line} 1 --seed 1 --overwrite").out
+
+
+def test_a_renamed_class_does_not_resume_with_shifted_labels(command):
+    samples.write_classes(Path("data"), 2)
+    line = f"train --data data {SMALL} --output out --epochs"
+    command(f"{line} 1")
+    Path("data/blue").rename("data/sky")
+    assert "class-names was ['blue', 'green', 'red']" in command(f"{line} 2", status=1)
+
+
+def test_a_changed_byte_in_a_checkpoint_is_noticed(command, colours):
+    ik.applications.ResNet(classes=3, image_size=16).save("model.pt")
+    content = bytearray(Path("model.pt").read_bytes())
+    content[len(content) // 2] ^= 1
+    Path("model.pt").write_bytes(content)
+    assert "damaged" in command(f"evaluate --checkpoint model.pt --data {colours}", status=1)
+
+
+def test_a_name_is_printed_in_a_narrow_encoding(colours, tmp_path, monkeypatch):
+    ik.applications.ResNet(classes=["猫", "犬"], image_size=16).save(tmp_path / "model.pt")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert (
+        main(["resnet", "predict", "--checkpoint", tmp_path, "--data", colours, "--top-k", 2]) == 0
+    )
+    assert rb"\u732b" in sys.stdout.buffer.getvalue()
+
+
+def test_the_example(colours, tmp_path, capsys):
+    ik.applications.ResNet(classes=7, image_size=16).save(tmp_path / "start.pt")
+    resnet_flowers.main(f"{colours} {tmp_path} --epochs 4 --weights {tmp_path}/start.pt".split())
+    assert ik.load_model(tmp_path / "best.pt").class_names == ["blue", "green", "red"]
+    assert re.search(r"0\.png: (blue|green|red) \(\d+%\)$", capsys.readouterr().out)
 
 
 def test_freezing_trains_the_head_alone(command, colours):
@@ -150,6 +194,30 @@ def test_export_writes_the_network_and_its_preprocessing(command):
     torch.testing.assert_close(torch.export.load("net.pt2").module()(x), model.module.eval()(x))
     details = json.loads(Path("net.pt2.json").read_text())
     assert details["class_names"] == ["a", "b"] and details["preprocessing"]["image_size"] == 16
+
+
+def test_an_exported_onnx_file_gives_the_predictions_of_predict(command, colours):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    command(f"train --data {colours} {SMALL} --epochs 2 --precision 16.16 --recompute --output out")
+    command("export --checkpoint out --output served/net.onnx")
+    rows = command(f"predict --checkpoint out --data {colours}/val --top-k 3 --json").results
+    details = json.loads(Path("served/net.onnx.json").read_text())
+    recipe = details["preprocessing"]
+    assert (recipe["image_size"], recipe["crop_fraction"]) == (16, 1)
+
+    def prepared(file):  # From 40 by 32 pixels, with nothing but the details.
+        with Image.open(file) as picture:
+            small = picture.resize((20, 16), Image.Resampling[recipe["interpolation"].upper()])
+        pixels = (np.asarray(small)[:, 2:18] / 255 - recipe["mean"]) / recipe["std"]
+        return pixels.transpose(2, 0, 1).astype(np.float32)
+
+    session = onnxruntime.InferenceSession("served/net.onnx")
+    x = np.stack([prepared(row["image"]) for row in rows["predictions"]])
+    (logits,) = session.run(None, {session.get_inputs()[0].name: x})
+    for row, shares in zip(rows["predictions"], torch.tensor(logits).softmax(1), strict=True):
+        expected = {item["class"]: item["probability"] for item in row["top"]}
+        served = dict(zip(details["class_names"], shares.tolist(), strict=True))
+        assert served == pytest.approx(expected, abs=1e-5)
 
 
 def test_it_learns_fashion_mnist(command, fashion_mnist, tmp_path):

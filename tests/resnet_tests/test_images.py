@@ -46,6 +46,14 @@ def test_cmyk_jpeg_keeps_its_colours(tmp_path):
     assert read_image(tmp_path / "a.jpg").getpixel((8, 8)) == pytest.approx((200, 40, 90), abs=3)
 
 
+def test_a_large_jpeg_is_decoded_no_larger_than_needed(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(GREY.repeat(32, 0).repeat(32, 1))).save(tmp_path / "a.jpg", exif=exif)
+    reduced = np.asarray(read_image(tmp_path / "a.jpg", enough=40), int)[..., 0]
+    assert np.abs(reduced - GREY.repeat(8, 0).repeat(8, 1)).max() <= 2
+
+
 def test_transparent_parts_are_white(tmp_path):
     Image.new("RGBA", (4, 4), (9, 9, 9, 0)).save(tmp_path / "a.png")
     assert read_image(tmp_path / "a.png").getpixel((0, 0)) == (255, 255, 255)

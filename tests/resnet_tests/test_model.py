@@ -1,5 +1,8 @@
 import copy
+import multiprocessing
+import os
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +12,9 @@ from torch.nn.functional import cross_entropy
 
 import ipukeras as ik
 from ipukeras.applications import ResNet
+from ipukeras.applications.images import read_image
 from ipukeras.applications.resnet import confusion
+from ipukeras.applications.resnet import data as datasets
 from ipukeras.applications.resnet.optimizers import TensorFlowRMSprop
 from ipukeras.applications.resnet.preprocessing import AUGMENTATIONS, Preprocessing
 from tests.resnet_tests import samples
@@ -99,6 +104,25 @@ def test_a_broken_image_is_reported_before_training_or_left_out(tmp_path):
         small().load_data(data)
     with pytest.warns(UserWarning, match=r"1\.png"):
         assert small().load_data(data, skip_broken=True).labels == [0] * 4 + [1] * 3 + [2] * 4
+
+
+def test_other_processes_decode_and_give_the_same_weights(tmp_path, monkeypatch):
+    if multiprocessing.get_start_method() != "fork":
+        pytest.skip("workers are the default only where processes are forked")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**30))
+    folder, states, read = samples.write_classes(tmp_path, 22), [], []
+    monkeypatch.setattr(
+        datasets, "read_image", lambda *given: read.append(given) or read_image(*given)
+    )
+    for workers, read_here in ((None, 0), (0, 66)):
+        torch.manual_seed(0)
+        model = ResNet(classes=3, image_size=16)
+        rows = model.load_data(folder, "all", augmentation="strong", num_workers=workers)
+        model.fit(rows, verbose=0)
+        assert len(read) == read_here
+        states.append(model.module.state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 def test_classify_takes_files_pictures_and_arrays(colours):

@@ -131,7 +131,7 @@ def test_batch_norm_weights_start_a_group_norm_network_with_a_warning(narrow, tm
         (lambda state: {"weight": torch.ones(1)}, "is no ResNet"),
         (lambda state: state | {"conv1.weight": torch.ones(1, 1, 1, 1)}, "conv1.weight"),
         (lambda state: state | {"layer1.0.se.fc1.bias": torch.ones(1)}, "layer1.0.se.fc1.bias"),
-        (lambda state: torch.nn.Linear(1, 1), "state_dict"),
+        (lambda state: torch.nn.Linear(1, 1), "state dict"),
     ],
 )
 def test_other_files_are_refused(narrow, tmp_path, change, message):
