@@ -16,6 +16,19 @@ def group_of(replica: int, replicas: int, size: int, kind: CommGroupType) -> int
     return replica % (replicas // size) if kind == CommGroupType.Orthogonal else replica // size
 
 
+def on_device(tensor: torch.Tensor, device: torch.device, copy: bool) -> torch.Tensor:
+    """An input as `forward` sees it. An IPU has no strides, so any `view` of it must work."""
+    moved = tensor.to(device, copy=copy)
+    return moved.contiguous() if moved.layout is torch.strided else moved
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Whether elements share memory, so that there is no room for differing values."""
+    return any(
+        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Dimension 0 of an argument is [iterations, accumulation, input groups, micro-batch]."""

@@ -34,7 +34,8 @@ _LAYERS = (
     CONVOLUTIONS
     | _LINEAR
     | _functions(
-        "prelu multi_head_attention_forward lstm_cell gru_cell scaled_dot_product_attention"
+        """prelu multi_head_attention_forward scaled_dot_product_attention lstm gru rnn_tanh
+        rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"""
     )
 )
 _NORMS = _functions("batch_norm instance_norm layer_norm group_norm rms_norm")
@@ -132,6 +133,12 @@ def call_in_half_or_float(func: Function, args: tuple, kwargs: dict[str, Any]) -
     return result if is_mixed else _cast(result, torch.float16)
 
 
+def check_recurrent_input(layer: torch.nn.RNNBase, input: torch.Tensor, batch_sizes: Any) -> None:
+    """The layer's own check of shapes, less its demand that input and weights have one type."""
+    dtype = next(layer.parameters()).dtype
+    type(layer).check_input(layer, _cast(input, dtype), batch_sizes)
+
+
 def names_ipu(func: Function, args: tuple, kwargs: dict[str, Any]) -> bool:
     is_moved = func is torch.Tensor.ipu or (func is torch.Tensor.to and any(map(_is_ipu, args[1:])))
     return is_moved or _is_ipu(kwargs.get("device"))
@@ -141,7 +148,7 @@ def _is_ipu(value: Any) -> bool:
     return isinstance(value, str | torch.device) and str(value).startswith("ipu")
 
 
-def on_device(
+def without_ipu(
     func: Function, args: tuple, kwargs: dict[str, Any], device: torch.device
 ) -> tuple[Function, tuple, dict[str, Any]]:
     """The same call, with `device` in place of the "ipu" that PopTorch's tensors are on."""

@@ -108,7 +108,7 @@ class DataLoader(data.DataLoader):
         else:
             if is_shared:
                 require(
-                    "sampler" not in kwargs,
+                    kwargs.get("sampler") is None,
                     "With a sampler, set auto_distributed_partitioning=False.",
                 )
                 kwargs["sampler"] = self._share(dataset, bool(shuffle), drop_last)

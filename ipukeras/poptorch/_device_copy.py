@@ -15,10 +15,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.compiler_core.torch_private import TENSOR_TABLES
+from ipukeras.compiler_core.torch_private import TENSOR_TABLES, has_hooks
 
-from ._casting import tensors_in
+from ._batching import is_expanded
+from ._casting import check_recurrent_input, tensors_in
 from ._errors import Error
+from ._logging import logger
 
 Table = dict[str, torch.Tensor | None]
 
@@ -140,6 +142,8 @@ class DeviceCopy:
             for table in TENSOR_TABLES:
                 attributes[table] = self._copy_table(f"{path}." if path else "", owner, table)
             attributes["training"] = self.modes[path] = modes.get(path, owner.training)
+            if isinstance(owner, nn.RNNBase):
+                attributes["check_input"] = functools.partial(check_recurrent_input, owner)
             self.attributes.append((owner, attributes))
         _copies.add(self)
 
@@ -149,6 +153,8 @@ class DeviceCopy:
             if host is not None and id(host) not in self.names_by_host_id:
                 if nn.parameter.is_lazy(host):
                     raise Error(f"{prefix}{name} has no shape yet: run the model once on the host.")
+                if has_hooks(host):
+                    logger.warning("The hooks on %s%s do not run on the device.", prefix, name)
                 twin = self._as_on_device(prefix + name, host.detach()).to(self.device, copy=True)
                 if isinstance(host, nn.Parameter):
                     twin = nn.Parameter(twin, host.requires_grad)
@@ -245,7 +251,7 @@ class DeviceCopy:
                 self.current(name),
                 twin[self._rows[name]] if name in self._rows else twin,
             )
-            if 0 in host.stride():  # expanded, so it has no room for differing values
+            if host.layout is torch.strided and is_expanded(host):
                 host.data = host.clone(memory_format=torch.contiguous_format)
             host.copy_(values)
         for other in self._sharing() if was_ahead else ():

@@ -116,7 +116,7 @@ class ForwardPass(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _casting.names_ipu(func, args, kwargs):
-            func, args, kwargs = _casting.on_device(func, args, kwargs, self._device)
+            func, args, kwargs = _casting.without_ipu(func, args, kwargs, self._device)
         inputs = tensors_in((args, kwargs))
         if any(id(tensor) in self._stand_ins for tensor in inputs):
             args, kwargs = map_tensors(self._stand_in, (args, kwargs))

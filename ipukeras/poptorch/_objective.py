@@ -37,12 +37,15 @@ class MarkedLoss(Objective):
         super().__init__(module)
         self.output_nest = Nest(None, [])
         self.widens_products = False
+        # An IPU's graph lets `forward` overwrite what the backward pass needs. Autograd does not.
+        self.copies_saved = False
         # Attributes that `forward` changes, with the values that were compiled in.
         self.constants: list[tuple[dict[str, Any], str, Any]] = []
         self.census: GradientCensus | None = None
         self._weights, self._signature, self._is_training = weights, signature, is_training
         self._scaling, self._checks_floats = scaling, checks_floats
         self._stand_ins = weights.stand_ins()
+        self._buffers = [t for t in weights.tensors.values() if not isinstance(t, nn.Parameter)]
         self._pass: ForwardPass | None = None
 
     def __call__(self, batch: Part, denominators: Any) -> Result:
@@ -61,6 +64,9 @@ class MarkedLoss(Objective):
     ) -> tuple[ForwardPass, list[torch.Tensor]]:
         tensors, rows = part
         self.restore_constants()
+        for buffer in self._buffers:
+            if buffer.requires_grad:  # the last pass wrote an activation into it
+                buffer.detach_()
         self.close_census()
         if self._scaling:
             self.census = GradientCensus(self._scaling, self._named_weight)
@@ -71,7 +77,7 @@ class MarkedLoss(Objective):
         )
         # Detached, so that a change in place reaches the caller's values but not their history.
         args, kwargs = self._signature.arguments([tensor.detach() for tensor in tensors])
-        with self._products(), self.forward_context():
+        with self._products(), self._saving(), self.forward_context():
             result = self.module(*args, **kwargs)
         outputs: list[torch.Tensor] = []
         nest = Nest(result, outputs)
@@ -107,6 +113,11 @@ class MarkedLoss(Objective):
     def _products(self) -> contextlib.AbstractContextManager[Any]:
         if self.widens_products:
             return Float32Products((torch.float16,))
+        return contextlib.nullcontext()
+
+    def _saving(self) -> contextlib.AbstractContextManager[Any]:
+        if self.copies_saved:
+            return torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), _same)
         return contextlib.nullcontext()
 
     @contextlib.contextmanager

@@ -18,7 +18,7 @@ from ipukeras.compiler_core.machine import Kernels
 from . import _loss_scaling, _session_options
 from ._anchors import Anchors, check_period
 from ._arguments import Signature
-from ._batching import Collector, Layout, OutputTensor
+from ._batching import Collector, Layout, OutputTensor, is_expanded, on_device
 from ._device_copy import DeviceCopy
 from ._device_optimizer import DeviceOptimizer, Hyperparameters
 from ._errors import Error
@@ -231,12 +231,12 @@ class Session:
         for start in range(0, len(parts), size):
             began = time.perf_counter()
             given = parts[start : start + size]
-            moved = [([t.to(self.weights.device) for t in piece], rows) for piece, rows in given]
+            moved = [(self._sent(piece, findings.changed_inputs), rows) for piece, rows in given]
             arrived = time.perf_counter()
             report = self._step(moved)
             computed = time.perf_counter()
-            if findings.changes_inputs:
-                _copy_back(given, moved)
+            if any(findings.changed_inputs):
+                _copy_back(given, moved, findings.changed_inputs)
             for outputs in report.outputs:
                 collectors = collectors or [Collector(*selection) for _ in outputs]
                 for collector, output in zip(collectors, outputs, strict=True):
@@ -249,6 +249,13 @@ class Session:
         return [
             collector.result(is_constant=any(constants[position : position + 1]))
             for position, collector in enumerate(collectors)
+        ]
+
+    def _sent(self, tensors: list[torch.Tensor], changed: list[bool]) -> list[torch.Tensor]:
+        """What the device sees: contiguous tensors, and copies of those that it overwrites."""
+        return [
+            on_device(tensor, self.weights.device, copy=is_changed)
+            for tensor, is_changed in zip(tensors, changed, strict=True)
         ]
 
     def _step(self, parts: list[Part]) -> Report:
@@ -302,7 +309,8 @@ class Session:
         self.weights.close()
 
 
-def _copy_back(given: list[Part], moved: list[Part]) -> None:
+def _copy_back(given: list[Part], moved: list[Part], changed: list[bool]) -> None:
     for (originals, _), (copies, _) in zip(given, moved, strict=True):
-        for original, copy in zip(originals, copies, strict=True):
-            original.copy_(copy)
+        for original, copy, is_changed in zip(originals, copies, changed, strict=True):
+            if is_changed and not is_expanded(original):
+                original.copy_(copy)

@@ -10,6 +10,7 @@ from torch import nn
 from ipukeras.compiler_core import marks, randomness
 from ipukeras.compiler_core.torch_private import tensor_version
 
+from ._batching import on_device
 from ._casting import tensors_in
 from ._device_copy import DeviceCopy
 from ._errors import Error
@@ -29,7 +30,7 @@ class Findings:
     eager_reason: str | None
     recompute: Any
     has_half_products: bool
-    changes_inputs: bool  # on a device of its own, from where they must be copied back
+    changed_inputs: list[bool]  # in place
     constant_outputs: list[bool]
 
 
@@ -41,12 +42,21 @@ def run_trial(
     placement, survey = Placement(strategy), Survey()
     entries, constants = weights.entries(), _constants(weights)
     before = [dict(attributes) for _, attributes in weights.attributes]
-    inputs = [tensor.to(weights.device, copy=True) for tensor in part[0]]
+    inputs = [on_device(tensor, weights.device, copy=True) for tensor in part[0]]
     versions = list(map(tensor_version, inputs))
     results = []
+    saved: list[tuple[torch.Tensor, int]] = []
+
+    def note_saved(tensor: torch.Tensor) -> torch.Tensor:
+        saved.append((tensor.detach(), tensor_version(tensor)))
+        return saved[-1][0]
 
     def forward() -> None:
-        with marks.listen(module, placement), torch.set_grad_enabled(is_training):
+        with (
+            marks.listen(module, placement),
+            torch.set_grad_enabled(is_training),
+            torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor),
+        ):
             results.append(objective.forward((inputs, part[1]), [survey], placement))
 
     try:
@@ -77,17 +87,17 @@ def run_trial(
         reason = f"forward changes the attribute {objective.constants[0][1]}"
     if objective.output_nest.holds_objects():
         reason = "forward returns objects that may hide tensors"
-    changes_inputs = versions != list(map(tensor_version, inputs))
-    must_copy_back = changes_inputs and weights.device.type != "cpu"
-    if must_copy_back:
+    changed_inputs = [tensor_version(t) != v for t, v in zip(inputs, versions, strict=True)]
+    if any(changed_inputs) and weights.device.type != "cpu":
         reason = "forward changes its inputs"
-    # A second run would repeat those changes.
-    recomputes = is_training and not (objective.constants or changes_inputs)
+    objective.copies_saved = any(tensor_version(tensor) != version for tensor, version in saved)
+    # A second run would repeat such changes, or start from what they left.
+    has_effects = objective.constants or any(changed_inputs) or objective.copies_saved
     return Findings(
         reason,
-        _recomputed(module, observed, options) if recomputes else None,
+        _recomputed(module, observed, options) if is_training and not has_effects else None,
         survey.has_half_products,
-        must_copy_back,
+        changed_inputs,
         [survey.is_constant(output) for output in outputs],
     )
 

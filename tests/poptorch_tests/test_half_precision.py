@@ -29,6 +29,8 @@ from tests.poptorch_tests.support import (
         lambda: nn.GroupNorm(2, 4),
         lambda: nn.BatchNorm1d(4),
         lambda: nn.PReLU(4),
+        lambda: Calls(lambda self, x: self.rnn(x)[0], rnn=nn.LSTM(4, 2)),
+        lambda: Calls(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(4, 2)),
         lambda: Calls(lambda self, x: x @ self.w, w=nn.Parameter(torch.randn(4, 2))),
         lambda: Calls(lambda s, x: s.heads(x, x, x)[0], heads=nn.MultiheadAttention(4, 2)),
     ],
@@ -48,6 +50,33 @@ def test_elementwise_operations_promote_and_missing_kernels_are_made_up_for():
     assert infer(torch.add, half, half.float()).dtype is torch.float
     found = infer(lambda x: F.avg_pool3d(x, 2), half)
     torch.testing.assert_close(found, half.mean().view(1, 1, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("operation", "dtype"),
+    [
+        (lambda a, b: torch.lerp(a, b, 0.5), torch.float),
+        (lambda a, b: a.scatter_add(0, torch.tensor([0, 1, 1]), b), torch.float),
+        (lambda a, b: a.clone().index_add_(0, torch.tensor([0, 1, 1]), b), torch.half),
+        (F.binary_cross_entropy, torch.float),
+    ],
+)
+def test_operations_that_want_one_type_take_a_mix(operation, dtype):
+    half, full = torch.rand(3).half(), torch.rand(3)
+    torch.testing.assert_close(
+        infer(operation, half, full), operation(half.float(), full).to(dtype)
+    )
+
+
+@pytest.mark.parametrize("weights", [torch.half, torch.float])
+def test_running_statistics_keep_their_type(weights):
+    model, twin = with_twin(nn.BatchNorm1d(3))
+    model.weight.data, model.bias.data = model.weight.data.to(weights), model.bias.data.to(weights)
+    x, executor = torch.randn(8, 3).half(), poptorch.inferenceModel(model)
+    assert executor(x).dtype is torch.half
+    executor.copyWeightsToHost()
+    twin(x.float())
+    torch.testing.assert_close(model.running_var, twin.running_var)
 
 
 def test_float_weights_are_master_weights_for_half_inputs():

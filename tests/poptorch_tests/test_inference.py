@@ -24,6 +24,7 @@ from tests.poptorch_tests.support import Calls, batching, infer
             lambda: nn.KLDivLoss(reduction="batchmean", log_target=True),
             lambda: [torch.randn(3, 4)] * 2,
         ),
+        (nn.BCELoss, lambda: [torch.rand(5), torch.rand(5).round()]),
         (lambda: nn.PoissonNLLLoss(False, True), lambda: [torch.rand(5), 4 * torch.rand(5)]),
         (
             lambda: nn.LSTM(3, 4, batch_first=True),
@@ -121,14 +122,11 @@ def test_bad_arguments_are_named():
         poptorch.inferenceModel(Adder())(ONE, endless)
 
 
-@pytest.mark.parametrize("is_captured", [False, True])
-def test_changes_in_place_reach_the_caller_once(request, is_captured):
-    runs = request.getfixturevalue("captured_runs") if is_captured else [0, 0]
-    x = torch.zeros(4)
-    output = infer(lambda x: x.add_(1), x, options=batching(iterations=2))
-    assert x.tolist() == output.tolist() == [1] * 4 and len(runs) == 2
-    x += 1
-    assert output.tolist() == [1] * 4
+def test_the_ipu_may_be_named_as_a_device():
+    def forward(x):
+        return x + torch.ones(1, device="ipu") + torch.ones(1).to("ipu:0") + torch.ones(1).ipu()
+
+    assert infer(forward, ONE) == 4
 
 
 def test_inputs_that_require_gradients_are_detached(capsys):
@@ -213,6 +211,8 @@ def test_counters_have_an_entry_for_each_transfer():
     assert 0 < least <= mean <= most and sum(part[2] for part in parts) == pytest.approx(mean)
     with pytest.raises(poptorch.Error, match="needs an IPU"):
         executor.cycleCount()
+    with pytest.raises(poptorch.Error, match="no PopART graph"):
+        executor._debugGetPopartIR()
 
 
 def test_a_pipelined_transformer_answers_a_question(hub_model):

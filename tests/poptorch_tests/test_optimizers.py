@@ -12,6 +12,7 @@ from tests.poptorch_tests.support import (
     Regression,
     assert_same_state,
     batching,
+    plain_step,
     rows,
     with_twin,
 )
@@ -196,6 +197,33 @@ def test_foreign_state_is_refused():
     optimizer.load_state_dict({key: state[key] for key in ("ipu_state", "ipu_param")})
     with pytest.raises(poptorch.Error, match="does not fit"):
         poptorch.trainingModel(model, optimizer=optimizer)(*rows(2))
+
+
+def test_entries_that_a_state_lacks_are_passed_over_with_a_warning(capsys):
+    state = follow(optim.Adam)[1].state_dict()
+    del state["ipu_state"]["Accl2___w"]
+
+    def loaded(weights):
+        optimizer = optim.Adam(weights)
+        optimizer.load_state_dict(state)
+        return optimizer
+
+    assert follow(loaded, steps=1)[1].state_dict()["ipu_state"]["Step___w"] == 3
+    assert "lacks or has in excess: Accl2___w" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_the_optimizer_sets_the_hyperparameters(duplicate):
+    model, twin = with_twin(Regression())
+    optimizer = optim.SGD(model.parameters(), 0.0, velocity_scaling=128, use_combined_accum=True)
+    executor, (x, y) = poptorch.trainingModel(model, optimizer=optimizer), rows(2)
+    executor(x, y)
+    other = duplicate(optimizer)
+    other.param_groups[0]["lr"] = 0.01
+    executor.setOptimizer(other)
+    executor(x, y)
+    plain_step(twin, twin(x, y)[1])
+    assert_same_state(model, twin)
 
 
 def test_what_cannot_be_honoured_raises():
