@@ -32,7 +32,10 @@ class Captured:
     constants: list[Tensor]
     scalars: trees.Structure
     tensors: trees.Structure
+    width: int  # of the vector
+    returns_tensors: bool
     draws: bool
+    uses_generator: bool  # for random operators that do not draw from the key
 
 
 def _refuse_hooks(slots: Slots) -> None:
@@ -132,7 +135,8 @@ def capture(
         in_range = indices.all_in_range()
         numbers, found["scalars"] = trees.flatten((True if in_range is None else in_range, scalars))
         results, found["tensors"] = trees.flatten(tensors)
-        found["draws"] = random.draws
+        found.update(draws=random.draws, uses_generator=random.uses_generator)
+        found.update(width=len(numbers), returns_tensors=bool(results))
         wide = [number.detach().reshape(()).to(device, torch.float64) for number in numbers]
         vector = torch.stack(wide) if wide else torch.zeros(0, device=device)
         # Copies cost nothing once compiled, and keep a result from aliasing an input.
@@ -171,4 +175,4 @@ def capture(
     _tidy(graph)
     with mode:
         examples += [example(constant) for constant in constants]
-    return Captured(graph, examples, constants, found["scalars"], found["tensors"], found["draws"])
+    return Captured(graph, examples, constants, **found)

@@ -1,5 +1,6 @@
 """The compiled tier: the functions of `step` composed for a trace, and their programs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import step, trees
+from ipukeras.compiler_core import step, torch_private, trees
 from ipukeras.compiler_core.capture import Function, capture
 from ipukeras.compiler_core.errors import CompileError
 from ipukeras.compiler_core.machine import Kernels
 from ipukeras.compiler_core.objective import Numbers, Objective, Report
 from ipukeras.compiler_core.program import Build, Program
 from ipukeras.compiler_core.python_state import Snapshot
+from ipukeras.compiler_core.slots import Slots
 from ipukeras.compiler_core.tiers import MOST_CAPTURES, Shape, Tiers
 from ipukeras.compiler_core.updater import CapturedUpdate, Gradients, Updater
 
@@ -56,7 +58,7 @@ class Binding:
 
     def forget_updates(self) -> None:
         """An eager update may have replaced the optimizer's state."""
-        self._calls = {k: c for k, c in self._calls.items() if not isinstance(c, _WholeUpdate)}
+        self._calls = {k: c for k, c in self._calls.items() if not isinstance(c, WholeUpdate)}
 
     def find(
         self, shape: Shape, objective: Objective, make: Callable[[], Call | None]
@@ -81,7 +83,8 @@ class Binding:
         if id(objective) not in self._snapshots:
             self._snapshots[id(objective)] = Snapshot(self.slots.module, watched)
         snapshot = self._snapshots[id(objective)]
-        details = (objective, self.plan, self._positions, torch.get_num_threads(), details)
+        plan = dataclasses.replace(self.plan, seed=None)  # the seed is an input
+        details = (objective, plan, self._positions, torch.get_num_threads(), details)
         for (their_snapshot, their_details), program in shape.programs:
             if their_details == details and their_snapshot.entries == snapshot.entries:  # noqa: SIM102
                 if fits(program):
@@ -134,16 +137,20 @@ class Binding:
         def function(held: list[Tensor], given: Any, in_range: InRange) -> tuple[Any, Any]:
             batch, table = given
             states, weights = trees.unflatten(iter(held), layout), self._weights()
-            column = iter(table.to(_widest(weights)).unbind())
-            scale, unscale = next(column), next(column)
+            column = iter(table.unbind())
+            alive, scale, unscale = next(column), next(column), next(column)
+            before = [(b.clone(), torch_private.tensor_version(b)) for b in self.slots.buffers]
+            gates: list[Tensor] = []
             rows = [{name: next(column) for name in row} for row in names]
             share = step.micro_step(
                 objective, self.setting, batch, None, weights, scale if scales else None
             )
 
             def apply(gradients: Gradients, gate: Tensor | None) -> None:
-                if (sound := in_range()) is not None:
-                    gate = sound if gate is None else gate & sound
+                flags = [flag for flag in (alive != 0, gate, in_range()) if flag is not None]
+                gate = functools.reduce(torch.logical_and, flags)
+                gates.append(gate)
+                _gate_buffers(self.slots, before, gate)
                 for cohort, scalars in zip(host.cohorts, rows, strict=True):
                     for at in cohort:
                         if (gradient := gradients[at]) is not None:
@@ -151,10 +158,11 @@ class Binding:
                             host.updater.write(at, weights[at], gradient, states[at], scalars, gate)
 
             loss = torch.as_tensor(share.loss)
-            outcome = step.update(share.gradients, loss, unscale if scales else 1, self.plan, apply)
-            return (*share[:3], *outcome), share.outputs
+            _, norm = step.update(share.gradients, loss, unscale if scales else 1, self.plan, apply)
+            return (*share[:3], norm, gates[0]), share.outputs
 
-        table = torch.zeros(2 + sum(map(len, names)), dtype=torch.float64, device=self.plan.device)
+        dtype = _widest(self.updater.weights)
+        table = torch.zeros(3 + sum(map(len, names)), dtype=dtype, device=self.plan.device)
         options = [host.rule.options(group) for group in self.updater.optimizer.param_groups]
         kinds = [(tensor.dtype, tensor.stride()) for tensor in held]
         details = (scales, options, self.updater.group_numbers, layout, kinds)
@@ -173,7 +181,18 @@ class Binding:
             cohorts = [[at for at in cohort if at in used] for cohort in host.cohorts]
             program.notes = (cohorts, [len(row) for row in names])
             host.adopt(cohorts)
-        return _WholeUpdate(program, host, self._state + held, table)
+        table = table.new_zeros(3 + sum(program.notes[1]))
+        program.record(self._state + held, len(trees.flatten(batch)[0]) + 1)
+        return WholeUpdate(program, host, self._state + held, table)
+
+
+def _gate_buffers(slots: Slots, before: list[tuple[Tensor, int]], gate: Tensor) -> None:
+    slots.settle_buffers()
+    for buffer, (old, version) in zip(slots.buffers, before, strict=True):
+        # Batch norm changes its statistics without raising their version.
+        may_be_statistics = buffer.is_floating_point() and buffer.stride() == (1,)
+        if may_be_statistics or torch_private.tensor_version(buffer) != version:
+            buffer.copy_(torch.where(gate, buffer, old))
 
 
 def _widest(weights: list[Tensor]) -> torch.dtype:
@@ -181,27 +200,43 @@ def _widest(weights: list[Tensor]) -> torch.dtype:
     return torch.float64 if is_double else torch.float32
 
 
-class _WholeUpdate:
+class WholeUpdate:
+    """Calls the program of a whole update, which changes nothing unless it is applied."""
+
     def __init__(
         self, program: Program, host: CapturedUpdate, state: list[Tensor], table: Tensor
     ) -> None:
         self._program, self._host, self._state, self._table = program, host, state, table
         self._staging = table if table.is_cpu else torch.zeros_like(table, device="cpu")
         self._numbers = self._staging.numpy()
+        self.can_repeat = program.can_repeat
+
+    def numbers(self, scale: float, ahead: int = 0) -> list[float]:
+        """The table of the update that follows `ahead` others, at the optimizer's present rates."""
+        host, numbers = self._host, [1.0, scale, 1 / scale]
+        for cohort, width in zip(host.cohorts, self._program.notes[1], strict=True):
+            numbers += host.scalars(cohort, ahead).values() if cohort else [0.0] * width
+        return numbers
 
     def __call__(self, tensors: list[Tensor], seed: int | None, scale: float) -> Report:
-        host = self._host
-        numbers = [scale, 1 / scale]
-        for cohort, width in zip(host.cohorts, self._program.notes[1], strict=True):
-            numbers += host.scalars(cohort).values() if cohort else [0.0] * width
-        self._numbers[:] = numbers
+        self._numbers[:] = self.numbers(scale)
         if self._staging is not self._table:
             self._table.copy_(self._staging)
         scalars, outputs = self._program(self._state, [*tensors, self._table], seed)
-        loss, sums, denominators, applied, norm = scalars
+        *totals, norm, applied = scalars
         if applied:
-            host.note_applied()
-        return Report(loss, sums, denominators, [outputs], bool(applied), norm, scale)
+            self._host.note_applied(1)
+        return Report(*totals, [outputs], bool(applied), norm, scale)
+
+    def repeat(
+        self, stacks: list[Tensor], tables: list[list[float]], seeds: list[int | None], scale: float
+    ) -> list[Report]:
+        stacks = [*stacks, self._table.new_tensor(tables)]
+        rows = self._program.repeat(self._state, stacks, seeds)
+        reports = [Report(*totals, [None], True, norm, scale) for *totals, norm, _ in rows]
+        if reports:
+            self._host.note_applied(len(reports))
+        return reports
 
 
 def as_floats(numbers: Numbers) -> dict[str, float]:

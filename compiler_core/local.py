@@ -1,14 +1,15 @@
 """Runs steps in this process. Replicas and stages are folded: they take their turns."""
 
+import contextlib
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core import randomness, step, trees
-from ipukeras.compiler_core.compiled import Binding, as_floats
+from ipukeras.compiler_core.compiled import Binding, WholeUpdate, as_floats
 from ipukeras.compiler_core.objective import Numbers, Objective, Report
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.program import IndexOutOfRange
@@ -21,6 +22,18 @@ from ipukeras.compiler_core.updater import Gradients, Updater
 
 _UPDATE = -1  # stands for the update among the micro-batches' numbers, in a seed
 _INFERENCE = -2
+# The limits of one native call: short enough for Ctrl-C, and for its batches to stay in the cache.
+_MOST_SECONDS = 0.05
+_MOST_BYTES = {"cpu": 2**22, "cuda": 2**28}
+
+
+class _Steady(NamedTuple):
+    """The last update, if it ran as a program that can be repeated."""
+
+    call: WholeUpdate
+    shape: Shape
+    tensors: list[Tensor]
+    seconds: float
 
 
 class LocalRunner(Runner):
@@ -41,9 +54,10 @@ class LocalRunner(Runner):
         self.rule = rule
         self.replica_buffers: dict[int, list[Tensor]] = {}  # from replica 1 on, if "separate"
         self._binding: Binding | None = None
+        self._steady: _Steady | None = None
 
     def refresh(self) -> None:
-        self._binding = None
+        self._binding = self._steady = None
 
     def _bound(self) -> Binding:
         if self._binding is None:
@@ -60,7 +74,7 @@ class LocalRunner(Runner):
         slots = bound.slots
         if slots.buffers:
             slots.save_buffers()
-        others = self.replica_buffers
+        others, self._steady = self.replica_buffers, None
         try:
             report = self._train(bound, parts)
         except BaseException:
@@ -94,15 +108,44 @@ class LocalRunner(Runner):
             self.objective,
             lambda: bound.whole_update(shape, self.objective, batch, self._scales()),
         )
-        if call:
-            try:
-                return call(tensors, self.seed(self.batches_trained, 0), self.scale.value)
-            except IndexOutOfRange:
-                bound.slots.restore_buffers()
         began = time.perf_counter()
+        if isinstance(call, WholeUpdate) and shape:
+            with contextlib.suppress(IndexOutOfRange):
+                report = call(tensors, self.seed(self.batches_trained, 0), self.scale.value)
+                if call.can_repeat and not self.scale.is_dynamic:
+                    self._steady = _Steady(call, shape, tensors, time.perf_counter() - began)
+                return report
         report = self._accumulate_and_update(bound, [batch], compiles=False)
         _note_time(shape, began)
         return report
+
+    def most_at_once(self, batch: Any) -> int:
+        if (steady := self._steady) is None:
+            return 1
+        if [t.shape for t in trees.flatten(batch)[0]] != [t.shape for t in steady.tensors]:
+            return 1
+        size = sum(tensor.nbytes for tensor in steady.tensors) or 1
+        return int(min(_MOST_SECONDS / steady.seconds, _MOST_BYTES[self.plan.device.type] / size))
+
+    def train_many(self, block: Any, set_rate: Callable[[int], None]) -> list[Report]:
+        assert self._steady is not None
+        call, shape, examples, _ = self._steady
+        pairs = zip(trees.flatten(self._on_device(block))[0], examples, strict=True)
+        stacks = [tensor.unflatten(0, (-1, len(example))) for tensor, example in pairs]
+        scale, tables, seeds = self.scale.value, [], []
+        for ahead in range(len(stacks[0])):
+            set_rate(ahead)
+            tables.append(call.numbers(scale, ahead))
+            seeds.append(self.seed(self.batches_trained + ahead, 0))
+        began = time.perf_counter()
+        reports = call.repeat(stacks, tables, seeds, scale)
+        seconds = (time.perf_counter() - began) / len(seeds)
+        self._steady = (
+            self._steady._replace(seconds=seconds) if len(reports) == len(seeds) else None
+        )
+        self.batches_trained += len(reports)
+        self.tiers.count_more(shape, len(reports))
+        return reports
 
     def _accumulate_and_update(
         self, bound: Binding, parts: Sequence[Any], compiles: bool
@@ -181,7 +224,13 @@ class LocalRunner(Runner):
         device = self.plan.device
         if device.type == "cpu":
             return batch
-        return trees.map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+        def move(tensor: Tensor) -> Tensor:
+            # Only a copy from pinned memory lets the host go on meanwhile.
+            can_pin = tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous()
+            return (tensor.pin_memory() if can_pin else tensor).to(device, non_blocking=True)
+
+        return trees.map_tensors(move, batch)
 
     def _scalar(self, value: float) -> Tensor:
         return torch.tensor(value, dtype=torch.float64, device=self.plan.device)

@@ -8,13 +8,11 @@ import os
 import platform
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-
-from ipukeras.compiler_core import torch_private
 
 
 def cache_folder(chosen: str | None = None) -> Path:
@@ -41,63 +39,60 @@ def identity() -> str:
     return hashlib.sha256("".join(details).encode()).hexdigest()[:16]
 
 
-def _is_faster(challenger: Callable[[], Any], usual: Callable[[], Any]) -> bool:
-    """By a margin, over interleaved runs, so that noise leaves the usual kernel in place."""
-    best = [float("inf")] * 2
-    deadline = time.perf_counter() + 0.3
+Trials = Callable[[], Sequence[Callable[[], Any]]]
+
+
+def _fastest(kernels: Sequence[Callable[[], Any]]) -> int:
+    """Over interleaved runs. The first is the usual one, and stays unless beaten by a margin."""
+    best = [float("inf")] * len(kernels)
+    deadline = time.perf_counter() + 0.2
     for round_number in range(20):
-        for side, function in enumerate((challenger, usual)):
+        for number, kernel in enumerate(kernels):
             start = time.perf_counter()
-            function()
-            best[side] = min(best[side], time.perf_counter() - start)
-        if round_number and time.perf_counter() > deadline:
+            kernel()
+            best[number] = min(best[number], time.perf_counter() - start)
+        if round_number >= 2 and time.perf_counter() > deadline:
             break
-    return best[0] * 1.15 < best[1]
+    best[0] /= 1.15
+    return best.index(min(best))
 
 
-def _has_fast_products(dtype: torch.dtype) -> bool:
+def _half_products(dtype: torch.dtype) -> list[Callable[[], Any]]:
     matrix = torch.full((384, 384), 0.5, dtype=dtype)
-    return _is_faster(lambda: matrix @ matrix, lambda: (matrix.float() @ matrix.float()).to(dtype))
-
-
-def _prefers_onednn() -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    rows, weight = torch.full((1024, 512), 0.5), torch.full((512, 512), 0.5)
-    linear = torch_private.onednn_linear()
-    return _is_faster(lambda: linear(rows, weight, None, "none", [], ""), lambda: rows @ weight.T)
+    return [lambda: (matrix.float() @ matrix.float()).to(dtype), lambda: matrix @ matrix]
 
 
 class Kernels:
     """One run's choices. They affect rounding, so a backup stores `choices` and restores them."""
 
     def __init__(self) -> None:
-        self.choices: dict[str, bool] = {}
+        self.choices: dict[str, int] = {}
 
     def widens(self, dtype: torch.dtype, device: torch.device) -> bool:
         """Whether products of `dtype` are better computed in float32."""
         if device.type != "cpu":
             return False
-        return not self._choose(f"native {dtype}", lambda: _has_fast_products(dtype))
+        return not self.fastest(f"native {dtype}", lambda: _half_products(dtype))
 
-    def uses_onednn_products(self) -> bool:
-        return self._choose("onednn products", _prefers_onednn)
-
-    def _choose(self, name: str, measure: Callable[[], bool]) -> bool:
+    def fastest(self, name: str, trials: Trials) -> int:
+        """Which of the kernels that `trials` sets up to use. With no clock allowed, the first."""
         if name not in self.choices:
             is_clock_free = torch.are_deterministic_algorithms_enabled()
-            self.choices[name] = False if is_clock_free else _measured(name, measure)
+            self.choices[name] = 0 if is_clock_free else _measured(name, trials)
         return self.choices[name]
 
+    def agrees_with(self, choices: Mapping[str, int]) -> bool:
+        return all(self.choices.get(name, choice) == choice for name, choice in choices.items())
 
-def _measured(name: str, measure: Callable[[], bool]) -> bool:
-    path = cache_folder() / f"machine-{identity()}.json"
+
+def _measured(name: str, trials: Trials) -> int:
+    path = cache_folder() / f"machine-{identity()}-{torch.get_num_threads()}.json"
     try:
         known = dict(json.loads(path.read_text()))
     except (OSError, ValueError, TypeError):
         known = {}
     if name not in known:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            known[name] = measure()
+            known[name] = _fastest(trials())
         write_to_cache(path, json.dumps(known).encode())
-    return bool(known[name])
+    return int(known[name])

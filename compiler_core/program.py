@@ -1,9 +1,10 @@
 """Compiles a captured graph with Inductor, through a disk cache, and calls the result."""
 
+import contextlib
 import functools
 import hashlib
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,19 @@ from torch import Tensor
 
 from ipukeras.compiler_core import machine, passes, randomness, torch_private, trees
 from ipukeras.compiler_core.capture import Captured
+from ipukeras.compiler_core.code import Code, CudaGraph, Library, Script
 from ipukeras.compiler_core.errors import CompileError
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 
-Code = Callable[[list[Tensor]], Any]
-_loaded: dict[Path, Code] = {}
+_loaded: dict[Path, tuple[Code, dict[str, int]]] = {}
+_OPTIONS = {
+    # Random operators that we have not keyed draw from torch's generator, as when eager.
+    "fallback_random": True,
+    # Its patterns take seconds to set up, and our passes have chosen the kernels.
+    "pattern_matcher": False,
+}
+# One source file builds many times faster than one for each kernel, and needs no Python to run.
+_AS_LIBRARY = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": True}
 
 
 class IndexOutOfRange(Exception):
@@ -29,28 +38,25 @@ def _compiler_version() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
+def _load(artefact: bytes | str, constants: dict[str, Tensor]) -> Code:
+    if isinstance(artefact, bytes):
+        return Library(artefact, constants)
+    return Script(artefact, constants)
+
+
 class Build:
     """A captured graph on its way to machine code."""
 
     def __init__(self, captured: Captured, plan: Plan, kernels: machine.Kernels) -> None:
-        self.captured, self.device = captured, plan.device
+        self.captured, self.device, self._kernels = captured, plan.device, kernels
         self.size = len(captured.graph.graph.nodes)
-        self._onednn = plan.device.type == "cpu" and kernels.uses_onednn_products()
-        values = [node.meta.get("val") for node in captured.graph.graph.nodes]
-        self._options = {
-            # Random operators that we have not keyed draw from torch's generator, as when eager.
-            "fallback_random": True,
-            # Fusion would otherwise skip the rounding to 16 bits between operators.
-            "emulate_precision_casts": any(getattr(v, "dtype", None) in HALF_TYPES for v in values),
-            **passes.inductor_options(captured.graph),
-        }
         self._path = machine.cache_folder(plan.cache_dir) / f"{self._digest()}.program"
 
     def _digest(self) -> str:
         details = (
             self.captured.graph.code,
             [(t.shape, t.stride(), t.dtype, t.device) for t in self.captured.examples],
-            (self._options, self._onednn, machine.identity(), torch.get_num_threads()),
+            (machine.identity(), torch.get_num_threads()),
             (torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()),
             torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None,
         )
@@ -58,43 +64,45 @@ class Build:
 
     @property
     def is_cached(self) -> bool:
-        return self._path in _loaded or self._path.is_file()
+        """Whether there is code for this graph that uses the kernels which the run has chosen."""
+        if self._path not in _loaded:
+            with contextlib.suppress(Exception):  # absent or unusable: it is simply built again
+                stored = self._path.read_bytes()
+                if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+                    *built, choices = torch.load(io.BytesIO(stored[32:]), weights_only=True)
+                    _loaded[self._path] = _load(*built), choices
+        return self._path in _loaded and self._kernels.agrees_with(_loaded[self._path][1])
 
     def finish(self) -> "Program":
-        if self._path not in _loaded:
-            if self.device.type == "cpu" and not torch_private.has_cpp_compiler():
-                raise CompileError("no C++ compiler was found; install g++ or set CXX")
-            _loaded[self._path] = self._from_disk() or self._from_graph()
-        return Program(_loaded[self._path], self.captured, self.device)
+        if not self.is_cached:
+            self._build()
+        code, choices = _loaded[self._path]
+        self._kernels.choices.update(choices)
+        return Program(code, self.captured, self.device)
 
-    def _from_disk(self) -> Code | None:
+    def _build(self) -> None:
+        if self.device.type == "cpu" and not torch_private.has_cpp_compiler():
+            raise CompileError("no C++ compiler was found; install g++ or set CXX")
+        values = [node.meta.get("val") for node in self.captured.graph.graph.nodes]
+        # Fusion would otherwise skip the rounding to 16 bits between operators.
+        has_halves = any(getattr(value, "dtype", None) in HALF_TYPES for value in values)
+        options = {**_OPTIONS, "emulate_precision_casts": has_halves}
         try:
-            stored = self._path.read_bytes()
-            if hashlib.sha256(stored[32:]).digest() != stored[:32]:
-                return None
-            return torch_private.load_code(*torch.load(io.BytesIO(stored[32:]), weights_only=True))
-        except Exception:  # absent or unusable: it is simply built again
-            return None
-
-    def _from_graph(self) -> Code:
-        try:
-            generated = torch_private.generate_code(
+            built = torch_private.generate_code(
                 self.captured.graph,
                 self.captured.examples,
-                functools.partial(passes.run, onednn_products=self._onednn),
-                self._options,
+                functools.partial(passes.run, kernels=self._kernels),
+                {**options, **_AS_LIBRARY} if self.device.type == "cpu" else options,
                 passes.kept_whole(self.device),
             )
-            code = torch_private.load_code(*generated)
+            _loaded[self._path] = _load(*built), dict(self._kernels.choices)
         except Exception as error:
             first_line = (str(error).strip() or type(error).__name__).splitlines()[0]
             raise CompileError(f"Inductor failed: {first_line}") from error
         data = io.BytesIO()
-        torch.save(generated, data)
-        machine.write_to_cache(
-            self._path, hashlib.sha256(data.getvalue()).digest() + data.getvalue()
-        )
-        return code
+        torch.save((*built, self._kernels.choices), data)
+        digest = hashlib.sha256(data.getvalue()).digest()
+        machine.write_to_cache(self._path, digest + data.getvalue())
 
 
 class Program:
@@ -105,8 +113,15 @@ class Program:
         self._constants = captured.constants
         self._scalars, self._tensors = captured.scalars, captured.tensors
         self._idle_key = torch.zeros(2, dtype=torch.int32, device=device)
-        self.draws = captured.draws
+        self._draws, self._uses_generator = captured.draws, captured.uses_generator
+        self._width = captured.width
+        self.can_repeat = not (captured.returns_tensors or captured.uses_generator)
         self.notes: Any = None  # whatever the caller learned during the capture
+
+    def record(self, state: list[Tensor], arguments: int) -> None:
+        """On CUDA, makes later calls replay a graph. That keeps its memory between calls."""
+        if self._device.type == "cuda" and not isinstance(self._code, CudaGraph):
+            self._code = CudaGraph(self._code, range(len(state), len(state) + arguments + 1))
 
     def __call__(self, state: list[Tensor], arguments: list[Tensor], seed: int | None) -> Any:
         """`state` holds no gradient history. Returns the tree of floats and that of tensors."""
@@ -114,15 +129,32 @@ class Program:
             inputs = state + [tensor.contiguous() for tensor in arguments]
         else:  # Triton's kernels assume aligned inputs, which a micro-batch need not be
             inputs = state + [t.clone(memory_format=torch.contiguous_format) for t in arguments]
-        if self.draws:
+        key = randomness.keys([seed], self._device)[0] if self._draws else self._idle_key
+        if self._uses_generator:
             with randomness.seeded(seed, self._device):
-                results = self._code([*inputs, randomness.draw_key(self._device), *self._constants])
+                results = self._code([*inputs, key, *self._constants])
         else:
-            results = self._code([*inputs, self._idle_key, *self._constants])
+            results = self._code([*inputs, key, *self._constants])
         in_range, scalars = trees.unflatten(iter(results[0].tolist()), self._scalars)
         if not in_range:
             raise IndexOutOfRange
         return scalars, trees.unflatten(_distinct(results[1:]), self._tensors)
+
+    def repeat(
+        self, state: list[Tensor], stacks: list[Tensor], seeds: list[int | None]
+    ) -> Iterator[Any]:
+        """Makes one update for each row of `stacks`, and gives the floats of those applied.
+
+        The last float must be the flag "applied". The last argument must be a vector whose first
+        number, when zero, cancels the update.
+        """
+        by_position = dict(enumerate((stack.contiguous() for stack in stacks), len(state)))
+        arguments = [torch.empty_like(stack[0]) for stack in by_position.values()]
+        if self._draws:
+            by_position[len(state) + len(stacks)] = randomness.keys(seeds, self._device)
+        inputs = [*state, *arguments, self._idle_key, *self._constants]
+        rows = self._code.repeat(inputs, by_position, self._width, arguments[-1][0])
+        return (trees.unflatten(iter(row), self._scalars)[1] for row in rows)
 
 
 def _distinct(results: Sequence[Tensor]) -> Iterator[Tensor]:

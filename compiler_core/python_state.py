@@ -95,6 +95,8 @@ class Snapshot:
             return id(container), len(container)
         if isinstance(container, dict):
             return [(key, self._digest(item, depth)) for key, item in container.items()]
+        if isinstance(container, (set, frozenset)):  # whose order may change by itself
+            return frozenset(container)
         return [self._digest(item, depth) for item in container]
 
     def _digest_object(self, value: Any, depth: int) -> Any:

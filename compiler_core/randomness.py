@@ -8,7 +8,7 @@ import contextlib
 import math
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,8 +62,11 @@ def set_host_state(state: tuple[Any, Any]) -> None:
     np.random.set_state(state[1])
 
 
-def draw_key(device: torch.device) -> Tensor:
-    return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
+def keys(seeds: Sequence[int | None], device: torch.device) -> Tensor:
+    """One key for each seed. Without seeds, they are drawn from torch's generator."""
+    if None in seeds:
+        return torch.randint(-(2**31), 2**31, (len(seeds), 2), dtype=torch.int32, device=device)
+    return torch.from_numpy(np.array(seeds, np.int64).view(np.int32).reshape(-1, 2)).to(device)
 
 
 def _signed(number: int) -> int:
@@ -99,6 +102,10 @@ class KeyedRandom(TorchDispatchMode):
         self.site = 0
         self.draws = False
         self._kept: dict[int, Any] = {}
+
+    @property
+    def uses_generator(self) -> bool:
+        return bool(self._kept)
 
     def __enter__(self) -> "KeyedRandom":
         self._outer, _active.mode = _active.mode, self

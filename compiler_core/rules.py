@@ -100,8 +100,10 @@ def _moment_scalars(group: Group, step: int) -> dict[str, float]:
 
 def _moments(gradient: Tensor, state: State, scalars: Scalars) -> State:
     mean, square = state["exp_avg"], state["exp_avg_sq"]
+    mean = mean + scalars["intake1"] * (gradient - mean)
     return {
-        "exp_avg": mean + scalars["intake1"] * (gradient - mean),
+        # A dead unit's mean would decay into denormal numbers and stay, and those are slow.
+        "exp_avg": torch.where(mean.abs() < 1e-35, 0, mean),
         "exp_avg_sq": scalars["beta2"] * square + scalars["intake2"] * gradient * gradient,
     }
 

@@ -1,6 +1,6 @@
 """What a front end sees of a runner, whether that works in one process or in many."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,18 @@ class Runner(Opaque):
 
     def train(self, parts: Sequence[Any]) -> Report:
         """One update from these micro-batches. One that is not applied changes nothing."""
+        raise NotImplementedError
+
+    def most_at_once(self, batch: Any) -> int:
+        """How many batches like this one `train_many` would now take."""
+        return 1
+
+    def train_many(self, block: Any, set_rate: Callable[[int], None]) -> list[Report]:
+        """Updates from several such batches joined along their rows, without leaving native code.
+
+        It stops short of the first that would not be applied. `set_rate(n)` must give the optimizer
+        the rates that it will have after n of these updates.
+        """
         raise NotImplementedError
 
     def infer(

@@ -88,6 +88,10 @@ class Tiers:
         shape.calls += 1
         return shape
 
+    def count_more(self, shape: Shape, calls: int) -> None:
+        self._calls[shape.kind] += calls
+        shape.calls += calls
+
     def _calls_ahead(self, shape: Shape) -> float:
         """Where no one has said, as many as there have been."""
         done = self._calls[shape.kind]

@@ -1,6 +1,12 @@
 """Every private torch name that we use, each with the reason that no public one serves."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import ctypes
+import importlib.util
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -99,14 +105,20 @@ def has_cpp_compiler() -> bool:
     return True
 
 
+def _is_not_about_cuda(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("No CUDA runtime")
+
+
 def generate_code(
     graph: torch.fx.GraphModule,
     inputs: list[Tensor],
     passes: Callable[[torch.fx.GraphModule], None],
     options: dict[str, Any],
     kept_whole: Sequence[Any],
-) -> tuple[str, dict[str, Tensor]]:
-    """Inductor's Python source for `graph`, and the constants that it refers to.
+) -> tuple[bytes | str, dict[str, Tensor]]:
+    """Inductor's code for `graph`, and the constants that it refers to.
+
+    The code is a native library under the option `cpp_wrapper`, and else Python source.
 
     `torch.compile` would trace again and put guards and wrappers around every call, and it has no
     place for `passes`, which need the graph once it is free of mutation. `kept_whole` lists
@@ -114,6 +126,7 @@ def generate_code(
     """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
 
     results = []
     output_count = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
@@ -122,27 +135,87 @@ def generate_code(
         returned = len(functional.graph.output_node().args[0])  # type: ignore[arg-type]
         if (len(examples), returned) != (len(inputs), output_count):
             raise RuntimeError("the step changes a tensor's shape or strides in place")
-        passes(functional)
+        with unset_fake_temporarily():  # some passes time real kernels
+            passes(functional)
         results.append(compile_fx_inner(functional, examples, **settings))
         return results[0]
 
     table = {op: rule for op, rule in select_decomp_table().items() if op not in kept_whole}
     # Our own cache is consulted earlier, and Inductor's would skip the passes.
     options = {**options, "fx_graph_cache": False}
+    # It warns that there is no GPU when asked where torch's headers are.
+    logging.getLogger("torch.utils.cpp_extension").addFilter(_is_not_about_cuda)
     with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
         compile_fx(graph, inputs, inner, config_patches=options, decompositions=table)
     compiled: Any = results[0]
-    return compiled.source_code, dict(compiled.constants or {})
+    constants = dict(compiled.constants or {})
+    if not options.get("cpp_wrapper"):
+        return compiled.source_code, constants
+    extension = compiled.current_callable.__globals__["inductor_entry"].__self__
+    return Path(extension.__file__).read_bytes(), constants
 
 
-def load_code(source: str, constants: dict[str, Tensor]) -> Callable[[list[Tensor]], Any]:
-    """Builds the kernels in `source`, or finds them built. The result empties its argument."""
+def load_script(source: str, constants: dict[str, Tensor]) -> Any:
+    """Builds the kernels in `source`, or finds them built. Its `call` empties its argument."""
     from torch._inductor.codecache import PyCodeCache
 
     key, path = PyCodeCache.write(source)
-    return PyCodeCache.load_by_key_path(key, path, attrs=constants).call
+    return PyCodeCache.load_by_key_path(key, path, attrs=constants)
 
 
-def onednn_linear() -> Any:
-    """oneDNN's matrix product, which on some processors is far ahead of the default BLAS."""
-    return torch.ops.mkldnn._linear_pointwise.default
+# The graph's own function, and those of torch's C interface that copy, read and free a handle.
+_NATIVE_NAMES = (
+    "_Z19inductor_entry_implPP16AtenTensorOpaqueS1_",
+    *(f"aoti_torch_{n}" for n in ("new_tensor_handle", "get_data_ptr", "delete_tensor_object")),
+)
+
+
+def load_library(name: str, path: str) -> tuple[Callable[[list[Tensor]], Any], list[int]]:
+    """A function that calls a generated library, and the addresses for calling it from C.
+
+    Inductor's own loader takes seconds to import, and needs the compiler to find its file.
+    """
+    core: Any = torch._C
+    address = core._dynamo.guards._torchinductor_pyobject_tensor_data_ptr
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(address)
+    spec = importlib.util.spec_from_file_location(f"{name}.inductor_entry_cpp", path)
+    assert spec is not None
+    entry = importlib.util.module_from_spec(spec).inductor_entry_cpp
+    wrap = core._aoti.unsafe_alloc_void_ptrs_from_tensors
+    unwrap = core._aoti.alloc_tensors_by_stealing_from_void_ptrs
+    try:
+        library = ctypes.PyDLL(path)
+        addresses = [ctypes.cast(library[n], ctypes.c_void_p).value or 0 for n in _NATIVE_NAMES]
+    except AttributeError:  # another platform's compiler spells the first name otherwise
+        addresses = []
+    return lambda inputs: unwrap(entry(wrap(inputs))), addresses
+
+
+@contextlib.contextmanager
+def handles(tensors: list[Tensor]) -> Iterator[list[int]]:
+    """The tensors as torch's C interface refers to them."""
+    core: Any = torch._C
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address_in = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+    capsules = core._aoti.unsafe_alloc_void_ptrs_from_tensors(tensors)
+    try:
+        yield [address_in(capsule, None) for capsule in capsules]
+    finally:
+        core._aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)
+
+
+def leave_to_torch(node: torch.fx.Node) -> None:
+    """Makes Inductor call torch's own kernel for this node."""
+    node.meta["should_fallback"] = True
+
+
+def storing_operator() -> Any:
+    """Of (tensor, strides): makes Inductor store a result that it would inline in its users."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order
+
+
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T` by oneDNN, which on some processors is far ahead of the default BLAS."""
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")

@@ -181,14 +181,14 @@ class CapturedUpdate:
         self.cohorts = cohorts
         return True
 
-    def scalars(self, cohort: Sequence[int]) -> dict[str, float]:
-        return self.rule.scalars(
-            self.updater.group(cohort[0]), self.updater.steps_done(cohort[0]) + 1
-        )
+    def scalars(self, cohort: Sequence[int], ahead: int = 0) -> dict[str, float]:
+        """For the update that follows `ahead` others."""
+        step = self.updater.steps_done(cohort[0]) + ahead + 1
+        return self.rule.scalars(self.updater.group(cohort[0]), step)
 
-    def note_applied(self) -> None:
+    def note_applied(self, updates: int) -> None:
         if self._counters is None:
             stored = [self.updater.store(p, self.states[p]) for c in self.cohorts for p in c]
             self._counters = [counter for counter in stored if counter is not None]
             torch_private.note_optimizer_step(self.updater.optimizer)
-        torch_private.add_to_each(self._counters, 1)
+        torch_private.add_to_each(self._counters, updates)

@@ -10,6 +10,7 @@ from ipukeras import diagnosis
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import Objective, Report, trees
+from ipukeras.compiler_core.allocator import keeping_memory
 from ipukeras.compiler_core.trees import Rows
 from ipukeras.configuration import Configuration
 from ipukeras.data import Batch, Feed
@@ -60,7 +61,7 @@ def evaluate(
             runner.refresh()
 
     try:
-        with configuration.modes.evaluating():
+        with configuration.modes.evaluating(), keeping_memory():
             callbacks.call("on_test_begin", {})
             objective = configuration.evaluation
             for number, batch, parts, report in _reports(
@@ -97,7 +98,8 @@ def _join(pieces: Sequence[Any]) -> Any:
 def _without_loss(output: Any) -> Any:
     """A batch's loss is no prediction, though models that are given labels return one."""
     loss = output.get("loss") if isinstance(output, dict) else None
-    if not isinstance(loss, Tensor) or loss.ndim:
+    terms = loss.values() if isinstance(loss, dict) else [loss]
+    if not all(isinstance(term, Tensor) and not term.ndim for term in terms):
         return output
     return type(output)(**{name: value for name, value in output.items() if name != "loss"})
 
@@ -113,7 +115,7 @@ def predict(configuration: Configuration, feed: Feed, callbacks: CallbackList) -
             runner.refresh()
 
     try:
-        with configuration.modes.evaluating():
+        with configuration.modes.evaluating(), keeping_memory():
             callbacks.call("on_predict_begin", {})
             for number, _, parts, report in _reports(
                 configuration, feed, configuration.prediction, PREDICTION, before_batch, 1

@@ -3,17 +3,45 @@
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+
+from ipukeras.compiler_core import torch_private
+from ipukeras.compiler_core.machine import Kernels
+from ipukeras.compiler_core.passes import convolutions, products, rows
+from ipukeras.compiler_core.passes.editing import add, aten, calls, value
 
 
 def kept_whole(device: torch.device) -> list[Any]:
     """Operators that must reach the passes undecomposed."""
-    return []
+    return list(convolutions.POOLING) if device.type == "cpu" else []
 
 
-def inductor_options(graph: fx.GraphModule) -> dict[str, Any]:
-    return {}
+def _store_scalars(graph: fx.Graph) -> None:
+    """Inductor would work out the update's flag and clipping factor again for every element."""
+
+    def size(node: fx.Node) -> int:
+        result = node.meta.get("val")
+        return result.numel() if isinstance(result, Tensor) else 0
+
+    for node in list(graph.nodes):
+        large_users = [user for user in node.users if size(user) > 1]
+        is_computed = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if is_computed and large_users and size(node) == 1:
+            with graph.inserting_after(node):
+                stored = add(graph, torch_private.storing_operator(), node, value(node).stride())
+            for user in large_users:
+                user.replace_input_with(node, stored)
 
 
-def run(graph: fx.GraphModule, onednn_products: bool) -> None:
-    graph.recompile()
+def run(module: fx.GraphModule, kernels: Kernels) -> None:
+    graph = module.graph
+    # Strided views name positions in memory, which a new layout or shape would move.
+    if not calls(graph, aten.as_strided.default, aten.as_strided_scatter.default):
+        for node in calls(graph, aten.view.default):
+            node.target = aten.reshape.default
+        rows.run(graph)
+        convolutions.run(graph, kernels)
+    products.run(graph, kernels)
+    _store_scalars(graph)
+    graph.eliminate_dead_code()
+    module.recompile()

@@ -1,0 +1,132 @@
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+from ipukeras.compiler_core.machine import Kernels
+from ipukeras.compiler_core.passes import convolutions, products, winograd
+from tests.core_tests.support import assert_same, compiled, fit, sgd
+
+needs_compiler = pytest.mark.skipif(
+    "native.library('winograd') is None", reason="needs a C++ compiler with OpenMP"
+)
+
+
+def targets(graph):
+    return [str(node.target) for node in graph.graph.nodes]
+
+
+def agrees_with_eager(module, x, y, **options):
+    """Trains and predicts in both tiers. Returns the products that each needed to train."""
+    models = [
+        compiled(copy.deepcopy(module), sgd, jit_compile=jit, **options) for jit in (True, False)
+    ]
+    for model in models:
+        fit(model, x, y, batch_size=len(y), epochs=2)
+    assert_same(models[0].module, models[1].module, 5e-5)
+    torch.testing.assert_close(
+        *(model.predict_on_batch(x) for model in models), rtol=1e-4, atol=1e-4
+    )
+    counts = []
+    for model in models:
+        with FlopCounterMode(display=False) as counter:
+            model.train_on_batch(x, y)
+        counts.append(counter.get_total_flops())
+    return counts
+
+
+@needs_compiler
+@pytest.mark.parametrize("seed", range(12))
+def test_winograd_equals_the_direct_convolution(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(winograd, "_CHUNK_BYTES", 1)
+    monkeypatch.setattr(winograd, "_LEAST_TILES", rng.choice([1, 20, 1000]))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 3)
+    padding, tile = rng.randint(0, 1), rng.choice(winograd.TILES)
+    channels, outputs = rng.choice([16, 48]), rng.choice([16, 32])
+    images = torch.randn(rng.randint(1, 5), rng.randint(6, 15), rng.randint(6, 15), channels)
+    filters = torch.randn(outputs, channels, 3, 3)
+    assert winograd.applies(images, filters, padding)
+    exact = [tensor.double().requires_grad_() for tensor in (images, filters)]
+    result = functional.conv2d(exact[0].permute(0, 3, 1, 2), exact[1], padding=padding).permute(
+        0, 2, 3, 1
+    )
+    gradient = torch.randn(result.shape)
+    expected = [result, *torch.autograd.grad(result, exact, gradient.double())]
+    found = [
+        winograd.forward(images, filters, padding, tile),
+        winograd.backward(gradient, images, filters, padding, tile, [True, False])[0],
+        winograd.backward(gradient, images, filters, padding, tile, [False, True])[1],
+    ]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).abs().max() < 5e-6 * theirs.abs().max()
+
+
+@needs_compiler
+def test_convolutions_of_every_kind_agree_with_eager(rewrites, monkeypatch):
+    monkeypatch.setattr(convolutions, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(Kernels, "fastest", lambda self, name, trials: len(trials()) - 1)
+    module = nn.Sequential(
+        *(nn.Conv2d(1, 16, (3, 2), padding=(2, 1)), nn.Tanh(), nn.Conv2d(16, 32, 3, padding=1)),
+        *(nn.MaxPool2d(2, ceil_mode=True), nn.Conv2d(32, 8, 3, 2, 2, 2, groups=4, bias=False)),
+        *(nn.BatchNorm2d(8), nn.ConvTranspose2d(8, 4, 2), nn.Conv2d(4, 2, 1), nn.Flatten()),
+    )
+    module[-2].weight.requires_grad_(False)
+    agrees_with_eager(module, torch.randn(3, 1, 11, 14), torch.tensor([0, 5, 2]))
+    calls = [n for n in rewrites[0].graph.nodes if n.target is convolutions.convolve]
+    assert [node.args[-1] for node in calls] == [0, 4, 0, 0]
+
+
+def test_products_through_onednn_agree_with_eager(rewrites, monkeypatch):
+    monkeypatch.setattr(products, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(Kernels, "fastest", lambda self, name, trials: len(trials()) - 1)
+    module = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3, bias=False))
+    agrees_with_eager(module, torch.randn(6, 5), torch.tensor([0, 1, 2, 2, 1, 0]))
+    expected = 5 if torch.backends.mkldnn.is_available() else 0
+    assert targets(rewrites[0]).count("ipukeras.multiply.default") == expected
+
+
+def test_a_classifier_skips_the_positions_that_it_does_not_read(rewrites):
+    from transformers import BertConfig, BertForSequenceClassification
+
+    sizes = {"hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 30}
+    calm = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "initializer_range": 0.3}
+    module = BertForSequenceClassification(BertConfig(num_hidden_layers=1, **sizes, **calm))
+    mask = torch.arange(9) < torch.tensor([[9], [4], [6]])
+    x = {"input_ids": torch.randint(30, (3, 9)), "attention_mask": mask.long()}
+    ours, eager = agrees_with_eager(module, x, torch.tensor([0, 1, 1]))
+    assert ours < 0.5 * eager
+
+
+class OnePosition(nn.Module):
+    """Random layers, of which some mix positions, and then a read of one or two positions."""
+
+    def __init__(self, rng):
+        super().__init__()
+        self.first, self.square = nn.Linear(4, 8), nn.Linear(8, 8)
+        self.scale, self.norm = nn.Parameter(torch.rand(8, 1) + 0.5), nn.LayerNorm(8)
+        self.steps = rng.sample(range(11), 5)
+        self.reads = [(rng.randint(1, 2), rng.randint(-8, 7)) for _ in range(rng.choice([1, 1, 2]))]
+
+    def forward(self, x):
+        x = self.first(x)
+        layers = [
+            *(self.square, self.norm, torch.relu, functional.gelu, lambda x: x * self.scale + 1),
+            *(lambda x: x.softmax(1), lambda x: x.softmax(2) @ x, lambda x: x.mT + x.mean(1, True)),
+            *(lambda x: x.view(-1, 4, 16).tanh().view(-1, 8, 8), lambda x: x / (2 + x * x)),
+            lambda x: x.mT.contiguous(),
+        ]
+        for step in self.steps:
+            x = layers[step](x).contiguous()
+        return sum(x.select(axis, index) for axis, index in self.reads)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_skipping_rows_changes_no_result(seed, rewrites):
+    module = OnePosition(random.Random(seed))
+    ours, eager = agrees_with_eager(module, torch.randn(3, 8, 4), torch.tensor([0, 7, 3]))
+    assert ours <= eager
