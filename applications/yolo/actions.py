@@ -3,11 +3,7 @@
 import json
 import math
 import random
-import sys
-import warnings
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -21,30 +17,13 @@ from ..images import IMAGE_SUFFIXES, check_image, image_size, list_images, read_
 from . import sources
 from .augmentation import Augmentation
 from .detection import draw_detections
-from .labels import LabelledImages, LabelWarning, Problems, Source
+from .labels import LabelledImages, Problems, Source
 from .model import ENOUGH_COVERAGE, YOLOv4P5
 
 WARMUP_SHARE = 0.05
 FINAL_RATE_SHARE = 0.02
 PREDICTIONS_FILE = "predictions.json"
 COCO_RESULTS_FILE = "coco_results.json"
-
-
-@contextmanager
-def label_warnings_as_lines() -> Iterator[None]:
-    """Shows warnings about labels without the source line that Python adds."""
-    with warnings.catch_warnings():
-        usual = warnings.showwarning
-
-        def show(message: Any, category: type[Warning], *rest: Any, **options: Any) -> None:
-            if category is LabelWarning:
-                print(f"ipukeras: warning: {message}", file=sys.stderr)
-            else:
-                usual(message, category, *rest, **options)
-
-        warnings.simplefilter("always", LabelWarning)
-        warnings.showwarning = show  # type: ignore[assignment]
-        yield
 
 
 def make_model(args: Namespace, classes: list[str] | int | None = None) -> YOLOv4P5:
@@ -92,9 +71,9 @@ def train(args: Namespace) -> flags.Results:
     source = sources.recognise(args.data, args.format)
     split = sources.choose_split(source, args.split, sources.FOR_TRAINING)
     found = sources.read_split(source, split, args.skip_unusable)
-    found, held_out = split_off_validation(args, source, split, found)
     if not any((~sample.crowd).any() for sample in found.samples):
         raise ValueError(f"{args.data} has no boxes to learn from; check its label files.")
+    found, held_out = split_off_validation(args, source, split, found)
 
     torch.manual_seed(args.seed)
     model = make_model(args, found.class_names or found.class_count)

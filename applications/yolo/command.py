@@ -24,8 +24,7 @@ def action(name: str) -> Callable[[argparse.Namespace], flags.Results]:
     def run(args: argparse.Namespace) -> flags.Results:
         from . import actions
 
-        with actions.label_warnings_as_lines():
-            return getattr(actions, name)(args)
+        return getattr(actions, name)(args)
 
     return run
 

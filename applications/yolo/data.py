@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,7 +20,6 @@ from .augmentation import (
     letterbox,
     letterbox_frame,
     move_boxes,
-    shrink_to_frame,
 )
 from .labels import LabelledImages, Sample, clean_name, some_of
 
@@ -28,6 +28,13 @@ CACHE_BYTES = 512 * 2**20
 
 def as_tensor(picture: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
+
+
+def read_shrunk(file: Path, size: tuple[int, int], side: int) -> Image.Image:
+    """The picture of upright `size` at the scale of the square, without decoding all of a photo."""
+    left, top, right, bottom = letterbox_frame(*size, side)
+    picture = read_image(file, enough=2 * side)
+    return picture.resize((right - left, bottom - top), Image.Resampling.BILINEAR)
 
 
 def relabel(found: LabelledImages, names: Sequence[str] | None, count: int) -> list[Sample]:
@@ -131,7 +138,8 @@ class DetectionData(Dataset):
     def _picture(self, index: int) -> Image.Image:
         if index in self._pictures:
             return self._pictures[index]
-        picture = shrink_to_frame(read_image(self.samples[index].file), self.image_size)
+        sample = self.samples[index]
+        picture = read_shrunk(sample.file, sample.size, self.image_size)
         if (len(self._pictures) + 1) * 4 * self.image_size**2 <= CACHE_BYTES:
             self._pictures[index] = picture
         return picture

@@ -14,13 +14,13 @@ import torch
 from PIL import Image
 
 from ..base import Application
-from ..images import read_image, to_rgb
+from ..images import image_size, to_rgb
 from ..weights import Source
 from . import sources
 from .anchors import STRIDES, cluster_anchors, coco_anchors, coverage
 from .augmentation import Augmentation, letterbox, letterbox_frame, move_boxes
 from .checkpoints import Pretrained, build_network, load_pretrained, read_pretrained
-from .data import DetectionData, as_tensor, relabel
+from .data import DetectionData, as_tensor, read_shrunk, relabel
 from .detection import IOU_THRESHOLD, MAX_DETECTIONS, SCORE_THRESHOLD, non_max_suppression
 from .labels import MAX_CLASSES, LabelledImages
 from .metrics import MeanAveragePrecision
@@ -98,7 +98,8 @@ def adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
     return torch.optim.AdamW([kernels, norms_and_biases], weight_decay=WEIGHT_DECAY)
 
 
-def open_picture(picture: Picture) -> Image.Image:
+def open_picture(picture: Picture, side: int) -> tuple[Image.Image, tuple[int, int]]:
+    """The picture on the network's square, and its own upright size."""
     if isinstance(picture, np.ndarray):
         if picture.dtype != np.uint8 or picture.shape[2:] not in ((), (3,), (4,)):
             raise ValueError(
@@ -107,12 +108,14 @@ def open_picture(picture: Picture) -> Image.Image:
             )
         picture = Image.fromarray(picture)
     if isinstance(picture, Image.Image):
-        return to_rgb(picture)
+        upright = to_rgb(picture)
+        return letterbox(upright, side), upright.size
     if not isinstance(picture, str | os.PathLike):
         raise TypeError(
             f"detect got a {type(picture).__name__}; give files, PIL images or uint8 arrays."
         )
-    return read_image(Path(picture))
+    size = image_size(picture)
+    return letterbox(read_shrunk(Path(picture), size, side), side), size
 
 
 class YOLOv4P5(Application):
@@ -249,13 +252,13 @@ class YOLOv4P5(Application):
         )
         pending: Iterator[Any] = iter([images] if is_single else images)  # type: ignore[arg-type]
         side, results = self.config["image_size"], []
-        while pictures := [open_picture(picture) for picture in islice(pending, batch_size)]:
-            batch = torch.stack([as_tensor(letterbox(picture, side)) for picture in pictures])
+        while opened := [open_picture(picture, side) for picture in islice(pending, batch_size)]:
+            batch = torch.stack([as_tensor(square) for square, _ in opened])
             rows, counts = non_max_suppression(
                 self.predict_on_batch(batch), score_threshold, iou_threshold, max_detections
             )
-            for picture, found, count in zip(pictures, rows, counts, strict=True):
-                results.append(self._describe(found[:count].double().numpy(), picture.size))
+            for (_, size), found, count in zip(opened, rows, counts, strict=True):
+                results.append(self._describe(found[:count].double().numpy(), size))
         return results
 
     def _describe(self, rows: np.ndarray, size: tuple[int, int]) -> list[Detection]:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ipukeras.callbacks import Callback
+from ipukeras.callbacks import Callback, disk
 
-from ..images import read_image
-from .augmentation import shrink_to_frame
+from ..images import image_size
+from .data import read_shrunk
 from .detection import draw_detections
 
 if TYPE_CHECKING:
@@ -36,13 +36,12 @@ class DetectionPreview(Callback):
 
         found = self._detector.detect(self._files, score_threshold=SCORE_THRESHOLD)
         # Under torchrun every process takes part in detecting, and the first writes.
-        if os.environ.get("RANK", "0") != "0":
+        if not disk.is_first_process():
             return
         with SummaryWriter(str(self._folder)) as writer:
             for index, (file, detections) in enumerate(zip(self._files, found, strict=True)):
-                original = read_image(file)
-                picture = shrink_to_frame(original, PICTURE_SIDE)
-                scale = max(picture.size) / max(original.size)
+                size = image_size(file)
+                picture, scale = read_shrunk(file, size, PICTURE_SIDE), PICTURE_SIDE / max(size)
                 scaled = [one | {"box": [x * scale for x in one["box"]]} for one in detections]
                 pixels = np.array(draw_detections(picture, scaled))
                 writer.add_image(f"detections/{index}", pixels, epoch, dataformats="HWC")

@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from torchvision.ops import masks_to_boxes
 
 from ipukeras.applications.yolo import sources
 from ipukeras.applications.yolo.anchors import cluster_anchors, coco_anchors, coverage
@@ -26,6 +27,14 @@ def test_letterboxing_centres_the_picture_on_grey(tmp_path):
     assert targets["frame"].tolist() == [0, 16, 64, 48]
     assert targets["boxes"].tolist() == [[10, 20, 30, 36], [0, 0, 0, 0]]
     assert targets["labels"].tolist() == [2, -1]
+
+
+def test_a_photo_decoded_at_a_smaller_size_keeps_its_boxes(tmp_path):
+    photo = Photo("a", (803, 1601), [(2, 200, 400, 600, 1000)], orientation=6)
+    image, targets = DetectionData(labelled(tmp_path, [photo]).samples, 64)[0]
+    red = image[0].int() - image[1] > 128
+    torch.testing.assert_close(masks_to_boxes(red[None]), torch.tensor([[24.0, 16, 39, 39]]))
+    assert targets["boxes"].round().tolist() == [[24, 16, 40, 40]]
 
 
 @pytest.mark.parametrize("count", [1, 6])

@@ -67,9 +67,8 @@ def test_loaded_and_fused_weights_compile_ahead_and_run_through_poptorch(folder,
     boxes, counts = YOLOv4P5.non_max_suppression(model(images), score_threshold=0)
     assert boxes.shape == (3, 300, 6) and counts.tolist() == [300] * 3
 
-    noise = torch.rand(3, 3, 64, 64)  # What the norms were settled on.
-    halved = poptorch.inferenceModel(detector.module.half(), options)(noise.half())
-    torch.testing.assert_close(halved, network(noise), rtol=0.03, atol=0.1, check_dtype=False)
+    halved, pixels = detector.module.half(), (images[:1] / 255).half()
+    torch.testing.assert_close(poptorch.inferenceModel(halved)(pixels), halved(pixels))
 
 
 class WithLoss(torch.nn.Module):
