@@ -98,12 +98,19 @@ def predict(args: Namespace) -> flags.Results:
 
 
 def export(args: Namespace) -> flags.Results:
+    suffix = args.output.suffix.lower()
+    is_file = suffix in (".onnx", ".pt2")
+    # A folder's name may end in a version, as in bert-v1.5.
+    if not is_file and suffix[1:2].isalpha() and not args.output.is_dir():
+        raise ValueError(
+            f"--output {args.output} must end in .onnx or .pt2, or be a folder for Transformers."
+        )
     model = _with_trained_head(args)
-    if args.output.suffix.lower() in (".onnx", ".pt2"):
+    if is_file:
         model.export(args.output)
     else:
         model.save_pretrained(args.output)
-    return {"output": args.output}
+    return {"output": args.output} | ({"classes": model.classes} if model.classes else {})
 
 
 def _saved_and_task(args: Namespace) -> tuple[Bert | None, str]:
@@ -190,6 +197,10 @@ def _held_out(args: Namespace, task: str, examples: Any) -> tuple[Any, Any]:
         path = sources.split_path(data, task, "val")
         path = None if path == sources.locate(data, task, args.split) else path
     if path is not None:
+        if path.is_dir():
+            path = sources.split_path(path, task, "val") or sources.locate(path, task, None)
+        if path.resolve() == sources.locate(data, task, args.split).resolve():
+            runs.note(args, f"{path} is also the training data, so its scores are not held out.")
         return examples, _read(args, task, path)
     if args.validation_split is not None:
         return examples.split(args.validation_split) if args.validation_split else (examples, None)

@@ -24,8 +24,13 @@ class SpanLoss:
     Leaving padding out makes a row's loss the same in every batch.
     """
 
-    def loss_denominators(self, x: Any, y: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {"span_loss": torch.ones_like(y["start"]).sum()}
+    def loss_denominators(self, x: Any, y: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
+        if y is None:
+            raise ValueError(
+                "Training and scoring need every question's answers. Load a SQuAD file, or use "
+                "model.answer for questions without them."
+            )
+        return {"loss": torch.ones_like(y["start"]).sum()}
 
     def __call__(self, output: Mapping[str, Tensor], y: Mapping[str, Tensor]) -> dict[str, Tensor]:
         def term(side: str) -> Tensor:
@@ -34,7 +39,7 @@ class SpanLoss:
             logits = logits.masked_fill(y["padding"], -math.inf)
             return F.cross_entropy(logits, y[side], reduction="sum")
 
-        return {"span_loss": (term("start") + term("end")) / 2}
+        return {"loss": (term("start") + term("end")) / 2}
 
 
 class Candidate(NamedTuple):
@@ -90,6 +95,11 @@ def choose_answers(
     return answers
 
 
+def threshold_in_force(given: float | None, no_answer: bool) -> float | None:
+    """A threshold that was given always holds. None means that every question gets an answer."""
+    return 0.0 if given is None and no_answer else given
+
+
 def answer_scores(predicted: str, answers: Sequence[str]) -> tuple[float, float]:
     """Exact match and F1 against the closest answer, as SQuAD 2.0 defines them."""
     words = _words(predicted)
@@ -117,7 +127,7 @@ class SquadScores(Metric):
     candidates: list[Tensor]
     fingerprints: list[Tensor]
 
-    def __init__(self, max_answer_length: int, null_threshold: float) -> None:
+    def __init__(self, max_answer_length: int, null_threshold: float | None) -> None:
         super().__init__()
         self.max_answer_length = max_answer_length
         self.null_threshold = null_threshold
@@ -146,7 +156,7 @@ class SquadScores(Metric):
                 Candidate(int(row), int(start), int(end), *scores)
                 for row, start, end, *scores in candidates[fingerprints == fingerprint].tolist()
             ]
-            threshold = self.null_threshold if data.no_answer else None
+            threshold = threshold_in_force(self.null_threshold, data.no_answer)
             for index, chosen in choose_answers(data, spans, threshold).items():
                 answers = [answer.text for answer in data.questions[index].answers or ()]
                 scored.append((*answer_scores(chosen["answer"], answers), bool(answers)))

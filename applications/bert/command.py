@@ -103,7 +103,8 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
         "--null-threshold",
         type=flags.number(float, -math.inf),
         metavar="MARGIN",
-        help="by which no answer must outscore the best span, in SQuAD 2.0 (default: 0)",
+        help="by which no answer must outscore the best span (default: 0 for SQuAD 2.0, "
+        "and otherwise every question is answered)",
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ipukeras.applications.bert.files import LINE_END, read_text, visible_files
+from ipukeras.applications.bert.files import LINE_END, find_split, read_text, visible_files
 from ipukeras.applications.bert.texts import held_count
 
 SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens", "")
@@ -51,13 +51,18 @@ class Corpus:
 
 
 def read_corpus(path: str | os.PathLike[str], *, encoding: str | None = None) -> Corpus:
-    """Reads a text file, or all those in and below a folder."""
+    """Reads a text file, or those in and below a folder, apart from its `val` and `test`."""
     path = Path(path)
     files = [path]
     if path.is_dir():
-        files = [file for file in visible_files(path, SUFFIXES, "**/*") if file.stat().st_size]
+        held_out = {find_split(path, split, SUFFIXES, is_corpus=True) for split in ("val", "test")}
+        files = [
+            file
+            for file in visible_files(path, SUFFIXES, "**/*")
+            if file.stat().st_size and held_out.isdisjoint([file, *file.parents])
+        ]
         if not files:
-            raise ValueError(f"{path} holds no text files; their names must end in .txt.")
+            raise ValueError(f"{path} holds no .txt files, apart from any named val or test.")
     elif path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl"):
         raise ValueError(f"{path}: pretraining reads plain text; save the texts in a .txt file.")
     return Corpus.of([read_text(file, encoding) for file in files])

@@ -30,6 +30,7 @@ _SPLIT_NAMES = {
     "val": ("val", "validation", "valid", "dev"),
     "test": ("test",),
 }
+_NOTICES = ("readme", "license", "licence", "copying", "notice")
 LINE_END = re.compile(r"\r*\n|\r")
 
 
@@ -145,21 +146,32 @@ def visible_files(folder: Path, suffixes: Sequence[str], pattern: str = "*") -> 
         for path in folder.glob(pattern)
         if path.is_file()
         and path.suffix.lower() in suffixes
+        and path.stem.lower() not in _NOTICES
         and not any(part.startswith((".", "~$", "__")) for part in path.relative_to(folder).parts)
     )
 
 
-def find_split(folder: Path, split: str, suffixes: Sequence[str], folders: bool) -> Path | None:
-    """The folder's file for a split: `train.csv`, `dev-v2.0.json`, `wiki.test.txt`."""
+def _has_word(path: Path, words: Iterable[str]) -> bool:
+    return not set(re.split(r"[\W_]+", path.stem.lower())).isdisjoint(words)
+
+
+def find_split(folder: Path, split: str, suffixes: Sequence[str], is_corpus: bool) -> Path | None:
+    """The folder's file for a split: `train.csv`, `dev-v2.0.json`, `wiki.test.txt`.
+
+    A corpus's split may be a subfolder.
+    """
     names = set(_SPLIT_NAMES.get(split.lower(), (split.lower(),)))
     files = visible_files(folder, suffixes)
-    files += [path for path in folder.glob("[!.]*") if folders and path.is_dir()]
-    found = [path for path in files if path.stem.lower() in names] or [
-        path for path in files if names & set(re.split(r"[\W_]+", path.stem.lower()))
-    ]
+    files += [path for path in folder.glob("[!._]*") if is_corpus and path.is_dir()]
+    found = [path for path in files if path.stem.lower() in names]
+    # Among a corpus's other articles, "Train station.txt" is no split.
+    words = names.union(*_SPLIT_NAMES.values())
+    if not found and (not is_corpus or all(_has_word(path, words) for path in files)):
+        found = [path for path in files if _has_word(path, names)]
     if len(found) > 1:
         raise ValueError(
             f"{folder} has several files for the split {split!r} "
-            f"({listed(path.name for path in found)}); name one of them."
+            f"({listed(path.name for path in found)}); name one of them"
+            + (f", or move them into a subfolder named {split}." if is_corpus else ".")
         )
     return found[0] if found else None

@@ -12,8 +12,8 @@ import torch
 
 import ipukeras as ik
 from ipukeras.applications.base import Application
-from ipukeras.applications.bert import checkpoints, loading, recipes, sources
-from ipukeras.applications.bert.answering import SpanLoss, SquadScores, best_span, choose_answers
+from ipukeras.applications.bert import answering, checkpoints, loading, recipes, sources
+from ipukeras.applications.bert.answering import SpanLoss, SquadScores
 from ipukeras.applications.bert.batching import RowFormat, TokenRows, padded
 from ipukeras.applications.bert.classification import TextRows
 from ipukeras.applications.bert.corpus import Corpus
@@ -72,7 +72,7 @@ class Bert(Application):
             "max_length": earlier.get("max_length", usual),
             "overlap": earlier.get("overlap"),
             "max_answer_length": earlier.get("max_answer_length", 30),
-            "null_threshold": earlier.get("null_threshold", 0.0),
+            "null_threshold": earlier.get("null_threshold"),
             "no_answer": earlier.get("no_answer", False),
             "new_head": task == "classification"
             and loading.has_new_head(transformer, self.new_weights),
@@ -115,13 +115,14 @@ class Bert(Application):
         """Changes how data loaded from now on is cut, and how answers are chosen.
 
         The answer is empty where [CLS] outscores the best span by more than `null_threshold`.
+        Until that is set, it is 0 where some questions have no answer, and otherwise all get one.
         """
-        answering = {
+        given = {
             "overlap": overlap,
             "max_answer_length": max_answer_length,
             "null_threshold": null_threshold,
         }
-        changes = {key: value for key, value in answering.items() if value is not None}
+        changes = {key: value for key, value in given.items() if value is not None}
         if changes:
             self._require("question-answering", next(iter(changes)))
         if max_length is not None:
@@ -131,7 +132,7 @@ class Bert(Application):
         _check_range("max_length", config["max_length"], _SHORTEST_ROW, longest)
         _check_range("overlap", config["overlap"] or 0, 0, math.inf)
         _check_range("max_answer_length", config["max_answer_length"], 1, math.inf)
-        if math.isnan(config["null_threshold"]):
+        if math.isnan(config["null_threshold"] or 0):
             raise ValueError("null_threshold is NaN; give a number, such as 0.")
         self.config.update(changes)
         self._scores.max_answer_length = config["max_answer_length"]
@@ -261,9 +262,20 @@ class Bert(Application):
 
     def fit(self, x: Any = None, *args: Any, **options: Any) -> Any:
         """`Model.fit`. Training on questions without an answer lets `answer` give none."""
-        if isinstance(x, QuestionRows):
+        sources.require_tokenized(x)
+        sources.require_tokenized(options.get("validation_data"), "validation_data")
+        if isinstance(x, QuestionRows) and x.labelled:
             self.config["no_answer"] = x.no_answer
         return super().fit(x, *args, **options)
+
+    def evaluate(self, x: Any = None, *args: Any, **options: Any) -> Any:
+        sources.require_tokenized(x)
+        return super().evaluate(x, *args, **options)
+
+    def predict(self, x: Any, *args: Any, **options: Any) -> Any:
+        """The logits. `classify`, `answer` and `fill_masks` take text and give readable results."""
+        sources.require_tokenized(x)
+        return super().predict(x, *args, **options)
 
     def _outputs(self, data: TokenRows, batch_size: int) -> Iterator[tuple[list[int], Any]]:
         """Each batch's row numbers and outputs; unlike `predict`, with rows sorted by length."""
@@ -296,13 +308,12 @@ class Bert(Application):
         questions: Questions | Sequence[Question | tuple[str, str]],
         batch_size: int = 16,
         *,
-        no_answer: bool | None = None,
         pad_to_multiple_of: int = 1,
     ) -> list[dict[str, Any]]:
         """Each (question, context)'s `answer`, its `start` and `end` in characters, and `score`.
 
-        The score is the best span's logits less those of [CLS]. `no_answer` allows an empty
-        answer; by default it is allowed if the model's training data or `questions` has such.
+        The score is the best span's logits less those of [CLS]. An answer can be empty if
+        `null_threshold` was set, or the model's training data or `questions` has such answers.
         """
         self._require("question-answering", "answer")
         examples = sources.as_examples(questions, self.task)
@@ -310,13 +321,15 @@ class Bert(Application):
         assert isinstance(data, QuestionRows)
         longest = self.config["max_answer_length"]
         spans = [
-            best_span(data, row, output["start_logits"][i], output["end_logits"][i], longest)
+            answering.best_span(data, row, starts, ends, longest)
             for rows, output in self._outputs(data, batch_size)
-            for i, row in enumerate(rows)
+            for row, starts, ends in zip(
+                rows, output["start_logits"], output["end_logits"], strict=True
+            )
         ]
-        if no_answer is None:
-            no_answer = self.config["no_answer"] or data.no_answer
-        answers = choose_answers(data, spans, self.config["null_threshold"] if no_answer else None)
+        no_answer = self.config["no_answer"] or data.no_answer
+        threshold = answering.threshold_in_force(self.config["null_threshold"], no_answer)
+        answers = answering.choose_answers(data, spans, threshold)
         return [answers[index] for index in range(len(data.questions))]
 
     def fill_masks(

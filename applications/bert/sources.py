@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ipukeras.applications.bert import corpus, squad, texts
 from ipukeras.applications.bert.corpus import Corpus
 from ipukeras.applications.bert.files import find_split, listed, visible_files
@@ -22,7 +24,7 @@ _READERS: dict[str, tuple[type, Any, Sequence[str]]] = {
 
 def split_path(folder: Path, task: str, split: str) -> Path | None:
     """The split's file in `folder`; for pretraining, a subfolder will do."""
-    return find_split(folder, split, _READERS[task][2], folders=task == "pretraining")
+    return find_split(folder, split, _READERS[task][2], is_corpus=task == "pretraining")
 
 
 def locate(path: str | os.PathLike[str], task: str, split: str | None) -> Path:
@@ -76,6 +78,17 @@ def as_examples(source: Any, task: str, labels: Sequence[Any] | None = None) -> 
     if task == "pretraining":
         return Corpus.of(source)
     return Questions([_question(item) for item in source])
+
+
+def require_tokenized(given: Any, argument: str = "x") -> None:
+    first = given.values if hasattr(given, "iloc") else given
+    while isinstance(first, list | tuple | np.ndarray) and getattr(first, "ndim", 1) and len(first):
+        first = first[0]
+    if isinstance(first, str | os.PathLike | Examples | Question):
+        raise TypeError(
+            f"{argument} is text or a path, but the model takes tokens. Pass "
+            "model.load_data(...), or for new text use model.classify, answer or fill_masks."
+        )
 
 
 def _question(item: Any) -> Question:

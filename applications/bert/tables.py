@@ -65,7 +65,7 @@ class Nested(str):
 
 def _json_cell(value: Any) -> str:
     if isinstance(value, str):
-        return _clean(whole_characters(value))
+        return clean_cell(whole_characters(value))
     if isinstance(value, list | dict):
         return Nested(type(value).__name__)
     return "" if value is None or value != value else json.dumps(value)
@@ -115,7 +115,7 @@ def _parse(path: Path, text: str, delimiter: str, quoting: Any = csv.QUOTE_MINIM
     rows, line = [], 1
     try:
         for cells in reader:
-            if any(cells := [_clean(cell) for cell in cells]):
+            if any(cells := [clean_cell(cell) for cell in cells]):
                 rows.append(Row(line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
@@ -128,5 +128,5 @@ def _parse(path: Path, text: str, delimiter: str, quoting: Any = csv.QUOTE_MINIM
     return rows
 
 
-def _clean(cell: str) -> str:
+def clean_cell(cell: str) -> str:
     return LINE_END.sub("\n", cell).replace("\xa0", " ").strip().strip("\ufeff\u200b\0").strip()

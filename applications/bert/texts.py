@@ -16,6 +16,7 @@ from ipukeras.applications.bert.files import LINE_END, listed, plain_name, read_
 from ipukeras.applications.bert.tables import (
     Nested,
     Row,
+    clean_cell,
     delimited_rows,
     is_json,
     json_rows,
@@ -136,11 +137,16 @@ def held_count(fraction: float, total: int) -> int:
 
 
 def label_name(label: Any) -> str:
-    """One spelling for what spreadsheets rewrite: 1.0 for 1, TRUE for true, split accents."""
+    """One spelling for what spreadsheets rewrite: 1.0 and 1E+00 for 1, TRUE for true, split accents."""
     name = unicodedata.normalize("NFC", str(label)).strip()
     if name.lower() in ("true", "false"):
         return name.lower()
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", name)
+    if whole := re.fullmatch(r"(-?\d+)([.,]0+)?", name):
+        return unicodedata.normalize("NFKC", whole[1])
+    if re.fullmatch(r"-?\d([.,]\d+)?[eE]\+[01]?\d", name):
+        value = float(name.replace(",", "."))
+        return str(int(value)) if value.is_integer() else name
+    return name
 
 
 def _is_integer(name: str) -> bool:
@@ -171,7 +177,7 @@ def read_texts(
     if is_json(path, text):
         rows, header = json_rows(path, text), True
     elif not labelled and text_columns is None and path.suffix.lower() == ".txt":
-        lines = enumerate(map(str.strip, LINE_END.split(text)), 1)
+        lines = enumerate(map(clean_cell, LINE_END.split(text)), 1)
         rows, header = [Row(number, [line]) for number, line in lines if line], bool(header)
     else:
         rows = delimited_rows(path, text)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ipukeras.applications.bert.files import whole_characters
+
 Ids = Sequence[int] | np.ndarray
 _TEXTS_AT_ONCE = 1024
 
@@ -41,7 +43,7 @@ class Tokens:
     def encode(self, texts: Sequence[str]) -> Iterator[Any]:
         """Each text's `ids` and character `offsets`, without special tokens."""
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            part = list(texts[start : start + _TEXTS_AT_ONCE])
+            part = list(map(whole_characters, texts[start : start + _TEXTS_AT_ONCE]))
             yield from self._backend.encode_batch(part, add_special_tokens=False)
 
     def ids(self, texts: Sequence[str]) -> list[np.ndarray]:

@@ -56,7 +56,8 @@ def architecture(family="bert", **changes):
 def write_checkpoint(folder):
     """A bare encoder with no head, as most published checkpoints are."""
     torch.manual_seed(0)
-    transformers.BertModel(architecture()).save_pretrained(folder)
+    # The usual 0.02 suits wide models; this one would be slow to start learning.
+    transformers.BertModel(architecture(initializer_range=0.1)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 

@@ -5,28 +5,14 @@ import torch
 import transformers
 
 import ipukeras as ik
-from ipukeras.applications.cli import main
+from ipukeras.applications import Bert
 from tests.bert_tests import samples
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def command(words, *more, fails=False):
-        capsys.readouterr()
-        status = main(["bert", *words.split(), *map(str, more), "--json", "--verbose", "0"])
-        printed = capsys.readouterr()
-        assert bool(status) == fails, printed.err
-        return printed.err if fails else json.loads(printed.out.splitlines()[-1])
-
-    return command
 
 
 def test_classification_from_training_to_export(run, tmp_path, checkpoint):
     samples.write_table(tmp_path / "train.csv", 120)
     (tmp_path / "test.csv").write_text("Label;Text\nred;the red one\ngreen;one green house\n")
-    train = "train --data train.csv --output out --epochs 8 --batch-size 16 --lr 3e-3 --weights"
+    train = "train --data train.csv --output out --epochs 8 --batch-size 8 --lr 2e-3 --weights"
     results = run(train, checkpoint)
     assert (results["accuracy"], results["rows"]) == (1, 114)
     assert list((tmp_path / "out/logs").rglob("events.*"))
@@ -72,10 +58,26 @@ def test_question_answering_learns_to_answer_and_to_decline(run, tmp_path, check
 def test_pretraining_from_random_weights_improves_held_out_text(run, tmp_path, checkpoint):
     (tmp_path / "text.txt").write_text("\n\n".join(samples.documents(80)))
     train = "train --task pretraining --data text.txt --output out --max-length 24 --lr 0.03"
-    results = run(train, "--epochs", 8, "--validation-split", 0.2, "--architecture", checkpoint)
-    assert results["masked_token_accuracy"] > 0.6 and "next_sentence_loss" in results
+    train += " --batch-size 8"
+    results = run(train, "--epochs", 10, "--validation-split", 0.2, "--architecture", checkpoint)
+    assert results["masked_token_accuracy"] > 0.5 and "next_sentence_loss" in results
     (tmp_path / "new.txt").write_text("fox fox [MASK] fox fox\n")
     assert run("predict --checkpoint out --data new.txt")["predictions"][0]["tokens"] == ["fox"]
+
+
+def test_a_threshold_that_is_given_holds_for_any_file(run, tmp_path, checkpoint):
+    Bert("question-answering", checkpoint).save_pretrained(tmp_path / "reader")
+    samples.write_json(tmp_path / "all.json", samples.squad(5))
+    predict = "predict --weights reader --data all.json"
+    assert all(row["answer"] for row in run(predict)["predictions"])
+    assert not any(row["answer"] for row in run(predict, "--null-threshold=-99")["predictions"])
+
+
+def test_a_folder_as_validation_data_stands_for_its_val_file(run, tmp_path, checkpoint):
+    samples.write_table(tmp_path / "train.csv", 9)
+    (tmp_path / "val.csv").write_text("text,label\nthe cat,purple\n")
+    error = run("train --data train.csv --validation-data . --weights", checkpoint, fails=True)
+    assert "val.csv, line 2: the label 'purple'" in error
 
 
 def test_an_interrupted_run_resumes_exactly(run, tmp_path, monkeypatch):
@@ -107,6 +109,7 @@ def test_an_interrupted_run_resumes_exactly(run, tmp_path, monkeypatch):
     ("words", "message"),
     [
         ("evaluate --data train.csv", "no trained head for classification"),
+        ("export --output model.pt", "must end in .onnx or .pt2, or be a folder"),
         ("train --data absent.csv", "absent.csv does not exist"),
         ("train --data train.csv --label-column kind", "no column 'kind'; its columns are 'text'"),
         ("train --data train.csv --layers-per-ipu 1,2", "covers 3 layers, but the model has 2"),

@@ -212,6 +212,19 @@ def test_mistakes_are_named(checkpoint, options, message):
         Bert(weights=checkpoint, **options)
 
 
+def test_text_that_was_not_loaded_is_refused_with_the_way_out(tmp_path):
+    model, data = model_and_data("question-answering", tmp_path)
+    read = model.read(tmp_path / "squad.json", model.task)
+    for given in (["a", "b"], np.array(["a"]), [("a", "b")], tmp_path, read):
+        for method in (model.fit, model.evaluate, model.predict):
+            with pytest.raises(TypeError, match=r"x is text or a path.*model\.load_data"):
+                method(given)
+    with pytest.raises(TypeError, match="validation_data is text"):
+        model.fit(data, validation_data=read)
+    with pytest.raises(ValueError, match="need every question's answers"):
+        model.fit(model.load_data([("which?", "half a pair \ud800")]), verbose=0)
+
+
 def test_roberta_runs_at_the_longest_row_allowed():
     shape = samples.architecture("roberta", vocab_size=262)
     model = Bert(architecture=shape, tokenizer=samples.byte_tokenizer())

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from ipukeras.applications.bert import sources
 from ipukeras.applications.bert.classification import TextRows
 from ipukeras.applications.bert.corpus import Corpus, read_corpus
 from ipukeras.applications.bert.masking import IGNORED, IS_NEXT, IS_RANDOM, MaskedRows
@@ -60,6 +61,24 @@ def test_documents_and_sentences_of_a_folder(tmp_path):
     (tmp_path / ".hidden.txt").write_text("Litter")
     expected = [["First, e.g. this"], ["It rains.", "J. Doe is wet.", "Go!"], ["End"]]
     assert read_corpus(tmp_path).documents == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "training", "held_out"),
+    [
+        (["a.txt", "Train station.txt", "Test match.txt"], 3, None),
+        (["a.txt", "b.txt", "val.txt", "test/c.txt", "README.md"], 2, "val.txt"),
+        (["wiki.train.raw", "wiki.valid.raw", "LICENSE"], 1, "wiki.valid.raw"),
+        (["train/a.txt", "train/b.txt", "dev/c.txt", "notes.txt"], 2, "dev"),
+    ],
+)
+def test_a_corpus_is_all_of_its_folder_but_the_held_out_text(tmp_path, names, training, held_out):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    documents = sources.read(tmp_path, "pretraining").documents
+    assert sorted(text for (text,) in documents) == sorted(names[:training])
+    assert sources.split_path(tmp_path, "pretraining", "val") == (held_out and tmp_path / held_out)
 
 
 @pytest.mark.parametrize("sizes", [[40], [1] * 40, [3, 30, 7]])

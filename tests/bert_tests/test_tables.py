@@ -116,13 +116,13 @@ def test_options_settle_what_cannot_be_guessed(tmp_path):
 
 
 def test_a_text_file_holds_one_text_a_line(tmp_path):
-    texts = read(tmp_path, 'one, two\r\n\r\n"three, four\r\n', "new.txt", labelled=False)
+    texts = read(tmp_path, 'one,\xa0two\r\n\r\n"three, four\r\n', "new.txt", labelled=False)
     assert texts.texts == ["one, two", '"three, four']
 
 
 def test_numbers_as_labels_have_one_spelling_and_sort_by_value(tmp_path):
-    texts = read(tmp_path, "text,label\na,10\nb,2.0\nc,2\n")
-    assert (texts.classes, texts.class_indices(texts.classes)) == (["2", "10"], [1, 0, 0])
+    texts = read(tmp_path, "text,label\na,10\nb,2.0\nc,2\nd,1.00E+01\ne,\uff12\n")
+    assert (texts.classes, texts.class_indices(texts.classes)) == (["2", "10"], [1, 0, 0, 1, 0])
 
 
 def test_labels_find_a_checkpoints_classes_by_name_or_number():
