@@ -1,14 +1,17 @@
 """Half precision: where weights are 16-bit, how products are computed, how updates are rounded."""
 
 import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core import trees
+from ipukeras.compiler_core.forwards import Forward, forwards_replaced
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
-from ipukeras.compiler_core.slots import Slots, filled
+from ipukeras.compiler_core.slots import Slot, Slots, filled
 from ipukeras.compiler_core.torch_private import TorchDispatchMode
 
 aten = torch.ops.aten
@@ -30,11 +33,25 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF_TYPES else tensor
 
 
+def _require_range(module: nn.Module, dtype: torch.dtype) -> None:
+    largest = torch.finfo(dtype).max
+    for name, weight in module.named_parameters():
+        if weight.is_floating_point() and not nn.parameter.is_lazy(weight) and weight.numel():
+            size = float(weight.detach().abs().nan_to_num(0, 0).max())
+            if size > largest:
+                raise ValueError(
+                    f"precision='float16' cannot hold the weight {name!r}, which reaches {size:g}; "
+                    f"the most is {largest:g}. Use 'mixed_float16' or 'bfloat16'."
+                )
+
+
 def place(module: nn.Module, plan: Plan) -> None:
     """Gives the weights their device and type, keeping the parameter objects and so their ties.
 
     Buffers hold statistics, so they stay float32. Under "float32" a float64 module is left alone.
     """
+    if plan.weight_dtype is torch.float16:
+        _require_range(module, torch.float16)
     module.to(plan.device)
     if plan.precision is None:
         return
@@ -53,18 +70,56 @@ def autocast(plan: Plan) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(plan.device.type, plan.compute_dtype, cache_enabled=False)
 
 
-def float32_views(slots: Slots) -> contextlib.AbstractContextManager[Any]:
+def _is_multiplied(slot: Slot) -> bool:
+    """Whether the weight is only read by a product or a look-up, which take it in 16 bits."""
+    if isinstance(slot.owner, nn.MultiheadAttention):
+        return slot.name.endswith("proj_weight")
+    is_gpt_linear = type(slot.owner).__name__ == "Conv1D"
+    return slot.name == "weight" and (isinstance(slot.owner, _PRODUCT_LAYERS) or is_gpt_linear)
+
+
+class _LookUp(torch.autograd.Function):
+    """On a CPU, torch adds up a 16-bit embedding's gradient in 16 bits, and so stalls at 256."""
+
+    @staticmethod
+    def forward(context: Any, weight: Tensor, ids: Tensor, layer: nn.Embedding) -> Tensor:
+        context.save_for_backward(ids)
+        padding = -1 if layer.padding_idx is None else layer.padding_idx
+        context.options = (len(weight), padding, layer.scale_grad_by_freq)
+        return nn.Embedding.forward(layer, ids)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        ids = context.saved_tensors[0]
+        total = aten.embedding_dense_backward(gradient.float(), ids, *context.options)
+        return total.to(gradient.dtype), None, None
+
+
+def _look_up(layer: nn.Embedding, input: Tensor) -> Tensor:
+    return _LookUp.apply(layer.weight, input, layer)
+
+
+def _sums_in_16_bits(layer: nn.Module) -> bool:
+    is_plain = type(layer).forward is nn.Embedding.forward and "forward" not in vars(layer)
+    return is_plain and not layer.sparse and layer.max_norm is None
+
+
+@contextlib.contextmanager
+def float32_views(slots: Slots) -> Iterator[None]:
     """Shows 16-bit weights as float32 to all layers but products.
 
     Norms then meet their float32 statistics, and any layer works as it does under autocast.
     """
-    chosen = [
-        slot
-        for slot in slots.parameter_slots
-        if slots.parameters[slot.position].dtype in HALF_TYPES
-        and not (isinstance(slot.owner, _PRODUCT_LAYERS) and slot.name == "weight")
-    ]
-    return filled(chosen, [slots.parameters[slot.position].float() for slot in chosen])
+    halves = [s for s in slots.parameter_slots if slots.parameters[s.position].dtype in HALF_TYPES]
+    chosen = [slot for slot in halves if not _is_multiplied(slot)]
+    views = {slot.position: slots.parameters[slot.position].float() for slot in chosen}
+    look_ups: dict[nn.Module, Forward] = {
+        slot.owner: functools.partial(_look_up, slot.owner)  # type: ignore[arg-type]
+        for slot in halves
+        if slots.parameters[slot.position].is_cpu and _sums_in_16_bits(slot.owner)
+    }
+    with filled(chosen, [views[slot.position] for slot in chosen]), forwards_replaced(look_ups):
+        yield
 
 
 class Float32Products(TorchDispatchMode):
@@ -90,12 +145,14 @@ class Float32Products(TorchDispatchMode):
 def round_stochastically(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds float32 to either neighbour in `dtype`, with odds that make the mean exact."""
     limits = torch.finfo(dtype)
-    power_of_two = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
-    spacing = (power_of_two * limits.eps).clamp_min(max(limits.tiny * limits.eps, 2.0**-126))
+    # In place wherever possible: eagerly, each new tensor costs more than the arithmetic.
+    spacing = (values.view(torch.int32) & 0x7F800000).view(torch.float32).mul_(limits.eps)
+    spacing.clamp_(max(limits.tiny * limits.eps, 2.0**-126), 2.0**127)
     steps = values / spacing
     lower = steps.floor()
-    rounded = (lower + (torch.rand_like(values) < steps - lower)) * spacing
-    return torch.where(values.isinf(), values, rounded).to(dtype)
+    # An infinity's remainder is NaN, which compares as false and leaves it as it is.
+    rises = torch.rand_like(values).lt_(steps.sub_(lower))
+    return lower.add_(rises).mul_(spacing).to(dtype)
 
 
 def narrow(values: Tensor, dtype: torch.dtype, stochastic: bool) -> Tensor:

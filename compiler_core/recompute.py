@@ -1,67 +1,155 @@
 """Drops the activations inside chosen blocks, and computes them again in the backward pass."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ipukeras.compiler_core import trees
+from ipukeras.compiler_core import selection
+from ipukeras.compiler_core.forwards import Forward, forwards_replaced
 from ipukeras.compiler_core.randomness import Bookmark
 from ipukeras.compiler_core.slots import Slots, filled
+from ipukeras.compiler_core.torch_private import tensor_version
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-def _overwrites_its_input(block: nn.Module) -> bool:
-    while isinstance(block, nn.Sequential) and len(block):
-        block = block[0]
-    return getattr(block, "inplace", False) is True
+class OverwrittenInput(RuntimeError):
+    """The block `name` cannot be computed again, because its input is gone."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
+
+    def __str__(self) -> str:
+        return (
+            f"recompute: the input of {self.name!r} was later changed by an inplace operation, so "
+            "the block cannot be computed again. Write `x = x + y` for `x += y`, or leave the "
+            "block out of recompute."
+        )
 
 
-def _recomputed(block: nn.Module, context: Context) -> Callable[..., Any]:
-    forward = block.forward
+class Block:
+    """A submodule, or neighbouring layers of the `nn.Sequential` that is `owner`."""
 
-    def first_or_again(*args: Any, **kwargs: Any) -> Any:
-        if _overwrites_its_input(block):
-            args = trees.map_tensors(torch.clone, args)
+    def __init__(self, module: nn.Module, names: Sequence[str]) -> None:
+        self.name = names[0]
+        self.keys = [name.rpartition(".")[2] for name in names] if len(names) > 1 else []
+        self.owner = module.get_submodule(self.name.rpartition(".")[0] if self.keys else self.name)
+        self.scope = nn.ModuleList(module.get_submodule(name) for name in names)
+        self.may_overwrite = True  # its inputs, until a call has shown otherwise
+
+
+def blocks(module: nn.Module, chosen: Sequence[str | type] | bool | None) -> list[Block]:
+    """What `recompute=chosen` stands for."""
+    return [
+        Block(module, names) for names in selection.groups(module, selection.select(module, chosen))
+    ]
+
+
+def _rebuilt(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Copies plain containers. Any other object reaches the block as it is."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) in (dict, collections.OrderedDict):
+        return type(tree)((key, _rebuilt(item, function)) for key, item in tree.items())
+    if type(tree) in (tuple, list):
+        return type(tree)(_rebuilt(item, function) for item in tree)
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return type(tree)(*(_rebuilt(item, function) for item in tree))
+    return tree
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor_version(tensor)
+
+
+class _Inputs:
+    """A call's arguments as they were, though the block or its caller goes on to change them."""
+
+    def __init__(self, block: Block, arguments: Any) -> None:
+        self._block = block
+        self.tensors: dict[int, Tensor] = {}
+        self._arguments = _rebuilt(arguments, lambda t: self.tensors.setdefault(id(t), t))
+        self._versions = {key: _version(tensor) for key, tensor in self.tensors.items()}
+        spared = self.tensors if block.may_overwrite else {}
+        self._spares = {key: tensor.clone() for key, tensor in spared.items()}
+
+    def _changed(self) -> set[int]:
+        return {key for key, t in self.tensors.items() if _version(t) != self._versions[key]}
+
+    def note_first_run(self) -> None:
+        changed = self._changed()
+        self._spares = {key: spare for key, spare in self._spares.items() if key in changed}
+        self._block.may_overwrite = bool(changed)
+
+    def again(self) -> Any:
+        if self._changed() - self._spares.keys():
+            raise OverwrittenInput(self._block.name)
+        fresh = {key: spare.clone() for key, spare in self._spares.items()}
+        return _rebuilt(self._arguments, lambda tensor: fresh.get(id(tensor), tensor))
+
+
+def _checkpointed(
+    block: Block, forward: Forward, context: Context, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    slots = Slots(block.scope)
+    buffers = slots.copy_buffers()
+    bookmark = Bookmark()
+    first_call = [(args, kwargs)]
+    inputs = _Inputs(block, first_call[0])
 
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
+    def run(_: Tensor) -> Any:
+        if first_call:
+            positional, keywords = first_call.pop()
+            return forward(*positional, **keywords)
         # The second run sees the buffers as the first did, and its changes to them are dropped.
-        slots = Slots(block)
-        buffers = slots.copy_buffers()
-        bookmark = Bookmark()
-        has_run = False
+        positional, keywords = inputs.again()
+        copies = [buffer.clone() for buffer in buffers]
+        in_slots = [copies[slot.position] for slot in slots.buffer_slots]
+        with filled(slots.buffer_slots, in_slots), bookmark.rewound(), context():
+            return forward(*positional, **keywords)
 
-        def run(*args: Any) -> Any:
-            nonlocal has_run
-            if not has_run:
-                has_run = True
-                return first_or_again(*args, **kwargs)
-            copies = [buffers[slot.position].clone() for slot in slots.buffer_slots]
-            with filled(slots.buffer_slots, copies), bookmark.rewound(), context():
-                return first_or_again(*args, **kwargs)
-
-        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=not bookmark.is_keyed)
-
-    return checkpointed
+    # Its arguments tell `checkpoint` whose generator and autocast state to restore.
+    devices = [tensor.device for tensor in (*inputs.tensors.values(), *slots.parameters[:1])]
+    hint = torch.empty(0, device=next((d for d in devices if d.type != "cpu"), "cpu"))
+    result = checkpoint(run, hint, use_reentrant=False, preserve_rng_state=not bookmark.is_keyed)
+    inputs.note_first_run()
+    return result
 
 
-@contextlib.contextmanager
-def recomputing(blocks: Sequence[nn.Module], context: Context) -> Iterator[None]:
+def _in_turn(layers: Sequence[Forward], value: Any) -> Any:
+    for layer in layers:
+        value = layer(value)
+    return value
+
+
+def _chain_forward(chain: nn.Module, runs: Sequence[Block], context: Context) -> Forward:
+    steps: dict[str, Forward] = dict(selection.positions(chain))
+    for run in runs:
+        layers = [steps[run.keys[0]], *(steps.pop(key) for key in run.keys[1:])]
+        together = functools.partial(_in_turn, layers)
+        steps[run.keys[0]] = functools.partial(_checkpointed, run, together, context)
+    return lambda input: _in_turn(list(steps.values()), input)
+
+
+def recomputing(
+    chosen: Sequence[Block], context: Context
+) -> contextlib.AbstractContextManager[None]:
     """Must span the backward pass. `context` is entered around each second run."""
-    own_forwards = [vars(block).get("forward") for block in blocks]
-    try:
-        for block in blocks:
-            vars(block)["forward"] = _recomputed(block, context)
-        yield
-    finally:
-        for block, forward in zip(blocks, own_forwards, strict=True):
-            vars(block).pop("forward", None)
-            if forward is not None:
-                vars(block)["forward"] = forward
+    forwards: dict[nn.Module, Forward] = {
+        block.owner: functools.partial(_checkpointed, block, block.owner.forward, context)
+        for block in chosen
+        if not block.keys
+    }
+    for chain in {block.owner for block in chosen if block.keys}:
+        runs = {block.keys[0]: block for block in chosen if block.keys and block.owner is chain}
+        forwards[chain] = _chain_forward(chain, list(runs.values()), context)
+    return forwards_replaced(forwards)

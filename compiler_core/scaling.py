@@ -40,8 +40,13 @@ class DynamicLossScale(LossScale):
         self.skipped = 0
         self.skipped_in_a_row = 0
         self.applied_in_a_row = 0
+        self.value_before_skips = self.value
 
     def observe(self, report: Report) -> None:
+        if self.is_exhausted:  # the caller has raised, and the user has started again
+            self.skipped_in_a_row = 0
+        if self.skipped_in_a_row == 0:
+            self.value_before_skips = self.value
         if report.applied:
             self.skipped_in_a_row = 0
             self.applied_in_a_row += 1
@@ -52,6 +57,8 @@ class DynamicLossScale(LossScale):
             self.skipped_in_a_row += 1
             self.applied_in_a_row = 0
             self.value = max(self.value / 2, self.BOUNDS[0])
+            if self.is_exhausted:  # no scale helped, so the scale was not at fault
+                self.value = self.value_before_skips
 
     @property
     def is_exhausted(self) -> bool:

@@ -1,0 +1,167 @@
+"""Predicts the tensor memory of a training step under any plan, without training."""
+
+import collections
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ipukeras.compiler_core import rehearsal, selection, step, torch_private, trees
+from ipukeras.compiler_core.footprint import Footprint, Held, Inventory
+from ipukeras.compiler_core.ledger import Ledger, size_of
+from ipukeras.compiler_core.machine import Kernels
+from ipukeras.compiler_core.objective import Objective
+from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.precision import widen
+from ipukeras.compiler_core.recompute import OverwrittenInput
+from ipukeras.compiler_core.rehearsal import Profile
+from ipukeras.compiler_core.slots import Slots
+from ipukeras.compiler_core.updater import Updater
+
+_PROBE_ROWS = (2, 4)
+
+
+def _units(name: str, module: nn.Module, opened: set[str]) -> list[str]:
+    """The largest submodules that are called and are not among `opened`."""
+    is_list = isinstance(module, (nn.ModuleList, nn.ModuleDict))
+    if name and name not in opened and not is_list:
+        return [name]
+    children = [(f"{name}.{key}" if name else key, child) for key, child in module.named_children()]
+    return [unit for inner, child in children for unit in _units(inner, child, opened)]
+
+
+def _gradient_bytes(weight: Tensor) -> int:
+    return weight.numel() * max(weight.element_size(), 4)
+
+
+class Estimator:
+    """Footprints of updates on `batch`, under `plan` and its variants in the other arguments.
+
+    Without an optimizer, every parameter that requires a gradient counts as trained.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        plan: Plan,
+        batch: Any,
+        kernels: Kernels,
+        optimizer: torch.optim.Optimizer | None = None,
+    ) -> None:
+        self.objective, self.plan, self.batch = objective, plan, batch
+        self.module, self.kernels, self.optimizer = objective.module, kernels, optimizer
+        self.rows = trees.count_rows(batch) or 1
+        self.slots = Slots(self.module)
+        self.caveats: list[str] = []
+        groups = optimizer.param_groups if optimizer else [{"params": self.slots.parameters}]
+        held = {id(weight) for group in groups for weight in group["params"]}
+        weights = enumerate(self.slots.parameters)
+        self._trained = [at for at, w in weights if w.requires_grad and id(w) in held]
+        self._needs_values = False
+        # A hook may keep what it sees, so it must see real tensors.
+        if torch_private.has_global_hooks() or any(
+            map(torch_private.has_hooks, self.module.modules())
+        ):
+            self._use_values("has hooks")
+        stages = plan.pipeline if isinstance(plan.pipeline, tuple) else ()
+        recomputed = selection.select(self.module, plan.recompute)
+        self.follow([*selection.repeated_blocks(self.module), *recomputed, *stages])
+
+    def follow(self, names: Sequence[str]) -> None:
+        """Cuts the module into blocks so finely that each of `names` is one, or several."""
+        opened = {name[:at] for name in names for at, letter in enumerate(name) if letter == "."}
+        self._units = _units("", self.module, opened)
+        self._profiles: dict[Any, Profile] = {}
+        self._inventory: Inventory | None = None
+
+    def footprint(self, plan: Plan) -> Footprint:
+        spans = plan.micro_batches(self.rows)
+        profile = self._profile(plan, spans[0][1])
+        if self._inventory is None:
+            self._inventory = self._take_inventory(profile.learning)
+        # Only the micro-batch at work is copied to a GPU.
+        share = 1 / plan.replicas if plan.device.type == "cpu" else spans[0][1] / self.rows
+        batch_bytes = round(size_of(trees.flatten(self.batch)[0]) * share)
+        return Footprint(
+            plan, profile, self._inventory, -(-len(spans) // plan.replicas), batch_bytes
+        )
+
+    def _use_values(self, reason: str) -> None:
+        self._needs_values = True
+        self.caveats.append(
+            f"The module {reason}, so it was run on at most {_PROBE_ROWS[1]} real rows, and the "
+            "figures are scaled from those."
+        )
+
+    def _profile(self, plan: Plan, rows: int) -> Profile:
+        if not self._needs_values:
+            try:
+                return self._rehearse(plan, rows)
+            except OverwrittenInput:
+                raise
+            except Exception:  # a real mistake comes up again below, in torch's own words
+                self._use_values("needs the values of its tensors")
+        few, more = _PROBE_ROWS
+        if rows <= more:
+            return self._rehearse(plan, rows)
+        profiles = self._rehearse(plan, few), self._rehearse(plan, more)
+        return rehearsal.extended(*profiles, (rows - more) / (more - few))
+
+    def _rehearse(self, plan: Plan, rows: int) -> Profile:
+        key = (tuple(selection.select(self.module, plan.recompute)), rows)
+        if key not in self._profiles:
+            part = self.batch if rows == self.rows else trees.take_rows(self.batch, 0, rows)
+            setting = step.Setting(self.slots, plan, self.kernels)
+            self._profiles[key] = rehearsal.rehearse(
+                self.objective, setting, part, self._trained, self._units, self._needs_values
+            )
+        return self._profiles[key]
+
+    def _take_inventory(self, learning: frozenset[int]) -> Inventory:
+        weights, buffers = self.slots.parameters, self.slots.buffers
+        try:
+            states, scratch = self._rehearse_update(learning)
+        except Exception:
+            states, scratch = {at: 2 * _gradient_bytes(weights[at]) for at in learning}, 0
+            self.caveats.append(
+                f"{type(self.optimizer).__name__} cannot step on tensors without values, so it is "
+                "taken to keep two float32 numbers for each weight, as Adam does."
+            )
+        items = [
+            Held(size_of([weight]), _gradient_bytes(weight) * (at in learning), states.get(at, 0))
+            for at, weight in enumerate(weights)
+        ]
+        # A second copy lets a refused update be undone.
+        items += [Held(2 * size_of([buffer])) for buffer in buffers]
+        positions = {id(tensor): at for at, tensor in enumerate(weights + buffers)}
+        owned = {}
+        for name in self._units:
+            unit = self.module.get_submodule(name)
+            owned[name] = frozenset(positions[id(t)] for t in (*unit.parameters(), *unit.buffers()))
+        return Inventory(items, owned, scratch)
+
+    def _rehearse_update(self, learning: frozenset[int]) -> tuple[dict[int, int], int]:
+        """The bytes of state for each weight, and those that an update needs for a moment."""
+        if self.optimizer is None:
+            return {}, 0
+        weights, device = self.slots.parameters, self.plan.device
+        held = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        mode = torch_private.fake_mode()
+        with mode:
+            stand_ins = {
+                id(w): rehearsal.like(w, device).requires_grad_(w.requires_grad) for w in held
+            }
+        replaced = {**stand_ins, id(self.optimizer.state): collections.defaultdict(dict)}
+        optimizer = copy.deepcopy(self.optimizer, replaced)
+        learners = {at: stand_ins[id(weights[at])] for at in learning}
+        with rehearsal.untouched(nn.Module(), [], device), mode, torch.no_grad():
+            gradients = {id(w): widen(torch.empty_like(w)) for w in learners.values()}
+            updater = Updater(optimizer, None, self.plan.stochastic_rounding is not False)
+            with Ledger() as ledger:
+                for _ in range(2):  # the first update makes the state
+                    ledger.account.peak = 0
+                    updater.step([gradients.get(id(weight)) for weight in updater.weights])
+        states = {at: size_of(trees.flatten(optimizer.state[w])[0]) for at, w in learners.items()}
+        return states, max(ledger.account.peak - ledger.alive, 0)

@@ -1,0 +1,244 @@
+"""`memory_limit`, balanced pipelines and `Model.plan`: the options that are left to us."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ipukeras import data, diagnosis, losses
+from ipukeras.compiler_core import CompileError, Plan, selection, step, torch_private, trees
+from ipukeras.compiler_core.balance import balance
+from ipukeras.compiler_core.capture import capture
+from ipukeras.compiler_core.estimation import Estimator
+from ipukeras.compiler_core.fitting import Search, batch_norms
+from ipukeras.compiler_core.notices import say
+from ipukeras.compiler_core.slots import Slots
+from ipukeras.data import Batch, Feed
+from ipukeras.plan_report import PlanReport, listed, report_on
+from ipukeras.sizes import parse_memory_limit, readable
+
+if TYPE_CHECKING:
+    from ipukeras.configuration import Configuration
+
+Demand = list[int]  # numbers that a step's memory grows with
+_MOST_DEMANDS = 256
+
+
+class Decision(NamedTuple):
+    plan: Plan
+    options: dict[str, Any]  # that differ from the requested plan
+    reasons: dict[str, str]
+
+
+def _demand(configuration: "Configuration", batch: Batch) -> Demand:
+    groups = configuration.optimizer.param_groups
+    sizes = [sum(w.numel() for group in groups for w in group["params"] if w.requires_grad)]
+
+    def note(leaf: Any) -> None:
+        if isinstance(leaf, Tensor):
+            sizes.extend(leaf.shape)
+        elif isinstance(leaf, trees.Rows):
+            sizes.extend((len(leaf), max((t.numel() for t in trees.flatten(leaf)[0]), default=0)))
+
+    trees.map_leaves(note, batch)
+    return sizes
+
+
+def _covers(large: Demand, small: Demand) -> bool:
+    return len(large) == len(small) and all(map(int.__ge__, large, small))
+
+
+def _estimator(configuration: "Configuration", plan: Plan, batch: Batch) -> Estimator:
+    kernels = configuration.runner.kernels
+    return Estimator(configuration.training, plan, batch, kernels, configuration.optimizer)
+
+
+def _who_notices(configuration: "Configuration", size: int) -> str:
+    notes = ""
+    if norms := batch_norms(configuration.module):
+        notes += f"; batch norm ({listed(norms, 2)}) will take its statistics over {size} rows"
+    if any(isinstance(head.loss, losses.Mean) for head in configuration.training.heads):
+        notes += f"; a loss that compares rows with each other will see {size} at a time"
+    return notes
+
+
+class Planner:
+    """Settles a run's plan. Once made, a choice changes only for a batch that does not fit it."""
+
+    def __init__(self, memory_limit: Any) -> None:
+        self.limit = parse_memory_limit(memory_limit)
+        self._options: dict[str, Any] = {}
+        self._reasons: dict[str, str] = {}
+        self._demands: list[Demand] = []  # that are known to fit
+
+    def current(self, configuration: "Configuration") -> Plan:
+        requested = configuration.requested_plan
+        return dataclasses.replace(requested, **self._options) if self._options else requested
+
+    def is_outgrown(self, configuration: "Configuration", batch: Batch) -> bool:
+        """Whether this update may need more memory than any that was planned for."""
+        if self.limit is None:
+            return False
+        demand = _demand(configuration, batch)
+        return not any(_covers(known, demand) for known in self._demands)
+
+    def settle(self, configuration: "Configuration", batch: Batch) -> Plan:
+        """The plan to run. It depends on no clock, and `state_dict` carries it over a restart."""
+        plan = self.current(configuration)
+        if not (isinstance(plan.pipeline, int) or self.is_outgrown(configuration, batch)):
+            return plan
+        decision = self.decide(configuration, _estimator(configuration, plan, batch))
+        for name, value in decision.options.items():
+            if value != self._options.get(name):
+                say(decision.reasons[name])
+        if decision.plan != plan:
+            self._demands = []
+        self._options, self._reasons = decision.options, decision.reasons
+        demand = _demand(configuration, batch)
+        others = [known for known in self._demands if not _covers(demand, known)]
+        self._demands = [demand, *others[:_MOST_DEMANDS]]
+        return decision.plan
+
+    def decide(self, configuration: "Configuration", estimator: Estimator) -> Decision:
+        """What `settle` would choose. Nothing is changed."""
+        requested, plan = configuration.requested_plan, self.current(configuration)
+        reasons = dict(self._reasons)
+        if is_unbalanced := isinstance(plan.pipeline, int):
+            plan = dataclasses.replace(plan, pipeline=balance(estimator, plan))
+        if self.limit is not None and estimator.footprint(plan).peak() > self.limit:
+            start = dataclasses.replace(plan, recompute=requested.recompute)
+            plan = self._fitted(configuration, estimator, start, is_unbalanced)
+            reasons |= self._explained(configuration, estimator, plan)
+        if is_unbalanced:
+            assert isinstance(plan.pipeline, tuple)
+            reasons["pipeline"] = (
+                f"pipeline={requested.pipeline}: balanced by cost and memory, the stages after the "
+                f"first begin at {', '.join(plan.pipeline)}"
+            )
+        options = {
+            name: getattr(plan, name)
+            for name in ("pipeline", "recompute", "micro_batch_size")
+            if getattr(plan, name) != getattr(requested, name)
+        }
+        return Decision(plan, options, {name: reasons[name] for name in options})
+
+    def _fitted(
+        self, configuration: "Configuration", estimator: Estimator, plan: Plan, may_move_cuts: bool
+    ) -> Plan:
+        assert self.limit is not None
+        is_open = [
+            configuration.arguments[name] is None for name in ("recompute", "micro_batch_size")
+        ]
+        searches = [Search(estimator, plan, *is_open)]
+        found = searches[0].within(self.limit)
+        if found is None and may_move_cuts:
+            cuts = balance(estimator, searches[0].leanest(), by_memory_alone=True)
+            searches.append(Search(estimator, dataclasses.replace(plan, pipeline=cuts), *is_open))
+            found = searches[1].within(self.limit)
+        if found is None:
+            leanest = min((search.leanest() for search in searches), key=searches[0].peak)
+            raise self._refusal(configuration, estimator, leanest)
+        return found
+
+    def _explained(
+        self, configuration: "Configuration", estimator: Estimator, plan: Plan
+    ) -> dict[str, str]:
+        assert self.limit is not None
+        requested, rows = configuration.requested_plan, estimator.rows
+        unaided = dataclasses.replace(requested, pipeline=plan.pipeline)
+        before, after = (readable(estimator.footprint(p).peak()) for p in (unaided, plan))
+        start = f"to fit {before} into memory_limit={readable(self.limit)}"
+        names = selection.select(configuration.module, plan.recompute)
+        size = plan.micro_batches(rows)[0][1]
+        is_fixed = configuration.arguments["recompute"] is not None
+        why = "recompute is as given" if is_fixed else "recomputing is not enough"
+        return {
+            "recompute": f"{start}, recomputing {listed(names)}, for a peak of {after}",
+            "micro_batch_size": (
+                f"{start}, splitting {rows} rows into micro-batches of {size}, as {why}"
+                f"{_who_notices(configuration, size)}"
+            ),
+        }
+
+    def _refusal(
+        self, configuration: "Configuration", estimator: Estimator, leanest: Plan
+    ) -> ValueError:
+        footprint, given = estimator.footprint(leanest), configuration.arguments
+        least = readable(footprint.peak(), rounds_up=True).replace(" ", "")
+        held = footprint.inventory.total(range(len(footprint.inventory.items)))
+        fixed = [name for name in ("recompute", "micro_batch_size") if given[name] is not None]
+        ways = [f"leave {' and '.join(fixed)} to the planner"] if fixed else []
+        ways += ["freeze layers, choose an optimizer with less state, or add pipeline stages"]
+        return ValueError(
+            f"memory_limit={given['memory_limit']!r} is too little for batches of {estimator.rows} "
+            f"rows. The least that would fit is memory_limit='{least}', with micro-batches of "
+            f"{leanest.micro_batches(estimator.rows)[0][1]}. The weights, gradients and optimizer "
+            f"state take {readable(sum(held))}. Raise the limit, {', '.join(ways)}."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        options = {n: list(v) if isinstance(v, tuple) else v for n, v in self._options.items()}
+        return {"options": options, "reasons": dict(self._reasons), "demands": list(self._demands)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._options = {
+            n: tuple(v) if isinstance(v, list) else v for n, v in state["options"].items()
+        }
+        self._reasons, self._demands = dict(state["reasons"]), list(state["demands"])
+
+
+def _why_eager(configuration: "Configuration", plan: Plan, batch: Batch) -> str | None:
+    """Captures a micro-batch's passes, which builds nothing."""
+    if plan.jit_compile is False:
+        return "as given"
+    if plan.device.type == "cpu" and not torch_private.has_cpp_compiler():
+        return "no C++ compiler was found"
+    objective, slots = configuration.training, Slots(configuration.module)
+    setting = step.Setting(slots, plan, configuration.runner.kernels)
+
+    def function(held: list[Tensor], part: Any, in_range: Any) -> tuple[Any, Any]:
+        weights = [weight for weight in slots.parameters if weight.requires_grad]
+        share = step.micro_step(objective, setting, part, None, weights)
+        return share[:3], share[3:]
+
+    spans = plan.micro_batches(batch.rows)
+    part = batch if len(spans) == 1 else trees.take_rows(batch, *spans[0])
+    part = trees.map_tensors(lambda tensor: tensor.to(plan.device), part)
+    try:
+        capture(function, slots, [], part, objective.watched(), plan.device)
+    except CompileError as error:
+        return str(error)
+    return None
+
+
+def _make_lazy_layers(configuration: "Configuration", batch: Batch) -> None:
+    module, device = configuration.module, configuration.plan.device
+    if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
+        row = trees.map_tensors(lambda tensor: tensor.to(device), trees.take_rows(batch, 0, 1))
+        with configuration.modes.evaluating(), torch.no_grad():
+            configuration.evaluation(row, configuration.evaluation.denominators(row))
+
+
+def plan(configuration: "Configuration", given: Batch, batch_size: int | None) -> PlanReport:
+    """What `fit` would do with the first batch of `given`."""
+    feed = Feed(
+        data.adapt(given, configuration.normaliser(), batch_size, seed=configuration.seed), None
+    )
+    try:
+        batch = feed.peek(0)
+    finally:
+        feed.close()
+    assert batch is not None
+    planner = configuration.planner
+    with configuration.modes.training():
+        try:
+            _make_lazy_layers(configuration, batch)
+            estimator = _estimator(configuration, planner.current(configuration), batch)
+            decision = planner.decide(configuration, estimator)
+            footprint = estimator.footprint(decision.plan)
+        except Exception as error:
+            diagnosis.explain(error, configuration.module, "plan", batch)
+        why_eager = _why_eager(configuration, decision.plan, batch)
+    return report_on(estimator, footprint, planner.limit, decision.reasons, why_eager)
