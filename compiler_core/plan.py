@@ -127,11 +127,11 @@ class Plan:
         return self.pipeline or 1
 
     def micro_batches(self, rows: int) -> list[tuple[int, int]]:
-        """Where each micro-batch of a batch starts and stops. Only the last may be short."""
-        size = -(-rows // self.replicas)
-        if self.micro_batch_size is not None:
-            size = min(size, self.micro_batch_size)
-        elif self.stages > 1:
-            # Four micro-batches a stage keep the pipeline's idle share under a fifth.
-            size = -(-size // (4 * self.stages))
-        return [(start, min(start + size, rows)) for start in range(0, rows, max(size, 1))]
+        """Where each micro-batch of a batch starts and stops. Only the last may differ in size."""
+        if (size := self.micro_batch_size) is not None:  # whatever the grid, so all learn the same
+            return [(start, min(start + size, rows)) for start in range(0, rows, size)]
+        # Four micro-batches a stage keep the idle share of a pipeline under a fifth.
+        count = self.replicas * (4 * self.stages if self.stages > 1 else 1)
+        size = max(-(-rows // count), 2)  # batch norm cannot train on a single row
+        starts = range(0, max(rows - 1, 1), size)
+        return list(zip(starts, [*starts[1:], rows], strict=True))

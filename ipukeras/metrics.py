@@ -103,7 +103,15 @@ class Observer:
         self.metric.update(output, target)
 
     def result(self) -> Any:
-        return self.metric.compute()
+        # Every output arrives in this process, so gathering from the others would wait for ever.
+        parts = [(part, part.distributed_available_fn) for part in self._parts()]
+        try:
+            for part, _ in parts:
+                part.distributed_available_fn = lambda: False
+            return self.metric.compute()
+        finally:
+            for part, is_distributed in parts:
+                part.distributed_available_fn = is_distributed
 
     def _parts(self) -> list[Any]:
         return [part for part in self.metric.modules() if _is_torchmetric(part, "Metric")]
@@ -172,7 +180,7 @@ class Score(Observer):
 
     def result(self) -> Any:
         try:
-            return self.metric.compute()
+            return super().result()
         except ValueError:  # too few rows as yet
             return math.nan
 
