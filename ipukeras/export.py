@@ -6,7 +6,6 @@ import dataclasses
 import importlib.util
 import inspect
 import os
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import data
+from ipukeras.callbacks import disk
 from ipukeras.compiler_core import trees
 from ipukeras.compiler_core.plan import HALF_TYPES
 from ipukeras.configuration import float_type
@@ -39,8 +39,11 @@ def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> No
     the length of `input_ids` and of the inputs shaped like it. The module is left as it was, and
     so is `path` if anything fails.
     """
-    path = Path(path).expanduser()
-    _check_destination(path)
+    path = disk.as_path("path", path)
+    _check_format(path)
+    if not disk.is_first_process():
+        return
+    disk.require_writable(path)
     arguments = _example_arguments(x, float_type(module))
     module = _portable(module)
     with warnings.catch_warnings():
@@ -67,23 +70,22 @@ def _write(module: nn.Module, path: Path, arguments: Arguments) -> None:
 @contextlib.contextmanager
 def written_aside(path: Path) -> Iterator[Path]:
     """Yields a path to write to; on success it, and any file beside it, moves into place."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-        aside = Path(folder, path.name)
+    with disk.replacing(path) as draft:
+        # Under its final name, since a model names its data file after itself.
+        aside = draft.with_name("files") / path.name
+        aside.parent.mkdir()
         yield aside
-        # The model moves last, so that it never names a data file that is not there yet.
-        for written in sorted(Path(folder).iterdir(), key=lambda file: file == aside):
-            with written.open("rb+") as file:
-                os.fsync(file.fileno())
-            written.replace(path.with_name(written.name))
+        aside.replace(draft)
+        # These arrive first, so that the model never names a file that is not there yet.
+        for companion in list(aside.parent.iterdir()):
+            with disk.replacing(path.with_name(companion.name)) as destination:
+                companion.replace(destination)
 
 
-def _check_destination(path: Path) -> None:
+def _check_format(path: Path) -> None:
     suffix = path.suffix.lower()
     if suffix not in (".pt2", ".onnx"):
         raise ValueError(f"path={str(path)!r} must end in .pt2 or .onnx, which chooses the format.")
-    if path.is_dir():
-        raise IsADirectoryError(f"path={str(path)!r} is a folder; give the name of a file.")
     if suffix == ".onnx" and not all(map(importlib.util.find_spec, ["onnx", "onnxscript"])):
         raise ImportError("Writing .onnx files needs the extra: pip install 'ipukeras[onnx]'.")
 

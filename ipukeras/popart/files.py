@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto, numpy_helper
 from onnx.external_data_helper import load_external_data_for_tensor, set_external_data
 
+from ipukeras.callbacks import disk
 from ipukeras.export import written_aside
 from ipukeras.popart.errors import popart_exception
 
@@ -126,7 +127,7 @@ def write_model(
     path: str | os.PathLike[str], structure: ModelProto, initializers: Mapping[str, np.ndarray]
 ) -> None:
     """Writes a model that has no initializers of its own with these ones, in their order."""
-    path = Path(path).expanduser()
+    path = disk.as_path("fn", path)
     model = ModelProto()
     model.CopyFrom(structure)
     size = structure.ByteSize() + sum(
@@ -142,7 +143,7 @@ def write_model(
                 _move_weights_out(model, aside.with_name(f"{path.name}.data"))
             aside.write_bytes(model.SerializeToString())
     except OSError as error:
-        raise popart_exception(f"{label(path)} cannot be written: {error.strerror}.") from error
+        raise popart_exception(error.strerror or str(error)) from error
 
 
 def _move_weights_out(model: ModelProto, data: Path) -> None:

@@ -224,6 +224,20 @@ def test_an_operator_that_onnx_lacks_is_named(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_link_stays_a_link(tmp_path):
+    (tmp_path / "first.pt2").write_bytes(b"old")
+    (tmp_path / "latest.pt2").symlink_to("first.pt2")
+    export_module(nn.Linear(2, 2), tmp_path / "latest.pt2", floats(2, 2))
+    assert (tmp_path / "latest.pt2").is_symlink()
+    assert zipfile.is_zipfile(tmp_path / "first.pt2")
+
+
+def test_under_torchrun_only_the_first_process_writes(tmp_path, monkeypatch):
+    monkeypatch.setattr("ipukeras.callbacks.disk.is_first_process", lambda: False)
+    export_module(nn.Linear(2, 2), tmp_path / "model.pt2", floats(2, 2))
+    assert not list(tmp_path.iterdir())
+
+
 def test_lazy_layers_are_not_given_weights_by_an_export(tmp_path):
     with pytest.raises(ValueError, match="lazy layers"):
         export_module(nn.LazyLinear(2), tmp_path / "model.pt2", floats(2, 2))

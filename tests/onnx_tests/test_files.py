@@ -176,6 +176,6 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
 
     (tmp_path / "net.onnx").write_bytes(b"old")
     monkeypatch.setattr("os.fsync", full_disk)
-    with pytest.raises(popart.popart_exception, match=r"net\.onnx' cannot be written: No space"):
+    with pytest.raises(popart.popart_exception, match=r"Cannot write .*net\.onnx: No space"):
         inference_session(product()).modelToHost(tmp_path / "net.onnx")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
