@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras import losses, metrics, objectives, optimizers
-from ipukeras.compiler_core import LocalRunner, Plan, Report, Runner, precision, selection
+from ipukeras import arrangement, losses, marked, metrics, objectives, optimizers
+from ipukeras.compiler_core import Plan, Report, marks, precision, selection
 from ipukeras.compiler_core.errors import require_count
+from ipukeras.compiler_core.grid import GridRunner, Launch, check_stage_names
 from ipukeras.compiler_core.notices import say
 from ipukeras.compiler_core.python_state import Opaque
 from ipukeras.compiler_core.scaling import DynamicLossScale
@@ -18,6 +19,7 @@ from ipukeras.data import Batch, Normaliser
 from ipukeras.diagnosis import NonFiniteError, non_finite_error
 from ipukeras.learning_rate import LearningRate
 from ipukeras.modes import Modes
+from ipukeras.planning import Planner
 from ipukeras.tally import Tally
 
 _PLAN_OPTIONS = (
@@ -40,6 +42,8 @@ def resolve_device(given: Any) -> torch.device:
         )
     if device.type == "cpu":
         return torch.device("cpu")
+    if device.index is None and (launch := Launch.find()):
+        device = torch.device("cuda", launch.local_rank)
     if (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device={given!r}, but {torch.cuda.device_count()} GPUs were found.")
     return torch.device(
@@ -80,16 +84,18 @@ class Configuration(Opaque):
         self._make_objectives()
         self.optimizer = optimizers.build(arguments["optimizer"], self.module)
         self.rate = LearningRate(self.optimizer, arguments["learning_rate"])
-        self.runner = self._make_runner(self.requested_plan)
+        self.planner = Planner(arguments["memory_limit"])
+        self.runner = arrangement.make_runner(self.training, self.optimizer, self.requested_plan)
         # Last, so that a mistake in any argument leaves the weights as they were.
-        precision.place(self.module, self.plan)
+        if not arrangement.is_follower(self.runner):  # which is sent the weights that it needs
+            precision.place(self.module, self.plan)
         for head in self.training.heads:
             for part in vars(head.loss).values():
                 if isinstance(part, nn.Module):
                     part.to(self.plan.device)
         self.updates = 0  # applied
         self.passes = 0  # over training data, which keys its shuffling
-        self._has_warned_of_split = False
+        self._has_warned_of_split = self._has_read_marks = False
         self._terms: list[str] = []
 
     def _make_plan(self) -> Plan:
@@ -97,14 +103,45 @@ class Configuration(Opaque):
         seed = int(torch.randint(2**62, ())) if given["seed"] is None else given["seed"]
         plan = Plan(
             **{name: given[name] for name in _PLAN_OPTIONS},
-            replicas=1 if given["replicas"] is None else given["replicas"],
             device=resolve_device(given["device"]),
             seed=seed,
         )
         if plan.precision is None:
             raise ValueError("precision=None is not known. The default is 'float32'.")
+        if given["pipeline"] is None:
+            plan = dataclasses.replace(plan, pipeline=tuple(marks.marked_stages(self.module)))
         selection.select(self.module, plan.recompute)
-        return plan
+        if isinstance(plan.pipeline, tuple):
+            check_stage_names(self.module, plan.pipeline)
+        return arrangement.with_replicas(plan, given["replicas"])
+
+    def read_marks(self, batch: Batch) -> None:
+        """PopTorch's marks inside `forward` stand for `pipeline` and `recompute`, if not given."""
+        is_open = [name for name in ("pipeline", "recompute") if self.arguments[name] is None]
+        if is_open and not self._has_read_marks and marked.may_have_marks(self.module):
+            found = marked.observe(self.training, self.plan, batch)
+            plan = dataclasses.replace(self.requested_plan, **{n: found[n] for n in is_open})
+            self.requested_plan = arrangement.with_replicas(plan, self.arguments["replicas"])
+        self._has_read_marks = True
+
+    def _install(self, plan: Plan) -> None:
+        old = self.runner
+        if isinstance(old, GridRunner) == (plan.replicas * plan.stages > 1):
+            old.plan = plan
+        elif plan != old.plan:
+            old.close()
+            self.runner = arrangement.make_runner(self.training, self.optimizer, plan)
+            self.runner.load_state_dict(old.state_dict())
+
+    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
+        """Makes one call of `Model`'s that runs steps, as `GridRunner.lead` describes."""
+        if isinstance(self.runner, GridRunner):
+            return self.runner.lead(call, shared)
+        try:
+            return call()
+        finally:
+            if isinstance(self.runner, GridRunner):  # marks have made it one meanwhile
+                self.runner.give_back_threads()
 
     def _make_objectives(self) -> None:
         given, module = self.arguments, self.module
@@ -119,9 +156,6 @@ class Configuration(Opaque):
         self.training = objectives.Scoring(module, heads, self._training_metrics, owns_loss)
         self.evaluation = objectives.Scoring(module, heads, self.metrics, owns_loss)
         self.prediction = objectives.Prediction(module)
-
-    def _make_runner(self, plan: Plan) -> Runner:
-        return LocalRunner(self.module, self.training, self.optimizer, plan)
 
     @property
     def plan(self) -> Plan:
@@ -148,7 +182,18 @@ class Configuration(Opaque):
         if not any(w.requires_grad for g in self.optimizer.param_groups for w in g["params"]):
             raise ValueError("No parameter is trainable. Call model.unfreeze() on some of them.")
         self._terms = list(self.training.denominators(batch))
+        self.read_marks(batch)
+        self._install(self.planner.settle(self, batch))
         self.runner.refresh()
+        self._warn_of_idle_replicas(batch)
+
+    def _warn_of_idle_replicas(self, batch: Batch) -> None:
+        plan, size = self.plan, self.plan.micro_batch_size
+        if size and not self.runner.batches_trained and batch.rows <= size * (plan.replicas - 1):
+            say(
+                f"micro_batch_size={size} leaves some of the {plan.replicas} replicas idle in a "
+                f"batch of {batch.rows} rows; lower it, or raise batch_size"
+            )
 
     def split(self, batch: Batch) -> list[Batch]:
         parts = self.runner.split(batch)
@@ -163,6 +208,8 @@ class Configuration(Opaque):
 
     def update(self, batch: Batch, tally: Tally) -> Report:
         """One update. The caller decides what it means if that was not applied."""
+        if self.planner.is_outgrown(self, batch):
+            self.prepare(batch)
         parts = self.split(batch)
         report = self.runner.train(parts)
         if report.applied:
@@ -171,6 +218,17 @@ class Configuration(Opaque):
         if report.applied or (self.runner.scale.is_dynamic and math.isfinite(report.loss)):
             tally.add(report, batch, parts)
         return report
+
+    def update_many(self, batch: Batch, block: Batch, tally: Tally) -> list[Report]:
+        """Updates from a block of batches like `batch`, up to the first that cannot be applied."""
+        try:
+            reports = self.runner.train_many(block, lambda n: self.rate.advance(self.updates + n))
+            self.updates += len(reports)
+        finally:
+            self.rate.advance(self.updates)
+        for report in reports:
+            tally.add(report, batch, [batch])
+        return reports
 
     def refusal(
         self, report: Report, batch: Batch, place: str, locate: Callable[[int], int | None]
@@ -214,6 +272,7 @@ class Configuration(Opaque):
             "updates": self.updates,
             "passes": self.passes,
             "learning_rate": self.rate.state_dict(),
+            "planner": self.planner.state_dict(),
             "runner": self.runner.state_dict(),
         }
 
@@ -223,4 +282,6 @@ class Configuration(Opaque):
         self.requested_plan = dataclasses.replace(self.requested_plan, seed=state["seed"])
         self.runner.plan = dataclasses.replace(self.plan, seed=state["seed"])
         self.rate.load_state_dict(state["learning_rate"])
+        if exact:
+            self.planner.load_state_dict(state["planner"])
         self.runner.load_state_dict(state["runner"], exact)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ipukeras import data, diagnosis, inference
+from ipukeras.arrangement import on_rank_zero, on_the_grid
 from ipukeras.callbacks import Callback, History
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
@@ -124,6 +125,7 @@ class Model(Opaque):
             weight = next(self.module.parameters(), torch.empty(0))
             precision = {torch.float16: "float16", torch.bfloat16: "bfloat16"}.get(weight.dtype)
             chosen = {"device": weight.device, "precision": precision or "float32", "seed": 0}
+            chosen |= {"replicas": 1, "pipeline": 1}
             self._for_prediction = Configuration(self._modes, {**defaults, **chosen})
         return self._for_prediction
 
@@ -140,6 +142,7 @@ class Model(Opaque):
     def learning_rate(self, value: float) -> None:
         self._compiled("setting the learning rate").rate.set(value)
 
+    @on_the_grid
     def fit(
         self,
         x: Any = None,
@@ -200,6 +203,7 @@ class Model(Opaque):
             self._fit, self._epochs_done = None, fit.epoch
         return fit.history
 
+    @on_the_grid
     def evaluate(
         self,
         x: Any = None,
@@ -217,6 +221,7 @@ class Model(Opaque):
         logs = inference.evaluate(configuration, feed, self._callbacks(callbacks, verbose, feed))
         return _as_keras_returns(logs, return_dict)
 
+    @on_the_grid
     def predict(
         self,
         x: Any,
@@ -256,6 +261,7 @@ class Model(Opaque):
         common_length(normaliser.arrange(given))
         return Feed(StreamSource(lambda _: [given], None, True, normaliser), None)
 
+    @on_the_grid
     def train_on_batch(
         self,
         x: Any,
@@ -284,6 +290,7 @@ class Model(Opaque):
             tally.add(report, batch, configuration.split(batch))
         return _as_keras_returns(tally.logs(), return_dict)
 
+    @on_the_grid
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
@@ -292,6 +299,7 @@ class Model(Opaque):
         logs = inference.evaluate(configuration, feed, self._callbacks(None, 0, feed))
         return _as_keras_returns(logs, return_dict)
 
+    @on_the_grid
     def predict_on_batch(self, x: Any) -> Any:
         feed = self._one_batch(self._predictor(), Batch(x))
         return inference.predict(self._predictor(), feed, self._callbacks(None, 0, feed))
@@ -323,24 +331,28 @@ class Model(Opaque):
 
         return planning.plan(self._compiled("plan"), Batch(x, y), batch_size)
 
+    @on_rank_zero
     def save(self, filepath: Path, overwrite: bool = True) -> None:
         """Writes the weights and the run's state, for `load_model`."""
         from ipukeras import saving
 
         saving.save(self, filepath, overwrite)
 
+    @on_rank_zero
     def save_weights(self, filepath: Path, overwrite: bool = True) -> None:
         """Writes the module's state dict as safetensors."""
         from ipukeras import saving
 
         saving.save_weights(self, filepath, overwrite)
 
+    @on_rank_zero
     def load_weights(self, filepath: Path, skip_mismatch: bool = False) -> None:
         """Reads a file of `save` or `save_weights`, or a plain state dict."""
         from ipukeras import saving
 
         saving.load_weights(self, filepath, skip_mismatch)
 
+    @on_rank_zero
     def export(self, path: Path, x: Any) -> None:
         """Writes the module in eval mode as `.pt2` or `.onnx`. `x` is an example input."""
         from ipukeras.export import export_module

@@ -1,0 +1,101 @@
+"""A stage's share of a traced step, as plain data that a worker runs without the module."""
+
+import dataclasses
+import functools
+import importlib
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core.grid.wire import Layout
+
+Values = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Name:
+    """Stands for a value among an instruction's arguments."""
+
+    name: str
+
+
+class Instruction(NamedTuple):
+    name: str
+    operator: str  # such as "aten.add.Tensor", or "getitem"
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    spent: tuple[str, ...]  # values that nothing needs afterwards
+
+
+@functools.cache
+def find_operator(name: str) -> Callable[..., Any]:
+    if name == "getitem":
+        return operator.getitem
+    library, function, overload = name.split(".")
+    if not hasattr(getattr(torch.ops, library), function):
+        try:
+            importlib.import_module(library)  # as torchvision does, it may register them
+        except ImportError:
+            raise ValueError(
+                f"pipeline: a worker cannot find the operator {library}::{function}. Define it in "
+                f"a module named {library}, or keep it in the first stage of a single replica."
+            ) from None
+    return getattr(getattr(getattr(torch.ops, library), function), overload)
+
+
+def _resolved(argument: Any, values: Values) -> Any:
+    if type(argument) is Name:
+        return values[argument.name]
+    if type(argument) is list:
+        return [_resolved(item, values) for item in argument]
+    return argument
+
+
+@dataclasses.dataclass
+class Piece:
+    """One pass of one stage. It receives values, computes others, and sends some on."""
+
+    receives: dict[str, Layout]
+    inputs: dict[str, Layout]  # what the instructions read
+    instructions: list[Instruction]
+    outputs: list[str]  # what they leave
+    sends: dict[str, Layout]
+    lasting: set[str]  # all that is needed afterwards, whether made here or passed through
+
+    def run(self, values: Values) -> None:
+        for name, operator_name, args, kwargs, spent in self.instructions:
+            keywords = {key: _resolved(item, values) for key, item in kwargs.items()}
+            values[name] = find_operator(operator_name)(
+                *[_resolved(item, values) for item in args], **keywords
+            )
+            for each in spent:
+                del values[each]
+
+
+class Term(NamedTuple):
+    """Part of the gradient of weight `index`. With `rows`, it is for those rows of a table."""
+
+    index: int
+    value: str
+    rows: str | None = None
+    ignored_row: int = -1
+
+
+@dataclasses.dataclass
+class StageProgram:
+    """Where the values of a stage come from, and what becomes of them."""
+
+    pieces: list[Piece] = dataclasses.field(default_factory=list)  # forward and, to train, backward
+    held: dict[str, int] = dataclasses.field(default_factory=dict)  # weights and buffers, by index
+    constants: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    batch: dict[str, int] = dataclasses.field(default_factory=dict)  # by position; first stage only
+    numbers: dict[str, int] = dataclasses.field(default_factory=dict)  # denominators, loss scale
+    key: str | None = None  # of the random numbers
+    in_range: str | None = None
+    loss: str | None = None
+    sums: dict[str, str | float] = dataclasses.field(default_factory=dict)
+    outputs: dict[int, str] = dataclasses.field(default_factory=dict)  # by position
+    terms: list[Term] = dataclasses.field(default_factory=list)

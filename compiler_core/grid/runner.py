@@ -1,0 +1,395 @@
+"""The runner of a grid, as the front end sees it on rank 0."""
+
+import collections
+import contextlib
+import dataclasses
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ipukeras.compiler_core import trees
+from ipukeras.compiler_core.compiled import as_floats
+from ipukeras.compiler_core.grid import stage, team
+from ipukeras.compiler_core.grid.layout import Grid
+from ipukeras.compiler_core.grid.mesh import Launch
+from ipukeras.compiler_core.grid.messages import Failure, Order, Reply
+from ipukeras.compiler_core.grid.mirror import Mirror
+from ipukeras.compiler_core.grid.session import Session
+from ipukeras.compiler_core.grid.splits import Entry, Splits
+from ipukeras.compiler_core.grid.tracing import Unsplittable
+from ipukeras.compiler_core.local import LocalRunner
+from ipukeras.compiler_core.objective import Objective, Report
+from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.program import IndexOutOfRange
+from ipukeras.compiler_core.runner import TRAINING
+from ipukeras.compiler_core.scaling import LossScale
+
+
+class GridRunner(LocalRunner):
+    """Spreads each step over `plan.replicas` x `plan.stages` processes, of which this is one.
+
+    The others start with the first step or, given `launch`, are those of torchrun. The caller's
+    module holds the later stages' weights only after `synchronise`, and changes made to it reach
+    the other ranks after `refresh`.
+    """
+
+    fuses_update = False
+
+    def __init__(
+        self,
+        module: nn.Module,
+        objective: Objective,
+        optimizer: torch.optim.Optimizer | None,
+        plan: Plan,
+        scale: LossScale | None = None,
+        launch: Launch | None = None,
+    ) -> None:
+        super().__init__(module, objective, optimizer, plan, scale)
+        self.launch = launch
+        self._session: Session | None = None
+        self._mirror: Mirror | None = None
+        self._splits = Splits(self.kernels)
+        self._frozen: dict[int, bytes] = {}  # the objectives, since the last refresh
+        self._has_looked = self._has_sent = False  # for changes, since the last refresh
+        self._is_ahead = False  # of what `synchronise` last made sure of
+        self._synchronised_at = 0
+        self._expected: dict[str, int | None] = {}
+        self._choices: dict[int, Any] = {}  # the other ranks' tiers and kernels
+        self._must_restore_choices = False
+        self._threads: int | None = None  # the caller's count, while it is shared out
+        self._is_leading = False
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.plan.replicas, self.plan.stages)
+
+    @property
+    def process_ids(self) -> list[int]:
+        """Of the workers that we started, by rank."""
+        return self._session.team.process_ids if self._session else []
+
+    @property
+    def is_follower(self) -> bool:
+        return self.launch is not None and self.launch.rank > 0
+
+    def refresh(self) -> None:
+        super().refresh()
+        self._has_looked = self._has_sent = False
+
+    def expect(self, kind: str, micro_batches: int | None) -> None:
+        self._expected[kind] = micro_batches and -(-micro_batches // self.plan.replicas)
+
+    def train(self, parts: Sequence[Any]) -> Report:
+        report, _ = self._step("train", parts, self.objective, TRAINING)
+        report.loss_scale = self.scale.value
+        self.batches_trained += 1
+        self.scale.observe(report)
+        return report
+
+    def infer(
+        self, parts: Sequence[Any], objective: Objective | None = None, kind: str = "inference"
+    ) -> Report:
+        report, _ = self._step("infer", parts, objective or self.objective, kind)
+        self.batches_inferred += 1
+        return report
+
+    def gradients(self, parts: Sequence[Any]) -> dict[str, Tensor]:
+        report, replies = self._step("gradients", parts, self.objective, TRAINING)
+        found = {name: g for reply in replies.values() for name, g in reply.gradients.items()}
+        if self.plan.stages == 1:
+            return found
+        if report.loss != report.loss:
+            self._look_for_error(parts, self.objective)
+        names = self._bound().slots.parameter_names
+        return {names[index]: found[str(index)] for index in sorted(map(int, found))}
+
+    def synchronise(self) -> None:
+        if self._is_ahead and self._session is not None:
+            with self._minding_the_team():
+                self._session.fetch()
+        self._is_ahead, self._synchronised_at = False, self.batches_trained
+
+    def close(self) -> None:
+        self.synchronise()
+        self._session = None
+        self.give_back_threads()
+
+    def state_dict(self) -> dict[str, Any]:
+        ranks = {"shape": list(self.grid), "choices": dict(self._choices)}
+        return {**super().state_dict(), "grid": ranks}
+
+    def load_state_dict(self, state: dict[str, Any], exact: bool = True) -> None:
+        super().load_state_dict(state, exact)
+        self._synchronised_at = self.batches_trained
+        if exact and state.get("grid", {}).get("shape") == list(self.grid):
+            self._choices, self._must_restore_choices = dict(state["grid"]["choices"]), True
+
+    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
+        """Makes one call of the front end's, such as `fit`.
+
+        Under torchrun only rank 0 makes it. The others serve it meanwhile, and return `shared` of
+        its result, or raise what it raises.
+        """
+        if self._is_leading:  # from a callback
+            return call()
+        joined = team.joined(self.launch, self.plan.device) if self.launch else None
+        if joined and self.is_follower:
+            return _follow(joined)
+        if self._session and not (self._session.team.is_whole or self._is_ahead):
+            self._session = None  # nothing was lost with it
+        self._is_leading = True
+        try:
+            result = call()
+            self.synchronise()
+        except BaseException as error:
+            if joined and joined.is_whole:
+                joined.let_return(Failure(error))
+            raise
+        finally:
+            self._is_leading = False
+            self.give_back_threads()
+        if joined:
+            joined.let_return(shared(result))
+        return result
+
+    def give_back_threads(self) -> None:
+        if self._threads is not None:
+            torch.set_num_threads(self._threads)
+            self._threads = None
+
+    @contextlib.contextmanager
+    def _minding_the_team(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._session is not None and not self._session.team.is_whole:
+                if self._is_ahead and self.plan.stages > 1:
+                    error.add_note(
+                        f"The module's later stages still have the weights of step {self._synchronised_at}, "
+                        f"and its first those of step {self.batches_trained}. Go on from a backup."
+                    )
+                self._session, self._is_ahead = None, False
+            raise
+
+    def _step(
+        self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
+    ) -> tuple[Report, dict[int, Reply]]:
+        order = self._common_order(action, parts, objective, kind)
+        mirror = self._look_for_changes()
+        entries = self._find_splits(order, parts, objective, mirror) if self.plan.stages > 1 else []
+        if not entries and id(objective) not in self._frozen:
+            mirror.refuse_tensor_hooks()
+            self._frozen[id(objective)] = mirror.freeze(objective, "The module or its loss")
+        self._place(mirror, entries)
+        orders = {
+            rank: (self._order_for(rank, order, parts, entries),) for rank in range(self.grid.size)
+        }
+        try:
+            with self._minding_the_team():
+                session = self._up_to_date(mirror)
+                if entries:
+                    session.send_programs(entries, self._splits.keys() | {e.key for e in entries})
+                else:
+                    session.send_objective(kind, objective, self._frozen[id(objective)])
+                self._expected = {}
+                self._is_ahead = self._is_ahead or action == "train"
+                replies = session.call("step", orders)
+        except IndexOutOfRange:
+            self._look_for_error(parts, objective)
+            raise IndexError("An index or a label is out of range.") from None
+        self._choices = {rank: reply.choices for rank, reply in replies.items() if rank}
+        if action == "infer" and any(entry.split.changes_buffers for entry in entries):
+            self._is_ahead = True
+            self.synchronise()
+        return _joined(replies, order, entries), replies
+
+    def _common_order(
+        self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
+    ) -> Order:
+        denominators: dict[str, float] = collections.defaultdict(float)
+        for part in parts:
+            for name, number in as_floats(objective.denominators(self._on_device(part))).items():
+                denominators[name] += number
+        groups = self.optimizer.param_groups if self.optimizer and action == "train" else []
+        return Order(
+            action,
+            kind,
+            len(parts),
+            dict(denominators),
+            self.scale.value if action != "infer" and self._scales() else None,
+            (self.batches_trained, self.batches_inferred),
+            [
+                {k: v for k, v in group.items() if k not in ("params", "param_names")}
+                for group in groups
+            ],
+            self._expected,
+            self.kernels.choices,
+        )
+
+    def _order_for(
+        self, rank: int, order: Order, parts: Sequence[Any], entries: list[Entry]
+    ) -> Order:
+        replica, at = self.grid.place(rank)
+        numbers = self.grid.share(replica, len(parts))
+        if not entries:
+            return dataclasses.replace(order, numbers=numbers, parts=[parts[n] for n in numbers])
+        passes = [stage.FORWARD] * len(numbers)
+        if numbers and order.action != "infer":
+            passes = stage.schedule(self.plan.pipeline_schedule, self.plan.stages, len(numbers))[at]
+        return dataclasses.replace(
+            order,
+            numbers=numbers,
+            parts=[trees.flatten(parts[n])[0] for n in numbers] if at == 0 else [],
+            programs=[entries[n].key for n in numbers],
+            passes=passes,
+        )
+
+    def _look_for_changes(self) -> Mirror:
+        if self._mirror is None or not self._has_looked:
+            mirror = Mirror(self._bound().slots, self.optimizer, self.grid)
+            if self._mirror is None or mirror.signature != self._mirror.signature:
+                self.synchronise()
+                self._mirror = mirror
+                self._splits.clear()
+            self._splits.refresh()
+            self._frozen, self._has_looked = {}, True
+        return self._mirror
+
+    def _find_splits(
+        self, order: Order, parts: Sequence[Any], objective: Objective, mirror: Mirror
+    ) -> list[Entry]:
+        if isinstance(self.plan.pipeline, int):
+            self._balance(objective, parts[0])
+        bound, trained = self._bound(), None
+        if order.action != "infer" and bound.updater is not None:
+            trained = [mirror.indices[id(weight)] for weight in bound.updater.weights]
+            if max(trained, default=0) >= len(bound.slots.parameters):
+                raise ValueError(
+                    "pipeline: the optimizer holds a tensor that is not a parameter of the module, "
+                    "so it belongs to no stage. Make it an attribute of the module."
+                )
+        number = torch.zeros((), dtype=torch.float64, device=self.plan.device)
+        numbers = dict.fromkeys(order.denominators, number), None if order.scale is None else number
+        entries = []
+        for part in parts:
+            arguments = self._on_device(part), *numbers
+            try:
+                entries.append(
+                    self._splits.find(objective, bound.slots, self.plan, arguments, trained)
+                )
+            except Unsplittable:
+                self._look_for_error([part], objective)
+                raise
+        return entries
+
+    def _balance(self, objective: Objective, part: Any) -> None:
+        """For a model that has not been trained yet. `fit` has its planner choose."""
+        from ipukeras.compiler_core.balance import balanced_stages
+
+        alone = dataclasses.replace(self.plan, replicas=1, micro_batch_size=trees.count_rows(part))
+        names = balanced_stages(objective, alone, part, self.kernels)
+        self.plan = dataclasses.replace(self.plan, pipeline=names)
+
+    def _place(self, mirror: Mirror, entries: list[Entry]) -> None:
+        """A stage holds whatever any of its programs has used."""
+        holders = dict(mirror.holders)
+        for entry in {entry.key: entry for entry in entries}.values():
+            for at, program in enumerate(entry.split.programs):
+                for index in program.held.values():
+                    if at not in holders.get(index, ()):
+                        holders[index] = tuple(sorted((*holders.get(index, ()), at)))
+        if holders != mirror.holders:
+            if (
+                self._session is not None
+                and self._has_sent is False
+                and self._session.mirror is mirror
+            ):
+                self._up_to_date(mirror)  # or fetching would undo the caller's changes
+            self.synchronise()
+            mirror.holders = holders
+            if self._session is not None:
+                self._session.mirror = None
+
+    def _up_to_date(self, mirror: Mirror) -> Session:
+        """Starts the other ranks if need be, and tells them what has changed."""
+        grid, session = self.grid, self._session
+        must_start = session is None or session.grid != grid
+        must_hand_out = must_start or session is None or session.mirror is not mirror
+        optimizer = mirror.frozen_optimizer() if must_hand_out and self.optimizer else None
+        if must_start or session is None:
+            device = self.plan.device
+            self.give_back_threads()
+            ranks = (
+                team.joined(self.launch, device) if self.launch else team.started(grid.size, device)
+            )
+            session = self._session = Session(ranks, grid)
+            session.member.tiers, session.member.kernels = self.tiers, self.kernels
+            self._must_restore_choices = True
+        if self._threads is None and self.launch is None:
+            self._threads, self._has_sent = torch.get_num_threads(), False
+            torch.set_num_threads(max(self._threads // grid.size, 1))
+        if must_hand_out:
+            session.hand_out(mirror, optimizer)
+        if must_hand_out or not self._has_sent:
+            session.send_changes(self.plan)
+            self._has_sent = True
+        if self._must_restore_choices:
+            session.call(
+                "restore_choices", {r: (c,) for r, c in self._choices.items() if r < grid.size}
+            )
+            self._must_restore_choices = False
+        return session
+
+    def _look_for_error(self, parts: Sequence[Any], objective: Objective) -> None:
+        """Runs the module here, since a trace hides or garbles the errors of a bad batch."""
+        self.synchronise()
+        plan = dataclasses.replace(self.plan, replicas=1, jit_compile=False)
+        slots = self._bound().slots
+        slots.save_buffers()
+        try:
+            LocalRunner(self.module, objective, None, plan).infer(parts)
+        except Exception as error:
+            raise error from None
+        finally:
+            slots.restore_buffers()
+
+
+def _joined(replies: dict[int, Reply], order: Order, entries: list[Entry]) -> Report:
+    reports = [replies[rank].report for rank in sorted(replies)]
+    assert reports[0] is not None
+    total = dataclasses.replace(reports[0], loss=0.0, sums={}, denominators=order.denominators)
+    for report in filter(None, reports):
+        total.loss += report.loss
+        for name, number in report.sums.items():
+            total.sums[name] = total.sums.get(name, 0.0) + number
+    if not entries:
+        outputs = {n: output for reply in replies.values() for n, output in reply.outputs.items()}
+        total.outputs = [outputs[number] for number in range(order.count)]
+        return total
+    leaves: list[dict[int, Tensor]] = [{} for _ in entries]
+    for reply in replies.values():
+        for number, found in reply.outputs.items():
+            leaves[number] |= found
+    total.outputs = [
+        trees.unflatten((found[at] for at in sorted(found)), entry.split.outputs)
+        for found, entry in zip(leaves, entries, strict=True)
+    ]
+    return total
+
+
+def _follow(ranks: team.Team) -> Any:
+    from ipukeras.compiler_core.grid.worker import serve
+
+    with contextlib.ExitStack() as stack:
+        # torchrun passes signals to every rank, and rank 0 needs the others to make its backup.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if threading.current_thread() is threading.main_thread():
+                stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
+        outcome = serve(ranks.mesh)
+    if isinstance(outcome, Failure):
+        raise outcome.raised_by("rank 0")
+    return outcome

@@ -1,0 +1,94 @@
+"""One model's use of a team: what its ranks have been sent, and what they still need."""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ipukeras.compiler_core.grid.layout import Grid
+from ipukeras.compiler_core.grid.member import Member
+from ipukeras.compiler_core.grid.messages import Failure, Reply, Settings
+from ipukeras.compiler_core.grid.mirror import Mirror
+from ipukeras.compiler_core.grid.splits import Entry
+from ipukeras.compiler_core.grid.team import Team
+from ipukeras.compiler_core.objective import Objective
+from ipukeras.compiler_core.plan import Plan
+
+
+class Session:
+    def __init__(self, team: Team, grid: Grid) -> None:
+        self.team, self.grid = team, grid
+        self.member = Member(team.mesh)  # rank 0's
+        self.mirror: Mirror | None = None  # whose tensors the ranks hold
+        self._number = team.new_session()
+        self._configured: Any = None
+        self._objective: tuple[str, bytes] | None = None
+        self._programs: set[int] = set()
+        weakref.finalize(self, team.ended.append, self._number)
+
+    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Raises the first rank's failure, if any had one."""
+        replies = self.team.call(self._number, method, arguments, self.member)
+        for rank, reply in sorted(replies.items()):
+            failure = reply.failure if isinstance(reply, Reply) else reply
+            if isinstance(failure, Failure):
+                raise failure.raised_by(self.grid.describe(rank))
+        return replies
+
+    def _call_all(self, method: str, *arguments: Any, first: int = 0) -> None:
+        self.call(method, dict.fromkeys(range(first, self.grid.size), arguments))
+
+    def _stage(self, rank: int) -> int:
+        return self.grid.place(rank)[1]
+
+    def hand_out(self, mirror: Mirror, optimizer: tuple[bytes, bytes] | None) -> None:
+        """Gives each rank its stage's tensors, and an optimizer for them."""
+        self.mirror = self._configured = self._objective = None
+        catalogue = mirror.catalogue()
+        ranks = range(self.grid.size)
+        self.call(
+            "hold", {r: (self.grid, catalogue, mirror.held_by(self._stage(r))) for r in ranks}
+        )
+        self.member.optimizer = mirror.optimizer
+        if optimizer is not None:
+            self._call_all("adopt_optimizer", *optimizer, first=1)
+        mirror.note_values_sent()
+        self.mirror = mirror
+
+    def send_changes(self, plan: Plan) -> None:
+        assert self.mirror is not None
+        self.member.refresh()
+        configuration = plan, Settings.current(), self.mirror.trainable()
+        if configuration != self._configured:
+            self._call_all("configure", *configuration)
+            self._configured = configuration
+        if changes := self.mirror.changes():
+            self.call("take", {rank: (theirs,) for rank, theirs in changes.items()})
+
+    def send_objective(self, kind: str, objective: Objective, frozen: bytes) -> None:
+        if (kind, frozen) != self._objective:
+            self._objective = None
+            others = dict.fromkeys(range(1, self.grid.size), (kind, frozen))
+            self.call("adopt_objective", {0: (kind, objective), **others})
+            self._objective = kind, frozen
+
+    def send_programs(self, entries: Iterable[Entry], kept: set[int]) -> None:
+        new = {
+            entry.key: entry.split.programs for entry in entries if entry.key not in self._programs
+        }
+        if new:
+            self._programs &= kept
+            self.call(
+                "adopt_programs",
+                {
+                    rank: ({key: all_[self._stage(rank)] for key, all_ in new.items()}, kept)
+                    for rank in range(self.grid.size)
+                },
+            )
+            self._programs |= new.keys()
+
+    def fetch(self) -> None:
+        """Brings the later stages' weights and state to rank 0, from the first replica."""
+        assert self.mirror is not None
+        for rank in range(1, self.grid.stages):  # in turn, which needs the least memory
+            self.mirror.take(self.call("give", {rank: ()})[rank])
+        self.mirror.note_in_step()

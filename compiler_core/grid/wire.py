@@ -1,0 +1,129 @@
+"""Objects and tensors in the form in which they pass between ranks."""
+
+import io
+import pickle
+import types
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from ipukeras.compiler_core.python_state import Opaque
+
+_MOST_BYTES_INLINE = 2**16  # a larger tensor is a message of its own, which spares two copies
+
+
+class Layout(NamedTuple):
+    """A dense tensor without its values. `order` lists the axes from the widest stride down."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    order: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        order, strides = list(range(tensor.ndim)), tensor.stride()
+        if not tensor.is_contiguous() and 0 not in strides:
+            order.sort(key=lambda axis: -strides[axis])
+        return cls(tuple(tensor.shape), tensor.dtype, tuple(order))
+
+    def empty(self, device: torch.device | str) -> Tensor:
+        return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=device)
+
+    def conform(self, tensor: Tensor) -> Tensor:
+        """`tensor` itself if it is laid out so, and else a copy that is."""
+        if tensor.permute(self.order).is_contiguous():
+            return tensor
+        return self.empty(tensor.device).copy_(tensor)
+
+    def flat(self, tensor: Tensor) -> Tensor:
+        """The values in the order of memory: a view, if `tensor` conforms."""
+        flat = self.conform(tensor.detach()).permute(self.order).reshape(-1)
+        return flat.as_strided((len(flat),), (1,))  # a single value may have any stride
+
+    def unflatten(self, flat: Tensor) -> Tensor:
+        stored = flat.view([self.shape[axis] for axis in self.order])
+        return stored.permute([self.order.index(axis) for axis in range(len(self.order))])
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return Layout.of(tensor).flat(tensor.resolve_conj().resolve_neg()).view(torch.uint8)
+
+
+def _tensor(data: Any, layout: Layout, device: str, is_parameter: bool, trains: bool) -> Tensor:
+    tensor = layout.empty("cpu")
+    if tensor.numel():
+        raw = torch.frombuffer(data, dtype=torch.uint8)
+        if isinstance(data, bytearray):
+            as_bytes(tensor).copy_(raw)
+        else:
+            tensor = layout.unflatten(raw.view(layout.dtype)).detach()
+    tensor = tensor.to(device)  # "cuda" is the receiver's own GPU
+    return nn.Parameter(tensor, trains) if is_parameter else tensor.requires_grad_(trains)
+
+
+def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
+    vars(target).update(attributes)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided:
+            data = pickle.PickleBuffer(as_bytes(value).cpu().numpy())
+            kind = (value.device.type, type(value) is nn.Parameter, value.requires_grad)
+            attributes = vars(value) or None
+            return _tensor, (data, Layout.of(value), *kind), attributes, None, None, _set_attributes
+        if isinstance(value, torch.device):
+            return torch.device, (value.type,)
+        if isinstance(value, Opaque):  # a loss may reach the weights through `model.module`
+            return types.SimpleNamespace, (), {"module": getattr(value, "module", None)}
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
+            return object.__new__, (type(value),), vars(value), None, None, _set_attributes
+        return super().reducer_override(value)
+
+
+class Packet(NamedTuple):
+    header: bytes
+    large: list[Tensor]  # of bytes
+
+
+def pack(value: Any) -> Packet:
+    large: list[Tensor] = []
+
+    def is_inline(buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if view.nbytes <= _MOST_BYTES_INLINE or view.readonly:
+            return True
+        large.append(torch.frombuffer(view, dtype=torch.uint8))
+        return False
+
+    header = io.BytesIO()
+    _Pickler(header, 5, is_inline).dump(value)
+    return Packet(header.getvalue(), large)
+
+
+def unpack(packet: Packet) -> Any:
+    return pickle.loads(packet.header, buffers=[tensor.numpy() for tensor in packet.large])
+
+
+def freeze(value: Any, held: Mapping[int, Hashable]) -> bytes:
+    """Pickles `value`, but for the objects whose ids are in `held`: the receiver has its own."""
+
+    class Pickler(_Pickler):
+        def persistent_id(self, value: Any) -> Hashable:
+            return held.get(id(value))
+
+    data = io.BytesIO()
+    Pickler(data, 5).dump(value)
+    return data.getvalue()
+
+
+def thaw(data: bytes, find: Callable[[Any], Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            return find(key)
+
+    return Unpickler(io.BytesIO(data)).load()
