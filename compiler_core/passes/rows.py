@@ -1,8 +1,8 @@
 """Skips the rows that nobody reads.
 
-A transformer that classifies reads one position of its last layer, so most of that layer is wasted,
-and so is the matching part of the backward pass, whose gradients are zero. Two rewrites remove both:
-one follows the zeros forward through the graph, and the other follows the reads back.
+A transformer that classifies reads one position of its last layer, so most of that layer is
+wasted, and so is the matching part of the backward pass, whose gradients are zero. Two rewrites
+remove both: one follows the zeros forward through the graph, and one follows the reads back.
 """
 
 import math
@@ -113,7 +113,7 @@ class _Narrowed:
         )
 
     def redo(self, node: Any, inputs: Picks, pick: Pick | None) -> fx.Node:
-        """`node` again, on picks of its inputs. `pick` is the part of its result that this gives."""
+        """`node` again, on picks of its inputs, which gives `pick` of its result."""
         args = list(node.args)
         for at, wanted in inputs.items():
             args[at] = (

@@ -95,5 +95,6 @@ class Feed:
                 "stream, so it is exact only if those repeat. Arrays and map-style data sets do.",
                 stacklevel=2,
             )
-            self._batches = self.source.batches(self.pass_number, self.position)
-            self._next = next(self._batches, None)
+            if self.position:  # no further: the next batch may use generators yet to be restored
+                self._batches = self.source.batches(self.pass_number, self.position - 1)
+                next(self._batches, None)
