@@ -3,7 +3,6 @@
 import functools
 import inspect
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from ipukeras.compiler_core import trees
 from ipukeras.compiler_core.errors import require_count
+from ipukeras.compiler_core.notices import warn
 from ipukeras.compiler_core.trees import Rows
 from ipukeras.data import sources
 from ipukeras.data.batches import Batch, Normaliser, is_array, unpack
@@ -145,8 +145,7 @@ def _classes(target: Any) -> set[int]:
 def _warn_of_unseen_classes(training: Any, validation: Any) -> None:
     seen = _classes(training)
     if seen and (unseen := sorted(_classes(validation) - seen - {-100})):
-        warnings.warn(
+        warn(
             f"validation_split takes the last rows, and class {', '.join(map(str, unseen[:10]))} "
-            "occurs only there, so it is never trained on. Shuffle sorted data first.",
-            stacklevel=5,
+            "occurs only there, so it is never trained on. Shuffle sorted data first."
         )

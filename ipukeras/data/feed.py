@@ -1,9 +1,9 @@
 """A position in a source, which lasts across epochs and can be stored."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from ipukeras.compiler_core.notices import warn
 from ipukeras.data.batches import Batch
 from ipukeras.data.sources import Source
 
@@ -90,10 +90,9 @@ class Feed:
         self.close()
         self.pass_number, self.position = state["pass_number"], state["position"]
         if not self.source.can_seek:
-            warnings.warn(
+            warn(
                 f"Resuming replays the first {self.position} batches of this pass over a loader or "
-                "stream, so it is exact only if those repeat. Arrays and map-style data sets do.",
-                stacklevel=2,
+                "stream, so it is exact only if those repeat. Arrays and map-style data sets do."
             )
             if self.position:  # no further: the next batch may use generators yet to be restored
                 self._batches = self.source.batches(self.pass_number, self.position - 1)
