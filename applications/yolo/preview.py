@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ipukeras.callbacks import Callback, disk
+from ipukeras.callbacks import Callback
 
 from ..images import image_size
 from .data import read_shrunk
@@ -35,9 +35,6 @@ class DetectionPreview(Callback):
         from torch.utils.tensorboard import SummaryWriter
 
         found = self._detector.detect(self._files, score_threshold=SCORE_THRESHOLD)
-        # Under torchrun every process takes part in detecting, and the first writes.
-        if not disk.is_first_process():
-            return
         with SummaryWriter(str(self._folder)) as writer:
             for index, (file, detections) in enumerate(zip(self._files, found, strict=True)):
                 size = image_size(file)
