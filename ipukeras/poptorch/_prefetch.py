@@ -97,6 +97,7 @@ class _Worker:
     uses_files: bool
     sleep_seconds: float
     seed: int
+    start_method: str | None
     wanted_epoch: Any = None
     messages: Any = None
 
@@ -105,6 +106,8 @@ class _Worker:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         # The parent ends it as a daemon, but a daemon could not start the loader's own workers.
         multiprocessing.current_process().daemon = False
+        # The loader's workers start as they would in the parent, not as this process did.
+        multiprocessing.set_start_method(self.start_method, force=True)
         self.messages.cancel_join_thread()
         if self.uses_files:
             torch.multiprocessing.set_sharing_strategy("file_system")
@@ -198,6 +201,7 @@ class AsynchronousDataAccessor:
             uses_files=sharing_strategy == SharingStrategy.FileSystem,
             sleep_seconds=miss_sleep_time_in_ms / 1000,
             seed=int(torch.randint(2**31, ())),
+            start_method=multiprocessing.get_start_method(allow_none=True),
         )
         method = _START_METHODS[sharing_strategy]
         available = multiprocessing.get_all_start_methods()

@@ -2,9 +2,10 @@
 
 import os
 import pickle
-import tempfile
 from pathlib import Path
 from typing import Any
+
+from ipukeras.callbacks.disk import replacing
 
 from ._errors import require
 
@@ -29,13 +30,8 @@ def write(filename: str | os.PathLike[str], contents: dict[str, Any]) -> None:
         data = cloudpickle.dumps(contents)
     path = _resolve(filename)
     require(not path.parent.is_file(), f"Cannot save to {path}: {path.parent} is not a directory.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        with open(Path(folder, path.name), "wb") as file:
-            file.writelines([_HEADER, data])
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, path)
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.writelines([_HEADER, data])
 
 
 def read(filename: str | os.PathLike[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`Options`: how an executor batches, places and rounds. docs/poptorch-options.md classes them."""
+"""`Options`: how an executor batches, places and rounds. docs/poptorch.md classes them."""
 
 import copy
 import os

@@ -172,9 +172,9 @@ def test_the_accessor_wraps_any_loader_and_knows_its_length():
 
 
 def test_a_failure_in_the_other_process_is_reported():
-    with pytest.raises(poptorch.Error, match="(?s)failed to start.*no such row"):
+    with pytest.raises(poptorch.Error, match=r"(?s)failed to start.*no such row"):
         poptorch.AsynchronousDataAccessor(Stream(3, fails_at=0), **FORK)
-    with pytest.raises(poptorch.Error, match="(?s)process failed.*no such row"):
+    with pytest.raises(poptorch.Error, match=r"(?s)process failed.*no such row"):
         list(poptorch.AsynchronousDataAccessor(Stream(3, fails_at=2), **FORK))
     with pytest.raises(poptorch.Error, match="ended with code 3"):
         poptorch.AsynchronousDataAccessor(map(os._exit, [3]), **FORK)

@@ -114,7 +114,7 @@ def test_later_calls_must_match_the_first(arguments, message):
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(TypeError, match="do not fit forward.*'w'"):
+    with pytest.raises(TypeError, match=r"do not fit forward.*'w'"):
         poptorch.inferenceModel(Adder())(ONE, w=ONE)
     endless = []
     endless.append(endless)

@@ -49,7 +49,7 @@ def test_a_file_equals_its_calls_however_it_is_saved(load, encoding, newline):
 
 def test_another_encoding_may_be_in_comments_only(load):
     assert load("deviceIterations(2)  # café".encode("cp1252")).device_iterations == 2
-    with pytest.raises(ConfigFileError, match="line 4 .* save the file as UTF-8"):
+    with pytest.raises(ConfigFileError, match=r"line 4 .* save the file as UTF-8"):
         load(TEXT.encode("cp1252"))
 
 

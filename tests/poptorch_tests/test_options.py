@@ -14,7 +14,7 @@ from ipukeras.poptorch import OutputMode, _session_options
 from ipukeras.poptorch._option_groups import OptionGroup
 from tests.poptorch_tests.support import Regression, batching, infer, rows
 
-PAGE = Path(__file__).parents[2] / "docs/poptorch-options.md"
+PAGE = Path(__file__).parents[2] / "docs/poptorch.md"
 ON_CHIP = poptorch.TensorLocationSettings().useOnChipStorage().minElementsForOffChip(4)
 
 # For each setter that the page calls a hint: arguments that it takes, and some that it refuses.
@@ -52,7 +52,7 @@ def method(options, path):
 
 def documented(heading):
     """The names in the first column of the section's table, with the class in the second."""
-    section = PAGE.read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    section = PAGE.read_text().split(f"## {heading}\n")[1].split("\n#")[0]
     table = re.findall(r"^\| (`.*?) \| (\w+) \|", section, re.MULTILINE)
     return {name: kind for names, kind in table for name in re.findall(r"`([\w.]+)", names)}
 

@@ -44,6 +44,7 @@ if __name__ == "__main__":
         loader = poptorch.DataLoader(
             poptorch.Options().deviceIterations(2),
             Rows(),
+            num_workers=1,
             mode=poptorch.DataLoaderMode.Async,
             async_options={"sharing_strategy": poptorch.SharingStrategy[strategy]},
         )

@@ -260,6 +260,23 @@ def test_anchors_show_weights_and_each_micro_batch_s_gradient():
         poptorch.trainingModel(twin, poptorch.Options().anchorTensor("a", "Add:0"))(x, y)
 
 
+def test_an_executor_that_compiles_midway_keeps_its_state(request):
+    model, twin = with_twin(Regression())
+    executor = poptorch.trainingModel(model, optimizer=poptorch.optim.Adam(model.parameters(), 0.1))
+    reference = torch.optim.Adam(twin.parameters(), 0.1)
+    for step in range(6):
+        runs = request.getfixturevalue("captured_runs") if step >= 2 else None
+        if step == 4:
+            for each in (executor, twin):
+                each.load_state_dict({name: 2 * w for name, w in twin.state_dict().items()})
+        executor(*(batch := rows(4)))
+        twin.zero_grad()
+        twin(*batch)[1].backward()
+        reference.step()
+    assert_same_state(model, twin)
+    assert len(runs) == 4
+
+
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_the_captured_step_follows_a_schedule_as_the_eager_one_does(captured_runs, accumulation):
     body = nn.Sequential(nn.Linear(3, 2, bias=False), nn.BatchNorm1d(2))
