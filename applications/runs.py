@@ -35,7 +35,7 @@ _FREE_SETTINGS = {
 EXECUTION_SETTINGS = (
     *("precision", "loss_scaling", "stochastic_rounding", "micro_batch_size", "recompute"),
     *("replicas", "pipeline", "pipeline_schedule", "memory_limit", "steps_per_execution"),
-    *("jit_compile", "device"),
+    *("jit_compile", "device", "layers_per_ipu", "pad_to_multiple_of"),
 )
 
 

@@ -42,7 +42,7 @@ class Preprocessing:
             raise ValueError(
                 f"image_size={self.image_size!r} must be a whole number from 8 to {MAX_IMAGE_SIZE}."
             )
-        if not 0.25 <= self.crop_fraction <= 1:
+        if not isinstance(self.crop_fraction, int | float) or not 0.25 <= self.crop_fraction <= 1:
             raise ValueError(f"crop_fraction={self.crop_fraction!r} must be from 0.25 to 1.")
         if self.interpolation not in _INTERPOLATIONS:
             raise ValueError(f"interpolation={self.interpolation!r} is none of {_INTERPOLATIONS}.")

@@ -14,6 +14,7 @@ import torchvision
 from ipukeras.applications import weights
 from ipukeras.applications.resnet.network import BLOCK_COUNTS, FIRST_BOTTLENECK_DEPTH, check_depth
 from ipukeras.applications.resnet.preprocessing import Preprocessing
+from ipukeras.applications.resnet.sources import clean_name
 
 _TORCHVISION = re.compile(r"torchvision(?:[/:]resnet(\d+))?(?:[.:/](\w+))?", re.IGNORECASE)
 _NORM_TENSOR = re.compile(r"^(layer\d\.\d+\.)?(bn\d|downsample\.1)\.\w+$")
@@ -135,10 +136,20 @@ def _apply_settings(found: Pretrained, source: weights.Source) -> None:
     try:
         if "pretrained_cfg" in config:
             _apply_timm(found, config)
-        elif config.get("model_type") == "resnet":
+        elif config.keys() & {"model_type", "id2label"}:
             _apply_transformers(found, config, _read_settings(source, "preprocessor_config.json"))
-    except (KeyError, TypeError, IndexError, AttributeError) as error:
-        raise ValueError(f"The settings of {found.source} are malformed: {error!r}.") from error
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"The config.json or preprocessor_config.json of {found.source} cannot be used: {reason}"
+        ) from error
+    if found.class_names:
+        found.class_names = [clean_name(str(name)) for name in found.class_names]
+        if found.classes not in (None, len(found.class_names)):
+            raise ValueError(
+                f"The config.json of {found.source} names {len(found.class_names)} classes, but "
+                f"the weights have {found.classes}."
+            )
 
 
 def _apply_timm(found: Pretrained, config: dict[str, Any]) -> None:
@@ -151,7 +162,7 @@ def _apply_timm(found: Pretrained, config: dict[str, Any]) -> None:
         recipe["std"],
     )
     if names := config.get("label_names"):
-        found.class_names = [str(name) for name in names]
+        found.class_names = names
     elif found.classes == _IMAGENET_CLASSES and recipe.get("tag", "").endswith("in1k"):
         found.class_names = list(torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"])
 
@@ -160,7 +171,7 @@ def _apply_transformers(found: Pretrained, config: dict[str, Any], recipe: dict[
     # These change what the network computes without changing any tensor's shape.
     for key, usual in (("hidden_act", "relu"), ("downsample_in_bottleneck", False)):
         if config.get(key, usual) != usual:
-            raise ValueError(f"{found.source} has {key}={config[key]!r}; only {usual!r} is built.")
+            raise ValueError(f"{key}={config[key]!r}, and only {usual!r} is built.")
     usual_recipe = Preprocessing()
     size = recipe.get("size", usual_recipe.image_size)
     found.preprocessing = Preprocessing(

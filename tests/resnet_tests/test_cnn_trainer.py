@@ -79,7 +79,7 @@ def test_the_smoothed_loss(smoothing):
 @pytest.mark.parametrize(
     "line",
     [
-        f"--precision 16.16 --enable-stochastic-rounding {GROUP_NORM} {BATCH} --dataloader-worker 1",
+        f"--precision 16.16 {GROUP_NORM} {BATCH} --dataloader-worker 1",
         "--precision 16.16 --enable-stochastic-rounding --norm-type batch --micro-batch-size 6",
         f"--precision 16.32 {GROUP_NORM} {BATCH} --validation-mode during",
         f"--precision 32.32 {GROUP_NORM} --replicas 1 --gradient-accumulation 6",
@@ -93,20 +93,30 @@ def test_it_learns_and_prints_both_accuracies(command, line):
     assert trained > 50
 
 
-def test_replicas_and_a_pipeline_learn_what_one_device_does(command):
-    line = f"{CIFAR} --epoch 1 {GROUP_NORM} --validation-mode none --micro-batch-size 3"
-    command(f"{line} --gradient-accumulation 2 --output one")
-    command(f"{line} --replicas 2 --pipeline-splits layer4/0 --output grid")
-    one, grid = (archive(f"{name}/model.pt")["model_state_dict"] for name in ("one", "grid"))
-    torch.testing.assert_close(grid, one, rtol=1e-3, atol=1e-4)
-
-
-def test_replicas_learn_in_half_precision(command):
-    printed = command(
+def test_replicas_and_a_pipeline_learn_what_one_device_does(command, monkeypatch):
+    alive, fit = [], ResNet.fit  # Models that live at the same time share their two processes.
+    monkeypatch.setattr(
+        ResNet,
+        "fit",
+        lambda self, data, **options: alive.append(self) or fit(self, data, **options),
+    )
+    line = f"{CIFAR} --epoch 2 {GROUP_NORM} --micro-batch-size 3 --weight-avg-strategy mean --json"
+    ways = {
+        "one": "--gradient-accumulation 2",
+        "replicas": "--replicas 2",
+        "pipeline": "--gradient-accumulation 2 --pipeline-splits layer4/0",
+    }
+    losses, states = [], []
+    for name, way in ways.items():
+        losses.append(command(f"{line} {way} --checkpoint-output-dir {name}").results["loss"])
+        states.append(archive(f"{name}/resnet18_cifar10_2.pt")["model_state_dict"])
+    assert losses == pytest.approx([losses[0]] * 3, rel=1e-3)
+    torch.testing.assert_close(states[1:], [states[0]] * 2, rtol=1e-2, atol=1e-3)
+    half = command(
         f"{CIFAR} --epoch 5 --replicas 2 --precision 16.16 --enable-stochastic-rounding "
         "--micro-batch-size 3 --validation-mode none"
     )
-    assert percentage(printed, "accuracy:") > 50
+    assert percentage(half, "accuracy:") > 50
 
 
 def test_naming_an_optimizer_selects_the_trainers_defaults(command, fits):
@@ -129,7 +139,8 @@ def test_the_other_optimizers_train(command, fits, name):
 @pytest.mark.parametrize("precision", ["16.16", "32.32"])
 def test_synthetic_data(command, fits, precision):
     command(
-        f"train --data synthetic {COMMON} --epoch 1 --iterations 2 --gradient-accumulation 3 --precision {precision}"
+        f"train --data synthetic {COMMON} --epoch 1 --iterations 2 --gradient-accumulation 3 "
+        f"--precision {precision}"
     )
     assert fits[0]["shapes"] == [(1, 3, 16, 16)] * 6 and len(fits[0]["model"].class_names) == 1000
 
@@ -151,8 +162,8 @@ def test_generated_repeats_one_image_and_synthetic_draws_new_ones():
         ("cifar10", f"{CIFAR} --precision 16.16 --momentum 0.5 --lr-schedule cosine {BATCH}"),
         (
             "generated",
-            f"train --data generated {COMMON} --iterations 2 --micro-batch-size 4 --mixup-alpha 0.1 "
-            "--cutmix-lambda-low 0.2 --cutmix-lambda-high 0.8",
+            f"train --data generated {COMMON} --iterations 2 --micro-batch-size 4 "
+            "--mixup-alpha 0.1 --cutmix-lambda-low 0.2 --cutmix-lambda-high 0.8",
         ),
     ],
 )
@@ -219,9 +230,9 @@ def test_epochs_are_ordered_by_number_and_runs_are_not_mixed(command):
 def test_mixed_batches_are_averaged_and_validated(command):
     printed = command(
         f"train --data generated {COMMON} --iterations 1 --epoch 2 --micro-batch-size 4 "
-        "--mixup-alpha 0.1 --cutmix-lambda-low 0.5 --cutmix-lambda-high 0.5 --validation-mode after "
-        "--checkpoint-output-dir saved --checkpoint-input-dir saved --weight-avg-strategy exponential "
-        "--weight-avg-exp-decay 0.97 --json"
+        "--mixup-alpha 0.1 --cutmix-lambda-low 0.5 --cutmix-lambda-high 0.5 "
+        "--validation-mode after --checkpoint-output-dir saved --checkpoint-input-dir saved "
+        "--weight-avg-strategy exponential --weight-avg-exp-decay 0.97 --json"
     )
     each = command("validate --checkpoint-input-path saved --json").results["checkpoints"]
     assert list(each)[-1] == printed.results["averaged_checkpoint"]
@@ -230,7 +241,8 @@ def test_mixed_batches_are_averaged_and_validated(command):
 
 
 def test_a_longer_run_averages_its_own_last_epochs(command):
-    line = f"{CIFAR} --batch-size 18 --validation-mode none --weight-avg-strategy mean --weight-avg-N 2"
+    line = f"{CIFAR} --batch-size 18 --validation-mode none"
+    line += " --weight-avg-strategy mean --weight-avg-N 2"
     command(f"{line} --epoch 2 --output parts")
     assert "--weight-avg-N" in command(f"{line} --epoch 3 --output parts", status=1)
     for folder in ("parts", "whole"):

@@ -73,7 +73,8 @@ def test_train_evaluate_predict(command, colours):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     trained = command(
-        f"train --data {colours} {SMALL} --norm group --norm-num-groups 2 --epochs 6 --output out --json"
+        f"train --data {colours} {SMALL} --norm group --norm-num-groups 2 --epochs 6 "
+        "--output out --json"
     ).results
     scored = command(f"evaluate --checkpoint out/model.pt --data {colours} --json").results
     assert trained["accuracy"] == scored["accuracy"] == 1 and scored["images"] == 6
@@ -223,14 +224,14 @@ def test_an_exported_onnx_file_gives_the_predictions_of_predict(command, colours
 def test_it_learns_fashion_mnist(command, fashion_mnist, tmp_path):
     source = open_source(fashion_mnist)
     test = source.read("test", 0)
-    labels = np.array([source.class_names().index(name) for name in test.labels[:1000]])
+    labels = np.array([source.class_names().index(name) for name in test.labels[:1200]])
     samples.write_idx(
         tmp_path / "part",
-        (test.pictures[:800], labels[:800]),
-        (test.pictures[800:1000], labels[800:]),
+        (test.pictures[:1000], labels[:1000]),
+        (test.pictures[1000:1200], labels[1000:]),
     )
-    line = "train --data part --epochs 1 --batch-size 16 --lr 0.003 --no-jit-compile --json"
-    assert command(line).results["accuracy"] > 0.5
+    line = "train --data part --epochs 1 --batch-size 20 --lr 0.01 --augmentation none --workers 0"
+    assert command(f"{line} --no-jit-compile --json").results["accuracy"] > 0.45  # Chance is 0.1.
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,25 @@ def test_files_as_people_save_them(narrow, tmp_path, form):
     assert not differing(ResNet(weights=tmp_path), state)
 
 
+def test_timms_settings_are_read_and_a_wrong_one_is_named(narrow, tmp_path):
+    save_file(trained_state(2), tmp_path / "model.safetensors")
+    recipe = {"input_size": [3, 96, 96], "crop_pct": 1, "interpolation": "bicubic"}
+    recipe |= {"mean": [0.5] * 3, "std": [0.25] * 3}
+
+    def load(names=("cre\u0300me", "tea"), **changed):
+        config = {"label_names": names, "pretrained_cfg": recipe | changed}
+        (tmp_path / "config.json").write_text(json.dumps(config), "utf-16")
+        return ResNet(weights=tmp_path)
+
+    model = load()
+    assert model.preprocessing == Preprocessing(96, 1, "bicubic", (0.5,) * 3, (0.25,) * 3)
+    assert model.class_names == ["cr\xe8me", "tea"]
+    with pytest.raises(ValueError, match=r"config\.json.*crop_fraction='n/a'"):
+        load(crop_pct="n/a")
+    with pytest.raises(ValueError, match="names 3 classes, but the weights have 2"):
+        load(names=list("abc"))
+
+
 def test_new_classes_replace_the_head_alone(narrow, tmp_path):
     state = trained_state()
     torch.save(state, tmp_path / "w.pt")
