@@ -41,8 +41,6 @@ def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> No
     """
     path = disk.as_path("path", path)
     _check_format(path)
-    if not disk.is_first_process():
-        return
     disk.require_writable(path)
     arguments = _example_arguments(x, float_type(module))
     module = _portable(module)

@@ -129,6 +129,29 @@ def test_x_takes_the_forms_that_predict_does(tmp_path, form):
     np.testing.assert_allclose(found, model.predict(x, verbose=0), atol=1e-6)
 
 
+def test_export_during_and_after_a_pipelined_fit_has_the_trained_weights(tmp_path):
+    x, y = floats(8, 3, 6, 6), np.arange(8) % 3
+    module = Network()
+    module.head[0].p = 0.0
+    plain, pipelined = ik.Model(copy.deepcopy(module)), ik.Model(module)
+    options = {"learning_rate": 0.5, "micro_batch_size": 2, "jit_compile": False}
+    plain.compile("sgd", "crossentropy", **options)
+    pipelined.compile("sgd", "crossentropy", pipeline=["head"], recompute=["stem"], **options)
+    exporter = ik.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, _: pipelined.export(tmp_path / f"{batch}.pt2", x)
+    )
+    pipelined.fit(x, y, batch_size=4, shuffle=False, verbose=0, callbacks=[exporter])
+    pipelined.export(tmp_path / "model.onnx", x)
+    for batch, rows in enumerate([slice(4), slice(4, 8)]):
+        plain.train_on_batch(x[rows], y[rows])
+        served = torch.export.load(tmp_path / f"{batch}.pt2").module()
+        expected = plain.predict(x, verbose=0)
+        np.testing.assert_allclose(served(torch.tensor(x)).detach(), expected, atol=1e-5)
+    (found,) = runtime(tmp_path / "model.onnx").run(None, {"images": x})
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    np.testing.assert_allclose(found, pipelined.predict(x, verbose=0), atol=1e-5)
+
+
 class Labelled(nn.Linear):
     def forward(self, features, labels=None):
         logits = super().forward(features)
@@ -230,12 +253,6 @@ def test_a_link_stays_a_link(tmp_path):
     export_module(nn.Linear(2, 2), tmp_path / "latest.pt2", floats(2, 2))
     assert (tmp_path / "latest.pt2").is_symlink()
     assert zipfile.is_zipfile(tmp_path / "first.pt2")
-
-
-def test_under_torchrun_only_the_first_process_writes(tmp_path, monkeypatch):
-    monkeypatch.setattr("ipukeras.callbacks.disk.is_first_process", lambda: False)
-    export_module(nn.Linear(2, 2), tmp_path / "model.pt2", floats(2, 2))
-    assert not list(tmp_path.iterdir())
 
 
 def test_lazy_layers_are_not_given_weights_by_an_export(tmp_path):
