@@ -68,10 +68,11 @@ class BackupAndRestore(Callback):
         if self._is_finished() and not self._run.batch:
             say(f"the backup in {self.backup_dir} is of the finished run, so nothing is trained")
         else:
-            say(f"resuming from {self.backup_dir} at {self._place()}")
+            say(f"resuming from {self.backup_dir}, {self._place()}")
 
     def _place(self) -> str:
-        return f"epoch {self._run.epoch + 1}, batch {self._run.batch + 1}"
+        epoch, batch = self._run.epoch, self._run.batch
+        return f"after batch {batch} of epoch {epoch + 1}" if batch else f"after epoch {epoch}"
 
     def _is_finished(self) -> bool:
         return self._run.epoch >= self._run.epochs.stop or self.model.stop_training
@@ -96,12 +97,12 @@ class BackupAndRestore(Callback):
     def _on_interrupt(self) -> None:
         if self._has_begun:
             self._write()
-            say(f"backed up to {self.backup_dir}; the next run resumes at {self._place()}")
+            say(f"backed up to {self.backup_dir}; the next run resumes {self._place()}")
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._has_begun = False
         is_needed = self._run.has_failed or self._run.is_interrupted
-        if is_needed or not (self.delete_checkpoint and disk.is_first_process()):
+        if is_needed or not self.delete_checkpoint:
             return
         for path in (self._previous, self._newest):
             path.unlink(missing_ok=True)

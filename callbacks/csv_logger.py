@@ -79,8 +79,6 @@ class CSVLogger(Callback):
         new_columns = sorted(row.keys() - set(self._columns))
         self._columns += new_columns
         self._rows.append(row)
-        if not disk.is_first_process():
-            return
         if self._is_file_current and not new_columns and self.filename.exists():
             self._add(self._encoded([row]))
             return

@@ -2,6 +2,7 @@
 
 import os
 import struct
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,14 +11,8 @@ from typing import Any
 from ipukeras.callbacks import disk
 
 TRAIN, VALIDATION = "train", "validation"
+_PATTERN = "*tfevents*"
 _LONGEST_SCALAR = 1024  # bytes of a record
-
-
-class _Discarding:
-    """The writer of every process but the first."""
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *arguments, **options: None
 
 
 def _short_records(file: Path) -> Iterator[bytes]:
@@ -43,15 +38,25 @@ class EventFiles:
         self._writers: dict[str, Any] = {}
 
     def writer(self, part: str) -> Any:
-        if not disk.is_first_process():
-            return _Discarding()
         if part not in self._writers:
-            from torch.utils.tensorboard import SummaryWriter
-
             with disk.naming(self.folder):
-                folder = str(self.folder / part)
-                self._writers[part] = SummaryWriter(folder, filename_suffix=self._suffix)
+                self._writers[part] = self._open(self.folder / part)
         return self._writers[part]
+
+    def _open(self, folder: Path) -> Any:
+        """TensorBoard reads files in the order of their names, which begin with the second."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        earlier = set(folder.glob(_PATTERN))
+        writer = SummaryWriter(str(folder), filename_suffix=self._suffix)
+        for file in set(folder.glob(f"*{self._suffix}")) - earlier:
+            same_second = ".".join(file.name.split(".")[:4])
+            if any(each > file and each.name.startswith(same_second) for each in earlier):
+                writer.close()
+                file.unlink()
+                time.sleep(1 - time.time() % 1)
+                return SummaryWriter(str(folder), filename_suffix=self._suffix)
+        return writer
 
     def flush(self) -> None:
         with disk.naming(self.folder):
@@ -64,7 +69,7 @@ class EventFiles:
                 self._writers.popitem()[1].close()
 
     def _files(self) -> list[Path]:
-        return [f for part in (TRAIN, VALIDATION) for f in (self.folder / part).glob("*tfevents*")]
+        return [f for part in (TRAIN, VALIDATION) for f in (self.folder / part).glob(_PATTERN)]
 
     def _own_files(self) -> dict[str, Path]:
         own = [file for file in self._files() if file.name.endswith(self._suffix)]
@@ -97,7 +102,7 @@ class EventFiles:
         """
         self.close()
         self._suffix = state["suffix"]
-        for name, file in self._own_files().items() if disk.is_first_process() else ():
+        for name, file in self._own_files().items():
             if name not in state["sizes"]:
                 file.unlink()
             elif file.stat().st_size > state["sizes"][name]:

@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import profiler
 
-from ipukeras.callbacks import disk
-
 
 def _span(given: Any) -> range:
     text = ",".join(map(str, given)) if isinstance(given, (tuple, list)) else str(given)
@@ -34,7 +32,7 @@ class Profiling:
         return next((end - done for end in ends if end > done), None)
 
     def before_updates(self, done: int) -> None:
-        if self._profile is None and done + 1 in self._updates and disk.is_first_process():
+        if self._profile is None and done + 1 in self._updates:
             write = profiler.tensorboard_trace_handler(str(self._folder))
             self._profile = profiler.profile(on_trace_ready=write, record_shapes=True)
             self._profile.start()

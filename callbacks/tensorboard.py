@@ -99,7 +99,7 @@ class TensorBoard(Callback):
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self._profiling.after_updates(self._run.steps_done)
-        if self.write_graph and not self._has_graph and disk.is_first_process():
+        if self.write_graph and not self._has_graph:
             self._has_graph = True
             self._add_graph()
         if self._frequency.is_due(self._step):

@@ -1,10 +1,15 @@
 """Holds back Ctrl-C and SIGTERM until the update in progress is whole."""
 
+import math
 import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any
+
+# Launchers such as `timeout` send one signal twice: to the process, and to its group.
+_ECHO_SECONDS = 0.2
 
 
 class Interrupts:
@@ -15,7 +20,9 @@ class Interrupts:
         self._previous: dict[signal.Signals, Any] = {}
         self._process = os.getpid()
         self.pending: int | None = None
-        self.holds_all = True  # False once a signal may have raised at any point of the program
+        self.holds_all = True  # False if a handler may raise at any point of the program
+        self.was_forced = False  # by a second signal
+        self._received_at = -math.inf
 
     def __enter__(self) -> "Interrupts":
         if threading.current_thread() is threading.main_thread():
@@ -41,10 +48,12 @@ class Interrupts:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
             return
-        is_second = self.pending is not None
+        if time.monotonic() - self._received_at < _ECHO_SECONDS:
+            return
+        is_second, self._received_at = self.pending is not None, time.monotonic()
         self.pending = number
         if is_second:
-            self.holds_all = False
+            self.holds_all, self.was_forced = False, True
             self.deliver()
         elif hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             # Schedulers signal a loader's workers too, and torch would raise in mid-update.

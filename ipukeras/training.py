@@ -16,8 +16,10 @@ from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Backups, Logs, TrainedModel
 from ipukeras.compiler_core import LocalRunner, Report, randomness, trees
 from ipukeras.compiler_core.allocator import keeping_memory
+from ipukeras.compiler_core.grid import WorkerLost
 from ipukeras.compiler_core.python_state import Opaque, Snapshot
 from ipukeras.compiler_core.runner import TRAINING
+from ipukeras.compiler_core.slots import Slots
 from ipukeras.configuration import Configuration
 from ipukeras.data import Batch, Feed, Source
 from ipukeras.interrupts import Interrupts
@@ -84,6 +86,7 @@ class Fit(Opaque):
         # A resume in mid-epoch repeats `on_epoch_begin`, for what that sets up outside a backup's
         # reach. This then undoes its second effect on everything else.
         self.restore_again: Callable[[], None] | None = None
+        self.groups_before_epoch = 0  # in the optimizer
 
     def run(self) -> None:
         self.model.stop_training = False
@@ -105,11 +108,18 @@ class Fit(Opaque):
                 self.callbacks.end_training(self._logs)
 
     def _handle_failure(self, error: BaseException) -> None:
+        if isinstance(error, WorkerLost):
+            return
+        try:
+            self.synchronise()
+        except WorkerLost:
+            return
         # A signal to the whole process group also ends a loader's workers, which makes it raise.
         is_interrupt = isinstance(error, (KeyboardInterrupt, SystemExit)) or self.is_interrupted
-        is_midway = self.callbacks.is_midway or self.is_resuming_epoch
+        is_midway = (
+            self.callbacks.is_midway or self.is_resuming_epoch or self._interrupts.was_forced
+        )
         if is_interrupt and self._is_between_updates and not is_midway:
-            self.synchronise()
             self.callbacks.call("_on_interrupt")
 
     def _run_epoch(self) -> None:
@@ -133,6 +143,7 @@ class Fit(Opaque):
     def _begin_epoch(self) -> None:
         if not self._is_in_epoch:
             self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
+            self.groups_before_epoch = len(self.configuration.optimizer.param_groups)
         self._is_in_epoch = True
         self.callbacks.call("on_epoch_begin", self.epoch, {})
         if self.restore_again is not None:
@@ -309,13 +320,16 @@ class Fit(Opaque):
     @contextlib.contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
         """An extra forward pass must not move a generator on, or a counter in the module."""
-        before = Snapshot(self.configuration.module, (), can_undo=True)
-        generators = randomness.host_state()
+        module = self.configuration.module
+        before, slots = Snapshot(module, (), can_undo=True), Slots(module)
+        generators, buffers = randomness.host_state(), slots.copy_buffers()
         try:
             yield
         finally:
             before.undo()
             randomness.set_host_state(generators)
+            if buffers:
+                slots.set_buffers(buffers)
 
     def gradients(self) -> dict[str, Tensor]:
         if self.last_batch is None:
@@ -354,6 +368,7 @@ class Fit(Opaque):
             "epoch": self.epoch,
             "batch": self.batch,
             "is_in_epoch": self._is_in_epoch,
+            "groups_before_epoch": self.groups_before_epoch,
             "first_step": self._first_step,
             "gradient_norm": self.gradient_norm,
             "pace": [self.rows, self.seconds, self.seconds_waiting],
@@ -362,10 +377,11 @@ class Fit(Opaque):
             "tally": self.tally.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], has_tiers: bool) -> None:
         """Load the configuration's and the callbacks' first: they hold the seed and the logs."""
         self.epoch, self.batch = state["epoch"], state["batch"]
         self._is_in_epoch, self._first_step = state["is_in_epoch"], state["first_step"]
+        self.groups_before_epoch = state["groups_before_epoch"]
         self._restored_gradient_norm = state["gradient_norm"]
         self._logs = {name: values[-1] for name, values in self.history.history.items() if values}
         self.rows, self.seconds, self.seconds_waiting = state["pace"]
@@ -375,4 +391,4 @@ class Fit(Opaque):
         self.feed.load_state_dict(state["feed"])
         self.tally.load_state_dict(state["tally"])
         # The stored tiers know the work ahead, and announcing it again would reopen their choices.
-        self._has_told_horizon = self.configuration.runner.batches_trained > 0
+        self._has_told_horizon = has_tiers and self.steps_done > 0

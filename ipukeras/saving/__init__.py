@@ -16,7 +16,7 @@ __all__ = ["load_model"]
 
 def _destination(filepath: PathLike, overwrite: bool) -> Path:
     path = disk.as_path("filepath", filepath)
-    if not overwrite and disk.is_first_process() and path.exists():
+    if not overwrite and path.exists():
         raise FileExistsError(f"{path} exists, and overwrite=False.")
     return path
 
@@ -30,8 +30,7 @@ def save(model: Model, filepath: PathLike, overwrite: bool) -> None:
 def save_weights(model: Model, filepath: PathLike, overwrite: bool) -> None:
     path = _destination(filepath, overwrite)
     archives.synchronise(model)
-    if disk.is_first_process():
-        formats.write_tensors(path, weights.as_separate_tensors(weights.bare_state(model.module)))
+    formats.write_tensors(path, weights.as_separate_tensors(weights.bare_state(model.module)))
 
 
 def load_weights(model: Model, filepath: PathLike, skip_mismatch: bool) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ipukeras
-from ipukeras.callbacks import History, disk
+from ipukeras.callbacks import History
 from ipukeras.compiler_core.updater import load_optimizer_state
 from ipukeras.saving import formats, plain, settings, weights
 
@@ -64,8 +64,7 @@ def contents(model: Model) -> dict[str, Any]:
 
 def write(model: Model, path: Path, extra: Mapping[str, Any], keep_as: Path | None = None) -> None:
     content = {**contents(model), **extra, "model_state_dict": weights.bare_state(model.module)}
-    if disk.is_first_process():
-        formats.write_archive(path, content, keep_as)
+    formats.write_archive(path, content, keep_as)
 
 
 def load_into(model: Model, content: Mapping[str, Any], path: Path) -> None:

@@ -99,6 +99,8 @@ class FitBackups:
         self._origin = state["origin"]
         self._apply(content, match, is_exact=not changes)
         if state["fit"]["is_in_epoch"]:
+            # The repeated hook would fail to add a group that is already there.
+            del self._model.optimizer.param_groups[self._fit.groups_before_epoch :]
             self._fit.restore_again = functools.partial(self._apply, content, match, not changes)
 
     def _reasons_to_refuse(self, content: Mapping[str, Any], match: weights.Match) -> list[str]:
@@ -139,7 +141,7 @@ class FitBackups:
         for name, callback in self._callbacks().items():
             if name in state["callbacks"]:
                 callback.load_state_dict(plain.restored(state["callbacks"][name]))
-        self._fit.load_state_dict(plain.restored(state["fit"]))
+        self._fit.load_state_dict(plain.restored(state["fit"]), has_tiers=is_exact)
         # Last, because replaying a stream draws from them.
         generators = (state["python_generator"], plain.restored(state["numpy_generator"]))
         randomness.set_host_state(generators)
@@ -160,7 +162,6 @@ class FitBackups:
     def _restore_optimizer(self, content: Mapping[str, Any]) -> None:
         optimizer, groups = self._model.optimizer, content["compile"]["optimizer"]["groups"]
         named = settings.parameters_named(self._model.module)
-        del optimizer.param_groups[len(groups) :]  # added again by a repeated `on_epoch_begin`
         for names in groups[len(optimizer.param_groups) :]:  # added by a callback
             optimizer.add_param_group({"params": [named[name] for name in names]})
         load_optimizer_state(optimizer, content["optimizer_state_dict"])

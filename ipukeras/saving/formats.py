@@ -158,9 +158,9 @@ def _unpickle(path: Path, file: IO[bytes]) -> Any:
         code = re.search(r"GLOBAL (\S+)", str(error))
         if code and isinstance(error, pickle.UnpicklingError):
             raise ValueError(
-                f"{path} is refused: it holds a pickled {code[1]}, and loading that could run code. "
-                "If you trust the file, open it with torch.load(weights_only=False) and save only "
-                "its state dict."
+                f"{path} is refused: it holds a pickled {code[1]}, and loading that could run "
+                "code. If you trust the file, open it with torch.load(weights_only=False) and save "
+                "only its state dict."
             ) from None
         raise _damaged(
             path, f"it is truncated, or torch.save did not write it ({type(error).__name__})"

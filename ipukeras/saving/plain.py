@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 DEEPEST = 50
-_ARRAY = "ipukeras.ndarray"
+_ARRAY, _NO_BYTES = "ipukeras.ndarray", "ipukeras.no_bytes"
 _SIMPLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
@@ -22,6 +22,8 @@ def storable(value: Any, place: str, lenient: bool = False, depth: int = 0) -> A
     def inner(item: Any, key: Any) -> Any:
         return storable(item, f"{place}[{key!r}]", lenient, depth + 1)
 
+    if type(value) is bytes and not value:  # pickled as a call, which torch refuses
+        return {_NO_BYTES: None}
     if type(value) in _SIMPLE:
         return value
     if isinstance(value, Tensor):
@@ -54,5 +56,7 @@ def restored(value: Any) -> Any:
     if isinstance(value, dict):
         if value.keys() == {_ARRAY}:
             return value[_ARRAY].numpy().copy()
+        if value.keys() == {_NO_BYTES}:
+            return b""
         return type(value)({key: restored(item) for key, item in value.items()})
     return type(value)(map(restored, value)) if type(value) in (list, tuple, set) else value

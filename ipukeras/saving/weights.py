@@ -22,7 +22,7 @@ def bare_name(name: str, module: nn.Module) -> str:
         is_parallel = isinstance(owner, (nn.DataParallel, nn.parallel.DistributedDataParallel))
         if part != "_orig_mod" and not (is_parallel and part == "module"):
             parts.append(part)
-        owner = dict(owner.named_children()).get(part) if isinstance(owner, nn.Module) else None
+        owner = getattr(owner, part, None)
     return ".".join(parts)
 
 
