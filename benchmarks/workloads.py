@@ -16,6 +16,7 @@ class Workload:
     batch_size: int
     inputs: Callable[[int], Tensor]  # for a count of rows
     classes: int = 10
+    batches: int = 5  # for a timed run of a second or two
 
     def module(self) -> nn.Module:
         """The same weights every time."""
@@ -50,8 +51,33 @@ def _bert() -> nn.Module:
 
 
 WORKLOADS = {
-    "mlp": Workload(_mlp, 32, lambda rows: torch.rand(rows, 784)),
-    "cnn": Workload(fashion_mnist.network, 128, lambda rows: torch.rand(rows, 1, 28, 28)),
+    "mlp": Workload(_mlp, 32, lambda rows: torch.rand(rows, 784), batches=1000),
+    "cnn": Workload(
+        fashion_mnist.network, 128, lambda rows: torch.rand(rows, 1, 28, 28), batches=25
+    ),
     "resnet": Workload(_resnet, 16, lambda rows: torch.randn(rows, 3, 128, 128)),
     "bert": Workload(_bert, 16, lambda rows: torch.randint(1000, 30000, (rows, 128)), classes=2),
+}
+
+
+def _vgg() -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, after in ((3, 64), (64, 128), (128, 256)):
+        for width in (before, after):
+            layers += [nn.Conv2d(width, after, 3, padding=1), nn.GroupNorm(8, after), nn.SiLU()]
+        layers.append(nn.AvgPool2d(2))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(256 * 4 * 4, 10))
+
+
+def _vit() -> nn.Module:
+    from torchvision.models import VisionTransformer
+
+    sizes = {"num_layers": 4, "num_heads": 4, "hidden_dim": 192, "mlp_dim": 768}
+    return VisionTransformer(image_size=64, patch_size=8, dropout=0.1, num_classes=10, **sizes)
+
+
+# Never looked at while tuning: they show whether the gains carry over to other models.
+UNSEEN = {
+    "vgg": Workload(_vgg, 32, lambda rows: torch.randn(rows, 3, 32, 32)),
+    "vit": Workload(_vit, 32, lambda rows: torch.randn(rows, 3, 64, 64)),
 }

@@ -22,6 +22,7 @@ class Rule:
 
     counts_steps = True  # whether the state has a "step", which the caller keeps
     matches_step = False  # whether the optimizer's own `step()` does the same
+    is_elementwise = False  # whether any slice of a weight can be updated alone
 
     def options(self, group: Group) -> dict[str, Any]:
         return {}
@@ -55,7 +56,7 @@ def _with_decay(weight: Tensor, gradient: Tensor, scalars: Scalars, options: Gro
 
 class SGDRule(Rule):
     counts_steps = False
-    matches_step = True
+    matches_step = is_elementwise = True
 
     def options(self, group: Group) -> dict[str, Any]:
         moves = group["momentum"] != 0
@@ -115,7 +116,7 @@ def _direction(mean: Tensor, square: Tensor, scalars: Scalars) -> Tensor:
 class AdamRule(Rule):
     """Adam and AdamW, which differ in one flag of the group."""
 
-    matches_step = True
+    matches_step = is_elementwise = True
 
     def options(self, group: Group) -> dict[str, Any]:
         options = _common_options(group)
@@ -142,7 +143,7 @@ class AdamRule(Rule):
 
 
 class RMSpropRule(Rule):
-    matches_step = True
+    matches_step = is_elementwise = True
 
     def options(self, group: Group) -> dict[str, Any]:
         moves = group["momentum"] > 0

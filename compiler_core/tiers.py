@@ -1,9 +1,11 @@
 """Decides, for each shape of batch, whether it runs eagerly or compiled."""
 
+import contextlib
 import dataclasses
+import gc
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,7 +25,7 @@ _CLOCK_FREE_CALLS = 2000
 
 @dataclasses.dataclass
 class Shape:
-    """One kind of step on one shape of batch. The first four fields go into a backup."""
+    """One kind of step on one shape of batch. The first five fields go into a backup."""
 
     calls: int = 0
     tier: str = "open"  # "open", "compiled", "eager" (for the work at hand) or "never"
@@ -45,7 +47,18 @@ class Compilation:
 
 def _expected_gain(seconds: float) -> float:
     """The share of a step's time that compiling saves. Tiny steps are mostly overhead."""
-    return 0.6 if seconds < 0.003 else 0.3
+    return 0.5 if seconds < 0.003 else 0.25
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Compiling makes millions of objects, and each full collection would walk all of them."""
+    before = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 class Tiers:
@@ -126,9 +139,10 @@ class Tiers:
             return True
         if torch.are_deterministic_algorithms_enabled():
             return True
-        cost = 2 + 0.001 * build.size if build.is_cached else 12 + 0.02 * build.size
+        cost = 0 if build.is_cached else 8 + 0.025 * build.size
         return self._calls_ahead(shape) * shape.fastest * _expected_gain(shape.fastest) > cost
 
+    @_collecting_rarely()
     def compile(self, shape: Shape, cause: str, start: Callable[[], Build]) -> Program | None:
         """Captures, and builds if that pays. Raises only under `jit_compile=True`."""
         began = time.perf_counter()
@@ -168,7 +182,9 @@ class Tiers:
             say(f"the {kind} step stays eager: {error}")
 
     def state_dict(self) -> dict[str, Any]:
-        shapes = {name: [s.calls, s.tier, s.captures, s.kind] for name, s in self._by_name.items()}
+        shapes = {
+            name: [s.calls, s.tier, s.captures, s.kind, s.rows] for name, s in self._by_name.items()
+        }
         return {"shapes": shapes, "calls": dict(self._calls), "horizon": dict(self._horizon)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """Applies gradients through the user's optimizer, keeping its `state` and `param_groups` true."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,12 @@ def _laid_out_like(tensor: Tensor, weight: Tensor) -> Tensor:
     if tensor.is_sparse or tensor.stride() == weight.stride() or tensor.shape != weight.shape:
         return tensor
     return torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
+
+
+def _pieces(tensors: list[Tensor]) -> Iterable[Sequence[Tensor]]:
+    """Matching slices, so that the temporaries of an update stay small and in the cache."""
+    count = tensors[0].numel() // (2**19 if tensors[0].is_cpu else 2**24) + 1
+    return [tensors] if count == 1 else zip(*(t.chunk(count) for t in tensors), strict=True)
 
 
 def load_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
@@ -132,7 +138,9 @@ class Updater:
             if gradient is not None:
                 state = self.state(position)
                 scalars = rule.scalars(self.group(position), self.steps_done(position) + 1)
-                self.write(position, self.weights[position], gradient.to_dense(), state, scalars)
+                whole = [self.weights[position], gradient.to_dense(), *state.values()]
+                for weight, part, *rest in _pieces(whole) if rule.is_elementwise else [whole]:
+                    self.write(position, weight, part, dict(zip(state, rest, strict=True)), scalars)
                 if (counter := self.store(position, state)) is not None:
                     counter += 1
         torch_private.note_optimizer_step(self.optimizer)

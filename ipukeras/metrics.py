@@ -121,9 +121,13 @@ class Observer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reset()
+        self._load_parts(state)
+
+    def _load_parts(self, state: dict[str, Any]) -> None:
         for part, values in zip(self._parts(), copy.deepcopy(state["parts"]), strict=True):
             for name, value in values.items():
                 setattr(part, name, value)
+            part._update_count = 1  # or computing would warn that nothing was seen
 
 
 class Score(Observer):
@@ -191,8 +195,7 @@ class Score(Observer):
         self.reset()
         if state:
             self._make(state["classes"])
-            for name, value in copy.deepcopy(state["parts"][0]).items():
-                setattr(self.metric, name, value)
+            self._load_parts(state)
 
 
 class Function(Observer):

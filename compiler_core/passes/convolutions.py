@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from ipukeras.compiler_core import native, torch_private
 from ipukeras.compiler_core.machine import Kernels
 from ipukeras.compiler_core.passes import winograd
-from ipukeras.compiler_core.passes.editing import add, aten, calls, replace, sample, value
+from ipukeras.compiler_core.passes.editing import add, aten, calls, define, replace, sample, value
 
 POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
@@ -73,20 +73,17 @@ def _backward(gradient: Tensor, images: Tensor, filters: Tensor, *rest: Any) -> 
     return tuple(images.new_empty(0) if each is None else each.contiguous() for each in results)
 
 
-def _define(name: str, schema: str, function: Callable[..., Any]) -> Any:
-    torch.library.define(f"ipukeras::{name}", schema, tags=[torch.Tag.needs_contiguous_strides])
-    torch.library.impl(f"ipukeras::{name}", "cpu", function)
-    torch.library.register_fake(f"ipukeras::{name}", function)
-    return getattr(torch.ops.ipukeras, name).default
-
-
+_DENSE = torch.Tag.needs_contiguous_strides
 _GEOMETRY = ", ".join(f"int {name}" for name in Geometry._fields)
-convolve = _define("convolve", f"(Tensor images, Tensor filters, {_GEOMETRY}) -> Tensor", _forward)
-convolve_backward = _define(
+convolve = define(
+    "convolve", f"(Tensor images, Tensor filters, {_GEOMETRY}) -> Tensor", _forward, _DENSE
+)
+convolve_backward = define(
     "convolve_backward",
     f"(Tensor gradient, Tensor images, Tensor filters, {_GEOMETRY}, bool of_images, "
     "bool of_filters) -> (Tensor, Tensor)",
     _backward,
+    _DENSE,
 )
 
 

@@ -22,6 +22,14 @@ def add(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) 
     return node
 
 
+def define(name: str, schema: str, function: Callable[..., Any], *tags: torch.Tag) -> Any:
+    """An operator that Inductor calls as it is. `function` also gets tensors without values."""
+    torch.library.define(f"ipukeras::{name}", schema, tags=tags)
+    torch.library.impl(f"ipukeras::{name}", "cpu", function)
+    torch.library.register_fake(f"ipukeras::{name}", function)
+    return getattr(torch.ops.ipukeras, name).default
+
+
 def calls(graph: fx.Graph, *targets: Any) -> list[fx.Node]:
     return [node for node in graph.nodes if node.target in targets]
 

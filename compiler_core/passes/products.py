@@ -8,22 +8,19 @@ from torch import Tensor, fx
 
 from ipukeras.compiler_core import torch_private
 from ipukeras.compiler_core.machine import Kernels
-from ipukeras.compiler_core.passes.editing import add, aten, calls, replace, sample, value
+from ipukeras.compiler_core.passes.editing import add, aten, calls, define, replace, sample, value
 
 _LEAST_PRODUCTS = 2**24  # below this, the cost of the call decides
 
-torch.library.define("ipukeras::multiply", "(Tensor left, Tensor right) -> Tensor")
 
-
-@torch.library.impl("ipukeras::multiply", "cpu")
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
+    if not torch_private.has_values(left):
+        return left.new_empty(len(left), right.shape[1])
     is_dense = right.is_contiguous() or right.T.is_contiguous()
     return torch_private.onednn_linear(left, right.T if is_dense else right.T.contiguous())
 
 
-@torch.library.register_fake("ipukeras::multiply")
-def _(left: Tensor, right: Tensor) -> Tensor:
-    return left.new_empty(len(left), right.shape[1])
+multiply = define("multiply", "(Tensor left, Tensor right) -> Tensor", _multiply)
 
 
 def _prefers_onednn(kernels: Kernels, left: Tensor, right: Tensor) -> bool:
@@ -46,5 +43,5 @@ def run(graph: fx.Graph, kernels: Kernels) -> None:
         if node.kwargs or not _prefers_onednn(kernels, value(left), value(right)):
             continue
         with graph.inserting_before(node):
-            result = add(graph, torch.ops.ipukeras.multiply.default, left, right)
+            result = add(graph, multiply, left, right)
             replace(node, add(graph, aten.add.Tensor, result, *bias) if bias else result)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ipukeras.compiler_core import passes, program, torch_private
+from ipukeras.compiler_core import machine, passes, program, torch_private
 from ipukeras.compiler_core.code import Code
 
 
@@ -58,3 +58,13 @@ def captures(monkeypatch):
 def rewrites(monkeypatch):
     """Runs graphs as our passes leave them, and lists them."""
     return interpret(monkeypatch, after_passes)
+
+
+@pytest.fixture
+def unusual_kernels(monkeypatch):
+    """Tries the kernels however small the tensors are, and lets the last one win."""
+    for chooser in (passes.convolutions, passes.products):
+        monkeypatch.setattr(chooser, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(
+        machine, "_measured", lambda _, trials: len([run() for run in trials()]) - 1
+    )

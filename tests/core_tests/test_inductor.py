@@ -9,8 +9,6 @@ from torch import nn
 
 import ipukeras as ik
 from ipukeras.compiler_core import code, program, torch_private
-from ipukeras.compiler_core.machine import Kernels
-from ipukeras.compiler_core.passes import convolutions
 from tests.core_tests.support import assert_same, compiled, fit, mlp, notices, sgd, table
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
@@ -26,11 +24,9 @@ def two_threads():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_convolutional_network(device, monkeypatch, tmp_path, two_threads):
+def test_a_convolutional_network(device, monkeypatch, tmp_path, two_threads, unusual_kernels):
     monkeypatch.setenv("IPUKERAS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(convolutions, "_LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(Kernels, "fastest", lambda self, name, trials: len(trials()) - 1)
     monkeypatch.setattr("ipukeras.compiler_core.local._MOST_SECONDS", 100)
     module = nn.Sequential(
         *(nn.Conv2d(1, 16, 3, bias=False), nn.BatchNorm2d(16), nn.Tanh(), nn.Conv2d(16, 16, 3)),

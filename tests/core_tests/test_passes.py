@@ -7,8 +7,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from ipukeras.compiler_core.machine import Kernels
-from ipukeras.compiler_core.passes import convolutions, products, winograd
+from ipukeras.compiler_core.passes import convolutions, winograd
 from tests.core_tests.support import assert_same, compiled, fit, sgd
 
 needs_compiler = pytest.mark.skipif(
@@ -67,9 +66,7 @@ def test_winograd_equals_the_direct_convolution(seed, monkeypatch):
 
 
 @needs_compiler
-def test_convolutions_of_every_kind_agree_with_eager(rewrites, monkeypatch):
-    monkeypatch.setattr(convolutions, "_LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(Kernels, "fastest", lambda self, name, trials: len(trials()) - 1)
+def test_convolutions_of_every_kind_agree_with_eager(rewrites, unusual_kernels):
     module = nn.Sequential(
         *(nn.Conv2d(1, 16, (3, 2), padding=(2, 1)), nn.Tanh(), nn.Conv2d(16, 32, 3, padding=1)),
         *(nn.MaxPool2d(2, ceil_mode=True), nn.Conv2d(32, 8, 3, 2, 2, 2, groups=4, bias=False)),
@@ -81,9 +78,7 @@ def test_convolutions_of_every_kind_agree_with_eager(rewrites, monkeypatch):
     assert [node.args[-1] for node in calls] == [0, 4, 0, 0]
 
 
-def test_products_through_onednn_agree_with_eager(rewrites, monkeypatch):
-    monkeypatch.setattr(products, "_LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(Kernels, "fastest", lambda self, name, trials: len(trials()) - 1)
+def test_products_through_onednn_agree_with_eager(rewrites, unusual_kernels):
     module = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3, bias=False))
     agrees_with_eager(module, torch.randn(6, 5), torch.tensor([0, 1, 2, 2, 1, 0]))
     expected = 5 if torch.backends.mkldnn.is_available() else 0
