@@ -1,6 +1,6 @@
 """One update of the full-size YOLOv4-P5, in two stages with recomputation, against a plain loop.
 
-python benchmarks/yolo_full_size.py [--image-size 64]
+python -m benchmarks.yolo_full_size [--image-size 64]
 
 It needs about 4 GB and is too slow for the test suite. It fails if the two updates differ.
 """

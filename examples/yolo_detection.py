@@ -12,7 +12,7 @@ from ipukeras.applications import YOLOv4P5
 BATCH_SIZE = 4
 
 
-def main(path: str, epochs: int = 30) -> None:
+def main(path: str, epochs: int = 20) -> None:
     model = YOLOv4P5(classes=YOLOv4P5.classes_in(path), variant="nano")
     train, validation = model.load_data(path, "train", augment=True), model.load_data(path, "val")
     model.fit_anchors(train)

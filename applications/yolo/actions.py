@@ -202,7 +202,7 @@ def predict(args: Namespace) -> flags.Results:
         )
     ]
     results = {"images": len(files), "predictions": predictions}
-    if not args.output:
+    if not args.output or not runs.is_first_process():
         return results
     if not args.no_pictures:
         draw_pictures(predictions, args.output / "pictures")

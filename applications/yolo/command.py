@@ -38,7 +38,7 @@ def show_detections(results: flags.Results) -> None:
 
 
 def add_training_flags(train: argparse.ArgumentParser) -> None:
-    train.set_defaults(epochs=30, batch_size=4)
+    train.set_defaults(epochs=20, batch_size=4)
     train.add_argument("--norm", "--norm-type", choices=["batch", "group"], help="default: batch")
     train.add_argument(
         "--keep-anchors", action="store_true", help="do not fit the anchors to the data"
