@@ -77,16 +77,15 @@ class Estimator:
         self._inventory: Inventory | None = None
 
     def footprint(self, plan: Plan) -> Footprint:
-        spans = plan.micro_batches(self.rows)
-        profile = self._profile(plan, spans[0][1])
+        sizes = [stop - start for start, stop in plan.micro_batches(self.rows)]
+        size, count = max(sizes), -(-len(sizes) // plan.replicas)
+        profile = self._profile(plan, size)
         if self._inventory is None:
             self._inventory = self._take_inventory(profile.learning)
         # Only the micro-batch at work is copied to a GPU.
-        share = 1 / plan.replicas if plan.device.type == "cpu" else spans[0][1] / self.rows
-        batch_bytes = round(size_of(trees.flatten(self.batch)[0]) * share)
-        return Footprint(
-            plan, profile, self._inventory, -(-len(spans) // plan.replicas), batch_bytes
-        )
+        rows = self.rows if plan.device.type == "cpu" else size
+        batch_bytes = size_of(trees.flatten(self.batch)[0]) * rows // self.rows
+        return Footprint(plan, profile, self._inventory, size, count, batch_bytes)
 
     def _use_values(self, reason: str) -> None:
         self._needs_values = True
@@ -140,7 +139,9 @@ class Estimator:
         for name in self._units:
             unit = self.module.get_submodule(name)
             owned[name] = frozenset(positions[id(t)] for t in (*unit.parameters(), *unit.buffers()))
-        return Inventory(items, owned, scratch)
+        slots = self.slots.parameter_slots
+        tables = frozenset(s.position for s in slots if isinstance(s.owner, nn.Embedding))
+        return Inventory(items, owned, tables, scratch)
 
     def _rehearse_update(self, learning: frozenset[int]) -> tuple[dict[int, int], int]:
         """The bytes of state for each weight, and those that an update needs for a moment."""

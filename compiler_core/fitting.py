@@ -64,7 +64,7 @@ class _Mixtures:
         ranked = sorted(self._places, key=lambda g: -self.saving(g) / (self.cost(g) or 1))
         count = next((n for n in range(len(ranked)) if self.peak(ranked[:n]) <= limit), len(ranked))
         chosen = ranked[:count]
-        for group in sorted(reversed(chosen), key=self.cost, reverse=True):
+        for group in sorted(chosen, key=self.cost)[::-1]:
             rest = [other for other in chosen if other != group]
             cheaper = [g for g in ranked if g not in chosen and self.cost(g) < self.cost(group)]
             swaps = [[], *([other] for other in sorted(cheaper, key=self.cost))]
@@ -88,7 +88,7 @@ class Search:
     def _smaller(self) -> list[Plan]:
         """Ever smaller micro-batches, each size the most even for its count."""
         plan, rows = self.plan, self.estimator.rows
-        share, largest = -(-rows // plan.replicas), plan.micro_batches(rows)[0][1]
+        share, largest = -(-rows // plan.replicas), max(b - a for a, b in plan.micro_batches(rows))
         sizes = sorted({-(-share // count) for count in range(1, share + 1)}, reverse=True)
         if batch_norms(self.estimator.module):  # one row has no variance
             sizes = [size for size in sizes if size > 1 and rows % size != 1]

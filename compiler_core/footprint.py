@@ -10,6 +10,8 @@ from ipukeras.compiler_core.ledger import FLOPS_PER_BYTE
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.rehearsal import Profile
 
+_EXCHANGE_BYTES = 2**25  # the most that replicas copy together to send
+
 
 class Held(NamedTuple):
     """The bytes that go with some parameters and buffers."""
@@ -25,6 +27,7 @@ class Inventory:
 
     items: Sequence[Held]
     owned: Mapping[str, frozenset[int]]  # the items of each block
+    tables: frozenset[int]  # the items that are embeddings
     update_scratch: int
 
     def total(self, positions: Iterable[int]) -> Held:
@@ -44,6 +47,7 @@ class Footprint:
     plan: Plan
     profile: Profile
     inventory: Inventory
+    micro_batch_size: int  # the largest
     micro_batches: int  # of one replica
     batch_bytes: int
 
@@ -75,27 +79,36 @@ class Footprint:
             return self.micro_batches
         return min(self.micro_batches, self.plan.stages - stage)
 
+    def _summed_in_place(self, items: set[int]) -> int:
+        """A stage adds an embedding's gradient straight to its accumulator."""
+        tables = items & self.inventory.tables if self.plan.stages > 1 else ()
+        return self.inventory.total(tables).gradients
+
+    def _passes(self, span: range, stage: int, items: set[int]) -> int:
+        """The most that the forward and backward passes hold, accumulators apart."""
+        segments = self.profile.segments
+        later = self.items(range(span.stop, len(segments))) - items
+        absent = self.inventory.total(later).gradients + self._summed_in_place(items)
+        kept = most = 0
+        for segment in segments[span.start : span.stop]:
+            most = max(most, kept + segment.forward_rise, kept + segment.backward_rise - absent)
+            kept += segment.kept
+        return most + (self.in_flight(stage) - 1) * kept
+
     def stage_peak(self, span: range, stage: int) -> int:
         segments, inventory = self.profile.segments, self.inventory
         items = self.items(span)
-        held = inventory.total(items)
-        later = inventory.total(self.items(range(span.stop, len(segments))) - items).gradients
-        kept = passes = 0
-        for segment in segments[span.start : span.stop]:
-            passes = max(passes, kept + segment.forward_rise, kept + segment.backward_rise - later)
-            kept += segment.kept
-        passes += (self.in_flight(stage) - 1) * kept
-        if self.micro_batches > 1:
-            passes += held.gradients + (self.micro_batches - 1) * self.profile.outputs
-        scratch = inventory.scratch(items)
-        flat_copy = held.gradients if self.plan.replicas > 1 else 0
-        update = held.gradients + max(scratch, flat_copy)
-        # torch's schedules keep a buffer for every tensor that a stage is going to receive.
-        received = sum(
-            segments[at].inputs for at in (span.start, span.stop) if 0 < at < len(segments)
-        )
-        resident = held.parameters + held.optimizer + self.batch_bytes
-        return resident + self.micro_batches * received + max(passes, update)
+        gradients = inventory.total(items).gradients
+        passes = self._passes(span, stage, items) + (self.micro_batches - 1) * self.profile.outputs
+        if self.micro_batches > 1 or self.plan.stages > 1:
+            passes += gradients
+        exchanged = min(gradients, _EXCHANGE_BYTES) if self.plan.replicas > 1 else 0
+        update = gradients + max(inventory.scratch(items), exchanged)
+        cuts = [at for at in (span.start, span.stop) if 0 < at < len(segments)]
+        received = (self.in_flight(stage) + 1) * sum(segments[at].inputs for at in cuts)
+        # The first stage runs in the caller's process, which has the whole module and optimizer.
+        held = inventory.total(items if stage else range(len(inventory.items)))
+        return held.parameters + held.optimizer + self.batch_bytes + received + max(passes, update)
 
     def peak(self) -> int:
         """Of the fullest device."""
@@ -104,13 +117,16 @@ class Footprint:
     def cost(self, span: range) -> float:
         """Of one micro-batch, in FLOPs and their worth in memory traffic."""
         segments = self.profile.segments[span.start : span.stop]
-        gradients = self.inventory.total(self.items(span)).gradients
+        items = self.items(span)
+        gradients = self.inventory.total(items).gradients
         # Accumulating moves a gradient's bytes three times, and the update about eight times.
-        traffic = gradients * (3 + 8 / self.micro_batches)
+        traffic = (
+            3 * (gradients - self._summed_in_place(items)) + 8 * gradients / self.micro_batches
+        )
         return sum(s.forward_cost + s.backward_cost for s in segments) + FLOPS_PER_BYTE * traffic
 
     def idle_share(self) -> float:
-        """Of the devices' time, while the pipeline fills, drains and waits for its slowest stage."""
+        """Of the devices' time, while the pipeline fills, drains and awaits its slowest stage."""
         costs = [self.cost(span) for span in self.spans()]
         elapsed = sum(costs) + (self.micro_batches - 1) * max(costs)
         return 1 - self.micro_batches * sum(costs) / (len(costs) * elapsed) if elapsed else 0.0

@@ -20,6 +20,8 @@ _PRODUCTS = {
     *(f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")),
     "aten::convolution",
     "aten::convolution_backward",
+    "aten::mkldnn_rnn_layer",
+    "aten::mkldnn_rnn_layer_backward",
     _ATTENTION,
     f"{_ATTENTION}_backward",
 }
@@ -63,11 +65,23 @@ def place(module: nn.Module, plan: Plan) -> None:
                 tensor.data = tensor.data.to(dtype or torch.float32)
 
 
+@contextlib.contextmanager
+def _in_16_bits(device: str, dtype: torch.dtype | None) -> Iterator[None]:
+    # The fused inference kernels of nn.Transformer's layers bypass autocast on a CPU.
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        # A cached cast would be missing from a recomputed block's second run.
+        with torch.autocast(device, dtype, cache_enabled=False):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
 def autocast(plan: Plan) -> contextlib.AbstractContextManager[Any]:
     if plan.compute_dtype not in HALF_TYPES:
         return contextlib.nullcontext()
-    # A cached cast would be missing from a recomputed block's second run.
-    return torch.autocast(plan.device.type, plan.compute_dtype, cache_enabled=False)
+    return _in_16_bits(plan.device.type, plan.compute_dtype)
 
 
 def _is_multiplied(slot: Slot) -> bool:
@@ -139,7 +153,7 @@ class Float32Products(TorchDispatchMode):
         result = op(*trees.map_tensors(widen, args), **trees.map_tensors(widen, kwargs))
         if op.name() == _ATTENTION:  # its second result is float32 for any input
             return result[0].to(dtype), result[1]
-        return trees.map_tensors(lambda tensor: tensor.to(dtype), result)
+        return trees.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, result)
 
 
 def round_stochastically(values: Tensor, dtype: torch.dtype) -> Tensor:

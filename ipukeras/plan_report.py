@@ -141,7 +141,7 @@ def report_on(
 ) -> PlanReport:
     """`chosen` holds the reasons for the options that the planner set."""
     plan, rows = footprint.plan, estimator.rows
-    size = plan.micro_batches(rows)[0][1]
+    size = footprint.micro_batch_size
     recomputed = selection.select(estimator.module, plan.recompute)
     cuts = plan.pipeline if isinstance(plan.pipeline, tuple) else ()
     split = "the whole batch" if size == rows else f"{footprint.micro_batches} for each update"

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 Demand = list[int]  # numbers that a step's memory grows with
 _MOST_DEMANDS = 256
+_COMPILED_RISK = "compiled kernels can need more memory than is left"
 
 
 class Decision(NamedTuple):
@@ -89,7 +90,10 @@ class Planner:
         plan = self.current(configuration)
         if not (isinstance(plan.pipeline, int) or self.is_outgrown(configuration, batch)):
             return plan
-        decision = self.decide(configuration, _estimator(configuration, plan, batch))
+        estimator = _estimator(configuration, plan, batch)
+        decision = self.decide(configuration, estimator)
+        if plan.jit_compile is True and self._is_tight(estimator, decision.plan):
+            say(f"jit_compile=True may exceed memory_limit: {_COMPILED_RISK}")
         for name, value in decision.options.items():
             if value != self._options.get(name):
                 say(decision.reasons[name])
@@ -111,18 +115,32 @@ class Planner:
             start = dataclasses.replace(plan, recompute=requested.recompute)
             plan = self._fitted(configuration, estimator, start, is_unbalanced)
             reasons |= self._explained(configuration, estimator, plan)
+        if self._is_tight(estimator, plan) and plan.jit_compile == "auto":
+            plan = dataclasses.replace(plan, jit_compile=False)
+            reasons["jit_compile"] = f"eager under memory_limit, as {_COMPILED_RISK}"
         if is_unbalanced:
             assert isinstance(plan.pipeline, tuple)
             reasons["pipeline"] = (
-                f"pipeline={requested.pipeline}: balanced by cost and memory, the stages after the "
-                f"first begin at {', '.join(plan.pipeline)}"
+                f"{plan.stages} stages, balanced by cost and memory; those after the first begin "
+                f"at {', '.join(plan.pipeline)}"
             )
         options = {
             name: getattr(plan, name)
-            for name in ("pipeline", "recompute", "micro_batch_size")
+            for name in ("pipeline", "recompute", "micro_batch_size", "jit_compile")
             if getattr(plan, name) != getattr(requested, name)
         }
         return Decision(plan, options, {name: reasons[name] for name in options})
+
+    def _is_tight(self, estimator: Estimator, plan: Plan) -> bool:
+        """Whether the step would not fit with its activations and gradients doubled.
+
+        Faster kernels trade memory for time: compiled convolutions were seen to take half more.
+        """
+        if self.limit is None:
+            return False
+        footprint = estimator.footprint(plan)
+        held = footprint.inventory.total(range(len(footprint.inventory.items)))
+        return 2 * footprint.peak() - held.parameters - held.optimizer > self.limit
 
     def _fitted(
         self, configuration: "Configuration", estimator: Estimator, plan: Plan, may_move_cuts: bool
@@ -151,7 +169,7 @@ class Planner:
         before, after = (readable(estimator.footprint(p).peak()) for p in (unaided, plan))
         start = f"to fit {before} into memory_limit={readable(self.limit)}"
         names = selection.select(configuration.module, plan.recompute)
-        size = plan.micro_batches(rows)[0][1]
+        size = estimator.footprint(plan).micro_batch_size
         is_fixed = configuration.arguments["recompute"] is not None
         why = "recompute is as given" if is_fixed else "recomputing is not enough"
         return {
@@ -170,11 +188,11 @@ class Planner:
         held = footprint.inventory.total(range(len(footprint.inventory.items)))
         fixed = [name for name in ("recompute", "micro_batch_size") if given[name] is not None]
         ways = [f"leave {' and '.join(fixed)} to the planner"] if fixed else []
-        ways += ["freeze layers, choose an optimizer with less state, or add pipeline stages"]
+        ways += ["freeze layers, or choose an optimizer with less state"]
         return ValueError(
             f"memory_limit={given['memory_limit']!r} is too little for batches of {estimator.rows} "
             f"rows. The least that would fit is memory_limit='{least}', with micro-batches of "
-            f"{leanest.micro_batches(estimator.rows)[0][1]}. The weights, gradients and optimizer "
+            f"{footprint.micro_batch_size}. The weights, gradients and optimizer "
             f"state take {readable(sum(held))}. Raise the limit, {', '.join(ways)}."
         )
 
@@ -235,6 +253,7 @@ def plan(configuration: "Configuration", given: Batch, batch_size: int | None) -
     with configuration.modes.training():
         try:
             _make_lazy_layers(configuration, batch)
+            configuration.read_marks(batch)
             estimator = _estimator(configuration, planner.current(configuration), batch)
             decision = planner.decide(configuration, estimator)
             footprint = estimator.footprint(decision.plan)

@@ -39,5 +39,6 @@ def readable(size: int, rounds_up: bool = False) -> str:
         if size >= unit:
             digits = 2 if unit > 2**20 else 1
             steps = Fraction(size * 10**digits, unit)
-            return f"{(math.ceil(steps) if rounds_up else round(steps)) / 10**digits:.{digits}f} {name}"
+            whole = math.ceil(steps) if rounds_up else round(steps)
+            return f"{whole / 10**digits:.{digits}f} {name}"
     return f"{size} B"
