@@ -19,11 +19,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 def with_replicas(plan: Plan, given: int | None) -> Plan:
     """`replicas=None` is one, or under torchrun as many as fill its group."""
     launch = Launch.find()
-    if given is None:
-        replicas = max(launch.size // plan.stages, 1) if launch else 1
-    else:
-        replicas = given
-    plan = dataclasses.replace(plan, replicas=replicas)
+    filling = max(launch.size // plan.stages, 1) if launch else 1
+    plan = dataclasses.replace(plan, replicas=filling if given is None else given)
     size = plan.replicas * plan.stages
     if launch and size not in (1, launch.size):
         raise ValueError(

@@ -17,6 +17,7 @@ from ipukeras.compiler_core.errors import require_count
 from ipukeras.compiler_core.python_state import Opaque
 from ipukeras.configuration import Configuration
 from ipukeras.data import Batch, Feed
+from ipukeras.data.shares import spread
 from ipukeras.data.sources import StreamSource, common_length
 from ipukeras.modes import Modes
 from ipukeras.summary import summarise
@@ -186,14 +187,14 @@ class Model(Opaque):
                 validation_data, configuration.normaliser(), *sizes, seed
             )
             due = _validated_epochs(validation_freq, epochs)
-            validation = Validation(held_out, validation_steps, due)
+            validation = Validation(spread(held_out, configuration.runner), validation_steps, due)
         elif validation_steps or validation_batch_size:
             raise ValueError("validation_steps and validation_batch_size need validation data.")
         if epochs - initial_epoch > 1:
             _require_repeatable(source, steps_per_epoch, "steps_per_epoch")
             if validation is not None:
                 _require_repeatable(validation.source, validation_steps, "validation_steps")
-        feed = Feed(source, steps_per_epoch, configuration.passes)
+        feed = Feed(spread(source, configuration.runner), steps_per_epoch, configuration.passes)
         span = range(initial_epoch, epochs)
         fit = Fit(self, configuration, feed, validation, span, callbacks, _verbosity(verbose))
         self.history, self._fit = fit.history, fit
@@ -248,7 +249,7 @@ class Model(Opaque):
         source = data.adapt(
             given, normaliser, batch_size, steps, seed=seed, keeps_order=keeps_order
         )
-        return Feed(source, steps, wraps=False)
+        return Feed(spread(source, configuration.runner), steps, wraps=False)
 
     def _callbacks(self, callbacks: Callbacks, verbose: int | str, feed: Feed) -> CallbackList:
         params = {"verbose": _verbosity(verbose), "epochs": 1, "steps": feed.steps}

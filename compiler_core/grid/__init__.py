@@ -7,6 +7,16 @@ cut into a forward and a backward piece for each stage (`splitting`, `stage`).
 
 from ipukeras.compiler_core.grid.layout import check_stage_names, idle_share
 from ipukeras.compiler_core.grid.mesh import Launch, WorkerLost
+from ipukeras.compiler_core.grid.reading import can_be_sent
+from ipukeras.compiler_core.grid.remote import Remote
 from ipukeras.compiler_core.grid.runner import GridRunner
 
-__all__ = ["GridRunner", "Launch", "WorkerLost", "check_stage_names", "idle_share"]
+__all__ = [
+    "GridRunner",
+    "Launch",
+    "Remote",
+    "WorkerLost",
+    "can_be_sent",
+    "check_stage_names",
+    "idle_share",
+]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ipukeras.compiler_core import trees
 from ipukeras.compiler_core.compiled import Binding
 from ipukeras.compiler_core.grid import stage, wire
 from ipukeras.compiler_core.grid.exchange import Catalogue, Exchange, Verdict
@@ -24,6 +25,7 @@ from ipukeras.compiler_core.grid.messages import (
     Settings,
 )
 from ipukeras.compiler_core.grid.pieces import StageProgram
+from ipukeras.compiler_core.grid.remote import Held, Reader
 from ipukeras.compiler_core.local import LocalRunner
 from ipukeras.compiler_core.objective import Numbers, Objective, Report
 from ipukeras.compiler_core.plan import Plan
@@ -39,16 +41,15 @@ class _CalledOff(Exception):
     """Some rank failed in this step, so none may update."""
 
 
-def _recoverable(method: Callable[..., None]) -> Callable[..., Failure | None]:
+def _recoverable(method: Callable[..., Any]) -> Callable[..., Any]:
     """For requests that involve no other rank. Any other exception ends the grid."""
 
     @functools.wraps(method)
-    def guarded(*arguments: Any) -> Failure | None:
+    def guarded(*arguments: Any) -> Any:
         try:
-            method(*arguments)
+            return method(*arguments)
         except Exception as error:
             return Failure(error)
-        return None
 
     return guarded
 
@@ -68,6 +69,8 @@ class Member(LocalRunner):
         self._programs: dict[int, stage.Loaded] = {}
         self._objectives: dict[str, tuple[bytes, Objective]] = {}
         self._unreported: set[int] = set()  # changed since rank 0 last asked
+        self._readers: dict[int, Reader] = {}
+        self._read: dict[int, Sequence[Tensor]] = {}  # the last of each reader
 
     def hold(self, grid: Grid, catalogue: Catalogue, held: dict[int, Tensor]) -> None:
         self._grid, self._catalogue, self._held = grid, catalogue, held
@@ -149,6 +152,24 @@ class Member(LocalRunner):
             {i: states[self._held[i]] for i in indices if self._held[i] in states},
         )
 
+    @_recoverable
+    def adopt_reader(self, reading: int, frozen_data: bytes, frozen_reader: bytes) -> None:
+        data = wire.thaw(frozen_data, lambda key: None)
+        self._readers[reading] = wire.thaw(frozen_reader, lambda key: data)
+
+    @_recoverable
+    def read(self, reading: int) -> Any:
+        self._read[reading], told = next(self._readers[reading])
+        return told
+
+    def drop_readers(self, readings: list[int]) -> None:
+        for reading in readings:
+            self._readers.pop(reading, None)
+            self._read.pop(reading, None)
+
+    def _kept(self, leaf: Any) -> Any:
+        return self._read[leaf.reading][leaf.leaf][leaf.rows] if isinstance(leaf, Held) else leaf
+
     def holdings(self) -> list[int]:
         return sorted(self._held)
 
@@ -157,7 +178,9 @@ class Member(LocalRunner):
         reply = self._reply
         parts: list[Any] = [None] * order.count
         if order.parts:
-            parts[order.numbers.start : order.numbers.stop] = order.parts
+            parts[order.numbers.start : order.numbers.stop] = trees.map_leaves(
+                self._kept, order.parts
+            )
         try:
             if order.action == "train":
                 self._make_update(parts)

@@ -6,9 +6,10 @@ script for one of several, and wait for the others.
 
 import contextlib
 import datetime
+import functools
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,10 +52,13 @@ def _talking() -> Iterator[None]:
         raise WorkerLost(str(error)) from error
 
 
-def wait(*transfers: Any) -> None:
+Transfer = Callable[[], Any]  # under way; calling it waits for its end
+
+
+def wait(*transfers: Transfer) -> None:
     with _talking():
         for transfer in transfers:
-            transfer.wait()
+            transfer()
 
 
 class Group:
@@ -63,29 +67,34 @@ class Group:
     def __init__(self, backend: Any, ranks: Sequence[int]) -> None:
         self.backend, self.ranks = backend, list(ranks)
 
-    def send(self, tensor: Tensor, rank: int) -> Any:
-        with _talking():
-            return self.backend.send([tensor], self.ranks.index(rank), 0)
+    def _transfer(self, work: Any) -> Transfer:
+        # Gloo would give a send or a receive only as long as it was given to connect.
+        is_gloo = isinstance(self.backend, distributed.ProcessGroupGloo)
+        return functools.partial(work.wait, _PATIENCE) if is_gloo else work.wait
 
-    def receive(self, tensor: Tensor, rank: int) -> Any:
+    def send(self, tensor: Tensor, rank: int) -> Transfer:
         with _talking():
-            return self.backend.recv([tensor], self.ranks.index(rank), 0)
+            return self._transfer(self.backend.send([tensor], self.ranks.index(rank), 0))
 
-    def add_up(self, tensor: Tensor) -> Any:
+    def receive(self, tensor: Tensor, rank: int) -> Transfer:
         with _talking():
-            return self.backend.allreduce([tensor])
+            return self._transfer(self.backend.recv([tensor], self.ranks.index(rank), 0))
 
-    def copy_from_first(self, tensor: Tensor) -> Any:
+    def add_up(self, tensor: Tensor) -> Transfer:
         with _talking():
-            return self.backend.broadcast([tensor])
+            return self.backend.allreduce(tensor, timeout=_PATIENCE).wait
+
+    def copy_from_first(self, tensor: Tensor) -> Transfer:
+        with _talking():
+            return self.backend.broadcast(tensor, 0, _PATIENCE).wait
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         gathered = [torch.empty_like(tensor) for _ in self.ranks]
         with _talking():
-            self.backend.allgather([gathered], [tensor]).wait()
+            self.backend.allgather(gathered, tensor, _PATIENCE).wait()
         return gathered
 
-    def post(self, packet: wire.Packet, rank: int) -> list[Any]:
+    def post(self, packet: wire.Packet, rank: int) -> list[Transfer]:
         sizes = torch.tensor([len(tensor) for tensor in packet.large], dtype=torch.int64)
         body = torch.frombuffer(
             bytearray(sizes.numpy().tobytes() + packet.header), dtype=torch.uint8

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from ipukeras.compiler_core import trees
 from ipukeras.compiler_core.compiled import as_floats
-from ipukeras.compiler_core.grid import stage, team
+from ipukeras.compiler_core.grid import orders, remote, team
 from ipukeras.compiler_core.grid.layout import Grid
 from ipukeras.compiler_core.grid.mesh import Launch
 from ipukeras.compiler_core.grid.messages import Failure, Order, Reply
 from ipukeras.compiler_core.grid.mirror import Mirror
+from ipukeras.compiler_core.grid.reading import Reading
 from ipukeras.compiler_core.grid.session import Session
 from ipukeras.compiler_core.grid.splits import Entry, Splits
 from ipukeras.compiler_core.grid.tracing import Unsplittable
@@ -75,6 +76,20 @@ class GridRunner(LocalRunner):
     @property
     def is_follower(self) -> bool:
         return self.launch is not None and self.launch.rank > 0
+
+    @property
+    def is_running(self) -> bool:
+        return self._session is not None
+
+    def rows_of_replicas(self, rows: int) -> list[tuple[int, int]]:
+        """Where each replica's share of a batch starts and stops."""
+        edges = [*(start for start, _ in self.plan.micro_batches(rows)), rows]
+        shares = [self.grid.share(n, len(edges) - 1) for n in range(self.plan.replicas)]
+        return [(edges[share.start], edges[share.stop]) for share in shares]
+
+    def start_reading(self, readers: Sequence[remote.Reader], data: Any) -> Reading:
+        assert self._session is not None
+        return Reading(self._session, readers, data)
 
     def refresh(self) -> None:
         super().refresh()
@@ -169,8 +184,8 @@ class GridRunner(LocalRunner):
             if self._session is not None and not self._session.team.is_whole:
                 if self._is_ahead and self.plan.stages > 1:
                     error.add_note(
-                        f"The module's later stages still have the weights of step {self._synchronised_at}, "
-                        f"and its first those of step {self.batches_trained}. Go on from a backup."
+                        f"The module's first stage has the weights of step {self.batches_trained}, "
+                        f"and the others those of step {self._synchronised_at}. Go on from a backup."
                     )
                 self._session, self._is_ahead = None, False
             raise
@@ -182,12 +197,11 @@ class GridRunner(LocalRunner):
         mirror = self._look_for_changes()
         entries = self._find_splits(order, parts, objective, mirror) if self.plan.stages > 1 else []
         if not entries and id(objective) not in self._frozen:
-            mirror.refuse_tensor_hooks()
+            if action != "infer":
+                mirror.refuse_tensor_hooks()
             self._frozen[id(objective)] = mirror.freeze(objective, "The module or its loss")
         self._place(mirror, entries)
-        orders = {
-            rank: (self._order_for(rank, order, parts, entries),) for rank in range(self.grid.size)
-        }
+        theirs = orders.divide(order, parts, entries, self.grid, self.plan.pipeline_schedule)
         try:
             with self._minding_the_team():
                 session = self._up_to_date(mirror)
@@ -197,7 +211,7 @@ class GridRunner(LocalRunner):
                     session.send_objective(kind, objective, self._frozen[id(objective)])
                 self._expected = {}
                 self._is_ahead = self._is_ahead or action == "train"
-                replies = session.call("step", orders)
+                replies = session.step(theirs)
         except IndexOutOfRange:
             self._look_for_error(parts, objective)
             raise IndexError("An index or a label is out of range.") from None
@@ -205,7 +219,7 @@ class GridRunner(LocalRunner):
         if action == "infer" and any(entry.split.changes_buffers for entry in entries):
             self._is_ahead = True
             self.synchronise()
-        return _joined(replies, order, entries), replies
+        return orders.join(replies, order, entries), replies
 
     def _common_order(
         self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
@@ -230,23 +244,13 @@ class GridRunner(LocalRunner):
             self.kernels.choices,
         )
 
-    def _order_for(
-        self, rank: int, order: Order, parts: Sequence[Any], entries: list[Entry]
-    ) -> Order:
-        replica, at = self.grid.place(rank)
-        numbers = self.grid.share(replica, len(parts))
-        if not entries:
-            return dataclasses.replace(order, numbers=numbers, parts=[parts[n] for n in numbers])
-        passes = [stage.FORWARD] * len(numbers)
-        if numbers and order.action != "infer":
-            passes = stage.schedule(self.plan.pipeline_schedule, self.plan.stages, len(numbers))[at]
-        return dataclasses.replace(
-            order,
-            numbers=numbers,
-            parts=[trees.flatten(parts[n])[0] for n in numbers] if at == 0 else [],
-            programs=[entries[n].key for n in numbers],
-            passes=passes,
-        )
+    def _on_device(self, batch: Any) -> Any:
+        def move(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, remote.Remote):
+                return tensor.on(self.plan.device)
+            return tensor.to(self.plan.device)
+
+        return batch if self.plan.device.type == "cpu" else trees.map_tensors(move, batch)
 
     def _look_for_changes(self) -> Mirror:
         if self._mirror is None or not self._has_looked:
@@ -263,7 +267,7 @@ class GridRunner(LocalRunner):
         self, order: Order, parts: Sequence[Any], objective: Objective, mirror: Mirror
     ) -> list[Entry]:
         if isinstance(self.plan.pipeline, int):
-            self._balance(objective, parts[0])
+            self._balance(objective, remote.made_real(parts[0]))
         bound, trained = self._bound(), None
         if order.action != "infer" and bound.updater is not None:
             trained = [mirror.indices[id(weight)] for weight in bound.updater.weights]
@@ -303,12 +307,6 @@ class GridRunner(LocalRunner):
                     if at not in holders.get(index, ()):
                         holders[index] = tuple(sorted((*holders.get(index, ()), at)))
         if holders != mirror.holders:
-            if (
-                self._session is not None
-                and self._has_sent is False
-                and self._session.mirror is mirror
-            ):
-                self._up_to_date(mirror)  # or fetching would undo the caller's changes
             self.synchronise()
             mirror.holders = holders
             if self._session is not None:
@@ -351,34 +349,11 @@ class GridRunner(LocalRunner):
         slots = self._bound().slots
         slots.save_buffers()
         try:
-            LocalRunner(self.module, objective, None, plan).infer(parts)
+            LocalRunner(self.module, objective, None, plan).infer(remote.made_real(parts))
         except Exception as error:
             raise error from None
         finally:
             slots.restore_buffers()
-
-
-def _joined(replies: dict[int, Reply], order: Order, entries: list[Entry]) -> Report:
-    reports = [replies[rank].report for rank in sorted(replies)]
-    assert reports[0] is not None
-    total = dataclasses.replace(reports[0], loss=0.0, sums={}, denominators=order.denominators)
-    for report in filter(None, reports):
-        total.loss += report.loss
-        for name, number in report.sums.items():
-            total.sums[name] = total.sums.get(name, 0.0) + number
-    if not entries:
-        outputs = {n: output for reply in replies.values() for n, output in reply.outputs.items()}
-        total.outputs = [outputs[number] for number in range(order.count)]
-        return total
-    leaves: list[dict[int, Tensor]] = [{} for _ in entries]
-    for reply in replies.values():
-        for number, found in reply.outputs.items():
-            leaves[number] |= found
-    total.outputs = [
-        trees.unflatten((found[at] for at in sorted(found)), entry.split.outputs)
-        for found, entry in zip(leaves, entries, strict=True)
-    ]
-    return total
 
 
 def _follow(ranks: team.Team) -> Any:

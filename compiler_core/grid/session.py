@@ -1,12 +1,12 @@
 """One model's use of a team: what its ranks have been sent, and what they still need."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ipukeras.compiler_core.grid.layout import Grid
 from ipukeras.compiler_core.grid.member import Member
-from ipukeras.compiler_core.grid.messages import Failure, Reply, Settings
+from ipukeras.compiler_core.grid.messages import Failure, Order, Reply, Settings
 from ipukeras.compiler_core.grid.mirror import Mirror
 from ipukeras.compiler_core.grid.splits import Entry
 from ipukeras.compiler_core.grid.team import Team
@@ -19,10 +19,11 @@ class Session:
         self.team, self.grid = team, grid
         self.member = Member(team.mesh)  # rank 0's
         self.mirror: Mirror | None = None  # whose tensors the ranks hold
-        self._number = team.new_session()
+        self._number = team.new_number()
         self._configured: Any = None
         self._objective: tuple[str, bytes] | None = None
         self._programs: set[int] = set()
+        self.finished_readings: list[int] = []  # finalizers add to it, since they must not send
         weakref.finalize(self, team.ended.append, self._number)
 
     def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
@@ -85,6 +86,12 @@ class Session:
                 },
             )
             self._programs |= new.keys()
+
+    def step(self, orders: Sequence[Order]) -> dict[int, Reply]:
+        if finished := list(self.finished_readings):
+            self._call_all("drop_readers", finished)
+            del self.finished_readings[: len(finished)]
+        return self.call("step", {rank: (order,) for rank, order in enumerate(orders)})
 
     def fetch(self) -> None:
         """Brings the later stages' weights and state to rank 0, from the first replica."""

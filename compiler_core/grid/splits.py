@@ -103,6 +103,6 @@ class Splits:
         self._traces += 1
         if self._traces == _MANY_TRACES:
             say(
-                f"the pipeline has been traced {self._traces} times: once for each shape of "
-                "micro-batch and each change to the module; padding to a few lengths saves that time"
+                f"the pipeline has been traced {self._traces} times, once for each shape of "
+                "micro-batch and state of the module; padding to a few lengths saves that time"
             )

@@ -112,9 +112,9 @@ class Team:
     def __init__(self, mesh: Mesh, workers: _Workers | None = None) -> None:
         self.mesh, self._workers = mesh, workers
         self.ended: list[int] = []  # finalizers add to it, since they must not send
-        self._sessions = itertools.count()
+        self._numbers = itertools.count()
         self._lock = threading.RLock()
-        self._is_broken = False
+        self._is_broken, self._loss = False, ""
         if workers is not None:
             weakref.finalize(self, workers.stop)
             threading.Thread(target=workers.watch, args=(mesh.abort,), daemon=True).start()
@@ -127,8 +127,8 @@ class Team:
     def process_ids(self) -> list[int]:
         return [process.pid for process in self._workers.processes] if self._workers else []
 
-    def new_session(self) -> int:
-        return next(self._sessions)
+    def new_number(self) -> int:
+        return next(self._numbers)
 
     def call(
         self, session: int, method: str, arguments: Mapping[int, tuple[Any, ...]], own: Any = None
@@ -162,8 +162,9 @@ class Team:
                 raise WorkerLost("the group has ended")
             yield
         except WorkerLost as error:
+            self._loss = self._loss or _explained(error, self._workers)
             self._is_broken = True
-            raise _explained(error, self._workers) from None
+            raise WorkerLost(self._loss) from None
         except BaseException:
             self._is_broken = True
             if self._workers is not None:
@@ -171,9 +172,9 @@ class Team:
             raise
 
 
-def _explained(error: WorkerLost, workers: _Workers | None) -> WorkerLost:
+def _explained(error: WorkerLost, workers: _Workers | None) -> str:
     if workers is None:
-        return WorkerLost(
+        return (
             "Another rank has ended. Under torchrun every rank must make the same calls of fit, "
             f"evaluate and predict. ({error})"
         )
@@ -181,7 +182,7 @@ def _explained(error: WorkerLost, workers: _Workers | None) -> WorkerLost:
     while not workers.have_lost_one() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     workers.stop()
-    return WorkerLost(workers.ending or f"A worker cannot be reached: {error}.")
+    return workers.ending or f"A worker cannot be reached: {error}."
 
 
 _running: weakref.WeakValueDictionary[Any, Team] = weakref.WeakValueDictionary()
@@ -197,7 +198,7 @@ def started(size: int, device: torch.device) -> Team:
         workers.start()
         team = _running[key] = Team(Mesh(workers.store, 0, size, device, is_local=True), workers)
     except WorkerLost as error:
-        raise _explained(error, workers) from None
+        raise WorkerLost(_explained(error, workers)) from None
     except BaseException:
         workers.stop()
         raise

@@ -1,12 +1,14 @@
 """Objects and tensors in the form in which they pass between ranks."""
 
 import io
+import math
 import pickle
 import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -109,11 +111,15 @@ def unpack(packet: Packet) -> Any:
     return pickle.loads(packet.header, buffers=[tensor.numpy() for tensor in packet.large])
 
 
-def freeze(value: Any, held: Mapping[int, Hashable]) -> bytes:
+def freeze(value: Any, held: Mapping[int, Hashable], most_bytes: float = math.inf) -> bytes:
     """Pickles `value`, but for the objects whose ids are in `held`: the receiver has its own."""
 
     class Pickler(_Pickler):
         def persistent_id(self, value: Any) -> Hashable:
+            # Checked in advance, since a memory-mapped array would be read whole.
+            is_array = most_bytes < math.inf and isinstance(value, (Tensor, np.ndarray))
+            if is_array and data.tell() + value.nbytes > most_bytes:
+                raise OverflowError(f"it holds more than {most_bytes} bytes")
             return held.get(id(value))
 
     data = io.BytesIO()

@@ -62,6 +62,8 @@ def _end_soon(number: int, frame: Any) -> None:
 def main(folder: str, rank: str, size: str, device: str, parent: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _end_soon)
+    if os.getppid() != int(parent):  # opening a store whose folder is gone would block all threads
+        _leave(folder)
     threading.Thread(target=_end_with, args=(int(parent), folder), daemon=True).start()
     store = distributed.FileStore(os.path.join(folder, "store"), -1)
     try:

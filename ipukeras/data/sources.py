@@ -103,6 +103,11 @@ class ArraySource(IndexedSource):
         super().__init__(common_length(data), *arguments)
         self.data = data
         self._is_flat = all(part is None or is_array(part) for part in data)
+        leaves: list[Any] = []
+        trees.map_leaves(leaves.append, data)
+        self._has_only_arrays = all(
+            each is None or (is_array(each) and each.ndim) for each in leaves
+        )
         self._shuffled: tuple[tuple[int, int], np.ndarray] | None = None
 
     def _rows_of(self, pass_number: int, position: int, count: int = 1) -> np.ndarray:
@@ -112,7 +117,9 @@ class ArraySource(IndexedSource):
 
     def block(self, pass_number: int, position: int, most: int) -> Batch | None:
         count = min(most, self.rows // self.batch_size - position)
-        return self.read(self._rows_of(pass_number, position, count)) if count > 1 else None
+        if count < 2 or not self._has_only_arrays:
+            return None
+        return self.read(self._rows_of(pass_number, position, count))
 
     def read(self, index: np.ndarray) -> Batch:
         if self._is_flat:
@@ -166,7 +173,7 @@ def _all_generators_seeded(seed: int) -> Iterator[None]:
         randomness.set_host_state(before)
 
 
-class _BatchReader:
+class BatchReader:
     """A data set of whole batches, each read under random generators of its own."""
 
     def __init__(self, dataset: Any, collate: Any, groups: Sequence[Any], seed: int) -> None:
@@ -181,6 +188,18 @@ class _BatchReader:
             if fetch := getattr(self.dataset, "__getitems__", None):
                 return self.collate(fetch(index))
             return self.collate([self.dataset[row] for row in index])
+
+    def items(self, positions: Sequence[int], workers: int) -> Iterable[Any]:
+        if not workers:
+            return map(self.__getitem__, positions)
+        return DataLoader(
+            self,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=positions,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            generator=torch.Generator(),  # or it would draw from the user's
+        )
 
 
 def _unchanged(batch: Any) -> Any:
@@ -205,23 +224,15 @@ class DatasetSource(IndexedSource):
             raise ValueError(f"group_rows must put all {self.rows} rows in {self.steps} batches.")
         return groups
 
-    def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
+    def reader(self, pass_number: int) -> BatchReader:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(pass_number)
         seed = randomness.mix(self.seed, _READING, pass_number)
-        reader: Any = _BatchReader(self.dataset, self._collate, self.groups(pass_number), seed)
-        positions = range(start, self.steps)
-        items: Iterable[Any] = map(reader.__getitem__, positions)
-        if workers := getattr(self.dataset, "num_workers", 0):
-            items = DataLoader(
-                reader,
-                batch_size=None,
-                sampler=positions,
-                num_workers=workers,
-                collate_fn=_unchanged,
-                generator=torch.Generator(),  # or it would draw from the user's
-            )
-        for item in items:
+        return BatchReader(self.dataset, self._collate, self.groups(pass_number), seed)
+
+    def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
+        reader = self.reader(pass_number)
+        for item in reader.items(range(start, self.steps), getattr(self.dataset, "num_workers", 0)):
             yield self.normaliser(item)
 
 
