@@ -179,7 +179,10 @@ def test_recomputation_repeats_blocks_and_changes_no_result(
 
     def train(setting):
         torch.manual_seed(3)
-        first, second = (nn.Sequential(Counted(3, n), nn.Dropout(), nn.Tanh()) for n in (3, 2))
+        first, second = (
+            nn.Sequential(Counted(3, n), nn.BatchNorm1d(n), nn.ReLU(True), nn.Dropout(), nn.Tanh())
+            for n in (3, 2)
+        )
         body = nn.Sequential(first, second)
         if how == "checkpoint":
             body = Calls(checkpointed, first=first, second=second)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ipukeras import poptorch
-from ipukeras.compiler_core import program, torch_private
+from ipukeras.compiler_core import CompileError, program, torch_private
 from ipukeras.poptorch import _saving
 from tests.poptorch_tests.support import (
     Calls,
@@ -106,6 +106,20 @@ def test_a_short_run_never_waits_for_the_compiler(monkeypatch):
     executor, batch = poptorch.trainingModel(Regression()), rows(2)
     executor.compile(*batch)
     assert executor(*batch)[1] > [executor(*batch)[1] for _ in range(20)][-1]
+
+
+@pytest.mark.parametrize("caches", [False, True])
+def test_compile_builds_an_inference_step_only_for_a_cache(tmp_path, monkeypatch, caches):
+    def finish(build):
+        built.append(build)
+        raise CompileError("no compiler")
+
+    built = []
+    monkeypatch.setattr(program.Build, "finish", finish)
+    options = poptorch.Options().enableExecutableCaching(tmp_path if caches else None)
+    executor = poptorch.inferenceModel(nn.ReLU(), options)
+    executor.compile(-torch.ones(1))
+    assert len(built) == caches and executor(-torch.ones(1)) == 0
 
 
 def test_compile_fills_the_cache_and_the_next_executor_reads_it(tmp_path, monkeypatch, debug_log):

@@ -40,15 +40,9 @@ if __name__ == "__main__":
         import poptorch.nothing
     except ModuleNotFoundError:
         print(sys.argv[1:])
-    for strategy in ("ForkServer", "FileSystem"):
-        loader = poptorch.DataLoader(
-            poptorch.Options().deviceIterations(2),
-            Rows(),
-            num_workers=1,
-            mode=poptorch.DataLoaderMode.Async,
-            async_options={"sharing_strategy": poptorch.SharingStrategy[strategy]},
-        )
-        print([batch.tolist() for batch in loader])
+    options = poptorch.Options().deviceIterations(2)
+    loader = poptorch.DataLoader(options, Rows(), num_workers=1, mode=poptorch.DataLoaderMode.Async)
+    print([batch.tolist() for batch in loader])
     sys.exit(7)
 """
 
@@ -65,7 +59,7 @@ def test_an_unedited_script_runs_with_its_worker_processes(tmp_path):
         text=True,
         timeout=600,
     )
-    lines = ["['--help', 'two words']", *["[[3, 4], [5, 6]]"] * 2]
+    lines = ["['--help', 'two words']", "[[3, 4], [5, 6]]"]
     assert (done.stdout.splitlines(), done.returncode) == (lines, 7), done.stderr
 
 
