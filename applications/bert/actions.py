@@ -19,7 +19,7 @@ from ipukeras.applications.bert.model import Bert
 from ipukeras.applications.bert.squad import Questions
 from ipukeras.applications.bert.texts import Texts, read_texts
 from ipukeras.applications.cli import plain
-from ipukeras.export import written_aside
+from ipukeras.callbacks import disk
 
 VALIDATION_SHARE = 0.05
 # With fewer examples, a held-out score would say nothing and cost a part of the little there is.
@@ -74,7 +74,9 @@ def predict(args: Namespace) -> flags.Results:
     path, batch_size = _scored_path(args, model.task), _batch_size(model, args)
     if args.output and (args.output.is_dir() or args.output.resolve() == path.resolve()):
         raise ValueError(f"--output {args.output} is a folder or the data itself; name a new file.")
-    options = {"batch_size": batch_size, "pad_to_multiple_of": _padding(args)}
+    if args.output:
+        disk.require_writable(args.output)
+    options = {"batch_size": batch_size, "pad_to_multiple_of": args.pad_to_multiple_of}
     if model.task == "question-answering":
         questions = _read(args, model.task, path, labelled=False)
         asked = [{"id": entry.id, "question": entry.question} for entry in questions.questions]
@@ -91,8 +93,8 @@ def predict(args: Namespace) -> flags.Results:
     predictions = plain([given | result for given, result in zip(asked, found, strict=True)])
     if not args.output:
         return {"rows": len(predictions), "predictions": predictions}
-    if os.environ.get("RANK", "0") == "0":
-        with written_aside(args.output) as aside, aside.open("w", encoding="utf-8") as file:
+    if runs.is_first_process():
+        with disk.replacing(args.output) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(entry, ensure_ascii=False) + "\n" for entry in predictions)
     return {"rows": len(predictions), "output": args.output}
 
@@ -110,7 +112,7 @@ def export(args: Namespace) -> flags.Results:
         model.export(args.output)
     else:
         model.save_pretrained(args.output)
-    return {"output": args.output} | ({"classes": model.classes} if model.classes else {})
+    return {"output": args.output} | ({"classes": model.class_names} if model.class_names else {})
 
 
 def _saved_and_task(args: Namespace) -> tuple[Bert | None, str]:
@@ -228,14 +230,8 @@ def _classes(texts: Texts, args: Namespace) -> list[str]:
     return texts.classes
 
 
-def _padding(args: Namespace) -> int:
-    # Each new shape is captured again for a pipeline, and compiled again.
-    captured = args.layers_per_ipu or "pipeline" in args or getattr(args, "jit_compile", 0) is True
-    return args.pad_to_multiple_of or (32 if captured else 1)
-
-
 def _rows(model: Bert, args: Namespace, examples: Any, seed: int = 0) -> TokenRows:
-    return model.load_data(examples, pad_to_multiple_of=_padding(args), seed=seed)
+    return model.load_data(examples, pad_to_multiple_of=args.pad_to_multiple_of, seed=seed)
 
 
 def _described(texts: Texts) -> list[dict[str, Any]]:

@@ -1,13 +1,16 @@
 """Batches of rows of about one length, so that little of a batch is padding."""
 
+import copy
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from ipukeras.applications.bert.tokens import Tokens
+from ipukeras.compiler_core.tiers import MOST_SHAPES
 
 # Rows are sorted within pools of this many batches: tight lengths, yet new batches every epoch.
 POOL_BATCHES = 50
@@ -17,14 +20,15 @@ POOL_BATCHES = 50
 class RowFormat:
     tokens: Tokens
     max_length: int
-    pad_to_multiple_of: int = 1
+    pad_to_multiple_of: int | None = None  # None leaves it to `with_few_widths`
 
     def __post_init__(self) -> None:
-        if not isinstance(self.pad_to_multiple_of, int) or self.pad_to_multiple_of < 1:
-            raise ValueError(f"pad_to_multiple_of={self.pad_to_multiple_of!r} must be 1 or more.")
+        step = self.pad_to_multiple_of
+        if step is not None and (not isinstance(step, int) or step < 1):
+            raise ValueError(f"pad_to_multiple_of={step!r} must be 1 or more.")
 
     def width(self, length: int) -> int:
-        step = self.pad_to_multiple_of
+        step = self.pad_to_multiple_of or 1
         return min(-(-length // step) * step, self.max_length)
 
     def stack(self, rows: Sequence[Mapping[str, np.ndarray]]) -> dict[str, torch.Tensor]:
@@ -53,6 +57,15 @@ class TokenRows(torch.utils.data.Dataset):
 
     def collate(self, rows: Sequence[Any]) -> Any:
         raise NotImplementedError
+
+    def with_few_widths(self) -> Self:
+        """The same rows, padded so that nearly all batches have one of a few widths."""
+        if self.format.pad_to_multiple_of is not None:
+            return self
+        step = 8 * math.ceil(np.quantile(self.lengths, 0.99) / MOST_SHAPES / 8)
+        rows = copy.copy(self)
+        rows.format = replace(self.format, pad_to_multiple_of=step)
+        return rows
 
     def group_rows(
         self, order: np.ndarray, batch_size: int, rng: np.random.Generator

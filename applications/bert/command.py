@@ -71,7 +71,7 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
         "--pad-to-multiple-of",
         type=flags.count,
         metavar="TOKENS",
-        help="more padding but fewer shapes (default: 1; 32 in a pipeline or with --jit-compile)",
+        help="more padding but fewer shapes (default: only in a pipeline or with --jit-compile)",
     )
     add(
         "--layers-per-ipu",

@@ -4,7 +4,6 @@ import functools
 import math
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +24,8 @@ from ipukeras.applications.bert.texts import Text, Texts
 from ipukeras.applications.bert.tokens import Tokens
 from ipukeras.applications.bert.windows import QuestionRows
 from ipukeras.applications.weights import Source
+from ipukeras.arrangement import on_rank_zero
+from ipukeras.callbacks import disk
 from ipukeras.export import written_aside
 
 CONFIG_VERSION = 1
@@ -139,7 +140,7 @@ class Bert(Application):
         self._scores.null_threshold = config["null_threshold"]
 
     @property
-    def classes(self) -> list[str] | None:
+    def class_names(self) -> list[str] | None:
         """The class names in the order of the logits; None for the other tasks."""
         names = self.transformer.config.id2label
         return [names[i] for i in range(len(names))] if self.task == "classification" else None
@@ -234,7 +235,7 @@ class Bert(Application):
         split: str | None = None,
         *,
         labels: Sequence[Any] | None = None,
-        pad_to_multiple_of: int = 1,
+        pad_to_multiple_of: int | None = None,
         seed: int = 0,
         **reading: Any,
     ) -> TokenRows:
@@ -242,7 +243,8 @@ class Bert(Application):
 
         `source` is a file, a folder with a file for `split`, what `read` returned, or a list:
         texts (with `labels`), (question, context) pairs, or documents. `reading` goes to `read`.
-        `pad_to_multiple_of` trades padding for fewer shapes; `seed` fixes pretraining's masks.
+        `pad_to_multiple_of` trades padding for fewer shapes, as by default only a pipeline or
+        `jit_compile=True` does. `seed` fixes pretraining's masks.
         """
         if isinstance(source, str | os.PathLike):
             source = self.read(source, self.task, split, **reading)
@@ -252,7 +254,7 @@ class Bert(Application):
         length = self.config["max_length"]
         layout = RowFormat(self._tokens, length, pad_to_multiple_of)
         if isinstance(examples, Texts):
-            return TextRows(examples, self.classes or (), layout)
+            return TextRows(examples, self.class_names or (), layout)
         if isinstance(examples, Corpus):
             return MaskedRows(examples, layout, bool(self.module.next_sentence), seed)
         overlap = self.config["overlap"]
@@ -260,42 +262,54 @@ class Bert(Application):
 
     read = staticmethod(sources.read)
 
+    def _ready(self, data: Any, argument: str = "x") -> Any:
+        sources.require_tokenized(data, argument)
+        plan = self._compiled("using the model").requested_plan
+        # Each new shape is traced again for a pipeline, and compiled again.
+        is_traced = plan.stages > 1 or plan.jit_compile is True
+        return data.with_few_widths() if is_traced and isinstance(data, TokenRows) else data
+
     def fit(self, x: Any = None, *args: Any, **options: Any) -> Any:
         """`Model.fit`. Training on questions without an answer lets `answer` give none."""
-        sources.require_tokenized(x)
-        sources.require_tokenized(options.get("validation_data"), "validation_data")
+        if "validation_data" in options:
+            options["validation_data"] = self._ready(options["validation_data"], "validation_data")
         if isinstance(x, QuestionRows) and x.labelled:
             self.config["no_answer"] = x.no_answer
-        return super().fit(x, *args, **options)
+        return super().fit(self._ready(x), *args, **options)
 
     def evaluate(self, x: Any = None, *args: Any, **options: Any) -> Any:
-        sources.require_tokenized(x)
-        return super().evaluate(x, *args, **options)
+        return super().evaluate(self._ready(x), *args, **options)
 
     def predict(self, x: Any, *args: Any, **options: Any) -> Any:
         """The logits. `classify`, `answer` and `fill_masks` take text and give readable results."""
-        sources.require_tokenized(x)
-        return super().predict(x, *args, **options)
+        return super().predict(self._ready(x), *args, **options)
 
     def _outputs(self, data: TokenRows, batch_size: int) -> Iterator[tuple[list[int], Any]]:
         """Each batch's row numbers and outputs; unlike `predict`, with rows sorted by length."""
         _check_range("batch_size", batch_size, 1, math.inf)
+        data = self._ready(data)
         order = np.argsort(data.lengths, kind="stable").tolist()
         for start in range(0, len(order), batch_size):
             rows = order[start : start + batch_size]
             batch = data.collate([data[row] for row in rows])
             yield rows, self.predict_on_batch(batch[0] if isinstance(batch, tuple) else batch)
 
-    def _unlabelled(self, texts: Texts | Sequence[Text], pad_to_multiple_of: int) -> TextRows:
+    def _unlabelled(
+        self, texts: Texts | Sequence[Text], pad_to_multiple_of: int | None
+    ) -> TextRows:
         layout = RowFormat(self._tokens, self.config["max_length"], pad_to_multiple_of)
         return TextRows(Texts(texts.texts if isinstance(texts, Texts) else texts), (), layout)
 
     def classify(
-        self, texts: Texts | Sequence[Text], batch_size: int = 32, *, pad_to_multiple_of: int = 1
+        self,
+        texts: Texts | Sequence[Text],
+        batch_size: int = 32,
+        *,
+        pad_to_multiple_of: int | None = None,
     ) -> list[dict[str, Any]]:
         """Each text's or pair's likeliest `label`, with its `probability`."""
         self._require("classification", "classify")
-        data, classes = self._unlabelled(texts, pad_to_multiple_of), self.classes or []
+        data, classes = self._unlabelled(texts, pad_to_multiple_of), self.class_names or []
         results = {}
         for rows, output in self._outputs(data, batch_size):
             best = torch.as_tensor(output["logits"]).double().softmax(-1).max(-1)
@@ -308,7 +322,7 @@ class Bert(Application):
         questions: Questions | Sequence[Question | tuple[str, str]],
         batch_size: int = 16,
         *,
-        pad_to_multiple_of: int = 1,
+        pad_to_multiple_of: int | None = None,
     ) -> list[dict[str, Any]]:
         """Each (question, context)'s `answer`, its `start` and `end` in characters, and `score`.
 
@@ -333,12 +347,16 @@ class Bert(Application):
         return [answers[index] for index in range(len(data.questions))]
 
     def fill_masks(
-        self, texts: Texts | Sequence[Text], batch_size: int = 32, *, pad_to_multiple_of: int = 1
+        self,
+        texts: Texts | Sequence[Text],
+        batch_size: int = 32,
+        *,
+        pad_to_multiple_of: int | None = None,
     ) -> list[list[str]]:
         """For each text, the likeliest token in place of each mask token, such as [MASK]."""
         self._require("pretraining", "fill_masks")
         _check_range("batch_size", batch_size, 1, math.inf)
-        data = self._unlabelled(texts, pad_to_multiple_of)
+        data = self._ready(self._unlabelled(texts, pad_to_multiple_of))
         results = []
         for start in range(0, len(data), batch_size):
             rows = [data[row] for row in range(start, min(start + batch_size, len(data)))]
@@ -357,11 +375,13 @@ class Bert(Application):
             x = layout.stack([self._tokens.row(ids[:3]), self._tokens.row(ids[:2])])
         super().export(path, x)
 
+    @on_rank_zero
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights, configuration and tokenizer for `from_pretrained` to read."""
-        if Path(folder).is_file():
+        folder = disk.as_path("folder", folder)
+        if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file; save_pretrained needs a folder.")
-        with checkpoints.quiet(), written_aside(Path(folder, "model.safetensors")) as aside:
+        with checkpoints.quiet(), written_aside(folder / "model.safetensors") as aside:
             self.tokenizer.save_pretrained(aside.parent)
             self.transformer.save_pretrained(aside.parent)
 

@@ -137,7 +137,7 @@ def held_count(fraction: float, total: int) -> int:
 
 
 def label_name(label: Any) -> str:
-    """One spelling for what spreadsheets rewrite: 1.0 and 1E+00 for 1, TRUE for true, split accents."""
+    """One spelling for what spreadsheets rewrite: 1.0 or 1E+00 for 1, TRUE, split accents."""
     name = unicodedata.normalize("NFC", str(label)).strip()
     if name.lower() in ("true", "false"):
         return name.lower()

@@ -38,7 +38,7 @@ def byte_tokenizer():
     return transformers.RobertaTokenizer(vocab=vocabulary, merges=[("\u0120", "t")])
 
 
-def row_format(max_length, make=tokenizer, pad_to_multiple_of=1):
+def row_format(max_length, make=tokenizer, pad_to_multiple_of=None):
     return RowFormat(Tokens(make(), has_types=True), max_length, pad_to_multiple_of)
 
 

@@ -14,7 +14,7 @@ def test_the_classification_example_hands_on_a_classifier(tmp_path, checkpoint):
     data = samples.write_table(tmp_path / "texts.csv", 30)
     run_example("bert_classification.py", data, tmp_path / "out", "--weights", checkpoint)
     model = Bert(weights=tmp_path / "out")
-    assert (model.classes, model.new_weights) == (sorted(samples.COLOURS), [])
+    assert (model.class_names, model.new_weights) == (sorted(samples.COLOURS), [])
 
 
 def test_the_pretraining_example_feeds_the_question_answering_one(tmp_path, checkpoint):

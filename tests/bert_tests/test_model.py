@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 import shutil
 
@@ -102,7 +103,11 @@ def test_a_saved_model_needs_no_other_file(tmp_path, task):
     model.fit(data, batch_size=4, verbose=0)
     model.save(tmp_path / "model.pt")
     loaded = ik.load_model(tmp_path / "model.pt")
-    assert (type(loaded), loaded.config, loaded.classes) == (Bert, model.config, model.classes)
+    assert (type(loaded), loaded.config, loaded.class_names) == (
+        Bert,
+        model.config,
+        model.class_names,
+    )
     assert loaded.tokenizer("Red Café?") == model.tokenizer("Red Café?")
     for each in (model, loaded):
         each.fit(data, batch_size=len(data), verbose=0)
@@ -149,12 +154,12 @@ def test_new_classes_replace_the_head_alone(tmp_path, checkpoint):
     for source in ("model.pt", "", "folder", "folder/model.safetensors"):
         more = Bert("classification", tmp_path / source, classes=5)
         torch.testing.assert_close(more.module.bert.state_dict(), first.module.bert.state_dict())
-        assert more.classes == list("01234") and more.module.classifier.out_features == 5
+        assert more.class_names == list("01234") and more.module.classifier.out_features == 5
         turned = Bert("classification", tmp_path / source, classes=["c", "a", "b"])
         assert torch.equal(
             turned.module.classifier.weight, first.module.classifier.weight[[2, 0, 1]]
         )
-        assert Bert(weights=tmp_path / source).classes == ["a", "b", "c"]
+        assert Bert(weights=tmp_path / source).class_names == ["a", "b", "c"]
 
 
 def test_a_pretrained_encoder_serves_another_task(tmp_path):
@@ -233,18 +238,51 @@ def test_roberta_runs_at_the_longest_row_allowed():
         assert len(model.classify(["x" * 200])) == 1
 
 
+@pytest.fixture(scope="module")
+def kept_models():
+    """Living models share their worker, which is slow to start."""
+    models = []
+    yield models
+    models.clear()
+
+
 @pytest.mark.parametrize("task", ["question-answering", "pretraining"])
-def test_two_stages_learn_what_one_does(tmp_path, task):
+def test_two_stages_learn_what_one_does(tmp_path, task, kept_models):
     results = []
     for options in ({}, {"layers_per_ipu": [1, 1]}):
         torch.manual_seed(0)
         model, data = model_and_data(task, tmp_path)
-        model.compile("sgd", learning_rate=0.5, jit_compile=False, **options)
+        kept_models.append(model)
+        # One row a pass at one width, so that a single shape is traced.
+        data.format = dataclasses.replace(data.format, pad_to_multiple_of=24)
+        model.compile("sgd", learning_rate=0.5, jit_compile=False, micro_batch_size=1, **options)
         history = model.fit(data, batch_size=len(data), validation_data=data, verbose=0)
         logs = {name: values[0] for name, values in history.history.items()}
         results.append((logs, model.module.state_dict()))
     assert results[1][0] == pytest.approx(results[0][0], rel=1e-4)
     torch.testing.assert_close(results[1][1], results[0][1])
+
+
+@pytest.mark.parametrize(
+    ("options", "multiple", "widths"),
+    [
+        ({}, None, {3, 10, 11, 20}),
+        ({"layers_per_ipu": 1}, None, {8, 16, 24}),
+        ({"jit_compile": True}, None, {8, 16, 24}),
+        ({"jit_compile": True}, 10, {10, 20}),
+    ],
+)
+def test_traced_steps_get_few_widths_unless_the_padding_is_given(
+    tmp_path, monkeypatch, options, multiple, widths
+):
+    model, _ = model_and_data("classification", tmp_path)
+    data = model.load_data(["cat " * n for n in (1, 8, 9, 18)], pad_to_multiple_of=multiple)
+    model.compile(**options)
+    for method in ("fit", "evaluate", "predict"):
+        monkeypatch.setattr(ik.Model, method, lambda _, given: given)
+        rows = getattr(model, method)(data)
+        assert {rows.collate([row])["input_ids"].shape[1] for row in rows} == widths
+    assert data.format.pad_to_multiple_of == multiple
 
 
 def test_a_published_reader_answers_real_questions(hub_model, shared_data):
