@@ -155,9 +155,7 @@ def main() -> None:
     )
 
     ceiling, results, notes, unlike = product_ceiling(), {}, [], []
-    print(
-        "| Model | Contender | ms a batch | Time / ours | Compile s, cold / cached | Peak MiB | Loss |"
-    )
+    print("| Model | Contender | ms a batch | Time / ours | Cold / cached s | Peak MiB | Loss |")
     print("|---|---|---|---|---|---|---|")
     for name in options.workloads:
         results[name] = measure(name, options)

@@ -223,17 +223,20 @@ class WholeUpdate:
         if self._staging is not self._table:
             self._table.copy_(self._staging)
         scalars, outputs = self._program(self._state, [*tensors, self._table], seed)
-        *totals, norm, applied = scalars
+        loss, sums, counts, norm, applied = scalars
         if applied:
             self._host.note_applied(1)
-        return Report(*totals, [outputs], bool(applied), norm, scale)
+        return Report(loss, sums, counts, [outputs], bool(applied), norm, scale)
 
     def repeat(
         self, stacks: list[Tensor], tables: list[list[float]], seeds: list[int | None], scale: float
     ) -> list[Report]:
         stacks = [*stacks, self._table.new_tensor(tables)]
         rows = self._program.repeat(self._state, stacks, seeds)
-        reports = [Report(*totals, [None], True, norm, scale) for *totals, norm, _ in rows]
+        reports = [
+            Report(loss, sums, counts, [None], True, norm, scale)
+            for loss, sums, counts, norm, _ in rows
+        ]
         if reports:
             self._host.note_applied(len(reports))
         return reports

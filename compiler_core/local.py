@@ -22,6 +22,8 @@ from ipukeras.compiler_core.updater import Gradients, Updater
 
 _UPDATE = -1  # stands for the update among the micro-batches' numbers, in a seed
 _INFERENCE = -2
+# Each adds a kernel to build. With more, that takes minutes, and saves a CPU only microseconds.
+_MOST_FUSED_WEIGHTS = 100
 # The limits of one native call: short enough for Ctrl-C, and for its batches to stay in the cache.
 _MOST_SECONDS = 0.05
 _MOST_BYTES = {"cpu": 2**22, "cuda": 2**28}
@@ -95,7 +97,8 @@ class LocalRunner(Runner):
         assert bound.updater is not None, "training needs an optimizer"
         plan = self.plan
         can_fuse = len(parts) == 1 and bound.updater.rule is not None and not plan.keep_gradients
-        return can_fuse and self.fuses_update and plan.jit_compile is not False
+        is_small = plan.device.type != "cpu" or len(bound.updater.weights) <= _MOST_FUSED_WEIGHTS
+        return can_fuse and is_small and self.fuses_update and plan.jit_compile is not False
 
     def _train(self, bound: Binding, parts: Sequence[Any]) -> Report:
         if not self._is_one_program(bound, parts):

@@ -188,7 +188,7 @@ def observe_marks(
     with contextlib.ExitStack() as stack:
         for name, submodule in submodules.items():
             enter = submodule.register_forward_pre_hook(
-                lambda *_, name=name: observer.enter_module(name)  # type: ignore[misc]
+                lambda *_, name=name: observer.enter_module(name)
             )
             # Ahead of the user's hooks: a checkpoint made by one lies outside the submodule.
             leave = submodule.register_forward_hook(

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,9 @@ _OPTIONS = {
 # One source file builds many times faster than one for each kernel, and needs no Python to run.
 _AS_LIBRARY = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": True}
 
+# These operators become many, and count accordingly towards a graph's size.
+_COMPOSITE = re.compile("_norm|softmax|convolution|_backward|gelu|silu|mish")
+
 
 class IndexOutOfRange(Exception):
     """The program met a bad index, and changed no weight. An eager run gives the real error."""
@@ -49,7 +53,9 @@ class Build:
 
     def __init__(self, captured: Captured, plan: Plan, kernels: machine.Kernels) -> None:
         self.captured, self.device, self._kernels = captured, plan.device, kernels
-        self.size = len(captured.graph.graph.nodes)
+        self.size = sum(
+            20 if _COMPOSITE.search(str(n.target)) else 1 for n in captured.graph.graph.nodes
+        )
         self._path = machine.cache_folder(plan.cache_dir) / f"{self._digest()}.program"
 
     def _digest(self) -> str:

@@ -20,7 +20,8 @@ class Slot(NamedTuple):
 def _gather(
     module: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]
 ) -> tuple[list[Slot], list[Tensor], list[str]]:
-    slots, tensors, names = [], [], []
+    slots, names = [], []
+    tensors: list[Tensor] = []
     positions: dict[int, int] = {}
     for prefix, owner in module.named_modules():
         table = table_of(owner)

@@ -50,6 +50,11 @@ def _expected_gain(seconds: float) -> float:
     return 0.5 if seconds < 0.003 else 0.25
 
 
+def _seconds_to_build(size: int) -> float:
+    """Fitted to the benchmark's workloads. Inductor compares pairs of nodes, hence the square."""
+    return 8 + 0.013 * size + (size / 1000) ** 2
+
+
 @contextlib.contextmanager
 def _collecting_rarely() -> Iterator[None]:
     """Compiling makes millions of objects, and each full collection would walk all of them."""
@@ -139,7 +144,7 @@ class Tiers:
             return True
         if torch.are_deterministic_algorithms_enabled():
             return True
-        cost = 0 if build.is_cached else 8 + 0.025 * build.size
+        cost = 0 if build.is_cached else _seconds_to_build(build.size)
         return self._calls_ahead(shape) * shape.fastest * _expected_gain(shape.fastest) > cost
 
     @_collecting_rarely()

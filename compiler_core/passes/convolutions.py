@@ -99,7 +99,7 @@ def _with_tile(
     choices = [geometry._replace(tile=tile) for tile in (0, *winograd.TILES)]
 
     def trials() -> list[Callable[[], Any]]:
-        tensors = [sample(images), sample(filters)]
+        tensors: list[Any] = [sample(images), sample(filters)]
         if wanted:
             tensors.insert(0, _forward(*tensors, *geometry))
         function = _backward if wanted else _forward
@@ -166,7 +166,7 @@ def _rewrite_pooling(node: fx.Node, kernels: Kernels) -> None:
     torch_private.leave_to_torch(node)
 
 
-_REWRITES = {
+_REWRITES: dict[Any, Callable[[Any, Kernels], None]] = {
     aten.convolution.default: _rewrite_forward,
     aten.convolution_backward.default: _rewrite_backward,
     **dict.fromkeys(POOLING, _rewrite_pooling),

@@ -15,7 +15,7 @@ _SHIMS = str(Path(__file__).with_name("_shims"))
 
 
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
         if name.partition(".")[0] in _PACKAGES and importlib.util.find_spec(f"ipukeras.{name}"):
             return importlib.machinery.ModuleSpec(name, self)
         return None

@@ -121,7 +121,7 @@ class Collector:
 class OutputTensor(torch.Tensor):
     """A plain tensor that explains why `backward` is not for it. What is made of it is plain."""
 
-    __torch_function__ = torch.nn.Parameter.__torch_function__  # type: ignore[assignment]
+    __torch_function__ = torch.nn.Parameter.__torch_function__
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         raise Error(
@@ -129,7 +129,7 @@ class OutputTensor(torch.Tensor):
             "trainingModel makes the backward pass and the update."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.detach())
 
     def __format__(self, format_spec: str) -> str:

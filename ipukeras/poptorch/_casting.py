@@ -109,7 +109,7 @@ def _normalise(func: Function, args: tuple, kwargs: dict, floats: list[torch.Ten
         for statistic, wide in zip(
             given, [*wide_args[1:3], *map(wide_kwargs.get, names)], strict=True
         ):
-            if statistic is not wide:
+            if statistic is not None and statistic is not wide:
                 statistic.copy_(wide)
     return result.to(floats[0].dtype)
 
@@ -139,8 +139,11 @@ def check_recurrent_input(layer: torch.nn.RNNBase, input: torch.Tensor, batch_si
     type(layer).check_input(layer, _cast(input, dtype), batch_sizes)
 
 
+_TO_IPU = torch.Tensor.ipu  # type: ignore[attr-defined]
+
+
 def names_ipu(func: Function, args: tuple, kwargs: dict[str, Any]) -> bool:
-    is_moved = func is torch.Tensor.ipu or (func is torch.Tensor.to and any(map(_is_ipu, args[1:])))
+    is_moved = func is _TO_IPU or (func is torch.Tensor.to and any(map(_is_ipu, args[1:])))
     return is_moved or _is_ipu(kwargs.get("device"))
 
 
@@ -152,7 +155,7 @@ def without_ipu(
     func: Function, args: tuple, kwargs: dict[str, Any], device: torch.device
 ) -> tuple[Function, tuple, dict[str, Any]]:
     """The same call, with `device` in place of the "ipu" that PopTorch's tensors are on."""
-    if func is torch.Tensor.ipu:
+    if func is _TO_IPU:
         return torch.Tensor.to, (args[0], device), {}
     return (
         func,

@@ -111,7 +111,7 @@ def _evaluate(node: ast.expr, options: OptionGroup, depth: int = 0) -> Any:
         case ast.BinOp() if type(node.op) in _ARITHMETIC:
             return _ARITHMETIC[type(node.op)](number(node.left), number(node.right))
         case ast.Call() if all(keyword.arg for keyword in node.keywords):
-            keywords = {keyword.arg: value(keyword.value) for keyword in node.keywords}
+            keywords = {str(keyword.arg): value(keyword.value) for keyword in node.keywords}
             return value(node.func)(*map(value, node.args), **keywords)
     raise ValueError(f"{ast.unparse(node)} is not a literal, an option or a setting")
 

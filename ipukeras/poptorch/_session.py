@@ -224,7 +224,8 @@ class Session:
         layout, options = self.layout, self._options
         selection = (options.output_mode, options.output_return_period, layout.replicas)
         size = layout.accumulation * layout.replicas
-        parts, collectors = self._parts(tensors), []
+        parts = self._parts(tensors)
+        collectors: list[Any] = []
         is_fed = not self._settings.get("syntheticDataMode")
         self.timing = Timing(len(tensors))
         self.anchors.begin_call()

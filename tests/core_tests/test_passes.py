@@ -7,12 +7,15 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
+from ipukeras.compiler_core import native
 from ipukeras.compiler_core.passes import convolutions, winograd
 from tests.core_tests.support import assert_same, compiled, fit, sgd
 
-needs_compiler = pytest.mark.skipif(
-    "native.library('winograd') is None", reason="needs a C++ compiler with OpenMP"
-)
+
+@pytest.fixture
+def transforms():
+    if native.library("winograd") is None:
+        pytest.skip("needs a C++ compiler with OpenMP")
 
 
 def targets(graph):
@@ -38,9 +41,8 @@ def agrees_with_eager(module, x, y, **options):
     return counts
 
 
-@needs_compiler
 @pytest.mark.parametrize("seed", range(12))
-def test_winograd_equals_the_direct_convolution(seed, monkeypatch):
+def test_winograd_equals_the_direct_convolution(seed, monkeypatch, transforms):
     rng = random.Random(seed)
     monkeypatch.setattr(winograd, "_CHUNK_BYTES", 1)
     monkeypatch.setattr(winograd, "_LEAST_TILES", rng.choice([1, 20, 1000]))
@@ -65,8 +67,7 @@ def test_winograd_equals_the_direct_convolution(seed, monkeypatch):
         assert (ours - theirs).abs().max() < 5e-6 * theirs.abs().max()
 
 
-@needs_compiler
-def test_convolutions_of_every_kind_agree_with_eager(rewrites, unusual_kernels):
+def test_convolutions_of_every_kind_agree_with_eager(rewrites, unusual_kernels, transforms):
     module = nn.Sequential(
         *(nn.Conv2d(1, 16, (3, 2), padding=(2, 1)), nn.Tanh(), nn.Conv2d(16, 32, 3, padding=1)),
         *(nn.MaxPool2d(2, ceil_mode=True), nn.Conv2d(32, 8, 3, 2, 2, 2, groups=4, bias=False)),
