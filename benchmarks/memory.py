@@ -42,9 +42,9 @@ def _measured(name: str, compiled: bool, **options: Any) -> tuple[ik.Model, int]
     model = ik.Model(workload.module())
     model.compile("adam", "crossentropy", jit_compile=compiled, device="cpu", **options)
     predicted = model.plan(x, y, len(x)).peak_bytes
-    # The first update makes the optimizer's state. Eagerly, two rows will do for that.
-    model.train_on_batch(*((x, y) if compiled or "memory_limit" in options else (x[:2], y[:2])))
-    peak, kept = measure(model, x, y)
+    if compiled:
+        model.train_on_batch(x, y)
+    peak, kept = measure(model, x, y, warm_up_rows=0 if compiled else 2)
     print(
         f"{name} {options or ''}: predicted {predicted / MIB:.1f} MiB, measured {peak / MIB:.1f} "
         f"({predicted / peak - 1:+.1%})" + (f", activations {kept / MIB:.1f}" if kept else ""),

@@ -21,12 +21,12 @@ def _model(workload: Workload, precision: str, is_eager: bool, rate: Any = None)
     return model
 
 
-def accuracy(epochs: int, is_eager: bool) -> None:
+def accuracy(precisions: list[str], epochs: int, is_eager: bool) -> None:
     workload = WORKLOADS["cnn"]
     x, y = fashion_mnist.load(train=True)
     test_x, test_y = fashion_mnist.load(train=False)
     updates = epochs * math.ceil(len(x) / workload.batch_size)
-    for precision in PRECISIONS:
+    for precision in precisions:
         rate = ik.schedules.CosineDecay(3e-3, decay_steps=updates)
         model = _model(workload, precision, is_eager, rate)
         logs = model.fit(x, y, workload.batch_size, epochs, verbose=0).history
@@ -58,13 +58,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", choices=("accuracy", "time"))
     parser.add_argument("--eager", action="store_true")
+    parser.add_argument("--precisions", nargs="+", default=list(PRECISIONS), help="for accuracy")
     parser.add_argument("--epochs", type=int, default=1, help="for accuracy")
     parser.add_argument("--workload", choices=WORKLOADS, default="cnn", help="for time")
     parser.add_argument("--updates", type=int, default=10, help="in each timed round")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.figure == "accuracy":
-        accuracy(arguments.epochs, arguments.eager)
+        accuracy(arguments.precisions, arguments.epochs, arguments.eager)
     else:
         time(arguments.workload, arguments.eager, arguments.updates, arguments.rounds)
 

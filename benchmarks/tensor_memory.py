@@ -1,5 +1,6 @@
 """Measures tensor memory at the CPU allocator, which knows nothing of the planner."""
 
+import itertools
 import json
 import tempfile
 from collections.abc import Callable
@@ -41,11 +42,21 @@ def resident(model: ik.Model, *batch: Any) -> int:
     return sum({t.data_ptr(): t.numel() * t.element_size() for t in tensors}.values())
 
 
-def measure(model: ik.Model, x: Any, y: Any) -> tuple[int, int]:
-    """One update's peak of all tensors, and what is kept when the first backward pass begins.
+def measure(model: ik.Model, x: Any, y: Any, warm_up_rows: int = 0) -> tuple[int, int]:
+    """One update's peak of all tensors, and what is kept when its first backward pass begins.
 
-    The optimizer must have its state already. A compiled step shows no backward pass: that is 0.
+    An update on `warm_up_rows` comes first, to make the optimizer's state where the profiler sees
+    it. A compiled step shows no backward pass, which gives 0.
     """
-    events = allocations(lambda: model.train_on_batch(x, y))
-    backward = (e["alive"] for e in events if e["name"].startswith("autograd::engine"))
-    return resident(model, x, y) + max(event["alive"] for event in events), next(backward, 0)
+
+    def run() -> None:
+        if warm_up_rows:
+            model.train_on_batch(x[:warm_up_rows], y[:warm_up_rows])
+        with torch.profiler.record_function("update"):
+            model.train_on_batch(x, y)
+
+    before = resident(model, x, y)
+    events = list(itertools.dropwhile(lambda event: event["name"] != "update", allocations(run)))
+    start = events[0]["alive"]
+    backward = (e["alive"] - start for e in events if e["name"].startswith("autograd::engine"))
+    return before + max(event["alive"] for event in events), next(backward, 0)

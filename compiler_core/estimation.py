@@ -1,6 +1,7 @@
 """Predicts the tensor memory of a training step under any plan, without training."""
 
 import collections
+import contextlib
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from ipukeras.compiler_core.precision import widen
 from ipukeras.compiler_core.recompute import OverwrittenInput
 from ipukeras.compiler_core.rehearsal import Profile
 from ipukeras.compiler_core.slots import Slots
-from ipukeras.compiler_core.updater import Updater
+from ipukeras.compiler_core.updater import Gradients, Updater
 
 _PROBE_ROWS = (2, 4)
 
@@ -34,6 +35,24 @@ def _units(name: str, module: nn.Module, opened: set[str]) -> list[str]:
 
 def _gradient_bytes(weight: Tensor) -> int:
     return weight.numel() * max(weight.element_size(), 4)
+
+
+def _rehearse_update(
+    optimizer: torch.optim.Optimizer, weights: Sequence[Tensor], plan: Plan
+) -> tuple[list[int], int]:
+    """Steps a copy of `optimizer` on stand-ins. Returns the bytes of their state, and of scratch."""
+    learners = {id(w): rehearsal.like(w, plan.device).fill_(1).requires_grad_() for w in weights}
+    others = {id(w): torch.empty(0) for group in optimizer.param_groups for w in group["params"]}
+    replaced = {**others, **learners, id(optimizer.state): collections.defaultdict(dict)}
+    optimizer = copy.deepcopy(optimizer, replaced)
+    updater = Updater(optimizer, None, plan.stochastic_rounding is not False)
+    gradients: Gradients = [widen(torch.ones_like(weight)) for weight in updater.weights]
+    with rehearsal.untouched(nn.Module(), [], plan.device), torch.no_grad(), Ledger() as ledger:
+        for _ in range(2):  # the first update makes the state
+            ledger.account.levels.clear()
+            updater.step(gradients)
+    states = [size_of(trees.flatten(optimizer.state[w])[0]) for w in learners.values()]
+    return states, max([ledger.alive, *ledger.account.levels]) - ledger.alive
 
 
 class Estimator:
@@ -120,14 +139,7 @@ class Estimator:
 
     def _take_inventory(self, learning: frozenset[int]) -> Inventory:
         weights, buffers = self.slots.parameters, self.slots.buffers
-        try:
-            states, scratch = self._rehearse_update(learning)
-        except Exception:
-            states, scratch = {at: 2 * _gradient_bytes(weights[at]) for at in learning}, 0
-            self.caveats.append(
-                f"{type(self.optimizer).__name__} cannot step on tensors without values, so it is "
-                "taken to keep two float32 numbers for each weight, as Adam does."
-            )
+        states, scratch = self._optimizer_needs(learning)
         items = [
             Held(size_of([weight]), _gradient_bytes(weight) * (at in learning), states.get(at, 0))
             for at, weight in enumerate(weights)
@@ -143,26 +155,21 @@ class Estimator:
         tables = frozenset(s.position for s in slots if isinstance(s.owner, nn.Embedding))
         return Inventory(items, owned, tables, scratch)
 
-    def _rehearse_update(self, learning: frozenset[int]) -> tuple[dict[int, int], int]:
+    def _optimizer_needs(self, learning: frozenset[int]) -> tuple[dict[int, int], int]:
         """The bytes of state for each weight, and those that an update needs for a moment."""
-        if self.optimizer is None:
+        if (optimizer := self.optimizer) is None:
             return {}, 0
-        weights, device = self.slots.parameters, self.plan.device
-        held = [weight for group in self.optimizer.param_groups for weight in group["params"]]
-        mode = torch_private.fake_mode()
-        with mode:
-            stand_ins = {
-                id(w): rehearsal.like(w, device).requires_grad_(w.requires_grad) for w in held
-            }
-        replaced = {**stand_ins, id(self.optimizer.state): collections.defaultdict(dict)}
-        optimizer = copy.deepcopy(self.optimizer, replaced)
-        learners = {at: stand_ins[id(weights[at])] for at in learning}
-        with rehearsal.untouched(nn.Module(), [], device), mode, torch.no_grad():
-            gradients = {id(w): widen(torch.empty_like(w)) for w in learners.values()}
-            updater = Updater(optimizer, None, self.plan.stochastic_rounding is not False)
-            with Ledger() as ledger:
-                for _ in range(2):  # the first update makes the state
-                    ledger.account.peak = 0
-                    updater.step([gradients.get(id(weight)) for weight in updater.weights])
-        states = {at: size_of(trees.flatten(optimizer.state[w])[0]) for at, w in learners.items()}
-        return states, max(ledger.account.peak - ledger.alive, 0)
+        weights = {at: self.slots.parameters[at] for at in sorted(learning)}
+        with contextlib.suppress(Exception), torch_private.fake_mode():
+            states, scratch = _rehearse_update(optimizer, list(weights.values()), self.plan)
+            return dict(zip(weights, states, strict=True)), scratch
+        with contextlib.suppress(Exception):  # it reads values: one real weight of each shape
+            examples = {weight.shape: weight for weight in weights.values()}
+            states, scratch = _rehearse_update(optimizer, list(examples.values()), self.plan)
+            by_shape = dict(zip(examples, states, strict=True))
+            return {at: by_shape[weight.shape] for at, weight in weights.items()}, scratch
+        self.caveats.append(
+            f"A copy of {type(optimizer).__name__} cannot make an update, so it is taken to keep "
+            "two float32 numbers for each weight, as Adam does."
+        )
+        return {at: 2 * _gradient_bytes(weight) for at, weight in weights.items()}, 0

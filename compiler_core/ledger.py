@@ -50,7 +50,7 @@ class Account:
 
     def __init__(self) -> None:
         self.alive = 0  # of the bytes allocated here
-        self.peak = 0  # of all bytes, while this stretch ran
+        self.levels: list[int] = []  # all bytes alive, at each of its operators
         self.flops = 0
         self.cost = 0.0
 
@@ -90,7 +90,7 @@ class Ledger(TorchDispatchMode):
             if id(storage) not in self._storages:
                 self._add(storage)
         account, flops = self.account, _flops(op, args, kwargs, result)
-        account.peak = max(account.peak, self.alive + _scratch(op, args, results))
+        account.levels.append(self.alive + _scratch(op, args, results))
         account.flops += flops
         # A look-up reads no more of its table than it writes.
         written = size_of(results)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,18 +23,25 @@ BEFORE, AFTER = "(inputs)", "(loss)"
 class Segment:
     """One call of a block, with whatever follows it before the next. Sizes are in bytes.
 
-    The two rises are the most that is alive during its forward and backward passes, above what
-    the earlier segments keep.
+    The levels are what is alive at each operator, above what the earlier segments keep.
     """
 
     name: str
-    inputs: int = 0
-    kept: int = 0  # for the backward pass
-    forward_rise: int = 0
-    backward_rise: int = 0
-    flops: int = 0  # of both passes, with any recomputation
-    forward_cost: float = 0
-    backward_cost: float = 0
+    inputs: int
+    kept: int  # for the backward pass
+    flops: int  # of both passes, with any recomputation
+    forward_cost: float
+    backward_cost: float
+    forward_levels: list[int]
+    backward_levels: list[int]
+
+    @functools.cached_property
+    def forward_rise(self) -> int:
+        return max([0, *self.forward_levels])
+
+    @functools.cached_property
+    def backward_rise(self) -> int:
+        return max([0, *self.backward_levels])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,11 +161,11 @@ class _Bookkeeper(Objective):
                     parts[0].name,
                     parts[0].inputs,
                     sum(kept[at] for at in positions),
-                    max(0, *(part.forward.peak - earlier for part in parts)),
-                    max(0, *(part.backward.peak - earlier for part in parts)),
                     sum(part.forward.flops + part.backward.flops for part in parts),
                     sum(part.forward.cost for part in parts),
                     sum(part.backward.cost for part in parts),
+                    [level - earlier for part in parts for level in part.forward.levels],
+                    [level - earlier for part in parts for level in part.backward.levels],
                 )
             )
         return tuple(segments)
@@ -207,16 +215,23 @@ def rehearse(
     return Profile(books.segments(), learning, size_of(trees.flatten(share.outputs)[0]))
 
 
+def _continued(start: Any, end: Any, steps: float) -> Any:
+    """With no `start`, all of `end` is taken to grow with the rows, which errs high."""
+    if not isinstance(end, list):
+        return round(end + (end / 2 if start is None else max(end - start, 0)) * steps)
+    if start is not None and len(start) == len(end):
+        return [round(b + (b - a) * steps) for a, b in zip(start, end, strict=True)]
+    return [_continued(max(start) if start else None, max(end), steps)] if end else []
+
+
 def extended(few: Profile, more: Profile, steps: float) -> Profile:
-    """Continues the line from `few` rows to `more`, by `steps` times that difference."""
-    names = [[segment.name for segment in profile.segments] for profile in (few, more)]
-    # Where the data took another path, all is taken to grow with the rows, which errs high.
-    starts = few.segments if names[0] == names[1] else [None] * len(more.segments)
+    """Continues the line from `few` rows to twice as many, by `steps` times that difference."""
+    took_one_path = [s.name for s in few.segments] == [s.name for s in more.segments]
+    fields = [field.name for field in dataclasses.fields(Segment)][1:]
     segments = []
-    for start, end in zip(starts, more.segments, strict=True):
-        ends = dataclasses.astuple(end)[1:]
-        begins = dataclasses.astuple(start)[1:] if start else [value / 2 for value in ends]
-        values = [round(b + max(b - a, 0) * steps) for a, b in zip(begins, ends, strict=True)]
+    for at, end in enumerate(more.segments):
+        start = few.segments[at] if took_one_path else None
+        values = [_continued(getattr(start, f, None), getattr(end, f), steps) for f in fields]
         segments.append(Segment(end.name, *values))
-    outputs = round(more.outputs + (more.outputs - few.outputs) * steps)
+    outputs = _continued(few.outputs, more.outputs, steps)
     return Profile(tuple(segments), few.learning | more.learning, outputs)
