@@ -16,13 +16,8 @@ from ipukeras.compiler_core.passes.editing import add, aten, replace
 
 _LEAST_PERIOD = 4
 _CAST = torch.ops.prims.convert_element_type.default
-_LIKE_POINTWISE = (
-    _CAST,
-    aten.clone.default,
-    aten.copy.default,
-    aten.expand.default,
-    operator.getitem,
-)
+_LIKE_POINTWISE = (_CAST, aten.clone.default, aten.copy.default, aten.expand.default)
+_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _PRODUCTS = (aten.mm.default, aten.bmm.default)
 _REDUCTIONS = (
     *(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.any.dim),
@@ -77,8 +72,13 @@ def _inputs_for(node: Any, pick: Pick) -> Picks | None:
     target, rank = node.target, len(_shape(node))
     if any(isinstance(keyword, fx.Node) for keyword in node.kwargs.values()):
         return None
-    if target is operator.getitem and node.args[0].target not in _REDUCTIONS:
-        return None
+    if str(target) == _ATTENTION:  # each query stands alone, unless a causal mask numbers them
+        is_causal = any(node.args[4:]) or node.kwargs.get("is_causal")
+        return {0: pick} if pick.axis == -2 and not is_causal else None
+    if target is operator.getitem:
+        source, index = node.args
+        is_attended = str(source.target) == _ATTENTION and index == 0
+        return {0: pick} if is_attended or source.target in _REDUCTIONS else None
     is_pointwise = torch.Tag.pointwise in getattr(target, "tags", ()) and not node.is_impure()
     if is_pointwise or target in _LIKE_POINTWISE or str(target) == "prims.fma.default":
         return _broadcast(node, pick, range(len(node.args)))

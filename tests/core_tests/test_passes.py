@@ -98,6 +98,21 @@ def test_a_classifier_skips_the_positions_that_it_does_not_read(rewrites):
     assert ours < 0.5 * eager
 
 
+class LastQuery(nn.Linear):
+    def forward(self, x, is_causal):
+        x = super().forward(x)
+        return functional.scaled_dot_product_attention(x, x.tanh(), x, is_causal=is_causal)[:, :, 3]
+
+
+@pytest.mark.parametrize(("is_causal", "queries"), [(False, 1), (True, 6)])
+def test_attention_answers_only_the_query_that_is_read(is_causal, queries, rewrites):
+    module, x = LastQuery(8, 8), torch.randn(3, 2, 6, 8)
+    found = compiled(module, jit_compile=True).predict_on_batch((x, is_causal))
+    torch.testing.assert_close(torch.from_numpy(found), module(x, is_causal))
+    (attention,) = (node for node in rewrites[0].graph.nodes if "attention" in str(node.target))
+    assert attention.args[0].meta["val"].shape[2] == queries
+
+
 class OnePosition(nn.Module):
     """Random layers, of which some mix positions, and then a read of one or two positions."""
 
