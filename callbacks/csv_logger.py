@@ -64,7 +64,10 @@ class CSVLogger(Callback):
         while not columns[-1]:
             columns.pop()
         if "epoch" not in columns:
-            raise self._refusal(f"split at {self.separator!r}, its header has no column 'epoch'")
+            raise self._refusal(
+                f"with separator={self.separator!r} its first row is {columns[:4]}, which has no "
+                "column 'epoch'"
+            )
         if len(set(columns)) < len(columns):
             raise self._refusal("its header repeats a name")
         for number, cells in enumerate(table[1:], start=1):

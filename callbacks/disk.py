@@ -8,20 +8,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch import distributed
-
 from ipukeras.callbacks.protocols import PathLike
 
 
 class DamagedFileError(ValueError):
     """A file is truncated, or its contents have changed since it was written."""
-
-
-def is_first_process() -> bool:
-    """Under `torchrun` every process runs the script, and only the first writes files."""
-    return not (
-        distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
-    )
 
 
 def as_path(argument: str, given: PathLike) -> Path:

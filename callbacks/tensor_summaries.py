@@ -54,9 +54,9 @@ def _read_labels(file: Path, name: str, rows: int) -> tuple[list[Any], list[str]
         lines = file.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError:
         raise ValueError(f"embeddings_metadata: {file} is not UTF-8 text.") from None
-    table = [line.split("\t") for line in lines]
+    table = [[cell.strip() for cell in line.split("\t")] for line in lines]
     header = table.pop(0) if len(table[0]) > 1 else None
-    while table and table[-1] == [""]:
+    while table and not any(table[-1]):
         table.pop()
     if len(table) != rows or any(len(cells) != len(header or [""]) for cells in table):
         raise ValueError(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import ipukeras
 from ipukeras.callbacks import History
 from ipukeras.compiler_core.updater import load_optimizer_state
+from ipukeras.configuration import Configuration
 from ipukeras.saving import formats, plain, settings, weights
 
 if TYPE_CHECKING:
@@ -44,7 +45,23 @@ def set_frozen_parts(model: Model, frozen: Mapping[str, list[str]]) -> None:
     model._modes.frozen_norms = {n for n in layers if weights.bare_name(n, module) in norms}
 
 
-def contents(model: Model) -> dict[str, Any]:
+def _progress(configuration: Configuration, is_backup: bool) -> dict[str, Any]:
+    """A user's scheduler has all its attributes in its state, but the script makes it again."""
+    progress = configuration.state_dict()
+    rate = progress["learning_rate"]
+    if rate["scheduler"] is not None:
+        state = {name: value for name, value in rate["scheduler"].items() if not callable(value)}
+        try:
+            plain.storable(state, "the scheduler's state_dict()")
+        except TypeError:
+            if is_backup:
+                raise
+            state = {}  # `load_model` could not rebuild that scheduler anyway
+        rate["scheduler"] = state
+    return progress
+
+
+def contents(model: Model, is_backup: bool = False) -> dict[str, Any]:
     """Everything but the module's state, which a lazy module does not have before training."""
     synchronise(model)
     configuration, history = model._configuration, model.history
@@ -56,14 +73,15 @@ def contents(model: Model) -> dict[str, Any]:
         "application": model.application,
         "frozen": frozen_parts(model),
         "compile": configuration and settings.describe(configuration),
-        "progress": configuration and configuration.state_dict(),
+        "progress": configuration and _progress(configuration, is_backup),
         "history": history and plain.storable(history.state_dict(), "history", lenient=True),
     }
     return {key: plain.storable(value, key) for key, value in content.items()}
 
 
 def write(model: Model, path: Path, extra: Mapping[str, Any], keep_as: Path | None = None) -> None:
-    content = {**contents(model), **extra, "model_state_dict": weights.bare_state(model.module)}
+    content = {**contents(model, is_backup="resume" in extra), **extra}
+    content["model_state_dict"] = weights.bare_state(model.module)
     formats.write_archive(path, content, keep_as)
 
 

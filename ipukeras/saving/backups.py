@@ -73,7 +73,7 @@ class FitBackups:
         return {**plain.storable(state, "the run"), "callbacks": callbacks}
 
     def check(self) -> None:
-        archives.contents(self._model)
+        archives.contents(self._model, is_backup=True)
         self._state()
 
     def write(self, path: Path, keep_earlier_as: Path | None) -> None:
@@ -99,9 +99,15 @@ class FitBackups:
         self._origin = state["origin"]
         self._apply(content, match, is_exact=not changes)
         if state["fit"]["is_in_epoch"]:
-            # The repeated hook would fail to add a group that is already there.
-            del self._model.optimizer.param_groups[self._fit.groups_before_epoch :]
+            self._hold_back_new_groups()
             self._fit.restore_again = functools.partial(self._apply, content, match, not changes)
+
+    def _hold_back_new_groups(self) -> None:
+        """The repeated `on_epoch_begin` would fail to add a group that is already there."""
+        optimizer = self._model.optimizer
+        while len(optimizer.param_groups) > self._fit.groups_before_epoch:
+            for weight in optimizer.param_groups.pop()["params"]:
+                optimizer.state.pop(weight, None)
 
     def _reasons_to_refuse(self, content: Mapping[str, Any], match: weights.Match) -> list[str]:
         if "resume" not in content:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from tests.files_tests.support import assert_same, points, table
+from tests.files_tests.support import assert_same, network, points, table
 
 KILLED = -signal.SIGKILL
 
@@ -38,7 +39,11 @@ def assert_same_run(folder, unbroken, jit):
     assert table(folder / "log.csv") == table(unbroken / "log.csv")
     for tag in ("epoch_loss", "batch_loss", "batch_gradient_norm", "epoch_learning_rate"):
         assert points(folder / "logs/train", tag) == points(unbroken / "logs/train", tag)
-    assert {path.name for path in folder.iterdir()} == {"log.csv", "logs", "result.pt"}
+    left = {path.name for path in folder.iterdir()}
+    assert left == {"log.csv", "logs", "result.pt", "weights.safetensors"}
+    bare = network()
+    bare.load_state_dict(load_file(folder / "weights.safetensors"), strict=True)
+    assert_same(bare.state_dict(), ours["weights"])
 
 
 def test_eager_runs_end_as_if_unbroken(launchers, tmp_path):
@@ -72,3 +77,10 @@ def test_a_compiled_run_killed_twice_ends_as_if_unbroken(launchers, tmp_path):
     assert launch(second, folder, jit=True, save=2) == KILLED
     assert launch(second, folder, jit=True) == 0
     assert_same_run(folder, tmp_path / "unbroken", jit=True)
+
+    # From arrays, several updates run in one native call, and a resume groups them differently.
+    folder, options = tmp_path / "killed with arrays", {"jit": True, "arrays": True}
+    assert launch(first, tmp_path / "arrays", seed=0, **options) == 0
+    assert launch(first, folder, seed=0, save=3, **options) == KILLED
+    assert launch(second, folder, **options) == 0
+    assert_same_run(folder, tmp_path / "arrays", jit=True)

@@ -140,9 +140,33 @@ def one_cycle():
     return compiled(module, optimizer, learning_rate=scheduler)
 
 
+class OwnScheduler(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, held):
+        self.held = held
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [0.1 / (1 + self.last_epoch)]
+
+
+def with_own_scheduler(held=abs):
+    module = network()
+    optimizer = torch.optim.SGD(module.parameters())
+    return compiled(module, optimizer, learning_rate=OwnScheduler(optimizer, held))
+
+
+def test_a_scheduler_with_objects_in_it_is_saved_but_not_backed_up():
+    model = with_own_scheduler(held=object())
+    model.save("model.pt")
+    assert_same(torch.load("model.pt")["model_state_dict"], state(model))
+    with pytest.raises(TypeError, match=r"scheduler's state_dict\(\)\['held'\]"):
+        fit(model, backup(), at_call("on_epoch_begin", 1, Crash))
+
+
 @pytest.mark.parametrize(
     ("make", "options"),
     [
+        (with_own_scheduler, {}),
         (one_cycle, {}),
         (lambda: compiled(precision="float16", micro_batch_size=5), {"batch_size": 10}),
         (lambda: compiled(optimizer="nadam", precision="bfloat16"), {}),

@@ -17,6 +17,7 @@ from tests.files_tests.support import (
     arrays,
     assert_same,
     compiled,
+    events,
     files_limited_to,
     fit,
     network,
@@ -75,6 +76,27 @@ def test_plain_torch_opens_both_files():
         assert_same(bare.state_dict(), state(model))
     torch.optim.Adam(bare.parameters()).load_state_dict(archive["optimizer_state_dict"])
     assert zipfile.ZipFile("model.pt").testzip() is None
+
+
+def test_a_grid_checkpoints_what_one_process_does():
+    def run(name, **options):
+        module = network()
+        module[3].p = 0.0  # a pipeline draws other masks
+        model = compiled(module, "sgd", learning_rate=0.1, micro_batch_size=4, **options)
+        callbacks = [
+            ik.callbacks.WeightAveraging(0.5, update_freq=2),
+            ik.callbacks.ModelCheckpoint(f"{name}.pt", save_freq=3),
+            ik.callbacks.TensorBoard(name, histogram_freq=1),
+        ]
+        history = fit(model, *callbacks, epochs=2, data=arrays(32), validation_data=arrays(8, 2))
+        bare = network(7)
+        bare.load_state_dict(torch.load(f"{name}.pt")["model_state_dict"], strict=True)
+        return bare.state_dict(), state(model), history.history
+
+    on_a_grid = run("grid", replicas=2, pipeline=["3"], recompute=["0"])
+    torch.testing.assert_close(on_a_grid, run("alone"), rtol=1e-4, atol=1e-5)
+    assert events("grid/train").Tags() == events("alone/train").Tags()
+    assert ik.load_model("grid.pt", network())._configuration.plan.stages == 1
 
 
 @pytest.mark.parametrize("wrap", [lambda m: torch.compile(m, backend="eager"), nn.DataParallel])

@@ -54,7 +54,9 @@ def kill_between_renames():
     Path.replace = replace_and_die
 
 
-def train(folder, jit, seed=None, step=None, number=None, save=None, rename=False, workers=0):
+def train(
+    folder, jit, seed=None, step=None, number=None, save=None, rename=False, workers=0, arrays=False
+):
     os.makedirs(folder, exist_ok=True)
     os.chdir(folder)
     torch.manual_seed(os.getpid() if seed is None else seed)
@@ -71,7 +73,7 @@ def train(folder, jit, seed=None, step=None, number=None, save=None, rename=Fals
         ik.callbacks.TensorBoard("logs", update_freq=2),
     ]
     validation = None if jit else support.arrays(11, seed=2)
-    data = [support.Augmented(workers)]
+    data = support.arrays() if arrays else [support.Augmented(workers)]
     history = support.fit(model, *callbacks, epochs=4, data=data, validation_data=validation)
     result = {
         "weights": model.module.state_dict(),
@@ -79,6 +81,7 @@ def train(folder, jit, seed=None, step=None, number=None, save=None, rename=Fals
         "history": history.history,
         "was_compiled": bool(model._configuration.runner.tiers.compilations),
     }
+    model.save_weights("weights.safetensors")
     torch.save(result, "result.pt")
 
 
