@@ -5,7 +5,7 @@ rank does its share of a step (`member`). A pipeline is the trace of `step.micro
 cut into a forward and a backward piece for each stage (`splitting`, `stage`).
 """
 
-from ipukeras.compiler_core.grid.layout import check_stage_names, idle_share
+from ipukeras.compiler_core.grid.layout import check_stage_names
 from ipukeras.compiler_core.grid.mesh import Launch, WorkerLost
 from ipukeras.compiler_core.grid.reading import can_be_sent
 from ipukeras.compiler_core.grid.remote import Remote
@@ -18,5 +18,4 @@ __all__ = [
     "WorkerLost",
     "can_be_sent",
     "check_stage_names",
-    "idle_share",
 ]

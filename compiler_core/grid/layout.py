@@ -40,11 +40,6 @@ class Grid(NamedTuple):
         return range(start, start + each + (replica < extra))
 
 
-def idle_share(stages: int, micro_batches: int) -> float:
-    """Of equal stages, under either schedule. `micro_batches` are those of one replica."""
-    return (stages - 1) / (micro_batches + stages - 1)
-
-
 def check_stage_names(module: nn.Module, names: Sequence[str]) -> None:
     known = dict(module.named_modules(remove_duplicate=False))
     del known[""]

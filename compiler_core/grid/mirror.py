@@ -1,7 +1,7 @@
 """Keeps the caller's module and optimizer in step with the copies that the other ranks hold."""
 
 import collections
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,9 @@ from ipukeras.compiler_core.grid import wire
 from ipukeras.compiler_core.grid.exchange import Catalogue, Norm
 from ipukeras.compiler_core.grid.layout import Grid
 from ipukeras.compiler_core.grid.messages import OPTIMIZER, OPTIMIZER_STATE, Changes
+from ipukeras.compiler_core.grid.splitting import Split
+from ipukeras.compiler_core.grid.tracing import unsplittable
+from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.slots import Slots
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -32,20 +35,22 @@ def fingerprint(tensor: Tensor) -> Any:
 class Mirror:
     """The tensors as they stand now. Make a new one when `signature` differs."""
 
-    def __init__(self, slots: Slots, optimizer: torch.optim.Optimizer | None, grid: Grid) -> None:
+    def __init__(self, slots: Slots, optimizer: torch.optim.Optimizer | None, plan: Plan) -> None:
+        grid = Grid(plan.replicas, plan.stages)
         self.slots, self.optimizer, self.grid = slots, optimizer, grid
         groups = [group["params"] for group in optimizer.param_groups] if optimizer else []
         every = (*slots.parameters, *slots.buffers, *(w for group in groups for w in group))
         self.tensors = list({id(tensor): tensor for tensor in every}.values())
         self.indices = {id(tensor): index for index, tensor in enumerate(self.tensors)}
         self.signature = (
-            grid,
+            (grid, plan.pipeline),
             [(id(t), t.shape, t.dtype, t.is_contiguous(), t.device) for t in self.tensors],
             [[id(weight) for weight in group] for group in groups],
             self._norms(),
         )
         everything = range(len(self.tensors) if grid.stages == 1 else 0)
         self.holders: dict[int, tuple[int, ...]] = dict.fromkeys(everything, (0,))
+        self._changed: set[int] = set()  # in place, by a stage's forward pass
         self._prints: dict[int, tuple[Any, Any]] = {}
 
     def _norms(self) -> list[Norm]:
@@ -57,6 +62,22 @@ class Mirror:
                     mean, variance, batches = (self.indices[id(buffer)] for buffer in buffers)
                     norms.append(Norm(mean, variance, batches, layer.momentum))
         return norms
+
+    def holders_for(self, splits: Iterable[Split]) -> dict[int, tuple[int, ...]]:
+        """A stage holds whatever any of its programs has used."""
+        holders, changed = dict(self.holders), set(self._changed)
+        for split in splits:
+            changed |= split.changed
+            for stage, program in enumerate(split.programs):
+                for index in program.held.values():
+                    if stage not in holders.get(index, ()):
+                        holders[index] = tuple(sorted((*holders.get(index, ()), stage)))
+        for index in sorted(changed):
+            if len(holders[index]) > 1:
+                name = (self.slots.parameter_names + self.slots.buffer_names)[index]
+                raise unsplittable(f"{name} is changed in place, and several stages use it")
+        self._changed = changed
+        return holders
 
     def catalogue(self) -> Catalogue:
         slots = self.slots

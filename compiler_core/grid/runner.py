@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core import trees
+from ipukeras.compiler_core.balance import balanced_stages
 from ipukeras.compiler_core.compiled import as_floats
 from ipukeras.compiler_core.grid import orders, remote, team
 from ipukeras.compiler_core.grid.layout import Grid
@@ -185,7 +186,7 @@ class GridRunner(LocalRunner):
                 if self._is_ahead and self.plan.stages > 1:
                     error.add_note(
                         f"The module's first stage has the weights of step {self.batches_trained}, "
-                        f"and the others those of step {self._synchronised_at}. Go on from a backup."
+                        f"and the others those of step {self._synchronised_at}. Load a backup."
                     )
                 self._session, self._is_ahead = None, False
             raise
@@ -194,6 +195,8 @@ class GridRunner(LocalRunner):
         self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
     ) -> tuple[Report, dict[int, Reply]]:
         order = self._common_order(action, parts, objective, kind)
+        if self._mirror is None or isinstance(self.plan.pipeline, int):
+            self._settle(objective, remote.made_real(parts[0]))
         mirror = self._look_for_changes()
         entries = self._find_splits(order, parts, objective, mirror) if self.plan.stages > 1 else []
         if not entries and id(objective) not in self._frozen:
@@ -216,7 +219,7 @@ class GridRunner(LocalRunner):
             self._look_for_error(parts, objective)
             raise IndexError("An index or a label is out of range.") from None
         self._choices = {rank: reply.choices for rank, reply in replies.items() if rank}
-        if action == "infer" and any(entry.split.changes_buffers for entry in entries):
+        if action == "infer" and any(entry.split.changed for entry in entries):
             self._is_ahead = True
             self.synchronise()
         return orders.join(replies, order, entries), replies
@@ -254,7 +257,7 @@ class GridRunner(LocalRunner):
 
     def _look_for_changes(self) -> Mirror:
         if self._mirror is None or not self._has_looked:
-            mirror = Mirror(self._bound().slots, self.optimizer, self.grid)
+            mirror = Mirror(self._bound().slots, self.optimizer, self.plan)
             if self._mirror is None or mirror.signature != self._mirror.signature:
                 self.synchronise()
                 self._mirror = mirror
@@ -266,8 +269,6 @@ class GridRunner(LocalRunner):
     def _find_splits(
         self, order: Order, parts: Sequence[Any], objective: Objective, mirror: Mirror
     ) -> list[Entry]:
-        if isinstance(self.plan.pipeline, int):
-            self._balance(objective, remote.made_real(parts[0]))
         bound, trained = self._bound(), None
         if order.action != "infer" and bound.updater is not None:
             trained = [mirror.indices[id(weight)] for weight in bound.updater.weights]
@@ -290,22 +291,19 @@ class GridRunner(LocalRunner):
                 raise
         return entries
 
-    def _balance(self, objective: Objective, part: Any) -> None:
-        """For a model that has not been trained yet. `fit` has its planner choose."""
-        from ipukeras.compiler_core.balance import balanced_stages
-
+    def _settle(self, objective: Objective, part: Any) -> None:
+        """Makes lazy layers and balances the stages, for a model that `fit` has not prepared."""
         alone = dataclasses.replace(self.plan, replicas=1, micro_batch_size=trees.count_rows(part))
-        names = balanced_stages(objective, alone, part, self.kernels)
-        self.plan = dataclasses.replace(self.plan, pipeline=names)
+        if any(map(nn.parameter.is_lazy, [*self.module.parameters(), *self.module.buffers()])):
+            eager = dataclasses.replace(alone, jit_compile=False)
+            LocalRunner(self.module, objective, None, eager).infer([part])
+        if isinstance(self.plan.pipeline, int):
+            names = balanced_stages(objective, alone, part, self.kernels)
+            self.plan = dataclasses.replace(self.plan, pipeline=names)
+        self.refresh()
 
     def _place(self, mirror: Mirror, entries: list[Entry]) -> None:
-        """A stage holds whatever any of its programs has used."""
-        holders = dict(mirror.holders)
-        for entry in {entry.key: entry for entry in entries}.values():
-            for at, program in enumerate(entry.split.programs):
-                for index in program.held.values():
-                    if at not in holders.get(index, ()):
-                        holders[index] = tuple(sorted((*holders.get(index, ()), at)))
+        holders = mirror.holders_for({entry.key: entry.split for entry in entries}.values())
         if holders != mirror.holders:
             self.synchronise()
             mirror.holders = holders

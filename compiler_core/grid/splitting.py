@@ -26,18 +26,7 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 class Split:
     programs: list[StageProgram]
     outputs: trees.Structure
-    changes_buffers: bool
-
-    def sent_bytes(self) -> list[int]:
-        """What crosses each boundary for one micro-batch, in both directions together."""
-        crossing = [
-            [
-                *program.pieces[0].sends.values(),
-                *(v for p in program.pieces[1:] for v in p.receives.values()),
-            ]
-            for program in self.programs[:-1]
-        ]
-        return [sum(layout.empty("meta").nbytes for layout in layouts) for layouts in crossing]
+    changed: set[int]  # the indices of the tensors that it changes in place
 
 
 def _plain(argument: Any) -> Any:
@@ -90,7 +79,7 @@ class _Splitter:
         for stage, program in enumerate(self.programs):
             self._add_sources(stage, program)
             self._add_pieces(stage, program)
-        return Split(self.programs, outputs, not changed.isdisjoint(self.held))
+        return Split(self.programs, outputs, {i for i, n in enumerate(self.held) if n in changed})
 
     def _result(self, node: fx.Node, stage: int | None = None) -> tuple[StageProgram, str]:
         stage = self.place.stage(node) if stage is None else stage

@@ -66,6 +66,8 @@ class _Builds(Build):
                 raise CompileError("it keeps a value that is not a dense tensor") from None
             return (), [values[name] for name in piece.outputs]
 
+        if any("rnn" in instruction.operator for instruction in piece.instructions):
+            raise CompileError("it has a recurrent layer, whose workspace has no known size")
         examples = [layout.empty(plan.device) for layout in piece.inputs.values()]
         return capture(function, Slots(nn.Module()), examples, (), [], plan.device)
 

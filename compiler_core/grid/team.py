@@ -32,6 +32,7 @@ class Request(NamedTuple):
     method: str
     arguments: tuple[Any, ...]
     ended: tuple[int, ...] = ()
+    paths: tuple[str, list[str]] | None = None  # the caller's folder and `sys.path`
 
 
 class _Workers:
@@ -44,7 +45,8 @@ class _Workers:
         self.ending: str | None = None  # of the first that died
         self._size, self._device, self._parent = size, device, os.getpid()
         self._lock = threading.RLock()
-        self._is_stopped = False
+        self._stopped = threading.Event()
+        self._watcher: threading.Thread | None = None
 
     def start(self) -> None:
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
@@ -74,7 +76,7 @@ class _Workers:
             ended = [
                 (p.returncode, n) for n, p in enumerate(self.processes, 1) if p.poll() is not None
             ]
-            if ended and self.ending is None and not self._is_stopped:
+            if ended and self.ending is None and not self._stopped.is_set():
                 self.ending = self._describe(*min(ended))  # the others only followed a kill
             return bool(ended)
 
@@ -88,22 +90,30 @@ class _Workers:
 
     def watch(self, abort: Callable[[], None]) -> None:
         """One death ends them all, so that rank 0 never waits for a worker that is busy."""
-        while not self.have_lost_one():
-            time.sleep(4 * _POLL_SECONDS)
-        self.stop()
-        abort()
+
+        def run() -> None:
+            while not self._stopped.wait(4 * _POLL_SECONDS):
+                if self.have_lost_one():
+                    self.stop()
+                    abort()
+
+        self._watcher = threading.Thread(target=run, daemon=True)
+        self._watcher.start()
 
     def stop(self) -> None:
         if os.getpid() != self._parent:  # a forked loader
             return
         with self._lock:
-            self._is_stopped = True
+            self._stopped.set()
             for process in self.processes:
                 if process.poll() is None:
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)  # with its own loaders
                 process.wait()
             shutil.rmtree(self.folder, ignore_errors=True)
+        # Or it might free the groups while the interpreter ends, which aborts the process.
+        if self._watcher and self._watcher is not threading.current_thread():
+            self._watcher.join()
 
 
 class Team:
@@ -117,7 +127,7 @@ class Team:
         self._is_broken, self._loss = False, ""
         if workers is not None:
             weakref.finalize(self, workers.stop)
-            threading.Thread(target=workers.watch, args=(mesh.abort,), daemon=True).start()
+            workers.watch(mesh.abort)
 
     @property
     def is_whole(self) -> bool:
@@ -137,13 +147,19 @@ class Team:
         with self._lock:
             others = sorted(arguments.keys() - {0})
             ended = tuple(self.ended) if len(others) == self.mesh.size - 1 else ()
-            packets = [wire.pack(Request(session, method, arguments[r], ended)) for r in others]
+            common = ended, self._paths()
+            packets = [wire.pack(Request(session, method, arguments[r], *common)) for r in others]
             del self.ended[: len(ended)]
             with self._ending_on_failure():
                 self._post(dict(zip(others, packets, strict=True)))
                 replies = {0: getattr(own, method)(*arguments[0])} if 0 in arguments else {}
                 packets = [self.mesh.everyone.collect(rank) for rank in others]
             return replies | dict(zip(others, map(wire.unpack, packets), strict=True))
+
+    def _paths(self) -> tuple[str, list[str]] | None:
+        with contextlib.suppress(FileNotFoundError):  # the folder has been removed
+            return (os.getcwd(), sys.path) if self._workers else None
+        return None
 
     def let_return(self, outcome: Any) -> None:
         packet = wire.pack(Request(-1, RETURN, (outcome,)))

@@ -127,6 +127,8 @@ def trace(
     starts = plan.pipeline
     assert isinstance(starts, tuple)
     met: list[str] = []
+    # They cache a list of their weights, which is no change that the trace would miss.
+    recurrent = [(m, dict(vars(m))) for m in slots.module.modules() if isinstance(m, nn.RNNBase)]
 
     def function(held: list[Tensor], given: Any, in_range: Any) -> tuple[Any, Any]:
         marked = _Marked(objective, starts, held[0], trains)
@@ -141,6 +143,8 @@ def trace(
             scale,
         )
         held[0].clone()
+        for layer, attributes in recurrent:
+            vars(layer).update(attributes)
         met.extend(marked.met)
         return (share.loss, share.sums), (share.outputs, share.gradients[:-1])
 

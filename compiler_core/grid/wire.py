@@ -1,8 +1,10 @@
 """Objects and tensors in the form in which they pass between ranks."""
 
+import functools
 import io
 import math
 import pickle
+import sys
 import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
@@ -71,6 +73,15 @@ def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
     vars(target).update(attributes)
 
 
+@functools.cache
+def _copy_unless_importable(name: str) -> None:
+    """A module that was loaded from a file by its path cannot be imported by its name."""
+    module, top = sys.modules.get(name), name.partition(".")[0]
+    is_found = any(finder.find_spec(top, None) for finder in sys.meta_path)
+    if not is_found and name != "__main__" and getattr(module, "__name__", None) == name:
+        cloudpickle.register_pickle_by_value(module)
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided:
@@ -84,6 +95,8 @@ class _Pickler(cloudpickle.Pickler):
             return types.SimpleNamespace, (), {"module": getattr(value, "module", None)}
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             return object.__new__, (type(value),), vars(value), None, None, _set_attributes
+        if isinstance(value, (type, types.FunctionType)):
+            _copy_unless_importable(str(value.__module__))
         return super().reducer_override(value)
 
 

@@ -31,6 +31,9 @@ def serve(mesh: Mesh) -> Any:
     notices.logger.setLevel(logging.WARNING)  # rank 0 says the same
     try:
         while (request := wire.unpack(mesh.everyone.collect(0))).method != RETURN:
+            if request.paths is not None:
+                os.chdir(request.paths[0])
+                sys.path[:] = request.paths[1]
             for session in request.ended:
                 _members.pop(session, None)
             if request.session not in _members:

@@ -2,7 +2,10 @@
 
 import collections
 import os
+import sys
 import threading
+import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -142,3 +145,18 @@ def test_a_loader_is_read_by_rank_0_and_scattered():
     model = compiled(module, **BOTH)
     model.fit(DataLoader(TensorDataset(x, y), 12), verbose=0)
     assert_same(model.module, plain_loop(module, x, y))
+
+
+def test_workers_follow_the_callers_folder_and_take_code_that_they_cannot_import(
+    tmp_path, monkeypatch
+):
+    module = Skips()
+    model, data = compiled(module, **REPLICAS), Logged(24, Path("log"))
+    loaded = types.ModuleType("loaded_by_path")
+    monkeypatch.setitem(sys.modules, loaded.__name__, loaded)
+    exec("def unchanged(layer, inputs): pass", vars(loaded))
+    model.module.register_forward_pre_hook(loaded.unchanged)
+    monkeypatch.chdir(tmp_path)
+    fit(model, data)
+    assert_same(model.module, plain_loop(module, data.x, data.y))
+    assert len({each[0] for each in data.readers().values()}) == 2

@@ -1,5 +1,7 @@
 """`evaluate` and `predict` count each row once, and keep their order."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,18 @@ from torch.nn import functional
 from torchmetrics.classification import MulticlassF1Score
 from torchmetrics.functional.classification import multiclass_f1_score
 
-from tests.grid_tests.support import BOTH, CLASSES, REPLICAS, STAGES, Skips, compiled, fit, rows
+from tests.grid_tests.support import (
+    BOTH,
+    CLASSES,
+    REPLICAS,
+    STAGES,
+    Skips,
+    assert_same,
+    compiled,
+    fit,
+    plain_loop,
+    rows,
+)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +69,18 @@ def test_logs_equal_those_of_one_process(options):
     torch.testing.assert_close(histories[0].history, histories[1].history, atol=1e-5, rtol=0)
 
 
-def test_a_count_of_stages_is_balanced_without_a_fit():
-    module, (x, _) = nn.Sequential(*(nn.Linear(6, 6) for _ in range(4))), rows(8)
-    found = compiled(module, pipeline=2).predict(x, verbose=0)
-    torch.testing.assert_close(torch.from_numpy(found), module(x).detach())
+def test_lazy_layers_are_made_and_stages_balanced_without_a_fit():
+    module, (x, _) = nn.Sequential(*(nn.LazyLinear(6) for _ in range(4))), rows(8)
+    model = compiled(module, pipeline=2)
+    found = model.predict(x, verbose=0)
+    torch.testing.assert_close(torch.from_numpy(found), model.module(x).detach())
+
+
+def test_training_may_choose_other_stages_than_an_earlier_evaluation():
+    module, (x, y) = Skips(), rows(24)
+    model = compiled(module, pipeline=["middle"])
+    model.evaluate(x, y, verbose=0)
+    configuration = model._configuration
+    configuration.requested_plan = dataclasses.replace(configuration.plan, pipeline=("last",))
+    fit(model, x, y)
+    assert_same(model.module, plain_loop(module, x, y))

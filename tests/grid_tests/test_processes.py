@@ -201,7 +201,8 @@ rank, found = int(os.environ["RANK"]), {"epochs": []}
 for name, options in {"replicas": {}, "stages": {"pipeline": ["last"]}}.items():
     torch.manual_seed(rank)  # rank 0's weights are the ones that count
     model = ik.Model(Skips())
-    model.compile(SGD, "crossentropy", micro_batch_size=4, jit_compile=False, device="cpu", **options)
+    options |= {"micro_batch_size": 4, "jit_compile": False, "device": "cpu"}
+    model.compile(SGD, "crossentropy", **options)
     note = ik.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: found["epochs"].append(epoch))
     history = fit(model, *rows(28), callbacks=[note]).history
     found[name] = history, model.predict(rows(3)[0], verbose=0).tolist()
