@@ -38,9 +38,10 @@ def storable(value: Any, place: str, lenient: bool = False, depth: int = 0) -> A
     for sequence in (list, tuple, set):
         if isinstance(value, sequence):
             return sequence(inner(item, number) for number, item in enumerate(value))
-    for kind, convert in ((str, str.__str__), (numbers.Integral, int), (numbers.Real, float)):
-        if isinstance(value, kind):
-            return convert(value)  # type: ignore[operator]
+    if isinstance(value, str):
+        return str.__str__(value)  # an enum's own would give its name
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
     if lenient:
         return repr(value)
     raise TypeError(
