@@ -26,7 +26,8 @@ class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, and takes no abbreviations, which a new flag would break."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"allow_abbrev": False})
+        options["allow_abbrev"] = False
+        super().__init__(*args, **options)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")

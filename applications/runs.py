@@ -13,8 +13,6 @@ from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import distributed
-
 import ipukeras as ik
 from ipukeras.applications.cli import is_first_process, plain
 from ipukeras.callbacks import Callback, disk
@@ -59,12 +57,6 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
-def wait_for_first_process() -> None:
-    """Under `torchrun`, returns once the first process has written its files."""
-    if "RANK" in os.environ and distributed.is_available() and distributed.is_initialized():
-        distributed.barrier()
-
-
 def checkpoint_file(path: Path) -> Path:
     """The file that `--checkpoint` names, directly or by its output folder."""
     file = path / MODEL_FILE if path.is_dir() else path
@@ -99,7 +91,6 @@ def train(
         settings = settings_of(args) | {"rows": len(data)}
         settings["class_names"] = plain(getattr(model, "class_names", None))
         _claim(output, args, settings, epochs)
-        wait_for_first_process()
         callbacks += [
             ik.callbacks.TensorBoard(output / "logs"),
             # Kept at the end, so that the same command finds its work done and more epochs go on.

@@ -147,7 +147,7 @@ class FashionMnist(_Archive):
     """The four IDX files, gzipped or not."""
 
     name = "fashion-mnist"
-    classes = FASHION_CLASSES
+    classes: tuple[str, ...] = FASHION_CLASSES
 
     def __init__(self, location: Path) -> None:
         self.location = location

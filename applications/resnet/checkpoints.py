@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ipukeras.applications import runs
-from ipukeras.applications.cli import build_parser, is_first_process
+from ipukeras.applications.cli import build_parser
 from ipukeras.applications.images import is_hidden
 from ipukeras.applications.resnet.model import ResNet
 from ipukeras.callbacks import Callback, disk
@@ -52,7 +52,7 @@ class EpochCheckpoints(Callback):
         disk.require_writable_folder(self.folder)
         held = [file for name, file in _listed(self.folder) if name["stem"] == self.stem]
         if self.overwrites:  # The earlier run's later epochs would pass for this one's.
-            for file in held if is_first_process() else ():
+            for file in held:
                 file.unlink()
         elif held and (changes := runs.changes(read(held[0])["args"], self.args, _FREE)):
             raise FileExistsError(
@@ -99,6 +99,8 @@ def find(folder: Path, *, averaged: bool = False, run: tuple[str, int] | None = 
 
 
 def read(file: Path) -> Archive:
+    if not file.is_file():
+        raise FileNotFoundError(f"{file} is no checkpoint; give a file like resnet18_cifar10_1.pt.")
     archive = formats.read_archive(file)
     if not isinstance(archive.get("args"), dict):
         raise ValueError(
@@ -154,9 +156,7 @@ def average(files: Sequence[Path], folder: Path, decay: float | None) -> Path:
         total = {key: total[key].lerp(values[key], share) for key in total} or values
     state.update({key: value.to(state[key].dtype) for key, value in total.items()})
     result = folder / f"{files[-1].stem}_averaged.pt"
-    if is_first_process():
-        formats.write_archive(result, archive)
-    runs.wait_for_first_process()
+    formats.write_archive(result, archive)
     return result
 
 

@@ -92,7 +92,7 @@ def _add_data_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
         "--workers",
         dest="workers",
         type=flags.number(int, 0),
-        help="loader processes (default: by the spare cores)",
+        help="loader processes (default: by the cores and the data)",
     )
     add("--iterations", type=flags.count, help="steps per epoch of generated or synthetic (100)")
     if not training:

@@ -59,6 +59,8 @@ class Images(torch.utils.data.Dataset):
 class LabelledImages(Images):
     """Rows of (image, class index). A mixed batch has class probabilities instead."""
 
+    collate_by_replica = True  # Rows may be mixed with any others, so each replica decodes its own.
+
     def __init__(
         self,
         pictures: Any,

@@ -81,7 +81,7 @@ def _norm_layer(norm: str, groups: int, fixed_statistics: bool) -> Callable[[int
 def layers_before(network: nn.Module, first: str) -> list[str]:
     """The names of the layers with weights that run before the module `first`."""
     first = first.replace("/", ".")
-    names = []
+    names: list[str] = []
     for name, module in network.named_modules():
         if name == first:
             return names

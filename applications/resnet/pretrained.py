@@ -141,7 +141,7 @@ def _apply_settings(found: Pretrained, source: weights.Source) -> None:
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise ValueError(
-            f"The config.json or preprocessor_config.json of {found.source} cannot be used: {reason}"
+            f"Cannot use the config.json or preprocessor_config.json of {found.source}: {reason}"
         ) from error
     if found.class_names:
         found.class_names = [clean_name(str(name)) for name in found.class_names]

@@ -22,6 +22,7 @@ from ipukeras.applications.resnet.locate import GENERATED, open_source
 from ipukeras.applications.resnet.mixing import Mixing
 from ipukeras.applications.resnet.model import ResNet
 from ipukeras.applications.resnet.sources import Source, Split, split_part
+from ipukeras.callbacks import disk
 from ipukeras.configuration import resolve_device
 
 BATCH_SIZE = 32
@@ -102,18 +103,17 @@ def predict(args: argparse.Namespace) -> flags.Results:
         )
     if output and runs.is_first_process():
         text = _as_csv(rows) if output.suffix.lower() == ".csv" else json.dumps(rows, indent=1)
-        output.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        _write(output, text)
     return {"predictions": rows} | ({"output": output} if output else {})
 
 
 def export(args: argparse.Namespace) -> flags.Results:
     model = _load_model(args)
     size = model.preprocessing.image_size
-    args.output.parent.mkdir(parents=True, exist_ok=True)
     model.export(args.output, torch.zeros(2, 3, size, size))
     details = {"class_names": model.class_names, "preprocessing": model.preprocessing.as_dict()}
     details_file = args.output.with_name(f"{args.output.name}.json")
-    details_file.write_text(json.dumps(details, indent=1), encoding="utf-8")
+    _write(details_file, json.dumps(details, indent=1))
     return {"output": args.output, "details": details_file}
 
 
@@ -145,8 +145,13 @@ def _predictions_file(output: Path) -> Path:
         output = output / "predictions.json"
     if output.suffix.lower() not in (".csv", ".json"):
         raise ValueError(f"--output {output} must end in .csv or .json, or be a folder.")
-    output.parent.mkdir(parents=True, exist_ok=True)
+    disk.require_writable(output)
     return output
+
+
+def _write(file: Path, text: str) -> None:
+    with disk.replacing(file) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def _as_csv(rows: list[dict[str, Any]]) -> str:

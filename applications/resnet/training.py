@@ -129,7 +129,6 @@ class _Run:
         scores_each = bool(self.validation and args.checkpoint_input_dir)
         if not (self.folder and (scores_each or self.averages)):
             return {}
-        runs.wait_for_first_process()
         files = checkpoints.find(
             self.folder, run=(self.stem, self.epochs) if self.reads_own else None
         )
@@ -142,7 +141,7 @@ class _Run:
                 scores = _score_and_print(model, self.validation, args, file)
                 results["checkpoints"][str(file)] = scores
             checkpoints.load_weights(model, trained, files[-1])
-        if self.averages:
+        if self.averages and runs.is_first_process():  # It hands the others its weights.
             file = _average(files, args.checkpoint_output_dir or self.folder, args)
             checkpoints.load_weights(model, checkpoints.read(file), file)
             results["averaged_checkpoint"] = file

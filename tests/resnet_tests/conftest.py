@@ -22,11 +22,13 @@ class NarrowResNet(torchvision.models.ResNet):
 
 @pytest.fixture
 def narrow(monkeypatch):
+    """Makes ResNet-18 narrow, with one block a stage."""
     from ipukeras.applications.resnet import network
 
     stock = torchvision.models.resnet
     blocks = {"BasicBlock": stock.BasicBlock, "Bottleneck": stock.Bottleneck}
     monkeypatch.setattr(network, "resnet", SimpleNamespace(ResNet=NarrowResNet, **blocks))
+    monkeypatch.setitem(network.BLOCK_COUNTS, 18, (1, 1, 1, 1))
 
 
 @pytest.fixture(scope="session")

@@ -101,6 +101,7 @@ def test_replicas_and_a_pipeline_learn_what_one_device_does(command, monkeypatch
         lambda self, data, **options: alive.append(self) or fit(self, data, **options),
     )
     line = f"{CIFAR} --epoch 2 {GROUP_NORM} --micro-batch-size 3 --weight-avg-strategy mean --json"
+    line += " --augmentation none"  # Each replica draws its own.
     ways = {
         "one": "--gradient-accumulation 2",
         "replicas": "--replicas 2",
@@ -114,7 +115,7 @@ def test_replicas_and_a_pipeline_learn_what_one_device_does(command, monkeypatch
     torch.testing.assert_close(states[1:], [states[0]] * 2, rtol=1e-2, atol=1e-3)
     half = command(
         f"{CIFAR} --epoch 5 --replicas 2 --precision 16.16 --enable-stochastic-rounding "
-        "--micro-batch-size 3 --validation-mode none"
+        f"{GROUP_NORM} --micro-batch-size 3 --validation-mode none"
     )
     assert percentage(half, "accuracy:") > 50
 

@@ -249,6 +249,7 @@ def test_it_learns_fashion_mnist(command, fashion_mnist, tmp_path):
         ("train --data DATA --iterations 3", 1, "--iterations is for generated"),
         ("train --data DATA --batch-size 9 --gradient-accumulation 2", 1, "not the product"),
         ("train --data DATA --checkpoint-input-dir absent", 1, "absent"),
+        ("restore --checkpoint-input-path absent.pt", 1, "absent.pt is no checkpoint"),
         ("evaluate --data DATA --checkpoint absent.pt", 1, "no checkpoint at absent.pt"),
         ("evaluate --data DATA --checkpoint DATA/val/red/0.png", 1, "0.png"),
     ],
