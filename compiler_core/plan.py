@@ -51,6 +51,7 @@ class Plan:
     replica_buffers: str = "shared"
     check_finite: bool = True  # False lets NaN through to the weights
     keep_gradients: bool = False
+    avoids_single_rows: bool = False  # for batch norm, where the planner chose the size
     cache_dir: str | None = None
 
     def __post_init__(self) -> None:
@@ -127,11 +128,14 @@ class Plan:
         return self.pipeline or 1
 
     def micro_batches(self, rows: int) -> list[tuple[int, int]]:
-        """Where each micro-batch of a batch starts and stops. Only the last may differ in size."""
+        """Where each micro-batch of a batch starts and stops. Only the last ones may be short."""
         if (size := self.micro_batch_size) is not None:  # whatever the grid, so all learn the same
-            return [(start, min(start + size, rows)) for start in range(0, rows, size)]
+            starts = list(range(0, rows, size))
+            if self.avoids_single_rows and rows > size and rows % size == 1:
+                starts[-1:] = [rows - 2] if size > 2 else []
+            return list(zip(starts, [*starts[1:], rows], strict=True))
         # Four micro-batches a stage keep the idle share of a pipeline under a fifth.
         count = self.replicas * (4 * self.stages if self.stages > 1 else 1)
         size = max(-(-rows // count), 2)  # batch norm cannot train on a single row
-        starts = range(0, max(rows - 1, 1), size)
+        starts = list(range(0, max(rows - 1, 1), size))
         return list(zip(starts, [*starts[1:], rows], strict=True))
