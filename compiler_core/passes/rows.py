@@ -225,7 +225,8 @@ def _follow_reads(graph: fx.Graph) -> None:
     narrowed = _Narrowed()
     for node in list(graph.nodes):
         with graph.inserting_before(node):
-            if node in plans:
+            # A tuple cannot be sliced, so its items stay whole unless it was narrowed itself.
+            if node in plans and (node.target is not operator.getitem or node.args[0] in plans):
                 narrowed.redo(node, *plans[node])
             elif (read := _read_by(node)) and narrowed.has(node.args[0], read):
                 rows = narrowed.nodes[node.args[0]]
@@ -233,6 +234,9 @@ def _follow_reads(graph: fx.Graph) -> None:
                 replace(
                     node, add(graph, aten.select.int, rows, read.axis, 0) if is_select else rows
                 )
+    for node in reversed(narrowed.nodes):  # attention counts as random, so would not go by itself
+        if not node.users:
+            graph.erase_node(node)
 
 
 def run(graph: fx.Graph) -> None:
