@@ -72,7 +72,8 @@ class MaskedRows(TokenRows):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         rng = np.random.default_rng([self.seed, self.epoch, index % len(self)])
-        segments, order = self._segments(*self._rows[index], rng)
+        first, stop = self._rows[index]
+        segments, order = self._segments(first, stop, rng)
         tokens = self.format.tokens
         inputs = tokens.row(*segments)
         ids = inputs["input_ids"]

@@ -123,7 +123,7 @@ class Bert(Application):
             "max_answer_length": max_answer_length,
             "null_threshold": null_threshold,
         }
-        changes = {key: value for key, value in given.items() if value is not None}
+        changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
         if changes:
             self._require("question-answering", next(iter(changes)))
         if max_length is not None:
@@ -179,18 +179,20 @@ class Bert(Application):
             raise ValueError(f"{what} is for the task {task}, but this model's is {self.task}.")
 
     def compile_defaults(self) -> dict[str, Any]:
-        objective = {
-            "classification": lambda: {"loss": "crossentropy", "metrics": ["accuracy"]},
-            "question-answering": lambda: {"loss": SpanLoss(), "metrics": [self._scores]},
-            "pretraining": lambda: {"loss": None, "metrics": [PretrainingAccuracy()]},
-        }[self.task]()
+        loss, metric = {
+            "classification": ("crossentropy", "accuracy"),
+            "question-answering": (SpanLoss(), self._scores),
+            "pretraining": (None, PretrainingAccuracy()),
+        }[self.task]
         # Without warm-up and decay, the peak rate would be too high.
         rate = self._peak_rate() / 2
         return {
             "optimizer": self._optimizer_for,
+            "loss": loss,
+            "metrics": [metric],
             "learning_rate": rate,
             "clip_norm": 1.0,
-        } | objective
+        }
 
     def compile(
         self, *args: Any, layers_per_ipu: int | Sequence[int] | None = None, **options: Any
@@ -214,7 +216,7 @@ class Bert(Application):
         )
         body = [p for p in parameters if not any(p is other for other in head)]
         rate = self._peak_rate() / 2
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in body if p.ndim > 1]},
             {"params": [p for p in body if p.ndim <= 1], "weight_decay": 0.0},
             {"params": head, "lr": rate * recipes.NEW_HEAD_RATE_FACTOR, "weight_decay": 0.0},

@@ -82,7 +82,9 @@ def as_examples(source: Any, task: str, labels: Sequence[Any] | None = None) -> 
 
 def require_tokenized(given: Any, argument: str = "x") -> None:
     first = given.values if hasattr(given, "iloc") else given
-    while isinstance(first, list | tuple | np.ndarray) and getattr(first, "ndim", 1) and len(first):
+    if isinstance(first, np.ndarray):
+        first = first.flat[0] if first.size else None
+    while isinstance(first, list | tuple) and first:
         first = first[0]
     if isinstance(first, str | os.PathLike | Examples | Question):
         raise TypeError(

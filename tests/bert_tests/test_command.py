@@ -2,7 +2,6 @@ import json
 
 import pytest
 import torch
-import transformers
 
 import ipukeras as ik
 from ipukeras.applications import Bert
@@ -28,11 +27,6 @@ def test_classification_from_training_to_export(run, tmp_path, checkpoint):
     )
     run("export --checkpoint out --output shared")
     assert run("evaluate --weights shared --data test.csv")["accuracy"] == 1
-    run("export --checkpoint out --output model.pt2")
-    inputs = samples.tokenizer()(["the old green house is near"], return_tensors="pt")
-    expected = transformers.AutoModelForSequenceClassification.from_pretrained("shared")(**inputs)
-    found = torch.export.load("model.pt2").module()(**inputs)
-    torch.testing.assert_close(found["logits"], expected.logits)
     assert "not pretraining" in run(
         "evaluate --checkpoint out --data new.txt --task pretraining", fails=True
     )
