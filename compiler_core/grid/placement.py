@@ -55,6 +55,9 @@ class Placement:
         self.count = stages * (2 if trains else 1)
         self.piece: dict[fx.Node, int] = {}
         self._ends: list[fx.Node] = []
+        for node in graph.find_nodes(op="call_function", target=aten.alias.default):  # a `detach`
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
         for node in graph.nodes:
             if node.op != "call_function":
                 continue

@@ -287,24 +287,24 @@ class Flow:
             number = values[source] if isinstance(source, str) else source
             report.sums[term] = report.sums.get(term, 0.0) + float(number)
         self.outputs[batch.number] = {at: values[name] for at, name in program.outputs.items()}
+        dense: dict[int, Tensor] = {}
         for index, name, rows, ignored_row in program.terms:
-            if rows is None:
-                self._add(index, values[name])
-            else:
+            if rows is not None:
                 self._add_rows(index, values[name], values[rows].reshape(-1), ignored_row)
-
-    def _add(self, index: int, term: Tensor) -> None:
-        if (total := self.gradients.get(index)) is not None:
-            self.gradients[index] = step.reduce([total], [term])[0]
-        elif term.is_sparse:
-            self.gradients[index] = term.clone()
-        else:  # a copy, since the term may share its memory with one that is being sent
-            self.gradients[index] = torch.empty_like(self._held[index], dtype=term.dtype).copy_(
-                term
-            )
+            else:
+                dense[index] = dense[index] + values[name] if index in dense else values[name]
+        totals = [self.gradients.get(index) for index in dense]
+        # A first term is copied, since it may share its memory with one that is being sent.
+        terms = [
+            t.clone() if total is None else t
+            for t, total in zip(dense.values(), totals, strict=True)
+        ]
+        self.gradients.update(zip(dense, step.reduce(totals, terms), strict=True))  # type: ignore[arg-type]
 
     def _add_rows(self, index: int, term: Tensor, rows: Tensor, ignored_row: int) -> None:
         if index not in self.gradients:
             self.gradients[index] = torch.zeros_like(self._held[index], dtype=term.dtype)
-        term = torch.where((rows == ignored_row)[:, None], 0, term.reshape(len(rows), -1))
+        term = term.reshape(len(rows), -1)
+        if (is_ignored := rows == ignored_row).any():
+            term = torch.where(is_ignored[:, None], 0, term)
         self.gradients[index].index_add_(0, rows, term)

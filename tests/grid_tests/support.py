@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -109,6 +110,19 @@ def is_running(process_id):
         return not os.path.isdir("/proc")
 
 
+def listening(process_id):
+    """The addresses on which a process listens, as Linux prints them."""
+    links = {os.path.realpath(each) for each in Path(f"/proc/{process_id}/fd").iterdir()}
+    tables = [Path(f"/proc/{process_id}/net/{name}") for name in ("tcp", "tcp6")]
+    lines = [line.split() for t in tables if t.exists() for line in t.read_text().splitlines()[1:]]
+    return {
+        fields[1].partition(":")[0]
+        for fields in lines
+        if fields[3] == "0A" and any(link.endswith(f"socket:[{fields[9]}]") for link in links)
+    }
+
+
+LOOPBACK = {"0100007F", "00000000000000000000000001000000"}
 REPLICAS = {"replicas": 2}
 STAGES = {"pipeline": ["last"]}
 BOTH = REPLICAS | STAGES

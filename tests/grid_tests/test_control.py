@@ -13,9 +13,11 @@ from tests.grid_tests.support import (
     REPLICAS,
     STAGES,
     Skips,
+    Tied,
     assert_same,
     compiled,
     fit,
+    ids,
     rows,
     runner_of,
 )
@@ -106,6 +108,19 @@ def test_a_worker_holds_only_its_own_stage():
     names = [name for name, _ in (*model.module.named_parameters(), *model.module.named_buffers())]
     held = session.call("holdings", {1: ()})[1]
     assert [names[i] for i in held] == ["last.1.weight", "last.1.bias", "head.weight", "head.bias"]
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_only_activations_and_their_gradients_pass_with_each_micro_batch(precision):
+    model = compiled(Tied(words=1000), precision=precision, pipeline=["body"])
+    fit(model, *ids(12))
+    for loaded in runner_of(model)._session.member._programs.values():
+        forward, backward = loaded.program.pieces
+        for layouts in (forward.sends, backward.receives):
+            assert [each.shape for each in layouts.values() if len(each.shape) > 1] == [(4, 8)]
+        assert precision == "bfloat16" or [term.rows is None for term in loaded.program.terms] == [
+            False
+        ]
 
 
 def test_a_file_from_one_grid_goes_on_in_any_other(tmp_path):

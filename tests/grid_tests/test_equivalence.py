@@ -100,9 +100,8 @@ def test_bert_with_its_decoder_tied_to_its_embedding(bert, replicas, stages, sch
         BOTH,
         {"replicas": 4},
         {"pipeline": ["middle", "last", "head"]},
-        {"pipeline": ["middle", "last", "head"], "pipeline_schedule": "gpipe"},
         {"pipeline": ["middle.1"], "recompute": ["first", "middle"]},
-        BOTH | {"recompute": True},
+        BOTH | {"recompute": True, "pipeline_schedule": "gpipe"},
     ],
     ids=str,
 )

@@ -21,6 +21,7 @@ from ipukeras.compiler_core.grid import WorkerLost, mesh
 from tests.grid_tests import support
 from tests.grid_tests.support import (
     BOTH,
+    LOOPBACK,
     REPLICAS,
     STAGES,
     Skips,
@@ -28,6 +29,7 @@ from tests.grid_tests.support import (
     compiled,
     fit,
     is_running,
+    listening,
     plain_loop,
     rows,
     runner_of,
@@ -105,26 +107,13 @@ def test_a_rank_waits_longer_for_a_message_than_for_a_connection(monkeypatch):
         assert [total for _, total in threads.map(talk, range(3))] == [3, 3, 3]
 
 
-def listening(process_id):
-    """The addresses on which a process listens, as Linux prints them."""
-    links = {os.path.realpath(each) for each in Path(f"/proc/{process_id}/fd").iterdir()}
-    tables = [Path(f"/proc/{process_id}/net/{name}") for name in ("tcp", "tcp6")]
-    lines = [line.split() for t in tables if t.exists() for line in t.read_text().splitlines()[1:]]
-    return {
-        fields[1].partition(":")[0]
-        for fields in lines
-        if fields[3] == "0A" and any(link.endswith(f"socket:[{fields[9]}]") for link in links)
-    }
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_workers_listen_on_loopback_only_and_leave_the_caller_as_it_was():
     before = torch.get_num_threads(), dict(os.environ)
     model = compiled(Skips(), **BOTH)
     fit(model, *rows(12))
-    loopback = {"0100007F", "00000000000000000000000001000000"}
     for worker in runner_of(model).process_ids:
-        assert set() < listening(worker) <= loopback
+        assert set() < listening(worker) <= LOOPBACK
     assert not torch.distributed.is_initialized()
     assert (torch.get_num_threads(), dict(os.environ)) == before
 
@@ -195,7 +184,7 @@ def test_a_script_without_a_guard_runs_once_and_its_death_ends_a_busy_worker(tmp
 
 UNDER_TORCHRUN = """
 import json, os, torch, ipukeras as ik
-from tests.grid_tests.support import SGD, Skips, fit, rows
+from tests.grid_tests.support import LOOPBACK, SGD, Skips, fit, listening, rows
 
 rank, found = int(os.environ["RANK"]), {"epochs": []}
 for name, options in {"replicas": {}, "stages": {"pipeline": ["last"]}}.items():
@@ -211,22 +200,39 @@ try:
     model.fit(rows(28)[0], verbose=0)
 except ValueError as error:
     found["error"] = str(error)
+if os.path.isdir("/proc"):
+    assert listening(os.getpid()) | listening(os.getppid()) <= LOOPBACK
 json.dump(found, open(f"{rank}.json", "w"))
+"""
+
+
+# By itself, torchrun's store would listen on every interface. It takes this one in its place.
+FIRST_NODE = """
+from torch.distributed import TCPStore, run
+store = TCPStore("127.0.0.1", {port}, None, True, multi_tenant=True, master_listen_fd={handle})
+run.main()
 """
 
 
 def test_two_torchrun_nodes(tmp_path):
     (tmp_path / "script.py").write_text(UNDER_TORCHRUN)
+    environment = ENVIRONMENT | mesh.loopback_settings()
     with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": interface}
-    nodes = [
-        subprocess.Popen([*command, f"--node-rank={n}", "script.py"], cwd=tmp_path, env=environment)
-        for n in range(2)
-    ]
+        port, handle = server.getsockname()[1], server.fileno()
+        starts = [
+            ["-c", FIRST_NODE.format(port=port, handle=handle)],
+            ["-m", "torch.distributed.run"],
+        ]
+        options = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        nodes = [
+            subprocess.Popen(
+                [sys.executable, *start, *options, f"--node-rank={number}", "script.py"],
+                cwd=tmp_path,
+                env=environment,
+                pass_fds=[handle],
+            )
+            for number, start in enumerate(starts)
+        ]
     try:
         assert [node.wait(timeout=300) for node in nodes] == [0, 0]
     finally:
