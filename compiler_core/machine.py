@@ -53,7 +53,7 @@ def _fastest(kernels: Sequence[Callable[[], Any]]) -> int:
             best[number] = min(best[number], time.perf_counter() - start)
         if round_number >= 2 and time.perf_counter() > deadline:
             break
-    best[0] /= 1.15
+    best[0] /= 1.1
     return best.index(min(best))
 
 

@@ -24,6 +24,8 @@ _OPTIONS = {
     "fallback_random": True,
     # Its patterns take seconds to set up, and our passes have chosen the kernels.
     "pattern_matcher": False,
+    # Waking a thread costs more than a short loop does.
+    "cpp.min_chunk_size": 8192,
 }
 # One source file builds many times faster than one for each kernel, and needs no Python to run.
 _AS_LIBRARY = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": True}

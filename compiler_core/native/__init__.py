@@ -17,7 +17,8 @@ _FLAGS = ("-O3", "-march=native", "-std=c++17", "-fopenmp", "-shared", "-fPIC")
 def library(name: str) -> ctypes.PyDLL | None:
     """`name`.cpp, or None where it cannot be built: each routine is only a faster way."""
     source = Path(__file__).with_name(f"{name}.cpp")
-    digest = hashlib.sha256(source.read_bytes() + machine.identity().encode()).hexdigest()[:16]
+    text = source.read_bytes() + source.with_name("vector.h").read_bytes()
+    digest = hashlib.sha256(text + machine.identity().encode()).hexdigest()[:16]
     path = machine.cache_folder() / f"{name}-{digest}.so"
     try:
         if path.is_file():

@@ -25,7 +25,7 @@ def add(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) 
 def define(name: str, schema: str, function: Callable[..., Any], *tags: torch.Tag) -> Any:
     """An operator that Inductor calls as it is. `function` also gets tensors without values."""
     torch.library.define(f"ipukeras::{name}", schema, tags=tags)
-    torch.library.impl(f"ipukeras::{name}", "cpu", function)
+    torch.library.impl(f"ipukeras::{name}", "default", function)
     torch.library.register_fake(f"ipukeras::{name}", function)
     return getattr(torch.ops.ipukeras, name).default
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from ipukeras.compiler_core import native
-from ipukeras.compiler_core.passes import convolutions, winograd
+from ipukeras.compiler_core.passes import convolutions, products, winograd
 from tests.core_tests.support import assert_same, compiled, fit, sgd
 
 
@@ -79,11 +79,41 @@ def test_convolutions_of_every_kind_agree_with_eager(rewrites, unusual_kernels, 
     assert [node.args[-1] for node in calls] == [0, 4, 0, 0]
 
 
-def test_products_through_onednn_agree_with_eager(rewrites, unusual_kernels):
+def test_products_through_other_kernels_agree_with_eager(rewrites, unusual_kernels, monkeypatch):
+    monkeypatch.setattr(products, "_LARGE", 200)
     module = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3, bias=False))
     agrees_with_eager(module, torch.randn(6, 5), torch.tensor([0, 1, 2, 2, 1, 0]))
-    expected = 5 if torch.backends.mkldnn.is_available() else 0
-    assert targets(rewrites[0]).count("ipukeras.multiply.default") == expected
+    found = targets(rewrites[0])
+    assert [found.count(f"ipukeras.multiply_{size}.default") for size in ("large", "small")] == [
+        2,
+        3,
+    ]
+
+
+@pytest.mark.parametrize("kernel", [products.multiply_small, products.multiply_large], ids=str)
+def test_products_of_any_shape_and_layout(kernel, transforms):
+    rng = random.Random(0)
+    assert products._has_native_kernel()
+
+    def matrix(rows, columns):
+        whole = torch.randn(2 * rows, 2 * columns)
+        part = whole[rows:, 1 : columns + 1]
+        return rng.choice(
+            [
+                part,
+                part.contiguous(),
+                part.T.contiguous().T,
+                whole[::2, ::2],
+                part[:1].expand_as(part),
+            ]
+        )
+
+    for _ in range(200):
+        rows, inner, columns = (rng.choice([1, 2, rng.randint(3, 70)]) for _ in range(3))
+        left, right = matrix(rows, inner), matrix(inner, columns)
+        torch.testing.assert_close(
+            kernel(left, right), (left.double() @ right.double()).float(), rtol=1e-5, atol=2e-5
+        )
 
 
 def test_a_classifier_skips_the_positions_that_it_does_not_read(rewrites):

@@ -1,0 +1,168 @@
+// float32 matrix products that read their factors where they lie. A BLAS first repacks both, and
+// with a small batch that takes as long as the arithmetic.
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <stdexcept>
+#include <vector>
+
+#include "vector.h"
+
+namespace {
+
+struct Matrix {
+  float* data;
+  int64_t rows, columns, row_stride, column_stride;
+
+  Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+
+  // A tile that passes the last row does that row again.
+  float* row(int64_t i) const { return data + std::min(i, rows - 1) * row_stride; }
+
+  Matrix with_dense_rows(std::vector<float>& storage) const {
+    if (column_stride == 1) return *this;
+    storage.resize(rows * columns);
+    for (int64_t i = 0; i < rows; ++i)
+      for (int64_t j = 0; j < columns; ++j) storage[i * columns + j] = row(i)[j * column_stride];
+    return {storage.data(), rows, columns, columns, 1};
+  }
+};
+
+bool is_worth_sharing(const Matrix& a, const Matrix& out) {
+  return a.columns * out.rows * out.columns >= 1 << 19;
+}
+
+// The two innermost loops are functions of their own, so that their sums get all the registers.
+constexpr int kRows = 6, kWidth = 2 * kLanes;
+
+__attribute__((noinline)) void add_multiples(const Matrix& a, int64_t i, const Matrix& b, int64_t j,
+                                             const Matrix& out) {
+  const float* factors[kRows];
+  for (int r = 0; r < kRows; ++r) factors[r] = a.row(i + r);
+  Vector sums[kRows][2] = {};
+  float* values = b.data + j;
+  for (int64_t k = a.columns, offset = 0; k; --k, offset += a.column_stride, values += b.row_stride) {
+    const Vector low = at(values), high = at(values + kLanes);
+#pragma GCC unroll 6
+    for (int r = 0; r < kRows; ++r) {
+      sums[r][0] += factors[r][offset] * low;
+      sums[r][1] += factors[r][offset] * high;
+    }
+  }
+  const Matrix result = out;
+#pragma GCC unroll 6
+  for (int r = 0; r < kRows; ++r) {
+    at(result.row(i + r) + j) = sums[r][0];
+    at(result.row(i + r) + j + kLanes) = sums[r][1];
+  }
+}
+
+// out = a b, as sums of multiples of b's rows, which must be dense and at least two vectors long.
+void by_rows(const Matrix a, const Matrix b, const Matrix out) {
+#pragma omp parallel for collapse(2) if (is_worth_sharing(a, out))
+  for (int64_t i = 0; i < a.rows; i += kRows)
+    for (int64_t j = 0; j < b.columns; j += kWidth)
+      add_multiples(a, i, b, std::min(j, b.columns - kWidth), out);
+}
+
+constexpr int kOfA = 4, kOfB = 3;
+
+inline Vector load(float* address) {
+  Vector value = at(address);
+#ifdef __x86_64__
+  asm("" : "+v"(value));  // or the compiler reads memory again for each use
+#endif
+  return value;
+}
+
+__attribute__((noinline)) void add_products(float* const* a, float* const* b, int64_t length,
+                                            float (*lanes)[kOfB][kLanes]) {
+  Vector sums[kOfA][kOfB] = {};
+  for (int64_t k = 0; k < length; k += kLanes) {
+    const Vector values[kOfB] = {load(b[0] + k), load(b[1] + k), load(b[2] + k)};
+#pragma GCC unroll 4
+    for (int r = 0; r < kOfA; ++r) {
+      const Vector factor = load(a[r] + k);
+#pragma GCC unroll 3
+      for (int c = 0; c < kOfB; ++c) sums[r][c] += factor * values[c];
+    }
+  }
+#pragma GCC unroll 4
+  for (int r = 0; r < kOfA; ++r)
+#pragma GCC unroll 3
+    for (int c = 0; c < kOfB; ++c) at(lanes[r][c]) = sums[r][c];
+}
+
+// out = a b', as dot products of dense rows.
+void by_dots(const Matrix a, const Matrix b, const Matrix out) {
+  const int64_t whole = a.columns / kLanes * kLanes;
+#pragma omp parallel for collapse(2) if (is_worth_sharing(a, out))
+  for (int64_t j = 0; j < b.rows; j += kOfB)
+    for (int64_t i = 0; i < a.rows; i += kOfA) {
+      float *of_a[kOfA], *of_b[kOfB], lanes[kOfA][kOfB][kLanes];
+      for (int r = 0; r < kOfA; ++r) of_a[r] = a.row(i + r);
+      for (int c = 0; c < kOfB; ++c) of_b[c] = b.row(j + c);
+      add_products(of_a, of_b, whole, lanes);
+      for (int r = 0; r < kOfA; ++r)
+        for (int c = 0; c < kOfB; ++c) {
+          float sum = 0;
+          for (float lane : lanes[r][c]) sum += lane;
+          for (int64_t k = whole; k < a.columns; ++k) sum += of_a[r][k] * of_b[c][k];
+          out.row(i + r)[std::min(j + c, b.rows - 1)] = sum;
+        }
+    }
+}
+
+// torch's stable C interface, found in the running process so that no header is needed.
+using Handle = void*;
+
+template <class... Arguments>
+int32_t call(void* function, Arguments... arguments) {
+  return reinterpret_cast<int32_t (*)(Arguments...)>(function)(arguments...);
+}
+
+void* find(const char* name) {
+  static void* torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  return torch ? dlsym(torch, name) : nullptr;
+}
+
+Matrix view(Handle tensor) {
+  static void *get_data = find("aoti_torch_get_data_ptr"), *get_sizes = find("aoti_torch_get_sizes"),
+              *get_strides = find("aoti_torch_get_strides");
+  float* data;
+  int64_t *sizes, *strides;
+  call(get_data, tensor, &data);
+  call(get_sizes, tensor, &sizes);
+  call(get_strides, tensor, &strides);
+  return {data, sizes[0], sizes[1], strides[0], strides[1]};
+}
+
+// Takes over the two factors on the stack, and leaves their product there.
+void multiply(Handle* stack, uint64_t, uint64_t) {
+  static void *make = find("aoti_torch_empty_strided"),
+              *release = find("aoti_torch_delete_tensor_object");
+  static const int32_t float32 = call(find("aoti_torch_dtype_float32")),
+                       cpu = call(find("aoti_torch_device_type_cpu"));
+  const Matrix a = view(stack[0]), b = view(stack[1]);
+  const int64_t sizes[] = {a.rows, b.columns}, strides[] = {b.columns, 1};
+  Handle result;
+  if (call(make, int64_t{2}, +sizes, +strides, float32, cpu, int32_t{0}, &result))
+    throw std::runtime_error("out of memory for a matrix product");
+  std::vector<float> copies[2];
+  if (b.column_stride == 1 && b.columns >= 2 * kLanes) by_rows(a, b, view(result));
+  else by_dots(a.with_dense_rows(copies[0]), b.transposed().with_dense_rows(copies[1]), view(result));
+  call(release, stack[0]);
+  call(release, stack[1]);
+  stack[0] = result;
+}
+
+}  // namespace
+
+// Makes `multiply` the CPU's kernel of the operator. Returns whether that worked.
+extern "C" int register_kernel() {
+  void *open = find("aoti_torch_library_init_impl"), *add = find("aoti_torch_library_impl");
+  Handle library;
+  return open && add && !call(open, "ipukeras", "CPU", __FILE__, uint32_t{__LINE__}, &library) &&
+         !call(add, library, "multiply_small", &multiply);
+}
