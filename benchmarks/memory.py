@@ -66,12 +66,20 @@ def recompute(name: str, compiled: bool, rounds: int) -> None:
         print(f"{name}: {ratio} times the plain update's {timing.spread(seconds['plain'])} s")
 
 
+def _most_resident_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # Linux counts in KiB
+
+
 def limit(name: str, compiled: bool, memory_limit: str) -> None:
-    model, _ = _measured(name, compiled, memory_limit=memory_limit)
     x, y = MODELS[name].data(1)
+    model = ik.Model(MODELS[name].module())
+    options = {"memory_limit": memory_limit, "jit_compile": compiled or "auto", "device": "cpu"}
+    model.compile("adam", "crossentropy", **options)
+    before = _most_resident_mib()
     print(model.plan(x, y, len(x)))
-    most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(f"The process, with its libraries and the profiler, reached {most:.0f} MiB.")
+    model.fit(x, y, len(x), epochs=2, verbose=0)
+    print(f"Two updates grew the process from {before:.0f} to {_most_resident_mib():.0f} MiB.")
+    print(f"Measured peak of the next: {measure(model, x, y)[0] / MIB:.1f} MiB of tensors.")
 
 
 def main() -> None:

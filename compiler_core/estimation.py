@@ -40,7 +40,7 @@ def _gradient_bytes(weight: Tensor) -> int:
 def _rehearse_update(
     optimizer: torch.optim.Optimizer, weights: Sequence[Tensor], plan: Plan
 ) -> tuple[list[int], int]:
-    """Steps a copy of `optimizer` on stand-ins. Returns the bytes of their state, and of scratch."""
+    """Steps a copy of `optimizer` on stand-ins. Gives the bytes of their state and of scratch."""
     learners = {id(w): rehearsal.like(w, plan.device).fill_(1).requires_grad_() for w in weights}
     others = {id(w): torch.empty(0) for group in optimizer.param_groups for w in group["params"]}
     replaced = {**others, **learners, id(optimizer.state): collections.defaultdict(dict)}

@@ -1,7 +1,6 @@
 """Finds the cheapest recomputation, and then the largest micro-batch, that fit in a limit."""
 
 import bisect
-import contextlib
 import dataclasses
 import glob
 from collections.abc import Sequence
@@ -91,7 +90,8 @@ class Search:
         share, largest = -(-rows // plan.replicas), max(b - a for a, b in plan.micro_batches(rows))
         sizes = sorted({-(-share // count) for count in range(1, share + 1)}, reverse=True)
         if batch_norms(self.estimator.module):  # one row has no variance
-            sizes = [size for size in sizes if size > 1 and rows % size != 1]
+            sizes = [size for size in sizes if size > 1]
+            plan = dataclasses.replace(plan, avoids_single_rows=True)
         return [
             dataclasses.replace(plan, micro_batch_size=size) for size in sizes if size < largest
         ]
@@ -129,9 +129,8 @@ class Search:
         mixtures, target = _Mixtures(plain, recomputed, self._groups), limit
         for _ in range(_MOST_CORRECTIONS):
             groups = mixtures.cheapest(target)
-            with contextlib.suppress(OverwrittenInput):
-                if self.peak(candidate := _recomputing(plan, groups)) <= limit:
-                    return candidate
+            if self.peak(candidate := _recomputing(plan, groups)) <= limit:
+                return candidate
             target = mixtures.peak(groups) - 1
         return thorough
 

@@ -46,7 +46,13 @@ def is_layer(module: nn.Module) -> bool:
 
 
 def _is_chain(module: nn.Module) -> bool:
-    return type(module).forward is nn.Sequential.forward
+    return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
+
+
+def _is_simple(layer: nn.Module) -> bool:
+    """A user's own layer with weights may be a whole block in one class."""
+    is_torchs = type(layer).forward.__module__.startswith("torch.")
+    return is_layer(layer) and (is_torchs or not _has_weights(layer))
 
 
 def _has_matrix(layer: nn.Module) -> bool:
@@ -114,14 +120,14 @@ def positions(chain: nn.Module) -> list[tuple[str, nn.Module]]:
 def _runs(chain: nn.Module) -> list[list[str]]:
     """Cuts the single layers of a chain with n weight matrices into runs that hold about √n."""
     members = positions(chain)
-    per_run = math.isqrt(sum(is_layer(layer) and _has_matrix(layer) for _, layer in members)) or 1
+    per_run = math.isqrt(sum(_is_simple(m) and _has_matrix(m) for _, m in members)) or 1
     runs: list[list[str]] = [[]]
     matrices = 0
     for name, layer in members:
-        if not is_layer(layer) or (_has_matrix(layer) and matrices == per_run):
+        if not _is_simple(layer) or (_has_matrix(layer) and matrices == per_run):
             runs.append([])
             matrices = 0
-        if is_layer(layer):
+        if _is_simple(layer):
             runs[-1].append(name)
             matrices += _has_matrix(layer)
     return runs

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from ipukeras.configuration import Configuration
 
 Demand = list[int]  # numbers that a step's memory grows with
-_MOST_DEMANDS = 256
+_MOST_DEMANDS = 64
+_CHOICES = ("pipeline", "recompute", "micro_batch_size", "avoids_single_rows", "jit_compile")
 _COMPILED_RISK = "compiled kernels can need more memory than is left"
 
 
@@ -35,7 +36,7 @@ class Decision(NamedTuple):
 
 def _demand(configuration: "Configuration", batch: Batch) -> Demand:
     groups = configuration.optimizer.param_groups
-    sizes = [sum(w.numel() for group in groups for w in group["params"] if w.requires_grad)]
+    sizes = [int(weight.requires_grad) for group in groups for weight in group["params"]]
 
     def note(leaf: Any) -> None:
         if isinstance(leaf, Tensor):
@@ -94,9 +95,9 @@ class Planner:
         decision = self.decide(configuration, estimator)
         if plan.jit_compile is True and self._is_tight(estimator, decision.plan):
             say(f"jit_compile=True may exceed memory_limit: {_COMPILED_RISK}")
-        for name, value in decision.options.items():
-            if value != self._options.get(name):
-                say(decision.reasons[name])
+        for name, reason in decision.reasons.items():
+            if decision.options[name] != self._options.get(name):
+                say(reason)
         if decision.plan != plan:
             self._demands = []
         self._options, self._reasons = decision.options, decision.reasons
@@ -126,10 +127,10 @@ class Planner:
             )
         options = {
             name: getattr(plan, name)
-            for name in ("pipeline", "recompute", "micro_batch_size", "jit_compile")
+            for name in _CHOICES
             if getattr(plan, name) != getattr(requested, name)
         }
-        return Decision(plan, options, {name: reasons[name] for name in options})
+        return Decision(plan, options, {n: reasons[n] for n in options if n in reasons})
 
     def _is_tight(self, estimator: Estimator, plan: Plan) -> bool:
         """Whether the step would not fit with its activations and gradients doubled.

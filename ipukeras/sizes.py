@@ -23,7 +23,7 @@ def parse_memory_limit(value: Any) -> int | None:
                 Fraction(number) * (1024 if binary else 1000) ** _PREFIXES.index(prefix or "")
             )
     elif isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
-        size = math.floor(value)
+        size = int(float(value))
     if size < 1:
         raise ValueError(
             f"memory_limit={repr(value)[:_MOST_LETTERS]} must be a positive number of bytes, or "

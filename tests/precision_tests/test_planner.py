@@ -26,10 +26,6 @@ def peak(module, x, y, optimizer="sgd", **options):
     return compiled(module, optimizer, **options).plan(x, y, len(x)).peak_bytes
 
 
-def measured(model, x, y):
-    return measure(model, x, y, warm_up_rows=len(x))[0]
-
-
 class Branching(Residual):
     def forward(self, x):
         return super().forward(x) if x.isfinite().all() else x
@@ -59,7 +55,8 @@ def convolutions():
 )
 def test_the_prediction_matches_the_allocator(make, count, options):
     model, (x, y) = compiled(make(), **options), rows(count)
-    assert model.plan(x, y, count).peak_bytes == pytest.approx(measured(model, x, y), rel=0.15)
+    predicted = model.plan(x, y, count).peak_bytes
+    assert predicted == pytest.approx(measure(model, x, y, warm_up_rows=count)[0], rel=0.15)
 
 
 def test_the_table_adds_up():
@@ -125,8 +122,9 @@ def test_the_limit_then_splits_the_batch_and_learns_the_same():
     size = model.plan(x, y, 600).micro_batch_size
     larger = -(-600 // (-(-600 // size) - 1))
     assert peak(module, x, y, recompute=True, micro_batch_size=larger) > limit
-    assert measured(model, x, y) <= limit + GENERATOR_STATES
-    measured(plain, x, y)
+    for each in (model, plain, plain):
+        each.train_on_batch(x, y)
+    assert measure(model, x, y)[0] <= limit + GENERATOR_STATES
     assert_same_state(model.module, plain.module)
 
 
@@ -157,6 +155,16 @@ def test_the_refusal_names_the_least_that_fits(given):
         peak(module, x, y, memory_limit=report.peak_bytes - 110, **given)
 
 
+def test_a_chosen_micro_batch_never_leaves_batch_norm_one_row():
+    module, (x, y) = tower(1, inner=512, norm=nn.BatchNorm1d), rows(63 + 22)
+    limit = peak(module, x[:63], y[:63], micro_batch_size=21)
+    model, sizes = compiled(module, memory_limit=limit, recompute=False), []
+    model.train_on_batch(x[:63], y[:63])
+    model.module.head.register_forward_hook(lambda *call: sizes.append(len(call[2])))
+    model.fit(x, y, 63, verbose=0)
+    assert sizes == [21, 21, 21, 20, 2]
+
+
 def test_a_tight_limit_keeps_the_step_eager():
     module, (x, y) = tower(1), rows(100)
     least = peak(module, x, y)
@@ -177,7 +185,7 @@ def test_a_larger_batch_or_an_unfreeze_is_planned_again():
     with notices() as lines:
         model.fit(batches, verbose=0)
     assert "to fit" in lines[0]
-    assert measured(model, x, y) <= limit + GENERATOR_STATES
+    assert measure(model, x, y)[0] <= limit + GENERATOR_STATES
 
 
 def test_a_run_resumed_at_a_short_batch_keeps_its_plan(tmp_path):
