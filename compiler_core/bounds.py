@@ -56,6 +56,8 @@ class ClampedIndices(TorchDispatchMode):
         elif name in _ALONG_AXIS and args[0].ndim:
             low = -args[0].shape[args[1]] if name == "index_fill" else 0
             args[2] = self._clamped(args[2], low, args[0].shape[args[1]])
+        elif name in ("take", "put"):
+            args[1] = self._clamped(args[1], -args[0].numel(), args[0].numel())
         elif name in ("index", "index_put"):
             args[1] = self._clamped_list(args[0], args[1])
         elif name in _CLASS_LOSSES:

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from ipukeras.compiler_core import randomness, torch_private, trees
 from ipukeras.compiler_core.bounds import ClampedIndices
 from ipukeras.compiler_core.errors import CompileError
 from ipukeras.compiler_core.python_state import Snapshot
 from ipukeras.compiler_core.slots import Slots
+from ipukeras.compiler_core.tripwires import Tripwires
 
 # (held tensors, arguments, "were all indices in range?") -> (a tree of scalars, a tree of tensors)
 Function = Callable[[list[Tensor], Any, Callable[[], Tensor | None]], tuple[Any, Any]]
@@ -48,6 +49,8 @@ def _refuse_hooks(slots: Slots) -> None:
     for name, owner in owners:
         if torch_private.has_hooks(owner):
             raise CompileError(f"{name or 'the module'} has a hook")
+        if isinstance(owner, torch.jit.ScriptModule):
+            raise CompileError(f"{name or 'the module'} is TorchScript")
 
 
 def _refuse_odd_tensors(state: list[Tensor], arguments: list[Tensor]) -> None:
@@ -60,13 +63,22 @@ def _refuse_odd_tensors(state: list[Tensor], arguments: list[Tensor]) -> None:
 
 
 def _reason(error: Exception) -> str:
-    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith((*ours, "<"))]
-    place = f" ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        file = frame.f_code.co_filename
+        if package not in ("torch", "ipukeras") and not file.startswith("<"):
+            place = f" ({Path(file).name}:{line})"
     if torch_private.depends_on_values(error):
         return f"its control flow or shapes depend on the data{place}"
     return f"{(str(error).strip() or type(error).__name__).splitlines()[0]}{place}"
+
+
+def _change(module: nn.Module, attribute: str) -> str:
+    owner = attribute.rpartition(".")[0]
+    if isinstance(dict(module.named_modules()).get(owner), nn.RNNBase):
+        return f"{owner or 'the module'} is a recurrent layer"
+    return f"the forward pass changes {attribute}"
 
 
 def _lift_constants(graph: fx.GraphModule) -> list[Tensor]:
@@ -124,12 +136,17 @@ def capture(
         buffers = [next(stream) for _ in slots.buffers]
         stand_ins = [next(stream) for _ in held]
         batch = trees.unflatten(stream, structure)
+        random = randomness.KeyedRandom(next(stream))
+        wires = Tripwires(random)
         with (
             slots.substituted(parameters, buffers),
-            randomness.KeyedRandom(next(stream)) as random,
+            random,
             ClampedIndices() as indices,
+            wires.operators,
+            wires.functions,
         ):
             scalars, tensors = function(stand_ins, batch, indices.all_in_range)
+            wires.check()
             if not slots.settle_buffers():
                 raise CompileError("it changes the shape or type of a buffer")
         in_range = indices.all_in_range()
@@ -170,7 +187,7 @@ def capture(
     if has_drawn:
         raise CompileError("it draws random numbers from Python or NumPy")
     if changed:
-        raise CompileError(f"the forward pass changes {changed[0]}")
+        raise CompileError(_change(slots.module, changed[0]))
     constants = _lift_constants(graph)
     _tidy(graph)
     with mode:

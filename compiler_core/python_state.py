@@ -4,6 +4,7 @@ import copy
 import enum
 import functools
 import random
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -29,6 +30,7 @@ class Opaque:
 class Snapshot:
     """The attributes of `module` and `others`, with the globals and closures of their functions.
 
+    Of the user's own classes and Python modules, it holds the attributes that those functions name.
     `entries` maps a readable name to a value that compares equal while nothing has changed.
     """
 
@@ -37,11 +39,15 @@ class Snapshot:
         self._undo: list[Callable[[], Any]] | None = [] if can_undo else None
         submodules = list(module.named_modules())
         self._seen = {id(submodule): submodule for _, submodule in submodules}
+        self._namespaces: dict[Any, set[str]] = {}  # each with the names read from it so far
+        self._used = {"forward", "__call__"}
         for name, submodule in submodules:
             for attribute, value in self._module_items(submodule):
                 self.entries[name, attribute] = value
         for number, other in enumerate(others):
             self.entries["", f"the state of loss or metric {number}"] = self._digest(other, _DEPTH)
+        while self._read_namespaces():
+            pass
 
     def differences(self, other: "Snapshot") -> list[str]:
         ours, theirs = self.entries, other.entries
@@ -52,7 +58,28 @@ class Snapshot:
         for step in self._undo or ():
             step()
 
+    def _meet(self, namespace: type | types.ModuleType) -> None:
+        for each in namespace.__mro__ if isinstance(namespace, type) else [namespace]:
+            if _is_users(each.__module__ if isinstance(each, type) else each.__name__):
+                self._namespaces.setdefault(each, set())
+
+    def _read_namespaces(self) -> bool:
+        """False once there is nothing new: a method that is read may name more attributes."""
+        has_read = False
+        for namespace, done in list(self._namespaces.items()):
+            for name, value in list(vars(namespace).items()):
+                if name in self._used and name not in done:
+                    done.add(name)
+                    has_read, key = True, (namespace.__name__, name)
+                    self.entries[key] = self.entries.get(key), self._digest(value, _DEPTH)
+                    if self._undo is not None:
+                        self._undo.append(functools.partial(_put_back, namespace, name, value))
+        return has_read
+
     def _module_items(self, module: nn.Module) -> Iterable[tuple[str, Any]]:
+        if isinstance(module, torch.jit.ScriptModule):  # whose state is not in Python
+            return
+        self._meet(type(module))
         self._remember(vars(module))
         yield "class", (type(module), self._digest(type(module).forward, _DEPTH))
         yield "hooks", torch_private.has_hooks(module)
@@ -80,7 +107,10 @@ class Snapshot:
             return id(value), _describe(value)
         if isinstance(value, (np.ndarray, np.generic)):
             return value.tobytes() if value.size <= _MOST_ITEMS * 100 else id(value)
-        if depth == 0 or isinstance(value, (Opaque, type, types.ModuleType)):
+        if isinstance(value, (type, types.ModuleType)):
+            self._meet(value)
+            return type(value)
+        if depth == 0 or isinstance(value, Opaque):
             return type(value)
         if isinstance(value, (list, tuple, set, frozenset, dict)):
             return self._digest_container(value, depth - 1)
@@ -104,6 +134,10 @@ class Snapshot:
             return self._digest_function(value, depth)
         if isinstance(value, types.MethodType):
             return self._digest((value.__func__, value.__self__), depth + 1)
+        if isinstance(value, (staticmethod, classmethod)):
+            return self._digest(value.__func__, depth + 1)
+        if isinstance(value, property):
+            return self._digest(value.fget, depth + 1)
         if isinstance(value, functools.partial):
             return self._digest((value.func, value.args, value.keywords), depth + 1)
         if isinstance(value, (random.Random, np.random.Generator, np.random.RandomState)):
@@ -111,6 +145,7 @@ class Snapshot:
         if isinstance(value, nn.Module):
             return [list(self._module_items(submodule)) for submodule in value.modules()]
         if isinstance(getattr(value, "__dict__", None), dict):
+            self._meet(type(value))
             return type(value), self._digest(vars(value), min(depth, 2))
         return id(value)
 
@@ -118,6 +153,7 @@ class Snapshot:
         if (function.__module__ or "").partition(".")[0] in _LIBRARIES:
             return function
         scope = function.__globals__
+        self._used.update(_names(function.__code__))
         values = {name: scope[name] for name in _names(function.__code__) if name in scope}
         cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
         contents = [cell.cell_contents for cell in cells]
@@ -142,6 +178,21 @@ class Snapshot:
         if self._undo is not None:
             self._undo.append(functools.partial(restore, state))
         return repr(state)
+
+
+@functools.cache
+def _is_users(module_name: str) -> bool:
+    """Installed packages keep caches and counters, which do not change what they compute."""
+    package = str(module_name).partition(".")[0]
+    if package in (*_LIBRARIES, "ipukeras") or package in sys.stdlib_module_names - {"__main__"}:
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return "site-packages" not in file and "dist-packages" not in file
+
+
+def _put_back(namespace: Any, name: str, value: Any) -> None:
+    if vars(namespace).get(name, ...) is not value:
+        setattr(namespace, name, value)
 
 
 def _describe(tensor: Tensor) -> Any:

@@ -2,11 +2,14 @@
 
 import copy
 import random
+import sys
+import types
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ipukeras as ik
 from ipukeras.compiler_core import CompileError, tiers
@@ -80,6 +83,101 @@ def test_what_a_trace_would_bake_in_stays_eager(quirk, reason, captures, always_
     assert "stays eager" in said[0]
     with pytest.raises(CompileError, match=reason):
         fit(compiled(module, jit_compile=True), *table())
+
+
+class Tricky(nn.Linear):
+    calls = 0
+
+    def __init__(self, trick):
+        super().__init__(5, 3)
+        self.trick, self.count, self.mask = trick, torch.zeros(()), torch.eye(3, 5)
+
+    def forward(self, x):
+        match self.trick:
+            case "masks":
+                self.weight.data *= self.mask
+            case "clamps":
+                self.weight.data = self.weight.data.clamp(-0.2, 0.2)
+            case "counts in a tensor":
+                x = x / self.count.add_(1)
+            case "counts in its class":
+                Tricky.calls += 1
+            case "catches":
+                try:
+                    x = x * float(x.mean())
+                except RuntimeError:
+                    x = -x
+            case "checkpoints":
+                dropped = nn.Sequential(nn.Dropout(), nn.Tanh())
+                return checkpoint(dropped, super().forward(x), use_reentrant=False)
+            case "is sparse":
+                return nn.functional.embedding(x[:, :3].argmax(1), self.weight, sparse=True)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("trick", "reason"),
+    [
+        ("clamps", r"assigns to a tensor's \.data"),
+        ("counts in a tensor", "not a buffer"),
+        ("counts in its class", r"changes Tricky\.calls"),
+        ("catches", "depend on the data"),
+        ("checkpoints", "its own checkpoints hold dropout"),
+        ("is sparse", "sparse"),
+    ],
+)
+def test_what_a_trace_would_get_wrong_is_refused_and_leaves_no_mark(trick, reason, captures):
+    module = Tricky(trick)
+    before = copy.deepcopy(module)
+    with pytest.raises(CompileError, match=reason):
+        fit(compiled(module, jit_compile=True), *table())
+    assert_same(module, before, 0)
+    assert (Tricky.calls, module.count.item()) == (0, 0)
+
+
+def test_a_weight_masked_in_place_is_compiled(captures):
+    both_tiers(Tricky("masks"))
+    assert len(captures) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_layers_that_stay_eager_are_named(captures):
+    x, y = table()
+    with pytest.raises(CompileError, match="the module is TorchScript"):
+        fit(compiled(torch.jit.script(mlp()), jit_compile=True), x, y)
+    with pytest.raises(CompileError, match="the module is a recurrent layer"):
+        fit(compiled(nn.RNN(5, 3), loss=["crossentropy", None], jit_compile=True), x[:2], y[:2])
+
+
+class Settings:
+    factor = 1.0
+
+
+settings = types.ModuleType("settings")
+settings.factor = factor = 1.0
+
+
+class Configured(nn.Linear):
+    power = 1.0
+
+    def scale(self):
+        return factor * settings.factor * Settings.factor * self.power
+
+    def forward(self, x):
+        return super().forward(x) * self.scale()
+
+
+@pytest.mark.parametrize("owner", [Settings, settings, Configured, sys.modules[__name__]])
+def test_settings_outside_the_module_are_watched(owner, captures, monkeypatch):
+    name = "power" if owner is Configured else "factor"
+
+    def anneal(epoch, logs):
+        monkeypatch.setattr(owner, name, 0.5 if epoch else 1.0)
+
+    both_tiers(
+        Configured(5, 3), callbacks=lambda: [ik.callbacks.LambdaCallback(on_epoch_begin=anneal)]
+    )
+    assert len(captures) == 2
 
 
 def test_changes_made_by_a_callback_cause_a_new_capture(captures):
