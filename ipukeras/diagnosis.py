@@ -1,13 +1,18 @@
 """Turns a failed batch into an error that names the likely cause."""
 
 import math
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ipukeras.compiler_core import Report, trees
+from ipukeras.compiler_core.notices import warn
+from ipukeras.compiler_core.trees import Rows
 from ipukeras.data import Batch
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class NonFiniteError(FloatingPointError, RuntimeError):
@@ -50,28 +55,109 @@ def non_finite_error(
     )
 
 
-def _input_hint(module: nn.Module, batch: Batch, error: Exception) -> str | None:
-    inputs = trees.flatten(batch.x)[0]
-    convolution = next((m for m in module.modules() if isinstance(m, nn.Conv2d)), None)
-    for tensor in inputs if convolution is not None and "channels" in str(error) else ():
-        assert convolution is not None
-        shape, wanted = tuple(tensor.shape), convolution.in_channels
-        if tensor.ndim == 4 and shape[3] == wanted != shape[1]:
+def _layout_hint(module: nn.Module, inputs: list[Tensor], message: str) -> str | None:
+    layer = next((m for m in module.modules() if isinstance(m, _CONVOLUTIONS)), None)
+    for tensor in inputs if layer is not None and "channels" in message else ():
+        assert layer is not None
+        shape, wanted, axes = tuple(tensor.shape), layer.in_channels, len(layer.kernel_size) + 2
+        if tensor.ndim == axes and shape[-1] == wanted != shape[1]:
             return (
-                f"The images have shape {shape}, which looks channels-last (NHWC). PyTorch wants "
-                "channels first (NCHW): use x.transpose(0, 3, 1, 2), or x.permute for a tensor."
+                f"x has shape {shape}, which looks channels-last. PyTorch wants channels first: "
+                f"use x.transpose{(0, axes - 1, *range(1, axes - 1))}, or x.permute for a tensor."
             )
-        if tensor.ndim == 3 and wanted == 1:
-            return f"The images have shape {shape}, with no channel axis. Add one: x[:, None]."
-    if "type" in str(error) and inputs and not any(t.is_floating_point() for t in inputs):
+        if tensor.ndim == axes - 1 and wanted == 1:
+            return f"x has shape {shape}, with no channel axis. Add one: x[:, None]."
+    if "shapes cannot be multiplied" in message and [tensor.ndim for tensor in inputs] == [1]:
+        return "x has no axis of features. For a single feature, add one: x[:, None]."
+    return None
+
+
+def _type_hint(inputs: list[Tensor], message: str) -> str | None:
+    if not inputs:
+        return None
+    if "'indices'" in message and "scalar types" in message:
+        found = ", ".join(sorted({str(tensor.dtype) for tensor in inputs}))
+        return f"An embedding needs int64 or int32 ids, but x is {found}. Convert it."
+    if "type" in message and not any(tensor.is_floating_point() for tensor in inputs):
         return f"x is {inputs[0].dtype}, and is passed on as such. If it is not ids, make it float."
     return None
 
 
+def _rows_hint(rows: Rows) -> str:
+    first = rows[0]
+    if isinstance(first, str):
+        return f"x holds text such as {first[:40]!r}. Tokenise it, or drop that column."
+    if hasattr(first, "getbands"):
+        return "x holds PIL images. Give the data set a transform, such as ToTensor()."
+    if not isinstance(first, Tensor):
+        return f"x holds {type(first).__name__} objects, which are passed on as a list."
+    if len({getattr(row, "shape", None) for row in rows}) > 1:
+        return "The rows of x differ in shape, so they are passed on as a list. Pad or resize them."
+    return "x is a list of rows, and is passed on as one. Join them with np.stack or torch.stack."
+
+
+def _call_hint(batch: Batch) -> str:
+    if isinstance(batch.x, dict):
+        return (
+            f"A dict x is passed as keywords, here {list(batch.x)}. Drop the keys that forward "
+            "does not take, or pass (x,) to hand it the dict itself."
+        )
+    count = len(batch.x) if type(batch.x) in (tuple, list) else 1
+    return (
+        f"x is passed as {count} argument{'s' * (count != 1)}: one for each item of a tuple or "
+        "list, so rows must be stacked. With loss=None, y is passed too."
+    )
+
+
+def _note(module: nn.Module, batch: Batch, error: Exception) -> str | None:
+    message = str(error)
+    if "more than 1 value per channel" in message:
+        return (
+            f"Batch norm cannot train on a single row, and this batch has {batch.rows}. No row is "
+            "dropped, so choose a batch_size and micro_batch_size that leave no remainder of 1."
+        )
+    sizes = sorted({m.num_embeddings for m in module.modules() if isinstance(m, nn.Embedding)})
+    if sizes and message == "index out of range in self":
+        return (
+            f"An id or position is negative or too large: the embeddings have {sizes} rows. "
+            "Check the vocabulary, and the length of the sequences."
+        )
+    if isinstance(error, TypeError) and "forward()" in message:
+        return _call_hint(batch)
+    leaves: list[Any] = []
+    trees.map_leaves(leaves.append, batch.x)
+    lists = [leaf for leaf in leaves if isinstance(leaf, Rows) and leaf]
+    is_about_list = "Rows" in message or "list indices" in message
+    return _rows_hint(lists[0]) if lists and is_about_list else None
+
+
 def explain(error: Exception, module: nn.Module, place: str, batch: Batch) -> NoReturn:
-    """Raises `error` with its place, or with its cause if that is a wrong kind of input."""
-    is_from_torch = type(error) is RuntimeError
-    if is_from_torch and (hint := _input_hint(module, batch, error)):
-        raise ValueError(f"{hint} ({str(error).splitlines()[0]})") from error
+    """Raises `error` with its place, and with its cause if that is a wrong kind of input."""
+    if type(error) is RuntimeError:  # torch's
+        given = trees.flatten(batch.x)[0], str(error)
+        if hint := _layout_hint(module, *given) or _type_hint(*given):
+            raise ValueError(f"{hint} ({str(error).splitlines()[0]})") from error
+    if note := _note(module, batch, error):
+        error.add_note(note)
     error.add_note(f"Raised in {place}.")
     raise error
+
+
+def warn_of_untrained(
+    module: nn.Module, losses: Iterable[Any], optimizer: Optimizer, is_ours: bool
+) -> None:
+    """`is_ours`: the optimizer was made from a name, so the user left nothing out on purpose."""
+    held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+
+    def missing(owner: nn.Module) -> list[str]:
+        return [n for n, w in owner.named_parameters() if w.requires_grad and id(w) not in held]
+
+    if is_ours and (names := missing(module)):
+        warn(f"{names[0]} was added after compile, so it is not trained. Call compile again.")
+    held.update(map(id, module.parameters()))
+    for loss in losses:
+        if isinstance(loss, nn.Module) and (names := missing(loss)):
+            warn(
+                f"The loss's parameter {names[0]} is not trained. Pass an optimizer that holds "
+                "it, or set its requires_grad to False."
+            )

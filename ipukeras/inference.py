@@ -1,5 +1,6 @@
 """The loop of `evaluate` and `predict`, and of validation."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -80,19 +81,33 @@ def _to_numpy(tree: Any) -> Any:
     return trees.map_tensors(lambda tensor: tensor.cpu().numpy(), tree)
 
 
-def _join_leaves(*pieces: Any) -> Any:
+def _has_rows_second(pieces: Sequence[np.ndarray], rows: Sequence[int]) -> bool:
+    """As a recurrent layer's state has, after its layers."""
+    layers = len(pieces[0]) if pieces[0].ndim > 2 else 0
+    fits = all(piece.shape[:2] == (layers, n) for piece, n in zip(pieces, rows, strict=True))
+    is_flattened = len(set(rows)) == 1 and layers % rows[0] == 0  # rows of equal length, end to end
+    return fits and not is_flattened and len({piece.shape[2:] for piece in pieces}) == 1
+
+
+def _join_leaves(rows: Sequence[int], *pieces: Any) -> Any:
     first = pieces[0]
-    if isinstance(first, Rows):
-        return Rows(row for piece in pieces for row in piece)
-    if not isinstance(first, np.ndarray):
-        return first
+    if not all(isinstance(piece, np.ndarray) for piece in pieces):
+        is_plain = first is None or isinstance(first, (str, int, float))
+        if is_plain and all(type(piece) is type(first) and piece == first for piece in pieces):
+            return first
+        lists = [piece if isinstance(piece, Rows) else [piece] for piece in pieces]
+        return Rows(item for items in lists for item in items)
+    if _has_rows_second(pieces, rows):
+        return np.concatenate(pieces, 1)
+    axes = max(piece.ndim for piece in pieces)  # `squeeze()` drops the axis of a single row
+    pieces = tuple(piece[None] if piece.ndim < axes else piece for piece in pieces)
     if len({piece.shape[1:] for piece in pieces}) > 1:  # padded to another length in each batch
         return Rows(row for piece in pieces for row in piece)
     return np.concatenate([np.atleast_1d(piece) for piece in pieces])
 
 
-def _join(pieces: Sequence[Any]) -> Any:
-    return trees.map_leaves(_join_leaves, *pieces)
+def _join(pieces: Sequence[Any], rows: Sequence[int]) -> Any:
+    return trees.map_leaves(functools.partial(_join_leaves, rows), *pieces)
 
 
 def _without_loss(output: Any) -> Any:
@@ -106,7 +121,7 @@ def _without_loss(output: Any) -> Any:
 
 def predict(configuration: Configuration, feed: Feed, callbacks: CallbackList) -> Any:
     """NumPy arrays in the nesting of the module's output. Ragged ones are lists of rows."""
-    runner, lists, pieces = configuration.runner, RowLists(), []
+    runner, lists, pieces, rows = configuration.runner, RowLists(), [], []
     is_watched = any(map(callbacks.overrides, ("on_predict_batch_begin", "on_predict_batch_end")))
 
     def before_batch(number: int) -> None:
@@ -117,17 +132,18 @@ def predict(configuration: Configuration, feed: Feed, callbacks: CallbackList) -
     try:
         with configuration.modes.evaluating(), keeping_memory():
             callbacks.call("on_predict_begin", {})
-            for number, _, parts, report in _reports(
+            for number, batch, parts, report in _reports(
                 configuration, feed, configuration.prediction, PREDICTION, before_batch, 1
             ):
                 outputs = [
                     lists.mark(_to_numpy(_without_loss(output)), part.rows, ())
                     for output, part in zip(report.outputs, parts, strict=True)
                 ]
-                pieces.append(_join(outputs))
+                pieces.append(_join(outputs, [part.rows for part in parts]))
+                rows.append(batch.rows)
                 callbacks.call("on_predict_batch_end", number, {"outputs": pieces[-1]})
             callbacks.call("on_predict_end", {})
     finally:
         runner.refresh()
-    joined = _join(pieces)
+    joined = _join(pieces, rows)
     return trees.map_leaves(lambda leaf: list(leaf) if isinstance(leaf, Rows) else leaf, joined)

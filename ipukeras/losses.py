@@ -80,14 +80,37 @@ class BinaryCrossEntropy(Loss):
         return torch.where((labels < 0) | (labels > 1), math.nan, losses * counts)
 
 
+class BinaryFocal(BinaryCrossEntropy):
+    """With Keras's default power of 2 (Lin et al., 2017)."""
+
+    def each(self, output: Tensor, target: Tensor) -> Tensor:
+        labels, chances = targets.binary_labels(output, target)[0], output.sigmoid()
+        missed = labels * (1 - chances) + (1 - labels) * chances
+        return missed**2 * super().each(output, target)
+
+
+class Dice(Loss):
+    """One loss for each row. Keras's is one for the batch, which could not be split."""
+
+    is_binary = True
+
+    def count(self, target: Tensor) -> Number:
+        return len(target)
+
+    def each(self, output: Tensor, target: Tensor) -> Tensor:
+        labels, counts = targets.binary_labels(output, target)
+        chances, labels = (t.reshape(len(output), -1) for t in (output.sigmoid() * counts, labels))
+        return 1 - 2 * (chances * labels).sum(1) / ((chances + labels).sum(1) + 1e-7)
+
+
 class CrossEntropy(Loss):
     """Takes class numbers or probabilities, and a single logit as two classes."""
 
-    def __init__(self, axis: int) -> None:
-        self.axis = axis
+    def __init__(self, axis: int, ignored: int = IGNORED) -> None:
+        self.axis, self.ignored = axis, ignored
 
     def count(self, target: Tensor) -> Number:
-        return _count_labels(target)
+        return _count_labels(target) if self.ignored == IGNORED else (target != self.ignored).sum()
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
         if targets.is_binary(output, self.axis):
@@ -96,13 +119,25 @@ class CrossEntropy(Loss):
         if target.shape == output.shape:
             # The denominator cannot know that this target is dense, so it counts every class.
             return -(output.log_softmax(self.axis) * target).sum(self.axis) * classes
-        labels = targets.class_numbers(output, target, self.axis)
+        labels = targets.class_numbers(output, target, self.axis, self.ignored)
+        options: dict[str, Any] = {"reduction": "none", "ignore_index": self.ignored}
         if output.ndim == 2 or self.axis == 1:
-            return functional.cross_entropy(output, labels, reduction="none")
+            return functional.cross_entropy(output, labels, **options)
         scores = output.movedim(self.axis, -1).reshape(-1, classes)
-        return functional.cross_entropy(scores, labels.reshape(-1), reduction="none").view_as(
-            labels
-        )
+        return functional.cross_entropy(scores, labels.reshape(-1), **options).view_as(labels)
+
+
+class Focal(CrossEntropy):
+    """With Keras's default power of 2 and factor of 0.25."""
+
+    def each(self, output: Tensor, target: Tensor) -> Tensor:
+        if targets.is_binary(output, self.axis):
+            return 0.25 * BinaryFocal().each(output, target)
+        if target.shape != output.shape:
+            losses = super().each(output, target)
+            return 0.25 * (-losses).expm1() ** 2 * losses
+        logs = output.log_softmax(self.axis)
+        return -0.25 * (logs.expm1() ** 2 * logs * target).sum(self.axis) * output.shape[self.axis]
 
 
 class TorchLoss(Loss):
@@ -186,8 +221,9 @@ class Mean(Loss):
 
     is_builtin = False
 
-    def __init__(self, function: Callable[[Any, Any], Any], is_shifted: bool = False) -> None:
-        self.function, self.is_shifted = function, is_shifted
+    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
+        self.function = function
+        self.is_shifted = False  # whether the first label of each row is left out
         self.divides = getattr(function, "reduction", None) != "sum"
         self.is_binary = function in _BINARY_FUNCTIONS
         self.takes_logits = function is not functional.binary_cross_entropy
@@ -220,6 +256,7 @@ class Mean(Loss):
     def sums(self, output: Any, x: Any, target: Any, weight: Tensor | None) -> dict[str, Tensor]:
         if weight is None:
             return {SINGLE: self.total(output, target, self.denominators(x, target)[SINGLE])}
+        weight = require_tensor(weight, "sample_weight")
         rows = [trees.take_rows((output, target), at, at + 1) for at in range(len(weight))]
         totals = [self.total(o, t, self.denominators(o, t)[SINGLE]) for o, t in rows]
         return {SINGLE: weighted_sum(torch.stack(totals), weight)}
@@ -232,6 +269,10 @@ def _signs(target: Tensor) -> Tensor:
 def _log_cosh(output: Tensor, target: Tensor) -> Tensor:
     error = output - target
     return error + functional.softplus(-2 * error) - math.log(2)
+
+
+def _categorical_hinge(output: Tensor, target: Tensor, axis: int) -> Tensor:
+    return (((1 - target) * output).amax(axis) - (target * output).sum(axis) + 1).relu()
 
 
 def _divergence(output: Tensor, target: Tensor, axis: int) -> Tensor:
@@ -264,6 +305,10 @@ NAMED: dict[str, Callable[[int], Loss]] = {
     "crossentropy": CrossEntropy,
     "categorical_crossentropy": CrossEntropy,
     "sparse_categorical_crossentropy": CrossEntropy,
+    "binary_focal_crossentropy": lambda _: BinaryFocal(),
+    "categorical_focal_crossentropy": Focal,
+    "categorical_hinge": lambda axis: AlongAxis(_categorical_hinge, axis),
+    "dice": lambda _: Dice(),
     "kl_divergence": lambda axis: AlongAxis(_divergence, axis),
     "cosine_similarity": lambda axis: AlongAxis(
         lambda o, t, at: -functional.cosine_similarity(o, t, at), axis
@@ -304,6 +349,7 @@ def build(given: Any, class_axis: int) -> Loss:
             f"loss={given!r} must be a name, a loss object such as nn.MSELoss(), or a function "
             "of (output, target)."
         )
+    targets.require_output_then_target("loss", given)
     if hasattr(given, "loss_denominators"):
         return Terms(given, given)
     if type(given) in (nn.CrossEntropyLoss, nn.NLLLoss):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ipukeras import losses, targets
 from ipukeras.compiler_core import trees
@@ -146,6 +146,8 @@ class Score(Observer):
         kind: Any = getattr(torchmetrics, _SCORES[self.name])
         if self.name == "r2_score":
             self.metric = kind()
+        elif self.name == "mean_iou":
+            self.metric = kind(task="multiclass", num_classes=max(classes, 2), average="macro")
         elif classes == 1 or (classes == 2 and self.name != "auc"):  # the score of class 1
             self.metric = kind(task="binary")
         else:
@@ -236,16 +238,34 @@ _SCORES = {
     "f1_score": "F1Score",
     "auc": "AUROC",
     "r2_score": "R2Score",
+    "mean_iou": "JaccardIndex",
 }
 _ACCURACIES = ("accuracy", "acc", "categorical_accuracy", "sparse_categorical_accuracy")
 _TOP_FIVE = ("top_k_categorical_accuracy", "sparse_top_k_categorical_accuracy", "top_5_accuracy")
 _ROOTS = ("root_mean_squared_error", "rmse")
-_NAMES = (*_ACCURACIES, "binary_accuracy", *_TOP_FIVE, *_ROOTS, *_SCORES, "f1", *losses.NAMED)
+_NAMES = (
+    *(*_ACCURACIES, "binary_accuracy", *_TOP_FIVE, *_ROOTS),
+    *(*_SCORES, "f1", "perplexity", *losses.NAMED),
+)
 
 
 def _is_torchmetric(given: Any, *kinds: str) -> bool:
     library = sys.modules.get("torchmetrics")  # the user has imported it, if this is one
     return library is not None and isinstance(given, tuple(getattr(library, k) for k in kinds))
+
+
+def _perplexity(entropy: float) -> float:
+    return math.inf if entropy > 700 else math.exp(entropy)
+
+
+def _as_the_loss_reads(name: str, convention: Convention, ignored: int) -> losses.Loss:
+    loss = losses.build(name, convention.class_axis)
+    is_entropy = type(loss) in (losses.CrossEntropy, losses.BinaryCrossEntropy)
+    if is_entropy and convention.is_binary and not convention.takes_logits:
+        return losses.build(nn.BCELoss(), convention.class_axis)
+    if isinstance(loss, losses.CrossEntropy):
+        loss.ignored = ignored
+    return loss
 
 
 def _named(given: str, convention: Convention, ignored: int) -> Additive | Observer:
@@ -263,8 +283,10 @@ def _named(given: str, convention: Convention, ignored: int) -> Additive | Obser
         return LossValue(losses.build("mse", convention.class_axis), math.sqrt)
     if name in _SCORES or name == "f1":
         return Score("f1_score" if name == "f1" else name, convention, ignored)
+    if name == "perplexity":
+        return LossValue(_as_the_loss_reads("crossentropy", convention, ignored), _perplexity)
     if name != "cosine_similarity":
-        return LossValue(losses.build(name, convention.class_axis))
+        return LossValue(_as_the_loss_reads(name, convention, ignored))
     similarity = LossValue(losses.build(name, convention.class_axis), lambda loss: -loss)
     similarity.higher_is_better = True
     return similarity
@@ -282,4 +304,7 @@ def build(given: Any, convention: Convention, ignored: int) -> tuple[str, Additi
     name = getattr(getattr(given, "func", given), "__name__", type(given).__name__)
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).strip("<>").lower()
     is_object = _is_torchmetric(given, "Metric", "MetricCollection")
-    return name, Observer(given) if is_object else Function(given)
+    if is_object:
+        return name, Observer(given)
+    targets.require_output_then_target("metrics", given)
+    return name, Function(given)

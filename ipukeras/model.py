@@ -14,6 +14,7 @@ from ipukeras.callbacks import Callback, History
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core.errors import require_count
+from ipukeras.compiler_core.notices import warn
 from ipukeras.compiler_core.python_state import Opaque
 from ipukeras.configuration import Configuration
 from ipukeras.data import Batch, Feed
@@ -174,7 +175,9 @@ class Model(Opaque):
             validation_steps=validation_steps, validation_batch_size=validation_batch_size
         )
         given, normaliser = Batch(x, y, sample_weight), configuration.normaliser(class_weight)
-        if validation_data is None and validation_split:
+        if validation_data is not None and validation_split:
+            warn("validation_split is not used, since validation_data is given.")
+        elif validation_split:
             given, validation_data = data.split_off_tail(given, validation_split, normaliser)
         seed = configuration.seed
         source = data.adapt(
@@ -190,6 +193,11 @@ class Model(Opaque):
             validation = Validation(spread(held_out, configuration.runner), validation_steps, due)
         elif validation_steps or validation_batch_size:
             raise ValueError("validation_steps and validation_batch_size need validation data.")
+        elif validation_freq != 1:
+            raise ValueError("validation_freq needs validation data.")
+        is_ours = isinstance(configuration.arguments["optimizer"], str)
+        scorers = configuration.training.watched()
+        diagnosis.warn_of_untrained(self.module, scorers, configuration.optimizer, is_ours)
         if epochs - initial_epoch > 1:
             _require_repeatable(source, steps_per_epoch, "steps_per_epoch")
             if validation is not None:

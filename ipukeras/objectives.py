@@ -1,18 +1,23 @@
 """What `fit`, `evaluate` and `predict` ask of the core: the module's call, losses and metrics."""
 
+import copy
+import dataclasses
 import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ipukeras import losses, metrics, targets
 from ipukeras.compiler_core import Objective, Result, trees
+from ipukeras.compiler_core.notices import warn
 from ipukeras.compiler_core.objective import Numbers, share
 from ipukeras.compiler_core.precision import widen
 from ipukeras.compiler_core.trees import Rows
 from ipukeras.data import Batch
+from ipukeras.data.batches import ClassWeights
 
 Key = str | int | None  # which of several outputs; None for the whole
 
@@ -39,17 +44,17 @@ def pick(tree: Any, key: Key, role: str) -> Any:
         return tree
     if isinstance(key, str) and isinstance(tree, Mapping) and key in tree:
         return tree[key]
-    if isinstance(key, str) and key in getattr(tree, "_fields", ()):
+    fields = vars(tree) if dataclasses.is_dataclass(tree) and hasattr(tree, "__dict__") else ()
+    if isinstance(key, str) and key in getattr(tree, "_fields", fields):
         return getattr(tree, key)
     is_sequence = isinstance(tree, (tuple, list)) and not isinstance(tree, Rows)
     if isinstance(key, int) and is_sequence and key < len(tree):
         return tree[key]
-    if role == "target" and isinstance(tree, Tensor):  # one target serves every output
+    if isinstance(tree, Tensor) and (role != "output" or key == 0):  # one target serves them all
         return tree
-    found = (
-        f"has keys {list(tree)}" if isinstance(tree, Mapping) else f"is {targets.describe(tree)}"
+    raise ValueError(
+        f"A loss or metric is given for output {key!r}, but the {role} is {targets.describe(tree)}."
     )
-    raise ValueError(f"A loss or metric is given for output {key!r}, but the {role} {found}.")
 
 
 def scores(output: Any, key: Key) -> Any:
@@ -88,6 +93,25 @@ def _is_causal(module: nn.Module) -> bool:
     return is_decoder and not getattr(getattr(module, "config", None), "is_encoder_decoder", False)
 
 
+def _next_tokens(labels: Tensor, last: int) -> Tensor:
+    return functional.pad(labels[:, 1:], (0, 1), value=last)
+
+
+def _warn_of_double_activation(module: nn.Module, loss: losses.Loss) -> None:
+    """Keras's models end in one, and would still learn a little."""
+    while type(module) is nn.Sequential and len(module):
+        module = module[-1]
+    kinds = (losses.CrossEntropy, losses.BinaryCrossEntropy, losses.Dice)
+    applies_own = isinstance(loss, kinds) or isinstance(
+        getattr(loss, "module", None), (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss)
+    )
+    if applies_own and isinstance(module, (nn.Softmax, nn.Sigmoid)):
+        warn(
+            f"The module ends in {type(module).__name__}, but the loss takes logits and applies "
+            "its own. Remove that layer."
+        )
+
+
 def _by_output(given: Any) -> dict[Key, Any]:
     if isinstance(given, Mapping):
         return dict(given)
@@ -105,11 +129,9 @@ def build_heads(module: nn.Module, loss: Any, loss_weights: Any, class_axis: int
         )
     if loss is None:
         has_terms = hasattr(module, "loss_denominators")
-        own = (
-            losses.Terms(module, lambda terms, _: terms)
-            if has_terms
-            else losses.Mean(_own_loss, _is_causal(module))
-        )
+        own = losses.Terms(module, lambda terms, _: terms) if has_terms else losses.Mean(_own_loss)
+        problem = getattr(getattr(module, "config", None), "problem_type", None)
+        own.is_binary = problem == "multi_label_classification"
         return [Head(None, own, float(weights.get(None, 1)))]
     heads = [
         Head(key, losses.build(entry, class_axis), float(weights.get(key, 1)))
@@ -118,6 +140,7 @@ def build_heads(module: nn.Module, loss: Any, loss_weights: Any, class_axis: int
     ]
     if not heads:
         raise ValueError(f"loss={loss!r} holds no loss.")
+    _warn_of_double_activation(module, heads[0].loss)
     return heads
 
 
@@ -138,7 +161,8 @@ def build_metrics(given: Any, heads: list[Head], class_axis: int) -> list[Metric
     for key, name, entry in wanted:
         loss = by_key.get(key, losses.Loss())
         convention = metrics.Convention(class_axis, loss.is_binary, loss.takes_logits)
-        ignored = getattr(getattr(loss, "module", None), "ignore_index", targets.IGNORED)
+        users = getattr(loss, "module", getattr(loss, "function", None))
+        ignored = getattr(users, "ignore_index", targets.IGNORED)
         default_name, metric = metrics.build(entry, convention, ignored)
         if isinstance(metric, metrics.Observer) and any(
             getattr(other.metric, "metric", None) is entry for other in built.values()
@@ -158,23 +182,43 @@ class Prediction(Objective):
         super().__init__(module)
         parameters = inspect.signature(module.forward).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        self._takes_labels = takes_any or "labels" in parameters
+        self._names = list(parameters)
+        self._optional = {name for name, p in parameters.items() if p.default is not p.empty}
+        self._untaken = set() if takes_any else {"labels", "label"} - parameters.keys()
         # A recomputed block would add to a decoder's cache twice, and nothing here reads it.
         has_cache = getattr(getattr(module, "config", None), "use_cache", False) is True
         self._defaults = {"use_cache": False} if has_cache and "use_cache" in parameters else {}
 
     def call(self, x: Any, *after: Any) -> Any:
         if isinstance(x, dict):
-            keywords = {k: v for k, v in x.items() if k != "labels" or self._takes_labels}
-            if after:
-                keywords[self._target_keyword(keywords)] = after[0]
-            return self.module(**{**self._defaults, **keywords})
-        is_several = type(x) in (tuple, list)
-        return self.module(*(x if is_several else (x,)), *after, **self._defaults)
+            inputs, keywords = (), self._keywords(x)
+        else:
+            inputs, keywords = x if type(x) in (tuple, list) else (x,), {}
+        if after:
+            free = [name for name in self._names[len(inputs) :] if name not in keywords]
+            if named := self._by_name(after[0], free):
+                keywords |= named
+            elif isinstance(x, dict):
+                name = "labels" if "labels" in self._names else next(iter(free), "y")
+                keywords[name] = after[0]
+            else:
+                inputs = (*inputs, *after)
+        return self.module(*inputs, **{**self._defaults, **keywords})
 
-    def _target_keyword(self, keywords: dict[str, Any]) -> str:
-        names = inspect.signature(self.module.forward).parameters
-        return "labels" if "labels" in names else next((n for n in names if n not in keywords), "y")
+    def _keywords(self, x: dict[str, Any]) -> dict[str, Any]:
+        """Hugging Face's data sets say "label" where its models say "labels"."""
+        keywords = dict(x)
+        if "label" in x and "labels" in self._names and "label" not in self._names:
+            keywords.setdefault("labels", keywords.pop("label"))
+        return {name: value for name, value in keywords.items() if name not in self._untaken}
+
+    def _by_name(self, y: Any, free: list[str]) -> dict[str, Any]:
+        """`y` as keywords, where the next argument is an optional one such as a mask."""
+        if not (free and free[0] in self._optional):
+            return {}
+        if isinstance(y, dict) and y.keys() <= set(free):
+            return y
+        return {"labels": y} if "labels" in free else {}
 
     def __call__(self, batch: Batch, denominators: Numbers) -> Result:
         return Result(None, {}, trees.map_tensors(widen, self.call(batch.x)))
@@ -191,13 +235,31 @@ class Scoring(Prediction):
         self.additive = [each for each in measured if isinstance(each.metric, metrics.Additive)]
         self.shown = list({m.key for m in measured if isinstance(m.metric, metrics.Observer)})
         self.shown.sort(key=str)
+        self._is_causal = _is_causal(module)
+        self._has_named_metrics = any(
+            isinstance(each.metric, (metrics.Additive, metrics.Score)) for each in measured
+        )
 
     def watched(self) -> list[Any]:
         return [value for head in self.heads for value in vars(head.loss).values()]
 
-    def heads_for(self, target: Any) -> list[Head]:
+    def _shifts(self, batch: Batch) -> bool:
+        """Whether the target is a decoder's `labels`, each predicted one position earlier."""
+        target = batch.target
+        is_labels = self._is_causal and (self.owns_loss or batch.y is None)
+        return is_labels and isinstance(target, Tensor) and target.ndim == 2
+
+    def aligned_target(self, batch: Batch) -> Any:
+        """For the losses and metrics that cannot shift it themselves."""
+        return _next_tokens(batch.target, targets.IGNORED) if self._shifts(batch) else batch.target
+
+    def heads_for(self, batch: Batch) -> list[Head]:
         """One built-in loss applies to each of several targets."""
-        head = self.heads[0]
+        head, target = self.heads[0], batch.target
+        if isinstance(head.loss, losses.Mean) and self._shifts(batch):
+            shifted = copy.copy(head.loss)
+            shifted.is_shifted = True
+            return [head._replace(loss=shifted), *self.heads[1:]]
         if head.key is None and head.loss.is_builtin and type(target) in (dict, tuple, list):
             return [head._replace(key=key) for key in _by_output(target)]
         return self.heads
@@ -207,12 +269,23 @@ class Scoring(Prediction):
             return batch.y if isinstance(head.loss, losses.Terms) else batch.target
         if batch.target is None and head.loss.is_builtin:
             raise ValueError("The loss needs targets. Pass y, or yield batches of (x, y).")
-        return pick(batch.target, head.key, "target")
+        target = self.aligned_target(batch) if head.loss.is_builtin else batch.target
+        return pick(target, head.key, "target")
+
+    def _weight(self, batch: Batch, head: Head, output: Any) -> Tensor | None:
+        weight = batch.weight
+        if isinstance(weight, ClassWeights):
+            weight = weight.choose(output, batch.target, head.loss.is_binary)
+        if weight is None:
+            return None
+        weight = pick(weight, head.key, "sample_weight")
+        is_shifted = head.loss.is_builtin and self._shifts(batch)
+        return _next_tokens(weight, 0) if is_shifted and weight.shape[1:] > (1,) else weight
 
     def denominators(self, batch: Batch) -> Numbers:
         return {
             _term_name(head, term): denominator
-            for head in self.heads_for(batch.target)
+            for head in self.heads_for(batch)
             for term, denominator in head.loss.denominators(
                 batch.x, self._target(batch, head)
             ).items()
@@ -221,7 +294,7 @@ class Scoring(Prediction):
     def term_weights(self, batch: Batch) -> dict[str, float]:
         return {
             _term_name(head, term): head.weight
-            for head in self.heads_for(batch.target)
+            for head in self.heads_for(batch)
             for term in head.loss.denominators(batch.x, self._target(batch, head))
         }
 
@@ -246,7 +319,7 @@ class Scoring(Prediction):
     def _score(self, output: Any, batch: Batch, denominators: Numbers) -> Result:
         sums: Numbers = {}
         loss = None
-        for head in self.heads_for(batch.target):
+        for head in self.heads_for(batch):
             for term, total in self._sums(head, output, batch, denominators).items():
                 sums[term] = total.detach()
                 if term not in denominators:
@@ -256,9 +329,15 @@ class Scoring(Prediction):
                 loss = part if loss is None else loss + part
         if len(sums) != len(denominators):
             raise _mismatch(sums, denominators)
+        if self.owns_loss and isinstance(output, Tensor) and self._has_named_metrics:
+            raise ValueError(
+                "The module returns only its loss, so the metrics have nothing to score. Return "
+                "{'loss': ..., 'logits': ...}."
+            )
         for name, key, metric in self.additive:
             predicted = targets.require_tensor(scores(output, key), "output").detach()
-            target = targets.require_tensor(pick(batch.target, key, "target"), "target")
+            target = pick(self.aligned_target(batch), key, "target")
+            target = targets.require_tensor(target, "target")
             sums[f"{name}/total"], sums[f"{name}/count"] = metric.sums(predicted, target)
         return Result(loss, sums, [scores(output, key) for key in self.shown] or None)
 
@@ -268,7 +347,7 @@ class Scoring(Prediction):
         scored = output if self.owns_loss else scores(output, head.key)
         if self.owns_loss and isinstance(head.loss, losses.Terms):
             scored = _own_terms(output, denominators)
-        weight = None if batch.weight is None else pick(batch.weight, head.key, "target")
+        weight = self._weight(batch, head, scored)
         terms = head.loss.sums(scored, batch.x, self._target(batch, head), weight)
         return {_term_name(head, term): total for term, total in terms.items()}
 

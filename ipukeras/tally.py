@@ -59,7 +59,9 @@ class Tally:
             if len(parts) > 1 and all(isinstance(o, Tensor) and o.ndim for o in outputs):
                 pairs = [(torch.cat(outputs), batch)]
             for output, part in pairs:
-                observer.update(output, _beside(output, part, key), part.rows)
+                is_function = isinstance(observer, metrics.Function)
+                target = part.target if is_function else self.scoring.aligned_target(part)
+                observer.update(output, _beside(output, target, key), part.rows)
 
     def logs(self, cheap: bool = False) -> Logs:
         """`cheap` leaves out the metrics that would have to go through the epoch's outputs."""
@@ -93,9 +95,9 @@ class Tally:
             each.metric.load_state_dict(saved)
 
 
-def _beside(output: Any, batch: Batch, key: objectives.Key) -> Any:
+def _beside(output: Any, target: Any, key: objectives.Key) -> Any:
     """The target, on the output's device and in its shape where only a last axis of 1 differs."""
-    target = objectives.pick(batch.target, key, "target")
+    target = objectives.pick(target, key, "target")
     if tensors := trees.flatten(output)[0]:
         target = trees.map_tensors(lambda tensor: tensor.to(tensors[0].device), target)
     return targets.without_broadcasting(output, target)

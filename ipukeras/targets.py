@@ -1,11 +1,14 @@
 """Reconciles targets with outputs, or says why they do not match."""
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.torch_private import has_values
+from ipukeras.compiler_core.trees import Rows
 
 IGNORED = -100
 
@@ -15,17 +18,39 @@ def describe(value: Any) -> str:
         return f"a tensor of shape {tuple(value.shape)}"
     if isinstance(value, list) and value and isinstance(value[0], str):
         return f"text such as {value[0]!r}"
+    if isinstance(value, Rows):
+        has_gaps = any(row is None for row in value)
+        return "a list that holds None" if has_gaps else "a list of rows, not stacked into an array"
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)}"
     return "missing" if value is None else f"a {type(value).__name__}"
 
 
 def require_tensor(value: Any, role: str) -> Tensor:
     if isinstance(value, Tensor):
-        return value
+        return value if value.ndim else value[None]  # `squeeze()` drops the axis of a single row
     remedy = {
+        "sample_weight": "Give one number for each row.",
         "target": "Pass y as numbers, or write the loss or metric as a function.",
         "output": "For several outputs, give a list or dict of losses, with None to skip one.",
     }
     raise ValueError(f"The {role} is {describe(value)}, but one tensor is needed. {remedy[role]}")
+
+
+def require_output_then_target(argument: str, function: Any) -> None:
+    """Keras and scikit-learn put the target first, which would go unnoticed."""
+    try:
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    except (TypeError, ValueError):  # a built-in
+        return
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = [each.name for each in positional if each.default is each.empty]
+    if len(names) > 2 or names[:1] == ["y_true"]:
+        name = getattr(function, "__name__", type(function).__name__)
+        raise TypeError(
+            f"{argument}: {name} takes ({', '.join(names)}), but will be called with (output, "
+            "target). Wrap it in a function of those two."
+        )
 
 
 def like(output: Tensor, target: Tensor) -> Tensor:
@@ -101,6 +126,7 @@ def weighted_sum(losses: Tensor, weight: Tensor | None) -> Tensor:
     """Sample weights multiply the losses of rows, or of positions in them."""
     if weight is None:
         return losses.sum()
+    weight = require_tensor(weight, "sample_weight")
     while weight.ndim > 1 and weight.shape[-1] == 1:
         weight = weight.squeeze(-1)
     if weight.shape != losses.shape[: weight.ndim]:

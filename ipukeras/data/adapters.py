@@ -1,14 +1,13 @@
 """Recognises what kind of data was passed, and checks that the other arguments suit it."""
 
 import functools
-import inspect
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from ipukeras.compiler_core import trees
 from ipukeras.compiler_core.errors import require_count
@@ -29,7 +28,8 @@ def _is_list_of_rows(data: Batch) -> bool:
 
 def _holds_arrays(data: Batch) -> bool:
     is_container = isinstance(data.x, (tuple, list, Mapping)) and not _is_list_of_rows(data)
-    return is_container or is_array(data.x) or hasattr(data.x, "iloc")
+    is_table = any(hasattr(data.x, name) for name in ("to_numpy", "toarray"))
+    return is_container or is_array(data.x) or (is_table and not isinstance(data.x, Dataset))
 
 
 def adapt(
@@ -54,9 +54,7 @@ def adapt(
             batch_size = max(math.ceil(sources.common_length(data) / steps), 1)
         return ArraySource(data, batch_size or DEFAULT_BATCH_SIZE, shuffle, seed, normaliser)
     is_indexed = hasattr(x, "__getitem__") and isinstance(x, Sized)
-    if isinstance(x, (str, bytes)) or not (
-        is_indexed or isinstance(x, Iterable) or inspect.isgeneratorfunction(x)
-    ):
+    if isinstance(x, (str, bytes)) or not (is_indexed or isinstance(x, Iterable) or callable(x)):
         raise TypeError(
             f"x is {type(x).__name__}, but must be arrays, tensors, a data frame, a data set, "
             "a DataLoader or a generator of batches."
@@ -87,7 +85,7 @@ def _adapt_batches(x: Any, normaliser: Normaliser, batch_size: int | None, seed:
         steps = None
     if isinstance(x, DataLoader):
         return sources.LoaderSource(x, steps, seed, normaliser)
-    if inspect.isgeneratorfunction(x):
+    if not isinstance(x, Iterable):
         return StreamSource(lambda _: x(), None, True, normaliser)
     return StreamSource(lambda _: x, steps, not isinstance(x, Iterator), normaliser)
 

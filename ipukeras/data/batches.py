@@ -1,7 +1,7 @@
 """One batch: what is input, target and weight, which lists hold rows, and each tensor's type."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     @property
     def target(self) -> Any:
         if self.y is None and isinstance(self.x, dict):
-            return self.x.get("labels")
+            return self.x.get("labels", self.x.get("label"))
         return self.y
 
     @property
@@ -48,12 +48,15 @@ def is_array(value: Any) -> bool:
 
 
 def _from_pandas(table: Any, name: str) -> np.ndarray:
-    columns = table.items() if table.ndim == 2 else [(table.name, table)]
+    columns = list(table.items()) if table.ndim == 2 else [(table.name, table)]
     text = [str(key) for key, column in columns if column.dtype.kind not in "biuf"]
     array = table.to_numpy()
     if array.dtype.kind in "biuf" or (text and table.ndim == 1):
         return _from_objects(array)
     try:
+        are_whole = all(column.dtype.kind in "iu" and not column.hasnans for _, column in columns)
+        if are_whole:  # nullable integers, which may be ids
+            return table.to_numpy("int64")
         return table.astype("float64").to_numpy(na_value=np.nan)
     except (TypeError, ValueError):
         raise ValueError(
@@ -65,6 +68,9 @@ def _from_objects(array: np.ndarray) -> Any:
     if array.dtype.kind in "biufc":
         return array
     items = array.tolist()
+    if items and all(isinstance(item, np.ndarray) for item in items):  # a column of vectors
+        is_regular = len({item.shape for item in items}) == 1
+        return _from_objects(np.stack(items)) if is_regular else Rows(items)
     return _numbers_to_array(items) if _is_numeric(items) else Rows(items)
 
 
@@ -92,6 +98,14 @@ def plain(tree: Any, name: str, depth: int = 0) -> Any:
         raise ValueError(f"{name} is nested more than {MOST_NESTING} levels deep.")
     if hasattr(tree, "to_numpy") and hasattr(tree, "iloc"):
         return _from_pandas(tree, name)
+    if hasattr(tree, "to_numpy"):  # pandas's Categorical and Index, and other libraries' tables
+        return _from_objects(np.asarray(tree))
+    if hasattr(tree, "toarray"):
+        raise ValueError(f"{name} is a sparse matrix. Make it dense with .toarray().")
+    if isinstance(tree, Sequence) and not isinstance(tree, (str, bytes, list)):
+        # Among the inputs, a tuple of numbers may be a setting such as a size.
+        is_column = not name.startswith("x") and tree and isinstance(tree[0], numbers.Number)
+        tree = list(tree) if is_column else tree
     if isinstance(tree, Mapping):
         return {key: plain(value, f"{name}[{key!r}]", depth + 1) for key, value in tree.items()}
     if type(tree) is list and _is_numeric(tree):
@@ -163,15 +177,36 @@ def to_tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _class_weights(target: Any, table: dict[int, float], class_axis: int) -> Tensor:
+class ClassWeights(NamedTuple):
+    """Both readings of a target with several columns. Only the output's shape tells them apart."""
+
+    of_labels: Tensor
+    of_one_hot: Tensor
+
+    def choose(self, output: Any, target: Tensor, is_binary: bool) -> Tensor:
+        if not isinstance(output, Tensor):
+            return self.of_one_hot if target.is_floating_point() else self.of_labels
+        if output.shape == target.shape and is_binary:
+            raise ValueError(
+                "class_weight is ambiguous for several yes-or-no outputs. Pass sample_weight, or "
+                "nn.BCEWithLogitsLoss(pos_weight=...)."
+            )
+        return self.of_one_hot if output.shape == target.shape else self.of_labels
+
+
+def _class_weights(target: Any, table: dict[int, float], axis: int, dtype: torch.dtype) -> Any:
     if not isinstance(target, Tensor):
         raise ValueError("class_weight needs a single target of class numbers.")
-    if target.is_floating_point() and target.ndim > 1 and target.shape[class_axis] > 1:
-        target = target.argmax(class_axis)
-    weights = torch.ones(target.shape, dtype=torch.float64, device=target.device)
-    for label, weight in table.items():
-        weights[target == label] = weight
-    return weights
+
+    def look_up(labels: Tensor) -> Tensor:
+        weights = torch.ones(labels.shape, dtype=dtype, device=labels.device)
+        for label, weight in table.items():
+            weights[labels == label] = weight
+        return weights
+
+    if target.ndim < 2 or not -target.ndim < axis < target.ndim or target.shape[axis] == 1:
+        return look_up(target)
+    return ClassWeights(look_up(target), look_up(target.float().argmax(axis)))
 
 
 class Normaliser:
@@ -208,8 +243,8 @@ class Normaliser:
             return batch
         if batch.weight is not None:
             raise ValueError("class_weight and sample_weight exclude each other. Pass only one.")
-        weights = _class_weights(batch.target, self.class_weight, self.class_axis)
-        return batch._replace(weight=weights.to(self.float_type))
+        weights = _class_weights(batch.target, self.class_weight, self.class_axis, self.float_type)
+        return batch._replace(weight=weights)
 
     def __call__(self, item: Any) -> Batch:
         batch = self.convert(self.arrange(unpack(item)))

@@ -149,7 +149,10 @@ class Collator:
                 self(column, (*path, n)) for n, column in enumerate(zip(*rows, strict=True))
             )
         if isinstance(first, list):
-            arrays = [np.asarray(row) for row in rows]
+            try:
+                arrays = [np.asarray(row) for row in rows]
+            except ValueError:  # ragged within a row
+                return Rows(rows)
             is_numeric = all(array.dtype.kind in "biuf" for array in arrays)
             return self(arrays, path) if is_numeric else Rows(rows)
         if is_array(first) and len({row.shape for row in rows}) > 1:

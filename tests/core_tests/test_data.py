@@ -56,6 +56,18 @@ FORMS = {
         "y": pd.Series(y.numpy()),
         "batch_size": 4,
     },
+    "categorical labels": lambda x, y: {"x": x, "y": pd.Categorical(y.numpy()), "batch_size": 4},
+    "nullable columns": lambda x, y: {
+        "x": pd.DataFrame(x.numpy()).astype("Float64"),
+        "y": pd.Series(y.numpy(), dtype="Int64"),
+        "batch_size": 4,
+    },
+    "column of vectors": lambda x, y: {
+        "x": pd.Series(list(x.numpy())),
+        "y": tuple(y.tolist()),
+        "batch_size": 4,
+    },
+    "lambda": lambda x, y: {"x": lambda: zip(x.split(4), y.split(4), strict=True)},
     "column of labels": lambda x, y: {"x": (x,), "y": y[:, None].float(), "batch_size": 4},
     "one-hot": lambda x, y: {
         "x": {"input": x},

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
+import torchvision
 from sklearn import metrics as reference
 from torch import nn
 from torch.nn import functional
@@ -23,12 +24,60 @@ def test_epoch_values_are_those_of_all_the_data(batch_size, classes):
         "f1_score": reference.f1_score(y, guesses, **average),
         "precision": reference.precision_score(y, guesses, **average),
         "recall": reference.recall_score(y, guesses, **average),
+        "mean_iou": reference.jaccard_score(y, guesses, average="macro"),
+        "perplexity": np.exp(reference.log_loss(y, chances.numpy())),
         "auc": reference.roc_auc_score(y, chances, multi_class="ovr"),
     }
     model = compiled(module, metrics=list(expected)[1:], learning_rate=0, micro_batch_size=5)
     history = fit(model, x, y, batch_size=batch_size, shuffle=True, validation_data=(x, y))
     for name, value in expected.items():
         assert history[name] + history[f"val_{name}"] == pytest.approx([value] * 2, abs=1e-6), name
+
+
+def test_focal_hinge_and_dice_losses():
+    output, y = torch.randn(11, 3), torch.randint(3, (11,))
+    one_hot = functional.one_hot(y, 3).float()
+    right, chances = output.softmax(1)[range(11), y], output.sigmoid()
+    focal = -0.25 * (1 - right) ** 2 * right.log()
+    rival = output.masked_fill(one_hot == 1, 0).amax(1)
+    for name, target, expected in [
+        (
+            "BinaryFocalCrossentropy",
+            one_hot,
+            torchvision.ops.sigmoid_focal_loss(output, one_hot, -1),
+        ),
+        ("categorical_focal_crossentropy", y, focal),
+        ("categorical_focal_crossentropy", one_hot, focal),
+        ("categorical_hinge", one_hot, (1 + rival - output[range(11), y]).relu()),
+        ("dice", one_hot, 1 - 2 * chances[range(11), y] / (chances.sum(1) + 1)),
+    ]:
+        model = compiled(nn.Identity(), loss=name, micro_batch_size=3)
+        found = model.evaluate(output, target, 4, verbose=0)
+        assert found == pytest.approx(expected.mean().item(), rel=1e-5), name
+
+
+def test_metrics_read_the_output_as_the_loss_does():
+    masks = torch.randint(3, (5, 4, 4), dtype=torch.uint8)
+    masks[:, 0] = 255
+    for loss, output, y in [
+        (nn.BCELoss(), torch.rand(5, 1), torch.randint(2, (5,)).bool()),
+        (nn.CrossEntropyLoss(ignore_index=255), torch.randn(5, 3, 4, 4), masks),
+    ]:
+        model = compiled(nn.Identity(), loss=loss, metrics=["crossentropy", "mean_iou"])
+        found = model.evaluate(output, y, 2, verbose=0)
+        assert found[1] == pytest.approx(found[0])
+
+
+@pytest.mark.parametrize("form", ["bool one-hot", "float one-hot", "float masks", "int masks"])
+def test_class_weights_tell_one_hot_rows_from_masks(form):
+    size = (3, 3) if "masks" in form else ()
+    output, y = torch.randn(7, 3, *size), torch.randint(3, (7, *size))
+    losses = functional.cross_entropy(output, y, reduction="none")
+    expected = (losses * torch.tensor([0.5, 1, 4])[y]).mean().item()
+    target = (y if size else functional.one_hot(y, 3)).numpy().astype(form.split()[0])
+    model = compiled(nn.PReLU(init=1), learning_rate=0, micro_batch_size=2)
+    history = fit(model, output, target, batch_size=4, class_weight={0: 0.5, 2: 4})
+    assert history["loss"] == pytest.approx([expected])
 
 
 def test_binary_accuracy_cuts_logits_at_zero():

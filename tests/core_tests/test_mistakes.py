@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
+from scipy import sparse
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
@@ -49,6 +51,18 @@ def nested(depth):
             "makes its own batches",
         ),
         (lambda x, y: {"x": "train.csv"}, "x is str"),
+        (lambda x, y: {"x": sparse.csr_matrix(x.numpy()), "y": y}, "toarray"),
+        (lambda x, y: {"x": list(x[:7].numpy()), "y": y[:7]}, "np.stack"),
+        (lambda x, y: {"x": [[1.0, 2.0], [3.0]], "y": y[:2]}, "Pad or resize"),
+        (lambda x, y: {"x": ["a cat", "a dog"], "y": y[:2]}, "Tokenise"),
+        (lambda x, y: {"x": [(Image.new("L", (2, 2)), 0)] * 3}, "ToTensor"),
+        (lambda x, y: {"x": {"pixels": x}, "y": y}, r"passed as keywords, here \['pixels'\]"),
+        (lambda x, y: {"x": x.byte(), "y": y}, "x is torch.uint8"),
+        (lambda x, y: {"x": x[:, 0], "y": y}, r"x\[:, None\]"),
+        (lambda x, y: {"x": x[:1], "y": y[:1]}, "Batch norm cannot train on a single row"),
+        (lambda x, y: {"x": x, "y": [*y[:7].tolist(), None]}, "holds None"),
+        (lambda x, y: {"x": x, "y": y, "sample_weight": 2.0}, "sample_weight is a float"),
+        (lambda x, y: {"x": x, "y": y, "validation_freq": 2}, "needs validation data"),
     ],
 )
 def test_bad_data(arguments, message):
@@ -67,6 +81,9 @@ def test_bad_data(arguments, message):
         ({"metrics": ["acuracy"]}, "Did you mean 'accuracy'"),
         ({"precision": "bfloat"}, "Did you mean 'bfloat16'"),
         ({"loss": nn.MSELoss}, "must be a name, a loss object"),
+        ({"loss": lambda y_true, y_pred: 0}, r"takes \(y_true, y_pred\)"),
+        ({"metrics": [lambda y_true, y_pred: 0]}, r"called with \(output, target\)"),
+        ({"loss": nn.TripletMarginLoss()}, r"takes \(anchor, positive, negative\)"),
         ({"optimizer": torch.optim.LBFGS}, "several times an update"),
         ({"optimizer": sgd(mlp().parameters())}, "none of this module's parameters"),
         ({"learning_rate": -1}, "not negative"),
@@ -90,6 +107,40 @@ def test_channels_last_images():
     module = nn.Sequential(nn.Conv2d(3, 2, 8), nn.Flatten())
     with pytest.raises(ValueError, match=r"channels-last.*transpose\(0, 3, 1, 2\)"):
         fit(compiled(module), np.zeros((4, 8, 8, 3)), np.zeros(4))
+
+
+def test_channels_last_sequences():
+    with pytest.raises(ValueError, match=r"transpose\(0, 2, 1\)"):
+        fit(compiled(nn.Conv1d(3, 2, 1)), np.zeros((4, 8, 3)), np.zeros(4))
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [(np.arange(9), r"embeddings have \[5\] rows"), (np.ones(9, "uint16"), "int64 or int32 ids")],
+)
+def test_bad_ids(ids, message):
+    with pytest.raises((IndexError, ValueError), match=message):
+        fit(compiled(nn.Embedding(5, 3)), ids, np.zeros(9))
+
+
+def test_a_missing_number_in_a_nullable_column_is_located():
+    frame = pd.DataFrame({"a": pd.array([1, None, 3], "Int64"), "b": pd.array([True, False, True])})
+    with pytest.raises(FloatingPointError, match="Row 1 of the data holds NaN in x"):
+        fit(compiled(mlp(2)), frame, [0, 1, 2])
+
+
+def test_what_would_be_silently_lost_is_warned_of():
+    x, y = table(8)
+    with pytest.warns(UserWarning, match="ends in Softmax"):
+        compiled(nn.Sequential(mlp(), nn.Softmax(1)), loss="categorical_crossentropy")
+    model = compiled(mlp())
+    with pytest.warns(UserWarning, match="validation_split is not used"):
+        fit(model, x, y, validation_split=0.5, validation_data=(x, y))
+    model.module[2] = nn.Linear(7, 3)
+    with pytest.warns(UserWarning, match=r"2\.weight was added after compile"):
+        fit(model, x, y)
+    with pytest.warns(UserWarning, match="loss's parameter weight is not trained"):
+        fit(compiled(mlp(), loss=nn.Bilinear(3, 5, 1)), x, x)
 
 
 def test_a_generator_that_runs_out_keeps_what_it_taught():
