@@ -165,7 +165,7 @@ def make_sample(
         # The labelling tool ignored the camera's rotation tag.
         corners = turn_upright(corners, orientation, size)
     corners = corners.clip(0, size * 2)
-    kept = (corners[:, 2:] > corners[:, :2]).all(1)
+    kept = (corners[:, 2] > corners[:, 0]) & (corners[:, 3] > corners[:, 1])
     problems.empty_boxes += [box.place for box, keep in zip(boxes, kept, strict=True) if not keep]
     labels = np.array([box.label for box in boxes], np.int64)
     crowd = np.array([box.crowd for box in boxes], bool)

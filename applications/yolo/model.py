@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -28,6 +28,7 @@ from .network import VARIANTS, Network
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray
 Detection = dict[str, Any]
+Augment = bool | Augmentation
 
 LEARNING_RATES = {"nano": 3e-3, "full": 1e-3}
 FINE_TUNING_FACTOR = 0.25
@@ -93,8 +94,11 @@ def make_config(
 
 def adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
     parameters = list(parameters)
-    kernels = {"params": [p for p in parameters if p.ndim > 1]}
-    norms_and_biases = {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0}
+    kernels: dict[str, Any] = {"params": [p for p in parameters if p.ndim > 1]}
+    norms_and_biases: dict[str, Any] = {
+        "params": [p for p in parameters if p.ndim <= 1],
+        "weight_decay": 0.0,
+    }
     return torch.optim.AdamW([kernels, norms_and_biases], weight_decay=WEIGHT_DECAY)
 
 
@@ -189,7 +193,7 @@ class YOLOv4P5(Application):
         path: str | os.PathLike[str],
         split: str | None = None,
         *,
-        augment: bool | Augmentation = False,
+        augment: Augment = False,
         format: str | None = None,
         skip_unusable: bool = False,
         num_workers: int = 0,
@@ -199,9 +203,7 @@ class YOLOv4P5(Application):
         split = sources.choose_split(source, split, sources.FOR_TRAINING)
         return self._data_of(sources.read_split(source, split, skip_unusable), augment, num_workers)
 
-    def _data_of(
-        self, found: LabelledImages, augment: bool | Augmentation, num_workers: int
-    ) -> DetectionData:
+    def _data_of(self, found: LabelledImages, augment: Augment, num_workers: int) -> DetectionData:
         config = self.config
         samples = relabel(found, config["class_names"], config["class_count"])
         if found.category_ids and not config["category_ids"]:
@@ -252,7 +254,8 @@ class YOLOv4P5(Application):
         is_single = isinstance(images, str | os.PathLike | Image.Image) or (
             isinstance(images, np.ndarray) and images.ndim < 4
         )
-        pending: Iterator[Any] = iter([images] if is_single else images)  # type: ignore[arg-type]
+        several: Any = [images] if is_single else images
+        pending = iter(several)
         side, results = self.config["image_size"], []
         while opened := [open_picture(picture, side) for picture in islice(pending, batch_size)]:
             batch = torch.stack([as_tensor(square) for square, _ in opened])

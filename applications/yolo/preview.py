@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 PICTURES = 4
 PICTURE_SIDE = 512
-# Lower than for predictions, so that the first epochs show something.
-SCORE_THRESHOLD = 0.25
 
 
 class DetectionPreview(Callback):
@@ -34,7 +32,7 @@ class DetectionPreview(Callback):
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        found = self._detector.detect(self._files, score_threshold=SCORE_THRESHOLD)
+        found = self._detector.detect(self._files)
         with SummaryWriter(str(self._folder)) as writer:
             for index, (file, detections) in enumerate(zip(self._files, found, strict=True)):
                 size = image_size(file)

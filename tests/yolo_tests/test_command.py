@@ -26,7 +26,7 @@ from tests.yolo_tests.datasets import (
 )
 from tests.yolo_tests.scorer import official_scores
 
-SMALL = ["--variant", "nano", "--image-size", 64, "--no-jit-compile"]
+SMALL = ["--variant", "nano", "--image-size", 64]
 HELD_OUT = [*random_photos(3, seed=1), Photo("empty", (90, 60), [])]
 
 
