@@ -50,12 +50,17 @@ class Splits:
     def clear(self) -> None:
         self._entries, self._current = {}, {}
 
-    def _state(self, objective: Objective, plan: Plan, trained: Sequence[int] | None) -> int:
+    def _state(
+        self, objective: Objective, slots: Slots, plan: Plan, trained: Sequence[int] | None
+    ) -> int:
         """A number for all that a trace bakes in."""
         key = id(objective), trained is None
         if key not in self._current:
             entries = Snapshot(objective.module, objective.watched()).entries
-            options = dataclasses.replace(plan, seed=None), dict(self._kernels.choices)
+            options = (
+                dataclasses.replace(plan, seed=None),
+                step.Setting(slots, plan, self._kernels).widened,
+            )
             state = objective, options, trained, entries
             number = next((n for known, n in self._states if known == state), None)
             if number is None:
@@ -75,7 +80,7 @@ class Splits:
         """`arguments` and `trained` are as for `tracing.trace`."""
         tensors, structure = trees.flatten(arguments)
         key = (
-            self._state(objective, plan, trained),
+            self._state(objective, slots, plan, trained),
             structure,
             *((t.shape, t.dtype) for t in tensors),
         )
