@@ -78,7 +78,7 @@ def _type_hint(inputs: list[Tensor], message: str) -> str | None:
     if "'indices'" in message and "scalar types" in message:
         found = ", ".join(sorted({str(tensor.dtype) for tensor in inputs}))
         return f"An embedding needs int64 or int32 ids, but x is {found}. Convert it."
-    if "type" in message and not any(tensor.is_floating_point() for tensor in inputs):
+    if "type" in message and not any(t.is_floating_point() or t.is_complex() for t in inputs):
         return f"x is {inputs[0].dtype}, and is passed on as such. If it is not ids, make it float."
     return None
 

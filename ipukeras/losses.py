@@ -11,6 +11,7 @@ from torch.nn import functional
 from ipukeras import targets
 from ipukeras.compiler_core import trees
 from ipukeras.compiler_core.errors import require_one_of
+from ipukeras.compiler_core.notices import warn
 from ipukeras.compiler_core.objective import Number, Numbers
 from ipukeras.compiler_core.torch_private import has_values
 from ipukeras.targets import IGNORED, require_tensor, weighted_sum
@@ -241,9 +242,13 @@ class Mean(Loss):
 
     def total(self, output: Any, target: Any, count: Number) -> Tensor:
         target = targets.without_broadcasting(output, target)
+        if self.function in _BINARY_FUNCTIONS:
+            target = targets.like(*map(require_tensor, (output, target), ("output", "target")))
         value = self.function(output, target)
         if not isinstance(value, Tensor):
             raise ValueError(f"The loss is {targets.describe(value)}, but must be a tensor.")
+        if not value.requires_grad:
+            _warn_if_detached(value, output)
         if not self.divides:
             return value.sum()
         if not isinstance(count, Tensor):
@@ -260,6 +265,13 @@ class Mean(Loss):
         rows = [trees.take_rows((output, target), at, at + 1) for at in range(len(weight))]
         totals = [self.total(o, t, self.denominators(o, t)[SINGLE]) for o, t in rows]
         return {SINGLE: weighted_sum(torch.stack(totals), weight)}
+
+
+def _warn_if_detached(loss: Tensor, output: Any) -> None:
+    """A constant zero is how a loss says that a batch has nothing for it."""
+    could_train = torch.is_grad_enabled() and any(t.requires_grad for t in trees.flatten(output)[0])
+    if could_train and has_values(loss) and loss.any():
+        warn("The loss has no gradient, so it trains nothing. Look for argmax, detach or NumPy.")
 
 
 def _signs(target: Tensor) -> Tensor:

@@ -42,6 +42,8 @@ def _check_counts(**counts: int | None) -> None:
 
 def _validated_epochs(frequency: int | Container[int], epochs: int) -> Container[int]:
     if isinstance(frequency, (list, tuple, set, range)):
+        if 0 in frequency:
+            raise ValueError(f"validation_freq={frequency!r} holds 0, but counts epochs from 1.")
         return frequency
     require_count("validation_freq", frequency)
     return range(frequency, epochs + 1, frequency)  # type: ignore[arg-type]

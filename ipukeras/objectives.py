@@ -268,7 +268,10 @@ class Scoring(Prediction):
         if self.owns_loss:
             return batch.y if isinstance(head.loss, losses.Terms) else batch.target
         if batch.target is None and head.loss.is_builtin:
-            raise ValueError("The loss needs targets. Pass y, or yield batches of (x, y).")
+            raise ValueError(
+                "The loss needs targets. Pass y, or yield batches of (x, y). For a list of whole "
+                "batches, pass a function that returns it."
+            )
         target = self.aligned_target(batch) if head.loss.is_builtin else batch.target
         return pick(target, head.key, "target")
 

@@ -53,12 +53,21 @@ def require_output_then_target(argument: str, function: Any) -> None:
         )
 
 
+def _require_same_rows(output: Tensor, target: Tensor) -> None:
+    if output.shape[:1] != target.shape[:1]:
+        raise ValueError(
+            f"The output has shape {tuple(output.shape)} but the target has shape "
+            f"{tuple(target.shape)}. Both need one entry for each row of x, on axis 0."
+        )
+
+
 def like(output: Tensor, target: Tensor) -> Tensor:
     """`target` in the output's shape and type. Only axes of length 1 may differ."""
     if target.shape != output.shape:
         if [n for n in target.shape[1:] if n != 1] != [n for n in output.shape[1:] if n != 1] or (
             target.numel() != output.numel()
         ):
+            _require_same_rows(output, target)
             raise ValueError(
                 f"The output has shape {tuple(output.shape)} but the target has shape "
                 f"{tuple(target.shape)}. They must match; class numbers need 'crossentropy'."
@@ -76,6 +85,8 @@ def without_broadcasting(output: Any, target: Any) -> Any:
 
 
 def is_binary(output: Tensor, axis: int) -> bool:
+    if output.ndim > 1 and not -output.ndim < axis < output.ndim:
+        raise ValueError(f"class_axis={axis} is not an axis of classes in {describe(output)}.")
     return output.ndim == 1 or output.shape[axis] == 1
 
 
@@ -100,6 +111,7 @@ def class_numbers(output: Tensor, target: Tensor, axis: int, ignored: int = IGNO
     shape = [n for at, n in enumerate(output.shape) if at != axis % output.ndim]
     if list(target.shape) != shape:
         if [n for n in target.shape if n != 1] != [n for n in shape if n != 1]:
+            _require_same_rows(output, target)
             raise ValueError(
                 f"The output has shape {tuple(output.shape)} with classes on axis {axis}, so the "
                 f"labels need shape {tuple(shape)}, but have {tuple(target.shape)}. If the classes "

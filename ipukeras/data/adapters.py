@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -22,8 +23,11 @@ DEFAULT_BATCH_SIZE = 32
 
 def _is_list_of_rows(data: Batch) -> bool:
     """Such as [(x0, y0), (x1, y1), ...] with no `y`."""
-    is_list = isinstance(data.x, list) and data.y is None and bool(data.x)
-    return is_list and isinstance(data.x[0], (tuple, Mapping))
+    if not (isinstance(data.x, list) and data.y is None and data.x):
+        return False
+    first, last = data.x[0], data.x[-1]
+    is_table = isinstance(first, tuple) and all(isinstance(item, numbers.Number) for item in first)
+    return not is_table and all(isinstance(row, (tuple, Mapping)) for row in (first, last))
 
 
 def _holds_arrays(data: Batch) -> bool:

@@ -75,6 +75,8 @@ def _from_objects(array: np.ndarray) -> Any:
 
 
 def _is_numeric(items: Any) -> bool:
+    if type(items) is list and items and type(items[0]) is tuple:  # as a database gives its rows
+        return bool(items[0]) and all(isinstance(item, numbers.Number) for item in items[0])
     for _ in range(MOST_NESTING):
         if not (isinstance(items, list) and items):
             break
@@ -177,6 +179,12 @@ def to_tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array)
 
 
+def _as_classes(labels: Any) -> Any:
+    """Hugging Face's heads take labels of any other type as several yes-or-no targets."""
+    is_column = isinstance(labels, Tensor) and labels.ndim == 1
+    return labels.long() if is_column and labels.dtype in (torch.bool, torch.uint8) else labels
+
+
 class ClassWeights(NamedTuple):
     """Both readings of a target with several columns. Only the output's shape tells them apart."""
 
@@ -238,6 +246,8 @@ class Normaliser:
         """Makes tensors of the right types."""
         # Keywords hold labels as well as inputs, and torch's losses want those as int64.
         x = self._convert(batch.x, widens=isinstance(batch.x, dict))
+        if isinstance(x, dict):
+            x |= {key: _as_classes(x[key]) for key in ("labels", "label") if key in x}
         batch = Batch(x, self._convert(batch.y, widens=True), self._convert(batch.weight, False))
         if self.class_weight is None:
             return batch

@@ -174,9 +174,8 @@ def test_settings_outside_the_module_are_watched(owner, captures, monkeypatch):
     def anneal(epoch, logs):
         monkeypatch.setattr(owner, name, 0.5 if epoch else 1.0)
 
-    both_tiers(
-        Configured(5, 3), callbacks=lambda: [ik.callbacks.LambdaCallback(on_epoch_begin=anneal)]
-    )
+    callback = ik.callbacks.LambdaCallback(on_epoch_begin=anneal)
+    both_tiers(Configured(5, 3), callbacks=lambda: [callback], rows=4)
     assert len(captures) == 2
 
 

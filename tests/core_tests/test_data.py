@@ -67,6 +67,10 @@ FORMS = {
         "y": tuple(y.tolist()),
         "batch_size": 4,
     },
+    "tuples": lambda x, y: {"x": list(map(tuple, x.tolist())), "y": y, "batch_size": 4},
+    "list of batches": lambda x, y: {
+        "x": DataLoader(list(generator_function(x, y)()), batch_size=None)
+    },
     "lambda": lambda x, y: {"x": lambda: zip(x.split(4), y.split(4), strict=True)},
     "column of labels": lambda x, y: {"x": (x,), "y": y[:, None].float(), "batch_size": 4},
     "one-hot": lambda x, y: {
@@ -103,6 +107,20 @@ def test_a_csv_with_a_flat_target_is_not_broadcast():
         )
         fit(compiled(module, sgd, loss), frame[["a", "b", "c"]], frame["price"])
         assert_same(module, expected)
+
+
+def test_lists_that_are_not_data_sets():
+    (x, y), model = table(4), compiled(mlp(), learning_rate=0)
+    assert model.predict(list(map(tuple, x.tolist())), verbose=0).shape == (4, 3)
+    history = fit(model, x, y, validation_data=[{"input": x}, y])
+    assert history["val_loss"] == pytest.approx(history["loss"])
+
+
+def test_boolean_labels_suit_torchs_binary_functions():
+    (x, y), module = table(5, classes=2), mlp(5, 1)
+    loss = functional.binary_cross_entropy_with_logits
+    found = compiled(module, loss=loss).evaluate(x, y.bool(), verbose=0)
+    assert found == pytest.approx(loss(module(x)[:, 0], y.float()).item())
 
 
 class Recorder(nn.Linear):

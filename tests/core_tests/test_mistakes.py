@@ -63,6 +63,8 @@ def nested(depth):
         (lambda x, y: {"x": x, "y": [*y[:7].tolist(), None]}, "holds None"),
         (lambda x, y: {"x": x, "y": y, "sample_weight": 2.0}, "sample_weight is a float"),
         (lambda x, y: {"x": x, "y": y, "validation_freq": 2}, "needs validation data"),
+        (lambda x, y: {"x": iter([(x, y[:3])])}, "one entry for each row of x"),
+        (lambda x, y: {"x": x, "validation_data": (x, y), "validation_freq": [0]}, "from 1"),
     ],
 )
 def test_bad_data(arguments, message):
@@ -136,6 +138,8 @@ def test_what_would_be_silently_lost_is_warned_of():
     model = compiled(mlp())
     with pytest.warns(UserWarning, match="validation_split is not used"):
         fit(model, x, y, validation_split=0.5, validation_data=(x, y))
+    with pytest.warns(UserWarning, match="no gradient"):
+        fit(compiled(mlp(), loss=lambda output, _: output.detach().square().mean()), x, y)
     model.module[2] = nn.Linear(7, 3)
     with pytest.warns(UserWarning, match=r"2\.weight was added after compile"):
         fit(model, x, y)

@@ -74,7 +74,9 @@ def test_labels_reach_a_classification_head(form):
     ids, y = torch.randint(20, (7, 6)), torch.randint(2, (7,))
     module = bert(transformers.BertForSequenceClassification)
     expected = plain_loop(module, sgd, lambda m, r: m(ids[r], labels=y[r]).loss, 7, 5)
-    rows = [{"input_ids": a, "label": b} for a, b in zip(ids.tolist(), y.tolist(), strict=True)]
+    rows = [
+        {"input_ids": a, "label": bool(b)} for a, b in zip(ids.tolist(), y.tolist(), strict=True)
+    ]
     data = {"y after ids": (ids, y), "y after a dict": ({"input_ids": ids}, y)}.get(form, (rows,))
     model = compiled(module, sgd, None, ["accuracy"], micro_batch_size=2)
     assert "accuracy" in fit(model, *data, batch_size=5)
