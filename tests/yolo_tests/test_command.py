@@ -13,6 +13,7 @@ from torchvision.ops import box_iou
 import ipukeras as ik
 from ipukeras.applications import YOLOv4P5
 from ipukeras.applications.cli import main
+from ipukeras.applications.yolo.network import VARIANTS, Variant
 from tests.yolo_tests.datasets import (
     CATEGORY_IDS,
     CLEAN,
@@ -34,6 +35,13 @@ def run(*words):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert main(["yolo", *words, "--json"]) == 0
     return json.loads(printed.getvalue().splitlines()[-1])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_bottlenecks():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(VARIANTS, "nano", Variant(8, (0, 0, 1, 0, 0), 0, 224))
+        yield
 
 
 @pytest.fixture(scope="module")
