@@ -118,8 +118,7 @@ def test_the_compiler_does_not_undo_the_saving():
     module, (x, y) = tower(4, inner=128, norm=nn.Identity), rows(1000)
     model = compiled(module, recompute=True, jit_compile=True)
     model.train_on_batch(x, y)
-    kept_by_all_blocks = 4 * len(x) * 128 * 4
-    assert measure(model, x, y)[0] < kept_by_all_blocks < measure(compiled(module), x, y)[0]
+    assert measure(model, x, y)[0] < 0.8 * measure(compiled(module), x, y)[0]
 
 
 def test_an_input_that_the_caller_overwrites_is_named():
