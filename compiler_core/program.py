@@ -24,6 +24,8 @@ _OPTIONS = {
     "fallback_random": True,
     # Its patterns take seconds to set up, and our passes have chosen the kernels.
     "pattern_matcher": False,
+    # It would put off the weights' gradients until the update, and so keep every activation.
+    "reorder_for_locality": False,
     # Waking a thread costs more than a short loop does.
     "cpp.min_chunk_size": 8192,
 }

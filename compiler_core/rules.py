@@ -225,7 +225,9 @@ class LAMB(torch.optim.Optimizer):
                     state.update(rule.initial_state(weight, group), step=torch.tensor(0.0))
                 state["step"] += 1
                 scalars = rule.scalars(group, int(state["step"]))
-                new_weight, new_state = rule.apply(weight, weight.grad, state, scalars, {})
+                new_weight, new_state = rule.apply(
+                    weight, weight.grad.to_dense(), state, scalars, {}
+                )
                 weight.copy_(new_weight)
                 state.update(new_state)
         return loss

@@ -182,7 +182,7 @@ class TorchClassLoss(TorchLoss):
         counts = labels != self.module.ignore_index
         if weight is None:
             return counts.sum()
-        return (weight[labels.clamp(0, len(weight) - 1)] * counts).sum()
+        return (weight.to(labels.device)[labels.clamp(0, len(weight) - 1)] * counts).sum()
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
         if target.shape != output.shape or type(self.module) is nn.NLLLoss:

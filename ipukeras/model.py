@@ -19,7 +19,7 @@ from ipukeras.compiler_core.python_state import Opaque
 from ipukeras.configuration import Configuration
 from ipukeras.data import Batch, Feed
 from ipukeras.data.shares import spread
-from ipukeras.data.sources import StreamSource, common_length
+from ipukeras.data.sources import ArraySource, StreamSource, common_length
 from ipukeras.modes import Modes
 from ipukeras.summary import summarise
 from ipukeras.training import Fit, Validation
@@ -191,6 +191,8 @@ class Model(Opaque):
             held_out = data.adapt_validation(
                 validation_data, configuration.normaliser(), *sizes, seed
             )
+            if isinstance(held_out, ArraySource):  # missing targets should not cost an epoch
+                configuration.evaluation.denominators(next(held_out.batches(0)))
             due = _validated_epochs(validation_freq, epochs)
             validation = Validation(spread(held_out, configuration.runner), validation_steps, due)
         elif validation_steps or validation_batch_size:

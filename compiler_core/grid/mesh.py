@@ -24,7 +24,7 @@ _CONNECTING_ACROSS_MACHINES = datetime.timedelta(minutes=30)
 _INTERFACE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 
 
-class WorkerLost(RuntimeError):
+class WorkerLost(RuntimeError, ConnectionError):
     """Another process of the grid has ended, or cannot be reached."""
 
 

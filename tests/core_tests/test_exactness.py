@@ -290,3 +290,11 @@ def test_hugging_face_models_as_they_come(is_causal):
     assert not module.training
     assert module.get_output_embeddings().weight is module.get_input_embeddings().weight
     assert model.predict({"input_ids": ids}, batch_size=3, verbose=0).logits.shape == (7, 6, 20)
+
+
+def test_lamb_learns_from_sparse_gradients_as_from_dense_ones():
+    ids, y, dense = torch.randint(6, (9,)), torch.randint(3, (9,)), nn.Embedding(6, 3)
+    sparse = nn.Embedding.from_pretrained(dense.weight.detach().clone(), freeze=False, sparse=True)
+    for module in (dense, sparse):
+        fit(compiled(module, "lamb"), ids, y, batch_size=4)
+    assert_same(sparse, dense)

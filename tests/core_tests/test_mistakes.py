@@ -35,6 +35,7 @@ def nested(depth):
         (lambda x, y: {"x": x, "y": y + 0.5}, r"label .\.5 is out of range"),
         (lambda x, y: {"x": x, "y": ["cat"] * 8}, "text such as 'cat'"),
         (lambda x, y: {"x": x}, "needs targets"),
+        (lambda x, y: {"x": x, "y": y, "validation_data": (x,)}, "needs targets"),
         (
             lambda x, y: {"x": pd.DataFrame({"a": [1], "town": ["Bath"]}), "y": y[:1]},
             "not numbers: town",
