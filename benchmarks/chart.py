@@ -18,7 +18,7 @@ def main() -> None:
     figure = Figure(figsize=(10, 2.6), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     for panel, (name, contenders) in zip(panels, results.items(), strict=True):
-        times = {who: statistics.median(each["milliseconds"]) for who, each in contenders.items()}
+        times = {who: statistics.median(each["ratios"]) for who, each in contenders.items()}
         speeds = [times["plain"] / time for time in times.values()]
         colours = ["#d9480f" if who == "ipukeras" else "#adb5bd" for who in times]
         panel.bar_label(panel.barh(list(times), speeds, color=colours), fmt="%.2f", padding=2)

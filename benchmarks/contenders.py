@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
 
 from benchmarks.workloads import logits
 
@@ -50,7 +51,7 @@ def ours(job: Job, jit_compile: bool | str = True) -> Pass:
 
 def loop(job: Job, is_tuned: bool = False) -> Pass:
     if is_tuned and job.x.ndim == 4:
-        job.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        job.module.to(memory_format=torch.channels_last)
         job = job._replace(x=job.x.contiguous(memory_format=torch.channels_last))
     optimizer = torch.optim.Adam(job.module.parameters(), RATE, fused=is_tuned or None)
     forward = torch.compile(job.module) if is_tuned else job.module
@@ -100,11 +101,11 @@ def lightning_fit(job: Job) -> Pass:
     trainer = lightning.Trainer(
         accelerator="cpu", precision=precision, **dict.fromkeys(extras, False)
     )
-    wrapper = Wrapper()
+    wrapper, loader = Wrapper(), DataLoader(job.batches(), batch_size=None)
 
     def run() -> float:
         trainer.fit_loop.max_epochs = trainer.current_epoch + 1
-        trainer.fit(wrapper, iter(job.batches()))
+        trainer.fit(wrapper, loader)
         return float(trainer.callback_metrics["loss"])
 
     return run
@@ -118,12 +119,13 @@ def keras_fit(job: Job, backend: str) -> Pass:
 
     keras.config.set_dtype_policy(job.precision)
     model, x = convert(job.module, job.x)
-    steps = len(job.y) // job.batch_size
+    # Several steps an execution made the convolutional network many times slower under JAX.
+    steps = len(job.y) // job.batch_size if backend == "jax" and job.x.ndim < 4 else 1
     model.compile(
         keras.optimizers.Adam(RATE, epsilon=1e-8),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=["accuracy"],
-        steps_per_execution=min(steps, 25) if backend == "jax" else 1,
+        steps_per_execution=min(steps, 25),
     )
     fit = functools.partial(model.fit, shuffle=False, verbose=0)
     return lambda: fit(x, job.y.numpy(), job.batch_size).history["loss"][0]

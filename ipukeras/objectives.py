@@ -190,6 +190,7 @@ class Prediction(Objective):
         self._defaults = {"use_cache": False} if has_cache and "use_cache" in parameters else {}
 
     def call(self, x: Any, *after: Any) -> Any:
+        inputs: tuple[Any, ...]
         if isinstance(x, dict):
             inputs, keywords = (), self._keywords(x)
         else:

@@ -92,7 +92,8 @@ class Member(LocalRunner):
     def adopt_optimizer(self, kind: bytes, attributes: bytes) -> None:
         made_of = wire.thaw(kind, self._held.get)
         optimizer = made_of.__new__(made_of)
-        ours = {**self._held, OPTIMIZER: optimizer, OPTIMIZER_STATE: collections.defaultdict(dict)}
+        ours: dict[Any, Any] = dict(self._held)
+        ours |= {OPTIMIZER: optimizer, OPTIMIZER_STATE: collections.defaultdict(dict)}
         optimizer.__setstate__(wire.thaw(attributes, lambda key: ours.get(key, torch.empty(0))))
         for group in optimizer.param_groups:
             indices = [self._indices.get(id(weight), -1) for weight in group["params"]]
@@ -108,7 +109,7 @@ class Member(LocalRunner):
             # Thawing also resets the globals of classes from the script, so it is never skipped.
             frozen, objective = objective, wire.thaw(objective, self._held.__getitem__)
         if not frozen or self._objectives.get(kind, (None,))[0] != frozen:
-            self._objectives[kind] = frozen, objective  # type: ignore[assignment]
+            self._objectives[kind] = frozen, objective
         self.objective = self._objectives[kind][1]
         self.module = self.objective.module
         self.refresh()

@@ -156,7 +156,7 @@ class Mesh:
         place = distributed.PrefixStore(name, self.store), ranks.index(self.rank), len(ranks)
         backend: Any
         if on_device and self.device.type == "cuda":
-            backend = distributed.ProcessGroupNCCL(*place)
+            backend = distributed.ProcessGroupNCCL(*place)  # type: ignore[call-arg]
             # NCCL opens its sockets at the first call.
             backend.allreduce([torch.zeros(1, device=self.device)]).wait()
         else:

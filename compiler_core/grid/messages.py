@@ -74,7 +74,7 @@ class Order:
     batches_done: tuple[int, int]  # trained and inferred
     groups: list[dict[str, Any]]  # the optimizer's, without their weights
     expected: dict[str, int | None]  # for `Tiers.expect`
-    kernels: dict[str, bool]
+    kernels: dict[str, int]
     numbers: range = range(0)  # of this replica's micro-batches
     parts: list[Any] = dataclasses.field(default_factory=list)  # on its first stage
     programs: list[int] = dataclasses.field(default_factory=list)  # of a stage, for each of them

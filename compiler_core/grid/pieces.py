@@ -76,9 +76,9 @@ class Piece:
 
 
 class Term(NamedTuple):
-    """Part of the gradient of weight `index`. With `rows`, it is for those rows of a table."""
+    """Part of the gradient of a weight. With `rows`, it is for those rows of a table."""
 
-    index: int
+    weight: int
     value: str
     rows: str | None = None
     ignored_row: int = -1

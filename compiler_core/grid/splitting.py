@@ -88,8 +88,8 @@ class _Splitter:
 
     def _take_results(self, trained: Sequence[int]) -> trees.Structure:
         """Each result is reported by the stage that makes it."""
-        output = self.graph.output_node()
-        vector, *tensors = output.args[0]  # type: ignore[misc]
+        output: Any = self.graph.output_node()
+        vector, *tensors = output.args[0]
         self.graph.erase_node(output)
         in_range, (loss, sums) = trees.unflatten(iter(vector.args[0]), self.captured.scalars)
         for role, value in (("in_range", in_range), ("loss", loss)):
@@ -117,7 +117,7 @@ class _Splitter:
         for node in self.place.terms(gradient):
             stage = self.place.stage(node)
             parts: Any = node.args[:2] if is_look_up(node) else (node,)
-            names = [self._result(part, stage)[1] for part in parts]
+            names: Any = [self._result(part, stage)[1] for part in parts]
             ignored: Any = node.args[3:4] if is_look_up(node) else ()
             self.programs[stage].terms.append(Term(index, *names, *ignored))
             self.programs[stage].held[self.held[index].name] = index
@@ -138,7 +138,8 @@ class _Splitter:
 
     def _refuse_changes_across_stages(self, changed: set[fx.Node]) -> None:
         place = self.place
-        stages, last_change = collections.defaultdict(set), {}
+        stages = collections.defaultdict(set)
+        last_change: dict[Any, Any] = {}
         for node, piece in place.piece.items():
             for each in node.all_input_nodes:
                 stages[memory_of(each)].add(place.stage_of(piece))

@@ -85,7 +85,7 @@ def _copy_unless_importable(name: str) -> None:
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided:
-            data = pickle.PickleBuffer(as_bytes(value).cpu().numpy())
+            data = pickle.PickleBuffer(as_bytes(value).cpu().numpy().data)
             kind = (value.device.type, type(value) is nn.Parameter, value.requires_grad)
             attributes = vars(value) or None
             return _tensor, (data, Layout.of(value), *kind), attributes, None, None, _set_attributes

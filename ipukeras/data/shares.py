@@ -91,7 +91,8 @@ class _Dispersed:
         self, readers: list[_Reader], position: int, spans: list[tuple[int, int]], reading: int
     ) -> None:
         self._readers, self._position = readers, position
-        self.spans, self.reading, self.is_held = spans, reading, True
+        self.spans: Sequence[tuple[int, int]] = spans
+        self.reading, self.is_held = reading, True
 
     @functools.cached_property
     def shares(self) -> list[Share]:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ipukeras import poptorch
+from ipukeras.compiler_core.torch_private import has_values
 from ipukeras.poptorch import AutoStage, Block, Phase, Stage
 from tests.poptorch_tests.support import (
     Calls,
@@ -23,7 +24,7 @@ class Counted(nn.Linear):
     calls = 0
 
     def forward(self, x):
-        type(self).calls += 1
+        type(self).calls += has_values(x)  # counting in a trace would keep the step eager
         return super().forward(x)
 
 
