@@ -23,9 +23,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.contenders import TASKS, Job
 from benchmarks.timing import interleave, ratios, spread
-from benchmarks.workloads import OTHERS, WORKLOADS, logits
+from benchmarks.workloads import UNSEEN, WORKLOADS, logits
 
-MODELS = {**WORKLOADS, **OTHERS}
+MODELS = {**WORKLOADS, **UNSEEN}
 CACHES = ("IPUKERAS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
 COMPILERS = ("ipukeras", "tuned", "keras-jax")
 _LOSS_TOLERANCE = 0.1  # dropout masks differ

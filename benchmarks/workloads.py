@@ -76,8 +76,8 @@ def _vit() -> nn.Module:
     return VisionTransformer(image_size=64, patch_size=8, dropout=0.1, num_classes=10, **sizes)
 
 
-# These show whether the gains carry over to other models.
-OTHERS = {
+# Never looked at while tuning: they show whether the gains carry over to other models.
+UNSEEN = {
     "vgg": Workload(_vgg, 32, lambda rows: torch.randn(rows, 3, 32, 32)),
     "vit": Workload(_vit, 32, lambda rows: torch.randn(rows, 3, 64, 64)),
 }

@@ -33,22 +33,12 @@ def _store_scalars(graph: fx.Graph) -> None:
                 user.replace_input_with(node, stored)
 
 
-def _name_reshapes(graph: fx.Graph) -> None:
-    """A reshape holds under any layout. Group norm spells one as a strided view."""
-    for node in calls(graph, aten.view.default):
-        node.target = aten.reshape.default
-    for node in calls(graph, aten.as_strided.default):
-        before, after = value(node.args[0]), value(node)
-        extents = [(tensor.numel(), tensor.storage_offset()) for tensor in (before, after)]
-        if before.is_contiguous() and after.is_contiguous() and extents[0] == extents[1]:
-            node.target, node.args, node.kwargs = aten.reshape.default, node.args[:2], {}
-
-
 def run(module: fx.GraphModule, kernels: Kernels) -> None:
     graph = module.graph
-    _name_reshapes(graph)
     # Strided views name positions in memory, which a new layout or shape would move.
     if not calls(graph, aten.as_strided.default, aten.as_strided_scatter.default):
+        for node in calls(graph, aten.view.default):
+            node.target = aten.reshape.default
         rows.run(graph)
         convolutions.run(graph, kernels)
     products.run(graph, kernels)

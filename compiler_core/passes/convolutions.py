@@ -1,4 +1,4 @@
-"""Runs 2-D convolutions and pooling with channels last, each by its fastest kernel.
+"""Runs 2-D convolutions and max pooling with channels last, each by its fastest kernel.
 
 The two operators here take and return contiguous (N, H, W, C) tensors. Their layout is thus
 beyond doubt, and Inductor lays out everything between them to match.
@@ -18,13 +18,7 @@ from ipukeras.compiler_core.machine import Kernels
 from ipukeras.compiler_core.passes import winograd
 from ipukeras.compiler_core.passes.editing import add, aten, calls, define, replace, sample, value
 
-# Each with the number of its arguments that are images.
-POOLING = {
-    aten.max_pool2d_with_indices.default: 1,
-    aten.max_pool2d_with_indices_backward.default: 2,
-    aten.avg_pool2d.default: 1,
-    aten.avg_pool2d_backward.default: 2,
-}
+POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _LEAST_PRODUCTS = 2**24  # below this, a trial would cost more than it can gain
 
@@ -165,9 +159,9 @@ def _rewrite_backward(node: Any, kernels: Kernels) -> None:
     graph.erase_node(node)
 
 
-def _rewrite_pooling(node: Any, kernels: Kernels) -> None:
+def _rewrite_pooling(node: fx.Node, kernels: Kernels) -> None:
     """torch's kernels are well ahead of the loops that Inductor writes for pooling."""
-    for position in range(POOLING[node.target]):
+    for position in range(2 if node.target is POOLING[1] else 1):
         node.update_arg(position, _first(_last(node.args[position])))
     torch_private.leave_to_torch(node)
 

@@ -79,15 +79,6 @@ def test_convolutions_of_every_kind_agree_with_eager(rewrites, unusual_kernels, 
     assert [node.args[-1] for node in calls] == [0, 4, 0, 0]
 
 
-def test_group_norm_and_average_pooling_keep_channels_last(rewrites):
-    module = nn.Sequential(
-        *(nn.Conv2d(2, 6, 3), nn.GroupNorm(2, 6), nn.SiLU(), nn.AvgPool2d(2, ceil_mode=True)),
-        *(nn.Conv2d(6, 4, 1), nn.Flatten()),
-    )
-    agrees_with_eager(module, torch.randn(3, 2, 7, 9), torch.tensor([0, 5, 2]))
-    assert targets(rewrites[0]).count("ipukeras.convolve.default") == 2
-
-
 def test_products_through_other_kernels_agree_with_eager(rewrites, unusual_kernels, monkeypatch):
     monkeypatch.setattr(products, "_LARGE", 200)
     module = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3, bias=False))
