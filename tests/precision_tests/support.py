@@ -1,6 +1,4 @@
-import contextlib
 import copy
-import logging
 
 import torch
 from torch import nn
@@ -48,15 +46,3 @@ def compiled(module, optimizer="sgd", loss="crossentropy", **options):
 
 def assert_same_state(module, reference, **tolerances):
     torch.testing.assert_close(module.state_dict(), reference.state_dict(), **tolerances)
-
-
-@contextlib.contextmanager
-def notices():
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("ipukeras").addHandler(handler)
-    try:
-        yield lines
-    finally:
-        logging.getLogger("ipukeras").removeHandler(handler)

@@ -9,15 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import ipukeras as ik
 from benchmarks.tensor_memory import allocations, measure
 from ipukeras.sizes import parse_memory_limit, readable
-from tests.precision_tests.support import (
-    Residual,
-    Tower,
-    assert_same_state,
-    compiled,
-    notices,
-    rows,
-    tower,
-)
+from tests.core_tests.support import notices
+from tests.precision_tests.support import Residual, Tower, assert_same_state, compiled, rows, tower
 
 GENERATOR_STATES = 2**15  # bytes that saved random generators take, which the planner ignores
 
