@@ -1,27 +1,25 @@
 """Times `fit` or `predict` against other ways to do the same work.
 
-Each contender lives in a process of its own, so that none inherits another's heap or threads, and
-they take turns. Every cache of compiled code starts empty.
+Each contender lives in a process of its own, and they take turns. Every cache of compiled code
+starts empty.
 """
 
 import argparse
 import contextlib
 import json
-import multiprocessing
 import os
-import resource
 import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.contenders import TASKS, Job
+from benchmarks.contenders import TASKS, Job, Pass
+from benchmarks.processes import Worker
 from benchmarks.timing import interleave, ratios, spread
 from benchmarks.workloads import UNSEEN, WORKLOADS, logits
 
@@ -37,39 +35,18 @@ def make_job(name: str, precision: str = "float32", batches: int | None = None) 
     return Job(workload.module(), *data, workload.batch_size, precision)
 
 
-def peak_megabytes() -> float:
-    # Not getrusage, whose peak starts at that of the parent process.
-    with contextlib.suppress(OSError):
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+def _setup(task: str, contender: str, name: str, precision: str) -> Pass:
+    return TASKS[task][contender](make_job(name, precision))
 
 
-def _serve(pipe: Connection, task: str, contender: str, name: str, precision: str) -> None:
-    run = TASKS[task][contender](make_job(name, precision))
-    pipe.send(None)
-    while pipe.recv():
-        pipe.send((run(), peak_megabytes()))
+class Contender(Worker):
+    """Has made its first pass, with whatever compiling that takes."""
 
-
-class Worker:
     def __init__(self, *arguments: str) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, *arguments))
-        self._process.start()
-        theirs.close()
-        self._pipe.recv()
+        super().__init__(_setup, *arguments)
         began = time.perf_counter()
         self.run()
         self.first_seconds = time.perf_counter() - began
-
-    def run(self) -> None:
-        self._pipe.send(True)
-        self.loss, self.peak = self._pipe.recv()
-
-    def close(self) -> None:
-        self._pipe.send(False)
-        self._process.join()
 
 
 @contextlib.contextmanager
@@ -100,8 +77,8 @@ def flops(name: str, task: str) -> int:
 
 
 def measure(name: str, options: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    def start(contender: str) -> Worker:
-        return Worker(options.task, contender, name, options.precision)
+    def start(contender: str) -> Contender:
+        return Contender(options.task, contender, name, options.precision)
 
     with contextlib.ExitStack() as stack:
         cold, workers = {}, {}
@@ -121,7 +98,7 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, dict[str, Any]]
             "cold": cold.get(contender, worker.first_seconds) - steady,
             "cached": worker.first_seconds - steady,
             "peak": worker.peak,
-            "loss": worker.loss,
+            "loss": worker.result,
         }
     return results
 

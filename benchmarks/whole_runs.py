@@ -12,7 +12,8 @@ import time
 from typing import Any
 
 from benchmarks import contenders
-from benchmarks.speed import MODELS, empty_caches, make_job, peak_megabytes
+from benchmarks.processes import peak_mebibytes
+from benchmarks.speed import MODELS, empty_caches, make_job
 
 
 def script(contender: str, name: str, batches: int, epochs: int) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def script(contender: str, name: str, batches: int, epochs: int) -> dict[str, An
 
         logging.getLogger("ipukeras").addFilter(note)
         contenders.our_model(job, "auto").fit(job.x, job.y, job.batch_size, epochs, verbose=0)
-    return {"compiled_at": compiled_at, "peak": peak_megabytes() - job.x.nbytes / 2**20}
+    return {"compiled_at": compiled_at, "peak": peak_mebibytes() - job.x.nbytes / 2**20}
 
 
 def _timed(*arguments: Any) -> tuple[float, str]:

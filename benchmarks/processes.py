@@ -1,0 +1,46 @@
+"""A contender in a process of its own, so that it inherits no other's heap or threads."""
+
+import contextlib
+import multiprocessing
+import resource
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+Setup = Callable[..., Callable[[], Any]]
+
+
+def peak_mebibytes(process: int | str = "self") -> float:
+    """The peak resident size. That of another process needs Linux."""
+    # getrusage comes second, since its peak starts at that of the parent process.
+    with contextlib.suppress(OSError) if process == "self" else contextlib.nullcontext():
+        return int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def _serve(pipe: Connection, setup: Setup, *arguments: Any) -> None:
+    run = setup(*arguments)
+    pipe.send(None)
+    while pipe.recv():
+        pipe.send((run(), peak_mebibytes()))
+
+
+class Worker:
+    """Calls `setup(*arguments)` at once, and at each `run` the function that this returned."""
+
+    def __init__(self, setup: Setup, *arguments: Any) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, setup, *arguments))
+        self._process.start()
+        theirs.close()
+        self._pipe.recv()
+
+    def run(self) -> None:
+        self._pipe.send(True)
+        self.result, self.peak = self._pipe.recv()
+
+    def close(self) -> None:
+        self._pipe.send(False)
+        self._process.join()
