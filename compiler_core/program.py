@@ -103,7 +103,7 @@ class Build:
                 self.captured.examples,
                 functools.partial(passes.run, kernels=self._kernels),
                 {**options, **_AS_LIBRARY} if self.device.type == "cpu" else options,
-                passes.kept_whole(self.device),
+                passes.decompositions(self.device),
             )
             _loaded[self._path] = _load(*built), dict(self._kernels.choices)
         except Exception as error:

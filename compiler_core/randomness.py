@@ -5,7 +5,6 @@ element's position instead: that vectorises, and gives a recomputed block the sa
 """
 
 import contextlib
-import math
 import random
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ipukeras.compiler_core.passes.hashing import hashed_bits
 from ipukeras.compiler_core.torch_private import TorchDispatchMode
 
 aten = torch.ops.aten
@@ -69,20 +69,6 @@ def keys(seeds: Sequence[int | None], device: torch.device) -> Tensor:
     return torch.from_numpy(np.array(seeds, np.int64).view(np.int32).reshape(-1, 2)).to(device)
 
 
-def _signed(number: int) -> int:
-    return (number + 2**31) % 2**32 - 2**31
-
-
-def hashed_bits(key: Tensor, site: int, shape: torch.Size) -> Tensor:
-    """Uniform int32 values. The shifts are masked because torch's are arithmetic."""
-    salt = mix(site)
-    bits = torch.arange(math.prod(shape), dtype=torch.int32, device=key.device).view(shape)
-    bits = (bits ^ (key[0] ^ _signed(salt))) * _signed(0x9E3779B1)
-    bits = bits ^ ((bits >> 16) & 0xFFFF)
-    bits = (bits + (key[1] ^ _signed(salt >> 31))) * _signed(0x85EBCA6B)
-    return (bits ^ ((bits >> 13) & 0x7FFFF)) * _signed(0xC2B2AE35)
-
-
 class _Active(threading.local):
     mode: "KeyedRandom | None" = None
 
@@ -115,9 +101,12 @@ class KeyedRandom(TorchDispatchMode):
         _active.mode = self._outer
         super().__exit__(*details)
 
+    def _bits(self, like: Tensor) -> Tensor:
+        return hashed_bits(self.key, mix(self.site), like.shape)
+
     def _keeps(self, like: Tensor, probability: float) -> Tensor:
         threshold = min(round(probability * 2**32), 2**32 - 1) - 2**31
-        return hashed_bits(self.key, self.site, like.shape) < threshold
+        return self._bits(like) < threshold
 
     def _keyed(self, op: Any, args: Any, kwargs: Any) -> Any:
         like = args[0] if args else None
@@ -129,7 +118,7 @@ class KeyedRandom(TorchDispatchMode):
             keeps = self._keeps(like, 1 - args[1])
             return like * keeps * (1 / (1 - args[1])), keeps
         if op is aten.rand_like.default and (kwargs.get("dtype") or like.dtype) is torch.float32:
-            return ((hashed_bits(self.key, self.site, like.shape) >> 8) + 2**23) * 2.0**-24
+            return ((self._bits(like) >> 8) + 2**23) * 2.0**-24
         return None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

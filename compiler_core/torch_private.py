@@ -114,15 +114,15 @@ def generate_code(
     inputs: list[Tensor],
     passes: Callable[[torch.fx.GraphModule], None],
     options: dict[str, Any],
-    kept_whole: Sequence[Any],
+    decompositions: dict[Any, Callable[..., Any] | None],
 ) -> tuple[bytes | str, dict[str, Tensor]]:
     """Inductor's code for `graph`, and the constants that it refers to.
 
     The code is a native library under the option `cpp_wrapper`, and else Python source.
 
     `torch.compile` would trace again and put guards and wrappers around every call, and it has no
-    place for `passes`, which need the graph once it is free of mutation. `kept_whole` lists
-    operators that must reach the passes undecomposed.
+    place for `passes`, which need the graph once it is free of mutation. `decompositions` replace
+    Inductor's own, and None keeps an operator whole.
     """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
@@ -140,7 +140,7 @@ def generate_code(
         results.append(compile_fx_inner(functional, examples, **settings))
         return results[0]
 
-    table = {op: rule for op, rule in select_decomp_table().items() if op not in kept_whole}
+    table = {op: rule for op, rule in (select_decomp_table() | decompositions).items() if rule}
     # Our own cache is consulted earlier, and Inductor's would skip the passes.
     options = {**options, "fx_graph_cache": False}
     # It warns that there is no GPU when asked where torch's headers are.

@@ -13,7 +13,7 @@ from ipukeras.compiler_core.grid.wire import Layout, as_bytes
 from ipukeras.compiler_core.precision import widen
 
 # A gradient this large is reduced where it lies. Smaller ones share a message.
-_BYTES_ALONE = 2**20
+_BYTES_ALONE = 2**22
 _BYTES_PER_BUCKET = 2**25
 _LEAST_TABLE_BYTES = 2**22
 
@@ -115,7 +115,8 @@ class Exchange:
 
     def _add_up_replicas(self, gradients: dict[int, Tensor]) -> None:
         rows = {i: self._rows_in_use(g) for i, g in gradients.items() if self._is_table(i, g)}
-        picked = {i: gradients[i][at] for i, at in rows.items() if 2 * len(at) < len(gradients[i])}
+        rows = {i: at for i, at in rows.items() if 2 * len(at) < len(gradients[i])}
+        picked = {i: gradients[i].index_select(0, at) for i, at in rows.items()}
         flats = [Layout.of(g).flat(g) for g in (gradients | picked).values()]
         flats = [torch.view_as_real(f).flatten() if f.is_complex() else f for f in flats if len(f)]
         transfers = [self._replicas.add_up(f) for f in flats if f.nbytes >= _BYTES_ALONE]
@@ -126,14 +127,14 @@ class Exchange:
                 flat.copy_(total)
         wait(*transfers)
         for index, total in picked.items():
-            gradients[index][rows[index]] = total
+            gradients[index].index_copy_(0, rows[index], total)
 
     def _is_table(self, index: int, gradient: Tensor) -> bool:
         return index in self._catalogue.tables and gradient.nbytes >= _LEAST_TABLE_BYTES
 
     def _rows_in_use(self, gradient: Tensor) -> Tensor:
         """A batch looks up few rows of a vocabulary, and the others need not travel."""
-        uses = ((gradient.amax(1) != 0) | (gradient.amin(1) != 0)).int()
+        uses = gradient.contiguous().view(torch.uint8).amax(1).int()  # as bytes, in one pass
         wait(self._replicas.add_up(uses))
         return uses.nonzero()[:, 0]
 

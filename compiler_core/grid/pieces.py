@@ -58,12 +58,12 @@ def _resolved(argument: Any, values: Values) -> Any:
 class Piece:
     """One pass of one stage. It receives values, computes others, and sends some on."""
 
-    receives: dict[str, Layout]
     inputs: dict[str, Layout]  # what the instructions read
     instructions: list[Instruction]
     outputs: list[str]  # what they leave
-    sends: dict[str, Layout]
     lasting: set[str]  # all that is needed afterwards, whether made here or passed through
+    receives: dict[str, Layout] = dataclasses.field(default_factory=dict)
+    sends: dict[str, Layout] = dataclasses.field(default_factory=dict)
 
     def run(self, values: Values) -> None:
         for name, operator_name, args, kwargs, spent in self.instructions:
@@ -88,7 +88,8 @@ class Term(NamedTuple):
 class StageProgram:
     """Where the values of a stage come from, and what becomes of them."""
 
-    pieces: list[Piece] = dataclasses.field(default_factory=list)  # forward and, to train, backward
+    # Forward and, to train, backward. A third holds what can wait until the second has sent.
+    pieces: list[Piece] = dataclasses.field(default_factory=list)
     held: dict[str, int] = dataclasses.field(default_factory=dict)  # weights and buffers, by index
     constants: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     batch: dict[str, int] = dataclasses.field(default_factory=dict)  # by position; first stage only

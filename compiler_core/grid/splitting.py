@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from ipukeras.compiler_core import trees
 from ipukeras.compiler_core.capture import Captured
+from ipukeras.compiler_core.grid import postponing
 from ipukeras.compiler_core.grid.pieces import Instruction, Name, Piece, StageProgram, Term
 from ipukeras.compiler_core.grid.placement import Placement, is_look_up, memory_of, written
 from ipukeras.compiler_core.grid.tracing import unsplittable
@@ -172,35 +173,51 @@ class _Splitter:
         if stage == 0:
             program.batch = {n.name: at for at, n in enumerate(self.batch) if self._needing(n)}
 
+    def _nodes_of(self, number: int) -> list[fx.Node]:
+        return [node for node in self.graph.nodes if self.place.piece.get(node) == number]
+
+    def _postponed(self, number: int) -> list[fx.Node]:
+        if number < self.place.stages or not self.sent[number]:
+            return []
+        twins = postponing.separate_convolutions(self._nodes_of(number))
+        self.place.piece.update(dict.fromkeys(twins, number))
+        results = self.results[self.place.stage_of(number)]
+        return postponing.postponed(self._nodes_of(number), self.sent[number], results)
+
     def _add_pieces(self, stage: int, program: StageProgram) -> None:
         numbers = [n for n in range(self.place.count) if self.place.stage_of(n) == stage]
         lasting = set(self.results[stage])
+        if later := self._postponed(numbers[-1]):
+            piece, inputs = _piece(later, lasting)
+            program.pieces, lasting = [piece], lasting | inputs
+        moved = set(later)
         for number in reversed(numbers):
             lasting |= set(self.sent[number])
-            piece, inputs = self._piece(number, lasting)
+            piece, inputs = _piece([n for n in self._nodes_of(number) if n not in moved], lasting)
+            piece.receives = _layouts(list(self.sent[number - 1]) if number else [])
+            piece.sends = _layouts(list(self.sent[number]))
             program.pieces.insert(0, piece)
             lasting = lasting | inputs
 
-    def _piece(self, number: int, lasting: set[fx.Node]) -> tuple[Piece, set[fx.Node]]:
-        nodes = [node for node in self.graph.nodes if self.place.piece.get(node) == number]
-        made = set(nodes)
-        inputs = list({each: 0 for n in nodes for each in n.all_input_nodes if each not in made})
-        needed, instructions = set(lasting), []
-        for node in reversed(nodes):
-            spent = [each for each in (node, *node.all_input_nodes) if each not in needed]
-            needed.update(spent)
-            kwargs = {key: _plain(value) for key, value in node.kwargs.items()}
-            call = _operator_name(node), tuple(_plain(node.args)), kwargs
-            instructions.append(Instruction(node.name, *call, tuple(n.name for n in spent)))
-        piece = Piece(
-            receives=_layouts(list(self.sent[number - 1]) if number else []),
-            inputs={n.name: Layout.of(n.meta["val"]) for n in inputs if _is_dense(n)},
-            instructions=instructions[::-1],
-            outputs=[node.name for node in nodes if node in lasting],
-            sends=_layouts(list(self.sent[number])),
-            lasting={node.name for node in lasting},
-        )
-        return piece, set(inputs)
+
+def _piece(nodes: Sequence[fx.Node], lasting: set[fx.Node]) -> tuple[Piece, set[fx.Node]]:
+    """With the nodes that it reads."""
+    made = set(nodes)
+    inputs = list({each: 0 for n in nodes for each in n.all_input_nodes if each not in made})
+    needed, instructions = set(lasting), []
+    for node in reversed(nodes):
+        spent = [each for each in (node, *node.all_input_nodes) if each not in needed]
+        needed.update(spent)
+        kwargs = {key: _plain(value) for key, value in node.kwargs.items()}
+        call = _operator_name(node), tuple(_plain(node.args)), kwargs
+        instructions.append(Instruction(node.name, *call, tuple(n.name for n in spent)))
+    piece = Piece(
+        inputs={n.name: Layout.of(n.meta["val"]) for n in inputs if _is_dense(n)},
+        instructions=instructions[::-1],
+        outputs=[node.name for node in nodes if node in lasting],
+        lasting={node.name for node in lasting},
+    )
+    return piece, set(inputs)
 
 
 def _is_dense(node: fx.Node) -> bool:

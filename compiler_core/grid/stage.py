@@ -24,7 +24,7 @@ from ipukeras.compiler_core.program import Build, IndexOutOfRange, Program
 from ipukeras.compiler_core.slots import Slots
 from ipukeras.compiler_core.tiers import Shape, Tiers
 
-FORWARD, BACKWARD = 0, 1
+FORWARD, BACKWARD, POSTPONED = 0, 1, 2
 _OPERATIONS_PER_LAYER = 10  # Tiers reckons the cost of a capture by layers
 
 
@@ -232,6 +232,8 @@ class Flow:
                 self._links[FORWARD].settle(len(waiting[BACKWARD]) - len(waiting[FORWARD]))
             self._guarded(self._compute, batch, direction, values)
             link.send(self._leaving(piece, values))
+            if direction == BACKWARD and len(batch.loaded.program.pieces) > POSTPONED:
+                self._guarded(self._compute, batch, POSTPONED, values)
             if direction == BACKWARD or not trains:
                 self._guarded(self._finish, batch, values)
                 del self._in_flight[batch.number]

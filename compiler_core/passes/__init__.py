@@ -1,5 +1,6 @@
 """Our passes over a graph, run after it is made functional and before Inductor lowers it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,13 +8,14 @@ from torch import Tensor, fx
 
 from ipukeras.compiler_core import torch_private
 from ipukeras.compiler_core.machine import Kernels
-from ipukeras.compiler_core.passes import convolutions, products, rows
+from ipukeras.compiler_core.passes import convolutions, hashing, products, rows
 from ipukeras.compiler_core.passes.editing import add, aten, calls, value
 
 
-def kept_whole(device: torch.device) -> list[Any]:
-    """Operators that must reach the passes undecomposed."""
-    return list(convolutions.POOLING) if device.type == "cpu" else []
+def decompositions(device: torch.device) -> dict[Any, Callable[..., Any] | None]:
+    """Changes to Inductor's table. An operator with None reaches the passes whole."""
+    ours: dict[Any, Any] = {hashing.hashed_bits: hashing.spelled_out}
+    return ours | dict.fromkeys(convolutions.POOLING) if device.type == "cpu" else ours
 
 
 def _store_scalars(graph: fx.Graph) -> None:

@@ -32,7 +32,7 @@ def after_passes(build):
             captured.examples,
             run_and_stop,
             program._OPTIONS,
-            passes.kept_whole(build.device),
+            passes.decompositions(build.device),
         )
     return stop.value.args[0]
 

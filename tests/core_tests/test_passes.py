@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from ipukeras.compiler_core import native
-from ipukeras.compiler_core.passes import convolutions, products, winograd
+from ipukeras.compiler_core import native, randomness
+from ipukeras.compiler_core.passes import convolutions, hashing, products, winograd
 from tests.core_tests.support import assert_same, compiled, fit, sgd
 
 
@@ -171,3 +171,12 @@ def test_skipping_rows_changes_no_result(seed, rewrites):
     module = OnePosition(random.Random(seed))
     ours, eager = agrees_with_eager(module, torch.randn(3, 8, 4), torch.tensor([0, 7, 3]))
     assert ours <= eager
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (7, 11), (3, 2**15 + 1)], ids=str)
+def test_the_native_hash_gives_the_bits_that_a_program_computes(shape):
+    if native.library("hashing") is None:
+        pytest.skip("needs a C++ compiler with OpenMP")
+    for site, key in enumerate(randomness.keys([0, 1, 2**63 - 1, 2**40 + 2**31], "cpu")):
+        arguments = key, randomness.mix(site), shape
+        assert torch.equal(hashing.hashed_bits(*arguments), hashing.spelled_out(*arguments))
