@@ -21,9 +21,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.contenders import TASKS, Job, Pass
 from benchmarks.processes import Worker
 from benchmarks.timing import interleave, ratios, spread
-from benchmarks.workloads import UNSEEN, WORKLOADS, logits
+from benchmarks.workloads import OTHERS, WORKLOADS, logits
 
-MODELS = {**WORKLOADS, **UNSEEN}
+MODELS = {**WORKLOADS, **OTHERS}
 CACHES = ("IPUKERAS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
 COMPILERS = ("ipukeras", "tuned", "keras-jax")
 _LOSS_TOLERANCE = 0.1  # dropout masks differ

@@ -76,8 +76,25 @@ def _vit() -> nn.Module:
     return VisionTransformer(image_size=64, patch_size=8, dropout=0.1, num_classes=10, **sizes)
 
 
-# Never looked at while tuning: they show whether the gains carry over to other models.
-UNSEEN = {
+def _convnext() -> nn.Module:
+    from torchvision.models.convnext import CNBlockConfig, ConvNeXt
+
+    stages = [CNBlockConfig(64, 128, 2), CNBlockConfig(128, 256, 2), CNBlockConfig(256, None, 2)]
+    return ConvNeXt(stages, num_classes=10)
+
+
+def _gpt() -> nn.Module:
+    from transformers import GPT2Config, GPT2ForSequenceClassification
+
+    tokens = {"vocab_size": 8000, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+    config = GPT2Config(n_layer=4, n_embd=256, n_head=4, n_positions=128, use_cache=False, **tokens)
+    return GPT2ForSequenceClassification(config)
+
+
+# These show whether the gains carry over to other models.
+OTHERS = {
+    "convnext": Workload(_convnext, 16, lambda rows: torch.randn(rows, 3, 128, 128)),
+    "gpt": Workload(_gpt, 16, lambda rows: torch.randint(2, 8000, (rows, 128)), classes=2),
     "vgg": Workload(_vgg, 32, lambda rows: torch.randn(rows, 3, 32, 32)),
     "vit": Workload(_vit, 32, lambda rows: torch.randn(rows, 3, 64, 64)),
 }

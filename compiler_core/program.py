@@ -16,6 +16,7 @@ from ipukeras.compiler_core import machine, passes, randomness, torch_private, t
 from ipukeras.compiler_core.capture import Captured
 from ipukeras.compiler_core.code import Code, CudaGraph, Library, Script
 from ipukeras.compiler_core.errors import CompileError
+from ipukeras.compiler_core.passes.aliases import relax_views
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 
 _loaded: dict[Path, tuple[Code, dict[str, int]]] = {}
@@ -97,6 +98,7 @@ class Build:
         # Fusion would otherwise skip the rounding to 16 bits between operators.
         has_halves = any(getattr(value, "dtype", None) in HALF_TYPES for value in values)
         options = {**_OPTIONS, "emulate_precision_casts": has_halves}
+        relax_views(self.captured.graph)
         try:
             built = torch_private.generate_code(
                 self.captured.graph,

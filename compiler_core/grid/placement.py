@@ -1,12 +1,13 @@
 """Gives each operation of a traced step its piece, so that little has to pass between stages."""
 
 import collections
-import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import fx
+
+from ipukeras.compiler_core.passes.aliases import is_view, memory_of
 
 aten = torch.ops.aten
 # Dropped if nothing uses them. Other operators may change an argument without declaring it.
@@ -14,32 +15,6 @@ _REMOVABLE = {
     *(aten.clone.default, aten._to_copy.default, aten.add.Tensor, aten.stack.default),
     *(aten.zeros.default, aten.new_empty_strided.default, aten.embedding_dense_backward.default),
 }
-
-
-def is_view(node: fx.Node) -> bool:
-    return getattr(node.target, "is_view", False)
-
-
-def written(node: fx.Node) -> list[fx.Node]:
-    """The arguments that `node` changes in place."""
-    if node.op != "call_function" or node.target is operator.getitem:
-        return []
-    changes_first = str(node.target).split(".")[1].endswith("_")
-    found: list[fx.Node] = []
-    fx.node.map_arg((node.args[0] if changes_first else None, node.kwargs.get("out")), found.append)
-    return found
-
-
-def memory_of(node: Any) -> fx.Node:
-    """The node that first made the memory which `node` uses."""
-    while True:
-        is_item_of_view = node.target is operator.getitem and is_view(node.args[0])
-        if is_view(node) or is_item_of_view:
-            node = node.args[0]
-        elif len(changed := written(node)) == 1:
-            node = changed[0]
-        else:
-            return node
 
 
 def is_look_up(node: fx.Node) -> bool:

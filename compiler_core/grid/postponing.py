@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ipukeras.compiler_core.grid.placement import is_view, memory_of, written
+from ipukeras.compiler_core.passes.aliases import is_view, memory_of, written
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.convolution_backward.default)

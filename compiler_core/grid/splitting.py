@@ -13,9 +13,10 @@ from ipukeras.compiler_core import trees
 from ipukeras.compiler_core.capture import Captured
 from ipukeras.compiler_core.grid import postponing
 from ipukeras.compiler_core.grid.pieces import Instruction, Name, Piece, StageProgram, Term
-from ipukeras.compiler_core.grid.placement import Placement, is_look_up, memory_of, written
+from ipukeras.compiler_core.grid.placement import Placement, is_look_up
 from ipukeras.compiler_core.grid.tracing import unsplittable
 from ipukeras.compiler_core.grid.wire import Layout
+from ipukeras.compiler_core.passes.aliases import memory_of, written
 from ipukeras.compiler_core.slots import Slots
 
 aten = torch.ops.aten

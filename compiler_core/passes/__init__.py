@@ -8,14 +8,18 @@ from torch import Tensor, fx
 
 from ipukeras.compiler_core import torch_private
 from ipukeras.compiler_core.machine import Kernels
-from ipukeras.compiler_core.passes import convolutions, hashing, products, rows
+from ipukeras.compiler_core.passes import convolutions, group_norm, hashing, products, rows
 from ipukeras.compiler_core.passes.editing import add, aten, calls, value
+
+_STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
 def decompositions(device: torch.device) -> dict[Any, Callable[..., Any] | None]:
     """Changes to Inductor's table. An operator with None reaches the passes whole."""
     ours: dict[Any, Any] = {hashing.hashed_bits: hashing.spelled_out}
-    return ours | dict.fromkeys(convolutions.POOLING) if device.type == "cpu" else ours
+    if device.type == "cpu":
+        ours |= group_norm.DECOMPOSITIONS | dict.fromkeys(convolutions.POOLING)
+    return ours
 
 
 def _store_scalars(graph: fx.Graph) -> None:
@@ -35,10 +39,24 @@ def _store_scalars(graph: fx.Graph) -> None:
                 user.replace_input_with(node, stored)
 
 
+def _name_reshapes(graph: fx.Graph) -> None:
+    """Global pooling of a module with channels last spells its reshapes as strided views."""
+    for node in calls(graph, *_STRIDED):
+        whole, *written, shape, strides = (a for a in node.args if isinstance(a, (fx.Node, list)))
+        offset = node.args[-1] if isinstance(node.args[-1], int) else 0
+        view, before = torch.empty_strided(shape, strides, device="meta"), value(whole)
+        is_dense = view.is_contiguous() and before.is_contiguous()
+        is_all = view.numel() == before.numel() and offset == before.storage_offset() == 0
+        if is_dense and is_all and not node.kwargs:
+            source = written[0] if written else whole
+            node.target, node.args = aten.reshape.default, (source, list(value(node).shape))
+
+
 def run(module: fx.GraphModule, kernels: Kernels) -> None:
     graph = module.graph
+    _name_reshapes(graph)
     # Strided views name positions in memory, which a new layout or shape would move.
-    if not calls(graph, aten.as_strided.default, aten.as_strided_scatter.default):
+    if not calls(graph, *_STRIDED):
         for node in calls(graph, aten.view.default):
             node.target = aten.reshape.default
         rows.run(graph)

@@ -26,6 +26,7 @@ def after_passes(build):
         raise Finished(graph)
 
     captured = build.captured
+    passes.aliases.relax_views(captured.graph)
     with pytest.raises(Finished) as stop:
         torch_private.generate_code(
             captured.graph,
