@@ -22,17 +22,20 @@ def decompositions(device: torch.device) -> dict[Any, Callable[..., Any] | None]
     return ours
 
 
-def _store_scalars(graph: fx.Graph) -> None:
-    """Inductor would work out the update's flag and clipping factor again for every element."""
+def _store_broadcasts(graph: fx.Graph) -> None:
+    """Inductor would work these out again for every element that they are broadcast to.
+
+    They are scalars, such as the update's flag, and choices, such as an attention mask.
+    """
 
     def size(node: fx.Node) -> int:
         result = node.meta.get("val")
         return result.numel() if isinstance(result, Tensor) else 0
 
     for node in list(graph.nodes):
-        large_users = [user for user in node.users if size(user) > 1]
+        large_users = [user for user in node.users if size(user) > size(node)]
         is_computed = torch.Tag.pointwise in getattr(node.target, "tags", ())
-        if is_computed and large_users and size(node) == 1:
+        if is_computed and large_users and (size(node) == 1 or node.target is aten.where.self):
             with graph.inserting_after(node):
                 stored = add(graph, torch_private.storing_operator(), node, value(node).stride())
             for user in large_users:
@@ -62,6 +65,6 @@ def run(module: fx.GraphModule, kernels: Kernels) -> None:
         rows.run(graph)
         convolutions.run(graph, kernels)
     products.run(graph, kernels)
-    _store_scalars(graph)
+    _store_broadcasts(graph)
     graph.eliminate_dead_code()
     module.recompile()

@@ -7,7 +7,7 @@ beyond doubt, and Inductor lays out everything between them to match.
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +15,13 @@ from torch import Tensor, fx
 
 from ipukeras.compiler_core import native, torch_private
 from ipukeras.compiler_core.machine import Kernels
-from ipukeras.compiler_core.passes import winograd
+from ipukeras.compiler_core.passes import depthwise, winograd
 from ipukeras.compiler_core.passes.editing import add, aten, calls, define, replace, sample, value
 
 POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _LEAST_PRODUCTS = 2**24  # below this, a trial would cost more than it can gain
+_TORCH, _DEPTHWISE = 0, 1
 
 
 class Geometry(NamedTuple):
@@ -33,11 +34,11 @@ class Geometry(NamedTuple):
     dilation_down: int
     dilation_across: int
     groups: int
-    tile: int = 0  # Winograd's, or 0 for torch's kernel
+    kernel: int = _TORCH  # or `_DEPTHWISE`, or the side of Winograd's tile
 
     @classmethod
     def of(cls, groups: int, *pairs: list[int]) -> "Geometry":
-        return cls._make([*(n for pair in pairs for n in (pair[0], pair[-1])), groups, 0])
+        return cls._make([*(n for pair in pairs for n in (pair[0], pair[-1])), groups, _TORCH])
 
     @property
     def pairs(self) -> tuple[Any, ...]:
@@ -46,8 +47,11 @@ class Geometry(NamedTuple):
 
 def _forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
     geometry = Geometry(*numbers)
-    if geometry.tile and torch_private.has_values(images):
-        return winograd.forward(images.contiguous(), filters, geometry.padding_down, geometry.tile)
+    kernel = geometry.kernel if torch_private.has_values(images) else _TORCH
+    if kernel == _DEPTHWISE:
+        return depthwise.forward(images.contiguous(), filters, geometry.pairs)
+    if kernel in winograd.TILES:
+        return winograd.forward(images.contiguous(), filters, geometry.padding_down, kernel)
     stride, padding, dilation = geometry.pairs
     first = images.permute(_TO_FIRST)
     result = torch.conv2d(first, filters, None, stride, padding, dilation, geometry.groups)
@@ -56,11 +60,12 @@ def _forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
 
 def _backward(gradient: Tensor, images: Tensor, filters: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     geometry, wanted = Geometry(*rest[:-2]), list(rest[-2:])
-    if geometry.tile and torch_private.has_values(images):
-        padding, tile = geometry.padding_down, geometry.tile
-        results = winograd.backward(
-            gradient.contiguous(), images.contiguous(), filters, padding, tile, wanted
-        )
+    if geometry.kernel != _TORCH and torch_private.has_values(images):
+        tensors = gradient.contiguous(), images.contiguous(), filters
+        if geometry.kernel == _DEPTHWISE:
+            results = depthwise.backward(*tensors, geometry.pairs, wanted)
+        else:
+            results = winograd.backward(*tensors, geometry.padding_down, geometry.kernel, wanted)
     else:
         of_images, of_filters, _ = aten.convolution_backward.default(
             *(gradient.permute(_TO_FIRST), images.permute(_TO_FIRST), filters, None),
@@ -87,26 +92,36 @@ convolve_backward = define(
 )
 
 
-def _with_tile(
+def _challengers(geometry: Geometry, images: Tensor, filters: Tensor) -> tuple[str, Sequence[int]]:
+    """The kernels of ours that can do this convolution, with their native library."""
+    padding, products = geometry.padding_down, math.prod(images.shape[:3]) * filters.numel()
+    # Its arithmetic is little beside its traffic, so it is slow at a smaller count.
+    if products >= _LEAST_PRODUCTS / 16 and depthwise.applies(images, filters, geometry.pairs):
+        return "depthwise", [_DEPTHWISE]
+    is_plain = geometry == Geometry.of(1, [1], [padding], [1])
+    suits = is_plain and products >= _LEAST_PRODUCTS and winograd.applies(images, filters, padding)
+    return "winograd", winograd.TILES if suits else ()
+
+
+def _with_kernel(
     geometry: Geometry, kernels: Kernels, images: Tensor, filters: Tensor, *wanted: bool
 ) -> Geometry:
     """For the forward pass, or given the gradients that are `wanted`, for the backward pass."""
-    padding = geometry.padding_down
-    is_plain = geometry == Geometry.of(1, [1], [padding], [1])
-    is_large = math.prod(images.shape[:3]) * filters.numel() >= _LEAST_PRODUCTS
-    if not (is_plain and is_large and winograd.applies(images, filters, padding)):
+    library, challengers = _challengers(geometry, images, filters)
+    if not challengers:
         return geometry
-    choices = [geometry._replace(tile=tile) for tile in (0, *winograd.TILES)]
+    choices = [geometry._replace(kernel=kernel) for kernel in (_TORCH, *challengers)]
 
     def trials() -> list[Callable[[], Any]]:
         tensors: list[Any] = [sample(images), sample(filters)]
         if wanted:
             tensors.insert(0, _forward(*tensors, *geometry))
         function = _backward if wanted else _forward
-        usable = choices if native.library("winograd") else choices[:1]
+        usable = choices if native.library(library) else choices[:1]
         return [functools.partial(function, *tensors, *choice, *wanted) for choice in usable]
 
-    name = f"convolution of {list(images.shape)} by {list(filters.shape)}, {padding}, {wanted}"
+    shapes = f"{list(images.shape)} by {list(filters.shape)}"
+    name = f"convolution of {shapes}, {geometry.pairs}, {wanted}"
     return choices[kernels.fastest(name, trials)]
 
 
@@ -132,7 +147,7 @@ def _rewrite_forward(node: Any, kernels: Kernels) -> None:
     if is_transposed:
         return
     images, geometry = _last(images), Geometry.of(groups, stride, padding, dilation)
-    geometry = _with_tile(geometry, kernels, value(images), value(filters))
+    geometry = _with_kernel(geometry, kernels, value(images), value(filters))
     result = add(node.graph, convolve, images, filters, *geometry)
     if bias is not None:  # on its own, it fuses with what follows
         result = add(node.graph, aten.add.Tensor, result, bias)
@@ -148,7 +163,7 @@ def _rewrite_backward(node: Any, kernels: Kernels) -> None:
     gradient, images = _last(gradient), _last(images)
     results = {2: add(graph, aten.sum.dim_IntList, gradient, [0, 1, 2])}
     if any(wanted[:2]):
-        geometry = _with_tile(geometry, kernels, value(images), value(filters), *wanted[:2])
+        geometry = _with_kernel(geometry, kernels, value(images), value(filters), *wanted[:2])
         both = add(graph, convolve_backward, gradient, images, filters, *geometry, *wanted[:2])
         results.update({at: add(graph, operator.getitem, both, at) for at in (0, 1)})
     for user in list(node.users):

@@ -30,6 +30,7 @@ def test_a_convolutional_network(device, monkeypatch, tmp_path, two_threads, unu
     monkeypatch.setattr("ipukeras.compiler_core.local._MOST_SECONDS", 100)
     module = nn.Sequential(
         *(nn.Conv2d(1, 16, 3, bias=False), nn.BatchNorm2d(16), nn.Tanh(), nn.Conv2d(16, 16, 3)),
+        *(nn.GroupNorm(2, 16), nn.Conv2d(16, 16, 3, padding=1, groups=16)),
         *(nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16 * 2 * 3, 3)),
     )
     x, y = torch.randn(43, 1, 9, 10), torch.randint(3, (43,))

@@ -1,14 +1,25 @@
 import copy
+import math
 import random
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from ipukeras.compiler_core import native, randomness
-from ipukeras.compiler_core.passes import convolutions, hashing, products, winograd
+from ipukeras.compiler_core.passes import (
+    aliases,
+    convolutions,
+    depthwise,
+    group_norm,
+    hashing,
+    products,
+    winograd,
+)
+from ipukeras.compiler_core.precision import widen
 from tests.core_tests.support import assert_same, compiled, fit, sgd
 
 
@@ -65,6 +76,103 @@ def test_winograd_equals_the_direct_convolution(seed, monkeypatch, transforms):
     ]
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).abs().max() < 5e-6 * theirs.abs().max()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_depthwise_equals_torchs_convolution(seed, monkeypatch, transforms):
+    rng = random.Random(seed)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 3)
+    taps, stride, dilation = ([rng.randint(1, most) for _ in "yx"] for most in (5, 3, 2))
+    reach = [(count - 1) * gap for count, gap in zip(taps, dilation, strict=True)]
+    padding = [rng.randint(0, each) for each in reach]
+    size = [
+        max(far + 1 - 2 * pad, 1) + rng.randint(0, 12)
+        for far, pad in zip(reach, padding, strict=True)
+    ]
+    channels, pairs = rng.choice([16, 17, 40, 48]), (stride, padding, dilation)
+    images, filters = (
+        torch.randn(rng.randint(1, 3), *size, channels),
+        torch.randn(channels, 1, *taps),
+    )
+    assert depthwise.applies(images, filters, pairs)
+    exact = [tensor.double().requires_grad_() for tensor in (images, filters)]
+    result = functional.conv2d(exact[0].movedim(3, 1), exact[1], None, *pairs, channels).movedim(
+        1, 3
+    )
+    gradient = torch.randn(result.shape)
+    expected = [result, *torch.autograd.grad(result, exact, gradient.double())]
+    found = [
+        depthwise.forward(images, filters, pairs),
+        *depthwise.backward(gradient, images, filters, pairs, [True, True]),
+    ]
+    torch.testing.assert_close(found, [each.float() for each in expected], rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("seed", range(8))
+def test_group_norm_by_channels_equals_torchs(seed, dtype):
+    rng = random.Random(seed)
+    groups, positions = rng.randint(1, 3), [rng.randint(1, 5) for _ in range(seed % 4)]
+    rows, channels = rng.randint(1, 4), groups * rng.randint(2, 4)
+    images = (20 + torch.randn(rows, channels, *positions)).to(dtype)
+    gradient, affine = torch.randn_like(images), torch.randn(2, channels, dtype=widen(images).dtype)
+    weight, bias = (each if rng.random() < 0.7 else None for each in affine)
+    sizes = rows, channels, math.prod(positions), groups
+    forward, backward = group_norm.DECOMPOSITIONS.values()
+    result, *statistics = forward(images, weight, bias, *sizes, 0.01)
+    statistics = (
+        statistics
+        if dtype != torch.bfloat16
+        else forward(images.float(), *affine, *sizes, 0.01)[1:]
+    )
+    found = [result, *backward(gradient, images, *statistics, weight, *sizes, [True] * 3)]
+    stand_ins = torch.ones(channels) if weight is None else weight, affine[1] * (bias is not None)
+    exact = [tensor.double().requires_grad_() for tensor in (images, *stand_ins)]
+    expected = torch.group_norm(exact[0], groups, *exact[1:], 0.01)
+    tolerance = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 0.02}[dtype]
+    torch.testing.assert_close(
+        [each.double() for each in found],
+        [expected, *torch.autograd.grad(expected, exact, gradient.double())],
+        rtol=tolerance,
+        atol=tolerance,
+    )
+    assert result.dtype == found[1].dtype == dtype
+
+
+@pytest.mark.parametrize("precision", ["float32", "mixed_bfloat16"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("pooling", [nn.AdaptiveAvgPool2d(1), nn.Identity()], ids=["pool", "flat"])
+def test_group_norm_and_global_pooling_keep_the_passes_on(
+    pooling, layout, precision, rewrites, unusual_kernels, transforms
+):
+    module = nn.Sequential(
+        *(nn.Conv2d(2, 16, 3), nn.SiLU(), nn.AvgPool2d(2, ceil_mode=True)),
+        *(nn.Conv2d(16, 16, 3, 2, 1, groups=16), nn.GroupNorm(2, 16), pooling, nn.Flatten()),
+    ).to(memory_format=layout)
+    x, y = torch.randn(3, 2, 7, 9), torch.tensor([0, 5, 2])
+    ours, eager = (
+        compiled(copy.deepcopy(module), sgd, jit_compile=jit, precision=precision)
+        for jit in (True, False)
+    )
+    for model in (ours, eager):
+        fit(model, x, y, batch_size=3, epochs=2)
+    assert_same(ours.module, eager.module, 5e-5 if precision == "float32" else 0.02)
+    calls = [n for n in rewrites[0].graph.nodes if n.target is convolutions.convolve]
+    assert len(calls) == 2
+    assert precision != "float32" or calls[1].args[-1] == convolutions._DEPTHWISE
+
+
+class WritesThroughView(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x).tanh().clone()
+        x.view(-1)[::2].mul_(3)
+        return x
+
+
+def test_a_view_that_is_written_through_stays_a_view():
+    graph = make_fx(WritesThroughView(3, 4))(torch.randn(2, 3))
+    aliases.relax_views(graph)
+    assert "aten.view.default" in targets(graph)
 
 
 def test_convolutions_of_every_kind_agree_with_eager(rewrites, unusual_kernels, transforms):
