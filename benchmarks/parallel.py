@@ -1,10 +1,13 @@
 """The rate of two replicas and of two stages against one process, with one core for each process.
 
-Each contender lives in processes of its own, and they take turns. This needs Linux.
+Each contender lives in processes of its own, and they take turns. Two processes that each train
+on half the batch and exchange nothing show the most that the machine allows. This needs Linux.
 """
 
 import argparse
 import contextlib
+import dataclasses
+import functools
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -18,21 +21,24 @@ from benchmarks.workloads import WORKLOADS
 
 MICRO_BATCHES = 8
 BASELINE = "one process"
+LIMIT = "2 processes that exchange nothing"
 
 
 def contenders(batch_size: int) -> dict[str, dict[str, Any]]:
+    """In the order of their turns: the machine drifts, so the grids are next to the baseline."""
     split = {"micro_batch_size": batch_size // MICRO_BATCHES}
     return {
-        f"one process, {MICRO_BATCHES} micro-batches": split,
+        LIMIT: {},
         "2 replicas": {"replicas": 2},
-        BASELINE: {},  # between the two grids, since the machine drifts
+        BASELINE: {},
         f"2 stages, {MICRO_BATCHES} micro-batches": {"pipeline": 2, **split},
+        f"one process, {MICRO_BATCHES} micro-batches": split,
     }
 
 
-def _setup(name: str, updates: int, options: dict[str, Any]) -> Callable[[], list[float]]:
+def _setup(name: str, copies: int, updates: int, options: dict[str, Any]) -> Callable[[], Any]:
     torch.set_num_threads(1)
-    workload = WORKLOADS[name]
+    workload = dataclasses.replace(WORKLOADS[name], batch_size=WORKLOADS[name].batch_size // copies)
     model, (x, y) = ik.Model(workload.module()), workload.data(updates)
     model.compile("adamw", "crossentropy", device="cpu", seed=0, **options)
     model.fit(x, y, workload.batch_size, steps_per_epoch=2, verbose=0)
@@ -45,6 +51,13 @@ def _setup(name: str, updates: int, options: dict[str, Any]) -> Callable[[], lis
     return run
 
 
+def _run_together(workers: list[Worker]) -> None:
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.finish()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", default="bert", choices=WORKLOADS)
@@ -55,14 +68,18 @@ def main() -> None:
     batch_size, running = WORKLOADS[args.workload].batch_size, {}
     with contextlib.ExitStack() as stack:
         for name, options in contenders(batch_size).items():
-            arguments = args.workload, args.updates, {**options, "jit_compile": args.jit_compile}
-            running[name] = stack.enter_context(contextlib.closing(Worker(_setup, *arguments)))
-        seconds = interleave({n: w.run for n, w in running.items()}, args.rounds, warm_up=False)
+            copies, options["jit_compile"] = 1 + (name == LIMIT), args.jit_compile
+            started = (
+                Worker(_setup, args.workload, copies, args.updates, options) for _ in range(copies)
+            )
+            running[name] = [stack.enter_context(contextlib.closing(each)) for each in started]
+        runs = {name: functools.partial(_run_together, each) for name, each in running.items()}
+        seconds = interleave(runs, args.rounds, warm_up=False)
     print("| | Rows a second | Against one process | Peak MiB of each process |\n|---|---|---|---|")
-    for name, worker in running.items():
+    for name, workers in running.items():
         rate = args.updates * batch_size / statistics.median(seconds[name])
         gain = spread(ratios(seconds[BASELINE], seconds[name]))
-        peaks = ", ".join(f"{peak:.0f}" for peak in (worker.peak, *worker.result))
+        peaks = ", ".join(f"{peak:.0f}" for w in workers for peak in (w.peak, *w.result))
         print(f"| {name} | {rate:.1f} | {gain} | {peaks} |")
 
 

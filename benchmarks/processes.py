@@ -37,9 +37,15 @@ class Worker:
         theirs.close()
         self._pipe.recv()
 
-    def run(self) -> None:
+    def start(self) -> None:
         self._pipe.send(True)
+
+    def finish(self) -> None:
         self.result, self.peak = self._pipe.recv()
+
+    def run(self) -> None:
+        self.start()
+        self.finish()
 
     def close(self) -> None:
         self._pipe.send(False)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ipukeras.compiler_core import torch_private
 from ipukeras.compiler_core.grid.layout import Grid
 from ipukeras.compiler_core.grid.mesh import Mesh, wait
 from ipukeras.compiler_core.grid.wire import Layout, as_bytes
 from ipukeras.compiler_core.precision import widen
 
 # A gradient this large is reduced where it lies. Smaller ones share a message.
-_BYTES_ALONE = 2**22
+_BYTES_ALONE = 2**20
 _BYTES_PER_BUCKET = 2**25
 _LEAST_TABLE_BYTES = 2**22
 
@@ -93,7 +94,9 @@ class Exchange:
 
     def _dense(self, index: int, gradient: Tensor | None) -> Tensor:
         """Laid out like the weight, so that the ranks' memories agree."""
-        weight = self._held[index].detach()
+        weight = self._held[index]
+        if gradient is not None and not gradient.is_sparse and gradient.stride() == weight.stride():
+            return gradient
         if gradient is None:
             return widen(Layout.of(weight).empty(weight.device).zero_())
         return Layout.of(weight)._replace(dtype=gradient.dtype).conform(gradient.to_dense())
@@ -118,13 +121,12 @@ class Exchange:
         rows = {i: at for i, at in rows.items() if 2 * len(at) < len(gradients[i])}
         picked = {i: gradients[i].index_select(0, at) for i, at in rows.items()}
         flats = [Layout.of(g).flat(g) for g in (gradients | picked).values()]
-        flats = [torch.view_as_real(f).flatten() if f.is_complex() else f for f in flats if len(f)]
+        flats = [torch.view_as_real(f).flatten() if f.is_complex() else f for f in flats]
         transfers = [self._replicas.add_up(f) for f in flats if f.nbytes >= _BYTES_ALONE]
-        for bucket in _buckets([f for f in flats if f.nbytes < _BYTES_ALONE]):
+        for bucket in _buckets([f for f in flats if 0 < f.nbytes < _BYTES_ALONE]):
             joined = torch.cat(bucket)
             wait(self._replicas.add_up(joined))
-            for flat, total in zip(bucket, joined.split([len(f) for f in bucket]), strict=True):
-                flat.copy_(total)
+            torch_private.copy_each(bucket, joined.split([flat.numel() for flat in bucket]))
         wait(*transfers)
         for index, total in picked.items():
             gradients[index].index_copy_(0, rows[index], total)

@@ -30,10 +30,21 @@ class Instruction(NamedTuple):
     spent: tuple[str, ...]  # values that nothing needs afterwards
 
 
+# Half of a trace is views, and as methods they cost a third of what the operators do.
+_SHORTCUTS: dict[str, Callable[..., Any]] = {
+    "getitem": operator.getitem,
+    "aten.reshape.default": Tensor.reshape,
+    "aten.t.default": Tensor.t,
+    "aten.transpose.int": Tensor.transpose,
+    "aten.permute.default": Tensor.permute,
+    "aten.expand.default": Tensor.expand,
+}
+
+
 @functools.cache
 def find_operator(name: str) -> Callable[..., Any]:
-    if name == "getitem":
-        return operator.getitem
+    if name in _SHORTCUTS:
+        return _SHORTCUTS[name]
     library, function, overload = name.split(".")
     if not hasattr(getattr(torch.ops, library), function):
         try:
@@ -46,12 +57,25 @@ def find_operator(name: str) -> Callable[..., Any]:
     return getattr(getattr(getattr(torch.ops, library), function), overload)
 
 
-def _resolved(argument: Any, values: Values) -> Any:
-    if type(argument) is Name:
-        return values[argument.name]
-    if type(argument) is list:
-        return [_resolved(item, values) for item in argument]
-    return argument
+def _as_function(instructions: list[Instruction]) -> Callable[[Values], None]:
+    """Written out as Python, which spares a walk through the arguments at every call."""
+    objects: dict[str, Any] = {}
+
+    def text(item: Any) -> str:
+        if type(item) is Name:
+            return f"values[{item.name!r}]"
+        if type(item) is list:
+            return f"[{', '.join(map(text, item))}]"
+        objects[name := f"object_{len(objects)}"] = item
+        return name
+
+    lines = ["def run(values):", "pass"]
+    for name, operator_name, args, kwargs, spent in instructions:
+        given = [*map(text, args), *(f"**{{{key!r}: {text(kwargs[key])}}}" for key in kwargs)]
+        lines.append(f"values[{name!r}] = {text(find_operator(operator_name))}({', '.join(given)})")
+        lines += [f"del values[{each!r}]" for each in spent]
+    exec(compile("\n    ".join(lines), "<stage>", "exec"), objects)
+    return objects["run"]
 
 
 @dataclasses.dataclass
@@ -65,14 +89,9 @@ class Piece:
     receives: dict[str, Layout] = dataclasses.field(default_factory=dict)
     sends: dict[str, Layout] = dataclasses.field(default_factory=dict)
 
-    def run(self, values: Values) -> None:
-        for name, operator_name, args, kwargs, spent in self.instructions:
-            keywords = {key: _resolved(item, values) for key, item in kwargs.items()}
-            values[name] = find_operator(operator_name)(
-                *[_resolved(item, values) for item in args], **keywords
-            )
-            for each in spent:
-                del values[each]
+    def load(self) -> Callable[[Values], None]:
+        """A function that adds the outputs to the values, and removes those that are spent."""
+        return _as_function(self.instructions)
 
 
 class Term(NamedTuple):

@@ -15,7 +15,7 @@ from ipukeras.compiler_core.capture import capture
 from ipukeras.compiler_core.errors import CompileError
 from ipukeras.compiler_core.grid.layout import Grid
 from ipukeras.compiler_core.grid.mesh import Group, Mesh, wait
-from ipukeras.compiler_core.grid.pieces import Piece, StageProgram, Values, find_operator
+from ipukeras.compiler_core.grid.pieces import Piece, StageProgram, Values
 from ipukeras.compiler_core.grid.wire import Layout, as_bytes
 from ipukeras.compiler_core.machine import Kernels
 from ipukeras.compiler_core.objective import Report
@@ -61,7 +61,7 @@ class _Builds(Build):
         def function(held: list[Tensor], *_: Any) -> tuple[Any, Any]:
             values = dict(zip(piece.inputs, held, strict=True))
             try:
-                piece.run(values)
+                piece.load()(values)
             except KeyError:
                 raise CompileError("it keeps a value that is not a dense tensor") from None
             return (), [values[name] for name in piece.outputs]
@@ -86,9 +86,7 @@ class Loaded:
     def __init__(self, program: StageProgram) -> None:
         self.program = program
         self._compiled: list[Program] = []
-        for piece in program.pieces:
-            for instruction in piece.instructions:
-                find_operator(instruction.operator)
+        self._eager = [piece.load() for piece in program.pieces]
         forward = program.pieces[FORWARD]
         given = [*forward.receives.values(), *forward.sends.values()]
         self._signature = [layout.empty("meta") for layout in given]
@@ -122,7 +120,7 @@ class Loaded:
                 randomness.seeded(seed, device),
                 torch.set_grad_enabled(len(self.program.pieces) > 1),
             ):
-                piece.run(values)
+                self._eager[direction](values)
         for name in values.keys() - piece.lasting:
             del values[name]
 

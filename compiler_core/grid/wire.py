@@ -34,19 +34,22 @@ class Layout(NamedTuple):
             order.sort(key=lambda axis: -strides[axis])
         return cls(tuple(tensor.shape), tensor.dtype, tuple(order))
 
+    @property
+    def _is_in_order(self) -> bool:
+        return self.order == tuple(range(len(self.order)))
+
     def empty(self, device: torch.device | str) -> Tensor:
         return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=device)
 
     def conform(self, tensor: Tensor) -> Tensor:
         """`tensor` itself if it is laid out so, and else a copy that is."""
-        if tensor.permute(self.order).is_contiguous():
+        if (tensor if self._is_in_order else tensor.permute(self.order)).is_contiguous():
             return tensor
         return self.empty(tensor.device).copy_(tensor)
 
     def flat(self, tensor: Tensor) -> Tensor:
         """The values in the order of memory: a view, if `tensor` conforms."""
-        flat = self.conform(tensor.detach()).permute(self.order).reshape(-1)
-        return flat.as_strided((len(flat),), (1,))  # a single value may have any stride
+        return self.conform(tensor.detach()).as_strided((tensor.numel(),), (1,))
 
     def unflatten(self, flat: Tensor) -> Tensor:
         stored = flat.view([self.shape[axis] for axis in self.order])
