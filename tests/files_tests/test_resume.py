@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import signal
 from pathlib import Path
 
@@ -48,6 +49,23 @@ def signals():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+def run_of_version_1(*others, seed=0):
+    rate = ik.schedules.CosineDecay(0.05, 15)
+    module = network(seed)
+    module[0].bias = None  # before a norm its gradient is rounding noise, which Adam would follow
+    model = compiled(module, learning_rate=rate, seed=3, device="cpu")
+    stateful = cb.WeightAveraging(), cb.EarlyStopping(patience=9, restore_best_weights=True)
+    history = fit(model, *others, *stateful, backup(), validation_data=arrays(11, seed=2))
+    return state(model), history.history
+
+
+def test_a_backup_of_version_1_still_resumes():
+    """It stopped in the second epoch, and is never written again: every release must read it."""
+    unbroken = run_of_version_1()
+    shutil.copytree(Path(__file__).parent / "version_1/backup", "backup", dirs_exist_ok=True)
+    torch.testing.assert_close(run_of_version_1(seed=7), unbroken, rtol=1e-3, atol=1e-3)
 
 
 class Meddler(cb.Callback):
