@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core import randomness, step, trees
+from ipukeras.compiler_core.allocator import pinned
 from ipukeras.compiler_core.compiled import Binding, WholeUpdate, as_floats
 from ipukeras.compiler_core.objective import Numbers, Objective, Report
 from ipukeras.compiler_core.plan import Plan
@@ -227,13 +228,7 @@ class LocalRunner(Runner):
         device = self.plan.device
         if device.type == "cpu":
             return batch
-
-        def move(tensor: Tensor) -> Tensor:
-            # Only a copy from pinned memory lets the host go on meanwhile.
-            can_pin = tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous()
-            return (tensor.pin_memory() if can_pin else tensor).to(device, non_blocking=True)
-
-        return trees.map_tensors(move, batch)
+        return trees.map_tensors(lambda each: pinned(each).to(device, non_blocking=True), batch)
 
     def _scalar(self, value: float) -> Tensor:
         return torch.tensor(value, dtype=torch.float64, device=self.plan.device)

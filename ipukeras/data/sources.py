@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import operator
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from ipukeras.compiler_core import randomness, trees
+from ipukeras.compiler_core.allocator import pinned
 from ipukeras.compiler_core.trees import Rows
 from ipukeras.data.batches import Batch, Normaliser, is_array
 
@@ -195,18 +197,26 @@ class BatchReader:
     def items(self, positions: Sequence[int], workers: int) -> Iterable[Any]:
         if not workers:
             return map(self.__getitem__, positions)
-        return DataLoader(
+        loader = DataLoader(
             self,  # type: ignore[arg-type]
             batch_size=None,
             sampler=positions,
             num_workers=workers,
-            collate_fn=_unchanged,
+            collate_fn=_Parcel,
+            pin_memory=torch.cuda.is_initialized(),  # in a thread, while the GPU works
             generator=torch.Generator(),  # or it would draw from the user's
         )
+        return map(operator.attrgetter("batch"), loader)
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+class _Parcel:
+    """Keeps a batch's nesting from the loader, which would turn its tuples into lists."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+    def pin_memory(self) -> "_Parcel":
+        return _Parcel(trees.map_tensors(pinned, self.batch))
 
 
 class DatasetSource(IndexedSource):

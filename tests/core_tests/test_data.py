@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
+from ipukeras.data.sources import BatchReader, Collator
 from tests.core_tests.support import assert_same, compiled, fit, mlp, plain_loop, sgd, table
 
 
@@ -187,3 +188,12 @@ def test_a_module_that_works_in_place_leaves_the_data_alone():
     fit(model, x, y)
     model.predict(x.numpy(), verbose=0)
     assert torch.equal(x, before)
+
+
+@pytest.mark.gpu
+def test_loader_processes_hand_a_gpu_pinned_batches():
+    torch.cuda.init()
+    rows = [((torch.full((2,), row), torch.ones(3)), row) for row in range(4)]
+    batches = list(BatchReader(rows, Collator(), [[0, 1], [2, 3]], 0).items([0, 1], workers=1))
+    assert [labels.tolist() for _, labels in batches] == [[0, 1], [2, 3]]
+    assert all(type(x) is tuple and x[0].is_pinned() and y.is_pinned() for x, y in batches)
