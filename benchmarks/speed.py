@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.contenders import TASKS, Job, Pass
 from benchmarks.processes import Worker
@@ -68,12 +67,14 @@ def product_ceiling() -> float:
 
 def flops(name: str, task: str) -> int:
     """Of one batch, as the plain loop computes it."""
+    from ipukeras.compiler_core.ledger import Ledger  # not in the peers' processes
+
     job = make_job(name, batches=1)
-    with FlopCounterMode(display=False) as counter:
+    with Ledger() as ledger:
         output = logits(job.module(job.x))
         if task == "fit":
             output.sum().backward()
-    return counter.get_total_flops()
+    return ledger.account.flops
 
 
 def measure(name: str, options: argparse.Namespace) -> dict[str, dict[str, Any]]:

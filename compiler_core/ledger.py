@@ -32,6 +32,10 @@ def _flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
         is_backward = op.name().endswith("backward")
         query, key = args[is_backward], args[is_backward + 1]
         return 2 * query.numel() * key.shape[-2] * (5 if is_backward else 2)
+    if op is aten.convolution_backward.default:  # torch's formula ignores groups
+        gradient, images, filters = args[:3]
+        uses = (images if args[7] else gradient).numel() * math.prod(filters.shape[1:])
+        return 2 * uses * sum(args[-1][:2])
     formula = flop_counter.flop_registry.get(op.overloadpacket)
     return formula(*args, **kwargs, out_val=result) if formula else 0
 

@@ -44,14 +44,15 @@ def _store_broadcasts(graph: fx.Graph) -> None:
 
 def _name_reshapes(graph: fx.Graph) -> None:
     """Global pooling of a module with channels last spells its reshapes as strided views."""
+    node: Any
     for node in calls(graph, *_STRIDED):
-        whole, *written, shape, strides = (a for a in node.args if isinstance(a, (fx.Node, list)))
-        offset = node.args[-1] if isinstance(node.args[-1], int) else 0
-        view, before = torch.empty_strided(shape, strides, device="meta"), value(whole)
-        is_dense = view.is_contiguous() and before.is_contiguous()
-        is_all = view.numel() == before.numel() and offset == before.storage_offset() == 0
-        if is_dense and is_all and not node.kwargs:
-            source = written[0] if written else whole
+        # The first argument gives the memory. A scatter's second is what it writes there.
+        at = int(node.target is aten.as_strided_scatter.default)
+        source, shape, strides, *offset = node.args[at:]
+        view, whole = torch.empty_strided(shape, strides, device="meta"), value(node.args[0])
+        is_dense = view.is_contiguous() and whole.is_contiguous()
+        is_shifted = any(offset) or whole.storage_offset() or node.kwargs
+        if is_dense and view.numel() == whole.numel() and not is_shifted:
             node.target, node.args = aten.reshape.default, (source, list(value(node).shape))
 
 

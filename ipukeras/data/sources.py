@@ -197,7 +197,7 @@ class BatchReader:
     def items(self, positions: Sequence[int], workers: int) -> Iterable[Any]:
         if not workers:
             return map(self.__getitem__, positions)
-        loader = DataLoader(
+        loader: DataLoader[Any] = DataLoader(
             self,  # type: ignore[arg-type]
             batch_size=None,
             sampler=positions,

@@ -200,6 +200,13 @@ def test_a_run_resumed_at_a_short_batch_keeps_its_plan(tmp_path):
     assert_same_state(fit(ik.callbacks.BackupAndRestore(tmp_path)), fit(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_grouped_convolution_costs_three_forward_passes(kind):
+    module = nn.Sequential(nn.PReLU(), kind(8, 16, 3, padding=1, groups=4), nn.Flatten())
+    report = compiled(module).plan(torch.randn(2, 8, 5, 5), torch.tensor([0, 1]), 2)
+    assert report.stages[0].total.flops == 3 * 2 * (2 * 5 * 5 * 16) * (2 * 3 * 3)
+
+
 def test_stages_are_balanced_by_cost():
     x, y = rows(256)
     report = compiled(tower(12, inner=256), pipeline=4).plan(x, y, 256)
