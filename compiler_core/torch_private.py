@@ -38,6 +38,21 @@ def tensor_version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def written_arguments(operator: Any) -> dict[int, str]:
+    """The positions and names of what an operator changes in place. Only its schema tells."""
+    arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
+    return {at: each.name for at, each in enumerate(arguments) if _is_written(each)}
+
+
+def returns_written(operator: Any) -> bool:
+    results = operator._schema.returns if hasattr(operator, "_schema") else ()
+    return any(map(_is_written, results))
+
+
+def _is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
 def has_hooks(owner: nn.Module | Tensor | torch.optim.Optimizer) -> bool:
     """Hooks can be registered publicly, but not listed."""
     if isinstance(owner, Tensor):

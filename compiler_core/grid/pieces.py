@@ -30,7 +30,7 @@ class Instruction(NamedTuple):
     spent: tuple[str, ...]  # values that nothing needs afterwards
 
 
-# Half of a trace is views, and as methods they cost a third of what the operators do.
+# Half of a trace is views, and as methods they cost less than the operators do.
 _SHORTCUTS: dict[str, Callable[..., Any]] = {
     "getitem": operator.getitem,
     "aten.reshape.default": Tensor.reshape,

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from ipukeras.compiler_core import torch_private
 from ipukeras.compiler_core.passes.editing import aten
 
 
@@ -14,11 +15,11 @@ def is_view(node: fx.Node) -> bool:
 
 def written(node: fx.Node) -> list[fx.Node]:
     """The arguments that `node` changes in place."""
-    if node.op != "call_function" or node.target is operator.getitem:
-        return []
-    changes_first = str(node.target).split(".")[1].endswith("_")
     found: list[fx.Node] = []
-    fx.node.map_arg((node.args[0] if changes_first else None, node.kwargs.get("out")), found.append)
+    for at, name in torch_private.written_arguments(node.target).items():
+        fx.node.map_arg(
+            node.args[at] if at < len(node.args) else node.kwargs.get(name), found.append
+        )
     return found
 
 
@@ -28,7 +29,7 @@ def memory_of(node: Any) -> fx.Node:
         is_item_of_view = node.target is operator.getitem and is_view(node.args[0])
         if is_view(node) or is_item_of_view:
             node = node.args[0]
-        elif len(changed := written(node)) == 1:
+        elif torch_private.returns_written(node.target) and len(changed := written(node)) == 1:
             node = changed[0]
         else:
             return node

@@ -175,6 +175,30 @@ def test_a_view_that_is_written_through_stays_a_view():
     assert "aten.view.default" in targets(graph)
 
 
+@torch.library.custom_op("ipukeras_tests::copy_into", mutates_args=["target"])
+def copy_into(source: torch.Tensor, target: torch.Tensor) -> None:
+    target.copy_(source)
+
+
+@pytest.mark.parametrize(
+    ("write", "stays"),
+    [
+        (lambda x, view: torch.neg(x.reshape(-1).clone(), out=view), True),
+        (lambda x, view: copy_into(x.sum(), view), True),
+        (lambda x, view: torch.cond(x.sum() > 0, torch.sin, torch.cos, (view,)), False),
+    ],
+)
+def test_the_operator_tells_whether_a_view_is_written_through(write, stays):
+    def function(x):
+        result = x + 1
+        write(x, result.view(-1))
+        return result
+
+    graph = make_fx(function)(torch.randn(2, 3))
+    aliases.relax_views(graph)
+    assert ("aten.view.default" in targets(graph)) == stays
+
+
 def test_convolutions_of_every_kind_agree_with_eager(rewrites, unusual_kernels, transforms):
     module = nn.Sequential(
         *(nn.Conv2d(1, 16, (3, 2), padding=(2, 1)), nn.Tanh(), nn.Conv2d(16, 32, 3, padding=1)),
