@@ -7,7 +7,7 @@ beyond doubt, and Inductor lays out everything between them to match.
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +15,14 @@ from torch import Tensor, fx
 
 from ipukeras.compiler_core import native, torch_private
 from ipukeras.compiler_core.machine import Kernels
-from ipukeras.compiler_core.passes import depthwise, winograd
+from ipukeras.compiler_core.passes import depthwise, unfolded, winograd
 from ipukeras.compiler_core.passes.editing import add, aten, calls, define, replace, sample, value
 
 POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _LEAST_PRODUCTS = 2**24  # below this, a trial would cost more than it can gain
-_TORCH, _DEPTHWISE = 0, 1
+_TORCH, _DEPTHWISE, _UNFOLDED = 0, 1, 3
+_BY_PAIRS: dict[int, Any] = {_DEPTHWISE: depthwise, _UNFOLDED: unfolded}
 
 
 class Geometry(NamedTuple):
@@ -34,7 +35,7 @@ class Geometry(NamedTuple):
     dilation_down: int
     dilation_across: int
     groups: int
-    kernel: int = _TORCH  # or `_DEPTHWISE`, or the side of Winograd's tile
+    kernel: int = _TORCH  # or a key of `_BY_PAIRS`, or the side of Winograd's tile
 
     @classmethod
     def of(cls, groups: int, *pairs: list[int]) -> "Geometry":
@@ -48,8 +49,8 @@ class Geometry(NamedTuple):
 def _forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
     geometry = Geometry(*numbers)
     kernel = geometry.kernel if torch_private.has_values(images) else _TORCH
-    if kernel == _DEPTHWISE:
-        return depthwise.forward(images.contiguous(), filters, geometry.pairs)
+    if kernel in _BY_PAIRS:
+        return _BY_PAIRS[kernel].forward(images.contiguous(), filters, geometry.pairs)
     if kernel in winograd.TILES:
         return winograd.forward(images.contiguous(), filters, geometry.padding_down, kernel)
     stride, padding, dilation = geometry.pairs
@@ -62,8 +63,8 @@ def _backward(gradient: Tensor, images: Tensor, filters: Tensor, *rest: Any) -> 
     geometry, wanted = Geometry(*rest[:-2]), list(rest[-2:])
     if geometry.kernel != _TORCH and torch_private.has_values(images):
         tensors = gradient.contiguous(), images.contiguous(), filters
-        if geometry.kernel == _DEPTHWISE:
-            results = depthwise.backward(*tensors, geometry.pairs, wanted)
+        if geometry.kernel in _BY_PAIRS:
+            results = _BY_PAIRS[geometry.kernel].backward(*tensors, geometry.pairs, wanted)
         else:
             results = winograd.backward(*tensors, geometry.padding_down, geometry.kernel, wanted)
     else:
@@ -92,22 +93,26 @@ convolve_backward = define(
 )
 
 
-def _challengers(geometry: Geometry, images: Tensor, filters: Tensor) -> tuple[str, Sequence[int]]:
-    """The kernels of ours that can do this convolution, with their native library."""
+def _challengers(geometry: Geometry, images: Tensor, filters: Tensor) -> list[int]:
+    """The kernels of ours that can do this convolution."""
     padding, products = geometry.padding_down, math.prod(images.shape[:3]) * filters.numel()
     # Its arithmetic is little beside its traffic, so it is slow at a smaller count.
     if products >= _LEAST_PRODUCTS / 16 and depthwise.applies(images, filters, geometry.pairs):
-        return "depthwise", [_DEPTHWISE]
+        return [_DEPTHWISE] if native.library("depthwise") else []
+    if products < _LEAST_PRODUCTS:
+        return []
+    found = [_UNFOLDED] if unfolded.applies(images, filters, geometry.pairs) else []
     is_plain = geometry == Geometry.of(1, [1], [padding], [1])
-    suits = is_plain and products >= _LEAST_PRODUCTS and winograd.applies(images, filters, padding)
-    return "winograd", winograd.TILES if suits else ()
+    if is_plain and winograd.applies(images, filters, padding) and native.library("winograd"):
+        found += winograd.TILES
+    return found
 
 
 def _with_kernel(
     geometry: Geometry, kernels: Kernels, images: Tensor, filters: Tensor, *wanted: bool
 ) -> Geometry:
     """For the forward pass, or given the gradients that are `wanted`, for the backward pass."""
-    library, challengers = _challengers(geometry, images, filters)
+    challengers = _challengers(geometry, images, filters)
     if not challengers:
         return geometry
     choices = [geometry._replace(kernel=kernel) for kernel in (_TORCH, *challengers)]
@@ -117,11 +122,10 @@ def _with_kernel(
         if wanted:
             tensors.insert(0, _forward(*tensors, *geometry))
         function = _backward if wanted else _forward
-        usable = choices if native.library(library) else choices[:1]
-        return [functools.partial(function, *tensors, *choice, *wanted) for choice in usable]
+        return [functools.partial(function, *tensors, *choice, *wanted) for choice in choices]
 
-    shapes = f"{list(images.shape)} by {list(filters.shape)}"
-    name = f"convolution of {shapes}, {geometry.pairs}, {wanted}"
+    shapes = f"{images.dtype} {list(images.shape)} by {list(filters.shape)}"
+    name = f"convolution of {shapes}, {geometry.pairs}, {wanted}, among {challengers}"
     return choices[kernels.fastest(name, trials)]
 
 

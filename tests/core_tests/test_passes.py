@@ -17,6 +17,7 @@ from ipukeras.compiler_core.passes import (
     group_norm,
     hashing,
     products,
+    unfolded,
     winograd,
 )
 from ipukeras.compiler_core.precision import widen
@@ -78,10 +79,8 @@ def test_winograd_equals_the_direct_convolution(seed, monkeypatch, transforms):
         assert (ours - theirs).abs().max() < 5e-6 * theirs.abs().max()
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_depthwise_equals_torchs_convolution(seed, monkeypatch, transforms):
-    rng = random.Random(seed)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 3)
+def random_geometry(rng):
+    """A filter's taps, an image's size, and the stride, padding and dilation."""
     taps, stride, dilation = ([rng.randint(1, most) for _ in "yx"] for most in (5, 3, 2))
     reach = [(count - 1) * gap for count, gap in zip(taps, dilation, strict=True)]
     padding = [rng.randint(0, each) for each in reach]
@@ -89,23 +88,52 @@ def test_depthwise_equals_torchs_convolution(seed, monkeypatch, transforms):
         max(far + 1 - 2 * pad, 1) + rng.randint(0, 12)
         for far, pad in zip(reach, padding, strict=True)
     ]
-    channels, pairs = rng.choice([16, 17, 40, 48]), (stride, padding, dilation)
-    images, filters = (
-        torch.randn(rng.randint(1, 3), *size, channels),
-        torch.randn(channels, 1, *taps),
-    )
-    assert depthwise.applies(images, filters, pairs)
+    return taps, size, (stride, padding, dilation)
+
+
+def found_and_exact(kernel, images, filters, pairs, groups=1):
+    """The result and both gradients, by a kernel of ours and by torch in float64."""
     exact = [tensor.double().requires_grad_() for tensor in (images, filters)]
-    result = functional.conv2d(exact[0].movedim(3, 1), exact[1], None, *pairs, channels).movedim(
-        1, 3
-    )
-    gradient = torch.randn(result.shape)
-    expected = [result, *torch.autograd.grad(result, exact, gradient.double())]
+    result = functional.conv2d(exact[0].movedim(3, 1), exact[1], None, *pairs, groups).movedim(1, 3)
+    gradient = torch.randn(result.shape, dtype=images.dtype)
     found = [
-        depthwise.forward(images, filters, pairs),
-        *depthwise.backward(gradient, images, filters, pairs, [True, True]),
+        kernel.forward(images, filters, pairs),
+        kernel.backward(gradient, images, filters, pairs, [True, False])[0],
+        kernel.backward(gradient, images, filters, pairs, [False, True])[1],
     ]
-    torch.testing.assert_close(found, [each.float() for each in expected], rtol=1e-5, atol=2e-5)
+    expected = result, *torch.autograd.grad(result, exact, gradient.double())
+    return found, [each.to(images.dtype) for each in expected]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_depthwise_equals_torchs_convolution(seed, monkeypatch, transforms):
+    rng = random.Random(seed)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 3)
+    (taps, size, pairs), channels = random_geometry(rng), rng.choice([16, 17, 40, 48])
+    images = torch.randn(rng.randint(1, 3), *size, channels)
+    filters = torch.randn(channels, 1, *taps)
+    assert depthwise.applies(images, filters, pairs)
+    both = found_and_exact(depthwise, images, filters, pairs, channels)
+    torch.testing.assert_close(*both, rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("seed", range(20))
+def test_unfolding_equals_torchs_convolution(seed, dtype):
+    rng = random.Random(seed)
+    (taps, size, pairs), channels = random_geometry(rng), rng.randint(1, 5)
+    images = torch.randn(rng.randint(1, 3), *size, channels, dtype=dtype)
+    filters = torch.randn(rng.randint(1, 7), channels, *taps, dtype=dtype)
+    tolerance = 5e-6 if dtype is torch.float32 else 0.01
+    for ours, exact in zip(*found_and_exact(unfolded, images, filters, pairs), strict=True):
+        torch.testing.assert_close(ours, exact, rtol=0, atol=tolerance * exact.abs().max().item())
+
+
+def test_small_images_are_unfolded_unless_their_filters_are_grouped(rewrites, unusual_kernels):
+    layers = nn.Conv2d(2, 20, 3, 2, 1), nn.Tanh(), nn.Conv2d(20, 20, 2, groups=2), nn.Flatten()
+    agrees_with_eager(nn.Sequential(*layers), torch.randn(3, 2, 4, 5), torch.tensor([0, 5, 2]))
+    calls = [n for n in rewrites[0].graph.nodes if n.target is convolutions.convolve]
+    assert [call.args[-1] for call in calls] == [convolutions._UNFOLDED, convolutions._TORCH]
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
