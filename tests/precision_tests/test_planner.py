@@ -38,7 +38,8 @@ def convolutions():
     [
         (tower, 500, {}),
         (lambda: tower(dropout=0.1), 500, {"recompute": True}),
-        (tower, 500, {"micro_batch_size": 150, "precision": "mixed_bfloat16"}),
+        # Native bfloat16 products take some 25 KB of workspace a thread, so this must be larger.
+        (tower, 5000, {"micro_batch_size": 1500, "precision": "mixed_bfloat16"}),
         (lambda: tower(inner=4000), 2, {"optimizer": "adam", "precision": "bfloat16"}),
         (lambda: tower(inner=4000), 4, {"optimizer": "lamb", "micro_batch_size": 2}),
         (lambda: tower(inner=4000), 2, {"optimizer": "adafactor"}),
