@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 # Only the dispatcher sees the operators of the backward pass.
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -58,12 +59,17 @@ def has_hooks(owner: nn.Module | Tensor | torch.optim.Optimizer) -> bool:
     if isinstance(owner, Tensor):
         return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
     if isinstance(owner, torch.optim.Optimizer):
-        return bool(owner._optimizer_step_pre_hooks or owner._optimizer_step_post_hooks)
+        own = owner._optimizer_step_pre_hooks or owner._optimizer_step_post_hooks
+        return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
     return any(getattr(owner, name) for name in _HOOKS)
 
 
 def has_global_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
 
 
 def note_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
@@ -89,6 +95,18 @@ def scale_each(targets: list[Tensor], factor: float) -> None:
 
 def norm_of_each(tensors: list[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors)
+
+
+def fused_adam(group: dict[str, Any], *tensors: list[Tensor]) -> None:
+    """The kernel of `Adam(fused=True)`. For a small model, `step()` around it is a burden.
+
+    `tensors` are the weights, gradients, both moments, greatest moments and step counters.
+    """
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    options = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    beta1, beta2 = map(float, group["betas"])
+    add_to_each(tensors[-1], 1)
+    kernel(*tensors, beta1=beta1, beta2=beta2, **options)
 
 
 def fake_mode() -> Any:

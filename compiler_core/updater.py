@@ -10,7 +10,7 @@ from torch import Tensor
 from ipukeras.compiler_core import torch_private
 from ipukeras.compiler_core.plan import HALF_TYPES
 from ipukeras.compiler_core.precision import narrow, widen
-from ipukeras.compiler_core.rules import RULES, Group, Rule, Scalars, State
+from ipukeras.compiler_core.rules import RULES, AdamRule, Group, Rule, Scalars, State
 
 Gradients = list[Tensor | None]
 
@@ -65,6 +65,9 @@ class Updater:
         self.may_draw = self._has_halves or self.rule is None or not self.rule.matches_step
         if optimizer.defaults.get("fused"):
             self._align_state()
+        self._suits_fused_adam = type(self.rule) is AdamRule and all(
+            weight.is_cpu and weight.dtype is torch.float32 for weight in self.weights
+        )
 
     def _align_state(self) -> None:
         for weight in self.weights:
@@ -131,6 +134,8 @@ class Updater:
         """One eager update."""
         is_sparse = any(gradient is not None and gradient.is_sparse for gradient in gradients)
         rule = self.rule
+        if self._suits_fused_adam and not is_sparse and self._call_fused_adam(gradients):
+            return
         if rule is None or (rule.matches_step and (is_sparse or not self._has_halves)):
             self._call_optimizer(gradients)
             return
@@ -144,6 +149,31 @@ class Updater:
                 if (counter := self.store(position, state)) is not None:
                     counter += 1
         torch_private.note_optimizer_step(self.optimizer)
+
+    def _call_fused_adam(self, gradients: Gradients) -> bool:
+        """Does what `optimizer.step()` would, if that is only to call its kernel."""
+        groups = self.optimizer.param_groups
+        is_watched = "step" in vars(self.optimizer) or torch_private.is_profiling()
+        if is_watched or not all(group.get("fused") for group in groups):
+            return False
+        rows: dict[int, list[tuple[Tensor, Tensor, State]]] = {}
+        for number, weight, gradient in zip(
+            self.group_numbers, self.weights, gradients, strict=True
+        ):
+            if gradient is not None:
+                if not (state := self.optimizer.state.get(weight)):
+                    return False
+                rows.setdefault(number, []).append(
+                    (weight, _laid_out_like(gradient, weight), state)
+                )
+        for number, found in rows.items():
+            group, (weights, parts, states) = groups[number], map(list, zip(*found, strict=True))
+            moments = [[state[name] for state in states] for name in ("exp_avg", "exp_avg_sq")]
+            greatest = [state["max_exp_avg_sq"] for state in states if group["amsgrad"]]
+            steps = [state["step"] for state in states]
+            torch_private.fused_adam(group, weights, parts, *moments, greatest, steps)
+        torch_private.note_optimizer_step(self.optimizer)
+        return True
 
     def _call_optimizer(self, gradients: Gradients) -> None:
         # An optimizer that we have no rule for steps on float32 copies of 16-bit weights.

@@ -123,7 +123,7 @@ def class_numbers(output: Tensor, target: Tensor, axis: int, ignored: int = IGNO
         labels = torch.where(labels == target, labels, classes)
     if has_values(labels) and labels.numel():
         low, high = torch.aminmax(labels)
-        if low < 0 or high >= classes:
+        if low.item() < 0 or high.item() >= classes:
             wrong = target[((labels < 0) | (labels >= classes)) & (labels != ignored)]
             if wrong.numel():
                 raise ValueError(
