@@ -28,6 +28,12 @@ def _pieces(tensors: list[Tensor]) -> Iterable[Sequence[Tensor]]:
     return [tensors] if count == 1 else zip(*(t.chunk(count) for t in tensors), strict=True)
 
 
+def _is_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether anything would miss a call of `step()`."""
+    is_wrapped = "step" in vars(optimizer)
+    return is_wrapped or torch_private.has_hooks(optimizer) or torch_private.is_profiling()
+
+
 def load_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """`optimizer.load_state_dict`, which by itself would round the state of 16-bit weights."""
     halves = [
@@ -153,8 +159,7 @@ class Updater:
     def _call_fused_adam(self, gradients: Gradients) -> bool:
         """Does what `optimizer.step()` would, if that is only to call its kernel."""
         groups = self.optimizer.param_groups
-        is_watched = "step" in vars(self.optimizer) or torch_private.is_profiling()
-        if is_watched or not all(group.get("fused") for group in groups):
+        if _is_watched(self.optimizer) or not all(group.get("fused") for group in groups):
             return False
         rows: dict[int, list[tuple[Tensor, Tensor, State]]] = {}
         for number, weight, gradient in zip(

@@ -61,3 +61,15 @@ def test_an_optimizers_hooks_see_every_step(is_global, jit_compile, captures):
     with (register_optimizer_step_post_hook if is_global else own)(lambda *_: calls.append(1)):
         fit(model, *table(12), batch_size=4)
     assert len(calls) == 3
+
+
+def test_a_hook_that_comes_after_the_first_step_is_called():
+    module, calls = mlp(), []
+    optimizer = torch.optim.Adam(module.parameters(), fused=True)
+    updater = Updater(optimizer, None, rounds=False)
+    gradients = [torch.ones_like(weight) for weight in module.parameters()]
+    with torch.no_grad():
+        updater.step(gradients)
+        optimizer.register_step_post_hook(lambda *_: calls.append(1))
+        updater.step(gradients)
+    assert calls == [1]
