@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core import native
+from ipukeras.compiler_core.passes.editing import Pairs
 
-Pairs = Sequence[Sequence[int]]
 _LEAST_CHANNELS = 16
 _DENSE = (1, 1)
 

@@ -7,12 +7,11 @@ the stride, the padding and the dilation, each down and across.
 
 import itertools
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-Pairs = Sequence[Sequence[int]]
+from ipukeras.compiler_core.passes.editing import Pairs
 
 
 def applies(images: Tensor, filters: Tensor, pairs: Pairs) -> bool:

@@ -92,16 +92,18 @@ def random_geometry(rng):
 
 
 def found_and_exact(kernel, images, filters, pairs, groups=1):
-    """The result and both gradients, by a kernel of ours and by torch in float64."""
+    """The result and both gradients, together and alone: ours, and torch's in float64."""
     exact = [tensor.double().requires_grad_() for tensor in (images, filters)]
     result = functional.conv2d(exact[0].movedim(3, 1), exact[1], None, *pairs, groups).movedim(1, 3)
     gradient = torch.randn(result.shape, dtype=images.dtype)
     found = [
         kernel.forward(images, filters, pairs),
+        *kernel.backward(gradient, images, filters, pairs, [True, True]),
         kernel.backward(gradient, images, filters, pairs, [True, False])[0],
         kernel.backward(gradient, images, filters, pairs, [False, True])[1],
     ]
-    expected = result, *torch.autograd.grad(result, exact, gradient.double())
+    gradients = torch.autograd.grad(result, exact, gradient.double())
+    expected = result, *gradients, *gradients
     return found, [each.to(images.dtype) for each in expected]
 
 
