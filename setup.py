@@ -25,5 +25,8 @@ def packages(name: str, folder: Path) -> list[str]:
 setup(
     packages=[found for name, folder in FOLDERS.items() for found in packages(name, ROOT / folder)],
     package_dir=FOLDERS,
-    package_data={"ipukeras": ["py.typed"], "ipukeras.compiler_core.native": ["*.cpp", "*.h"]},
+    package_data={
+        "ipukeras": ["py.typed"],
+        "ipukeras.compiler_core.kernels.native": ["*.cpp", "*.h"],
+    },
 )

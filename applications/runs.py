@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import ipukeras as ik
 from ipukeras.applications.cli import is_first_process, plain
-from ipukeras.callbacks import Callback, disk
+from ipukeras.callbacks import Callback
 from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core import disk
 
 if TYPE_CHECKING:
     from ipukeras.applications.base import Application

@@ -67,10 +67,10 @@ def product_ceiling() -> float:
 
 def flops(name: str, task: str) -> int:
     """Of one batch, as the plain loop computes it."""
-    from ipukeras.compiler_core.ledger import Ledger  # not in the peers' processes
+    from ipukeras.compiler_core.memory.op_counter import OpCounter
 
     job = make_job(name, batches=1)
-    with Ledger() as ledger:
+    with OpCounter() as ledger:
         output = logits(job.module(job.x))
         if task == "fit":
             output.sum().backward()

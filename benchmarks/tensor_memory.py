@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import ipukeras as ik
-from ipukeras.compiler_core import trees
+from ipukeras.compiler_core.utils import trees
 
 
 def allocations(run: Callable[[], Any]) -> list[dict[str, Any]]:

@@ -4,11 +4,10 @@ import contextlib
 import warnings
 from typing import Any
 
-from ipukeras.callbacks import disk
 from ipukeras.callbacks.base import Callback
 from ipukeras.callbacks.frequency import Frequency
-from ipukeras.callbacks.protocols import Logs, PathLike
-from ipukeras.compiler_core.notices import say
+from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core import PathLike, disk, say
 
 
 class BackupAndRestore(Callback):

@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ipukeras.callbacks import disk
 from ipukeras.callbacks.base import Callback
-from ipukeras.callbacks.protocols import Logs, PathLike
+from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core import PathLike, disk
 
 _ABSENT = "NA"
 _MOST_BYTES = 2**28  # of a file to append to

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ipukeras.callbacks.monitor import Monitoring
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core.errors import require_count
+from ipukeras.compiler_core import require_count
 
 _STATE = ("best", "best_epoch", "best_weights", "stopped_epoch", "wait")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ipukeras.callbacks import disk
+from ipukeras.compiler_core import disk
 
 TRAIN, VALIDATION = "train", "validation"
 _PATTERN = "*tfevents*"

@@ -1,6 +1,6 @@
 """Arguments such as `save_freq`: every epoch, or every so many updates."""
 
-from ipukeras.compiler_core.errors import require_count
+from ipukeras.compiler_core import require_count
 
 
 class Frequency:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ipukeras.callbacks.base import Callback
-from ipukeras.compiler_core.errors import suggestion
+from ipukeras.compiler_core import suggestion
 
 Hook = Callable[..., Any] | None
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]

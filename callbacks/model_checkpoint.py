@@ -5,10 +5,10 @@ import string
 from pathlib import Path
 from typing import Any
 
-from ipukeras.callbacks import disk
 from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.monitor import Monitoring
-from ipukeras.callbacks.protocols import Logs, PathLike
+from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core import PathLike, disk
 
 
 class ModelCheckpoint(Monitoring):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ipukeras.callbacks.base import Callback
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core.errors import require_one_of
+from ipukeras.compiler_core import require_one_of
 
 _RISING = ("acc", "accuracy", "auc")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,8 +9,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from ipukeras.compiler_core import PathLike
+
 Logs = dict[str, Any]
-PathLike = str | os.PathLike[str]
 
 
 class TrainedModel(Protocol):

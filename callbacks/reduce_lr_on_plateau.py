@@ -5,7 +5,7 @@ from typing import Any
 from ipukeras.callbacks.learning_rate_scheduler import require_free_rate
 from ipukeras.callbacks.monitor import Monitoring
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core.errors import require_count
+from ipukeras.compiler_core import require_count
 
 _STATE = ("best", "wait", "cooldown_counter")
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.callbacks import disk
-from ipukeras.callbacks.protocols import PathLike
+from ipukeras.compiler_core import PathLike, disk
 
 _BUCKETS = 30
 _MOST_PIXELS = 512  # along a side of a picture

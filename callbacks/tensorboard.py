@@ -4,15 +4,14 @@ import math
 import numbers
 from typing import Any
 
-from ipukeras.callbacks import disk, tensor_summaries
+from ipukeras.callbacks import tensor_summaries
 from ipukeras.callbacks.base import Callback
 from ipukeras.callbacks.event_files import TRAIN, VALIDATION, EventFiles
 from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.layer_graph import LayerGraph
 from ipukeras.callbacks.profiling import Profiling
-from ipukeras.callbacks.protocols import Logs, PathLike
-from ipukeras.compiler_core.errors import require_count
-from ipukeras.compiler_core.notices import say
+from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core import PathLike, disk, require_count, say
 
 _AGAINST_UPDATES = "_vs_iterations"
 

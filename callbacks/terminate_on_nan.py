@@ -1,7 +1,7 @@
 """Ends training quietly at a loss that is not finite."""
 
 from ipukeras.callbacks.base import Callback
-from ipukeras.compiler_core.notices import say
+from ipukeras.compiler_core import say
 
 
 class TerminateOnNaN(Callback):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ipukeras.callbacks.base import Callback
 from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core.errors import require_count
+from ipukeras.compiler_core import require_count
 
 
 class WeightAveraging(Callback):

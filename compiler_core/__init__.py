@@ -1,21 +1,126 @@
-"""The compiler core: one training step, run eagerly or compiled. It is internal."""
+"""The compiler core: one training step, run eagerly or compiled. It is internal.
 
-from ipukeras.compiler_core.errors import CompileError
-from ipukeras.compiler_core.local import LocalRunner
-from ipukeras.compiler_core.objective import Objective, Report, Result
-from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.rules import Rule
-from ipukeras.compiler_core.runner import Runner
-from ipukeras.compiler_core.scaling import LossScale
+The front ends import from this file alone.
+"""
+
+from ipukeras.compiler_core import marks, precision, rules, step
+from ipukeras.compiler_core.distributed import (
+    GridRunner,
+    Launch,
+    Remote,
+    WorkerLost,
+    can_be_sent,
+    check_stage_names,
+)
+from ipukeras.compiler_core.introspection import rng, submodules
+from ipukeras.compiler_core.introspection.python_state import Opaque, Snapshot
+from ipukeras.compiler_core.introspection.submodules import matching
+from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.jit.capture import capture
+from ipukeras.compiler_core.jit.policy import MOST_SHAPES
+from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.loss_scaling import DynamicLossScale, LossScale
+from ipukeras.compiler_core.memory.estimator import Estimator
+from ipukeras.compiler_core.memory.footprint import Footprint
+from ipukeras.compiler_core.memory.profiler import BEFORE, untouched
+from ipukeras.compiler_core.memory.search import Search, batch_norms
+from ipukeras.compiler_core.memory.stage_balance import balance
+from ipukeras.compiler_core.objective import Number, Numbers, Objective, Report, Result, share
+from ipukeras.compiler_core.plan import HALF_TYPES, PRECISIONS, Plan
+from ipukeras.compiler_core.precision import Float32Products, widen
+from ipukeras.compiler_core.rules import LAMB, AdamRule, Group, Rule, Scalars, State
+from ipukeras.compiler_core.runners.base import TRAINING, Runner
+from ipukeras.compiler_core.runners.local import LocalRunner
+from ipukeras.compiler_core.updater import Gradients, load_optimizer_state
+from ipukeras.compiler_core.utils import disk, log, torch_private, trees
+from ipukeras.compiler_core.utils.allocator import keeping_memory, pinned
+from ipukeras.compiler_core.utils.disk import DamagedFileError, PathLike, replacing
+from ipukeras.compiler_core.utils.errors import (
+    CompileError,
+    require_count,
+    require_one_of,
+    suggestion,
+)
+from ipukeras.compiler_core.utils.log import say, warn
+from ipukeras.compiler_core.utils.text import decode_text
+from ipukeras.compiler_core.utils.torch_private import (
+    TENSOR_TABLES,
+    has_hooks,
+    has_values,
+    tensor_version,
+)
+from ipukeras.compiler_core.utils.trees import Rows
 
 __all__ = [
+    "BEFORE",
+    "HALF_TYPES",
+    "LAMB",
+    "MOST_SHAPES",
+    "PRECISIONS",
+    "TENSOR_TABLES",
+    "TRAINING",
+    "AdamRule",
     "CompileError",
+    "DamagedFileError",
+    "DynamicLossScale",
+    "Estimator",
+    "Float32Products",
+    "Footprint",
+    "Gradients",
+    "GridRunner",
+    "Group",
+    "Kernels",
+    "Launch",
     "LocalRunner",
     "LossScale",
+    "ModuleTensors",
+    "Number",
+    "Numbers",
     "Objective",
+    "Opaque",
+    "PathLike",
     "Plan",
+    "Remote",
     "Report",
     "Result",
+    "Rows",
     "Rule",
     "Runner",
+    "Scalars",
+    "Search",
+    "Snapshot",
+    "State",
+    "WorkerLost",
+    "balance",
+    "batch_norms",
+    "can_be_sent",
+    "capture",
+    "check_stage_names",
+    "decode_text",
+    "disk",
+    "has_hooks",
+    "has_values",
+    "keeping_memory",
+    "load_optimizer_state",
+    "log",
+    "marks",
+    "matching",
+    "pinned",
+    "precision",
+    "replacing",
+    "require_count",
+    "require_one_of",
+    "rng",
+    "rules",
+    "say",
+    "share",
+    "step",
+    "submodules",
+    "suggestion",
+    "tensor_version",
+    "torch_private",
+    "trees",
+    "untouched",
+    "warn",
+    "widen",
 ]

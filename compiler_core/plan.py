@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from ipukeras.compiler_core.errors import require_count, require_one_of
+from ipukeras.compiler_core.utils.errors import require_count, require_one_of
 
 # name: (dtype of the arithmetic, dtype of the weights)
 PRECISIONS: dict[str, tuple[torch.dtype, torch.dtype]] = {

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import trees
-from ipukeras.compiler_core.forwards import Forward, forwards_replaced
+from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
+from ipukeras.compiler_core.introspection.tensors import ModuleTensors, Slot, filled
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
-from ipukeras.compiler_core.slots import Slot, Slots, filled
-from ipukeras.compiler_core.torch_private import TorchDispatchMode
+from ipukeras.compiler_core.utils import trees
+from ipukeras.compiler_core.utils.torch_private import TorchDispatchMode
 
 aten = torch.ops.aten
 _ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
@@ -119,7 +119,7 @@ def _sums_in_16_bits(layer: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def float32_views(slots: Slots) -> Iterator[None]:
+def float32_views(slots: ModuleTensors) -> Iterator[None]:
     """Shows 16-bit weights as float32 to all layers but products.
 
     Norms then meet their float32 statistics, and any layer works as it does under autocast.

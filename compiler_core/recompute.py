@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ipukeras.compiler_core import selection
-from ipukeras.compiler_core.forwards import Forward, forwards_replaced
-from ipukeras.compiler_core.randomness import Bookmark
-from ipukeras.compiler_core.slots import Slots, filled
-from ipukeras.compiler_core.torch_private import tensor_version
+from ipukeras.compiler_core.introspection import submodules
+from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
+from ipukeras.compiler_core.introspection.rng import Bookmark
+from ipukeras.compiler_core.introspection.tensors import ModuleTensors, filled
+from ipukeras.compiler_core.utils.torch_private import tensor_version
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -48,7 +48,8 @@ class Block:
 def blocks(module: nn.Module, chosen: Sequence[str | type] | bool | None) -> list[Block]:
     """What `recompute=chosen` stands for."""
     return [
-        Block(module, names) for names in selection.groups(module, selection.select(module, chosen))
+        Block(module, names)
+        for names in submodules.groups(module, submodules.select(module, chosen))
     ]
 
 
@@ -100,7 +101,7 @@ def _checkpointed(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    slots = Slots(block.scope)
+    slots = ModuleTensors(block.scope)
     buffers = slots.copy_buffers()
     bookmark = Bookmark()
     first_call = [(args, kwargs)]
@@ -132,7 +133,7 @@ def _in_turn(layers: Sequence[Forward], value: Any) -> Any:
 
 
 def _chain_forward(chain: nn.Module, runs: Sequence[Block], context: Context) -> Forward:
-    steps: dict[str, Forward] = dict(selection.positions(chain))
+    steps: dict[str, Forward] = dict(submodules.positions(chain))
     for run in runs:
         layers = [steps[run.keys[0]], *(steps.pop(key) for key in run.keys[1:])]
         together = functools.partial(_in_turn, layers)

@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import precision, torch_private, trees
-from ipukeras.compiler_core.machine import Kernels
+from ipukeras.compiler_core import precision
+from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.kernels.autotune import Kernels
 from ipukeras.compiler_core.objective import Number, Numbers, Objective
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.recompute import blocks, recomputing
-from ipukeras.compiler_core.slots import Slots
 from ipukeras.compiler_core.updater import Gradients
+from ipukeras.compiler_core.utils import torch_private, trees
 
 
-class Share(NamedTuple):
+class MicroBatchResult(NamedTuple):
     """What one micro-batch adds to an update. Gradients are scaled, and at least float32."""
 
     loss: Number
@@ -31,10 +32,10 @@ class Share(NamedTuple):
     gradients: Gradients
 
 
-class Setting:
+class StepContext:
     """A plan as it applies to one module: what surrounds the forward and backward passes."""
 
-    def __init__(self, slots: Slots, plan: Plan, kernels: Kernels) -> None:
+    def __init__(self, slots: ModuleTensors, plan: Plan, kernels: Kernels) -> None:
         self.slots, self.plan = slots, plan
         self.recomputed = blocks(slots.module, plan.recompute)
         # Without a precision, a module may turn to 16 bits anywhere in its forward pass.
@@ -58,12 +59,12 @@ class Setting:
 
 def micro_step(
     objective: Objective,
-    setting: Setting,
+    setting: StepContext,
     batch: Any,
     denominators: Numbers | None,
     weights: list[Tensor] | None = None,
     scale: Number | None = None,
-) -> Share:
+) -> MicroBatchResult:
     """The forward pass and the loss terms and, given `weights`, their gradients.
 
     `denominators` are the whole update's; None means that this micro-batch is the whole update.
@@ -79,11 +80,13 @@ def micro_step(
             with objective.backward_context():
                 gradients = _backward(loss, weights, scale, setting.slots)
     total = 0.0 if loss is None else loss.detach()
-    return Share(total, sums, denominators, trees.map_tensors(Tensor.detach, outputs), gradients)
+    return MicroBatchResult(
+        total, sums, denominators, trees.map_tensors(Tensor.detach, outputs), gradients
+    )
 
 
 def _backward(
-    loss: Tensor | None, weights: list[Tensor], scale: Number | None, slots: Slots
+    loss: Tensor | None, weights: list[Tensor], scale: Number | None, slots: ModuleTensors
 ) -> Gradients:
     if loss is None or not (loss.requires_grad and weights):
         return [None] * len(weights)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import torch_private
 from ipukeras.compiler_core.plan import HALF_TYPES
 from ipukeras.compiler_core.precision import narrow, widen
 from ipukeras.compiler_core.rules import RULES, AdamRule, Group, Rule, Scalars, State
+from ipukeras.compiler_core.utils import torch_private
 
 Gradients = list[Tensor | None]
 

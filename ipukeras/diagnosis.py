@@ -7,9 +7,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ipukeras.compiler_core import Report, trees
-from ipukeras.compiler_core.notices import warn
-from ipukeras.compiler_core.trees import Rows
+from ipukeras.compiler_core import Report, Rows, trees, warn
 from ipukeras.data import Batch
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -15,10 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import data
-from ipukeras.callbacks import disk
-from ipukeras.compiler_core import trees
-from ipukeras.compiler_core.plan import HALF_TYPES
-from ipukeras.configuration import float_type
+from ipukeras.compiler_core import HALF_TYPES, disk, trees
+from ipukeras.engine.training_setup import float_type
 
 __all__ = ["export_module"]
 

@@ -8,13 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ipukeras import targets
-from ipukeras.compiler_core import trees
-from ipukeras.compiler_core.errors import require_one_of
-from ipukeras.compiler_core.notices import warn
-from ipukeras.compiler_core.objective import Number, Numbers
-from ipukeras.compiler_core.torch_private import has_values
-from ipukeras.targets import IGNORED, require_tensor, weighted_sum
+from ipukeras import target_checks
+from ipukeras.compiler_core import Number, Numbers, has_values, require_one_of, trees, warn
+from ipukeras.target_checks import IGNORED, require_tensor, weighted_sum
 
 Pointwise = Callable[[Tensor, Tensor], Tensor]
 SINGLE = ""  # the name of a loss's only term
@@ -48,7 +44,7 @@ class Elementwise(Loss):
         self.function, self.takes_logits = function, takes_logits
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
-        return self.function(output, targets.like(output, target))
+        return self.function(output, target_checks.like(output, target))
 
 
 class AlongAxis(Loss):
@@ -61,7 +57,7 @@ class AlongAxis(Loss):
         return target.numel() // target.shape[self.axis]
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
-        return self.function(output, targets.like(output, target), self.axis)
+        return self.function(output, target_checks.like(output, target), self.axis)
 
 
 def _count_labels(target: Tensor) -> Number:
@@ -75,7 +71,7 @@ class BinaryCrossEntropy(Loss):
         return _count_labels(target)
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
-        labels, counts = targets.binary_labels(output, target)
+        labels, counts = target_checks.binary_labels(output, target)
         losses = functional.binary_cross_entropy_with_logits(output, labels, reduction="none")
         # A compiled step cannot raise, so it refuses the update instead.
         return torch.where((labels < 0) | (labels > 1), math.nan, losses * counts)
@@ -85,7 +81,7 @@ class BinaryFocal(BinaryCrossEntropy):
     """With Keras's default power of 2 (Lin et al., 2017)."""
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
-        labels, chances = targets.binary_labels(output, target)[0], output.sigmoid()
+        labels, chances = target_checks.binary_labels(output, target)[0], output.sigmoid()
         missed = labels * (1 - chances) + (1 - labels) * chances
         return missed**2 * super().each(output, target)
 
@@ -99,7 +95,7 @@ class Dice(Loss):
         return len(target)
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
-        labels, counts = targets.binary_labels(output, target)
+        labels, counts = target_checks.binary_labels(output, target)
         chances, labels = (t.reshape(len(output), -1) for t in (output.sigmoid() * counts, labels))
         return 1 - 2 * (chances * labels).sum(1) / ((chances + labels).sum(1) + 1e-7)
 
@@ -114,13 +110,13 @@ class CrossEntropy(Loss):
         return _count_labels(target) if self.ignored == IGNORED else (target != self.ignored).sum()
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
-        if targets.is_binary(output, self.axis):
+        if target_checks.is_binary(output, self.axis):
             return BinaryCrossEntropy().each(output, target)
         classes = output.shape[self.axis]
         if target.shape == output.shape:
             # The denominator cannot know that this target is dense, so it counts every class.
             return -(output.log_softmax(self.axis) * target).sum(self.axis) * classes
-        labels = targets.class_numbers(output, target, self.axis, self.ignored)
+        labels = target_checks.class_numbers(output, target, self.axis, self.ignored)
         options: dict[str, Any] = {"reduction": "none", "ignore_index": self.ignored}
         if output.ndim == 2 or self.axis == 1:
             return functional.cross_entropy(output, labels, **options)
@@ -132,7 +128,7 @@ class Focal(CrossEntropy):
     """With Keras's default power of 2 and factor of 0.25."""
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
-        if targets.is_binary(output, self.axis):
+        if target_checks.is_binary(output, self.axis):
             return 0.25 * BinaryFocal().each(output, target)
         if target.shape != output.shape:
             losses = super().each(output, target)
@@ -156,7 +152,9 @@ class TorchLoss(Loss):
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
         takes_classes = type(self.module) in (nn.MultiMarginLoss, nn.MultiLabelMarginLoss)
-        return self._unreduced(output, target if takes_classes else targets.like(output, target))
+        return self._unreduced(
+            output, target if takes_classes else target_checks.like(output, target)
+        )
 
     def _unreduced(self, output: Tensor, target: Tensor) -> Tensor:
         reduction, self.module.reduction = self.module.reduction, "none"
@@ -186,7 +184,7 @@ class TorchClassLoss(TorchLoss):
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
         if target.shape != output.shape or type(self.module) is nn.NLLLoss:
-            labels = targets.class_numbers(output, target, 1, self.module.ignore_index)
+            labels = target_checks.class_numbers(output, target, 1, self.module.ignore_index)
             return self._unreduced(output, labels)
         if self.module.weight is not None and not target.is_floating_point():
             raise ValueError("With class weights, one-hot targets must be floats.")
@@ -210,7 +208,7 @@ class Terms(Loss):
         if not isinstance(sums, Mapping):
             raise ValueError(
                 f"With loss_denominators, the loss must be a dict of sums, but it is "
-                f"{targets.describe(sums)}."
+                f"{target_checks.describe(sums)}."
             )
         if weight is not None and any(total.ndim == 0 for total in sums.values()):
             raise ValueError("Sample weights need each term to hold one sum for each row.")
@@ -241,12 +239,14 @@ class Mean(Loss):
         return {SINGLE: (trees.count_rows((x, target)) or 1) if labels is None else labels.sum()}
 
     def total(self, output: Any, target: Any, count: Number) -> Tensor:
-        target = targets.without_broadcasting(output, target)
+        target = target_checks.without_broadcasting(output, target)
         if self.function in _BINARY_FUNCTIONS:
-            target = targets.like(*map(require_tensor, (output, target), ("output", "target")))
+            target = target_checks.like(
+                *map(require_tensor, (output, target), ("output", "target"))
+            )
         value = self.function(output, target)
         if not isinstance(value, Tensor):
-            raise ValueError(f"The loss is {targets.describe(value)}, but must be a tensor.")
+            raise ValueError(f"The loss is {target_checks.describe(value)}, but must be a tensor.")
         if not value.requires_grad:
             _warn_if_detached(value, output)
         if not self.divides:
@@ -361,7 +361,7 @@ def build(given: Any, class_axis: int) -> Loss:
             f"loss={given!r} must be a name, a loss object such as nn.MSELoss(), or a function "
             "of (output, target)."
         )
-    targets.require_output_then_target("loss", given)
+    target_checks.require_output_then_target("loss", given)
     if hasattr(given, "loss_denominators"):
         return Terms(given, given)
     if type(given) in (nn.CrossEntropyLoss, nn.NLLLoss):

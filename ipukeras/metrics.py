@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ipukeras import losses, targets
-from ipukeras.compiler_core import trees
-from ipukeras.compiler_core.errors import require_one_of
-from ipukeras.compiler_core.objective import Number
-from ipukeras.targets import IGNORED, require_tensor
+from ipukeras import losses, target_checks
+from ipukeras.compiler_core import Number, require_one_of, trees
+from ipukeras.target_checks import IGNORED, require_tensor
 
 
 class Convention(NamedTuple):
@@ -25,17 +23,17 @@ class Convention(NamedTuple):
     takes_logits: bool = True
 
     def reads_as_binary(self, output: Tensor) -> bool:
-        return self.is_binary or targets.is_binary(output, self.class_axis)
+        return self.is_binary or target_checks.is_binary(output, self.class_axis)
 
     def yes_or_no(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Predictions, labels, and which of them count."""
-        target = targets.like(output, target)
+        target = target_checks.like(output, target)
         return output > (0 if self.takes_logits else 0.5), target > 0.5, target != IGNORED
 
     def labels(self, output: Tensor, target: Tensor, ignored: int) -> Tensor:
         if target.shape == output.shape:
             return target.float().argmax(self.class_axis)
-        return targets.class_numbers(output, target, self.class_axis, ignored)
+        return target_checks.class_numbers(output, target, self.class_axis, ignored)
 
 
 class Additive:
@@ -178,7 +176,7 @@ class Score(Observer):
         output, target = require_tensor(output, "output"), require_tensor(target, "target")
         classes, output, target = self._arguments(output, target)
         if self.name == "r2_score":
-            target = targets.like(output, target)
+            target = target_checks.like(output, target)
         if self.metric is None:
             self._make(classes)
         if len(target):
@@ -306,5 +304,5 @@ def build(given: Any, convention: Convention, ignored: int) -> tuple[str, Additi
     is_object = _is_torchmetric(given, "Metric", "MetricCollection")
     if is_object:
         return name, Observer(given)
-    targets.require_output_then_target("metrics", given)
+    target_checks.require_output_then_target("metrics", given)
     return name, Function(given)

@@ -8,21 +8,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras import data, diagnosis, inference
-from ipukeras.arrangement import on_rank_zero, on_the_grid
+from ipukeras import data, diagnosis
 from ipukeras.callbacks import Callback, History
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core.errors import require_count
-from ipukeras.compiler_core.notices import warn
-from ipukeras.compiler_core.python_state import Opaque
-from ipukeras.configuration import Configuration
+from ipukeras.compiler_core import Opaque, require_count, warn
 from ipukeras.data import Batch, Feed
-from ipukeras.data.shares import spread
+from ipukeras.data.replica_shards import spread
 from ipukeras.data.sources import ArraySource, StreamSource, common_length
-from ipukeras.modes import Modes
+from ipukeras.engine import eval_loop
+from ipukeras.engine.fit_loop import FitLoop, Validation
+from ipukeras.engine.launch import on_rank_zero, on_the_grid
+from ipukeras.engine.train_mode import TrainMode
+from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.summary import summarise
-from ipukeras.training import Fit, Validation
 
 Callbacks = Iterable[Callback] | None
 Path = str | os.PathLike[str]
@@ -73,10 +72,10 @@ class Model(Opaque):
         self.history: History | None = None
         self.stop_training = False
         self.application: dict[str, Any] | None = None  # how to rebuild a bundled model
-        self._modes = Modes(module)
-        self._configuration: Configuration | None = None
-        self._for_prediction: Configuration | None = None
-        self._fit: Fit | None = None  # while one is in progress
+        self._modes = TrainMode(module)
+        self._configuration: TrainingSetup | None = None
+        self._for_prediction: TrainingSetup | None = None
+        self._fit: FitLoop | None = None  # while one is in progress
         self._epochs_done = 0
 
     def compile(
@@ -112,14 +111,14 @@ class Model(Opaque):
         arguments = {name: value for name, value in locals().items() if name != "self"}
         if self._configuration is not None:
             self._configuration.runner.close()
-        self._configuration = Configuration(self._modes, arguments)
+        self._configuration = TrainingSetup(self._modes, arguments)
 
-    def _compiled(self, action: str) -> Configuration:
+    def _compiled(self, action: str) -> TrainingSetup:
         if self._configuration is None:
             raise RuntimeError(f"Call model.compile(optimizer, loss) before {action}.")
         return self._configuration
 
-    def _predictor(self) -> Configuration:
+    def _predictor(self) -> TrainingSetup:
         """`predict` needs no `compile`: without one, the module runs where and as it is."""
         if self._configuration is not None:
             return self._configuration
@@ -130,7 +129,7 @@ class Model(Opaque):
             precision = {torch.float16: "float16", torch.bfloat16: "bfloat16"}.get(weight.dtype)
             chosen = {"device": weight.device, "precision": precision or "float32", "seed": 0}
             chosen |= {"replicas": 1, "pipeline": 1}
-            self._for_prediction = Configuration(self._modes, {**defaults, **chosen})
+            self._for_prediction = TrainingSetup(self._modes, {**defaults, **chosen})
         return self._for_prediction
 
     @property
@@ -171,44 +170,42 @@ class Model(Opaque):
         After an error or Ctrl-C the weights are those of the last whole update, and
         `model.history` holds the finished epochs.
         """
-        configuration = self._compiled("fit")
+        setup = self._compiled("fit")
         _check_counts(epochs=epochs, initial_epoch=initial_epoch, steps_per_epoch=steps_per_epoch)
         _check_counts(
             validation_steps=validation_steps, validation_batch_size=validation_batch_size
         )
-        given, normaliser = Batch(x, y, sample_weight), configuration.normaliser(class_weight)
+        given, normaliser = Batch(x, y, sample_weight), setup.normaliser(class_weight)
         if validation_data is not None and validation_split:
             warn("validation_split is not used, since validation_data is given.")
         elif validation_split:
             given, validation_data = data.split_off_tail(given, validation_split, normaliser)
-        seed = configuration.seed
+        seed = setup.seed
         source = data.adapt(
             given, normaliser, batch_size, steps_per_epoch, shuffle=shuffle, seed=seed
         )
         validation = None
         if validation_data is not None:
             sizes = (validation_batch_size, batch_size or source.batch_size)
-            held_out = data.adapt_validation(
-                validation_data, configuration.normaliser(), *sizes, seed
-            )
+            held_out = data.adapt_validation(validation_data, setup.normaliser(), *sizes, seed)
             if isinstance(held_out, ArraySource):  # missing targets should not cost an epoch
-                configuration.evaluation.denominators(next(held_out.batches(0)))
+                setup.evaluation.denominators(next(held_out.batches(0)))
             due = _validated_epochs(validation_freq, epochs)
-            validation = Validation(spread(held_out, configuration.runner), validation_steps, due)
+            validation = Validation(spread(held_out, setup.runner), validation_steps, due)
         elif validation_steps or validation_batch_size:
             raise ValueError("validation_steps and validation_batch_size need validation data.")
         elif validation_freq != 1:
             raise ValueError("validation_freq needs validation data.")
-        is_ours = isinstance(configuration.arguments["optimizer"], str)
-        scorers = configuration.training.watched()
-        diagnosis.warn_of_untrained(self.module, scorers, configuration.optimizer, is_ours)
+        is_ours = isinstance(setup.arguments["optimizer"], str)
+        scorers = setup.training.watched()
+        diagnosis.warn_of_untrained(self.module, scorers, setup.optimizer, is_ours)
         if epochs - initial_epoch > 1:
             _require_repeatable(source, steps_per_epoch, "steps_per_epoch")
             if validation is not None:
                 _require_repeatable(validation.source, validation_steps, "validation_steps")
-        feed = Feed(spread(source, configuration.runner), steps_per_epoch, configuration.passes)
+        feed = Feed(spread(source, setup.runner), steps_per_epoch, setup.passes)
         span = range(initial_epoch, epochs)
-        fit = Fit(self, configuration, feed, validation, span, callbacks, _verbosity(verbose))
+        fit = FitLoop(self, setup, feed, validation, span, callbacks, _verbosity(verbose))
         self.history, self._fit = fit.history, fit
         try:
             fit.run()
@@ -229,9 +226,9 @@ class Model(Opaque):
         return_dict: bool = False,
     ) -> Any:
         """The loss, a list of the loss and the metrics, or with `return_dict` a dict."""
-        configuration = self._compiled("evaluate")
-        feed = self._feed(configuration, Batch(x, y, sample_weight), batch_size, steps, False)
-        logs = inference.evaluate(configuration, feed, self._callbacks(callbacks, verbose, feed))
+        setup = self._compiled("evaluate")
+        feed = self._feed(setup, Batch(x, y, sample_weight), batch_size, steps, False)
+        logs = eval_loop.evaluate(setup, feed, self._callbacks(callbacks, verbose, feed))
         return _as_keras_returns(logs, return_dict)
 
     @on_the_grid
@@ -244,33 +241,31 @@ class Model(Opaque):
         callbacks: Callbacks = None,
     ) -> Any:
         """NumPy arrays in the nesting of the module's output, with each row once and in order."""
-        configuration = self._predictor()
-        feed = self._feed(configuration, Batch(x), batch_size, steps, True)
-        return inference.predict(configuration, feed, self._callbacks(callbacks, verbose, feed))
+        setup = self._predictor()
+        feed = self._feed(setup, Batch(x), batch_size, steps, True)
+        return eval_loop.predict(setup, feed, self._callbacks(callbacks, verbose, feed))
 
     def _feed(
         self,
-        configuration: Configuration,
+        setup: TrainingSetup,
         given: Batch,
         batch_size: int | None,
         steps: int | None,
         keeps_order: bool,
     ) -> Feed:
         _check_counts(steps=steps)
-        normaliser, seed = configuration.normaliser(), configuration.seed
+        normaliser, seed = setup.normaliser(), setup.seed
         source = data.adapt(
             given, normaliser, batch_size, steps, seed=seed, keeps_order=keeps_order
         )
-        return Feed(spread(source, configuration.runner), steps, wraps=False)
+        return Feed(spread(source, setup.runner), steps, wraps=False)
 
     def _callbacks(self, callbacks: Callbacks, verbose: int | str, feed: Feed) -> CallbackList:
         params = {"verbose": _verbosity(verbose), "epochs": 1, "steps": feed.steps}
         return CallbackList(callbacks, self, params)
 
-    def _one_batch(
-        self, configuration: Configuration, given: Batch, class_weight: Any = None
-    ) -> Feed:
-        normaliser = configuration.normaliser(class_weight)
+    def _one_batch(self, setup: TrainingSetup, given: Batch, class_weight: Any = None) -> Feed:
+        normaliser = setup.normaliser(class_weight)
         common_length(normaliser.arrange(given))
         return Feed(StreamSource(lambda _: [given], None, True, normaliser), None)
 
@@ -284,38 +279,38 @@ class Model(Opaque):
         return_dict: bool = False,
     ) -> Any:
         """One update. Returns this batch's loss and metrics, as `evaluate` does."""
-        configuration = self._compiled("train_on_batch")
-        batch = self._one_batch(configuration, Batch(x, y, sample_weight), class_weight).peek(0)
+        setup = self._compiled("train_on_batch")
+        batch = self._one_batch(setup, Batch(x, y, sample_weight), class_weight).peek(0)
         assert batch is not None
-        tally = configuration.tally(is_training=True)
+        running_metrics = setup.running_metrics(is_training=True)
         with self._modes.training():
             try:
-                configuration.prepare(batch)
-                report = configuration.update(batch, tally)
+                setup.prepare(batch)
+                report = setup.update(batch, running_metrics)
             except Exception as error:
                 diagnosis.explain(error, self.module, "train_on_batch", batch)
-            configuration.runner.synchronise()
+            setup.runner.synchronise()
             if not report.applied and (
-                refusal := configuration.refusal(report, batch, "train_on_batch", lambda _: None)
+                refusal := setup.refusal(report, batch, "train_on_batch", lambda _: None)
             ):
                 raise refusal
-        if not tally.sums:  # a skipped update whose loss was not finite
-            tally.add(report, batch, configuration.split(batch))
-        return _as_keras_returns(tally.logs(), return_dict)
+        if not running_metrics.sums:  # a skipped update whose loss was not finite
+            running_metrics.add(report, batch, setup.split(batch))
+        return _as_keras_returns(running_metrics.logs(), return_dict)
 
     @on_the_grid
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
-        configuration = self._compiled("test_on_batch")
-        feed = self._one_batch(configuration, Batch(x, y, sample_weight))
-        logs = inference.evaluate(configuration, feed, self._callbacks(None, 0, feed))
+        setup = self._compiled("test_on_batch")
+        feed = self._one_batch(setup, Batch(x, y, sample_weight))
+        logs = eval_loop.evaluate(setup, feed, self._callbacks(None, 0, feed))
         return _as_keras_returns(logs, return_dict)
 
     @on_the_grid
     def predict_on_batch(self, x: Any) -> Any:
         feed = self._one_batch(self._predictor(), Batch(x))
-        return inference.predict(self._predictor(), feed, self._callbacks(None, 0, feed))
+        return eval_loop.predict(self._predictor(), feed, self._callbacks(None, 0, feed))
 
     def freeze(self, *globs: str) -> None:
         """Stops training the modules and parameters that match, batch-norm statistics included."""
@@ -340,9 +335,9 @@ class Model(Opaque):
 
     def plan(self, x: Any, y: Any = None, batch_size: int | None = None) -> Any:
         """A printable report of what training would need. Nothing is trained."""
-        from ipukeras import planning
+        from ipukeras.planner import planner
 
-        return planning.plan(self._compiled("plan"), Batch(x, y), batch_size)
+        return planner.plan(self._compiled("plan"), Batch(x, y), batch_size)
 
     @on_rank_zero
     def save(self, filepath: Path, overwrite: bool = True) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import nn, optim
 
-from ipukeras.compiler_core.errors import require_one_of
-from ipukeras.compiler_core.rules import LAMB
+from ipukeras.compiler_core import LAMB, require_one_of
 
 __all__ = ["LAMB"]
 

@@ -6,7 +6,7 @@ Each rises in a straight line to `initial_learning_rate` over `warmup_steps`, an
 import dataclasses
 import math
 
-from ipukeras.compiler_core.errors import require_count
+from ipukeras.compiler_core import require_count
 
 __all__ = ["CosineDecay", "ExponentialDecay", "LinearDecay", "StepDecay"]
 

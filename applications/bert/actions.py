@@ -19,7 +19,7 @@ from ipukeras.applications.bert.model import Bert
 from ipukeras.applications.bert.squad import Questions
 from ipukeras.applications.bert.texts import Texts, read_texts
 from ipukeras.applications.cli import plain
-from ipukeras.callbacks import disk
+from ipukeras.compiler_core import disk
 
 VALIDATION_SHARE = 0.05
 # With fewer examples, a held-out score would say nothing and cost a part of the little there is.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ipukeras.applications.bert.tokens import Tokens
-from ipukeras.compiler_core.tiers import MOST_SHAPES
+from ipukeras.compiler_core import MOST_SHAPES
 
 # Rows are sorted within pools of this many batches: tight lengths, yet new batches every epoch.
 POOL_BATCHES = 50

@@ -24,8 +24,8 @@ from ipukeras.applications.bert.texts import Text, Texts
 from ipukeras.applications.bert.tokens import Tokens
 from ipukeras.applications.bert.windows import QuestionRows
 from ipukeras.applications.weights import Source
-from ipukeras.arrangement import on_rank_zero
-from ipukeras.callbacks import disk
+from ipukeras.compiler_core import disk
+from ipukeras.engine.launch import on_rank_zero
 from ipukeras.export import written_aside
 
 CONFIG_VERSION = 1

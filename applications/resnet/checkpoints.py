@@ -14,10 +14,10 @@ from ipukeras.applications import runs
 from ipukeras.applications.cli import build_parser
 from ipukeras.applications.images import is_hidden
 from ipukeras.applications.resnet.model import ResNet
-from ipukeras.callbacks import Callback, disk
+from ipukeras.callbacks import Callback
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core.updater import load_optimizer_state
-from ipukeras.saving import archives, formats, plain, weights
+from ipukeras.compiler_core import disk, load_optimizer_state
+from ipukeras.saving import archives, formats, plain, state_dicts
 
 Archive = dict[str, Any]
 
@@ -124,7 +124,7 @@ def stored_arguments(archive: Archive, file: Path, given: argparse.Namespace) ->
 
 
 def load_weights(model: ResNet, archive: Archive, file: Path) -> None:
-    match = weights.match(model.module, archive["model_state_dict"])
+    match = state_dicts.match(model.module, archive["model_state_dict"])
     if match.problems:
         raise ValueError(f"The weights in {file} do not fit the network.{match.problems}")
     archives.synchronise(model)

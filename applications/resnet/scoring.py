@@ -22,8 +22,8 @@ from ipukeras.applications.resnet.locate import GENERATED, open_source
 from ipukeras.applications.resnet.mixing import Mixing
 from ipukeras.applications.resnet.model import ResNet
 from ipukeras.applications.resnet.sources import Source, Split, split_part
-from ipukeras.callbacks import disk
-from ipukeras.configuration import resolve_device
+from ipukeras.compiler_core import disk
+from ipukeras.engine.training_setup import resolve_device
 
 BATCH_SIZE = 32
 ITERATIONS = 100

@@ -24,7 +24,7 @@ EPSILON = 1e-9
 Targets = Mapping[str, Tensor]
 
 
-class Slots(NamedTuple):
+class ModuleTensors(NamedTuple):
     """For M boxes, A anchors and 3 cells: the centre's, and its two nearer neighbours."""
 
     positive: Tensor  # (B, M, A, 3)
@@ -40,7 +40,9 @@ def centres_and_sizes(targets: Targets) -> tuple[Tensor, Tensor]:
     return (low + high) / 2, high - low
 
 
-def assign(targets: Targets, anchors: Tensor, stride: int, height: int, width: int) -> Slots:
+def assign(
+    targets: Targets, anchors: Tensor, stride: int, height: int, width: int
+) -> ModuleTensors:
     """Finds the positives on one level, whose grid has `height` x `width` cells."""
     centres, sizes = centres_and_sizes(targets)
     real = targets["labels"] >= 0
@@ -59,7 +61,7 @@ def assign(targets: Targets, anchors: Tensor, stride: int, height: int, width: i
     rows = torch.stack([row, row, next_row], -1)
     usable = torch.stack([real, beside, above_or_below], -1)
     positive = matches(sizes, anchors).unsqueeze(3) & usable.unsqueeze(2)
-    return Slots(positive, torch.stack([columns, rows], -1).unsqueeze(2))
+    return ModuleTensors(positive, torch.stack([columns, rows], -1).unsqueeze(2))
 
 
 def decode_boxes(

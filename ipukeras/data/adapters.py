@@ -10,10 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from ipukeras.compiler_core import trees
-from ipukeras.compiler_core.errors import require_count
-from ipukeras.compiler_core.notices import warn
-from ipukeras.compiler_core.trees import Rows
+from ipukeras.compiler_core import Rows, require_count, trees, warn
 from ipukeras.data import sources
 from ipukeras.data.batches import Batch, Normaliser, is_array, unpack
 from ipukeras.data.sources import ArraySource, DatasetSource, Source, StreamSource

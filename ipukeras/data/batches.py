@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import trees
-from ipukeras.compiler_core.trees import Rows
+from ipukeras.compiler_core import Rows, trees
 
 MOST_NESTING = 16
 _NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.uint16, torch.uint32, torch.uint64)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ipukeras.compiler_core.notices import warn
+from ipukeras.compiler_core import warn
 from ipukeras.data.batches import Batch
 from ipukeras.data.sources import Source
 

@@ -13,9 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from ipukeras.compiler_core import randomness, trees
-from ipukeras.compiler_core.allocator import pinned
-from ipukeras.compiler_core.trees import Rows
+from ipukeras.compiler_core import Rows, pinned, rng, trees
 from ipukeras.data.batches import Batch, Normaliser, is_array
 
 _CPU = torch.device("cpu")
@@ -61,7 +59,7 @@ class IndexedSource(Source):
         self.shuffle, self.seed, self.normaliser = shuffle, seed, normaliser
 
     def order(self, pass_number: int) -> tuple[np.ndarray, np.random.Generator]:
-        generator = np.random.default_rng(randomness.mix(self.seed, _ORDER, pass_number))
+        generator = np.random.default_rng(rng.mix(self.seed, _ORDER, pass_number))
         return generator.permutation(self.rows) if self.shuffle else np.arange(self.rows), generator
 
     def groups(self, pass_number: int) -> Sequence[Any]:
@@ -168,14 +166,14 @@ class Collator:
 
 @contextlib.contextmanager
 def _all_generators_seeded(seed: int) -> Iterator[None]:
-    before = randomness.host_state()
+    before = rng.host_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
-        with randomness.seeded(seed, _CPU):
+        with rng.seeded(seed, _CPU):
             yield
     finally:
-        randomness.set_host_state(before)
+        rng.set_host_state(before)
 
 
 class BatchReader:
@@ -189,7 +187,7 @@ class BatchReader:
 
     def __getitem__(self, position: int) -> Any:
         index = [int(row) for row in self.groups[position]]
-        with _all_generators_seeded(randomness.mix(self.seed, position)):
+        with _all_generators_seeded(rng.mix(self.seed, position)):
             if fetch := getattr(self.dataset, "__getitems__", None):
                 return self.collate(fetch(index))
             return self.collate([self.dataset[row] for row in index])
@@ -240,7 +238,7 @@ class DatasetSource(IndexedSource):
     def reader(self, pass_number: int) -> BatchReader:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(pass_number)
-        seed = randomness.mix(self.seed, _READING, pass_number)
+        seed = rng.mix(self.seed, _READING, pass_number)
         return BatchReader(self.dataset, self._collate, self.groups(pass_number), seed)
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
@@ -279,7 +277,7 @@ class LoaderSource(StreamSource):
             if hasattr(owner, "set_epoch"):
                 owner.set_epoch(pass_number)
         # A loader draws its order as it starts, so that part runs under our seed.
-        with randomness.seeded(randomness.mix(self.seed, _ORDER, pass_number), _CPU):
+        with rng.seeded(rng.mix(self.seed, _ORDER, pass_number), _CPU):
             items = iter(self.loader)
             first = list(itertools.islice(items, 1))
         yield from first

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto, numpy_helper
 from onnx.external_data_helper import load_external_data_for_tensor, set_external_data
 
-from ipukeras.callbacks import disk
+from ipukeras.compiler_core import disk
 from ipukeras.export import written_aside
 from ipukeras.popart.errors import popart_exception
 

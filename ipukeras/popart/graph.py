@@ -7,8 +7,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import Objective, Result
-from ipukeras.compiler_core.objective import Numbers
+from ipukeras.compiler_core import Numbers, Objective, Result
 from ipukeras.popart.dataflow import GRADIENT
 from ipukeras.popart.lowering import IPU_NUMBER, PIPELINE_STAGE, Program, Step
 from ipukeras.popart.options import RecomputationType

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.rules import AdamRule, Group, Rule, Scalars, State
+from ipukeras.compiler_core import AdamRule, Group, Rule, Scalars, State
 from ipukeras.popart.dataflow import ACCL, ACCL1, ACCL2, STEP
 from ipukeras.popart.errors import did_you_mean, popart_exception
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.compiler_core.torch_private import TENSOR_TABLES, has_hooks
+from ipukeras.compiler_core import TENSOR_TABLES, has_hooks
 
 from ._batching import is_expanded
 from ._casting import check_recurrent_input, tensors_in

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.compiler_core import Objective, Result, torch_private
-from ipukeras.compiler_core.precision import Float32Products
+from ipukeras.compiler_core import Float32Products, Objective, Result, torch_private
 
 from ._arguments import Nest, Signature
 from ._device_copy import DeviceCopy

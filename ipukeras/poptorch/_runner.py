@@ -4,9 +4,7 @@ import dataclasses
 
 import torch
 
-from ipukeras.compiler_core import LocalRunner, randomness
-from ipukeras.compiler_core.precision import widen
-from ipukeras.compiler_core.updater import Gradients
+from ipukeras.compiler_core import Gradients, LocalRunner, rng, widen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +24,7 @@ class FoldedRunner(LocalRunner):
         # The process's id must not reach the update, or stochastic rounding would part the copies.
         is_update = len(position) == 2 and position[1] < 0
         is_shared = self.accumulation.processes == 1 or is_update
-        return randomness.mix(
+        return rng.mix(
             self.device_seed, 0 if is_shared else torch.distributed.get_rank(), *position
         )
 

@@ -5,7 +5,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from ipukeras.callbacks.disk import replacing
+from ipukeras.compiler_core import replacing
 
 from ._errors import require
 

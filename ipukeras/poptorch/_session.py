@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.compiler_core import CompileError, Plan, Report, notices, randomness
-from ipukeras.compiler_core.machine import Kernels
+from ipukeras.compiler_core import CompileError, Kernels, Plan, Report, log, rng
 
 from . import _loss_scaling, _session_options
 from ._anchors import Anchors, check_period
@@ -158,12 +157,12 @@ class Session:
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
         with _one_call_at_a_time, self.weights.installed(), torch.inference_mode(False):
-            was_silent = notices.logger.disabled
-            notices.logger.disabled = was_silent or not self._options._show_compilation_progress_bar
+            was_silent = log.logger.disabled
+            log.logger.disabled = was_silent or not self._options._show_compilation_progress_bar
             try:
                 yield
             finally:
-                notices.logger.disabled = was_silent
+                log.logger.disabled = was_silent
 
     def prepare(self, tensors: list[torch.Tensor]) -> Findings:
         """Makes the trial pass, once."""
@@ -288,7 +287,7 @@ class Session:
             return tensors
         make: Any = {1: torch.zeros_like, 2: torch.randn_like, 3: torch.rand_like}[mode]
         calls = self.runner.batches_trained + self.runner.batches_inferred
-        with randomness.seeded(self.runner.seed(calls), self.weights.device):
+        with rng.seeded(self.runner.seed(calls), self.weights.device):
             # Integers may be indices, for which only zero is sure to be valid.
             return [make(t) if t.is_floating_point() else torch.zeros_like(t) for t in tensors]
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.compiler_core import marks, randomness
-from ipukeras.compiler_core.torch_private import tensor_version
+from ipukeras.compiler_core import marks, rng, tensor_version
 
 from ._batching import on_device
 from ._casting import tensors_in
@@ -60,7 +59,7 @@ def run_trial(
             results.append(objective.forward((inputs, part[1]), [survey], placement))
 
     try:
-        with randomness.seeded(0, weights.device):
+        with rng.seeded(0, weights.device):
             observed = marks.observe_marks(
                 module, forward, isinstance(strategy, PipelinedExecution)
             )

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from ipukeras.compiler_core.precision import widen
+from ipukeras.compiler_core import widen
 
 from ._errors import require
 from ._logging import logger

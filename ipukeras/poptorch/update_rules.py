@@ -7,7 +7,7 @@ zero, and is named as PopART prefixes it: `Accl`, `Accl1`, `Accl2`, `Accl3`.
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.rules import Group, Rule, Scalars, State
+from ipukeras.compiler_core import Group, Rule, Scalars, State
 
 
 class _Rule(Rule):

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from torch import nn
 
-from ipukeras.callbacks import disk
-from ipukeras.callbacks.protocols import PathLike
+from ipukeras.compiler_core import PathLike, disk
 from ipukeras.model import Model
-from ipukeras.saving import archives, formats, plain, weights
+from ipukeras.saving import archives, formats, plain, state_dicts
 
 __all__ = ["load_model"]
 
@@ -30,12 +29,14 @@ def save(model: Model, filepath: PathLike, overwrite: bool) -> None:
 def save_weights(model: Model, filepath: PathLike, overwrite: bool) -> None:
     path = _destination(filepath, overwrite)
     archives.synchronise(model)
-    formats.write_tensors(path, weights.as_separate_tensors(weights.bare_state(model.module)))
+    formats.write_tensors(
+        path, state_dicts.as_separate_tensors(state_dicts.bare_state(model.module))
+    )
 
 
 def load_weights(model: Model, filepath: PathLike, skip_mismatch: bool) -> None:
     path = disk.as_path("filepath", filepath)
-    match = weights.match(model.module, weights.state_in(formats.read(path), path))
+    match = state_dicts.match(model.module, state_dicts.state_in(formats.read(path), path))
     if match.problems and not (skip_mismatch and match.fitting):
         advice = "\nTo load those that fit, pass skip_mismatch=True." if match.fitting else ""
         raise ValueError(f"The weights in {path} do not fit the module.{match.problems}{advice}")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import ipukeras
 from ipukeras.callbacks import History
-from ipukeras.compiler_core.updater import load_optimizer_state
-from ipukeras.configuration import Configuration
-from ipukeras.saving import formats, plain, settings, weights
+from ipukeras.compiler_core import load_optimizer_state
+from ipukeras.engine.training_setup import TrainingSetup
+from ipukeras.saving import compile_arguments, formats, plain, state_dicts
 
 if TYPE_CHECKING:
     from ipukeras.model import Model
@@ -23,8 +23,8 @@ def synchronise(model: Model) -> None:
 
 
 def refresh(model: Model) -> None:
-    for configuration in filter(None, (model._configuration, model._for_prediction)):
-        configuration.runner.refresh()
+    for setup in filter(None, (model._configuration, model._for_prediction)):
+        setup.runner.refresh()
 
 
 def frozen_parts(model: Model) -> dict[str, list[str]]:
@@ -32,7 +32,7 @@ def frozen_parts(model: Model) -> dict[str, list[str]]:
     frozen = [name for name, weight in module.named_parameters() if not weight.requires_grad]
     parts = {"parameters": frozen, "norms": model._modes.frozen_norms}
     return {
-        key: sorted(weights.bare_name(n, module) for n in names) for key, names in parts.items()
+        key: sorted(state_dicts.bare_name(n, module) for n in names) for key, names in parts.items()
     }
 
 
@@ -40,14 +40,14 @@ def set_frozen_parts(model: Model, frozen: Mapping[str, list[str]]) -> None:
     module, parameters, norms = model.module, set(frozen["parameters"]), set(frozen["norms"])
     for name, weight in module.named_parameters():
         if weight.is_floating_point() or weight.is_complex():
-            weight.requires_grad_(weights.bare_name(name, module) not in parameters)
+            weight.requires_grad_(state_dicts.bare_name(name, module) not in parameters)
     layers = [name for name, _ in module.named_modules(remove_duplicate=False)]
-    model._modes.frozen_norms = {n for n in layers if weights.bare_name(n, module) in norms}
+    model._modes.frozen_norms = {n for n in layers if state_dicts.bare_name(n, module) in norms}
 
 
-def _progress(configuration: Configuration, is_backup: bool) -> dict[str, Any]:
+def _progress(setup: TrainingSetup, is_backup: bool) -> dict[str, Any]:
     """A user's scheduler has all its attributes in its state, but the script makes it again."""
-    progress = configuration.state_dict()
+    progress = setup.state_dict()
     rate = progress["learning_rate"]
     if rate["scheduler"] is not None:
         state = {name: value for name, value in rate["scheduler"].items() if not callable(value)}
@@ -64,16 +64,16 @@ def _progress(configuration: Configuration, is_backup: bool) -> dict[str, Any]:
 def contents(model: Model, is_backup: bool = False) -> dict[str, Any]:
     """Everything but the module's state, which a lazy module does not have before training."""
     synchronise(model)
-    configuration, history = model._configuration, model.history
+    setup, history = model._configuration, model.history
     content = {
         "format_version": formats.VERSION,
         "ipukeras_version": ipukeras.__version__,
-        "optimizer_state_dict": configuration and configuration.optimizer.state_dict(),
+        "optimizer_state_dict": setup and setup.optimizer.state_dict(),
         "epoch": model._fit.epoch if model._fit else model._epochs_done,
         "application": model.application,
         "frozen": frozen_parts(model),
-        "compile": configuration and settings.describe(configuration),
-        "progress": configuration and _progress(configuration, is_backup),
+        "compile": setup and compile_arguments.describe(setup),
+        "progress": setup and _progress(setup, is_backup),
         "history": history and plain.storable(history.state_dict(), "history", lenient=True),
     }
     return {key: plain.storable(value, key) for key, value in content.items()}
@@ -81,12 +81,12 @@ def contents(model: Model, is_backup: bool = False) -> dict[str, Any]:
 
 def write(model: Model, path: Path, extra: Mapping[str, Any], keep_as: Path | None = None) -> None:
     content = {**contents(model, is_backup="resume" in extra), **extra}
-    content["model_state_dict"] = weights.bare_state(model.module)
+    content["model_state_dict"] = state_dicts.bare_state(model.module)
     formats.write_archive(path, content, keep_as)
 
 
 def load_into(model: Model, content: Mapping[str, Any], path: Path) -> None:
-    match = weights.match(model.module, content["model_state_dict"])
+    match = state_dicts.match(model.module, content["model_state_dict"])
     if match.problems:
         raise ValueError(f"The weights in {path} do not fit the module.{match.problems}")
     keeps_progress = content["compile"] is not None and _compile(model, content, path)
@@ -97,9 +97,9 @@ def load_into(model: Model, content: Mapping[str, Any], path: Path) -> None:
         model.history = History()
         model.history.load_state_dict(plain.restored(content["history"]))
     if keeps_progress:
-        configuration = model._compiled("loading")
-        load_optimizer_state(configuration.optimizer, content["optimizer_state_dict"])
-        configuration.load_state_dict(plain.restored(content["progress"]), exact=False)
+        setup = model._compiled("loading")
+        load_optimizer_state(setup.optimizer, content["optimizer_state_dict"])
+        setup.load_state_dict(plain.restored(content["progress"]), exact=False)
     refresh(model)
 
 
@@ -118,10 +118,12 @@ def _compile(model: Model, content: Mapping[str, Any], path: Path) -> bool:
     if "optimizer" in stored["code"]:
         optimizer = model.optimizer
     else:
-        optimizer = settings.build_optimizer(stored["optimizer"], model.module)
-    is_same = settings.group_names(optimizer, model.module) == stored["optimizer"]["groups"]
+        optimizer = compile_arguments.build_optimizer(stored["optimizer"], model.module)
+    is_same = (
+        compile_arguments.group_names(optimizer, model.module) == stored["optimizer"]["groups"]
+    )
     is_same = is_same and "optimizer" not in lost
-    arguments = settings.decode(stored["arguments"], model.module, optimizer)
+    arguments = compile_arguments.decode(stored["arguments"], model.module, optimizer)
     if not is_same:
         arguments.pop("learning_rate", None)
     model.compile(optimizer=optimizer, seed=content["progress"]["seed"], **arguments)

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.callbacks import Callback, History
-from ipukeras.compiler_core import randomness
-from ipukeras.compiler_core.updater import load_optimizer_state
+from ipukeras.compiler_core import load_optimizer_state, rng
+from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.model import Model
-from ipukeras.saving import archives, formats, identity, plain, settings, weights
-from ipukeras.training import Fit
+from ipukeras.saving import archives, compile_arguments, formats, plain, resume_checks, state_dicts
 
 
 def _unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
@@ -28,12 +27,12 @@ def _unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
 class FitBackups:
     """A `callbacks.protocols.Backups`."""
 
-    def __init__(self, fit: Fit) -> None:
+    def __init__(self, fit: FitLoop) -> None:
         self._fit, self._model = fit, cast(Model, fit.model)
-        self._identity = identity.identify(fit)
+        self._identity = resume_checks.identify(fit)
         self._origin = {
             "initial_epoch": int(fit.epochs.start),
-            "the count of earlier updates": fit.configuration.updates,
+            "the count of earlier updates": fit.setup.updates,
             "frozen": archives.frozen_parts(self._model),
         }
 
@@ -48,7 +47,7 @@ class FitBackups:
         return named
 
     def _generators(self) -> list[torch.Generator]:
-        return randomness.generators(self._fit.configuration.plan.device)
+        return rng.generators(self._fit.setup.plan.device)
 
     def _state(self) -> dict[str, Any]:
         module = self._model.module
@@ -82,14 +81,14 @@ class FitBackups:
 
     def restore(self, path: Path) -> None:
         content = formats.read_archive(path)
-        match = weights.match(self._model.module, content["model_state_dict"])
+        match = state_dicts.match(self._model.module, content["model_state_dict"])
         if reasons := self._reasons_to_refuse(content, match):
             raise ValueError(
                 f"{path} is the backup of another fit: {'; '.join(reasons)}. Give each fit a "
                 "backup_dir of its own, or empty this one to start afresh."
             )
         state = content["resume"]
-        changes = identity.changes(state["identity"]["executed"], self._identity["executed"])
+        changes = resume_checks.changes(state["identity"]["executed"], self._identity["executed"])
         if changes:
             warnings.warn(
                 f"Since the backup, {' and '.join(changes.values())}. The run goes on, but its "
@@ -109,48 +108,48 @@ class FitBackups:
             for weight in optimizer.param_groups.pop()["params"]:
                 optimizer.state.pop(weight, None)
 
-    def _reasons_to_refuse(self, content: Mapping[str, Any], match: weights.Match) -> list[str]:
+    def _reasons_to_refuse(self, content: Mapping[str, Any], match: state_dicts.Match) -> list[str]:
         if "resume" not in content:
             return ["it was written by model.save"]
         if match.problems:
             return [f"its weights do not fit the module{match.problems}"]
-        state, configuration = content["resume"], self._fit.configuration
-        reasons = identity.differences(state["identity"], self._identity)
+        state, setup = content["resume"], self._fit.setup
+        reasons = resume_checks.differences(state["identity"], self._identity)
         epochs_begun = state["fit"]["epoch"] + state["fit"]["is_in_epoch"]
         if epochs_begun > self._fit.epochs.stop:
             reasons.append(
                 f"it has reached epoch {epochs_begun}, but epochs={self._fit.epochs.stop}"
             )
-        groups = settings.group_names(configuration.optimizer, configuration.module)
+        groups = compile_arguments.group_names(setup.optimizer, setup.module)
         if groups != content["compile"]["optimizer"]["groups"][: len(groups)]:
             reasons.append("the optimizer has other groups of parameters")
         # After an error in a notebook, the model that made the backup is still there.
         is_same_model = (
-            configuration.seed == content["progress"]["seed"]
-            and configuration.updates >= content["progress"]["updates"] > 0
+            setup.seed == content["progress"]["seed"]
+            and setup.updates >= content["progress"]["updates"] > 0
             and self._origin["frozen"] == content["frozen"]
         )
         if not is_same_model:
-            changes = identity.changes(state["origin"], self._origin)
+            changes = resume_checks.changes(state["origin"], self._origin)
             reasons += ["other layers are frozen" if n == "frozen" else changes[n] for n in changes]
         return reasons
 
-    def _apply(self, content: Mapping[str, Any], match: weights.Match, is_exact: bool) -> None:
-        state, configuration = content["resume"], self._fit.configuration
+    def _apply(self, content: Mapping[str, Any], match: state_dicts.Match, is_exact: bool) -> None:
+        state, setup = content["resume"], self._fit.setup
         self._fit.synchronise()
         match.load()
         self._restore_module(content)
         self._restore_optimizer(content)
-        configuration.load_state_dict(plain.restored(content["progress"]), is_exact)
-        if configuration.rate.function is not None:  # with more epochs, it may be another
-            configuration.rate.advance(configuration.updates)
+        setup.load_state_dict(plain.restored(content["progress"]), is_exact)
+        if setup.rate.function is not None:  # with more epochs, it may be another
+            setup.rate.advance(setup.updates)
         for name, callback in self._callbacks().items():
             if name in state["callbacks"]:
                 callback.load_state_dict(plain.restored(state["callbacks"][name]))
         self._fit.load_state_dict(plain.restored(state["fit"]), has_tiers=is_exact)
         # Last, because replaying a stream draws from them.
         generators = (state["python_generator"], plain.restored(state["numpy_generator"]))
-        randomness.set_host_state(generators)
+        rng.set_host_state(generators)
         for generator, saved in zip(self._generators(), state["torch_generators"], strict=False):
             generator.set_state(saved)
 
@@ -167,7 +166,7 @@ class FitBackups:
 
     def _restore_optimizer(self, content: Mapping[str, Any]) -> None:
         optimizer, groups = self._model.optimizer, content["compile"]["optimizer"]["groups"]
-        named = settings.parameters_named(self._model.module)
+        named = compile_arguments.parameters_named(self._model.module)
         for names in groups[len(optimizer.param_groups) :]:  # added by a callback
             optimizer.add_param_group({"params": [named[name] for name in names]})
         load_optimizer_state(optimizer, content["optimizer_state_dict"])

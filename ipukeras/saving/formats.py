@@ -18,8 +18,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from ipukeras.callbacks import disk
-from ipukeras.callbacks.disk import DamagedFileError
+from ipukeras.compiler_core import DamagedFileError, disk
 
 VERSION = 1
 _MARK = b"ipukeras sha256 "

@@ -1,0 +1,197 @@
+"""What the ranks tell each other between the backward passes and the update."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, wait
+from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.precision import widen
+from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils.tensor_layout import TensorLayout, as_bytes
+
+# A gradient this large is reduced where it lies. Smaller ones share a message.
+_BYTES_ALONE = 2**20
+_BYTES_PER_BUCKET = 2**25
+_LEAST_TABLE_BYTES = 2**22
+
+
+class Norm(NamedTuple):
+    """The indices of a batch-norm layer's buffers. Without `momentum` it keeps a plain mean."""
+
+    mean: int
+    variance: int
+    batches: int
+    momentum: float | None
+
+
+class Catalogue(NamedTuple):
+    """The model's tensors, by index: its parameters, its buffers, the optimizer's other weights."""
+
+    size: int
+    buffers: range
+    holders: dict[int, tuple[int, ...]]  # the stages that use it; the first of them updates it
+    tables: frozenset[int]  # of embeddings
+    norms: list[Norm]
+
+
+class StepStatus(NamedTuple):
+    """The same on every rank."""
+
+    has_failed: bool
+    loss: float
+    touched: set[int]  # weights that have a gradient on some rank, and buffers that changed
+    sparse: set[int]
+
+
+class GradientSync:
+    def __init__(
+        self, groups: ProcessGroups, grid: Grid, catalogue: Catalogue, held: Mapping[int, Tensor]
+    ) -> None:
+        self._groups, self._grid, self._catalogue, self._held = groups, grid, catalogue, held
+        self._replica, self._stage = grid.place(groups.rank)
+        peers = [grid.rank(replica, self._stage) for replica in range(grid.replicas)]
+        stages = [grid.rank(self._replica, stage) for stage in range(grid.stages)]
+        if len(peers) > 1:
+            self._replicas = groups.group("replicas", peers)
+        if len(stages) > 1:
+            self._stages = groups.group("stages", stages)
+
+    def updates(self, index: int) -> bool:
+        return index in self._held and self._catalogue.holders[index][0] == self._stage
+
+    def agree(
+        self, has_failed: bool, loss: float, gradients: Mapping[int, Tensor], changed: list[int]
+    ) -> StepStatus:
+        votes = torch.zeros(2, self._catalogue.size + 1, dtype=torch.float64, device="cpu")
+        numbers = votes.numpy()
+        numbers[:, -1] = has_failed, loss
+        numbers[0, [*gradients, *changed]] = 1
+        numbers[1, [index for index, gradient in gradients.items() if gradient.is_sparse]] = 1
+        wait(self._groups.everyone.all_reduce(votes))
+        touched, sparse = (set(row[:-1].nonzero()[0].tolist()) for row in numbers)
+        return StepStatus(bool(numbers[0, -1]), float(numbers[1, -1]), touched, sparse)
+
+    def reduce(self, gradients: dict[int, Tensor], status: StepStatus) -> dict[int, Tensor]:
+        """The sums over stages and replicas, for the weights that this rank updates."""
+        indices = sorted(i for i in status.touched if i in self._held)
+        totals = {}
+        for index in (i for i in indices if i not in self._catalogue.buffers):
+            gradient = gradients.pop(index, None)
+            if self._grid.replicas > 1 or len(self._catalogue.holders[index]) > 1:
+                gradient = self._add_up_stages(index, self._dense(index, gradient))
+            if gradient is not None and self.updates(index):
+                totals[index] = gradient
+        if self._grid.replicas > 1:
+            self._add_up_replicas(totals)
+        return {
+            i: g.to_sparse(1) if i in status.sparse and not g.is_sparse else g
+            for i, g in totals.items()
+        }
+
+    def _dense(self, index: int, gradient: Tensor | None) -> Tensor:
+        """Laid out like the weight, so that the ranks' memories agree."""
+        weight = self._held[index]
+        if gradient is not None and not gradient.is_sparse and gradient.stride() == weight.stride():
+            return gradient
+        if gradient is None:
+            return widen(TensorLayout.of(weight).empty(weight.device).zero_())
+        return TensorLayout.of(weight)._replace(dtype=gradient.dtype).conform(gradient.to_dense())
+
+    def _add_up_stages(self, index: int, gradient: Tensor) -> Tensor:
+        first, *others = (self._rank_of(stage) for stage in self._catalogue.holders[index])
+        flat = TensorLayout.of(gradient).flat(gradient)
+        if first != self._groups.rank:
+            wait(self._stages.send(as_bytes(flat), first))
+            return gradient
+        for rank in others:
+            theirs = torch.empty_like(flat)
+            wait(self._stages.receive(as_bytes(theirs), rank))
+            flat += theirs
+        return gradient
+
+    def _rank_of(self, stage: int) -> int:
+        return self._grid.rank(self._replica, stage)
+
+    def _add_up_replicas(self, gradients: dict[int, Tensor]) -> None:
+        rows = {i: self._rows_in_use(g) for i, g in gradients.items() if self._is_table(i, g)}
+        rows = {i: at for i, at in rows.items() if 2 * len(at) < len(gradients[i])}
+        picked = {i: gradients[i].index_select(0, at) for i, at in rows.items()}
+        flats = [TensorLayout.of(g).flat(g) for g in (gradients | picked).values()]
+        flats = [torch.view_as_real(f).flatten() if f.is_complex() else f for f in flats]
+        transfers = [self._replicas.all_reduce(f) for f in flats if f.nbytes >= _BYTES_ALONE]
+        for bucket in _buckets([f for f in flats if 0 < f.nbytes < _BYTES_ALONE]):
+            joined = torch.cat(bucket)
+            wait(self._replicas.all_reduce(joined))
+            torch_private.copy_each(bucket, joined.split([flat.numel() for flat in bucket]))
+        wait(*transfers)
+        for index, total in picked.items():
+            gradients[index].index_copy_(0, rows[index], total)
+
+    def _is_table(self, index: int, gradient: Tensor) -> bool:
+        return index in self._catalogue.tables and gradient.nbytes >= _LEAST_TABLE_BYTES
+
+    def _rows_in_use(self, gradient: Tensor) -> Tensor:
+        """A batch looks up few rows of a vocabulary, and the others need not travel."""
+        uses = gradient.contiguous().view(torch.uint8).amax(1).int()  # as bytes, in one pass
+        wait(self._replicas.all_reduce(uses))
+        return uses.nonzero()[:, 0]
+
+    def norm(self, own: Tensor) -> Tensor:
+        """The joint norm of all stages' gradients. The first replica's stands, to the last bit."""
+        square = own.detach().double().cpu().square().reshape(1)
+        if self._replica:
+            square.zero_()
+        wait(self._groups.everyone.all_reduce(square))
+        return square.sqrt()[0]
+
+    def share_tied_weights(self, status: StepStatus) -> None:
+        for index in sorted(i for i in status.touched if i in self._held):
+            first, *others = (self._rank_of(stage) for stage in self._catalogue.holders[index])
+            if others and first == self._groups.rank:
+                wait(*[self._stages.send(as_bytes(self._held[index]), rank) for rank in others])
+            elif others:
+                wait(self._stages.receive(as_bytes(self._held[index]), first))
+
+    @torch.no_grad()
+    def join_buffers(self, before: Mapping[int, Tensor], status: StepStatus) -> None:
+        """Batch norms end as if one process had seen every micro-batch in turn.
+
+        Any other buffer that changed takes the first replica's value.
+        """
+        norms = [n for n in self._catalogue.norms if n.batches in status.touched & before.keys()]
+        statistics = [index for norm in norms for index in norm[:3]]
+        for index in sorted(status.touched & before.keys() - set(statistics)):
+            wait(self._replicas.broadcast(as_bytes(self._held[index])))
+        if not norms:
+            return
+        ours = torch.cat([self._held[index].double().flatten() for index in statistics])
+        everyones = torch.stack(self._replicas.gather(ours))
+        sizes = [before[index].numel() for index in statistics]
+        ends = dict(zip(statistics, everyones.split(sizes, dim=1), strict=True))
+        for norm in norms:
+            start = int(before[norm.batches])
+            counts = [int(end) - start for end in ends[norm.batches].flatten().tolist()]
+            factors = ours.new_tensor(_factors(start, counts, norm.momentum))
+            for index in (norm.mean, norm.variance):
+                self._held[index].copy_(before[index] + factors @ (ends[index] - before[index]))
+            self._held[norm.batches].fill_(start + sum(counts))
+
+
+def _factors(start: int, counts: Sequence[int], momentum: float | None) -> list[float]:
+    """How much of each replica's change to a running statistic is left at the end."""
+    if momentum is None:
+        return [(start + count) / (start + sum(counts)) for count in counts]
+    return [(1 - momentum) ** sum(counts[after:]) for after in range(1, len(counts) + 1)]
+
+
+def _buckets(flats: Sequence[Tensor]) -> list[list[Tensor]]:
+    buckets = collections.defaultdict(list)
+    filled: collections.Counter[torch.dtype] = collections.Counter()
+    for flat in flats:
+        filled[flat.dtype] += flat.nbytes
+        buckets[flat.dtype, filled[flat.dtype] // _BYTES_PER_BUCKET].append(flat)
+    return list(buckets.values())

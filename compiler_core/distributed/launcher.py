@@ -1,0 +1,240 @@
+"""Rank 0's side of a group of processes: starting them, asking them, and ending them."""
+
+import contextlib
+import functools
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import distributed
+
+from ipukeras.compiler_core.distributed import serialization
+from ipukeras.compiler_core.distributed.process_groups import (
+    Launch,
+    ProcessGroups,
+    WorkerLost,
+    loopback_settings,
+    wait,
+)
+
+_POLL_SECONDS = 0.05
+RETURN = "return"  # the request that ends a call of the script, under torchrun
+
+
+class Request(NamedTuple):
+    """Calls a method of the rank's member of `session`. `ended` sessions are forgotten."""
+
+    session: int
+    method: str
+    arguments: tuple[Any, ...]
+    ended: tuple[int, ...] = ()
+    paths: tuple[str, list[str]] | None = None  # the caller's folder and `sys.path`
+
+
+class _Workers:
+    """Processes that we started. They meet through a file, so no port is opened for that."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.folder = tempfile.mkdtemp(prefix="ipukeras-grid-")
+        self.store = distributed.FileStore(os.path.join(self.folder, "store"), -1)
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self.ending: str | None = None  # of the first that died
+        self._size, self._device, self._parent = size, device, os.getpid()
+        self._lock = threading.RLock()
+        self._stopped = threading.Event()
+        self._watcher: threading.Thread | None = None
+
+    def start(self) -> None:
+        paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+        threads = str(max(torch.get_num_threads() // self._size, 1))
+        settings = {"PYTHONPATH": paths, "OMP_NUM_THREADS": threads, **loopback_settings()}
+        for rank in range(1, self._size):
+            first = self._device
+            device = torch.device("cuda", first.index + rank) if first.type == "cuda" else first
+            details = map(str, (self.folder, rank, self._size, device, self._parent))
+            command = [sys.executable, "-P", "-u", "-m", f"{__package__}.worker", *details]
+            self.processes.append(
+                subprocess.Popen(
+                    command,
+                    env={**os.environ, **settings},
+                    stdin=subprocess.DEVNULL,
+                    start_new_session=True,  # Ctrl-C is for rank 0, which finishes the update
+                )
+            )
+        while not self.store.check([f"ready {rank}" for rank in range(1, self._size)]):
+            if self.have_lost_one():
+                raise WorkerLost("it did not start")
+            time.sleep(_POLL_SECONDS)
+        self.store.set("all ready", "")
+
+    def have_lost_one(self) -> bool:
+        with self._lock:
+            ended = [
+                (p.returncode, n) for n, p in enumerate(self.processes, 1) if p.poll() is not None
+            ]
+            if ended and self.ending is None and not self._stopped.is_set():
+                self.ending = self._describe(*min(ended))  # the others only followed a kill
+            return bool(ended)
+
+    def _describe(self, code: int, rank: int) -> str:
+        if code < 0:
+            hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
+            return f"Worker {rank} was ended by signal {-code}{hint}."
+        if self.store.check(["error"]):
+            return f"A worker failed:\n{self.store.get('error').decode()}"
+        return f"Worker {rank} ended with exit code {code}."
+
+    def watch(self, abort: Callable[[], None]) -> None:
+        """One death ends them all, so that rank 0 never waits for a worker that is busy."""
+
+        def run() -> None:
+            while not self._stopped.wait(4 * _POLL_SECONDS):
+                if self.have_lost_one():
+                    self.stop()
+                    abort()
+
+        self._watcher = threading.Thread(target=run, daemon=True)
+        self._watcher.start()
+
+    def stop(self) -> None:
+        if os.getpid() != self._parent:  # a forked loader
+            return
+        with self._lock:
+            self._stopped.set()
+            for process in self.processes:
+                if process.poll() is None:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)  # with its own loaders
+                process.wait()
+            shutil.rmtree(self.folder, ignore_errors=True)
+        # Or it might free the groups while the interpreter ends, which aborts the process.
+        if self._watcher and self._watcher is not threading.current_thread():
+            self._watcher.join()
+
+
+class WorkerPool:
+    """The other ranks. Several models may share them, each in a session of its own."""
+
+    def __init__(self, groups: ProcessGroups, workers: _Workers | None = None) -> None:
+        self.groups, self._workers = groups, workers
+        self.ended: list[int] = []  # finalizers add to it, since they must not send
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()
+        self._is_broken, self._loss = False, ""
+        if workers is not None:
+            weakref.finalize(self, workers.stop)
+            workers.watch(groups.abort)
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self._is_broken or (self._workers and self._workers.have_lost_one()))
+
+    @property
+    def process_ids(self) -> list[int]:
+        return [process.pid for process in self._workers.processes] if self._workers else []
+
+    def new_number(self) -> int:
+        return next(self._numbers)
+
+    def call(
+        self, session: int, method: str, arguments: Mapping[int, tuple[Any, ...]], own: Any = None
+    ) -> dict[int, Any]:
+        """Calls `method` on the ranks in `arguments`, all at once. Rank 0's is that of `own`."""
+        with self._lock:
+            others = sorted(arguments.keys() - {0})
+            ended = tuple(self.ended) if len(others) == self.groups.size - 1 else ()
+            common = ended, self._paths()
+            packets = [
+                serialization.pack(Request(session, method, arguments[r], *common)) for r in others
+            ]
+            del self.ended[: len(ended)]
+            with self._ending_on_failure():
+                self._post(dict(zip(others, packets, strict=True)))
+                replies = {0: getattr(own, method)(*arguments[0])} if 0 in arguments else {}
+                packets = [self.groups.everyone.collect(rank) for rank in others]
+            return replies | dict(zip(others, map(serialization.unpack, packets), strict=True))
+
+    def _paths(self) -> tuple[str, list[str]] | None:
+        with contextlib.suppress(FileNotFoundError):  # the folder has been removed
+            return (os.getcwd(), sys.path) if self._workers else None
+        return None
+
+    def let_return(self, outcome: Any) -> None:
+        packet = serialization.pack(Request(-1, RETURN, (outcome,)))
+        with self._ending_on_failure():
+            self._post(dict.fromkeys(range(1, self.groups.size), packet))
+
+    def _post(self, packets: Mapping[int, serialization.Packet]) -> None:
+        group = self.groups.everyone
+        wait(*[each for rank, packet in packets.items() for each in group.post(packet, rank)])
+
+    @contextlib.contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        """After anything unforeseen the ranks no longer agree on what comes next."""
+        try:
+            if not self.is_whole:
+                raise WorkerLost("the group has ended")
+            yield
+        except WorkerLost as error:
+            self._loss = self._loss or _explained(error, self._workers)
+            self._is_broken = True
+            raise WorkerLost(self._loss) from None
+        except BaseException:
+            self._is_broken = True
+            if self._workers is not None:
+                self._workers.stop()
+            raise
+
+
+def _explained(error: WorkerLost, workers: _Workers | None) -> str:
+    if workers is None:
+        return (
+            "Another rank has ended. Under torchrun every rank must make the same calls of fit, "
+            f"evaluate and predict. ({error})"
+        )
+    deadline = time.monotonic() + 3  # its sockets close a moment before it is gone
+    while not workers.have_lost_one() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    workers.stop()
+    return workers.ending or f"A worker cannot be reached: {error}."
+
+
+_running: weakref.WeakValueDictionary[Any, WorkerPool] = weakref.WeakValueDictionary()
+
+
+def started(size: int, device: torch.device) -> WorkerPool:
+    """Workers on this machine. They end once nothing refers to the team."""
+    key = (os.getpid(), size, device)
+    if (team := _running.get(key)) is not None and team.is_whole:
+        return team
+    workers = _Workers(size, device)
+    try:
+        workers.start()
+        team = _running[key] = WorkerPool(
+            ProcessGroups(workers.store, 0, size, device, is_local=True), workers
+        )
+    except WorkerLost as error:
+        raise WorkerLost(_explained(error, workers)) from None
+    except BaseException:
+        workers.stop()
+        raise
+    return team
+
+
+@functools.cache
+def joined(launch: Launch, device: torch.device) -> WorkerPool:
+    """The ranks that torchrun started. Each of them must call this."""
+    store, _, _ = next(distributed.rendezvous("env://"))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
+    ours = distributed.PrefixStore(f"ipukeras {attempt} {device.type}", store)
+    return WorkerPool(ProcessGroups(ours, launch.rank, launch.size, device, is_local=False))

@@ -1,0 +1,115 @@
+"""What rank 0 asks of a rank, and what comes back."""
+
+import contextlib
+import dataclasses
+import traceback
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core.distributed import serialization
+from ipukeras.compiler_core.objective import Report
+
+OPTIMIZER, OPTIMIZER_STATE = "optimizer", "optimizer state"  # keys of objects that a rank has
+
+
+class Settings(NamedTuple):
+    """Those of torch's global settings that change what a step computes, or how fast."""
+
+    threads: int
+    default_dtype: torch.dtype
+    deterministic: tuple[bool, bool]
+    product_precision: str
+    convolution_precision: str
+    cudnn: tuple[bool, bool, bool]
+    onednn: bool
+
+    @classmethod
+    def current(cls) -> "Settings":
+        cudnn: Any = torch.backends.cudnn
+        warns = torch.is_deterministic_algorithms_warn_only_enabled()
+        return cls(
+            torch.get_num_threads(),
+            torch.get_default_dtype(),
+            (torch.are_deterministic_algorithms_enabled(), warns),
+            torch.backends.cuda.matmul.fp32_precision,
+            cudnn.conv.fp32_precision,
+            (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+            bool(torch.backends.mkldnn.enabled),
+        )
+
+    def apply(self) -> None:
+        ours, cudnn = self.current(), torch.backends.cudnn
+        if self == ours:
+            return
+        torch.set_num_threads(self.threads)
+        torch.set_default_dtype(self.default_dtype)
+        if self.deterministic != ours.deterministic:  # it imports Inductor
+            torch.use_deterministic_algorithms(
+                self.deterministic[0], warn_only=self.deterministic[1]
+            )
+        torch.backends.cuda.matmul.fp32_precision = self.product_precision
+        cudnn.conv.fp32_precision = self.convolution_precision  # type: ignore[attr-defined]
+        cudnn.enabled, cudnn.benchmark, cudnn.deterministic = self.cudnn
+        torch.backends.mkldnn.enabled = self.onednn  # type: ignore[assignment]
+
+
+class Changes(NamedTuple):
+    """What the caller has done to the tensors that a rank holds, by index."""
+
+    values: dict[int, Tensor]
+    states: dict[int, dict[str, Any]]  # the optimizer's
+
+
+@dataclasses.dataclass
+class StepRequest:
+    """One rank's share of a step."""
+
+    action: Literal["train", "infer", "gradients"]
+    kind: str
+    count: int  # of the whole step's micro-batches
+    denominators: dict[str, float]
+    scale: float | None
+    batches_done: tuple[int, int]  # trained and inferred
+    groups: list[dict[str, Any]]  # the optimizer's, without their weights
+    expected: dict[str, int | None]  # for `JitPolicy.expect`
+    kernels: dict[str, int]
+    numbers: range = range(0)  # of this replica's micro-batches
+    parts: list[Any] = dataclasses.field(default_factory=list)  # on its first stage
+    programs: list[int] = dataclasses.field(default_factory=list)  # of a stage, for each of them
+    passes: list[int] = dataclasses.field(default_factory=list)
+
+
+class Failure:
+    """An exception that left the ranks in step, so that the grid can go on."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error: BaseException | None = error
+        self.text = "".join(traceback.format_exception(error)).rstrip()
+
+    def __getstate__(self) -> dict[str, Any]:
+        frozen = None
+        with contextlib.suppress(Exception):
+            frozen = serialization.freeze(self.error, {})
+        return {"frozen": frozen, "text": self.text}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.error, self.text = None, state["text"]
+        with contextlib.suppress(Exception):  # many exceptions cannot be made from their `args`
+            self.error = serialization.thaw(state["frozen"], lambda key: None)
+
+    def raised_by(self, place: str) -> BaseException:
+        error = self.error or RuntimeError(self.text.splitlines()[-1])
+        if error.__traceback__ is None:
+            error.add_note(f"Raised by {place}, in another process:\n{self.text}")
+        return error
+
+
+@dataclasses.dataclass
+class Reply:
+    choices: dict[str, Any]  # of tiers and kernels, which an exact resume needs
+    report: Report | None = None  # with this rank's part of the sums
+    outputs: dict[int, Any] = dataclasses.field(default_factory=dict)  # by micro-batch
+    gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    failure: Failure | None = None

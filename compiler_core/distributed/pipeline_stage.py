@@ -1,0 +1,314 @@
+"""Runs one stage's pieces for the micro-batches of a step, in the order of torch's schedule."""
+
+import collections
+import functools
+import time
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ipukeras.compiler_core import step
+from ipukeras.compiler_core.distributed.process_groups import Group, ProcessGroups, wait
+from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.introspection import rng
+from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program
+from ipukeras.compiler_core.jit.capture import capture
+from ipukeras.compiler_core.jit.policy import JitPolicy, ShapeRecord
+from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.objective import Report
+from ipukeras.compiler_core.pipeline.stage_program import Piece, StageProgram, Values
+from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.utils.errors import CompileError
+from ipukeras.compiler_core.utils.tensor_layout import TensorLayout, as_bytes
+
+FORWARD, BACKWARD, POSTPONED = 0, 1, 2
+_OPERATIONS_PER_LAYER = 10  # Tiers reckons the cost of a capture by layers
+
+
+@functools.lru_cache(maxsize=1024)
+def schedule(name: str, stages: int, count: int) -> list[list[int]]:
+    """For each stage, the order of its passes over `count` micro-batches.
+
+    Only the order is torch's, because its `PipelineStage` needs micro-batches of one shape, the
+    default process group, and a receive buffer for each micro-batch of the step.
+    """
+    from torch.distributed import pipelining
+
+    # 1F1B needs as many micro-batches as stages, and with fewer GPipe keeps no more in flight.
+    kind = (
+        pipelining.Schedule1F1B if name == "1f1b" and count >= stages else pipelining.ScheduleGPipe
+    )
+    stand_in: Any = types.SimpleNamespace(num_stages=stages)
+    order = kind(stand_in, count).pipeline_order or {}
+    passes = {"FORWARD": FORWARD, "FULL_BACKWARD": BACKWARD}
+    names = [[a.computation_type.name for a in order[stage] if a] for stage in range(stages)]
+    return [[passes[name] for name in row if name in passes] for row in names]
+
+
+class _Builds(Build):
+    """The pieces of a stage, which are compiled together or not at all."""
+
+    def __init__(self, pieces: Sequence[Piece], plan: Plan, kernels: Kernels) -> None:
+        self._builds = [Build(self._capture(piece, plan), plan, kernels) for piece in pieces]
+        self.size = sum(build.size for build in self._builds)
+        self.programs: list[Program] = []
+
+    @staticmethod
+    def _capture(piece: Piece, plan: Plan) -> Any:
+        def function(held: list[Tensor], *_: Any) -> tuple[Any, Any]:
+            values = dict(zip(piece.inputs, held, strict=True))
+            try:
+                piece.load()(values)
+            except KeyError:
+                raise CompileError("it keeps a value that is not a dense tensor") from None
+            return (), [values[name] for name in piece.outputs]
+
+        if any("rnn" in instruction.operator for instruction in piece.instructions):
+            raise CompileError("it has a recurrent layer, whose workspace has no known size")
+        examples = [layout.empty(plan.device) for layout in piece.inputs.values()]
+        return capture(function, ModuleTensors(nn.Module()), examples, (), [], plan.device)
+
+    @property
+    def is_cached(self) -> bool:
+        return all(build.is_cached for build in self._builds)
+
+    def finish(self) -> Program:
+        self.programs = [build.finish() for build in self._builds]
+        return self.programs[0]
+
+
+class Loaded:
+    """A stage's program on its own rank, where it may come to be compiled."""
+
+    def __init__(self, program: StageProgram) -> None:
+        self.program = program
+        self._compiled: list[Program] = []
+        self._eager = [piece.load() for piece in program.pieces]
+        forward = program.pieces[FORWARD]
+        given = [*forward.receives.values(), *forward.sends.values()]
+        self._signature = [layout.empty("meta") for layout in given]
+        self._layers = sum(len(p.instructions) for p in program.pieces) // _OPERATIONS_PER_LAYER
+
+    def choose_tier(
+        self, kind: str, tiers: JitPolicy, plan: Plan, kernels: Kernels
+    ) -> ShapeRecord | None:
+        if plan.jit_compile is False or not self.program.pieces[FORWARD].outputs:
+            return None
+        shape = tiers.meet(kind, self._signature, (None, None, None))
+        if shape and not self._compiled and tiers.is_candidate(shape, self._layers):
+            started: list[_Builds] = []
+
+            def start() -> Build:
+                started.append(_Builds(self.program.pieces, plan, kernels))
+                return started[0]
+
+            if tiers.compile(shape, "the stage is new", start):
+                self._compiled = started[0].programs
+        return None if self._compiled else shape
+
+    def run(self, direction: int, values: Values, seed: int | None, device: torch.device) -> None:
+        piece = self.program.pieces[direction]
+        if direction < len(self._compiled) and piece.instructions:
+            inputs = [layout.conform(values[name]) for name, layout in piece.inputs.items()]
+            values.update(
+                zip(piece.outputs, self._compiled[direction](inputs, [], seed)[1], strict=True)
+            )
+        else:
+            # No input needs a gradient, but oneDNN's LSTM only keeps its workspace in this mode.
+            with (
+                rng.seeded(seed, device),
+                torch.set_grad_enabled(len(self.program.pieces) > 1),
+            ):
+                self._eager[direction](values)
+        for name in values.keys() - piece.lasting:
+            del values[name]
+
+
+class Link:
+    """One direction of traffic through a stage. Each pair of ranks has a group for each."""
+
+    def __init__(self, source: tuple[Group, int] | None, target: tuple[Group, int] | None) -> None:
+        self._source, self._target = source, target
+        self._arriving: collections.deque[tuple[Values, list[Any]]] = collections.deque()
+        self._leaving: collections.deque[list[Any]] = collections.deque()
+
+    def expect(self, layouts: Mapping[str, TensorLayout], device: torch.device) -> None:
+        values = {name: layout.empty(device) for name, layout in layouts.items()}
+        transfers = []
+        if self._source is not None:
+            group, rank = self._source
+            flats = [layouts[name].flat(value) for name, value in values.items() if value.numel()]
+            transfers = [group.receive(as_bytes(flat), rank) for flat in flats]
+        self._arriving.append((values, transfers))
+
+    def take(self, layouts: Mapping[str, TensorLayout], device: torch.device) -> Values:
+        if not self._arriving:
+            self.expect(layouts, device)
+        values, transfers = self._arriving.popleft()
+        wait(*transfers)
+        return values
+
+    def send(self, flats: Sequence[Tensor]) -> None:
+        if self._target is not None:
+            group, rank = self._target
+            self._leaving.append([group.send(as_bytes(f), rank) for f in flats if f.numel()])
+
+    def settle(self, leaving: int = 0) -> None:
+        """Waits until no more than `leaving` micro-batches are on their way out."""
+        while len(self._leaving) > leaving:
+            wait(*self._leaving.popleft())
+
+
+def connect(groups: ProcessGroups, grid: Grid) -> list[Link]:
+    """The links of this rank, for the forward and the backward pass."""
+    _, stage = grid.place(groups.rank)
+
+    def towards(offset: int) -> list[Any]:
+        if not 0 <= stage + offset < grid.stages:
+            return [None, None]
+        pair = sorted((groups.rank, groups.rank + offset))
+        return [
+            (groups.group(purpose, pair), groups.rank + offset)
+            for purpose in ("forward", "backward")
+        ]
+
+    before, after = towards(-1), towards(1)
+    return [Link(before[FORWARD], after[FORWARD]), Link(after[BACKWARD], before[BACKWARD])]
+
+
+class MicroBatch(NamedTuple):
+    number: int
+    loaded: Loaded
+    tensors: list[Tensor]  # of the batch, on the first stage
+    seed: int | None
+
+
+class Flow:
+    """One step of one stage.
+
+    After an error it goes on sending zeros, so that the other stages finish and the grid lives on.
+    """
+
+    def __init__(
+        self,
+        links: list[Link],
+        held: Mapping[int, Tensor],
+        numbers: list[Tensor],
+        stage: int,
+        plan: Plan,
+    ) -> None:
+        self._links, self._numbers, self._stage, self._plan = links, numbers, stage, plan
+        self._held = {index: tensor.detach() for index, tensor in held.items()}
+        self._in_flight: dict[int, Values] = {}
+        self._timed: dict[int, tuple[ShapeRecord | None, float]] = {}
+        self.report = Report(0.0, {}, {}, [])
+        self.outputs: dict[int, dict[int, Tensor]] = {}
+        self.gradients: dict[int, Tensor] = {}
+        self.error: Exception | None = None
+
+    def run(
+        self,
+        batches: Sequence[MicroBatch],
+        order: Sequence[int],
+        kind: str,
+        tiers: JitPolicy,
+        kernels: Kernels,
+    ) -> None:
+        device, trains = self._plan.device, BACKWARD in order
+        waiting = [collections.deque(batches), collections.deque(batches)]
+        for direction in order:
+            batch, link = waiting[direction].popleft(), self._links[direction]
+            piece = batch.loaded.program.pieces[direction]
+            if direction == FORWARD:
+                self._guarded(self._begin, batch, kind, tiers, kernels)
+            values = self._in_flight.setdefault(batch.number, {})
+            values.update(link.take(piece.receives, device))
+            # Gloo moves nothing until it is expected. NCCL would block the GPU while it waits.
+            if waiting[direction] and device.type == "cpu":
+                link.expect(waiting[direction][0].loaded.program.pieces[direction].receives, device)
+            if direction == BACKWARD:  # so the next stage has this micro-batch's activations
+                self._links[FORWARD].settle(len(waiting[BACKWARD]) - len(waiting[FORWARD]))
+            self._guarded(self._compute, batch, direction, values)
+            link.send(self._leaving(piece, values))
+            if direction == BACKWARD and len(batch.loaded.program.pieces) > POSTPONED:
+                self._guarded(self._compute, batch, POSTPONED, values)
+            if direction == BACKWARD or not trains:
+                self._guarded(self._finish, batch, values)
+                del self._in_flight[batch.number]
+                link.settle(leaving=2)
+            del values
+        for link in self._links:
+            link.settle()
+
+    def _guarded(self, work: Any, *arguments: Any) -> None:
+        if self.error is None:
+            try:
+                work(*arguments)
+            except Exception as error:
+                self.error = error
+
+    def _leaving(self, piece: Piece, values: Values) -> list[Tensor]:
+        if self.error is not None:
+            values = {
+                n: layout.empty(self._plan.device).zero_() for n, layout in piece.sends.items()
+            }
+        return [layout.flat(values[name]) for name, layout in piece.sends.items()]
+
+    def _begin(self, batch: MicroBatch, kind: str, tiers: JitPolicy, kernels: Kernels) -> None:
+        program, device = batch.loaded.program, self._plan.device
+        self._timed[batch.number] = batch.loaded.choose_tier(kind, tiers, self._plan, kernels), 0.0
+        values: Values = {name: self._held[index] for name, index in program.held.items()}
+        values |= program.constants
+        values |= {name: self._numbers[at] for name, at in program.numbers.items()}
+        values |= {
+            name: batch.tensors[at].to(device).contiguous() for name, at in program.batch.items()
+        }
+        if program.key is not None:
+            values[program.key] = rng.keys([batch.seed], device)[0]
+        self._in_flight[batch.number] = values
+
+    def _compute(self, batch: MicroBatch, direction: int, values: Values) -> None:
+        seed = batch.seed and rng.mix(batch.seed, self._stage, direction)
+        began = time.perf_counter()
+        batch.loaded.run(direction, values, seed, self._plan.device)
+        shape, seconds = self._timed[batch.number]
+        self._timed[batch.number] = shape, seconds + time.perf_counter() - began
+
+    def _finish(self, batch: MicroBatch, values: Values) -> None:
+        program, report = batch.loaded.program, self.report
+        shape, seconds = self._timed.pop(batch.number)
+        if shape is not None:
+            shape.fastest = min(shape.fastest, seconds)
+        if program.in_range is not None and not values[program.in_range]:
+            raise IndexOutOfRange
+        if program.loss is not None:
+            report.loss += float(values[program.loss])
+        for term, source in program.sums.items():
+            number = values[source] if isinstance(source, str) else source
+            report.sums[term] = report.sums.get(term, 0.0) + float(number)
+        self.outputs[batch.number] = {at: values[name] for at, name in program.outputs.items()}
+        dense: dict[int, Tensor] = {}
+        for index, name, rows, ignored_row in program.terms:
+            if rows is not None:
+                self._add_rows(index, values[name], values[rows].reshape(-1), ignored_row)
+            else:
+                dense[index] = dense[index] + values[name] if index in dense else values[name]
+        totals = [self.gradients.get(index) for index in dense]
+        # A first term is copied, since it may share its memory with one that is being sent.
+        terms = [
+            t.clone() if total is None else t
+            for t, total in zip(dense.values(), totals, strict=True)
+        ]
+        self.gradients.update(zip(dense, step.reduce(totals, terms), strict=True))  # type: ignore[arg-type]
+
+    def _add_rows(self, index: int, term: Tensor, rows: Tensor, ignored_row: int) -> None:
+        if index not in self.gradients:
+            self.gradients[index] = torch.zeros_like(self._held[index], dtype=term.dtype)
+        term = term.reshape(len(rows), -1)
+        if (is_ignored := rows == ignored_row).any():
+            term = torch.where(is_ignored[:, None], 0, term)
+        self.gradients[index].index_add_(0, rows, term)

@@ -1,0 +1,372 @@
+"""The runner of a grid, as the front end sees it on rank 0."""
+
+import collections
+import contextlib
+import dataclasses
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ipukeras.compiler_core.distributed import dispatch, launcher, remote_batches
+from ipukeras.compiler_core.distributed.messages import Failure, Reply, StepRequest
+from ipukeras.compiler_core.distributed.process_groups import Launch
+from ipukeras.compiler_core.distributed.remote_reading import Reading
+from ipukeras.compiler_core.distributed.rpc import Session
+from ipukeras.compiler_core.distributed.split_cache import Entry, SplitCache
+from ipukeras.compiler_core.distributed.state_sync import StateSync
+from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.jit.build import IndexOutOfRange
+from ipukeras.compiler_core.jit.compiled_step import as_floats
+from ipukeras.compiler_core.loss_scaling import LossScale
+from ipukeras.compiler_core.memory.stage_balance import balanced_stages
+from ipukeras.compiler_core.objective import Objective, Report
+from ipukeras.compiler_core.pipeline.tracing import Unsplittable
+from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.runners.base import TRAINING
+from ipukeras.compiler_core.runners.local import LocalRunner
+from ipukeras.compiler_core.utils import trees
+
+
+class GridRunner(LocalRunner):
+    """Spreads each step over `plan.replicas` x `plan.stages` processes, of which this is one.
+
+    The others start with the first step or, given `launch`, are those of torchrun. The caller's
+    module holds the later stages' weights only after `synchronise`, and changes made to it reach
+    the other ranks after `refresh`.
+    """
+
+    fuses_update = False
+
+    def __init__(
+        self,
+        module: nn.Module,
+        objective: Objective,
+        optimizer: torch.optim.Optimizer | None,
+        plan: Plan,
+        scale: LossScale | None = None,
+        launch: Launch | None = None,
+    ) -> None:
+        super().__init__(module, objective, optimizer, plan, scale)
+        self.launch = launch
+        self._session: Session | None = None
+        self._state_sync: StateSync | None = None
+        self._splits = SplitCache(self.kernels)
+        self._frozen: dict[int, bytes] = {}  # the objectives, since the last refresh
+        self._has_looked = self._has_sent = False  # for changes, since the last refresh
+        self._is_ahead = False  # of what `synchronise` last made sure of
+        self._synchronised_at = 0
+        self._expected: dict[str, int | None] = {}
+        self._choices: dict[int, Any] = {}  # the other ranks' tiers and kernels
+        self._must_restore_choices = False
+        self._threads: int | None = None  # the caller's count, while it is shared out
+        self._is_leading = False
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.plan.replicas, self.plan.stages)
+
+    @property
+    def process_ids(self) -> list[int]:
+        """Of the workers that we started, by rank."""
+        return self._session.team.process_ids if self._session else []
+
+    @property
+    def is_follower(self) -> bool:
+        return self.launch is not None and self.launch.rank > 0
+
+    @property
+    def is_running(self) -> bool:
+        return self._session is not None
+
+    def rows_of_replicas(self, rows: int) -> list[tuple[int, int]]:
+        """Where each replica's share of a batch starts and stops."""
+        edges = [*(start for start, _ in self.plan.micro_batches(rows)), rows]
+        shares = [self.grid.share(n, len(edges) - 1) for n in range(self.plan.replicas)]
+        return [(edges[share.start], edges[share.stop]) for share in shares]
+
+    def start_reading(self, readers: Sequence[remote_batches.Reader], data: Any) -> Reading:
+        assert self._session is not None
+        return Reading(self._session, readers, data)
+
+    def refresh(self) -> None:
+        super().refresh()
+        self._has_looked = self._has_sent = False
+
+    def expect(self, kind: str, micro_batches: int | None) -> None:
+        self._expected[kind] = micro_batches and -(-micro_batches // self.plan.replicas)
+
+    def train(self, parts: Sequence[Any]) -> Report:
+        report, _ = self._step("train", parts, self.objective, TRAINING)
+        report.loss_scale = self.scale.value
+        self.batches_trained += 1
+        self.scale.observe(report)
+        return report
+
+    def infer(
+        self, parts: Sequence[Any], objective: Objective | None = None, kind: str = "inference"
+    ) -> Report:
+        report, _ = self._step("infer", parts, objective or self.objective, kind)
+        self.batches_inferred += 1
+        return report
+
+    def gradients(self, parts: Sequence[Any]) -> dict[str, Tensor]:
+        report, replies = self._step("gradients", parts, self.objective, TRAINING)
+        found = {name: g for reply in replies.values() for name, g in reply.gradients.items()}
+        if self.plan.stages == 1:
+            return found
+        if report.loss != report.loss:
+            self._look_for_error(parts, self.objective)
+        names = self._bound().slots.parameter_names
+        return {names[index]: found[str(index)] for index in sorted(map(int, found))}
+
+    def synchronise(self) -> None:
+        if self._is_ahead and self._session is not None:
+            with self._minding_the_team():
+                self._session.fetch()
+        self._is_ahead, self._synchronised_at = False, self.batches_trained
+
+    def close(self) -> None:
+        self.synchronise()
+        self._session = None
+        self.give_back_threads()
+
+    def state_dict(self) -> dict[str, Any]:
+        ranks = {"shape": list(self.grid), "choices": dict(self._choices)}
+        return {**super().state_dict(), "grid": ranks}
+
+    def load_state_dict(self, state: dict[str, Any], exact: bool = True) -> None:
+        super().load_state_dict(state, exact)
+        self._synchronised_at = self.batches_trained
+        if exact and state.get("grid", {}).get("shape") == list(self.grid):
+            self._choices, self._must_restore_choices = dict(state["grid"]["choices"]), True
+
+    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
+        """Makes one call of the front end's, such as `fit`.
+
+        Under torchrun only rank 0 makes it. The others serve it meanwhile, and return `shared` of
+        its result, or raise what it raises.
+        """
+        if self._is_leading:  # from a callback
+            return call()
+        joined = launcher.joined(self.launch, self.plan.device) if self.launch else None
+        if joined and self.is_follower:
+            return _follow(joined)
+        if self._session and not (self._session.team.is_whole or self._is_ahead):
+            self._session = None  # nothing was lost with it
+        self._is_leading = True
+        try:
+            result = call()
+            self.synchronise()
+        except BaseException as error:
+            if joined and joined.is_whole:
+                joined.let_return(Failure(error))
+            raise
+        finally:
+            self._is_leading = False
+            self.give_back_threads()
+        if joined:
+            joined.let_return(shared(result))
+        return result
+
+    def give_back_threads(self) -> None:
+        if self._threads is not None:
+            torch.set_num_threads(self._threads)
+            self._threads = None
+
+    @contextlib.contextmanager
+    def _minding_the_team(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._session is not None and not self._session.team.is_whole:
+                if self._is_ahead and self.plan.stages > 1:
+                    error.add_note(
+                        f"The module's first stage has the weights of step {self.batches_trained}, "
+                        f"and the others those of step {self._synchronised_at}. Load a backup."
+                    )
+                self._session, self._is_ahead = None, False
+            raise
+
+    def _step(
+        self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
+    ) -> tuple[Report, dict[int, Reply]]:
+        order = self._common_order(action, parts, objective, kind)
+        if self._state_sync is None or isinstance(self.plan.pipeline, int):
+            self._settle(objective, remote_batches.made_real(parts[0]))
+        state_sync = self._look_for_changes()
+        entries = (
+            self._find_splits(order, parts, objective, state_sync) if self.plan.stages > 1 else []
+        )
+        if not entries and id(objective) not in self._frozen:
+            if action != "infer":
+                state_sync.refuse_tensor_hooks()
+            self._frozen[id(objective)] = state_sync.freeze(objective, "The module or its loss")
+        self._place(state_sync, entries)
+        theirs = dispatch.divide(order, parts, entries, self.grid, self.plan.pipeline_schedule)
+        try:
+            with self._minding_the_team():
+                session = self._up_to_date(state_sync)
+                if entries:
+                    session.send_programs(entries, self._splits.keys() | {e.key for e in entries})
+                else:
+                    session.send_objective(kind, objective, self._frozen[id(objective)])
+                self._expected = {}
+                self._is_ahead = self._is_ahead or action == "train"
+                replies = session.step(theirs)
+        except IndexOutOfRange:
+            self._look_for_error(parts, objective)
+            raise IndexError("An index or a label is out of range.") from None
+        self._choices = {rank: reply.choices for rank, reply in replies.items() if rank}
+        if action == "infer" and any(entry.split.changed for entry in entries):
+            self._is_ahead = True
+            self.synchronise()
+        return dispatch.join(replies, order, entries), replies
+
+    def _common_order(
+        self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
+    ) -> StepRequest:
+        denominators: dict[str, float] = collections.defaultdict(float)
+        for part in parts:
+            for name, number in as_floats(objective.denominators(self._on_device(part))).items():
+                denominators[name] += number
+        groups = self.optimizer.param_groups if self.optimizer and action == "train" else []
+        return StepRequest(
+            action,
+            kind,
+            len(parts),
+            dict(denominators),
+            self.scale.value if action != "infer" and self._scales() else None,
+            (self.batches_trained, self.batches_inferred),
+            [
+                {k: v for k, v in group.items() if k not in ("params", "param_names")}
+                for group in groups
+            ],
+            self._expected,
+            self.kernels.choices,
+        )
+
+    def _on_device(self, batch: Any) -> Any:
+        def move(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, remote_batches.Remote):
+                return tensor.on(self.plan.device)
+            return tensor.to(self.plan.device)
+
+        return batch if self.plan.device.type == "cpu" else trees.map_tensors(move, batch)
+
+    def _look_for_changes(self) -> StateSync:
+        if self._state_sync is None or not self._has_looked:
+            state_sync = StateSync(self._bound().slots, self.optimizer, self.plan)
+            if self._state_sync is None or state_sync.signature != self._state_sync.signature:
+                self.synchronise()
+                self._state_sync = state_sync
+                self._splits.clear()
+            self._splits.refresh()
+            self._frozen, self._has_looked = {}, True
+        return self._state_sync
+
+    def _find_splits(
+        self, order: StepRequest, parts: Sequence[Any], objective: Objective, state_sync: StateSync
+    ) -> list[Entry]:
+        bound, trained = self._bound(), None
+        if order.action != "infer" and bound.updater is not None:
+            trained = [state_sync.indices[id(weight)] for weight in bound.updater.weights]
+            if max(trained, default=0) >= len(bound.slots.parameters):
+                raise ValueError(
+                    "pipeline: the optimizer holds a tensor that is not a parameter of the module, "
+                    "so it belongs to no stage. Make it an attribute of the module."
+                )
+        number = torch.zeros((), dtype=torch.float64, device=self.plan.device)
+        numbers = dict.fromkeys(order.denominators, number), None if order.scale is None else number
+        entries = []
+        for part in parts:
+            arguments = self._on_device(part), *numbers
+            try:
+                entries.append(
+                    self._splits.find(objective, bound.slots, self.plan, arguments, trained)
+                )
+            except Unsplittable:
+                self._look_for_error([part], objective)
+                raise
+        return entries
+
+    def _settle(self, objective: Objective, part: Any) -> None:
+        """Makes lazy layers and balances the stages, for a model that `fit` has not prepared."""
+        alone = dataclasses.replace(self.plan, replicas=1, micro_batch_size=trees.count_rows(part))
+        if any(map(nn.parameter.is_lazy, [*self.module.parameters(), *self.module.buffers()])):
+            eager = dataclasses.replace(alone, jit_compile=False)
+            LocalRunner(self.module, objective, None, eager).infer([part])
+        if isinstance(self.plan.pipeline, int):
+            names = balanced_stages(objective, alone, part, self.kernels)
+            self.plan = dataclasses.replace(self.plan, pipeline=names)
+        self.refresh()
+
+    def _place(self, state_sync: StateSync, entries: list[Entry]) -> None:
+        holders = state_sync.holders_for({entry.key: entry.split for entry in entries}.values())
+        if holders != state_sync.holders:
+            self.synchronise()
+            state_sync.holders = holders
+            if self._session is not None:
+                self._session.state_sync = None
+
+    def _up_to_date(self, state_sync: StateSync) -> Session:
+        """Starts the other ranks if need be, and tells them what has changed."""
+        grid, session = self.grid, self._session
+        must_start = session is None or session.grid != grid
+        must_hand_out = must_start or session is None or session.state_sync is not state_sync
+        optimizer = state_sync.frozen_optimizer() if must_hand_out and self.optimizer else None
+        if must_start or session is None:
+            device = self.plan.device
+            self.give_back_threads()
+            ranks = (
+                launcher.joined(self.launch, device)
+                if self.launch
+                else launcher.started(grid.size, device)
+            )
+            session = self._session = Session(ranks, grid)
+            session.member.tiers, session.member.kernels = self.tiers, self.kernels
+            self._must_restore_choices = True
+        if self._threads is None and self.launch is None:
+            self._threads, self._has_sent = torch.get_num_threads(), False
+            torch.set_num_threads(max(self._threads // grid.size, 1))
+        if must_hand_out:
+            session.hand_out(state_sync, optimizer)
+        if must_hand_out or not self._has_sent:
+            session.send_changes(self.plan)
+            self._has_sent = True
+        if self._must_restore_choices:
+            session.call(
+                "restore_choices", {r: (c,) for r, c in self._choices.items() if r < grid.size}
+            )
+            self._must_restore_choices = False
+        return session
+
+    def _look_for_error(self, parts: Sequence[Any], objective: Objective) -> None:
+        """Runs the module here, since a trace hides or garbles the errors of a bad batch."""
+        self.synchronise()
+        plan = dataclasses.replace(self.plan, replicas=1, jit_compile=False)
+        slots = self._bound().slots
+        slots.save_buffers()
+        try:
+            LocalRunner(self.module, objective, None, plan).infer(remote_batches.made_real(parts))
+        except Exception as error:
+            raise error from None
+        finally:
+            slots.restore_buffers()
+
+
+def _follow(ranks: launcher.WorkerPool) -> Any:
+    from ipukeras.compiler_core.distributed.worker import serve
+
+    with contextlib.ExitStack() as stack:
+        # torchrun passes signals to every rank, and rank 0 needs the others to make its backup.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if threading.current_thread() is threading.main_thread():
+                stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
+        outcome = serve(ranks.groups)
+    if isinstance(outcome, Failure):
+        raise outcome.raised_by("rank 0")
+    return outcome

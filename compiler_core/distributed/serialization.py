@@ -1,0 +1,121 @@
+"""Objects and tensors in the form in which they pass between ranks."""
+
+import functools
+import io
+import math
+import pickle
+import sys
+import types
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from ipukeras.compiler_core.introspection.python_state import Opaque
+from ipukeras.compiler_core.utils.tensor_layout import TensorLayout, as_bytes
+
+_MOST_BYTES_INLINE = 2**16  # a larger tensor is a message of its own, which spares two copies
+
+
+def _tensor(
+    data: Any, layout: TensorLayout, device: str, is_parameter: bool, trains: bool
+) -> Tensor:
+    tensor = layout.empty("cpu")
+    if tensor.numel():
+        raw = torch.frombuffer(data, dtype=torch.uint8)
+        if isinstance(data, bytearray):
+            as_bytes(tensor).copy_(raw)
+        else:
+            tensor = layout.unflatten(raw.view(layout.dtype)).detach()
+    tensor = tensor.to(device)  # "cuda" is the receiver's own GPU
+    return nn.Parameter(tensor, trains) if is_parameter else tensor.requires_grad_(trains)
+
+
+def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
+    vars(target).update(attributes)
+
+
+@functools.cache
+def _copy_unless_importable(name: str) -> None:
+    """A module that was loaded from a file by its path cannot be imported by its name."""
+    module, top = sys.modules.get(name), name.partition(".")[0]
+    is_found = any(finder.find_spec(top, None) for finder in sys.meta_path)
+    if not is_found and name != "__main__" and getattr(module, "__name__", None) == name:
+        cloudpickle.register_pickle_by_value(module)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided:
+            data = pickle.PickleBuffer(as_bytes(value).cpu().numpy().data)
+            kind = (value.device.type, type(value) is nn.Parameter, value.requires_grad)
+            attributes = vars(value) or None
+            return (
+                _tensor,
+                (data, TensorLayout.of(value), *kind),
+                attributes,
+                None,
+                None,
+                _set_attributes,
+            )
+        if isinstance(value, torch.device):
+            return torch.device, (value.type,)
+        if isinstance(value, Opaque):  # a loss may reach the weights through `model.module`
+            return types.SimpleNamespace, (), {"module": getattr(value, "module", None)}
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
+            return object.__new__, (type(value),), vars(value), None, None, _set_attributes
+        if isinstance(value, (type, types.FunctionType)):
+            _copy_unless_importable(str(value.__module__))
+        return super().reducer_override(value)
+
+
+class Packet(NamedTuple):
+    header: bytes
+    large: list[Tensor]  # of bytes
+
+
+def pack(value: Any) -> Packet:
+    large: list[Tensor] = []
+
+    def is_inline(buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if view.nbytes <= _MOST_BYTES_INLINE or view.readonly:
+            return True
+        large.append(torch.frombuffer(view, dtype=torch.uint8))
+        return False
+
+    header = io.BytesIO()
+    _Pickler(header, 5, is_inline).dump(value)
+    return Packet(header.getvalue(), large)
+
+
+def unpack(packet: Packet) -> Any:
+    return pickle.loads(packet.header, buffers=[tensor.numpy() for tensor in packet.large])
+
+
+def freeze(value: Any, held: Mapping[int, Hashable], most_bytes: float = math.inf) -> bytes:
+    """Pickles `value`, but for the objects whose ids are in `held`: the receiver has its own."""
+
+    class Pickler(_Pickler):
+        def persistent_id(self, value: Any) -> Hashable:
+            # Checked in advance, since a memory-mapped array would be read whole.
+            is_array = most_bytes < math.inf and isinstance(value, (Tensor, np.ndarray))
+            if is_array and data.tell() + value.nbytes > most_bytes:
+                raise OverflowError(f"it holds more than {most_bytes} bytes")
+            return held.get(id(value))
+
+    data = io.BytesIO()
+    Pickler(data, 5).dump(value)
+    return data.getvalue()
+
+
+def thaw(data: bytes, find: Callable[[Any], Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            return find(key)
+
+    return Unpickler(io.BytesIO(data)).load()

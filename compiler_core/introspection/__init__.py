@@ -1,0 +1,1 @@
+"""Looking into an `nn.Module`, and leaving it as it was."""

@@ -1,0 +1,112 @@
+"""A module's parameters and buffers as explicit state that can be swapped, saved and restored."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ipukeras.compiler_core.utils import torch_private
+
+
+class Slot(NamedTuple):
+    owner: nn.Module
+    table: dict[str, Any]
+    name: str
+    position: int  # of its tensor among the distinct ones: tied weights share a position
+
+
+def _gather(
+    module: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]
+) -> tuple[list[Slot], list[Tensor], list[str]]:
+    slots, names = [], []
+    tensors: list[Tensor] = []
+    positions: dict[int, int] = {}
+    for prefix, owner in module.named_modules():
+        table = table_of(owner)
+        for name, tensor in table.items():
+            if tensor is None:
+                continue
+            if id(tensor) not in positions:
+                positions[id(tensor)] = len(tensors)
+                tensors.append(tensor)
+                names.append(f"{prefix}.{name}" if prefix else name)
+            slots.append(Slot(owner, table, name, positions[id(tensor)]))
+    return slots, tensors, names
+
+
+@contextlib.contextmanager
+def filled(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Puts one tensor in each slot for a while."""
+    before = [slot.table[slot.name] for slot in slots]
+    try:
+        for slot, tensor in zip(slots, tensors, strict=True):
+            slot.table[slot.name] = tensor
+        yield
+    finally:
+        for slot, tensor in zip(slots, before, strict=True):
+            slot.table[slot.name] = tensor
+
+
+class ModuleTensors:
+    """The distinct parameters and buffers of `module`, as they stand now."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.parameter_slots, self.parameters, self.parameter_names = _gather(
+            module, torch_private.parameter_slots
+        )
+        self.buffer_slots, self.buffers, self.buffer_names = _gather(
+            module, torch_private.buffer_slots
+        )
+        self._spare: list[Tensor] = []
+
+    @contextlib.contextmanager
+    def substituted(self, parameters: list[Tensor], buffers: list[Tensor]) -> Iterator[None]:
+        before = self.parameters, self.buffers
+        tensors = [parameters[slot.position] for slot in self.parameter_slots]
+        tensors += [buffers[slot.position] for slot in self.buffer_slots]
+        self.parameters, self.buffers = parameters, buffers
+        try:
+            with filled(self.parameter_slots + self.buffer_slots, tensors):
+                yield
+        finally:
+            self.parameters, self.buffers = before
+
+    def settle_buffers(self) -> bool:
+        """Turns a forward pass's `self.buffer = value` into a change in place.
+
+        Returns False if that was impossible, because the shape or type changed.
+        """
+        settled = True
+        for slot in self.buffer_slots:
+            ours, current = self.buffers[slot.position], slot.table[slot.name]
+            if current is ours:
+                continue
+            if current is not None and (current.shape, current.dtype) == (ours.shape, ours.dtype):
+                with torch.no_grad():
+                    ours.copy_(current)
+                slot.table[slot.name] = ours
+            else:
+                settled = False
+        return settled
+
+    def copy_buffers(self) -> list[Tensor]:
+        return [buffer.detach().clone() for buffer in self.buffers]
+
+    def set_buffers(self, values: Sequence[Tensor]) -> None:
+        for slot in self.buffer_slots:
+            slot.table[slot.name] = self.buffers[slot.position]
+        with torch.no_grad():
+            torch_private.copy_each(self.buffers, values)
+
+    def save_buffers(self) -> None:
+        if not self._spare:
+            self._spare = self.copy_buffers()
+            return
+        with torch.no_grad():
+            torch_private.copy_each(self._spare, self.buffers)
+
+    def restore_buffers(self) -> None:
+        self.set_buffers(self._spare)

@@ -1,0 +1,1 @@
+"""The compiled tier: when to compile a step, and how."""

@@ -1,0 +1,182 @@
+"""Compiles a captured graph with Inductor, through a disk cache, and calls the result."""
+
+import contextlib
+import functools
+import hashlib
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core.introspection import rng
+from ipukeras.compiler_core.jit import passes
+from ipukeras.compiler_core.jit.capture import Captured
+from ipukeras.compiler_core.jit.executables import Code, CudaGraph, Library, Script
+from ipukeras.compiler_core.jit.passes.aliases import relax_views
+from ipukeras.compiler_core.kernels import autotune
+from ipukeras.compiler_core.plan import HALF_TYPES, Plan
+from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils.errors import CompileError
+
+_loaded: dict[Path, tuple[Code, dict[str, int]]] = {}
+_OPTIONS = {
+    # Random operators that we have not keyed draw from torch's generator, as when eager.
+    "fallback_random": True,
+    # Its patterns take seconds to set up, and our passes have chosen the kernels.
+    "pattern_matcher": False,
+    # It would put off the weights' gradients until the update, and so keep every activation.
+    "reorder_for_locality": False,
+    # Waking a thread costs more than a short loop does.
+    "cpp.min_chunk_size": 8192,
+}
+# One source file builds many times faster than one for each kernel, and needs no Python to run.
+_AS_LIBRARY = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": True}
+
+# These operators become many, and count accordingly towards a graph's size.
+_COMPOSITE = re.compile("_norm|softmax|convolution|_backward|gelu|silu|mish")
+
+
+class IndexOutOfRange(Exception):
+    """The program met a bad index, and changed no weight. An eager run gives the real error."""
+
+
+@functools.cache
+def _compiler_version() -> bytes:
+    folders = (Path(__file__).parent, Path(autotune.__file__).parent)
+    sources = sorted(p for f in folders for p in f.rglob("*") if p.suffix in (".py", ".cpp", ".h"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
+
+
+def _load(artefact: bytes | str, constants: dict[str, Tensor]) -> Code:
+    if isinstance(artefact, bytes):
+        return Library(artefact, constants)
+    return Script(artefact, constants)
+
+
+class Build:
+    """A captured graph on its way to machine code."""
+
+    def __init__(self, captured: Captured, plan: Plan, kernels: autotune.Kernels) -> None:
+        self.captured, self.device, self._kernels = captured, plan.device, kernels
+        self.size = sum(
+            20 if _COMPOSITE.search(str(n.target)) else 1 for n in captured.graph.graph.nodes
+        )
+        self._path = autotune.cache_folder(plan.cache_dir) / f"{self._digest()}.program"
+
+    def _digest(self) -> str:
+        details = (
+            self.captured.graph.code,
+            [(t.shape, t.stride(), t.dtype, t.device) for t in self.captured.examples],
+            (autotune.identity(), torch.get_num_threads()),
+            (torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()),
+            torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None,
+        )
+        return hashlib.sha256(_compiler_version() + repr(details).encode()).hexdigest()[:32]
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether there is code for this graph that uses the kernels which the run has chosen."""
+        if self._path not in _loaded:
+            with contextlib.suppress(Exception):  # absent or unusable: it is simply built again
+                stored = self._path.read_bytes()
+                if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+                    *built, choices = torch.load(io.BytesIO(stored[32:]), weights_only=True)
+                    _loaded[self._path] = _load(*built), choices
+        return self._path in _loaded and self._kernels.agrees_with(_loaded[self._path][1])
+
+    def finish(self) -> "Program":
+        if not self.is_cached:
+            self._build()
+        code, choices = _loaded[self._path]
+        self._kernels.choices.update(choices)
+        return Program(code, self.captured, self.device)
+
+    def _build(self) -> None:
+        if self.device.type == "cpu" and not torch_private.has_cpp_compiler():
+            raise CompileError("no C++ compiler was found; install g++ or set CXX")
+        values = [node.meta.get("val") for node in self.captured.graph.graph.nodes]
+        # Fusion would otherwise skip the rounding to 16 bits between operators.
+        has_halves = any(getattr(value, "dtype", None) in HALF_TYPES for value in values)
+        options = {**_OPTIONS, "emulate_precision_casts": has_halves}
+        relax_views(self.captured.graph)
+        try:
+            built = torch_private.generate_code(
+                self.captured.graph,
+                self.captured.examples,
+                functools.partial(passes.run, kernels=self._kernels),
+                {**options, **_AS_LIBRARY} if self.device.type == "cpu" else options,
+                passes.decompositions(self.device),
+            )
+            _loaded[self._path] = _load(*built), dict(self._kernels.choices)
+        except Exception as error:
+            first_line = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise CompileError(f"Inductor failed: {first_line}") from error
+        data = io.BytesIO()
+        torch.save((*built, self._kernels.choices), data)
+        digest = hashlib.sha256(data.getvalue()).digest()
+        autotune.write_to_cache(self._path, digest + data.getvalue())
+
+
+class Program:
+    """Compiled code, with what turns its flat results back into trees."""
+
+    def __init__(self, code: Code, captured: Captured, device: torch.device) -> None:
+        self._code, self._device = code, device
+        self._constants = captured.constants
+        self._scalars, self._tensors = captured.scalars, captured.tensors
+        self._idle_key = torch.zeros(2, dtype=torch.int32, device=device)
+        self._draws, self._uses_generator = captured.draws, captured.uses_generator
+        self._width = captured.width
+        self.can_repeat = not (captured.returns_tensors or captured.uses_generator)
+        self.notes: Any = None  # whatever the caller learned during the capture
+
+    def record(self, state: list[Tensor], arguments: int) -> None:
+        """On CUDA, makes later calls replay a graph. That keeps its memory between calls."""
+        if self._device.type == "cuda" and not isinstance(self._code, CudaGraph):
+            self._code = CudaGraph(self._code, range(len(state), len(state) + arguments + 1))
+
+    def __call__(self, state: list[Tensor], arguments: list[Tensor], seed: int | None) -> Any:
+        """`state` holds no gradient history. Returns the tree of floats and that of tensors."""
+        if self._device.type == "cpu":
+            inputs = state + [tensor.contiguous() for tensor in arguments]
+        else:  # Triton's kernels assume aligned inputs, which a micro-batch need not be
+            inputs = state + [t.clone(memory_format=torch.contiguous_format) for t in arguments]
+        key = rng.keys([seed], self._device)[0] if self._draws else self._idle_key
+        if self._uses_generator:
+            with rng.seeded(seed, self._device):
+                results = self._code([*inputs, key, *self._constants])
+        else:
+            results = self._code([*inputs, key, *self._constants])
+        in_range, scalars = trees.unflatten(iter(results[0].tolist()), self._scalars)
+        if not in_range:
+            raise IndexOutOfRange
+        return scalars, trees.unflatten(_distinct(results[1:]), self._tensors)
+
+    def repeat(
+        self, state: list[Tensor], stacks: list[Tensor], seeds: list[int | None]
+    ) -> Iterator[Any]:
+        """Makes one update for each row of `stacks`, and gives the floats of those applied.
+
+        The last float must be the flag "applied". The last argument must be a vector whose first
+        number, when zero, cancels the update.
+        """
+        by_position = dict(enumerate((stack.contiguous() for stack in stacks), len(state)))
+        arguments = [torch.empty_like(stack[0]) for stack in by_position.values()]
+        if self._draws:
+            by_position[len(state) + len(stacks)] = rng.keys(seeds, self._device)
+        inputs = [*state, *arguments, self._idle_key, *self._constants]
+        rows = self._code.repeat(inputs, by_position, self._width, arguments[-1][0])
+        return (trees.unflatten(iter(row), self._scalars)[1] for row in rows)
+
+
+def _distinct(results: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Inductor returns equal results as one tensor, and callers add to gradients in place."""
+    seen = set()
+    for result in results:
+        address = result.untyped_storage().data_ptr()
+        yield result.clone() if address in seen else result
+        seen.add(address)

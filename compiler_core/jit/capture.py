@@ -1,0 +1,196 @@
+"""Traces a function of a module's state into a graph, or says why a trace would not be faithful."""
+
+import dataclasses
+import itertools
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ipukeras.compiler_core.introspection import rng
+from ipukeras.compiler_core.introspection.python_state import Snapshot
+from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.jit.index_checks import ClampedIndices
+from ipukeras.compiler_core.jit.trace_checks import TraceChecks
+from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils.errors import CompileError
+
+# (held tensors, arguments, "were all indices in range?") -> (a tree of scalars, a tree of tensors)
+Function = Callable[[list[Tensor], Any, Callable[[], Tensor | None]], tuple[Any, Any]]
+
+
+@dataclasses.dataclass
+class Captured:
+    """A graph of (parameters, buffers, held tensors, arguments, random key, constants).
+
+    It returns one float64 vector, of the in-range flag and the scalars, and then the tensors.
+    """
+
+    graph: fx.GraphModule
+    examples: list[Tensor]
+    constants: list[Tensor]
+    scalars: trees.Structure
+    tensors: trees.Structure
+    width: int  # of the vector
+    returns_tensors: bool
+    draws: bool
+    uses_generator: bool  # for random operators that do not draw from the key
+
+
+def _refuse_hooks(slots: ModuleTensors) -> None:
+    if torch_private.has_global_hooks():
+        raise CompileError("a global module hook is registered")
+    owners = [
+        *slots.module.named_modules(),
+        *zip(slots.parameter_names, slots.parameters, strict=True),
+    ]
+    for name, owner in owners:
+        if torch_private.has_hooks(owner):
+            raise CompileError(f"{name or 'the module'} has a hook")
+        if isinstance(owner, torch.jit.ScriptModule):
+            raise CompileError(f"{name or 'the module'} is TorchScript")
+
+
+def _refuse_odd_tensors(state: list[Tensor], arguments: list[Tensor]) -> None:
+    for tensor in state + arguments:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise CompileError("it uses sparse, nested or quantised tensors")
+    spans = sorted((t.data_ptr(), t.numel() * t.element_size()) for t in state if t.numel())
+    if any(start + size > after for (start, size), (after, _) in itertools.pairwise(spans)):
+        raise CompileError("two of its parameters or buffers share memory")
+
+
+def _reason(error: Exception) -> str:
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        file = frame.f_code.co_filename
+        if package not in ("torch", "ipukeras") and not file.startswith("<"):
+            place = f" ({Path(file).name}:{line})"
+    if torch_private.depends_on_values(error):
+        return f"its control flow or shapes depend on the data{place}"
+    return f"{(str(error).strip() or type(error).__name__).splitlines()[0]}{place}"
+
+
+def _change(module: nn.Module, attribute: str) -> str:
+    owner = attribute.rpartition(".")[0]
+    if isinstance(dict(module.named_modules()).get(owner), nn.RNNBase):
+        return f"{owner or 'the module'} is a recurrent layer"
+    return f"the forward pass changes {attribute}"
+
+
+def _lift_constants(graph: fx.GraphModule) -> list[Tensor]:
+    """Makes inputs of tensors that the trace met elsewhere, so that it sees changes to them."""
+    constants: list[Tensor] = []
+    inputs: dict[int, fx.Node] = {}
+    last = graph.graph.find_nodes(op="placeholder")[-1]
+    for node in graph.graph.find_nodes(op="get_attr"):
+        value = getattr(graph, str(node.target))
+        if not isinstance(value, Tensor):
+            continue
+        if value.requires_grad or not torch_private.has_values(value):
+            raise CompileError("it uses a trainable tensor that is not a parameter of the module")
+        if id(value) not in inputs:
+            with graph.graph.inserting_after(last):
+                last = inputs[id(value)] = graph.graph.placeholder(f"constant_{len(constants)}")
+            constants.append(value)
+        node.replace_all_uses_with(inputs[id(value)])
+        graph.graph.erase_node(node)
+    return constants
+
+
+def _tidy(graph: fx.GraphModule) -> None:
+    """Drops what only served autograd and the profiler."""
+    for node in reversed(graph.graph.nodes):
+        if node.target is torch.ops.aten.detach.default:
+            node.replace_all_uses_with(node.args[0])
+            graph.graph.erase_node(node)
+        elif str(node.target).startswith("profiler."):
+            graph.graph.erase_node(node)
+    graph.recompile()
+
+
+def capture(
+    function: Function,
+    slots: ModuleTensors,
+    held: list[Tensor],
+    arguments: Any,
+    watched: list[Any],
+    device: torch.device,
+) -> Captured:
+    """Runs `function` on tensors without values, leaving every object as it was."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    inputs, structure = trees.flatten(arguments)
+    _refuse_hooks(slots)
+    _refuse_odd_tensors(slots.parameters + slots.buffers + held, inputs)
+    found: dict[str, Any] = {}
+
+    def traced(*flat: Tensor) -> list[Tensor]:
+        stream = iter(flat)
+        parameters = [
+            next(stream).detach().requires_grad_(p.requires_grad) for p in slots.parameters
+        ]
+        buffers = [next(stream) for _ in slots.buffers]
+        stand_ins = [next(stream) for _ in held]
+        batch = trees.unflatten(stream, structure)
+        random = rng.KeyedRandom(next(stream))
+        wires = TraceChecks(random)
+        with (
+            slots.substituted(parameters, buffers),
+            random,
+            ClampedIndices() as indices,
+            wires.operators,
+            wires.functions,
+        ):
+            scalars, tensors = function(stand_ins, batch, indices.all_in_range)
+            wires.check()
+            if not slots.settle_buffers():
+                raise CompileError("it changes the shape or type of a buffer")
+        in_range = indices.all_in_range()
+        numbers, found["scalars"] = trees.flatten((True if in_range is None else in_range, scalars))
+        results, found["tensors"] = trees.flatten(tensors)
+        found.update(draws=random.draws, uses_generator=random.uses_generator)
+        found.update(width=len(numbers), returns_tensors=bool(results))
+        wide = [number.detach().reshape(()).to(device, torch.float64) for number in numbers]
+        vector = torch.stack(wide) if wide else torch.zeros(0, device=device)
+        # Copies cost nothing once compiled, and keep a result from aliasing an input.
+        return [vector, *(result.detach().clone() for result in results)]
+
+    def example(tensor: Tensor, strides: bool = True) -> Tensor:
+        if not strides:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        return torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+        )
+
+    before = Snapshot(slots.module, watched, can_undo=True)
+    generators = rng.host_state()
+    mode = torch_private.fake_mode()
+    try:
+        with mode:
+            examples = [example(tensor) for tensor in slots.parameters + slots.buffers + held]
+            examples += [example(tensor, strides=False) for tensor in inputs]
+            examples.append(torch.empty(2, dtype=torch.int32, device=device))
+            graph = make_fx(traced)(*examples)
+        changed = before.differences(Snapshot(slots.module, watched))
+        has_drawn = repr(rng.host_state()) != repr(generators)
+    except CompileError:
+        raise
+    except Exception as error:
+        raise CompileError(_reason(error)) from error
+    finally:
+        before.undo()
+        rng.set_host_state(generators)
+    if has_drawn:
+        raise CompileError("it draws random numbers from Python or NumPy")
+    if changed:
+        raise CompileError(_change(slots.module, changed[0]))
+    constants = _lift_constants(graph)
+    _tidy(graph)
+    with mode:
+        examples += [example(constant) for constant in constants]
+    return Captured(graph, examples, constants, **found)

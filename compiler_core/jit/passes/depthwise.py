@@ -1,0 +1,71 @@
+"""Convolutions with one filter for each channel, as in MobileNet, EfficientNet and ConvNeXt.
+
+Images are contiguous float32 (N, H, W, C). `pairs` are the stride, the padding and the dilation,
+each down and across.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core.jit.passes.editing import Pairs
+from ipukeras.compiler_core.kernels import native
+
+_LEAST_CHANNELS = 16
+_DENSE = (1, 1)
+
+
+def _reach(filters: Tensor, dilation: Sequence[int]) -> np.ndarray:
+    """From a filter's first tap to its last."""
+    return (np.array(filters.shape[2:]) - 1) * dilation
+
+
+def applies(images: Tensor, filters: Tensor, pairs: Pairs) -> bool:
+    channels, (_, padding, dilation) = images.shape[3], pairs
+    is_depthwise = filters.shape[:2] == (channels, 1) and channels >= _LEAST_CHANNELS
+    is_inside = bool((_reach(filters, dilation) >= padding).all())
+    return is_depthwise and is_inside and images.dtype is torch.float32
+
+
+def _call(
+    function: str, tensors: Sequence[Tensor], result: Tensor, filters: Tensor, *pairs: Sequence[int]
+) -> None:
+    """`pairs` are the stride, the dilation, the border and the spacing of the C++ `Job`."""
+    source = tensors[0]
+    sizes = source.shape[::3], source.shape[1:3], result.shape[1:3], filters.shape[2:]
+    job = np.array([*sizes, *pairs], np.int64)
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    native.call("depthwise", function, job.ctypes.data, *addresses, torch.get_num_threads())
+
+
+def _by_tap(filters: Tensor) -> Tensor:
+    return filters[:, 0].permute(1, 2, 0).contiguous()
+
+
+def forward(images: Tensor, filters: Tensor, pairs: Pairs) -> Tensor:
+    stride, padding, dilation = pairs
+    spare = np.array(images.shape[1:3]) + 2 * np.array(padding) - _reach(filters, dilation) - 1
+    result = images.new_empty(len(images), *(spare // stride + 1).tolist(), len(filters))
+    tensors = images, _by_tap(filters), result
+    _call("convolve", tensors, result, filters, stride, dilation, padding, _DENSE)
+    return result
+
+
+def backward(
+    gradient: Tensor, images: Tensor, filters: Tensor, pairs: Pairs, wanted: list[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of the images and of the filters, where they are `wanted`."""
+    stride, padding, dilation = pairs
+    of_images = of_filters = None
+    if wanted[0]:  # the gradient, spaced out by the stride, convolved with the mirrored filters
+        of_images, border = torch.empty_like(images), (_reach(filters, dilation) - padding).tolist()
+        tensors = gradient, _by_tap(filters.flip(2, 3)), of_images
+        _call("convolve", tensors, of_images, filters, _DENSE, dilation, border, stride)
+    if wanted[1]:
+        shares = images.new_empty(len(images), *filters.shape[2:], len(filters))
+        tensors = images, gradient, shares
+        _call("filter_gradients", tensors, gradient, filters, stride, dilation, padding, _DENSE)
+        of_filters = shares.sum(0).permute(2, 0, 1)[:, None]
+    return of_images, of_filters

@@ -1,0 +1,204 @@
+"""Decides, for each shape of batch, whether it runs eagerly or compiled."""
+
+import contextlib
+import dataclasses
+import gc
+import hashlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core.jit.build import Build, Program
+from ipukeras.compiler_core.utils import trees
+from ipukeras.compiler_core.utils.errors import CompileError
+from ipukeras.compiler_core.utils.log import say
+
+MOST_SHAPES = 4  # compiled, for each kind of step
+MOST_CAPTURES = 8  # for each shape, as the module changes
+_MOST_RECORDS = 256
+_TRIAL_CALLS = 4
+_CLOCK_FREE_CALLS = 2000
+
+
+@dataclasses.dataclass
+class ShapeRecord:
+    """One kind of step on one shape of batch. The first five fields go into a backup."""
+
+    calls: int = 0
+    tier: str = "open"  # "open", "compiled", "eager" (for the work at hand) or "never"
+    captures: int = 0
+    kind: str = ""
+    rows: int = 0
+    description: str = ""
+    fastest: float = float("inf")  # eager seconds
+    programs: list[tuple[Any, Program]] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Compilation:
+    kind: str
+    cause: str
+    seconds: float
+    was_cached: bool
+
+
+def _expected_gain(seconds: float) -> float:
+    """The share of a step's time that compiling saves. Tiny steps are mostly overhead."""
+    return 0.5 if seconds < 0.003 else 0.25
+
+
+def _seconds_to_build(size: int) -> float:
+    """Fitted to the benchmark's workloads. Inductor compares pairs of nodes, hence the square."""
+    return 8 + 0.013 * size + (size / 1000) ** 2
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Compiling makes millions of objects, and each full collection would walk all of them."""
+    before = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+class JitPolicy:
+    def __init__(self, jit_compile: bool | str) -> None:
+        self.jit_compile = jit_compile
+        self.compilations: list[Compilation] = []
+        self.seconds_compiling = 0.0
+        self._by_signature: dict[Any, ShapeRecord] = {}
+        self._by_name: dict[str, ShapeRecord] = {}
+        self._calls: dict[str, int] = {}
+        self._horizon: dict[str, int] = {}
+        self._said: set[str] = set()
+
+    def expect(self, kind: str, calls: int | None) -> None:
+        """Announces how many more steps of `kind` are to come."""
+        self._horizon.pop(kind, None)
+        if calls is not None:
+            self._horizon[kind] = self._calls.get(kind, 0) + calls
+        for shape in self._by_name.values():
+            if shape.kind == kind and shape.tier == "eager":
+                shape.tier = "open"
+
+    def meet(
+        self, kind: str, tensors: list[Tensor], structure: trees.Structure
+    ) -> ShapeRecord | None:
+        """Counts a call. None means that it runs eagerly, with no record kept."""
+        self._calls[kind] = self._calls.get(kind, 0) + 1
+        signature = (kind, structure, *[(tensor.shape, tensor.dtype) for tensor in tensors])
+        try:
+            shape = self._by_signature.get(signature)
+        except TypeError:
+            self._refuse(kind, CompileError("the batch holds objects that are not tensors"))
+            return None
+        if shape is None:
+            if len(self._by_signature) >= _MOST_RECORDS:
+                return None
+            name = hashlib.sha256(repr(signature).encode()).hexdigest()[:16]
+            shape = self._by_signature[signature] = self._by_name.setdefault(
+                name, ShapeRecord(kind=kind)
+            )
+            shape.rows = trees.count_rows(tensors) or 0
+            sizes = ["x".join(map(str, tensor.shape)) for tensor in tensors if tensor.ndim]
+            shape.description = ", ".join(sizes[:3])
+        shape.calls += 1
+        return shape
+
+    def count_more(self, shape: ShapeRecord, calls: int) -> None:
+        self._calls[shape.kind] += calls
+        shape.calls += calls
+
+    def _calls_ahead(self, shape: ShapeRecord) -> float:
+        """Where no one has said, as many as there have been."""
+        done = self._calls[shape.kind]
+        ahead = self._horizon.get(shape.kind, 0) - done
+        return ahead * shape.calls / done if ahead >= 0 else shape.calls
+
+    def is_candidate(self, shape: ShapeRecord, layers: int) -> bool:
+        """Whether to capture. This is called at every step, so it must be quick."""
+        is_open_ended = self._calls[shape.kind] > self._horizon.get(shape.kind, 0)
+        if shape.tier == "eager" and is_open_ended and shape.calls.bit_count() == 1:
+            shape.tier = "open"  # think again whenever the work has doubled
+        if shape.tier != "open":
+            return shape.tier == "compiled"
+        if self.jit_compile is not True and shape.calls <= _TRIAL_CALLS:
+            return False
+        peers = [s for s in self._by_name.values() if (s.kind, s.tier) == (shape.kind, "compiled")]
+        if len(peers) >= MOST_SHAPES:
+            shape.tier = "never"
+            return False
+        if self.jit_compile is True:  # a short last batch is not worth a build of its own
+            return all(shape.rows >= peer.rows or shape.calls > peer.calls for peer in peers)
+        if torch.are_deterministic_algorithms_enabled():
+            return self._calls_ahead(shape) >= _CLOCK_FREE_CALLS
+        if shape.fastest == float("inf"):
+            return False
+        capture_seconds = 0.7 + 0.04 * layers
+        # A capture may come to nothing, so it must be a small part of the work ahead.
+        return self._calls_ahead(shape) * shape.fastest > 15 * capture_seconds
+
+    def _pays(self, shape: ShapeRecord, build: Build) -> bool:
+        if self.jit_compile is True or shape.tier == "compiled":
+            return True
+        if torch.are_deterministic_algorithms_enabled():
+            return True
+        cost = 0 if build.is_cached else _seconds_to_build(build.size)
+        return self._calls_ahead(shape) * shape.fastest * _expected_gain(shape.fastest) > cost
+
+    @_collecting_rarely()
+    def compile(self, shape: ShapeRecord, cause: str, start: Callable[[], Build]) -> Program | None:
+        """Captures, and builds if that pays. Raises only under `jit_compile=True`."""
+        began = time.perf_counter()
+        try:
+            if shape.captures >= MOST_CAPTURES and self.jit_compile is not True:
+                raise CompileError(f"it was captured {shape.captures} times already, and {cause}")
+            build = start()
+            if not self._pays(shape, build):
+                shape.tier = "eager"
+                return None
+            was_cached = build.is_cached
+            if not was_cached:
+                say(f"compiling the {shape.kind} step for {shape.description} ({cause}) ...")
+            program = build.finish()
+        except CompileError as error:
+            self._refuse(shape.kind, error)
+            shape.tier = "never"
+            return None
+        finally:
+            seconds = time.perf_counter() - began
+            self.seconds_compiling += seconds
+        shape.tier = "compiled"
+        shape.captures += 1
+        self.compilations.append(Compilation(shape.kind, cause, seconds, was_cached))
+        done = f"loaded the compiled {shape.kind} step ({cause})" if was_cached else "compiled"
+        say(f"{done} in {seconds:.1f} s")
+        return program
+
+    def _refuse(self, kind: str, error: CompileError) -> None:
+        if self.jit_compile is True:
+            raise CompileError(
+                f"jit_compile=True, but the {kind} step cannot be compiled: {error}. "
+                "With jit_compile='auto' or False it runs eagerly."
+            ) from error
+        if str(error) not in self._said:
+            self._said.add(str(error))
+            say(f"the {kind} step stays eager: {error}")
+
+    def state_dict(self) -> dict[str, Any]:
+        shapes = {
+            name: [s.calls, s.tier, s.captures, s.kind, s.rows] for name, s in self._by_name.items()
+        }
+        return {"shapes": shapes, "calls": dict(self._calls), "horizon": dict(self._horizon)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._by_signature = {}
+        self._by_name = {name: ShapeRecord(*fields) for name, fields in state["shapes"].items()}
+        for shape in self._by_name.values():
+            shape.captures = max(shape.captures - 1, 0)  # the newest is about to be made again
+        self._calls, self._horizon = dict(state["calls"]), dict(state["horizon"])

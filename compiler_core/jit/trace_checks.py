@@ -1,0 +1,85 @@
+"""Stops a trace at what it would get wrong without a word."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ipukeras.compiler_core.introspection.rng import KeyedRandom
+from ipukeras.compiler_core.utils import torch_private, trees
+
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+class TraceChecks:
+    """Enter both modes around a trace, and then call `check`."""
+
+    def __init__(self, random: KeyedRandom) -> None:
+        self.random = random
+        self.functions, self.operators = _Functions(self), _Operators(self)
+        self.forward_draws: int | None = None  # during a backward pass
+        self.error: Exception | None = None
+
+    def trip(self, reason: str) -> NoReturn:
+        self.error = RuntimeError(reason)
+        raise self.error
+
+    def check(self) -> None:
+        """The module may have caught the error, and taken a path that eager steps never take."""
+        if self.error is not None:
+            raise self.error
+
+
+def _is_same_view(tensor: Tensor, other: Tensor) -> bool:
+    layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype) for t in (tensor, other)]
+    return layouts[0] == layouts[1] and tensor.untyped_storage() is other.untyped_storage()
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, wires: TraceChecks) -> None:
+        super().__init__()
+        self.wires = wires
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        wires = self.wires
+        if func == _SET_DATA:  # which is no operator, so no graph would hold it
+            if not _is_same_view(*args):
+                wires.trip("it assigns to a tensor's .data; copy_() can be compiled")
+            return None  # `weight.data *= mask` has already done its work in place
+        if func not in _BACKWARD:
+            return func(*args, **(kwargs or {}))
+        wires.forward_draws = wires.random.site
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            wires.forward_draws = None
+
+
+class _Operators(torch_private.TorchDispatchMode):
+    def __init__(self, wires: TraceChecks) -> None:
+        super().__init__()
+        self.wires = wires
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        wires, kwargs = self.wires, kwargs or {}
+        name = op.name().partition(".")[0]
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        written = trees.flatten(args[:1] if is_in_place else kwargs.get("out"))[0]
+        if any(map(torch_private.has_values, written)):
+            wires.trip("it changes a tensor that is not a buffer; register_buffer can be compiled")
+        draws = wires.random.site
+        try:
+            result = op(*args, **kwargs)
+        except Exception as error:
+            if torch_private.depends_on_values(error):
+                wires.error = error
+            raise
+        if isinstance(result, Tensor) and result.layout is torch.sparse_coo:
+            wires.trip("it makes sparse tensors or gradients")
+        # Our own recomputation goes back to the first run's draws. torch's cannot.
+        is_new = wires.random.site > max(draws, wires.forward_draws or 0)
+        if is_new and wires.forward_draws is not None and "backward" not in name:
+            wires.trip("its own checkpoints hold dropout; recompute= can be compiled")
+        return result

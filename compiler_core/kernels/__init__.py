@@ -1,0 +1,1 @@
+"""Our own operators, and the choice between them and torch's."""

@@ -1,0 +1,1 @@
+"""Predicts a step's memory and cost, and searches for a plan that fits."""

@@ -1,0 +1,241 @@
+"""Runs one micro-batch on tensors without values, to see what each block keeps and costs."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ipukeras.compiler_core import step
+from ipukeras.compiler_core.introspection import rng
+from ipukeras.compiler_core.introspection.python_state import Snapshot
+from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.memory.op_counter import Account, OpCounter, size_of
+from ipukeras.compiler_core.objective import Numbers, Objective, Result
+from ipukeras.compiler_core.utils import torch_private, trees
+
+BEFORE, AFTER = "(inputs)", "(loss)"
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    """One call of a block, with whatever follows it before the next. Sizes are in bytes.
+
+    The levels are what is alive at each operator, above what the earlier segments keep.
+    """
+
+    name: str
+    inputs: int
+    kept: int  # for the backward pass
+    flops: int  # of both passes, with any recomputation
+    forward_cost: float
+    backward_cost: float
+    forward_levels: list[int]
+    backward_levels: list[int]
+
+    @functools.cached_property
+    def forward_rise(self) -> int:
+        return max([0, *self.forward_levels])
+
+    @functools.cached_property
+    def backward_rise(self) -> int:
+        return max([0, *self.backward_levels])
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    segments: tuple[Segment, ...]
+    learning: frozenset[int]  # positions of the parameters that got a gradient
+    outputs: int  # bytes handed back, for metrics
+
+
+@contextlib.contextmanager
+def untouched(module: nn.Module, watched: list[Any], device: torch.device) -> Iterator[None]:
+    """Undoes changes to attributes and generators, and frees tensors at repeatable moments."""
+    before, generators = Snapshot(module, watched, can_undo=True), rng.host_state()
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        with rng.seeded(0, device):
+            yield
+    finally:
+        if collects:
+            gc.enable()
+        before.undo()
+        rng.set_host_state(generators)
+
+
+def like(tensor: Tensor, device: torch.device) -> Tensor:
+    """Under a fake mode, a stand-in with no values."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
+@dataclasses.dataclass
+class _Stretch:
+    name: str
+    inputs: int = 0
+    forward: Account = dataclasses.field(default_factory=Account)
+    backward: Account = dataclasses.field(default_factory=Account)
+
+
+class _Profiled(Objective):
+    """Stands in for an objective, and tells the ledger which block is at work."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__(objective.module)
+        self.objective, self.counter = objective, OpCounter()
+        self.stretches = [_Stretch(BEFORE, forward=self.counter.account)]
+        self.kept: list[int] = []
+        self._depth = 0
+        self._position: int | None = None  # of the backward pass
+
+    def denominators(self, batch: Any) -> Numbers:
+        return self.objective.denominators(batch)
+
+    def __call__(self, batch: Any, denominators: Numbers) -> Result:
+        result = self.objective(batch, denominators)
+        self._depth = 1  # recomputation calls the blocks again
+        return result
+
+    def forward_context(self) -> contextlib.AbstractContextManager[Any]:
+        return self.objective.forward_context()
+
+    def backward_context(self) -> contextlib.AbstractContextManager[Any]:
+        self.kept = [stretch.forward.alive for stretch in self.stretches]
+        self._reach(len(self.stretches) - 1)
+        return self.objective.backward_context()
+
+    def _reach(self, position: int) -> None:
+        self._position = position if self._position is None else min(position, self._position)
+        self.counter.account = self.stretches[self._position].backward
+
+    def _begin(self, name: str, crossing: Any) -> None:
+        tensors = trees.flatten(crossing)[0]
+        position = len(self.stretches) - 1
+        for tensor in tensors:
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(lambda _: self._reach(position))
+        self.stretches.append(_Stretch(name, size_of(tensors)))
+        self.counter.account = self.stretches[-1].forward
+
+    def _enter(self, name: str, arguments: Any) -> None:
+        if self._depth == 0:
+            self._begin(name, arguments)
+        self._depth += 1
+
+    def _leave(self, output: Any) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._begin(AFTER, output)
+
+    @contextlib.contextmanager
+    def following(self, units: Sequence[str]) -> Iterator[None]:
+        layers = {self.module.get_submodule(name): name for name in reversed(units)}
+        with contextlib.ExitStack() as stack:
+            for layer in layers:
+                enter = layer.register_forward_pre_hook(
+                    lambda m, *given: self._enter(layers[m], given), with_kwargs=True
+                )
+                stack.enter_context(enter)
+                leave = layer.register_forward_hook(
+                    lambda _, __, output: self._leave(output), always_call=True
+                )
+                stack.enter_context(leave)
+            with self.counter:
+                yield
+
+    def segments(self) -> tuple[Segment, ...]:
+        kept = self.kept or [0] * len(self.stretches)
+        merged: list[list[int]] = []
+        for at, stretch in enumerate(self.stretches):
+            if stretch.name != AFTER or at == len(self.stretches) - 1:
+                merged.append([])
+            merged[-1].append(at)
+        segments = []
+        for positions in merged:
+            parts, earlier = [self.stretches[at] for at in positions], sum(kept[: positions[0]])
+            segments.append(
+                Segment(
+                    parts[0].name,
+                    parts[0].inputs,
+                    sum(kept[at] for at in positions),
+                    sum(part.forward.flops + part.backward.flops for part in parts),
+                    sum(part.forward.cost for part in parts),
+                    sum(part.backward.cost for part in parts),
+                    [level - earlier for part in parts for level in part.forward.levels],
+                    [level - earlier for part in parts for level in part.backward.levels],
+                )
+            )
+        return tuple(segments)
+
+
+def _state(
+    slots: ModuleTensors, device: torch.device, is_real: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    parameters = [
+        (weight.detach().to(device) if is_real else like(weight, device)).requires_grad_(
+            weight.requires_grad
+        )
+        for weight in slots.parameters
+    ]
+    buffers = [
+        b.detach().to(device, copy=True) if is_real else like(b, device) for b in slots.buffers
+    ]
+    return parameters, buffers
+
+
+def profile_step(
+    objective: Objective,
+    setting: step.StepContext,
+    batch: Any,
+    trained: Sequence[int],
+    units: Sequence[str],
+    is_real: bool,
+) -> Profile:
+    """Follows the modules `units`, and differentiates by the parameters at positions `trained`.
+
+    With `is_real` the tensors have values, for a module that needs them. Nothing is changed.
+    """
+    slots, device = setting.slots, setting.plan.device
+    books = _Profiled(objective)
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        if is_real:
+            return tensor.to(device, copy=True)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+
+    mode = contextlib.nullcontext() if is_real else torch_private.fake_mode()
+    with untouched(slots.module, objective.watched(), device), mode:
+        parameters, buffers = _state(slots, device, is_real)
+        batch = trees.map_tensors(stand_in, batch)
+        with slots.substituted(parameters, buffers), books.following(units):
+            share = step.micro_step(books, setting, batch, None, [parameters[at] for at in trained])
+    pairs = zip(trained, share.gradients, strict=True)
+    learning = frozenset(at for at, gradient in pairs if gradient is not None)
+    return Profile(books.segments(), learning, size_of(trees.flatten(share.outputs)[0]))
+
+
+def _continued(start: Any, end: Any, steps: float) -> Any:
+    """With no `start`, all of `end` is taken to grow with the rows, which errs high."""
+    if not isinstance(end, list):
+        return round(end + (end / 2 if start is None else max(end - start, 0)) * steps)
+    if start is not None and len(start) == len(end):
+        return [round(b + (b - a) * steps) for a, b in zip(start, end, strict=True)]
+    return [_continued(max(start) if start else None, max(end), steps)] if end else []
+
+
+def extended(few: Profile, more: Profile, steps: float) -> Profile:
+    """Continues the line from `few` rows to twice as many, by `steps` times that difference."""
+    took_one_path = [s.name for s in few.segments] == [s.name for s in more.segments]
+    fields = [field.name for field in dataclasses.fields(Segment)][1:]
+    segments = []
+    for at, end in enumerate(more.segments):
+        start = few.segments[at] if took_one_path else None
+        values = [_continued(getattr(start, f, None), getattr(end, f), steps) for f in fields]
+        segments.append(Segment(end.name, *values))
+    outputs = _continued(few.outputs, more.outputs, steps)
+    return Profile(tuple(segments), few.learning | more.learning, outputs)

@@ -1,0 +1,1 @@
+"""Cuts a traced step into stages. Nothing here starts a process."""

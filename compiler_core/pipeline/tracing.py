@@ -1,0 +1,168 @@
+"""Traces `step.micro_step` with a marker wherever the work passes to another stage.
+
+The trace holds both passes, so whatever a step does in one process (autocast, recomputation, a
+module's own autograd functions) it does in a pipeline too.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ipukeras.compiler_core import step
+from ipukeras.compiler_core.jit.capture import Captured, capture
+from ipukeras.compiler_core.objective import Numbers, Objective, Result
+from ipukeras.compiler_core.utils.errors import CompileError
+
+
+class _Boundary(torch.autograd.Function):
+    """Touches the beacon in both passes.
+
+    Autograd runs its nodes in the reverse order of their making, so the second touch comes just
+    when the backward pass has finished with everything after the first.
+    """
+
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, beacon: Tensor) -> Tensor:
+        context.beacon = beacon
+        return beacon.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, None]:
+        context.beacon.clone()
+        return None, None
+
+
+class _Joined(torch.autograd.Function):
+    """The loss, made to depend on the boundaries so that the backward pass visits them."""
+
+    @staticmethod
+    def forward(context: Any, loss: Tensor, *boundaries: Tensor) -> Tensor:
+        context.count = len(boundaries)
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * context.count
+
+
+def _entrances(module: nn.Module) -> list[nn.Module]:
+    """A list or dict of modules is never called itself."""
+    if not isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+        return [module]
+    return [entrance for child in module.children() for entrance in _entrances(child)]
+
+
+class _Marked(Objective):
+    def __init__(
+        self, inner: Objective, starts: Sequence[str], beacon: Tensor, trains: bool
+    ) -> None:
+        super().__init__(inner.module)
+        self.inner, self.starts, self.beacon, self.trains = inner, starts, beacon, trains
+        self.anchor = torch.zeros((), device=beacon.device, requires_grad=trains)
+        self.met: list[str] = []
+        self.boundaries: list[Tensor] = []
+
+    def forward_context(self) -> contextlib.AbstractContextManager[Any]:
+        return self.inner.forward_context()
+
+    def backward_context(self) -> contextlib.AbstractContextManager[Any]:
+        return self.inner.backward_context()
+
+    def _advance_to(self, stage: int) -> None:
+        with torch.enable_grad():
+            while len(self.boundaries) < stage:
+                self.boundaries.append(_Boundary.apply(self.anchor, self.beacon))
+
+    def _enter(self, name: str) -> None:
+        if name not in self.met:
+            self.met.append(name)
+            self._advance_to(self.starts.index(name) + 1)
+
+    @contextlib.contextmanager
+    def _hooked(self) -> Iterator[None]:
+        def announce(name: str) -> Callable[..., None]:
+            return lambda *_: self._enter(name)
+
+        with contextlib.ExitStack() as stack:
+            for name in self.starts:
+                for entrance in _entrances(self.module.get_submodule(name)):
+                    stack.enter_context(entrance.register_forward_pre_hook(announce(name)))
+            yield
+
+    def __call__(self, batch: Any, denominators: Numbers) -> Result:
+        with self._hooked():
+            result = self.inner(batch, denominators)
+        self._advance_to(len(self.starts))
+        if not self.trains:
+            return result
+        self.beacon.clone()
+        loss = self.anchor.detach() if result.loss is None else result.loss
+        return result._replace(loss=_Joined.apply(loss, *self.boundaries))
+
+
+def _check_order(starts: Sequence[str], met: list[str], trains: bool) -> None:
+    # A module that only training calls, such as an auxiliary head, leaves its stage empty.
+    if trains and (unused := [name for name in starts if name not in met]):
+        raise ValueError(
+            f"pipeline: the forward pass never calls {unused[0]!r}, so it cannot begin a stage."
+        )
+    if met != [name for name in starts if name in met]:
+        raise ValueError(
+            f"pipeline={list(starts)} is out of order: the forward pass calls them as {met}."
+        )
+
+
+def trace(
+    objective: Objective, setting: step.StepContext, arguments: Any, trained: Sequence[int] | None
+) -> Captured:
+    """`arguments` are (batch, denominators, scale), and `trained` the weights' positions.
+
+    The one held input is the beacon. Each use of it ends a piece: the forward pass of each stage,
+    then their backward passes from the last to the first.
+    """
+    plan, slots, trains = setting.plan, setting.slots, trained is not None
+    starts = plan.pipeline
+    assert isinstance(starts, tuple)
+    met: list[str] = []
+    # They cache a list of their weights, which is no change that the trace would miss.
+    recurrent = [(m, dict(vars(m))) for m in slots.module.modules() if isinstance(m, nn.RNNBase)]
+
+    def function(held: list[Tensor], given: Any, in_range: Any) -> tuple[Any, Any]:
+        marked = _Marked(objective, starts, held[0], trains)
+        weights = [slots.parameters[position] for position in trained or ()]
+        batch, denominators, scale = given
+        share = step.micro_step(
+            marked,
+            setting,
+            batch,
+            denominators,
+            [*weights, marked.anchor] if trains else None,
+            scale,
+        )
+        held[0].clone()
+        for layer, attributes in recurrent:
+            vars(layer).update(attributes)
+        met.extend(marked.met)
+        return (share.loss, share.sums), (share.outputs, share.gradients[:-1])
+
+    beacon = torch.zeros((), device=plan.device)
+    try:
+        captured = capture(function, slots, [beacon], arguments, objective.watched(), plan.device)
+    except CompileError as error:
+        raise unsplittable(str(error)) from error
+    _check_order(starts, met, trains)
+    return captured
+
+
+class Unsplittable(ValueError):
+    """The module cannot run as a pipeline, though it may well run in one process."""
+
+
+def unsplittable(reason: str) -> Unsplittable:
+    return Unsplittable(
+        f"pipeline: the module cannot be split into stages: {reason}. Replicas, micro_batch_size "
+        "and recompute work with any module."
+    )

@@ -1,0 +1,111 @@
+"""What a front end sees of a runner, whether that works in one process or in many."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ipukeras.compiler_core.introspection import rng
+from ipukeras.compiler_core.introspection.python_state import Opaque
+from ipukeras.compiler_core.jit.policy import JitPolicy
+from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.loss_scaling import LossScale, loss_scale_for
+from ipukeras.compiler_core.objective import Objective, Report
+from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.utils import trees
+
+TRAINING = "training"
+
+
+class Runner(Opaque):
+    """Makes updates and forward passes. It leaves the module's train and eval flags alone."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        objective: Objective,
+        optimizer: torch.optim.Optimizer | None,
+        plan: Plan,
+        scale: LossScale | None = None,
+    ) -> None:
+        self.module, self.objective, self.optimizer, self.plan = module, objective, optimizer, plan
+        self.scale = scale or loss_scale_for(plan)
+        self.kernels = Kernels()
+        self.tiers = JitPolicy(plan.jit_compile)
+        self.batches_trained = 0  # skipped updates included; it keys the random numbers
+        self.batches_inferred = 0
+
+    def split(self, batch: Any) -> list[Any]:
+        """The micro-batches of `batch`, in order."""
+        plan = self.plan
+        if plan.micro_batch_size is None and plan.replicas == 1 and plan.pipeline is None:
+            return [batch]
+        spans = plan.micro_batches(trees.count_rows(batch) or 1)
+        return [batch] if len(spans) == 1 else [trees.take_rows(batch, *span) for span in spans]
+
+    def seed(self, *position: int) -> int | None:
+        return None if self.plan.seed is None else rng.mix(self.plan.seed, *position)
+
+    def refresh(self) -> None:
+        """Call this whenever other code may have changed the module, the optimizer or `plan`.
+
+        The numbers in `param_groups`, the loss scale and the values of tensors need no call.
+        """
+        raise NotImplementedError
+
+    def expect(self, kind: str, micro_batches: int | None) -> None:
+        """Says how much work of `kind` lies ahead, so that compiling can be weighed against it."""
+        self.tiers.expect(kind, micro_batches)
+
+    def train(self, parts: Sequence[Any]) -> Report:
+        """One update from these micro-batches. One that is not applied changes nothing."""
+        raise NotImplementedError
+
+    def most_at_once(self, batch: Any) -> int:
+        """How many batches like this one `train_many` would now take."""
+        return 1
+
+    def train_many(self, block: Any, set_rate: Callable[[int], None]) -> list[Report]:
+        """Updates from several such batches joined along their rows, without leaving native code.
+
+        It stops short of the first that would not be applied. `set_rate(n)` must give the optimizer
+        the rates that it will have after n of these updates.
+        """
+        raise NotImplementedError
+
+    def infer(
+        self, parts: Sequence[Any], objective: Objective | None = None, kind: str = "inference"
+    ) -> Report:
+        """Forward passes without gradients. Use one `kind` for each objective."""
+        raise NotImplementedError
+
+    def gradients(self, parts: Sequence[Any]) -> dict[str, Tensor]:
+        """The unscaled gradients that `train` would apply, by name. Nothing is changed."""
+        raise NotImplementedError
+
+    def synchronise(self) -> None:
+        """Brings the caller's module and optimizer up to date, if the work is done elsewhere."""
+
+    def close(self) -> None:
+        """Synchronises, and gives up any processes."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data: all that an exact resume needs besides the module and the optimizer."""
+        return {
+            "batches_trained": self.batches_trained,
+            "batches_inferred": self.batches_inferred,
+            "loss_scale": self.scale.state_dict(),
+            "kernels": dict(self.kernels.choices),
+            "tiers": self.tiers.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], exact: bool = True) -> None:
+        """Without `exact`, tiers and kernels are chosen afresh, to suit another machine."""
+        self.batches_trained = state["batches_trained"]
+        self.batches_inferred = state["batches_inferred"]
+        self.scale.load_state_dict(state["loss_scale"])
+        if exact:
+            self.kernels.choices = dict(state["kernels"])
+            self.tiers.load_state_dict(state["tiers"])
+        self.refresh()

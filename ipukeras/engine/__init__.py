@@ -1,0 +1,1 @@
+"""What `compile` sets up, and the loops of `fit`, `evaluate` and `predict`."""

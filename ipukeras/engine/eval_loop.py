@@ -1,0 +1,149 @@
+"""The loop of `evaluate` and `predict`, and of validation."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ipukeras import diagnosis
+from ipukeras.callbacks.callback_list import CallbackList
+from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core import Objective, Report, Rows, keeping_memory, trees
+from ipukeras.data import Batch, Feed
+from ipukeras.data.batches import RowLists
+from ipukeras.engine.training_setup import TrainingSetup
+
+EVALUATION, PREDICTION = "evaluation", "prediction"
+
+
+def _reports(
+    setup: TrainingSetup,
+    feed: Feed,
+    objective: Objective,
+    kind: str,
+    before_batch: Callable[[int], None],
+    rounds: int,
+) -> Iterator[tuple[int, Batch, list[Batch], Report]]:
+    runner, number = setup.runner, 0
+    while (batch := feed.peek(number)) is not None:
+        before_batch(number)
+        parts = setup.split(batch) if kind == EVALUATION else runner.split(batch)
+        if number == 0:
+            runner.refresh()
+            runner.expect(kind, feed.steps and feed.steps * len(parts) * rounds)
+        try:
+            report = runner.infer(parts, objective, kind)
+        except Exception as error:
+            diagnosis.explain(error, runner.module, f"batch {number + 1} of the {kind}", batch)
+        feed.advance()
+        yield number, batch, parts, report
+        number += 1
+
+
+def evaluate(
+    setup: TrainingSetup,
+    feed: Feed,
+    callbacks: CallbackList,
+    rounds: int = 1,
+    between_batches: Callable[[], None] = lambda: None,
+) -> Logs:
+    """`rounds` is how often this data will be gone through, for weighing a compilation."""
+    running_metrics, runner = setup.running_metrics(is_training=False), setup.runner
+    is_watched = any(map(callbacks.overrides, ("on_test_batch_begin", "on_test_batch_end")))
+
+    def before_batch(number: int) -> None:
+        between_batches()
+        callbacks.call("on_test_batch_begin", number, {})
+        if is_watched:
+            runner.refresh()
+
+    try:
+        with setup.modes.evaluating(), keeping_memory():
+            callbacks.call("on_test_begin", {})
+            objective = setup.evaluation
+            for number, batch, parts, report in _reports(
+                setup, feed, objective, EVALUATION, before_batch, rounds
+            ):
+                running_metrics.add(report, batch, parts)
+                callbacks.call(
+                    "on_test_batch_end", number, running_metrics.logs(cheap=not is_watched)
+                )
+            logs = running_metrics.logs()
+            callbacks.call("on_test_end", logs)
+    finally:
+        runner.refresh()
+    return logs
+
+
+def _to_numpy(tree: Any) -> Any:
+    return trees.map_tensors(lambda tensor: tensor.cpu().numpy(), tree)
+
+
+def _has_rows_second(pieces: Sequence[np.ndarray], rows: Sequence[int]) -> bool:
+    """As a recurrent layer's state has, after its layers."""
+    layers = len(pieces[0]) if pieces[0].ndim > 2 else 0
+    fits = all(piece.shape[:2] == (layers, n) for piece, n in zip(pieces, rows, strict=True))
+    is_flattened = len(set(rows)) == 1 and layers % rows[0] == 0  # rows of equal length, end to end
+    return fits and not is_flattened and len({piece.shape[2:] for piece in pieces}) == 1
+
+
+def _join_leaves(rows: Sequence[int], *pieces: Any) -> Any:
+    first = pieces[0]
+    if not all(isinstance(piece, np.ndarray) for piece in pieces):
+        is_plain = first is None or isinstance(first, (str, int, float))
+        if is_plain and all(type(piece) is type(first) and piece == first for piece in pieces):
+            return first
+        lists = [piece if isinstance(piece, Rows) else [piece] for piece in pieces]
+        return Rows(item for items in lists for item in items)
+    if _has_rows_second(pieces, rows):
+        return np.concatenate(pieces, 1)
+    axes = max(piece.ndim for piece in pieces)  # `squeeze()` drops the axis of a single row
+    pieces = tuple(piece[None] if piece.ndim < axes else piece for piece in pieces)
+    if len({piece.shape[1:] for piece in pieces}) > 1:  # padded to another length in each batch
+        return Rows(row for piece in pieces for row in piece)
+    return np.concatenate([np.atleast_1d(piece) for piece in pieces])
+
+
+def _join(pieces: Sequence[Any], rows: Sequence[int]) -> Any:
+    return trees.map_leaves(functools.partial(_join_leaves, rows), *pieces)
+
+
+def _without_loss(output: Any) -> Any:
+    """A batch's loss is no prediction, though models that are given labels return one."""
+    loss = output.get("loss") if isinstance(output, dict) else None
+    terms = loss.values() if isinstance(loss, dict) else [loss]
+    if not all(isinstance(term, Tensor) and not term.ndim for term in terms):
+        return output
+    return type(output)(**{name: value for name, value in output.items() if name != "loss"})
+
+
+def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
+    """NumPy arrays in the nesting of the module's output. Ragged ones are lists of rows."""
+    runner, lists, pieces, rows = setup.runner, RowLists(), [], []
+    is_watched = any(map(callbacks.overrides, ("on_predict_batch_begin", "on_predict_batch_end")))
+
+    def before_batch(number: int) -> None:
+        callbacks.call("on_predict_batch_begin", number, {})
+        if is_watched:
+            runner.refresh()
+
+    try:
+        with setup.modes.evaluating(), keeping_memory():
+            callbacks.call("on_predict_begin", {})
+            for number, batch, parts, report in _reports(
+                setup, feed, setup.prediction, PREDICTION, before_batch, 1
+            ):
+                outputs = [
+                    lists.mark(_to_numpy(_without_loss(output)), part.rows, ())
+                    for output, part in zip(report.outputs, parts, strict=True)
+                ]
+                pieces.append(_join(outputs, [part.rows for part in parts]))
+                rows.append(batch.rows)
+                callbacks.call("on_predict_batch_end", number, {"outputs": pieces[-1]})
+            callbacks.call("on_predict_end", {})
+    finally:
+        runner.refresh()
+    joined = _join(pieces, rows)
+    return trees.map_leaves(lambda leaf: list(leaf) if isinstance(leaf, Rows) else leaf, joined)

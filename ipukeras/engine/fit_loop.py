@@ -1,0 +1,401 @@
+"""The one loop of `fit`, for every way of executing a step."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import lr_scheduler
+
+from ipukeras import diagnosis
+from ipukeras.callbacks import Callback, History
+from ipukeras.callbacks.callback_list import CallbackList
+from ipukeras.callbacks.protocols import Backups, Logs, TrainedModel
+from ipukeras.compiler_core import (
+    TRAINING,
+    LocalRunner,
+    ModuleTensors,
+    Opaque,
+    Report,
+    Snapshot,
+    WorkerLost,
+    keeping_memory,
+    rng,
+    trees,
+)
+from ipukeras.data import Batch, Feed, Source
+from ipukeras.engine import eval_loop
+from ipukeras.engine.interrupts import Interrupts
+from ipukeras.engine.training_setup import TrainingSetup
+
+_SECONDS_PER_EXECUTION = 0.1  # under "auto": often enough for a progress bar
+# Unlike the others, these do not build on the present rate.
+_OVERWRITING_SCHEDULERS = (
+    lr_scheduler.LambdaLR,
+    lr_scheduler.OneCycleLR,
+    lr_scheduler.CyclicLR,
+    lr_scheduler.CosineAnnealingWarmRestarts,
+)
+
+
+@dataclasses.dataclass
+class Validation:
+    source: Source
+    steps: int | None
+    epochs: Container[int]  # counted from 1
+
+    def __post_init__(self) -> None:
+        self._stream = Feed(self.source, self.steps)
+
+    def feed(self) -> Feed:
+        """The same batches each time, unless the source cannot start again."""
+        is_repeatable = self.source.is_repeatable
+        return Feed(self.source, self.steps, wraps=False) if is_repeatable else self._stream
+
+
+class FitLoop(Opaque):
+    """One call of `fit`. Built-in callbacks see it as a `callbacks.protocols.Run`."""
+
+    def __init__(
+        self,
+        model: TrainedModel,
+        setup: TrainingSetup,
+        feed: Feed,
+        validation: Validation | None,
+        epochs: range,
+        callbacks: Iterable[Callback] | None,
+        verbose: int,
+    ) -> None:
+        self.model, self.setup = model, setup
+        self.feed, self.validation, self.epochs = feed, validation, epochs
+        self.running_metrics = setup.running_metrics(is_training=True)
+        self.epoch, self.batch = epochs.start, 0
+        self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
+        self.report: Report | None = None
+        self.last_batch: Any = None
+        self.has_failed = False  # true in `on_train_end` after an error or an interrupt
+        given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
+        self.history = next((each for each in given if isinstance(each, History)), History())
+        if self.history not in given:
+            given.append(self.history)
+        params = {"verbose": verbose, "epochs": epochs.stop, "steps": feed.steps}
+        self.callbacks = CallbackList(given, model, params, self)
+        self._interrupts = Interrupts(self.callbacks.catches_termination)
+        self._is_between_updates = True
+        self._is_prepared = self._has_told_horizon = False
+        self._logs: Logs = {}
+        self._first_step = self.step
+        self._is_in_epoch = False  # from its `on_epoch_begin` until its `on_epoch_end`
+        self._restored_gradient_norm: float | None = None
+        # A resume in mid-epoch repeats `on_epoch_begin`, for what that sets up outside a backup's
+        # reach. This then undoes its second effect on everything else.
+        self.restore_again: Callable[[], None] | None = None
+        self.groups_before_epoch = 0  # in the optimizer
+
+    def run(self) -> None:
+        self.model.stop_training = False
+        with self._interrupts, self.setup.modes.training(), keeping_memory():
+            try:
+                self.callbacks.begin_training()
+                while self._is_in_epoch or (
+                    self.epoch < self.epochs.stop and not self.model.stop_training
+                ):
+                    self._run_epoch()
+                    self._interrupts.deliver()
+            except BaseException as error:
+                self.has_failed = True
+                self._handle_failure(error)
+                raise
+            finally:
+                self.feed.close()
+                self.setup.passes = self.feed.pass_number + (self.feed.position > 0)
+                self.callbacks.end_training(self._logs)
+
+    def _handle_failure(self, error: BaseException) -> None:
+        if isinstance(error, WorkerLost):
+            return
+        try:
+            self.synchronise()
+        except WorkerLost:
+            return
+        # A signal to the whole process group also ends a loader's workers, which makes it raise.
+        is_interrupt = isinstance(error, (KeyboardInterrupt, SystemExit)) or self.is_interrupted
+        is_midway = (
+            self.callbacks.is_midway or self.is_resuming_epoch or self._interrupts.was_forced
+        )
+        if is_interrupt and self._is_between_updates and not is_midway:
+            self.callbacks.call("_on_interrupt")
+
+    def _run_epoch(self) -> None:
+        epoch = self.epoch
+        self._begin_epoch()
+        while not self.model.stop_training and self._peek() is not None:
+            self._run_execution()
+        self.synchronise()
+        self.callbacks.call("_on_epoch_trained")
+        logs = {**self.running_metrics.logs(), **self.setup.scale_logs()}
+        with self.showing_weights():
+            if self.validates(epoch):
+                logs.update({f"val_{name}": value for name, value in self._validate().items()})
+            self.feed.end_epoch()
+            self.running_metrics.reset()
+            self.epoch, self.batch, self._logs, self._is_in_epoch = epoch + 1, 0, logs, False
+            self.setup.passes = self.feed.pass_number + (self.feed.position > 0)
+            self.callbacks.call("on_epoch_end", epoch, logs)
+        self.callbacks.call("_between_epochs")
+
+    def _begin_epoch(self) -> None:
+        if not self._is_in_epoch:
+            self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
+            self.groups_before_epoch = len(self.setup.optimizer.param_groups)
+        self._is_in_epoch = True
+        self.callbacks.call("on_epoch_begin", self.epoch, {})
+        if self.restore_again is not None:
+            self.restore_again()
+            self.restore_again = None
+        self._take_back_model()
+
+    def _validate(self) -> Logs:
+        assert self.validation is not None
+        ahead = range(self.epoch, min(self.epochs.stop, self.epoch + 100))
+        rounds, runner = sum(map(self.validates, ahead)), self.setup.runner
+        batches_inferred, feed = runner.batches_inferred, self.validation.feed()
+        try:
+            return eval_loop.evaluate(
+                self.setup, feed, self.callbacks, rounds, self._interrupts.deliver
+            )
+        except BaseException:
+            runner.batches_inferred = batches_inferred  # a resume validates from the start
+            raise
+
+    def _take_back_model(self) -> None:
+        """Callbacks may have changed anything."""
+        self.setup.modes.reassert()
+        self.setup.runner.refresh()
+
+    def _peek(self) -> Batch | None:
+        began = time.perf_counter()
+        batch = self.feed.peek(self.batch)
+        waited = time.perf_counter() - began
+        self.seconds += waited
+        self.seconds_waiting += waited
+        return batch
+
+    def _prepare(self, batch: Batch) -> None:
+        self._is_prepared = True
+        self.setup.prepare(batch)
+        if not self._has_told_horizon:
+            steps, runner = self.feed.steps, self.setup.runner
+            ahead = steps and steps * (self.epochs.stop - self.epoch) - self.batch
+            runner.expect(TRAINING, ahead and ahead * len(runner.split(batch)))
+
+    def _run_execution(self) -> None:
+        """Updates, until a callback needs control. The feed must have a batch."""
+        callbacks, setup = self.callbacks, self.setup
+        hands_over = callbacks.batch_hooks_touch_model
+        callbacks.call("on_train_batch_begin", self.batch, {})
+        if hands_over:
+            self._take_back_model()
+        most, deadline = setup.steps_per_execution, math.inf
+        if most == "auto":
+            most, deadline = math.inf, time.perf_counter() + _SECONDS_PER_EXECUTION
+        end = self.batch + min(most, callbacks.updates_until_needed() or math.inf)
+        while (batch := self._peek()) is not None:
+            if not self._update_many(batch, end - self.batch):
+                self._update(batch)
+            is_due = self.batch >= end or time.perf_counter() > deadline
+            if is_due or self._interrupts.pending or self.model.stop_training:
+                break
+        if hands_over:
+            setup.runner.synchronise()
+        if callbacks.has_batch_hooks:
+            logs = {**self.running_metrics.logs(cheap=not hands_over), **setup.scale_logs()}
+            callbacks.call("on_train_batch_end", self.batch - 1, logs)
+        self._interrupts.deliver()
+
+    def _update(self, batch: Batch) -> None:
+        setup = self.setup
+        try:
+            if not self._is_prepared:
+                self._prepare(batch)
+            tiers = setup.runner.tiers
+            began = time.perf_counter() - tiers.seconds_compiling
+            self._is_between_updates = False
+            report = setup.update(batch, self.running_metrics)
+        except Exception as error:
+            diagnosis.explain(error, setup.module, self._place(), batch)
+        self.report, self.last_batch = report, batch
+        if not report.applied:
+            self._handle_refusal(report, batch)
+        self.feed.advance()
+        self.batch += 1
+        self.rows += batch.rows
+        self.seconds += time.perf_counter() - tiers.seconds_compiling - began
+        self._is_between_updates = True
+
+    def _update_many(self, batch: Batch, most: float) -> bool:
+        """Several updates in one native call, starting with `batch`. False if there were none."""
+        setup = self.setup
+        # A torch scheduler cannot tell its rates in advance.
+        if most < 2 or not self._is_prepared or setup.rate.scheduler is not None:
+            return False
+        began = time.perf_counter()
+        most = int(min(most, setup.runner.most_at_once(batch)))
+        if most < 2 or (block := self.feed.block(self.batch, most)) is None:
+            return False
+        self._is_between_updates = False
+        if reports := setup.update_many(batch, block, self.running_metrics):
+            rows = len(reports) * batch.rows
+            self.report = reports[-1]
+            self.last_batch = trees.take_rows(block, rows - batch.rows, rows)
+            self.feed.skip(len(reports))
+            self.batch += len(reports)
+            self.rows += rows
+        self.seconds += time.perf_counter() - began
+        self._is_between_updates = True
+        return bool(reports)
+
+    def _place(self) -> str:
+        return f"epoch {self.epoch + 1}, batch {self.batch + 1}"
+
+    def _handle_refusal(self, report: Report, batch: Batch) -> None:
+        feed = self.feed
+        error = self.setup.refusal(
+            report,
+            batch,
+            self._place(),
+            lambda row: feed.source.locate(feed.pass_number, feed.position, row),
+        )
+        if error is None:
+            return
+        if not self.callbacks.stops_on_non_finite(error):
+            self.setup.runner.synchronise()
+            raise error
+        self.model.stop_training = True
+
+    @property
+    def step(self) -> int:
+        return self.setup.runner.batches_trained
+
+    @property
+    def steps_done(self) -> int:
+        return self.step - self._first_step
+
+    @property
+    def gradient_norm(self) -> float | None:
+        return self.report.gradient_norm if self.report else self._restored_gradient_norm
+
+    @property
+    def has_schedule(self) -> bool:
+        rate = self.setup.rate
+        return rate.function is not None or isinstance(rate.scheduler, _OVERWRITING_SCHEDULERS)
+
+    @property
+    def is_resuming_epoch(self) -> bool:
+        return self.restore_again is not None
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self._interrupts.pending is not None
+
+    @property
+    def holds_signals(self) -> bool:
+        return self._interrupts.holds_all
+
+    def validates(self, epoch: int | None = None) -> bool:
+        if self.validation is None:
+            return False
+        return epoch is None or epoch + 1 in self.validation.epochs
+
+    def foreseen_logs(self) -> list[str] | None:
+        if self.callbacks.overrides("on_epoch_end"):
+            return None
+        return ["loss", *(each.name for each in self.running_metrics.measured)]
+
+    def synchronise(self) -> None:
+        self.setup.runner.synchronise()
+
+    def refresh(self) -> None:
+        self.setup.runner.refresh()
+
+    def showing_weights(self) -> contextlib.AbstractContextManager[None]:
+        return self.callbacks.showing_weights()
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """An extra forward pass must not move a generator on, or a counter in the module."""
+        module = self.setup.module
+        before, slots = Snapshot(module, (), can_undo=True), ModuleTensors(module)
+        generators, buffers = rng.host_state(), slots.copy_buffers()
+        try:
+            yield
+        finally:
+            before.undo()
+            rng.set_host_state(generators)
+            if buffers:
+                slots.set_buffers(buffers)
+
+    def gradients(self) -> dict[str, Tensor]:
+        if self.last_batch is None:
+            return {}
+        self._take_back_model()
+        runner = self.setup.runner
+        with self._leaving_no_trace():
+            return runner.gradients(runner.split(self.last_batch))
+
+    def call_module(self, watcher: contextlib.AbstractContextManager[Any]) -> None:
+        setup = self.setup
+        alone: dict[str, Any] = {"replicas": 1, "pipeline": None, "recompute": None}
+        plan = dataclasses.replace(setup.plan, jit_compile=False, **alone)
+        runner = LocalRunner(setup.module, setup.evaluation, None, plan)
+        rows = trees.take_rows(self.last_batch, 0, min(self.last_batch.rows, 2))
+        with setup.modes.evaluating(), self._leaving_no_trace(), watcher:
+            runner.infer([rows])
+
+    def backups(self) -> Backups:
+        from ipukeras.saving.backups import FitBackups
+
+        return FitBackups(self)
+
+    def options(self) -> dict[str, Any]:
+        source = self.feed.source
+        fit = {"epochs": self.epochs.stop, "steps_per_epoch": self.feed.steps}
+        data = {"rows": source.rows, "batch_size": source.batch_size}
+        shuffle = {"shuffle": getattr(source, "shuffle", None)}
+        return {**self.setup.options(), **fit, **data, **shuffle}
+
+    def higher_is_better(self, name: str) -> bool | None:
+        return self.setup.higher_is_better(name)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "epoch": self.epoch,
+            "batch": self.batch,
+            "is_in_epoch": self._is_in_epoch,
+            "groups_before_epoch": self.groups_before_epoch,
+            "first_step": self._first_step,
+            "gradient_norm": self.gradient_norm,
+            "pace": [self.rows, self.seconds, self.seconds_waiting],
+            "stop_training": self.model.stop_training,
+            "feed": self.feed.state_dict(),
+            "tally": self.running_metrics.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], has_tiers: bool) -> None:
+        """Load the configuration's and the callbacks' first: they hold the seed and the logs."""
+        self.epoch, self.batch = state["epoch"], state["batch"]
+        self._is_in_epoch, self._first_step = state["is_in_epoch"], state["first_step"]
+        self.groups_before_epoch = state["groups_before_epoch"]
+        self._restored_gradient_norm = state["gradient_norm"]
+        self._logs = {name: values[-1] for name, values in self.history.history.items() if values}
+        self.rows, self.seconds, self.seconds_waiting = state["pace"]
+        self.model.stop_training = state["stop_training"]
+        for source in (self.feed.source, *([self.validation.source] if self.validation else ())):
+            source.seed = self.setup.seed
+        self.feed.load_state_dict(state["feed"])
+        self.running_metrics.load_state_dict(state["tally"])
+        # The stored tiers know the work ahead, and announcing it again would reopen their choices.
+        self._has_told_horizon = has_tiers and self.steps_done > 0

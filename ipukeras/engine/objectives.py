@@ -1,0 +1,369 @@
+"""What `fit`, `evaluate` and `predict` ask of the core: the module's call, losses and metrics."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ipukeras import losses, metrics, target_checks
+from ipukeras.compiler_core import Numbers, Objective, Result, Rows, share, trees, warn, widen
+from ipukeras.data import Batch
+from ipukeras.data.batches import ClassWeights
+
+Key = str | int | None  # which of several outputs; None for the whole
+
+
+class Head(NamedTuple):
+    key: Key
+    loss: losses.Loss
+    weight: float
+
+
+class Metric(NamedTuple):
+    name: str
+    key: Key
+    metric: Any  # metrics.Additive or metrics.Observer
+
+
+def prefix(key: Key) -> str:
+    return "" if key is None else f"output_{key}_" if isinstance(key, int) else f"{key}_"
+
+
+def pick(tree: Any, key: Key, role: str) -> Any:
+    """The part of an output or a target that `key` names."""
+    if key is None:
+        return tree
+    if isinstance(key, str) and isinstance(tree, Mapping) and key in tree:
+        return tree[key]
+    fields = vars(tree) if dataclasses.is_dataclass(tree) and hasattr(tree, "__dict__") else ()
+    if isinstance(key, str) and key in getattr(tree, "_fields", fields):
+        return getattr(tree, key)
+    is_sequence = isinstance(tree, (tuple, list)) and not isinstance(tree, Rows)
+    if isinstance(key, int) and is_sequence and key < len(tree):
+        return tree[key]
+    if isinstance(tree, Tensor) and (role != "output" or key == 0):  # one target serves them all
+        return tree
+    raise ValueError(
+        f"A loss or metric is given for output {key!r}, but the {role} is "
+        f"{target_checks.describe(tree)}."
+    )
+
+
+def scores(output: Any, key: Key) -> Any:
+    output = pick(output, key, "output")
+    if isinstance(output, Tensor):
+        return output
+    logits = (
+        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    )
+    return output if logits is None else logits
+
+
+def _own_loss(output: Any, target: Any) -> Any:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if not (isinstance(loss, Tensor) and loss.numel() == 1):
+        raise ValueError(
+            f"With loss=None the module must return its loss, as a scalar or under 'loss', but it "
+            f"returned {target_checks.describe(output)}. Pass loss= to compile, or give it its "
+            "labels."
+        )
+    return loss
+
+
+def _own_terms(output: Any, denominators: Numbers) -> Any:
+    """A module's terms are under "loss", or else among its outputs."""
+    if not isinstance(output, Mapping):
+        return getattr(output, "loss", output)
+    if isinstance(output.get("loss"), Mapping):
+        return output["loss"]
+    return {name: total for name, total in output.items() if name in denominators} or output
+
+
+def _is_causal(module: nn.Module) -> bool:
+    """Hugging Face's decoders shift their labels by one, also under a wrapper such as PEFT's."""
+    names = (kind.__name__ for inner in module.modules() for kind in type(inner).__mro__)
+    is_decoder = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    return is_decoder and not getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+
+
+def _next_tokens(labels: Tensor, last: int) -> Tensor:
+    return functional.pad(labels[:, 1:], (0, 1), value=last)
+
+
+def _warn_of_double_activation(module: nn.Module, loss: losses.Loss) -> None:
+    """Keras's models end in one, and would still learn a little."""
+    while type(module) is nn.Sequential and len(module):
+        module = module[-1]
+    kinds = (losses.CrossEntropy, losses.BinaryCrossEntropy, losses.Dice)
+    applies_own = isinstance(loss, kinds) or isinstance(
+        getattr(loss, "module", None), (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss)
+    )
+    if applies_own and isinstance(module, (nn.Softmax, nn.Sigmoid)):
+        warn(
+            f"The module ends in {type(module).__name__}, but the loss takes logits and applies "
+            "its own. Remove that layer."
+        )
+
+
+def _by_output(given: Any) -> dict[Key, Any]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    return dict(enumerate(given)) if isinstance(given, (list, tuple)) else {None: given}
+
+
+def build_heads(module: nn.Module, loss: Any, loss_weights: Any, class_axis: int) -> list[Head]:
+    given = _by_output(loss)
+    weights = {} if loss_weights is None else _by_output(loss_weights)
+    is_short = isinstance(loss_weights, (list, tuple)) and len(weights) != len(given)
+    if is_short or not weights.keys() <= given.keys():
+        raise ValueError(
+            f"loss_weights={loss_weights!r} does not match loss. Give a list for a list of losses, "
+            "and a dict for a dict."
+        )
+    if loss is None:
+        has_terms = hasattr(module, "loss_denominators")
+        own = losses.Terms(module, lambda terms, _: terms) if has_terms else losses.Mean(_own_loss)
+        problem = getattr(getattr(module, "config", None), "problem_type", None)
+        own.is_binary = problem == "multi_label_classification"
+        return [Head(None, own, float(weights.get(None, 1)))]
+    heads = [
+        Head(key, losses.build(entry, class_axis), float(weights.get(key, 1)))
+        for key, entry in given.items()
+        if entry is not None
+    ]
+    if not heads:
+        raise ValueError(f"loss={loss!r} holds no loss.")
+    _warn_of_double_activation(module, heads[0].loss)
+    return heads
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
+
+
+def build_metrics(given: Any, heads: list[Head], class_axis: int) -> list[Metric]:
+    """A dict's keys are outputs where the loss has such outputs, and else names for the logs."""
+    by_key = {head.key: head.loss for head in heads}
+    wanted: list[tuple[Key, str | None, Any]] = []
+    for name, entry in given.items() if isinstance(given, Mapping) else enumerate(_listed(given)):
+        if isinstance(entry, (list, tuple)) or (isinstance(name, str) and name in by_key):
+            wanted += [(name, None, metric) for metric in _listed(entry)]
+        elif entry is not None:
+            wanted += [(key, name if isinstance(name, str) else None, entry) for key in by_key]
+    built: dict[str, Metric] = {}
+    for key, name, entry in wanted:
+        loss = by_key.get(key, losses.Loss())
+        convention = metrics.Convention(class_axis, loss.is_binary, loss.takes_logits)
+        users = getattr(loss, "module", getattr(loss, "function", None))
+        ignored = getattr(users, "ignore_index", target_checks.IGNORED)
+        default_name, metric = metrics.build(entry, convention, ignored)
+        if isinstance(metric, metrics.Observer) and any(
+            getattr(other.metric, "metric", None) is entry for other in built.values()
+        ):
+            metric = metric.for_training()  # one object cannot serve two outputs
+        name = stem = prefix(key) + (name or default_name)
+        for number in range(1, len(built) + 2):
+            name = name if name not in built and name != "loss" else f"{stem}_{number}"
+        built[name] = Metric(name, key, metric)
+    return list(built.values())
+
+
+class Prediction(Objective):
+    """Calls the module: a mapping becomes keywords, and a tuple positional arguments."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        parameters = inspect.signature(module.forward).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        self._names = list(parameters)
+        self._optional = {name for name, p in parameters.items() if p.default is not p.empty}
+        self._untaken = set() if takes_any else {"labels", "label"} - parameters.keys()
+        # A recomputed block would add to a decoder's cache twice, and nothing here reads it.
+        has_cache = getattr(getattr(module, "config", None), "use_cache", False) is True
+        self._defaults = {"use_cache": False} if has_cache and "use_cache" in parameters else {}
+
+    def call(self, x: Any, *after: Any) -> Any:
+        inputs: tuple[Any, ...]
+        if isinstance(x, dict):
+            inputs, keywords = (), self._keywords(x)
+        else:
+            inputs, keywords = x if type(x) in (tuple, list) else (x,), {}
+        if after:
+            free = [name for name in self._names[len(inputs) :] if name not in keywords]
+            if named := self._by_name(after[0], free):
+                keywords |= named
+            elif isinstance(x, dict):
+                name = "labels" if "labels" in self._names else next(iter(free), "y")
+                keywords[name] = after[0]
+            else:
+                inputs = (*inputs, *after)
+        return self.module(*inputs, **{**self._defaults, **keywords})
+
+    def _keywords(self, x: dict[str, Any]) -> dict[str, Any]:
+        """Hugging Face's data sets say "label" where its models say "labels"."""
+        keywords = dict(x)
+        if "label" in x and "labels" in self._names and "label" not in self._names:
+            keywords.setdefault("labels", keywords.pop("label"))
+        return {name: value for name, value in keywords.items() if name not in self._untaken}
+
+    def _by_name(self, y: Any, free: list[str]) -> dict[str, Any]:
+        """`y` as keywords, where the next argument is an optional one such as a mask."""
+        if not (free and free[0] in self._optional):
+            return {}
+        if isinstance(y, dict) and y.keys() <= set(free):
+            return y
+        return {"labels": y} if "labels" in free else {}
+
+    def __call__(self, batch: Batch, denominators: Numbers) -> Result:
+        return Result(None, {}, trees.map_tensors(widen, self.call(batch.x)))
+
+
+class Scoring(Prediction):
+    """Adds the loss terms, and the sums of the additive metrics. Both are float32 at least."""
+
+    def __init__(
+        self, module: nn.Module, heads: list[Head], measured: list[Metric], owns_loss: bool
+    ) -> None:
+        super().__init__(module)
+        self.heads, self.owns_loss = heads, owns_loss
+        self.additive = [each for each in measured if isinstance(each.metric, metrics.Additive)]
+        self.shown = list({m.key for m in measured if isinstance(m.metric, metrics.Observer)})
+        self.shown.sort(key=str)
+        self._is_causal = _is_causal(module)
+        self._has_named_metrics = any(
+            isinstance(each.metric, (metrics.Additive, metrics.Score)) for each in measured
+        )
+
+    def watched(self) -> list[Any]:
+        return [value for head in self.heads for value in vars(head.loss).values()]
+
+    def _shifts(self, batch: Batch) -> bool:
+        """Whether the target is a decoder's `labels`, each predicted one position earlier."""
+        target = batch.target
+        is_labels = self._is_causal and (self.owns_loss or batch.y is None)
+        return is_labels and isinstance(target, Tensor) and target.ndim == 2
+
+    def aligned_target(self, batch: Batch) -> Any:
+        """For the losses and metrics that cannot shift it themselves."""
+        return (
+            _next_tokens(batch.target, target_checks.IGNORED)
+            if self._shifts(batch)
+            else batch.target
+        )
+
+    def heads_for(self, batch: Batch) -> list[Head]:
+        """One built-in loss applies to each of several targets."""
+        head, target = self.heads[0], batch.target
+        if isinstance(head.loss, losses.Mean) and self._shifts(batch):
+            shifted = copy.copy(head.loss)
+            shifted.is_shifted = True
+            return [head._replace(loss=shifted), *self.heads[1:]]
+        if head.key is None and head.loss.is_builtin and type(target) in (dict, tuple, list):
+            return [head._replace(key=key) for key in _by_output(target)]
+        return self.heads
+
+    def _target(self, batch: Batch, head: Head) -> Any:
+        if self.owns_loss:
+            return batch.y if isinstance(head.loss, losses.Terms) else batch.target
+        if batch.target is None and head.loss.is_builtin:
+            raise ValueError(
+                "The loss needs targets. Pass y, or yield batches of (x, y). For a list of whole "
+                "batches, pass a function that returns it."
+            )
+        target = self.aligned_target(batch) if head.loss.is_builtin else batch.target
+        return pick(target, head.key, "target")
+
+    def _weight(self, batch: Batch, head: Head, output: Any) -> Tensor | None:
+        weight = batch.weight
+        if isinstance(weight, ClassWeights):
+            weight = weight.choose(output, batch.target, head.loss.is_binary)
+        if weight is None:
+            return None
+        weight = pick(weight, head.key, "sample_weight")
+        is_shifted = head.loss.is_builtin and self._shifts(batch)
+        return _next_tokens(weight, 0) if is_shifted and weight.shape[1:] > (1,) else weight
+
+    def denominators(self, batch: Batch) -> Numbers:
+        return {
+            _term_name(head, term): denominator
+            for head in self.heads_for(batch)
+            for term, denominator in head.loss.denominators(
+                batch.x, self._target(batch, head)
+            ).items()
+        }
+
+    def term_weights(self, batch: Batch) -> dict[str, float]:
+        return {
+            _term_name(head, term): head.weight
+            for head in self.heads_for(batch)
+            for term in head.loss.denominators(batch.x, self._target(batch, head))
+        }
+
+    def _forward(self, batch: Batch) -> Any:
+        if not self.owns_loss:
+            return self.call(batch.x)
+        if batch.weight is not None and isinstance(self.heads[0].loss, losses.Mean):
+            raise ValueError(
+                "Sample and class weights cannot reach a loss that the module has already "
+                "averaged. Pass loss= to compile."
+            )
+        return self.call(batch.x) if batch.y is None else self.call(batch.x, batch.y)
+
+    def __call__(self, batch: Batch, denominators: Numbers) -> Result:
+        output = self._forward(batch)
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                with torch.autocast(device, enabled=False):
+                    return self._score(trees.map_tensors(widen, output), batch, denominators)
+        return self._score(output, batch, denominators)
+
+    def _score(self, output: Any, batch: Batch, denominators: Numbers) -> Result:
+        sums: Numbers = {}
+        loss = None
+        for head in self.heads_for(batch):
+            for term, total in self._sums(head, output, batch, denominators).items():
+                sums[term] = total.detach()
+                if term not in denominators:
+                    raise _mismatch(sums, denominators)
+                part = share(total, denominators[term]) if head.loss.divides else total
+                part = part if head.weight == 1 else part * head.weight
+                loss = part if loss is None else loss + part
+        if len(sums) != len(denominators):
+            raise _mismatch(sums, denominators)
+        if self.owns_loss and isinstance(output, Tensor) and self._has_named_metrics:
+            raise ValueError(
+                "The module returns only its loss, so the metrics have nothing to score. Return "
+                "{'loss': ..., 'logits': ...}."
+            )
+        for name, key, metric in self.additive:
+            predicted = target_checks.require_tensor(scores(output, key), "output").detach()
+            target = pick(self.aligned_target(batch), key, "target")
+            target = target_checks.require_tensor(target, "target")
+            sums[f"{name}/total"], sums[f"{name}/count"] = metric.sums(predicted, target)
+        return Result(loss, sums, [scores(output, key) for key in self.shown] or None)
+
+    def _sums(
+        self, head: Head, output: Any, batch: Batch, denominators: Numbers
+    ) -> dict[str, Tensor]:
+        scored = output if self.owns_loss else scores(output, head.key)
+        if self.owns_loss and isinstance(head.loss, losses.Terms):
+            scored = _own_terms(output, denominators)
+        weight = self._weight(batch, head, scored)
+        terms = head.loss.sums(scored, batch.x, self._target(batch, head), weight)
+        return {_term_name(head, term): total for term, total in terms.items()}
+
+
+def _term_name(head: Head, term: str) -> str:
+    return f"{prefix(head.key)}{term or 'loss'}"
+
+
+def _mismatch(sums: Numbers, denominators: Numbers) -> ValueError:
+    return ValueError(
+        f"The loss has the terms {list(sums)}, but loss_denominators gave {list(denominators)}. "
+        "They must match."
+    )

@@ -1,0 +1,104 @@
+"""The running loss and metrics of an epoch, exact over all its rows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipukeras import metrics, target_checks
+from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core import Report, trees
+from ipukeras.data import Batch
+from ipukeras.engine import objectives
+from ipukeras.engine.objectives import Metric, Scoring
+
+
+def _flattened(name: str, value: Any, stem: str) -> Logs:
+    if isinstance(value, Mapping):
+        parts = [_flattened(f"{stem}{key}", item, f"{stem}{key}_") for key, item in value.items()]
+        return {key: item for part in parts for key, item in part.items()}
+    if isinstance(value, tuple):
+        return _flattened(name, dict(enumerate(value)), f"{name}_")
+    values = torch.as_tensor(value, dtype=torch.float64)
+    if values.numel() == 1:
+        return {name: values.item()}
+    if values.ndim == 1:
+        return {f"{name}_{number}": item for number, item in enumerate(values.tolist())}
+    return {name: values.tolist()}
+
+
+class RunningMetrics:
+    def __init__(self, scoring: Scoring, measured: Sequence[Metric], is_training: bool) -> None:
+        self.scoring = scoring
+        self.measured = [
+            each._replace(metric=each.metric.for_training())
+            if is_training and isinstance(each.metric, metrics.Observer)
+            else each
+            for each in measured
+        ]
+        self._observers = [m for m in self.measured if isinstance(m.metric, metrics.Observer)]
+        self.reset()
+
+    def reset(self) -> None:
+        self.sums: dict[str, float] = {}
+        self.denominators: dict[str, float] = {}
+        self._term_weights: dict[str, float] = {}
+        for each in self._observers:
+            each.metric.reset()
+
+    def add(self, report: Report, batch: Batch, parts: Sequence[Batch]) -> None:
+        if not self._term_weights:
+            self._term_weights = self.scoring.term_weights(batch)
+        for totals, numbers in ((self.sums, report.sums), (self.denominators, report.denominators)):
+            for name, number in numbers.items():
+                totals[name] = totals.get(name, 0.0) + number
+        for _, key, observer in self._observers:
+            outputs = [each[self.scoring.shown.index(key)] for each in report.outputs]
+            pairs = list(zip(outputs, parts, strict=True))
+            if len(parts) > 1 and all(isinstance(o, Tensor) and o.ndim for o in outputs):
+                pairs = [(torch.cat(outputs), batch)]
+            for output, part in pairs:
+                is_function = isinstance(observer, metrics.Function)
+                target = part.target if is_function else self.scoring.aligned_target(part)
+                observer.update(output, _beside(output, target, key), part.rows)
+
+    def logs(self, cheap: bool = False) -> Logs:
+        """`cheap` leaves out the metrics that would have to go through the epoch's outputs."""
+        if not self.denominators:
+            return {}
+        terms = {name: self.sums[name] / (count or 1) for name, count in self.denominators.items()}
+        loss = sum(value * self._term_weights.get(name, 1.0) for name, value in terms.items())
+        logs: Logs = {"loss": loss, **{name: v for name, v in terms.items() if name != "loss"}}
+        for name, key, metric in self.measured:
+            if isinstance(metric, metrics.Additive):
+                count = self.sums[f"{name}/count"]
+                logs[name] = (
+                    metric.finish(self.sums[f"{name}/total"] / count) if count else math.nan
+                )
+            elif not cheap or isinstance(metric, metrics.Function):
+                logs.update(_flattened(name, metric.result(), objectives.prefix(key)))
+        return logs
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "sums": dict(self.sums),
+            "denominators": dict(self.denominators),
+            "term_weights": dict(self._term_weights),
+            "observers": [each.metric.state_dict() for each in self._observers],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sums, self.denominators = dict(state["sums"]), dict(state["denominators"])
+        self._term_weights = dict(state["term_weights"])
+        for each, saved in zip(self._observers, state["observers"], strict=True):
+            each.metric.load_state_dict(saved)
+
+
+def _beside(output: Any, target: Any, key: objectives.Key) -> Any:
+    """The target, on the output's device and in its shape where only a last axis of 1 differs."""
+    target = objectives.pick(target, key, "target")
+    if tensors := trees.flatten(output)[0]:
+        target = trees.map_tensors(lambda tensor: tensor.to(tensors[0].device), target)
+    return target_checks.without_broadcasting(output, target)

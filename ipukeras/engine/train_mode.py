@@ -1,0 +1,91 @@
+"""Train and eval flags, and freezing. Every flag comes back as the user left it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+from ipukeras.compiler_core import matching
+
+
+class TrainMode:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.frozen_norms: set[str] = set()  # layers whose running statistics stay as they are
+        self._training_flags: dict[nn.Module, bool] | None = None  # while training
+
+    def _flags(self) -> dict[nn.Module, bool]:
+        return {submodule: submodule.training for submodule in self.module.modules()}
+
+    def _restore(self, flags: dict[nn.Module, bool]) -> None:
+        if self.module.training != flags[self.module]:
+            self.module.train(flags[self.module])  # an override of `train` may do more
+        for submodule, flag in flags.items():
+            if submodule.training != flag:
+                submodule.training = flag
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """Trains a module in eval mode, but leaves alone eval parts under a training root."""
+        before, outer = self._flags(), self._training_flags
+        try:
+            if not self.module.training:
+                self.module.train()
+            self._training_flags = self._flags()
+            self.reassert()
+            yield
+        finally:
+            self._training_flags = outer
+            self._restore(before)
+
+    def reassert(self) -> None:
+        """Undoes a callback's blanket `eval()` or `train()`."""
+        if self._training_flags is None:
+            return
+        if not self.module.training:
+            self._restore(self._training_flags)
+        for name in self.frozen_norms:
+            with contextlib.suppress(AttributeError):  # the layer has since been removed
+                self.module.get_submodule(name).training = False
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        before = self._flags()
+        try:
+            self.module.eval()
+            yield
+        finally:
+            self._restore(before)
+
+    def set_frozen(self, globs: Sequence[str], frozen: bool) -> None:
+        """Globs match modules or parameters. With none, the whole module is meant."""
+        submodules = dict(self.module.named_modules(remove_duplicate=False))
+        parameters = dict(self.module.named_parameters(remove_duplicate=False))
+        verb = "freeze" if frozen else "unfreeze"
+        for glob in globs:
+            if not isinstance(glob, str):
+                raise TypeError(f"{verb} takes names or globs as strings, but got {glob!r}.")
+        names = [n for glob in globs for n in matching(verb, glob, [*submodules, *parameters])]
+        parts = (
+            [submodules[name] for name in names if name in submodules] if globs else [self.module]
+        )
+        weights = {weight for part in parts for weight in part.parameters()}
+        weights |= {parameters[name] for name in names if name in parameters}
+        for weight in weights:
+            if weight.is_floating_point() or weight.is_complex():
+                weight.requires_grad_(not frozen)
+        covered = {submodule for part in parts for submodule in part.modules()}
+        for name, layer in submodules.items():
+            own = set(layer.parameters(recurse=False))
+            is_meant = layer in covered or (bool(own) and own <= weights)
+            if is_meant and getattr(layer, "track_running_stats", False):
+                self._set_norm(name, layer, frozen)
+        self.reassert()
+
+    def _set_norm(self, name: str, layer: nn.Module, frozen: bool) -> None:
+        if frozen:
+            self.frozen_norms.add(name)
+        elif name in self.frozen_norms:
+            self.frozen_norms.remove(name)
+            if self._training_flags is not None:
+                layer.training = self._training_flags.get(layer, True)

@@ -1,0 +1,299 @@
+"""All that `compile` settles: the optimizer, the objectives, the plan and its runner."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ipukeras import losses, metrics, optimizers
+from ipukeras.compiler_core import (
+    DynamicLossScale,
+    GridRunner,
+    Launch,
+    Opaque,
+    Plan,
+    Report,
+    check_stage_names,
+    marks,
+    precision,
+    require_count,
+    say,
+    submodules,
+)
+from ipukeras.data import Batch, Normaliser
+from ipukeras.diagnosis import NonFiniteError, non_finite_error
+from ipukeras.engine import launch, objectives
+from ipukeras.engine.learning_rate import LearningRate
+from ipukeras.engine.running_metrics import RunningMetrics
+from ipukeras.engine.train_mode import TrainMode
+from ipukeras.planner import poptorch_marks
+from ipukeras.planner.planner import Planner
+
+_PLAN_OPTIONS = (
+    *("precision", "loss_scaling", "stochastic_rounding", "clip_norm", "micro_batch_size"),
+    *("recompute", "pipeline", "pipeline_schedule", "jit_compile"),
+)
+
+
+def resolve_device(given: Any) -> torch.device:
+    if given == "auto":
+        given = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(given)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"device={given!r} must be 'auto', 'cpu' or a CUDA device. ipukeras runs on stock "
+            "PyTorch, and does not drive IPU hardware."
+        )
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.index is None and (launch := Launch.find()):
+        device = torch.device("cuda", launch.local_rank)
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device={given!r}, but {torch.cuda.device_count()} GPUs were found.")
+    return torch.device(
+        "cuda", torch.cuda.current_device() if device.index is None else device.index
+    )
+
+
+def float_type(module: nn.Module) -> torch.dtype:
+    """The type that floating-point data is given. Autocast takes it on to 16 bits."""
+    is_double = any(weight.dtype is torch.float64 for weight in module.parameters())
+    return torch.float64 if is_double else torch.float32
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, torch.device) or dataclasses.is_dataclass(value):
+        return str(value)
+    return getattr(value, "__name__", type(value).__name__)
+
+
+class TrainingSetup(Opaque):
+    """`arguments` are those of `Model.compile`, by name."""
+
+    def __init__(self, modes: TrainMode, arguments: Mapping[str, Any]) -> None:
+        self.modes, self.module, self.arguments = modes, modes.module, dict(arguments)
+        self.class_axis = arguments["class_axis"]
+        if not isinstance(self.class_axis, int) or self.class_axis == 0:
+            raise ValueError(f"class_axis={self.class_axis!r} must be an axis other than 0.")
+        self.steps_per_execution = arguments["steps_per_execution"]
+        if self.steps_per_execution != "auto":
+            require_count("steps_per_execution", self.steps_per_execution)
+        self.requested_plan = self._make_plan()
+        self._make_objectives()
+        self.optimizer = optimizers.build(arguments["optimizer"], self.module)
+        self.rate = LearningRate(self.optimizer, arguments["learning_rate"])
+        self.planner = Planner(arguments["memory_limit"])
+        self.runner = launch.make_runner(self.training, self.optimizer, self.requested_plan)
+        # Last, so that a mistake in any argument leaves the weights as they were.
+        if not launch.is_follower(self.runner):  # which is sent the weights that it needs
+            precision.place(self.module, self.plan)
+        for head in self.training.heads:
+            for part in vars(head.loss).values():
+                if isinstance(part, nn.Module):
+                    part.to(self.plan.device)
+        self.updates = 0  # applied
+        self.passes = 0  # over training data, which keys its shuffling
+        self._has_warned_of_split = self._has_read_marks = False
+        self._terms: list[str] = []
+
+    def _make_plan(self) -> Plan:
+        given = self.arguments
+        seed = int(torch.randint(2**62, ())) if given["seed"] is None else given["seed"]
+        plan = Plan(
+            **{name: given[name] for name in _PLAN_OPTIONS},
+            device=resolve_device(given["device"]),
+            seed=seed,
+        )
+        if plan.precision is None:
+            raise ValueError("precision=None is not known. The default is 'float32'.")
+        if given["pipeline"] is None:
+            plan = dataclasses.replace(plan, pipeline=tuple(marks.marked_stages(self.module)))
+        submodules.select(self.module, plan.recompute)
+        if isinstance(plan.pipeline, tuple):
+            check_stage_names(self.module, plan.pipeline)
+        return launch.with_replicas(plan, given["replicas"])
+
+    def read_marks(self, batch: Batch) -> None:
+        """PopTorch's marks inside `forward` stand for `pipeline` and `recompute`, if not given."""
+        is_open = [name for name in ("pipeline", "recompute") if self.arguments[name] is None]
+        if is_open and not self._has_read_marks and poptorch_marks.may_have_marks(self.module):
+            found = poptorch_marks.observe(self.training, self.plan, batch)
+            plan = dataclasses.replace(self.requested_plan, **{n: found[n] for n in is_open})
+            self.requested_plan = launch.with_replicas(plan, self.arguments["replicas"])
+        self._has_read_marks = True
+
+    def _install(self, plan: Plan) -> None:
+        old = self.runner
+        if isinstance(old, GridRunner) == (plan.replicas * plan.stages > 1):
+            old.plan = plan
+        elif plan != old.plan:
+            old.close()
+            self.runner = launch.make_runner(self.training, self.optimizer, plan)
+            self.runner.load_state_dict(old.state_dict())
+
+    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
+        """Makes one call of `Model`'s that runs steps, as `GridRunner.lead` describes."""
+        if isinstance(self.runner, GridRunner):
+            return self.runner.lead(call, shared)
+        try:
+            return call()
+        finally:
+            if isinstance(self.runner, GridRunner):  # marks have made it one meanwhile
+                self.runner.give_back_threads()
+
+    def _make_objectives(self) -> None:
+        given, module = self.arguments, self.module
+        heads = objectives.build_heads(
+            module, given["loss"], given["loss_weights"], self.class_axis
+        )
+        self.metrics = objectives.build_metrics(given["metrics"], heads, self.class_axis)
+        self._training_metrics = [
+            each for each in self.metrics if not getattr(each.metric, "validation_only", False)
+        ]
+        owns_loss = given["loss"] is None
+        self.training = objectives.Scoring(module, heads, self._training_metrics, owns_loss)
+        self.evaluation = objectives.Scoring(module, heads, self.metrics, owns_loss)
+        self.prediction = objectives.Prediction(module)
+
+    @property
+    def plan(self) -> Plan:
+        return self.runner.plan
+
+    @property
+    def seed(self) -> int:
+        return self.plan.seed or 0
+
+    def normaliser(self, class_weight: Mapping[int, float] | None = None) -> Normaliser:
+        has_several = self.training.heads[0].key is not None
+        return Normaliser(float_type(self.module), has_several, class_weight, self.class_axis)
+
+    def running_metrics(self, is_training: bool) -> RunningMetrics:
+        if is_training:
+            return RunningMetrics(self.training, self._training_metrics, is_training)
+        return RunningMetrics(self.evaluation, self.metrics, is_training)
+
+    def prepare(self, batch: Batch) -> None:
+        """Settles what depends on the data. Called with the first batch of each training run."""
+        if any(map(nn.parameter.is_lazy, [*self.module.parameters(), *self.module.buffers()])):
+            with self.modes.evaluating(), torch.no_grad():
+                self.evaluation(batch, self.evaluation.denominators(batch))
+        if not any(w.requires_grad for g in self.optimizer.param_groups for w in g["params"]):
+            raise ValueError("No parameter is trainable. Call model.unfreeze() on some of them.")
+        self._terms = list(self.training.denominators(batch))
+        self.read_marks(batch)
+        self._install(self.planner.settle(self, batch))
+        self.runner.refresh()
+        self._warn_of_idle_replicas(batch)
+
+    def _warn_of_idle_replicas(self, batch: Batch) -> None:
+        plan, size = self.plan, self.plan.micro_batch_size
+        if size and not self.runner.batches_trained and batch.rows <= size * (plan.replicas - 1):
+            say(
+                f"micro_batch_size={size} leaves some of the {plan.replicas} replicas idle in a "
+                f"batch of {batch.rows} rows; lower it, or raise batch_size"
+            )
+
+    def split(self, batch: Batch) -> list[Batch]:
+        parts = self.runner.split(batch)
+        if len(parts) > 1 and not self._has_warned_of_split:
+            self._has_warned_of_split = True
+            if any(isinstance(head.loss, losses.Mean) for head in self.training.heads):
+                say(
+                    "the loss is taken as a mean over rows, or over the labels other than -100, to "
+                    "split it into micro-batches; for another denominator, define loss_denominators"
+                )
+        return parts
+
+    def update(self, batch: Batch, running_metrics: RunningMetrics) -> Report:
+        """One update. The caller decides what it means if that was not applied."""
+        if self.planner.is_outgrown(self, batch):
+            self.prepare(batch)
+        parts = self.split(batch)
+        report = self.runner.train(parts)
+        if report.applied:
+            self.updates += 1
+            self.rate.advance(self.updates)
+        if report.applied or (self.runner.scale.is_dynamic and math.isfinite(report.loss)):
+            running_metrics.add(report, batch, parts)
+        return report
+
+    def update_many(
+        self, batch: Batch, block: Batch, running_metrics: RunningMetrics
+    ) -> list[Report]:
+        """Updates from a block of batches like `batch`, up to the first that cannot be applied."""
+        try:
+            reports = self.runner.train_many(block, lambda n: self.rate.advance(self.updates + n))
+            self.updates += len(reports)
+        finally:
+            self.rate.advance(self.updates)
+        for report in reports:
+            running_metrics.add(report, batch, [batch])
+        return reports
+
+    def refusal(
+        self, report: Report, batch: Batch, place: str, locate: Callable[[int], int | None]
+    ) -> NonFiniteError | None:
+        """The error for an update that was not applied, or None if it counts as a skip."""
+        scale = self.runner.scale
+        if isinstance(scale, DynamicLossScale):
+            if not scale.is_exhausted:
+                return None
+            return non_finite_error(place, report, batch, locate, scale.skipped_in_a_row)
+        # A compiled step cannot raise, so an eager pass gets the chance to name a bad label.
+        self.runner.gradients(self.runner.split(batch))
+        return non_finite_error(place, report, batch, locate)
+
+    def options(self) -> dict[str, Any]:
+        """The arguments of `compile` as plain data, with names in place of objects."""
+        return {name: _plain(value) for name, value in self.arguments.items()}
+
+    def scale_logs(self) -> dict[str, Any]:
+        scale = self.runner.scale
+        if isinstance(scale, DynamicLossScale):
+            return {"loss_scale": scale.value, "skipped_updates": scale.skipped}
+        return {} if scale.value == 1 else {"loss_scale": scale.value}
+
+    def higher_is_better(self, name: str) -> bool | None:
+        name = name.removeprefix("val_")
+        for each in self.metrics:
+            if each.name == name:
+                return each.metric.higher_is_better
+        if name == "loss" or name.endswith("_loss") or name in self._terms:
+            return False
+        # The keys of a dict result are not known in advance.
+        observers = [m.metric for m in self.metrics if isinstance(m.metric, metrics.Observer)]
+        directions = {observer.higher_is_better for observer in observers}
+        return directions.pop() if len(directions) == 1 else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The run's state besides the module's and the optimizer's, as plain data."""
+        return {
+            "seed": self.seed,
+            "updates": self.updates,
+            "passes": self.passes,
+            "learning_rate": self.rate.state_dict(),
+            "planner": self.planner.state_dict(),
+            "runner": self.runner.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], exact: bool = True) -> None:
+        """Without `exact`, tiers and kernels are chosen afresh."""
+        self.updates, self.passes = state["updates"], state["passes"]
+        self.requested_plan = dataclasses.replace(self.requested_plan, seed=state["seed"])
+        self.runner.plan = dataclasses.replace(self.plan, seed=state["seed"])
+        self.rate.load_state_dict(state["learning_rate"])
+        if exact:
+            self.planner.load_state_dict(state["planner"])
+        self.runner.load_state_dict(state["runner"], exact)

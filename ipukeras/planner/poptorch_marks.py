@@ -1,0 +1,64 @@
+"""PopTorch's stage and recomputation marks in a module, as options of `compile`."""
+
+import dataclasses
+import glob
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ipukeras.compiler_core import (
+    LocalRunner,
+    ModuleTensors,
+    Objective,
+    Plan,
+    marks,
+    trees,
+    untouched,
+)
+
+_FRONT_END = "ipukeras.poptorch"
+
+
+def _is_poptorchs(value: Any) -> bool:
+    if isinstance(value, types.ModuleType):
+        return value.__name__.startswith(_FRONT_END)
+    owner = value if isinstance(value, (type, types.FunctionType)) else type(value)
+    return str(owner.__module__).startswith(_FRONT_END)
+
+
+def _functions(module: nn.Module) -> Iterator[types.FunctionType]:
+    """The methods of its classes, and the functions in its attributes, such as hooks."""
+    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
+    values = [value for kind in kinds for value in vars(kind).values()]
+    for layer in module.modules():
+        for value in vars(layer).values():
+            values += value.values() if isinstance(value, dict) else [value]
+    return (value for value in values if isinstance(value, types.FunctionType))
+
+
+def may_have_marks(module: nn.Module) -> bool:
+    """Marks inside `forward` show only in an extra pass, which other modules are spared."""
+    if _FRONT_END not in sys.modules:
+        return False
+    if any(marks.stage_mark(layer) or _is_poptorchs(layer) for layer in module.modules()):
+        return True
+    scopes = {id(function.__globals__): function.__globals__ for function in _functions(module)}
+    return any(_is_poptorchs(value) for scope in scopes.values() for value in list(scope.values()))
+
+
+def observe(objective: Objective, plan: Plan, batch: Any) -> dict[str, Any]:
+    """`pipeline` and `recompute` as the marks of one forward pass give them. Nothing is changed."""
+    module = objective.module
+    plain = dataclasses.replace(plan, replicas=1, pipeline=None, recompute=None, jit_compile=False)
+    runner, slots = LocalRunner(module, objective, None, plain), ModuleTensors(module)
+    rows = trees.take_rows(batch, 0, 2)  # batch norm needs two
+    slots.save_buffers()
+    try:
+        with untouched(module, objective.watched(), plan.device):
+            found = marks.observe_marks(module, lambda: runner.infer([rows]))
+    finally:
+        slots.restore_buffers()
+    return {"pipeline": found.stages, "recompute": tuple(map(glob.escape, found.recompute))}

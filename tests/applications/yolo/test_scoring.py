@@ -1,0 +1,72 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import default_collate
+from torchvision.ops import box_convert, box_iou
+
+from ipukeras.applications.yolo import sources
+from ipukeras.applications.yolo.data import DetectionData
+from ipukeras.applications.yolo.detection import non_max_suppression
+from ipukeras.applications.yolo.metrics import MeanAveragePrecision
+from tests.applications.yolo.datasets import CATEGORY_IDS, Photo, random_photos, write, write_coco
+from tests.applications.yolo.scorer import official_scores
+
+
+def test_suppression_equals_the_greedy_rule():
+    rows = torch.rand(2, 60, 8) * torch.tensor([20, 20, 10, 10, 1, 1, 1, 1])
+    rows[..., 2:4] += 20
+    detections, counts = non_max_suppression(rows.split([40, 15, 5], 1), 0.3, 0.5)
+    assert detections.shape == (2, 300, 6)
+    for image, found, count in zip(rows, detections, counts, strict=True):
+        boxes, kept = box_convert(image[:, :4], "cxcywh", "xyxy"), []
+        overlaps, scores = box_iou(boxes, boxes), image[:, 5:] * image[:, 4:5]
+        for row, label in sorted((scores > 0.3).nonzero().tolist(), key=lambda i: -scores[*i]):
+            if all(overlaps[row, other] <= 0.5 for other, same in kept if same == label):
+                kept.append((row, label))
+        assert len({row for row, _ in kept}) < len(kept) == count < (scores > 0.3).sum()
+        expected = [[*boxes[row], scores[row, label], label] for row, label in kept]
+        torch.testing.assert_close(found[:count], torch.tensor(expected))
+        assert not found[count:].any()
+    best, counts = non_max_suppression(rows, 0.3, 0.5, max_detections=2)
+    assert torch.equal(best, detections[:, :2]) and counts.tolist() == [2, 2]
+    with pytest.raises(ValueError, match="score_threshold=40 is out of range"):
+        non_max_suppression(rows, 40)
+
+
+def test_map_is_pycocotools_with_sparse_ids_a_crowd_and_an_empty_image(tmp_path):
+    photos = [*random_photos(9, seed=0), Photo("empty", (90, 70), [])]
+    file = write_coco(tmp_path, val=photos) / "annotations/instances_val.json"
+    content = json.loads(file.read_text())
+    content["annotations"][0] |= {"iscrowd": 1, "id": 900100329323}
+    write(file, json.dumps(content))
+    data = DetectionData(sources.read_split(sources.recognise(file), "val").samples, 64)
+    rng, metric, results = np.random.default_rng(0), MeanAveragePrecision(), []
+    for index, photo in enumerate(photos):
+        targets = default_collate([data[index][1]])
+        guesses = np.repeat(photo.boxes or [(0, 5, 5, 30, 30)], 3, 0).astype(float)
+        guesses[:, 1:] += rng.normal(0, 2.5, (len(guesses), 4))
+        left, top, right, bottom = targets["frame"][0].tolist()
+        scale = np.tile(np.divide([right - left, bottom - top], photo.size), 2)
+        boxes = box_convert(
+            torch.tensor(guesses[:, 1:] * scale + [left, top] * 2), "xyxy", "cxcywh"
+        )
+        scores = torch.tensor(rng.random((len(guesses), 1)))
+        rows = torch.cat([boxes, scores, torch.eye(3)[guesses[:, 0].astype(int)]], 1)[None]
+        metric.update({"predictions": rows}, targets)
+        found, (count,) = non_max_suppression(rows, 0.001)
+        for *box, score, label in found[0, :count].tolist():
+            x1, y1, x2, y2 = ((np.array(box) - [left, top] * 2) / scale).clip(0, photo.size * 2)
+            where = {"image_id": 7 * index + 5, "bbox": [x1, y1, x2 - x1, y2 - y1]}
+            results.append(where | {"category_id": CATEGORY_IDS[int(label)], "score": score})
+    expected = official_scores(file, results)
+    assert 0.1 < expected["map"] < expected["map_50"] < 1
+    assert {k: v.item() for k, v in metric.compute().items()} == pytest.approx(expected, abs=1e-6)
+
+
+def test_finding_nothing_scores_zero():
+    metric = MeanAveragePrecision()
+    targets = {"boxes": torch.tensor([[[1.0, 1, 9, 9]]]), "labels": torch.tensor([[0]])}
+    metric.update({"predictions": torch.zeros(1, 5, 6)}, targets)
+    assert metric.compute() == {"map": 0, "map_50": 0}

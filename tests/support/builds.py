@@ -1,0 +1,76 @@
+"""Inductor takes many seconds for each graph, so most tests interpret the graph instead."""
+
+import pytest
+import torch
+
+from ipukeras.compiler_core.jit import passes
+from ipukeras.compiler_core.jit.build import _OPTIONS, Build, Program
+from ipukeras.compiler_core.jit.executables import Code
+from ipukeras.compiler_core.kernels import autotune
+from ipukeras.compiler_core.utils import torch_private
+
+
+class Interpreted(Code):
+    def __init__(self, graph, runs):
+        self.graph, self.runs = graph, runs
+
+    def __call__(self, inputs):
+        self.runs.append(self.graph)
+        with torch.no_grad():
+            return torch.fx.Interpreter(self.graph).run(*inputs)
+
+
+class Finished(BaseException):
+    pass
+
+
+def after_passes(build):
+    def run_and_stop(graph):
+        passes.run(graph, build._kernels)
+        raise Finished(graph)
+
+    captured = build.captured
+    passes.aliases.relax_views(captured.graph)
+    with pytest.raises(Finished) as stop:
+        torch_private.generate_code(
+            captured.graph,
+            captured.examples,
+            run_and_stop,
+            _OPTIONS,
+            passes.decompositions(build.device),
+        )
+    return stop.value.args[0]
+
+
+def interpret(monkeypatch, graph_of, runs=None):
+    """Returns a list that gets each graph as it is built. `runs` gets it at each call."""
+    graphs, runs = [], [] if runs is None else runs
+
+    def finish(build):
+        graphs.append(graph_of(build))
+        return Program(Interpreted(graphs[-1], runs), build.captured, build.device)
+
+    monkeypatch.setattr(Build, "finish", finish)
+    return graphs
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """Runs graphs as they were captured, and lists them."""
+    return interpret(monkeypatch, lambda build: build.captured.graph)
+
+
+@pytest.fixture
+def rewrites(monkeypatch):
+    """Runs graphs as our passes leave them, and lists them."""
+    return interpret(monkeypatch, after_passes)
+
+
+@pytest.fixture
+def unusual_kernels(monkeypatch):
+    """Tries the kernels however small the tensors are, and lets the last one win."""
+    for chooser in (passes.convolutions, passes.products):
+        monkeypatch.setattr(chooser, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(
+        autotune, "_measured", lambda _, trials: len([run() for run in trials()]) - 1
+    )
