@@ -1,8 +1,8 @@
 """`builder.aiOnnx` and `builder.aiGraphcore`: one method for each operator."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
@@ -14,9 +14,6 @@ from ipukeras.popart.files import to_proto
 from ipukeras.popart.operators import GRAPHCORE, ONNX_OPERATORS
 from ipukeras.popart.options import ReductionType
 
-if TYPE_CHECKING:
-    from ipukeras.popart.builder import Builder
-
 METHOD_NAMES = {name.lower(): name for name in ONNX_OPERATORS} | {
     f"logical_{name.lower()}": name for name in ("And", "Not", "Or")
 }
@@ -27,6 +24,20 @@ REDUCTIONS = {
 }
 
 
+class Graph(Protocol):
+    """What the opsets need of a `Builder`."""
+
+    def add_node(
+        self,
+        domain: str,
+        operator: str,
+        args: Sequence[str],
+        attributes: Mapping[str, Any],
+        debugContext: str,
+        outputs: int = 1,
+    ) -> list[str]: ...
+
+
 class OnnxOpset:
     """ONNX's operators in lower case, such as `conv([x, w], pads=[1, 1, 1, 1])`.
 
@@ -35,7 +46,7 @@ class OnnxOpset:
     and `debugContext`.
     """
 
-    def __init__(self, builder: "Builder", version: int) -> None:
+    def __init__(self, builder: Graph, version: int) -> None:
         self._builder, self._version = builder, version
 
     def __dir__(self) -> list[str]:
@@ -98,7 +109,7 @@ def _attribute(schema: OpSchema, name: str, value: Any) -> Any:
 class GraphcoreOpset:
     """Graphcore's own operators. Each takes a list of ids first."""
 
-    def __init__(self, builder: "Builder") -> None:
+    def __init__(self, builder: Graph) -> None:
         self._builder = builder
 
     def _add(self, operator: str, args: Sequence[str], context: str, **attributes: Any) -> str:

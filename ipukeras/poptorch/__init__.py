@@ -1,17 +1,9 @@
 """PopTorch 3.3's interface on stock PyTorch. It drives no IPU. See docs/poptorch.md."""
 
-from . import enums, optim, options, poptorch_core, profiling, testing
-from ._arguments import ICustomArgParser, registerCustomArgParser
-from ._custom_ops import custom_op, registerCustomOp
-from ._data_loader import DataLoader
-from ._errors import Error, RecoverableError, UnrecoverableError
-from ._executor import PoplarExecutor, registerPostCompileHook, registerPreCompileHook
-from ._forward_pass import isRunningOnIpu
-from ._logging import setLogLevel
-from ._prefetch import AsynchronousDataAccessor
-from ._saving import VERSION
-from ._search_ops import ctc_beam_search_decoder, fps, nearest
-from ._wrapping import (
+from ipukeras.poptorch import enums, optim, options, poptorch_core, profiling, testing
+from ipukeras.poptorch._errors import Error, RecoverableError, UnrecoverableError
+from ipukeras.poptorch._logging import setLogLevel
+from ipukeras.poptorch._wrapping import (
     inferenceModel,
     ipuHardwareIsAvailable,
     ipuHardwareVersion,
@@ -19,8 +11,10 @@ from ._wrapping import (
     trainingModel,
     trainingModelWithLoss,
 )
-from .blocks import BeginBlock, Block, BlockFunction, removeBlocks
-from .enums import (
+from ipukeras.poptorch.blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from ipukeras.poptorch.data.loader import DataLoader
+from ipukeras.poptorch.data.prefetch import AsynchronousDataAccessor
+from ipukeras.poptorch.enums import (
     AnchorMode,
     AutoStage,
     CommGroupType,
@@ -38,7 +32,14 @@ from .enums import (
     SyncPattern,
     VariableRetrievalMode,
 )
-from .ops import (
+from ipukeras.poptorch.executor.arguments import ICustomArgParser, registerCustomArgParser
+from ipukeras.poptorch.executor.poplar_executor import (
+    PoplarExecutor,
+    registerPostCompileHook,
+    registerPreCompileHook,
+)
+from ipukeras.poptorch.forward.forward_pass import isRunningOnIpu
+from ipukeras.poptorch.ops import (
     CPU,
     Attribute,
     MultiConv,
@@ -56,8 +57,10 @@ from .ops import (
     set_overlap_for_input,
     set_overlap_for_output,
 )
-from .options import Options, TensorLocationSettings
-from .strategies import (
+from ipukeras.poptorch.ops.custom import custom_op, registerCustomOp
+from ipukeras.poptorch.ops.search import ctc_beam_search_decoder, fps, nearest
+from ipukeras.poptorch.options import Options, TensorLocationSettings
+from ipukeras.poptorch.options.strategies import (
     ParallelPhasedExecution,
     Phase,
     PipelinedExecution,
@@ -65,6 +68,7 @@ from .strategies import (
     ShardedExecution,
     Stage,
 )
+from ipukeras.poptorch.saving.archive import VERSION
 
 __version__ = VERSION
 

@@ -5,7 +5,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-from ipukeras.poptorch import _aliases
+from ipukeras.poptorch.scripts import aliases
 
 USAGE = """\
 usage: python -m ipukeras.poptorch script.py [args]
@@ -23,8 +23,8 @@ def main(argv: Sequence[str]) -> int:
     if not (is_module or os.path.exists(argv[0])):
         print(f"ipukeras.poptorch: cannot open {argv[0]!r}: no such file", file=sys.stderr)
         return 2
-    _aliases.install()
-    _aliases.install_for_children()
+    aliases.install()
+    aliases.install_for_children()
     sys.argv = list(argv[is_module:])
     if is_module:
         runpy.run_module(argv[1], run_name="__main__", alter_sys=True)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _saving
-from ._errors import require, require_int
-from ._executor import Filename, PoplarExecutor
-from ._forward_pass import mark_loss
-from .enums import ConnectionType
-from .options import Options
+from ipukeras.poptorch._errors import require, require_int
+from ipukeras.poptorch.enums import ConnectionType
+from ipukeras.poptorch.executor.poplar_executor import Filename, PoplarExecutor
+from ipukeras.poptorch.forward.forward_pass import mark_loss
+from ipukeras.poptorch.options import Options
+from ipukeras.poptorch.saving import archive
 
 
 def _module_of(model: nn.Module | PoplarExecutor) -> nn.Module:
@@ -61,7 +61,7 @@ def load(
     filename: Filename, edit_opts_fn: Callable[[Options], Any] | None = None
 ) -> PoplarExecutor:
     """The compiled executor in a file. This unpickles, so load only files that you trust."""
-    contents = _saving.read(filename)
+    contents = archive.read(filename)
     require(
         "model" in contents,
         f"{filename} is a valid PopTorch file but was created with 'export_model=False': wrap the "

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ipukeras.compiler_core import marks
-
-from ._errors import Error, require, require_int
-from ._forward_pass import isRunningOnIpu
+from ipukeras.poptorch._errors import Error, require, require_int
+from ipukeras.poptorch.forward.forward_pass import isRunningOnIpu
 
 F = TypeVar("F", bound=Callable[..., Any])
 

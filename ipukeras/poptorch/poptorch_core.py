@@ -1,6 +1,6 @@
 """The names that scripts take from PopTorch's native module."""
 
-from ._errors import Error, RecoverableError, UnrecoverableError
-from ._session_options import validate as _validateOptions
+from ipukeras.poptorch._errors import Error, RecoverableError, UnrecoverableError
+from ipukeras.poptorch.options.session_options import validate as _validateOptions
 
 __all__ = ["Error", "RecoverableError", "UnrecoverableError", "_validateOptions"]

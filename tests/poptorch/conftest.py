@@ -22,5 +22,8 @@ def captured_runs(monkeypatch):
     """Captures every step at once, and interprets the graph in place of Inductor's code."""
     runs = []
     interpret(monkeypatch, lambda build: build.captured.graph, runs)
+    monkeypatch.setattr(
+        policy.JitPolicy, "is_candidate", lambda _, shape, __: shape.tier != "never"
+    )
     monkeypatch.setattr(policy.JitPolicy, "_pays", lambda *_: True)
     return runs

@@ -1,0 +1,1 @@
+"""Loading batches of the size that an executor takes."""

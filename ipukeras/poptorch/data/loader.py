@@ -1,0 +1,199 @@
+"""`DataLoader`: batches of the size that one call of an executor takes."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from ipukeras.poptorch._errors import require, require_int, require_type
+from ipukeras.poptorch._logging import logger
+from ipukeras.poptorch.data.prefetch import AsynchronousDataAccessor
+from ipukeras.poptorch.enums import DataLoaderMode
+from ipukeras.poptorch.executor.batching import Layout
+from ipukeras.poptorch.options import Options
+
+
+class _ProcessShare(data.Sampler[int]):
+    """This process's contiguous slice of the rows, or of a permutation that all processes share."""
+
+    def __init__(self, rows: int, options: Options, batch: int, shuffle: bool, drop_last: bool):
+        count, index = options.Distributed.numProcesses, options.Distributed.processId
+        if drop_last:
+            sizes = [rows // (count * batch) * batch] * count
+        else:
+            sizes = [rows // count + (process < rows % count) for process in range(count)]
+        self._rows = rows
+        self._share = range(sum(sizes[:index]), sum(sizes[: index + 1]))
+        self._seed = options.random_seed if shuffle else None
+        self._epoch = 0
+
+    def __iter__(self) -> Iterator[int]:
+        if self._seed is None:
+            yield from self._share
+            return
+        generator = torch.Generator().manual_seed((self._seed + self._epoch) % 2**63)
+        self._epoch += 1
+        order = torch.randperm(self._rows, generator=generator)
+        yield from order[self._share.start : self._share.stop].tolist()
+
+    def __len__(self) -> int:
+        return len(self._share)
+
+
+class _JoinedBatches:
+    """A batch sampler's micro-batches, joined `count` at a time."""
+
+    def __init__(self, micro_batches: Iterable[Iterable[int]], count: int, drop_last: bool) -> None:
+        self._micro_batches = micro_batches
+        self._count = count
+        self._drop_last = drop_last
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # Copied as they come: some samplers yield the same list again and again.
+        remaining = map(list, self._micro_batches)
+        while group := list(itertools.islice(remaining, self._count)):
+            if len(group) == self._count or not self._drop_last:
+                yield [index for micro_batch in group for index in micro_batch]
+
+    def __len__(self) -> int:
+        return _batch_count(self._micro_batches, self._count, self._drop_last)
+
+
+def _batch_count(items: Any, size: int, drop_last: bool) -> int:
+    return len(items) // size if drop_last else math.ceil(len(items) / size)
+
+
+class DataLoader(data.DataLoader):
+    """PyTorch's loader, where `batch_size` is the micro-batch.
+
+    Each batch has `combinedBatchSize` rows: `batch_size` x device iterations x gradient
+    accumulation x replicas. `mode` moves loading to another process, which `async_options`
+    configure; see `AsynchronousDataAccessor`. Other keywords go to PyTorch.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        dataset: data.Dataset,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        num_workers: int = 0,
+        drop_last: bool = True,
+        persistent_workers: bool | None = None,
+        auto_distributed_partitioning: bool = True,
+        mode: DataLoaderMode = DataLoaderMode.Sync,
+        async_options: Mapping[str, Any] | None = None,
+        rebatched_worker_size: int | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._accessor: AsynchronousDataAccessor | None = None
+        self._options = require_type("options", options, Options)
+        require_type("mode", mode, DataLoaderMode)
+        pieces = Layout.of(options).input_chunks
+        self._combined = (
+            None if batch_size is None else require_int("batch_size", batch_size) * pieces
+        )
+        is_shared = options.Distributed.numProcesses > 1 and auto_distributed_partitioning
+
+        if batch_sampler is not None:
+            if batch_size not in (1, None) or shuffle:
+                raise ValueError("batch_sampler is mutually exclusive with batch_size and shuffle.")
+            require(not is_shared, "With a batch_sampler, set auto_distributed_partitioning=False.")
+            self._combined = None
+            kwargs["batch_sampler"] = _JoinedBatches(batch_sampler, pieces, drop_last)
+        else:
+            if is_shared:
+                require(
+                    kwargs.get("sampler") is None,
+                    "With a sampler, set auto_distributed_partitioning=False.",
+                )
+                kwargs["sampler"] = self._share(dataset, bool(shuffle), drop_last)
+                shuffle = None
+            kwargs |= {"batch_size": self._combined, "shuffle": shuffle}
+            kwargs["drop_last"] = drop_last and self._combined is not None
+        kwargs["num_workers"] = num_workers
+        kwargs["persistent_workers"] = num_workers > 0 and persistent_workers in (None, True)
+        super().__init__(dataset, **kwargs)
+        options._freeze()
+        if self._combined is not None:
+            self._warn_of_remainder(self._combined, drop_last)
+        if mode != DataLoaderMode.Sync:
+            self._start(mode, kwargs, dict(async_options or {}), rebatched_worker_size)
+
+    def _share(self, dataset: Any, shuffle: bool, drop_last: bool) -> _ProcessShare:
+        require(
+            not isinstance(dataset, data.IterableDataset),
+            "auto_distributed_partitioning is not supported for an IterableDataset: turn it off, "
+            "and give each process its own part.",
+        )
+        require(self._combined, "batch_size=None is not allowed in distributed execution.")
+        require(
+            not shuffle or self._options.exists("random_seed"),
+            "When using distributed execution you must set poptorch.Options.randomSeed(), so that "
+            "all processes shuffle alike.",
+        )
+        return _ProcessShare(len(dataset), self._options, self._combined or 1, shuffle, drop_last)
+
+    def _warn_of_remainder(self, size: int, drop_last: bool) -> None:
+        rows = self.dataset if isinstance(self.dataset, data.IterableDataset) else self.sampler
+        try:
+            count = len(rows)  # type: ignore[arg-type]
+        except (TypeError, NotImplementedError):  # a stream of unknown length
+            return
+        if drop_last and count < size:
+            logger.warning(
+                "The DataLoader is empty: a batch takes %d rows (batch_size x device iterations x "
+                "gradient accumulation x replicas), and there are too few.",
+                size,
+            )
+        elif not drop_last and count % size:
+            logger.warning(
+                "The number of elements in the dataset (%d) is not divisible by the number of "
+                "elements processed per step (%d) and drop_last=False. The last tensor will have a "
+                "batch size of %d, which an executor compiled for full batches refuses.",
+                count,
+                size,
+                count % size,
+            )
+
+    def _start(
+        self,
+        mode: DataLoaderMode,
+        kwargs: dict[str, Any],
+        async_options: dict[str, Any],
+        worker_size: int | None,
+    ) -> None:
+        if mode == DataLoaderMode.AsyncRebatched and self._combined is not None:
+            size = self._combined if worker_size is None else worker_size
+            require(
+                require_int("rebatched_worker_size", size) <= self._combined,
+                f"The rebatched_worker_size ({size}) must be <= to the combined batch size "
+                f"({self._combined}).",
+            )
+            async_options |= {"rebatched_size": self._combined, "drop_last": kwargs["drop_last"]}
+            kwargs = kwargs | {"batch_size": size, "drop_last": False}
+        loader = data.DataLoader(self.dataset, **kwargs)
+        self._accessor = AsynchronousDataAccessor(loader, **async_options)
+
+    @property
+    def combinedBatchSize(self) -> int | None:
+        """The rows of one batch, or None where the data set or a batch sampler decides."""
+        return self._combined
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    def terminate(self) -> None:
+        """Stops the process of an asynchronous loader."""
+        if self._accessor is not None:
+            self._accessor.terminate()
+
+    def __iter__(self) -> Any:
+        if self._accessor is None:
+            return super().__iter__()
+        return (batch for batch in self._accessor)

@@ -1,0 +1,1 @@
+"""`PoplarExecutor`, and the steps of one call to it."""

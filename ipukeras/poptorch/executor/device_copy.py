@@ -1,0 +1,295 @@
+"""The device's own copy of a module's parameters and buffers, and its lazy return to the host.
+
+An executor runs the user's module itself, with the device's attributes put in for the length of a
+call. After training, the host's tensors are watched, so that the first use of one downloads them
+all. The download ends the watch, and leaves the module exactly as it was built.
+"""
+
+import contextlib
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ipukeras.compiler_core import TENSOR_TABLES, has_hooks
+from ipukeras.poptorch._errors import Error
+from ipukeras.poptorch._logging import logger
+from ipukeras.poptorch.executor.batching import is_expanded
+from ipukeras.poptorch.forward.casting import check_recurrent_input, tensors_in
+
+Table = dict[str, torch.Tensor | None]
+
+# Reading these says nothing about a tensor's values, so `zero_grad` and the like download nothing.
+_METADATA = ("grad", "shape", "dtype", "device", "requires_grad", "is_leaf")
+_METADATA_GETTERS = [getattr(torch.Tensor, name).__get__ for name in _METADATA]
+
+_copies: "weakref.WeakSet[DeviceCopy]" = weakref.WeakSet()
+
+
+class _WatchedTable(MutableMapping):
+    """Stands in for a module's table of parameters or buffers while they are out of date."""
+
+    def __init__(self, table: Table, refresh: Callable[[], None]) -> None:
+        self.table = table
+        self._refresh = refresh
+
+    def _fresh(self) -> Table:
+        self._refresh()
+        return self.table
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.table
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.table)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, name: str) -> torch.Tensor | None:
+        return self._fresh()[name]
+
+    def __setitem__(self, name: str, tensor: torch.Tensor | None) -> None:
+        self._fresh()[name] = tensor
+
+    def __delitem__(self, name: str) -> None:
+        del self._fresh()[name]
+
+    def copy(self) -> Table:
+        return self._fresh().copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.copy(),)
+
+
+def _watched_type(kind: type, refresh: Callable[[], None]) -> type:
+    """A subclass for tensors that are out of date, which the user may hold outside the module."""
+
+    class Watched(kind):
+        @classmethod
+        def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func not in _METADATA_GETTERS:
+                refresh()
+            watched = [item for item in tensors_in((args, kwargs)) if type(item) is cls]
+            for tensor in watched:
+                tensor.__class__ = kind
+            try:
+                return func(*args, **(kwargs or {}))
+            finally:
+                for tensor in watched:
+                    tensor.__class__ = cls
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+            refresh()
+            return copy.deepcopy(self, memo)
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            refresh()
+            return self.__reduce_ex__(protocol)
+
+    return Watched
+
+
+def _current(owner: nn.Module, table: str, name: str) -> torch.Tensor:
+    return vars(owner)[table][name]
+
+
+def _constant(value: Any, device: torch.device) -> Any:
+    """An attribute as it stands at compilation, out of reach of later changes on the host."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to(device, copy=True)
+    holds_submodules = type(value) is dict and any(isinstance(v, nn.Module) for v in value.values())
+    return dict(value) if holds_submodules else value
+
+
+class DeviceCopy:
+    """`download` is the executor's `copyWeightsToHost`, looked up when it is needed.
+
+    `modes` overrides the `training` flags of the submodules that it names. `rows` names parameters
+    that the host keeps with a row for each replica and the device with one for each group, and
+    gives each replica's group.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device: torch.device,
+        modes: Mapping[str, bool],
+        download: Callable[[], None],
+        rows: dict[str, list[int]],
+    ) -> None:
+        self.is_ahead = False  # of the host
+        self.is_behind = False
+        self.tensors: dict[str, torch.Tensor] = {}  # a tied tensor has its first name
+        self.names_by_host_id: dict[int, str] = {}
+        self.modes: dict[str, bool] = {}
+        self.attributes: list[tuple[nn.Module, dict[str, Any]]] = []
+        self.device, self._download, self._rows = device, download, rows
+        self._places: dict[str, tuple[nn.Module, str, str]] = {}
+        self._tables: list[tuple[nn.Module, str, Table, str]] = []
+        self._hosts: list[torch.Tensor] = []  # held, so that their ids stay theirs
+        self._watched_types: dict[type, type] = {}
+        self._watched: list[tuple[torch.Tensor, type]] = []
+        for path, owner in module.named_modules():
+            if isinstance(owner, torch.jit.ScriptModule):
+                raise Error(f"{path or 'The model'} is TorchScript: wrap the original module.")
+            attributes = {key: _constant(value, device) for key, value in vars(owner).items()}
+            for table in TENSOR_TABLES:
+                attributes[table] = self._copy_table(f"{path}." if path else "", owner, table)
+            attributes["training"] = self.modes[path] = modes.get(path, owner.training)
+            if isinstance(owner, nn.RNNBase):
+                attributes["check_input"] = functools.partial(check_recurrent_input, owner)
+            self.attributes.append((owner, attributes))
+        _copies.add(self)
+
+    def _copy_table(self, prefix: str, owner: nn.Module, table: str) -> Table:
+        twins: Table = {}
+        for name, host in vars(owner)[table].items():
+            if host is not None and id(host) not in self.names_by_host_id:
+                if nn.parameter.is_lazy(host):
+                    raise Error(f"{prefix}{name} has no shape yet: run the model once on the host.")
+                if has_hooks(host):
+                    logger.warning("The hooks on %s%s do not run on the device.", prefix, name)
+                twin = self._as_on_device(prefix + name, host.detach()).to(self.device, copy=True)
+                if isinstance(host, nn.Parameter):
+                    twin = nn.Parameter(twin, host.requires_grad)
+                self.tensors[prefix + name] = twin
+                self._places[prefix + name] = (owner, table, name)
+                self._note_host(prefix + name, host)
+            twins[name] = None if host is None else self.tensors[self.names_by_host_id[id(host)]]
+        if twins:
+            self._tables.append((owner, table, twins, prefix))
+        return twins
+
+    def _note_host(self, name: str, host: torch.Tensor) -> None:
+        if id(host) not in self.names_by_host_id:
+            self.names_by_host_id[id(host)] = name
+            self._hosts.append(host)
+
+    def _as_on_device(self, name: str, host: torch.Tensor) -> torch.Tensor:
+        if groups := self._rows.get(name):
+            return host[[groups.index(group) for group in range(max(groups) + 1)]]
+        return host
+
+    def current(self, name: str) -> torch.Tensor:
+        """What the module holds under that name just now: the host's, the device's or a trace's."""
+        return _current(*self._places[name])
+
+    def stand_ins(self) -> dict[int, Callable[[], torch.Tensor]]:
+        """For a `forward` that reaches the host's tensors by some other way than the module."""
+        return {
+            host_id: functools.partial(_current, *self._places[name])
+            for host_id, name in self.names_by_host_id.items()
+        }
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Gives every submodule the attributes that it was compiled with."""
+        hosts = [(owner, vars(owner)) for owner, _ in self.attributes]
+        try:
+            for owner, attributes in self.attributes:
+                object.__setattr__(owner, "__dict__", attributes)
+            yield
+        finally:
+            for owner, attributes in hosts:
+                object.__setattr__(owner, "__dict__", attributes)
+
+    def entries(self) -> Table:
+        """Every name in the device's tables, those of tied tensors included."""
+        return {
+            prefix + name: tensor
+            for _, _, twins, prefix in self._tables
+            for name, tensor in twins.items()
+        }
+
+    def _sharing(self) -> list["DeviceCopy"]:
+        mine = self.names_by_host_id.keys()
+        others = [other for other in _copies if other is not self]
+        return [other for other in others if not mine.isdisjoint(other.names_by_host_id)]
+
+    def catch_up(self) -> None:
+        """Takes in whatever another executor has taught these weights."""
+        if len(_copies) > 1:
+            for other in self._sharing():
+                other.refresh_host()
+        if self.is_behind:
+            self.upload()
+
+    def refresh_host(self) -> None:
+        if self.is_ahead:
+            self._download()
+            self._end_watch()
+
+    @torch.no_grad()
+    def upload(self, names: list[str] | None = None) -> None:
+        """Overwrites the device's tensors, all of them by default, with the host's."""
+        if names is None:
+            self._end_watch()
+            self.is_behind = False
+        with self._unwatched():
+            for name in self.tensors if names is None else names:
+                self._note_host(name, self.current(name))
+                host, twin = self._as_on_device(name, self.current(name)), self.tensors[name]
+                if host.shape != twin.shape:
+                    raise Error(
+                        f"Shape mismatch for {name}: expected {twin.shape} but got {host.shape}. "
+                        "Call destroy(), so that the next call compiles again."
+                    )
+                twin.copy_(host)
+
+    @torch.no_grad()
+    def download(self) -> None:
+        was_ahead = self.is_ahead
+        self._end_watch()
+        for name, twin in self.tensors.items():
+            host, values = (
+                self.current(name),
+                twin[self._rows[name]] if name in self._rows else twin,
+            )
+            if host.layout is torch.strided and is_expanded(host):
+                host.data = host.clone(memory_format=torch.contiguous_format)
+            host.copy_(values)
+        for other in self._sharing() if was_ahead else ():
+            other.is_behind = True
+
+    @contextlib.contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        was_ahead = self.is_ahead
+        self._end_watch()
+        try:
+            yield
+        finally:
+            if was_ahead:
+                self.note_training()
+
+    def note_training(self) -> None:
+        """The host's tensors are now out of date."""
+        if self.is_ahead:
+            return
+        for owner, table, _, _ in self._tables:
+            for tensor in vars(owner)[table].values():
+                if tensor is not None and type(tensor) not in self._watched_types.values():
+                    kind = type(tensor)
+                    if kind not in self._watched_types:
+                        self._watched_types[kind] = _watched_type(kind, self.refresh_host)
+                    self._watched.append((tensor, kind))
+                    tensor.__class__ = self._watched_types[kind]
+            vars(owner)[table] = _WatchedTable(vars(owner)[table], self.refresh_host)
+        self.is_ahead = True
+
+    def _end_watch(self) -> None:
+        if not self.is_ahead:
+            return
+        self.is_ahead = False
+        for owner, table, _, _ in self._tables:
+            vars(owner)[table] = vars(owner)[table].table
+        for tensor, kind in self._watched:
+            tensor.__class__ = kind
+        self._watched = []
+
+    def close(self) -> None:
+        _copies.discard(self)

@@ -1,0 +1,1 @@
+"""What happens to the torch calls inside a `forward` on the device."""

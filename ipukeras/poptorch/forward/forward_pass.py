@@ -1,0 +1,230 @@
+"""Watches the torch calls of one forward pass on the device.
+
+It finds the marked loss, applies PopTorch's casting rules and serves PopTorch's operations. It
+replaces no torch function and no class, and acts only in its own thread.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
+
+from ipukeras.poptorch._errors import Error
+from ipukeras.poptorch.forward import casting
+from ipukeras.poptorch.forward.casting import map_tensors, tensors_in
+from ipukeras.poptorch.forward.placement import Placement
+
+_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "neg", "pow"}
+
+
+class _Running(threading.local):
+    forward_pass: "ForwardPass | None" = None
+
+
+_running = _Running()
+
+
+def current_pass() -> "ForwardPass | None":
+    return _running.forward_pass
+
+
+def isRunningOnIpu() -> bool:
+    """True inside a `forward` that an executor is running."""
+    return _running.forward_pass is not None
+
+
+def mark_loss(loss: torch.Tensor) -> torch.Tensor:
+    """The identity, which a `ForwardPass` takes for a loss function."""
+    if has_torch_function_unary(loss) and isRunningOnIpu():
+        return handle_torch_function(mark_loss, (loss,), loss)
+    return loss
+
+
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """Suspends the current pass, if there is one."""
+    forward_pass, _running.forward_pass = _running.forward_pass, None
+    try:
+        yield
+    finally:
+        _running.forward_pass = forward_pass
+
+
+class Observer:
+    """Sees the torch calls of a pass. Its own calls go unseen."""
+
+    def before(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        pass
+
+    def after(self, func: Any, inputs: list[torch.Tensor], result: Any) -> None:
+        pass
+
+
+class _Descent(NamedTuple):
+    """How a tensor derives from marked losses. Holding the tensor keeps its id from reuse."""
+
+    tensor: torch.Tensor
+    losses: frozenset[int]
+    is_altered: bool
+
+
+class ForwardPass(TorchFunctionMode):
+    """One micro-batch's pass.
+
+    `stand_ins` gives, by `id`, a function that returns the tensor to use in place of another.
+    `placement` is given only in the trial pass of a compilation. `observers` see each call.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        stand_ins: Mapping[int, Callable[[], torch.Tensor]],
+        finds_loss: bool,
+        placement: Placement | None = None,
+        observers: Sequence[Observer] = (),
+    ) -> None:
+        super().__init__()
+        self.placement = placement
+        self.is_finished = False  # from then on, it only sees recomputation
+        self.convolution_count = 0
+        self.is_in_multi_conv = False
+        self.eager_reason: str | None = None
+        self._device, self._stand_ins = device, stand_ins
+        self._finds_loss = finds_loss
+        self._observers = observers
+        self._losses: list[torch.Tensor] = []
+        self._intermediates: set[int] = set()
+        self._descents: dict[int, _Descent] = {}
+        self._outer: list[ForwardPass | None] = []
+
+    @property
+    def is_trial(self) -> bool:
+        return self.placement is not None
+
+    def __enter__(self) -> Self:
+        self._outer.append(_running.forward_pass)
+        _running.forward_pass = self
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        _running.forward_pass = self._outer.pop()
+        super().__exit__(*exception)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if casting.names_ipu(func, args, kwargs):
+            func, args, kwargs = casting.without_ipu(func, args, kwargs, self._device)
+        inputs = tensors_in((args, kwargs))
+        if any(id(tensor) in self._stand_ins for tensor in inputs):
+            args, kwargs = map_tensors(self._stand_in, (args, kwargs))
+            inputs = tensors_in((args, kwargs))
+        observers = () if self.is_finished else self._observers
+        for observer in observers:
+            observer.before(func, args, kwargs)
+        if func is mark_loss:
+            result = args[0]
+        elif func in casting.CASTING:
+            self.convolution_count += func in casting.CONVOLUTIONS
+            result = casting.call_with_casts(func, args, kwargs)
+        else:
+            result = casting.call_in_half_or_float(func, args, kwargs)
+        is_on_device = _running.forward_pass is self
+        if self.placement and self.placement.is_between_blocks and inputs and is_on_device:
+            self._refuse_outside_blocks(func, result)
+        if self._finds_loss and not self.is_finished:
+            if is_on_device and (func is mark_loss or func in casting.LOSSES):
+                result = self._mark(result, inputs)
+            elif self._descents:
+                self._follow(func, inputs, result)
+        for observer in observers:
+            observer.after(func, inputs, result)
+        return result
+
+    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        while (find := self._stand_ins.get(id(tensor))) is not None:
+            tensor = find()
+        return tensor
+
+    @staticmethod
+    def _refuse_outside_blocks(func: Any, result: Any) -> None:
+        if tensors_in(result) and func.__name__ != "__get__":
+            raise Error(
+                f"No active Block for {func.__name__}: once a model uses `with poptorch.Block`, "
+                "every later operation must be inside one."
+            )
+
+    def _ancestry(self, tensors: Sequence[torch.Tensor]) -> list[_Descent]:
+        return [self._descents[id(tensor)] for tensor in tensors if id(tensor) in self._descents]
+
+    def _mark(self, loss: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
+        for descent in self._ancestry(inputs):
+            self._intermediates |= descent.losses
+        # The model gets a copy, so that `loss += penalty` cannot alter what was marked.
+        marked = loss.clone()
+        result = marked.clone()
+        self._descents[id(result)] = _Descent(result, frozenset([len(self._losses)]), False)
+        self._losses.append(marked)
+        return result
+
+    def _follow(self, func: Any, inputs: list[torch.Tensor], result: Any) -> None:
+        if not (ancestry := self._ancestry(inputs)):
+            return
+        name = getattr(func, "__name__", "")
+        operation = name.strip("_")
+        losses = frozenset().union(*(descent.losses for descent in ancestry))
+        is_altered = any(descent.is_altered for descent in ancestry) or (
+            operation in _ARITHMETIC or operation[1:] in _ARITHMETIC  # as in __radd__ and __iadd__
+        )
+        for tensor in inputs[:1] if name == "__setitem__" else tensors_in(result):
+            self._descents[id(tensor)] = _Descent(tensor, losses, is_altered)
+
+    def alters_loss(self, outputs: Sequence[torch.Tensor]) -> bool:
+        """Whether an output comes from arithmetic on a loss after it was marked."""
+        return any(descent.is_altered for descent in self._ancestry(outputs))
+
+    def _final_losses(self) -> list[torch.Tensor]:
+        final = [index for index in range(len(self._losses)) if index not in self._intermediates]
+        if len(final) > 1:
+            # A loss written into a view reaches the next mark unseen, but autograd knows the way.
+            nodes = _upstream_nodes([self._losses[index] for index in final])
+            final = [i for i in final if not _feeds_another(self._losses[i], nodes)]
+        return [self._losses[index] for index in final]
+
+    def loss(self) -> torch.Tensor:
+        """The one marked value that feeds no other, summed."""
+        losses = self._final_losses()
+        if not losses:
+            raise Error(
+                "Couldn't find a loss in graph: forward must call one of torch's loss functions, "
+                "or pass its own loss to poptorch.identity_loss."
+            )
+        if len(losses) > 1:
+            raise Error(
+                "Multiple independent losses found in graph. Graph must have one final loss: "
+                "combine them, and pass the result to poptorch.identity_loss."
+            )
+        return losses[0].sum() if losses[0].dim() else losses[0]
+
+    def finish(self) -> None:
+        self.is_finished = True
+        self._losses, self._descents = [], {}
+
+
+def _upstream_nodes(losses: Sequence[torch.Tensor]) -> dict[Any, int]:
+    """For each autograd node behind the losses, the number of losses that it lies behind."""
+    counts: dict[Any, int] = {}
+    for loss in losses:
+        seen, due = set(), [loss.grad_fn]
+        while due:
+            if (node := due.pop()) is not None and node not in seen:
+                seen.add(node)
+                counts[node] = counts.get(node, 0) + 1
+                due.extend(earlier for earlier, _ in node.next_functions)
+    return counts
+
+
+def _feeds_another(loss: torch.Tensor, nodes: dict[Any, int]) -> bool:
+    return loss.grad_fn is not None and nodes[loss.grad_fn] > 1

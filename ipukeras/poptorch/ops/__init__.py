@@ -1,0 +1,292 @@
+"""PopTorch's operations and hints, for use inside `forward`. All of them also work on the host."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from ipukeras.compiler_core import marks
+from ipukeras.poptorch._errors import (
+    Error,
+    require,
+    require_bool,
+    require_int,
+    require_proportion,
+    require_type,
+)
+from ipukeras.poptorch.enums import MatMulSerializationMode, MultiConvPlanType, OverlapMode
+from ipukeras.poptorch.forward.casting import map_tensors, tensors_in
+from ipukeras.poptorch.forward.forward_pass import current_pass, mark_loss, on_host
+
+Tensor = torch.Tensor
+
+
+def stay_eager(reason: str) -> None:
+    """Tells the executor that a compiled step would leave out what Python does here."""
+    if forward_pass := current_pass():
+        forward_pass.eager_reason = reason
+
+
+def _require_tensor(operation: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise Error(f"You may only pass tensors to poptorch.{operation}, got {type(value)}.")
+    return value
+
+
+def identity_loss(x: Tensor, reduction: str) -> Tensor:
+    """Marks `x` as the loss to train on, after reducing it by "sum", "mean" or "none"."""
+    require(
+        reduction in ("sum", "mean", "none"),
+        f'Unsupported reduction type {reduction!r}: use "sum", "mean" or "none".',
+    )
+    _require_tensor("identity_loss", x)
+    if reduction == "mean":
+        return mark_loss((x if x.is_floating_point() else x.float()).mean())
+    return mark_loss(x.sum() if reduction == "sum" else x)
+
+
+def nop(tensor: Tensor) -> Tensor:
+    return _require_tensor("nop", tensor)
+
+
+def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> Tensor:
+    require_proportion("available_memory_proportion", available_memory_proportion)
+    return _require_tensor("set_available_memory", tensor)
+
+
+def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
+    require_type("mode", mode, OverlapMode)
+    return input_tensors
+
+
+def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
+    require_type("mode", mode, OverlapMode)
+    return output_tensors
+
+
+def recomputationCheckpoint(*tensors: Tensor | Sequence[Tensor]) -> Any:
+    """Marks tensors to be stored for the backward pass, with what lies between recomputed."""
+
+    def keep(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return type(item)(map(keep, item))
+        return marks.checkpoint([_require_tensor("recomputationCheckpoint", item)])[0]
+
+    return keep(tensors[0] if len(tensors) == 1 else tensors)
+
+
+def ipu_print_tensor(
+    tensor: Tensor,
+    title: str = "",
+    print_gradient: bool = True,
+    summarise_threshold: int = 1000,
+    edge_items: int = 3,
+    max_line_width: int = 80,
+    digits: int = 8,
+    float_format: str = "auto",
+    separator: str = ", ",
+    open_bracket: str = "(",
+    close_bracket: str = ")",
+) -> Tensor:
+    """Returns the tensor. An executor also prints it, and its gradient, to standard error."""
+    formats = {"auto": "g", "fixed": "f", "scientific": "e", "none": "g"}
+    require(float_format in formats, f"float_format must be one of {list(formats)}.")
+    _require_tensor("ipu_print_tensor", tensor)
+    stay_eager("it calls ipu_print_tensor")
+    forward_pass = current_pass()
+    if forward_pass is None:
+        return tensor
+
+    def show(label: str, value: Tensor) -> None:
+        value = value.detach().cpu()
+        text = np.array2string(
+            (value.double() if value.is_floating_point() else value).numpy(),
+            max_line_width=max_line_width or sys.maxsize,
+            separator=separator,
+            threshold=summarise_threshold or sys.maxsize,
+            edgeitems=edge_items,
+            formatter={"float_kind": lambda x: f"{x:.{digits}{formats[float_format]}}"},
+        )
+        text = text.translate({ord("["): open_bracket, ord("]"): close_bracket})
+        print(f"{label}: {text}" if label else text, file=sys.stderr, flush=True)
+
+    result = tensor.clone()
+    if not (forward_pass.is_trial or forward_pass.is_finished):
+        show(title, tensor)
+        if print_gradient and result.requires_grad:
+            result.register_hook(lambda gradient: show(f"{title}_gradient", gradient))
+    return result
+
+
+def serializedMatMul(
+    lhs: Tensor,
+    rhs: Tensor,
+    mode: MatMulSerializationMode,
+    factor: int = 0,
+    keep_precision: bool = False,
+) -> Tensor:
+    """A matrix product. Splitting it saves memory only on an IPU, so the rest are hints."""
+    require_type("mode", mode, MatMulSerializationMode)
+    require_int("factor", factor, minimum=0)
+    require_bool("keep_precision", keep_precision)
+    return torch.matmul(lhs, rhs)
+
+
+def _as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
+def _loop_inputs(inputs: Any) -> list[Tensor]:
+    expectation = "poptorch.for_loop expects input tensors (inputs) to be a list of tensors."
+    if not isinstance(inputs, list):
+        raise ValueError(f"{expectation} (Object is not list)")
+    for index, item in enumerate(inputs):
+        if not isinstance(item, Tensor):
+            raise ValueError(
+                f"{expectation} (Object contained in list at index {index} is not torch.tensor)"
+            )
+    # The body gets copies, as it would on an IPU, so it may change them in place.
+    return [item.clone() for item in inputs]
+
+
+def for_loop(count: int, body: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
+    """Calls `body` `count` times, each time on its last outputs."""
+    values = _loop_inputs(inputs)
+    for _ in range(require_int("count", count, minimum=0)):
+        values = _as_list(body(*values))
+        if len(values) != len(inputs):
+            raise Error(
+                f"The body of poptorch.for_loop takes {len(inputs)} tensors but returned "
+                f"{len(values)}: its outputs are its next inputs."
+            )
+    return values
+
+
+def cond(
+    condition: Tensor,
+    then_body: Callable[..., Any],
+    then_inps: list[Tensor],
+    else_body: Callable[..., Any],
+    else_inps: list[Tensor],
+) -> list[Tensor]:
+    """The results of one of two branches, as a list."""
+    stay_eager("poptorch.cond branches on data")
+    body, inputs = (then_body, then_inps) if condition else (else_body, else_inps)
+    return _as_list(body(*map_tensors(torch.clone, _as_list(inputs))))
+
+
+def _positions(tensor: Tensor, start: Tensor | int, size: int, step: int) -> Tensor:
+    offsets = torch.arange(0, size, step, device=tensor.device)
+    return offsets + (start.reshape(()).long() if isinstance(start, Tensor) else start)
+
+
+def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
+    """`tensor[start : start + size : step]` along `dim`, where `start` is a tensor."""
+    size, step = require_int("size", size), require_int("step", abs(step)) * (1 if step > 0 else -1)
+    positions = _positions(tensor, start, size if step > 0 else -size, step)
+    return tensor.index_select(dim, positions % tensor.shape[dim])  # an IPU's slices wrap round
+
+
+def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: int) -> Tensor:
+    """A copy of `input` with `src` in place of `[start : start + size]` along `dim`."""
+    if input.dim() != src.dim() or input.dtype != src.dtype:
+        raise Error(
+            f"dynamic_update needs input and src of one rank and dtype, got {tuple(input.shape)} "
+            f"of {input.dtype} and {tuple(src.shape)} of {src.dtype}."
+        )
+    if src.shape[dim] != size:
+        raise Error(f"dynamic_update was given size={size}, but src has {src.shape[dim]} there.")
+    return input.index_copy(dim, _positions(input, start, size, 1), src)
+
+
+class CPU:
+    """A callable that runs `layer_to_call` on the host, in the middle of a forward pass."""
+
+    def __init__(self, layer_to_call: Callable[..., Any], ID: str) -> None:
+        self._function = layer_to_call
+        self._id = require_type("ID", ID, str)
+
+    def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
+        stay_eager(f"it calls the host through poptorch.CPU {self._id!r}")
+        devices = [tensor.device for tensor in tensors_in(inputs)]
+        with on_host():
+            result = self._function(*_moved(inputs, "cpu"), **kwargs)
+        return _moved(result, devices[0]) if devices else result
+
+
+def _moved(value: Any, device: torch.device | str) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_moved(item, device) for item in value)
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+class MultiConv:
+    """A context of convolutions that an IPU would plan together. Its settings are hints."""
+
+    def __init__(self) -> None:
+        self._settings: dict[str, Any] = {}
+        self._convolutions_before = 0
+
+    def _set(self, name: str, value: Any) -> Self:
+        self._settings[name] = value
+        return self
+
+    def availableMemoryProportions(self, value: float | Sequence[float]) -> Self:
+        name = "availableMemoryProportions"
+        return self._set(name, [require_proportion(name, item) for item in _as_list(value)])
+
+    def partialsTypes(self, value: torch.dtype | Sequence[torch.dtype]) -> Self:
+        if any(item not in (torch.float32, torch.float16) for item in _as_list(value)):
+            raise ValueError(f"Invalid partials types {value!r}: use torch.float or torch.half.")
+        return self._set("partialsTypes", _as_list(value))
+
+    def enableConvDithering(self, value: bool | Sequence[bool]) -> Self:
+        name = "enableConvDithering"
+        return self._set(name, [require_bool(name, item) for item in _as_list(value)])
+
+    def planType(self, value: MultiConvPlanType) -> Self:
+        return self._set("planType", require_type("planType", value, MultiConvPlanType))
+
+    def perConvReservedTiles(self, value: int) -> Self:
+        return self._set("perConvReservedTiles", require_int("perConvReservedTiles", value, 0))
+
+    def cycleBackOff(self, value: float) -> Self:
+        return self._set("cycleBackOff", require_proportion("cycleBackOff", value))
+
+    def __enter__(self) -> Self:
+        if forward_pass := current_pass():
+            if forward_pass.is_in_multi_conv:
+                raise Error("Nested poptorch.MultiConv is not supported.")
+            forward_pass.is_in_multi_conv = True
+            self._convolutions_before = forward_pass.convolution_count
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if forward_pass := current_pass():
+            forward_pass.is_in_multi_conv = False
+            if forward_pass.convolution_count == self._convolutions_before and not error_type:
+                raise Error("Unexpected end_multi_conv: the MultiConv holds no convolution.")
+
+
+class _Hint:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        return None
+
+
+class NameScope(_Hint):
+    """A context that would name its operations in an IPU's profile."""
+
+    def __init__(self, name: str) -> None:
+        self.name = require_type("name", name, str)
+
+
+class Attribute(_Hint):
+    """A context that would attach PopART attributes, each a dictionary, to its operations."""
+
+    def __init__(self, **kwargs: dict[str, Any]) -> None:
+        self.attributes = {name: require_type(name, value, dict) for name, value in kwargs.items()}

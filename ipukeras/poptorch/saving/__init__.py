@@ -1,0 +1,1 @@
+"""The `.poptorch` file."""

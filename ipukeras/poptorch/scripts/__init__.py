@@ -1,0 +1,1 @@
+"""What lets an unedited script import Graphcore's packages."""
