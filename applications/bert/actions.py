@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
-from ipukeras.applications import flags, runs
-from ipukeras.applications.bert import recipes, sources
-from ipukeras.applications.bert.batching import TokenRows
-from ipukeras.applications.bert.files import listed
-from ipukeras.applications.bert.loading import pretrained_classes, saved_task
+from ipukeras.applications.bert import recipes
+from ipukeras.applications.bert.data import sources
+from ipukeras.applications.bert.data.batching import TokenRows
+from ipukeras.applications.bert.data.files import listed
+from ipukeras.applications.bert.data.squad import Questions
+from ipukeras.applications.bert.data.texts import Texts, read_texts
 from ipukeras.applications.bert.model import Bert
-from ipukeras.applications.bert.squad import Questions
-from ipukeras.applications.bert.texts import Texts, read_texts
+from ipukeras.applications.bert.pretrained import pretrained_classes, saved_task
 from ipukeras.applications.cli import plain
+from ipukeras.applications.common import flags, runs
 from ipukeras.compiler_core import disk
 
 VALIDATION_SHARE = 0.05

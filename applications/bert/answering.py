@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics import Metric
 
-from ipukeras.applications.bert.windows import QuestionRows
+from ipukeras.applications.bert.data.windows import QuestionRows
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 

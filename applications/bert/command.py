@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ipukeras.applications import flags
 from ipukeras.applications.bert.recipes import TASKS
+from ipukeras.applications.common import flags
 
 _DATA_HELP = (
     "a CSV, TSV or JSON Lines table, a SQuAD file or plain text, by task; "

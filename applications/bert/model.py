@@ -11,19 +11,19 @@ import torch
 
 import ipukeras as ik
 from ipukeras.applications.base import Application
-from ipukeras.applications.bert import answering, checkpoints, loading, recipes, sources
+from ipukeras.applications.bert import answering, pretrained, recipes
 from ipukeras.applications.bert.answering import SpanLoss, SquadScores
-from ipukeras.applications.bert.batching import RowFormat, TokenRows, padded
-from ipukeras.applications.bert.classification import TextRows
-from ipukeras.applications.bert.corpus import Corpus
-from ipukeras.applications.bert.masking import MaskedRows
+from ipukeras.applications.bert.data import sources
+from ipukeras.applications.bert.data.batching import RowFormat, TokenRows, padded
+from ipukeras.applications.bert.data.classification import TextRows
+from ipukeras.applications.bert.data.corpus import Corpus
+from ipukeras.applications.bert.data.masking import MaskedRows
+from ipukeras.applications.bert.data.squad import Question, Questions
+from ipukeras.applications.bert.data.texts import Text, Texts
+from ipukeras.applications.bert.data.tokens import Tokens
+from ipukeras.applications.bert.data.windows import QuestionRows
 from ipukeras.applications.bert.pretraining import Pretrainer, PretrainingAccuracy
-from ipukeras.applications.bert.squad import Question, Questions
-from ipukeras.applications.bert.stages import encoder_layers, stage_starts
-from ipukeras.applications.bert.texts import Text, Texts
-from ipukeras.applications.bert.tokens import Tokens
-from ipukeras.applications.bert.windows import QuestionRows
-from ipukeras.applications.weights import Source
+from ipukeras.applications.common.weights import Source
 from ipukeras.compiler_core import disk
 from ipukeras.engine.launch import on_rank_zero
 from ipukeras.export import written_aside
@@ -61,14 +61,14 @@ class Bert(Application):
             raise ValueError(f"classes= is for classification, but task={task!r}; leave it out.")
         if weights is not None and architecture is not None:
             raise ValueError("weights= brings its own architecture; give only one of the two.")
-        transformer, tokenizer, self.new_weights, earlier = loading.load(
+        transformer, tokenizer, self.new_weights, earlier = pretrained.load(
             task, weights, classes, tokenizer, architecture
         )
-        usual = min(recipes.RECIPES[task].max_length, checkpoints.longest_row(transformer))
+        usual = min(recipes.RECIPES[task].max_length, pretrained.longest_row(transformer))
         config = {
             "version": CONFIG_VERSION,
             "task": task,
-            "architecture": checkpoints.stored_config(transformer.config),
+            "architecture": pretrained.stored_config(transformer.config),
             "tokenizer": None,
             "max_length": earlier.get("max_length", usual),
             "overlap": earlier.get("overlap"),
@@ -76,7 +76,7 @@ class Bert(Application):
             "null_threshold": earlier.get("null_threshold"),
             "no_answer": earlier.get("no_answer", False),
             "new_head": task == "classification"
-            and loading.has_new_head(transformer, self.new_weights),
+            and pretrained.has_new_head(transformer, self.new_weights),
         }
         self._assemble(transformer, config)
         self.configure(max_length=max_length, overlap=overlap)
@@ -90,7 +90,7 @@ class Bert(Application):
         module = transformer
         if self.task == "pretraining":
             family = transformer.config.model_type
-            module = Pretrainer(transformer, family in checkpoints.NEXT_SENTENCE_FAMILIES)
+            module = Pretrainer(transformer, family in pretrained.NEXT_SENTENCE_FAMILIES)
         self._scores = SquadScores(config["max_answer_length"], config["null_threshold"])
         # All flags agree, so that `fit` trains every layer and `module(x)` is repeatable.
         super().__init__(module.eval(), config)
@@ -99,10 +99,10 @@ class Bert(Application):
     def from_config(cls, config: dict[str, Any]) -> Self:
         if config["version"] > CONFIG_VERSION:
             raise ValueError("This BERT model was saved by a later release; upgrade ipukeras.")
-        shape = checkpoints.rebuilt_config(config["architecture"])
+        shape = pretrained.rebuilt_config(config["architecture"])
         model = cls.__new__(cls)
         model.new_weights = []
-        model._assemble(checkpoints.new_transformer(config["task"], shape), dict(config))
+        model._assemble(pretrained.new_transformer(config["task"], shape), dict(config))
         return model
 
     def configure(
@@ -129,7 +129,7 @@ class Bert(Application):
         if max_length is not None:
             changes["max_length"] = max_length
         config = self.config | changes
-        longest = checkpoints.longest_row(self.transformer)
+        longest = pretrained.longest_row(self.transformer)
         _check_range("max_length", config["max_length"], _SHORTEST_ROW, longest)
         _check_range("overlap", config["overlap"] or 0, 0, math.inf)
         _check_range("max_answer_length", config["max_answer_length"], 1, math.inf)
@@ -150,9 +150,9 @@ class Bert(Application):
         """The Transformers tokenizer; for a model that was given none, BERT-base's from the hub."""
         if self._tokenizer is None:
             if self.config["tokenizer"]:
-                self._tokenizer = checkpoints.rebuilt_tokenizer(self.config["tokenizer"])
+                self._tokenizer = pretrained.rebuilt_tokenizer(self.config["tokenizer"])
             else:
-                self._adopt(checkpoints.load_tokenizer(recipes.DEFAULT_TOKENIZER))
+                self._adopt(pretrained.load_tokenizer(recipes.DEFAULT_TOKENIZER))
         return self._tokenizer
 
     def _adopt(self, tokenizer: Any) -> None:
@@ -167,7 +167,7 @@ class Bert(Application):
                 "model's own tokenizer (--tokenizer)."
             )
         self._tokenizer = tokenizer
-        self.config["tokenizer"] = checkpoints.stored_tokenizer(tokenizer)
+        self.config["tokenizer"] = pretrained.stored_tokenizer(tokenizer)
 
     @functools.cached_property
     def _tokens(self) -> Tokens:
@@ -201,8 +201,10 @@ class Bert(Application):
         if layers_per_ipu is not None:
             if options.get("pipeline") is not None:
                 raise ValueError("layers_per_ipu and pipeline both set the stages; give only one.")
-            layers = encoder_layers(self.module, self.transformer.config.num_hidden_layers)
-            options["pipeline"] = stage_starts(layers, layers_per_ipu) or None
+            layers = pretrained.encoder_layers(
+                self.module, self.transformer.config.num_hidden_layers
+            )
+            options["pipeline"] = recipes.stage_starts(layers, layers_per_ipu) or None
         super().compile(*args, **options)
 
     def _peak_rate(self) -> float:
@@ -210,7 +212,7 @@ class Bert(Application):
 
     def _optimizer_for(self, parameters: Sequence[torch.Tensor]) -> torch.optim.Optimizer:
         head = (
-            list(loading.last_linear(self.transformer).parameters())
+            list(pretrained.last_linear(self.transformer).parameters())
             if self.config["new_head"]
             else []
         )
@@ -383,7 +385,7 @@ class Bert(Application):
         folder = disk.as_path("folder", folder)
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file; save_pretrained needs a folder.")
-        with checkpoints.quiet(), written_aside(folder / "model.safetensors") as aside:
+        with pretrained.quiet(), written_aside(folder / "model.safetensors") as aside:
             self.tokenizer.save_pretrained(aside.parent)
             self.transformer.save_pretrained(aside.parent)
 

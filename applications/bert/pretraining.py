@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from ipukeras.applications.bert.masking import IGNORED
+from ipukeras.applications.bert.data.masking import IGNORED
 
 
 class Pretrainer(nn.Module):

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from ipukeras.applications import flags
+from ipukeras.applications.common import flags
 
 _DATA = (
     "a folder with a folder of images per class, or with train/ and val/; the files of CIFAR-10 "
@@ -18,7 +18,7 @@ _DEPTHS = (18, 34, 50, 101, 152)
 
 def add_actions(actions: Any) -> None:
     train = flags.add_action(
-        actions, "train", _later("training", "train"), data_help=_DATA, show=_show_run
+        actions, "train", _later("cnn_trainer.actions", "train"), data_help=_DATA, show=_show_run
     )
     _add_network_flags(train, training=True)
     _add_data_flags(train, training=True)
@@ -29,7 +29,7 @@ def add_actions(actions: Any) -> None:
     evaluate = flags.add_action(
         actions,
         "evaluate",
-        _later("scoring", "evaluate"),
+        _later("actions", "evaluate"),
         data_help=_DATA,
         output_help="a folder for TensorBoard's confusion matrix",
         show=_show_scores,
@@ -40,7 +40,7 @@ def add_actions(actions: Any) -> None:
     predict = flags.add_action(
         actions,
         "predict",
-        _later("scoring", "predict"),
+        _later("actions", "predict"),
         data_help="an image, a folder of images, or any data that evaluate takes",
         output_help="a .csv or .json file, or a folder for predictions.json",
         show=_show_predictions,
@@ -49,7 +49,7 @@ def add_actions(actions: Any) -> None:
     predict.add_argument("--skip-broken", action="store_true", help="leave out unreadable images")
     _add_network_flags(predict, training=False)
 
-    export = flags.add_action(actions, "export", _later("scoring", "export"))
+    export = flags.add_action(actions, "export", _later("actions", "export"))
     _add_network_flags(export, training=False)
     _add_checkpoint_actions(actions)
 
@@ -190,10 +190,12 @@ def _add_checkpoint_actions(actions: Any) -> None:
 
     takes = "a file of --checkpoint-output-dir"
     for parser in (
-        add_action("restore", "training", "go on from an epoch's checkpoint", _show_run, takes),
+        add_action(
+            "restore", "cnn_trainer.actions", "go on from an epoch's checkpoint", _show_run, takes
+        ),
         add_action(
             "validate",
-            "training",
+            "cnn_trainer.actions",
             "score epochs' checkpoints on their own data",
             _show_scores,
             f"{takes}, or that folder",
@@ -201,7 +203,11 @@ def _add_checkpoint_actions(actions: Any) -> None:
     ):
         parser.add_argument("--data", help="where the data are now, if they have moved")
     average = add_action(
-        "weight-avg", "training", "average epochs' checkpoints", flags.show_values, "their folder"
+        "weight-avg",
+        "cnn_trainer.actions",
+        "average epochs' checkpoints",
+        flags.show_values,
+        "their folder",
     )
     average.add_argument(
         "--checkpoint-output-path", type=flags.path, required=True, help="a folder for the average"

@@ -17,14 +17,14 @@ import torch
 from PIL import Image
 
 from ipukeras.applications.base import Application
-from ipukeras.applications.resnet import data as datasets
-from ipukeras.applications.resnet.locate import open_source
-from ipukeras.applications.resnet.mixing import Mixing
+from ipukeras.applications.resnet.data import datasets
+from ipukeras.applications.resnet.data.locate import open_source
+from ipukeras.applications.resnet.data.mixing import Mixing
+from ipukeras.applications.resnet.data.preprocessing import Preprocessing
+from ipukeras.applications.resnet.data.sources import Source, clean_name, split_part
 from ipukeras.applications.resnet.network import build_network
 from ipukeras.applications.resnet.optimizers import make_optimizer
-from ipukeras.applications.resnet.preprocessing import Preprocessing
 from ipukeras.applications.resnet.pretrained import Pretrained, read_pretrained
-from ipukeras.applications.resnet.sources import Source, clean_name, split_part
 
 PathLike = str | os.PathLike[str]
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torchvision
 
-from ipukeras.applications import weights
+from ipukeras.applications.common import weights
+from ipukeras.applications.resnet.data.preprocessing import Preprocessing
+from ipukeras.applications.resnet.data.sources import clean_name
 from ipukeras.applications.resnet.network import BLOCK_COUNTS, FIRST_BOTTLENECK_DEPTH, check_depth
-from ipukeras.applications.resnet.preprocessing import Preprocessing
-from ipukeras.applications.resnet.sources import clean_name
 
 _TORCHVISION = re.compile(r"torchvision(?:[/:]resnet(\d+))?(?:[.:/](\w+))?", re.IGNORECASE)
 _NORM_TENSOR = re.compile(r"^(layer\d\.\d+\.)?(bn\d|downsample\.1)\.\w+$")

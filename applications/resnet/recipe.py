@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 import ipukeras as ik
-from ipukeras.applications import flags, runs
-from ipukeras.applications.resnet import scoring
-from ipukeras.applications.resnet.archives import FashionMnist
-from ipukeras.applications.resnet.mixing import Mixing
+from ipukeras.applications.common import flags, runs
+from ipukeras.applications.resnet import actions as scoring
+from ipukeras.applications.resnet.data.cifar_mnist import FashionMnist
+from ipukeras.applications.resnet.data.mixing import Mixing
+from ipukeras.applications.resnet.data.sources import Source
 from ipukeras.applications.resnet.model import WEIGHT_DECAY, ResNet
 from ipukeras.applications.resnet.network import layers_before
 from ipukeras.applications.resnet.optimizers import make_optimizer
-from ipukeras.applications.resnet.sources import Source
 
 _FASHION_IMAGE_SIZE = 32
 _WARMUP_SHARE = 0.1

@@ -11,14 +11,19 @@ from typing import Any
 import torch
 
 import ipukeras as ik
-
-from .. import flags, runs
-from ..images import IMAGE_SUFFIXES, check_image, image_size, list_images, read_image
-from . import sources
-from .augmentation import Augmentation
-from .detection import draw_detections
-from .labels import LabelledImages, Problems, Source
-from .model import ENOUGH_COVERAGE, YOLOv4P5
+from ipukeras.applications.common import flags, runs
+from ipukeras.applications.common.images import (
+    IMAGE_SUFFIXES,
+    check_image,
+    image_size,
+    list_images,
+    read_image,
+)
+from ipukeras.applications.yolo.data import sources
+from ipukeras.applications.yolo.data.augmentation import Augmentation
+from ipukeras.applications.yolo.data.labels import LabelledImages, Problems, Source
+from ipukeras.applications.yolo.detection import draw_detections
+from ipukeras.applications.yolo.model import ENOUGH_COVERAGE, YOLOv4P5
 
 WARMUP_SHARE = 0.05
 FINAL_RATE_SHARE = 0.02

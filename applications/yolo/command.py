@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from .. import flags
+from ipukeras.applications.common import flags
 
 DATA_HELP = "a folder in VOC, YOLO or COCO form, a YOLO .yaml file or a COCO .json file"
 AUGMENTATIONS = {
@@ -22,7 +22,7 @@ AUGMENTATIONS = {
 
 def action(name: str) -> Callable[[argparse.Namespace], flags.Results]:
     def run(args: argparse.Namespace) -> flags.Results:
-        from . import actions
+        from ipukeras.applications.yolo import actions
 
         return getattr(actions, name)(args)
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from .loss import at_least_float32
+from ipukeras.applications.yolo.loss import at_least_float32
 
 SCORE_THRESHOLD = 0.4
 IOU_THRESHOLD = 0.65

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from .anchors import LEVELS, STRIDES, matches
+from ipukeras.applications.yolo.anchors import LEVELS, STRIDES, matches
 
 BOX_GAIN = 0.05
 CLASS_GAIN = 0.5

@@ -12,8 +12,8 @@ from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 from torchmetrics import Metric
 
-from .detection import non_max_suppression
-from .loss import Targets
+from ipukeras.applications.yolo.detection import non_max_suppression
+from ipukeras.applications.yolo.loss import Targets
 
 SCORE_THRESHOLD = 0.001
 SCORED_PER_CLASS_AND_IMAGE = 100

@@ -13,18 +13,34 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..base import Application
-from ..images import image_size, to_rgb
-from ..weights import Source
-from . import sources
-from .anchors import STRIDES, cluster_anchors, coco_anchors, coverage
-from .augmentation import Augmentation, letterbox, letterbox_frame, move_boxes
-from .checkpoints import Pretrained, build_network, load_pretrained, read_pretrained
-from .data import DetectionData, as_tensor, read_shrunk, relabel
-from .detection import IOU_THRESHOLD, MAX_DETECTIONS, SCORE_THRESHOLD, non_max_suppression
-from .labels import MAX_CLASSES, LabelledImages
-from .metrics import MeanAveragePrecision
-from .network import VARIANTS, Network
+from ipukeras.applications.base import Application
+from ipukeras.applications.common.images import image_size, to_rgb
+from ipukeras.applications.common.weights import Source
+from ipukeras.applications.yolo.anchors import STRIDES, cluster_anchors, coco_anchors, coverage
+from ipukeras.applications.yolo.data import sources
+from ipukeras.applications.yolo.data.augmentation import (
+    Augmentation,
+    letterbox,
+    letterbox_frame,
+    move_boxes,
+)
+from ipukeras.applications.yolo.data.datasets import DetectionData, as_tensor, read_shrunk, relabel
+from ipukeras.applications.yolo.data.labels import MAX_CLASSES, LabelledImages
+from ipukeras.applications.yolo.detection import (
+    IOU_THRESHOLD,
+    MAX_DETECTIONS,
+    SCORE_THRESHOLD,
+    non_max_suppression,
+)
+from ipukeras.applications.yolo.metrics import MeanAveragePrecision
+from ipukeras.applications.yolo.network import VARIANTS, Network
+from ipukeras.applications.yolo.pretrained import (
+    Pretrained,
+    build_network,
+    load_pretrained,
+    read_pretrained,
+)
+from ipukeras.applications.yolo.preview import DetectionPreview
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray
 Detection = dict[str, Any]
@@ -280,6 +296,4 @@ class YOLOv4P5(Application):
 
     def preview_callback(self, log_dir: str | os.PathLike[str], data: DetectionData) -> Any:
         """A callback that shows each epoch's detections on four images in TensorBoard."""
-        from .preview import DetectionPreview
-
         return DetectionPreview(self, log_dir, [sample.file for sample in data.samples])

@@ -7,9 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import loss
-from .anchors import ANCHORS_PER_LEVEL, LEVELS, STRIDES, coco_anchors
-from .blocks import BackboneCSP, Concatenate, Conv, NeckCSP, PyramidPooling
+from ipukeras.applications.yolo import loss
+from ipukeras.applications.yolo.anchors import ANCHORS_PER_LEVEL, LEVELS, STRIDES, coco_anchors
+from ipukeras.applications.yolo.blocks import (
+    BackboneCSP,
+    Concatenate,
+    Conv,
+    NeckCSP,
+    PyramidPooling,
+)
 
 
 @dataclass(frozen=True)

@@ -5,25 +5,25 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from ipukeras.applications.common.images import image_size
+from ipukeras.applications.yolo.data.datasets import read_shrunk
+from ipukeras.applications.yolo.detection import draw_detections
 from ipukeras.callbacks import Callback
-
-from ..images import image_size
-from .data import read_shrunk
-from .detection import draw_detections
-
-if TYPE_CHECKING:
-    from .model import YOLOv4P5
 
 PICTURES = 4
 PICTURE_SIDE = 512
 
 
+class Detector(Protocol):
+    def detect(self, images: Sequence[Path]) -> list[list[dict[str, Any]]]: ...
+
+
 class DetectionPreview(Callback):
-    def __init__(self, detector: YOLOv4P5, log_dir: str | os.PathLike[str], files: Sequence[Path]):
+    def __init__(self, detector: Detector, log_dir: str | os.PathLike[str], files: Sequence[Path]):
         super().__init__()
         self._detector = detector
         self._folder = Path(log_dir) / "detections"

@@ -7,8 +7,8 @@ import string
 import torch
 import transformers
 
-from ipukeras.applications.bert.batching import RowFormat
-from ipukeras.applications.bert.tokens import Tokens
+from ipukeras.applications.bert.data.batching import RowFormat
+from ipukeras.applications.bert.data.tokens import Tokens
 
 COLOURS = ["red", "green", "blue"]
 ANIMALS = ["cat", "dog", "fox"]

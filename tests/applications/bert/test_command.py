@@ -75,7 +75,7 @@ def test_a_folder_as_validation_data_stands_for_its_val_file(run, tmp_path, chec
 
 
 def test_an_interrupted_run_resumes_exactly(run, tmp_path, monkeypatch):
-    from ipukeras.applications.bert.masking import MaskedRows
+    from ipukeras.applications.bert.data.masking import MaskedRows
 
     samples.architecture(hidden_dropout_prob=0.1).save_pretrained(tmp_path / "shape")
     samples.tokenizer().save_pretrained(tmp_path / "shape")

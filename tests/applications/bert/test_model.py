@@ -10,7 +10,7 @@ import transformers
 
 import ipukeras as ik
 from ipukeras.applications import Bert
-from ipukeras.applications.bert import checkpoints
+from ipukeras.applications.bert import pretrained
 from tests.applications.bert import samples
 
 TASKS = ("classification", "question-answering", "pretraining")
@@ -195,7 +195,7 @@ def test_a_stored_configuration_cannot_name_code_to_load(checkpoint):
     stored = Bert(weights=checkpoint).config
     assert str(checkpoint) not in json.dumps(stored)
     extras = {"auto_map": {"AutoModel": "module.Class"}, "attn_implementation": "owner/kernel"}
-    config = checkpoints.rebuilt_config(stored["architecture"] | extras)
+    config = pretrained.rebuilt_config(stored["architecture"] | extras)
     assert not hasattr(config, "auto_map") and config._attn_implementation is None
 
 

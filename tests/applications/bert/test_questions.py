@@ -7,8 +7,8 @@ import torch
 from torchmetrics.functional.text import squad as reference_scores
 
 from ipukeras.applications.bert import answering
-from ipukeras.applications.bert.squad import Answer, Question, Questions, read_squad
-from ipukeras.applications.bert.windows import QuestionRows, window_bounds
+from ipukeras.applications.bert.data.squad import Answer, Question, Questions, read_squad
+from ipukeras.applications.bert.data.windows import QuestionRows, window_bounds
 from tests.applications.bert import samples
 
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from ipukeras.applications.bert import sources
-from ipukeras.applications.bert.classification import TextRows
-from ipukeras.applications.bert.corpus import Corpus, read_corpus
-from ipukeras.applications.bert.masking import IGNORED, IS_NEXT, IS_RANDOM, MaskedRows
-from ipukeras.applications.bert.stages import stage_starts
-from ipukeras.applications.bert.texts import Texts
+from ipukeras.applications.bert.data import sources
+from ipukeras.applications.bert.data.classification import TextRows
+from ipukeras.applications.bert.data.corpus import Corpus, read_corpus
+from ipukeras.applications.bert.data.masking import IGNORED, IS_NEXT, IS_RANDOM, MaskedRows
+from ipukeras.applications.bert.data.texts import Texts
+from ipukeras.applications.bert.recipes import stage_starts
 from tests.applications.bert import samples
 
 

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from ipukeras.applications.bert import sources
-from ipukeras.applications.bert.texts import Texts, read_texts
+from ipukeras.applications.bert.data import sources
+from ipukeras.applications.bert.data.texts import Texts, read_texts
 
 ROWS = [
     ("Where is my card, please?", "card"),

@@ -14,10 +14,10 @@ from PIL import Image
 
 import ipukeras as ik
 from examples import resnet_flowers
-from ipukeras.applications import flags
 from ipukeras.applications.cli import build_parser, main, plain
-from ipukeras.applications.resnet.data import LabelledImages
-from ipukeras.applications.resnet.locate import open_source
+from ipukeras.applications.common import flags
+from ipukeras.applications.resnet.data.datasets import LabelledImages
+from ipukeras.applications.resnet.data.locate import open_source
 from tests.applications.resnet import samples
 
 pytestmark = pytest.mark.usefixtures("narrow")

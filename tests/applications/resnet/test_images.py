@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from ipukeras.applications import images
-from ipukeras.applications.images import check_image, image_size, list_images, read_image
+from ipukeras.applications.common import images
+from ipukeras.applications.common.images import check_image, image_size, list_images, read_image
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 10, 3), dtype=np.uint8)
 GREY = RGB[..., 0]

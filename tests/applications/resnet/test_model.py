@@ -12,11 +12,11 @@ from torch.nn.functional import cross_entropy
 
 import ipukeras as ik
 from ipukeras.applications import ResNet
-from ipukeras.applications.images import read_image
+from ipukeras.applications.common.images import read_image
 from ipukeras.applications.resnet import confusion
-from ipukeras.applications.resnet import data as datasets
+from ipukeras.applications.resnet.data import datasets
+from ipukeras.applications.resnet.data.preprocessing import AUGMENTATIONS, Preprocessing
 from ipukeras.applications.resnet.optimizers import TensorFlowRMSprop
-from ipukeras.applications.resnet.preprocessing import AUGMENTATIONS, Preprocessing
 from tests.applications.resnet import samples
 
 pytestmark = pytest.mark.usefixtures("narrow")

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torchvision
 
-from ipukeras.applications.resnet import locate
-from ipukeras.applications.resnet.locate import open_source
+from ipukeras.applications.resnet.data import locate
+from ipukeras.applications.resnet.data.locate import open_source
 from tests.applications.resnet import samples
 
 RANDOM = np.random.default_rng(0)

@@ -5,10 +5,10 @@ import pytest
 import torch
 from torchvision.ops import masks_to_boxes
 
-from ipukeras.applications.yolo import sources
 from ipukeras.applications.yolo.anchors import cluster_anchors, coco_anchors, coverage
-from ipukeras.applications.yolo.augmentation import Augmentation
-from ipukeras.applications.yolo.data import DetectionData, relabel
+from ipukeras.applications.yolo.data import sources
+from ipukeras.applications.yolo.data.augmentation import Augmentation
+from ipukeras.applications.yolo.data.datasets import DetectionData, relabel
 from tests.applications.yolo.datasets import CLEAN, COLOURS, Photo, random_photos, write_yolo
 
 

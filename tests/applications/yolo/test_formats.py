@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ipukeras.applications.images import read_image
-from ipukeras.applications.yolo import folders, sources
-from ipukeras.applications.yolo.labels import LabelWarning
+from ipukeras.applications.common.images import read_image
+from ipukeras.applications.yolo.data import folders, sources
+from ipukeras.applications.yolo.data.labels import LabelWarning
 from tests.applications.yolo.datasets import (
     CATEGORY_IDS,
     CLEAN,

@@ -5,8 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from ipukeras.applications.yolo.blocks import BackboneCSP, Conv, NeckCSP, PyramidPooling
-from ipukeras.applications.yolo.mish import mish
+from ipukeras.applications.yolo.blocks import BackboneCSP, Conv, NeckCSP, PyramidPooling, mish
 from ipukeras.applications.yolo.network import Network
 from tests.applications.yolo.networks import published_layout, settled
 

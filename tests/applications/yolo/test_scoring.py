@@ -6,8 +6,8 @@ import torch
 from torch.utils.data import default_collate
 from torchvision.ops import box_convert, box_iou
 
-from ipukeras.applications.yolo import sources
-from ipukeras.applications.yolo.data import DetectionData
+from ipukeras.applications.yolo.data import sources
+from ipukeras.applications.yolo.data.datasets import DetectionData
 from ipukeras.applications.yolo.detection import non_max_suppression
 from ipukeras.applications.yolo.metrics import MeanAveragePrecision
 from tests.applications.yolo.datasets import CATEGORY_IDS, Photo, random_photos, write, write_coco

@@ -4,8 +4,8 @@ import torch
 import ipukeras as ik
 from ipukeras.applications import YOLOv4P5
 from ipukeras.applications.yolo.anchors import coco_anchors
-from ipukeras.applications.yolo.checkpoints import read_pretrained
 from ipukeras.applications.yolo.network import Network
+from ipukeras.applications.yolo.pretrained import read_pretrained
 from tests.applications.yolo.datasets import NAMES
 from tests.applications.yolo.networks import published_layout, settled
 

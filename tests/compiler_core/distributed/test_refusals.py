@@ -96,7 +96,7 @@ def test_a_count_of_stages_gives_a_printed_split_of_twelve_layers(no_workers):
 
 
 def test_layer_counts_with_the_wrong_total_give_both_numbers():
-    from ipukeras.applications.bert.stages import stage_starts
+    from ipukeras.applications.bert.recipes import stage_starts
 
     with pytest.raises(ValueError, match="covers 6 layers, but the model has 12"):
         stage_starts([str(number) for number in range(12)], [3, 3])

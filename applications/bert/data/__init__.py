@@ -1,0 +1,1 @@
+"""Texts, questions and corpora: reading them, and making rows of tokens."""

@@ -1,0 +1,337 @@
+"""Transformers models and tokenizers: from `Bert`'s arguments, or rebuilt from plain data."""
+
+import contextlib
+import copy
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+
+import ipukeras as ik
+from ipukeras.applications.bert.data.files import listed
+from ipukeras.applications.bert.data.texts import label_name
+from ipukeras.applications.common.weights import (
+    Source,
+    hub_errors,
+    local_path,
+    read_archive,
+    state_dict_of,
+)
+
+_AUTO_CLASSES = {
+    "classification": "AutoModelForSequenceClassification",
+    "question-answering": "AutoModelForQuestionAnswering",
+    "pretraining": "AutoModelForMaskedLM",
+}
+# The families whose pretraining model has a next-sentence head beside the masked-token one.
+NEXT_SENTENCE_FAMILIES = ("bert", "albert", "mobilebert", "megatron-bert", "ernie")
+_TASKS_BY_CLASS_NAME = {
+    "ForSequenceClassification": "classification",
+    "ForQuestionAnswering": "question-answering",
+}
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+# Through these a stored configuration could name code or other files to load.
+_UNSAFE_KEY_ENDS = ("auto_map", "_implementation", "_file", "_files", "_path", "_internal")
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Without Transformers' progress bars and its table of the head's new weights."""
+    logging = transformers.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _auto_class(task: str, config: Any) -> Any:
+    if task == "pretraining" and config.model_type in NEXT_SENTENCE_FAMILIES:
+        return transformers.AutoModelForPreTraining
+    return getattr(transformers, _AUTO_CLASSES[task])
+
+
+def _folder_or_id(source: Source) -> str:
+    path = local_path(source)
+    return os.fspath(source if path is None else path if path.is_dir() else path.parent)
+
+
+def load_config(source: Source) -> Any:
+    path = local_path(source)
+    if path and path.is_file() and path.suffix.lower() == ".json":
+        location = str(path)
+    else:
+        location = _folder_or_id(source)
+        if path and not Path(location, "config.json").is_file():
+            raise FileNotFoundError(
+                f"{location} has no config.json; give a folder written by save_pretrained, a "
+                "model.pt written by ipukeras, or a hub id."
+            )
+    with hub_errors(source):
+        config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=False)
+    return checked_family(config)
+
+
+def checked_family(config: Any) -> Any:
+    if type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder:
+        raise ValueError(
+            f"The model is a {config.model_type!r}, which is no BERT-family encoder; give one such "
+            "as google-bert/bert-base-uncased."
+        )
+    return config
+
+
+def load_tokenizer(source: Source) -> Any:
+    with hub_errors(source), quiet():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            _folder_or_id(source), trust_remote_code=False
+        )
+    # Where the files are missing, Transformers makes a tokenizer that knows no word.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        raise FileNotFoundError(
+            f"{source} has no vocabulary (tokenizer.json or vocab.txt); add it, or name the "
+            "tokenizer's folder or hub id (--tokenizer)."
+        )
+    return tokenizer
+
+
+def set_classes(config: Any, classes: Sequence[str]) -> None:
+    config.id2label = dict(enumerate(classes))
+    config.label2id = {name: index for index, name in enumerate(classes)}
+    config.problem_type = "single_label_classification"
+
+
+def new_transformer(task: str, config: Any) -> Any:
+    return _auto_class(task, config).from_config(
+        config, dtype=torch.float32, trust_remote_code=False
+    )
+
+
+def load_transformer(
+    task: str, config: Any, source: Source, state: Mapping[str, torch.Tensor] | None
+) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that the checkpoint did not supply.
+
+    `state` stands in for the tensors of `source`.
+    """
+    path = local_path(source)
+    options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    with hub_errors(source), quiet():
+        if state is None and path and path.is_file():
+            state = state_dict_of(read_archive(path), path)
+        if state is not None:
+            with torch.device("meta"):
+                kind: Any = type(new_transformer(task, config))
+            model, report = kind.from_pretrained(None, config=config, state_dict=state, **options)
+        else:
+            with _damage_named(source):
+                model, report = _auto_class(task, config).from_pretrained(
+                    _folder_or_id(source), config=config, trust_remote_code=False, **options
+                )
+    new = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+    encoder = f"{model.base_model_prefix}."
+    if absent := [name for name in new if name.startswith(encoder) and ".pooler." not in name]:
+        raise ValueError(
+            f"{source} does not fit its config.json: it has no weights of the right shape for "
+            f"{listed(absent, 3)}."
+        )
+    return model, new
+
+
+@contextlib.contextmanager
+def _damage_named(source: Source) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except SafetensorError as error:
+        raise ValueError(
+            f"The weights in {source} are damaged ({error}); copy them again."
+        ) from None
+
+
+def _safe(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not key.endswith(_UNSAFE_KEY_ENDS)}
+
+
+def stored_config(config: Any) -> dict[str, Any]:
+    return _safe(json.loads(config.to_json_string(use_diff=False)))
+
+
+def rebuilt_config(stored: Mapping[str, Any]) -> Any:
+    return checked_family(transformers.AutoConfig.for_model(**_safe(stored)))
+
+
+def stored_tokenizer(tokenizer: Any) -> dict[str, str]:
+    """The tokenizer's two files as JSON text, free of this machine's paths."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        files = {name: json.loads(Path(folder, name).read_bytes()) for name in _TOKENIZER_FILES}
+    return {name: json.dumps(_safe(content)) for name, content in files.items()}
+
+
+def rebuilt_tokenizer(stored: Mapping[str, str]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        for name in _TOKENIZER_FILES:
+            Path(folder, name).write_text(json.dumps(_safe(json.loads(stored[name]))), "ascii")
+        return load_tokenizer(folder)
+
+
+def longest_row(transformer: Any) -> int:
+    """The most tokens that the model has positions for."""
+    positions = getattr(getattr(transformer.base_model, "embeddings", 0), "position_embeddings", 0)
+    # RoBERTa and MPNet number their positions from after the padding token's id.
+    reserved = getattr(positions, "padding_idx", None)
+    return transformer.config.max_position_embeddings - (0 if reserved is None else reserved + 1)
+
+
+class Loaded(NamedTuple):
+    transformer: Any
+    tokenizer: Any
+    new_weights: list[str]
+    settings: Mapping[str, Any]
+    """The configuration that `Bert.save` stored with the weights, if for the same task."""
+
+
+def load(
+    task: str,
+    weights: Source | None,
+    classes: int | Sequence[Any] | None,
+    tokenizer: Any,
+    architecture: Any,
+) -> Loaded:
+    saved = _saved_model(weights)
+    if saved:
+        shape = copy.deepcopy(saved.transformer.config)
+    else:
+        shape = _architecture(architecture if weights is None else weights)
+    earlier_classes = _named_classes(shape)
+    if task == "classification":
+        set_classes(shape, _class_names(classes, shape))
+    elif task == "question-answering":
+        shape.num_labels, shape.problem_type = 2, None
+    new: list[str] = []
+    if weights is None:
+        transformer = new_transformer(task, shape)
+    else:
+        state = saved.transformer.state_dict() if saved else None
+        transformer, new = load_transformer(task, shape, weights, state)
+    if task == "classification" and weights is not None:
+        _follow_class_order(transformer, earlier_classes)
+    if tokenizer is None and saved:
+        tokenizer = saved.tokenizer if saved.config["tokenizer"] else None
+    elif tokenizer is None:
+        tokenizer = weights or (architecture if _has_tokenizer(architecture) else None)
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(tokenizer)
+    return Loaded(transformer, tokenizer, new, saved.config if saved and saved.task == task else {})
+
+
+def _saved_file(weights: Source | None) -> tuple[Path, Mapping[str, Any]] | None:
+    """The file and its application's configuration, if `Bert.save` wrote `weights`."""
+    path = None if weights is None else local_path(weights)
+    if path and (path / "model.pt").is_file() and not (path / "config.json").exists():
+        path /= "model.pt"
+    if not path or not path.is_file() or path.suffix == ".safetensors":
+        return None
+    application = read_archive(path).get("application")
+    if application and application["name"] != "bert":
+        raise ValueError(f"{path} holds a {application['name']} model, not a BERT one.")
+    return (path, application["config"]) if application else None
+
+
+def _saved_model(weights: Source | None) -> Any:
+    saved = _saved_file(weights)
+    return ik.load_model(saved[0]) if saved else None
+
+
+def saved_task(weights: Source) -> str | None:
+    """The task that `weights` were fine-tuned for, if they say."""
+    if saved := _saved_file(weights):
+        return None if saved[1]["task"] == "pretraining" else saved[1]["task"]
+    name = (load_config(weights).architectures or [""])[0]
+    return next((task for end, task in _TASKS_BY_CLASS_NAME.items() if name.endswith(end)), None)
+
+
+def pretrained_classes(weights: Source) -> list[str]:
+    """The class names that `weights` come with, if any."""
+    if saved := _saved_file(weights):
+        return _named_classes(rebuilt_config(saved[1]["architecture"]))
+    return _named_classes(load_config(weights))
+
+
+def _named_classes(shape: Any) -> list[str]:
+    names = [str(shape.id2label[index]) for index in sorted(shape.id2label)]
+    return [] if all(name.startswith("LABEL_") for name in names) else names
+
+
+def _follow_class_order(transformer: Any, earlier: list[str]) -> None:
+    """Given the checkpoint's classes in another order, each keeps its own row of the head."""
+    names = _named_classes(transformer.config)
+    if names != earlier and sorted(names) == sorted(earlier):
+        order = [earlier.index(name) for name in names]
+        with torch.no_grad():
+            for parameter in last_linear(transformer).parameters():
+                parameter.copy_(parameter[order])
+
+
+def _architecture(source: Any) -> Any:
+    if source is None:
+        return transformers.BertConfig()
+    if isinstance(source, str | os.PathLike):
+        return load_config(source)
+    return checked_family(copy.deepcopy(source))
+
+
+def _has_tokenizer(architecture: Any) -> bool:
+    """Whether `architecture` is a hub id, or lies beside a vocabulary."""
+    if not isinstance(architecture, str | os.PathLike):
+        return False
+    path = local_path(architecture)
+    if path is None:
+        return True
+    folder = path if path.is_dir() else path.parent
+    return any((folder / name).is_file() for name in ("tokenizer.json", "vocab.txt"))
+
+
+def _class_names(classes: int | Sequence[Any] | None, shape: Any) -> list[str]:
+    own = _named_classes(shape)
+    if classes is None or isinstance(classes, int | np.integer):
+        count = shape.num_labels if classes is None else int(classes)
+        names = own if count == len(own) else list(map(str, range(count)))
+    elif isinstance(classes, str):
+        raise TypeError(f"classes={classes!r} is one string; give a count or a list of names.")
+    else:
+        names = list(map(label_name, classes))
+    if len(names) < 2 or len(set(names)) < len(names):
+        raise ValueError(f"The classes are {names}; there must be two or more, all different.")
+    return names
+
+
+def last_linear(transformer: Any) -> torch.nn.Linear:
+    return [layer for layer in transformer.modules() if isinstance(layer, torch.nn.Linear)][-1]
+
+
+def has_new_head(transformer: Any, new_weights: Sequence[str]) -> bool:
+    weight = last_linear(transformer).weight
+    return any(p is weight and name in new_weights for name, p in transformer.named_parameters())
+
+
+def encoder_layers(module: torch.nn.Module, depth: int) -> list[str]:
+    for name, child in module.named_modules():
+        if isinstance(child, torch.nn.ModuleList) and len(child) == depth:
+            return [f"{name}.{index}" for index in range(depth)]
+    raise ValueError(
+        f"This model has no list of {depth} separate layers to split; name the modules that begin "
+        "its stages with pipeline= (--pipeline)."
+    )

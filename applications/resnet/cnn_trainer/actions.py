@@ -1,0 +1,183 @@
+"""`ipukeras resnet train`, and the actions on its per-epoch checkpoints."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+from pathlib import Path
+from typing import Any
+
+from ipukeras.applications.common import flags, runs
+from ipukeras.applications.resnet import actions as scoring
+from ipukeras.applications.resnet import recipe
+from ipukeras.applications.resnet.cnn_trainer import checkpoints
+from ipukeras.applications.resnet.cnn_trainer.averaging import EpochAveraging
+from ipukeras.applications.resnet.data.sources import Source, split_part
+from ipukeras.applications.resnet.model import ResNet
+
+_VALIDATION_FREQUENCY = {"each": 1, "during": 4}
+_EXPONENTIAL_DECAY = 0.99
+
+
+def train(args: argparse.Namespace) -> flags.Results:
+    recipe.settle(args)
+    source = scoring.source_of(args)
+    return _Run(recipe.new_model(args, source), args, source).train()
+
+
+def restore(args: argparse.Namespace) -> flags.Results:
+    file = args.checkpoint_input_path
+    archive = checkpoints.read(file)
+    stored = checkpoints.stored_arguments(archive, file, args)
+    model = ResNet.from_config(archive["application"]["config"])
+    run = _Run(model, stored, scoring.source_of(stored), checkpoints.stem_of(file))
+    checkpoints.restore(model, archive, file)
+    # The last epoch's checkpoint leaves nothing to train.
+    earlier = {"loss": archive["loss"], "accuracy": archive["train_accuracy"] / 100}
+    return run.train(archive["epoch"], earlier)
+
+
+def validate(args: argparse.Namespace) -> flags.Results:
+    path = args.checkpoint_input_path
+    results: flags.Results = {}
+    each = {}
+    for file in checkpoints.find(path, averaged=True) if path.is_dir() else [path]:
+        archive = checkpoints.read(file)
+        stored = checkpoints.stored_arguments(archive, file, args)
+        model = ResNet.from_config(archive["application"]["config"])
+        checkpoints.load_weights(model, archive, file)
+        model.compile(**flags.execution_options(stored))
+        data = scoring.load_split(model, stored, scoring.source_of(stored), "val")
+        each[str(file)] = _score_and_print(model, data, stored, file)
+        results = each[str(file)] | {"images": len(data), "checkpoint": file}
+    return results | {"checkpoints": each}
+
+
+def weight_avg(args: argparse.Namespace) -> flags.Results:
+    recipe.check_averaging(args)
+    files = checkpoints.find(args.checkpoint_input_path)
+    return {"checkpoint": _average(files, args.checkpoint_output_path, args)}
+
+
+class _Run:
+    """A compiled model with its data. `stem` is the MODEL_DATA of its checkpoints' names."""
+
+    def __init__(
+        self,
+        model: ResNet,
+        args: argparse.Namespace,
+        source: Source | None,
+        stem: str | None = None,
+    ) -> None:
+        self.model, self.args, self.source = model, args, source
+        self.stem = stem or f"resnet{model.config['depth']}_{source.name if source else args.data}"
+        self.epochs = recipe.total_epochs(args)
+        self.data = recipe.training_data(model, args, source)
+        self.validation = _validation_data(model, args, source)
+        recipe.compile_for_training(model, args, len(self.data))
+        self.averages = args.weight_avg_strategy != "none"
+        written = args.checkpoint_output_dir
+        self.folder: Path | None = args.checkpoint_input_dir or written
+        self.reads_own = bool(
+            self.folder and written and self.folder.resolve() == written.resolve()
+        )
+
+    def train(self, initial_epoch: int = 0, earlier: flags.Results | None = None) -> flags.Results:
+        model, args, validation = self.model, self.args, self.validation
+        options: dict[str, Any] = {"initial_epoch": initial_epoch, "batch_size": args.batch_size}
+        if validation and (frequency := _VALIDATION_FREQUENCY.get(args.validation_mode)):
+            options |= {"validation_data": validation, "validation_freq": frequency}
+        callbacks = self._callbacks()
+        held_out = f", validating on {len(validation)}" if validation else ""
+        runs.note(
+            args,
+            f"Training on {len(self.data)} images of {len(model.class_names)} classes{held_out}.",
+        )
+        logs = runs.train(
+            model, args, self.data, epochs=self.epochs, callbacks=callbacks, **options
+        )
+        logs = (earlier or {}) | logs
+        if args.validation_mode != "each" or self.averages:  # They are not the final model's.
+            logs = {key: value for key, value in logs.items() if not key.startswith("val_")}
+        logs |= self._use_checkpoints()
+        if validation and "val_accuracy" not in logs:
+            scores = scoring.score(model, validation, args)
+            logs |= {f"val_{key}": value for key, value in scores.items()}
+        if validation and args.output:
+            log_dir = args.output / "logs/validation"
+            scoring.log_confusion(model, validation, log_dir, self.epochs - 1, args.batch_size)
+        # Scripts read the last line of each kind, so these follow all progress lines.
+        runs.say(f"Train accuracy: {logs['accuracy'] * 100:.2f} %")
+        results = {"train_accuracy": logs["accuracy"]} | runs.held_out_first(logs)
+        if validation:
+            scoring.print_test_accuracy(results)
+        return results
+
+    def _callbacks(self) -> list[Any]:
+        args = self.args
+        callbacks = recipe.fine_tuning_callbacks(self.model, args)
+        if self.folder and not self.reads_own:
+            checkpoints.find(self.folder)  # An empty one must fail now, not after the training.
+        if args.checkpoint_output_dir:
+            data = str(self.source.location.resolve()) if self.source else args.data
+            callbacks.append(checkpoints.EpochCheckpoints(args, data, self.stem))
+        if self.averages and not self.folder:
+            callbacks.append(EpochAveraging(_decay(args), args.weight_avg_n, self.epochs))
+        return callbacks
+
+    def _use_checkpoints(self) -> flags.Results:
+        """Scores each checkpoint, and gives the model their average, where the flags ask."""
+        model, args = self.model, self.args
+        scores_each = bool(self.validation and args.checkpoint_input_dir)
+        if not (self.folder and (scores_each or self.averages)):
+            return {}
+        files = checkpoints.find(
+            self.folder, run=(self.stem, self.epochs) if self.reads_own else None
+        )
+        results: flags.Results = {}
+        if scores_each:
+            trained = {"model_state_dict": copy.deepcopy(model.module.state_dict())}
+            results["checkpoints"] = {}
+            for file in files:
+                checkpoints.load_weights(model, checkpoints.read(file), file)
+                scores = _score_and_print(model, self.validation, args, file)
+                results["checkpoints"][str(file)] = scores
+            checkpoints.load_weights(model, trained, files[-1])
+        if self.averages and runs.is_first_process():  # It hands the others its weights.
+            file = _average(files, args.checkpoint_output_dir or self.folder, args)
+            checkpoints.load_weights(model, checkpoints.read(file), file)
+            results["averaged_checkpoint"] = file
+            if args.output:
+                model.save(args.output / runs.MODEL_FILE)
+        return results
+
+
+def _validation_data(model: ResNet, args: argparse.Namespace, source: Source | None) -> Any:
+    """Also settles `--validation-mode`, whose default depends on the data."""
+    if args.validation_mode is None:
+        args.validation_mode = "each" if source else "after"
+        if args.split and split_part(args.split) != "train":
+            runs.note(args, f"Not validating: --split {args.split} may hold the validation images.")
+            args.validation_mode = "none"
+        elif source and not source.read("val", model.config["validation_fraction"]).labels:
+            args.validation_mode = "none"
+    if args.validation_mode == "none":
+        return None
+    return scoring.load_split(model, args, source, "val")
+
+
+def _score_and_print(model: ResNet, data: Any, args: argparse.Namespace, file: Path) -> Any:
+    runs.say(f"Checkpoint {file}")
+    scores = scoring.score(model, data, args)
+    scoring.print_test_accuracy(scores)
+    return scores
+
+
+def _decay(args: argparse.Namespace) -> float | None:
+    if args.weight_avg_strategy != "exponential":
+        return None
+    return _EXPONENTIAL_DECAY if args.weight_avg_exp_decay is None else args.weight_avg_exp_decay
+
+
+def _average(files: list[Path], folder: Path, args: argparse.Namespace) -> Path:
+    return checkpoints.average(files[-(args.weight_avg_n or 0) :], folder, _decay(args))

@@ -1,0 +1,164 @@
+"""The CNN trainer's checkpoints: one `save` archive per epoch, named MODEL_DATA_EPOCH.pt."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ipukeras.applications.cli import build_parser
+from ipukeras.applications.common import runs
+from ipukeras.applications.common.images import is_hidden
+from ipukeras.applications.resnet.model import ResNet
+from ipukeras.callbacks import Callback
+from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core import disk, load_optimizer_state
+from ipukeras.saving import archives, formats, plain, state_dicts
+
+Archive = dict[str, Any]
+
+_NAME = re.compile(r"(?P<stem>resnet\d+_.+)_(?P<epoch>\d+)(?P<averaged>_averaged)?\.pt")
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+# Where things are, how long they go on and how they are executed does not make another run.
+_FREE = (
+    *("data", "checkpoint_input_dir", "checkpoint_output_dir", "epochs", "workers"),
+    *runs.EXECUTION_SETTINGS,
+)
+
+
+class EpochCheckpoints(Callback):
+    """`data` is where the data are, in a form that holds from any working folder."""
+
+    def __init__(self, args: argparse.Namespace, data: str, stem: str) -> None:
+        self.folder: Path = args.checkpoint_output_dir
+        self.stem = stem
+        self.overwrites: bool = args.overwrite
+        read_from = args.checkpoint_input_dir
+        self.args = runs.settings_of(args) | {
+            "epochs": args.epochs,
+            "workers": args.workers,
+            "data": data,
+            "data_dir": None,
+            "checkpoint_output_dir": str(self.folder.resolve()),
+            "checkpoint_input_dir": read_from and str(read_from.resolve()),
+        }
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        """Fails now if the folder cannot be written, or if that would cost another run."""
+        disk.require_writable_folder(self.folder)
+        held = [file for name, file in _listed(self.folder) if name["stem"] == self.stem]
+        if self.overwrites:  # The earlier run's later epochs would pass for this one's.
+            for file in held:
+                file.unlink()
+        elif held and (changes := runs.changes(read(held[0])["args"], self.args, _FREE)):
+            raise FileExistsError(
+                f"{held[0]} is from another run ({'; '.join(changes)}). Choose another "
+                "--checkpoint-output-dir, or add --overwrite."
+            )
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        assert logs is not None and isinstance(self.model, ResNet)
+        extra = {"loss": logs["loss"], "train_accuracy": 100 * logs["accuracy"], "args": self.args}
+        archives.write(self.model, self.folder / f"{self.stem}_{epoch + 1}.pt", extra)
+
+
+def stem_of(file: Path) -> str | None:
+    """The MODEL_DATA of a checkpoint's name."""
+    name = _NAME.fullmatch(file.name)
+    return name["stem"] if name else None
+
+
+def _listed(folder: Path) -> list[tuple[re.Match[str], Path]]:
+    """By epoch, with an average after its last epoch."""
+    files = (file for file in folder.iterdir() if not is_hidden(file))
+    named = [(name, file) for file in files if (name := _NAME.fullmatch(file.name))]
+    return sorted(named, key=lambda pair: (int(pair[0]["epoch"]), bool(pair[0]["averaged"])))
+
+
+def find(folder: Path, *, averaged: bool = False, run: tuple[str, int] | None = None) -> list[Path]:
+    """One run's checkpoints, oldest first. `run` picks them by MODEL_DATA and last epoch."""
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is no folder; give a --checkpoint-output-dir.")
+    found = [pair for pair in _listed(folder) if averaged or not pair[0]["averaged"]]
+    if run:
+        found = [
+            (n, file) for n, file in found if n["stem"] == run[0] and int(n["epoch"]) <= run[1]
+        ]
+    if not found:
+        raise FileNotFoundError(f"{folder} has no checkpoint named like resnet18_cifar10_1.pt.")
+    if len(stems := sorted({name["stem"] for name, _ in found})) > 1:
+        raise ValueError(
+            f"{folder} has the checkpoints of several runs ({', '.join(stems)}); give each run a "
+            "folder of its own."
+        )
+    return [file for _, file in found]
+
+
+def read(file: Path) -> Archive:
+    if not file.is_file():
+        raise FileNotFoundError(f"{file} is no checkpoint; give a file like resnet18_cifar10_1.pt.")
+    archive = formats.read_archive(file)
+    if not isinstance(archive.get("args"), dict):
+        raise ValueError(
+            f"{file} was not written by --checkpoint-output-dir. Score a model.pt with `evaluate`, "
+            "and resume a run in --output by giving its `train` command again."
+        )
+    return archive
+
+
+def stored_arguments(archive: Archive, file: Path, given: argparse.Namespace) -> argparse.Namespace:
+    """The flags of the run that wrote `file`. Those that it predates have their defaults."""
+    stored = archive["args"]
+    args = build_parser("resnet").parse_args(["resnet", "train", "--data", "stored"])
+    vars(args).update(stored, verbose=given.verbose, data=given.data or stored["data"])
+    # The folder may have moved since.
+    args.checkpoint_output_dir = file.parent
+    if read_from := stored["checkpoint_input_dir"]:
+        is_own = read_from == stored["checkpoint_output_dir"]
+        args.checkpoint_input_dir = file.parent if is_own else Path(read_from)
+    return args
+
+
+def load_weights(model: ResNet, archive: Archive, file: Path) -> None:
+    match = state_dicts.match(model.module, archive["model_state_dict"])
+    if match.problems:
+        raise ValueError(f"The weights in {file} do not fit the network.{match.problems}")
+    archives.synchronise(model)
+    match.load()
+    archives.refresh(model)
+
+
+def restore(model: ResNet, archive: Archive, file: Path) -> None:
+    """Brings a model that was compiled from the stored flags to the end of the stored epoch."""
+    load_weights(model, archive, file)
+    load_optimizer_state(model.optimizer, archive["optimizer_state_dict"])
+    model._compiled("restoring").load_state_dict(plain.restored(archive["progress"]))
+    archives.refresh(model)
+
+
+def average(files: Sequence[Path], folder: Path, decay: float | None) -> Path:
+    """Writes the mean of `files`, or with `decay` their moving average, and returns that file.
+
+    All else in it, batch norm's statistics included, is the last file's.
+    """
+    total: dict[str, torch.Tensor] = {}
+    for count, file in enumerate(files, 1):
+        archive = read(file)
+        state = archive["model_state_dict"]
+        values = {key: state[key].double() for key in state if not key.endswith(_STATISTICS)}
+        if total and _shapes(total) != _shapes(values):
+            raise ValueError(f"{file} holds another network than {files[0]}.")
+        share = 1 / count if decay is None else 1 - decay
+        total = {key: total[key].lerp(values[key], share) for key in total} or values
+    state.update({key: value.to(state[key].dtype) for key, value in total.items()})
+    result = folder / f"{files[-1].stem}_averaged.pt"
+    formats.write_archive(result, archive)
+    return result
+
+
+def _shapes(state: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {key: value.shape for key, value in state.items()}

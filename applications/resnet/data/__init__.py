@@ -1,0 +1,1 @@
+"""Labelled images: finding, reading and preparing them."""

@@ -1,0 +1,67 @@
+"""From what the user calls the data to its source."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import torchvision
+
+from ipukeras.applications.resnet.data.cifar_mnist import Cifar10, FashionMnist
+from ipukeras.applications.resnet.data.folders import ImageFolders
+from ipukeras.applications.resnet.data.sources import Source
+
+GENERATED = ("generated", "synthetic")
+_SYSTEM_DATA = Path("/usr/share/datasets")
+_PUBLISHED: dict[str, tuple[type[Cifar10] | type[FashionMnist], str]] = {
+    "cifar10": (Cifar10, "CIFAR10"),
+    "fashionmnist": (FashionMnist, "FashionMNIST"),
+}
+
+
+def open_source(
+    data: str | os.PathLike[str], data_dir: str | os.PathLike[str] | None = None
+) -> Source:
+    """`data` is a path, or a name whose files are in `data_dir`, a usual place, or the network."""
+    name = os.fspath(data).lower().replace("-", "").replace("_", "")
+    path = Path(data).expanduser()
+    if data_dir is not None:
+        folder = Path(data_dir).expanduser()
+        if name == "imagenet":
+            return ImageFolders(folder, name)
+        if name in _PUBLISHED:
+            return _published(name, [folder])
+        path = folder / path
+    if os.fspath(data) and path.exists():
+        source = Cifar10.find(path) or FashionMnist.find(path)
+        if not (source or path.is_dir()):
+            raise ValueError(
+                f"{path} is a file; give a folder with one folder of images per class."
+            )
+        return source or ImageFolders(path)
+    if name in _PUBLISHED:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ipukeras/data"
+        return _published(name, [Path("data"), _SYSTEM_DATA, cache])
+    if name == "imagenet":
+        raise ValueError("ImageNet cannot be downloaded; give its folder of train/ and val/.")
+    raise FileNotFoundError(
+        f"There is no data at {os.fspath(path)!r}. Give a folder, or one of cifar10, "
+        f"fashion-mnist, {', '.join(GENERATED)}."
+    )
+
+
+def _published(name: str, places: list[Path]) -> Source:
+    """Looks in each of `places`, and failing that downloads into the last."""
+    kind, downloader = _PUBLISHED[name]
+    for place in places:
+        if source := kind.find(place) or kind.find(place / kind.name):
+            return source
+    folder = places[-1] / kind.name
+    try:
+        getattr(torchvision.datasets, downloader)(folder, download=True)
+    except (OSError, RuntimeError) as error:
+        raise OSError(
+            f"{kind.name} is not in {', '.join(map(str, places))}, and downloading it failed "
+            f"({error}). Give the local folder that holds its files (--data FOLDER)."
+        ) from error
+    return open_source(folder)

@@ -1,0 +1,1 @@
+"""Images with boxes: finding, reading and augmenting them."""

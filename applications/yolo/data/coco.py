@@ -1,0 +1,181 @@
+"""COCO: one JSON file per split, with boxes of `[x, y, width, height]` in pixels."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ipukeras.applications.yolo.data.folders import LABEL_FOLDERS, Folders, read_label_text
+from ipukeras.applications.yolo.data.labels import (
+    UNSPLIT,
+    Box,
+    LabelledImages,
+    Problems,
+    Source,
+    clean_name,
+    make_sample,
+    number,
+    split_named,
+)
+
+MAX_JSON_BYTES = 2 * 2**30
+# These lie beside COCO's own instances_*.json.
+OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
+
+
+def read_tables(file: Path) -> dict[str, list[dict[str, Any]]]:
+    try:
+        content = json.loads(read_label_text(file, MAX_JSON_BYTES))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{file} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise ValueError(f"{file} is nested too deeply to be a COCO file.") from None
+    tables = {}
+    for key in ("images", "annotations", "categories"):
+        rows = content.get(key) if isinstance(content, dict) else None
+        if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+            raise ValueError(f'{file} is no COCO detection file: it needs a list of "{key}".')
+        tables[key] = rows
+    return tables
+
+
+def identifier(row: dict[str, Any], key: str) -> int | str:
+    """An id in one spelling, whether it was written as 3, 3.0 or "3"."""
+    value = row.get(key)
+    if isinstance(value, str):
+        return int(value) if re.fullmatch(r"0|-?[1-9]\d{0,30}", value) else value
+    if type(value) is int or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    raise ValueError(f'"{key}" is missing' if value is None else f'"{key}" is {value!r:.40}')
+
+
+def by_id(file: Path, key: str, rows: list[dict[str, Any]]) -> dict[int | str, dict[str, Any]]:
+    """In the order of their ids, which is the order in which the scorer breaks ties."""
+    found = {}
+    for index, row in enumerate(rows):
+        try:
+            if (row_id := identifier(row, "id")) in found:
+                raise ValueError(f"the id {row_id} is used twice")
+        except ValueError as error:
+            raise ValueError(f"{file}, {key}[{index}]: {error}; give each its own id.") from None
+        found[row_id] = row
+    return dict(sorted(found.items(), key=lambda item: (isinstance(item[0], str), item[0])))
+
+
+def class_names(categories: dict[int | str, dict[str, Any]]) -> list[str]:
+    """A category without a name goes by its id, and equal names are told apart by theirs."""
+    written = {key: row.get("name") for key, row in categories.items()}
+    names = {
+        key: ("" if name is None else clean_name(str(name))) or str(key)
+        for key, name in written.items()
+    }
+    uses = Counter(names.values())
+    return [name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()]
+
+
+def read_box(place: str, row: dict[str, Any], labels: dict[int | str, int]) -> Box:
+    if (category := identifier(row, "category_id")) not in labels:
+        raise ValueError(f'the category_id {category} is not among the "categories"')
+    if not isinstance(box := row.get("bbox"), list) or len(box) != 4:
+        raise ValueError(f'"bbox" is {box!r:.60}, not [x, y, width, height]')
+    x, y, width, height = (number(value, 'a value of "bbox"') for value in box)
+    if width < 0 or height < 0:
+        raise ValueError(f"the size {width:g} x {height:g} is negative")
+    crowd = str(row.get("iscrowd")).lower() in ("1", "1.0", "true")
+    return Box(place, (x, y, x + width, y + height), labels[category], crowd)
+
+
+class ImageFinder:
+    """Finds a "file_name", which may be relative to any folder, or another machine's path."""
+
+    def __init__(self, images: list[Path], file: Path):
+        self.file, self.split = file, split_of(file)
+        self.by_name = defaultdict(list)
+        for image in images:
+            self.by_name[image.name.lower()].append(image)
+
+    def __call__(self, written: Any) -> Path:
+        if not isinstance(written, str):
+            raise ValueError('"file_name" is missing')
+        parts = re.split(r"[/\\]", written)
+
+        def likelihood(image: Path) -> tuple[int, bool, bool]:
+            pairs = zip(reversed(parts), reversed(image.parts), strict=False)
+            in_split = self.split in map(split_named, image.parts[-3:-1])
+            return sum(a == b for a, b in pairs), in_split, image.parent == self.file.parent
+
+        found = sorted(self.by_name.get(parts[-1].lower(), []), key=likelihood, reverse=True)
+        if len(found) > 1 and likelihood(found[0]) == likelihood(found[1]):
+            raise ValueError(f"{written!r} could be {found[0]} or {found[1]}")
+        if found:
+            return found[0]
+        if (path := self.file.parent / written).is_file():
+            return path
+        raise ValueError(f"there is no image {written!r}")
+
+
+def read_split(file: Path, images: list[Path], problems: Problems) -> LabelledImages:
+    tables = read_tables(file)
+    categories = by_id(file, "categories", tables["categories"])
+    pictures = by_id(file, "images", tables["images"])
+    labels = {category: label for label, category in enumerate(categories)}
+    boxes = defaultdict(list)
+    for index, row in enumerate(tables["annotations"]):
+        with problems.at(place := f"{file}, annotations[{index}] (id {row.get('id')!s:.40})"):
+            if (image_id := identifier(row, "image_id")) not in pictures:
+                raise ValueError(f'the image_id {image_id} is not among the "images"')
+            boxes[image_id].append(read_box(place, row, labels))
+    find, samples = ImageFinder(images, file), []
+    for image_id, row in pictures.items():
+        with problems.at(f"{file}, image {image_id}"):
+            width, height = (number(row.get(key) or 0, f'"{key}"') for key in ("width", "height"))
+            image = find(row.get("file_name"))
+            samples.append(
+                make_sample(
+                    image,
+                    boxes[image_id],
+                    problems,
+                    stated_size=(width, height),
+                    stated_in="it",
+                    image_id=row["id"],
+                )
+            )
+    category_ids = [row["id"] for row in categories.values()]
+    return LabelledImages(samples, class_names(categories), len(categories), category_ids)
+
+
+def split_of(file: Path) -> str:
+    words = [*re.split(r"[-_. ]", file.stem), file.parent.name]
+    return next(filter(None, map(split_named, words)), UNSPLIT)
+
+
+def has_annotations(file: Path) -> bool:
+    """A cheap look, so that only the split asked for is parsed. Large files need none."""
+    if file.name.startswith(("instances", "_annotations")) or file.stat().st_size > 2**24:
+        return True
+    return b'"annotations"' in file.read_bytes().replace(b"\0", b"")
+
+
+def recognise(
+    root: Path, images: list[Path], folders: Folders, file: Path | None = None
+) -> Source | None:
+    if file:
+        return Source("coco", {split_of(file): partial(read_split, file, images)})
+    below = (
+        e for e in folders.entries(root) if e.name.lower() in LABEL_FOLDERS or split_named(e.name)
+    )
+    files = [
+        file
+        for folder in (root, *below)
+        for file in folders.with_suffix(folder, ".json")
+        if not file.name.startswith(OTHER_TASKS) and has_annotations(file)
+    ]
+    uses = Counter(split_of(file) for file in files)
+    splits = {
+        split_of(file) if uses[split_of(file)] == 1 else file.relative_to(root).as_posix(): file
+        for file in files
+    }
+    readers = {name: partial(read_split, file, images) for name, file in splits.items()}
+    return Source("coco", dict(readers)) if readers else None

@@ -1,0 +1,113 @@
+"""Finding a data set's files, whatever their case, and pairing images with label files."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ipukeras.applications.common.images import IMAGE_SUFFIXES, is_hidden
+from ipukeras.applications.yolo.data.labels import UNSPLIT, Problems, split_named
+
+MAX_LABEL_FILE_BYTES = 64 * 2**20
+IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
+LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml")
+
+
+def read_label_text(file: Path, max_bytes: int = MAX_LABEL_FILE_BYTES) -> str:
+    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    if file.stat().st_size > max_bytes:
+        raise ValueError(f"{file} is over the limit of {max_bytes // 2**20:,} MiB.")
+    data = file.read_bytes()
+    try:
+        # Made for JSON, but it goes by byte-order marks and zero bytes alone.
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        text = data.decode("cp1252", "replace")
+    text = text.lstrip("\ufeff").rstrip("\x1a")
+    if "\0" in text:
+        raise ValueError(f"{file} holds binary data, where text was expected.")
+    return text
+
+
+def lines_of(file: Path) -> list[tuple[int, str]]:
+    """The lines that are neither blank nor comments, stripped, with their numbers."""
+    lines = enumerate((line.strip() for line in read_label_text(file).splitlines()), 1)
+    return [(number, line) for number, line in lines if line and not line.startswith("#")]
+
+
+class Folders:
+    """Lists each folder once."""
+
+    def __init__(self) -> None:
+        self._listings: dict[Path, list[Path]] = {}
+        self._by_name: dict[Path, dict[str, Path]] = {}
+
+    def entries(self, folder: Path) -> list[Path]:
+        if folder not in self._listings:
+            found = sorted(folder.iterdir()) if folder.is_dir() else []
+            self._listings[folder] = [entry for entry in found if not is_hidden(entry)]
+        return self._listings[folder]
+
+    def child(self, folder: Path, *names: str) -> Path | None:
+        """The first of `names` in `folder`; its case matters only where two names differ by it."""
+        if folder not in self._by_name:
+            entries = self.entries(folder)
+            self._by_name[folder] = {entry.name.lower(): entry for entry in entries}
+            self._by_name[folder] |= {entry.name: entry for entry in entries}
+        known = self._by_name[folder]
+        return next(filter(None, (known.get(n) or known.get(n.lower()) for n in names)), None)
+
+    def with_suffix(self, folder: Path, *suffixes: str) -> list[Path]:
+        return [entry for entry in self.entries(folder) if entry.suffix.lower() in suffixes]
+
+    def label_folders(self, image_folder: Path) -> list[Path]:
+        """Where labels may be: the twin of the nearest "images" folder, or beside the images."""
+        for parent in (image_folder, *image_folder.parents):
+            if parent.name.lower() in IMAGE_FOLDERS:
+                twins = filter(None, (self.child(parent.parent, name) for name in LABEL_FOLDERS))
+                below = image_folder.relative_to(parent)
+                return [*(twin / below for twin in twins), image_folder]
+        return [*filter(None, [self.child(image_folder, *LABEL_FOLDERS)]), image_folder]
+
+    def label_file(self, image: Path, suffix: str) -> Path | None:
+        names = (image.stem + suffix, image.name + suffix)
+        found = (self.child(folder, *names) for folder in self.label_folders(image.parent))
+        return next(filter(None, found), None)
+
+    def pair(
+        self, images: Sequence[Path], suffix: str, problems: Problems
+    ) -> list[tuple[Path, Path | None]]:
+        """Each image with its label file, noting the files of either kind that stay single."""
+        pairs = [(image, self.label_file(image, suffix)) for image in images]
+        problems.unlabelled_images += [image for image, label in pairs if label is None]
+        folders = {image.parent for image in images}
+        neighbours = (image for f in folders for image in self.with_suffix(f, *IMAGE_SUFFIXES))
+        claimed = {self.label_file(image, suffix) for image in neighbours}
+        for folder in sorted({label.parent for _, label in pairs if label}):
+            problems.labels_without_image += [
+                file
+                for file in self.with_suffix(folder, suffix)
+                if file not in claimed and not is_about_the_set(file)
+            ]
+        return pairs
+
+
+def is_about_the_set(file: Path) -> bool:
+    """Whether a text file's name says that it holds no image's labels."""
+    first_word = file.stem.lower().split(".")[0]
+    return first_word in ("classes", "labels", "readme", "license") or bool(split_named(file.stem))
+
+
+def absolute(path: Path) -> Path:
+    """Links are kept, since a linked image has its label beside the link."""
+    return Path(os.path.abspath(path))
+
+
+def split_by_folder(images: Iterable[Path], root: Path) -> dict[str, list[Path]]:
+    """Groups images by the first folder under `root` that is named like a split."""
+    splits = defaultdict(list)
+    for image in images:
+        named = (split_named(part) for part in image.relative_to(root).parent.parts)
+        splits[next(filter(None, named), UNSPLIT)].append(image)
+    return dict(splits)

@@ -1,0 +1,172 @@
+"""What the three label formats are read into, and the checks that they share."""
+
+import math
+import re
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ipukeras.applications.common.images import check_image, exif_orientation, image_size
+
+MAX_CLASSES = 10_000
+MAX_BOXES_PER_IMAGE = 10_000
+SHOWN_PROBLEMS = 5
+UNSPLIT = "all"
+
+
+class LabelWarning(UserWarning):
+    """Some labels or images were left out, or are missing."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One image and its labels."""
+
+    file: Path
+    size: tuple[int, int]  # width and height, upright
+    boxes: np.ndarray  # (N, 4): x1, y1, x2, y2 in upright pixels, from 0
+    labels: np.ndarray  # (N,)
+    crowd: np.ndarray  # (N,): regions that are neither learned nor scored
+    image_id: int | str | None = None
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    samples: list[Sample]
+    class_names: list[str] | None  # None where the files hold only numbers
+    class_count: int
+    category_ids: list[int | str] | None = None  # as written, which is how scorers want them
+
+
+class Box(NamedTuple):
+    place: str  # the file and the entry, for messages
+    corners: Sequence[float]
+    label: int
+    crowd: bool = False
+
+
+def some_of(items: Sequence[Any]) -> str:
+    rest = len(items) - SHOWN_PROBLEMS
+    shown = "; ".join(str(item).rstrip(".") for item in items[:SHOWN_PROBLEMS])
+    return shown + (f"; and {rest} more" if rest > 0 else "")
+
+
+@dataclass
+class Problems:
+    """Collects what is wrong with a split, so that one message can tell all of it."""
+
+    unusable: list[str] = field(default_factory=list)
+    empty_boxes: list[str] = field(default_factory=list)
+    unlabelled_images: list[Path] = field(default_factory=list)
+    labels_without_image: list[Path] = field(default_factory=list)
+
+    @contextmanager
+    def at(self, place: str = "") -> Iterator[None]:
+        """Records a `ValueError` raised inside, and goes on after the block."""
+        try:
+            yield
+        except ValueError as error:
+            self.unusable.append(f"{place}: {error}" if place else str(error))
+
+    def report(self, skip_unusable: bool) -> None:
+        if self.unusable and not skip_unusable:
+            raise ValueError(
+                f"Unusable labels or images ({len(self.unusable)}): {some_of(self.unusable)}. "
+                "Correct them, or leave them out with --skip-unusable (skip_unusable=True)."
+            )
+        for what, items in [
+            ("Left out as unusable", self.unusable),
+            ("Boxes left out for having no area inside their image", self.empty_boxes),
+            ("Images taken as empty for having no label file", self.unlabelled_images),
+            ("Label files left out for having no image", self.labels_without_image),
+        ]:
+            assert isinstance(items, list)
+            if items:
+                warnings.warn(f"{what} ({len(items)}): {some_of(items)}.", LabelWarning, 4)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A recognised data set: a reader for each of its splits."""
+
+    format: str
+    splits: dict[str, Callable[[Problems], LabelledImages]]
+
+
+def split_named(name: str) -> str | None:
+    """The split that a name such as "Training", "valid" or "val2017" stands for."""
+    pattern = r"(trainval)|(train)(?:ing)?|(val)(?:id|idation)?|(test)(?:ing)?"
+    found = re.fullmatch(rf"(?:{pattern})[-_ ]?(?:\d*|set)", name.lower())
+    return next(filter(None, found.groups())) if found else None
+
+
+def clean_name(written: str) -> str:
+    """A class name in one spelling, so that names which look the same are the same class."""
+    return " ".join(unicodedata.normalize("NFC", written).replace("\0", "").split())
+
+
+def number(value: Any, what: str) -> float:
+    """A finite number from JSON or from text, where a decimal comma is allowed."""
+    try:
+        result = float(value.replace(",", ".") if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        result = math.nan
+    if value is None:
+        raise ValueError(f"{what} is missing")
+    if isinstance(value, bool) or not math.isfinite(result):
+        raise ValueError(f"{what} is {value!r:.40}, which is not a number")
+    return result
+
+
+def turn_upright(boxes: np.ndarray, orientation: int, size: tuple[int, int]) -> np.ndarray:
+    """Moves boxes from the stored pixels to the upright view, for EXIF `orientation` 5 to 8."""
+    boxes = boxes[:, [1, 0, 3, 2]]
+    if orientation in (6, 7):
+        boxes[:, [0, 2]] = size[0] - boxes[:, [2, 0]]
+    if orientation in (7, 8):
+        boxes[:, [1, 3]] = size[1] - boxes[:, [3, 1]]
+    return boxes
+
+
+def make_sample(
+    file: Path,
+    boxes: Sequence[Box],
+    problems: Problems,
+    *,
+    fractions: bool = False,
+    stated_size: tuple[float, float] = (0, 0),
+    stated_in: str = "",
+    image_id: int | str | None = None,
+) -> Sample:
+    """Checks an image, and puts its boxes (in pixels or `fractions`) inside its upright view."""
+    if len(boxes) > MAX_BOXES_PER_IMAGE:
+        raise ValueError(f"{file} has {len(boxes):,} boxes; the limit is {MAX_BOXES_PER_IMAGE:,}")
+    try:
+        check_image(file)
+    except FileNotFoundError:
+        raise ValueError(f"the image {file} does not exist") from None
+    size = image_size(file)
+    corners = np.array([box.corners for box in boxes], np.float64).reshape(-1, 4)
+    if fractions:
+        corners *= size * 2
+    elif boxes and min(stated_size) > 0 and stated_size != size:
+        orientation = exif_orientation(file)
+        if orientation < 5 or stated_size != size[::-1]:
+            raise ValueError(
+                f"{stated_in} labels an image of {stated_size[0]:g} x {stated_size[1]:g}, but "
+                f"{file} is {size[0]} x {size[1]}"
+            )
+        # The labelling tool ignored the camera's rotation tag.
+        corners = turn_upright(corners, orientation, size)
+    corners = corners.clip(0, size * 2)
+    kept = (corners[:, 2] > corners[:, 0]) & (corners[:, 3] > corners[:, 1])
+    problems.empty_boxes += [box.place for box, keep in zip(boxes, kept, strict=True) if not keep]
+    labels = np.array([box.label for box in boxes], np.int64)
+    crowd = np.array([box.crowd for box in boxes], bool)
+    return Sample(file, size, corners[kept], labels[kept], crowd[kept], image_id)

@@ -1,0 +1,127 @@
+"""Pascal VOC: an XML file per image, with corners that count from 1."""
+
+import re
+from functools import partial
+from pathlib import Path
+from xml.etree import ElementTree
+
+from ipukeras.applications.yolo.data.folders import (
+    Folders,
+    lines_of,
+    read_label_text,
+    split_by_folder,
+)
+from ipukeras.applications.yolo.data.labels import (
+    Box,
+    LabelledImages,
+    Problems,
+    Source,
+    clean_name,
+    make_sample,
+    number,
+    split_named,
+)
+
+
+def parse(file: Path) -> ElementTree.Element:
+    """The <annotation> element, with tags in lower case and without namespaces."""
+    data = read_label_text(file)
+    if "<!ENTITY" in data:
+        raise ValueError(f"{file} declares XML entities, which are not read")
+    declared = re.match(r"""\s*<\?xml[^>]*encoding=["']([\w-]+)""", data)
+    try:
+        if declared and not declared[1].lower().startswith("utf"):
+            data = file.read_bytes().decode(declared[1])
+        root = ElementTree.fromstring(data.strip())
+    except (ElementTree.ParseError, LookupError, UnicodeError) as error:
+        raise ValueError(f"{file} is not valid XML ({error})") from None
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    if root.tag != "annotation":
+        raise ValueError(f"{file} holds <{root.tag}>, where VOC has <annotation>")
+    return root
+
+
+def text(element: ElementTree.Element, path: str) -> str | None:
+    return clean_name(element.findtext(path, "")) or None
+
+
+def read_box(place: str, element: ElementTree.Element, labels: dict[str, int]) -> Box:
+    if (name := text(element, "name")) is None:
+        raise ValueError("<name> is missing")
+    tags = ("xmin", "ymin", "xmax", "ymax")
+    x1, y1, x2, y2 = (number(text(element, f"bndbox/{tag}"), f"<{tag}>") for tag in tags)
+    if x2 < x1 or y2 < y1:
+        raise ValueError(f"its corners ({x1:g}, {y1:g}) and ({x2:g}, {y2:g}) are swapped")
+    # Equal corners come from a stray click, not from an object one pixel wide.
+    corners = (x1 - 1, y1 - 1, x2, y2) if x1 < x2 and y1 < y2 else (x1, y1, x2, y2)
+    difficult = (text(element, "difficult") or "").lower() in ("1", "true", "yes")
+    return Box(place, corners, labels[name], difficult)
+
+
+def class_names(images: list[Path], folders: Folders) -> list[str]:
+    """Taken over all splits, so that a class missing from one shifts no number."""
+    names = set()
+    for file in filter(None, (folders.label_file(image, ".xml") for image in images)):
+        with Problems().at():  # Reported with the split that holds the file.
+            names |= {text(element, "name") for element in parse(file).findall("object")}
+    return sorted(filter(None, names))
+
+
+def listed_images(listing: Path, images: list[Path], problems: Problems) -> list[Path]:
+    by_name = {
+        name: image
+        for image in images
+        for name in (image.stem.lower(), image.name.lower(), image.stem, image.name)
+    }
+    found = []
+    for line_number, line in lines_of(listing):
+        name = re.split(r"[/\\]", line)[-1]
+        if image := by_name.get(name) or by_name.get(name.lower()):
+            found.append(image)
+        else:
+            problems.unusable.append(f"{listing}, line {line_number}: there is no image {line!r}")
+    return list(dict.fromkeys(found))
+
+
+def read_split(
+    split: Path | list[Path], everything: list[Path], folders: Folders, problems: Problems
+) -> LabelledImages:
+    images = listed_images(split, everything, problems) if isinstance(split, Path) else split
+    names = class_names(everything, folders)
+    labels = {name: label for label, name in enumerate(names)}
+    samples = []
+    for image, file in folders.pair(images, ".xml", problems):
+        with problems.at():
+            root = parse(file) if file else ElementTree.Element("annotation")
+            boxes = []
+            for index, element in enumerate(root.findall("object"), 1):
+                with problems.at(place := f"{file}, object {index}"):
+                    boxes.append(read_box(place, element, labels))
+            width, height = (
+                number(text(root, f"size/{tag}") or 0, f"{file}: <{tag}>")
+                for tag in ("width", "height")
+            )
+            samples.append(
+                make_sample(
+                    image, boxes, problems, stated_size=(width, height), stated_in=str(file)
+                )
+            )
+    return LabelledImages(samples, names, len(names))
+
+
+def recognise(root: Path, images: list[Path], folders: Folders) -> Source | None:
+    # The masks of VOC's segmentation folders are images too.
+    if photographs := folders.child(root, "JPEGImages"):
+        images = [image for image in images if image.is_relative_to(photographs)]
+    if not any(folders.label_file(image, ".xml") for image in images):
+        return None
+    splits: dict[str, Path | list[Path]] = {}
+    if sets := folders.child(root, "ImageSets"):
+        for listing in folders.with_suffix(folders.child(sets, "Main") or sets, ".txt"):
+            if name := split_named(listing.stem):
+                splits[listing.stem if name in splits else name] = listing
+    if not splits:
+        splits.update(split_by_folder(images, root))
+    readers = {name: partial(read_split, split, images, folders) for name, split in splits.items()}
+    return Source("voc", dict(readers))

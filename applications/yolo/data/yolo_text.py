@@ -1,0 +1,190 @@
+"""YOLO: a text file per image, with lines of `class cx cy w h` in fractions of the image."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ipukeras.applications.common.images import list_images
+from ipukeras.applications.yolo.data.folders import (
+    Folders,
+    absolute,
+    lines_of,
+    read_label_text,
+    split_by_folder,
+)
+from ipukeras.applications.yolo.data.labels import (
+    MAX_CLASSES,
+    Box,
+    LabelledImages,
+    Problems,
+    Source,
+    clean_name,
+    make_sample,
+    number,
+    split_named,
+)
+
+NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "labels.txt")
+# Boxes may reach over the edge, but a fraction beyond this was surely meant as pixels.
+LARGEST_FRACTION = 2.0
+
+
+def read_box(place: str, line: str, class_count: int) -> Box:
+    line = line.partition("#")[0].strip(" \t,;")
+    words = re.split(r",?[\s;]+", line)
+    words = words if len(words) > 1 else line.split(",")
+    is_outline = len(words) >= 7 and len(words) % 2 == 1
+    if len(words) != 5 and not is_outline:
+        raise ValueError(f"{line!r:.60} has {len(words)} values, not the 5 of `class cx cy w h`")
+    label = number(words[0], "the class")
+    if not label.is_integer() or not 0 <= label < class_count:
+        raise ValueError(f"the class is {words[0]}, but classes run from 0 to {class_count - 1}")
+    values = [number(word, "a coordinate") for word in words[1:]]
+    if abs(largest := max(values, key=abs)) > LARGEST_FRACTION:
+        raise ValueError(f"{largest:g} is no fraction of the image; divide pixels by its size")
+    if is_outline:
+        xs, ys = values[::2], values[1::2]
+        return Box(place, (min(xs), min(ys), max(xs), max(ys)), int(label))
+    x, y, width, height = values
+    if width < 0 or height < 0:
+        raise ValueError(f"the size {width:g} x {height:g} is negative")
+    return Box(place, (x - width / 2, y - height / 2, x + width / 2, y + height / 2), int(label))
+
+
+def read_boxes(file: Path | None, class_count: int, problems: Problems) -> list[Box]:
+    boxes = []
+    for line_number, line in lines_of(file) if file else []:
+        with problems.at(place := f"{file}, line {line_number}"):
+            boxes.append(read_box(place, line, class_count))
+    return boxes
+
+
+def count_classes(images: list[Path], folders: Folders) -> int:
+    """Taken over all splits, where no file names the classes."""
+    labels, unreported = {0}, Problems()
+    for image in images:
+        with unreported.at():
+            boxes = read_boxes(folders.label_file(image, ".txt"), MAX_CLASSES, unreported)
+            labels |= {box.label for box in boxes}
+    return max(labels) + 1
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        # This loader keeps every value as text: a class may be called "no" or "007".
+        config = yaml.load(read_label_text(file), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{file} is not valid YAML: {error}") from None
+    if config is None:
+        raise ValueError(f"{file} is empty; remove it, or give it `train`, `val` and `names`.")
+    return {key.lower(): value for key, value in config.items()} if isinstance(config, dict) else {}
+
+
+def checked_names(names: Any, file: Path) -> list[str]:
+    if isinstance(names, dict):
+        numbers = [str(label) for label in range(len(names))]
+        if set(names) != set(numbers):
+            raise ValueError(f"{file}: the names must be numbered from 0, without gaps.")
+        names = [names[label] for label in numbers]
+    if not isinstance(names, list) or not names or not all(isinstance(n, str) for n in names):
+        raise ValueError(f"{file}: the class names must be a list, such as `names: [cat, dog]`.")
+    names = list(map(clean_name, names))
+    if "" in names:
+        raise ValueError(f"{file}: class {names.index('')} has no name; give it one.")
+    if len(set(names)) < len(names):
+        twice = next(name for index, name in enumerate(names) if name in names[:index])
+        raise ValueError(f"{file}: the class name {twice!r} appears twice; rename one.")
+    return names
+
+
+def names_from_text(root: Path, image: Path, folders: Folders) -> list[str] | None:
+    nearby = folders.label_folders(image.parent)
+    for folder in [root, *nearby, *(folder.parent for folder in nearby if folder != root)]:
+        if file := folders.child(folder, *NAME_FILES):
+            names = [line.strip() for line in read_label_text(file).rstrip().splitlines()] or [""]
+            if "" in names:
+                raise ValueError(f"{file}, line {names.index('') + 1}: a class name is missing.")
+            return checked_names(names, file)
+    return None
+
+
+def locate(written: str, bases: list[Path]) -> Path | None:
+    written = written.replace("\\", "/")
+    # Roboflow writes ../train/images for the folder train/images beside the file.
+    tries = [base / path for path in (written.removeprefix("../"), written) for base in bases]
+    return next((absolute(path) for path in tries if path.exists()), None)
+
+
+def configured_images(
+    file: Path, config: dict[str, Any], key: str, problems: Problems
+) -> list[Path]:
+    """The images of a split that `file` gives as folders, or as files that list images."""
+    top = config.get("path")
+    # `path` is often another machine's.
+    bases = [file.parent / top, file.parent] if isinstance(top, str) else [file.parent]
+    images = []
+    for entry in config[key] if isinstance(config[key], list) else [config[key]]:
+        if not isinstance(entry, str) or not (path := locate(entry, bases)):
+            shown = repr(entry) if isinstance(entry, str) else "no path"
+            raise FileNotFoundError(f"{file}: `{key}` is {shown}, which is not in {file.parent}.")
+        if path.is_dir():
+            images += list_images(path)
+            continue
+        for line_number, line in lines_of(path):
+            if image := locate(line, [path.parent, *bases]):
+                images.append(image)
+            else:
+                problems.unusable.append(f"{path}, line {line_number}: there is no image {line!r}")
+    return list(dict.fromkeys(images))
+
+
+def find_config(root: Path, folders: Folders) -> Path | None:
+    files = folders.with_suffix(root, ".yaml", ".yml")
+    files = [file for file in files if "names" in read_config(file)]
+    if len(files) > 1:
+        choices = ", ".join(file.name for file in files)
+        raise ValueError(f"{root} describes several data sets ({choices}); give one of the files.")
+    return files[0] if files else None
+
+
+def recognise(
+    root: Path, images: list[Path], folders: Folders, config_file: Path | None = None
+) -> Source | None:
+    config_file = config_file or find_config(root, folders)
+    config = read_config(config_file) if config_file else {}
+    labelled = next((image for image in images if folders.label_file(image, ".txt")), None)
+    configured = {
+        name: key
+        for key in config
+        if (name := split_named(key)) and config[key] not in ("", "null")
+    }
+    if not (labelled or configured):
+        return None
+    names = None
+    if config_file:
+        names = checked_names(config.get("names"), config_file)
+        # A name left out of the list would silently shift all that follow it.
+        if (stated := config.get("nc")) and number(stated, f"{config_file}: `nc`") != len(names):
+            raise ValueError(
+                f"{config_file}: `nc` is {stated}, but `names` lists {len(names)}; correct one."
+            )
+    elif labelled:
+        names = names_from_text(root, labelled, folders)
+
+    def read_split(split: str | list[Path], problems: Problems) -> LabelledImages:
+        if isinstance(split, str):
+            assert config_file
+            split = configured_images(config_file, config, split, problems)
+        samples = []
+        for image, file in folders.pair(split, ".txt", problems):
+            with problems.at():
+                boxes = read_boxes(file, len(names) if names else MAX_CLASSES, problems)
+                samples.append(make_sample(image, boxes, problems, fractions=True))
+        count = len(names) if names else count_classes(images, folders)
+        return LabelledImages(samples, names, count)
+
+    splits = configured or split_by_folder(images, root)
+    return Source("yolo", {name: partial(read_split, split) for name, split in splits.items()})

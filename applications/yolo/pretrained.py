@@ -1,0 +1,121 @@
+"""Reading pretrained weights: our own files by name, and `yolov4-p5-sd.pt` by position."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipukeras.applications.common.weights import Source, find_weights, read_archive, state_dict_of
+from ipukeras.applications.yolo.anchors import ANCHORS_PER_LEVEL, LEVELS, STRIDES, coco_anchors
+from ipukeras.applications.yolo.network import VARIANTS, Network
+
+ANCHORS = "model.31.anchor_sizes"
+HEAD = "model.31.m."
+COCO_CLASSES = 80
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    file: Path
+    config: dict[str, Any]
+    state: dict[str, Tensor]  # under our names
+
+
+def build_network(config: Mapping[str, Any]) -> Network:
+    network = Network(config["class_count"], config["variant"], config["norm"])
+    return network.optimize_for_inference() if config["fused"] else network
+
+
+def coco_classes() -> dict[str, Any]:
+    from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
+
+    # Names by category id, with fillers for the unused ids. Nothing is downloaded.
+    by_id = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
+    ids = [category for category, name in enumerate(by_id) if category and name != "N/A"]
+    return {"class_names": [by_id[category] for category in ids], "category_ids": ids}
+
+
+def _learned(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Without anchors, and without batch norm's counters, which some files leave out."""
+    return {key: value for key, value in state.items() if "anchor" not in key and value.ndim}
+
+
+def _stored_anchors(state: Mapping[str, Tensor]) -> Tensor | None:
+    """The original keeps its anchors twice, in cells and in pixels; agreement proves both."""
+    shape = (len(LEVELS), ANCHORS_PER_LEVEL, 2)
+    stored = [
+        value.float().reshape(shape)
+        for key, value in state.items()
+        if "anchor" in key and value.numel() == torch.Size(shape).numel()
+    ]
+    if len(stored) == 2:
+        cells, pixels = sorted(stored, key=torch.sum)
+        scaled = cells * torch.tensor(STRIDES).view(-1, 1, 1)
+        if pixels.min() >= 1 and torch.allclose(scaled, pixels, rtol=0.01):
+            return pixels.round().long()
+    return None
+
+
+def _match_layout(
+    tensors: dict[str, Tensor], file: Path
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The network that `tensors` belong to, and the tensors under our names."""
+    values = list(tensors.values()) or [torch.empty(0)]
+    stem = tensors.get("model.0.conv.weight", values[0])
+    last = tensors.get(f"{HEAD}2.bias", values[-1])
+    variant = next((k for k, v in VARIANTS.items() if v.stem_width == len(stem)), "full")
+    classes = max(1, len(last) // ANCHORS_PER_LEVEL - 5)
+    for norm, fused in [("batch", False), ("batch", True), ("group", False)]:
+        config = {"class_count": classes, "variant": variant, "norm": norm, "fused": fused}
+        with torch.device("meta"):
+            wanted = _learned(build_network(config).state_dict())
+        if len(wanted) != len(tensors):
+            continue
+        keys = wanted if wanted.keys() == tensors.keys() else tensors
+        for key, expected in zip(keys, wanted.values(), strict=True):
+            if tensors[key].shape != expected.shape:
+                raise ValueError(
+                    f"{file} does not hold YOLOv4-P5 weights in a known order: {key} has shape "
+                    f"{tuple(tensors[key].shape)}, where {tuple(expected.shape)} is needed."
+                )
+        return config, {ours: tensors[key] for ours, key in zip(wanted, keys, strict=True)}
+    raise ValueError(
+        f"{file} does not hold YOLOv4-P5 weights: its {len(tensors)} tensors fit no layout. Give "
+        "yolov4-p5-sd.pt, or a file saved by `ipukeras yolo train`, `save` or `save_weights`."
+    )
+
+
+def read_pretrained(source: Source) -> Pretrained:
+    file = find_weights(source)
+    archive = read_archive(file)
+    application = archive.get("application")
+    if isinstance(application, Mapping) and application.get("name") != "yolo":
+        raise ValueError(f"{file} holds a {application.get('name')} model, not a yolo one.")
+    stored = state_dict_of(archive, file)
+    config, state = _match_layout(_learned(stored), file)
+    image_size = VARIANTS[config["variant"]].image_size
+    config |= {"image_size": image_size, "class_names": None, "category_ids": None}
+    if ANCHORS in stored:
+        state = stored
+        config |= application["config"] if isinstance(application, Mapping) else {}
+    else:
+        anchors = _stored_anchors(stored)
+        state[ANCHORS] = coco_anchors(image_size) if anchors is None else anchors
+        if config["class_count"] == COCO_CLASSES:
+            config |= coco_classes()
+    return Pretrained(file, config, state)
+
+
+def load_pretrained(network: Network, pretrained: Pretrained, names: list[str] | None) -> None:
+    """Loads everything, but for the head where the number of classes is new."""
+    state, old_names = dict(pretrained.state), pretrained.config["class_names"]
+    for key in [key for key in state if key.startswith(HEAD)]:
+        if network.classes != pretrained.config["class_count"]:
+            del state[key]
+        elif names and old_names and set(names) == set(old_names):
+            order = [*range(5), *(5 + old_names.index(name) for name in names)]
+            state[key] = state[key].unflatten(0, (ANCHORS_PER_LEVEL, -1))[:, order].flatten(0, 1)
+    network.load_state_dict(network.state_dict() | state)
