@@ -1,7 +1,8 @@
-"""Writing files so that a kill or a full disk leaves the earlier one whole."""
+"""Writing files so that a kill, a full disk or another run leaves the earlier one whole."""
 
 import contextlib
 import hashlib
+import numbers
 import os
 import shutil
 import tempfile
@@ -9,6 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+
+
+_SECONDS_FOR_CLAIM = 0.5  # a run that was just killed or is just ending may still hold it
+
+
+class InUseError(OSError):
+    """Another run is writing to the same place."""
 
 
 class DamagedFileError(ValueError):
@@ -57,13 +65,44 @@ def require_writable(path: Path) -> None:
     require_writable_folder(path.resolve().parent if path.is_symlink() else path.parent)
 
 
-def _draft_prefix(path: Path) -> str:
-    return f".partial-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:8]}-"
+def _hidden_name(kind: str, path: Path) -> str:
+    return f".{kind}-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:8]}"
+
+
+@contextlib.contextmanager
+def _locked(kind: str, path: Path, seconds: float) -> Iterator[None]:
+    """The system frees the lock of a killed process, so a file that it leaves is in no one's way."""
+    import filelock
+
+    target = path.resolve()
+    file = target.with_name(_hidden_name(kind, target))
+    lock = filelock.FileLock(file, thread_local=False)
+    with naming(path), contextlib.suppress(filelock.Timeout):
+        lock.acquire(seconds)
+    if not lock.is_locked:
+        raise InUseError(
+            f"{path} is in use by another run. Wait for that to end, or give each run a path of "
+            "its own."
+        )
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            file.unlink()  # while it is held: filelock makes a waiter start again on a new file
+        lock.release()
+
+
+@contextlib.contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Makes `path` one run's alone, or raises `InUseError`. For a folder, claim a file in it."""
+    require_writable(path)
+    with _locked("claim", path, _SECONDS_FOR_CLAIM):
+        yield
 
 
 def remove_drafts(path: Path) -> None:
-    """Clears away what killed writers of `path` left."""
-    for folder in path.parent.glob(f"{_draft_prefix(path)}*"):
+    """Clears away what killed writers of `path` left. No other may be at work on it."""
+    for folder in path.parent.glob(f"{_hidden_name('partial', path)}-*"):
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -77,15 +116,22 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
+def _drafting(path: Path) -> Iterator[str]:
+    """A hidden folder beside `path`. Writers of one path take turns."""
+    target = path.resolve()
+    with _locked("lock", path, -1), naming(path):
+        remove_drafts(target)
+        prefix = f"{_hidden_name('partial', target)}-"
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=prefix) as folder:
+            yield folder
+
+
+@contextlib.contextmanager
 def replacing(path: Path, keep_earlier_as: Path | None = None) -> Iterator[Path]:
     """Yields a file to write, which takes the place of `path` once it is whole and on disk."""
     require_writable(path)
     target = path.resolve()  # a link stays a link
-    remove_drafts(target)
-    with (
-        naming(path),
-        tempfile.TemporaryDirectory(dir=target.parent, prefix=_draft_prefix(target)) as folder,
-    ):
+    with _drafting(path) as folder:
         draft = Path(folder, "draft")
         draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode
@@ -98,6 +144,37 @@ def replacing(path: Path, keep_earlier_as: Path | None = None) -> Iterator[Path]
             target.replace(keep_earlier_as)
         draft.replace(target)
         _sync_folder(target.parent)
+
+
+@contextlib.contextmanager
+def written_aside(path: Path) -> Iterator[Path]:
+    """As `replacing`, but the draft has its final name, and files written beside it move too."""
+    with replacing(path) as draft:
+        aside = draft.with_name("files") / path.name
+        aside.parent.mkdir()
+        yield aside
+        aside.replace(draft)
+        # These arrive first, so that `path` never names a file that is not there yet.
+        for companion in list(aside.parent.iterdir()):
+            with replacing(path.with_name(companion.name)) as destination:
+                companion.replace(destination)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(data)
+
+
+def write_text(path: Path, text: str) -> None:
+    """In UTF-8, with line ends as they are. Bytes of a file name that are no text are escaped."""
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def csv_cell(value: object) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    text = str(value)
+    is_formula = not isinstance(value, numbers.Number) and text.startswith(tuple("=+-@\t\r"))
+    return f"'{text}" if is_formula else text
 
 
 def require_archive_name(path: Path) -> None:
