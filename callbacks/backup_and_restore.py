@@ -4,13 +4,13 @@ import contextlib
 import warnings
 from typing import Any
 
-from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, say
 
 
-class BackupAndRestore(Callback):
+class BackupAndRestore(BuiltinCallback):
     """Backs up the whole run at `save_freq` and on Ctrl-C or SIGTERM, and resumes it exactly.
 
     `double_checkpoint` keeps the backup before the newest, in case that one gets damaged.
@@ -39,7 +39,7 @@ class BackupAndRestore(Callback):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._made_folder = not self.backup_dir.exists()
         disk.require_writable(self._newest)
-        self._backups = self._run.backups()
+        self._backups = self._fit_loop.backups()
         self._is_newest_sound = True
         self._restore()
         self._backups.check()
@@ -64,17 +64,17 @@ class BackupAndRestore(Callback):
             )
 
     def _announce(self) -> None:
-        if self._is_finished() and not self._run.batch:
+        if self._is_finished() and not self._fit_loop.batch:
             say(f"the backup in {self.backup_dir} is of the finished run, so nothing is trained")
         else:
             say(f"resuming from {self.backup_dir}, {self._place()}")
 
     def _place(self) -> str:
-        epoch, batch = self._run.epoch, self._run.batch
+        epoch, batch = self._fit_loop.epoch, self._fit_loop.batch
         return f"after batch {batch} of epoch {epoch + 1}" if batch else f"after epoch {epoch}"
 
     def _is_finished(self) -> bool:
-        return self._run.epoch >= self._run.epochs.stop or self.model.stop_training
+        return self._fit_loop.epoch >= self._fit_loop.epochs.stop or self.model.stop_training
 
     def _write(self) -> None:
         keeps = self.double_checkpoint and self._is_newest_sound
@@ -82,15 +82,15 @@ class BackupAndRestore(Callback):
         self._is_newest_sound = True
 
     def _updates_until_needed(self) -> int | None:
-        return self._frequency.updates_until_due(self._run.steps_done)
+        return self._frequency.updates_until_due(self._fit_loop.steps_done)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if self._frequency.is_due(self._run.steps_done):
+        if self._frequency.is_due(self._fit_loop.steps_done):
             self._write()
 
     def _between_epochs(self) -> None:
         is_due = self._frequency.updates is None or self._is_finished()
-        if is_due and not self._run.is_interrupted:  # which is about to make one
+        if is_due and not self._fit_loop.is_interrupted:  # which is about to make one
             self._write()
 
     def _on_interrupt(self) -> None:
@@ -100,7 +100,7 @@ class BackupAndRestore(Callback):
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._has_begun = False
-        is_needed = self._run.has_failed or self._run.is_interrupted
+        is_needed = self._fit_loop.has_failed or self._fit_loop.is_interrupted
         if is_needed or not self.delete_checkpoint:
             return
         for path in (self._previous, self._newest):

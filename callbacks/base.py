@@ -1,9 +1,8 @@
 """The base class of callbacks."""
 
-import contextlib
 from typing import Any
 
-from ipukeras.callbacks.protocols import Logs, Run, TrainedModel
+from ipukeras.callbacks.protocols import Logs, TrainedModel
 
 
 class Callback:
@@ -15,43 +14,6 @@ class Callback:
 
     model: TrainedModel
     params: dict[str, Any]
-
-    # The rest of this block is for the built-in callbacks.
-    _run: Run  # during `fit`
-    _order = 0  # hooks are called by rising order, then as listed
-    _watches_batches = False  # it has batch hooks of ours that must be called
-    _only_reads_logs = True  # those leave the model alone, and need only cheap metrics
-    _catches_termination = False  # SIGTERM should end in `_on_interrupt`, as Ctrl-C does
-
-    def _updates_until_needed(self) -> int | None:
-        """The most updates that may run before our batch hooks. None sets no limit."""
-        return None
-
-    def _overrides(self, *hooks: str) -> bool:
-        """Whether any of these hooks is the user's code, be it in a subclass of a built-in."""
-        homes = [getattr(getattr(type(self), hook), "__module__", None) or "" for hook in hooks]
-        is_ours = all(home.startswith("ipukeras.callbacks.") for home in homes)
-        return not is_ours or any(hook in vars(self) for hook in hooks)
-
-    def _on_start(self) -> None:
-        """Every callback has begun, and any backup has been restored."""
-
-    def _on_epoch_trained(self) -> None:
-        """The epoch's last update is done, and validation comes next."""
-
-    def _showing_weights(self) -> contextlib.AbstractContextManager[Any]:
-        """Holds in the module the weights that validation and checkpoints should see."""
-        return contextlib.nullcontext()
-
-    def _between_epochs(self) -> None:
-        """Every `on_epoch_end` has run, and the trained weights are back in place."""
-
-    def _on_interrupt(self) -> None:
-        """`fit` is about to end on a signal, between two updates."""
-
-    def _stops_on_non_finite(self, error: Exception) -> bool:
-        """True turns the error of a non-finite update into a plain stop."""
-        return False
 
     def set_model(self, model: TrainedModel) -> None:
         self.model = model

@@ -1,16 +1,27 @@
 """The callbacks of one `fit`, `evaluate` or `predict`, in calling order."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.progbar import ProgbarLogger
 from ipukeras.callbacks.protocols import Logs, Run, TrainedModel
 
 _BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
 # A backup can be made after these, but not after some callbacks have had them and others not.
 _MILESTONES = ("on_epoch_begin", "on_train_batch_end", "_on_epoch_trained", "on_epoch_end")
+
+
+def _is_users(callback: Callback, hook: str) -> bool:
+    """Whether this hook is the user's code, be it in a subclass of a built-in."""
+    home = getattr(getattr(type(callback), hook), "__module__", None) or ""
+    return hook in vars(callback) or not home.startswith(f"{__package__}.")
+
+
+def _order(callback: Callback) -> int:
+    return callback._order if isinstance(callback, BuiltinCallback) else 0
 
 
 class CallbackList:
@@ -30,17 +41,22 @@ class CallbackList:
                 )
         if params["verbose"] and not any(isinstance(each, ProgbarLogger) for each in given):
             given.append(ProgbarLogger())
-        self.callbacks = sorted(given, key=lambda callback: callback._order)
+        self.callbacks = sorted(given, key=_order)
+        self._builtins = [each for each in self.callbacks if isinstance(each, BuiltinCallback)]
         for callback in self.callbacks:
             callback.set_model(model)
             callback.set_params(params)
-            if run is not None:
-                callback._run = run
-        self._watchers = [callback for callback in self.callbacks if callback._watches_batches]
+        if run is not None:
+            for builtin in self._builtins:
+                builtin._fit_loop = run
+        self._watchers = [callback for callback in self._builtins if callback._watches_batches]
         self._sees_every_update = self.overrides(*_BATCH_HOOKS)
         self._run = run
         self._begun: list[Callback] = []
         self.is_midway = False  # a training hook has had only a part of its effects
+
+    def _having(self, hook: str) -> Sequence[Callback]:
+        return self._builtins if hook.startswith("_") else self.callbacks
 
     def call(self, hook: str, *arguments: Any) -> None:
         if hook in _MILESTONES:
@@ -48,7 +64,7 @@ class CallbackList:
             return
         was_midway = self.is_midway
         self.is_midway = was_midway or hook == "on_train_batch_begin"
-        for callback in self.callbacks:
+        for callback in self._having(hook):
             getattr(callback, hook)(*arguments)
         self.is_midway = was_midway
 
@@ -56,7 +72,7 @@ class CallbackList:
         """A hook that asks to exit waits for the others, so that a backup can be made."""
         request = None
         self.is_midway = True
-        for callback in self.callbacks:
+        for callback in self._having(hook):
             try:
                 getattr(callback, hook)(*arguments)
             except (KeyboardInterrupt, SystemExit) as error:
@@ -69,7 +85,7 @@ class CallbackList:
 
     def overrides(self, *hooks: str) -> bool:
         """Whether the user's code runs in any of these hooks."""
-        return any(callback._overrides(*hooks) for callback in self.callbacks)
+        return any(_is_users(callback, hook) for callback in self.callbacks for hook in hooks)
 
     def begin_training(self) -> None:
         for callback in self.callbacks:
@@ -94,7 +110,7 @@ class CallbackList:
     @contextlib.contextmanager
     def showing_weights(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for callback in self.callbacks:
+            for callback in self._builtins:
                 stack.enter_context(callback._showing_weights())
             yield
 
@@ -114,7 +130,7 @@ class CallbackList:
 
     @property
     def catches_termination(self) -> bool:
-        return any(callback._catches_termination for callback in self.callbacks)
+        return any(callback._catches_termination for callback in self._builtins)
 
     def stops_on_non_finite(self, error: Exception) -> bool:
-        return any(callback._stops_on_non_finite(error) for callback in self.callbacks)
+        return any(callback._stops_on_non_finite(error) for callback in self._builtins)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk
 
@@ -25,7 +25,7 @@ def _cell(value: Any) -> str:
     return f"'{text}" if is_formula else text
 
 
-class CSVLogger(Callback):
+class CSVLogger(BuiltinCallback):
     """The columns are `epoch`, from 0, and the keys of the logs. A key may first appear late."""
 
     _order = 1

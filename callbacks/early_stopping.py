@@ -68,7 +68,7 @@ class EarlyStopping(Monitoring):
         }
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        if self._run.has_failed:
+        if self._fit_loop.has_failed:
             return
         if self.stopped_epoch and self.verbose:
             print(f"Epoch {self.stopped_epoch + 1}: early stopping")
@@ -76,7 +76,7 @@ class EarlyStopping(Monitoring):
             if self.verbose:
                 print(f"Restoring the weights of the best epoch, {self.best_epoch + 1}.")
             self.model.module.load_state_dict(self.best_weights)
-            self._run.refresh()
+            self._fit_loop.refresh()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _STATE}

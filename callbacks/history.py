@@ -3,11 +3,11 @@
 import copy
 from typing import Any
 
-from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
 
 
-class History(Callback):
+class History(BuiltinCallback):
     """`history` maps each key of the epoch logs to its values; `epoch` lists the epochs."""
 
     _order = 1  # after the user's callbacks, so that the keys they add are recorded

@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Callable
 
-from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
 
 
-def require_free_rate(callback: Callback) -> None:
-    if callback._run.has_schedule:
+def require_free_rate(callback: BuiltinCallback) -> None:
+    if callback._fit_loop.has_schedule:
         raise ValueError(
             f"{type(callback).__name__} sets the learning rate, but so does the schedule given to "
             "compile, at every update. Compile with a number, or drop the callback."
@@ -25,7 +25,7 @@ def _takes_rate(schedule: Callable[..., float]) -> bool:
     return True
 
 
-class LearningRateScheduler(Callback):
+class LearningRateScheduler(BuiltinCallback):
     """`schedule` is a function of `(epoch, learning_rate)` or of `(epoch)`."""
 
     def __init__(self, schedule: Callable[..., float], verbose: int = 0) -> None:
@@ -40,7 +40,7 @@ class LearningRateScheduler(Callback):
         require_free_rate(self)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        if self._run.is_resuming_epoch:
+        if self._fit_loop.is_resuming_epoch:
             return
         arguments = (epoch, self.model.learning_rate) if _takes_rate(self.schedule) else (epoch,)
         rate = self.schedule(*arguments)

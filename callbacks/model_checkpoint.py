@@ -61,8 +61,8 @@ class ModelCheckpoint(Monitoring):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         if self.save_best_only:
             self._check_monitor()
-        known = self._run.foreseen_logs()
-        if known is not None and not self._run.validates():
+        known = self._fit_loop.foreseen_logs()
+        if known is not None and not self._fit_loop.validates():
             for field in self._fields:
                 if field.startswith("val_"):
                     raise self._unknown_field(field, known)
@@ -79,17 +79,17 @@ class ModelCheckpoint(Monitoring):
         )
 
     def _updates_until_needed(self) -> int | None:
-        return self._frequency.updates_until_due(self._run.steps_done)
+        return self._frequency.updates_until_due(self._fit_loop.steps_done)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self._batches_in_epoch = batch + 1
-        if self._frequency.is_due(self._run.steps_done):
-            self._run.synchronise()
-            with self._run.showing_weights():
-                self._save(self._run.epoch, logs or {})
+        if self._frequency.is_due(self._fit_loop.steps_done):
+            self._fit_loop.synchronise()
+            with self._fit_loop.showing_weights():
+                self._save(self._fit_loop.epoch, logs or {})
 
     def _on_epoch_trained(self) -> None:
-        self._batches_in_epoch = self._run.batch
+        self._batches_in_epoch = self._fit_loop.batch
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if self._frequency.updates is None:

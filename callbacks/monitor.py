@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterable
 
-from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import require_one_of
 
 _RISING = ("acc", "accuracy", "auc")
 
 
-class Monitoring(Callback):
+class Monitoring(BuiltinCallback):
     def __init__(self, monitor: str, mode: str, min_delta: float = 0.0) -> None:
         if not isinstance(monitor, str):
             raise TypeError(f"monitor={monitor!r} must be a key of the logs, such as 'val_loss'.")
@@ -19,7 +19,7 @@ class Monitoring(Callback):
         self.best: float | None = None
 
     def _missing(self, known: Iterable[str]) -> ValueError:
-        needs_data = self.monitor.startswith("val_") and not self._run.validates()
+        needs_data = self.monitor.startswith("val_") and not self._fit_loop.validates()
         advice = " Give fit validation_data or validation_split." if needs_data else ""
         return ValueError(
             f"{type(self).__name__} monitors {self.monitor!r}, which is not in the logs. "
@@ -28,12 +28,16 @@ class Monitoring(Callback):
 
     def _check_monitor(self) -> None:
         """Finds before training what can be found then."""
-        known = self._run.foreseen_logs()
-        if known is not None and self.monitor.startswith("val_") and not self._run.validates():
+        known = self._fit_loop.foreseen_logs()
+        if known is not None and self.monitor.startswith("val_") and not self._fit_loop.validates():
             raise self._missing(known)
 
     def _awaits_validation(self, key: str, epoch: int) -> bool:
-        return key.startswith("val_") and self._run.validates() and not self._run.validates(epoch)
+        return (
+            key.startswith("val_")
+            and self._fit_loop.validates()
+            and not self._fit_loop.validates(epoch)
+        )
 
     def _current(self, epoch: int, logs: Logs | None) -> float | None:
         """None in an epoch that `validation_freq` leaves out, or in which nothing was learned."""
@@ -54,7 +58,7 @@ class Monitoring(Callback):
     def _rises(self) -> bool:
         if self.mode != "auto":
             return self.mode == "max"
-        rises = self._run.higher_is_better(self.monitor)
+        rises = self._fit_loop.higher_is_better(self.monitor)
         if rises is None and not self.monitor.endswith(_RISING):
             raise ValueError(
                 f"{type(self).__name__} cannot tell whether {self.monitor!r} should rise or fall. "

@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
 
 _SECONDS_BETWEEN_LINES = 60
@@ -33,7 +33,7 @@ def _format_seconds(seconds: float) -> str:
     return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
 
 
-class ProgbarLogger(Callback):
+class ProgbarLogger(BuiltinCallback):
     """`verbose=1` shows progress within each epoch, and 2 only its last line."""
 
     _order = 1
@@ -59,7 +59,7 @@ class ProgbarLogger(Callback):
         """The rate, and the seconds that the batches so far took."""
         if not self._is_fitting:
             return [], time.perf_counter() - self._began
-        run = self._run
+        run = self._fit_loop
         if run.seconds <= 0:
             return [], 0.0
         words = [f"{run.rows / run.seconds:,.{0 if run.rows > 10 * run.seconds else 1}f} rows/s"]
@@ -105,7 +105,7 @@ class ProgbarLogger(Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._open(f"Epoch {epoch + 1}/{self.params['epochs']}")
-        self._done = self._run.batch
+        self._done = self._fit_loop.batch
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self._advance(batch, logs)

@@ -4,19 +4,19 @@ import math
 import numbers
 from typing import Any
 
-from ipukeras.callbacks import tensor_summaries
-from ipukeras.callbacks.base import Callback
-from ipukeras.callbacks.event_files import TRAIN, VALIDATION, EventFiles
+from ipukeras.callbacks._tensorboard import tensor_summaries
+from ipukeras.callbacks._tensorboard.event_files import TRAIN, VALIDATION, EventFiles
+from ipukeras.callbacks._tensorboard.layer_graph import LayerGraph
+from ipukeras.callbacks._tensorboard.profiling import Profiling
+from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.frequency import Frequency
-from ipukeras.callbacks.layer_graph import LayerGraph
-from ipukeras.callbacks.profiling import Profiling
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, require_count, say
 
 _AGAINST_UPDATES = "_vs_iterations"
 
 
-class TensorBoard(Callback):
+class TensorBoard(BuiltinCallback):
     """Writes `train/` and `validation/` under `log_dir`, after the points that are already there.
 
     `epoch_` tags count epochs from 0. With `update_freq`, `batch_` tags count updates from 1.
@@ -60,11 +60,11 @@ class TensorBoard(Callback):
 
     @property
     def _step(self) -> int:
-        return self._run.step + self._step_offset
+        return self._fit_loop.step + self._step_offset
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         disk.require_writable_folder(self.log_dir / TRAIN)
-        if self._run.validates():
+        if self._fit_loop.validates():
             disk.require_writable_folder(self.log_dir / VALIDATION)
         if self.embeddings_freq:
             module, metadata = self.model.module, self.embeddings_metadata
@@ -80,24 +80,24 @@ class TensorBoard(Callback):
         steps = [
             s for t, s in last.items() if t.startswith("batch_") or t.endswith(_AGAINST_UPDATES)
         ]
-        self._epoch_offset = max(max(epochs, default=-1) + 1 - self._run.epoch, 0)
-        self._step_offset = max(max(steps, default=0) - self._run.step, 0)
+        self._epoch_offset = max(max(epochs, default=-1) + 1 - self._fit_loop.epoch, 0)
+        self._step_offset = max(max(steps, default=0) - self._fit_loop.step, 0)
         # Indented, Markdown shows the values as they are.
-        lines = [f"    {name} = {value!r}" for name, value in self._run.options().items()]
-        self.writer.add_text("options", "\n".join(lines), self._run.epoch + self._epoch_offset)
+        lines = [f"    {name} = {value!r}" for name, value in self._fit_loop.options().items()]
+        self.writer.add_text("options", "\n".join(lines), self._fit_loop.epoch + self._epoch_offset)
 
     def _updates_until_needed(self) -> int | None:
         limits = [
             self._frequency.updates_until_due(self._step),
-            self._profiling.updates_until_needed(self._run.steps_done),
+            self._profiling.updates_until_needed(self._fit_loop.steps_done),
         ]
         return min(filter(None, limits), default=None)
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        self._profiling.before_updates(self._run.steps_done)
+        self._profiling.before_updates(self._fit_loop.steps_done)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        self._profiling.after_updates(self._run.steps_done)
+        self._profiling.after_updates(self._fit_loop.steps_done)
         if self.write_graph and not self._has_graph:
             self._has_graph = True
             self._add_graph()
@@ -106,17 +106,17 @@ class TensorBoard(Callback):
 
     def _on_epoch_trained(self) -> None:
         # Now, before any callback changes the rate or shows other weights.
-        self._epoch_gauges = self._gauges(self._run.batch)
-        step = self._run.epoch + self._epoch_offset
+        self._epoch_gauges = self._gauges(self._fit_loop.batch)
+        step = self._fit_loop.epoch + self._epoch_offset
         if step == self._described_epoch:  # a resume from the validation that followed
             return
         self._described_epoch = step
-        if self.histogram_freq and self._run.epoch % self.histogram_freq == 0:
+        if self.histogram_freq and self._fit_loop.epoch % self.histogram_freq == 0:
             for name, weight in self.model.module.named_parameters():
                 tensor_summaries.add_histogram(self.writer, f"weights/{name}", weight, step)
-            for name, gradient in self._run.gradients().items():
+            for name, gradient in self._fit_loop.gradients().items():
                 tensor_summaries.add_histogram(self.writer, f"gradients/{name}", gradient, step)
-        if self.write_images and self._run.epoch % (self.histogram_freq or 1) == 0:
+        if self.write_images and self._fit_loop.epoch % (self.histogram_freq or 1) == 0:
             for name, weight in self.model.module.named_parameters():
                 tensor_summaries.add_picture(self.writer, f"images/{name}", weight, step)
 
@@ -147,7 +147,7 @@ class TensorBoard(Callback):
             files.close()
 
     def _gauges(self, batches: int) -> Logs:
-        run = self._run
+        run = self._fit_loop
         gauges = {"learning_rate": self.model.learning_rate}
         if run.gradient_norm is not None and math.isfinite(run.gradient_norm):
             gauges["gradient_norm"] = run.gradient_norm
@@ -169,7 +169,7 @@ class TensorBoard(Callback):
 
         try:
             layers = LayerGraph(self.model.module)
-            self._run.call_module(layers.watching())
+            self._fit_loop.call_module(layers.watching())
         except Exception as error:  # a picture is not worth the run
             say(f"TensorBoard gets no graph of this module: {error}")
             return

@@ -1,10 +1,10 @@
 """Ends training quietly at a loss that is not finite."""
 
-from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.compiler_core import say
 
 
-class TerminateOnNaN(Callback):
+class TerminateOnNaN(BuiltinCallback):
     """Stops where `fit` would raise. Either way the bad update is not applied."""
 
     def __init__(self, raise_error: bool = False) -> None:

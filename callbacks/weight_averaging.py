@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.callbacks.base import Callback
+from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import require_count
 
 
-class WeightAveraging(Callback):
+class WeightAveraging(BuiltinCallback):
     """The mean of the weights and floating-point buffers, or with `decay` a moving average.
 
     `update_freq` is how often they are sampled: "epoch" or a count of updates. "auto" is every
@@ -47,20 +47,20 @@ class WeightAveraging(Callback):
         return {name: each for name, each in named if each.is_floating_point() or each.is_complex()}
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        if self.start_from_epoch >= self._run.epochs.stop > 0:
+        if self.start_from_epoch >= self._fit_loop.epochs.stop > 0:
             raise ValueError(
                 f"start_from_epoch={self.start_from_epoch} counts from 0, and the last epoch is "
-                f"{self._run.epochs.stop - 1}, so nothing would be averaged."
+                f"{self._fit_loop.epochs.stop - 1}, so nothing would be averaged."
             )
         self._reset()
 
     def _updates_until_needed(self) -> int | None:
-        if self._run.epoch < self.start_from_epoch:
+        if self._fit_loop.epoch < self.start_from_epoch:
             return None
-        return self._frequency.updates_until_due(self._run.steps_done)
+        return self._frequency.updates_until_due(self._fit_loop.steps_done)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if self._frequency.is_due(self._run.steps_done):
+        if self._frequency.is_due(self._fit_loop.steps_done):
             self._sample()
 
     def _on_epoch_trained(self) -> None:
@@ -69,7 +69,7 @@ class WeightAveraging(Callback):
 
     @torch.no_grad()
     def _sample(self) -> None:
-        run = self._run
+        run = self._fit_loop
         if run.epoch < self.start_from_epoch or run.steps_done == self._sampled_at:
             return
         run.synchronise()
@@ -92,7 +92,7 @@ class WeightAveraging(Callback):
         for name, tensor in self._tensors().items():
             if name in values and values[name].shape == tensor.shape:
                 tensor.copy_(values[name])
-        self._run.refresh()
+        self._fit_loop.refresh()
 
     @contextlib.contextmanager
     def _showing_weights(self) -> Iterator[None]:
@@ -107,7 +107,7 @@ class WeightAveraging(Callback):
             self._put(trained)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        if self._average and not self._run.has_failed:
+        if self._average and not self._fit_loop.has_failed:
             self._put(self._average)
 
     def state_dict(self) -> dict[str, Any]:

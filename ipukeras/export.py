@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import importlib.util
 import inspect
+import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -26,6 +27,8 @@ TRACED_ROWS = 2
 MAX_CONSTANT_BYTES = 2**24
 # Named in ONNX files. It tells PopART sessions that even a scalar initializer is a weight.
 PRODUCER = "ipukeras"
+# The key of an ONNX file's metadata that lists, as JSON, the weights that were frozen.
+FROZEN = "ipukeras.frozen"
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -53,7 +56,7 @@ def _write(module: nn.Module, path: Path, arguments: Arguments) -> None:
     with _for_serving(module, copies_outputs=is_onnx):
         arguments, output = _try_out(module, *arguments)
         program = _trace(module, *arguments)
-    with written_aside(path) as aside:
+    with disk.written_aside(path) as aside:
         if is_onnx:
             _save_onnx(program, output, aside)
         else:
@@ -61,21 +64,6 @@ def _write(module: nn.Module, path: Path, arguments: Arguments) -> None:
             program.example_inputs = trees.map_tensors(torch.zeros_like, arguments)
             with aside.open("wb") as file:
                 torch.export.save(program, file)
-
-
-@contextlib.contextmanager
-def written_aside(path: Path) -> Iterator[Path]:
-    """Yields a path to write to; on success it, and any file beside it, moves into place."""
-    with disk.replacing(path) as draft:
-        # Under its final name, since a model names its data file after itself.
-        aside = draft.with_name("files") / path.name
-        aside.parent.mkdir()
-        yield aside
-        aside.replace(draft)
-        # These arrive first, so that the model never names a file that is not there yet.
-        for companion in list(aside.parent.iterdir()):
-            with disk.replacing(path.with_name(companion.name)) as destination:
-                companion.replace(destination)
 
 
 def _check_format(path: Path) -> None:
@@ -277,6 +265,12 @@ def _save_onnx(program: torch.export.ExportedProgram, output: Any, path: Path) -
     # The exporter notes a stack trace, with this machine's paths, on every node.
     ir.passes.common.ClearMetadataAndDocStringPass()(exported.model)
     exported.model.producer_name, exported.model.producer_version = PRODUCER, None
+    weights = exported.model.graph.initializers
+    frozen = [
+        n for n, each in program.named_parameters() if n in weights and not each.requires_grad
+    ]
+    if frozen:
+        exported.model.metadata_props[FROZEN] = json.dumps(sorted(frozen))
     exported.save(path)
 
 

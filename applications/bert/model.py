@@ -26,7 +26,6 @@ from ipukeras.applications.bert.pretraining import Pretrainer, PretrainingAccura
 from ipukeras.applications.common.weights import Source
 from ipukeras.compiler_core import disk
 from ipukeras.engine.launch import on_rank_zero
-from ipukeras.export import written_aside
 
 CONFIG_VERSION = 1
 _SHORTEST_ROW = 8
@@ -385,7 +384,7 @@ class Bert(Application):
         folder = disk.as_path("folder", folder)
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file; save_pretrained needs a folder.")
-        with pretrained.quiet(), written_aside(folder / "model.safetensors") as aside:
+        with pretrained.quiet(), disk.written_aside(folder / "model.safetensors") as aside:
             self.tokenizer.save_pretrained(aside.parent)
             self.transformer.save_pretrained(aside.parent)
 

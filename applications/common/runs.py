@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import ipukeras as ik
 from ipukeras.applications.cli import is_first_process, plain
-from ipukeras.callbacks import Callback
+from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import disk
 
@@ -38,12 +38,12 @@ EXECUTION_SETTINGS = (
 )
 
 
-class InputWait(Callback):
+class InputWait(BuiltinCallback):
     """Logs the share of each epoch's training time that was spent waiting for data."""
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        if logs is not None and self._run.seconds > 0:
-            logs["input_wait"] = self._run.seconds_waiting / self._run.seconds
+        if logs is not None and self._fit_loop.seconds > 0:
+            logs["input_wait"] = self._fit_loop.seconds_waiting / self._fit_loop.seconds
 
 
 def note(args: argparse.Namespace, message: str) -> None:

@@ -71,7 +71,7 @@ def _hidden_name(kind: str, path: Path) -> str:
 
 @contextlib.contextmanager
 def _locked(kind: str, path: Path, seconds: float) -> Iterator[None]:
-    """The system frees the lock of a killed process, so a file that it leaves is in no one's way."""
+    """The system frees a killed process's lock, so the file that it leaves is in no one's way."""
     import filelock
 
     target = path.resolve()

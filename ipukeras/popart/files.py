@@ -12,7 +12,6 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from onnx.external_data_helper import load_external_data_for_tensor, set_external_data
 
 from ipukeras.compiler_core import disk
-from ipukeras.export import written_aside
 from ipukeras.popart.errors import popart_exception
 
 ModelSource = bytes | str | os.PathLike[str] | ModelProto
@@ -138,7 +137,7 @@ def write_model(
         tensor = numpy_helper.from_array(array, name) if external else to_proto(name, array)
         model.graph.initializer.append(tensor)
     try:
-        with written_aside(path) as aside:
+        with disk.written_aside(path) as aside:
             if external:
                 _move_weights_out(model, aside.with_name(f"{path.name}.data"))
             aside.write_bytes(model.SerializeToString())

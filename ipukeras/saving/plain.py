@@ -14,6 +14,18 @@ _ARRAY, _NO_BYTES = "ipukeras.ndarray", "ipukeras.no_bytes"
 _SIMPLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
+def fills_its_storage(tensor: Tensor) -> bool:
+    if tensor.layout is not torch.strided:
+        return False
+    in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return in_memory_order.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """torch stores a view with all of the tensor behind it, which may be training data."""
+    return tensor if tensor.is_quantized or fills_its_storage(tensor) else tensor.clone()
+
+
 def storable(value: Any, place: str, lenient: bool = False, depth: int = 0) -> Any:
     """Raises for an object that would need code to load, or if `lenient` stores its `repr`."""
     if depth > DEEPEST:
@@ -27,7 +39,7 @@ def storable(value: Any, place: str, lenient: bool = False, depth: int = 0) -> A
     if type(value) in _SIMPLE:
         return value
     if isinstance(value, Tensor):
-        return value.detach().cpu()
+        return compact(value.detach().cpu())
     if isinstance(value, (np.number, np.bool_)):
         return value.item()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":

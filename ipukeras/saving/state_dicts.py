@@ -50,6 +50,18 @@ def state_in(content: Any, path: Path) -> Mapping[str, Any]:
     raise ValueError(f"{path} holds no state dict, but {held}.")
 
 
+def unwrapped(content: Any, path: Path) -> dict[str, Tensor]:
+    """The tensors of `state_in`, without the prefixes of `torch.compile` and data parallelism."""
+    state = state_in(content, path)
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    if not tensors:
+        raise ValueError(f"{path} holds no weights.")
+    for prefix in ("_orig_mod.", "module.", "_orig_mod."):
+        if all(name.startswith(prefix) for name in tensors):
+            tensors = {name.removeprefix(prefix): value for name, value in tensors.items()}
+    return tensors
+
+
 def _listed(title: str, names: list[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return f"\n  {title} ({len(names)}): {', '.join(names[:_NAMES_SHOWN])}{more}" if names else ""
