@@ -3,20 +3,18 @@
 The front ends import from this file alone.
 """
 
-from ipukeras.compiler_core import marks, precision, rules, step
-from ipukeras.compiler_core.distributed import (
-    GridRunner,
-    Launch,
-    Remote,
-    WorkerLost,
-    can_be_sent,
-    check_stage_names,
-)
+from ipukeras.compiler_core import marks, precision, rules
+from ipukeras.compiler_core.distributed.process_groups import Launch, WorkerLost
+from ipukeras.compiler_core.distributed.remote_batches import Remote
+from ipukeras.compiler_core.distributed.remote_reading import can_be_sent
+from ipukeras.compiler_core.distributed.selection import make_runner, replanned, with_replicas
+from ipukeras.compiler_core.distributed.topology import check_stage_names
+from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.introspection import rng, submodules
 from ipukeras.compiler_core.introspection.python_state import Opaque, Snapshot
 from ipukeras.compiler_core.introspection.submodules import matching
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.jit.capture import capture
+from ipukeras.compiler_core.jit.compiled_step import why_eager
 from ipukeras.compiler_core.jit.policy import MOST_SHAPES
 from ipukeras.compiler_core.kernels.autotune import Kernels
 from ipukeras.compiler_core.loss_scaling import DynamicLossScale, LossScale
@@ -29,9 +27,10 @@ from ipukeras.compiler_core.objective import Number, Numbers, Objective, Report,
 from ipukeras.compiler_core.plan import HALF_TYPES, PRECISIONS, Plan
 from ipukeras.compiler_core.precision import Float32Products, widen
 from ipukeras.compiler_core.rules import LAMB, AdamRule, Group, Rule, Scalars, State
-from ipukeras.compiler_core.runners.base import TRAINING, Runner
+from ipukeras.compiler_core.runners.base import RemoteReplicas, Runner
 from ipukeras.compiler_core.runners.local import LocalRunner
-from ipukeras.compiler_core.updater import Gradients, load_optimizer_state
+from ipukeras.compiler_core.step import TRAINING
+from ipukeras.compiler_core.updater import load_optimizer_state
 from ipukeras.compiler_core.utils import disk, log, torch_private, trees
 from ipukeras.compiler_core.utils.allocator import keeping_memory, pinned
 from ipukeras.compiler_core.utils.disk import DamagedFileError, PathLike, replacing
@@ -67,7 +66,6 @@ __all__ = [
     "Float32Products",
     "Footprint",
     "Gradients",
-    "GridRunner",
     "Group",
     "Kernels",
     "Launch",
@@ -81,6 +79,7 @@ __all__ = [
     "PathLike",
     "Plan",
     "Remote",
+    "RemoteReplicas",
     "Report",
     "Result",
     "Rows",
@@ -94,7 +93,6 @@ __all__ = [
     "balance",
     "batch_norms",
     "can_be_sent",
-    "capture",
     "check_stage_names",
     "decode_text",
     "disk",
@@ -103,18 +101,19 @@ __all__ = [
     "keeping_memory",
     "load_optimizer_state",
     "log",
+    "make_runner",
     "marks",
     "matching",
     "pinned",
     "precision",
     "replacing",
+    "replanned",
     "require_count",
     "require_one_of",
     "rng",
     "rules",
     "say",
     "share",
-    "step",
     "submodules",
     "suggestion",
     "tensor_version",
@@ -122,5 +121,7 @@ __all__ = [
     "trees",
     "untouched",
     "warn",
+    "why_eager",
     "widen",
+    "with_replicas",
 ]

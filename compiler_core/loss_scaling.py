@@ -16,6 +16,10 @@ class LossScale:
     def __init__(self, value: float = 1.0) -> None:
         self.value = float(value)
 
+    @property
+    def is_used(self) -> bool:
+        return self.is_dynamic or self.value != 1
+
     def observe(self, report: Report) -> None:
         """Sees every update, applied or not."""
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from ipukeras.compiler_core.utils import torch_private
 
 Number = Tensor | float
 Numbers = dict[str, Number]
@@ -56,6 +59,18 @@ def share(total: Tensor, denominator: Number) -> Tensor:
     return total / (denominator or 1)
 
 
+def plain(number: Number) -> Any:
+    """A float, except in a trace, where a tensor has no value yet."""
+    if not isinstance(number, Tensor):
+        return float(number)
+    return number.item() if torch_private.has_values(number) else number
+
+
+def add_numbers(totals: dict[str, float], numbers: Numbers) -> None:
+    for name, number in numbers.items():
+        totals[name] = totals.get(name, 0.0) + plain(number)
+
+
 @dataclasses.dataclass(slots=True)
 class Report:
     """One batch, summed over its micro-batches. The last four fields describe an update."""
@@ -67,4 +82,9 @@ class Report:
     applied: bool = False
     gradient_norm: float = 0.0  # unscaled, before clipping
     loss_scale: float = 1.0
-    gradients: dict[str, Tensor] | None = None  # unscaled, under `Plan.keep_gradients`
+    skipped: bool = False  # not applied, under a loss scale that expects such overflows
+
+    @property
+    def counts(self) -> bool:
+        """Whether the update belongs in the logged means."""
+        return self.applied or (self.skipped and math.isfinite(self.loss))

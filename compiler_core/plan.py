@@ -50,7 +50,6 @@ class Plan:
     # "shared": one set, updated in order. "broadcast": replica 0's stand. "separate": one each.
     replica_buffers: str = "shared"
     check_finite: bool = True  # False lets NaN through to the weights
-    keep_gradients: bool = False
     avoids_single_rows: bool = False  # for batch norm, where the planner chose the size
     cache_dir: str | None = None
 

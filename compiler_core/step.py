@@ -1,162 +1,261 @@
-"""The training step, written once: `micro_step`, `reduce` and `update`.
+"""The training step. `update` is the whole of it, and `Step` runs that eagerly.
 
-Runners call these eagerly or under a trace, so nothing here may read a tensor's value, except
-where `update` is told that it runs eagerly.
+The compiled tier traces the same `update`, and each rank of a grid calls it with its peers.
 """
 
-import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ipukeras.compiler_core import precision
+from ipukeras.compiler_core.gradients import Gradients, added, clipped, joint_norm, scaled
+from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.autotune import Kernels
-from ipukeras.compiler_core.objective import Number, Numbers, Objective
-from ipukeras.compiler_core.plan import HALF_TYPES, Plan
-from ipukeras.compiler_core.recompute import blocks, recomputing
-from ipukeras.compiler_core.updater import Gradients
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
+from ipukeras.compiler_core.objective import Number, Objective, Report, add_numbers, plain
+from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.progress import Progress
+from ipukeras.compiler_core.rules import Rule
+from ipukeras.compiler_core.updater import Updater
+from ipukeras.compiler_core.utils import trees
+from ipukeras.compiler_core.utils.allocator import pinned
+
+TRAINING = "training"  # a kind of step. Any other name is a kind of inference
+_UPDATE, _INFERENCE = -1, -2  # in a seed, these stand in for a micro-batch's or an update's number
+
+# (objective, kind, (batch, denominators, loss scale), seed)
+MicroStep = Callable[[Objective, str, Any, int | None], MicroBatchResult]
+# (the sum so far, one more micro-batch's gradients, how many came before it, how many there are)
+Combine = Callable[[Gradients | None, Gradients, int, int], Gradients]
 
 
-class MicroBatchResult(NamedTuple):
-    """What one micro-batch adds to an update. Gradients are scaled, and at least float32."""
-
-    loss: Number
-    sums: Numbers
-    denominators: Numbers
-    outputs: Any
-    gradients: Gradients
+def summed(total: Gradients | None, gradients: Gradients, done: int, count: int) -> Gradients:
+    return gradients if total is None else added(total, gradients)
 
 
-class StepContext:
-    """A plan as it applies to one module: what surrounds the forward and backward passes."""
+class Passes(NamedTuple):
+    """The micro-batches of one batch, each with its number. They run as they are asked for."""
 
-    def __init__(self, slots: ModuleTensors, plan: Plan, kernels: Kernels) -> None:
-        self.slots, self.plan = slots, plan
-        self.recomputed = blocks(slots.module, plan.recompute)
-        # Without a precision, a module may turn to 16 bits anywhere in its forward pass.
-        in_use = {plan.compute_dtype} if plan.precision else {w.dtype for w in slots.parameters}
-        halves = [dtype for dtype in HALF_TYPES if dtype in in_use]
-        self.widened = tuple(d for d in halves if kernels.widens(d, plan.device))
-        self.is_plain = not (self.recomputed or halves)
-
-    @contextlib.contextmanager
-    def around(self, objective: Objective) -> Iterator[None]:
-        """Spans both passes."""
-        with contextlib.ExitStack() as stack:
-            if self.widened:
-                stack.enter_context(precision.Float32Products(self.widened))
-            if self.plan.weight_dtype in HALF_TYPES:
-                stack.enter_context(precision.float32_views(self.slots))
-            if self.recomputed:
-                stack.enter_context(recomputing(self.recomputed, objective.forward_context))
-            yield
+    results: Iterable[tuple[int, MicroBatchResult]]
+    size: int  # how many the batch has, on all ranks together
+    combine: Combine = summed
 
 
-def micro_step(
-    objective: Objective,
-    setting: StepContext,
-    batch: Any,
-    denominators: Numbers | None,
-    weights: list[Tensor] | None = None,
-    scale: Number | None = None,
-) -> MicroBatchResult:
-    """The forward pass and the loss terms and, given `weights`, their gradients.
+class Peers:
+    """The other processes that work on an update. This base class stands for none."""
 
-    `denominators` are the whole update's; None means that this micro-batch is the whole update.
-    """
-    if denominators is None:
-        denominators = objective.denominators(batch)
-    around = contextlib.nullcontext() if setting.is_plain else setting.around(objective)
-    gradients: Gradients = []
-    with torch.set_grad_enabled(weights is not None), around:
-        with precision.autocast(setting.plan):
-            loss, sums, outputs = objective(batch, denominators)
-        if weights is not None:
-            with objective.backward_context():
-                gradients = _backward(loss, weights, scale, setting.slots)
-    total = 0.0 if loss is None else loss.detach()
-    return MicroBatchResult(
-        total, sums, denominators, trees.map_tensors(Tensor.detach, outputs), gradients
-    )
+    def all_reduce(self, report: Report, gradients: Gradients) -> tuple[Number, Gradients]:
+        """The loss and the gradients of the whole batch."""
+        return report.loss, gradients
+
+    def norm(self, gradients: Gradients) -> Tensor:
+        return joint_norm(gradients)
 
 
-def _backward(
-    loss: Tensor | None, weights: list[Tensor], scale: Number | None, slots: ModuleTensors
-) -> Gradients:
-    if loss is None or not (loss.requires_grad and weights):
-        return [None] * len(weights)
-    if scale is not None:
-        loss = precision.widen(loss) * scale
-    # Naming the inputs would break a module's own reentrant checkpoints, so only do so to spare
-    # parameters that the optimizer does not hold.
-    holds_all = len(weights) >= sum(weight.requires_grad for weight in slots.parameters)
-    try:
-        for weight in weights:
-            weight.grad = None
-        loss.backward(inputs=None if holds_all else weights)
-        return [None if w.grad is None else precision.widen(w.grad) for w in weights]
-    finally:
-        for weight in weights:
-            weight.grad = None
+ALONE = Peers()
 
 
-def reduce(total: Gradients, gradients: Gradients) -> Gradients:
-    """Adds a micro-batch's gradients to `total`, in place. None stands for an unused weight."""
-    pairs = list(zip(total, gradients, strict=True))
-    both = [(ours, new) for ours, new in pairs if ours is not None and new is not None]
-    torch_private.add_to_each([ours for ours, _ in both], [new for _, new in both])
-    return [new if ours is None else ours for ours, new in pairs]
+class Tier(Protocol):
+    """The parts of an update that take plain numbers when eager, and tensors in a trace."""
+
+    plan: Plan
+
+    def unscale(self, micro_batches: int) -> Number: ...
+
+    def apply(self, gradients: Gradients, is_finite: Any) -> Any:
+        """Changes nothing unless `is_finite`. Returns whether the update was applied."""
+
+    def advance(self, report: Report) -> None: ...
 
 
-def joint_norm(gradients: Gradients) -> Tensor:
-    values = [g.coalesce().values() if g.is_sparse else g for g in gradients if g is not None]
-    if not values:
-        return torch.zeros(())
-    if torch_private.has_values(values[0]):
-        return torch.linalg.vector_norm(torch.stack(list(torch_private.norm_of_each(values))))
-    return torch.stack([value.square().sum() for value in values]).sum().sqrt()
-
-
-def scaled(gradients: Gradients, factor: Number) -> Gradients:
-    """In place for a plain number, which only eager steps pass."""
-    if isinstance(factor, Tensor):
-        return [None if g is None else g * factor.to(g.dtype) for g in gradients]
-    if factor != 1:
-        torch_private.scale_each([g for g in gradients if g is not None], factor)
-    return gradients
-
-
-@torch.no_grad()
-def update(
-    gradients: Gradients,
-    loss: Number,
-    unscale: Number,
-    plan: Plan,
-    apply: Callable[[Gradients, Tensor | None], None],
-    norm_of: Callable[[Gradients], Tensor] = joint_norm,
-) -> tuple[Number, Number]:
-    """Unscales, checks finiteness, clips and applies. Returns the flag and the gradient norm.
-
-    A `loss` that is a plain number means an eager step, which skips `apply` on a bad flag. In a
-    trace, `apply` gets the flag as its gate. `norm_of` may span processes.
-    """
-    gradients = scaled(gradients, unscale)
-    if isinstance(loss, Tensor):
-        norm = norm_of(gradients)
-        gate = (norm + loss).isfinite() if plan.check_finite else None
+def update(tier: Tier, passes: Passes, peers: Peers = ALONE) -> Report:
+    """One whole update, in order. The loss scale and the schedule move on in `advance`."""
+    plan = tier.plan
+    report, gradients = accumulate(passes)  # forward and backward, for each micro-batch
+    with torch.no_grad():
+        loss, gradients = peers.all_reduce(report, gradients)
+        gradients = scaled(gradients, tier.unscale(passes.size))
+        norm = report.gradient_norm = plain(peers.norm(gradients))
+        is_finite = _is_finite(norm + loss) if plan.check_finite else True
         if plan.clip_norm is not None:
-            gradients = scaled(gradients, (plan.clip_norm / (norm + 1e-6)).clamp(max=1))
-        apply(gradients, gate)
-        return (True if gate is None else gate), norm
-    size = float(norm_of(gradients))
-    if plan.check_finite and not math.isfinite(size + loss):
-        return False, size
-    if plan.clip_norm is not None:
-        gradients = scaled(gradients, min(plan.clip_norm / (size + 1e-6), 1.0))
-    apply(gradients, None)
-    return True, size
+            gradients = clipped(gradients, norm, plan.clip_norm)
+        report.applied = tier.apply(gradients, is_finite)
+    tier.advance(report)
+    return report
+
+
+def accumulate(passes: Passes) -> tuple[Report, Gradients]:
+    report = Report(0.0, {}, {}, [None] * passes.size)
+    total, done = None, 0
+    for number, result in passes.results:
+        report.loss += plain(result.loss)
+        add_numbers(report.sums, result.sums)
+        report.denominators = {name: plain(n) for name, n in result.denominators.items()}
+        report.outputs[number] = result.outputs
+        total = passes.combine(total, result.gradients, done, passes.size)
+        done += 1  # noqa: SIM113
+        del result  # or its gradients would outlive the next backward pass, as under `enumerate`
+    return report, total or []
+
+
+def _is_finite(number: Number) -> Any:
+    return number.isfinite() if isinstance(number, Tensor) else math.isfinite(number)
+
+
+def on_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return batch
+    return trees.map_tensors(lambda each: pinned(each).to(device, non_blocking=True), batch)
+
+
+class Step:
+    """The eager tier, for the module and the optimizer as they stand now.
+
+    Replicas and stages are folded: they take their turns. Part i belongs to replica i % replicas,
+    and `replica_buffers` keeps the buffers of those from 1 on, where they are "separate".
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        plan: Plan,
+        kernels: Kernels,
+        progress: Progress,
+        rule: Rule | None = None,
+        seed: Callable[..., int | None] | None = None,
+        combine: Combine = summed,
+        replica_buffers: dict[int, list[Tensor]] | None = None,
+    ) -> None:
+        self.plan, self.kernels, self.progress = plan, kernels, progress
+        self.tensors = ModuleTensors(module)
+        self.context = StepContext(self.tensors, plan, kernels)
+        rounds = plan.stochastic_rounding is not False
+        self.updater = Updater(optimizer, rule, rounds) if optimizer else None
+        self.is_stale = False  # a forward pass has replaced a buffer by one of another shape
+        self._seed = seed or functools.partial(rng.derived, self.plan.seed)
+        self._combine = combine
+        self._replica_buffers = {} if replica_buffers is None else replica_buffers
+
+    def train(self, passes: Passes, peers: Peers = ALONE) -> Report:
+        """`update`. Unless that is applied, the buffers go back to what they were."""
+        updates, others = self.progress.updates, self._save_buffers()
+        try:
+            return update(self, passes, peers)
+        finally:
+            if self.progress.updates == updates:
+                self._restore_buffers(others)
+
+    def gradients(self, passes: Passes, peers: Peers = ALONE) -> dict[str, Tensor]:
+        """The unscaled gradients of the module's parameters, by name. Nothing is changed."""
+        assert self.updater is not None
+        others, tensors = self._save_buffers(), self.tensors
+        try:
+            _, gradients = peers.all_reduce(*accumulate(passes))
+        finally:
+            self._restore_buffers(others)
+        names = dict(zip(map(id, tensors.parameters), tensors.parameter_names, strict=True))
+        return {
+            names[id(weight)]: gradient * self.unscale(passes.size)
+            for weight, gradient in zip(self.updater.weights, gradients, strict=True)
+            if gradient is not None and id(weight) in names
+        }
+
+    def passes(
+        self,
+        parts: Sequence[Any],
+        objective: Objective,
+        kind: str,
+        run: MicroStep | None = None,
+        numbers: range | None = None,
+        denominators: Mapping[str, float] | None = None,
+    ) -> Passes:
+        """A rank runs only the parts with these `numbers`, and is told the `denominators`."""
+        if denominators is None and len(parts) > 1:
+            denominators = self.denominators(objective, parts)
+        run = run or self.micro_step
+
+        def results() -> Iterator[tuple[int, MicroBatchResult]]:
+            for number in self._turns(len(parts)) if numbers is None else numbers:
+                arguments = self.arguments(parts[number], denominators, kind)
+                yield number, run(objective, kind, arguments, self.seed(kind, number))
+
+        return Passes(results(), len(parts), self._combine)
+
+    def denominators(self, objective: Objective, parts: Sequence[Any]) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for part in parts:
+            add_numbers(totals, objective.denominators(on_device(part, self.plan.device)))
+        return totals
+
+    def arguments(self, part: Any, denominators: Mapping[str, float] | None, kind: str) -> Any:
+        """A micro-batch with its denominators and its loss scale, as tensors on the device."""
+        scale = self.progress.scale
+        return (
+            on_device(part, self.plan.device),
+            None if denominators is None else {k: self.scalar(n) for k, n in denominators.items()},
+            self.scalar(scale.value) if kind == TRAINING and scale.is_used else None,
+        )
+
+    def scalar(self, value: float) -> Tensor:
+        return torch.tensor(value, dtype=torch.float64, device=self.plan.device)
+
+    def seed(self, kind: str, number: int, ahead: int = 0) -> int | None:
+        """Of a micro-batch, in the batch that follows `ahead` others."""
+        if kind == TRAINING:
+            return self._seed(self.progress.batches_trained + ahead, number)
+        return self._seed(_INFERENCE, self.progress.batches_inferred + ahead, number)
+
+    def micro_step(
+        self, objective: Objective, kind: str, arguments: Any, seed: int | None
+    ) -> MicroBatchResult:
+        weights = self.updater.weights if kind == TRAINING and self.updater else None
+        batch, denominators, scale = arguments
+        with rng.seeded(seed, self.plan.device):
+            result = micro_step(objective, self.context, batch, denominators, weights, scale)
+        self.is_stale |= not self.tensors.settle_buffers()
+        return result
+
+    def unscale(self, micro_batches: int) -> float:
+        divisor = micro_batches if self.plan.reduction == "mean" else 1
+        return 1 / (self.progress.scale.value * divisor)
+
+    def apply(self, gradients: Gradients, is_finite: bool) -> bool:
+        assert self.updater is not None, "training needs an optimizer"
+        if is_finite:
+            seed = self.seed(TRAINING, _UPDATE) if self.updater.may_draw else None
+            with rng.seeded(seed, self.plan.device):
+                self.updater.step(gradients)
+        return is_finite
+
+    def advance(self, report: Report) -> None:
+        self.progress.advance(report)
+
+    def _save_buffers(self) -> dict[int, list[Tensor]]:
+        self.tensors.save_buffers()
+        return dict(self._replica_buffers)
+
+    def _restore_buffers(self, others: dict[int, list[Tensor]]) -> None:
+        self.tensors.restore_buffers()
+        self._replica_buffers.clear()
+        self._replica_buffers.update(others)
+
+    def _turns(self, count: int) -> Iterator[int]:
+        """The parts' numbers, yielded while the module holds their replica's buffers."""
+        replicas, mode, tensors = self.plan.replicas, self.plan.replica_buffers, self.tensors
+        if mode == "shared" or replicas == 1 or not tensors.buffers:
+            yield from range(count)
+            return
+        start = tensors.copy_buffers()
+        ends = {}
+        for replica in range(replicas):
+            tensors.set_buffers(self._replica_buffers.get(replica, start))
+            yield from range(replica, count, replicas)
+            ends[replica] = tensors.copy_buffers()
+        tensors.set_buffers(ends.pop(0))
+        if mode == "separate":
+            self._replica_buffers.update(ends)

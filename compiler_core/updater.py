@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.plan import HALF_TYPES
 from ipukeras.compiler_core.precision import narrow, widen
 from ipukeras.compiler_core.rules import RULES, AdamRule, Group, Rule, Scalars, State
 from ipukeras.compiler_core.utils import torch_private
-
-Gradients = list[Tensor | None]
 
 
 def _laid_out_like(tensor: Tensor, weight: Tensor) -> Tensor:

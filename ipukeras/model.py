@@ -286,7 +286,8 @@ class Model(Opaque):
         with self._modes.training():
             try:
                 setup.prepare(batch)
-                report = setup.update(batch, running_metrics)
+                parts = setup.parts_to_train(batch)
+                report = setup.runner.train(parts)
             except Exception as error:
                 diagnosis.explain(error, self.module, "train_on_batch", batch)
             setup.runner.synchronise()
@@ -294,8 +295,7 @@ class Model(Opaque):
                 refusal := setup.refusal(report, batch, "train_on_batch", lambda _: None)
             ):
                 raise refusal
-        if not running_metrics.sums:  # a skipped update whose loss was not finite
-            running_metrics.add(report, batch, setup.split(batch))
+        running_metrics.add(report, batch, parts)
         return _as_keras_returns(running_metrics.logs(), return_dict)
 
     @on_the_grid

@@ -15,37 +15,39 @@ from ipukeras.compiler_core.utils import trees
 
 
 def divide(
-    order: StepRequest, parts: Sequence[Any], entries: Sequence[Entry], grid: Grid, schedule: str
+    request: StepRequest, parts: Sequence[Any], entries: Sequence[Entry], grid: Grid, schedule: str
 ) -> list[StepRequest]:
     """For each rank. In a pipeline, `entries` hold the split step of each part."""
-    orders = []
+    requests = []
     for replica in range(grid.replicas):
         numbers = grid.share(replica, len(parts))
         theirs = [trees.flatten(parts[n])[0] if entries else parts[n] for n in numbers]
-        common = dataclasses.replace(order, numbers=numbers)
+        common = dataclasses.replace(request, numbers=numbers)
         if entries:
             common.programs = [entries[number].key for number in numbers]
             common.passes = [pipeline_stage.FORWARD] * len(numbers)
         for at in range(grid.stages):
-            orders.append(dataclasses.replace(common))
+            requests.append(dataclasses.replace(common))
             if at == 0:
-                orders[-1].parts = remote_batches.for_replica(theirs, replica)
-            if entries and numbers and order.action != "infer":
-                orders[-1].passes = pipeline_stage.schedule(schedule, grid.stages, len(numbers))[at]
-    return orders
+                requests[-1].parts = remote_batches.for_replica(theirs, replica)
+            if entries and numbers and request.action != "infer":
+                requests[-1].passes = pipeline_stage.schedule(schedule, grid.stages, len(numbers))[
+                    at
+                ]
+    return requests
 
 
-def join(replies: Mapping[int, Reply], order: StepRequest, entries: Sequence[Entry]) -> Report:
+def join(replies: Mapping[int, Reply], request: StepRequest, entries: Sequence[Entry]) -> Report:
     reports = [replies[rank].report for rank in sorted(replies)]
     assert reports[0] is not None
-    total = dataclasses.replace(reports[0], loss=0.0, sums={}, denominators=order.denominators)
+    total = dataclasses.replace(reports[0], loss=0.0, sums={}, denominators=request.denominators)
     for report in filter(None, reports):
         total.loss += report.loss
         for name, number in report.sums.items():
             total.sums[name] = total.sums.get(name, 0.0) + number
     if not entries:
         outputs = {n: output for reply in replies.values() for n, output in reply.outputs.items()}
-        total.outputs = [outputs[number] for number in range(order.count)]
+        total.outputs = [outputs[number] for number in range(request.count)]
         return total
     leaves: list[dict[int, Tensor]] = [{} for _ in entries]
     for reply in replies.values():

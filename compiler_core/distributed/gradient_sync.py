@@ -75,18 +75,18 @@ class GradientSync:
         touched, sparse = (set(row[:-1].nonzero()[0].tolist()) for row in numbers)
         return StepStatus(bool(numbers[0, -1]), float(numbers[1, -1]), touched, sparse)
 
-    def reduce(self, gradients: dict[int, Tensor], status: StepStatus) -> dict[int, Tensor]:
+    def all_reduce(self, gradients: dict[int, Tensor], status: StepStatus) -> dict[int, Tensor]:
         """The sums over stages and replicas, for the weights that this rank updates."""
         indices = sorted(i for i in status.touched if i in self._held)
         totals = {}
         for index in (i for i in indices if i not in self._catalogue.buffers):
             gradient = gradients.pop(index, None)
             if self._grid.replicas > 1 or len(self._catalogue.holders[index]) > 1:
-                gradient = self._add_up_stages(index, self._dense(index, gradient))
+                gradient = self._sum_over_stages(index, self._dense(index, gradient))
             if gradient is not None and self.updates(index):
                 totals[index] = gradient
         if self._grid.replicas > 1:
-            self._add_up_replicas(totals)
+            self._sum_over_replicas(totals)
         return {
             i: g.to_sparse(1) if i in status.sparse and not g.is_sparse else g
             for i, g in totals.items()
@@ -101,7 +101,7 @@ class GradientSync:
             return widen(TensorLayout.of(weight).empty(weight.device).zero_())
         return TensorLayout.of(weight)._replace(dtype=gradient.dtype).conform(gradient.to_dense())
 
-    def _add_up_stages(self, index: int, gradient: Tensor) -> Tensor:
+    def _sum_over_stages(self, index: int, gradient: Tensor) -> Tensor:
         first, *others = (self._rank_of(stage) for stage in self._catalogue.holders[index])
         flat = TensorLayout.of(gradient).flat(gradient)
         if first != self._groups.rank:
@@ -116,7 +116,7 @@ class GradientSync:
     def _rank_of(self, stage: int) -> int:
         return self._grid.rank(self._replica, stage)
 
-    def _add_up_replicas(self, gradients: dict[int, Tensor]) -> None:
+    def _sum_over_replicas(self, gradients: dict[int, Tensor]) -> None:
         rows = {i: self._rows_in_use(g) for i, g in gradients.items() if self._is_table(i, g)}
         rows = {i: at for i, at in rows.items() if 2 * len(at) < len(gradients[i])}
         picked = {i: gradients[i].index_select(0, at) for i, at in rows.items()}

@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
 from torch import distributed
@@ -28,17 +28,40 @@ from ipukeras.compiler_core.distributed.process_groups import (
 )
 
 _POLL_SECONDS = 0.05
-RETURN = "return"  # the request that ends a call of the script, under torchrun
+Arguments = ParamSpec("Arguments")
 
 
 class Request(NamedTuple):
-    """Calls a method of the rank's member of `session`. `ended` sessions are forgotten."""
+    """A call of one of `Rank`'s methods. Make it with `request`."""
+
+    method: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def answer(self, rank: Any) -> Any:
+        return self.method(rank, *self.arguments)
+
+
+def request(
+    method: Callable[Concatenate[Any, Arguments], Any],
+    *arguments: Arguments.args,
+    **by_name: Arguments.kwargs,
+) -> Request:
+    return Request(functools.partial(method, **by_name) if by_name else method, arguments)
+
+
+class Envelope(NamedTuple):
+    """A request for the `Rank` of `session`. `ended` sessions are forgotten."""
 
     session: int
-    method: str
-    arguments: tuple[Any, ...]
-    ended: tuple[int, ...] = ()
-    paths: tuple[str, list[str]] | None = None  # the caller's folder and `sys.path`
+    request: Request
+    ended: tuple[int, ...]
+    paths: tuple[str, list[str]] | None  # the caller's folder and `sys.path`
+
+
+class Return(NamedTuple):
+    """Ends a call of the script, under torchrun."""
+
+    outcome: Any
 
 
 class _Workers:
@@ -146,21 +169,17 @@ class WorkerPool:
     def new_number(self) -> int:
         return next(self._numbers)
 
-    def call(
-        self, session: int, method: str, arguments: Mapping[int, tuple[Any, ...]], own: Any = None
-    ) -> dict[int, Any]:
-        """Calls `method` on the ranks in `arguments`, all at once. Rank 0's is that of `own`."""
+    def call(self, session: int, requests: Mapping[int, Request], own: Any) -> dict[int, Any]:
+        """Asks these ranks, all at once. `own` is rank 0's `Rank`."""
         with self._lock:
-            others = sorted(arguments.keys() - {0})
+            others = sorted(requests.keys() - {0})
             ended = tuple(self.ended) if len(others) == self.groups.size - 1 else ()
             common = ended, self._paths()
-            packets = [
-                serialization.pack(Request(session, method, arguments[r], *common)) for r in others
-            ]
+            packets = [serialization.pack(Envelope(session, requests[r], *common)) for r in others]
             del self.ended[: len(ended)]
             with self._ending_on_failure():
                 self._post(dict(zip(others, packets, strict=True)))
-                replies = {0: getattr(own, method)(*arguments[0])} if 0 in arguments else {}
+                replies = {0: requests[0].answer(own)} if 0 in requests else {}
                 packets = [self.groups.everyone.collect(rank) for rank in others]
             return replies | dict(zip(others, map(serialization.unpack, packets), strict=True))
 
@@ -170,7 +189,7 @@ class WorkerPool:
         return None
 
     def let_return(self, outcome: Any) -> None:
-        packet = serialization.pack(Request(-1, RETURN, (outcome,)))
+        packet = serialization.pack(Return(outcome))
         with self._ending_on_failure():
             self._post(dict.fromkeys(range(1, self.groups.size), packet))
 
@@ -213,14 +232,14 @@ _running: weakref.WeakValueDictionary[Any, WorkerPool] = weakref.WeakValueDictio
 
 
 def started(size: int, device: torch.device) -> WorkerPool:
-    """Workers on this machine. They end once nothing refers to the team."""
+    """Workers on this machine. They end once nothing refers to the pool."""
     key = (os.getpid(), size, device)
-    if (team := _running.get(key)) is not None and team.is_whole:
-        return team
+    if (pool := _running.get(key)) is not None and pool.is_whole:
+        return pool
     workers = _Workers(size, device)
     try:
         workers.start()
-        team = _running[key] = WorkerPool(
+        pool = _running[key] = WorkerPool(
             ProcessGroups(workers.store, 0, size, device, is_local=True), workers
         )
     except WorkerLost as error:
@@ -228,7 +247,7 @@ def started(size: int, device: torch.device) -> WorkerPool:
     except BaseException:
         workers.stop()
         raise
-    return team
+    return pool
 
 
 @functools.cache

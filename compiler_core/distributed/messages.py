@@ -89,15 +89,15 @@ class Failure:
         self.text = "".join(traceback.format_exception(error)).rstrip()
 
     def __getstate__(self) -> dict[str, Any]:
-        frozen = None
+        pickled = None
         with contextlib.suppress(Exception):
-            frozen = serialization.freeze(self.error, {})
-        return {"frozen": frozen, "text": self.text}
+            pickled = serialization.dumps(self.error, {})
+        return {"pickled": pickled, "text": self.text}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.error, self.text = None, state["text"]
         with contextlib.suppress(Exception):  # many exceptions cannot be made from their `args`
-            self.error = serialization.thaw(state["frozen"], lambda key: None)
+            self.error = serialization.loads(state["pickled"], lambda key: None)
 
     def raised_by(self, place: str) -> BaseException:
         error = self.error or RuntimeError(self.text.splitlines()[-1])

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import step
 from ipukeras.compiler_core.distributed.process_groups import Group, ProcessGroups, wait
 from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.gradients import added
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program
@@ -26,7 +26,7 @@ from ipukeras.compiler_core.utils.errors import CompileError
 from ipukeras.compiler_core.utils.tensor_layout import TensorLayout, as_bytes
 
 FORWARD, BACKWARD, POSTPONED = 0, 1, 2
-_OPERATIONS_PER_LAYER = 10  # Tiers reckons the cost of a capture by layers
+_OPERATIONS_PER_LAYER = 10  # the policy reckons the cost of a capture by layers
 
 
 @functools.lru_cache(maxsize=1024)
@@ -94,19 +94,19 @@ class Loaded:
         self._layers = sum(len(p.instructions) for p in program.pieces) // _OPERATIONS_PER_LAYER
 
     def choose_tier(
-        self, kind: str, tiers: JitPolicy, plan: Plan, kernels: Kernels
+        self, kind: str, jit: JitPolicy, plan: Plan, kernels: Kernels
     ) -> ShapeRecord | None:
         if plan.jit_compile is False or not self.program.pieces[FORWARD].outputs:
             return None
-        shape = tiers.meet(kind, self._signature, (None, None, None))
-        if shape and not self._compiled and tiers.is_candidate(shape, self._layers):
+        shape = jit.meet(kind, self._signature, (None, None, None))
+        if shape and not self._compiled and jit.is_candidate(shape, self._layers):
             started: list[_Builds] = []
 
             def start() -> Build:
                 started.append(_Builds(self.program.pieces, plan, kernels))
                 return started[0]
 
-            if tiers.compile(shape, "the stage is new", start):
+            if jit.compile(shape, "the stage is new", start):
                 self._compiled = started[0].programs
         return None if self._compiled else shape
 
@@ -215,7 +215,7 @@ class Flow:
         batches: Sequence[MicroBatch],
         order: Sequence[int],
         kind: str,
-        tiers: JitPolicy,
+        jit: JitPolicy,
         kernels: Kernels,
     ) -> None:
         device, trains = self._plan.device, BACKWARD in order
@@ -224,7 +224,7 @@ class Flow:
             batch, link = waiting[direction].popleft(), self._links[direction]
             piece = batch.loaded.program.pieces[direction]
             if direction == FORWARD:
-                self._guarded(self._begin, batch, kind, tiers, kernels)
+                self._guarded(self._begin, batch, kind, jit, kernels)
             values = self._in_flight.setdefault(batch.number, {})
             values.update(link.take(piece.receives, device))
             # Gloo moves nothing until it is expected. NCCL would block the GPU while it waits.
@@ -258,9 +258,9 @@ class Flow:
             }
         return [layout.flat(values[name]) for name, layout in piece.sends.items()]
 
-    def _begin(self, batch: MicroBatch, kind: str, tiers: JitPolicy, kernels: Kernels) -> None:
+    def _begin(self, batch: MicroBatch, kind: str, jit: JitPolicy, kernels: Kernels) -> None:
         program, device = batch.loaded.program, self._plan.device
-        self._timed[batch.number] = batch.loaded.choose_tier(kind, tiers, self._plan, kernels), 0.0
+        self._timed[batch.number] = batch.loaded.choose_tier(kind, jit, self._plan, kernels), 0.0
         values: Values = {name: self._held[index] for name, index in program.held.items()}
         values |= program.constants
         values |= {name: self._numbers[at] for name, at in program.numbers.items()}
@@ -303,7 +303,7 @@ class Flow:
             t.clone() if total is None else t
             for t, total in zip(dense.values(), totals, strict=True)
         ]
-        self.gradients.update(zip(dense, step.reduce(totals, terms), strict=True))  # type: ignore[arg-type]
+        self.gradients.update(zip(dense, added(totals, terms), strict=True))  # type: ignore[arg-type]
 
     def _add_rows(self, index: int, term: Tensor, rows: Tensor, ignored_row: int) -> None:
         if index not in self.gradients:

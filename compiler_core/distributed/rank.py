@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.distributed import pipeline_stage, serialization
-from ipukeras.compiler_core.distributed.gradient_sync import Catalogue, GradientSync, StepStatus
+from ipukeras.compiler_core.distributed.gradient_sync import Catalogue, GradientSync
 from ipukeras.compiler_core.distributed.messages import (
     OPTIMIZER,
     OPTIMIZER_STATE,
@@ -20,25 +20,21 @@ from ipukeras.compiler_core.distributed.messages import (
     Settings,
     StepRequest,
 )
+from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff, GridPeers
 from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost
 from ipukeras.compiler_core.distributed.remote_batches import Held, Reader
 from ipukeras.compiler_core.distributed.topology import Grid
-from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.jit.compiled_step import Binding
-from ipukeras.compiler_core.objective import Numbers, Objective, Report
+from ipukeras.compiler_core.jit.compiled_step import CompiledStep
+from ipukeras.compiler_core.jit.policy import JitPolicy
+from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.loss_scaling import LossScale
+from ipukeras.compiler_core.micro_batch import MicroBatchResult
+from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.pipeline.stage_program import StageProgram
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.runners.local import LocalRunner
-from ipukeras.compiler_core.updater import Gradients
+from ipukeras.compiler_core.progress import Progress
+from ipukeras.compiler_core.step import Passes, Step, accumulate
 from ipukeras.compiler_core.utils import trees
-
-
-class _BrokenOff(BaseException):
-    """A stage stopped with transfers outstanding, which its neighbours would wait for."""
-
-
-class _CalledOff(Exception):
-    """Some rank failed in this step, so none may update."""
 
 
 def _recoverable(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,16 +50,19 @@ def _recoverable(method: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-class Rank(LocalRunner):
-    """A runner whose accumulation spans the grid. Its public methods are rank 0's requests.
+class Rank:
+    """Its public methods are rank 0's requests.
 
     A replica has the whole module. A stage has none: `module` only holds the stage's tensors.
     """
 
-    fuses_update = False
-
     def __init__(self, groups: ProcessGroups) -> None:
-        super().__init__(nn.Module(), Objective(nn.Module()), None, Plan())
+        self.module, self.plan = nn.Module(), Plan()
+        self.objective = Objective(self.module)
+        self.optimizer: torch.optim.Optimizer | None = None
+        self.kernels, self.jit = Kernels(), JitPolicy(self.plan.jit_compile)
+        self._progress = Progress(LossScale())
+        self._compiled: CompiledStep | None = None
         self._groups = groups
         self._held: dict[int, Tensor] = {}
         self._programs: dict[int, pipeline_stage.Loaded] = {}
@@ -72,10 +71,13 @@ class Rank(LocalRunner):
         self._readers: dict[int, Reader] = {}
         self._read: dict[int, Sequence[Tensor]] = {}  # the last of each reader
 
+    def refresh(self) -> None:
+        self._compiled = None
+
     def hold(self, grid: Grid, catalogue: Catalogue, held: dict[int, Tensor]) -> None:
         self._grid, self._catalogue, self._held = grid, catalogue, held
         self._replica, self._stage = grid.place(self._groups.rank)
-        self._exchange = GradientSync(self._groups, grid, catalogue, held)
+        self._sync = GradientSync(self._groups, grid, catalogue, held)
         self._links = pipeline_stage.connect(self._groups, grid)
         self._indices = {id(tensor): index for index, tensor in held.items()}
         self._objectives.clear()
@@ -90,28 +92,28 @@ class Rank(LocalRunner):
 
     @_recoverable
     def adopt_optimizer(self, kind: bytes, attributes: bytes) -> None:
-        made_of = serialization.thaw(kind, self._held.get)
+        made_of = serialization.loads(kind, self._held.get)
         optimizer = made_of.__new__(made_of)
         ours: dict[Any, Any] = dict(self._held)
         ours |= {OPTIMIZER: optimizer, OPTIMIZER_STATE: collections.defaultdict(dict)}
         optimizer.__setstate__(
-            serialization.thaw(attributes, lambda key: ours.get(key, torch.empty(0)))
+            serialization.loads(attributes, lambda key: ours.get(key, torch.empty(0)))
         )
         for group in optimizer.param_groups:
             indices = [self._indices.get(id(weight), -1) for weight in group["params"]]
-            group["params"][:] = [self._held[i] for i in indices if self._exchange.updates(i)]
+            group["params"][:] = [self._held[i] for i in indices if self._sync.updates(i)]
         self.optimizer = optimizer
         self.refresh()
 
     @_recoverable
     def adopt_objective(self, kind: str, objective: bytes | Objective) -> None:
         """It holds the module, which is built around the tensors that we have."""
-        frozen = b""
+        pickled = b""
         if isinstance(objective, bytes):
-            # Thawing also resets the globals of classes from the script, so it is never skipped.
-            frozen, objective = objective, serialization.thaw(objective, self._held.__getitem__)
-        if not frozen or self._objectives.get(kind, (None,))[0] != frozen:
-            self._objectives[kind] = frozen, objective
+            # Unpickling also resets the globals of classes from the script, so it is never skipped.
+            pickled, objective = objective, serialization.loads(objective, self._held.__getitem__)
+        if not pickled or self._objectives.get(kind, (None,))[0] != pickled:
+            self._objectives[kind] = pickled, objective
         self.objective = self._objectives[kind][1]
         self.module = self.objective.module
         self.refresh()
@@ -135,7 +137,7 @@ class Rank(LocalRunner):
 
     def restore_choices(self, choices: dict[str, Any]) -> None:
         self.kernels.choices = dict(choices["kernels"])
-        self.tiers.load_state_dict(choices["tiers"])
+        self.jit.load_state_dict(choices["tiers"])
         self.refresh()
 
     def take(self, changes: Changes) -> None:
@@ -147,7 +149,7 @@ class Rank(LocalRunner):
         self.refresh()
 
     def give(self) -> Changes:
-        indices = sorted(index for index in self._unreported if self._exchange.updates(index))
+        indices = sorted(index for index in self._unreported if self._sync.updates(index))
         self._unreported.clear()
         states = self.optimizer.state if self.optimizer else {}
         return Changes(
@@ -156,9 +158,9 @@ class Rank(LocalRunner):
         )
 
     @_recoverable
-    def adopt_reader(self, reading: int, frozen_data: bytes, frozen_reader: bytes) -> None:
-        data = serialization.thaw(frozen_data, lambda key: None)
-        self._readers[reading] = serialization.thaw(frozen_reader, lambda key: data)
+    def adopt_reader(self, reading: int, pickled_data: bytes, pickled_reader: bytes) -> None:
+        data = serialization.loads(pickled_data, lambda key: None)
+        self._readers[reading] = serialization.loads(pickled_reader, lambda key: data)
 
     @_recoverable
     def read(self, reading: int) -> Any:
@@ -173,134 +175,104 @@ class Rank(LocalRunner):
     def _kept(self, leaf: Any) -> Any:
         return self._read[leaf.reading][leaf.leaf][leaf.rows] if isinstance(leaf, Held) else leaf
 
-    def holdings(self) -> list[int]:
-        return sorted(self._held)
-
-    def step(self, order: StepRequest) -> Reply:
-        self._begin(order)
-        reply = self._reply
-        parts: list[Any] = [None] * order.count
-        if order.parts:
-            parts[order.numbers.start : order.numbers.stop] = trees.map_leaves(
-                self._kept, order.parts
-            )
+    def step(self, request: StepRequest) -> Reply:
+        compiled, reply = self._begin(request), Reply({})
+        step, trains = compiled.step, request.action != "infer"
+        weights = step.updater.weights if trains and step.updater else []
+        joins_buffers = request.action == "train" and self._grid.replicas > 1
+        buffers = {i: t for i, t in self._held.items() if i in self._catalogue.buffers}
+        peers = GridPeers(
+            self._sync,
+            [self._indices.get(id(weight), -1) for weight in weights],
+            buffers if joins_buffers else {},
+        )
+        passes = Passes(
+            peers.guarded(self._results(request, compiled, peers, reply)), request.count
+        )
         try:
-            if order.action == "train":
-                self._make_update(parts)
-            elif order.action == "infer":
-                self.infer(parts, self.objective, order.kind)
-            elif (gradients := self.gradients(parts)) and self._replica == 0:
+            if request.action == "train":
+                reply.report = self._train(step, passes, peers)
+            elif request.action == "infer":
+                reply.report, _ = accumulate(passes)
+            elif (gradients := step.gradients(passes, peers)) and self._replica == 0:
                 reply.gradients = gradients
-        except _CalledOff:
+        except CalledOff:
             pass
-        except _BrokenOff as error:
+        except BrokenOff as error:
             raise error.__cause__ or error from None
-        finally:
-            del self._order, self._reply
-        self._unreported.update(i for i in self._held if i in self._catalogue.buffers)
-        reply.choices = {"tiers": self.tiers.state_dict(), "kernels": dict(self.kernels.choices)}
+        if report := reply.report or peers.report:
+            if self._grid.stages == 1:
+                reply.outputs = {number: report.outputs[number] for number in request.numbers}
+            reply.report = dataclasses.replace(report, outputs=[])
+        self._unreported.update(buffers)
+        reply.failure = peers.failure
+        reply.choices = {"tiers": self.jit.state_dict(), "kernels": dict(self.kernels.choices)}
         return reply
 
-    def _begin(self, order: StepRequest) -> None:
-        self._order, self._reply = order, Reply({})
-        self._status: StepStatus | None = None
-        self._has_reduced = False
-        self.batches_trained, self.batches_inferred = order.batches_done
-        self.scale.value = order.scale or 1.0
-        self.kernels.choices = order.kernels | self.kernels.choices
-        for kind, count in order.expected.items():
-            self.tiers.expect(kind, count)
+    def _begin(self, request: StepRequest) -> CompiledStep:
+        progress = self._progress
+        progress.batches_trained, progress.batches_inferred = request.batches_done
+        progress.scale.value = request.scale or 1.0
+        self.kernels.choices = request.kernels | self.kernels.choices
+        for kind, count in request.expected.items():
+            self.jit.expect(kind, count)
         if self._groups.rank and self.optimizer is not None:
-            for group, numbers in zip(self.optimizer.param_groups, order.groups, strict=False):
+            for group, numbers in zip(self.optimizer.param_groups, request.groups, strict=False):
                 group.update(numbers)
+        if self._compiled is None or self._compiled.step.is_stale:
+            step = Step(self.module, self.optimizer, self.plan, self.kernels, progress)
+            self._compiled = CompiledStep(step, self.jit, fuses_update=False)
+        return self._compiled
 
-    def _make_update(self, parts: Sequence[Any]) -> None:
+    def _train(self, step: Step, passes: Passes, peers: GridPeers) -> Report | None:
+        report = None
         try:
-            report = self.train(parts)
+            report = step.train(passes, peers)
         except Exception as error:
-            if not self._has_reduced:
+            if not peers.has_finished:
                 raise
-            self._reply.failure = Failure(error)  # the optimizer's
-        else:
-            assert self._reply.report is not None
-            self._reply.report.applied = report.applied
-            self._reply.report.gradient_norm = report.gradient_norm
-        assert self._status is not None
-        self._exchange.share_tied_weights(self._status)
-        self._unreported |= self._status.touched
+            peers.failure = Failure(error)  # the optimizer's
+        assert peers.status is not None
+        self._sync.share_tied_weights(peers.status)
+        self._unreported |= peers.status.touched
+        return report
 
-    def norm_of(self, gradients: Gradients) -> Tensor:
-        norm = self._exchange.norm(super().norm_of(gradients))
-        self._has_reduced = True
-        return norm
+    def _results(
+        self, request: StepRequest, compiled: CompiledStep, peers: GridPeers, reply: Reply
+    ) -> Iterator[tuple[int, MicroBatchResult]]:
+        step, parts = compiled.step, [None] * request.count
+        if request.parts:
+            own = trees.map_leaves(self._kept, request.parts)
+            parts[request.numbers.start : request.numbers.stop] = own
+        if self._grid.stages == 1:
+            run = step.micro_step if request.action == "gradients" else compiled.micro_step
+            yield from step.passes(
+                parts, self.objective, request.kind, run, request.numbers, request.denominators
+            ).results
+            return
+        flow = self._run_stage(request, step, parts)
+        # A stage also has gradients of the tied weights that another stage updates.
+        reply.outputs, peers.stage_gradients = flow.outputs, flow.gradients
+        yield 0, MicroBatchResult(flow.report.loss, dict(flow.report.sums), {}, None, [])
 
-    def _scales(self) -> bool:
-        return self._order.scale is not None
-
-    def _denominators(self, objective: Objective, parts: Sequence[Any]) -> Numbers:
-        return {name: self._scalar(total) for name, total in self._order.denominators.items()}
-
-    def _turns(self, slots: ModuleTensors, count: int) -> Iterator[int]:
-        return iter(self._order.numbers)
-
-    def _accumulate(
-        self, bound: Binding, parts: Sequence[Any], objective: Objective, kind: str, compiles: bool
-    ) -> tuple[Report, Gradients]:
-        trains = self._order.action != "infer"
-        joins_buffers = self._order.action == "train" and self._grid.replicas > 1
-        buffers = [i for i in self._held if joins_buffers and i in self._catalogue.buffers]
-        before = {index: self._held[index].clone() for index in buffers}
-        weights = bound.updater.weights if trains and bound.updater else []
-        indices = [self._indices.get(id(weight), -1) for weight in weights]
-        gradients: dict[int, Tensor] = {}
-        try:
-            if self._grid.stages > 1:
-                self._reply.report, gradients = self._run_stage(parts, kind)
-            else:
-                report, found = super()._accumulate(bound, parts, objective, kind, compiles)
-                gradients = {i: g for i, g in zip(indices, found, strict=False) if g is not None}
-                self._reply.outputs = {n: report.outputs[n] for n in self._order.numbers}
-                self._reply.report = dataclasses.replace(report, outputs=[])
-                del found
-        except WorkerLost:
-            raise
-        except Exception as error:
-            self._reply.failure = Failure(error)
-        own = self._reply.report or Report(0.0, {}, {}, [])
-        if not trains:
-            return own, []
-        changed = [index for index in buffers if not _are_same(before[index], self._held[index])]
-        has_failed = self._reply.failure is not None
-        status = self._status = self._exchange.agree(has_failed, own.loss, gradients, changed)
-        if status.has_failed:
-            raise _CalledOff
-        self._exchange.join_buffers(before, status)
-        totals = self._exchange.reduce(gradients, status)
-        return Report(status.loss, {}, {}, []), [totals.get(index) for index in indices]
-
-    def _run_stage(self, parts: Sequence[Any], kind: str) -> tuple[Report, dict[int, Tensor]]:
-        order = self._order
-        numbers = [*order.denominators.values(), *([] if order.scale is None else [order.scale])]
-        flow = pipeline_stage.Flow(
-            self._links, self._held, list(map(self._scalar, numbers)), self._stage, self.plan
-        )
+    def _run_stage(
+        self, request: StepRequest, step: Step, parts: Sequence[Any]
+    ) -> pipeline_stage.Flow:
+        scale = [] if request.scale is None else [request.scale]
+        numbers = [step.scalar(number) for number in (*request.denominators.values(), *scale)]
+        flow = pipeline_stage.Flow(self._links, self._held, numbers, self._stage, self.plan)
         batches = [
             pipeline_stage.MicroBatch(
-                number, self._programs[key], parts[number], self.part_seed(kind, number)
+                number, self._programs[key], parts[number], step.seed(request.kind, number)
             )
-            for number, key in zip(order.numbers, order.programs, strict=True)
+            for number, key in zip(request.numbers, request.programs, strict=True)
         ]
         try:
-            flow.run(batches, order.passes, kind, self.tiers, self.kernels)
+            flow.run(batches, request.passes, request.kind, self.jit, self.kernels)
         except WorkerLost:
             raise
         except Exception as error:
-            raise _BrokenOff from error
+            raise BrokenOff from error
         if flow.error is not None:
             raise flow.error
-        self._reply.outputs = flow.outputs
-        return flow.report, flow.gradients
-
-
-def _are_same(before: Tensor, after: Tensor) -> bool:
-    return before.layout is not torch.strided or torch.equal(before, after)
+        return flow

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ipukeras.compiler_core.distributed import serialization
+from ipukeras.compiler_core.distributed.launcher import Request, request
 from ipukeras.compiler_core.distributed.process_groups import WorkerLost
+from ipukeras.compiler_core.distributed.rank import Rank
 from ipukeras.compiler_core.distributed.remote_batches import Reader
 from ipukeras.compiler_core.distributed.rpc import Session
 
@@ -15,7 +17,7 @@ MOST_BYTES = 2**28
 
 def can_be_sent(data: Any) -> bool:
     try:
-        serialization.freeze(data, {}, MOST_BYTES)
+        serialization.dumps(data, {}, MOST_BYTES)
     except Exception:
         return False
     return True
@@ -28,13 +30,12 @@ class Reading:
         """All `readers` refer to `data`, which is pickled only once."""
         self._session = weakref.ref(session)
         self._heads = [session.grid.rank(replica, 0) for replica in range(len(readers))]
-        self.number = session.team.new_number()
+        self.number = session.pool.new_number()
         self.problem: str | None = None
         weakref.finalize(self, session.finished_readings.append, self.number)
-        common = serialization.freeze(data, {})
-        self._call(
-            "adopt_reader", lambda n: (common, serialization.freeze(readers[n], {id(data): "data"}))
-        )
+        common = serialization.dumps(data, {})
+        own = [serialization.dumps(reader, {id(data): "data"}) for reader in readers]
+        self._call([request(Rank.adopt_reader, self.number, common, each) for each in own])
 
     @property
     def is_open(self) -> bool:
@@ -42,15 +43,17 @@ class Reading:
 
     def read(self) -> list[Any] | None:
         """What each replica tells of its rows of the next batch."""
-        return None if self.problem else self._call("read", lambda replica: ())
+        return (
+            None
+            if self.problem
+            else self._call([request(Rank.read, self.number)] * len(self._heads))
+        )
 
-    def _call(self, method: str, arguments: Any) -> list[Any] | None:
+    def _call(self, requests: Sequence[Request]) -> list[Any] | None:
         if (session := self._session()) is None:
             return None
         try:
-            replies = session.call(
-                method, {rank: (self.number, *arguments(n)) for n, rank in enumerate(self._heads)}
-            )
+            replies = session.call(dict(zip(self._heads, requests, strict=True)))
         except WorkerLost:  # the next step reports it
             return None
         except Exception as error:

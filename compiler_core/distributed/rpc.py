@@ -1,10 +1,10 @@
-"""One model's use of a team: what its ranks have been sent, and what they still need."""
+"""One model's use of a pool: what its ranks have been sent, and what they still need."""
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ipukeras.compiler_core.distributed.launcher import WorkerPool
+from ipukeras.compiler_core.distributed.launcher import Request, WorkerPool, request
 from ipukeras.compiler_core.distributed.messages import Failure, Reply, Settings, StepRequest
 from ipukeras.compiler_core.distributed.rank import Rank
 from ipukeras.compiler_core.distributed.split_cache import Entry
@@ -15,28 +15,28 @@ from ipukeras.compiler_core.plan import Plan
 
 
 class Session:
-    def __init__(self, team: WorkerPool, grid: Grid) -> None:
-        self.team, self.grid = team, grid
-        self.member = Rank(team.groups)  # rank 0's
+    def __init__(self, pool: WorkerPool, grid: Grid) -> None:
+        self.pool, self.grid = pool, grid
+        self.own = Rank(pool.groups)  # rank 0's
         self.state_sync: StateSync | None = None  # whose tensors the ranks hold
-        self._number = team.new_number()
+        self._number = pool.new_number()
         self._configured: Any = None
         self._objective: tuple[str, bytes] | None = None
         self._programs: set[int] = set()
         self.finished_readings: list[int] = []  # finalizers add to it, since they must not send
-        weakref.finalize(self, team.ended.append, self._number)
+        weakref.finalize(self, pool.ended.append, self._number)
 
-    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def call(self, requests: Mapping[int, Request]) -> dict[int, Any]:
         """Raises the first rank's failure, if any had one."""
-        replies = self.team.call(self._number, method, arguments, self.member)
+        replies = self.pool.call(self._number, requests, self.own)
         for rank, reply in sorted(replies.items()):
             failure = reply.failure if isinstance(reply, Reply) else reply
             if isinstance(failure, Failure):
                 raise failure.raised_by(self.grid.describe(rank))
         return replies
 
-    def _call_all(self, method: str, *arguments: Any, first: int = 0) -> None:
-        self.call(method, dict.fromkeys(range(first, self.grid.size), arguments))
+    def _call_all(self, common: Request, first: int = 0) -> None:
+        self.call(dict.fromkeys(range(first, self.grid.size), common))
 
     def _stage(self, rank: int) -> int:
         return self.grid.place(rank)[1]
@@ -45,32 +45,32 @@ class Session:
         """Gives each rank its stage's tensors, and an optimizer for them."""
         self.state_sync = self._configured = self._objective = None
         catalogue = state_sync.catalogue()
-        ranks = range(self.grid.size)
-        self.call(
-            "hold", {r: (self.grid, catalogue, state_sync.held_by(self._stage(r))) for r in ranks}
-        )
-        self.member.optimizer = state_sync.optimizer
+        held = [state_sync.held_by(self._stage(rank)) for rank in range(self.grid.size)]
+        self.call({r: request(Rank.hold, self.grid, catalogue, own) for r, own in enumerate(held)})
+        self.own.optimizer = state_sync.optimizer
         if optimizer is not None:
-            self._call_all("adopt_optimizer", *optimizer, first=1)
+            self._call_all(request(Rank.adopt_optimizer, *optimizer), first=1)
         state_sync.note_values_sent()
         self.state_sync = state_sync
 
     def send_changes(self, plan: Plan) -> None:
         assert self.state_sync is not None
-        self.member.refresh()
+        self.own.refresh()
         configuration = plan, Settings.current(), self.state_sync.trainable()
         if configuration != self._configured:
-            self._call_all("configure", *configuration)
+            self._call_all(request(Rank.configure, *configuration))
             self._configured = configuration
         if changes := self.state_sync.changes():
-            self.call("take", {rank: (theirs,) for rank, theirs in changes.items()})
+            self.call({rank: request(Rank.take, theirs) for rank, theirs in changes.items()})
 
-    def send_objective(self, kind: str, objective: Objective, frozen: bytes) -> None:
-        if (kind, frozen) != self._objective:
+    def send_objective(self, kind: str, objective: Objective, pickled: bytes) -> None:
+        if (kind, pickled) != self._objective:
             self._objective = None
-            others = dict.fromkeys(range(1, self.grid.size), (kind, frozen))
-            self.call("adopt_objective", {0: (kind, objective), **others})
-            self._objective = kind, frozen
+            ranks = dict.fromkeys(
+                range(self.grid.size), request(Rank.adopt_objective, kind, pickled)
+            )
+            self.call(ranks | {0: request(Rank.adopt_objective, kind, objective)})
+            self._objective = kind, pickled
 
     def send_programs(self, entries: Iterable[Entry], kept: set[int]) -> None:
         new = {
@@ -78,24 +78,26 @@ class Session:
         }
         if new:
             self._programs &= kept
-            self.call(
-                "adopt_programs",
-                {
-                    rank: ({key: all_[self._stage(rank)] for key, all_ in new.items()}, kept)
-                    for rank in range(self.grid.size)
-                },
-            )
+            requests = [
+                request(Rank.adopt_programs, {key: each[at] for key, each in new.items()}, kept)
+                for at in range(self.grid.stages)
+            ]
+            self.call({rank: requests[self._stage(rank)] for rank in range(self.grid.size)})
             self._programs |= new.keys()
 
-    def step(self, orders: Sequence[StepRequest]) -> dict[int, Reply]:
+    def step(self, requests: Sequence[StepRequest]) -> dict[int, Reply]:
         if finished := list(self.finished_readings):
-            self._call_all("drop_readers", finished)
+            self._call_all(request(Rank.drop_readers, finished))
             del self.finished_readings[: len(finished)]
-        return self.call("step", {rank: (order,) for rank, order in enumerate(orders)})
+        return self.call({rank: request(Rank.step, own) for rank, own in enumerate(requests)})
+
+    def restore_choices(self, choices: Mapping[int, Any]) -> None:
+        ours = {rank: own for rank, own in choices.items() if rank < self.grid.size}
+        self.call({rank: request(Rank.restore_choices, own) for rank, own in ours.items()})
 
     def fetch(self) -> None:
         """Brings the later stages' weights and state to rank 0, from the first replica."""
         assert self.state_sync is not None
         for rank in range(1, self.grid.stages):  # in turn, which needs the least memory
-            self.state_sync.take(self.call("give", {rank: ()})[rank])
+            self.state_sync.take(self.call({rank: request(Rank.give)})[rank])
         self.state_sync.note_in_step()

@@ -1,6 +1,5 @@
 """The runner of a grid, as the front end sees it on rank 0."""
 
-import collections
 import contextlib
 import dataclasses
 import signal
@@ -20,26 +19,24 @@ from ipukeras.compiler_core.distributed.split_cache import Entry, SplitCache
 from ipukeras.compiler_core.distributed.state_sync import StateSync
 from ipukeras.compiler_core.distributed.topology import Grid
 from ipukeras.compiler_core.jit.build import IndexOutOfRange
-from ipukeras.compiler_core.jit.compiled_step import as_floats
 from ipukeras.compiler_core.loss_scaling import LossScale
 from ipukeras.compiler_core.memory.stage_balance import balanced_stages
-from ipukeras.compiler_core.objective import Objective, Report
+from ipukeras.compiler_core.objective import Objective, Report, add_numbers
 from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.runners.base import TRAINING
+from ipukeras.compiler_core.runners.base import RemoteReplicas, Runner
 from ipukeras.compiler_core.runners.local import LocalRunner
+from ipukeras.compiler_core.step import TRAINING, Step
 from ipukeras.compiler_core.utils import trees
 
 
-class GridRunner(LocalRunner):
+class GridRunner(Runner):
     """Spreads each step over `plan.replicas` x `plan.stages` processes, of which this is one.
 
     The others start with the first step or, given `launch`, are those of torchrun. The caller's
     module holds the later stages' weights only after `synchronise`, and changes made to it reach
     the other ranks after `refresh`.
     """
-
-    fuses_update = False
 
     def __init__(
         self,
@@ -52,10 +49,11 @@ class GridRunner(LocalRunner):
     ) -> None:
         super().__init__(module, objective, optimizer, plan, scale)
         self.launch = launch
+        self._whole: Step | None = None  # for the whole module, as if there were no grid
         self._session: Session | None = None
         self._state_sync: StateSync | None = None
         self._splits = SplitCache(self.kernels)
-        self._frozen: dict[int, bytes] = {}  # the objectives, since the last refresh
+        self._pickled: dict[int, bytes] = {}  # the objectives, since the last refresh
         self._has_looked = self._has_sent = False  # for changes, since the last refresh
         self._is_ahead = False  # of what `synchronise` last made sure of
         self._synchronised_at = 0
@@ -72,7 +70,7 @@ class GridRunner(LocalRunner):
     @property
     def process_ids(self) -> list[int]:
         """Of the workers that we started, by rank."""
-        return self._session.team.process_ids if self._session else []
+        return self._session.pool.process_ids if self._session else []
 
     @property
     def is_follower(self) -> bool:
@@ -82,8 +80,15 @@ class GridRunner(LocalRunner):
     def is_running(self) -> bool:
         return self._session is not None
 
+    @property
+    def share_this_machine(self) -> bool:
+        return self.launch is None
+
+    @property
+    def remote_replicas(self) -> RemoteReplicas | None:
+        return self if self.plan.replicas > 1 else None
+
     def rows_of_replicas(self, rows: int) -> list[tuple[int, int]]:
-        """Where each replica's share of a batch starts and stops."""
         edges = [*(start for start, _ in self.plan.micro_batches(rows)), rows]
         shares = [self.grid.share(n, len(edges) - 1) for n in range(self.plan.replicas)]
         return [(edges[share.start], edges[share.stop]) for share in shares]
@@ -93,7 +98,7 @@ class GridRunner(LocalRunner):
         return Reading(self._session, readers, data)
 
     def refresh(self) -> None:
-        super().refresh()
+        self._whole = None
         self._has_looked = self._has_sent = False
 
     def expect(self, kind: str, micro_batches: int | None) -> None:
@@ -101,16 +106,14 @@ class GridRunner(LocalRunner):
 
     def train(self, parts: Sequence[Any]) -> Report:
         report, _ = self._step("train", parts, self.objective, TRAINING)
-        report.loss_scale = self.scale.value
-        self.batches_trained += 1
-        self.scale.observe(report)
+        self.progress.advance(report)
         return report
 
     def infer(
         self, parts: Sequence[Any], objective: Objective | None = None, kind: str = "inference"
     ) -> Report:
         report, _ = self._step("infer", parts, objective or self.objective, kind)
-        self.batches_inferred += 1
+        self.progress.batches_inferred += 1
         return report
 
     def gradients(self, parts: Sequence[Any]) -> dict[str, Tensor]:
@@ -120,14 +123,14 @@ class GridRunner(LocalRunner):
             return found
         if report.loss != report.loss:
             self._look_for_error(parts, self.objective)
-        names = self._bound().slots.parameter_names
+        names = self._whole_step().tensors.parameter_names
         return {names[index]: found[str(index)] for index in sorted(map(int, found))}
 
     def synchronise(self) -> None:
         if self._is_ahead and self._session is not None:
-            with self._minding_the_team():
+            with self._minding_the_pool():
                 self._session.fetch()
-        self._is_ahead, self._synchronised_at = False, self.batches_trained
+        self._is_ahead, self._synchronised_at = False, self.progress.batches_trained
 
     def close(self) -> None:
         self.synchronise()
@@ -140,22 +143,17 @@ class GridRunner(LocalRunner):
 
     def load_state_dict(self, state: dict[str, Any], exact: bool = True) -> None:
         super().load_state_dict(state, exact)
-        self._synchronised_at = self.batches_trained
+        self._synchronised_at = self.progress.batches_trained
         if exact and state.get("grid", {}).get("shape") == list(self.grid):
             self._choices, self._must_restore_choices = dict(state["grid"]["choices"]), True
 
     def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
-        """Makes one call of the front end's, such as `fit`.
-
-        Under torchrun only rank 0 makes it. The others serve it meanwhile, and return `shared` of
-        its result, or raise what it raises.
-        """
         if self._is_leading:  # from a callback
             return call()
         joined = launcher.joined(self.launch, self.plan.device) if self.launch else None
         if joined and self.is_follower:
             return _follow(joined)
-        if self._session and not (self._session.team.is_whole or self._is_ahead):
+        if self._session and not (self._session.pool.is_whole or self._is_ahead):
             self._session = None  # nothing was lost with it
         self._is_leading = True
         try:
@@ -178,15 +176,16 @@ class GridRunner(LocalRunner):
             self._threads = None
 
     @contextlib.contextmanager
-    def _minding_the_team(self) -> Iterator[None]:
+    def _minding_the_pool(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            if self._session is not None and not self._session.team.is_whole:
+            if self._session is not None and not self._session.pool.is_whole:
                 if self._is_ahead and self.plan.stages > 1:
                     error.add_note(
-                        f"The module's first stage has the weights of step {self.batches_trained}, "
-                        f"and the others those of step {self._synchronised_at}. Load a backup."
+                        "The module's first stage has the weights of step "
+                        f"{self.progress.batches_trained}, and the others those of step "
+                        f"{self._synchronised_at}. Load a backup."
                     )
                 self._session, self._is_ahead = None, False
             raise
@@ -194,26 +193,26 @@ class GridRunner(LocalRunner):
     def _step(
         self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
     ) -> tuple[Report, dict[int, Reply]]:
-        order = self._common_order(action, parts, objective, kind)
+        request = self._common_request(action, parts, objective, kind)
         if self._state_sync is None or isinstance(self.plan.pipeline, int):
             self._settle(objective, remote_batches.made_real(parts[0]))
         state_sync = self._look_for_changes()
         entries = (
-            self._find_splits(order, parts, objective, state_sync) if self.plan.stages > 1 else []
+            self._find_splits(request, parts, objective, state_sync) if self.plan.stages > 1 else []
         )
-        if not entries and id(objective) not in self._frozen:
+        if not entries and id(objective) not in self._pickled:
             if action != "infer":
                 state_sync.refuse_tensor_hooks()
-            self._frozen[id(objective)] = state_sync.freeze(objective, "The module or its loss")
+            self._pickled[id(objective)] = state_sync.dumps(objective, "The module or its loss")
         self._place(state_sync, entries)
-        theirs = dispatch.divide(order, parts, entries, self.grid, self.plan.pipeline_schedule)
+        theirs = dispatch.divide(request, parts, entries, self.grid, self.plan.pipeline_schedule)
         try:
-            with self._minding_the_team():
+            with self._minding_the_pool():
                 session = self._up_to_date(state_sync)
                 if entries:
                     session.send_programs(entries, self._splits.keys() | {e.key for e in entries})
                 else:
-                    session.send_objective(kind, objective, self._frozen[id(objective)])
+                    session.send_objective(kind, objective, self._pickled[id(objective)])
                 self._expected = {}
                 self._is_ahead = self._is_ahead or action == "train"
                 replies = session.step(theirs)
@@ -224,23 +223,22 @@ class GridRunner(LocalRunner):
         if action == "infer" and any(entry.split.changed for entry in entries):
             self._is_ahead = True
             self.synchronise()
-        return dispatch.join(replies, order, entries), replies
+        return dispatch.join(replies, request, entries), replies
 
-    def _common_order(
+    def _common_request(
         self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
     ) -> StepRequest:
-        denominators: dict[str, float] = collections.defaultdict(float)
+        denominators: dict[str, float] = {}
         for part in parts:
-            for name, number in as_floats(objective.denominators(self._on_device(part))).items():
-                denominators[name] += number
+            add_numbers(denominators, objective.denominators(self._on_device(part)))
         groups = self.optimizer.param_groups if self.optimizer and action == "train" else []
         return StepRequest(
             action,
             kind,
             len(parts),
-            dict(denominators),
-            self.scale.value if action != "infer" and self._scales() else None,
-            (self.batches_trained, self.batches_inferred),
+            denominators,
+            self.scale.value if action != "infer" and self.scale.is_used else None,
+            (self.progress.batches_trained, self.progress.batches_inferred),
             [
                 {k: v for k, v in group.items() if k not in ("params", "param_names")}
                 for group in groups
@@ -248,6 +246,11 @@ class GridRunner(LocalRunner):
             self._expected,
             self.kernels.choices,
         )
+
+    def _whole_step(self) -> Step:
+        if self._whole is None:
+            self._whole = Step(self.module, self.optimizer, self.plan, self.kernels, self.progress)
+        return self._whole
 
     def _on_device(self, batch: Any) -> Any:
         def move(tensor: Tensor) -> Tensor:
@@ -259,34 +262,41 @@ class GridRunner(LocalRunner):
 
     def _look_for_changes(self) -> StateSync:
         if self._state_sync is None or not self._has_looked:
-            state_sync = StateSync(self._bound().slots, self.optimizer, self.plan)
+            state_sync = StateSync(self._whole_step().tensors, self.optimizer, self.plan)
             if self._state_sync is None or state_sync.signature != self._state_sync.signature:
                 self.synchronise()
                 self._state_sync = state_sync
                 self._splits.clear()
             self._splits.refresh()
-            self._frozen, self._has_looked = {}, True
+            self._pickled, self._has_looked = {}, True
         return self._state_sync
 
     def _find_splits(
-        self, order: StepRequest, parts: Sequence[Any], objective: Objective, state_sync: StateSync
+        self,
+        request: StepRequest,
+        parts: Sequence[Any],
+        objective: Objective,
+        state_sync: StateSync,
     ) -> list[Entry]:
-        bound, trained = self._bound(), None
-        if order.action != "infer" and bound.updater is not None:
-            trained = [state_sync.indices[id(weight)] for weight in bound.updater.weights]
-            if max(trained, default=0) >= len(bound.slots.parameters):
+        whole, trained = self._whole_step(), None
+        if request.action != "infer" and whole.updater is not None:
+            trained = [state_sync.indices[id(weight)] for weight in whole.updater.weights]
+            if max(trained, default=0) >= len(whole.tensors.parameters):
                 raise ValueError(
                     "pipeline: the optimizer holds a tensor that is not a parameter of the module, "
                     "so it belongs to no stage. Make it an attribute of the module."
                 )
         number = torch.zeros((), dtype=torch.float64, device=self.plan.device)
-        numbers = dict.fromkeys(order.denominators, number), None if order.scale is None else number
+        numbers = (
+            dict.fromkeys(request.denominators, number),
+            None if request.scale is None else number,
+        )
         entries = []
         for part in parts:
             arguments = self._on_device(part), *numbers
             try:
                 entries.append(
-                    self._splits.find(objective, bound.slots, self.plan, arguments, trained)
+                    self._splits.find(objective, whole.tensors, self.plan, arguments, trained)
                 )
             except Unsplittable:
                 self._look_for_error([part], objective)
@@ -317,7 +327,7 @@ class GridRunner(LocalRunner):
         grid, session = self.grid, self._session
         must_start = session is None or session.grid != grid
         must_hand_out = must_start or session is None or session.state_sync is not state_sync
-        optimizer = state_sync.frozen_optimizer() if must_hand_out and self.optimizer else None
+        optimizer = state_sync.pickled_optimizer() if must_hand_out and self.optimizer else None
         if must_start or session is None:
             device = self.plan.device
             self.give_back_threads()
@@ -327,7 +337,7 @@ class GridRunner(LocalRunner):
                 else launcher.started(grid.size, device)
             )
             session = self._session = Session(ranks, grid)
-            session.member.tiers, session.member.kernels = self.tiers, self.kernels
+            session.own.jit, session.own.kernels = self.jit, self.kernels
             self._must_restore_choices = True
         if self._threads is None and self.launch is None:
             self._threads, self._has_sent = torch.get_num_threads(), False
@@ -338,9 +348,7 @@ class GridRunner(LocalRunner):
             session.send_changes(self.plan)
             self._has_sent = True
         if self._must_restore_choices:
-            session.call(
-                "restore_choices", {r: (c,) for r, c in self._choices.items() if r < grid.size}
-            )
+            session.restore_choices(self._choices)
             self._must_restore_choices = False
         return session
 
@@ -348,7 +356,7 @@ class GridRunner(LocalRunner):
         """Runs the module here, since a trace hides or garbles the errors of a bad batch."""
         self.synchronise()
         plan = dataclasses.replace(self.plan, replicas=1, jit_compile=False)
-        slots = self._bound().slots
+        slots = self._whole_step().tensors
         slots.save_buffers()
         try:
             LocalRunner(self.module, objective, None, plan).infer(remote_batches.made_real(parts))

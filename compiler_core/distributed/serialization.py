@@ -97,7 +97,7 @@ def unpack(packet: Packet) -> Any:
     return pickle.loads(packet.header, buffers=[tensor.numpy() for tensor in packet.large])
 
 
-def freeze(value: Any, held: Mapping[int, Hashable], most_bytes: float = math.inf) -> bytes:
+def dumps(value: Any, held: Mapping[int, Hashable], most_bytes: float = math.inf) -> bytes:
     """Pickles `value`, but for the objects whose ids are in `held`: the receiver has its own."""
 
     class Pickler(_Pickler):
@@ -113,7 +113,7 @@ def freeze(value: Any, held: Mapping[int, Hashable], most_bytes: float = math.in
     return data.getvalue()
 
 
-def thaw(data: bytes, find: Callable[[Any], Any]) -> Any:
+def loads(data: bytes, find: Callable[[Any], Any]) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
             return find(key)

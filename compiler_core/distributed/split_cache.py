@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ipukeras.compiler_core import step
 from ipukeras.compiler_core.distributed.state_sync import fingerprint
 from ipukeras.compiler_core.distributed.topology import recomputed_within_stages
 from ipukeras.compiler_core.introspection.python_state import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.micro_batch import StepContext
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.pipeline import splitting, tracing
 from ipukeras.compiler_core.plan import Plan
@@ -60,7 +60,7 @@ class SplitCache:
             entries = Snapshot(objective.module, objective.watched()).entries
             options = (
                 dataclasses.replace(plan, seed=None),
-                step.StepContext(slots, plan, self._kernels).widened,
+                StepContext(slots, plan, self._kernels).widened,
             )
             state = objective, options, trained, entries
             number = next((n for known, n in self._states if known == state), None)
@@ -94,7 +94,7 @@ class SplitCache:
                 plan, recompute=recomputed_within_stages(slots.module, plan)
             )
             captured = tracing.trace(
-                objective, step.StepContext(slots, within, self._kernels), arguments, trained
+                objective, StepContext(slots, within, self._kernels), arguments, trained
             )
             length = len(trees.flatten(arguments[0])[0])
             split = splitting.split(captured, slots, length, plan.stages, trained)

@@ -40,7 +40,7 @@ class StateSync:
         self, slots: ModuleTensors, optimizer: torch.optim.Optimizer | None, plan: Plan
     ) -> None:
         grid = Grid(plan.replicas, plan.stages)
-        self.slots, self.optimizer, self.grid = slots, optimizer, grid
+        self.module_tensors, self.optimizer, self.grid = slots, optimizer, grid
         groups = [group["params"] for group in optimizer.param_groups] if optimizer else []
         every = (*slots.parameters, *slots.buffers, *(w for group in groups for w in group))
         self.tensors = list({id(tensor): tensor for tensor in every}.values())
@@ -58,7 +58,7 @@ class StateSync:
 
     def _norms(self) -> list[Norm]:
         norms = []
-        for layer in self.slots.module.modules():
+        for layer in self.module_tensors.module.modules():
             if isinstance(layer, _BATCH_NORMS) and layer.running_mean is not None:
                 buffers = (layer.running_mean, layer.running_var, layer.num_batches_tracked)
                 if all(id(buffer) in self.indices for buffer in buffers):
@@ -77,20 +77,24 @@ class StateSync:
                         holders[index] = tuple(sorted((*holders.get(index, ()), stage)))
         for index in sorted(changed):
             if len(holders[index]) > 1:
-                name = (self.slots.parameter_names + self.slots.buffer_names)[index]
+                name = (self.module_tensors.parameter_names + self.module_tensors.buffer_names)[
+                    index
+                ]
                 raise unsplittable(f"{name} is changed in place, and several stages use it")
         self._changed = changed
         return holders
 
     def catalogue(self) -> Catalogue:
-        slots = self.slots
+        slots = self.module_tensors
         tables = {s.position for s in slots.parameter_slots if isinstance(s.owner, nn.Embedding)}
         tables = {index for index in tables if self.tensors[index].ndim == 2}
         buffers = range(len(slots.parameters), len(slots.parameters) + len(slots.buffers))
         return Catalogue(len(self.tensors), buffers, self.holders, frozenset(tables), self._norms())
 
     def refuse_tensor_hooks(self) -> None:
-        for name, weight in zip(self.slots.parameter_names, self.slots.parameters, strict=True):
+        for name, weight in zip(
+            self.module_tensors.parameter_names, self.module_tensors.parameters, strict=True
+        ):
             if torch_private.has_hooks(weight):
                 raise ValueError(
                     f"replicas: {name} has a gradient hook, which cannot be copied to another "
@@ -103,16 +107,16 @@ class StateSync:
     def trainable(self) -> set[int]:
         return {index for index, tensor in enumerate(self.tensors) if tensor.requires_grad}
 
-    def freeze(self, value: Any, what: str, others: Mapping[int, Hashable] | None = None) -> bytes:
+    def dumps(self, value: Any, what: str, others: Mapping[int, Hashable] | None = None) -> bytes:
         try:
-            return serialization.freeze(value, {**self.indices, **(others or {})})
+            return serialization.dumps(value, {**self.indices, **(others or {})})
         except Exception as error:
             raise ValueError(
                 f"{what} cannot be sent to the other processes: {error}. Keep open files, locks "
                 "and writers out of it, and out of the globals that its functions use."
             ) from error
 
-    def frozen_optimizer(self) -> tuple[bytes, bytes]:
+    def pickled_optimizer(self) -> tuple[bytes, bytes]:
         """Pickling the optimizer itself would drop its hooks, and attributes of a subclass."""
         optimizer = self.optimizer
         assert optimizer is not None
@@ -120,7 +124,7 @@ class StateSync:
         if getattr(attributes.get("step"), "__wrapped__", None) is type(optimizer).step:
             del attributes["step"]  # a scheduler's spy
         ours = {id(optimizer): OPTIMIZER, id(optimizer.state): OPTIMIZER_STATE}
-        return self.freeze(type(optimizer), "The optimizer"), self.freeze(
+        return self.dumps(type(optimizer), "The optimizer"), self.dumps(
             attributes, "The optimizer", ours
         )
 

@@ -14,14 +14,14 @@ import torch
 from torch import distributed
 
 from ipukeras.compiler_core.distributed import serialization
-from ipukeras.compiler_core.distributed.launcher import RETURN
+from ipukeras.compiler_core.distributed.launcher import Return
 from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost, wait
 from ipukeras.compiler_core.distributed.rank import Rank
 from ipukeras.compiler_core.utils import log
 from ipukeras.compiler_core.utils.allocator import keeping_memory
 
 _SECONDS_OF_GRACE = 20
-_members: dict[int, Rank] = {}
+_ranks: dict[int, Rank] = {}
 
 
 @keeping_memory()
@@ -30,18 +30,18 @@ def serve(groups: ProcessGroups) -> Any:
     level = log.logger.level
     log.logger.setLevel(logging.WARNING)  # rank 0 says the same
     try:
-        while (request := serialization.unpack(groups.everyone.collect(0))).method != RETURN:
-            if request.paths is not None:
-                os.chdir(request.paths[0])
-                sys.path[:] = request.paths[1]
-            for session in request.ended:
-                _members.pop(session, None)
-            if request.session not in _members:
-                _members[request.session] = Rank(groups)
-            reply = getattr(_members[request.session], request.method)(*request.arguments)
+        while not isinstance(sent := serialization.unpack(groups.everyone.collect(0)), Return):
+            if sent.paths is not None:
+                os.chdir(sent.paths[0])
+                sys.path[:] = sent.paths[1]
+            for session in sent.ended:
+                _ranks.pop(session, None)
+            if sent.session not in _ranks:
+                _ranks[sent.session] = Rank(groups)
+            reply = sent.request.answer(_ranks[sent.session])
             wait(*groups.everyone.post(serialization.pack(reply), 0))
-            del request, reply  # either may hold a copy of the weights
-        return request.arguments[0]
+            del sent, reply  # either may hold a copy of the weights
+        return sent.outcome
     finally:
         log.logger.setLevel(level)
 

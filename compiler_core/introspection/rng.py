@@ -30,6 +30,10 @@ def mix(*numbers: int) -> int:
     return state >> 1
 
 
+def derived(seed: int | None, *position: int) -> int | None:
+    return None if seed is None else mix(seed, *position)
+
+
 def generators(device: torch.device) -> list[torch.Generator]:
     if device.type != "cuda":
         return [torch.default_generator]

@@ -98,15 +98,19 @@ class ModuleTensors:
     def set_buffers(self, values: Sequence[Tensor]) -> None:
         for slot in self.buffer_slots:
             slot.table[slot.name] = self.buffers[slot.position]
+        for buffer, value in zip(self.buffers, values, strict=True):
+            if buffer.shape != value.shape:  # a quantisation observer resizes its own in place
+                buffer.data = value.clone()
         with torch.no_grad():
             torch_private.copy_each(self.buffers, values)
 
     def save_buffers(self) -> None:
-        if not self._spare:
+        if [spare.shape for spare in self._spare] != [buffer.shape for buffer in self.buffers]:
             self._spare = self.copy_buffers()
-            return
-        with torch.no_grad():
-            torch_private.copy_each(self._spare, self.buffers)
+        elif self.buffers:
+            with torch.no_grad():
+                torch_private.copy_each(self._spare, self.buffers)
 
     def restore_buffers(self) -> None:
-        self.set_buffers(self._spare)
+        if self.buffers:
+            self.set_buffers(self._spare)

@@ -1,72 +1,187 @@
-"""The compiled tier: the functions of `step` composed for a trace, and their programs."""
+"""The compiled tier. It wraps a `Step`, which does whatever has no program."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import step
 from ipukeras.compiler_core.introspection.python_state import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.jit.build import Build, Program
+from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program
 from ipukeras.compiler_core.jit.capture import Function, capture
 from ipukeras.compiler_core.jit.policy import MOST_CAPTURES, JitPolicy, ShapeRecord
+from ipukeras.compiler_core.jit.whole_update import InRange, TracedUpdate, WholeUpdate
 from ipukeras.compiler_core.kernels.autotune import Kernels
-from ipukeras.compiler_core.objective import Numbers, Objective, Report
-from ipukeras.compiler_core.updater import CapturedUpdate, Gradients, Updater
+from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
+from ipukeras.compiler_core.objective import Objective, Report
+from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.step import TRAINING, Step, on_device
 from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError
 
 Call = Callable[..., Any]
-InRange = Callable[[], Tensor | None]
+
+# Each adds a kernel to build. With more, that takes minutes, and saves a CPU only microseconds.
+_MOST_FUSED_WEIGHTS = 100
+# The limits of one native call: short enough for Ctrl-C, and for its batches to stay in the cache.
+_MOST_SECONDS = 0.05
+_MOST_BYTES = {"cpu": 2**22, "cuda": 2**28}
 
 
-class Binding:
-    """Finds or builds programs for the module as it stands. Make a new one when that may change."""
+class _Steady(NamedTuple):
+    """The last update, if it ran as a program that can be repeated."""
 
-    def __init__(
-        self, setting: step.StepContext, updater: Updater | None, tiers: JitPolicy, kernels: Kernels
-    ) -> None:
-        self.setting, self.updater, self.tiers, self.kernels = setting, updater, tiers, kernels
-        self.slots, self.plan = setting.slots, setting.plan
-        self._calls: dict[tuple[int, int], Call | None] = {}
-        self._positions = self._find_weights()
+    call: WholeUpdate
+    shape: ShapeRecord
+    tensors: list[Tensor]
+    seconds: float
+
+
+class CompiledStep:
+    """Finds or builds programs for the module as it stands. Make a new one when that may change.
+
+    With `fuses_update`, a batch of one micro-batch is one program, optimizer included.
+    """
+
+    def __init__(self, step: Step, policy: JitPolicy, fuses_update: bool = True) -> None:
+        self.step, self.policy, self.plan = step, policy, step.plan
+        policy.jit_compile = step.plan.jit_compile
+        self._micro_steps: dict[tuple[int, int], Call | None] = {}
+        self._updates: dict[tuple[int, int], Call | None] = {}
         self._snapshots: dict[int, Snapshot] = {}
+        self._steady: _Steady | None = None
+        # Where the module holds each weight of the optimizer.
+        positions = {id(weight): at for at, weight in enumerate(step.tensors.parameters)}
+        weights = step.updater.weights if step.updater else []
+        self._positions = [positions.get(id(weight)) for weight in weights]
+        updater, self._is_on = step.updater, step.plan.jit_compile is not False
+        self._fuses_update = (
+            fuses_update
+            and updater is not None
+            and updater.rule is not None
+            and (self.plan.device.type != "cpu" or len(updater.weights) <= _MOST_FUSED_WEIGHTS)
+        )
+
+    def train(self, parts: Sequence[Any], objective: Objective) -> Report:
+        step, self._steady = self.step, None
+        if not (self._is_on and self._fuses_update and len(parts) == 1):
+            self._updates.clear()  # an eager update may replace the optimizer's state
+            return step.train(step.passes(parts, objective, TRAINING, self.micro_step))
+        batch, scale = on_device(parts[0], self.plan.device), step.progress.scale
+        tensors, structure = trees.flatten(batch)
+        shape = self.policy.meet(TRAINING, tensors, structure)
+        call = shape and self._find(
+            self._updates, shape, objective, lambda: self._whole_update(shape, objective, batch)
+        )
+        began = time.perf_counter()
+        if isinstance(call, WholeUpdate) and shape:
+            with contextlib.suppress(IndexOutOfRange):  # the eager step names the bad index
+                report = call(tensors, step.seed(TRAINING, 0), scale.value)
+                if call.can_repeat and not scale.is_dynamic:
+                    self._steady = _Steady(call, shape, tensors, time.perf_counter() - began)
+                step.advance(report)
+                return report
+        self._updates.clear()
+        report = step.train(step.passes([batch], objective, TRAINING))
+        _note_time(shape, began)
+        return report
+
+    def most_at_once(self, batch: Any) -> int:
+        if (steady := self._steady) is None:
+            return 1
+        if [t.shape for t in trees.flatten(batch)[0]] != [t.shape for t in steady.tensors]:
+            return 1
+        size = sum(tensor.nbytes for tensor in steady.tensors) or 1
+        return int(min(_MOST_SECONDS / steady.seconds, _MOST_BYTES[self.plan.device.type] / size))
+
+    def train_many(self, block: Any) -> list[Report]:
+        assert self._steady is not None
+        (call, shape, examples, _), progress = self._steady, self.step.progress
+        pairs = zip(trees.flatten(on_device(block, self.plan.device))[0], examples, strict=True)
+        stacks = [tensor.unflatten(0, (-1, len(example))) for tensor, example in pairs]
+        scale, tables, seeds, reports = progress.scale.value, [], [], []
+        try:
+            for ahead in range(len(stacks[0])):
+                progress.schedule(progress.updates + ahead)
+                tables.append(call.numbers(scale, ahead))
+                seeds.append(self.step.seed(TRAINING, 0, ahead))
+            began = time.perf_counter()
+            reports = call.repeat(stacks, tables, seeds, scale)
+        finally:
+            progress.advance_by(len(reports))
+        seconds, is_whole = (time.perf_counter() - began) / len(seeds), len(reports) == len(seeds)
+        self._steady = self._steady._replace(seconds=seconds) if is_whole else None
+        self.policy.count_more(shape, len(reports))
+        return reports
+
+    def micro_step(
+        self, objective: Objective, kind: str, arguments: Any, seed: int | None
+    ) -> MicroBatchResult:
+        """As `Step.micro_step`."""
+        shape = None
+        if self._is_on:
+            tensors, structure = trees.flatten(arguments)
+            shape = self.policy.meet(kind, tensors, structure)
+            call = shape and self._find(
+                self._micro_steps,
+                shape,
+                objective,
+                lambda: self._micro_step(shape, objective, arguments, kind),
+            )
+            if call:
+                with contextlib.suppress(IndexOutOfRange):
+                    return call(tensors, seed)
+        began = time.perf_counter()
+        result = self.step.micro_step(objective, kind, arguments, seed)
+        _note_time(shape, began)
+        return result
+
+    def compile_now(self, parts: Sequence[Any], objective: Objective, kind: str) -> None:
+        """Builds the program for these parts without running it, or raises `CompileError`."""
+        step, batch = self.step, on_device(parts[0], self.plan.device)
+        self.policy.jit_compile = True
+        try:
+            if kind == TRAINING and self._is_on and self._fuses_update and len(parts) == 1:
+                if shape := self.policy.meet(kind, *trees.flatten(batch)):
+                    self._whole_update(shape, objective, batch)
+                return
+            denominators = step.denominators(objective, parts) if len(parts) > 1 else None
+            arguments = step.arguments(batch, denominators, kind)
+            if shape := self.policy.meet(kind, *trees.flatten(arguments)):
+                self._micro_step(shape, objective, arguments, kind)
+        finally:
+            self.policy.jit_compile = self.plan.jit_compile
 
     @functools.cached_property
     def _layers(self) -> int:
-        return sum(1 for _ in self.slots.module.modules())
+        return sum(1 for _ in self.step.tensors.module.modules())
 
     @functools.cached_property
     def _state(self) -> list[Tensor]:
-        return [tensor.detach() for tensor in self.slots.parameters + self.slots.buffers]
-
-    def _find_weights(self) -> list[int | None]:
-        """Where the module holds each weight of the optimizer."""
-        positions = {id(weight): number for number, weight in enumerate(self.slots.parameters)}
-        return (
-            [positions.get(id(weight)) for weight in self.updater.weights] if self.updater else []
-        )
+        tensors = self.step.tensors
+        return [tensor.detach() for tensor in tensors.parameters + tensors.buffers]
 
     def _weights(self) -> list[Tensor]:
         """The optimizer's weights, or in a trace their stand-ins."""
         if None in self._positions:
             raise CompileError("the optimizer holds a tensor that is not a parameter of the module")
-        return [self.slots.parameters[number] for number in self._positions if number is not None]
+        return [self.step.tensors.parameters[at] for at in self._positions if at is not None]
 
-    def forget_updates(self) -> None:
-        """An eager update may have replaced the optimizer's state."""
-        self._calls = {k: c for k, c in self._calls.items() if not isinstance(c, WholeUpdate)}
-
-    def find(
-        self, shape: ShapeRecord, objective: Objective, make: Callable[[], Call | None]
+    def _find(
+        self,
+        calls: dict[tuple[int, int], Call | None],
+        shape: ShapeRecord,
+        objective: Objective,
+        make: Callable[[], Call | None],
     ) -> Call | None:
         key = (id(shape), id(objective))
-        if (call := self._calls.get(key)) is None and self.tiers.is_candidate(shape, self._layers):
-            call = self._calls[key] = make()
+        if (call := calls.get(key)) is None and self.policy.is_candidate(shape, self._layers):
+            call = calls[key] = make()
         return call
 
     def _program(
@@ -80,9 +195,9 @@ class Binding:
         fits: Callable[[Program], bool] = lambda program: True,
     ) -> tuple[Program | None, bool]:
         """A program for this state of the module, and whether it was captured just now."""
-        watched = objective.watched()
+        watched, tensors = objective.watched(), self.step.tensors
         if id(objective) not in self._snapshots:
-            self._snapshots[id(objective)] = Snapshot(self.slots.module, watched)
+            self._snapshots[id(objective)] = Snapshot(tensors.module, watched)
         snapshot = self._snapshots[id(objective)]
         plan = dataclasses.replace(self.plan, seed=None)  # the seed is an input
         details = (objective, plan, self._positions, torch.get_num_threads(), details)
@@ -96,152 +211,75 @@ class Binding:
             cause = f"{changes[0] if changes else 'the optimizer or an option'} changed"
 
         def start() -> Build:
-            captured = capture(function, self.slots, held, arguments, watched, self.plan.device)
-            return Build(captured, self.plan, self.kernels)
+            captured = capture(function, tensors, held, arguments, watched, self.plan.device)
+            return Build(captured, self.plan, self.step.kernels)
 
-        made = self.tiers.compile(shape, cause, start)
+        made = self.policy.compile(shape, cause, start)
         if made is not None:
             shape.programs = [*shape.programs[1 - MOST_CAPTURES :], ((snapshot, details), made)]
         return made, True
 
-    def micro_step(
-        self, shape: ShapeRecord, objective: Objective, arguments: Any, trains: bool
+    def _micro_step(
+        self, shape: ShapeRecord, objective: Objective, arguments: Any, kind: str
     ) -> Call | None:
-        """`step.micro_step` on (batch, denominators, scale), called with tensors and a seed."""
-
         def function(held: list[Tensor], given: Any, in_range: InRange) -> tuple[Any, Any]:
             batch, denominators, scale = given
-            weights = self._weights() if trains else None
-            share = step.micro_step(objective, self.setting, batch, denominators, weights, scale)
-            return share[:3], share[3:]
+            weights = self._weights() if kind == TRAINING else None
+            result = micro_step(objective, self.step.context, batch, denominators, weights, scale)
+            return result[:3], result[3:]
 
         program, _ = self._program(shape, objective, None, function, [], arguments)
         if program is None:
             return None
 
-        def call(tensors: list[Tensor], seed: int | None) -> step.MicroBatchResult:
+        def call(tensors: list[Tensor], seed: int | None) -> MicroBatchResult:
             scalars, results = program(self._state, tensors, seed)
-            return step.MicroBatchResult(*scalars, *results)
+            return MicroBatchResult(*scalars, *results)
 
         return call
 
-    def whole_update(
-        self, shape: ShapeRecord, objective: Objective, batch: Any, scales: bool
-    ) -> Call | None:
-        """Forward, backward and update as one function of tensors, a seed and the loss scale."""
-        assert self.updater is not None
-        host = CapturedUpdate(self.updater)
-        held, layout = trees.flatten(host.states)
-        names = [list(host.scalars(cohort)) for cohort in host.cohorts]
-        used: set[int] = set()
-
-        def function(held: list[Tensor], given: Any, in_range: InRange) -> tuple[Any, Any]:
-            batch, table = given
-            states, weights = trees.unflatten(iter(held), layout), self._weights()
-            column = iter(table.unbind())
-            alive, scale, unscale = next(column), next(column), next(column)
-            before = [(b.clone(), torch_private.tensor_version(b)) for b in self.slots.buffers]
-            gates: list[Tensor] = []
-            rows = [{name: next(column) for name in row} for row in names]
-            share = step.micro_step(
-                objective, self.setting, batch, None, weights, scale if scales else None
-            )
-
-            def apply(gradients: Gradients, gate: Tensor | None) -> None:
-                flags = [flag for flag in (alive != 0, gate, in_range()) if flag is not None]
-                gate = functools.reduce(torch.logical_and, flags)
-                gates.append(gate)
-                _gate_buffers(self.slots, before, gate)
-                for cohort, scalars in zip(host.cohorts, rows, strict=True):
-                    for at in cohort:
-                        if (gradient := gradients[at]) is not None:
-                            used.add(at)
-                            host.updater.write(at, weights[at], gradient, states[at], scalars, gate)
-
-            loss = torch.as_tensor(share.loss)
-            _, norm = step.update(share.gradients, loss, unscale if scales else 1, self.plan, apply)
-            return (*share[:3], norm, gates[0]), share.outputs
-
-        dtype = _widest(self.updater.weights)
-        table = torch.zeros(3 + sum(map(len, names)), dtype=dtype, device=self.plan.device)
-        options = [host.rule.options(group) for group in self.updater.optimizer.param_groups]
+    def _whole_update(self, shape: ShapeRecord, objective: Objective, batch: Any) -> Call | None:
+        traced = TracedUpdate(self.step, objective, self._weights)
+        host, held = traced.host, traced.held
+        options = [host.rule.options(group) for group in host.updater.optimizer.param_groups]
         kinds = [(tensor.dtype, tensor.stride()) for tensor in held]
-        details = (scales, options, self.updater.group_numbers, layout, kinds)
+        is_scaled = self.step.progress.scale.is_used
+        details = (is_scaled, options, host.updater.group_numbers, traced.layout, kinds)
+        arguments = (batch, traced.table(traced.widths))
         program, is_new = self._program(
-            shape,
-            objective,
-            details,
-            function,
-            held,
-            (batch, table),
-            lambda p: host.adopt(p.notes[0]),
+            shape, objective, details, traced, held, arguments, lambda p: host.adopt(p.notes[0])
         )
         if program is None:
             return None
         if is_new:
-            cohorts = [[at for at in cohort if at in used] for cohort in host.cohorts]
-            program.notes = (cohorts, [len(row) for row in names])
-            host.adopt(cohorts)
-        table = table.new_zeros(3 + sum(program.notes[1]))
+            program.notes = (traced.cohorts_in_use, traced.widths)
+            host.adopt(program.notes[0])
         program.record(self._state + held, len(trees.flatten(batch)[0]) + 1)
-        return WholeUpdate(program, host, self._state + held, table)
+        return WholeUpdate(program, host, self._state + held, traced.table(program.notes[1]))
 
 
-def _gate_buffers(slots: ModuleTensors, before: list[tuple[Tensor, int]], gate: Tensor) -> None:
-    slots.settle_buffers()
-    for buffer, (old, version) in zip(slots.buffers, before, strict=True):
-        # Batch norm changes its statistics without raising their version.
-        may_be_statistics = buffer.is_floating_point() and buffer.stride() == (1,)
-        if may_be_statistics or torch_private.tensor_version(buffer) != version:
-            buffer.copy_(torch.where(gate, buffer, old))
+def why_eager(objective: Objective, plan: Plan, kernels: Kernels, part: Any) -> str | None:
+    """Captures a micro-batch's passes, which builds nothing."""
+    if plan.jit_compile is False:
+        return "as given"
+    if plan.device.type == "cpu" and not torch_private.has_cpp_compiler():
+        return "no C++ compiler was found"
+    tensors = ModuleTensors(objective.module)
+    context = StepContext(tensors, plan, kernels)
+
+    def function(held: list[Tensor], given: Any, in_range: InRange) -> tuple[Any, Any]:
+        weights = [weight for weight in tensors.parameters if weight.requires_grad]
+        result = micro_step(objective, context, given, None, weights)
+        return result[:3], result[3:]
+
+    try:
+        arguments = on_device(part, plan.device)
+        capture(function, tensors, [], arguments, objective.watched(), plan.device)
+    except CompileError as error:
+        return str(error)
+    return None
 
 
-def _widest(weights: list[Tensor]) -> torch.dtype:
-    is_double = any(weight.dtype is torch.float64 for weight in weights)
-    return torch.float64 if is_double else torch.float32
-
-
-class WholeUpdate:
-    """Calls the program of a whole update, which changes nothing unless it is applied."""
-
-    def __init__(
-        self, program: Program, host: CapturedUpdate, state: list[Tensor], table: Tensor
-    ) -> None:
-        self._program, self._host, self._state, self._table = program, host, state, table
-        self._staging = table if table.is_cpu else torch.zeros_like(table, device="cpu")
-        self._numbers = self._staging.numpy()
-        self.can_repeat = program.can_repeat
-
-    def numbers(self, scale: float, ahead: int = 0) -> list[float]:
-        """The table of the update that follows `ahead` others, at the optimizer's present rates."""
-        host, numbers = self._host, [1.0, scale, 1 / scale]
-        for cohort, width in zip(host.cohorts, self._program.notes[1], strict=True):
-            numbers += host.scalars(cohort, ahead).values() if cohort else [0.0] * width
-        return numbers
-
-    def __call__(self, tensors: list[Tensor], seed: int | None, scale: float) -> Report:
-        self._numbers[:] = self.numbers(scale)
-        if self._staging is not self._table:
-            self._table.copy_(self._staging)
-        scalars, outputs = self._program(self._state, [*tensors, self._table], seed)
-        loss, sums, counts, norm, applied = scalars
-        if applied:
-            self._host.note_applied(1)
-        return Report(loss, sums, counts, [outputs], bool(applied), norm, scale)
-
-    def repeat(
-        self, stacks: list[Tensor], tables: list[list[float]], seeds: list[int | None], scale: float
-    ) -> list[Report]:
-        stacks = [*stacks, self._table.new_tensor(tables)]
-        rows = self._program.repeat(self._state, stacks, seeds)
-        reports = [
-            Report(loss, sums, counts, [None], True, norm, scale)
-            for loss, sums, counts, norm, _ in rows
-        ]
-        if reports:
-            self._host.note_applied(len(reports))
-        return reports
-
-
-def as_floats(numbers: Numbers) -> dict[str, float]:
-    return {name: float(n.detach() if isinstance(n, Tensor) else n) for name, n in numbers.items()}
+def _note_time(shape: ShapeRecord | None, began: float) -> None:
+    if shape is not None:
+        shape.fastest = min(shape.fastest, time.perf_counter() - began)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import step
+from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.introspection import submodules
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.autotune import Kernels
@@ -17,11 +17,12 @@ from ipukeras.compiler_core.memory import profiler
 from ipukeras.compiler_core.memory.footprint import Footprint, Held, Inventory
 from ipukeras.compiler_core.memory.op_counter import OpCounter, size_of
 from ipukeras.compiler_core.memory.profiler import Profile
+from ipukeras.compiler_core.micro_batch import StepContext
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.precision import widen
 from ipukeras.compiler_core.recompute import OverwrittenInput
-from ipukeras.compiler_core.updater import Gradients, Updater
+from ipukeras.compiler_core.updater import Updater
 from ipukeras.compiler_core.utils import torch_private, trees
 
 _PROBE_ROWS = (2, 4)
@@ -75,11 +76,13 @@ class Estimator:
         self.objective, self.plan, self.batch = objective, plan, batch
         self.module, self.kernels, self.optimizer = objective.module, kernels, optimizer
         self.rows = trees.count_rows(batch) or 1
-        self.slots = ModuleTensors(self.module)
+        self.module_tensors = ModuleTensors(self.module)
         self.caveats: list[str] = []
-        groups = optimizer.param_groups if optimizer else [{"params": self.slots.parameters}]
+        groups = (
+            optimizer.param_groups if optimizer else [{"params": self.module_tensors.parameters}]
+        )
         held = {id(weight) for group in groups for weight in group["params"]}
-        weights = enumerate(self.slots.parameters)
+        weights = enumerate(self.module_tensors.parameters)
         self._trained = [at for at, w in weights if w.requires_grad and id(w) in held]
         self._needs_values = False
         # A hook may keep what it sees, so it must see real tensors.
@@ -134,14 +137,14 @@ class Estimator:
         key = (tuple(submodules.select(self.module, plan.recompute)), rows)
         if key not in self._profiles:
             part = self.batch if rows == self.rows else trees.take_rows(self.batch, 0, rows)
-            setting = step.StepContext(self.slots, plan, self.kernels)
+            context = StepContext(self.module_tensors, plan, self.kernels)
             self._profiles[key] = profiler.profile_step(
-                self.objective, setting, part, self._trained, self._units, self._needs_values
+                self.objective, context, part, self._trained, self._units, self._needs_values
             )
         return self._profiles[key]
 
     def _take_inventory(self, learning: frozenset[int]) -> Inventory:
-        weights, buffers = self.slots.parameters, self.slots.buffers
+        weights, buffers = self.module_tensors.parameters, self.module_tensors.buffers
         states, scratch = self._optimizer_needs(learning)
         items = [
             Held(size_of([weight]), _gradient_bytes(weight) * (at in learning), states.get(at, 0))
@@ -154,7 +157,7 @@ class Estimator:
         for name in self._units:
             unit = self.module.get_submodule(name)
             owned[name] = frozenset(positions[id(t)] for t in (*unit.parameters(), *unit.buffers()))
-        slots = self.slots.parameter_slots
+        slots = self.module_tensors.parameter_slots
         tables = frozenset(s.position for s in slots if isinstance(s.owner, nn.Embedding))
         return Inventory(items, owned, tables, scratch)
 
@@ -162,7 +165,7 @@ class Estimator:
         """The bytes of state for each weight, and those that an update needs for a moment."""
         if (optimizer := self.optimizer) is None:
             return {}, 0
-        weights = {at: self.slots.parameters[at] for at in sorted(learning)}
+        weights = {at: self.module_tensors.parameters[at] for at in sorted(learning)}
         with contextlib.suppress(Exception), torch_private.fake_mode():
             states, scratch = _profile_update(optimizer, list(weights.values()), self.plan)
             return dict(zip(weights, states, strict=True)), scratch

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import step
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.python_state import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.memory.op_counter import Account, OpCounter, size_of
+from ipukeras.compiler_core.micro_batch import StepContext, micro_step
 from ipukeras.compiler_core.objective import Numbers, Objective, Result
 from ipukeras.compiler_core.utils import torch_private, trees
 
@@ -190,7 +190,7 @@ def _state(
 
 def profile_step(
     objective: Objective,
-    setting: step.StepContext,
+    context: StepContext,
     batch: Any,
     trained: Sequence[int],
     units: Sequence[str],
@@ -200,7 +200,7 @@ def profile_step(
 
     With `is_real` the tensors have values, for a module that needs them. Nothing is changed.
     """
-    slots, device = setting.slots, setting.plan.device
+    slots, device = context.tensors, context.plan.device
     books = _Profiled(objective)
 
     def stand_in(tensor: Tensor) -> Tensor:
@@ -213,10 +213,10 @@ def profile_step(
         parameters, buffers = _state(slots, device, is_real)
         batch = trees.map_tensors(stand_in, batch)
         with slots.substituted(parameters, buffers), books.following(units):
-            share = step.micro_step(books, setting, batch, None, [parameters[at] for at in trained])
-    pairs = zip(trained, share.gradients, strict=True)
+            result = micro_step(books, context, batch, None, [parameters[at] for at in trained])
+    pairs = zip(trained, result.gradients, strict=True)
     learning = frozenset(at for at, gradient in pairs if gradient is not None)
-    return Profile(books.segments(), learning, size_of(trees.flatten(share.outputs)[0]))
+    return Profile(books.segments(), learning, size_of(trees.flatten(result.outputs)[0]))
 
 
 def _continued(start: Any, end: Any, steps: float) -> Any:

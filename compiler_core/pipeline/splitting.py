@@ -61,7 +61,7 @@ class _Splitter:
     def __init__(
         self, captured: Captured, slots: ModuleTensors, batch_length: int, stages: int, trains: bool
     ) -> None:
-        self.captured, self.graph, self.slots = captured, captured.graph.graph, slots
+        self.captured, self.graph, self.module_tensors = captured, captured.graph.graph, slots
         inputs = self.graph.find_nodes(op="placeholder")
         held = len(slots.parameters) + len(slots.buffers)
         key = len(inputs) - len(captured.constants) - 1
@@ -77,7 +77,7 @@ class _Splitter:
 
     def split(self, trained: Sequence[int]) -> Split:
         outputs = self._take_results(trained)
-        parameters = set(self.held[: len(self.slots.parameters)])
+        parameters = set(self.held[: len(self.module_tensors.parameters)])
         changed = {memory_of(each) for node in self.place.piece for each in written(node)}
         self.place.repeat_cheap_work(parameters)
         self.place.keep_for_backward(changed & set(self.held) - parameters)
@@ -153,7 +153,7 @@ class _Splitter:
                 stages[memory_of(each)].add(place.stage_of(piece))
             for each in written(node):
                 last_change[memory_of(each)] = max(piece, last_change.get(memory_of(each), 0))
-        names = self.slots.parameter_names + self.slots.buffer_names
+        names = self.module_tensors.parameter_names + self.module_tensors.buffer_names
         for node, name in zip(self.held, names, strict=True):
             if node in changed and len(stages[node]) > 1:
                 raise unsplittable(f"{name} is changed in place, and several stages use it")

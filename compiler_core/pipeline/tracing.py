@@ -1,4 +1,4 @@
-"""Traces `step.micro_step` with a marker wherever the work passes to another stage.
+"""Traces `micro_step` with a marker wherever the work passes to another stage.
 
 The trace holds both passes, so whatever a step does in one process (autocast, recomputation, a
 module's own autograd functions) it does in a pipeline too.
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import step
 from ipukeras.compiler_core.jit.capture import Captured, capture
+from ipukeras.compiler_core.micro_batch import StepContext, micro_step
 from ipukeras.compiler_core.objective import Numbers, Objective, Result
 from ipukeras.compiler_core.utils.errors import CompileError
 
@@ -116,14 +116,14 @@ def _check_order(starts: Sequence[str], met: list[str], trains: bool) -> None:
 
 
 def trace(
-    objective: Objective, setting: step.StepContext, arguments: Any, trained: Sequence[int] | None
+    objective: Objective, context: StepContext, arguments: Any, trained: Sequence[int] | None
 ) -> Captured:
     """`arguments` are (batch, denominators, scale), and `trained` the weights' positions.
 
     The one held input is the beacon. Each use of it ends a piece: the forward pass of each stage,
     then their backward passes from the last to the first.
     """
-    plan, slots, trains = setting.plan, setting.slots, trained is not None
+    plan, slots, trains = context.plan, context.tensors, trained is not None
     starts = plan.pipeline
     assert isinstance(starts, tuple)
     met: list[str] = []
@@ -134,9 +134,9 @@ def trace(
         marked = _Marked(objective, starts, held[0], trains)
         weights = [slots.parameters[position] for position in trained or ()]
         batch, denominators, scale = given
-        share = step.micro_step(
+        result = micro_step(
             marked,
-            setting,
+            context,
             batch,
             denominators,
             [*weights, marked.anchor] if trains else None,
@@ -146,7 +146,7 @@ def trace(
         for layer, attributes in recurrent:
             vars(layer).update(attributes)
         met.extend(marked.met)
-        return (share.loss, share.sums), (share.outputs, share.gradients[:-1])
+        return (result.loss, result.sums), (result.outputs, result.gradients[:-1])
 
     beacon = torch.zeros((), device=plan.device)
     try:

@@ -1,21 +1,37 @@
 """What a front end sees of a runner, whether that works in one process or in many."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.python_state import Opaque
 from ipukeras.compiler_core.jit.policy import JitPolicy
 from ipukeras.compiler_core.kernels.autotune import Kernels
 from ipukeras.compiler_core.loss_scaling import LossScale, loss_scale_for
 from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.progress import Progress
 from ipukeras.compiler_core.utils import trees
 
-TRAINING = "training"
+
+class RemoteReplicas(Protocol):
+    """Replicas in other processes, each of which can read its own rows of a data set."""
+
+    plan: Plan
+
+    @property
+    def is_running(self) -> bool: ...
+
+    @property
+    def share_this_machine(self) -> bool: ...
+
+    def rows_of_replicas(self, rows: int) -> list[tuple[int, int]]:
+        """Where each replica's part of a batch starts and stops."""
+
+    def start_reading(self, readers: Sequence[Any], data: Any) -> Any:
+        """A `distributed.remote_reading.Reading`."""
 
 
 class Runner(Opaque):
@@ -30,11 +46,22 @@ class Runner(Opaque):
         scale: LossScale | None = None,
     ) -> None:
         self.module, self.objective, self.optimizer, self.plan = module, objective, optimizer, plan
-        self.scale = scale or loss_scale_for(plan)
+        self.progress = Progress(scale or loss_scale_for(plan))
         self.kernels = Kernels()
-        self.tiers = JitPolicy(plan.jit_compile)
-        self.batches_trained = 0  # skipped updates included; it keys the random numbers
-        self.batches_inferred = 0
+        self.jit = JitPolicy(plan.jit_compile)
+
+    @property
+    def scale(self) -> LossScale:
+        return self.progress.scale
+
+    @property
+    def is_follower(self) -> bool:
+        """Whether this process is one of torchrun's other than the first."""
+        return False
+
+    @property
+    def remote_replicas(self) -> RemoteReplicas | None:
+        return None
 
     def split(self, batch: Any) -> list[Any]:
         """The micro-batches of `batch`, in order."""
@@ -43,9 +70,6 @@ class Runner(Opaque):
             return [batch]
         spans = plan.micro_batches(trees.count_rows(batch) or 1)
         return [batch] if len(spans) == 1 else [trees.take_rows(batch, *span) for span in spans]
-
-    def seed(self, *position: int) -> int | None:
-        return None if self.plan.seed is None else rng.mix(self.plan.seed, *position)
 
     def refresh(self) -> None:
         """Call this whenever other code may have changed the module, the optimizer or `plan`.
@@ -56,7 +80,7 @@ class Runner(Opaque):
 
     def expect(self, kind: str, micro_batches: int | None) -> None:
         """Says how much work of `kind` lies ahead, so that compiling can be weighed against it."""
-        self.tiers.expect(kind, micro_batches)
+        self.jit.expect(kind, micro_batches)
 
     def train(self, parts: Sequence[Any]) -> Report:
         """One update from these micro-batches. One that is not applied changes nothing."""
@@ -66,11 +90,11 @@ class Runner(Opaque):
         """How many batches like this one `train_many` would now take."""
         return 1
 
-    def train_many(self, block: Any, set_rate: Callable[[int], None]) -> list[Report]:
+    def train_many(self, block: Any) -> list[Report]:
         """Updates from several such batches joined along their rows, without leaving native code.
 
-        It stops short of the first that would not be applied. `set_rate(n)` must give the optimizer
-        the rates that it will have after n of these updates.
+        It stops short of the first that would not be applied. It asks `progress.schedule` for the
+        rates in advance, so that must be a function of the count alone.
         """
         raise NotImplementedError
 
@@ -87,25 +111,36 @@ class Runner(Opaque):
     def synchronise(self) -> None:
         """Brings the caller's module and optimizer up to date, if the work is done elsewhere."""
 
+    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
+        """Makes one call of the front end's, such as `fit`.
+
+        Under torchrun only rank 0 makes it. The others serve it meanwhile, and return `shared` of
+        its result, or raise what it raises.
+        """
+        return call()
+
+    def give_back_threads(self) -> None:
+        """Undoes any sharing out of torch's threads among processes."""
+
     def close(self) -> None:
         """Synchronises, and gives up any processes."""
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data: all that an exact resume needs besides the module and the optimizer."""
         return {
-            "batches_trained": self.batches_trained,
-            "batches_inferred": self.batches_inferred,
+            "batches_trained": self.progress.batches_trained,
+            "batches_inferred": self.progress.batches_inferred,
             "loss_scale": self.scale.state_dict(),
             "kernels": dict(self.kernels.choices),
-            "tiers": self.tiers.state_dict(),
+            "tiers": self.jit.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any], exact: bool = True) -> None:
         """Without `exact`, tiers and kernels are chosen afresh, to suit another machine."""
-        self.batches_trained = state["batches_trained"]
-        self.batches_inferred = state["batches_inferred"]
+        self.progress.batches_trained = state["batches_trained"]
+        self.progress.batches_inferred = state["batches_inferred"]
         self.scale.load_state_dict(state["loss_scale"])
         if exact:
             self.kernels.choices = dict(state["kernels"])
-            self.tiers.load_state_dict(state["tiers"])
+            self.jit.load_state_dict(state["tiers"])
         self.refresh()

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import GridRunner, Remote, Runner, can_be_sent, rng, say, trees
+from ipukeras.compiler_core import Remote, RemoteReplicas, Runner, can_be_sent, rng, say, trees
 from ipukeras.data.batches import Batch
 from ipukeras.data.sources import BatchReader, DatasetSource, Source
 
-Share = tuple[list[Tensor], Batch]  # the bulky inputs, and the batch with stand-ins for them
+Shard = tuple[list[Tensor], Batch]  # the bulky inputs, and the batch with stand-ins for them
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class _StandIn:
     dtype: torch.dtype
 
 
-def _hollowed(batch: Batch) -> Share:
+def _hollowed(batch: Batch) -> Shard:
     """Token ids and masks are small, and may be what a loss is divided by, so they all travel."""
     bulky: list[Tensor] = []
 
@@ -35,8 +35,8 @@ def _hollowed(batch: Batch) -> Share:
     return bulky, batch._replace(x=trees.map_leaves(hollow, batch.x))
 
 
-def _joined(shares: Sequence[Batch], stand_for: Callable[[_StandIn], Tensor]) -> Batch | None:
-    """None where the shares were collated into different shapes."""
+def _joined(shards: Sequence[Batch], stand_for: Callable[[_StandIn], Tensor]) -> Batch | None:
+    """None where the shards were collated into different shapes."""
 
     def join(first: Any, *others: Any) -> Any:
         if len({_form(leaf) for leaf in (first, *others)}) > 1:
@@ -48,7 +48,7 @@ def _joined(shares: Sequence[Batch], stand_for: Callable[[_StandIn], Tensor]) ->
         return stand_for(first) if isinstance(first, _StandIn) else first
 
     try:
-        return trees.map_leaves(join, *shares)
+        return trees.map_leaves(join, *shards)
     except ValueError:
         return None
 
@@ -67,7 +67,7 @@ class _Reader:
         self.position = start
         self._items: Iterator[Any] | None = None
 
-    def at(self, position: int) -> Share | None:
+    def at(self, position: int) -> Shard | None:
         has_rows = len(self.rows.groups[position])
         return _hollowed(self.normaliser(self.rows[position])) if has_rows else None
 
@@ -93,12 +93,12 @@ class _Dispersed:
         self.reading, self.is_held = reading, True
 
     @functools.cached_property
-    def shares(self) -> list[Share]:
-        return [share for reader in self._readers if (share := reader.at(self._position))]
+    def shards(self) -> list[Shard]:
+        return [shard for reader in self._readers if (shard := reader.at(self._position))]
 
     @functools.cached_property
     def _values(self) -> list[Tensor]:
-        return [torch.cat(leaf) for leaf in zip(*(bulky for bulky, _ in self.shares), strict=True)]
+        return [torch.cat(leaf) for leaf in zip(*(bulky for bulky, _ in self.shards), strict=True)]
 
     def values(self, leaf: int) -> Tensor:
         return self._values[leaf]
@@ -108,10 +108,10 @@ class _Dispersed:
         return Remote.of(self, stand_in.leaf, like, range(self.spans[-1][1]), "cpu")
 
 
-class SharedSource(DatasetSource):
-    """Each share of a batch has a seed of its own, so it is the same on whichever rank reads it."""
+class ShardedSource(DatasetSource):
+    """Each shard of a batch has a seed of its own, so it is the same on whichever rank reads it."""
 
-    def __init__(self, source: DatasetSource, runner: GridRunner) -> None:
+    def __init__(self, source: DatasetSource, runner: RemoteReplicas) -> None:
         vars(self).update(vars(source))
         self._runner = runner
         self._replicas_read = True
@@ -136,8 +136,8 @@ class SharedSource(DatasetSource):
                 readers, position, spans[position], reading.number if reading else 0
             )
             if told is None:
-                shares = [batch for _, batch in dispersed.shares]
-                batch = _joined(shares, lambda each, found=dispersed: found.values(each.leaf))  # type: ignore[misc]
+                shards = [batch for _, batch in dispersed.shards]
+                batch = _joined(shards, lambda each, found=dispersed: found.values(each.leaf))  # type: ignore[misc]
             else:
                 batch = _joined([each for each in told if each is not None], dispersed.remote)
             yield self.normaliser(whole[position]) if batch is None else batch
@@ -151,19 +151,17 @@ class SharedSource(DatasetSource):
         ]
         rows = BatchReader(whole.dataset, whole.collate, groups, rng.mix(whole.seed, replica))
         loaders = getattr(self.dataset, "num_workers", 0)
-        if self._runner.launch is None:  # the replicas share this machine
+        if self._runner.share_this_machine:
             loaders = -(-loaders // self._runner.plan.replicas)
         return _Reader(self, rows, start, loaders)
 
 
 def spread(source: Source, runner: Runner) -> Source:
     """A data set's own `collate` must see whole batches, unless it has `collate_by_replica`."""
-    if not (isinstance(source, DatasetSource) and isinstance(runner, GridRunner)):
+    if not (isinstance(source, DatasetSource) and (replicas := runner.remote_replicas)):
         return source
     dataset = source.dataset
     is_coupled = hasattr(dataset, "collate") and not getattr(dataset, "collate_by_replica", False)
-    if runner.plan.replicas == 1 or is_coupled or isinstance(dataset, list):
+    if is_coupled or isinstance(dataset, list) or not can_be_sent(dataset):
         return source
-    if not can_be_sent(dataset):
-        return source
-    return SharedSource(source, runner)
+    return ShardedSource(source, replicas)

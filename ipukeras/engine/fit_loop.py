@@ -162,13 +162,13 @@ class FitLoop(Opaque):
         assert self.validation is not None
         ahead = range(self.epoch, min(self.epochs.stop, self.epoch + 100))
         rounds, runner = sum(map(self.validates, ahead)), self.setup.runner
-        batches_inferred, feed = runner.batches_inferred, self.validation.feed()
+        batches_inferred, feed = runner.progress.batches_inferred, self.validation.feed()
         try:
             return eval_loop.evaluate(
                 self.setup, feed, self.callbacks, rounds, self._interrupts.deliver
             )
         except BaseException:
-            runner.batches_inferred = batches_inferred  # a resume validates from the start
+            runner.progress.batches_inferred = batches_inferred  # a resume validates from the start
             raise
 
     def _take_back_model(self) -> None:
@@ -221,10 +221,13 @@ class FitLoop(Opaque):
         try:
             if not self._is_prepared:
                 self._prepare(batch)
-            tiers = setup.runner.tiers
-            began = time.perf_counter() - tiers.seconds_compiling
+            jit = setup.runner.jit
+            began = time.perf_counter() - jit.seconds_compiling
             self._is_between_updates = False
-            report = setup.update(batch, self.running_metrics)
+            parts = setup.parts_to_train(batch)
+            report = setup.runner.train(parts)
+            if report.counts:
+                self.running_metrics.add(report, batch, parts)
         except Exception as error:
             diagnosis.explain(error, setup.module, self._place(), batch)
         self.report, self.last_batch = report, batch
@@ -233,7 +236,7 @@ class FitLoop(Opaque):
         self.feed.advance()
         self.batch += 1
         self.rows += batch.rows
-        self.seconds += time.perf_counter() - tiers.seconds_compiling - began
+        self.seconds += time.perf_counter() - jit.seconds_compiling - began
         self._is_between_updates = True
 
     def _update_many(self, batch: Batch, most: float) -> bool:
@@ -247,7 +250,9 @@ class FitLoop(Opaque):
         if most < 2 or (block := self.feed.block(self.batch, most)) is None:
             return False
         self._is_between_updates = False
-        if reports := setup.update_many(batch, block, self.running_metrics):
+        if reports := setup.runner.train_many(block):
+            for report in reports:
+                self.running_metrics.add(report, batch, [batch])
             rows = len(reports) * batch.rows
             self.report = reports[-1]
             self.last_batch = trees.take_rows(block, rows - batch.rows, rows)
@@ -278,7 +283,7 @@ class FitLoop(Opaque):
 
     @property
     def step(self) -> int:
-        return self.setup.runner.batches_trained
+        return self.setup.runner.progress.batches_trained
 
     @property
     def steps_done(self) -> int:

@@ -1,7 +1,6 @@
 """All that `compile` settles: the optimizer, the objectives, the plan and its runner."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,21 +10,23 @@ from torch import nn
 from ipukeras import losses, metrics, optimizers
 from ipukeras.compiler_core import (
     DynamicLossScale,
-    GridRunner,
     Launch,
     Opaque,
     Plan,
     Report,
     check_stage_names,
+    make_runner,
     marks,
     precision,
+    replanned,
     require_count,
     say,
     submodules,
+    with_replicas,
 )
 from ipukeras.data import Batch, Normaliser
 from ipukeras.diagnosis import NonFiniteError, non_finite_error
-from ipukeras.engine import launch, objectives
+from ipukeras.engine import objectives
 from ipukeras.engine.learning_rate import LearningRate
 from ipukeras.engine.running_metrics import RunningMetrics
 from ipukeras.engine.train_mode import TrainMode
@@ -95,15 +96,16 @@ class TrainingSetup(Opaque):
         self.optimizer = optimizers.build(arguments["optimizer"], self.module)
         self.rate = LearningRate(self.optimizer, arguments["learning_rate"])
         self.planner = Planner(arguments["memory_limit"])
-        self.runner = launch.make_runner(self.training, self.optimizer, self.requested_plan)
+        self.runner = make_runner(self.training, self.optimizer, self.requested_plan)
+        self.progress = self.runner.progress
+        self.progress.schedule = self.rate.advance
         # Last, so that a mistake in any argument leaves the weights as they were.
-        if not launch.is_follower(self.runner):  # which is sent the weights that it needs
+        if not self.runner.is_follower:  # which is sent the weights that it needs
             precision.place(self.module, self.plan)
         for head in self.training.heads:
             for part in vars(head.loss).values():
                 if isinstance(part, nn.Module):
                     part.to(self.plan.device)
-        self.updates = 0  # applied
         self.passes = 0  # over training data, which keys its shuffling
         self._has_warned_of_split = self._has_read_marks = False
         self._terms: list[str] = []
@@ -123,7 +125,7 @@ class TrainingSetup(Opaque):
         submodules.select(self.module, plan.recompute)
         if isinstance(plan.pipeline, tuple):
             check_stage_names(self.module, plan.pipeline)
-        return launch.with_replicas(plan, given["replicas"])
+        return with_replicas(plan, given["replicas"])
 
     def read_marks(self, batch: Batch) -> None:
         """PopTorch's marks inside `forward` stand for `pipeline` and `recompute`, if not given."""
@@ -131,26 +133,16 @@ class TrainingSetup(Opaque):
         if is_open and not self._has_read_marks and poptorch_marks.may_have_marks(self.module):
             found = poptorch_marks.observe(self.training, self.plan, batch)
             plan = dataclasses.replace(self.requested_plan, **{n: found[n] for n in is_open})
-            self.requested_plan = launch.with_replicas(plan, self.arguments["replicas"])
+            self.requested_plan = with_replicas(plan, self.arguments["replicas"])
         self._has_read_marks = True
 
-    def _install(self, plan: Plan) -> None:
-        old = self.runner
-        if isinstance(old, GridRunner) == (plan.replicas * plan.stages > 1):
-            old.plan = plan
-        elif plan != old.plan:
-            old.close()
-            self.runner = launch.make_runner(self.training, self.optimizer, plan)
-            self.runner.load_state_dict(old.state_dict())
-
     def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
-        """Makes one call of `Model`'s that runs steps, as `GridRunner.lead` describes."""
-        if isinstance(self.runner, GridRunner):
-            return self.runner.lead(call, shared)
+        """Makes one call of `Model`'s that runs steps, as `Runner.lead` describes."""
+        runner = self.runner
         try:
-            return call()
+            return runner.lead(call, shared)
         finally:
-            if isinstance(self.runner, GridRunner):  # marks have made it one meanwhile
+            if self.runner is not runner:  # PopTorch's marks have asked for a grid meanwhile
                 self.runner.give_back_threads()
 
     def _make_objectives(self) -> None:
@@ -193,13 +185,13 @@ class TrainingSetup(Opaque):
             raise ValueError("No parameter is trainable. Call model.unfreeze() on some of them.")
         self._terms = list(self.training.denominators(batch))
         self.read_marks(batch)
-        self._install(self.planner.settle(self, batch))
+        self.runner = replanned(self.runner, self.planner.settle(self, batch))
         self.runner.refresh()
         self._warn_of_idle_replicas(batch)
 
     def _warn_of_idle_replicas(self, batch: Batch) -> None:
         plan, size = self.plan, self.plan.micro_batch_size
-        if size and not self.runner.batches_trained and batch.rows <= size * (plan.replicas - 1):
+        if size and not self.progress.batches_trained and batch.rows <= size * (plan.replicas - 1):
             say(
                 f"micro_batch_size={size} leaves some of the {plan.replicas} replicas idle in a "
                 f"batch of {batch.rows} rows; lower it, or raise batch_size"
@@ -216,31 +208,11 @@ class TrainingSetup(Opaque):
                 )
         return parts
 
-    def update(self, batch: Batch, running_metrics: RunningMetrics) -> Report:
-        """One update. The caller decides what it means if that was not applied."""
+    def parts_to_train(self, batch: Batch) -> list[Batch]:
+        """Call this before asking for `runner`: a batch that outgrows the plan may replace it."""
         if self.planner.is_outgrown(self, batch):
             self.prepare(batch)
-        parts = self.split(batch)
-        report = self.runner.train(parts)
-        if report.applied:
-            self.updates += 1
-            self.rate.advance(self.updates)
-        if report.applied or (self.runner.scale.is_dynamic and math.isfinite(report.loss)):
-            running_metrics.add(report, batch, parts)
-        return report
-
-    def update_many(
-        self, batch: Batch, block: Batch, running_metrics: RunningMetrics
-    ) -> list[Report]:
-        """Updates from a block of batches like `batch`, up to the first that cannot be applied."""
-        try:
-            reports = self.runner.train_many(block, lambda n: self.rate.advance(self.updates + n))
-            self.updates += len(reports)
-        finally:
-            self.rate.advance(self.updates)
-        for report in reports:
-            running_metrics.add(report, batch, [batch])
-        return reports
+        return self.split(batch)
 
     def refusal(
         self, report: Report, batch: Batch, place: str, locate: Callable[[int], int | None]
@@ -281,7 +253,7 @@ class TrainingSetup(Opaque):
         """The run's state besides the module's and the optimizer's, as plain data."""
         return {
             "seed": self.seed,
-            "updates": self.updates,
+            "updates": self.progress.updates,
             "passes": self.passes,
             "learning_rate": self.rate.state_dict(),
             "planner": self.planner.state_dict(),
@@ -290,7 +262,7 @@ class TrainingSetup(Opaque):
 
     def load_state_dict(self, state: Mapping[str, Any], exact: bool = True) -> None:
         """Without `exact`, tiers and kernels are chosen afresh."""
-        self.updates, self.passes = state["updates"], state["passes"]
+        self.progress.updates, self.passes = state["updates"], state["passes"]
         self.requested_plan = dataclasses.replace(self.requested_plan, seed=state["seed"])
         self.runner.plan = dataclasses.replace(self.plan, seed=state["seed"])
         self.rate.load_state_dict(state["learning_rate"])

@@ -9,19 +9,15 @@ from torch import Tensor, nn
 
 from ipukeras import data, diagnosis, losses
 from ipukeras.compiler_core import (
-    CompileError,
     Estimator,
-    ModuleTensors,
     Plan,
     Search,
     balance,
     batch_norms,
-    capture,
     say,
-    step,
     submodules,
-    torch_private,
     trees,
+    why_eager,
 )
 from ipukeras.data import Batch, Feed
 from ipukeras.planner.report import PlanReport, listed, report_on
@@ -212,30 +208,6 @@ class Planner:
         self._reasons, self._demands = dict(state["reasons"]), list(state["demands"])
 
 
-def _why_eager(setup: "TrainingSetup", plan: Plan, batch: Batch) -> str | None:
-    """Captures a micro-batch's passes, which builds nothing."""
-    if plan.jit_compile is False:
-        return "as given"
-    if plan.device.type == "cpu" and not torch_private.has_cpp_compiler():
-        return "no C++ compiler was found"
-    objective, slots = setup.training, ModuleTensors(setup.module)
-    setting = step.StepContext(slots, plan, setup.runner.kernels)
-
-    def function(held: list[Tensor], part: Any, in_range: Any) -> tuple[Any, Any]:
-        weights = [weight for weight in slots.parameters if weight.requires_grad]
-        share = step.micro_step(objective, setting, part, None, weights)
-        return share[:3], share[3:]
-
-    spans = plan.micro_batches(batch.rows)
-    part = batch if len(spans) == 1 else trees.take_rows(batch, *spans[0])
-    part = trees.map_tensors(lambda tensor: tensor.to(plan.device), part)
-    try:
-        capture(function, slots, [], part, objective.watched(), plan.device)
-    except CompileError as error:
-        return str(error)
-    return None
-
-
 def _make_lazy_layers(setup: "TrainingSetup", batch: Batch) -> None:
     module, device = setup.module, setup.plan.device
     if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
@@ -262,5 +234,7 @@ def plan(setup: "TrainingSetup", given: Batch, batch_size: int | None) -> PlanRe
             footprint = estimator.footprint(decision.plan)
         except Exception as error:
             diagnosis.explain(error, setup.module, "plan", batch)
-        why_eager = _why_eager(setup, decision.plan, batch)
-    return report_on(estimator, footprint, planner.limit, decision.reasons, why_eager)
+        spans = decision.plan.micro_batches(batch.rows)
+        part = batch if len(spans) == 1 else trees.take_rows(batch, *spans[0])
+        reason = why_eager(setup.training, decision.plan, setup.runner.kernels, part)
+    return report_on(estimator, footprint, planner.limit, decision.reasons, reason)

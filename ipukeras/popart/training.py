@@ -77,7 +77,7 @@ class TrainingSession(Session):
     def setRandomSeed(self, seedValue: int) -> None:
         """Fixes dropout and stochastic rounding from here on."""
         self._runner.plan = dataclasses.replace(self._runner.plan, seed=seedValue)
-        self._runner.batches_trained = 0
+        self._runner.progress.batches_trained = 0
         self._runner.refresh()
 
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:

@@ -32,7 +32,7 @@ class FitBackups:
         self._identity = resume_checks.identify(fit)
         self._origin = {
             "initial_epoch": int(fit.epochs.start),
-            "the count of earlier updates": fit.setup.updates,
+            "the count of earlier updates": fit.setup.progress.updates,
             "frozen": archives.frozen_parts(self._model),
         }
 
@@ -126,7 +126,7 @@ class FitBackups:
         # After an error in a notebook, the model that made the backup is still there.
         is_same_model = (
             setup.seed == content["progress"]["seed"]
-            and setup.updates >= content["progress"]["updates"] > 0
+            and setup.progress.updates >= content["progress"]["updates"] > 0
             and self._origin["frozen"] == content["frozen"]
         )
         if not is_same_model:
@@ -142,7 +142,7 @@ class FitBackups:
         self._restore_optimizer(content)
         setup.load_state_dict(plain.restored(content["progress"]), is_exact)
         if setup.rate.function is not None:  # with more epochs, it may be another
-            setup.rate.advance(setup.updates)
+            setup.rate.advance(setup.progress.updates)
         for name, callback in self._callbacks().items():
             if name in state["callbacks"]:
                 callback.load_state_dict(plain.restored(state["callbacks"][name]))

@@ -164,7 +164,7 @@ def test_a_class_that_only_validation_holds_is_named():
             np.repeat([0, 1, 2], [14, 13, 3]),
             validation_split=0.2,
         )
-    assert caught[0].filename.endswith("support.py")
+    assert caught[0].filename.endswith("training.py")
 
 
 def test_a_memory_mapped_array_is_not_read_whole(tmp_path):

@@ -135,7 +135,7 @@ def test_options_and_data_flow_mistakes():
         popart.SessionOptions().accumulationfactor = 2
     with pytest.warns(UserWarning, match="no effect here: enableOutlining") as caught:
         inference_session(model, enableOutlining=False)
-    assert caught[0].filename.endswith("support.py")
+    assert caught[0].filename.endswith("onnx_graphs.py")
     for mistake, message in [
         (lambda: inference_session(model, replicatedGraphCount=2), "enableReplicatedGraphs is"),
         (lambda: inference_session(model, replicas=0), "replicatedGraphCount=0"),

@@ -317,7 +317,10 @@ class PoplarExecutor:
         if self._session is None:
             return list(self._rng_state)
         runner = self._session.runner
-        return [runner.device_seed, runner.batches_trained + runner.batches_inferred]
+        return [
+            runner.device_seed,
+            runner.progress.batches_trained + runner.progress.batches_inferred,
+        ]
 
     @rng_state.setter
     def rng_state(self, state: list[int]) -> None:
@@ -329,7 +332,11 @@ class PoplarExecutor:
         if self._session is not None:
             runner = self._session.runner
             runner.device_seed = state[0]
-            setattr(runner, "batches_trained" if self._training else "batches_inferred", state[1])
+            setattr(
+                runner.progress,
+                "batches_trained" if self._training else "batches_inferred",
+                state[1],
+            )
 
     def getTensorNames(self) -> list[str]:
         """The names that `Options.anchorTensor` takes."""

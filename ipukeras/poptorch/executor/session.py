@@ -291,7 +291,7 @@ class Session:
         if not mode:
             return tensors
         make: Any = {1: torch.zeros_like, 2: torch.randn_like, 3: torch.rand_like}[mode]
-        calls = self.runner.batches_trained + self.runner.batches_inferred
+        calls = self.runner.progress.batches_trained + self.runner.progress.batches_inferred
         with rng.seeded(self.runner.seed(calls), self.weights.device):
             # Integers may be indices, for which only zero is sure to be valid.
             return [make(t) if t.is_floating_point() else torch.zeros_like(t) for t in tensors]

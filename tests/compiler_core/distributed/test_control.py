@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import ipukeras as ik
+from ipukeras.compiler_core.distributed.launcher import request
+from ipukeras.compiler_core.distributed.rank import Rank
 from ipukeras.compiler_core.distributed.rpc import Session
 from tests.support.grids import (
     BOTH,
@@ -64,9 +66,11 @@ def test_nothing_is_sent_again_when_nothing_has_changed(options, monkeypatch):
     model, (x, y) = compiled(Skips(), ADAM, **options), rows(24)
     fit(model, x, y)
     requests, call = [], Session.call
-    monkeypatch.setattr(Session, "call", lambda s, *a: requests.append(a[0]) or call(s, *a))
+    monkeypatch.setattr(
+        Session, "call", lambda s, sent: requests.extend(sent.values()) or call(s, sent)
+    )
     fit(model, x, y, epochs=2)
-    assert set(requests) - {"give"} == {"step"}
+    assert {each.method for each in requests} - {Rank.give} == {Rank.step}
 
 
 @GRIDS
@@ -106,7 +110,7 @@ def test_a_worker_holds_only_its_own_stage():
     fit(model, x, y)
     session = runner_of(model)._session
     names = [name for name, _ in (*model.module.named_parameters(), *model.module.named_buffers())]
-    held = session.call("holdings", {1: ()})[1]
+    held = session.call({1: request(lambda rank: sorted(rank._held))})[1]
     assert [names[i] for i in held] == ["last.1.weight", "last.1.bias", "head.weight", "head.bias"]
 
 
@@ -114,7 +118,7 @@ def test_a_worker_holds_only_its_own_stage():
 def test_only_activations_and_their_gradients_pass_with_each_micro_batch(precision):
     model = compiled(Tied(words=1000), precision=precision, pipeline=["body"])
     fit(model, *ids(12))
-    for loaded in runner_of(model)._session.member._programs.values():
+    for loaded in runner_of(model)._session.own._programs.values():
         forward, backward = loaded.program.pieces
         for layouts in (forward.sends, backward.receives):
             assert [each.shape for each in layouts.values() if len(each.shape) > 1] == [(4, 8)]
@@ -148,7 +152,7 @@ class Noisy(torch.utils.data.Dataset):
 
 class Crash(ik.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs=None):
-        if runner_of(self.model).batches_trained == 4:
+        if runner_of(self.model).progress.batches_trained == 4:
             raise ZeroDivisionError
 
 

@@ -17,7 +17,8 @@ import torch
 from torch import nn
 
 import ipukeras as ik
-from ipukeras.compiler_core.distributed import WorkerLost, process_groups
+from ipukeras.compiler_core import WorkerLost
+from ipukeras.compiler_core.distributed import process_groups
 from tests.support import grids
 from tests.support.grids import (
     BOTH,
@@ -123,7 +124,7 @@ def test_workers_listen_on_loopback_only_and_leave_the_caller_as_it_was():
 class Killer(ik.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs=None):
         runner = runner_of(self.model)
-        if runner.batches_trained == 3:
+        if runner.progress.batches_trained == 3:
             os.kill(runner.process_ids[0], signal.SIGKILL)
 
 

@@ -28,7 +28,7 @@ def two_threads():
 def test_a_convolutional_network(device, monkeypatch, tmp_path, two_threads, unusual_kernels):
     monkeypatch.setenv("IPUKERAS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr("ipukeras.compiler_core.runners.local._MOST_SECONDS", 100)
+    monkeypatch.setattr("ipukeras.compiler_core.jit.compiled_step._MOST_SECONDS", 100)
     module = nn.Sequential(
         *(nn.Conv2d(1, 16, 3, bias=False), nn.BatchNorm2d(16), nn.Tanh(), nn.Conv2d(16, 16, 3)),
         *(nn.GroupNorm(2, 16), nn.Conv2d(16, 16, 3, padding=1, groups=16)),
@@ -110,7 +110,7 @@ def test_a_transformer_in_micro_batches(device):
 
 @pytest.mark.gpu
 def test_cuda_waits_once_for_many_updates(monkeypatch):
-    monkeypatch.setattr("ipukeras.compiler_core.runners.local._MOST_SECONDS", 100)
+    monkeypatch.setattr("ipukeras.compiler_core.jit.compiled_step._MOST_SECONDS", 100)
     model = compiled(nn.Sequential(nn.Dropout(), mlp()), "adam", device="cuda", jit_compile=True)
     data = table(400)
     fit(model, *data, batch_size=4)

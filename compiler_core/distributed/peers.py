@@ -1,0 +1,69 @@
+"""The other ranks, as `step.update` meets them in one step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core.distributed.gradient_sync import GradientSync, StepStatus
+from ipukeras.compiler_core.distributed.messages import Failure
+from ipukeras.compiler_core.distributed.process_groups import WorkerLost
+from ipukeras.compiler_core.gradients import Gradients, joint_norm
+from ipukeras.compiler_core.objective import Number, Report
+from ipukeras.compiler_core.step import Peers
+
+Item = TypeVar("Item")
+
+
+class BrokenOff(BaseException):
+    """A stage stopped with transfers outstanding, which its neighbours would wait for."""
+
+
+class CalledOff(Exception):
+    """Some rank failed in this step, so none may update."""
+
+
+class GridPeers(Peers):
+    """`indices` are those of the optimizer's weights. The replicas join their `buffers`."""
+
+    def __init__(
+        self, sync: GradientSync, indices: Sequence[int], buffers: Mapping[int, Tensor]
+    ) -> None:
+        self._sync, self._indices, self._buffers = sync, indices, buffers
+        self._before = {index: buffer.clone() for index, buffer in buffers.items()}
+        self.stage_gradients: dict[int, Tensor] = {}
+        self.report: Report | None = None  # of this rank's own micro-batches
+        self.failure: Failure | None = None
+        self.status: StepStatus | None = None
+        self.has_finished = False  # talking, so that an error leaves the ranks in step
+
+    def guarded(self, results: Iterator[Item]) -> Iterator[Item]:
+        """A rank whose passes fail must still tell the others, who wait for it."""
+        try:
+            yield from results
+        except WorkerLost:
+            raise
+        except Exception as error:
+            self.failure = Failure(error)
+
+    def all_reduce(self, report: Report, gradients: Gradients) -> tuple[Number, Gradients]:
+        self.report, own = report, self.stage_gradients
+        own |= {i: g for i, g in zip(self._indices, gradients, strict=False) if g is not None}
+        gradients.clear()  # so that each is freed as soon as its sum is there
+        changed = [i for i, old in self._before.items() if not _are_same(old, self._buffers[i])]
+        status = self.status = self._sync.agree(self.failure is not None, report.loss, own, changed)
+        if status.has_failed:
+            raise CalledOff
+        self._sync.join_buffers(self._before, status)
+        totals = self._sync.all_reduce(own, status)
+        return status.loss, [totals.get(index) for index in self._indices]
+
+    def norm(self, gradients: Gradients) -> Tensor:
+        norm = self._sync.norm(joint_norm(gradients))
+        self.has_finished = True
+        return norm
+
+
+def _are_same(before: Tensor, after: Tensor) -> bool:
+    return before.layout is not torch.strided or torch.equal(before, after)

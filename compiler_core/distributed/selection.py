@@ -1,0 +1,60 @@
+"""Decides which processes run a plan: this one, workers of our own, or those of torchrun."""
+
+import dataclasses
+import os
+
+import torch
+
+from ipukeras.compiler_core.distributed.process_groups import Launch
+from ipukeras.compiler_core.distributed.runner import GridRunner
+from ipukeras.compiler_core.objective import Objective
+from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.runners.base import Runner
+from ipukeras.compiler_core.runners.local import LocalRunner
+from ipukeras.compiler_core.utils.log import say
+
+
+def with_replicas(plan: Plan, given: int | None) -> Plan:
+    """`replicas=None` is one, or under torchrun as many as fill its group."""
+    launch = Launch.find()
+    filling = max(launch.size // plan.stages, 1) if launch else 1
+    plan = dataclasses.replace(plan, replicas=filling if given is None else given)
+    size = plan.replicas * plan.stages
+    if launch and size not in (1, launch.size):
+        raise ValueError(
+            f"replicas={given} with {plan.stages} stage(s) cannot fill torchrun's {launch.size} "
+            "processes. Their number must be replicas x stages."
+        )
+    return plan
+
+
+def _why_folded(plan: Plan) -> str | None:
+    if os.name != "posix":
+        return "workers need Linux or macOS"
+    found = torch.cuda.device_count() - plan.device.index if plan.device.type == "cuda" else None
+    if found is not None and found < plan.replicas * plan.stages:
+        return f"only {found} GPU(s) are there from {plan.device} on"
+    return None
+
+
+def make_runner(
+    objective: Objective, optimizer: torch.optim.Optimizer | None, plan: Plan
+) -> Runner:
+    size, launch = plan.replicas * plan.stages, Launch.find()
+    if size > 1 and (launch or (reason := _why_folded(plan)) is None):
+        return GridRunner(objective.module, objective, optimizer, plan, launch=launch)
+    if size > 1:
+        say(f"the {size} places of the grid take turns in this process, as {reason}")
+    return LocalRunner(objective.module, objective, optimizer, plan)
+
+
+def replanned(runner: Runner, plan: Plan) -> Runner:
+    """The runner itself if it can run `plan`, or else one that takes over from it."""
+    if isinstance(runner, GridRunner) == (plan.replicas * plan.stages > 1):
+        runner.plan = plan
+    elif plan != runner.plan:
+        runner.close()
+        old, runner = runner, make_runner(runner.objective, runner.optimizer, plan)
+        runner.progress = old.progress
+        runner.load_state_dict(old.state_dict())
+    return runner

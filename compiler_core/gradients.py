@@ -1,0 +1,40 @@
+"""Arithmetic on the list of a step's gradients, in which None stands for an unused weight."""
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core.objective import Number
+from ipukeras.compiler_core.utils import torch_private
+
+Gradients = list[Tensor | None]
+
+
+def added(total: Gradients, gradients: Gradients) -> Gradients:
+    """Adds to `total` in place."""
+    pairs = list(zip(total, gradients, strict=True))
+    both = [(ours, new) for ours, new in pairs if ours is not None and new is not None]
+    torch_private.add_to_each([ours for ours, _ in both], [new for _, new in both])
+    return [new if ours is None else ours for ours, new in pairs]
+
+
+def joint_norm(gradients: Gradients) -> Tensor:
+    values = [g.coalesce().values() if g.is_sparse else g for g in gradients if g is not None]
+    if not values:
+        return torch.zeros(())
+    if torch_private.has_values(values[0]):
+        return torch.linalg.vector_norm(torch.stack(list(torch_private.norm_of_each(values))))
+    return torch.stack([value.square().sum() for value in values]).sum().sqrt()
+
+
+def scaled(gradients: Gradients, factor: Number) -> Gradients:
+    """In place for a plain number, which only eager steps pass."""
+    if isinstance(factor, Tensor):
+        return [None if g is None else g * factor.to(g.dtype) for g in gradients]
+    if factor != 1:
+        torch_private.scale_each([g for g in gradients if g is not None], factor)
+    return gradients
+
+
+def clipped(gradients: Gradients, norm: Number, most: float) -> Gradients:
+    factor = most / (norm + 1e-6)
+    return scaled(gradients, factor.clamp(max=1) if isinstance(factor, Tensor) else min(factor, 1))

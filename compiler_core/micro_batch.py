@@ -1,0 +1,103 @@
+"""The forward and backward pass of one micro-batch.
+
+It runs eagerly or under a trace, so nothing here may read a tensor's value.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core import precision
+from ipukeras.compiler_core.gradients import Gradients
+from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.objective import Number, Numbers, Objective
+from ipukeras.compiler_core.plan import HALF_TYPES, Plan
+from ipukeras.compiler_core.recompute import blocks, recomputing
+from ipukeras.compiler_core.utils import trees
+
+
+class MicroBatchResult(NamedTuple):
+    """What one micro-batch adds to an update. Gradients are scaled, and at least float32."""
+
+    loss: Number
+    sums: Numbers
+    denominators: Numbers
+    outputs: Any
+    gradients: Gradients
+
+
+class StepContext:
+    """A plan as it applies to one module: what surrounds the forward and backward passes."""
+
+    def __init__(self, tensors: ModuleTensors, plan: Plan, kernels: Kernels) -> None:
+        self.tensors, self.plan = tensors, plan
+        self.recomputed = blocks(tensors.module, plan.recompute)
+        # Without a precision, a module may turn to 16 bits anywhere in its forward pass.
+        in_use = {plan.compute_dtype} if plan.precision else {w.dtype for w in tensors.parameters}
+        halves = [dtype for dtype in HALF_TYPES if dtype in in_use]
+        self.widened = tuple(d for d in halves if kernels.widens(d, plan.device))
+        self.is_plain = not (self.recomputed or halves)
+
+    @contextlib.contextmanager
+    def around(self, objective: Objective) -> Iterator[None]:
+        """Spans both passes."""
+        with contextlib.ExitStack() as stack:
+            if self.widened:
+                stack.enter_context(precision.Float32Products(self.widened))
+            if self.plan.weight_dtype in HALF_TYPES:
+                stack.enter_context(precision.float32_views(self.tensors))
+            if self.recomputed:
+                stack.enter_context(recomputing(self.recomputed, objective.forward_context))
+            yield
+
+
+def micro_step(
+    objective: Objective,
+    context: StepContext,
+    batch: Any,
+    denominators: Numbers | None,
+    weights: list[Tensor] | None = None,
+    scale: Number | None = None,
+) -> MicroBatchResult:
+    """The forward pass and the loss terms and, given `weights`, their gradients.
+
+    `denominators` are the whole update's; None means that this micro-batch is the whole update.
+    """
+    if denominators is None:
+        denominators = objective.denominators(batch)
+    around = contextlib.nullcontext() if context.is_plain else context.around(objective)
+    gradients: Gradients = []
+    with torch.set_grad_enabled(weights is not None), around:
+        with precision.autocast(context.plan):
+            loss, sums, outputs = objective(batch, denominators)
+        if weights is not None:
+            with objective.backward_context():
+                gradients = _backward(loss, weights, scale, context.tensors)
+    total = 0.0 if loss is None else loss.detach()
+    return MicroBatchResult(
+        total, sums, denominators, trees.map_tensors(Tensor.detach, outputs), gradients
+    )
+
+
+def _backward(
+    loss: Tensor | None, weights: list[Tensor], scale: Number | None, tensors: ModuleTensors
+) -> Gradients:
+    if loss is None or not (loss.requires_grad and weights):
+        return [None] * len(weights)
+    if scale is not None:
+        loss = precision.widen(loss) * scale
+    # Naming the inputs would break a module's own reentrant checkpoints, so only do so to spare
+    # parameters that the optimizer does not hold.
+    holds_all = len(weights) >= sum(weight.requires_grad for weight in tensors.parameters)
+    try:
+        for weight in weights:
+            weight.grad = None
+        loss.backward(inputs=None if holds_all else weights)
+        return [None if w.grad is None else precision.widen(w.grad) for w in weights]
+    finally:
+        for weight in weights:
+            weight.grad = None
