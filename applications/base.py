@@ -20,7 +20,7 @@ class Application(Model):
         """`config` is plain data; it is saved with the model and handed to `from_config`."""
         super().__init__(module)
         self.config = config
-        self.application = {"name": self.name, "config": config}
+        self._state.application = {"name": self.name, "config": config}
         self.compile()
 
     @classmethod

@@ -42,7 +42,7 @@ def _setup(name: str, copies: int, updates: int, options: dict[str, Any]) -> Cal
     model, (x, y) = ik.Model(workload.module()), workload.data(updates)
     model.compile("adamw", "crossentropy", device="cpu", seed=0, **options)
     model.fit(x, y, workload.batch_size, steps_per_epoch=2, verbose=0)
-    workers = getattr(model._compiled("timing").runner, "process_ids", [])
+    workers = getattr(model._state.compiled("timing").runner, "process_ids", [])
 
     def run() -> list[float]:
         model.fit(x, y, workload.batch_size, verbose=0)

@@ -10,8 +10,8 @@ from ipukeras.compiler_core.distributed.remote_reading import can_be_sent
 from ipukeras.compiler_core.distributed.selection import make_runner, replanned, with_replicas
 from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
-from ipukeras.compiler_core.introspection import rng, submodules
-from ipukeras.compiler_core.introspection.python_state import Opaque, Snapshot
+from ipukeras.compiler_core.introspection import probe, rng, submodules
+from ipukeras.compiler_core.introspection.python_state import Opaque
 from ipukeras.compiler_core.introspection.submodules import matching
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit.compiled_step import why_eager
@@ -20,7 +20,7 @@ from ipukeras.compiler_core.kernels.autotune import Kernels
 from ipukeras.compiler_core.loss_scaling import DynamicLossScale, LossScale
 from ipukeras.compiler_core.memory.estimator import Estimator
 from ipukeras.compiler_core.memory.footprint import Footprint
-from ipukeras.compiler_core.memory.profiler import BEFORE, untouched
+from ipukeras.compiler_core.memory.profiler import BEFORE
 from ipukeras.compiler_core.memory.search import Search, batch_norms
 from ipukeras.compiler_core.memory.stage_balance import balance
 from ipukeras.compiler_core.objective import Number, Numbers, Objective, Report, Result, share
@@ -29,7 +29,7 @@ from ipukeras.compiler_core.precision import Float32Products, widen
 from ipukeras.compiler_core.rules import LAMB, AdamRule, Group, Rule, Scalars, State
 from ipukeras.compiler_core.runners.base import RemoteReplicas, Runner
 from ipukeras.compiler_core.runners.local import LocalRunner
-from ipukeras.compiler_core.step import TRAINING
+from ipukeras.compiler_core.step import TRAINING, on_device
 from ipukeras.compiler_core.updater import load_optimizer_state
 from ipukeras.compiler_core.utils import disk, log, torch_private, trees
 from ipukeras.compiler_core.utils.allocator import keeping_memory, pinned
@@ -87,7 +87,6 @@ __all__ = [
     "Runner",
     "Scalars",
     "Search",
-    "Snapshot",
     "State",
     "WorkerLost",
     "balance",
@@ -104,8 +103,10 @@ __all__ = [
     "make_runner",
     "marks",
     "matching",
+    "on_device",
     "pinned",
     "precision",
+    "probe",
     "replacing",
     "replanned",
     "require_count",
@@ -119,7 +120,6 @@ __all__ = [
     "tensor_version",
     "torch_private",
     "trees",
-    "untouched",
     "warn",
     "why_eager",
     "widen",

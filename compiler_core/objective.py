@@ -40,6 +40,10 @@ class Objective:
         """`denominators` are those of the whole update."""
         raise NotImplementedError
 
+    def score(self, batch: Any) -> Result:
+        """Of a batch that is not split."""
+        return self(batch, self.denominators(batch))
+
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         """Entered again around a recomputed block, which runs outside `__call__`."""
         return contextlib.nullcontext()

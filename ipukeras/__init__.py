@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ipukeras import applications, callbacks, optimizers, schedules
-    from ipukeras.model import Model
-    from ipukeras.saving import load_model
+    from ipukeras.model import Model, load_model
 
 __version__ = "0.1.0"
 __all__ = ["Model", "applications", "callbacks", "load_model", "optimizers", "schedules"]
 
-_HOMES = {"Model": "ipukeras.model", "load_model": "ipukeras.saving"}
+_HOMES = {"Model": "ipukeras.model", "load_model": "ipukeras.model"}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import data
-from ipukeras.compiler_core import HALF_TYPES, disk, trees
+from ipukeras.compiler_core import HALF_TYPES, disk, probe, trees
 from ipukeras.engine.training_setup import float_type
 
 __all__ = ["export_module"]
@@ -95,7 +95,7 @@ def _converted(tensor: Tensor) -> Tensor:
 def _portable(module: nn.Module) -> nn.Module:
     """The module itself or, unless all its tensors can be stored as they are, a converted copy."""
     state = [*module.parameters(), *module.buffers()]
-    if any(map(nn.parameter.is_lazy, state)):
+    if probe.is_lazy(module):
         raise ValueError("The module has lazy layers with no weights yet; train or load it first.")
     if all(map(_is_portable, state)):
         return module

@@ -1,30 +1,32 @@
 """`Model`: Keras's interface around a PyTorch module."""
 
+import functools
+import importlib
 import inspect
-import os
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from ipukeras import data, diagnosis
+from ipukeras import data, diagnosis, saving
 from ipukeras.callbacks import Callback, History
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import Opaque, require_count, warn
+from ipukeras.compiler_core import Opaque, PathLike, disk, require_count, warn
 from ipukeras.data import Batch, Feed
 from ipukeras.data.replica_shards import spread
 from ipukeras.data.sources import ArraySource, StreamSource, common_length
-from ipukeras.engine import eval_loop
+from ipukeras.engine import eval_loop, planning
 from ipukeras.engine.fit_loop import FitLoop, Validation
 from ipukeras.engine.launch import on_rank_zero, on_the_grid
-from ipukeras.engine.train_mode import TrainMode
+from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
+from ipukeras.saving import archives, formats, plain
+from ipukeras.saving.backups import FitBackups
 from ipukeras.summary import summarise
 
 Callbacks = Iterable[Callback] | None
-Path = str | os.PathLike[str]
 
 
 def _verbosity(verbose: int | str) -> int:
@@ -69,14 +71,21 @@ class Model(Opaque):
         if not isinstance(module, nn.Module):
             raise TypeError(f"Model takes a torch.nn.Module, but got {type(module).__name__}.")
         self.module = module
-        self.history: History | None = None
         self.stop_training = False
-        self.application: dict[str, Any] | None = None  # how to rebuild a bundled model
-        self._modes = TrainMode(module)
-        self._configuration: TrainingSetup | None = None
-        self._for_prediction: TrainingSetup | None = None
-        self._fit: FitLoop | None = None  # while one is in progress
-        self._epochs_done = 0
+        self._state = ModelState(module)
+
+    @property
+    def history(self) -> History | None:
+        return self._state.history
+
+    @history.setter
+    def history(self, history: History | None) -> None:
+        self._state.history = history
+
+    @property
+    def application(self) -> dict[str, Any] | None:
+        """The name and configuration of a bundled model."""
+        return self._state.application
 
     def compile(
         self,
@@ -109,41 +118,36 @@ class Model(Opaque):
         what is learned. docs/training.md describes each argument.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        if self._configuration is not None:
-            self._configuration.runner.close()
-        self._configuration = TrainingSetup(self._modes, arguments)
-
-    def _compiled(self, action: str) -> TrainingSetup:
-        if self._configuration is None:
-            raise RuntimeError(f"Call model.compile(optimizer, loss) before {action}.")
-        return self._configuration
+        if self._state.setup is not None:
+            self._state.setup.runner.close()
+        self._state.setup = TrainingSetup(self._state.modes, arguments)
 
     def _predictor(self) -> TrainingSetup:
         """`predict` needs no `compile`: without one, the module runs where and as it is."""
-        if self._configuration is not None:
-            return self._configuration
-        if self._for_prediction is None:
+        if self._state.setup is not None:
+            return self._state.setup
+        if self._state.for_prediction is None:
             parameters = inspect.signature(Model.compile).parameters
             defaults = {name: each.default for name, each in parameters.items() if name != "self"}
             weight = next(self.module.parameters(), torch.empty(0))
             precision = {torch.float16: "float16", torch.bfloat16: "bfloat16"}.get(weight.dtype)
             chosen = {"device": weight.device, "precision": precision or "float32", "seed": 0}
             chosen |= {"replicas": 1, "pipeline": 1}
-            self._for_prediction = TrainingSetup(self._modes, {**defaults, **chosen})
-        return self._for_prediction
+            self._state.for_prediction = TrainingSetup(self._state.modes, {**defaults, **chosen})
+        return self._state.for_prediction
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        return self._compiled("using the optimizer").optimizer
+        return self._state.compiled("using the optimizer").optimizer
 
     @property
     def learning_rate(self) -> float:
         """The rate of the next update in group 0. Setting it keeps the other groups' ratios."""
-        return self._compiled("reading the learning rate").rate.value
+        return self._state.compiled("reading the learning rate").rate.value
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
-        self._compiled("setting the learning rate").rate.set(value)
+        self._state.compiled("setting the learning rate").rate.set(value)
 
     @on_the_grid
     def fit(
@@ -170,7 +174,7 @@ class Model(Opaque):
         After an error or Ctrl-C the weights are those of the last whole update, and
         `model.history` holds the finished epochs.
         """
-        setup = self._compiled("fit")
+        setup = self._state.compiled("fit")
         _check_counts(epochs=epochs, initial_epoch=initial_epoch, steps_per_epoch=steps_per_epoch)
         _check_counts(
             validation_steps=validation_steps, validation_batch_size=validation_batch_size
@@ -205,12 +209,14 @@ class Model(Opaque):
                 _require_repeatable(validation.source, validation_steps, "validation_steps")
         feed = Feed(spread(source, setup.runner), steps_per_epoch, setup.passes)
         span = range(initial_epoch, epochs)
-        fit = FitLoop(self, setup, feed, validation, span, callbacks, _verbosity(verbose))
-        self.history, self._fit = fit.history, fit
+        state = self._state
+        backups = functools.partial(FitBackups, state)
+        fit = FitLoop(self, setup, feed, validation, span, callbacks, _verbosity(verbose), backups)
+        state.history, state.fit = fit.history, fit
         try:
             fit.run()
         finally:
-            self._fit, self._epochs_done = None, fit.epoch
+            state.fit, state.epochs_done = None, fit.epoch
         return fit.history
 
     @on_the_grid
@@ -226,7 +232,7 @@ class Model(Opaque):
         return_dict: bool = False,
     ) -> Any:
         """The loss, a list of the loss and the metrics, or with `return_dict` a dict."""
-        setup = self._compiled("evaluate")
+        setup = self._state.compiled("evaluate")
         feed = self._feed(setup, Batch(x, y, sample_weight), batch_size, steps, False)
         logs = eval_loop.evaluate(setup, feed, self._callbacks(callbacks, verbose, feed))
         return _as_keras_returns(logs, return_dict)
@@ -279,11 +285,11 @@ class Model(Opaque):
         return_dict: bool = False,
     ) -> Any:
         """One update. Returns this batch's loss and metrics, as `evaluate` does."""
-        setup = self._compiled("train_on_batch")
+        setup = self._state.compiled("train_on_batch")
         batch = self._one_batch(setup, Batch(x, y, sample_weight), class_weight).peek(0)
         assert batch is not None
         running_metrics = setup.running_metrics(is_training=True)
-        with self._modes.training():
+        with self._state.modes.training():
             try:
                 setup.prepare(batch)
                 parts = setup.parts_to_train(batch)
@@ -302,7 +308,7 @@ class Model(Opaque):
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
-        setup = self._compiled("test_on_batch")
+        setup = self._state.compiled("test_on_batch")
         feed = self._one_batch(setup, Batch(x, y, sample_weight))
         logs = eval_loop.evaluate(setup, feed, self._callbacks(None, 0, feed))
         return _as_keras_returns(logs, return_dict)
@@ -314,11 +320,11 @@ class Model(Opaque):
 
     def freeze(self, *globs: str) -> None:
         """Stops training the modules and parameters that match, batch-norm statistics included."""
-        self._modes.set_frozen(globs, frozen=True)
+        self._state.modes.set_frozen(globs, frozen=True)
 
     def unfreeze(self, *globs: str) -> None:
         """Trains them again, with no new `compile`. With no glob, either acts on everything."""
-        self._modes.set_frozen(globs, frozen=False)
+        self._state.modes.set_frozen(globs, frozen=False)
 
     def summary(
         self,
@@ -335,34 +341,55 @@ class Model(Opaque):
 
     def plan(self, x: Any, y: Any = None, batch_size: int | None = None) -> Any:
         """A printable report of what training would need. Nothing is trained."""
-        from ipukeras.planner import planner
-
-        return planner.plan(self._compiled("plan"), Batch(x, y), batch_size)
+        return planning.plan(self._state.compiled("plan"), Batch(x, y), batch_size)
 
     @on_rank_zero
-    def save(self, filepath: Path, overwrite: bool = True) -> None:
+    def save(self, filepath: PathLike, overwrite: bool = True) -> None:
         """Writes the weights and the run's state, for `load_model`."""
-        from ipukeras import saving
-
-        saving.save(self, filepath, overwrite)
+        saving.save(self._state, filepath, overwrite)
 
     @on_rank_zero
-    def save_weights(self, filepath: Path, overwrite: bool = True) -> None:
+    def save_weights(self, filepath: PathLike, overwrite: bool = True) -> None:
         """Writes the module's state dict as safetensors."""
-        from ipukeras import saving
-
-        saving.save_weights(self, filepath, overwrite)
+        saving.save_weights(self._state, filepath, overwrite)
 
     @on_rank_zero
-    def load_weights(self, filepath: Path, skip_mismatch: bool = False) -> None:
+    def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:
         """Reads a file of `save` or `save_weights`, or a plain state dict."""
-        from ipukeras import saving
-
-        saving.load_weights(self, filepath, skip_mismatch)
+        saving.load_weights(self._state, filepath, skip_mismatch)
 
     @on_rank_zero
-    def export(self, path: Path, x: Any) -> None:
+    def export(self, path: PathLike, x: Any) -> None:
         """Writes the module in eval mode as `.pt2` or `.onnx`. `x` is an example input."""
         from ipukeras.export import export_module
 
         export_module(self.module, path, x)
+
+
+def load_model(path: PathLike, module: nn.Module | None = None) -> Model:
+    """The model that `save` wrote, compiled as it was and with its optimizer's state.
+
+    Files hold no code. An application is rebuilt from its stored configuration; for any other
+    model pass a `module` of the same shape. Settings that were functions need a new `compile`.
+    """
+    file = disk.as_path("path", path)
+    content = formats.read_archive(file)
+    if module is not None:
+        model = Model(module)
+    elif content.get("application"):
+        # Applications build on this package, so they are reached by name.
+        applications = importlib.import_module("ipukeras.applications")
+        model = applications.rebuild(plain.restored(content["application"]))
+    else:
+        raise ValueError(
+            f"{file} holds weights but not the module's code. Build the module, and call "
+            "load_model(path, module)."
+        )
+    try:
+        archives.load_into(model._state, model.compile, content, file)
+    except KeyError as error:
+        raise ValueError(
+            f"{file} lacks {error}, or names it though this release does not know it. "
+            "load_weights reads the weights alone."
+        ) from error
+    return model

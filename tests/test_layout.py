@@ -1,6 +1,7 @@
 """The rules that hold the package's shape."""
 
 import ast
+import graphlib
 import re
 import runpy
 import subprocess
@@ -9,8 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from ipukeras import compiler_core
+
 ROOT = Path(__file__).parents[1]
 LAYERS = ["compiler_core", "callbacks", "ipukeras", "applications"]
+# From the bottom up. "the step" is the loose files, and "" is the exported interface.
+CORE = [
+    *("utils", "kernels", "introspection", "the step", "jit", "memory", "pipeline", "runners"),
+    *("distributed", ""),
+]
 
 
 def sources(layer):
@@ -22,24 +30,86 @@ def imports(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def layer_of(name):
-    second = [*name.split("."), ""][1]
-    return LAYERS.index(second if second in LAYERS else "ipukeras")
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(["ipukeras", *parts[parts[0] == "ipukeras" :]]).removesuffix(".__init__")
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_run_down(layer):
-    upward = [
-        (path.name, name)
-        for path in sources(layer)
-        if path != ROOT / "ipukeras/__init__.py"
-        for name in imports(path)
-        if name.startswith("ipukeras") and layer_of(name) > LAYERS.index(layer)
+@pytest.fixture(scope="module")
+def graph():
+    """Our modules, each with those that it imports: in functions and for annotations too."""
+    paths = {module_name(path): path for layer in LAYERS for path in sources(layer)}
+    del paths["ipukeras"]  # it only hands out the public names, lazily
+    found = {name: set() for name in paths}
+    for name, path in paths.items():
+        for imported in imports(path):
+            found[name] |= {imported if imported in paths else imported.rpartition(".")[0]}
+    return {name: others & paths.keys() - {name} for name, others in found.items()}
+
+
+def height(name):
+    """The layer, and within the core the folder."""
+    _, layer, folder, *_ = [*name.split("."), "", ""]
+    if layer != "compiler_core":
+        return LAYERS.index(layer if layer in LAYERS else "ipukeras"), 0
+    return 0, CORE.index(folder if folder in CORE else "the step")
+
+
+def upward_imports(graph):
+    return [(a, b) for a, others in graph.items() for b in others if height(b) > height(a)]
+
+
+def imports_of_the_cores_insides(graph):
+    return [
+        (name, other)
+        for name, others in graph.items()
+        for other in others
+        if height(name)[0] > 0 and other.startswith("ipukeras.compiler_core.")
     ]
-    assert upward == []
+
+
+def circles(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return []
+
+
+@pytest.mark.parametrize(
+    ("faults", "importer", "imported"),
+    [
+        (upward_imports, "compiler_core.step", "compiler_core.jit.policy"),
+        (upward_imports, "callbacks.history", "model"),
+        (imports_of_the_cores_insides, "model", "compiler_core.step"),
+        (circles, "saving.archives", "model"),
+    ],
+)
+def test_the_imports_keep_a_rule_that_one_more_would_break(graph, faults, importer, imported):
+    assert faults(graph) == []
+    importer = f"ipukeras.{importer}"
+    assert faults({**graph, importer: graph[importer] | {f"ipukeras.{imported}"}})
+
+
+def test_the_front_ends_use_all_that_the_core_exports_and_no_more():
+    prefix = "ipukeras.compiler_core."
+    used = {
+        name.removeprefix(prefix)
+        for layer in LAYERS[1:]
+        for path in sources(layer)
+        for name in imports(path)
+        if name.startswith(prefix)
+    }
+    assert used == set(compiler_core.__all__)
+
+
+@pytest.mark.parametrize("folder", ["compiler_core", "ipukeras", "ipukeras/poptorch"])
+def test_a_folder_has_few_loose_files(folder):
+    assert 0 < len(list((ROOT / folder).glob("*.py"))) <= 14
 
 
 def test_private_torch_names_stay_in_one_module():

@@ -8,26 +8,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ipukeras.engine.compile_options import Role, having
+
 Results = dict[str, Any]
 
 PRECISIONS = ("float32", "mixed_bfloat16", "mixed_float16", "bfloat16", "float16")
 IPU_PRECISIONS = {"32.32": "float32", "16.32": "mixed_float16", "16.16": "float16"}
-_EXECUTION_OPTIONS = (
-    "precision",
-    "loss_scaling",
-    "stochastic_rounding",
-    "clip_norm",
-    "micro_batch_size",
-    "recompute",
-    "replicas",
-    "pipeline",
-    "pipeline_schedule",
-    "memory_limit",
-    "steps_per_execution",
-    "jit_compile",
-    "device",
-    "seed",
-)
 _PURPOSES = {
     "train": "train or fine-tune a model",
     "evaluate": "score a model on labelled data",
@@ -234,7 +220,7 @@ def add_execution_flags(parser: argparse.ArgumentParser, *, training: bool) -> N
 
 def execution_options(args: argparse.Namespace) -> dict[str, Any]:
     """The execution flags that were given, as arguments of `compile`."""
-    options = {name: getattr(args, name) for name in _EXECUTION_OPTIONS if hasattr(args, name)}
+    options = {name: getattr(args, name) for name in having(Role.FLAG) if hasattr(args, name)}
     if "recompute" in options:
         options["recompute"] = _module_names(options["recompute"]) or True
     if "pipeline" in options:

@@ -18,6 +18,7 @@ from ipukeras.applications.cli import is_first_process, plain
 from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import disk
+from ipukeras.engine.compile_options import Role, having
 
 if TYPE_CHECKING:
     from ipukeras.applications.base import Application
@@ -32,9 +33,10 @@ _FREE_SETTINGS = {
 }
 # These may differ while it is unfinished, as after running out of memory.
 EXECUTION_SETTINGS = (
-    *("precision", "loss_scaling", "stochastic_rounding", "micro_batch_size", "recompute"),
-    *("replicas", "pipeline", "pipeline_schedule", "memory_limit", "steps_per_execution"),
-    *("jit_compile", "device", "layers_per_ipu", "pad_to_multiple_of"),
+    *having(Role.EXECUTED),
+    "steps_per_execution",
+    "layers_per_ipu",
+    "pad_to_multiple_of",
 )
 
 

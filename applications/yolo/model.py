@@ -246,7 +246,7 @@ class YOLOv4P5(Application):
 
     def optimize_for_inference(self) -> Self:
         """Folds batch norms into convolutions, whose new weights get a new default optimizer."""
-        given = self._compiled("optimize_for_inference").arguments
+        given = self._state.compiled("optimize_for_inference").arguments
         self.config["fused"] = self.module.optimize_for_inference().fused
         self.compile(**{name: given[name] for name in KEPT_WHEN_FUSING})
         return self

@@ -18,6 +18,7 @@ from ipukeras.compiler_core.distributed.rpc import Session
 from ipukeras.compiler_core.distributed.split_cache import Entry, SplitCache
 from ipukeras.compiler_core.distributed.state_sync import StateSync
 from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.introspection import probe
 from ipukeras.compiler_core.jit.build import IndexOutOfRange
 from ipukeras.compiler_core.loss_scaling import LossScale
 from ipukeras.compiler_core.memory.stage_balance import balanced_stages
@@ -306,9 +307,7 @@ class GridRunner(Runner):
     def _settle(self, objective: Objective, part: Any) -> None:
         """Makes lazy layers and balances the stages, for a model that `fit` has not prepared."""
         alone = dataclasses.replace(self.plan, replicas=1, micro_batch_size=trees.count_rows(part))
-        if any(map(nn.parameter.is_lazy, [*self.module.parameters(), *self.module.buffers()])):
-            eager = dataclasses.replace(alone, jit_compile=False)
-            LocalRunner(self.module, objective, None, eager).infer([part])
+        probe.materialise(self.module, lambda: objective.score(self._on_device(part)))
         if isinstance(self.plan.pipeline, int):
             names = balanced_stages(objective, alone, part, self.kernels)
             self.plan = dataclasses.replace(self.plan, pipeline=names)
@@ -356,14 +355,12 @@ class GridRunner(Runner):
         """Runs the module here, since a trace hides or garbles the errors of a bad batch."""
         self.synchronise()
         plan = dataclasses.replace(self.plan, replicas=1, jit_compile=False)
-        slots = self._whole_step().tensors
-        slots.save_buffers()
+        alone = LocalRunner(self.module, objective, None, plan)
         try:
-            LocalRunner(self.module, objective, None, plan).infer(remote_batches.made_real(parts))
+            with probe.unchanged(self.module, objective.watched()):
+                alone.infer(remote_batches.made_real(parts))
         except Exception as error:
             raise error from None
-        finally:
-            slots.restore_buffers()
 
 
 def _follow(ranks: launcher.WorkerPool) -> Any:

@@ -55,6 +55,6 @@ def replanned(runner: Runner, plan: Plan) -> Runner:
     elif plan != runner.plan:
         runner.close()
         old, runner = runner, make_runner(runner.objective, runner.optimizer, plan)
-        runner.progress = old.progress
+        runner.progress, runner.kernels = old.progress, old.kernels
         runner.load_state_dict(old.state_dict())
     return runner

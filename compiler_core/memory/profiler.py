@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.introspection import rng
-from ipukeras.compiler_core.introspection.python_state import Snapshot
+from ipukeras.compiler_core.introspection import probe, rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.memory.op_counter import Account, OpCounter, size_of
 from ipukeras.compiler_core.micro_batch import StepContext, micro_step
@@ -56,17 +55,14 @@ class Profile:
 @contextlib.contextmanager
 def untouched(module: nn.Module, watched: list[Any], device: torch.device) -> Iterator[None]:
     """Undoes changes to attributes and generators, and frees tensors at repeatable moments."""
-    before, generators = Snapshot(module, watched, can_undo=True), rng.host_state()
     collects = gc.isenabled()
     try:
         gc.disable()
-        with rng.seeded(0, device):
+        with probe.unchanged(module, watched, has_values=False), rng.seeded(0, device):
             yield
     finally:
         if collects:
             gc.enable()
-        before.undo()
-        rng.set_host_state(generators)
 
 
 def like(tensor: Tensor, device: torch.device) -> Tensor:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -16,18 +16,14 @@ from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Backups, Logs, TrainedModel
 from ipukeras.compiler_core import (
     TRAINING,
-    LocalRunner,
-    ModuleTensors,
     Opaque,
     Report,
-    Snapshot,
     WorkerLost,
     keeping_memory,
-    rng,
     trees,
 )
 from ipukeras.data import Batch, Feed, Source
-from ipukeras.engine import eval_loop
+from ipukeras.engine import eval_loop, probes
 from ipukeras.engine.interrupts import Interrupts
 from ipukeras.engine.training_setup import TrainingSetup
 
@@ -68,8 +64,9 @@ class FitLoop(Opaque):
         epochs: range,
         callbacks: Iterable[Callback] | None,
         verbose: int,
+        backups: Callable[["FitLoop"], Backups],
     ) -> None:
-        self.model, self.setup = model, setup
+        self.model, self.setup, self._backups = model, setup, backups
         self.feed, self.validation, self.epochs = feed, validation, epochs
         self.running_metrics = setup.running_metrics(is_training=True)
         self.epoch, self.batch = epochs.start, 0
@@ -329,41 +326,17 @@ class FitLoop(Opaque):
     def showing_weights(self) -> contextlib.AbstractContextManager[None]:
         return self.callbacks.showing_weights()
 
-    @contextlib.contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
-        """An extra forward pass must not move a generator on, or a counter in the module."""
-        module = self.setup.module
-        before, slots = Snapshot(module, (), can_undo=True), ModuleTensors(module)
-        generators, buffers = rng.host_state(), slots.copy_buffers()
-        try:
-            yield
-        finally:
-            before.undo()
-            rng.set_host_state(generators)
-            if buffers:
-                slots.set_buffers(buffers)
-
     def gradients(self) -> dict[str, Tensor]:
         if self.last_batch is None:
             return {}
         self._take_back_model()
-        runner = self.setup.runner
-        with self._leaving_no_trace():
-            return runner.gradients(runner.split(self.last_batch))
+        return probes.gradients(self.setup, self.last_batch)
 
     def call_module(self, watcher: contextlib.AbstractContextManager[Any]) -> None:
-        setup = self.setup
-        alone: dict[str, Any] = {"replicas": 1, "pipeline": None, "recompute": None}
-        plan = dataclasses.replace(setup.plan, jit_compile=False, **alone)
-        runner = LocalRunner(setup.module, setup.evaluation, None, plan)
-        rows = trees.take_rows(self.last_batch, 0, min(self.last_batch.rows, 2))
-        with setup.modes.evaluating(), self._leaving_no_trace(), watcher:
-            runner.infer([rows])
+        probes.call_module(self.setup, self.last_batch, watcher)
 
     def backups(self) -> Backups:
-        from ipukeras.saving.backups import FitBackups
-
-        return FitBackups(self)
+        return self._backups(self)
 
     def options(self) -> dict[str, Any]:
         source = self.feed.source

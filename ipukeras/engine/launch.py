@@ -23,9 +23,9 @@ def on_the_grid(method: Method) -> Method:
 
     @functools.wraps(method)
     def led(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if model._configuration is None:
+        if model._state.setup is None:
             return method(model, *args, **kwargs)
-        result = model._configuration.lead(lambda: method(model, *args, **kwargs), _shared)
+        result = model._state.setup.lead(lambda: method(model, *args, **kwargs), _shared)
         if isinstance(result, History):
             model.history = result
         return result
@@ -38,7 +38,7 @@ def on_rank_zero(method: Method) -> Method:
 
     @functools.wraps(method)
     def alone(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if model._configuration is None or not model._configuration.runner.is_follower:
+        if model._state.setup is None or not model._state.setup.runner.is_follower:
             return method(model, *args, **kwargs)
         return None
 

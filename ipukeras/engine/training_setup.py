@@ -17,26 +17,25 @@ from ipukeras.compiler_core import (
     check_stage_names,
     make_runner,
     marks,
+    on_device,
     precision,
+    probe,
     replanned,
     require_count,
     say,
     submodules,
+    trees,
     with_replicas,
 )
 from ipukeras.data import Batch, Normaliser
 from ipukeras.diagnosis import NonFiniteError, non_finite_error
 from ipukeras.engine import objectives
+from ipukeras.engine.compile_options import Role, having
 from ipukeras.engine.learning_rate import LearningRate
 from ipukeras.engine.running_metrics import RunningMetrics
 from ipukeras.engine.train_mode import TrainMode
 from ipukeras.planner import poptorch_marks
 from ipukeras.planner.planner import Planner
-
-_PLAN_OPTIONS = (
-    *("precision", "loss_scaling", "stochastic_rounding", "clip_norm", "micro_batch_size"),
-    *("recompute", "pipeline", "pipeline_schedule", "jit_compile"),
-)
 
 
 def resolve_device(given: Any) -> torch.device:
@@ -91,12 +90,16 @@ class TrainingSetup(Opaque):
         self.steps_per_execution = arguments["steps_per_execution"]
         if self.steps_per_execution != "auto":
             require_count("steps_per_execution", self.steps_per_execution)
-        self.requested_plan = self._make_plan()
+        plan = self._make_plan()
         self._make_objectives()
         self.optimizer = optimizers.build(arguments["optimizer"], self.module)
         self.rate = LearningRate(self.optimizer, arguments["learning_rate"])
-        self.planner = Planner(arguments["memory_limit"])
-        self.runner = make_runner(self.training, self.optimizer, self.requested_plan)
+        self.runner = make_runner(self.training, self.optimizer, plan)
+        self._has_opaque_loss = any(isinstance(h.loss, losses.Mean) for h in self.training.heads)
+        self.planner = Planner(
+            *(self.training, self.optimizer, self.runner.kernels, plan),
+            *(arguments["memory_limit"], self._has_opaque_loss),
+        )
         self.progress = self.runner.progress
         self.progress.schedule = self.rate.advance
         # Last, so that a mistake in any argument leaves the weights as they were.
@@ -114,7 +117,7 @@ class TrainingSetup(Opaque):
         given = self.arguments
         seed = int(torch.randint(2**62, ())) if given["seed"] is None else given["seed"]
         plan = Plan(
-            **{name: given[name] for name in _PLAN_OPTIONS},
+            **{name: given[name] for name in having(Role.PLAN)},
             device=resolve_device(given["device"]),
             seed=seed,
         )
@@ -132,8 +135,8 @@ class TrainingSetup(Opaque):
         is_open = [name for name in ("pipeline", "recompute") if self.arguments[name] is None]
         if is_open and not self._has_read_marks and poptorch_marks.may_have_marks(self.module):
             found = poptorch_marks.observe(self.training, self.plan, batch)
-            plan = dataclasses.replace(self.requested_plan, **{n: found[n] for n in is_open})
-            self.requested_plan = with_replicas(plan, self.arguments["replicas"])
+            plan = dataclasses.replace(self.planner.requested, **{n: found[n] for n in is_open})
+            self.planner.requested = with_replicas(plan, self.arguments["replicas"])
         self._has_read_marks = True
 
     def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
@@ -176,16 +179,21 @@ class TrainingSetup(Opaque):
             return RunningMetrics(self.training, self._training_metrics, is_training)
         return RunningMetrics(self.evaluation, self.metrics, is_training)
 
+    def materialise(self, batch: Batch) -> None:
+        def forward() -> None:
+            rows = trees.take_rows(batch, 0, min(batch.rows, 2))
+            self.evaluation.score(on_device(rows, self.plan.device))
+
+        probe.materialise(self.module, forward)
+
     def prepare(self, batch: Batch) -> None:
         """Settles what depends on the data. Called with the first batch of each training run."""
-        if any(map(nn.parameter.is_lazy, [*self.module.parameters(), *self.module.buffers()])):
-            with self.modes.evaluating(), torch.no_grad():
-                self.evaluation(batch, self.evaluation.denominators(batch))
+        self.materialise(batch)
         if not any(w.requires_grad for g in self.optimizer.param_groups for w in g["params"]):
             raise ValueError("No parameter is trainable. Call model.unfreeze() on some of them.")
         self._terms = list(self.training.denominators(batch))
         self.read_marks(batch)
-        self.runner = replanned(self.runner, self.planner.settle(self, batch))
+        self.runner = replanned(self.runner, self.planner.settle(batch))
         self.runner.refresh()
         self._warn_of_idle_replicas(batch)
 
@@ -201,7 +209,7 @@ class TrainingSetup(Opaque):
         parts = self.runner.split(batch)
         if len(parts) > 1 and not self._has_warned_of_split:
             self._has_warned_of_split = True
-            if any(isinstance(head.loss, losses.Mean) for head in self.training.heads):
+            if self._has_opaque_loss:
                 say(
                     "the loss is taken as a mean over rows, or over the labels other than -100, to "
                     "split it into micro-batches; for another denominator, define loss_denominators"
@@ -210,7 +218,7 @@ class TrainingSetup(Opaque):
 
     def parts_to_train(self, batch: Batch) -> list[Batch]:
         """Call this before asking for `runner`: a batch that outgrows the plan may replace it."""
-        if self.planner.is_outgrown(self, batch):
+        if self.planner.is_outgrown(batch):
             self.prepare(batch)
         return self.split(batch)
 
@@ -263,7 +271,7 @@ class TrainingSetup(Opaque):
     def load_state_dict(self, state: Mapping[str, Any], exact: bool = True) -> None:
         """Without `exact`, tiers and kernels are chosen afresh."""
         self.progress.updates, self.passes = state["updates"], state["passes"]
-        self.requested_plan = dataclasses.replace(self.requested_plan, seed=state["seed"])
+        self.planner.requested = dataclasses.replace(self.planner.requested, seed=state["seed"])
         self.runner.plan = dataclasses.replace(self.plan, seed=state["seed"])
         self.rate.load_state_dict(state["learning_rate"])
         if exact:

@@ -1,15 +1,16 @@
-"""`memory_limit`, balanced pipelines and `Model.plan`: the options that are left to us."""
+"""`memory_limit` and balanced pipelines: the options that are left to us."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ipukeras import data, diagnosis, losses
 from ipukeras.compiler_core import (
     Estimator,
+    Kernels,
+    Objective,
     Plan,
     Search,
     balance,
@@ -17,14 +18,10 @@ from ipukeras.compiler_core import (
     say,
     submodules,
     trees,
-    why_eager,
 )
-from ipukeras.data import Batch, Feed
-from ipukeras.planner.report import PlanReport, listed, report_on
+from ipukeras.data import Batch
+from ipukeras.planner.report import listed
 from ipukeras.planner.sizes import parse_memory_limit, readable
-
-if TYPE_CHECKING:
-    from ipukeras.engine.training_setup import TrainingSetup
 
 Demand = list[int]  # numbers that a step's memory grows with
 _MOST_DEMANDS = 64
@@ -38,8 +35,8 @@ class Decision(NamedTuple):
     reasons: dict[str, str]
 
 
-def _demand(setup: "TrainingSetup", batch: Batch) -> Demand:
-    groups = setup.optimizer.param_groups
+def _demand(optimizer: torch.optim.Optimizer, batch: Batch) -> Demand:
+    groups = optimizer.param_groups
     sizes = [int(weight.requires_grad) for group in groups for weight in group["params"]]
 
     def note(leaf: Any) -> None:
@@ -56,47 +53,55 @@ def _covers(large: Demand, small: Demand) -> bool:
     return len(large) == len(small) and all(map(int.__ge__, large, small))
 
 
-def _estimator(setup: "TrainingSetup", plan: Plan, batch: Batch) -> Estimator:
-    kernels = setup.runner.kernels
-    return Estimator(setup.training, plan, batch, kernels, setup.optimizer)
-
-
-def _who_notices(setup: "TrainingSetup", size: int) -> str:
-    notes = ""
-    if norms := batch_norms(setup.module):
-        notes += f"; batch norm ({listed(norms, 2)}) will take its statistics over {size} rows"
-    if any(isinstance(head.loss, losses.Mean) for head in setup.training.heads):
-        notes += f"; a loss that compares rows with each other will see {size} at a time"
-    return notes
-
-
 class Planner:
     """Settles a run's plan. Once made, a choice changes only for a batch that does not fit it."""
 
-    def __init__(self, memory_limit: Any) -> None:
-        self.limit = parse_memory_limit(memory_limit)
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: torch.optim.Optimizer,
+        kernels: Kernels,
+        requested: Plan,
+        memory_limit: Any,
+        has_opaque_loss: bool,
+    ) -> None:
+        """`has_opaque_loss`: some loss is the user's own, and may compare rows with each other."""
+        self._objective, self._optimizer, self._kernels = objective, optimizer, kernels
+        self.requested, self._has_opaque_loss = requested, has_opaque_loss
+        self._given_limit, self.limit = memory_limit, parse_memory_limit(memory_limit)
         self._options: dict[str, Any] = {}
         self._reasons: dict[str, str] = {}
         self._demands: list[Demand] = []  # that are known to fit
 
-    def current(self, setup: "TrainingSetup") -> Plan:
-        requested = setup.requested_plan
+    def current(self) -> Plan:
+        requested = self.requested
         return dataclasses.replace(requested, **self._options) if self._options else requested
 
-    def is_outgrown(self, setup: "TrainingSetup", batch: Batch) -> bool:
+    def estimator(self, plan: Plan, batch: Batch) -> Estimator:
+        return Estimator(self._objective, plan, batch, self._kernels, self._optimizer)
+
+    def _who_notices(self, size: int) -> str:
+        notes = ""
+        if norms := batch_norms(self._objective.module):
+            notes += f"; batch norm ({listed(norms, 2)}) will take its statistics over {size} rows"
+        if self._has_opaque_loss:
+            notes += f"; a loss that compares rows with each other will see {size} at a time"
+        return notes
+
+    def is_outgrown(self, batch: Batch) -> bool:
         """Whether this update may need more memory than any that was planned for."""
         if self.limit is None:
             return False
-        demand = _demand(setup, batch)
+        demand = _demand(self._optimizer, batch)
         return not any(_covers(known, demand) for known in self._demands)
 
-    def settle(self, setup: "TrainingSetup", batch: Batch) -> Plan:
+    def settle(self, batch: Batch) -> Plan:
         """The plan to run. It depends on no clock, and `state_dict` carries it over a restart."""
-        plan = self.current(setup)
-        if not (isinstance(plan.pipeline, int) or self.is_outgrown(setup, batch)):
+        plan = self.current()
+        if not (isinstance(plan.pipeline, int) or self.is_outgrown(batch)):
             return plan
-        estimator = _estimator(setup, plan, batch)
-        decision = self.decide(setup, estimator)
+        estimator = self.estimator(plan, batch)
+        decision = self.decide(estimator)
         if plan.jit_compile is True and self._is_tight(estimator, decision.plan):
             say(f"jit_compile=True may exceed memory_limit: {_COMPILED_RISK}")
         for name, reason in decision.reasons.items():
@@ -105,21 +110,21 @@ class Planner:
         if decision.plan != plan:
             self._demands = []
         self._options, self._reasons = decision.options, decision.reasons
-        demand = _demand(setup, batch)
+        demand = _demand(self._optimizer, batch)
         others = [known for known in self._demands if not _covers(demand, known)]
         self._demands = [demand, *others[:_MOST_DEMANDS]]
         return decision.plan
 
-    def decide(self, setup: "TrainingSetup", estimator: Estimator) -> Decision:
+    def decide(self, estimator: Estimator) -> Decision:
         """What `settle` would choose. Nothing is changed."""
-        requested, plan = setup.requested_plan, self.current(setup)
+        requested, plan = self.requested, self.current()
         reasons = dict(self._reasons)
         if is_unbalanced := isinstance(plan.pipeline, int):
             plan = dataclasses.replace(plan, pipeline=balance(estimator, plan))
         if self.limit is not None and estimator.footprint(plan).peak() > self.limit:
             start = dataclasses.replace(plan, recompute=requested.recompute)
-            plan = self._fitted(setup, estimator, start, is_unbalanced)
-            reasons |= self._explained(setup, estimator, plan)
+            plan = self._fitted(estimator, start, is_unbalanced)
+            reasons |= self._explained(estimator, plan)
         if self._is_tight(estimator, plan) and plan.jit_compile == "auto":
             plan = dataclasses.replace(plan, jit_compile=False)
             reasons["jit_compile"] = f"eager under memory_limit, as {_COMPILED_RISK}"
@@ -147,11 +152,11 @@ class Planner:
         held = footprint.inventory.total(range(len(footprint.inventory.items)))
         return 2 * footprint.peak() - held.parameters - held.optimizer > self.limit
 
-    def _fitted(
-        self, setup: "TrainingSetup", estimator: Estimator, plan: Plan, may_move_cuts: bool
-    ) -> Plan:
+    def _fitted(self, estimator: Estimator, plan: Plan, may_move_cuts: bool) -> Plan:
         assert self.limit is not None
-        is_open = [setup.arguments[name] is None for name in ("recompute", "micro_batch_size")]
+        is_open = [
+            getattr(self.requested, name) is None for name in ("recompute", "micro_batch_size")
+        ]
         searches = [Search(estimator, plan, *is_open)]
         found = searches[0].within(self.limit)
         if found is None and may_move_cuts:
@@ -160,38 +165,36 @@ class Planner:
             found = searches[1].within(self.limit)
         if found is None:
             leanest = min((search.leanest() for search in searches), key=searches[0].peak)
-            raise self._refusal(setup, estimator, leanest)
+            raise self._refusal(estimator, leanest)
         return found
 
-    def _explained(
-        self, setup: "TrainingSetup", estimator: Estimator, plan: Plan
-    ) -> dict[str, str]:
+    def _explained(self, estimator: Estimator, plan: Plan) -> dict[str, str]:
         assert self.limit is not None
-        requested, rows = setup.requested_plan, estimator.rows
+        requested, rows = self.requested, estimator.rows
         unaided = dataclasses.replace(requested, pipeline=plan.pipeline)
         before, after = (readable(estimator.footprint(p).peak()) for p in (unaided, plan))
         start = f"to fit {before} into memory_limit={readable(self.limit)}"
-        names = submodules.select(setup.module, plan.recompute)
+        names = submodules.select(self._objective.module, plan.recompute)
         size = estimator.footprint(plan).micro_batch_size
-        is_fixed = setup.arguments["recompute"] is not None
+        is_fixed = requested.recompute is not None
         why = "recompute is as given" if is_fixed else "recomputing is not enough"
         return {
             "recompute": f"{start}, recomputing {listed(names)}, for a peak of {after}",
             "micro_batch_size": (
                 f"{start}, splitting {rows} rows into micro-batches of {size}, as {why}"
-                f"{_who_notices(setup, size)}"
+                f"{self._who_notices(size)}"
             ),
         }
 
-    def _refusal(self, setup: "TrainingSetup", estimator: Estimator, leanest: Plan) -> ValueError:
-        footprint, given = estimator.footprint(leanest), setup.arguments
+    def _refusal(self, estimator: Estimator, leanest: Plan) -> ValueError:
+        footprint, given = estimator.footprint(leanest), vars(self.requested)
         least = readable(footprint.peak(), rounds_up=True).replace(" ", "")
         held = footprint.inventory.total(range(len(footprint.inventory.items)))
         fixed = [name for name in ("recompute", "micro_batch_size") if given[name] is not None]
         ways = [f"leave {' and '.join(fixed)} to the planner"] if fixed else []
         ways += ["freeze layers, or choose an optimizer with less state"]
         return ValueError(
-            f"memory_limit={given['memory_limit']!r} is too little for batches of {estimator.rows} "
+            f"memory_limit={self._given_limit!r} is too little for batches of {estimator.rows} "
             f"rows. The least that would fit is memory_limit='{least}', with micro-batches of "
             f"{footprint.micro_batch_size}. The weights, gradients and optimizer "
             f"state take {readable(sum(held))}. Raise the limit, {', '.join(ways)}."
@@ -206,35 +209,3 @@ class Planner:
             n: tuple(v) if isinstance(v, list) else v for n, v in state["options"].items()
         }
         self._reasons, self._demands = dict(state["reasons"]), list(state["demands"])
-
-
-def _make_lazy_layers(setup: "TrainingSetup", batch: Batch) -> None:
-    module, device = setup.module, setup.plan.device
-    if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
-        row = trees.map_tensors(lambda tensor: tensor.to(device), trees.take_rows(batch, 0, 1))
-        with setup.modes.evaluating(), torch.no_grad():
-            setup.evaluation(row, setup.evaluation.denominators(row))
-
-
-def plan(setup: "TrainingSetup", given: Batch, batch_size: int | None) -> PlanReport:
-    """What `fit` would do with the first batch of `given`."""
-    feed = Feed(data.adapt(given, setup.normaliser(), batch_size, seed=setup.seed), None)
-    try:
-        batch = feed.peek(0)
-    finally:
-        feed.close()
-    assert batch is not None
-    planner = setup.planner
-    with setup.modes.training():
-        try:
-            _make_lazy_layers(setup, batch)
-            setup.read_marks(batch)
-            estimator = _estimator(setup, planner.current(setup), batch)
-            decision = planner.decide(setup, estimator)
-            footprint = estimator.footprint(decision.plan)
-        except Exception as error:
-            diagnosis.explain(error, setup.module, "plan", batch)
-        spans = decision.plan.micro_batches(batch.rows)
-        part = batch if len(spans) == 1 else trees.take_rows(batch, *spans[0])
-        reason = why_eager(setup.training, decision.plan, setup.runner.kernels, part)
-    return report_on(estimator, footprint, planner.limit, decision.reasons, reason)

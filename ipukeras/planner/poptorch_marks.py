@@ -11,12 +11,11 @@ from torch import nn
 
 from ipukeras.compiler_core import (
     LocalRunner,
-    ModuleTensors,
     Objective,
     Plan,
     marks,
+    probe,
     trees,
-    untouched,
 )
 
 _FRONT_END = "ipukeras.poptorch"
@@ -53,12 +52,8 @@ def observe(objective: Objective, plan: Plan, batch: Any) -> dict[str, Any]:
     """`pipeline` and `recompute` as the marks of one forward pass give them. Nothing is changed."""
     module = objective.module
     plain = dataclasses.replace(plan, replicas=1, pipeline=None, recompute=None, jit_compile=False)
-    runner, slots = LocalRunner(module, objective, None, plain), ModuleTensors(module)
+    runner = LocalRunner(module, objective, None, plain)
     rows = trees.take_rows(batch, 0, 2)  # batch norm needs two
-    slots.save_buffers()
-    try:
-        with untouched(module, objective.watched(), plan.device):
-            found = marks.observe_marks(module, lambda: runner.infer([rows]))
-    finally:
-        slots.restore_buffers()
+    with probe.unchanged(module, objective.watched()):
+        found = marks.observe_marks(module, lambda: runner.infer([rows]))
     return {"pipeline": found.stages, "recompute": tuple(map(glob.escape, found.recompute))}

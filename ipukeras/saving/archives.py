@@ -1,48 +1,34 @@
 """What `save` stores of a model, and how that comes back."""
 
-from __future__ import annotations
-
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipukeras
 from ipukeras.callbacks import History
 from ipukeras.compiler_core import load_optimizer_state
+from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.saving import compile_arguments, formats, plain, state_dicts
 
-if TYPE_CHECKING:
-    from ipukeras.model import Model
 
-
-def synchronise(model: Model) -> None:
-    if model._configuration is not None:
-        model._configuration.runner.synchronise()
-
-
-def refresh(model: Model) -> None:
-    for setup in filter(None, (model._configuration, model._for_prediction)):
-        setup.runner.refresh()
-
-
-def frozen_parts(model: Model) -> dict[str, list[str]]:
+def frozen_parts(model: ModelState) -> dict[str, list[str]]:
     module = model.module
     frozen = [name for name, weight in module.named_parameters() if not weight.requires_grad]
-    parts = {"parameters": frozen, "norms": model._modes.frozen_norms}
+    parts = {"parameters": frozen, "norms": model.modes.frozen_norms}
     return {
         key: sorted(state_dicts.bare_name(n, module) for n in names) for key, names in parts.items()
     }
 
 
-def set_frozen_parts(model: Model, frozen: Mapping[str, list[str]]) -> None:
+def set_frozen_parts(model: ModelState, frozen: Mapping[str, list[str]]) -> None:
     module, parameters, norms = model.module, set(frozen["parameters"]), set(frozen["norms"])
     for name, weight in module.named_parameters():
         if weight.is_floating_point() or weight.is_complex():
             weight.requires_grad_(state_dicts.bare_name(name, module) not in parameters)
     layers = [name for name, _ in module.named_modules(remove_duplicate=False)]
-    model._modes.frozen_norms = {n for n in layers if state_dicts.bare_name(n, module) in norms}
+    model.modes.frozen_norms = {n for n in layers if state_dicts.bare_name(n, module) in norms}
 
 
 def _progress(setup: TrainingSetup, is_backup: bool) -> dict[str, Any]:
@@ -61,15 +47,15 @@ def _progress(setup: TrainingSetup, is_backup: bool) -> dict[str, Any]:
     return progress
 
 
-def contents(model: Model, is_backup: bool = False) -> dict[str, Any]:
+def contents(model: ModelState, is_backup: bool = False) -> dict[str, Any]:
     """Everything but the module's state, which a lazy module does not have before training."""
-    synchronise(model)
-    setup, history = model._configuration, model.history
+    model.synchronise()
+    setup, history = model.setup, model.history
     content = {
         "format_version": formats.VERSION,
         "ipukeras_version": ipukeras.__version__,
         "optimizer_state_dict": setup and setup.optimizer.state_dict(),
-        "epoch": model._fit.epoch if model._fit else model._epochs_done,
+        "epoch": model.epoch,
         "application": model.application,
         "frozen": frozen_parts(model),
         "compile": setup and compile_arguments.describe(setup),
@@ -79,33 +65,41 @@ def contents(model: Model, is_backup: bool = False) -> dict[str, Any]:
     return {key: plain.storable(value, key) for key, value in content.items()}
 
 
-def write(model: Model, path: Path, extra: Mapping[str, Any], keep_as: Path | None = None) -> None:
+def write(
+    model: ModelState, path: Path, extra: Mapping[str, Any], keep_as: Path | None = None
+) -> None:
     content = {**contents(model, is_backup="resume" in extra), **extra}
     content["model_state_dict"] = state_dicts.bare_state(model.module)
     formats.write_archive(path, content, keep_as)
 
 
-def load_into(model: Model, content: Mapping[str, Any], path: Path) -> None:
+def load_into(
+    model: ModelState, compile_model: Callable[..., None], content: Mapping[str, Any], path: Path
+) -> None:
     match = state_dicts.match(model.module, content["model_state_dict"])
     if match.problems:
         raise ValueError(f"The weights in {path} do not fit the module.{match.problems}")
-    keeps_progress = content["compile"] is not None and _compile(model, content, path)
+    keeps_progress = content["compile"] is not None and _compile(
+        model, compile_model, content, path
+    )
     match.load()  # after `compile`, which gives the weights their type
     set_frozen_parts(model, content["frozen"])
-    model._epochs_done = content["epoch"]
+    model.epochs_done = content["epoch"]
     if content["history"] is not None:
         model.history = History()
         model.history.load_state_dict(plain.restored(content["history"]))
     if keeps_progress:
-        setup = model._compiled("loading")
+        setup = model.compiled("loading")
         load_optimizer_state(setup.optimizer, content["optimizer_state_dict"])
         setup.load_state_dict(plain.restored(content["progress"]), exact=False)
-    refresh(model)
+    model.refresh()
 
 
-def _compile(model: Model, content: Mapping[str, Any], path: Path) -> bool:
+def _compile(
+    model: ModelState, compile_model: Callable[..., None], content: Mapping[str, Any], path: Path
+) -> bool:
     """Compiles as the file says, if it can. Returns whether the optimizer is the stored one."""
-    stored, defaults = content["compile"], model._configuration  # an application has defaults
+    stored, defaults = content["compile"], model.setup  # an application has defaults
     lost = dict(stored["code"])
     if defaults is not None:
         labels = defaults.options() | {"optimizer": type(defaults.optimizer).__name__}
@@ -116,7 +110,7 @@ def _compile(model: Model, content: Mapping[str, Any], path: Path) -> bool:
     if not is_usable:
         return False
     if "optimizer" in stored["code"]:
-        optimizer = model.optimizer
+        optimizer = model.compiled("loading").optimizer
     else:
         optimizer = compile_arguments.build_optimizer(stored["optimizer"], model.module)
     is_same = (
@@ -126,7 +120,7 @@ def _compile(model: Model, content: Mapping[str, Any], path: Path) -> bool:
     arguments = compile_arguments.decode(stored["arguments"], model.module, optimizer)
     if not is_same:
         arguments.pop("learning_rate", None)
-    model.compile(optimizer=optimizer, seed=content["progress"]["seed"], **arguments)
+    compile_model(optimizer=optimizer, seed=content["progress"]["seed"], **arguments)
     return is_same
 
 

@@ -6,7 +6,7 @@ import random
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ipukeras.callbacks import Callback, History
 from ipukeras.compiler_core import load_optimizer_state, rng
 from ipukeras.engine.fit_loop import FitLoop
-from ipukeras.model import Model
+from ipukeras.engine.state import ModelState
 from ipukeras.saving import archives, compile_arguments, formats, plain, resume_checks, state_dicts
 
 
@@ -27,8 +27,8 @@ def _unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
 class FitBackups:
     """A `callbacks.protocols.Backups`."""
 
-    def __init__(self, fit: FitLoop) -> None:
-        self._fit, self._model = fit, cast(Model, fit.model)
+    def __init__(self, model: ModelState, fit: FitLoop) -> None:
+        self._fit, self._model = fit, model
         self._identity = resume_checks.identify(fit)
         self._origin = {
             "initial_epoch": int(fit.epochs.start),
@@ -103,7 +103,7 @@ class FitBackups:
 
     def _hold_back_new_groups(self) -> None:
         """The repeated `on_epoch_begin` would fail to add a group that is already there."""
-        optimizer = self._model.optimizer
+        optimizer = self._fit.setup.optimizer
         while len(optimizer.param_groups) > self._fit.groups_before_epoch:
             for weight in optimizer.param_groups.pop()["params"]:
                 optimizer.state.pop(weight, None)
@@ -165,7 +165,7 @@ class FitBackups:
                 part.training = name not in in_eval_mode
 
     def _restore_optimizer(self, content: Mapping[str, Any]) -> None:
-        optimizer, groups = self._model.optimizer, content["compile"]["optimizer"]["groups"]
+        optimizer, groups = self._fit.setup.optimizer, content["compile"]["optimizer"]["groups"]
         named = compile_arguments.parameters_named(self._model.module)
         for names in groups[len(optimizer.param_groups) :]:  # added by a callback
             optimizer.add_param_group({"params": [named[name] for name in names]})

@@ -10,13 +10,12 @@ from torch import Tensor, nn, optim
 from torch.optim import lr_scheduler
 
 from ipukeras import optimizers, schedules
+from ipukeras.engine.compile_options import Role, having
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.saving import plain
 from ipukeras.saving.state_dicts import bare_name
 
 _KIND = "ipukeras.kind"
-# These describe the machine. They and the seed are not taken from a file's settings.
-_LEFT_OUT = ("replicas", "pipeline", "pipeline_schedule", "seed")
 # Their state holds functions or other schedulers.
 _OPEN_SCHEDULERS = ("LambdaLR", "MultiplicativeLR", "CyclicLR", "SequentialLR", "ChainedScheduler")
 
@@ -82,7 +81,7 @@ def describe(setup: TrainingSetup) -> dict[str, Any]:
     """`arguments` holds what can be rebuilt, and `code` the names of what cannot."""
     arguments, code, labels = {}, {}, setup.options()
     for name, value in setup.arguments.items():
-        if name not in (*_LEFT_OUT, "optimizer", "device"):
+        if name not in (*having(Role.MACHINE), "seed", "optimizer", "device"):
             try:
                 arguments[name] = _encode(value)
             except TypeError:

@@ -9,17 +9,11 @@ import torch
 
 from ipukeras.compiler_core import trees
 from ipukeras.data.sources import ArraySource, Source
+from ipukeras.engine.compile_options import Role, having
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.saving import plain
 
-_LEARNED = (
-    *("loss", "loss_weights", "metrics", "class_axis", "clip_norm", "learning_rate", "seed"),
-    *("rows", "batch_size", "steps_per_epoch", "shuffle"),
-)
-_EXECUTED = (
-    *("precision", "loss_scaling", "stochastic_rounding", "micro_batch_size", "recompute"),
-    *("replicas", "pipeline", "pipeline_schedule", "memory_limit", "jit_compile", "device"),
-)
+_LEARNED = (*having(Role.LEARNED), "rows", "batch_size", "steps_per_epoch", "shuffle")
 _ROWS_SAMPLED = 32
 
 
@@ -46,7 +40,7 @@ def identify(fit: FitLoop) -> dict[str, Any]:
             learned[f"the optimizer's {name}"] = value
     identity = {
         "learned": learned,
-        "executed": {name: options.get(name) for name in _EXECUTED},
+        "executed": {name: options.get(name) for name in having(Role.EXECUTED)},
         "epochs": fit.epochs.stop,
         "data": _sample(fit.feed.source),
     }

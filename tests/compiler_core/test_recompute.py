@@ -183,4 +183,4 @@ def test_the_gradient_is_zero_exactly_where_the_forward_mask_was(jit_compile):
     assert torch.equal(module.inputs != 0.125, masks[2])
     assert 0.35 < masks[2].float().mean() < 0.65
     assert not torch.equal(masks[1], masks[2])
-    assert len(model._configuration.runner.jit.compilations) == jit_compile
+    assert len(model._state.setup.runner.jit.compilations) == jit_compile

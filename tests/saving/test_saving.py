@@ -96,7 +96,7 @@ def test_a_grid_checkpoints_what_one_process_does():
     on_a_grid = run("grid", replicas=2, pipeline=["3"], recompute=["0"])
     torch.testing.assert_close(on_a_grid, run("alone"), rtol=1e-4, atol=1e-5)
     assert events("grid/train").Tags() == events("alone/train").Tags()
-    assert ik.load_model("grid.pt", network())._configuration.plan.stages == 1
+    assert ik.load_model("grid.pt", network())._state.setup.plan.stages == 1
 
 
 @pytest.mark.parametrize("wrap", [lambda m: torch.compile(m, backend="eager"), nn.DataParallel])

@@ -79,7 +79,7 @@ def train(
         "weights": model.module.state_dict(),
         "optimizer": model.optimizer.state_dict()["state"],
         "history": history.history,
-        "was_compiled": bool(model._configuration.runner.jit.compilations),
+        "was_compiled": bool(model._state.setup.runner.jit.compilations),
     }
     model.save_weights("weights.safetensors")
     torch.save(result, "result.pt")

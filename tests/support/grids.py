@@ -70,7 +70,7 @@ def compiled(module, optimizer=SGD, loss="crossentropy", keeps_workers=True, **o
 
 
 def runner_of(model):
-    return model._configuration.runner
+    return model._state.setup.runner
 
 
 def fit(model, *data, **options):

@@ -63,7 +63,7 @@ class EpochCheckpoints(Callback):
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         assert logs is not None and isinstance(self.model, ResNet)
         extra = {"loss": logs["loss"], "train_accuracy": 100 * logs["accuracy"], "args": self.args}
-        archives.write(self.model, self.folder / f"{self.stem}_{epoch + 1}.pt", extra)
+        archives.write(self.model._state, self.folder / f"{self.stem}_{epoch + 1}.pt", extra)
 
 
 def stem_of(file: Path) -> str | None:
@@ -127,17 +127,17 @@ def load_weights(model: ResNet, archive: Archive, file: Path) -> None:
     match = state_dicts.match(model.module, archive["model_state_dict"])
     if match.problems:
         raise ValueError(f"The weights in {file} do not fit the network.{match.problems}")
-    archives.synchronise(model)
+    model._state.synchronise()
     match.load()
-    archives.refresh(model)
+    model._state.refresh()
 
 
 def restore(model: ResNet, archive: Archive, file: Path) -> None:
     """Brings a model that was compiled from the stored flags to the end of the stored epoch."""
     load_weights(model, archive, file)
     load_optimizer_state(model.optimizer, archive["optimizer_state_dict"])
-    model._compiled("restoring").load_state_dict(plain.restored(archive["progress"]))
-    archives.refresh(model)
+    model._state.compiled("restoring").load_state_dict(plain.restored(archive["progress"]))
+    model._state.refresh()
 
 
 def average(files: Sequence[Path], folder: Path, decay: float | None) -> Path:

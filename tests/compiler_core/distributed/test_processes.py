@@ -160,7 +160,7 @@ class Net(torch.nn.Linear):
 rank_0, model = os.getpid(), ik.Model(Net(2, 1))
 model.compile("sgd", "mse", replicas=2, jit_compile=False, device="cpu")
 model.fit(torch.ones(8, 2), torch.ones(8), verbose=0)
-print(*model._configuration.runner.process_ids, flush=True)
+print(*model._state.setup.runner.process_ids, flush=True)
 pause = 600
 model.fit(torch.ones(8, 2), torch.ones(8), verbose=0)
 """

@@ -200,7 +200,7 @@ def test_rates_betas_and_loss_scales_cause_none(captures):
     model = compiled(
         module, optimizer, learning_rate=one_cycle, precision="mixed_float16", jit_compile=True
     )
-    model._configuration.runner.scale.GROWTH_INTERVAL = 2
+    model._state.setup.runner.scale.GROWTH_INTERVAL = 2
     history = fit(model, *table(), batch_size=4, epochs=3)
     assert len(set(history["loss_scale"])) > 1
     model = compiled(mlp(), jit_compile=True)

@@ -1,0 +1,31 @@
+"""`Model.plan`."""
+
+from ipukeras import data, diagnosis
+from ipukeras.compiler_core import trees, why_eager
+from ipukeras.data import Batch, Feed
+from ipukeras.engine.training_setup import TrainingSetup
+from ipukeras.planner.report import PlanReport, report_on
+
+
+def plan(setup: TrainingSetup, given: Batch, batch_size: int | None) -> PlanReport:
+    """What `fit` would do with the first batch of `given`."""
+    feed = Feed(data.adapt(given, setup.normaliser(), batch_size, seed=setup.seed), None)
+    try:
+        batch = feed.peek(0)
+    finally:
+        feed.close()
+    assert batch is not None
+    planner = setup.planner
+    with setup.modes.training():
+        try:
+            setup.materialise(batch)
+            setup.read_marks(batch)
+            estimator = planner.estimator(planner.current(), batch)
+            decision = planner.decide(estimator)
+            footprint = estimator.footprint(decision.plan)
+        except Exception as error:
+            diagnosis.explain(error, setup.module, "plan", batch)
+        spans = decision.plan.micro_batches(batch.rows)
+        part = batch if len(spans) == 1 else trees.take_rows(batch, *spans[0])
+        reason = why_eager(setup.training, decision.plan, setup.runner.kernels, part)
+    return report_on(estimator, footprint, planner.limit, decision.reasons, reason)

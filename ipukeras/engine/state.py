@@ -1,0 +1,40 @@
+"""All that a `Model` holds, and that its files store."""
+
+from typing import Any
+
+from torch import nn
+
+from ipukeras.callbacks import History
+from ipukeras.engine.fit_loop import FitLoop
+from ipukeras.engine.train_mode import TrainMode
+from ipukeras.engine.training_setup import TrainingSetup
+
+
+class ModelState:
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.modes = module, TrainMode(module)
+        self.setup: TrainingSetup | None = None  # once compiled
+        self.for_prediction: TrainingSetup | None = None  # until then
+        self.history: History | None = None
+        self.application: dict[str, Any] | None = None  # how to rebuild a bundled model
+        self.fit: FitLoop | None = None  # while one is in progress
+        self.epochs_done = 0
+
+    def compiled(self, action: str) -> TrainingSetup:
+        if self.setup is None:
+            raise RuntimeError(f"Call model.compile(optimizer, loss) before {action}.")
+        return self.setup
+
+    @property
+    def epoch(self) -> int:
+        return self.fit.epoch if self.fit else self.epochs_done
+
+    def synchronise(self) -> None:
+        """Call before reading the weights."""
+        if self.setup is not None:
+            self.setup.runner.synchronise()
+
+    def refresh(self) -> None:
+        """Call after changing them."""
+        for setup in filter(None, (self.setup, self.for_prediction)):
+            setup.runner.refresh()
