@@ -13,7 +13,6 @@ from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.introspection import probe, rng, submodules
 from ipukeras.compiler_core.introspection.python_state import Opaque
 from ipukeras.compiler_core.introspection.submodules import matching
-from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit.compiled_step import why_eager
 from ipukeras.compiler_core.jit.policy import MOST_SHAPES
 from ipukeras.compiler_core.kernels.autotune import Kernels
@@ -24,7 +23,7 @@ from ipukeras.compiler_core.memory.profiler import BEFORE
 from ipukeras.compiler_core.memory.search import Search, batch_norms
 from ipukeras.compiler_core.memory.stage_balance import balance
 from ipukeras.compiler_core.objective import Number, Numbers, Objective, Report, Result, share
-from ipukeras.compiler_core.plan import HALF_TYPES, PRECISIONS, Plan
+from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.precision import Float32Products, widen
 from ipukeras.compiler_core.rules import LAMB, AdamRule, Group, Rule, Scalars, State
 from ipukeras.compiler_core.runners.base import RemoteReplicas, Runner
@@ -55,7 +54,6 @@ __all__ = [
     "HALF_TYPES",
     "LAMB",
     "MOST_SHAPES",
-    "PRECISIONS",
     "TENSOR_TABLES",
     "TRAINING",
     "AdamRule",
@@ -71,7 +69,6 @@ __all__ = [
     "Launch",
     "LocalRunner",
     "LossScale",
-    "ModuleTensors",
     "Number",
     "Numbers",
     "Objective",

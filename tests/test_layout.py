@@ -44,10 +44,12 @@ def graph():
     """Our modules, each with those that it imports: in functions and for annotations too."""
     paths = {module_name(path): path for layer in LAYERS for path in sources(layer)}
     del paths["ipukeras"]  # it only hands out the public names, lazily
+    exported = {f"ipukeras.compiler_core.{name}" for name in compiler_core.__all__}
     found = {name: set() for name in paths}
     for name, path in paths.items():
         for imported in imports(path):
-            found[name] |= {imported if imported in paths else imported.rpartition(".")[0]}
+            is_module = imported in paths and not (height(name)[0] and imported in exported)
+            found[name].add(imported if is_module else imported.rpartition(".")[0])
     return {name: others & paths.keys() - {name} for name, others in found.items()}
 
 
