@@ -137,7 +137,8 @@ class Rank:
 
     def restore_choices(self, choices: dict[str, Any]) -> None:
         self.kernels.choices = dict(choices["kernels"])
-        self.jit.load_state_dict(choices["tiers"])
+        if "jit" in choices:
+            self.jit.load_state_dict(choices["jit"])
         self.refresh()
 
     def take(self, changes: Changes) -> None:
@@ -206,7 +207,7 @@ class Rank:
             reply.report = dataclasses.replace(report, outputs=[])
         self._unreported.update(buffers)
         reply.failure = peers.failure
-        reply.choices = {"tiers": self.jit.state_dict(), "kernels": dict(self.kernels.choices)}
+        reply.choices = {"jit": self.jit.state_dict(), "kernels": dict(self.kernels.choices)}
         return reply
 
     def _begin(self, request: StepRequest) -> CompiledStep:

@@ -132,7 +132,7 @@ class Runner(Opaque):
             "batches_inferred": self.progress.batches_inferred,
             "loss_scale": self.scale.state_dict(),
             "kernels": dict(self.kernels.choices),
-            "tiers": self.jit.state_dict(),
+            "jit": self.jit.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any], exact: bool = True) -> None:
@@ -142,5 +142,6 @@ class Runner(Opaque):
         self.scale.load_state_dict(state["loss_scale"])
         if exact:
             self.kernels.choices = dict(state["kernels"])
-            self.jit.load_state_dict(state["tiers"])
+            if "jit" in state:
+                self.jit.load_state_dict(state["jit"])
         self.refresh()

@@ -10,7 +10,7 @@ from ipukeras.callbacks import History
 from ipukeras.compiler_core import load_optimizer_state
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
-from ipukeras.saving import compile_arguments, formats, plain, state_dicts
+from ipukeras.saving import compile_arguments, formats, migrations, plain, state_dicts
 
 
 def frozen_parts(model: ModelState) -> dict[str, list[str]]:
@@ -52,7 +52,7 @@ def contents(model: ModelState, is_backup: bool = False) -> dict[str, Any]:
     model.synchronise()
     setup, history = model.setup, model.history
     content = {
-        "format_version": formats.VERSION,
+        "format_version": migrations.VERSION,
         "ipukeras_version": ipukeras.__version__,
         "optimizer_state_dict": setup and setup.optimizer.state_dict(),
         "epoch": model.epoch,

@@ -146,7 +146,8 @@ class FitBackups:
         for name, callback in self._callbacks().items():
             if name in state["callbacks"]:
                 callback.load_state_dict(plain.restored(state["callbacks"][name]))
-        self._fit.load_state_dict(plain.restored(state["fit"]), has_tiers=is_exact)
+        has_tiers = is_exact and "jit" in content["progress"]["runner"]
+        self._fit.load_state_dict(plain.restored(state["fit"]), has_tiers)
         # Last, because replaying a stream draws from them.
         generators = (state["python_generator"], plain.restored(state["numpy_generator"]))
         rng.set_host_state(generators)

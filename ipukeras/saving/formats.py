@@ -19,8 +19,9 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core import DamagedFileError, disk
+from ipukeras.saving import migrations
 
-VERSION = 1
+WEIGHTS_VERSION = 1
 _MARK = b"ipukeras sha256 "
 _DIGITS = 64
 _SEAL_BYTES = len(_MARK) + _DIGITS
@@ -56,11 +57,11 @@ def _verify_seal(path: Path, file: IO[bytes], place: int) -> None:
         raise _damaged(path, "its checksum does not match its contents")
 
 
-def require_known_version(path: Path, version: Any) -> None:
-    if not str(version).isdecimal() or not 1 <= int(version) <= VERSION:
+def _require_known_version(path: Path, version: Any, newest: int) -> None:
+    if not str(version).isdecimal() or not 1 <= int(version) <= newest:
         raise ValueError(
             f"{path} has format version {version}, and this release reads versions up to "
-            f"{VERSION}. Upgrade ipukeras to open files from a newer release."
+            f"{newest}. Upgrade ipukeras to open files from a newer release."
         )
 
 
@@ -84,7 +85,9 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     with disk.replacing(path) as draft:
         try:
             save_file(
-                tensors, draft, {"format": "pt", _VERSION_KEY: str(VERSION), _SEAL_KEY: blank}
+                tensors,
+                draft,
+                {"format": "pt", _VERSION_KEY: str(WEIGHTS_VERSION), _SEAL_KEY: blank},
             )
         except SafetensorError as error:
             number = int(match[1]) if (match := re.search(r"os error (\d+)", str(error))) else 0
@@ -119,7 +122,7 @@ def _read_tensors(path: Path, file: IO[bytes]) -> dict[str, Tensor]:
         raise _damaged(path, f"it is truncated, or its header is wrong ({error})") from None
     if is_ours:
         _verify_seal(path, file, 8 + header.find(_MARK) + len(_MARK))
-        require_known_version(path, metadata.get(_VERSION_KEY))
+        _require_known_version(path, metadata.get(_VERSION_KEY), WEIGHTS_VERSION)
     return tensors
 
 
@@ -184,18 +187,22 @@ def read(path: Path) -> Any:
             cause = "it is neither a torch.save file nor safetensors" if start else "it is empty"
             raise _damaged(path, cause)
         content = _unpickle(path, file)
-    if isinstance(content, dict) and content.keys() >= {"format_version", "ipukeras_version"}:
-        require_known_version(path, content["format_version"])
+    if _is_archive(content):
+        _require_known_version(path, content["format_version"], migrations.VERSION)
+        migrations.migrate(content)
     return content
+
+
+def _is_archive(content: Any) -> bool:
+    return isinstance(content, dict) and content.keys() >= {"format_version", "ipukeras_version"}
 
 
 def read_archive(path: Path) -> dict[str, Any]:
     """A file that `save` wrote."""
     content = read(path)
-    if not isinstance(content, dict) or "format_version" not in content:
+    if not _is_archive(content):
         raise ValueError(
             f"{path} was not written by model.save. To read weights alone, use "
             "Model(module).load_weights(path)."
         )
-    require_known_version(path, content["format_version"])
     return content

@@ -69,7 +69,7 @@ def test_plain_torch_opens_both_files():
     model.save("model.pt")
     model.save_weights("weights.safetensors")
     archive = torch.load("model.pt", weights_only=True)
-    assert (archive["format_version"], archive["epoch"]) == (1, 2)
+    assert (archive["format_version"], archive["epoch"]) == (2, 2)
     for stored in (archive["model_state_dict"], safetensors.torch.load_file("weights.safetensors")):
         bare = network(7)
         bare.load_state_dict(stored, strict=True)
@@ -262,7 +262,8 @@ def test_other_files_are_named_for_what_they_are(content, cause):
 def test_a_newer_format_is_refused(monkeypatch):
     model = compiled()
     with monkeypatch.context() as patch:
-        patch.setattr("ipukeras.saving.formats.VERSION", 2)
+        patch.setattr("ipukeras.saving.migrations.VERSION", 9)
+        patch.setattr("ipukeras.saving.formats.WEIGHTS_VERSION", 9)
         model.save("model.pt")
         model.save_weights("weights")
     for load, file in [
@@ -270,7 +271,7 @@ def test_a_newer_format_is_refused(monkeypatch):
         (model.load_weights, "model.pt"),
         (model.load_weights, "weights"),
     ]:
-        with pytest.raises(ValueError, match=r"format version 2.*Upgrade ipukeras"):
+        with pytest.raises(ValueError, match=r"format version 9.*Upgrade ipukeras"):
             load(file)
 
 

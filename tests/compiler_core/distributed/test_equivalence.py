@@ -280,5 +280,5 @@ def test_compiled_stages():
     fit(model, x, y)
     assert_same(model.module, plain_loop(module, x, y))
     state = runner_of(model).state_dict()
-    for tiers in (state["tiers"], state["grid"]["choices"][1]["tiers"]):
+    for tiers in (state["jit"], state["grid"]["choices"][1]["jit"]):
         assert [shape[1] for shape in tiers["shapes"].values()] == ["compiled"]
