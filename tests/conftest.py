@@ -36,6 +36,11 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     def find(name):

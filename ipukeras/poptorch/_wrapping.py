@@ -58,9 +58,17 @@ def trainingModelWithLoss(
 
 
 def load(
-    filename: Filename, edit_opts_fn: Callable[[Options], Any] | None = None
+    filename: Filename,
+    edit_opts_fn: Callable[[Options], Any] | None = None,
+    *,
+    model: nn.Module | None = None,
+    loss: Callable[[Any, Any], torch.Tensor] | None = None,
 ) -> PoplarExecutor:
-    """The compiled executor in a file. This unpickles, so load only files that you trust."""
+    """The compiled executor in a file. No code in the file is run.
+
+    `model` receives the stored weights, and takes the stored module's place. `loss` takes the
+    place of the one that `trainingModelWithLoss` was given.
+    """
     contents = archive.read(filename)
     require(
         "model" in contents,
@@ -73,6 +81,19 @@ def load(
     if edit_opts_fn is not None:
         edit_opts_fn(options)
     module, user_model, optimizer = contents["model"]
+    require(
+        loss is None or module is not user_model,
+        f"loss= has no use: {filename} is not from trainingModelWithLoss.",
+    )
+    stored = module
+    needed = [optimizer, user_model] if model is None else [optimizer]
+    module = user_model = user_model if model is None else model
+    if isinstance(stored, _ModelWithLoss):
+        needed += [stored.loss] if loss is None else []
+        module = _ModelWithLoss(user_model, stored.loss if loss is None else loss)
+    advice = "Import it before loading, or pass your own: poptorch.load(file, model=..., loss=...)."
+    archive.require_known(filename, needed, advice)
+    archive.move_weights(stored, module, optimizer)
     executor = PoplarExecutor(module, options, contents["training"], optimizer, user_model)
     executor._restore(contents).optimizer.write(contents["optimizer_state"])
     return executor

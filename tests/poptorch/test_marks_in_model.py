@@ -60,7 +60,7 @@ def plan_after_fit(module, **options):
     for inputs, targets in zip(x.split(5), y.split(5), strict=True):
         plain_step(twin, F.mse_loss(twin(inputs), targets))
     assert_same_state(module, twin)
-    return model, model._configuration.plan
+    return model, model._state.setup.plan
 
 
 def test_checkpoints_stand_for_recompute_unless_it_is_given():

@@ -95,6 +95,13 @@ class Nest:
                 self.kind() if is_plain else value if keeps_tensors else _emptied(value, children)
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A custom container keeps the first call's tensors, which do not belong in a file."""
+        if self.children is None or not _parser(self.value):
+            return vars(self)
+        zeros = {key: torch.zeros_like(item) for key, item in (_children(self.value) or {}).items()}
+        return vars(self) | {"value": _refill(self.value, zeros)}
+
     def build(self, tensors: Iterator[torch.Tensor]) -> Any:
         if self.tensor:
             return next(tensors)

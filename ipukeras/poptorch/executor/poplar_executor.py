@@ -406,7 +406,7 @@ class PoplarExecutor:
         self.save(filename, export_model)
 
     def loadExecutable(self, filename: Filename) -> None:
-        """Compiles for a saved executor's arguments. The file is a pickle: it must be trusted."""
+        """Compiles for a saved executor's arguments. The weights stay the module's."""
         self._restore(archive.read(filename))
 
     def _restore(self, contents: dict[str, Any]) -> Session:

@@ -1,15 +1,27 @@
-"""The file that `save` writes and `load` reads: a pickle, so only trusted ones may be loaded."""
+"""The file that `save` writes and `load` reads."""
 
 import os
-import pickle
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
 from ipukeras.compiler_core import replacing
 from ipukeras.poptorch._errors import require
+from ipukeras.poptorch.saving import pickling
 
 VERSION = "3.3.0+ipukeras"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_MOVED_SINCE_VERSION_1 = {
+    "ipukeras.poptorch._arguments": "ipukeras.poptorch.executor.arguments",
+    "ipukeras.poptorch._option_groups": "ipukeras.poptorch.options.groups",
+    "ipukeras.poptorch._session_options": "ipukeras.poptorch.options.session_options",
+    "ipukeras.poptorch.strategies": "ipukeras.poptorch.options.strategies",
+    "ipukeras.poptorch._observers": "ipukeras.poptorch.forward.observers",
+    "ipukeras.poptorch._casting": "ipukeras.poptorch.forward.casting",
+    "ipukeras.applications.yolo.mish": "ipukeras.applications.yolo.blocks",
+}
 _HEADER = b"ipukeras.poptorch\n"
 
 
@@ -21,16 +33,11 @@ def _resolve(filename: str | os.PathLike[str]) -> Path:
 def write(filename: str | os.PathLike[str], contents: dict[str, Any]) -> None:
     """Writes aside and renames, so that a failure leaves an earlier file whole."""
     contents = {"version": VERSION, "format_version": FORMAT_VERSION, **contents}
-    try:
-        data = pickle.dumps(contents)
-    except (pickle.PicklingError, AttributeError):  # local classes and lambdas
-        import cloudpickle
-
-        data = cloudpickle.dumps(contents)
     path = _resolve(filename)
     require(not path.parent.is_file(), f"Cannot save to {path}: {path.parent} is not a directory.")
     with replacing(path) as draft, draft.open("wb") as file:
-        file.writelines([_HEADER, data])
+        file.write(_HEADER)
+        pickling.dump(contents, file)
 
 
 def read(filename: str | os.PathLike[str]) -> dict[str, Any]:
@@ -41,12 +48,54 @@ def read(filename: str | os.PathLike[str]) -> dict[str, Any]:
             "for an IPU cannot run here: wrap the model again.",
         )
         try:
-            contents = pickle.load(file)
-        except (pickle.UnpicklingError, EOFError) as error:
+            contents = pickling.load(file, _MOVED_SINCE_VERSION_1)
+            version, format_version = contents["version"], contents["format_version"]
+        except MemoryError:
+            raise
+        except Exception as error:  # a bad pickle fails in many ways
             raise AssertionError(f"Invalid file {filename}: it is damaged ({error}).") from error
     require(
-        contents["version"] == VERSION and contents["format_version"] <= FORMAT_VERSION,
-        f"PopTorch version mismatch: {filename} was created with version {contents['version']} "
-        f"(format {contents['format_version']}), and this is {VERSION} (format {FORMAT_VERSION}).",
+        version == VERSION and format_version <= FORMAT_VERSION,
+        f"PopTorch version mismatch: {filename} was created with version {version} "
+        f"(format {format_version}), and this is {VERSION} (format {FORMAT_VERSION}).",
+    )
+    require_known(
+        filename,
+        {key: value for key, value in contents.items() if key != "model"},
+        "Import it before loading. If it is a function or a local class, compile the model afresh.",
     )
     return contents
+
+
+def require_known(filename: str | os.PathLike[str], part: Any, advice: str) -> None:
+    names = pickling.unknown_names(part)
+    require(
+        not names,
+        f"{filename} needs {', '.join(names[:5])}, and no code is run from a file. {advice}",
+    )
+
+
+def move_weights(
+    stored: nn.Module, module: nn.Module, optimizer: torch.optim.Optimizer | None
+) -> None:
+    """Gives `module` the stored weights, and points the stored optimizer at it."""
+
+    def tensors(owner: nn.Module) -> dict[str, torch.Tensor]:
+        every = {"remove_duplicate": False}
+        return dict((*owner.named_parameters(**every), *owner.named_buffers(**every)))  # type: ignore[arg-type]
+
+    theirs, ours = tensors(stored), tensors(module)
+    shapes = [{(name, each.shape) for name, each in found.items()} for found in (theirs, ours)]
+    misfits = sorted({name for name, _ in shapes[0] ^ shapes[1]})
+    require(
+        not misfits, f"The model does not fit the file's weights: see {', '.join(misfits[:5])}."
+    )
+    for name, tensor in ours.items():
+        tensor.data = theirs[name].data
+        tensor.requires_grad_(theirs[name].requires_grad)
+    if optimizer is not None:
+        twins = {theirs[name]: tensor for name, tensor in ours.items()}
+        for group in optimizer.param_groups:
+            group["params"] = [twins[weight] for weight in group["params"]]
+        for weight in list(optimizer.state):
+            optimizer.state[twins[weight]] = optimizer.state.pop(weight)

@@ -63,7 +63,7 @@ def test_an_offline_export_runs_when_loaded_and_its_options_can_be_edited(tmp_pa
     model, x = Regression(Calls(lambda self, x: self.layer(x), layer=nn.Linear(3, 2))), rows(2)[0]
     options = poptorch.Options().useOfflineIpuTarget()
     poptorch.inferenceModel(model, options).compileAndExport(tmp_path, x=x)
-    loaded = poptorch.load(tmp_path, edit_opts_fn=lambda options: options.useIpuId(1))
+    loaded = poptorch.load(tmp_path, lambda options: options.useIpuId(1), model=model)
     assert loaded.options.ipu_id == 1
     torch.testing.assert_close(loaded(x), model(x))
 
