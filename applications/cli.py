@@ -77,7 +77,7 @@ def is_first_process() -> bool:
 
 def _show_warning(message: Warning | str, *place: Any, **details: Any) -> None:
     if is_first_process():
-        print(f"ipukeras: warning: {message}", file=sys.stderr, flush=True)
+        print(f"ipukeras: warning: {_one_line(message)}", file=sys.stderr, flush=True)
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -103,15 +103,20 @@ def _run(args: argparse.Namespace) -> int:
 def _how_to_resume(args: argparse.Namespace) -> str:
     if args.action != "train" or not args.output:
         return ""
-    return f" The same command{' without --overwrite' if args.overwrite else ''} resumes."
+    change = " without --overwrite" if args.overwrite else ""
+    change = f" with --output {args.output}" if getattr(args, "output_is_ours", False) else change
+    return f" The same command{change} resumes."
 
 
-def _one_line(error: BaseException) -> str:
+def _one_line(error: BaseException | str) -> str:
+    from ipukeras.compiler_core import printable
+
     message = str(error)
     if "Original Traceback" in message:
         # A loader process wraps the message in its own traceback.
         message = message.rpartition(f"\n{type(error).__name__}: ")[2]
-    return " ".join(line.strip() for line in message.strip().splitlines()) or type(error).__name__
+    lines = (line.strip() for line in message.strip().split("\n"))
+    return printable(" ".join(lines)) or type(error).__name__
 
 
 def _report(results: Mapping[str, Any], args: argparse.Namespace) -> None:

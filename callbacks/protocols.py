@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -44,6 +44,7 @@ class Run(Protocol):
     seconds: float  # that those rows took, without compiling
     seconds_waiting: float  # the part of `seconds` spent waiting for data
     has_failed: bool  # true in `on_train_end` after an error or an interrupt
+    resources: ExitStack  # closed when `fit` ends, however it does
 
     @property
     def step(self) -> int:

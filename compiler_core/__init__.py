@@ -40,7 +40,7 @@ from ipukeras.compiler_core.utils.errors import (
     suggestion,
 )
 from ipukeras.compiler_core.utils.log import say, warn
-from ipukeras.compiler_core.utils.text import decode_text
+from ipukeras.compiler_core.utils.text import decode_text, listed, printable
 from ipukeras.compiler_core.utils.torch_private import (
     TENSOR_TABLES,
     has_hooks,
@@ -95,6 +95,7 @@ __all__ = [
     "has_hooks",
     "has_values",
     "keeping_memory",
+    "listed",
     "load_optimizer_state",
     "log",
     "make_runner",
@@ -103,6 +104,7 @@ __all__ = [
     "on_device",
     "pinned",
     "precision",
+    "printable",
     "probe",
     "replacing",
     "replanned",

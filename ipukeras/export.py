@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import importlib.util
 import inspect
+import io
 import json
 import os
 import warnings
@@ -29,6 +30,8 @@ MAX_CONSTANT_BYTES = 2**24
 PRODUCER = "ipukeras"
 # The key of an ONNX file's metadata that lists, as JSON, the weights that were frozen.
 FROZEN = "ipukeras.frozen"
+# They hold source lines, and paths of this machine.
+_NOTES_OF_ORIGIN = ("stack_trace", "from_node")
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -58,12 +61,21 @@ def _write(module: nn.Module, path: Path, arguments: Arguments) -> None:
         program = _trace(module, *arguments)
     with disk.written_aside(path) as aside:
         if is_onnx:
-            _save_onnx(program, output, aside)
+            _save_onnx(program, _input_names(module, arguments), output, aside)
         else:
-            # The archive stores its example inputs, which would be rows of the user's data.
-            program.example_inputs = trees.map_tensors(torch.zeros_like, arguments)
-            with aside.open("wb") as file:
-                torch.export.save(program, file)
+            _save_pt2(program, arguments, aside)
+
+
+def _save_pt2(program: torch.export.ExportedProgram, arguments: Arguments, path: Path) -> None:
+    # The archive stores its example inputs, which would be rows of the user's data.
+    program.example_inputs = trees.map_tensors(torch.zeros_like, arguments)
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            for note in _NOTES_OF_ORIGIN:
+                node.meta.pop(note, None)
+    data = io.BytesIO()  # a failed write inside torch's zip writer aborts the interpreter
+    torch.export.save(program, data)
+    path.write_bytes(data.getbuffer())
 
 
 def _check_format(path: Path) -> None:
@@ -97,11 +109,12 @@ def _portable(module: nn.Module) -> nn.Module:
     state = [*module.parameters(), *module.buffers()]
     if probe.is_lazy(module):
         raise ValueError("The module has lazy layers with no weights yet; train or load it first.")
-    if all(map(_is_portable, state)):
+    attributes = [value for layer in module.modules() for value in vars(layer).values()]
+    held = [value for value in attributes if type(value) in (Tensor, list, tuple, dict)]
+    tensors = [*state, *trees.flatten(held)[0]]
+    if all(map(_is_portable, tensors)):
         return module
-    attributes = (value for layer in module.modules() for value in vars(layer).values())
     # Seeding deepcopy's memo converts each tensor once, keeps ties and uses no device memory.
-    tensors = (value for value in [*state, *attributes] if isinstance(value, Tensor))
     return copy.deepcopy(module, {id(tensor): _converted(tensor) for tensor in tensors})
 
 
@@ -237,13 +250,24 @@ def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _save_onnx(program: torch.export.ExportedProgram, output: Any, path: Path) -> None:
+def _input_names(module: nn.Module, arguments: Arguments) -> list[str]:
+    """As the user spelt them: torch makes them lower-case."""
+    args, kwargs = arguments
+    positional = inspect.signature(module.forward).bind_partial(*args).arguments
+    named = _named_leaves({**positional, **kwargs})
+    return [name for name, value in named if isinstance(value, Tensor)]
+
+
+def _save_onnx(
+    program: torch.export.ExportedProgram, inputs: list[str], output: Any, path: Path
+) -> None:
     from onnxscript import ir
 
-    inputs = set(program.graph_signature.user_inputs)
     names = [f"{name}_output" if name in inputs else name for name, _ in _named_leaves(output)]
     try:
-        exported = torch.onnx.export(program, output_names=names, optimize=False, verbose=False)
+        exported = torch.onnx.export(
+            program, input_names=inputs, output_names=names, optimize=False, verbose=False
+        )
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException = error
         while cause.__cause__ is not None:

@@ -5,6 +5,7 @@ import math
 import os
 import time
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ import torch
 from ipukeras.applications.bert import recipes
 from ipukeras.applications.bert.data import sources
 from ipukeras.applications.bert.data.batching import TokenRows
-from ipukeras.applications.bert.data.files import listed
+from ipukeras.applications.bert.data.corpus import Corpus
 from ipukeras.applications.bert.data.squad import Questions
 from ipukeras.applications.bert.data.texts import Texts, read_texts
 from ipukeras.applications.bert.model import Bert
 from ipukeras.applications.bert.pretrained import pretrained_classes, saved_task
 from ipukeras.applications.cli import plain
-from ipukeras.applications.common import flags, runs
-from ipukeras.compiler_core import disk
+from ipukeras.applications.common import flags, runs, version_1
+from ipukeras.compiler_core import disk, listed
 
 VALIDATION_SHARE = 0.05
 # With fewer examples, a held-out score would say nothing and cost a part of the little there is.
@@ -52,9 +53,13 @@ def train(args: Namespace) -> flags.Results:
     _compile(model, args, learning_rate=schedule)
     held = f", with {len(validation):,} held out" if validation else ""
     runs.note(args, f"Training on {len(data):,} rows{held}, for {epochs} epoch(s).")
-    results = runs.train(
-        model, args, data, epochs=epochs, batch_size=batch_size, validation_data=validation
-    )
+    runs.ensure_output(args)
+    options: dict[str, Any] = {
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "validation_data": validation,
+    }
+    results = runs.train(model, args, data, contents=_contents(examples), **options)
     return runs.held_out_first(results) | {"rows": len(data)}
 
 
@@ -95,8 +100,8 @@ def predict(args: Namespace) -> flags.Results:
     if not args.output:
         return {"rows": len(predictions), "predictions": predictions}
     if runs.is_first_process():
-        with disk.replacing(args.output) as draft, draft.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(entry, ensure_ascii=False) + "\n" for entry in predictions)
+        lines = (json.dumps(entry, ensure_ascii=False) + "\n" for entry in predictions)
+        disk.write_text(args.output, "".join(lines))
     return {"rows": len(predictions), "output": args.output}
 
 
@@ -203,16 +208,37 @@ def _held_out(args: Namespace, task: str, examples: Any) -> tuple[Any, Any]:
         if path.is_dir():
             path = sources.split_path(path, task, "val") or sources.locate(path, task, None)
         if path.resolve() == sources.locate(data, task, args.split).resolve():
-            runs.note(args, f"{path} is also the training data, so its scores are not held out.")
+            raise ValueError(f"--validation-data {path} is the training data; name another file.")
         return examples, _read(args, task, path)
     if args.validation_split is not None:
-        return examples.split(args.validation_split) if args.validation_split else (examples, None)
+        fraction = args.validation_split
+        return _split(args, examples, fraction) if fraction else (examples, None)
     try:
         if len(examples) >= FEWEST_TO_HOLD_OUT:
-            return examples.split(VALIDATION_SHARE)
+            return _split(args, examples, VALIDATION_SHARE)
     except ValueError as obstacle:
         runs.note(args, str(obstacle))
     return examples, None
+
+
+def _split(args: Namespace, examples: sources.Examples, fraction: float) -> tuple[Any, Any]:
+    if runs.split_version(args) > 1:
+        return examples.split(fraction)
+    if isinstance(examples, Texts):
+        return examples.divided(version_1.held_texts(examples.labels or (), fraction))
+    if isinstance(examples, Questions):
+        titles, contexts = zip(*((q.title, q.context) for q in examples.questions), strict=True)
+        return examples.divided(version_1.held_questions(titles, contexts, fraction))
+    kept, held = version_1.divided_documents(examples.documents, fraction)
+    return Corpus(kept), Corpus(held)
+
+
+def _contents(examples: sources.Examples) -> Iterable[Any]:
+    if isinstance(examples, Texts):
+        return zip(examples.texts, examples.labels or (), strict=True)
+    if isinstance(examples, Questions):
+        return ((q.question, q.context, q.answers) for q in examples.questions)
+    return examples.documents
 
 
 def _classes(texts: Texts, args: Namespace) -> list[str]:

@@ -129,6 +129,7 @@ class SquadScores(Metric):
 
     def __init__(self, max_answer_length: int, null_threshold: float | None) -> None:
         super().__init__()
+        self.no_answer = False  # whether the model has learned to give none
         self.max_answer_length = max_answer_length
         self.null_threshold = null_threshold
         self.add_state("candidates", default=[], dist_reduce_fx=None)
@@ -156,7 +157,7 @@ class SquadScores(Metric):
                 Candidate(int(row), int(start), int(end), *scores)
                 for row, start, end, *scores in candidates[fingerprints == fingerprint].tolist()
             ]
-            threshold = threshold_in_force(self.null_threshold, data.no_answer)
+            threshold = threshold_in_force(self.null_threshold, self.no_answer or data.no_answer)
             for index, chosen in choose_answers(data, spans, threshold).items():
                 answers = [answer.text for answer in data.questions[index].answers or ()]
                 scored.append((*answer_scores(chosen["answer"], answers), bool(answers)))

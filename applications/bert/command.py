@@ -4,7 +4,6 @@ import argparse
 import json
 import math
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from ipukeras.applications.bert.recipes import TASKS
@@ -16,22 +15,17 @@ _DATA_HELP = (
 )
 
 
-def _action(name: str) -> Callable[[argparse.Namespace], flags.Results]:
-    def run(args: argparse.Namespace) -> flags.Results:
-        from ipukeras.applications.bert import actions
-
-        return getattr(actions, name)(args)
-
-    return run
-
-
 def add_actions(actions: Any) -> None:
-    train = flags.add_action(actions, "train", _action("train"), data_help=_DATA_HELP)
-    evaluate = flags.add_action(actions, "evaluate", _action("evaluate"), data_help=_DATA_HELP)
+    train = flags.add_action(
+        actions, "train", flags.later("bert.actions", "train"), data_help=_DATA_HELP
+    )
+    evaluate = flags.add_action(
+        actions, "evaluate", flags.later("bert.actions", "evaluate"), data_help=_DATA_HELP
+    )
     predict = flags.add_action(
         actions,
         "predict",
-        _action("predict"),
+        flags.later("bert.actions", "predict"),
         data_help="a table, a SQuAD file, or a .txt file with one text a line",
         output_help="a file for the predictions, as JSON Lines",
         show=_show_predictions,
@@ -39,7 +33,7 @@ def add_actions(actions: Any) -> None:
     export = flags.add_action(
         actions,
         "export",
-        _action("export"),
+        flags.later("bert.actions", "export"),
         output_help="a .onnx or .pt2 file, or a folder for Transformers' from_pretrained",
     )
     for parser in (train, evaluate, predict, export):
@@ -114,7 +108,7 @@ def _counts(text: str) -> list[int]:
 
 def _show_predictions(results: flags.Results) -> None:
     if "output" in results:
-        print(f"Wrote {results['rows']} predictions to {results['output']}.")
+        flags.show_line(f"Wrote {results['rows']} predictions to {results['output']}.")
     unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     for prediction in results.get("predictions", ()):
         print(json.dumps(prediction, ensure_ascii=not unicode))

@@ -91,6 +91,7 @@ class Bert(Application):
             family = transformer.config.model_type
             module = Pretrainer(transformer, family in pretrained.NEXT_SENTENCE_FAMILIES)
         self._scores = SquadScores(config["max_answer_length"], config["null_threshold"])
+        self._scores.no_answer = config["no_answer"]
         # All flags agree, so that `fit` trains every layer and `module(x)` is repeatable.
         super().__init__(module.eval(), config)
 
@@ -115,7 +116,7 @@ class Bert(Application):
         """Changes how data loaded from now on is cut, and how answers are chosen.
 
         The answer is empty where [CLS] outscores the best span by more than `null_threshold`.
-        Until that is set, it is 0 where some questions have no answer, and otherwise all get one.
+        Until that is set, it is 0 for a model that has learned to give none, or a SQuAD 2.0 file.
         """
         given = {
             "overlap": overlap,
@@ -277,7 +278,8 @@ class Bert(Application):
         if "validation_data" in options:
             options["validation_data"] = self._ready(options["validation_data"], "validation_data")
         if isinstance(x, QuestionRows) and x.labelled:
-            self.config["no_answer"] = x.no_answer
+            has_none = any(question.answers == () for question in x.questions)
+            self.config["no_answer"] = self._scores.no_answer = x.no_answer or has_none
         return super().fit(self._ready(x), *args, **options)
 
     def evaluate(self, x: Any = None, *args: Any, **options: Any) -> Any:
@@ -330,7 +332,7 @@ class Bert(Application):
         """Each (question, context)'s `answer`, its `start` and `end` in characters, and `score`.
 
         The score is the best span's logits less those of [CLS]. An answer can be empty if
-        `null_threshold` was set, or the model's training data or `questions` has such answers.
+        `null_threshold` was set, the model was trained on such answers, or the file says SQuAD 2.0.
         """
         self._require("question-answering", "answer")
         examples = sources.as_examples(questions, self.task)

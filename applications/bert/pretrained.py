@@ -14,15 +14,15 @@ import torch
 import transformers
 
 import ipukeras as ik
-from ipukeras.applications.bert.data.files import listed
 from ipukeras.applications.bert.data.texts import label_name
 from ipukeras.applications.common.weights import (
     Source,
     hub_errors,
     local_path,
     read_archive,
-    state_dict_of,
 )
+from ipukeras.compiler_core import listed
+from ipukeras.saving import state_dicts
 
 _AUTO_CLASSES = {
     "classification": "AutoModelForSequenceClassification",
@@ -35,6 +35,12 @@ _TASKS_BY_CLASS_NAME = {
     "ForSequenceClassification": "classification",
     "ForQuestionAnswering": "question-answering",
 }
+MAX_LAYERS, MAX_WEIGHTS = 1000, 20_000_000_000
+_SIZES = (
+    *("num_hidden_layers", "hidden_size", "intermediate_size"),
+    *("vocab_size", "max_position_embeddings"),
+)
+_USUAL_POSITIONS = 512
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 # Through these a stored configuration could name code or other files to load.
 _UNSAFE_KEY_ENDS = ("auto_map", "_implementation", "_file", "_files", "_path", "_internal")
@@ -88,6 +94,16 @@ def checked_family(config: Any) -> Any:
             f"The model is a {config.model_type!r}, which is no BERT-family encoder; give one such "
             "as google-bert/bert-base-uncased."
         )
+    sizes = [getattr(config, name, None) or 0 for name in _SIZES]
+    layers, width, inner, vocabulary, positions = sizes
+    weights = width * (vocabulary + positions + layers * (4 * width + 2 * inner))
+    if layers > MAX_LAYERS or weights > MAX_WEIGHTS:
+        raise ValueError(
+            f"The configuration asks for {layers:,} layers and {weights:,} weights; the limits are "
+            f"{MAX_LAYERS:,} and {MAX_WEIGHTS:,}."
+        )
+    if "/" in str(config._attn_implementation):  # a kernel on the hub, which is code
+        config._attn_implementation = None
     return config
 
 
@@ -128,7 +144,7 @@ def load_transformer(
     options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
     with hub_errors(source), quiet():
         if state is None and path and path.is_file():
-            state = state_dict_of(read_archive(path), path)
+            state = state_dicts.unwrapped(read_archive(path), path)
         if state is not None:
             with torch.device("meta"):
                 kind: Any = type(new_transformer(task, config))
@@ -192,7 +208,8 @@ def longest_row(transformer: Any) -> int:
     positions = getattr(getattr(transformer.base_model, "embeddings", 0), "position_embeddings", 0)
     # RoBERTa and MPNet number their positions from after the padding token's id.
     reserved = getattr(positions, "padding_idx", None)
-    return transformer.config.max_position_embeddings - (0 if reserved is None else reserved + 1)
+    most = getattr(transformer.config, "max_position_embeddings", _USUAL_POSITIONS)
+    return most - (0 if reserved is None else reserved + 1)
 
 
 class Loaded(NamedTuple):
@@ -279,7 +296,8 @@ def _follow_class_order(transformer: Any, earlier: list[str]) -> None:
     """Given the checkpoint's classes in another order, each keeps its own row of the head."""
     names = _named_classes(transformer.config)
     if names != earlier and sorted(names) == sorted(earlier):
-        order = [earlier.index(name) for name in names]
+        rows = {name: row for row, name in enumerate(earlier)}
+        order = [rows[name] for name in names]
         with torch.no_grad():
             for parameter in last_linear(transformer).parameters():
                 parameter.copy_(parameter[order])

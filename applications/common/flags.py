@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -67,13 +68,29 @@ def _words_or(words: Mapping[str, Any], other: Callable[[str], Any] | None = Non
     return parse
 
 
+def later(module: str, function: str) -> Callable[[argparse.Namespace], Results]:
+    """An action of `applications.<module>`, which is imported, with torch, only when it runs."""
+
+    def run(args: argparse.Namespace) -> Results:
+        return getattr(importlib.import_module(f"ipukeras.applications.{module}"), function)(args)
+
+    return run
+
+
+def show_line(*cells: Any) -> None:
+    """Prints the cells between tabs. Names in them stay text, and on one line."""
+    from ipukeras.compiler_core import printable
+
+    print(*map(printable, cells), sep="\t")
+
+
 def show_values(results: Mapping[str, Any]) -> None:
     """Prints each result that fits a line."""
     for key, value in results.items():
         if isinstance(value, float):
-            print(f"{key}: {value:.4f}")
+            show_line(f"{key}: {value:.4f}")
         elif isinstance(value, str | int | Path):
-            print(f"{key}: {value}")
+            show_line(f"{key}: {value}")
 
 
 def add_action(
@@ -140,7 +157,8 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--output",
         type=path,
-        help="the folder for model.pt, the backup and the logs; the same command again resumes",
+        help="the folder for model.pt, the backup and the logs; the same command again resumes "
+        "(default: a new folder in runs/)",
     )
     add("--overwrite", action="store_true", help="start afresh, replacing an earlier run")
     add("--epochs", "--epoch", type=count, help="passes over the data")

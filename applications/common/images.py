@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
@@ -18,6 +18,18 @@ IMAGE_SUFFIXES = frozenset(
     | {".heic", ".heif"}
 )
 MAX_PIXELS = 120_000_000
+MAX_SIDE = 65_535  # JPEG's own; Pillow needs memory for each row
+# What makes a picture of each EXIF orientation upright.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_OVERSHOOT = 1.5  # resampling leaves values a little above white
 _LITTER = {"__macosx", "@eadir", "__pycache__", "$recycle.bin", "thumbs.db", "desktop.ini"}
 
 
@@ -49,7 +61,7 @@ def image_size(file: str | os.PathLike[str]) -> tuple[int, int]:
     """The (width, height) that `read_image` gives."""
     with _opened(file) as image:
         if image.format != "JPEG":  # Other formats may keep or apply their rotation in loading.
-            return ImageOps.exif_transpose(image).size
+            image.load()
         return image.size[::-1] if _orientation(image) in (5, 6, 7, 8) else image.size
 
 
@@ -64,6 +76,8 @@ def check_image(file: str | os.PathLike[str]) -> None:
     with _opened(file) as image:
         image.draft(None, (1, 1))
         image.load()
+        if image.mode in ("I", "F"):
+            _to_8_bits(image)
 
 
 def read_image(file: str | os.PathLike[str], enough: int | None = None) -> Image.Image:
@@ -81,7 +95,13 @@ def read_image(file: str | os.PathLike[str], enough: int | None = None) -> Image
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """A copy of `image`: upright, 8-bit, RGB, with transparent parts on white."""
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    # `ImageOps.exif_transpose` also writes the tags anew, which fails on many cameras' odd ones.
+    turn = _TURNS.get(_orientation(image))
+    image = image.copy() if turn is None else image.transpose(turn)
+    image.info = {
+        key: image.info[key] for key in image.info.keys() & {"icc_profile", "transparency"}
+    }
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.mode == "CMYK" and image.info.get("icc_profile"):
@@ -97,10 +117,11 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
+    """By the type's whole range, so that all pictures share a scale. Pillow would clip at 255."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    ranges = (1, 255, 65535) if image.mode == "F" else (255, 65535)
-    top = next((top for top in ranges if values.max() <= top), values.max())
+    top = 1 if image.mode == "F" else 65535
+    if values.max() > top * _OVERSHOOT:
+        raise ValueError(f"its values reach {values.max():g}, where white is {top}")
     return Image.fromarray(np.rint(values * (255 / top)).clip(0, 255).astype(np.uint8))
 
 
@@ -112,14 +133,17 @@ def _orientation(image: Image.Image) -> int:
 @contextlib.contextmanager
 def _opened(file: str | os.PathLike[str]) -> Iterator[Image.Image]:
     try:
+        if os.path.exists(file) and not os.path.isfile(file):  # a named pipe would never end
+            raise ValueError("it is not an ordinary file")
         # Given a name, Pillow maps some TIFF files into memory and scrambles the rotated ones.
         with open(file, "rb") as stream, Image.open(stream) as image:
-            if image.width * image.height > MAX_PIXELS:
+            if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
                 raise Image.DecompressionBombError
             yield image
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ValueError(
-            f"The image {file} has more than {MAX_PIXELS:,} pixels; scale it down."
+            f"The image {file} has more than {MAX_PIXELS:,} pixels, or a side of over "
+            f"{MAX_SIDE:,}; scale it down."
         ) from None
     except (FileNotFoundError, PermissionError):
         raise

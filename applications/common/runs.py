@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import itertools
 import json
 import os
 import reprlib
-import shutil
 import sys
 import time
 from collections.abc import Container, Iterable, Mapping
@@ -15,21 +16,25 @@ from typing import TYPE_CHECKING, Any
 
 import ipukeras as ik
 from ipukeras.applications.cli import is_first_process, plain
+from ipukeras.applications.common import splits
 from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import disk
+from ipukeras.compiler_core import disk, printable
 from ipukeras.engine.compile_options import Role, having
+from ipukeras.saving import formats
 
 if TYPE_CHECKING:
     from ipukeras.applications.base import Application
 
 MODEL_FILE = "model.pt"
 _RECORD_FILE = "run.json"
-_RECORD_VERSION = 1
+_RECORD_VERSION = 2
+_BACKUP_FILES = ("backup/backup.pt", "backup/previous.pt")
+_LOG_FOLDERS = ("train", "validation", "detections")
 # These may differ between a run and its continuation.
 _FREE_SETTINGS = {
     *("run", "show", "json", "verbose", "debug", "action"),
-    *("output", "overwrite", "epochs", "backup_every", "workers"),
+    *("output", "output_is_ours", "overwrite", "epochs", "backup_every", "workers"),
 }
 # These may differ while it is unfinished, as after running out of memory.
 EXECUTION_SETTINGS = (
@@ -51,13 +56,13 @@ class InputWait(BuiltinCallback):
 def note(args: argparse.Namespace, message: str) -> None:
     """Tells the user something that is no result."""
     if args.verbose != 0 and is_first_process():
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def say(line: str) -> None:
     """Prints a result, once however many processes run."""
     if is_first_process():
-        print(line, flush=True)
+        print(printable(line), flush=True)
 
 
 def checkpoint_file(path: Path) -> Path:
@@ -78,40 +83,68 @@ def load_checkpoint(path: Path, name: str) -> Any:
     return model
 
 
+def ensure_output(args: argparse.Namespace) -> None:
+    """Without `--output`, the model goes to a new folder, such as runs/bert-3."""
+    if args.output is not None:
+        return
+    for number in itertools.count(1):
+        args.output, args.output_is_ours = Path("runs", f"{args.application}-{number}"), True
+        with contextlib.suppress(FileExistsError):
+            if is_first_process():
+                disk.require_writable_folder(args.output.parent)
+                args.output.mkdir()
+            break
+    note(args, f"Writing to {args.output}; --output chooses another folder.")
+
+
+def split_version(args: argparse.Namespace) -> int:
+    """A run that goes on holds out the rows that it held out before."""
+    record = args.output and not args.overwrite and _read_record(args.output / _RECORD_FILE)
+    return record["split_version"] if record else splits.VERSION
+
+
 def train(
     model: Application,
     args: argparse.Namespace,
     data: Any,
     *,
     epochs: int,
+    contents: Iterable[Any],
     callbacks: Iterable[Any] = (),
     **fit_options: Any,
 ) -> dict[str, Any]:
-    """Fits under `--output`, resuming if it can, saves, and returns the last epoch's logs."""
+    """Fits under `--output`, resuming if it can, saves, and returns the last epoch's logs.
+
+    `contents` stands for the training rows and their labels, to tell whether they have changed.
+    """
     callbacks = [*callbacks, InputWait()]
     output: Path | None = args.output
-    if output:
-        settings = settings_of(args) | {"rows": len(data)}
-        settings["class_names"] = plain(getattr(model, "class_names", None))
-        _claim(output, args, settings, epochs)
-        callbacks += [
-            ik.callbacks.TensorBoard(output / "logs"),
-            # Kept at the end, so that the same command finds its work done and more epochs go on.
-            ik.callbacks.BackupAndRestore(
-                output / "backup", save_freq=args.backup_every or "epoch", delete_checkpoint=False
-            ),
-        ]
-    start = time.perf_counter()
-    history = model.fit(
-        data, epochs=epochs, callbacks=callbacks, verbose=args.verbose, **fit_options
-    )
-    results = {key: values[-1] for key, values in history.history.items() if values}
-    results |= {"epochs": epochs, "seconds": time.perf_counter() - start}
-    if output:
-        model.save(output / MODEL_FILE)
-        if is_first_process():
-            _write_record(output, settings, epochs)
-        results["checkpoint"] = output / MODEL_FILE
+    with contextlib.ExitStack() as claims:
+        if output and output.exists() and not output.is_dir():
+            raise NotADirectoryError(f"--output {output} is a file; give a folder.")
+        if output and is_first_process():
+            claims.enter_context(disk.claimed(output / _RECORD_FILE))
+            settings = settings_of(args) | {"rows": len(data)}
+            settings["class_names"] = plain(getattr(model, "class_names", None))
+            record = _begin(output, args, settings, splits.digest(contents), epochs)
+        if output:
+            # The backup is kept at the end, so that the same command finds its work done.
+            every = args.backup_every or "epoch"
+            callbacks += [
+                ik.callbacks.TensorBoard(output / "logs"),
+                ik.callbacks.BackupAndRestore(output / "backup", every, delete_checkpoint=False),
+            ]
+        start = time.perf_counter()
+        history = model.fit(
+            data, epochs=epochs, callbacks=callbacks, verbose=args.verbose, **fit_options
+        )
+        results = {key: values[-1] for key, values in history.history.items() if values}
+        results |= {"epochs": epochs, "seconds": time.perf_counter() - start}
+        if output:
+            model.save(output / MODEL_FILE)
+            if is_first_process():
+                _write_record(output, record | {"epochs": epochs})
+            results["checkpoint"] = output / MODEL_FILE
     return results
 
 
@@ -144,50 +177,69 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any], free: Container[s
     ]
 
 
-def _claim(output: Path, args: argparse.Namespace, settings: dict[str, Any], epochs: int) -> None:
-    """Makes `output` this run's folder, unless that would cost another run."""
-    if output.exists() and not output.is_dir():
-        raise NotADirectoryError(f"--output {output} is a file; give a folder.")
-    if not is_first_process():
-        return
+def _event_files(output: Path) -> set[str]:
+    folders = (output / "logs" / name for name in _LOG_FOLDERS)
+    found = (file for folder in folders for file in folder.glob("events.out.tfevents.*"))
+    return {file.relative_to(output).as_posix() for file in found}
+
+
+def _begin(
+    output: Path, args: argparse.Namespace, settings: dict[str, Any], contents: str, epochs: int
+) -> dict[str, Any]:
+    """Makes `output` this run's folder, unless that would cost another run. Returns its record."""
     earlier = _read_record(output / _RECORD_FILE)
-    backed_up = any((output / "backup").glob("*.pt"))
-    epochs_saved = 0
-    if args.overwrite:
-        # Folders are ours to delete only beside our record. model.pt stays until it is replaced.
-        for folder in ("backup", "logs") if earlier else ():
-            shutil.rmtree(output / folder, ignore_errors=True)
-    elif backed_up or (output / MODEL_FILE).exists():
-        if obstacle := _obstacle(earlier, settings, epochs, backed_up):
+    models = [name for name in (MODEL_FILE, *_BACKUP_FILES) if (output / name).is_file()]
+    if earlier is None:
+        foreign = [name for name in models if not formats.is_sealed_archive(output / name)]
+        foreign += [_RECORD_FILE] if (output / _RECORD_FILE).exists() and not models else []
+        if foreign:
+            raise FileExistsError(
+                f"--output {output} holds a {foreign[0]} that ipukeras did not write. Choose "
+                "another folder."
+            )
+    record: dict[str, Any] = {
+        "epochs": 0,  # that the run's model.pt has had, so 0 until it first finishes
+        "settings": settings,
+        "contents": contents,
+        "split_version": split_version(args),
+        "foreign_logs": earlier["foreign_logs"] if earlier else sorted(_event_files(output)),
+    }
+    if args.overwrite:  # model.pt stays until it is replaced
+        for name in _event_files(output).difference(record["foreign_logs"]).union(_BACKUP_FILES):
+            (output / name).unlink(missing_ok=True)
+    elif models:
+        if obstacle := _obstacle(earlier, record, epochs, models != [MODEL_FILE]):
             raise FileExistsError(
                 f"--output {output} holds {obstacle}. Choose another folder, or add --overwrite."
             )
-        epochs_saved = earlier["epochs"] if earlier else 0
-    _write_record(output, settings, epochs_saved)
+        record["epochs"] = earlier["epochs"] if earlier else 0
+    _write_record(output, record)
+    return record
 
 
-def _write_record(output: Path, settings: dict[str, Any], epochs: int) -> None:
-    """`epochs` are those that the run's model.pt has had, so 0 until it first finishes."""
-    record = {"format_version": _RECORD_VERSION, "epochs": epochs, "settings": settings}
-    with disk.replacing(output / _RECORD_FILE) as draft:
-        draft.write_text(json.dumps(record, indent=1), encoding="utf-8")
+def _write_record(output: Path, record: dict[str, Any]) -> None:
+    text = json.dumps({"format_version": _RECORD_VERSION, **record}, indent=1)
+    disk.write_text(output / _RECORD_FILE, text)
 
 
 def _read_record(file: Path) -> dict[str, Any] | None:
     try:
-        record = json.loads(file.read_bytes())
-        return {"epochs": int(record["epochs"]), "settings": dict(record["settings"])}
+        version_1: dict[str, Any] = {"contents": None, "split_version": 1, "foreign_logs": []}
+        record = version_1 | json.loads(file.read_bytes())
+        return record | {"epochs": int(record["epochs"]), "settings": dict(record["settings"])}
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 def _obstacle(
-    earlier: dict[str, Any] | None, settings: dict[str, Any], epochs: int, backed_up: bool
+    earlier: dict[str, Any] | None, record: dict[str, Any], epochs: int, backed_up: bool
 ) -> str | None:
     if earlier is None:
         return f"a model or backup without a readable {_RECORD_FILE}"
     has_work = epochs > earlier["epochs"]
-    found = changes(earlier["settings"], settings, EXECUTION_SETTINGS if has_work else ())
+    found = changes(earlier["settings"], record["settings"], EXECUTION_SETTINGS if has_work else ())
+    if not found and earlier["contents"] not in (None, record["contents"]):
+        found.append("the data or its labels have changed")
     if epochs < earlier["epochs"]:
         found.append(f"epochs was {earlier['epochs']} and is now {epochs}")
     if found:

@@ -8,13 +8,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import torch
-
 from ipukeras.saving import formats
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "model.pt")
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
-_WRAPPER_KEYS = ("model_state_dict", "state_dict", "model")
 
 Source = str | os.PathLike[str]
 
@@ -90,17 +87,3 @@ def read_archive(file: Path) -> Mapping:
     if not isinstance(content, Mapping):
         raise ValueError(f"{file} holds a {type(content).__name__}, not a dict of weights.")
     return content
-
-
-def state_dict_of(archive: Mapping, file: Path) -> dict[str, torch.Tensor]:
-    """The tensors of a bare state dict or of a training checkpoint, in their order."""
-    state = next(
-        (archive[k] for k in _WRAPPER_KEYS if isinstance(archive.get(k), Mapping)), archive
-    )
-    tensors = {str(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
-    if not tensors:
-        raise ValueError(f"{file} holds no weights; its keys are {list(state)[:5]}.")
-    for prefix in ("_orig_mod.", "module.", "_orig_mod."):  # Left by torch.compile and DDP.
-        if all(key.startswith(prefix) for key in tensors):
-            tensors = {key.removeprefix(prefix): value for key, value in tensors.items()}
-    return tensors

@@ -77,7 +77,7 @@ def log_confusion(model: ResNet, data: Any, log_dir: Path, step: int, batch_size
 def evaluate(args: argparse.Namespace) -> flags.Results:
     source = source_of(args)
     model = _load_model(args)
-    split = args.split or (source.evaluation_split if source else "val")
+    split = args.split or (model.scoring_split(source) if source else "val")
     data = load_split(model, args, source, split, augmentation="none")
     scores = score(model, data, args)
     if args.output:
@@ -103,7 +103,7 @@ def predict(args: argparse.Namespace) -> flags.Results:
         )
     if output and runs.is_first_process():
         text = _as_csv(rows) if output.suffix.lower() == ".csv" else json.dumps(rows, indent=1)
-        _write(output, text)
+        disk.write_text(output, text)
     return {"predictions": rows} | ({"output": output} if output else {})
 
 
@@ -113,7 +113,7 @@ def export(args: argparse.Namespace) -> flags.Results:
     model.export(args.output, torch.zeros(2, 3, size, size))
     details = {"class_names": model.class_names, "preprocessing": model.preprocessing.as_dict()}
     details_file = args.output.with_name(f"{args.output.name}.json")
-    _write(details_file, json.dumps(details, indent=1))
+    disk.write_text(details_file, json.dumps(details, indent=1))
     return {"output": args.output, "details": details_file}
 
 
@@ -137,7 +137,7 @@ def _pictures(args: argparse.Namespace, model: ResNet) -> Split:
         files = list_images(source.location)
         return Split(files, [""] * len(files), str(path))
     part = split_part(args.split or source.evaluation_split)
-    return source.read(part, model.config["validation_fraction"])
+    return source.read(part, model.holdout)
 
 
 def _predictions_file(output: Path) -> Path:
@@ -149,22 +149,18 @@ def _predictions_file(output: Path) -> Path:
     return output
 
 
-def _write(file: Path, text: str) -> None:
-    with disk.replacing(file) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-
-
 def _as_csv(rows: list[dict[str, Any]]) -> str:
-    def as_text(value: Any) -> Any:
-        # A spreadsheet would run such a name as a formula.
-        return f"'{value}" if str(value).startswith(("=", "+", "-", "@", "\t", "\r")) else value
-
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["image", "rank", "class", "probability"])
     for row in rows:
         for rank, item in enumerate(row["top"], 1):
             writer.writerow(
-                [as_text(row["image"]), rank, as_text(item["class"]), item["probability"]]
+                [
+                    disk.csv_cell(row["image"]),
+                    rank,
+                    disk.csv_cell(item["class"]),
+                    item["probability"],
+                ]
             )
     return text.getvalue()

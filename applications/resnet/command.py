@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
-from collections.abc import Callable
 from typing import Any
 
 from ipukeras.applications.common import flags
@@ -18,7 +16,11 @@ _DEPTHS = (18, 34, 50, 101, 152)
 
 def add_actions(actions: Any) -> None:
     train = flags.add_action(
-        actions, "train", _later("cnn_trainer.actions", "train"), data_help=_DATA, show=_show_run
+        actions,
+        "train",
+        flags.later("resnet.cnn_trainer.actions", "train"),
+        data_help=_DATA,
+        show=_show_run,
     )
     _add_network_flags(train, training=True)
     _add_data_flags(train, training=True)
@@ -29,7 +31,7 @@ def add_actions(actions: Any) -> None:
     evaluate = flags.add_action(
         actions,
         "evaluate",
-        _later("actions", "evaluate"),
+        flags.later("resnet.actions", "evaluate"),
         data_help=_DATA,
         output_help="a folder for TensorBoard's confusion matrix",
         show=_show_scores,
@@ -40,7 +42,7 @@ def add_actions(actions: Any) -> None:
     predict = flags.add_action(
         actions,
         "predict",
-        _later("actions", "predict"),
+        flags.later("resnet.actions", "predict"),
         data_help="an image, a folder of images, or any data that evaluate takes",
         output_help="a .csv or .json file, or a folder for predictions.json",
         show=_show_predictions,
@@ -49,16 +51,9 @@ def add_actions(actions: Any) -> None:
     predict.add_argument("--skip-broken", action="store_true", help="leave out unreadable images")
     _add_network_flags(predict, training=False)
 
-    export = flags.add_action(actions, "export", _later("actions", "export"))
+    export = flags.add_action(actions, "export", flags.later("resnet.actions", "export"))
     _add_network_flags(export, training=False)
     _add_checkpoint_actions(actions)
-
-
-def _later(module: str, function: str) -> Callable[[argparse.Namespace], flags.Results]:
-    def run(args: argparse.Namespace) -> flags.Results:
-        return getattr(importlib.import_module(f"{__package__}.{module}"), function)(args)
-
-    return run
 
 
 def _add_network_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
@@ -181,7 +176,7 @@ def _add_averaging_flags(group: Any, strategies: list[str]) -> None:
 
 def _add_checkpoint_actions(actions: Any) -> None:
     def add_action(name: str, module: str, purpose: str, show: Any, takes: str) -> Any:
-        run = _later(module, name.replace("-", "_"))
+        run = flags.later(f"resnet.{module}", name.replace("-", "_"))
         parser = flags.add_bare_action(actions, name, run, purpose, show)
         parser.add_argument(
             "--checkpoint-input-path", "--checkpoint", type=flags.path, required=True, help=takes
@@ -228,8 +223,8 @@ def _show_scores(results: flags.Results) -> None:
 
 def _show_predictions(results: flags.Results) -> None:
     if "output" in results:
-        print(f"Wrote {len(results['predictions'])} predictions to {results['output']}")
+        flags.show_line(f"Wrote {len(results['predictions'])} predictions to {results['output']}")
         return
     for row in results["predictions"]:
-        classes = (f"{item['class']}\t{item['probability']:.4f}" for item in row["top"])
-        print(row["image"], *classes, sep="\t")
+        cells = ((item["class"], f"{item['probability']:.4f}") for item in row["top"])
+        flags.show_line(row["image"], *(cell for pair in cells for cell in pair))

@@ -17,11 +17,13 @@ import torch
 from PIL import Image
 
 from ipukeras.applications.base import Application
+from ipukeras.applications.common import splits
 from ipukeras.applications.resnet.data import datasets
+from ipukeras.applications.resnet.data.folders import ImageFolders
 from ipukeras.applications.resnet.data.locate import open_source
 from ipukeras.applications.resnet.data.mixing import Mixing
 from ipukeras.applications.resnet.data.preprocessing import Preprocessing
-from ipukeras.applications.resnet.data.sources import Source, clean_name, split_part
+from ipukeras.applications.resnet.data.sources import Holdout, Source, clean_name, split_part
 from ipukeras.applications.resnet.network import build_network
 from ipukeras.applications.resnet.optimizers import make_optimizer
 from ipukeras.applications.resnet.pretrained import Pretrained, read_pretrained
@@ -30,6 +32,7 @@ PathLike = str | os.PathLike[str]
 
 SMALL_IMAGE_SIZE = 64
 WEIGHT_DECAY = 0.01
+_KEYS_KEPT = 16  # hashes of training images, by which a folder is known again
 _FRESH_LEARNING_RATE = 1e-3
 # AdamW moves a weight by about the rate, so fine-tuning scales the rate to the weights.
 _RATE_PER_WEIGHT_SCALE = 1.25e-3
@@ -95,6 +98,8 @@ class ResNet(Application):
             else label_smoothing,
             **_choose_rates(found, new_head=head_rows is None),
             "validation_fraction": stored.get("validation_fraction", 0.2),
+            "split_version": stored.get("split_version", 1 if stored else splits.VERSION),
+            "trained_on": stored.get("trained_on", []),
         }
         network = _network(config)
         if found:
@@ -125,6 +130,18 @@ class ResNet(Application):
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(**self.config["preprocessing"])
 
+    @property
+    def holdout(self) -> Holdout:
+        return Holdout(self.config["validation_fraction"], self.config.get("split_version", 1))
+
+    def scoring_split(self, source: Source) -> str:
+        """The source's val or test, or all of it; but of the training data, the held-out part."""
+        if isinstance(source, ImageFolders) and source.evaluation_split == "all":
+            keys = map(source.key, source.read("all", self.holdout).pictures)
+            if not set(self.config.get("trained_on", ())).isdisjoint(keys):
+                return "val"
+        return source.evaluation_split
+
     @staticmethod
     def classes_in(data: PathLike) -> list[str]:
         """The names of the training classes of `data`."""
@@ -145,7 +162,7 @@ class ResNet(Application):
         """Image folders, "cifar10", "fashion-mnist" or their files, for `fit` and `evaluate`.
 
         `split` is train, val, test or all; only train is augmented by default. Data with no val or
-        test of their own hold out `validation_fraction` of each class, which the model remembers.
+        test of their own hold out about `validation_fraction`, which the model remembers.
         """
         part = split_part(split)
         if validation_fraction is not None:
@@ -158,11 +175,13 @@ class ResNet(Application):
             augmentation = self.default_augmentation if part == "train" else "none"
         transform, mixing = self.preprocessing.transform(augmentation), Mixing(mixup_alpha, cutmix)
         source = data if isinstance(data, Source) else open_source(data)
-        rows = source.read(part, self.config["validation_fraction"])
+        rows = source.read(part, self.holdout)
         rows = datasets.without_broken(rows, skip_broken)
         if not rows.labels:
             raise ValueError(f"{rows.place} has no images for the split {part}.")
         self._adopt_names(source, rows.labels)
+        if part == "train" and isinstance(source, ImageFolders) and not source.splits:
+            self.config["trained_on"] = sorted(map(source.key, rows.pictures))[:_KEYS_KEPT]
         labels = datasets.label_indices(rows, self.class_names)
         return datasets.LabelledImages(
             rows.pictures, labels, self.config["classes"], transform, mixing, num_workers
@@ -242,7 +261,8 @@ def _choose_classes(
     if not (names and known_names) or datasets.are_wordnet_ids(names):
         return count, names or known_names, list(range(count))
     if set(names) == set(known_names):
-        return count, names, [known_names.index(name) for name in names]
+        rows = {name: row for row, name in enumerate(known_names)}
+        return count, names, [rows[name] for name in names]
     return count, names, None
 
 

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision
 
@@ -15,11 +16,14 @@ from ipukeras.applications.common import weights
 from ipukeras.applications.resnet.data.preprocessing import Preprocessing
 from ipukeras.applications.resnet.data.sources import clean_name
 from ipukeras.applications.resnet.network import BLOCK_COUNTS, FIRST_BOTTLENECK_DEPTH, check_depth
+from ipukeras.saving import state_dicts
 
 _TORCHVISION = re.compile(r"torchvision(?:[/:]resnet(\d+))?(?:[.:/](\w+))?", re.IGNORECASE)
 _NORM_TENSOR = re.compile(r"^(layer\d\.\d+\.)?(bn\d|downsample\.1)\.\w+$")
 _PIL_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _IMAGENET_CLASSES = 1000
+_WARPED_FROM = 384  # pixels, in ConvNeXt's processor, which ResNets use
+_PLAIN_TIMM = re.compile(r"([a-z]+_)?resnet\d+(_v1b|_gn)?")
 
 
 @dataclasses.dataclass
@@ -92,7 +96,7 @@ def read_pretrained(source: weights.Source, depth: int | None) -> Pretrained:
         return _from_torchvision(match[0], int(match[1] or depth or 18), match[2] or "DEFAULT")
     file = weights.find_weights(source)
     archive = weights.read_archive(file)
-    state = weights.state_dict_of(archive, file)
+    state = state_dicts.unwrapped(archive, file)
     found = Pretrained(str(source), {_torchvision_name(key): state[key] for key in state})
     application = archive.get("application")
     if isinstance(application, dict):
@@ -154,6 +158,9 @@ def _apply_settings(found: Pretrained, source: weights.Source) -> None:
 
 def _apply_timm(found: Pretrained, config: dict[str, Any]) -> None:
     recipe = config["pretrained_cfg"]
+    # Some, such as resnetblur18, have a plain ResNet's tensors and compute something else.
+    if not _PLAIN_TIMM.fullmatch(name := config.get("architecture", "resnet18")):
+        raise ValueError(f"{name} is no plain ResNet.")
     found.preprocessing = Preprocessing(
         recipe["input_size"][-1],
         recipe["crop_pct"],
@@ -169,20 +176,47 @@ def _apply_timm(found: Pretrained, config: dict[str, Any]) -> None:
 
 def _apply_transformers(found: Pretrained, config: dict[str, Any], recipe: dict[str, Any]) -> None:
     # These change what the network computes without changing any tensor's shape.
-    for key, usual in (("hidden_act", "relu"), ("downsample_in_bottleneck", False)):
+    plain = {"hidden_act": "relu", "downsample_in_bottleneck": False}
+    for key, usual in (plain | {"downsample_in_first_stage": False}).items():
         if config.get(key, usual) != usual:
             raise ValueError(f"{key}={config[key]!r}, and only {usual!r} is built.")
-    usual_recipe = Preprocessing()
-    size = recipe.get("size", usual_recipe.image_size)
-    found.preprocessing = Preprocessing(
-        min(size.values()) if isinstance(size, dict) else size,
-        recipe.get("crop_pct", usual_recipe.crop_fraction),
-        _PIL_FILTERS[recipe.get("resample", 2)],
-        recipe.get("image_mean", usual_recipe.mean),
-        recipe.get("image_std", usual_recipe.std),
-    )
+    if recipe:
+        found.preprocessing = _as_transformers_does(recipe)
     if (labels := config.get("id2label")) and len(labels) == found.classes:
         found.class_names = [labels[str(index)] for index in range(len(labels))]
+
+
+def _as_transformers_does(recipe: dict[str, Any]) -> Preprocessing:
+    """The processor's class fills in the settings that the file leaves out."""
+    import transformers
+
+    name = recipe.get("image_processor_type") or recipe.get("feature_extractor_type") or "ConvNext"
+    family = re.sub(r"(ImageProcessor|FeatureExtractor).*", "", name)
+    processor = getattr(transformers, f"{family}ImageProcessor").from_dict(dict(recipe))
+
+    def side(size: Any) -> tuple[int, bool]:
+        sides = {key: value for key, value in dict(size).items() if value}
+        if len(set(sides.values())) != 1 or "longest_edge" in sides:
+            raise ValueError(f"the size {sides} is no square.")
+        return next(iter(sides.values())), "shortest_edge" not in sides
+
+    if not processor.do_resize:
+        raise ValueError("do_resize is false, but the images of a batch need one size.")
+    size, warp = side(processor.size)
+    fraction = 1.0
+    if family == "ConvNext":
+        warp = size >= _WARPED_FROM
+        fraction = 1.0 if warp else processor.crop_pct
+    if getattr(processor, "do_center_crop", False):
+        cropped = side(processor.crop_size)[0]
+        size, fraction = cropped, fraction * cropped / size
+    normalises = processor.do_normalize
+    scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
+    mean, std = (
+        tuple(np.broadcast_to(values if normalises else neutral, 3) / scale)
+        for values, neutral in ((processor.image_mean, 0), (processor.image_std, 1))
+    )
+    return Preprocessing(size, fraction, _PIL_FILTERS[processor.resample], mean, std, warp)
 
 
 def _read_settings(source: weights.Source, name: str) -> dict[str, Any]:

@@ -1,17 +1,22 @@
 """What `ipukeras yolo train`, `evaluate`, `predict` and `export` do."""
 
+import contextlib
+import io
 import json
 import math
-import random
+import os
 from argparse import Namespace
+from collections import Counter
 from dataclasses import fields, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 
 import ipukeras as ik
-from ipukeras.applications.common import flags, runs
+from ipukeras.applications.common import flags, runs, splits, version_1
 from ipukeras.applications.common.images import (
     IMAGE_SUFFIXES,
     check_image,
@@ -21,14 +26,17 @@ from ipukeras.applications.common.images import (
 )
 from ipukeras.applications.yolo.data import sources
 from ipukeras.applications.yolo.data.augmentation import Augmentation
-from ipukeras.applications.yolo.data.labels import LabelledImages, Problems, Source
+from ipukeras.applications.yolo.data.labels import LabelledImages, Problems, Source, as_labelled
 from ipukeras.applications.yolo.detection import draw_detections
 from ipukeras.applications.yolo.model import ENOUGH_COVERAGE, YOLOv4P5
+from ipukeras.compiler_core import disk
 
 WARMUP_SHARE = 0.05
 FINAL_RATE_SHARE = 0.02
 PREDICTIONS_FILE = "predictions.json"
 COCO_RESULTS_FILE = "coco_results.json"
+_RESULTS_START = b'{"format_version": 1, "images": '
+_SIGNATURE = b"detections drawn by ipukeras"
 
 
 def make_model(args: Namespace, classes: list[str] | int | None = None) -> YOLOv4P5:
@@ -47,27 +55,45 @@ def inference_model(args: Namespace) -> YOLOv4P5:
     return model
 
 
+def _without(found: LabelledImages, files: set[Path]) -> LabelledImages:
+    return replace(found, samples=[s for s in found.samples if s.file.resolve() not in files])
+
+
+def _held_files(args: Namespace, found: LabelledImages) -> set[Path]:
+    files, fraction = [sample.file.resolve() for sample in found.samples], args.validation_split
+    if fraction == 1:
+        return set(files)
+    if runs.split_version(args) == 1:
+        return {files[row] for row in version_1.held_scenes(len(files), fraction)}
+    return set(compress(files, splits.held_out(list(map(splits.file_key, files)), fraction)))
+
+
 def split_off_validation(
-    args: Namespace, source: Source, split: str, found: LabelledImages
+    args: Namespace, source: Source, found: LabelledImages
 ) -> tuple[LabelledImages, LabelledImages | None]:
-    if args.validation_data is not None:
-        other = sources.recognise(args.validation_data, args.format)
-        name = sources.choose_split(other, None, sources.FOR_SCORING)
-        return found, sources.read_split(other, name, args.skip_unusable)
+    files = {sample.file.resolve() for sample in found.samples}
     if args.validation_split:
-        count = len(found.samples)
-        if (held := math.ceil(args.validation_split * count)) >= count:
+        held = _held_files(args, found)
+        if held in (files, set()):
             raise ValueError(
-                f"--validation-split {args.validation_split} leaves none of the {count} images "
-                "for training; give a smaller share."
+                f"--validation-split {args.validation_split} leaves none of the {len(files)} "
+                "images on one side; give a smaller share, or more images."
             )
-        chosen = set(random.Random(0).sample(range(count), held))
-        rest = [sample for index, sample in enumerate(found.samples) if index not in chosen]
-        held_out = [found.samples[index] for index in sorted(chosen)]
-        return replace(found, samples=rest), replace(found, samples=held_out)
+        return _without(found, held), _without(found, files - held)
+    if args.validation_data is not None:
+        source = sources.recognise(args.validation_data, args.format)
+        name = sources.choose_split(source, None, sources.FOR_SCORING)
+    elif args.validation_split is None and "val" in source.splits:
+        name = "val"
+    else:
+        name = None
+    given = sources.read_split(source, name, args.skip_unusable) if name else None
+    unseen = given and _without(given, files)
+    if given and unseen and (seen := len(given.samples) - len(unseen.samples)):
+        runs.note(args, f"{seen} validation image(s) are training images too, and are not scored.")
+    if unseen and unseen.samples:
+        return found, unseen
     if args.validation_split is None:
-        if "val" in source.splits and split not in ("val", "trainval"):
-            return found, sources.read_split(source, "val", args.skip_unusable)
         runs.note(args, "No images are held out; --validation-split 0.1 would score each epoch.")
     return found, None
 
@@ -78,7 +104,7 @@ def train(args: Namespace) -> flags.Results:
     found = sources.read_split(source, split, args.skip_unusable)
     if not any((~sample.crowd).any() for sample in found.samples):
         raise ValueError(f"{args.data} has no boxes to learn from; check its label files.")
-    found, held_out = split_off_validation(args, source, split, found)
+    found, held_out = split_off_validation(args, source, found)
 
     torch.manual_seed(args.seed)
     model = make_model(args, found.class_names or found.class_count)
@@ -102,7 +128,8 @@ def train(args: Namespace) -> flags.Results:
     schedule = ik.schedules.CosineDecay(rate, updates - warmup, FINAL_RATE_SHARE, warmup)
     model.compile(learning_rate=schedule, **flags.execution_options(args))
     callbacks = []
-    if args.output and validation:
+    runs.ensure_output(args)
+    if validation:
         callbacks.append(model.preview_callback(args.output / "logs", validation))
     results = runs.train(
         model,
@@ -112,6 +139,9 @@ def train(args: Namespace) -> flags.Results:
         batch_size=args.batch_size,
         validation_data=validation,
         callbacks=callbacks,
+        contents=(
+            (splits.file_key(s.file), s.boxes.tolist(), s.labels.tolist()) for s in data.samples
+        ),
     )
     return runs.held_out_first(results)
 
@@ -157,36 +187,65 @@ def coco_results(found: LabelledImages, predictions: list[dict[str, Any]]) -> li
     for sample, entry in zip(found.samples, predictions, strict=True):
         for detection in entry["detections"]:
             if (category := ids.get(detection["name"])) is not None:
-                x1, y1, x2, y2 = detection["box"]
+                x1, y1, x2, y2 = as_labelled(sample, detection["box"])
                 where = {"image_id": sample.image_id, "bbox": [x1, y1, x2 - x1, y2 - y1]}
                 results.append(where | {"category_id": category, "score": detection["score"]})
     return results
 
 
+def _is_foreign(picture: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError), Image.open(picture) as image:
+        return image.info.get("comment") != _SIGNATURE
+    return os.path.lexists(picture)
+
+
 def draw_pictures(predictions: list[dict[str, Any]], folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
+    """A name gets a number if any file but an earlier run's drawing has it."""
     taken: set[str] = set()
+    copies: Counter[str] = Counter()
     for entry in predictions:
-        stem, copy = Path(entry["file"]).stem, 1
-        name = stem
-        while name.lower() in taken:
-            copy += 1
-            name = f"{stem}-{copy}"
+        name = stem = Path(entry["file"]).stem
+        while name.lower() in taken or _is_foreign(folder / f"{name}.jpg"):
+            copies[stem] += 1
+            name = f"{stem}-{copies[stem] + 1}"
         taken.add(name.lower())
         entry["picture"] = str(folder / f"{name}.jpg")
         picture = draw_detections(read_image(entry["file"]), entry["detections"])
-        picture.save(entry["picture"], quality=90)
+        data = io.BytesIO()  # Pillow does not notice a write that a full disk cuts short
+        picture.save(data, "JPEG", quality=90, comment=_SIGNATURE)
+        disk.write_bytes(folder / f"{name}.jpg", data.getvalue())
+
+
+def _require_own_results(output: Path) -> None:
+    """Ours begin in one way, and the COCO results come with them."""
+    results = output / PREDICTIONS_FILE
+    if results.is_file():
+        with results.open("rb") as file:
+            if file.read(len(_RESULTS_START)) == _RESULTS_START:
+                return
+    for name in (PREDICTIONS_FILE, COCO_RESULTS_FILE):
+        if (output / name).exists():
+            raise FileExistsError(
+                f"ipukeras did not write {output / name}; choose another --output."
+            )
 
 
 def predict(args: Namespace) -> flags.Results:
     files, found = images_to_predict(args)
+    if not (args.output and runs.is_first_process()):
+        return _predict(args, files, found)
+    with disk.claimed(args.output / PREDICTIONS_FILE):
+        _require_own_results(args.output)
+        return _predict(args, files, found)
+
+
+def _predict(args: Namespace, files: list[Path], found: LabelledImages | None) -> flags.Results:
     if args.output:
         pictures = (args.output / "pictures").resolve()
         if any(file.resolve().parent == pictures for file in files):
             raise ValueError(
                 f"--data includes {pictures}, where pictures are drawn; choose another --output."
             )
-        args.output.mkdir(parents=True, exist_ok=True)
     model = inference_model(args)
     is_coco = found is not None and found.category_ids is not None
     if found and is_coco:
@@ -211,9 +270,11 @@ def predict(args: Namespace) -> flags.Results:
         return results
     if not args.no_pictures:
         draw_pictures(predictions, args.output / "pictures")
-    (args.output / PREDICTIONS_FILE).write_text(json.dumps({"format_version": 1} | results))
+    disk.write_text(args.output / PREDICTIONS_FILE, json.dumps({"format_version": 1} | results))
     if found and is_coco:
-        (args.output / COCO_RESULTS_FILE).write_text(json.dumps(coco_results(found, predictions)))
+        disk.write_text(
+            args.output / COCO_RESULTS_FILE, json.dumps(coco_results(found, predictions))
+        )
     return results | {"output": args.output}
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from ipukeras.applications.common import flags
@@ -20,20 +19,11 @@ AUGMENTATIONS = {
 }
 
 
-def action(name: str) -> Callable[[argparse.Namespace], flags.Results]:
-    def run(args: argparse.Namespace) -> flags.Results:
-        from ipukeras.applications.yolo import actions
-
-        return getattr(actions, name)(args)
-
-    return run
-
-
 def show_detections(results: flags.Results) -> None:
     for entry in results["predictions"]:
         counts = Counter(found["name"] for found in entry["detections"])
         summary = ", ".join(f"{count} {name}" for name, count in counts.most_common())
-        print(f"{entry['file']}: {summary or 'nothing'}")
+        flags.show_line(f"{entry['file']}: {summary or 'nothing'}")
     flags.show_values(results)
 
 
@@ -59,17 +49,21 @@ def add_training_flags(train: argparse.ArgumentParser) -> None:
 
 
 def add_actions(actions: Any) -> None:
-    train = flags.add_action(actions, "train", action("train"), data_help=DATA_HELP)
-    evaluate = flags.add_action(actions, "evaluate", action("evaluate"), data_help=DATA_HELP)
+    train = flags.add_action(
+        actions, "train", flags.later("yolo.actions", "train"), data_help=DATA_HELP
+    )
+    evaluate = flags.add_action(
+        actions, "evaluate", flags.later("yolo.actions", "evaluate"), data_help=DATA_HELP
+    )
     predict = flags.add_action(
         actions,
         "predict",
-        action("predict"),
+        flags.later("yolo.actions", "predict"),
         data_help="an image, a folder of images, or with --split a labelled data set",
         output_help="a folder for predictions.json and the drawn pictures",
         show=show_detections,
     )
-    export = flags.add_action(actions, "export", action("export"))
+    export = flags.add_action(actions, "export", flags.later("yolo.actions", "export"))
     for parser in (train, evaluate, predict, export):
         parser.add_argument(
             "--variant", choices=["full", "nano"], help="nano suits CPUs (default: full)"

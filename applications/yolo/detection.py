@@ -27,7 +27,7 @@ def non_max_suppression(
     Returns zero-padded rows (B, max_detections, 6) of x1, y1, x2, y2, score and class, best
     first, and their counts (B,). A box may be returned for several classes.
     """
-    from torchvision.ops import nms
+    from torchvision.ops import batched_nms
 
     for name, value in [("score_threshold", score_threshold), ("iou_threshold", iou_threshold)]:
         if not 0 <= value <= 1:
@@ -44,13 +44,9 @@ def non_max_suppression(
         rows = rows[likeliest[: max(MAX_CANDIDATES, max_detections)]]
         boxes = torch.cat([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2], 1)
         scores = rows[:, 5:] * rows[:, 4:5]
-        kept = scores > score_threshold
-        for label in kept.any(0).nonzero().flatten().tolist():
-            candidates = kept[:, label].nonzero().flatten()
-            survivors = nms(boxes[candidates], scores[candidates, label], iou_threshold)
-            kept[:, label] = False
-            kept[candidates[survivors], label] = True
-        row, label = kept.nonzero(as_tuple=True)
+        row, label = (scores > score_threshold).nonzero(as_tuple=True)
+        kept = batched_nms(boxes[row], scores[row, label], label, iou_threshold).sort().values
+        row, label = row[kept], label[kept]
         best = scores[row, label].argsort(descending=True, stable=True)[:max_detections]
         row, label = row[best], label[best]
         detections[image, : len(best)] = torch.column_stack([boxes[row], scores[row, label], label])

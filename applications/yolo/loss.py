@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
 from ipukeras.applications.yolo.anchors import LEVELS, STRIDES, matches
 
@@ -24,7 +24,7 @@ EPSILON = 1e-9
 Targets = Mapping[str, Tensor]
 
 
-class ModuleTensors(NamedTuple):
+class Slots(NamedTuple):
     """For M boxes, A anchors and 3 cells: the centre's, and its two nearer neighbours."""
 
     positive: Tensor  # (B, M, A, 3)
@@ -40,9 +40,7 @@ def centres_and_sizes(targets: Targets) -> tuple[Tensor, Tensor]:
     return (low + high) / 2, high - low
 
 
-def assign(
-    targets: Targets, anchors: Tensor, stride: int, height: int, width: int
-) -> ModuleTensors:
+def assign(targets: Targets, anchors: Tensor, stride: int, height: int, width: int) -> Slots:
     """Finds the positives on one level, whose grid has `height` x `width` cells."""
     centres, sizes = centres_and_sizes(targets)
     real = targets["labels"] >= 0
@@ -61,7 +59,7 @@ def assign(
     rows = torch.stack([row, row, next_row], -1)
     usable = torch.stack([real, beside, above_or_below], -1)
     positive = matches(sizes, anchors).unsqueeze(3) & usable.unsqueeze(2)
-    return ModuleTensors(positive, torch.stack([columns, rows], -1).unsqueeze(2))
+    return Slots(positive, torch.stack([columns, rows], -1).unsqueeze(2))
 
 
 def decode_boxes(
@@ -73,7 +71,10 @@ def decode_boxes(
 
 
 def complete_iou(centre: Tensor, size: Tensor, true_centre: Tensor, true_size: Tensor) -> Tensor:
-    """CIoU (Zheng et al., arXiv:1911.08287) of boxes given by centres and sizes (..., 2)."""
+    """CIoU (Zheng et al., arXiv:1911.08287) of boxes given by centres and sizes (..., 2).
+
+    torchvision's indexes by a mask, so it cannot be captured, and it is NaN for padding.
+    """
 
     def area(sides: Tensor) -> Tensor:
         return sides[..., 0] * sides[..., 1]
@@ -91,6 +92,25 @@ def complete_iou(centre: Tensor, size: Tensor, true_centre: Tensor, true_size: T
     return iou - distance - (shape / (1 - iou + shape + EPSILON)).detach() * shape
 
 
+def rows_at(values: Tensor, index: Tensor) -> Tensor:
+    """Of `values` (B, cells, C), the cells `index` (B, slots)."""
+    return values.gather(1, index.unsqueeze(2).expand(-1, -1, values.shape[2]))
+
+
+def class_losses_at(logits: Tensor, index: Tensor, labels: Tensor) -> Tensor:
+    """Each slot's binary cross-entropy, averaged over classes: softplus, less the true logit.
+
+    No tensor is larger than `logits`, however many boxes an image has.
+    """
+    cells, channels = logits.shape[1:]
+    if index.shape[1] < cells:
+        totals = softplus(rows_at(logits, index)[..., 5:]).sum(2)
+    else:
+        totals = softplus(logits[..., 5:]).sum(2).gather(1, index)
+    true = logits.flatten(1).gather(1, index * channels + 5 + labels.clamp(min=0))
+    return (totals - true) / (channels - 5)
+
+
 def level_sums(
     logits: Tensor, targets: Targets, anchors: Tensor, stride: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -100,19 +120,14 @@ def level_sums(
     positive, cell = assign(targets, anchors, stride, height, width)
     anchor = torch.arange(anchor_count, device=logits.device).unsqueeze(1)
     index = ((anchor * height + cell[..., 1]) * width + cell[..., 0]).flatten(1)
-    chosen = logits.gather(1, index.unsqueeze(2).expand(-1, -1, channels))
-    chosen = chosen.view(*positive.shape, channels)
+    chosen = rows_at(logits[..., :4], index).view(*positive.shape, 4)
 
     true_centre, true_size = (part[:, :, None, None] for part in centres_and_sizes(targets))
     centre, size = decode_boxes(chosen, cell, anchors.unsqueeze(1), stride)
     overlap = complete_iou(centre, size, true_centre, true_size)
 
-    class_logits = chosen[..., 5:]
-    classes = torch.arange(channels - 5, device=logits.device)
-    one_hot = (targets["labels"][:, :, None, None, None] == classes).to(logits.dtype)
-    class_losses = binary_cross_entropy_with_logits(
-        class_logits, one_hot.expand_as(class_logits), reduction="none"
-    ).mean(-1)
+    labels = targets["labels"][:, :, None, None].expand_as(positive).flatten(1)
+    class_losses = class_losses_at(logits, index, labels).view_as(positive)
 
     # Where boxes share a slot the best overlap counts, so that their order does not matter.
     quality = torch.where(positive, overlap.detach(), 0).flatten(1).to(logits.dtype)

@@ -17,6 +17,7 @@ from ipukeras.applications.yolo.loss import Targets
 
 SCORE_THRESHOLD = 0.001
 SCORED_PER_CLASS_AND_IMAGE = 100
+_DIFFICULT = 2  # as a value of "iscrowd"
 
 
 def as_coco(images: list[Tensor], extra: str) -> COCO:
@@ -39,6 +40,19 @@ def as_coco(images: list[Tensor], extra: str) -> COCO:
     return coco
 
 
+class _Scorer(COCOeval):
+    """VOC's difficult object forgives only the boxes that match it, not all that lie inside it."""
+
+    def computeIoU(self, imgId: int, catId: int) -> Any:
+        difficult = [each for each in self._gts[imgId, catId] if each["iscrowd"] == _DIFFICULT]
+        for each in difficult:
+            each["iscrowd"] = 0
+        overlaps = super().computeIoU(imgId, catId)
+        for each in difficult:
+            each["iscrowd"] = _DIFFICULT
+        return overlaps
+
+
 class MeanAveragePrecision(Metric):
     """`map` (IoU 0.50 to 0.95) and `map_50`, over the classes that have labelled boxes.
 
@@ -59,7 +73,9 @@ class MeanAveragePrecision(Metric):
     def update(self, output: Mapping[str, Any], targets: Targets) -> None:
         detections, counts = non_max_suppression(output["predictions"], SCORE_THRESHOLD)
         targets = {name: value.cpu() for name, value in targets.items()}
-        crowds = targets.get("crowd", torch.zeros_like(targets["labels"]))
+        crowds = targets.get("crowd", torch.zeros_like(targets["labels"])).long()
+        if "difficult" in targets:
+            crowds = crowds.masked_fill(targets["difficult"], _DIFFICULT)
         for image, count in enumerate(counts.tolist()):
             found = detections[image, :count].cpu().clone()
             if "frame" in targets:
@@ -73,7 +89,7 @@ class MeanAveragePrecision(Metric):
     def compute(self) -> dict[str, Tensor]:
         with contextlib.redirect_stdout(io.StringIO()):
             truth, found = as_coco(self.labelled, "iscrowd"), as_coco(self.found, "score")
-            scorer = COCOeval(truth, found, "bbox")
+            scorer = _Scorer(truth, found, "bbox")
             # The breakdowns by size and count would take most of the time, and are not reported.
             scorer.params.areaRng, scorer.params.areaRngLbl = scorer.params.areaRng[:1], ["all"]
             scorer.params.maxDets = [SCORED_PER_CLASS_AND_IMAGE]

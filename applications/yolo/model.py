@@ -185,8 +185,6 @@ class YOLOv4P5(Application):
             "learning_rate": FUSED_LEARNING_RATE if self.config["fused"] else rate,
             "metrics": [MeanAveragePrecision()],
             "clip_norm": 10.0,
-            # Building the step takes about as long as the whole of a nano's usual run.
-            "jit_compile": False if self.config["variant"] == "nano" else "auto",
         }
 
     @property

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras.applications.common.weights import Source, find_weights, read_archive, state_dict_of
+from ipukeras.applications.common.weights import Source, find_weights, read_archive
 from ipukeras.applications.yolo.anchors import ANCHORS_PER_LEVEL, LEVELS, STRIDES, coco_anchors
 from ipukeras.applications.yolo.network import VARIANTS, Network
+from ipukeras.saving import state_dicts
 
 ANCHORS = "model.31.anchor_sizes"
 HEAD = "model.31.m."
@@ -94,7 +95,7 @@ def read_pretrained(source: Source) -> Pretrained:
     application = archive.get("application")
     if isinstance(application, Mapping) and application.get("name") != "yolo":
         raise ValueError(f"{file} holds a {application.get('name')} model, not a yolo one.")
-    stored = state_dict_of(archive, file)
+    stored = state_dicts.unwrapped(archive, file)
     config, state = _match_layout(_learned(stored), file)
     image_size = VARIANTS[config["variant"]].image_size
     config |= {"image_size": image_size, "class_names": None, "category_ids": None}

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import numbers
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -41,6 +42,11 @@ def naming(path: Path) -> Iterator[None]:
     except OSError as error:
         message = f"Cannot write {path}: {error.strerror or error}"
         raise (OSError(error.errno, message) if error.errno else OSError(message)) from error
+    except Exception as error:  # libraries in Rust give the system's error only as text
+        if found := re.search(r"\(os error (\d+)\)", str(error)):
+            number = int(found[1])
+            raise OSError(number, f"Cannot write {path}: {os.strerror(number)}") from error
+        raise
 
 
 def require_writable_folder(folder: Path) -> None:

@@ -1,8 +1,11 @@
-"""Users' text files."""
+"""Users' text: from their files, and into messages."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-_USUAL_ENCODINGS = ("utf_8", "utf_16", "cp1252")
+_USUAL_ENCODINGS = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252")
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def decode_text(data: bytes, encoding: str | None = None) -> str | None:
@@ -12,3 +15,15 @@ def decode_text(data: bytes, encoding: str | None = None) -> str | None:
     encodings: Sequence[str] = [encoding] if encoding else _USUAL_ENCODINGS
     best = charset_normalizer.from_bytes(data, cp_isolation=list(encodings)).best()
     return None if best is None else str(best)
+
+
+def printable(value: object) -> str:
+    """One line for a terminal, with tabs, line breaks and escape characters spelt out."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(value))
+
+
+def listed(names: Iterable[Any], most: int = 8) -> str:
+    """The first few, quoted and cut short, for a message."""
+    names = list(names)
+    shown = [repr(name if len(str(name)) <= 60 else f"{name[:57]}...") for name in names[:most]]
+    return ", ".join(shown) + (f" and {len(names) - most} more" if names[most:] else "")

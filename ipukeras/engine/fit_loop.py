@@ -91,10 +91,11 @@ class FitLoop(Opaque):
         # reach. This then undoes its second effect on everything else.
         self.restore_again: Callable[[], None] | None = None
         self.groups_before_epoch = 0  # in the optimizer
+        self.resources = contextlib.ExitStack()
 
     def run(self) -> None:
         self.model.stop_training = False
-        with self._interrupts, self.setup.modes.training(), keeping_memory():
+        with self._interrupts, self.resources, self.setup.modes.training(), keeping_memory():
             try:
                 self.callbacks.begin_training()
                 while self._is_in_epoch or (

@@ -4,7 +4,6 @@ An archive is an ordinary `torch.save` zip, with the seal as the zip's comment. 
 ordinary safetensors, with the seal in its metadata.
 """
 
-import errno
 import hashlib
 import json
 import os
@@ -78,22 +77,13 @@ def write_archive(path: Path, content: dict[str, Any], keep_earlier_as: Path | N
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     blank = (_MARK + b"0" * _DIGITS).decode()
     with disk.replacing(path) as draft:
-        try:
-            save_file(
-                tensors,
-                draft,
-                {"format": "pt", _VERSION_KEY: str(WEIGHTS_VERSION), _SEAL_KEY: blank},
-            )
-        except SafetensorError as error:
-            number = int(match[1]) if (match := re.search(r"os error (\d+)", str(error))) else 0
-            raise OSError(
-                number or errno.EIO, os.strerror(number) if number else str(error)
-            ) from error
+        save_file(
+            tensors, draft, {"format": "pt", _VERSION_KEY: str(WEIGHTS_VERSION), _SEAL_KEY: blank}
+        )
         with draft.open("rb+") as file:
             _seal(file, 8 + _header(path, file).index(_MARK) + len(_MARK))
 
@@ -191,6 +181,13 @@ def read(path: Path) -> Any:
         _require_known_version(path, content["format_version"], migrations.VERSION)
         migrations.migrate(content)
     return content
+
+
+def is_sealed_archive(path: Path) -> bool:
+    """Whether we wrote the file, by its last bytes alone."""
+    with path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _SEAL_BYTES, 0))
+        return file.read(len(_MARK)) == _MARK
 
 
 def _is_archive(content: Any) -> bool:

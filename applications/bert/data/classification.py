@@ -21,7 +21,9 @@ class TextRows(TokenRows):
         columns: Any = zip(*texts.texts, strict=True) if pairs else [texts.texts]
         specials = format.tokens.special_count(pairs)
         room = format.max_length - specials
-        whole = list(zip(*map(format.tokens.ids, columns), strict=True))
+        whole = list(
+            zip(*(format.tokens.first_ids(column, room) for column in columns), strict=True)
+        )
         if too_long := sum(sum(map(len, segments)) > room for segments in whole):
             warnings.warn(
                 f"{too_long} of {len(whole)} texts are cut short at max_length="

@@ -1,17 +1,17 @@
 """Plain text for pretraining, as documents made of sentences."""
 
+import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from ipukeras.applications.bert.data.files import LINE_END, find_split, read_text, visible_files
-from ipukeras.applications.bert.data.texts import held_count
+from ipukeras.applications.common import splits
 
 SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens", "")
+_PASSAGE_SENTENCES = 32
 _SENTENCE_END = re.compile(r"(?<=\w\w[.!?])\s+(?![a-z])|(?<=[\u3002\uff01\uff1f])")
 
 
@@ -36,18 +36,32 @@ class Corpus:
         return cls([document for document in documents if document])
 
     def split(self, fraction: float, seed: int = 0) -> tuple["Corpus", "Corpus"]:
-        """Holds out `fraction` of the sentences: random documents, and the end of one more."""
-        wanted = min(held_count(fraction, len(self)), len(self) - 1)
-        if not wanted:
-            raise ValueError("Nothing can be held out: the text has only one sentence.")
-        kept, held = list(self.documents), []
-        for index in np.random.default_rng(seed).permutation(len(kept)).tolist():
-            if not wanted:
-                break
-            held.append(kept[index][-wanted:])
-            kept[index] = kept[index][:-wanted]
-            wanted -= len(held[-1])
-        return Corpus([document for document in kept if document]), Corpus(held)
+        """Holds out about `fraction` of the passages, by their text."""
+        passages = [
+            (number, passage)
+            for number, document in enumerate(self.documents)
+            for passage in _passages(document)
+        ]
+        if len(passages) == 1:
+            passages = [(0, [sentence]) for sentence in self.documents[0]]
+        keys = [splits.text_key(*passage) for _, passage in passages]
+        chosen = splits.held_out(keys, fraction, seed=seed)
+        if not any(chosen):
+            raise ValueError("Nothing can be held out: the text has only one sentence or passage.")
+        sides: tuple[list[list[str]], list[list[str]]] = ([], [])
+        runs = itertools.groupby(zip(passages, chosen, strict=True), lambda e: (e[0][0], e[1]))
+        for (_, is_held), run in runs:
+            sides[is_held].append([sentence for (_, passage), _ in run for sentence in passage])
+        return Corpus(sides[0]), Corpus(sides[1])
+
+
+def _passages(document: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Their ends follow from the sentences there, so an edit changes no other passage."""
+    start = 0
+    for stop, sentence in enumerate(document, 1):
+        if stop == len(document) or splits.text_key(sentence) % _PASSAGE_SENTENCES == 0:
+            yield document[start:stop]
+            start = stop
 
 
 def read_corpus(path: str | os.PathLike[str], *, encoding: str | None = None) -> Corpus:

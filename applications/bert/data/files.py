@@ -1,23 +1,16 @@
 """Users' text and JSON files, in whatever encoding they were saved."""
 
-import codecs
 import json
 import re
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ipukeras.applications.common.splits import split_named
+from ipukeras.compiler_core import decode_text, listed
+
 MAX_FILE_BYTES = 2**31
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a spreadsheet or zip archive",
     b"\xd0\xcf\x11\xe0": "an old Office document",
@@ -25,13 +18,8 @@ _BINARY_FORMATS = {
     b"PAR1\x15": "a Parquet table",
     b"%PDF-": "a PDF document",
 }
-_SPLIT_NAMES = {
-    "train": ("train",),
-    "val": ("val", "validation", "valid", "dev"),
-    "test": ("test",),
-}
 _NOTICES = ("readme", "license", "licence", "copying", "notice")
-LINE_END = re.compile(r"\r*\n|\r")
+LINE_END = re.compile(r"\r{0,3}\n|\r")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -46,17 +34,12 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     for signature, kind in _BINARY_FORMATS.items():
         if data.startswith(signature):
             raise ValueError(f"{path} is {kind}, not text; unpack it or save it as UTF-8 text.")
-    encoding = encoding or _guess_encoding(path, data)
-    try:
-        text = data.decode(encoding)
-    except LookupError:
-        raise ValueError(f"encoding={encoding!r} is unknown; try 'utf-8' or 'cp1252'.") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+    text = decode_text(data, encoding)
+    if text is None:
         raise ValueError(
-            f"{path}, line {line}: not valid {encoding}. Save the whole file as UTF-8, or name "
-            "its encoding (--encoding)."
-        ) from None
+            f"{path} is not {encoding or 'Unicode or Windows-1252'} text. Save the whole file as "
+            "UTF-8, or name its encoding (--encoding)."
+        )
     text = text.lstrip("\ufeff").rstrip("\x1a\x00")
     if "\x00" in text:
         line = text.count("\n", 0, text.index("\x00")) + 1
@@ -64,31 +47,6 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     if not text.strip():
         raise ValueError(f"{path} is empty.")
     return text
-
-
-def _guess_encoding(path: Path, data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    start = data[:4096]
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    try:
-        data.decode("utf-8")
-    except UnicodeDecodeError:
-        # With valid multi-byte characters elsewhere it is damaged UTF-8, to be reported by line.
-        lenient = data.decode("utf-8", "replace")
-        invalid = lenient.count("\ufffd")
-        valid = len(lenient) - len(lenient.encode("ascii", "ignore")) - invalid
-        if valid < invalid and b"\x00" not in data:
-            warnings.warn(
-                f"{path} is not UTF-8 and is read as Windows-1252; if it is in another encoding, "
-                "name it (--encoding).",
-                stacklevel=2,
-            )
-            return "cp1252"
-    return "utf-8"
 
 
 def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
@@ -135,11 +93,6 @@ def whole_characters(text: str) -> str:
     return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
-def listed(names: Iterable[Any], most: int = 8) -> str:
-    shown = [repr(name if len(str(name)) <= 60 else f"{name[:57]}...") for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if shown[most:] else "")
-
-
 def visible_files(folder: Path, suffixes: Sequence[str], pattern: str = "*") -> list[Path]:
     return sorted(
         path
@@ -151,8 +104,8 @@ def visible_files(folder: Path, suffixes: Sequence[str], pattern: str = "*") -> 
     )
 
 
-def _has_word(path: Path, words: Iterable[str]) -> bool:
-    return not set(re.split(r"[\W_]+", path.stem.lower())).isdisjoint(words)
+def _splits_in(path: Path) -> set[str]:
+    return {split_named(word) or word for word in re.split(r"[\W_]+", path.stem.lower())}
 
 
 def find_split(folder: Path, split: str, suffixes: Sequence[str], is_corpus: bool) -> Path | None:
@@ -160,14 +113,16 @@ def find_split(folder: Path, split: str, suffixes: Sequence[str], is_corpus: boo
 
     A corpus's split may be a subfolder.
     """
-    names = set(_SPLIT_NAMES.get(split.lower(), (split.lower(),)))
+    name = split_named(split) or split.lower()
     files = visible_files(folder, suffixes)
     files += [path for path in folder.glob("[!._]*") if is_corpus and path.is_dir()]
-    found = [path for path in files if path.stem.lower() in names]
+    exact = [path for path in files if path.stem.lower() == split.lower()]
+    found = [path for path in files if (split_named(path.stem) or path.stem.lower()) == name]
+    found = exact if exact and split.lower() != name else found
     # Among a corpus's other articles, "Train station.txt" is no split.
-    words = names.union(*_SPLIT_NAMES.values())
-    if not found and (not is_corpus or all(_has_word(path, words) for path in files)):
-        found = [path for path in files if _has_word(path, names)]
+    words = {name, "train", "val", "test"}
+    if not found and (not is_corpus or all(_splits_in(path) & words for path in files)):
+        found = [path for path in files if name in _splits_in(path)]
     if len(found) > 1:
         raise ValueError(
             f"{folder} has several files for the split {split!r} "

@@ -9,9 +9,10 @@ import numpy as np
 
 from ipukeras.applications.bert.data import corpus, squad, texts
 from ipukeras.applications.bert.data.corpus import Corpus
-from ipukeras.applications.bert.data.files import find_split, listed, visible_files
+from ipukeras.applications.bert.data.files import find_split, visible_files
 from ipukeras.applications.bert.data.squad import Question, Questions
 from ipukeras.applications.bert.data.texts import Texts
+from ipukeras.compiler_core import listed
 
 Examples = Texts | Questions | Corpus
 

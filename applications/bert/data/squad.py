@@ -3,23 +3,21 @@
 import os
 import re
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ipukeras.applications.bert.data.files import (
     by_plain_name,
     json_values,
-    listed,
     plain_name,
     read_text,
     whole_characters,
 )
-from ipukeras.applications.bert.data.texts import held_count
+from ipukeras.applications.common import splits
+from ipukeras.compiler_core import listed
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 _NEARBY_CHARACTERS = 2
@@ -43,7 +41,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Questions:
-    """`no_answer` says that a question may have no answer, as in SQuAD 2.0."""
+    """`no_answer` says that the file calls itself SQuAD 2.0. It never follows from the answers."""
 
     questions: Sequence[Question]
     no_answer: bool = False
@@ -52,22 +50,19 @@ class Questions:
         return len(self.questions)
 
     def split(self, fraction: float, seed: int = 0) -> tuple["Questions", "Questions"]:
-        """Holds out about `fraction`: whole articles, or whole paragraphs if those are too few."""
-        wanted = held_count(fraction, len(self))
-        by_title = len({question.title for question in self.questions}) * fraction >= 1
-        groups = defaultdict(list)
-        for question in self.questions:
-            groups[question.title if by_title else question.context].append(question)
-        if len(groups) < 2:
+        """Holds out about `fraction` of the paragraphs, by their text, with all their questions."""
+        keys = {
+            context: splits.text_key(context) for context in {q.context for q in self.questions}
+        }
+        chosen = splits.held_out([keys[q.context] for q in self.questions], fraction, seed=seed)
+        return self.divided({row for row, is_held in enumerate(chosen) if is_held})
+
+    def divided(self, held: set[int]) -> tuple["Questions", "Questions"]:
+        if len(held) in (0, len(self)):
             raise ValueError("No questions can be held out: they are all about one paragraph.")
-        shuffled = list(groups.values())
-        np.random.default_rng(seed).shuffle(shuffled)
-        held = shuffled.pop()
-        while len(shuffled) > 1 and len(held) + len(shuffled[-1]) / 2 < wanted:
-            held += shuffled.pop()
-        held_out = set(map(id, held))
-        kept = [question for question in self.questions if id(question) not in held_out]
-        return Questions(kept, self.no_answer), Questions(held, self.no_answer)
+        kept = [question for row, question in enumerate(self.questions) if row not in held]
+        held_out = [self.questions[row] for row in sorted(held)]
+        return Questions(kept, self.no_answer), Questions(held_out, self.no_answer)
 
 
 def read_squad(
@@ -95,7 +90,6 @@ def read_squad(
                 answers = tuple(_located(answer, context, where) for answer in given)
                 if any(not context.startswith(text, start) for text, start in given):
                     moved.append(name)
-            no_answer |= answers == () or _is_impossible(record)
             text = whole_characters(_field(record, "question", str, where)).strip()
             if not text or not context.strip():
                 raise ValueError(f"{where}: the {'context' if text else 'question'} is empty.")

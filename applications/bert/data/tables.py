@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 from ipukeras.applications.bert.data.files import (
     LINE_END,
     json_values,
-    listed,
     plain_name,
     whole_characters,
 )
+from ipukeras.compiler_core import listed
 
 # Where several fit equally well, the one that is rarest in prose wins.
 DELIMITERS = "\t|;,"
 _SAMPLED_ROWS = 200
+MAX_KEYS = 1000
 
 
 class Row(NamedTuple):
@@ -51,6 +52,11 @@ def json_rows(path: Path, text: str) -> list[Row]:
             )
         for key in record:
             columns.setdefault(plain_name(key), key)
+        if len(columns) > MAX_KEYS:
+            raise ValueError(
+                f"{place(path, line)}: the records so far have more than {MAX_KEYS:,} different "
+                "keys. Give them all the same few."
+            )
     rows = [Row(0, list(columns.values()))]
     for line, record in records:
         cells = {plain_name(key): _json_cell(value) for key, value in record.items()}

@@ -4,15 +4,13 @@ import os
 import re
 import unicodedata
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ipukeras.applications.bert.data.files import LINE_END, listed, plain_name, read_text
+from ipukeras.applications.bert.data.files import LINE_END, plain_name, read_text
 from ipukeras.applications.bert.data.tables import (
     Nested,
     Row,
@@ -22,6 +20,8 @@ from ipukeras.applications.bert.data.tables import (
     json_rows,
     place,
 )
+from ipukeras.applications.common import splits
+from ipukeras.compiler_core import listed
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".txt")
 
@@ -90,19 +90,14 @@ class Texts:
         return sorted(names, key=int if all(map(_is_integer, names)) else str)
 
     def split(self, fraction: float, seed: int = 0) -> tuple["Texts", "Texts"]:
-        """Holds out a random `fraction`, evenly from the classes; each keeps a row for training."""
-        rng = np.random.default_rng(seed)
-        rows_of = defaultdict(list)
-        for row in rng.permutation(len(self)).tolist():
-            rows_of[self.labels[row] if self.labels else ""].append(row)
-        ranked = sorted(
-            ((rank + 0.5) / len(rows), rng.random(), row)
-            for rows in rows_of.values()
-            for rank, row in enumerate(rows[:-1])
-        )
-        held = {row for _, _, row in ranked[: held_count(fraction, len(self))]}
+        """Holds out about `fraction`, by the texts alone. Each class keeps a row for training."""
+        keys = [splits.text_key(*([t] if isinstance(t, str) else t)) for t in self.texts]
+        chosen = splits.held_out(keys, fraction, self.labels, seed)
+        return self.divided({row for row, is_held in enumerate(chosen) if is_held})
+
+    def divided(self, held: set[int]) -> tuple["Texts", "Texts"]:
         if not held:
-            raise ValueError("No rows can be held out: every class has only one.")
+            raise ValueError("No rows can be held out: every class has only one text.")
         return self._take(sorted(set(range(len(self))) - held)), self._take(sorted(held))
 
     def _take(self, rows: list[int]) -> "Texts":
@@ -128,12 +123,6 @@ class Texts:
                 "Correct it, or train with a class of that name."
             )
         return indices
-
-
-def held_count(fraction: float, total: int) -> int:
-    if not 0 < fraction < 1:
-        raise ValueError(f"The fraction to hold out is {fraction}; give one between 0 and 1.")
-    return max(1, round(fraction * total))
 
 
 def label_name(label: Any) -> str:
@@ -342,13 +331,15 @@ class _Table:
             None if label is None else [row.cells[label] for row in self.rows],
             [place(self.path, row.line) for row in self.rows],
         )
-        spellings = Counter(name.casefold() for name in result.classes)
-        if alike := [name for name in result.classes if spellings[name.casefold()] > 1]:
-            warnings.warn(
-                f"{self.path}: the labels {listed(alike)} differ only in case, and count as "
-                "different classes.",
-                stacklevel=3,
-            )
+        spellings: dict[str, str] = {}
+        for name, where in zip(result.labels or (), result.places or (), strict=False):
+            # Single letters may well be classes in both cases.
+            folded = unicodedata.normalize("NFKC", name).casefold() if name[1:] else name
+            if spellings.setdefault(folded, name) != name:
+                raise ValueError(
+                    f"{where}: the labels {name!r} and {spellings[folded]!r} differ only in case "
+                    "or width. Spell a class in one way, or give two classes different names."
+                )
         return result
 
 

@@ -10,6 +10,8 @@ from ipukeras.applications.bert.data.files import whole_characters
 
 Ids = Sequence[int] | np.ndarray
 _TEXTS_AT_ONCE = 1024
+_CHARACTERS_PER_TOKEN = 16
+_LONGEST_WORD = 128  # in tokens; a word that is cut may be split otherwise
 
 
 class Tokens:
@@ -48,6 +50,17 @@ class Tokens:
 
     def ids(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.array(encoding.ids, np.int32) for encoding in self.encode(texts)]
+
+    def first_ids(self, texts: Sequence[str], count: int) -> list[np.ndarray]:
+        """Over `count` ids of each text that has so many. A long one is not tokenized whole."""
+        characters = _CHARACTERS_PER_TOKEN * (count + _LONGEST_WORD)
+        found = self.ids([text[:characters] for text in texts])
+        for row, text in enumerate(texts):
+            length = characters
+            while length < len(text) and len(found[row]) <= count + _LONGEST_WORD:
+                length *= 2
+                found[row] = self.ids([text[:length]])[0]
+        return found
 
     def second_start(self, first_length: int) -> int:
         """Where the second segment of a pair begins in its row."""

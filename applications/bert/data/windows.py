@@ -1,7 +1,6 @@
 """Questions as rows: each is the question and one window of its context."""
 
 import hashlib
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,6 @@ import numpy as np
 import torch
 
 from ipukeras.applications.bert.data.batching import RowFormat, TokenRows
-from ipukeras.applications.bert.data.files import listed
 from ipukeras.applications.bert.data.squad import Question, Questions
 
 MAX_QUESTION_TOKENS = 64
@@ -50,30 +48,22 @@ class QuestionRows(TokenRows):
             raise ValueError("There are no questions.")
         self.format = format
         self.questions = list(questions.questions)
-        self.no_answer = questions.no_answer or any(q.answers == () for q in self.questions)
+        self.no_answer = questions.no_answer
         self.labelled = all(question.answers is not None for question in self.questions)
         tokens, specials = format.tokens, format.tokens.special_count(pair=True)
         longest = min(MAX_QUESTION_TOKENS, (format.max_length - specials) // 2)
-        self._asked = [ids[:longest] for ids in tokens.ids([q.question for q in self.questions])]
+        self._asked = [
+            ids[:longest] for ids in tokens.first_ids([q.question for q in self.questions], longest)
+        ]
         contexts = list(dict.fromkeys(question.context for question in self.questions))
         self._contexts = {
             context: (np.array(found.ids, np.int32), np.array(found.offsets).reshape(-1, 2))
             for context, found in zip(contexts, tokens.encode(contexts), strict=True)
         }
         self.windows: list[Window] = []
-        unseen = []
-        for index, question in enumerate(self.questions):
+        for index in range(len(self.questions)):
             room = format.max_length - specials - len(self._asked[index])
-            windows = list(self._windows_of(index, room, overlap))
-            self.windows += windows
-            if question.answers and not any(window.start_label for window in windows):
-                unseen.append(question.id or index + 1)
-        if unseen:
-            warnings.warn(
-                f"No window holds the whole answer of {len(unseen)} question(s): {listed(unseen)}. "
-                "Raise max_length or overlap (--max-length, --overlap).",
-                stacklevel=3,
-            )
+            self.windows += self._windows_of(index, room, overlap)
         self.lengths = np.array(
             [specials + len(self._asked[w.question]) + w.stop - w.first for w in self.windows]
         )
@@ -104,7 +94,11 @@ class QuestionRows(TokenRows):
         ids, offsets = self._contexts[self.questions[index].context]
         span = _answer_tokens(self.questions[index], offsets)
         position = self.format.tokens.second_start(len(self._asked[index]))
-        for first, stop in window_bounds(len(ids), room, overlap):
+        bounds = list(window_bounds(len(ids), room, overlap))
+        if span and not any(first <= span[0] and span[1] < stop for first, stop in bounds):
+            # Else it would be taught as no answer. The window with most of it teaches that part.
+            span = (span[0], max(stop for first, stop in bounds if first <= span[0]) - 1)
+        for first, stop in bounds:
             start = end = 0
             if span and first <= span[0] and span[1] < stop:
                 start, end = span[0] - first + position, span[1] - first + position

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from ipukeras.applications.resnet import actions as scoring
 from ipukeras.applications.resnet import recipe
 from ipukeras.applications.resnet.cnn_trainer import checkpoints
 from ipukeras.applications.resnet.cnn_trainer.averaging import EpochAveraging
+from ipukeras.applications.resnet.data.folders import ImageFolders
 from ipukeras.applications.resnet.data.sources import Source, split_part
 from ipukeras.applications.resnet.model import ResNet
 
@@ -22,7 +24,9 @@ _EXPONENTIAL_DECAY = 0.99
 def train(args: argparse.Namespace) -> flags.Results:
     recipe.settle(args)
     source = scoring.source_of(args)
-    return _Run(recipe.new_model(args, source), args, source).train()
+    model = recipe.new_model(args, source)
+    model.config["split_version"] = min(model.holdout.version, runs.split_version(args))
+    return _Run(model, args, source).train()
 
 
 def restore(args: argparse.Namespace) -> flags.Results:
@@ -93,9 +97,10 @@ class _Run:
             args,
             f"Training on {len(self.data)} images of {len(model.class_names)} classes{held_out}.",
         )
-        logs = runs.train(
-            model, args, self.data, epochs=self.epochs, callbacks=callbacks, **options
-        )
+        if self.source and not args.checkpoint_output_dir:
+            runs.ensure_output(args)
+        options |= {"callbacks": callbacks, "contents": self._contents()}
+        logs = runs.train(model, args, self.data, epochs=self.epochs, **options)
         logs = (earlier or {}) | logs
         if args.validation_mode != "each" or self.averages:  # They are not the final model's.
             logs = {key: value for key, value in logs.items() if not key.startswith("val_")}
@@ -112,6 +117,11 @@ class _Run:
         if validation:
             scoring.print_test_accuracy(results)
         return results
+
+    def _contents(self) -> Iterator[Any]:
+        yield list(self.data.labels)
+        if isinstance(self.source, ImageFolders):  # sizes, since reading them all may take an hour
+            yield [file.stat().st_size for file in self.data.pictures]
 
     def _callbacks(self) -> list[Any]:
         args = self.args
@@ -159,7 +169,7 @@ def _validation_data(model: ResNet, args: argparse.Namespace, source: Source | N
         if args.split and split_part(args.split) != "train":
             runs.note(args, f"Not validating: --split {args.split} may hold the validation images.")
             args.validation_mode = "none"
-        elif source and not source.read("val", model.config["validation_fraction"]).labels:
+        elif source and not source.read("val", model.holdout).labels:
             args.validation_mode = "none"
     if args.validation_mode == "none":
         return None

@@ -14,7 +14,7 @@ from ipukeras.applications.cli import build_parser
 from ipukeras.applications.common import runs
 from ipukeras.applications.common.images import is_hidden
 from ipukeras.applications.resnet.model import ResNet
-from ipukeras.callbacks import Callback
+from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import disk, load_optimizer_state
 from ipukeras.saving import archives, formats, plain, state_dicts
@@ -30,7 +30,7 @@ _FREE = (
 )
 
 
-class EpochCheckpoints(Callback):
+class EpochCheckpoints(BuiltinCallback):
     """`data` is where the data are, in a form that holds from any working folder."""
 
     def __init__(self, args: argparse.Namespace, data: str, stem: str) -> None:
@@ -49,8 +49,12 @@ class EpochCheckpoints(Callback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         """Fails now if the folder cannot be written, or if that would cost another run."""
-        disk.require_writable_folder(self.folder)
+        self._fit_loop.resources.enter_context(disk.claimed(self.folder / self.stem))
         held = [file for name, file in _listed(self.folder) if name["stem"] == self.stem]
+        if foreign := [file for file in held if not formats.is_sealed_archive(file)]:
+            raise FileExistsError(
+                f"ipukeras did not write {foreign[0]}. Choose another --checkpoint-output-dir."
+            )
         if self.overwrites:  # The earlier run's later epochs would pass for this one's.
             for file in held:
                 file.unlink()

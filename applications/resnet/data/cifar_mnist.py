@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ipukeras.applications.resnet.data.sources import Source, Split
+from ipukeras.applications.resnet.data.sources import Holdout, Source, Split
 
 CIFAR_CLASSES = (
     *("airplane", "automobile", "bird", "cat", "deer"),
@@ -44,7 +44,7 @@ class _Archive(Source):
     def class_names(self) -> list[str]:
         return list(self.classes)
 
-    def read(self, split: str, validation_fraction: float) -> Split:
+    def read(self, split: str, holdout: Holdout) -> Split:
         parts = [self._read(part) for part in self.splits if split in ("all", part)]
         parts = parts or [self._read("test")]
         pictures, labels = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))

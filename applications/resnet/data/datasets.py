@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +21,7 @@ from ipukeras.applications.common.images import check_image, read_image, to_rgb
 from ipukeras.applications.resnet.data.mixing import Mixing
 from ipukeras.applications.resnet.data.preprocessing import Transform
 from ipukeras.applications.resnet.data.sources import Split
+from ipukeras.compiler_core import listed
 
 # Checking more files than this would delay every start by minutes.
 MAX_CHECKED_FILES = 20_000
@@ -183,16 +185,18 @@ def label_indices(split: Split, class_names: Sequence[str]) -> list[int]:
     present = sorted(set(split.labels))
     if len(present) == len(class_names) and are_wordnet_ids(present):
         class_names = class_names if are_wordnet_ids(class_names) else present
+    exact, folded = defaultdict(list), defaultdict(list)
+    for number, known in enumerate(class_names):
+        exact[known].append(number)
+        folded[known.casefold()].append(number)
     numbers = {}
     for name in present:
-        matches = [n for n, known in enumerate(class_names) if known == name] or [
-            n for n, known in enumerate(class_names) if known.casefold() == name.casefold()
-        ]
+        matches = exact[name] or folded[name.casefold()]
         if len(matches) != 1:
-            listed = ", ".join(class_names[:10]) + (", ..." if len(class_names) > 10 else "")
             raise ValueError(
                 f"{split.place} has the class {name!r}, which is not one of the model's "
-                f"{len(class_names)} classes ({listed}). Rename or remove it, or train a model on "
+                f"{len(class_names)} classes ({listed(class_names)}). "
+                " Rename or remove it, or train a model on "
                 "data that have it (in Python, with classes=ResNet.classes_in(data))."
             )
         numbers[name] = matches[0]

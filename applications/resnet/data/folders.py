@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import warnings
 from pathlib import Path
 
+from ipukeras.applications.common import splits, version_1
 from ipukeras.applications.common.images import IMAGE_SUFFIXES, is_hidden, list_images
 from ipukeras.applications.resnet.data.sources import (
+    Holdout,
     Source,
     Split,
     clean_name,
-    held_out,
     split_named,
 )
 
@@ -21,6 +24,7 @@ class ImageFolders(Source):
         self.name = name or root.resolve().name
         self._listed: dict[Path, dict[str, list[Path]]] = {}
         self._folders: dict[str, Path] = {}
+        self.key = functools.cache(splits.file_key)
         entries = _visible(root)
         for entry in entries:
             # A folder of pictures of trains is a class; a split holds folders.
@@ -39,7 +43,7 @@ class ImageFolders(Source):
     def class_names(self) -> list[str]:
         return list(self._classes(self._training_folder()))
 
-    def read(self, split: str, validation_fraction: float) -> Split:
+    def read(self, split: str, holdout: Holdout) -> Split:
         if split == "all":
             folders = list(self._folders.values()) or [self.location]
         elif split in ("val", "test") and split in self._folders:
@@ -52,16 +56,25 @@ class ImageFolders(Source):
             )
         else:
             folders = [self._training_folder()]
-        divided = split != "all" and self.evaluation_split == "all"
-        pictures, labels = [], []
-        for folder in folders:
-            for name, files in self._classes(folder).items():
-                if divided:
-                    held = held_out(files, validation_fraction)
-                    files = [file for file in files if (file in held) == (split == "val")]
-                pictures += files
-                labels += [name] * len(files)
+        rows = [
+            (file, name)
+            for folder in folders
+            for name, files in self._classes(folder).items()
+            for file in files
+        ]
+        if split != "all" and self.evaluation_split == "all":
+            held = self._held_out(rows, holdout) if holdout.fraction else set()
+            rows = [row for row in rows if (row[0] in held) == (split == "val")]
+        pictures, labels = [file for file, _ in rows], [name for _, name in rows]
         return Split(pictures, labels, str(folders[0] if len(folders) == 1 else self.location))
+
+    def _held_out(self, rows: list[tuple[Path, str]], holdout: Holdout) -> set[Path]:
+        if holdout.version == 1:
+            groups = self._classes(self._training_folder()).values()
+            return {f for files in groups for f in version_1.held_pictures(files, holdout.fraction)}
+        files, names = zip(*rows, strict=True)
+        chosen = splits.held_out(list(map(self.key, files)), holdout.fraction, names)
+        return set(itertools.compress(files, chosen))
 
     def _training_folder(self) -> Path:
         if self._folders and "train" not in self._folders:

@@ -29,13 +29,17 @@ class Transform:
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """Scale the shorter side to `image_size / crop_fraction`, crop the centre, normalise."""
+    """Scale the shorter side to `image_size / crop_fraction`, crop the centre, normalise.
+
+    With `warp`, both sides are scaled to that length.
+    """
 
     image_size: int = 224
     crop_fraction: float = 0.875
     interpolation: str = "bilinear"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    warp: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.image_size, int) or not 8 <= self.image_size <= MAX_IMAGE_SIZE:
@@ -65,7 +69,8 @@ class Preprocessing:
         else:
             # The margin keeps 224 / (224 / 232) from rounding down to 231.
             shorter_side = int(size / self.crop_fraction + 1e-6)
-            steps = [_trim, transforms.Resize(shorter_side, method), transforms.CenterCrop(size)]
+            resize = transforms.Resize([shorter_side] * (2 if self.warp else 1), method)
+            steps = [*([] if self.warp else [_trim]), resize, transforms.CenterCrop(size)]
         if augmentation == "shift":
             steps.append(transforms.RandomCrop(size, max(size // 16, 1), padding_mode="edge"))
         if augmentation != "none":

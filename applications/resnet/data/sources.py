@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
+from ipukeras.applications.common import splits
 
 
 @dataclasses.dataclass
@@ -24,6 +20,11 @@ class Split:
     pictures: Sequence[Path] | np.ndarray
     labels: list[str]
     place: str
+
+
+class Holdout(NamedTuple):
+    fraction: float
+    version: int = splits.VERSION
 
 
 class Source:
@@ -39,8 +40,8 @@ class Source:
         """The training classes, in the order of the network's outputs."""
         raise NotImplementedError
 
-    def read(self, split: str, validation_fraction: float) -> Split:
-        """`split` is train, val, test or all; `validation_fraction` applies if there is no val."""
+    def read(self, split: str, holdout: Holdout) -> Split:
+        """`split` is train, val, test or all; `holdout` applies if there is no val or test."""
         raise NotImplementedError
 
     @property
@@ -49,7 +50,8 @@ class Source:
 
 
 def split_named(name: str) -> str | None:
-    return next((split for split, names in SPLIT_NAMES.items() if name.lower() in names), None)
+    """train, val or test."""
+    return None if (split := splits.split_named(name)) == "trainval" else split
 
 
 def split_part(split: str) -> str:
@@ -62,13 +64,3 @@ def split_part(split: str) -> str:
 def clean_name(name: str) -> str:
     """One spelling of a name that macOS and other systems store differently."""
     return unicodedata.normalize("NFC", name)
-
-
-def held_out(files: Sequence[Path], fraction: float) -> set[Path]:
-    """The validation part of one class. It depends on the files' names and on no seed."""
-    count = min(max(round(len(files) * fraction), 1), len(files) - 1) if fraction else 0
-
-    def rank(file: Path) -> bytes:
-        return hashlib.sha256(clean_name(file.stem).encode(errors="replace")).digest()
-
-    return set(sorted(files, key=rank)[:count])

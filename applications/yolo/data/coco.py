@@ -2,11 +2,13 @@
 
 import json
 import re
+import reprlib
 from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.folders import LABEL_FOLDERS, Folders, read_label_text
 from ipukeras.applications.yolo.data.labels import (
     UNSPLIT,
@@ -17,7 +19,6 @@ from ipukeras.applications.yolo.data.labels import (
     clean_name,
     make_sample,
     number,
-    split_named,
 )
 
 MAX_JSON_BYTES = 2 * 2**30
@@ -48,7 +49,9 @@ def identifier(row: dict[str, Any], key: str) -> int | str:
         return int(value) if re.fullmatch(r"0|-?[1-9]\d{0,30}", value) else value
     if type(value) is int or (isinstance(value, float) and value.is_integer()):
         return int(value)
-    raise ValueError(f'"{key}" is missing' if value is None else f'"{key}" is {value!r:.40}')
+    raise ValueError(
+        f'"{key}" is missing' if value is None else f'"{key}" is {reprlib.repr(value)}'
+    )
 
 
 def by_id(file: Path, key: str, rows: list[dict[str, Any]]) -> dict[int | str, dict[str, Any]]:

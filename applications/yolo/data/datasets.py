@@ -63,8 +63,9 @@ class DetectionData(Dataset):
     """Rows of a uint8 image (3, side, side) and its targets, all of one shape.
 
     The targets are "boxes" (M, 4) in the square's pixels, "labels" (M,) with -1 as padding,
-    "crowd" (M,), and "frame" (4,), the part of the square that the picture covers. M is the most
-    that any row can need, so no box is ever cut off.
+    "crowd" and "difficult" (M,), and "frame" (4,), the part of the square that the picture covers.
+    M is the most that any row can need, so no box is ever cut off. It is rounded up to a power of
+    two, so that similar data sets share a compiled step.
     """
 
     def __init__(
@@ -84,7 +85,7 @@ class DetectionData(Dataset):
             most = counts[0] * MOSAIC_TILES if repeated else sum(counts[:MOSAIC_TILES])
         else:
             most = counts[0]
-        self.max_boxes = max(1, most)
+        self.max_boxes = 1 << max(0, most - 1).bit_length()
         self._pictures: dict[int, Image.Image] = {}
 
     def __len__(self) -> int:
@@ -99,18 +100,20 @@ class DetectionData(Dataset):
                 list(map(self._scene, indices)), side, self.augmentation
             )
             crowd, frame = np.zeros(len(labels), bool), (0, 0, side, side)
+            difficult = crowd
         else:
             picture, frame = (
                 letterbox(self._picture(index), side),
                 letterbox_frame(*sample.size, side),
             )
             boxes = move_boxes(sample.boxes, (0, 0, *sample.size), frame)
-            labels, crowd = sample.labels, sample.crowd
+            labels, crowd, difficult = sample.labels, sample.crowd, sample.crowd & sample.difficult
         padding = (0, self.max_boxes - len(labels))
         return as_tensor(picture), {
             "boxes": torch.from_numpy(np.pad(boxes, (padding, (0, 0)))).float(),
             "labels": torch.from_numpy(np.pad(labels, padding, constant_values=-1)),
             "crowd": torch.from_numpy(np.pad(crowd, padding)),
+            "difficult": torch.from_numpy(np.pad(difficult, padding)),
             "frame": torch.tensor(frame),
         }
 

@@ -1,39 +1,44 @@
 """Finding a data set's files, whatever their case, and pairing images with label files."""
 
-import json
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ipukeras.applications.common.images import IMAGE_SUFFIXES, is_hidden
-from ipukeras.applications.yolo.data.labels import UNSPLIT, Problems, split_named
+from ipukeras.applications.common.splits import split_named
+from ipukeras.applications.yolo.data.labels import UNSPLIT, Problems
+from ipukeras.compiler_core import decode_text
 
 MAX_LABEL_FILE_BYTES = 64 * 2**20
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
 LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml")
 
 
-def read_label_text(file: Path, max_bytes: int = MAX_LABEL_FILE_BYTES) -> str:
+def read_label_text(
+    file: Path, max_bytes: int = MAX_LABEL_FILE_BYTES, encoding: str | None = None
+) -> str:
     """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
     if file.stat().st_size > max_bytes:
         raise ValueError(f"{file} is over the limit of {max_bytes // 2**20:,} MiB.")
-    data = file.read_bytes()
-    try:
-        # Made for JSON, but it goes by byte-order marks and zero bytes alone.
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        text = data.decode("cp1252", "replace")
+    text = decode_text(file.read_bytes(), encoding)
+    if text is None:
+        raise ValueError(f"{file} is not text in a known encoding; save it as UTF-8.")
     text = text.lstrip("\ufeff").rstrip("\x1a")
     if "\0" in text:
         raise ValueError(f"{file} holds binary data, where text was expected.")
     return text
 
 
-def lines_of(file: Path) -> list[tuple[int, str]]:
+def lines_of(file: Path, most: int | None = None) -> list[tuple[int, str]]:
     """The lines that are neither blank nor comments, stripped, with their numbers."""
     lines = enumerate((line.strip() for line in read_label_text(file).splitlines()), 1)
-    return [(number, line) for number, line in lines if line and not line.startswith("#")]
+    filled = ((number, line) for number, line in lines if line and not line.startswith("#"))
+    found = list(itertools.islice(filled, most and most + 1))
+    if most and len(found) > most:
+        raise ValueError(f"{file} has more than {most:,} boxes, which is the limit")
+    return found
 
 
 class Folders:
@@ -78,18 +83,27 @@ class Folders:
     def pair(
         self, images: Sequence[Path], suffix: str, problems: Problems
     ) -> list[tuple[Path, Path | None]]:
-        """Each image with its label file, noting the files of either kind that stay single."""
+        """Each image with its label file. One without is empty, unless a label is left over."""
         pairs = [(image, self.label_file(image, suffix)) for image in images]
-        problems.unlabelled_images += [image for image, label in pairs if label is None]
+        unlabelled = [image for image, label in pairs if label is None]
         folders = {image.parent for image in images}
         neighbours = (image for f in folders for image in self.with_suffix(f, *IMAGE_SUFFIXES))
         claimed = {self.label_file(image, suffix) for image in neighbours}
-        for folder in sorted({label.parent for _, label in pairs if label}):
-            problems.labels_without_image += [
-                file
-                for file in self.with_suffix(folder, suffix)
-                if file not in claimed and not is_about_the_set(file)
+        nearby = {each for image in unlabelled for each in self.label_folders(image.parent)}
+        left_over = [
+            file
+            for folder in sorted(nearby.union(label.parent for _, label in pairs if label))
+            for file in self.with_suffix(folder, suffix)
+            if file not in claimed and not is_about_the_set(file)
+        ]
+        if unlabelled and left_over:
+            problems.unusable += [
+                f"{image} has no label file, and {left_over[0]} has no image: is one misnamed?"
+                for image in unlabelled
             ]
+            return [pair for pair in pairs if pair[1]]
+        problems.unlabelled_images += unlabelled
+        problems.labels_without_image += left_over
         return pairs
 
 

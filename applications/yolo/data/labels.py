@@ -1,7 +1,7 @@
 """What the three label formats are read into, and the checks that they share."""
 
 import math
-import re
+import reprlib
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +34,8 @@ class Sample:
     labels: np.ndarray  # (N,)
     crowd: np.ndarray  # (N,): regions that are neither learned nor scored
     image_id: int | str | None = None
+    difficult: np.ndarray | bool = False  # (N,): those of the regions that are one object each
+    ignored_orientation: int = 1  # the EXIF orientation, if the labels' own pixels are not upright
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Box(NamedTuple):
     corners: Sequence[float]
     label: int
     crowd: bool = False
+    difficult: bool = False
 
 
 def some_of(items: Sequence[Any]) -> str:
@@ -99,13 +102,6 @@ class Source:
     splits: dict[str, Callable[[Problems], LabelledImages]]
 
 
-def split_named(name: str) -> str | None:
-    """The split that a name such as "Training", "valid" or "val2017" stands for."""
-    pattern = r"(trainval)|(train)(?:ing)?|(val)(?:id|idation)?|(test)(?:ing)?"
-    found = re.fullmatch(rf"(?:{pattern})[-_ ]?(?:\d*|set)", name.lower())
-    return next(filter(None, found.groups())) if found else None
-
-
 def clean_name(written: str) -> str:
     """A class name in one spelling, so that names which look the same are the same class."""
     return " ".join(unicodedata.normalize("NFC", written).replace("\0", "").split())
@@ -120,7 +116,7 @@ def number(value: Any, what: str) -> float:
     if value is None:
         raise ValueError(f"{what} is missing")
     if isinstance(value, bool) or not math.isfinite(result):
-        raise ValueError(f"{what} is {value!r:.40}, which is not a number")
+        raise ValueError(f"{what} is {reprlib.repr(value)}, which is not a number")
     return result
 
 
@@ -132,6 +128,14 @@ def turn_upright(boxes: np.ndarray, orientation: int, size: tuple[int, int]) -> 
     if orientation in (7, 8):
         boxes[:, [1, 3]] = size[1] - boxes[:, [3, 1]]
     return boxes
+
+
+def as_labelled(sample: Sample, box: Sequence[float]) -> list[float]:
+    """An upright box in the pixels that the sample's labels were given in."""
+    if sample.ignored_orientation == 1:
+        return list(box)
+    inverse = {6: 8, 8: 6}.get(sample.ignored_orientation, sample.ignored_orientation)
+    return turn_upright(np.array([box]), inverse, sample.size[::-1])[0].tolist()
 
 
 def make_sample(
@@ -151,22 +155,26 @@ def make_sample(
         check_image(file)
     except FileNotFoundError:
         raise ValueError(f"the image {file} does not exist") from None
-    size = image_size(file)
+    size, ignored = image_size(file), 1
     corners = np.array([box.corners for box in boxes], np.float64).reshape(-1, 4)
     if fractions:
         corners *= size * 2
-    elif boxes and min(stated_size) > 0 and stated_size != size:
+    elif min(stated_size) > 0 and stated_size != size:
         orientation = exif_orientation(file)
-        if orientation < 5 or stated_size != size[::-1]:
+        if orientation >= 5 and stated_size == size[::-1]:
+            # The labelling tool ignored the camera's rotation tag.
+            corners, ignored = turn_upright(corners, orientation, size), orientation
+        elif boxes:
             raise ValueError(
                 f"{stated_in} labels an image of {stated_size[0]:g} x {stated_size[1]:g}, but "
                 f"{file} is {size[0]} x {size[1]}"
             )
-        # The labelling tool ignored the camera's rotation tag.
-        corners = turn_upright(corners, orientation, size)
     corners = corners.clip(0, size * 2)
     kept = (corners[:, 2] > corners[:, 0]) & (corners[:, 3] > corners[:, 1])
     problems.empty_boxes += [box.place for box, keep in zip(boxes, kept, strict=True) if not keep]
     labels = np.array([box.label for box in boxes], np.int64)
     crowd = np.array([box.crowd for box in boxes], bool)
-    return Sample(file, size, corners[kept], labels[kept], crowd[kept], image_id)
+    difficult = np.array([box.difficult for box in boxes], bool)[kept]
+    return Sample(
+        file, size, corners[kept], labels[kept], crowd[kept], image_id, difficult, ignored
+    )

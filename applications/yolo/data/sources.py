@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ipukeras.applications.common.images import list_images
+from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data import coco, voc, yolo_text
 from ipukeras.applications.yolo.data.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folders, absolute
 from ipukeras.applications.yolo.data.labels import (
@@ -12,7 +13,6 @@ from ipukeras.applications.yolo.data.labels import (
     LabelledImages,
     Problems,
     Source,
-    split_named,
 )
 
 FORMATS = {"voc": voc.recognise, "yolo": yolo_text.recognise, "coco": coco.recognise}

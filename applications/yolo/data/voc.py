@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
+from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.folders import (
     Folders,
     lines_of,
@@ -19,21 +20,21 @@ from ipukeras.applications.yolo.data.labels import (
     clean_name,
     make_sample,
     number,
-    split_named,
 )
 
 
 def parse(file: Path) -> ElementTree.Element:
     """The <annotation> element, with tags in lower case and without namespaces."""
-    data = read_label_text(file)
+    with file.open("rb") as stream:
+        declared = re.match(
+            rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)""", stream.read(99), re.I
+        )
+    data = read_label_text(file, encoding=declared[1].decode() if declared else None)
     if "<!ENTITY" in data:
         raise ValueError(f"{file} declares XML entities, which are not read")
-    declared = re.match(r"""\s*<\?xml[^>]*encoding=["']([\w-]+)""", data)
     try:
-        if declared and not declared[1].lower().startswith("utf"):
-            data = file.read_bytes().decode(declared[1])
         root = ElementTree.fromstring(data.strip())
-    except (ElementTree.ParseError, LookupError, UnicodeError) as error:
+    except ElementTree.ParseError as error:
         raise ValueError(f"{file} is not valid XML ({error})") from None
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
@@ -56,7 +57,7 @@ def read_box(place: str, element: ElementTree.Element, labels: dict[str, int]) -
     # Equal corners come from a stray click, not from an object one pixel wide.
     corners = (x1 - 1, y1 - 1, x2, y2) if x1 < x2 and y1 < y2 else (x1, y1, x2, y2)
     difficult = (text(element, "difficult") or "").lower() in ("1", "true", "yes")
-    return Box(place, corners, labels[name], difficult)
+    return Box(place, corners, labels[name], difficult, difficult)
 
 
 def class_names(images: list[Path], folders: Folders) -> list[str]:

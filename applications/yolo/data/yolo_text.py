@@ -1,11 +1,13 @@
 """YOLO: a text file per image, with lines of `class cx cy w h` in fractions of the image."""
 
 import re
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ipukeras.applications.common.images import list_images
+from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.folders import (
     Folders,
     absolute,
@@ -14,6 +16,7 @@ from ipukeras.applications.yolo.data.folders import (
     split_by_folder,
 )
 from ipukeras.applications.yolo.data.labels import (
+    MAX_BOXES_PER_IMAGE,
     MAX_CLASSES,
     Box,
     LabelledImages,
@@ -22,7 +25,6 @@ from ipukeras.applications.yolo.data.labels import (
     clean_name,
     make_sample,
     number,
-    split_named,
 )
 
 NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "labels.txt")
@@ -54,7 +56,7 @@ def read_box(place: str, line: str, class_count: int) -> Box:
 
 def read_boxes(file: Path | None, class_count: int, problems: Problems) -> list[Box]:
     boxes = []
-    for line_number, line in lines_of(file) if file else []:
+    for line_number, line in lines_of(file, MAX_BOXES_PER_IMAGE) if file else []:
         with problems.at(place := f"{file}, line {line_number}"):
             boxes.append(read_box(place, line, class_count))
     return boxes
@@ -95,7 +97,7 @@ def checked_names(names: Any, file: Path) -> list[str]:
     if "" in names:
         raise ValueError(f"{file}: class {names.index('')} has no name; give it one.")
     if len(set(names)) < len(names):
-        twice = next(name for index, name in enumerate(names) if name in names[:index])
+        twice = Counter(names).most_common(1)[0][0]
         raise ValueError(f"{file}: the class name {twice!r} appears twice; rename one.")
     return names
 
@@ -113,8 +115,9 @@ def names_from_text(root: Path, image: Path, folders: Folders) -> list[str] | No
 
 def locate(written: str, bases: list[Path]) -> Path | None:
     written = written.replace("\\", "/")
-    # Roboflow writes ../train/images for the folder train/images beside the file.
-    tries = [base / path for path in (written.removeprefix("../"), written) for base in bases]
+    # For train/images beside the file, Roboflow writes ../train/images, or FOLDER/train/images.
+    paths = (written.removeprefix("../"), written, written.removeprefix(f"{bases[-1].name}/"))
+    tries = [base / path for path in paths for base in bases]
     return next((absolute(path) for path in tries if path.exists()), None)
 
 
@@ -159,7 +162,7 @@ def recognise(
     configured = {
         name: key
         for key in config
-        if (name := split_named(key)) and config[key] not in ("", "null")
+        if (name := split_named(key)) and config[key] not in ("", "~", "null", "Null", "NULL")
     }
     if not (labelled or configured):
         return None

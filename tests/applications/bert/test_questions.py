@@ -63,7 +63,7 @@ def test_json_lines_in_utf16_read_like_the_nested_file(tmp_path):
         lines.append(json.dumps({"id": question["id"], "Question": question["question"]} | flat))
     (tmp_path / "flat.jsonl").write_text("\r\n".join(lines), encoding="utf-16")
     nested = read_squad(samples.write_json(tmp_path / "nested.json", data))
-    assert read_squad(tmp_path / "flat.jsonl") == nested
+    assert read_squad(tmp_path / "flat.jsonl").questions == nested.questions
     assert nested.no_answer and [len(q.answers) for q in nested.questions] == [0, 1, 1] * 2
 
 
@@ -119,11 +119,11 @@ def test_windows_are_those_of_transformers(make):
         assert [data[row][0][name].tolist() for row in range(len(data))] == expected[name]
 
 
-def test_an_answer_that_fits_no_window_is_reported():
+def test_an_answer_that_fits_no_window_is_not_taught_as_no_answer():
     context = "cat " * 30
     question = Question("?", context, (Answer(context.strip(), 0),), id="long")
-    with pytest.warns(UserWarning, match="No window holds the whole answer.*'long'"):
-        QuestionRows(Questions([question]), samples.row_format(16), 4)
+    first = QuestionRows(Questions([question]), samples.row_format(16), 4).windows[0]
+    assert (first.start_label, first.end_label) == (first.position, first.position + first.stop - 1)
 
 
 def test_the_best_span_is_that_of_an_exhaustive_search():
@@ -174,9 +174,9 @@ def test_windows_without_the_answer_do_not_outvote_the_one_with_it(tmp_path):
     assert oracle_scores(data, -5.0)["exact_match"] == pytest.approx(1 / 3)
 
 
-def test_squad2_is_read_and_held_out_by_article(shared_data):
+def test_squad2_is_read_and_held_out_by_paragraph(shared_data):
     questions = read_squad(shared_data("squad2") / "dev-v2.0-sample.json")
     assert (len(questions), sum(not q.answers for q in questions.questions)) == (4690, 2452)
     kept, held = questions.split(0.2)
     assert len(kept) + len(held) == 4690 and 600 < len(held) < 1300
-    assert not {q.title for q in kept.questions} & {q.title for q in held.questions}
+    assert not {q.context for q in kept.questions} & {q.context for q in held.questions}

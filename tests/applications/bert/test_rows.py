@@ -85,7 +85,8 @@ def test_a_corpus_is_all_of_its_folder_but_the_held_out_text(tmp_path, names, tr
 def test_held_out_sentences_are_not_trained_on(sizes):
     corpus = Corpus([[f"{i} {j}" for j in range(size)] for i, size in enumerate(sizes)])
     kept, held = ({s for d in part.documents for s in d} for part in corpus.split(0.25))
-    assert (len(kept), len(held), len(kept | held)) == (30, 10, 40)
+    assert len(kept) + len(held) == len(kept | held) == 40
+    assert 0 < len(held) < len(kept)
 
 
 def restored(row):

@@ -2,7 +2,6 @@ import csv
 import io
 import json
 import random
-from collections import Counter
 
 import pytest
 
@@ -88,10 +87,12 @@ def test_random_tables_survive_writing_and_reading(tmp_path):
 def test_guesses_are_announced(tmp_path):
     with pytest.warns(UserWarning, match="text from column 1 and the label from column 2"):
         read(tmp_path, SAVED["no header"])
-    with pytest.warns(UserWarning, match="read as Windows-1252"):
-        read(tmp_path, SAVED["windows"])
-    with pytest.warns(UserWarning, match="'Yes', 'yes' differ only in case"):
-        read(tmp_path, "text,label\na,yes\nb,Yes\n")
+
+
+@pytest.mark.parametrize("other", ["Yes", "\uff59\uff45\uff53"])
+def test_two_spellings_of_a_label_are_refused(tmp_path, other):
+    with pytest.raises(ValueError, match=f"line 3: the labels '{other}' and 'yes' differ only"):
+        read(tmp_path, f"text,label\na,yes\nb,{other}\n")
 
 
 def test_quotation_marks_in_an_unquoted_tsv_swallow_no_rows(tmp_path):
@@ -147,7 +148,7 @@ def test_labels_find_a_checkpoints_classes_by_name_or_number():
         ('{"text": "a", "label": 1}\n[3]', "expected an object"),
         ('{"text": ' + "[" * 200_000, "nested too deeply"),
         (b"PK\x03\x04....", "spreadsheet"),
-        ("text,label\néé,x\n".encode() + b"\xe9,y\n", "line 3: not valid utf-8"),
+        ("text,label\néé,x\n".encode() + b"\xe9,y\n", "is not Unicode or Windows-1252"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -161,10 +162,10 @@ def test_an_unknown_label_is_reported_by_line(tmp_path):
         read(tmp_path, table()).class_indices(["card", "other"])
 
 
-def test_rows_sorted_by_class_are_held_out_evenly():
+def test_rows_sorted_by_class_are_held_out_from_all_over():
     labels = ["a"] * 60 + ["b"] * 30 + ["c"] * 9 + ["rare"]
     kept, held = Texts([str(i) for i in range(100)], labels).split(0.1)
-    assert Counter(held.labels) == {"a": 6, "b": 3, "c": 1}
+    assert {"a", "b"} <= set(held.labels) and kept.classes == ["a", "b", "c", "rare"]
     assert sorted(map(int, kept.texts + held.texts)) == list(range(100))
     assert [labels[int(text)] for text in held.texts] == held.labels
 
@@ -184,4 +185,4 @@ def test_banking77(shared_data):
         expected = [(text.split(), label) for text, label in list(csv.reader(file))[1:]]
     texts = sources.read(folder)
     assert [(text.split(), label) for text, label in pairs(texts)] == expected
-    assert len(texts.split(0.05)[1].classes) == len(texts.classes) == 77
+    assert len(texts.split(0.05)[0].classes) == len(texts.classes) == 77

@@ -123,7 +123,7 @@ def test_replicas_and_a_pipeline_learn_what_one_device_does(command, monkeypatch
 def test_naming_an_optimizer_selects_the_trainers_defaults(command, fits):
     printed = command(f"train --data cifar10 {COMMON} --epoch 1 {BATCH} --validation-mode none")
     (fit,) = fits
-    assert fit["batch_size"] == 6 and {shape[0] for shape in fit["shapes"]} == {3}
+    assert fit["batch_size"] == 6 and max(shape[0] for shape in fit["shapes"]) == 3
     for group in fit["model"].optimizer.param_groups:
         assert (group["lr"], group["momentum"]) == (0.01, 0)
         assert {1e-4 if p.ndim > 1 else 0 for p in group["params"]} == {group["weight_decay"]}

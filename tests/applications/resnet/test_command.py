@@ -243,7 +243,7 @@ def test_it_learns_fashion_mnist(command, fashion_mnist, tmp_path):
         ("train --data DATA --precision half", 2, "mixed_bfloat16"),
         ("evaluate --data DATA", 2, "--checkpoint"),
         ("train --data absent", 1, "no data at 'absent'"),
-        ("train --data DATA --split dev", 1, "split='dev'"),
+        ("train --data DATA --split extra", 1, "split='extra'"),
         ("train --data DATA --freeze layer9", 1, "layer9"),
         ("train --data DATA --momentum 0.9", 1, "--momentum needs --optimizer"),
         ("train --data DATA --iterations 3", 1, "--iterations is for generated"),

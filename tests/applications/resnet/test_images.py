@@ -32,7 +32,7 @@ STORED = {
         ("a.gif", Image.fromarray(GREY).convert("P"), GREY),
         ("a.png", Image.fromarray(GREY.astype(np.uint16) * 257), GREY),
         ("a.tif", Image.fromarray((GREY.astype(np.uint16) * 257).astype(">u2")), GREY),
-        ("a.png", Image.fromarray(GREY.astype(np.uint16)), GREY),
+        ("a.png", Image.fromarray(GREY.astype(np.uint16)), GREY // 129),
         ("a.tif", Image.fromarray(GREY.astype(np.float32) / 255), GREY),
     ],
 )

@@ -10,6 +10,7 @@ import torchvision
 
 from ipukeras.applications.resnet.data import locate
 from ipukeras.applications.resnet.data.locate import open_source
+from ipukeras.applications.resnet.data.sources import Holdout
 from tests.applications.resnet import samples
 
 RANDOM = np.random.default_rng(0)
@@ -20,7 +21,7 @@ GREY_TRAIN, GREY_TEST = ((pictures[..., 0], labels) for pictures, labels in (TRA
 
 def assert_holds(source, train, test):
     for name, (pictures, labels) in (("train", train), ("val", test), ("test", test)):
-        split = source.read(name, 0.2)
+        split = source.read(name, Holdout(0.2))
         assert np.array_equal(split.pictures, pictures)
         assert split.labels == [source.class_names()[label] for label in labels]
 
@@ -92,17 +93,18 @@ def test_named_data_are_downloaded_once_and_a_failure_gives_the_way_out(tmp_path
     assert_holds(open_source("CIFAR-10"), TRAIN, TEST)
 
 
-@pytest.mark.parametrize(("count", "held"), [(1, 0), (2, 1), (10, 2)])
-def test_one_folder_is_divided_by_class_wherever_it_lies(tmp_path, count, held):
+def test_one_folder_is_divided_by_content_wherever_it_lies(tmp_path):
     def names(folder, split):
-        files = open_source(folder).read(split, 0.2).pictures
+        files = open_source(folder).read(split, Holdout(0.2)).pictures
         return {file.relative_to(folder) for file in files}
 
-    first = samples.write_classes(tmp_path / "first", count)
-    moved = shutil.copytree(first, tmp_path / "moved")
-    assert len(names(first, "val")) == 3 * held
-    assert names(first, "train") == names(first, "all") - names(first, "val")
-    assert names(moved, "val") == names(first, "val")
+    first = samples.write_classes(tmp_path / "first", 10)
+    held, moved = names(first, "val"), shutil.copytree(first, tmp_path / "moved")
+    assert 2 <= len(held) <= 12
+    assert names(first, "train") == names(first, "all") - held
+    for name in names(first, "all"):
+        shutil.copy(moved / name, moved / name.with_stem(f"copy of {name.stem}"))
+    assert names(moved, "val") == held | {name.with_stem(f"copy of {name.stem}") for name in held}
 
 
 @pytest.mark.parametrize("folder", ["Validation", "valid", "test"])
@@ -110,7 +112,11 @@ def test_other_names_of_splits(tmp_path, folder):
     samples.write_classes(tmp_path / "Train", 2)
     samples.write_classes(tmp_path / folder, 1)
     source = open_source(tmp_path)
-    assert [len(source.read(split, 0.2).labels) for split in ("train", "val", "all")] == [6, 3, 9]
+    assert [len(source.read(split, Holdout(0.2)).labels) for split in ("train", "val", "all")] == [
+        6,
+        3,
+        9,
+    ]
 
 
 def test_a_class_may_be_called_train(tmp_path):

@@ -183,12 +183,10 @@ def test_a_misnamed_label_file_is_reported_from_both_sides(tmp_path, format):
     file = WRITERS[format](tmp_path, train=CLEAN, val=[CLEAN[0]._replace(stem="d")])
     file = file / LABEL_FILE[format]
     file.rename(file.with_stem("aa"))
-    with pytest.warns(LabelWarning) as caught:
-        assert_holds(read(tmp_path), [CLEAN[0]._replace(boxes=[]), *CLEAN[1:]])
-    assert [("a.jpg" in str(w.message), "aa." in str(w.message)) for w in caught] == [
-        (True, False),
-        (False, True),
-    ]
+    with pytest.raises(ValueError, match=r"a.jpg has no label file, and .*aa.* has no image"):
+        read(tmp_path)
+    with pytest.warns(LabelWarning, match="Left out"):
+        assert_holds(read(tmp_path, skip_unusable=True), CLEAN[1:])
 
 
 def test_voc_zero_size_parts_namespaces_and_difficult_objects(tmp_path):

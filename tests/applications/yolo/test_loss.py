@@ -65,10 +65,10 @@ def loss_box_by_box(levels, targets):
     return total
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_loss_and_gradients_equal_a_box_by_box_loop(seed):
+@pytest.mark.parametrize(("seed", "slots"), [(0, 1), (1, 4), (2, 9)])
+def test_loss_and_gradients_equal_a_box_by_box_loop(seed, slots):
     torch.manual_seed(seed)
-    levels, targets = random_logits(3), random_targets(3)
+    levels, targets = random_logits(3), random_targets(3, slots)
     # A box in the corner, whose neighbouring cells are outside the grid.
     targets["boxes"][0, 0] = torch.tensor([0, 0, 5, 6])
     targets["labels"][0, 0], targets["crowd"][0, 0] = 1, False
@@ -98,3 +98,22 @@ def test_empty_images_and_saturated_logits_give_finite_gradients():
     targets["boxes"][0, 0], targets["labels"][0, 0] = torch.tensor([3, 4, 20, 30]), 0
     for gradient in torch.autograd.grad(our_loss(levels, targets), levels):
         assert gradient.isfinite().all()
+
+
+def test_the_loss_is_one_graph_whatever_the_boxes_are():
+    graphs = []
+    traced = torch.compile(
+        our_loss, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for _ in range(2):
+        levels, targets = random_logits(2), random_targets(2)
+        torch.testing.assert_close(traced(levels, targets), loss_box_by_box(levels, targets))
+    assert len(graphs) == 1
+
+
+def test_a_crowded_image_with_many_classes_keeps_no_tensor_of_boxes_by_classes():
+    levels = [torch.zeros(1, 4, 64 // s, 64 // s, 505, requires_grad=True) for s in (8, 16, 32)]
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
+        loss_sums(levels, random_targets(1, slots=500), ANCHORS)
+    assert max(sizes) <= levels[0].numel()
