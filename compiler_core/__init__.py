@@ -11,6 +11,7 @@ from ipukeras.compiler_core.distributed.selection import make_runner, replanned,
 from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.introspection import probe, rng, submodules
+from ipukeras.compiler_core.introspection.forwards import forwards_replaced
 from ipukeras.compiler_core.introspection.python_state import Opaque
 from ipukeras.compiler_core.introspection.submodules import matching
 from ipukeras.compiler_core.jit.compiled_step import why_eager
@@ -92,6 +93,7 @@ __all__ = [
     "check_stage_names",
     "decode_text",
     "disk",
+    "forwards_replaced",
     "has_hooks",
     "has_values",
     "keeping_memory",

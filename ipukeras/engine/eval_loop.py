@@ -10,9 +10,10 @@ from torch import Tensor
 from ipukeras import diagnosis
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import Objective, Report, Rows, keeping_memory, trees
+from ipukeras.compiler_core import Report, Rows, keeping_memory, trees
 from ipukeras.data import Batch, Feed
 from ipukeras.data.batches import RowLists
+from ipukeras.engine.objectives import Prediction
 from ipukeras.engine.training_setup import TrainingSetup
 
 EVALUATION, PREDICTION = "evaluation", "prediction"
@@ -21,7 +22,7 @@ EVALUATION, PREDICTION = "evaluation", "prediction"
 def _reports(
     setup: TrainingSetup,
     feed: Feed,
-    objective: Objective,
+    objective: Prediction,
     kind: str,
     before_batch: Callable[[int], None],
     rounds: int,
@@ -29,11 +30,13 @@ def _reports(
     runner, number = setup.runner, 0
     while (batch := feed.peek(number)) is not None:
         before_batch(number)
-        parts = setup.split(batch) if kind == EVALUATION else runner.split(batch)
-        if number == 0:
-            runner.refresh()
-            runner.expect(kind, feed.steps and feed.steps * len(parts) * rounds)
         try:
+            if number == 0:
+                setup.meet(batch, objective)
+            parts = setup.split(batch) if kind == EVALUATION else runner.split(batch)
+            if number == 0:
+                runner.refresh()
+                runner.expect(kind, feed.steps and feed.steps * len(parts) * rounds)
             report = runner.infer(parts, objective, kind)
         except Exception as error:
             diagnosis.explain(error, runner.module, f"batch {number + 1} of the {kind}", batch)

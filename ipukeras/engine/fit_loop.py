@@ -110,7 +110,8 @@ class FitLoop(Opaque):
             finally:
                 self.feed.close()
                 self.setup.passes = self.feed.pass_number + (self.feed.position > 0)
-                self.callbacks.end_training(self._logs)
+                with self.setup.modes.caches.on():
+                    self.callbacks.end_training(self._logs)
 
     def _handle_failure(self, error: BaseException) -> None:
         if isinstance(error, WorkerLost):
@@ -142,7 +143,8 @@ class FitLoop(Opaque):
             self.running_metrics.reset()
             self.epoch, self.batch, self._logs, self._is_in_epoch = epoch + 1, 0, logs, False
             self.setup.passes = self.feed.pass_number + (self.feed.position > 0)
-            self.callbacks.call("on_epoch_end", epoch, logs)
+            with self.setup.modes.caches.on():
+                self.callbacks.call("on_epoch_end", epoch, logs)
         self.callbacks.call("_between_epochs")
 
     def _begin_epoch(self) -> None:

@@ -11,9 +11,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ipukeras import losses, metrics, target_checks
-from ipukeras.compiler_core import Numbers, Objective, Result, Rows, share, trees, warn, widen
+from ipukeras.compiler_core import (
+    Number,
+    Numbers,
+    Objective,
+    Result,
+    Rows,
+    share,
+    trees,
+    warn,
+    widen,
+)
 from ipukeras.data import Batch
 from ipukeras.data.batches import ClassWeights
+from ipukeras.engine.language_models import field
 
 Key = str | int | None  # which of several outputs; None for the whole
 
@@ -21,7 +32,7 @@ Key = str | int | None  # which of several outputs; None for the whole
 class Head(NamedTuple):
     key: Key
     loss: losses.Loss
-    weight: float
+    weight: Number  # a tensor is read at each update
 
 
 class Metric(NamedTuple):
@@ -58,9 +69,7 @@ def scores(output: Any, key: Key) -> Any:
     output = pick(output, key, "output")
     if isinstance(output, Tensor):
         return output
-    logits = (
-        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    )
+    logits = field(output, "logits")
     return output if logits is None else logits
 
 
@@ -82,13 +91,6 @@ def _own_terms(output: Any, denominators: Numbers) -> Any:
     if isinstance(output.get("loss"), Mapping):
         return output["loss"]
     return {name: total for name, total in output.items() if name in denominators} or output
-
-
-def _is_causal(module: nn.Module) -> bool:
-    """Hugging Face's decoders shift their labels by one, also under a wrapper such as PEFT's."""
-    names = (kind.__name__ for inner in module.modules() for kind in type(inner).__mro__)
-    is_decoder = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
-    return is_decoder and not getattr(getattr(module, "config", None), "is_encoder_decoder", False)
 
 
 def _next_tokens(labels: Tensor, last: int) -> Tensor:
@@ -116,6 +118,10 @@ def _by_output(given: Any) -> dict[Key, Any]:
     return dict(enumerate(given)) if isinstance(given, (list, tuple)) else {None: given}
 
 
+def _as_weight(given: Any) -> Number:
+    return given if isinstance(given, Tensor) and given.numel() == 1 else float(given)
+
+
 def build_heads(module: nn.Module, loss: Any, loss_weights: Any, class_axis: int) -> list[Head]:
     given = _by_output(loss)
     weights = {} if loss_weights is None else _by_output(loss_weights)
@@ -130,9 +136,9 @@ def build_heads(module: nn.Module, loss: Any, loss_weights: Any, class_axis: int
         own = losses.Terms(module, lambda terms, _: terms) if has_terms else losses.Mean(_own_loss)
         problem = getattr(getattr(module, "config", None), "problem_type", None)
         own.is_binary = problem == "multi_label_classification"
-        return [Head(None, own, float(weights.get(None, 1)))]
+        return [Head(None, own, _as_weight(weights.get(None, 1)))]
     heads = [
-        Head(key, losses.build(entry, class_axis), float(weights.get(key, 1)))
+        Head(key, losses.build(entry, class_axis), _as_weight(weights.get(key, 1)))
         for key, entry in given.items()
         if entry is not None
     ]
@@ -173,19 +179,27 @@ def build_metrics(given: Any, heads: list[Head], class_axis: int) -> list[Metric
     return list(built.values())
 
 
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """A wrapper that takes only `*args, **kwargs`, as PEFT's do, passes them to its one child."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    passes_on = {each.kind for each in parameters} == {
+        inspect.Parameter.VAR_POSITIONAL,
+        inspect.Parameter.VAR_KEYWORD,
+    }
+    children = list(module.children())
+    return _unwrapped(children[0]) if passes_on and len(children) == 1 else module
+
+
 class Prediction(Objective):
     """Calls the module: a mapping becomes keywords, and a tuple positional arguments."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        parameters = inspect.signature(module.forward).parameters
+        parameters = inspect.signature(_unwrapped(module).forward).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self._names = list(parameters)
         self._optional = {name for name, p in parameters.items() if p.default is not p.empty}
         self._untaken = set() if takes_any else {"labels", "label"} - parameters.keys()
-        # A recomputed block would add to a decoder's cache twice, and nothing here reads it.
-        has_cache = getattr(getattr(module, "config", None), "use_cache", False) is True
-        self._defaults = {"use_cache": False} if has_cache and "use_cache" in parameters else {}
 
     def call(self, x: Any, *after: Any) -> Any:
         inputs: tuple[Any, ...]
@@ -202,7 +216,7 @@ class Prediction(Objective):
                 keywords[name] = after[0]
             else:
                 inputs = (*inputs, *after)
-        return self.module(*inputs, **{**self._defaults, **keywords})
+        return self.module(*inputs, **keywords)
 
     def _keywords(self, x: dict[str, Any]) -> dict[str, Any]:
         """Hugging Face's data sets say "label" where its models say "labels"."""
@@ -219,8 +233,11 @@ class Prediction(Objective):
             return y
         return {"labels": y} if "labels" in free else {}
 
+    def forward(self, batch: Batch) -> Any:
+        return self.call(batch.x)
+
     def __call__(self, batch: Batch, denominators: Numbers) -> Result:
-        return Result(None, {}, trees.map_tensors(widen, self.call(batch.x)))
+        return Result(None, {}, trees.map_tensors(widen, self.forward(batch)))
 
 
 class Scoring(Prediction):
@@ -234,18 +251,18 @@ class Scoring(Prediction):
         self.additive = [each for each in measured if isinstance(each.metric, metrics.Additive)]
         self.shown = list({m.key for m in measured if isinstance(m.metric, metrics.Observer)})
         self.shown.sort(key=str)
-        self._is_causal = _is_causal(module)
+        self.is_causal = False  # until a survey has found otherwise
         self._has_named_metrics = any(
             isinstance(each.metric, (metrics.Additive, metrics.Score)) for each in measured
         )
 
     def watched(self) -> list[Any]:
-        return [value for head in self.heads for value in vars(head.loss).values()]
+        return [each for head in self.heads for each in (*vars(head.loss).values(), head.weight)]
 
     def _shifts(self, batch: Batch) -> bool:
         """Whether the target is a decoder's `labels`, each predicted one position earlier."""
         target = batch.target
-        is_labels = self._is_causal and (self.owns_loss or batch.y is None)
+        is_labels = self.is_causal and (self.owns_loss or batch.y is None)
         return is_labels and isinstance(target, Tensor) and target.ndim == 2
 
     def aligned_target(self, batch: Batch) -> Any:
@@ -301,10 +318,11 @@ class Scoring(Prediction):
         return {
             _term_name(head, term): head.weight
             for head in self.heads_for(batch)
+            if not isinstance(head.weight, Tensor)  # which may change, so the step applies it
             for term in head.loss.denominators(batch.x, self._target(batch, head))
         }
 
-    def _forward(self, batch: Batch) -> Any:
+    def forward(self, batch: Batch) -> Any:
         if not self.owns_loss:
             return self.call(batch.x)
         if batch.weight is not None and isinstance(self.heads[0].loss, losses.Mean):
@@ -315,7 +333,7 @@ class Scoring(Prediction):
         return self.call(batch.x) if batch.y is None else self.call(batch.x, batch.y)
 
     def __call__(self, batch: Batch, denominators: Numbers) -> Result:
-        output = self._forward(batch)
+        output = self.forward(batch)
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 with torch.autocast(device, enabled=False):
@@ -331,9 +349,13 @@ class Scoring(Prediction):
                 if term not in denominators:
                     raise _mismatch(sums, denominators)
                 part = share(total, denominators[term]) if head.loss.divides else total
-                part = part if head.weight == 1 else part * head.weight
+                if isinstance(head.weight, Tensor):
+                    part = part * head.weight.reshape(())
+                    sums[f"{term}/weighted"] = (total * head.weight.reshape(())).detach()
+                elif head.weight != 1:
+                    part = part * head.weight
                 loss = part if loss is None else loss + part
-        if len(sums) != len(denominators):
+        if any(term not in sums for term in denominators):
             raise _mismatch(sums, denominators)
         if self.owns_loss and isinstance(output, Tensor) and self._has_named_metrics:
             raise ValueError(

@@ -18,7 +18,7 @@ def plan(setup: TrainingSetup, given: Batch, batch_size: int | None) -> PlanRepo
     planner = setup.planner
     with setup.modes.training():
         try:
-            setup.materialise(batch)
+            setup.meet(batch, setup.training)
             setup.read_marks(batch)
             estimator = planner.estimator(planner.current(), batch)
             decision = planner.decide(estimator)

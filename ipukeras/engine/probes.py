@@ -1,13 +1,13 @@
 """Extra passes that show a model to TensorBoard, and change nothing."""
 
 import contextlib
-import dataclasses
 from typing import Any
 
 from torch import Tensor
 
-from ipukeras.compiler_core import LocalRunner, probe, trees
+from ipukeras.compiler_core import probe, trees
 from ipukeras.data import Batch
+from ipukeras.engine.survey import look
 from ipukeras.engine.training_setup import TrainingSetup
 
 
@@ -19,13 +19,6 @@ def gradients(setup: TrainingSetup, batch: Batch) -> dict[str, Tensor]:
 def call_module(
     setup: TrainingSetup, batch: Batch, watcher: contextlib.AbstractContextManager[Any]
 ) -> None:
-    alone: dict[str, Any] = {"replicas": 1, "pipeline": None, "recompute": None}
-    plan = dataclasses.replace(setup.plan, jit_compile=False, **alone)
-    runner = LocalRunner(setup.module, setup.evaluation, None, plan)
     rows = trees.take_rows(batch, 0, min(batch.rows, 2))
-    with (
-        setup.modes.evaluating(),
-        probe.unchanged(setup.module, setup.evaluation.watched()),
-        watcher,
-    ):
-        runner.infer([rows])
+    with setup.modes.evaluating(), watcher:
+        look(setup.runner, setup.evaluation, [rows])

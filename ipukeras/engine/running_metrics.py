@@ -49,7 +49,7 @@ class RunningMetrics:
             each.metric.reset()
 
     def add(self, report: Report, batch: Batch, parts: Sequence[Batch]) -> None:
-        if not self._term_weights:
+        if not self.denominators:
             self._term_weights = self.scoring.term_weights(batch)
         for totals, numbers in ((self.sums, report.sums), (self.denominators, report.denominators)):
             for name, number in numbers.items():
@@ -69,7 +69,11 @@ class RunningMetrics:
         if not self.denominators:
             return {}
         terms = {name: self.sums[name] / (count or 1) for name, count in self.denominators.items()}
-        loss = sum(value * self._term_weights.get(name, 1.0) for name, value in terms.items())
+        loss = sum(
+            self.sums.get(f"{name}/weighted", self.sums[name] * self._term_weights.get(name, 1.0))
+            / (count or 1)
+            for name, count in self.denominators.items()
+        )
         logs: Logs = {"loss": loss, **{name: v for name, v in terms.items() if name != "loss"}}
         for name, key, metric in self.measured:
             if isinstance(metric, metrics.Additive):

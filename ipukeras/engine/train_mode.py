@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from ipukeras.compiler_core import matching
+from ipukeras.engine.language_models import Caches
 
 
 class TrainMode:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        self.caches = Caches(module)
         self.frozen_norms: set[str] = set()  # layers whose running statistics stay as they are
         self._training_flags: dict[nn.Module, bool] | None = None  # while training
 
@@ -33,7 +35,8 @@ class TrainMode:
                 self.module.train()
             self._training_flags = self._flags()
             self.reassert()
-            yield
+            with self.caches.off():
+                yield
         finally:
             self._training_flags = outer
             self._restore(before)
@@ -53,7 +56,8 @@ class TrainMode:
         before = self._flags()
         try:
             self.module.eval()
-            yield
+            with self.caches.off():
+                yield
         finally:
             self._restore(before)
 

@@ -33,6 +33,7 @@ from ipukeras.engine import objectives
 from ipukeras.engine.compile_options import Role, having
 from ipukeras.engine.learning_rate import LearningRate
 from ipukeras.engine.running_metrics import RunningMetrics
+from ipukeras.engine.survey import Survey
 from ipukeras.engine.train_mode import TrainMode
 from ipukeras.planner import poptorch_marks
 from ipukeras.planner.planner import Planner
@@ -112,6 +113,7 @@ class TrainingSetup(Opaque):
         self.passes = 0  # over training data, which keys its shuffling
         self._has_warned_of_split = self._has_read_marks = False
         self._terms: list[str] = []
+        self._surveyed: dict[bool, list[nn.Module]] = {}  # the layers then, with and without loss
 
     def _make_plan(self) -> Plan:
         given = self.arguments
@@ -179,16 +181,26 @@ class TrainingSetup(Opaque):
             return RunningMetrics(self.training, self._training_metrics, is_training)
         return RunningMetrics(self.evaluation, self.metrics, is_training)
 
-    def materialise(self, batch: Batch) -> None:
+    def meet(self, batch: Batch, objective: objectives.Prediction) -> None:
+        """Settles what only a batch can tell of the module. Call it before the first step."""
+
         def forward() -> None:
             rows = trees.take_rows(batch, 0, min(batch.rows, 2))
-            self.evaluation.score(on_device(rows, self.plan.device))
+            objective.forward(on_device(rows, self.plan.device))
 
         probe.materialise(self.module, forward)
+        layers, is_scored = list(self.module.modules()), objective is not self.prediction
+        if self._surveyed.get(is_scored) == layers:
+            return
+        survey = Survey(self.evaluation if is_scored else objective, batch)
+        if survey.take(self.runner, self.modes):
+            self._surveyed[is_scored] = layers
+            if is_scored:
+                self.training.is_causal = self.evaluation.is_causal = survey.is_causal
 
     def prepare(self, batch: Batch) -> None:
         """Settles what depends on the data. Called with the first batch of each training run."""
-        self.materialise(batch)
+        self.meet(batch, self.training)
         if not any(w.requires_grad for g in self.optimizer.param_groups for w in g["params"]):
             raise ValueError("No parameter is trainable. Call model.unfreeze() on some of them.")
         self._terms = list(self.training.denominators(batch))
