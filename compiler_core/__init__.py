@@ -12,11 +12,11 @@ from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.introspection import probe, rng, submodules
 from ipukeras.compiler_core.introspection.forwards import forwards_replaced
-from ipukeras.compiler_core.introspection.python_state import Opaque
 from ipukeras.compiler_core.introspection.submodules import matching
+from ipukeras.compiler_core.introspection.undo import Opaque
 from ipukeras.compiler_core.jit.compiled_step import why_eager
 from ipukeras.compiler_core.jit.policy import MOST_SHAPES
-from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.loss_scaling import DynamicLossScale, LossScale
 from ipukeras.compiler_core.memory.estimator import Estimator
 from ipukeras.compiler_core.memory.footprint import Footprint

@@ -13,7 +13,7 @@ from torch import Tensor
 from ipukeras.compiler_core import precision
 from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.objective import Number, Numbers, Objective
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.recompute import blocks, recomputing

@@ -44,6 +44,10 @@ class Objective:
         """Of a batch that is not split."""
         return self(batch, self.denominators(batch))
 
+    def users_code(self, batch: Any, denominators: Numbers | None) -> Any:
+        """All of a pass whose Python may change under a trace. This is what gets guards."""
+        return self(batch, self.denominators(batch) if denominators is None else denominators)
+
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         """Entered again around a recomputed block, which runs outside `__call__`."""
         return contextlib.nullcontext()
@@ -52,7 +56,7 @@ class Objective:
         return contextlib.nullcontext()
 
     def watched(self) -> list[Any]:
-        """Objects besides the module whose Python state a trace would bake in."""
+        """Objects besides the module whose state a pass may change."""
         return []
 
 

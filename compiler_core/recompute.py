@@ -103,7 +103,7 @@ def _checkpointed(
         return forward(*args, **kwargs)
     slots = ModuleTensors(block.scope)
     buffers = slots.copy_buffers()
-    bookmark = Bookmark()
+    bookmark = Bookmark(block.scope)
     first_call = [(args, kwargs)]
     inputs = _Inputs(block, first_call[0])
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ipukeras.compiler_core.gradients import Gradients, added, clipped, joint_norm, scaled
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Number, Objective, Report, add_numbers, plain
 from ipukeras.compiler_core.plan import Plan
@@ -215,7 +215,7 @@ class Step:
     ) -> MicroBatchResult:
         weights = self.updater.weights if kind == TRAINING and self.updater else None
         batch, denominators, scale = arguments
-        with rng.seeded(seed, self.plan.device):
+        with rng.eagerly_keyed(seed, self.plan.device):
             result = micro_step(objective, self.context, batch, denominators, weights, scale)
         self.is_stale |= not self.tensors.settle_buffers()
         return result

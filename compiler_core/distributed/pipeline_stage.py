@@ -1,8 +1,8 @@
 """Runs one stage's pieces for the micro-batches of a step, in the order of torch's schedule."""
 
 import collections
+import contextlib
 import functools
-import time
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,8 +17,10 @@ from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program
 from ipukeras.compiler_core.jit.capture import capture
+from ipukeras.compiler_core.jit.cost import Work
 from ipukeras.compiler_core.jit.policy import JitPolicy, ShapeRecord
-from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.kernels.selection import Kernels
+from ipukeras.compiler_core.memory.op_counter import FLOPS_PER_BYTE, OpCounter
 from ipukeras.compiler_core.objective import Report
 from ipukeras.compiler_core.pipeline.stage_program import Piece, StageProgram, Values
 from ipukeras.compiler_core.plan import Plan
@@ -27,6 +29,7 @@ from ipukeras.compiler_core.utils.tensor_layout import TensorLayout, as_bytes
 
 FORWARD, BACKWARD, POSTPONED = 0, 1, 2
 _OPERATIONS_PER_LAYER = 10  # the policy reckons the cost of a capture by layers
+_OPERATIONS_PER_CALL = 3
 
 
 @functools.lru_cache(maxsize=1024)
@@ -55,6 +58,7 @@ class _Builds(Build):
     def __init__(self, pieces: Sequence[Piece], plan: Plan, kernels: Kernels) -> None:
         self._builds = [Build(self._capture(piece, plan), plan, kernels) for piece in pieces]
         self.size = sum(build.size for build in self._builds)
+        self.digest = "".join(build.digest for build in self._builds)
         self.programs: list[Program] = []
 
     @staticmethod
@@ -96,19 +100,20 @@ class Loaded:
     def choose_tier(
         self, kind: str, jit: JitPolicy, plan: Plan, kernels: Kernels
     ) -> ShapeRecord | None:
+        """Returns the shape's record if the work of this micro-batch is to be counted for it."""
         if plan.jit_compile is False or not self.program.pieces[FORWARD].outputs:
             return None
         shape = jit.meet(kind, self._signature, (None, None, None))
         if shape and not self._compiled and jit.is_candidate(shape, self._layers):
             started: list[_Builds] = []
 
-            def start() -> Build:
+            def start() -> tuple[Build, str]:
                 started.append(_Builds(self.program.pieces, plan, kernels))
-                return started[0]
+                return started[0], started[0].digest
 
             if jit.compile(shape, "the stage is new", start):
                 self._compiled = started[0].programs
-        return None if self._compiled else shape
+        return shape if shape and shape.needs_counting else None
 
     def run(self, direction: int, values: Values, seed: int | None, device: torch.device) -> None:
         piece = self.program.pieces[direction]
@@ -204,7 +209,7 @@ class Flow:
         self._links, self._numbers, self._stage, self._plan = links, numbers, stage, plan
         self._held = {index: tensor.detach() for index, tensor in held.items()}
         self._in_flight: dict[int, Values] = {}
-        self._timed: dict[int, tuple[ShapeRecord | None, float]] = {}
+        self._counted: dict[int, tuple[ShapeRecord, OpCounter]] = {}
         self.report = Report(0.0, {}, {}, [])
         self.outputs: dict[int, dict[int, Tensor]] = {}
         self.gradients: dict[int, Tensor] = {}
@@ -260,7 +265,8 @@ class Flow:
 
     def _begin(self, batch: MicroBatch, kind: str, jit: JitPolicy, kernels: Kernels) -> None:
         program, device = batch.loaded.program, self._plan.device
-        self._timed[batch.number] = batch.loaded.choose_tier(kind, jit, self._plan, kernels), 0.0
+        if shape := batch.loaded.choose_tier(kind, jit, self._plan, kernels):
+            self._counted[batch.number] = shape, OpCounter()
         values: Values = {name: self._held[index] for name, index in program.held.items()}
         values |= program.constants
         values |= {name: self._numbers[at] for name, at in program.numbers.items()}
@@ -273,16 +279,18 @@ class Flow:
 
     def _compute(self, batch: MicroBatch, direction: int, values: Values) -> None:
         seed = batch.seed and rng.mix(batch.seed, self._stage, direction)
-        began = time.perf_counter()
-        batch.loaded.run(direction, values, seed, self._plan.device)
-        shape, seconds = self._timed[batch.number]
-        self._timed[batch.number] = shape, seconds + time.perf_counter() - began
+        counted = self._counted.get(batch.number)
+        with counted[1] if counted else contextlib.nullcontext():
+            batch.loaded.run(direction, values, seed, self._plan.device)
 
     def _finish(self, batch: MicroBatch, values: Values) -> None:
         program, report = batch.loaded.program, self.report
-        shape, seconds = self._timed.pop(batch.number)
-        if shape is not None:
-            shape.fastest = min(shape.fastest, seconds)
+        if batch.number in self._counted:
+            shape, counter = self._counted.pop(batch.number)
+            account = counter.account
+            traffic = (account.cost - account.flops) / FLOPS_PER_BYTE
+            work = Work(len(account.levels) / _OPERATIONS_PER_CALL, account.flops, traffic)
+            shape.seconds = work.seconds(self._plan.device)
         if program.in_range is not None and not values[program.in_range]:
             raise IndexOutOfRange
         if program.loss is not None:

@@ -3,13 +3,14 @@
 import collections
 import dataclasses
 import functools
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.distributed import pipeline_stage, serialization
+from ipukeras.compiler_core.distributed import namespaces, pipeline_stage, serialization
 from ipukeras.compiler_core.distributed.gradient_sync import Catalogue, GradientSync
 from ipukeras.compiler_core.distributed.messages import (
     OPTIMIZER,
@@ -26,7 +27,7 @@ from ipukeras.compiler_core.distributed.remote_batches import Held, Reader
 from ipukeras.compiler_core.distributed.topology import Grid
 from ipukeras.compiler_core.jit.compiled_step import CompiledStep
 from ipukeras.compiler_core.jit.policy import JitPolicy
-from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.loss_scaling import LossScale
 from ipukeras.compiler_core.micro_batch import MicroBatchResult
 from ipukeras.compiler_core.objective import Objective, Report
@@ -111,7 +112,10 @@ class Rank:
         pickled = b""
         if isinstance(objective, bytes):
             # Unpickling also resets the globals of classes from the script, so it is never skipped.
-            pickled, objective = objective, serialization.loads(objective, self._held.__getitem__)
+            pickled, (settings, data) = objective, pickle.loads(objective)
+            namespaces.apply(settings)
+            objective = serialization.loads(data, self._held.__getitem__)
+            assert isinstance(objective, Objective)
         if not pickled or self._objectives.get(kind, (None,))[0] != pickled:
             self._objectives[kind] = pickled, objective
         self.objective = self._objectives[kind][1]
@@ -220,7 +224,7 @@ class Rank:
         if self._groups.rank and self.optimizer is not None:
             for group, numbers in zip(self.optimizer.param_groups, request.groups, strict=False):
                 group.update(numbers)
-        if self._compiled is None or self._compiled.step.is_stale:
+        if self._compiled is None or self._compiled.is_stale:
             step = Step(self.module, self.optimizer, self.plan, self.kernels, progress)
             self._compiled = CompiledStep(step, self.jit, fuses_update=False)
         return self._compiled

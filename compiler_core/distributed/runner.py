@@ -204,7 +204,7 @@ class GridRunner(Runner):
         if not entries and id(objective) not in self._pickled:
             if action != "infer":
                 state_sync.refuse_tensor_hooks()
-            self._pickled[id(objective)] = state_sync.dumps(objective, "The module or its loss")
+            self._pickled[id(objective)] = state_sync.pickled_objective(objective)
         self._place(state_sync, entries)
         theirs = dispatch.divide(request, parts, entries, self.grid, self.plan.pipeline_schedule)
         try:
@@ -268,7 +268,6 @@ class GridRunner(Runner):
                 self.synchronise()
                 self._state_sync = state_sync
                 self._splits.clear()
-            self._splits.refresh()
             self._pickled, self._has_looked = {}, True
         return self._state_sync
 
@@ -292,13 +291,11 @@ class GridRunner(Runner):
             dict.fromkeys(request.denominators, number),
             None if request.scale is None else number,
         )
-        entries = []
+        entries, find = [], self._splits.finder(objective, whole.tensors, self.plan, trained)
         for part in parts:
             arguments = self._on_device(part), *numbers
             try:
-                entries.append(
-                    self._splits.find(objective, whole.tensors, self.plan, arguments, trained)
-                )
+                entries.append(find(arguments))
             except Unsplittable:
                 self._look_for_error([part], objective)
                 raise

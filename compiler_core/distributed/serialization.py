@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ipukeras.compiler_core.introspection.python_state import Opaque
+from ipukeras.compiler_core.introspection.undo import Opaque
 from ipukeras.compiler_core.utils.tensor_layout import TensorLayout, as_bytes
 
 _MOST_BYTES_INLINE = 2**16  # a larger tensor is a message of its own, which spares two copies
@@ -40,11 +40,15 @@ def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
 
 
 @functools.cache
-def _copy_unless_importable(name: str) -> None:
+def is_importable(name: str) -> bool:
     """A module that was loaded from a file by its path cannot be imported by its name."""
-    module, top = sys.modules.get(name), name.partition(".")[0]
-    is_found = any(finder.find_spec(top, None) for finder in sys.meta_path)
-    if not is_found and name != "__main__" and getattr(module, "__name__", None) == name:
+    return any(finder.find_spec(name.partition(".")[0], None) for finder in sys.meta_path)
+
+
+@functools.cache
+def _copy_unless_importable(name: str) -> None:
+    module = sys.modules.get(name)
+    if not is_importable(name) and name != "__main__" and getattr(module, "__name__", 0) == name:
         cloudpickle.register_pickle_by_value(module)
 
 
@@ -64,13 +68,21 @@ class _Pickler(cloudpickle.Pickler):
             )
         if isinstance(value, torch.device):
             return torch.device, (value.type,)
-        if isinstance(value, Opaque):  # a loss may reach the weights through `model.module`
-            return types.SimpleNamespace, (), {"module": getattr(value, "module", None)}
+        if isinstance(value, Opaque):  # a loss may read `model.module`, or a number kept there
+            kinds = (nn.Module, Tensor, int, float, str)
+            attributes = {k: v for k, v in vars(value).items() if isinstance(v, kinds)}
+            return types.SimpleNamespace, (), attributes
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             return object.__new__, (type(value),), vars(value), None, None, _set_attributes
         if isinstance(value, (type, types.FunctionType)):
             _copy_unless_importable(str(value.__module__))
         return super().reducer_override(value)
+
+
+def _homes(value: Any) -> list[str]:
+    if isinstance(value, types.ModuleType):
+        return [value.__name__]
+    return [str(each.__module__) for each in getattr(value, "__mro__", [value])]
 
 
 class Packet(NamedTuple):
@@ -97,8 +109,16 @@ def unpack(packet: Packet) -> Any:
     return pickle.loads(packet.header, buffers=[tensor.numpy() for tensor in packet.large])
 
 
-def dumps(value: Any, held: Mapping[int, Hashable], most_bytes: float = math.inf) -> bytes:
-    """Pickles `value`, but for the objects whose ids are in `held`: the receiver has its own."""
+def dumps(
+    value: Any,
+    held: Mapping[int, Hashable],
+    most_bytes: float = math.inf,
+    met: set[str] | None = None,
+) -> bytes:
+    """Pickles `value`, but for the objects whose ids are in `held`: the receiver has its own.
+
+    `met` gets the names of the Python modules that the receiver will import.
+    """
 
     class Pickler(_Pickler):
         def persistent_id(self, value: Any) -> Hashable:
@@ -106,6 +126,8 @@ def dumps(value: Any, held: Mapping[int, Hashable], most_bytes: float = math.inf
             is_array = most_bytes < math.inf and isinstance(value, (Tensor, np.ndarray))
             if is_array and data.tell() + value.nbytes > most_bytes:
                 raise OverflowError(f"it holds more than {most_bytes} bytes")
+            if met is not None and isinstance(value, type | types.FunctionType | types.ModuleType):
+                met.update(_homes(value))
             return held.get(id(value))
 
     data = io.BytesIO()

@@ -1,17 +1,20 @@
 """Keeps the caller's module and optimizer in step with the copies that the other ranks hold."""
 
 import collections
+import pickle
+import zlib
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.distributed import serialization
+from ipukeras.compiler_core.distributed import namespaces, serialization
 from ipukeras.compiler_core.distributed.gradient_sync import Catalogue, Norm
 from ipukeras.compiler_core.distributed.messages import OPTIMIZER, OPTIMIZER_STATE, Changes
 from ipukeras.compiler_core.distributed.topology import Grid
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.pipeline.splitting import Split
 from ipukeras.compiler_core.pipeline.tracing import unsplittable
 from ipukeras.compiler_core.plan import Plan
@@ -23,14 +26,8 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 def fingerprint(tensor: Tensor) -> Any:
     """Of the values, because a change through `.data` leaves a tensor's version as it was."""
-    raw = as_bytes(tensor.detach().to_dense())
-    if len(raw) < 1024:
-        return raw.cpu().numpy().tobytes()
-    raw = raw.clone() if raw.storage_offset() % 8 else raw
-    whole = len(raw) // 8 * 8
-    words = raw[:whole].view(torch.int64)
-    # The second sum notices values that have only changed places.
-    return int(words.sum()), int(words[::61].sum()), raw[whole:].tolist()
+    raw = as_bytes(tensor.detach().to_dense()).cpu().numpy()
+    return raw.tobytes() if len(raw) < 1024 else zlib.crc32(raw.data)
 
 
 class StateSync:
@@ -107,9 +104,21 @@ class StateSync:
     def trainable(self) -> set[int]:
         return {index for index, tensor in enumerate(self.tensors) if tensor.requires_grad}
 
-    def dumps(self, value: Any, what: str, others: Mapping[int, Hashable] | None = None) -> bytes:
+    def pickled_objective(self, objective: Objective) -> bytes:
+        """With the settings in the namespaces of its classes and functions."""
+        met: set[str] = set()
+        pickled = self.dumps(objective, "The module or its loss", met=met)
+        return pickle.dumps((namespaces.gather(met), pickled))
+
+    def dumps(
+        self,
+        value: Any,
+        what: str,
+        others: Mapping[int, Hashable] | None = None,
+        met: set[str] | None = None,
+    ) -> bytes:
         try:
-            return serialization.dumps(value, {**self.indices, **(others or {})})
+            return serialization.dumps(value, {**self.indices, **(others or {})}, met=met)
         except Exception as error:
             raise ValueError(
                 f"{what} cannot be sent to the other processes: {error}. Keep open files, locks "

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ipukeras.compiler_core.introspection import rng
-from ipukeras.compiler_core.introspection.python_state import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.introspection.undo import Undo
 
 
 @contextlib.contextmanager
@@ -20,7 +20,7 @@ def unchanged(
 
     Passes on tensors without values cannot change a buffer, so they are spared the copies.
     """
-    before, generators = Snapshot(module, others, can_undo=True), rng.host_state()
+    undo, generators = Undo(module, others), rng.host_state()
     tensors = ModuleTensors(module)
     buffers = tensors.copy_buffers() if has_values else []
     devices = {each.device for each in tensors.parameters} | {torch.device("cpu")}
@@ -28,7 +28,7 @@ def unchanged(
     try:
         yield
     finally:
-        before.undo()
+        undo()
         rng.set_host_state(generators)
         for generator, state in states:
             generator.set_state(state)

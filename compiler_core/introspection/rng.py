@@ -1,24 +1,30 @@
 """Random numbers as a function of (seed, update, micro-batch), in both tiers.
 
-Eager steps seed torch's generators. A trace draws from a hash of a key, the call site and the
-element's position instead: that vectorises, and gives a recomputed block the same numbers again.
+Dropout masks and uniform noise are a hash of a key, the call site and the element's position. That
+vectorises, gives a recomputed block the same numbers again, and is the same eagerly as in a trace.
+Other random operators, and all eager ones on a GPU, draw from torch's generators, which each step
+seeds.
 """
 
 import contextlib
+import functools
 import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ipukeras.compiler_core.introspection import undo
 from ipukeras.compiler_core.kernels.hashing import hashed_bits
-from ipukeras.compiler_core.utils.torch_private import TorchDispatchMode
+from ipukeras.compiler_core.utils import torch_private
 
 aten = torch.ops.aten
 _MASK = 2**64 - 1
+_KEY_BITS = 44  # of a seed. The generator keeps an eager step's call site above them
+KEY_MASK = 2**_KEY_BITS - 1
 
 
 def mix(*numbers: int) -> int:
@@ -70,7 +76,65 @@ def keys(seeds: Sequence[int | None], device: torch.device) -> Tensor:
     """One key for each seed. Without seeds, they are drawn from torch's generator."""
     if None in seeds:
         return torch.randint(-(2**31), 2**31, (len(seeds), 2), dtype=torch.int32, device=device)
-    return torch.from_numpy(np.array(seeds, np.int64).view(np.int32).reshape(-1, 2)).to(device)
+    return torch.from_numpy(
+        (np.array(seeds, np.int64) & KEY_MASK).view(np.int32).reshape(-1, 2)
+    ).to(device)
+
+
+Bits = Callable[[Tensor], Tensor]  # int32 values in the shape of a tensor, for a new call site
+
+
+def _keeps(bits: Bits, like: Tensor, probability: float) -> Tensor:
+    return bits(like) < min(round(probability * 2**32), 2**32 - 1) - 2**31
+
+
+def _keyed(bits: Bits, device: torch.device, op: Any, args: Any, kwargs: Any) -> Any:
+    """The operator's result, or None if it is one that is left to torch."""
+    like = args[0] if args else None
+    if not isinstance(like, Tensor) or like.device != device or like.numel() >= 2**31:
+        return None
+    if op is aten.bernoulli_.float:
+        probability = args[1] if len(args) > 1 else 0.5
+        return like.copy_(_keeps(bits, like, probability)) if 0 <= probability <= 1 else None
+    if op is aten.native_dropout.default and args[2] is not False and args[1] < 1:
+        keeps = _keeps(bits, like, 1 - args[1])
+        return like * keeps * (1 / (1 - args[1])), keeps
+    if op is aten.rand_like.default and (kwargs.get("dtype") or like.dtype) is torch.float32:
+        return ((bits(like) >> 8) + 2**23) * 2.0**-24 if kwargs.get("device") is None else None
+    return None
+
+
+def _eager_bits(like: Tensor) -> Tensor:
+    """The site is a part of the generator's state, so that whatever rewinds that rewinds it too."""
+    state = torch.default_generator.get_state()
+    seed = state.numpy()[:8].view(np.uint64)  # which only reports how the generator was seeded
+    site, key = divmod(int(seed[0]) + 2**_KEY_BITS & _MASK, 2**_KEY_BITS)
+    seed[0] = site << _KEY_BITS | key
+    torch.default_generator.set_state(state)
+    return hashed_bits(keys([key], like.device)[0], mix(site), like.shape)
+
+
+def _eager_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
+    is_ours = kwargs.get("generator") is None and torch_private.is_ordinary(args[0])
+    result = _keyed(_eager_bits, torch.device("cpu"), op, args, kwargs) if is_ours else None
+    return op(*args, **kwargs) if result is None else result
+
+
+@functools.cache
+def _eager_kernels() -> Any:
+    ops = (aten.bernoulli_.float, aten.native_dropout.default, aten.rand_like.default)
+    return torch_private.override_operators(
+        {op.name(): functools.partial(_eager_kernel, op) for op in ops}
+    )
+
+
+@contextlib.contextmanager
+def eagerly_keyed(seed: int | None, device: torch.device) -> Iterator[None]:
+    """`seeded`, with the dropout masks that a trace draws from the key of that seed."""
+    is_keyed = seed is not None and device.type == "cpu"
+    kernels = _eager_kernels()[0]() if is_keyed else contextlib.nullcontext()
+    with seeded(seed and seed & KEY_MASK, device), kernels:
+        yield
 
 
 class _Active(threading.local):
@@ -80,8 +144,8 @@ class _Active(threading.local):
 _active = _Active()
 
 
-class KeyedRandom(TorchDispatchMode):
-    """While tracing, draws dropout masks and uniform numbers from `key`.
+class KeyedRandom(torch_private.TorchDispatchMode):
+    """While tracing, draws dropout masks from `key`.
 
     Other random operators stay torch's, and their results are kept for recomputation.
     """
@@ -89,7 +153,7 @@ class KeyedRandom(TorchDispatchMode):
     def __init__(self, key: Tensor) -> None:
         super().__init__()
         self.key = key
-        self.site = 0
+        self.count = self.site = 0  # of all random operators so far, and of the keyed ones
         self.draws = False
         self._kept: dict[int, Any] = {}
 
@@ -106,24 +170,8 @@ class KeyedRandom(TorchDispatchMode):
         super().__exit__(*details)
 
     def _bits(self, like: Tensor) -> Tensor:
+        self.site += 1
         return hashed_bits(self.key, mix(self.site), like.shape)
-
-    def _keeps(self, like: Tensor, probability: float) -> Tensor:
-        threshold = min(round(probability * 2**32), 2**32 - 1) - 2**31
-        return self._bits(like) < threshold
-
-    def _keyed(self, op: Any, args: Any, kwargs: Any) -> Any:
-        like = args[0] if args else None
-        if not isinstance(like, Tensor) or like.device != self.key.device or like.numel() >= 2**31:
-            return None
-        if op is aten.bernoulli_.float:
-            return like.copy_(self._keeps(like, args[1] if len(args) > 1 else 0.5))
-        if op is aten.native_dropout.default and args[2] is not False and args[1] < 1:
-            keeps = self._keeps(like, 1 - args[1])
-            return like * keeps * (1 / (1 - args[1])), keeps
-        if op is aten.rand_like.default and (kwargs.get("dtype") or like.dtype) is torch.float32:
-            return ((self._bits(like) >> 8) + 2**23) * 2.0**-24
-        return None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -132,15 +180,15 @@ class KeyedRandom(TorchDispatchMode):
             return op(*args, **kwargs)
         if kwargs.get("generator") is not None:
             raise RuntimeError("it draws from a torch.Generator of its own")
-        self.site += 1
+        self.count += 1
         self.draws = True
-        if (keyed := self._keyed(op, args, kwargs)) is not None:
+        if (keyed := _keyed(self._bits, self.key.device, op, args, kwargs)) is not None:
             return keyed
-        if self.site not in self._kept:
+        if self.count not in self._kept:
             result = op(*args, **kwargs)
-            self._kept[self.site] = _cloned(result)
+            self._kept[self.count] = _cloned(result)
             return result
-        kept = _cloned(self._kept[self.site])
+        kept = _cloned(self._kept[self.count])
         return args[0].copy_(kept) if op.name().split(".")[0].endswith("_") else kept
 
 
@@ -153,24 +201,28 @@ def _cloned(result: Any) -> Any:
 class Bookmark:
     """Where the generators stand that `torch.utils.checkpoint` does not rewind."""
 
-    def __init__(self) -> None:
+    def __init__(self, block: nn.Module) -> None:
         self._mode = _active.mode
-        self._site = self._mode.site if self._mode else 0
-        self._host = host_state()
+        attributes = (value for layer in block.modules() for value in vars(layer).values())
+        self._own = [value for value in attributes if isinstance(value, undo.Generator)]
+        self._restore = self._here()
 
     @property
     def is_keyed(self) -> bool:
         return self._mode is not None
 
+    def _here(self) -> list[Callable[[], Any]]:
+        places = [undo.restorer(self._mode, name) for name in ("count", "site") if self._mode]
+        return [
+            functools.partial(set_host_state, host_state()),
+            *map(undo.restorer, self._own),
+            *places,
+        ]
+
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
-        now = host_state()
-        set_host_state(self._host)
-        if self._mode:
-            site, self._mode.site = self._mode.site, self._site
-        try:
+        with contextlib.ExitStack() as stack:
+            for back, forth in zip(self._restore, self._here(), strict=True):
+                stack.callback(forth)
+                back()
             yield
-        finally:
-            set_host_state(now)
-            if self._mode:
-                self._mode.site = site

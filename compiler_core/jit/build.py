@@ -5,7 +5,7 @@ import functools
 import hashlib
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,13 @@ from ipukeras.compiler_core.jit import passes
 from ipukeras.compiler_core.jit.capture import Captured
 from ipukeras.compiler_core.jit.executables import Code, CudaGraph, Library, Script
 from ipukeras.compiler_core.jit.passes.aliases import relax_views
-from ipukeras.compiler_core.kernels import autotune
+from ipukeras.compiler_core.kernels import cache
+from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError
 
-_loaded: dict[Path, tuple[Code, dict[str, int]]] = {}
+_loaded: dict[Path, Code] = {}
 _OPTIONS = {
     # Random operators that we have not keyed draw from torch's generator, as when eager.
     "fallback_random": True,
@@ -46,7 +47,7 @@ class IndexOutOfRange(Exception):
 
 @functools.cache
 def _compiler_version() -> bytes:
-    folders = (Path(__file__).parent, Path(autotune.__file__).parent)
+    folders = (Path(__file__).parent, Path(cache.__file__).parent, Path(trees.__file__).parent)
     sources = sorted(p for f in folders for p in f.rglob("*") if p.suffix in (".py", ".cpp", ".h"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
@@ -60,40 +61,38 @@ def _load(artefact: bytes | str, constants: dict[str, Tensor]) -> Code:
 class Build:
     """A captured graph on its way to machine code."""
 
-    def __init__(self, captured: Captured, plan: Plan, kernels: autotune.Kernels) -> None:
+    def __init__(self, captured: Captured, plan: Plan, kernels: Kernels) -> None:
         self.captured, self.device, self._kernels = captured, plan.device, kernels
         self.size = sum(
             20 if _COMPOSITE.search(str(n.target)) else 1 for n in captured.graph.graph.nodes
         )
-        self._path = autotune.cache_folder(plan.cache_dir) / f"{self._digest()}.program"
+        self._entry = cache.Entry(self._key(), plan.cache_dir)
+        self.digest = self._entry.name
 
-    def _digest(self) -> str:
+    def _key(self) -> bytes:
+        backends: Any = torch.backends
         details = (
             self.captured.graph.code,
             [(t.shape, t.stride(), t.dtype, t.device) for t in self.captured.examples],
-            (autotune.identity(), torch.get_num_threads()),
+            (self._kernels.settled(), torch.get_num_threads(), backends.mkldnn.enabled),
             (torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()),
+            (backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision),
             torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None,
         )
-        return hashlib.sha256(_compiler_version() + repr(details).encode()).hexdigest()[:32]
+        return _compiler_version() + repr(details).encode()
 
     @property
     def is_cached(self) -> bool:
-        """Whether there is code for this graph that uses the kernels which the run has chosen."""
-        if self._path not in _loaded:
-            with contextlib.suppress(Exception):  # absent or unusable: it is simply built again
-                stored = self._path.read_bytes()
-                if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-                    *built, choices = torch.load(io.BytesIO(stored[32:]), weights_only=True)
-                    _loaded[self._path] = _load(*built), choices
-        return self._path in _loaded and self._kernels.agrees_with(_loaded[self._path][1])
+        if self._entry.path not in _loaded and (stored := self._entry.read()):
+            with contextlib.suppress(Exception):  # it is simply built again
+                built = torch.load(io.BytesIO(stored), weights_only=True)
+                _loaded[self._entry.path] = _load(*built)
+        return self._entry.path in _loaded
 
     def finish(self) -> "Program":
         if not self.is_cached:
             self._build()
-        code, choices = _loaded[self._path]
-        self._kernels.choices.update(choices)
-        return Program(code, self.captured, self.device)
+        return Program(_loaded[self._entry.path], self.captured, self.device)
 
     def _build(self) -> None:
         if self.device.type == "cpu" and not torch_private.has_cpp_compiler():
@@ -111,14 +110,13 @@ class Build:
                 {**options, **_AS_LIBRARY} if self.device.type == "cpu" else options,
                 passes.decompositions(self.device),
             )
-            _loaded[self._path] = _load(*built), dict(self._kernels.choices)
+            _loaded[self._entry.path] = _load(*built)
         except Exception as error:
             first_line = (str(error).strip() or type(error).__name__).splitlines()[0]
             raise CompileError(f"Inductor failed: {first_line}") from error
         data = io.BytesIO()
-        torch.save((*built, self._kernels.choices), data)
-        digest = hashlib.sha256(data.getvalue()).digest()
-        autotune.write_to_cache(self._path, digest + data.getvalue())
+        torch.save(built, data)
+        self._entry.write(data.getvalue())
 
 
 class Program:
@@ -126,7 +124,8 @@ class Program:
 
     def __init__(self, code: Code, captured: Captured, device: torch.device) -> None:
         self._code, self._device = code, device
-        self._constants = captured.constants
+        constants = self.traced_constants = captured.constants
+        self.constants: Callable[[], list[Tensor]] = lambda: constants
         self._scalars, self._tensors = captured.scalars, captured.tensors
         self._idle_key = torch.zeros(2, dtype=torch.int32, device=device)
         self._draws, self._uses_generator = captured.draws, captured.uses_generator
@@ -147,10 +146,10 @@ class Program:
             inputs = state + [t.clone(memory_format=torch.contiguous_format) for t in arguments]
         key = rng.keys([seed], self._device)[0] if self._draws else self._idle_key
         if self._uses_generator:
-            with rng.seeded(seed, self._device):
-                results = self._code([*inputs, key, *self._constants])
+            with rng.seeded(seed and seed & rng.KEY_MASK, self._device):
+                results = self._code([*inputs, key, *self.constants()])
         else:
-            results = self._code([*inputs, key, *self._constants])
+            results = self._code([*inputs, key, *self.constants()])
         in_range, scalars = trees.unflatten(iter(results[0].tolist()), self._scalars)
         if not in_range:
             raise IndexOutOfRange
@@ -168,7 +167,7 @@ class Program:
         arguments = [torch.empty_like(stack[0]) for stack in by_position.values()]
         if self._draws:
             by_position[len(state) + len(stacks)] = rng.keys(seeds, self._device)
-        inputs = [*state, *arguments, self._idle_key, *self._constants]
+        inputs = [*state, *arguments, self._idle_key, *self.constants()]
         rows = self._code.repeat(inputs, by_position, self._width, arguments[-1][0])
         return (trees.unflatten(iter(row), self._scalars)[1] for row in rows)
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from ipukeras.compiler_core.introspection import rng
-from ipukeras.compiler_core.introspection.python_state import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.introspection.undo import Undo
 from ipukeras.compiler_core.jit.index_checks import ClampedIndices
 from ipukeras.compiler_core.jit.trace_checks import TraceChecks
 from ipukeras.compiler_core.utils import torch_private, trees
@@ -40,7 +40,7 @@ class Captured:
     uses_generator: bool  # for random operators that do not draw from the key
 
 
-def _refuse_hooks(slots: ModuleTensors) -> None:
+def refuse_hooks(slots: ModuleTensors) -> None:
     if torch_private.has_global_hooks():
         raise CompileError("a global module hook is registered")
     owners = [
@@ -52,6 +52,13 @@ def _refuse_hooks(slots: ModuleTensors) -> None:
             raise CompileError(f"{name or 'the module'} has a hook")
         if isinstance(owner, torch.jit.ScriptModule):
             raise CompileError(f"{name or 'the module'} is TorchScript")
+
+
+def refuse_recurrent_layers(module: nn.Module) -> None:
+    """They would be unrolled, or keep a workspace of no known size."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.RNNBase):
+            raise CompileError(f"{name or 'the module'} is a recurrent layer")
 
 
 def _refuse_odd_tensors(state: list[Tensor], arguments: list[Tensor]) -> None:
@@ -75,14 +82,7 @@ def _reason(error: Exception) -> str:
     return f"{(str(error).strip() or type(error).__name__).splitlines()[0]}{place}"
 
 
-def _change(module: nn.Module, attribute: str) -> str:
-    owner = attribute.rpartition(".")[0]
-    if isinstance(dict(module.named_modules()).get(owner), nn.RNNBase):
-        return f"{owner or 'the module'} is a recurrent layer"
-    return f"the forward pass changes {attribute}"
-
-
-def _lift_constants(graph: fx.GraphModule) -> list[Tensor]:
+def _lift_constants(graph: fx.GraphModule, example: Callable[[Tensor], Tensor]) -> list[Tensor]:
     """Makes inputs of tensors that the trace met elsewhere, so that it sees changes to them."""
     constants: list[Tensor] = []
     inputs: dict[int, fx.Node] = {}
@@ -96,16 +96,21 @@ def _lift_constants(graph: fx.GraphModule) -> list[Tensor]:
         if id(value) not in inputs:
             with graph.graph.inserting_after(last):
                 last = inputs[id(value)] = graph.graph.placeholder(f"constant_{len(constants)}")
+            last.meta["val"] = example(value)
             constants.append(value)
         node.replace_all_uses_with(inputs[id(value)])
         graph.graph.erase_node(node)
+    for name in [name for name, _ in graph.named_buffers(recurse=False, remove_duplicate=False)]:
+        delattr(graph, name)
     return constants
 
 
 def _tidy(graph: fx.GraphModule) -> None:
     """Drops what only served autograd and the profiler."""
     for node in reversed(graph.graph.nodes):
-        if node.target is torch.ops.aten.detach.default:
+        if node.target is torch.ops.aten.lift_fresh_copy.default:  # its constant is an input now
+            node.target = torch.ops.aten.clone.default
+        elif node.target is torch.ops.aten.detach.default:
             node.replace_all_uses_with(node.args[0])
             graph.graph.erase_node(node)
         elif str(node.target).startswith("profiler."):
@@ -121,11 +126,13 @@ def capture(
     watched: list[Any],
     device: torch.device,
 ) -> Captured:
-    """Runs `function` on tensors without values, leaving every object as it was."""
+    """Runs `function` on tensors without values, leaving every object as it was.
+
+    The graph is true to the user's Python only for as long as its `Guards` hold.
+    """
     from torch.fx.experimental.proxy_tensor import make_fx
 
     inputs, structure = trees.flatten(arguments)
-    _refuse_hooks(slots)
     _refuse_odd_tensors(slots.parameters + slots.buffers + held, inputs)
     found: dict[str, Any] = {}
 
@@ -148,8 +155,8 @@ def capture(
         ):
             scalars, tensors = function(stand_ins, batch, indices.all_in_range)
             wires.check()
-            if not slots.settle_buffers():
-                raise CompileError("it changes the shape or type of a buffer")
+            if not slots.settle_buffers() or len(list(slots.module.buffers())) != len(buffers):
+                raise CompileError("it adds a buffer, or changes the shape or type of one")
         in_range = indices.all_in_range()
         numbers, found["scalars"] = trees.flatten((True if in_range is None else in_range, scalars))
         results, found["tensors"] = trees.flatten(tensors)
@@ -167,7 +174,7 @@ def capture(
             tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
         )
 
-    before = Snapshot(slots.module, watched, can_undo=True)
+    undo = Undo(slots.module, watched)
     generators = rng.host_state()
     mode = torch_private.fake_mode()
     try:
@@ -176,21 +183,18 @@ def capture(
             examples += [example(tensor, strides=False) for tensor in inputs]
             examples.append(torch.empty(2, dtype=torch.int32, device=device))
             graph = make_fx(traced)(*examples)
-        changed = before.differences(Snapshot(slots.module, watched))
         has_drawn = repr(rng.host_state()) != repr(generators)
     except CompileError:
         raise
     except Exception as error:
         raise CompileError(_reason(error)) from error
     finally:
-        before.undo()
+        undo()
         rng.set_host_state(generators)
     if has_drawn:
         raise CompileError("it draws random numbers from Python or NumPy")
-    if changed:
-        raise CompileError(_change(slots.module, changed[0]))
-    constants = _lift_constants(graph)
-    _tidy(graph)
     with mode:
+        constants = _lift_constants(graph, example)
         examples += [example(constant) for constant in constants]
+    _tidy(graph)
     return Captured(graph, examples, constants, **found)

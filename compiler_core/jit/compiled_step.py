@@ -4,25 +4,26 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.introspection.python_state import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.jit import cost
 from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program
-from ipukeras.compiler_core.jit.capture import Function, capture
-from ipukeras.compiler_core.jit.policy import MOST_CAPTURES, JitPolicy, ShapeRecord
+from ipukeras.compiler_core.jit.capture import Captured, Function, capture, refuse_recurrent_layers
+from ipukeras.compiler_core.jit.guards import Guards, describe, guarded
+from ipukeras.compiler_core.jit.policy import MOST_STATES, JitPolicy, ShapeRecord
 from ipukeras.compiler_core.jit.whole_update import InRange, TracedUpdate, WholeUpdate
-from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.step import TRAINING, Step, on_device
 from ipukeras.compiler_core.utils import torch_private, trees
-from ipukeras.compiler_core.utils.errors import CompileError
+from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers
 
 Call = Callable[..., Any]
 
@@ -31,6 +32,7 @@ _MOST_FUSED_WEIGHTS = 100
 # The limits of one native call: short enough for Ctrl-C, and for its batches to stay in the cache.
 _MOST_SECONDS = 0.05
 _MOST_BYTES = {"cpu": 2**22, "cuda": 2**28}
+_PLAINLY = contextlib.nullcontext()
 
 
 class _Steady(NamedTuple):
@@ -43,7 +45,7 @@ class _Steady(NamedTuple):
 
 
 class CompiledStep:
-    """Finds or builds programs for the module as it stands. Make a new one when that may change.
+    """Finds or builds programs for the module as it stands. Make a new one once it `is_stale`.
 
     With `fuses_update`, a batch of one micro-batch is one program, optimizer included.
     """
@@ -53,7 +55,7 @@ class CompiledStep:
         policy.jit_compile = step.plan.jit_compile
         self._micro_steps: dict[tuple[int, int], Call | None] = {}
         self._updates: dict[tuple[int, int], Call | None] = {}
-        self._snapshots: dict[int, Snapshot] = {}
+        self._guards: list[Guards] = []  # of the programs in use
         self._steady: _Steady | None = None
         # Where the module holds each weight of the optimizer.
         positions = {id(weight): at for at, weight in enumerate(step.tensors.parameters)}
@@ -66,6 +68,20 @@ class CompiledStep:
             and updater.rule is not None
             and (self.plan.device.type != "cpu" or len(updater.weights) <= _MOST_FUSED_WEIGHTS)
         )
+
+    @property
+    def is_stale(self) -> bool:
+        """Ask before each use: a data source or a schedule is the user's code too."""
+        return self.step.is_stale or not all(guards.hold() for guards in self._guards)
+
+    @contextlib.contextmanager
+    def _counting(self, shape: ShapeRecord) -> Iterator[None]:
+        with cost.counted(self.step.tensors.module, shape.kind == TRAINING) as work:
+            yield
+        shape.seconds = work.seconds(self.plan.device)
+
+    def _eagerly(self, shape: ShapeRecord | None) -> contextlib.AbstractContextManager[None]:
+        return self._counting(shape) if shape and shape.needs_counting else _PLAINLY
 
     def train(self, parts: Sequence[Any], objective: Objective) -> Report:
         step, self._steady = self.step, None
@@ -87,9 +103,8 @@ class CompiledStep:
                 step.advance(report)
                 return report
         self._updates.clear()
-        report = step.train(step.passes([batch], objective, TRAINING))
-        _note_time(shape, began)
-        return report
+        with self._eagerly(shape):
+            return step.train(step.passes([batch], objective, TRAINING))
 
     def most_at_once(self, batch: Any) -> int:
         if (steady := self._steady) is None:
@@ -100,7 +115,8 @@ class CompiledStep:
         return int(min(_MOST_SECONDS / steady.seconds, _MOST_BYTES[self.plan.device.type] / size))
 
     def train_many(self, block: Any) -> list[Report]:
-        assert self._steady is not None
+        if self._steady is None:
+            return []
         (call, shape, examples, _), progress = self._steady, self.step.progress
         pairs = zip(trees.flatten(on_device(block, self.plan.device))[0], examples, strict=True)
         stacks = [tensor.unflatten(0, (-1, len(example))) for tensor, example in pairs]
@@ -136,10 +152,8 @@ class CompiledStep:
             if call:
                 with contextlib.suppress(IndexOutOfRange):
                     return call(tensors, seed)
-        began = time.perf_counter()
-        result = self.step.micro_step(objective, kind, arguments, seed)
-        _note_time(shape, began)
-        return result
+        with self._eagerly(shape):
+            return self.step.micro_step(objective, kind, arguments, seed)
 
     def compile_now(self, parts: Sequence[Any], objective: Objective, kind: str) -> None:
         """Builds the program for these parts without running it, or raises `CompileError`."""
@@ -192,31 +206,41 @@ class CompiledStep:
         function: Function,
         held: list[Tensor],
         arguments: Any,
+        read: tuple[Any, Any],
         fits: Callable[[Program], bool] = lambda program: True,
     ) -> tuple[Program | None, bool]:
-        """A program for this state of the module, and whether it was captured just now."""
-        watched, tensors = objective.watched(), self.step.tensors
-        if id(objective) not in self._snapshots:
-            self._snapshots[id(objective)] = Snapshot(tensors.module, watched)
-        snapshot = self._snapshots[id(objective)]
-        plan = dataclasses.replace(self.plan, seed=None)  # the seed is an input
-        details = (objective, plan, self._positions, torch.get_num_threads(), details)
-        for (their_snapshot, their_details), program in shape.programs:
-            if their_details == details and their_snapshot.entries == snapshot.entries:  # noqa: SIM102
-                if fits(program):
-                    return program, False
-        cause = "first use"
-        if shape.programs:
-            changes = snapshot.differences(shape.programs[-1][0][0])
-            cause = f"{changes[0] if changes else 'the optimizer or an option'} changed"
+        """A program for this state of the module, and whether it was captured just now.
 
-        def start() -> Build:
-            captured = capture(function, tensors, held, arguments, watched, self.plan.device)
-            return Build(captured, self.plan, self.step.kernels)
+        `read` is the part of `arguments` that the objective is given.
+        """
+        tensors = self.step.tensors
+        plan = dataclasses.replace(self.plan, seed=None)  # the seed is an input
+        threads = torch.get_num_threads()
+        details = (objective, plan, self._positions, threads, describe(tensors), details)
+        cause = "first use"
+        for guards, their_details, program in shape.programs:
+            if not guards.hold():
+                cause = f"{guards.failure()} changed"
+            elif their_details != details or not fits(program):
+                cause = "the optimizer or an option changed"
+            else:
+                self._guards.append(guards)
+                return program, False
+
+        def start() -> tuple[Build, str]:
+            nonlocal guards
+            trains = shape.kind == TRAINING
+            captured, guards = _guarded(
+                function, objective, self.step.context, held, arguments, trains, read
+            )
+            build = Build(captured, self.plan, self.step.kernels)
+            return build, guards.digest + build.digest
 
         made = self.policy.compile(shape, cause, start)
         if made is not None:
-            shape.programs = [*shape.programs[1 - MOST_CAPTURES :], ((snapshot, details), made)]
+            made.constants = guards.follower(made.traced_constants)
+            shape.programs = [*shape.programs[1 - MOST_STATES :], (guards, details, made)]
+            self._guards.append(guards)
         return made, True
 
     def _micro_step(
@@ -228,7 +252,7 @@ class CompiledStep:
             result = micro_step(objective, self.step.context, batch, denominators, weights, scale)
             return result[:3], result[3:]
 
-        program, _ = self._program(shape, objective, None, function, [], arguments)
+        program, _ = self._program(shape, objective, None, function, [], arguments, arguments[:2])
         if program is None:
             return None
 
@@ -247,7 +271,14 @@ class CompiledStep:
         details = (is_scaled, options, host.updater.group_numbers, traced.layout, kinds)
         arguments = (batch, traced.table(traced.widths))
         program, is_new = self._program(
-            shape, objective, details, traced, held, arguments, lambda p: host.adopt(p.notes[0])
+            shape,
+            objective,
+            details,
+            traced,
+            held,
+            arguments,
+            (batch, None),
+            lambda p: host.adopt(p.notes[0]),
         )
         if program is None:
             return None
@@ -256,6 +287,23 @@ class CompiledStep:
             host.adopt(program.notes[0])
         program.record(self._state + held, len(trees.flatten(batch)[0]) + 1)
         return WholeUpdate(program, host, self._state + held, traced.table(program.notes[1]))
+
+
+def _guarded(
+    function: Function,
+    objective: Objective,
+    context: StepContext,
+    held: list[Tensor],
+    arguments: Any,
+    trains: bool,
+    read: tuple[Any, Any],
+) -> tuple[Captured, Guards]:
+    tensors, plan = context.tensors, context.plan
+    refuse_recurrent_layers(tensors.module)
+    trace = functools.partial(
+        capture, function, tensors, held, arguments, objective.watched(), plan.device
+    )
+    return guarded(trace, objective, context, trains, *read)
 
 
 def why_eager(objective: Objective, plan: Plan, kernels: Kernels, part: Any) -> str | None:
@@ -274,12 +322,9 @@ def why_eager(objective: Objective, plan: Plan, kernels: Kernels, part: Any) -> 
 
     try:
         arguments = on_device(part, plan.device)
-        capture(function, tensors, [], arguments, objective.watched(), plan.device)
+        _guarded(function, objective, context, [], arguments, True, (arguments, None))
+    except FirstStepDiffers:
+        return None
     except CompileError as error:
         return str(error)
     return None
-
-
-def _note_time(shape: ShapeRecord | None, began: float) -> None:
-    if shape is not None:
-        shape.fastest = min(shape.fastest, time.perf_counter() - began)

@@ -1,40 +1,56 @@
-"""Decides, for each shape of batch, whether it runs eagerly or compiled."""
+"""Decides, for each shape of batch, whether it runs eagerly or compiled.
+
+Only counts decide, and a backup holds them all, so a run changes tier at the same update each time.
+"""
 
 import contextlib
+import copy
 import dataclasses
 import gc
 import hashlib
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ipukeras.compiler_core.jit import cost
 from ipukeras.compiler_core.jit.build import Build, Program
 from ipukeras.compiler_core.utils import trees
-from ipukeras.compiler_core.utils.errors import CompileError
+from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers
 from ipukeras.compiler_core.utils.log import say
 
 MOST_SHAPES = 4  # compiled, for each kind of step
-MOST_CAPTURES = 8  # for each shape, as the module changes
+MOST_STATES = 8  # of the user's Python, for each shape
+_FREE_CHANGES = 2  # after more, a state is taken to last only as long as the one before it did
+_MOST_CAPTURES = 64  # for each shape, in one process
 _MOST_RECORDS = 256
 _TRIAL_CALLS = 4
-_CLOCK_FREE_CALLS = 2000
 
 
 @dataclasses.dataclass
 class ShapeRecord:
-    """One kind of step on one shape of batch. The first five fields go into a backup."""
+    """One kind of step on one shape of batch. All but the last three fields go into a backup."""
 
+    kind: str
     calls: int = 0
     tier: str = "open"  # "open", "compiled", "eager" (for the work at hand) or "never"
-    captures: int = 0
-    kind: str = ""
     rows: int = 0
+    seconds: float = 0.0  # that an eager step is estimated to take; 0 until one has been counted
+    states: list[str] = dataclasses.field(default_factory=list)  # digests of those captured
+    graphs: list[str] = dataclasses.field(default_factory=list)  # of those built
+    changed_at: int = 0  # the call that brought the newest state
     description: str = ""
-    fastest: float = float("inf")  # eager seconds
-    programs: list[tuple[Any, Program]] = dataclasses.field(default_factory=list)
+    captures: int = 0
+    programs: list[Any] = dataclasses.field(default_factory=list)
+
+    @property
+    def needs_counting(self) -> bool:
+        return not self.seconds and self.tier == "open" and self.calls >= _TRIAL_CALLS
+
+
+_STORED = [field.name for field in dataclasses.fields(ShapeRecord)[:-3]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +61,11 @@ class Compilation:
     was_cached: bool
 
 
-def _expected_gain(seconds: float) -> float:
-    """The share of a step's time that compiling saves. Tiny steps are mostly overhead."""
-    return 0.5 if seconds < 0.003 else 0.25
-
-
-def _seconds_to_build(size: int) -> float:
-    """Fitted to the benchmark's workloads. Inductor compares pairs of nodes, hence the square."""
-    return 8 + 0.013 * size + (size / 1000) ** 2
+def _name(signature: Any) -> str:
+    """Without the modules of classes, which may move between releases."""
+    return hashlib.sha256(re.sub(r"<class '[\w.]*\.", "", repr(signature)).encode()).hexdigest()[
+        :16
+    ]
 
 
 @contextlib.contextmanager
@@ -100,7 +113,7 @@ class JitPolicy:
         if shape is None:
             if len(self._by_signature) >= _MOST_RECORDS:
                 return None
-            name = hashlib.sha256(repr(signature).encode()).hexdigest()[:16]
+            name = _name(signature)
             shape = self._by_signature[signature] = self._by_name.setdefault(
                 name, ShapeRecord(kind=kind)
             )
@@ -135,37 +148,45 @@ class JitPolicy:
             return False
         if self.jit_compile is True:  # a short last batch is not worth a build of its own
             return all(shape.rows >= peer.rows or shape.calls > peer.calls for peer in peers)
-        if torch.are_deterministic_algorithms_enabled():
-            return self._calls_ahead(shape) >= _CLOCK_FREE_CALLS
-        if shape.fastest == float("inf"):
-            return False
-        capture_seconds = 0.7 + 0.04 * layers
         # A capture may come to nothing, so it must be a small part of the work ahead.
-        return self._calls_ahead(shape) * shape.fastest > 15 * capture_seconds
+        return self._calls_ahead(shape) * shape.seconds > 10 * cost.seconds_to_capture(layers)
 
-    def _pays(self, shape: ShapeRecord, build: Build) -> bool:
-        if self.jit_compile is True or shape.tier == "compiled":
+    def _pays(self, shape: ShapeRecord, build: Build, state: str) -> bool:
+        """Whether a build is in the cache must not matter."""
+        calls = self._calls_ahead(shape)
+        if state not in shape.states:
+            if len(shape.states) > _FREE_CHANGES:
+                calls = min(calls, shape.calls - shape.changed_at)
+            shape.states.append(state)
+            shape.changed_at = shape.calls
+        if self.jit_compile is True or build.digest in shape.graphs:
             return True
-        if torch.are_deterministic_algorithms_enabled():
-            return True
-        cost = 0 if build.is_cached else _seconds_to_build(build.size)
-        return self._calls_ahead(shape) * shape.fastest * _expected_gain(shape.fastest) > cost
+        return calls * cost.gain(shape.seconds) > cost.seconds_to_build(build.size)
 
     @_collecting_rarely()
-    def compile(self, shape: ShapeRecord, cause: str, start: Callable[[], Build]) -> Program | None:
-        """Captures, and builds if that pays. Raises only under `jit_compile=True`."""
+    def compile(
+        self, shape: ShapeRecord, cause: str, start: Callable[[], tuple[Build, str]]
+    ) -> Program | None:
+        """Captures, and builds if that pays. Raises only under `jit_compile=True`.
+
+        `start` makes the capture, and gives a digest of the Python state that it holds for.
+        """
         began = time.perf_counter()
         try:
-            if shape.captures >= MOST_CAPTURES and self.jit_compile is not True:
-                raise CompileError(f"it was captured {shape.captures} times already, and {cause}")
-            build = start()
-            if not self._pays(shape, build):
-                shape.tier = "eager"
+            build, state = start()
+            pays, shape.captures = self._pays(shape, build, state), shape.captures + 1
+            is_restless = len(shape.states) > MOST_STATES or shape.captures > _MOST_CAPTURES
+            if is_restless or not pays:
+                if shape.tier == "compiled":
+                    say(f"the {shape.kind} step goes on eagerly: {cause}, too often or too late")
+                shape.tier = "never" if is_restless else "eager"
                 return None
             was_cached = build.is_cached
             if not was_cached:
                 say(f"compiling the {shape.kind} step for {shape.description} ({cause}) ...")
             program = build.finish()
+        except FirstStepDiffers:
+            return None
         except CompileError as error:
             self._refuse(shape.kind, error)
             shape.tier = "never"
@@ -174,7 +195,7 @@ class JitPolicy:
             seconds = time.perf_counter() - began
             self.seconds_compiling += seconds
         shape.tier = "compiled"
-        shape.captures += 1
+        shape.graphs += [] if build.digest in shape.graphs else [build.digest]
         self.compilations.append(Compilation(shape.kind, cause, seconds, was_cached))
         done = f"loaded the compiled {shape.kind} step ({cause})" if was_cached else "compiled"
         say(f"{done} in {seconds:.1f} s")
@@ -192,13 +213,13 @@ class JitPolicy:
 
     def state_dict(self) -> dict[str, Any]:
         shapes = {
-            name: [s.calls, s.tier, s.captures, s.kind, s.rows] for name, s in self._by_name.items()
+            name: {field: copy.copy(getattr(shape, field)) for field in _STORED}
+            for name, shape in self._by_name.items()
         }
         return {"shapes": shapes, "calls": dict(self._calls), "horizon": dict(self._horizon)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._by_signature = {}
-        self._by_name = {name: ShapeRecord(*fields) for name, fields in state["shapes"].items()}
-        for shape in self._by_name.values():
-            shape.captures = max(shape.captures - 1, 0)  # the newest is about to be made again
+        shapes = copy.deepcopy(state["shapes"])
+        self._by_name = {name: ShapeRecord(**fields) for name, fields in shapes.items()}
         self._calls, self._horizon = dict(state["calls"]), dict(state["horizon"])

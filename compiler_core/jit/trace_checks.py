@@ -11,6 +11,9 @@ from ipukeras.compiler_core.utils import torch_private, trees
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+# These go past the dispatcher, and NumPy would be handed a stand-in's empty memory.
+_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_READS_VALUES = "its control flow or shapes depend on the data"
 
 
 class TraceChecks:
@@ -48,9 +51,11 @@ class _Functions(TorchFunctionMode):
             if not _is_same_view(*args):
                 wires.trip("it assigns to a tensor's .data; copy_() can be compiled")
             return None  # `weight.data *= mask` has already done its work in place
+        if func in _READERS:
+            wires.trip(_READS_VALUES)
         if func not in _BACKWARD:
             return func(*args, **(kwargs or {}))
-        wires.forward_draws = wires.random.site
+        wires.forward_draws = wires.random.count
         try:
             return func(*args, **(kwargs or {}))
         finally:
@@ -69,7 +74,9 @@ class _Operators(torch_private.TorchDispatchMode):
         written = trees.flatten(args[:1] if is_in_place else kwargs.get("out"))[0]
         if any(map(torch_private.has_values, written)):
             wires.trip("it changes a tensor that is not a buffer; register_buffer can be compiled")
-        draws = wires.random.site
+        if torch.Tag.data_dependent_output in op.tags:  # a trace knows those of small constants
+            wires.trip(_READS_VALUES)
+        draws = wires.random.count
         try:
             result = op(*args, **kwargs)
         except Exception as error:
@@ -79,7 +86,7 @@ class _Operators(torch_private.TorchDispatchMode):
         if isinstance(result, Tensor) and result.layout is torch.sparse_coo:
             wires.trip("it makes sparse tensors or gradients")
         # Our own recomputation goes back to the first run's draws. torch's cannot.
-        is_new = wires.random.site > max(draws, wires.forward_draws or 0)
+        is_new = wires.random.count > max(draws, wires.forward_draws or 0)
         if is_new and wires.forward_draws is not None and "backward" not in name:
             wires.trip("its own checkpoints hold dropout; recompute= can be compiled")
         return result

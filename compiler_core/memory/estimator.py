@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.introspection import submodules
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.memory import profiler
 from ipukeras.compiler_core.memory.footprint import Footprint, Held, Inventory
 from ipukeras.compiler_core.memory.op_counter import OpCounter, size_of

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ipukeras.compiler_core.introspection import submodules
-from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.memory.estimator import Estimator
 from ipukeras.compiler_core.memory.footprint import Footprint
 from ipukeras.compiler_core.objective import Objective

@@ -5,6 +5,7 @@ module's own autograd functions) it does in a pipeline too.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.jit.capture import Captured, capture
+from ipukeras.compiler_core.jit.guards import Guards, guarded
 from ipukeras.compiler_core.micro_batch import StepContext, micro_step
 from ipukeras.compiler_core.objective import Numbers, Objective, Result
 from ipukeras.compiler_core.utils.errors import CompileError
@@ -117,7 +119,7 @@ def _check_order(starts: Sequence[str], met: list[str], trains: bool) -> None:
 
 def trace(
     objective: Objective, context: StepContext, arguments: Any, trained: Sequence[int] | None
-) -> Captured:
+) -> tuple[Captured, Guards]:
     """`arguments` are (batch, denominators, scale), and `trained` the weights' positions.
 
     The one held input is the beacon. Each use of it ends a piece: the forward pass of each stage,
@@ -127,8 +129,6 @@ def trace(
     starts = plan.pipeline
     assert isinstance(starts, tuple)
     met: list[str] = []
-    # They cache a list of their weights, which is no change that the trace would miss.
-    recurrent = [(m, dict(vars(m))) for m in slots.module.modules() if isinstance(m, nn.RNNBase)]
 
     def function(held: list[Tensor], given: Any, in_range: Any) -> tuple[Any, Any]:
         marked = _Marked(objective, starts, held[0], trains)
@@ -143,14 +143,15 @@ def trace(
             scale,
         )
         held[0].clone()
-        for layer, attributes in recurrent:
-            vars(layer).update(attributes)
         met.extend(marked.met)
         return (result.loss, result.sums), (result.outputs, result.gradients[:-1])
 
     beacon = torch.zeros((), device=plan.device)
+    record = functools.partial(
+        capture, function, slots, [beacon], arguments, objective.watched(), plan.device
+    )
     try:
-        captured = capture(function, slots, [beacon], arguments, objective.watched(), plan.device)
+        captured = guarded(record, objective, context, trains, *arguments[:2])
     except CompileError as error:
         raise unsplittable(str(error)) from error
     _check_order(starts, met, trains)

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.introspection.python_state import Opaque
+from ipukeras.compiler_core.introspection.undo import Opaque
 from ipukeras.compiler_core.jit.policy import JitPolicy
-from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.loss_scaling import LossScale, loss_scale_for
 from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.plan import Plan

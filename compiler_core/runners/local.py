@@ -49,7 +49,7 @@ class LocalRunner(Runner):
         self._compiled = None
 
     def _current(self) -> CompiledStep:
-        if self._compiled is None or self._compiled.step.is_stale:
+        if self._compiled is None or self._compiled.is_stale:
             step = Step(
                 *(self.module, self.optimizer, self.plan, self.kernels, self.progress),
                 *(self.rule, self.seed, self.combine, self.replica_buffers),

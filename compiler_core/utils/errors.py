@@ -8,6 +8,14 @@ class CompileError(RuntimeError):
     """The step cannot be captured or compiled. It can still run eagerly."""
 
 
+class Unreadable(CompileError):
+    """What the user's Python depends on cannot be known, so no trace of it can be trusted."""
+
+
+class FirstStepDiffers(CompileError):
+    """The module sets itself up in its first pass. After an eager one, a capture may succeed."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The nearest known name as a question, or else the first few of them."""
     names = sorted(known)

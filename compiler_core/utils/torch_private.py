@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -118,6 +119,8 @@ def fake_mode() -> Any:
 
 def has_values(tensor: Tensor) -> bool:
     """False while a step is being traced."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
     return not (isinstance(tensor, torch._subclasses.FakeTensor) or tensor.is_meta)
 
 
@@ -126,6 +129,34 @@ def depends_on_values(error: Exception) -> bool:
 
     kinds = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
     return isinstance(error, kinds)
+
+
+def override_operators(kernels: dict[str, Callable[..., Any]]) -> tuple[Callable[[], Any], Any]:
+    """Gives aten operators other kernels, within the contexts that the returned function makes.
+
+    A dispatch mode would send every operator through Python. This dispatch key costs the others
+    nothing, and torch only reserves it. Keep the second result alive.
+    """
+    name = "DeferredInit"
+    key, core = torch._C._dispatch_key_parse(name), torch._C
+    others, own = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL", name)
+    others.fallback(torch.library.fallthrough_kernel, name)
+
+    def outside(kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with core._ExcludeDispatchKeyGuard(core.DispatchKeySet(key)):
+                return kernel(*args, **kwargs)
+
+        return call
+
+    for operator, kernel in kernels.items():
+        own.impl(operator, outside(kernel))
+    return lambda: core._IncludeDispatchKeyGuard(key), (others, own)
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Not a stand-in of `torch.compile`'s, nor one under `torch.vmap`."""
+    return type(tensor) is Tensor and not torch._C._are_functorch_transforms_active()
 
 
 def has_cpp_compiler() -> bool:
@@ -159,6 +190,7 @@ def generate_code(
     """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
     from torch._subclasses.fake_tensor import unset_fake_temporarily
 
     results = []
@@ -168,7 +200,7 @@ def generate_code(
         returned = len(functional.graph.output_node().args[0])  # type: ignore[arg-type]
         if (len(examples), returned) != (len(inputs), output_count):
             raise RuntimeError("the step changes a tensor's shape or strides in place")
-        with unset_fake_temporarily():  # some passes time real kernels
+        with unset_fake_temporarily():
             passes(functional)
         results.append(compile_fx_inner(functional, examples, **settings))
         return results[0]
@@ -178,14 +210,17 @@ def generate_code(
     options = {**options, "fx_graph_cache": False}
     # It warns that there is no GPU when asked where torch's headers are.
     logging.getLogger("torch.utils.cpp_extension").addFilter(_is_not_about_cuda)
-    with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
-        compile_fx(graph, inputs, inner, config_patches=options, decompositions=table)
-    compiled: Any = results[0]
-    constants = dict(compiled.constants or {})
-    if not options.get("cpp_wrapper"):
-        return compiled.source_code, constants
-    extension = compiled.current_callable.__globals__["inductor_entry"].__self__
-    return Path(extension.__file__).read_bytes(), constants
+    with contextlib.ExitStack() as stack:
+        if options.get("cpp_wrapper"):  # Inductor's own folder has no limit and no checksums
+            stack.enter_context(temporary_cache_dir(stack.enter_context(TemporaryDirectory())))
+        with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
+            compile_fx(graph, inputs, inner, config_patches=options, decompositions=table)
+        compiled: Any = results[0]
+        constants = dict(compiled.constants or {})
+        if not options.get("cpp_wrapper"):
+            return compiled.source_code, constants
+        extension = compiled.current_callable.__globals__["inductor_entry"].__self__
+        return Path(extension.__file__).read_bytes(), constants
 
 
 def load_script(source: str, constants: dict[str, Tensor]) -> Any:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -126,6 +127,9 @@ class GraphObjective(Objective):
         # An anchor may be a weight, or a view of one, which the update is about to change.
         copies = {name: values[name].detach().clone() for name in self.fetched}
         return Result(loss, {}, values | copies)
+
+    def users_code(self, batch: Any, denominators: Numbers | None) -> None:
+        """A graph runs none."""
 
 
 def _tap(value: Tensor) -> tuple[Tensor, Tensor]:

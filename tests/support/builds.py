@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from ipukeras.compiler_core.jit import passes
+from ipukeras.compiler_core.jit import cost, passes
 from ipukeras.compiler_core.jit.build import _OPTIONS, Build, Program
 from ipukeras.compiler_core.jit.executables import Code
-from ipukeras.compiler_core.kernels import autotune
+from ipukeras.compiler_core.kernels import selection
 from ipukeras.compiler_core.utils import torch_private
 
 
@@ -68,9 +68,27 @@ def rewrites(monkeypatch):
 
 @pytest.fixture
 def unusual_kernels(monkeypatch):
-    """Tries the kernels however small the tensors are, and lets the last one win."""
-    for chooser in (passes.convolutions, passes.products):
-        monkeypatch.setattr(chooser, "_LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(
-        autotune, "_measured", lambda _, trials: len([run() for run in trials()]) - 1
-    )
+    """Takes one of our kernels wherever it applies, however small the tensors are."""
+    convolutions, products = passes.convolutions, passes.products
+
+    def ours(geometry, images, filters, is_backward):
+        padding = geometry.padding_down
+        if convolutions.depthwise.applies(images, filters, geometry.pairs):
+            return convolutions._DEPTHWISE
+        is_plain = geometry == geometry.of(1, [1], [padding], [1])
+        if is_plain and convolutions.winograd.applies(images, filters, padding):
+            return 4
+        unfolds = convolutions.unfolded.applies(images, filters, geometry.pairs)
+        return convolutions._UNFOLDED if unfolds else convolutions._TORCH
+
+    monkeypatch.setattr(convolutions, "_kernel", ours)
+    monkeypatch.setattr(products, "_LEAST_PRODUCTS", 0)
+    traits = selection._traits() | {"slow BLAS": True}
+    monkeypatch.setattr(selection, "_traits", lambda: traits)
+
+
+@pytest.fixture
+def always_pays(monkeypatch):
+    """Under "auto", a step is compiled as soon as its work has been counted."""
+    monkeypatch.setattr(cost, "seconds_to_capture", lambda layers: 0)
+    monkeypatch.setattr(cost, "seconds_to_build", lambda size: 0)

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from ipukeras.compiler_core.jit.passes import convolutions, dead_positions, group_norm, products
 from ipukeras.compiler_core.jit.passes.editing import add, aten, calls, value
 from ipukeras.compiler_core.kernels import hashing
-from ipukeras.compiler_core.kernels.autotune import Kernels
+from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
 
 _STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default)
@@ -65,7 +65,7 @@ def run(module: fx.GraphModule, kernels: Kernels) -> None:
         for node in calls(graph, aten.view.default):
             node.target = aten.reshape.default
         dead_positions.run(graph)
-        convolutions.run(graph, kernels)
+        convolutions.run(graph)
     products.run(graph, kernels)
     _store_broadcasts(graph)
     graph.eliminate_dead_code()

@@ -1,10 +1,9 @@
-"""Runs 2-D convolutions and max pooling with channels last, each by its fastest kernel.
+"""Runs 2-D convolutions and max pooling with channels last, each by a kernel that suits it.
 
 The two operators here take and return contiguous (N, H, W, C) tensors. Their layout is thus
 beyond doubt, and Inductor lays out everything between them to match.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -14,15 +13,15 @@ import torch
 from torch import Tensor, fx
 
 from ipukeras.compiler_core.jit.passes import depthwise, unfolded, winograd
-from ipukeras.compiler_core.jit.passes.editing import add, aten, calls, replace, sample, value
+from ipukeras.compiler_core.jit.passes.editing import add, aten, calls, replace, value
 from ipukeras.compiler_core.kernels import native
-from ipukeras.compiler_core.kernels.autotune import Kernels
 from ipukeras.compiler_core.kernels.operators import define
 from ipukeras.compiler_core.utils import torch_private
 
 POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
-_LEAST_PRODUCTS = 2**24  # below this, a trial would cost more than it can gain
+_LEAST_PRODUCTS = 2**24  # below this, the cost of the calls decides
+_LEAST_TILES = 64
 _TORCH, _DEPTHWISE, _UNFOLDED = 0, 1, 3
 _BY_PAIRS: dict[int, Any] = {_DEPTHWISE: depthwise, _UNFOLDED: unfolded}
 
@@ -95,40 +94,26 @@ convolve_backward = define(
 )
 
 
-def _challengers(geometry: Geometry, images: Tensor, filters: Tensor) -> list[int]:
-    """The kernels of ours that can do this convolution."""
+def _kernel(geometry: Geometry, images: Tensor, filters: Tensor, is_backward: bool) -> int:
+    """Ours where `benchmarks/kernels.py` shows it ahead of oneDNN's."""
     padding, products = geometry.padding_down, math.prod(images.shape[:3]) * filters.numel()
     # Its arithmetic is little beside its traffic, so it is slow at a smaller count.
     if products >= _LEAST_PRODUCTS / 16 and depthwise.applies(images, filters, geometry.pairs):
-        return [_DEPTHWISE] if native.library("depthwise") else []
+        is_ahead = filters.shape[-1] >= 5 and (is_backward or min(images.shape[1:3]) >= 14)
+        return _DEPTHWISE if is_ahead and native.library("depthwise") else _TORCH
     if products < _LEAST_PRODUCTS:
-        return []
-    found = [_UNFOLDED] if unfolded.applies(images, filters, geometry.pairs) else []
+        return _TORCH
     is_plain = geometry == Geometry.of(1, [1], [padding], [1])
     if is_plain and winograd.applies(images, filters, padding) and native.library("winograd"):
-        found += winograd.TILES
-    return found
-
-
-def _with_kernel(
-    geometry: Geometry, kernels: Kernels, images: Tensor, filters: Tensor, *wanted: bool
-) -> Geometry:
-    """For the forward pass, or given the gradients that are `wanted`, for the backward pass."""
-    challengers = _challengers(geometry, images, filters)
-    if not challengers:
-        return geometry
-    choices = [geometry._replace(kernel=kernel) for kernel in (_TORCH, *challengers)]
-
-    def trials() -> list[Callable[[], Any]]:
-        tensors: list[Any] = [sample(images), sample(filters)]
-        if wanted:
-            tensors.insert(0, _forward(*tensors, *geometry))
-        function = _backward if wanted else _forward
-        return [functools.partial(function, *tensors, *choice, *wanted) for choice in choices]
-
-    shapes = f"{images.dtype} {list(images.shape)} by {list(filters.shape)}"
-    name = f"convolution of {shapes}, {geometry.pairs}, {wanted}, among {challengers}"
-    return choices[kernels.fastest(name, trials)]
+        # Transforming the images must be repaid by many channels, and the filters by many tiles.
+        tiles = len(images) * math.prod(-(-side // 4) for side in images.shape[1:3])
+        if tiles >= _LEAST_TILES and len(filters) >= (64 if is_backward else 128):
+            return 4
+        if is_backward and len(filters) >= 256:
+            return 2
+    # oneDNN lays out 16-bit filters afresh at each call, which few positions do not repay.
+    is_half = images.dtype is not torch.float32
+    return _UNFOLDED if is_half and unfolded.applies(images, filters, geometry.pairs) else _TORCH
 
 
 def _is_on_images(node: fx.Node) -> bool:
@@ -148,19 +133,19 @@ def _first(node: fx.Node) -> fx.Node:
     return add(node.graph, aten.permute.default, node, _TO_FIRST)
 
 
-def _rewrite_forward(node: Any, kernels: Kernels) -> None:
+def _rewrite_forward(node: Any) -> None:
     images, filters, bias, stride, padding, dilation, is_transposed, _, groups = node.args
     if is_transposed:
         return
     images, geometry = _last(images), Geometry.of(groups, stride, padding, dilation)
-    geometry = _with_kernel(geometry, kernels, value(images), value(filters))
+    geometry = geometry._replace(kernel=_kernel(geometry, value(images), value(filters), False))
     result = add(node.graph, convolve, images, filters, *geometry)
     if bias is not None:  # on its own, it fuses with what follows
         result = add(node.graph, aten.add.Tensor, result, bias)
     replace(node, _first(result))
 
 
-def _rewrite_backward(node: Any, kernels: Kernels) -> None:
+def _rewrite_backward(node: Any) -> None:
     gradient, images, filters, _, stride, padding, dilation, is_transposed, *rest = node.args
     if is_transposed:
         return
@@ -169,7 +154,7 @@ def _rewrite_backward(node: Any, kernels: Kernels) -> None:
     gradient, images = _last(gradient), _last(images)
     results = {2: add(graph, aten.sum.dim_IntList, gradient, [0, 1, 2])}
     if any(wanted[:2]):
-        geometry = _with_kernel(geometry, kernels, value(images), value(filters), *wanted[:2])
+        geometry = geometry._replace(kernel=_kernel(geometry, value(images), value(filters), True))
         both = add(graph, convolve_backward, gradient, images, filters, *geometry, *wanted[:2])
         results.update({at: add(graph, operator.getitem, both, at) for at in (0, 1)})
     for user in list(node.users):
@@ -180,21 +165,21 @@ def _rewrite_backward(node: Any, kernels: Kernels) -> None:
     graph.erase_node(node)
 
 
-def _rewrite_pooling(node: fx.Node, kernels: Kernels) -> None:
+def _rewrite_pooling(node: fx.Node) -> None:
     """torch's kernels are well ahead of the loops that Inductor writes for pooling."""
     for position in range(2 if node.target is POOLING[1] else 1):
         node.update_arg(position, _first(_last(node.args[position])))
     torch_private.leave_to_torch(node)
 
 
-_REWRITES: dict[Any, Callable[[Any, Kernels], None]] = {
+_REWRITES: dict[Any, Callable[[Any], None]] = {
     aten.convolution.default: _rewrite_forward,
     aten.convolution_backward.default: _rewrite_backward,
     **dict.fromkeys(POOLING, _rewrite_pooling),
 }
 
 
-def run(graph: fx.Graph, kernels: Kernels) -> None:
+def run(graph: fx.Graph) -> None:
     for node in filter(_is_on_images, calls(graph, *_REWRITES)):
         with graph.inserting_before(node):
-            _REWRITES[node.target](node, kernels)
+            _REWRITES[node.target](node)

@@ -4,16 +4,15 @@ On some processors oneDNN is far ahead for large products. For small ones, we ha
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ipukeras.compiler_core.jit.passes.editing import add, aten, calls, replace, sample, value
+from ipukeras.compiler_core.jit.passes.editing import add, aten, calls, replace, value
 from ipukeras.compiler_core.kernels import native
-from ipukeras.compiler_core.kernels.autotune import Kernels
 from ipukeras.compiler_core.kernels.operators import define
+from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
 
 # Counts of multiplications. Below the first, the cost of the call decides.
@@ -47,16 +46,16 @@ def _better_kernel(kernels: Kernels, left: Tensor, right: Tensor) -> Any:
     size = left.numel() * right.shape[1]
     if not (size and size >= _LEAST_PRODUCTS and left.is_cpu and left.dtype is torch.float32):
         return None
-    challenger = multiply_large if size >= _LARGE else multiply_small
-
-    def trials() -> list[Callable[[], Any]]:
-        if challenger is multiply_small:
-            _has_native_kernel()  # now: while compiling, torch remembers the first kernel it finds
-        factors = sample(left), sample(right)
-        return [functools.partial(kernel, *factors) for kernel in (aten.mm.default, challenger)]
-
-    layouts = [(list(factor.shape), factor.stride()) for factor in (left, right)]
-    return challenger if kernels.fastest(f"product of {layouts}", trials) else None
+    if size >= _LARGE:
+        return multiply_large if kernels.has("slow BLAS") else None
+    (rows, inner), columns = left.shape, right.shape[1]
+    # Ours needs long vectors: the rows of `right`, or its columns with the rows of `left`.
+    if right.stride(1) == 1:
+        suits = rows >= 4 and columns >= 8
+    else:
+        suits = left.stride(1) == right.stride(0) == 1 and inner >= min(256, 8 * columns)
+    # Asked now, because while compiling torch remembers the first kernel that it finds.
+    return multiply_small if suits and _has_native_kernel() else None
 
 
 def run(graph: fx.Graph, kernels: Kernels) -> None:

@@ -2,13 +2,12 @@
 
 import ctypes
 import functools
-import hashlib
 import os
 import subprocess
 import tempfile
 from pathlib import Path
 
-from ipukeras.compiler_core.kernels import autotune
+from ipukeras.compiler_core.kernels import cache
 
 _FLAGS = ("-O3", "-march=native", "-std=c++17", "-fopenmp", "-shared", "-fPIC")
 
@@ -18,16 +17,17 @@ def library(name: str) -> ctypes.PyDLL | None:
     """`name`.cpp, or None where it cannot be built: each routine is only a faster way."""
     source = Path(__file__).with_name(f"{name}.cpp")
     text = source.read_bytes() + source.with_name("vector.h").read_bytes()
-    digest = hashlib.sha256(text + autotune.identity().encode()).hexdigest()[:16]
-    path = autotune.cache_folder() / f"{name}-{digest}.so"
+    entry = cache.Entry(text + repr(_FLAGS).encode())
     try:
-        if path.is_file():
-            return ctypes.PyDLL(str(path))
+        # What is loaded is a private copy of bytes that have been checked.
         with tempfile.TemporaryDirectory() as folder:
-            built = Path(folder) / path.name
-            command = [os.environ.get("CXX", "g++"), *_FLAGS, str(source), "-o", str(built)]
-            subprocess.run(command, check=True, capture_output=True)
-            autotune.write_to_cache(path, built.read_bytes())
+            built = Path(folder) / f"{name}-{entry.name}.so"
+            if (binary := entry.read()) is not None:
+                built.write_bytes(binary)
+            else:
+                command = [os.environ.get("CXX", "g++"), *_FLAGS, str(source), "-o", str(built)]
+                subprocess.run(command, check=True, capture_output=True)
+                entry.write(built.read_bytes())
             return ctypes.PyDLL(str(built))
     except (OSError, subprocess.CalledProcessError):
         return None

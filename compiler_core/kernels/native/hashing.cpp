@@ -1,4 +1,4 @@
-// `spelled_out` of passes/hashing.py, in one pass over memory.
+// `spelled_out` of hashing.py, in one pass over memory.
 #include <cstdint>
 
 extern "C" int hash_positions(uint32_t* out, int64_t count, int64_t first, int64_t second) {

@@ -86,6 +86,10 @@ class MarkedLoss(Objective):
                 output = outputs[position] = find()
         return self._pass, outputs
 
+    def users_code(self, batch: Part, denominators: Any) -> Any:
+        args, kwargs = self._signature.arguments(batch[0])
+        return self.module(*args, **kwargs)
+
     def restore_constants(self) -> None:
         for attributes, name, value in self.constants:
             attributes[name] = value.clone() if isinstance(value, torch.Tensor) else value

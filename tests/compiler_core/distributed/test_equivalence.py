@@ -281,4 +281,4 @@ def test_compiled_stages():
     assert_same(model.module, plain_loop(module, x, y))
     state = runner_of(model).state_dict()
     for tiers in (state["jit"], state["grid"]["choices"][1]["jit"]):
-        assert [shape[1] for shape in tiers["shapes"].values()] == ["compiled"]
+        assert [shape["tier"] for shape in tiers["shapes"].values()] == ["compiled"]

@@ -42,14 +42,6 @@ class Quirky(nn.Linear):
         return x * {"random": random.random, "numpy": np.random.rand}.get(self.quirk, lambda: 1)()
 
 
-@pytest.fixture
-def always_pays(monkeypatch):
-    monkeypatch.setattr(policy, "_CLOCK_FREE_CALLS", 0)
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 def both_tiers(module, jit_compile=True, callbacks=list, rows=24, **options):
     (x, y), models = table(rows), []
     for jit in (jit_compile, False):

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
-from torch.utils.flop_counter import FlopCounterMode
 
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.jit.passes import (
@@ -20,6 +19,7 @@ from ipukeras.compiler_core.jit.passes import (
     winograd,
 )
 from ipukeras.compiler_core.kernels import hashing, native
+from ipukeras.compiler_core.memory.op_counter import OpCounter
 from ipukeras.compiler_core.precision import widen
 from tests.support.training import assert_same, compiled, fit, sgd
 
@@ -47,9 +47,9 @@ def agrees_with_eager(module, x, y, **options):
     )
     counts = []
     for model in models:
-        with FlopCounterMode(display=False) as counter:
+        with OpCounter() as counter:
             model.train_on_batch(x, y)
-        counts.append(counter.get_total_flops())
+        counts.append(counter.account.flops)
     return counts
 
 

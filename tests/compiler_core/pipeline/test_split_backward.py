@@ -11,7 +11,7 @@ from tests.support.grids import assert_same, compiled, fit, plain_loop, runner_o
 
 
 def last_stage(model):
-    (entry,) = runner_of(model)._splits._entries.values()
+    ((_, entry),) = runner_of(model)._splits._entries
     return entry.split.programs[-1].pieces
 
 

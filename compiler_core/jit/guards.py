@@ -1,0 +1,211 @@
+"""Whether the user's Python would still do what it did when the step was traced.
+
+TorchDynamo interprets the forward pass and the loss, and gives a condition for all that they read.
+"""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ipukeras.compiler_core.introspection import rng, undo
+from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.jit.capture import Captured, refuse_hooks
+from ipukeras.compiler_core.micro_batch import StepContext
+from ipukeras.compiler_core.objective import Objective
+from ipukeras.compiler_core.plan import HALF_TYPES, Plan
+from ipukeras.compiler_core.utils import dynamo, torch_private, trees
+from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers, Unreadable
+
+_PLACE = re.compile(r"[LG]\['\w+'\](?:\.\w+|\[[^\]]*\])*")
+_SPELLINGS = (
+    (r"\.(?:_modules|_parameters|_buffers|__dict__)\['([^']*)'\]", r".\1"),
+    (r"^L\['objective'\]\.(?:module\.?)?", ""),
+    (r"^heads\[\d+\](?:\[1\]|\.loss)(?:\.function|\.module)?", "loss"),
+    (r"^G\['__import_\w+'\]\.", ""),
+    (r"\.__closure__\[\d+\](?:\.cell_contents)?", "'s closure"),
+)
+
+
+def _forward(objective: Objective, plan: Plan, trains: bool, batch: Any, denominators: Any) -> Any:
+    is_half = plan.compute_dtype in HALF_TYPES
+    casting = torch.autocast(plan.device.type, plan.compute_dtype if is_half else None, is_half)
+    with torch.set_grad_enabled(trains), casting:
+        return objective.users_code(batch, denominators), torch.zeros(())
+
+
+def _readable(python: str) -> str:
+    found = _PLACE.search(python)
+    name = found[0] if found else "a setting of torch"
+    for pattern, replacement in _SPELLINGS:
+        name = re.sub(pattern, replacement, name)
+    return name or "the module"
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype, value.shape, value.tobytes()
+    return type(value), value
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    ours, theirs = trees.flatten(first)[0], trees.flatten(second)[0]
+    return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+
+
+class Guards:
+    """Raises `CompileError` for Python that has effects of its own, or that cannot be followed."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        context: StepContext,
+        trains: bool,
+        batch: Any,
+        denominators: Any,
+    ) -> None:
+        self._context, self._tensors = context, context.tensors
+        self._given = (objective, context.plan, trains, batch, denominators)
+        self._read()
+        if self._changes():
+            self._settle()
+        if self._reading.draws:
+            raise CompileError("it draws random numbers from Python or NumPy")
+        del self._given
+        reading = self._reading
+        # Storing the constant that is there is no change, for as long as it is there.
+        stored = [f"{each.place}.{each.name}" for each in reading.writes if self._is_idle(each)]
+        self._places = [*reading.arrays, *stored]
+        self._values = self._fetcher(self._places)
+        self._expected = list(map(_comparable, self._values()))
+        self._others = self._fetcher(reading.tensors)
+        self._were = self._others()
+        contents = sorted(reading.constants), self._expected
+        self.digest = hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
+
+    def _fetcher(self, places: Iterable[str]) -> Callable[[], list[Any]]:
+        return eval(f"lambda: [{', '.join(places)}]", self._reading.scope)
+
+    def _read(self) -> None:
+        *fixed, batch, denominators = self._given
+        inputs, structure = trees.flatten((batch, denominators))
+        stand_ins = [
+            (torch.empty if t.ndim else torch.zeros)(t.shape, dtype=t.dtype, device=t.device)
+            for t in inputs
+        ]
+        pinned = set(map(id, [*self._tensors.parameters, *self._tensors.buffers, *stand_ins]))
+        arguments = (*fixed, *trees.unflatten(iter(stand_ins), structure))
+        generators = rng.host_state()
+        try:
+            self._reading = dynamo.read(_forward, arguments, pinned)
+        finally:
+            rng.set_host_state(generators)
+        for tensor in stand_ins:  # the guards keep them, and read the values only of scalars
+            if tensor.ndim:
+                tensor.untyped_storage().resize_(0)
+
+    def _owner(self, write: dynamo.Write) -> Any:
+        try:
+            return eval(write.place, self._reading.scope)
+        except Exception:
+            raise CompileError(f"the forward pass changes {_readable(write.place)}") from None
+
+    def _is_idle(self, write: dynamo.Write) -> bool:
+        if write.name is None or write.constant is dynamo.UNKNOWN:
+            return False
+        present = getattr(self._owner(write), write.name, dynamo.UNKNOWN)
+        return type(present) is type(write.constant) and present == write.constant
+
+    def _changes(self) -> list[dynamo.Write]:
+        """A trace turns `self.buffer = value` into a change in place, so that is none."""
+        tables = {id(slot.table) for slot in self._tensors.buffer_slots}
+        writes = (each for each in self._reading.writes if not self._is_idle(each))
+        return [each for each in writes if id(self._owner(each)) not in tables]
+
+    def _settle(self) -> None:
+        """Lets the module fill its caches, as Hugging Face's do in their first pass.
+
+        An eager step would serve, but a resumed run must not have one where the first run had none.
+        """
+        changes = self._changes()
+        name = _readable(".".join(filter(None, changes[0][:2])))
+        module = self._tensors.module
+        with contextlib.ExitStack() as undoing:
+            for change in changes:
+                undoing.callback(undo.restorer(self._owner(change), change.name))
+            first = self._pass(module)
+            self._read()
+            if self._changes():
+                raise CompileError(f"the forward pass changes {name}")
+            if not _is_same(first, self._pass(module)):
+                raise FirstStepDiffers(f"its first forward pass changes {name}")
+            undoing.pop_all()
+
+    def _pass(self, module: nn.Module) -> Any:
+        """The results and the buffers of a real pass, of which only Python's effects remain."""
+        tensors, plan, generators = self._tensors, self._given[1], rng.host_state()
+        buffers, given = tensors.copy_buffers(), self._given
+        try:
+            with rng.seeded(0, plan.device), self._context.around(given[0]):
+                result = _forward(*given[:3], *trees.map_tensors(torch.clone, given[3:]))
+            return trees.map_tensors(Tensor.detach, result), [b.clone() for b in module.buffers()]
+        finally:
+            tensors.set_buffers(buffers)
+            rng.set_host_state(generators)
+
+    def hold(self) -> bool:
+        if not self._reading.holds():
+            return False
+        return not self._places or list(map(_comparable, self._values())) == self._expected
+
+    def failure(self) -> str:
+        """What has changed."""
+        conditions = [] if self._reading.holds() else self._reading.failures()
+        return _readable((conditions or self._places or [""])[0])
+
+    def follower(self, constants: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """A function that gives, for each tensor that a trace met, the one now in its place."""
+        places = {id(tensor): at for at, tensor in enumerate(self._were)}
+        if not any(id(constant) in places for constant in constants):
+            return lambda: constants
+
+        def current() -> list[Tensor]:
+            others = self._others()
+            return [others[places[id(c)]] if id(c) in places else c for c in constants]
+
+        return current
+
+
+def guarded(
+    trace: Callable[[], Captured],
+    objective: Objective,
+    context: StepContext,
+    trains: bool,
+    batch: Any,
+    denominators: Any,
+) -> tuple[Captured, Guards]:
+    """A trace with its guards. Where both fail, the trace's reason is the plainer one."""
+    refuse_hooks(context.tensors)
+    try:
+        guards = Guards(objective, context, trains, batch, denominators)
+    except Unreadable:
+        trace()
+        raise
+    captured = trace()
+    if not guards.hold():  # they would ask for a new trace at every step
+        raise Unreadable(f"{guards.failure()} is never the same twice")
+    return captured, guards
+
+
+def describe(tensors: ModuleTensors) -> list[Any]:
+    """What a program assumes of the module's tensors, read by the forward pass or not."""
+    return [
+        (id(t), t.shape, t.dtype, t.device, t.requires_grad, torch_private.has_hooks(t))
+        + (t.stride() if t.layout is torch.strided else ())
+        for t in (*tensors.parameters, *tensors.buffers)
+    ]

@@ -1,0 +1,145 @@
+"""TorchDynamo as a reader of Python. Like `torch_private`, this file may use private names.
+
+`torch.compile` would run what it reads and replay its side effects, count recompilations across
+models, and add its wrappers to each check. So we call the part that reads, and keep the guards.
+"""
+
+import logging
+import re
+import warnings
+from collections.abc import Callable, Container, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core.utils.errors import Unreadable
+
+# Only around our own calls, so that the user's `torch.compile` is undisturbed.
+_SETTINGS = {
+    # Guard what Dynamo by default takes as unchanged.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    # Our trace bakes in every number and shape.
+    "specialize_float": True,
+    "specialize_int": True,
+    "automatic_dynamic_shapes": False,
+    "allow_rnn": True,
+    "trace_autograd_ops": True,
+    "capture_scalar_outputs": True,
+}
+_WARNERS = ("warning", "warning_once", "info_once")
+_ADDRESS = re.compile(r"\d{9,}|0x")
+UNKNOWN = object()
+
+
+class Write(NamedTuple):
+    """A change that the function makes to an object which outlives the call."""
+
+    place: str  # as Python, in which L holds the function's arguments and G its globals
+    name: str | None  # of the attribute; None for a change to a container's items
+    constant: Any  # that is stored there, or UNKNOWN
+
+
+class Reading(NamedTuple):
+    holds: Callable[[], bool]  # whether the function would still do as it did
+    failures: Callable[[], list[str]]  # the conditions that no longer hold, as Python
+    constants: list[str]  # that those conditions compare with, in no order
+    scope: dict[str, Any]  # in which places are evaluated
+    tensors: list[str]  # the places of those that it reads, other than the pinned ones
+    arrays: list[str]  # of NumPy's, whose values have no guards
+    writes: list[Write]
+    draws: bool  # from Python's generators
+    kept: list[Any]  # what the guards know by address, which must not be given to another object
+
+
+def read(
+    function: Callable[..., Any], arguments: tuple[Any, ...], pinned: Container[int]
+) -> Reading:
+    """Follows the call without making it. It must call an operator, or Dynamo would tell nothing.
+
+    Tensors with `pinned` ids must stay those very ones.
+    """
+    from torch._dynamo import config, convert_frame, utils
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import NumpyTensorSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._guards import CompileContext, compile_context
+
+    frame = convert_frame._get_frame(function, arguments, None)
+    scope = {"L": frame.locals, "G": dict(frame.globals)}  # Dynamo leaves names in the globals
+    tensors: list[str] = []
+    arrays: list[str] = []
+    effects: list[tuple[list[Write], bool]] = []
+
+    def note_inputs(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Any:
+        output = InstructionTranslator.current_tx().output
+        scope["G"] = output.global_scope
+        effects.append((list(_writes(output.side_effects)), bool(output.random_calls)))
+        for argument in output.graphargs:
+            if isinstance(source := argument.source, NumpyTensorSource):
+                arrays.append(source.base.name)
+            elif source is not None and id(argument.example) in pinned:
+                install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+            elif source is not None and isinstance(argument.example, Tensor):
+                tensors.append(source.name)
+        return graph
+
+    quiet = {getattr(logging.Logger, name, warnings.warn) for name in _WARNERS} | {warnings.warn}
+    try:
+        with (
+            config.patch(**_SETTINGS, ignore_logging_functions=quiet),
+            utils.get_metrics_context(),
+            utils.dynamo_timed("guards"),
+            compile_context(CompileContext(convert_frame.get_compile_id({}))),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            done = convert_frame.compile_frame(
+                *(frame.code, scope["G"], frame.locals, frame.builtins, frame.closure),
+                compiler_fn=note_inputs,
+                one_graph=True,
+                restart_reasons=set(),
+            )
+            writes, draws = effects[-1]
+            built = done.build_guards(frame.code, strict_error=True)
+    except Exception as error:
+        raise Unreadable(_explained(error)) from error
+    guards: Any = built.guard_manager
+    compared = (part.rpartition(" == ")[2] for part in guards.code_parts if " == " in part)
+    return Reading(
+        lambda: guards.check(frame.locals),
+        lambda: list(guards.check_verbose(frame.locals).verbose_code_parts),
+        [value for value in compared if not _ADDRESS.search(value)],
+        scope | guards.closure_vars,
+        *(tensors, arrays, writes, draws),
+        [reference() for reference in built._weakrefs.values()],
+    )
+
+
+def _writes(effects: Any) -> Iterator[Write]:
+    from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+
+    for variable in effects._get_modified_vars():
+        if not isinstance(
+            variable.mutation_type, AttributeMutationExisting | ValueMutationExisting
+        ):
+            continue
+        stored = effects.store_attr_mutations.get(variable, {})
+        for name, value in stored.items():
+            constant = value.as_python_constant() if value.is_python_constant() else UNKNOWN
+            yield Write(variable.source.name, name, constant)
+        if not stored:
+            yield Write(variable.source.name, None, UNKNOWN)
+
+
+def _explained(error: Exception) -> str:
+    text = str(error).strip() or type(error).__name__
+    explanation = re.search(r"Explanation: (.*)", text)
+    frames = getattr(error, "real_stack", None) or []
+    folders = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+    outside = [frame for frame in frames if not frame.filename.startswith(folders)]
+    place = f" ({Path(outside[-1].filename).name}:{outside[-1].lineno})" if outside else ""
+    reason = (explanation[1] if explanation else text.splitlines()[0])[:200].rstrip(". ")
+    return f"TorchDynamo cannot follow it{place}: {reason}"
