@@ -1,13 +1,44 @@
 """Lets the same script go on from where it was killed."""
 
 import contextlib
+import os
+import shutil
 import warnings
+import weakref
+from pathlib import Path
 from typing import Any
 
 from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, say
+
+
+class _Finished:
+    """The last backup of a finished `fit`, which is on disk only while a later `fit` is at work.
+
+    If that one crashes, the script's next run finds it, and does not train the earlier `fit` again.
+    """
+
+    def __init__(self, path: Path, last_backup: Path) -> None:
+        self._path, self._had_folder = path, True
+        # Elsewhere than on POSIX, an open file cannot be deleted.
+        self._file = last_backup.open("rb") if os.name == "posix" and last_backup.exists() else None
+        if self._file:
+            weakref.finalize(self, self._file.close)
+
+    def write_out(self) -> None:
+        if self._file and not self._path.exists():
+            self._had_folder = self._path.parent.exists()
+            with disk.replacing(self._path) as draft, draft.open("wb") as copy:
+                self._file.seek(0)
+                shutil.copyfileobj(self._file, copy)
+
+    def remove(self) -> None:
+        self._path.unlink(missing_ok=True)
+        if not self._had_folder:
+            with contextlib.suppress(OSError):
+                self._path.parent.rmdir()
 
 
 class BackupAndRestore(BuiltinCallback):
@@ -38,10 +69,20 @@ class BackupAndRestore(BuiltinCallback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._made_folder = not self.backup_dir.exists()
-        disk.require_writable(self._newest)
+        self._claim = self._fit_loop.resources.enter_context(contextlib.ExitStack())
+        self._claim.enter_context(disk.claimed(self._newest))
         self._backups = self._fit_loop.backups()
-        self._is_newest_sound = True
-        self._restore()
+        self._backups.begin()
+        self._is_newest_sound, self._has_written = True, False
+        self._finished = self.backup_dir / f"finished-{len(self._backups.finished) + 1}.pt"
+        self._is_replayed = self._finished.exists()
+        if self._is_replayed:
+            self._backups.restore(self._finished)
+            self._announce()
+        else:
+            self._restore()
+        for earlier in self._backups.finished:
+            earlier.write_out()
         self._backups.check()
         self._has_begun = True
 
@@ -79,7 +120,7 @@ class BackupAndRestore(BuiltinCallback):
     def _write(self) -> None:
         keeps = self.double_checkpoint and self._is_newest_sound
         self._backups.write(self._newest, self._previous if keeps else None)
-        self._is_newest_sound = True
+        self._is_newest_sound = self._has_written = True
 
     def _updates_until_needed(self) -> int | None:
         return self._frequency.updates_until_due(self._fit_loop.steps_done)
@@ -103,12 +144,23 @@ class BackupAndRestore(BuiltinCallback):
         is_needed = self._fit_loop.has_failed or self._fit_loop.is_interrupted
         if is_needed or not self.delete_checkpoint:
             return
+        is_replayed, finished = self._is_replayed and not self._has_written, self._backups.finished
+        finished.append(_Finished(self._finished, self._finished if is_replayed else self._newest))
+        if is_replayed:  # the backups are a later fit's
+            return
+        for each in finished:
+            each.remove()
         for path in (self._previous, self._newest):
             path.unlink(missing_ok=True)
         disk.remove_drafts(self._newest)
+        self._claim.close()
         if self._made_folder:
             with contextlib.suppress(OSError):  # something else has been put there
                 self.backup_dir.rmdir()
+
+    def _release(self) -> None:
+        super()._release()
+        vars(self).pop("_backups", None)
 
     def state_dict(self) -> dict[str, Any]:
         return {"made_folder": self._made_folder}

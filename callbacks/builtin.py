@@ -20,9 +20,9 @@ class BuiltinCallback(Callback):
         """The most updates that may run before our batch hooks. None sets no limit."""
         return None
 
-    def _binding_settings(self) -> dict[str, Any]:
-        """The arguments under which alone its state in a backup holds."""
-        return {}
+    def _release(self) -> None:
+        """`fit` has ended."""
+        vars(self).pop("_fit_loop", None)
 
     def _on_start(self) -> None:
         """Every callback has begun, and any backup has been restored."""
@@ -34,9 +34,8 @@ class BuiltinCallback(Callback):
         """Holds in the module the weights that validation and checkpoints should see."""
         return contextlib.nullcontext()
 
-    def _around_users_epoch_end(self) -> contextlib.AbstractContextManager[Any]:
-        """Spans every `on_epoch_end`, if the user's code runs in any."""
-        return contextlib.nullcontext()
+    def _after_epoch_end(self) -> None:
+        """Every `on_epoch_end` has run, and the module still holds the weights that they saw."""
 
     def _between_epochs(self) -> None:
         """Every `on_epoch_end` has run, and the trained weights are back in place."""

@@ -120,6 +120,14 @@ class CallbackList:
         limits = [callback._updates_until_needed() for callback in self._watchers]
         return min((limit for limit in limits if limit is not None), default=None)
 
+    def release(self) -> None:
+        for builtin in self._builtins:
+            builtin._release()
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self._sees_every_update or self.overrides("on_epoch_begin", "on_epoch_end")
+
     @property
     def batch_hooks_touch_model(self) -> bool:
         return self._sees_every_update or not all(each._only_reads_logs for each in self._watchers)

@@ -2,7 +2,8 @@
 
 import csv
 import io
-import numbers
+import json
+import math
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -19,10 +20,7 @@ def _cell(value: Any) -> str:
     value = value.tolist() if hasattr(value, "tolist") else value
     if value is None:
         return _ABSENT
-    text = str(value)
-    # A spreadsheet would run such text as a formula.
-    is_formula = not isinstance(value, numbers.Number) and text.startswith(tuple("=+-@\t\r"))
-    return f"'{text}" if is_formula else text
+    return disk.csv_cell(value)
 
 
 class CSVLogger(BuiltinCallback):
@@ -36,20 +34,36 @@ class CSVLogger(BuiltinCallback):
         self.filename = disk.as_path("filename", filename)
         self.separator, self.append = separator, append
         self._columns = ["epoch"]
-        self._rows: list[dict[str, str]] = []
+        self._lines: list[str] = []  # each a row, as JSON: a backup stores text far faster
         self._is_file_current = False
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         """The file stays as it is until there is a row, in case this `fit` fails or resumes."""
-        disk.require_writable(self.filename)
-        self._columns, self._rows, self._is_file_current = ["epoch"], [], False
-        if self.append and self.filename.exists():
-            self._read()
+        self._fit_loop.resources.enter_context(disk.claimed(self.filename))
+        first, has_written = self._fit_loop.epoch, bool(self._lines)
+        self._columns, self._lines, self._is_file_current = ["epoch"], [], False
+        if not self.filename.exists():
+            return
+        if self.append or (has_written and not first):
+            self._read(math.inf)
+        elif first:
+            self._read(first)
+        else:
+            self._require_log()
+
+    def _require_log(self) -> None:
+        with self.filename.open("rb") as file:
+            header = file.readline(2**16)
+        if header.strip() and b"epoch" not in header:
+            raise ValueError(
+                f"{self.filename} is no log, and is not replaced. Choose another file."
+            )
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(f"Cannot append to {self.filename}: {cause}. Choose another file.")
 
-    def _read(self) -> None:
+    def _read(self, stop: float) -> None:
+        """Keeps the rows of the epochs before `stop`."""
         if self.filename.stat().st_size > _MOST_BYTES:
             raise self._refusal(f"it is larger than {_MOST_BYTES >> 20} MiB")
         try:
@@ -74,20 +88,22 @@ class CSVLogger(BuiltinCallback):
             if "".join(cells[len(columns) :]).strip():
                 raise self._refusal(f"row {number} has more cells than the header")
         self._columns = columns
-        self._rows = [dict(zip(columns, cells, strict=False)) for cells in table[1:]]
+        for row in (dict(zip(columns, cells, strict=False)) for cells in table[1:]):
+            epoch = row.get("epoch", "").strip()
+            self._lines += [] if epoch.isdecimal() and int(epoch) >= stop else [json.dumps(row)]
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         row = {_cell(name): _cell(value) for name, value in (logs or {}).items()}
         row["epoch"] = str(epoch)
         new_columns = sorted(row.keys() - set(self._columns))
         self._columns += new_columns
-        self._rows.append(row)
+        self._lines.append(json.dumps(row))
         if self._is_file_current and not new_columns and self.filename.exists():
             self._add(self._encoded([row]))
             return
         header = {name: name for name in self._columns}
         with disk.replacing(self.filename) as draft:
-            draft.write_bytes(self._encoded([header, *self._rows]))
+            draft.write_bytes(self._encoded([header, *map(json.loads, self._lines)]))
         self._is_file_current = True
 
     def _encoded(self, rows: Iterable[dict[str, str]]) -> bytes:
@@ -106,8 +122,8 @@ class CSVLogger(BuiltinCallback):
                 raise
 
     def state_dict(self) -> dict[str, Any]:
-        return {"columns": list(self._columns), "rows": list(self._rows)}
+        return {"columns": list(self._columns), "lines": "\n".join(self._lines)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._columns, self._rows = list(state["columns"]), list(state["rows"])
+        self._columns, self._lines = list(state["columns"]), state["lines"].splitlines()
         self._is_file_current = False

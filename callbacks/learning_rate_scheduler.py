@@ -2,6 +2,9 @@
 
 import inspect
 from collections.abc import Callable
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
@@ -26,21 +29,25 @@ def _takes_rate(schedule: Callable[..., float]) -> bool:
 
 
 class LearningRateScheduler(BuiltinCallback):
-    """`schedule` is a function of `(epoch, learning_rate)` or of `(epoch)`."""
+    """`schedule` is a function of `(epoch, rate)` or of `(epoch)`, or a torch scheduler."""
 
-    def __init__(self, schedule: Callable[..., float], verbose: int = 0) -> None:
-        if not callable(schedule):
+    def __init__(self, schedule: Callable[..., float] | LRScheduler, verbose: int = 0) -> None:
+        if isinstance(schedule, ReduceLROnPlateau) or not (
+            callable(schedule) or isinstance(schedule, LRScheduler)
+        ):
             raise TypeError(
-                f"schedule={schedule!r} must be a function of (epoch, learning_rate). Give a "
-                "torch scheduler to compile, as learning_rate=."
+                f"schedule={schedule!r} must be a function of (epoch, learning_rate), or a torch "
+                "scheduler that needs no metric."
             )
         self.schedule, self.verbose = schedule, verbose
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         require_free_rate(self)
+        if getattr(self.schedule, "optimizer", self.model.optimizer) is not self.model.optimizer:
+            raise ValueError("schedule is a scheduler of another optimizer than compile was given.")
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        if self._fit_loop.is_resuming_epoch:
+        if self._fit_loop.is_resuming_epoch or isinstance(self.schedule, LRScheduler):
             return
         arguments = (epoch, self.model.learning_rate) if _takes_rate(self.schedule) else (epoch,)
         rate = self.schedule(*arguments)
@@ -53,3 +60,13 @@ class LearningRateScheduler(BuiltinCallback):
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if logs is not None:
             logs.setdefault("learning_rate", self.model.learning_rate)
+        if isinstance(self.schedule, LRScheduler):
+            self.schedule.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.schedule.state_dict() if isinstance(self.schedule, LRScheduler) else {}
+        return {name: value for name, value in state.items() if not callable(value)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if isinstance(self.schedule, LRScheduler):
+            self.schedule.load_state_dict(state)

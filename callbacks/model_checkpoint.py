@@ -1,5 +1,8 @@
 """Saves the model as training goes."""
 
+import contextlib
+import itertools
+import os
 import re
 import string
 from pathlib import Path
@@ -8,13 +11,24 @@ from typing import Any
 from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.monitor import Monitoring
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import PathLike, disk
+from ipukeras.compiler_core import PathLike, disk, say
+
+
+class _Names(string.Formatter):
+    """A field is a whole key, with any dots in it, and text stays within one part of the path."""
+
+    def get_field(self, field_name: str, args: Any, kwargs: Any) -> tuple[Any, str]:
+        value = kwargs[field_name]
+        is_text = isinstance(value, str | os.PathLike)
+        return re.sub(
+            r"[/\\\0-\x1f]|^\.\.?$", "_", os.fspath(value)
+        ) if is_text else value, field_name
 
 
 class ModelCheckpoint(Monitoring):
     """`filepath` may hold `{epoch}` and `{batch}`, which count from 1, and keys of the logs.
 
-    The best value lasts from one `fit` to the next, so that a worse model never replaces the file.
+    The best value is stored in the file, so that no run replaces a better model by a worse one.
     """
 
     def __init__(
@@ -70,7 +84,35 @@ class ModelCheckpoint(Monitoring):
             start = next(iter(string.Formatter().parse(self.filepath)))[0]
             disk.require_writable_folder(Path(f"{start}name").parent)
         else:
-            disk.require_writable(Path(self.filepath.format()))
+            self._fit_loop.resources.enter_context(disk.claimed(Path(self.filepath.format())))
+        self._rival: tuple[Path, float | None] | None = None  # another run's file, and its score
+        if self.save_best_only and not self._fields:
+            self._meet_earlier_file(Path(self.filepath.format()))
+
+    def _meet_earlier_file(self, path: Path) -> None:
+        if path.exists():
+            self._rival = path, self._fit_loop.backups().score_in(path, self.monitor)
+
+    def _makes_way(self, value: float) -> bool:
+        """A file whose score cannot be compared is kept under another name."""
+        if self._rival is None:
+            return True
+        path, score = self._rival
+        if score is not None and score != value and not self._beats(value, score):
+            return False
+        if score is None and path.exists():
+            names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
+            kept = path.rename(next(name for name in names if not name.exists()))
+            say(f"{path} had no score to compare with this run's, and is kept as {kept}")
+        self._rival = None
+        return True
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if self._rival and self._rival[1] is not None and self._fit_loop.steps_done:
+            say(
+                f"{self._rival[0]} stays as it was: no epoch beat its {self.monitor} of "
+                f"{self._rival[1]:.5g}"
+            )
 
     def _unknown_field(self, field: str, known: Any) -> ValueError:
         return ValueError(
@@ -102,16 +144,19 @@ class ModelCheckpoint(Monitoring):
                 if "loss" not in logs or self._awaits_validation(field, epoch):
                     return
                 raise self._unknown_field(field, logs)
-        path, best, reason = self.filepath.format_map(values), self.best, ""
+        path, best, reason = _Names().vformat(self.filepath, (), values), self.best, ""
         if self.save_best_only:
             if (best := self._current(epoch, logs)) is None:
                 return
-            if not self._beats(best, self.best):
+            if not (self._beats(best, self.best) and self._makes_way(best)):
                 self._say(f"Epoch {epoch + 1}: {self.monitor} did not improve from {self.best}")
                 return
             reason = f"{self.monitor} improved to {best:.5g}, "
         self._say(f"Epoch {epoch + 1}: {reason}saving to {path}")
-        (self.model.save_weights if self.save_weights_only else self.model.save)(path)
+        with contextlib.ExitStack() as stack:
+            if self.save_best_only and best is not None:
+                stack.enter_context(self._fit_loop.backups().scored(self.monitor, best))
+            (self.model.save_weights if self.save_weights_only else self.model.save)(path)
         self.best = best
 
     def _say(self, message: str) -> None:
@@ -123,3 +168,5 @@ class ModelCheckpoint(Monitoring):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best = state["best"]
+        if self.best is not None:  # the file is this run's own
+            self._rival = None

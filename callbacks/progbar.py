@@ -7,6 +7,7 @@ from typing import Any
 
 from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core import printable
 
 _SECONDS_BETWEEN_LINES = 60
 
@@ -23,7 +24,9 @@ def _format_value(value: float) -> str:
 
 def _format_logs(logs: Logs | None) -> list[str]:
     items = (logs or {}).items()
-    return [f"{name}: {_format_value(v)}" for name, v in items if isinstance(v, (int, float))]
+    return [
+        f"{printable(name)}: {_format_value(v)}" for name, v in items if isinstance(v, (int, float))
+    ]
 
 
 def _format_seconds(seconds: float) -> str:

@@ -105,7 +105,18 @@ class Run(Protocol):
 
 
 class Backups(Protocol):
-    """Writes and restores the whole state of a `Run`. Make it before training starts."""
+    """Writes and restores the whole state of a `Run`."""
+
+    finished: list[Any]  # what the callback keeps of this model's earlier fits
+
+    def begin(self) -> None:
+        """Notes what tells this `fit` from another. Call it before training starts."""
+
+    def scored(self, monitor: str, value: float) -> AbstractContextManager[None]:
+        """The files that are saved within hold this score."""
+
+    def score_in(self, path: Path, monitor: str) -> float | None:
+        """None unless the file holds one of a like module, on the same data."""
 
     def check(self) -> None:
         """Raises if some of that state cannot be stored."""

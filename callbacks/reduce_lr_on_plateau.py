@@ -53,11 +53,15 @@ class ReduceLROnPlateau(Monitoring):
             self.best, self.wait = current, 0
         elif not self.cooldown_counter:
             self.wait += 1
-            if self.wait >= self.patience and self.model.learning_rate > self.min_lr:
+            if self.wait >= self.patience and self._groups_above_floor():
                 self._reduce(epoch)
 
+    def _groups_above_floor(self) -> list[dict[str, Any]]:
+        return [group for group in self.model.optimizer.param_groups if group["lr"] > self.min_lr]
+
     def _reduce(self, epoch: int) -> None:
-        self.model.learning_rate = max(self.model.learning_rate * self.factor, self.min_lr)
+        for group in self._groups_above_floor():
+            group["lr"] = max(float(group["lr"]) * self.factor, self.min_lr)
         self.wait, self.cooldown_counter = 0, self.cooldown
         if self.verbose:
             print(f"Epoch {epoch + 1}: lowering the learning rate to {self.model.learning_rate:g}.")

@@ -5,15 +5,19 @@ import numbers
 from typing import Any
 
 from ipukeras.callbacks._tensorboard import tensor_summaries
-from ipukeras.callbacks._tensorboard.event_files import TRAIN, VALIDATION, EventFiles
+from ipukeras.callbacks._tensorboard.event_files import (
+    AGAINST_UPDATES,
+    TRAIN,
+    VALIDATION,
+    EventFiles,
+    counts_updates,
+)
 from ipukeras.callbacks._tensorboard.layer_graph import LayerGraph
 from ipukeras.callbacks._tensorboard.profiling import Profiling
 from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, require_count, say
-
-_AGAINST_UPDATES = "_vs_iterations"
 
 
 class TensorBoard(BuiltinCallback):
@@ -75,13 +79,14 @@ class TensorBoard(BuiltinCallback):
     def _on_start(self) -> None:
         if self._is_resumed:
             return
+        run = self._fit_loop
+        offset = self._files.go_back(run.epoch, run.step) if run.epoch else None
         last = self._files.last_steps()
         epochs = [step for tag, step in last.items() if tag.startswith("epoch_")]
-        steps = [
-            s for t, s in last.items() if t.startswith("batch_") or t.endswith(_AGAINST_UPDATES)
-        ]
-        self._epoch_offset = max(max(epochs, default=-1) + 1 - self._fit_loop.epoch, 0)
-        self._step_offset = max(max(steps, default=0) - self._fit_loop.step, 0)
+        steps = [step for tag, step in last.items() if counts_updates(tag)]
+        self._epoch_offset = max(max(epochs, default=-1) + 1 - run.epoch, offset or 0)
+        self._step_offset = max(max(steps, default=0) - run.step, 0)
+        self._files.note_offsets(self._epoch_offset, self._step_offset)
         # Indented, Markdown shows the values as they are.
         lines = [f"    {name} = {value!r}" for name, value in self._fit_loop.options().items()]
         self.writer.add_text("options", "\n".join(lines), self._fit_loop.epoch + self._epoch_offset)
@@ -126,7 +131,7 @@ class TensorBoard(BuiltinCallback):
         trained = {name: value for name, value in items if not name.startswith("val_")}
         self._add_scalars(TRAIN, "epoch_{}", self._epoch_gauges | trained, step)
         self._add_scalars(VALIDATION, "epoch_{}", held_out, step)
-        self._add_scalars(VALIDATION, "evaluation_{}" + _AGAINST_UPDATES, held_out, self._step)
+        self._add_scalars(VALIDATION, "evaluation_{}" + AGAINST_UPDATES, held_out, self._step)
         if self.embeddings_freq and epoch % self.embeddings_freq == 0:
             self._embeddings.add(self.writer, step)
         self._files.flush()
@@ -148,7 +153,11 @@ class TensorBoard(BuiltinCallback):
 
     def _gauges(self, batches: int) -> Logs:
         run = self._fit_loop
-        gauges = {"learning_rate": self.model.learning_rate}
+        rates = [float(group["lr"]) for group in self.model.optimizer.param_groups]
+        gauges = {
+            f"learning_rate_group_{n}": rate for n, rate in enumerate(rates) if rate != rates[0]
+        }
+        gauges["learning_rate"] = rates[0]
         if run.gradient_norm is not None and math.isfinite(run.gradient_norm):
             gauges["gradient_norm"] = run.gradient_norm
         if run.seconds > 0:

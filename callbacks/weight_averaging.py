@@ -10,7 +10,17 @@ from torch import Tensor, nn
 from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import require_count
+from ipukeras.compiler_core import require_count, torch_private
+
+_POWER_ITERATIONS = 30
+
+
+def _estimate_spectral_norms(module: nn.Module) -> None:
+    """The average of a layer's singular vectors is not the singular vector of its average."""
+    for layer in module.modules():
+        if estimate := torch_private.spectral_norm_step(layer):
+            for _ in range(_POWER_ITERATIONS):
+                estimate()
 
 
 class WeightAveraging(BuiltinCallback):
@@ -92,6 +102,8 @@ class WeightAveraging(BuiltinCallback):
         for name, tensor in self._tensors().items():
             if name in values and values[name].shape == tensor.shape:
                 tensor.copy_(values[name])
+        if values is self._average:
+            _estimate_spectral_norms(self.model.module)
         self._fit_loop.refresh()
 
     @contextlib.contextmanager
@@ -105,6 +117,15 @@ class WeightAveraging(BuiltinCallback):
             yield
         finally:
             self._put(trained)
+
+    def _after_epoch_end(self) -> None:
+        for name, weight in self.model.module.named_parameters():
+            average = self._average.get(name)
+            if average is not None and not torch.equal(average.to(weight), weight):
+                raise ValueError(
+                    f"An on_epoch_end has changed {name}, but under WeightAveraging that is the "
+                    "average, and training goes on from other weights. Change it in on_epoch_begin."
+                )
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         if self._average and not self._fit_loop.has_failed:

@@ -46,7 +46,7 @@ class Rule:
 
 
 def _common_options(group: Group) -> dict[str, Any]:
-    return {"maximize": group.get("maximize", False), "decays": group["weight_decay"] != 0}
+    return {"maximize": group.get("maximize", False), "decays": bool(group["weight_decay"] != 0)}
 
 
 def _with_decay(weight: Tensor, gradient: Tensor, scalars: Scalars, options: Group) -> Tensor:
@@ -59,7 +59,7 @@ class SGDRule(Rule):
     matches_step = is_elementwise = True
 
     def options(self, group: Group) -> dict[str, Any]:
-        moves = group["momentum"] != 0
+        moves = bool(group["momentum"] != 0)
         return {**_common_options(group), "momentum": moves, "nesterov": group["nesterov"]}
 
     def state_names(self, group: Group) -> list[str]:

@@ -122,11 +122,12 @@ class Updater:
         state: State,
         scalars: Scalars,
         gate: Tensor | None = None,
+        options: Group | None = None,
     ) -> None:
         """Applies the rule in place, in at least float32, unless `gate` is false."""
         assert self.rule is not None
         wide_state = {name: widen(value) for name, value in state.items()}
-        options = self.rule.options(self.group(position))
+        options = options or self.rule.options(self.group(position))
         new_weight, new_state = self.rule.apply(
             widen(weight), gradient, wide_state, scalars, options
         )

@@ -1,13 +1,12 @@
 """Turns a failed batch into an error that names the likely cause."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from ipukeras.compiler_core import Report, Rows, trees, warn
+from ipukeras.compiler_core import Report, Rows, trees
 from ipukeras.data import Batch
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -51,6 +50,16 @@ def non_finite_error(
         f"Non-finite update in {place}: {what}. {cause} "
         "The weights are those of the last good update."
     )
+
+
+def require_finite_rows(place: str, loss: float, batch: Batch) -> None:
+    """Where a score is NaN because of the data, no later epoch could mend it."""
+    if not math.isfinite(loss) and (found := _bad_row(batch)):
+        name, row, value = found
+        raise NonFiniteError(
+            f"The loss of {place} is {loss}: its row {row} holds "
+            f"{'NaN' if math.isnan(value) else value} in {name}; fill or drop it."
+        )
 
 
 def _layout_hint(module: nn.Module, inputs: list[Tensor], message: str) -> str | None:
@@ -139,23 +148,3 @@ def explain(error: Exception, module: nn.Module, place: str, batch: Batch) -> No
         error.add_note(note)
     error.add_note(f"Raised in {place}.")
     raise error
-
-
-def warn_of_untrained(
-    module: nn.Module, losses: Iterable[Any], optimizer: Optimizer, is_ours: bool
-) -> None:
-    """`is_ours`: the optimizer was made from a name, so the user left nothing out on purpose."""
-    held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-
-    def missing(owner: nn.Module) -> list[str]:
-        return [n for n, w in owner.named_parameters() if w.requires_grad and id(w) not in held]
-
-    if is_ours and (names := missing(module)):
-        warn(f"{names[0]} was added after compile, so it is not trained. Call compile again.")
-    held.update(map(id, module.parameters()))
-    for loss in losses:
-        if isinstance(loss, nn.Module) and (names := missing(loss)):
-            warn(
-                f"The loss's parameter {names[0]} is not trained. Pass an optimizer that holds "
-                "it, or set its requires_grad to False."
-            )

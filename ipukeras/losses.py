@@ -1,5 +1,6 @@
 """Losses as terms: a sum over a micro-batch, and a denominator known before the forward pass."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ipukeras import target_checks
-from ipukeras.compiler_core import Number, Numbers, has_values, require_one_of, trees, warn
+from ipukeras.compiler_core import Number, Numbers, has_values, require_one_of, trees
 from ipukeras.target_checks import IGNORED, require_tensor, weighted_sum
 
 Pointwise = Callable[[Tensor, Tensor], Tensor]
@@ -23,6 +24,7 @@ class Loss:
     divides = True  # False for reduction="sum", whose denominator only serves the logs
     is_binary = False  # each output is a yes or no of its own
     takes_logits = True
+    squashes = False  # it applies a sigmoid or a softmax of its own
 
     def denominators(self, x: Any, target: Any) -> Numbers:
         return {SINGLE: self.count(require_tensor(target, "target"))}
@@ -52,6 +54,7 @@ class AlongAxis(Loss):
 
     def __init__(self, function: Callable[[Tensor, Tensor, int], Tensor], axis: int) -> None:
         self.function, self.axis = function, axis
+        self.squashes = function is _divergence
 
     def count(self, target: Tensor) -> Number:
         return target.numel() // target.shape[self.axis]
@@ -65,7 +68,7 @@ def _count_labels(target: Tensor) -> Number:
 
 
 class BinaryCrossEntropy(Loss):
-    is_binary = True
+    is_binary = squashes = True
 
     def count(self, target: Tensor) -> Number:
         return _count_labels(target)
@@ -89,7 +92,7 @@ class BinaryFocal(BinaryCrossEntropy):
 class Dice(Loss):
     """One loss for each row. Keras's is one for the batch, which could not be split."""
 
-    is_binary = True
+    is_binary = squashes = True
 
     def count(self, target: Tensor) -> Number:
         return len(target)
@@ -102,6 +105,8 @@ class Dice(Loss):
 
 class CrossEntropy(Loss):
     """Takes class numbers or probabilities, and a single logit as two classes."""
+
+    squashes = True
 
     def __init__(self, axis: int, ignored: int = IGNORED) -> None:
         self.axis, self.ignored = axis, ignored
@@ -141,17 +146,20 @@ class TorchLoss(Loss):
     """One of torch's loss modules, called without its reduction."""
 
     def __init__(self, module: Any) -> None:
-        self.module = module
+        self.module, self._kind = module, _torch_kind(module)
         self.divides = module.reduction != "sum"
-        self.is_binary = type(module) in _BINARY
-        self.takes_logits = type(module) not in _ON_VALUES
+        self.is_binary = self._kind in _BINARY
+        self.takes_logits = self._kind not in _ON_VALUES
+        self.squashes = self._kind in _SQUASHING
 
     def count(self, target: Tensor) -> Number:
-        is_per_row = type(self.module) in _PER_ROW or self.module.reduction == "batchmean"
+        if self._kind is nn.MultiLabelSoftMarginLoss and self.divides:
+            return target.numel() // target.shape[-1]
+        is_per_row = self._kind in _PER_ROW or self.module.reduction == "batchmean"
         return len(target) if is_per_row else super().count(target)
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
-        takes_classes = type(self.module) in (nn.MultiMarginLoss, nn.MultiLabelMarginLoss)
+        takes_classes = self._kind in (nn.MultiMarginLoss, nn.MultiLabelMarginLoss)
         return self._unreduced(
             output, target if takes_classes else target_checks.like(output, target)
         )
@@ -183,7 +191,7 @@ class TorchClassLoss(TorchLoss):
         return (weight.to(labels.device)[labels.clamp(0, len(weight) - 1)] * counts).sum()
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
-        if target.shape != output.shape or type(self.module) is nn.NLLLoss:
+        if target.shape != output.shape or self._kind is nn.NLLLoss:
             labels = target_checks.class_numbers(output, target, 1, self.module.ignore_index)
             return self._unreduced(output, labels)
         if self.module.weight is not None and not target.is_floating_point():
@@ -224,31 +232,35 @@ class Mean(Loss):
         self.function = function
         self.is_shifted = False  # whether the first label of each row is left out
         self.divides = getattr(function, "reduction", None) != "sum"
-        self.is_binary = function in _BINARY_FUNCTIONS
+        # Not `in`: a torchmetrics object answers `==` with a metric.
+        self._is_binary_function = any(function is each for each in _BINARY_FUNCTIONS)
+        self.is_binary = self._is_binary_function
+        self.squashes = function is functional.binary_cross_entropy_with_logits
         self.takes_logits = function is not functional.binary_cross_entropy
 
     def _labels(self, target: Any) -> Tensor | None:
         """Which labels count, where the target is made of labels."""
         if not (self.divides and isinstance(target, Tensor) and target.dtype is torch.int64):
             return None
-        counts = target != getattr(self.function, "ignore_index", IGNORED)
+        counts = target != ignored_label(self.function)
         return counts[..., 1:] if self.is_shifted and target.ndim > 1 else counts
 
     def denominators(self, x: Any, target: Any) -> Numbers:
         labels = self._labels(target)
-        return {SINGLE: (trees.count_rows((x, target)) or 1) if labels is None else labels.sum()}
+        # The target comes first, since the rows of `x` may be the nodes of its graphs.
+        return {SINGLE: (trees.count_rows((target, x)) or 1) if labels is None else labels.sum()}
 
     def total(self, output: Any, target: Any, count: Number) -> Tensor:
         target = target_checks.without_broadcasting(output, target)
-        if self.function in _BINARY_FUNCTIONS:
+        if self._is_binary_function:
             target = target_checks.like(
                 *map(require_tensor, (output, target), ("output", "target"))
             )
         value = self.function(output, target)
         if not isinstance(value, Tensor):
             raise ValueError(f"The loss is {target_checks.describe(value)}, but must be a tensor.")
-        if not value.requires_grad:
-            _warn_if_detached(value, output)
+        if any(tensor.requires_grad for tensor in trees.flatten(output)[0]):
+            require_gradient(value)
         if not self.divides:
             return value.sum()
         if not isinstance(count, Tensor):
@@ -267,11 +279,18 @@ class Mean(Loss):
         return {SINGLE: weighted_sum(torch.stack(totals), weight)}
 
 
-def _warn_if_detached(loss: Tensor, output: Any) -> None:
+def require_gradient(loss: Tensor) -> None:
     """A constant zero is how a loss says that a batch has nothing for it."""
-    could_train = torch.is_grad_enabled() and any(t.requires_grad for t in trees.flatten(output)[0])
-    if could_train and has_values(loss) and loss.any():
-        warn("The loss has no gradient, so it trains nothing. Look for argmax, detach or NumPy.")
+    if torch.is_grad_enabled() and not loss.requires_grad and (not has_values(loss) or loss.any()):
+        raise ValueError(
+            "The loss has no gradient, so it would train nothing. Look for argmax, detach, no_grad "
+            "or NumPy between the trainable weights and the loss."
+        )
+
+
+def ignored_label(loss: Any) -> int:
+    label = getattr(loss, "ignore_index", None)
+    return IGNORED if label is None else label
 
 
 def _signs(target: Tensor) -> Tensor:
@@ -342,6 +361,24 @@ _BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)
 _BINARY_FUNCTIONS = (functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits)
 _PER_ROW = (nn.MultiLabelSoftMarginLoss, nn.MultiMarginLoss, nn.MultiLabelMarginLoss)
 _OTHER_ELEMENTWISE = (nn.KLDivLoss, nn.PoissonNLLLoss, nn.SoftMarginLoss, nn.HingeEmbeddingLoss)
+_SQUASHING = (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)
+_CLASS_LOSSES = {functional.cross_entropy: nn.CrossEntropyLoss, functional.nll_loss: nn.NLLLoss}
+
+
+def _torch_kind(loss: Any) -> type | None:
+    """The loss of torch's that this is, or whose `forward` it inherits."""
+    known: Any = (*_CLASS_LOSSES.values(), *_ON_VALUES, *_BINARY, *_PER_ROW, *_OTHER_ELEMENTWISE)
+    forward = getattr(type(loss), "forward", None)
+    return next((kind for kind in known if forward is kind.forward), None)
+
+
+def _as_module(loss: Any) -> Any:
+    """A `partial` of one of torch's class losses becomes the module, whose denominator is known."""
+    if isinstance(loss, functools.partial) and not loss.args:
+        for function, kind in _CLASS_LOSSES.items():
+            if loss.func is function:
+                return kind(**loss.keywords)
+    return loss
 
 
 def canonical(name: str, known: Any) -> str:
@@ -364,8 +401,7 @@ def build(given: Any, class_axis: int) -> Loss:
     target_checks.require_output_then_target("loss", given)
     if hasattr(given, "loss_denominators"):
         return Terms(given, given)
-    if type(given) in (nn.CrossEntropyLoss, nn.NLLLoss):
-        return TorchClassLoss(given)
-    if type(given) in (*_ON_VALUES, *_BINARY, *_PER_ROW, *_OTHER_ELEMENTWISE):
-        return TorchLoss(given)
-    return Mean(given)
+    given = _as_module(given)
+    if (kind := _torch_kind(given)) is None:
+        return Mean(given)
+    return TorchClassLoss(given) if kind in _CLASS_LOSSES.values() else TorchLoss(given)

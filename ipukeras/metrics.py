@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ipukeras import losses, target_checks
-from ipukeras.compiler_core import Number, require_one_of, trees
+from ipukeras import losses, statistics, target_checks
+from ipukeras.compiler_core import Number, has_values, require_one_of, trees
 from ipukeras.target_checks import IGNORED, require_tensor
 
 
@@ -21,6 +21,7 @@ class Convention(NamedTuple):
     class_axis: int
     is_binary: bool = False
     takes_logits: bool = True
+    is_categorical: bool = False  # by the metric's name, so a row has one class whatever its target
 
     def reads_as_binary(self, output: Tensor) -> bool:
         return self.is_binary or target_checks.is_binary(output, self.class_axis)
@@ -32,17 +33,33 @@ class Convention(NamedTuple):
 
     def labels(self, output: Tensor, target: Tensor, ignored: int) -> Tensor:
         if target.shape == output.shape:
+            if not self.is_categorical and has_values(target):
+                _require_one_label_a_row(target, self.class_axis)
             return target.float().argmax(self.class_axis)
         return target_checks.class_numbers(output, target, self.class_axis, ignored)
+
+
+def _require_one_label_a_row(target: Tensor, axis: int) -> None:
+    if ((target == 1).sum(axis) > 1).any() and ((target == 0) | (target == 1)).all():
+        raise ValueError(
+            "A row of the target has several labels, but the metric reads one class a row. Use "
+            "'binary_accuracy', or a binary loss that is named or one of torch's."
+        )
 
 
 class Additive:
     """A total and a count, both of which add up over batches."""
 
-    higher_is_better = False
+    higher_is_better = reads_logits = False
 
     def sums(self, output: Tensor, target: Tensor) -> tuple[Number, Number]:
         raise NotImplementedError
+
+    def sums_around(
+        self, output: Tensor, target: Tensor, gaps: Tensor | None
+    ) -> tuple[Number, Number]:
+        """`gaps` marks the targets that are missing."""
+        return self.sums(output, target if gaps is None else torch.where(gaps, IGNORED, target))
 
     def finish(self, mean: float) -> float:
         return mean
@@ -53,6 +70,7 @@ class Accuracy(Additive):
 
     def __init__(self, convention: Convention, ignored: int, top: int = 1) -> None:
         self.convention, self.ignored, self.top = convention, ignored, top
+        self.reads_logits = convention.takes_logits
 
     def sums(self, output: Tensor, target: Tensor) -> tuple[Number, Number]:
         axis = self.convention.class_axis
@@ -71,10 +89,18 @@ class Accuracy(Additive):
 
 class LossValue(Additive):
     def __init__(self, loss: losses.Loss, finish: Callable[[float], float] = float) -> None:
-        self.loss, self._finish = loss, finish
+        self.loss, self._finish, self.reads_logits = loss, finish, loss.squashes
 
     def sums(self, output: Tensor, target: Tensor) -> tuple[Number, Number]:
         return self.loss.each(output, target).sum(), self.loss.count(target)
+
+    def sums_around(
+        self, output: Tensor, target: Tensor, gaps: Tensor | None
+    ) -> tuple[Number, Number]:
+        if gaps is None or not isinstance(self.loss, losses.Elementwise):
+            return super().sums_around(output, target, gaps)
+        values = self.loss.each(output, target)
+        return torch.where(gaps.reshape(values.shape), 0, values).sum(), (~gaps).sum()
 
     def finish(self, mean: float) -> float:
         return self._finish(mean)
@@ -82,6 +108,8 @@ class LossValue(Additive):
 
 class Observer:
     """Is shown each batch's detached outputs. This base wraps a torchmetrics object."""
+
+    reads_logits = False
 
     def __init__(self, metric: Any) -> None:
         self.metric = metric
@@ -115,13 +143,23 @@ class Observer:
         return [part for part in self.metric.modules() if _is_torchmetric(part, "Metric")]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"parts": copy.deepcopy([part.metric_state for part in self._parts()])}
+        """Wrappers such as `Running` keep counts and extremes outside `metric_state`."""
+        counts = ("_num_vals_seen", "min_val", "max_val")
+        parts = [
+            part.metric_state
+            | {name: getattr(part, name) for name in counts if hasattr(part, name)}
+            for part in self._parts()
+        ]
+        return {"parts": copy.deepcopy(parts)}
+
+    def direction(self, key: str) -> bool | None:
+        """Whether that key of a dict result should rise."""
+        if not _is_torchmetric(self.metric, "MetricCollection"):
+            return self.higher_is_better
+        return getattr(dict(self.metric.items()).get(key), "higher_is_better", None)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reset()
-        self._load_parts(state)
-
-    def _load_parts(self, state: dict[str, Any]) -> None:
         for part, values in zip(self._parts(), copy.deepcopy(state["parts"]), strict=True):
             for name, value in values.items():
                 setattr(part, name, value)
@@ -135,71 +173,58 @@ class Score(Observer):
         super().__init__(None)
         self.name, self.convention, self.ignored = name, convention, ignored
         self.higher_is_better = True
-        self._classes: int | None = None  # 1 stands for yes or no
-
-    def _make(self, classes: int) -> None:
-        import torchmetrics
-
-        self._classes = classes
-        kind: Any = getattr(torchmetrics, _SCORES[self.name])
-        if self.name == "r2_score":
-            self.metric = kind()
-        elif self.name == "mean_iou":
-            self.metric = kind(task="multiclass", num_classes=max(classes, 2), average="macro")
-        elif classes == 1 or (classes == 2 and self.name != "auc"):  # the score of class 1
-            self.metric = kind(task="binary")
-        else:
-            self.metric = kind(task="multiclass", num_classes=classes, average="macro")
-
-    def _arguments(self, output: Tensor, target: Tensor) -> tuple[int, Tensor, Tensor]:
-        convention, wants_scores = self.convention, self.name == "auc"
-        if self.name == "r2_score":
-            return 1, output.squeeze(-1) if output.ndim > 1 else output, target
-        if convention.reads_as_binary(output):
-            predictions, labels, counts = convention.yes_or_no(output, target)
-            # torchmetrics would guess, batch by batch, whether these are logits.
-            scores = output.double().sigmoid() if convention.takes_logits else output.clamp(0, 1)
-            return (
-                1,
-                (scores if wants_scores else predictions.long())[counts],
-                labels[counts].long(),
-            )
-        labels = convention.labels(output, target, self.ignored)
-        counts = labels != self.ignored
-        rows = output.movedim(convention.class_axis, -1)[counts]
-        return rows.shape[1], rows.softmax(1) if wants_scores else rows.argmax(1), labels[counts]
+        self.reads_logits = convention.takes_logits and name != "r2_score"
+        self.reset()
 
     def reset(self) -> None:
-        self.metric = self._classes = None
+        self._state: statistics.State = {}
 
     def update(self, output: Any, target: Any, rows: int) -> None:
         output, target = require_tensor(output, "output"), require_tensor(target, "target")
-        classes, output, target = self._arguments(output, target)
-        if self.name == "r2_score":
-            target = target_checks.like(output, target)
-        if self.metric is None:
-            self._make(classes)
-        if len(target):
-            super().update(output, target, rows)
+        convention = self.convention
+        if self.name == "r2_score":  # further axes are more rows, and the last holds the outputs
+            pair = output, target_checks.like(output.double(), target)
+            width = output.shape[-1] if output.ndim > 1 else 1
+            statistics.add_regression(self._state, *(each.reshape(-1, width) for each in pair))
+            return
+        if convention.reads_as_binary(output):
+            predicted, labels, counts = convention.yes_or_no(output, target)
+            predicted, labels, classes = predicted[counts].long(), labels[counts].long(), 2
+            scores = output[counts].double()
+            scores = scores.sigmoid() if convention.takes_logits else scores
+        else:
+            labels = convention.labels(output, target, self.ignored)
+            counts = labels != self.ignored
+            scores, labels = output.movedim(convention.class_axis, -1)[counts], labels[counts]
+            predicted, classes = scores.argmax(1), scores.shape[1]
+            scores = scores.softmax(1) if self.name == "auc" else scores
+        if len(labels) and self.name == "auc":
+            statistics.add_ranking(self._state, scores, labels)
+        elif len(labels):
+            statistics.add_confusion(self._state, predicted, labels, classes)
 
-    def result(self) -> Any:
-        try:
-            return super().result()
-        except ValueError:  # too few rows as yet
+    def result(self) -> float:
+        if not self._state:
             return math.nan
+        if self.name == "auc":
+            return statistics.area_under_roc(self._state)
+        if self.name == "r2_score":
+            return statistics.r2_score(self._state)
+        return statistics.confusion_score(self.name, self._state)
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self.metric is None else {**super().state_dict(), "classes": self._classes}
+        return {"statistics": copy.deepcopy(self._state)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.reset()
-        if state:
-            self._make(state["classes"])
-            self._load_parts(state)
+        self._state = copy.deepcopy(state.get("statistics", {}))
 
 
 class Function(Observer):
-    """A function of (output, target) that returns a mean over rows, or a dict of such."""
+    """A function of (output, target). Its value for the epoch is that of all rows at once.
+
+    Until then it is the mean over batches, as it stays if their shapes differ, or if the outputs
+    grow large and the function proves to be a mean over rows.
+    """
 
     def __init__(self, function: Callable[[Any, Any], Any]) -> None:
         super().__init__(function)
@@ -210,34 +235,67 @@ class Function(Observer):
 
     def reset(self) -> None:
         self._totals: dict[str, float] = {}
-        self._rows = 0
+        self._rows = self._bytes = 0
+        self._kept: list[tuple[Tensor, Tensor]] | None = []
+
+    def _values(self, output: Any, target: Any) -> dict[str, float]:
+        value = self.metric(output, target)
+        items = value.items() if isinstance(value, Mapping) else [("", value)]
+        return {name: float(torch.as_tensor(v, dtype=torch.float64).mean()) for name, v in items}
 
     def update(self, output: Any, target: Any, rows: int) -> None:
-        value = self.metric(output, target)
-        for name, mean in value.items() if isinstance(value, Mapping) else [("", value)]:
-            total = float(torch.as_tensor(mean, dtype=torch.float64).mean()) * rows
-            self._totals[name] = self._totals.get(name, 0.0) + total
+        rows = trees.count_rows(target) or rows
+        self._keep(output, target)
+        for name, mean in self._values(output, target).items():
+            self._totals[name] = self._totals.get(name, 0.0) + mean * rows
         self._rows += rows
+        if self._kept and self._bytes > _MOST_KEPT_BYTES and len(self._kept) > 1:
+            means, whole, self._bytes = self._means(), self._whole(), -self._bytes
+            if all(math.isclose(means[n], whole[n], rel_tol=1e-5) and whole[n] for n in whole):
+                self._kept = None
+
+    def _keep(self, *pair: Any) -> None:
+        def shapes(tensors: Any) -> list[Any]:
+            return [isinstance(t, Tensor) and t.ndim > 0 and t.shape[1:] for t in tensors]
+
+        if (
+            self._kept is None
+            or False in (found := shapes(pair))
+            or (self._kept and found != shapes(self._kept[0]))
+        ):
+            self._kept = None
+        else:
+            self._kept.append((pair[0].clone(), pair[1].clone()))
+            self._bytes += pair[0].nbytes + pair[1].nbytes
+
+    def _means(self) -> dict[str, float]:
+        return {name: total / self._rows for name, total in self._totals.items()}
+
+    def _whole(self) -> dict[str, float]:
+        if not self._kept or len(self._kept) == 1:
+            return self._means()
+        device = self._kept[-1][0].device  # those from a backup are on the CPU
+        columns = zip(*self._kept, strict=True)
+        return self._values(*(torch.cat([each.to(device) for each in part]) for part in columns))
+
+    def estimate(self) -> Any:
+        return self._means().get("", self._means())
 
     def result(self) -> Any:
-        means = {name: total / self._rows for name, total in self._totals.items()}
-        return means.get("", means)
+        values = self._whole()
+        return values.get("", values)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"totals": dict(self._totals), "rows": self._rows}
+        kept = {"kept": copy.copy(self._kept), "bytes": self._bytes}
+        return {"totals": dict(self._totals), "rows": self._rows, **kept}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._totals, self._rows = dict(state["totals"]), state["rows"]
+        self._kept, self._bytes = state["kept"], state["bytes"]
 
 
-_SCORES = {
-    "precision": "Precision",
-    "recall": "Recall",
-    "f1_score": "F1Score",
-    "auc": "AUROC",
-    "r2_score": "R2Score",
-    "mean_iou": "JaccardIndex",
-}
+_MOST_KEPT_BYTES = 2**26
+_SCORES = ("precision", "recall", "f1_score", "auc", "r2_score", "mean_iou")
 _ACCURACIES = ("accuracy", "acc", "categorical_accuracy", "sparse_categorical_accuracy")
 _TOP_FIVE = ("top_k_categorical_accuracy", "sparse_top_k_categorical_accuracy", "top_5_accuracy")
 _ROOTS = ("root_mean_squared_error", "rmse")
@@ -269,13 +327,13 @@ def _as_the_loss_reads(name: str, convention: Convention, ignored: int) -> losse
 def _named(given: str, convention: Convention, ignored: int) -> Additive | Observer:
     name = losses.canonical(given, _NAMES)
     if top := re.fullmatch(r"top_([1-9]\d*)_accuracy", name):
-        return Accuracy(convention, ignored, int(top[1]))
+        return Accuracy(convention._replace(is_categorical=True), ignored, int(top[1]))
     require_one_of("metrics", name, (*_NAMES, *losses.SHORT_NAMES))
     if name == "binary_accuracy":
         return Accuracy(convention._replace(is_binary=True), ignored)
     if name in _ACCURACIES or name in _TOP_FIVE:
         if "categorical" in name:
-            convention = convention._replace(is_binary=False)
+            convention = convention._replace(is_binary=False, is_categorical=True)
         return Accuracy(convention, ignored, 5 if name in _TOP_FIVE else 1)
     if name in _ROOTS:
         return LossValue(losses.build("mse", convention.class_axis), math.sqrt)

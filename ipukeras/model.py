@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras import data, diagnosis, saving
+from ipukeras import data, diagnosis, optimizers, saving
 from ipukeras.callbacks import Callback, History
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import Opaque, PathLike, disk, require_count, warn
 from ipukeras.data import Batch, Feed
+from ipukeras.data.adapters import require_classes_in_training
 from ipukeras.data.replica_shards import spread
 from ipukeras.data.sources import ArraySource, StreamSource, common_length
 from ipukeras.engine import eval_loop, planning
@@ -120,7 +121,7 @@ class Model(Opaque):
         arguments = {name: value for name, value in locals().items() if name != "self"}
         if self._state.setup is not None:
             self._state.setup.runner.close()
-        self._state.setup = TrainingSetup(self._state.modes, arguments)
+        self._state.setup = TrainingSetup(self._state.modes, arguments, self._state.columns)
 
     def _predictor(self) -> TrainingSetup:
         """`predict` needs no `compile`: without one, the module runs where and as it is."""
@@ -130,10 +131,9 @@ class Model(Opaque):
             parameters = inspect.signature(Model.compile).parameters
             defaults = {name: each.default for name, each in parameters.items() if name != "self"}
             weight = next(self.module.parameters(), torch.empty(0))
-            precision = {torch.float16: "float16", torch.bfloat16: "bfloat16"}.get(weight.dtype)
-            chosen = {"device": weight.device, "precision": precision or "float32", "seed": 0}
-            chosen |= {"replicas": 1, "pipeline": 1}
-            self._state.for_prediction = TrainingSetup(self._state.modes, {**defaults, **chosen})
+            defaults |= {"device": weight.device, "seed": 0, "replicas": 1, "pipeline": 1}
+            modes, columns = self._state.modes, self._state.columns
+            self._state.for_prediction = TrainingSetup(modes, defaults, columns, keeps_types=True)
         return self._state.for_prediction
 
     @property
@@ -179,11 +179,20 @@ class Model(Opaque):
         _check_counts(
             validation_steps=validation_steps, validation_batch_size=validation_batch_size
         )
+        if initial_epoch > epochs:
+            raise ValueError(
+                f"epochs={epochs} is the epoch to stop at, so from initial_epoch={initial_epoch} "
+                f"nothing would be trained. For {epochs} more, pass "
+                f"epochs={initial_epoch + epochs}."
+            )
+        setup.adopt_new_layers()
         given, normaliser = Batch(x, y, sample_weight), setup.normaliser(class_weight)
         if validation_data is not None and validation_split:
             warn("validation_split is not used, since validation_data is given.")
         elif validation_split:
             given, validation_data = data.split_off_tail(given, validation_split, normaliser)
+            if setup.training.heads[0].loss.takes_logits:
+                require_classes_in_training(given.target, validation_data.target)
         seed = setup.seed
         source = data.adapt(
             given, normaliser, batch_size, steps_per_epoch, shuffle=shuffle, seed=seed
@@ -200,9 +209,6 @@ class Model(Opaque):
             raise ValueError("validation_steps and validation_batch_size need validation data.")
         elif validation_freq != 1:
             raise ValueError("validation_freq needs validation data.")
-        is_ours = isinstance(setup.arguments["optimizer"], str)
-        scorers = setup.training.watched()
-        diagnosis.warn_of_untrained(self.module, scorers, setup.optimizer, is_ours)
         if epochs - initial_epoch > 1:
             _require_repeatable(source, steps_per_epoch, "steps_per_epoch")
             if validation is not None:
@@ -217,6 +223,7 @@ class Model(Opaque):
             fit.run()
         finally:
             state.fit, state.epochs_done = None, fit.epoch
+            fit.release()
         return fit.history
 
     @on_the_grid
@@ -289,7 +296,8 @@ class Model(Opaque):
         batch = self._one_batch(setup, Batch(x, y, sample_weight), class_weight).peek(0)
         assert batch is not None
         running_metrics = setup.running_metrics(is_training=True)
-        with self._state.modes.training():
+        setup.adopt_new_layers()
+        with self._state.modes.training(), optimizers.in_mode(setup.optimizer, "train"):
             try:
                 setup.prepare(batch)
                 parts = setup.parts_to_train(batch)

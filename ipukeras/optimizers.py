@@ -1,8 +1,9 @@
 """Optimizers by name. They are torch's, with torch's defaults, and LAMB."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn, optim
@@ -26,9 +27,29 @@ _NAMED: dict[str, Callable[..., optim.Optimizer]] = {
 }
 
 
-def build(given: Any, module: nn.Module) -> optim.Optimizer:
+def led_by_first_group(optimizer: optim.Optimizer) -> optim.Optimizer:
+    """Marks an optimizer of ours, whose groups' rates are only ratios to that of the first."""
+    vars(optimizer)["first_group_leads"] = True
+    return optimizer
+
+
+@contextlib.contextmanager
+def in_mode(optimizer: optim.Optimizer, mode: str) -> Iterator[None]:
+    """A schedule-free optimizer trains at one point and is scored at another, its average."""
+    modes: list[Any] = [getattr(optimizer, name, None) for name in ("train", "eval")]
+    enter, leave = modes if mode == "train" else reversed(modes)
+    if not all(map(callable, modes)):
+        yield
+        return
+    enter()
+    try:
+        yield
+    finally:
+        leave()
+
+
+def build(given: Any, parameters: list[nn.Parameter]) -> optim.Optimizer:
     """Frozen parameters are included, so that `unfreeze` needs no new `compile`."""
-    parameters = list(module.parameters())
     if isinstance(given, str):
         require_one_of("optimizer", given.lower(), _NAMED)
         make = _NAMED[given.lower()]

@@ -133,6 +133,37 @@ def class_numbers(output: Tensor, target: Tensor, axis: int, ignored: int = IGNO
     return labels
 
 
+def gaps(target: Any, weight: Any) -> Tensor | None:
+    """Where a target is NaN and has no weight, which would otherwise make every sum NaN."""
+    if not (
+        isinstance(target, Tensor) and isinstance(weight, Tensor) and target.is_floating_point()
+    ):
+        return None
+    while weight.ndim > 1 and weight.shape[-1] == 1:
+        weight = weight.squeeze(-1)
+    if weight.shape != target.shape[: weight.ndim]:
+        return None
+    return target.isnan() & (weight == 0).reshape(*weight.shape, *[1] * (target.ndim - weight.ndim))
+
+
+def require_classes_on(axis: int, output: Any, target: Any) -> None:
+    """Of one-hot sequences or masks, whose shape would fit any axis."""
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+        return
+    if target.ndim < 3 or target.shape != output.shape or is_binary(output, axis):
+        return
+
+    def adds_up(along: int) -> bool:
+        sums = target.float().sum(along)
+        return bool((((sums - 1).abs() < 1e-2) | (sums == 0)).all())
+
+    if not adds_up(axis) and (other := next(filter(adds_up, (-1, 1)), None)):
+        raise ValueError(
+            f"The targets are one-hot along axis {other}, but the loss reads classes on axis "
+            f"{axis}. Pass class_axis={other} to compile, with a named loss."
+        )
+
+
 def weighted_sum(losses: Tensor, weight: Tensor | None) -> Tensor:
     """Sample weights multiply the losses of rows, or of positions in them."""
     if weight is None:

@@ -225,7 +225,8 @@ class Bert(Application):
         ]
         adamw = functools.partial(torch.optim.AdamW, fused=True)
         kind: Any = ik.optimizers.LAMB if self.task == "pretraining" else adamw
-        return kind([g for g in groups if g["params"]], lr=rate, weight_decay=recipes.WEIGHT_DECAY)
+        made = kind([g for g in groups if g["params"]], lr=rate, weight_decay=recipes.WEIGHT_DECAY)
+        return ik.optimizers.led_by_first_group(made)
 
     def schedule(self, updates: int, peak: float | None = None) -> Any:
         """The command's `learning_rate` for a run of `updates`: linear warm-up, then decay."""

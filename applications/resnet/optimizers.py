@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ipukeras.optimizers import led_by_first_group
+
 
 def make_optimizer(
     name: str,
@@ -30,7 +32,7 @@ def make_optimizer(
         for (rate, decay), parameters in groups.items()
     ]
     if name == "adamw":
-        return torch.optim.AdamW(settings, fused=True)
+        return led_by_first_group(torch.optim.AdamW(settings, fused=True))
     # Combined SGD accumulates gradients in its velocity, which makes the same updates.
     kinds: dict[str, Any] = {
         "sgd": torch.optim.SGD,
@@ -38,7 +40,7 @@ def make_optimizer(
         "rmsprop": torch.optim.RMSprop,
         "rmsprop_tf": TensorFlowRMSprop,
     }
-    return kinds[name](settings, momentum=momentum)
+    return led_by_first_group(kinds[name](settings, momentum=momentum))
 
 
 class TensorFlowRMSprop(torch.optim.Optimizer):

@@ -1,6 +1,7 @@
 """Histograms, pictures and embeddings of a module's tensors, for TensorBoard."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,14 @@ class Embeddings:
         }
 
     def add(self, writer: Any, step: int) -> None:
+        """A writer lists only its own embeddings, so those of earlier ones are put back."""
+        listing = Path(writer.get_logdir(), "projector_config.pbtxt")
+        earlier = listing.read_text("utf-8") if listing.exists() else ""
+        self._add(writer, step)
+        entries = re.findall(r"(?ms)^embeddings \{.*?^\}\n", earlier + listing.read_text("utf-8"))
+        disk.write_text(listing, "".join(dict.fromkeys(entries)))
+
+    def _add(self, writer: Any, step: int) -> None:
         for name, layer in self._layers.items():
             labels, header = self._labels.get(name, (None, None))
             writer.add_embedding(

@@ -265,10 +265,9 @@ class CompiledStep:
     def _whole_update(self, shape: ShapeRecord, objective: Objective, batch: Any) -> Call | None:
         traced = TracedUpdate(self.step, objective, self._weights)
         host, held = traced.host, traced.held
-        options = [host.rule.options(group) for group in host.updater.optimizer.param_groups]
         kinds = [(tensor.dtype, tensor.stride()) for tensor in held]
         is_scaled = self.step.progress.scale.is_used
-        details = (is_scaled, options, host.updater.group_numbers, traced.layout, kinds)
+        details = (is_scaled, traced.options, host.updater.group_numbers, traced.layout, kinds)
         arguments = (batch, traced.table(traced.widths))
         program, is_new = self._program(
             shape,

@@ -35,6 +35,8 @@ class TracedUpdate:
         self.held, self.layout = trees.flatten(self.host.states)
         self._names = [list(self.host.scalars(cohort)) for cohort in self.host.cohorts]
         self._used: set[int] = set()
+        # Read now, since a group may hold tensors.
+        self.options = list(map(self.host.rule.options, step.updater.optimizer.param_groups))
 
     @property
     def widths(self) -> list[int]:
@@ -68,13 +70,15 @@ class TracedUpdate:
     def apply(self, gradients: Gradients, is_finite: Any) -> Tensor:
         flags = [f for f in (self._alive != 0, is_finite, self._in_range()) if torch.is_tensor(f)]
         gate, weights = functools.reduce(torch.logical_and, flags), self._find_weights()
+        updater = self.host.updater
         self._gate_buffers(gate)
         for cohort, scalars in zip(self.host.cohorts, self._scalars, strict=True):
             for at in cohort:
                 if (gradient := gradients[at]) is not None:
                     self._used.add(at)
                     state = self._states[at]
-                    self.host.updater.write(at, weights[at], gradient, state, scalars, gate)
+                    options = self.options[updater.group_numbers[at]]
+                    updater.write(at, weights[at], gradient, state, scalars, gate, options)
         return gate
 
     def advance(self, report: Report) -> None:

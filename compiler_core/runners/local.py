@@ -1,5 +1,7 @@
 """Runs steps in this process."""
 
+import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,9 +52,12 @@ class LocalRunner(Runner):
 
     def _current(self) -> CompiledStep:
         if self._compiled is None or self._compiled.is_stale:
+            # A cycle would keep a dropped model's weights until the next full collection.
+            kind, runner = type(self), weakref.proxy(self)
+            seed, combine = (functools.partial(each, runner) for each in (kind.seed, kind.combine))
             step = Step(
                 *(self.module, self.optimizer, self.plan, self.kernels, self.progress),
-                *(self.rule, self.seed, self.combine, self.replica_buffers),
+                *(self.rule, seed, combine, self.replica_buffers),
             )
             self._compiled = CompiledStep(step, self.jit, self.fuses_update)
         return self._compiled

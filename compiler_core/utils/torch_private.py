@@ -69,6 +69,26 @@ def has_global_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS)
 
 
+def collate_functions() -> dict[Any, Callable[..., Any]]:
+    """The manual tells users to add their types to this table, but it has no public name."""
+    return torch.utils.data._utils.collate.default_collate_fn_map
+
+
+def spectral_norm_step(layer: nn.Module) -> Callable[[], Any] | None:
+    """One step of the layer's power iteration, if it has either kind of spectral norm."""
+    from torch.nn.utils.parametrizations import _SpectralNorm
+    from torch.nn.utils.spectral_norm import SpectralNorm
+
+    for hook in layer._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNorm):
+            return lambda: hook.compute_weight(layer, do_power_iteration=True)
+    if isinstance(layer, nn.utils.parametrize.ParametrizationList):
+        first, weight = layer[0], getattr(layer, "original", None)
+        if isinstance(first, _SpectralNorm) and weight is not None and weight.ndim > 1:
+            return lambda: first._power_method(first._reshape_weight_to_matrix(weight), 1)
+    return None
+
+
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 

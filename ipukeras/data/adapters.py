@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from ipukeras.compiler_core import Rows, require_count, trees, warn
+from ipukeras.compiler_core import Rows, require_count, trees
 from ipukeras.data import sources
-from ipukeras.data.batches import Batch, Normaliser, is_array, unpack
+from ipukeras.data.batches import Batch, Normaliser, is_array, require_weights, unpack
 from ipukeras.data.sources import ArraySource, DatasetSource, Source, StreamSource
 
 DEFAULT_BATCH_SIZE = 32
@@ -49,6 +49,7 @@ def adapt(
     x = data.x
     if type(x) is TensorDataset and data.y is None and data.weight is None:
         data = unpack(x.tensors)
+        require_weights(data.weight)
     if _holds_arrays(data):
         data = normaliser.arrange(data)
         if batch_size is None and steps is not None:
@@ -69,17 +70,24 @@ def adapt(
     if isinstance(x, IterableDataset):
         count = math.ceil(len(x) / size) if isinstance(x, Sized) else None
         return StreamSource(functools.partial(sources.rows_pass, x, size), count, True, normaliser)
+    if is_indexed and hasattr(x, "on_epoch_end") and not isinstance(x, Dataset):
+        _refuse_batch_size(x, batch_size)
+        return sources.SequenceSource(x, shuffle, seed, normaliser)
     if is_indexed:
         return DatasetSource(x, keeps_order, size, shuffle, seed, normaliser)
     return _adapt_batches(x, normaliser, batch_size, seed)
 
 
-def _adapt_batches(x: Any, normaliser: Normaliser, batch_size: int | None, seed: int) -> Source:
+def _refuse_batch_size(x: Any, batch_size: int | None) -> None:
     if batch_size not in (None, getattr(x, "batch_size", None)):
         raise ValueError(
             f"batch_size={batch_size} cannot apply: a {type(x).__name__} makes its own batches. "
             "Leave it out; micro_batch_size in compile splits each batch."
         )
+
+
+def _adapt_batches(x: Any, normaliser: Normaliser, batch_size: int | None, seed: int) -> Source:
+    _refuse_batch_size(x, batch_size)
     try:
         steps = len(x)
     except TypeError:
@@ -98,6 +106,7 @@ def adapt_validation(
     is_pair = isinstance(given, list) and 2 <= len(given) <= 3 and _holds_arrays(Batch(given))
     data = unpack(given) if isinstance(given, tuple) or is_pair else Batch(given)
     we_batch = _holds_arrays(data) or hasattr(data.x, "__getitem__")
+    we_batch = we_batch and not hasattr(data.x, "on_epoch_end")
     return adapt(data, normaliser, batch_size or (fallback if we_batch else None), seed=seed)
 
 
@@ -125,7 +134,6 @@ def split_off_tail(data: Batch, share: float, normaliser: Normaliser) -> tuple[B
     if not 0 < cut < rows:
         raise ValueError(f"validation_split={share} of {rows} rows leaves one side empty.")
     training, validation = _slice(data, slice(cut)), _slice(data, slice(cut, None))
-    _warn_of_unseen_classes(training.target, validation.target)
     return training, validation
 
 
@@ -141,10 +149,15 @@ def _classes(target: Any) -> set[int]:
     return {int(value) for value in values} if are_classes else set()
 
 
-def _warn_of_unseen_classes(training: Any, validation: Any) -> None:
+def require_classes_in_training(training: Any, validation: Any) -> None:
+    """A rare class may well be in the last rows alone, but not a tenth of them."""
     seen = _classes(training)
-    if seen and (unseen := sorted(_classes(validation) - seen - {-100})):
-        warn(
+    if not (seen and (unseen := sorted(_classes(validation) - seen - {-100}))):
+        return
+    labels = np.asarray(validation.cpu() if isinstance(validation, Tensor) else validation)
+    is_one_hot = labels.ndim == 2 and labels.shape[1] > 1
+    if (labels[:, unseen].any(1) if is_one_hot else np.isin(labels, unseen)).mean() > 0.1:
+        raise ValueError(
             f"validation_split takes the last rows, and class {', '.join(map(str, unseen[:10]))} "
-            "occurs only there, so it is never trained on. Shuffle sorted data first."
+            "occurs only there, so it would never be trained on. Shuffle sorted data first."
         )

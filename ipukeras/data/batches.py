@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import Rows, trees
+from ipukeras.compiler_core import Rows, listed, trees
 
+Columns = dict[str, list[str]]  # of each frame among the arguments
 MOST_NESTING = 16
+_MOST_INPUTS = 100
 _NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.uint16, torch.uint32, torch.uint64)
 
 
@@ -40,6 +42,16 @@ def unpack(item: Any) -> Batch:
             "Nest several inputs, as in ((a, b, c), y)."
         )
     return Batch(*item)
+
+
+def require_weights(third: Any) -> None:
+    """Many data sets give each row's number after its label."""
+    is_whole = isinstance(third, Tensor) and third.ndim == 1 and not third.is_floating_point()
+    if is_whole and (third > 1).any():
+        raise ValueError(
+            "The third part of a batch is its sample_weight, but it holds whole numbers, as row "
+            "numbers would. Leave it out, or make the weights floats."
+        )
 
 
 def is_array(value: Any) -> bool:
@@ -225,7 +237,9 @@ class Normaliser:
         has_several_targets: bool = False,
         class_weight: Mapping[int, float] | None = None,
         class_axis: int = 1,
+        columns: Columns | None = None,
     ) -> None:
+        self._columns = {} if columns is None else columns
         self.float_type, self.class_axis = float_type, class_axis
         self.has_several_targets = has_several_targets
         self.class_weight = None if class_weight is None else _checked_weights(class_weight)
@@ -235,11 +249,31 @@ class Normaliser:
         """Settles the nesting. It works on a whole data set as on a batch."""
         if isinstance(batch.x, Tensor) and isinstance(batch.y, Tensor) and batch.weight is None:
             return batch
-        batch = Batch(*map(plain, batch, ("x", "y", "sample_weight")))
+        names = ("x", "y", "sample_weight")
+        batch = Batch(*map(plain, map(self._in_known_order, batch, names), names))
         rows = _guess_rows(batch)
         ties = (False, not self.has_several_targets, False)
         parts = zip(batch, Batch._fields, ties, strict=True)
         return Batch(*(self._lists.mark(part, rows, (name,), tie) for part, name, tie in parts))
+
+    def _in_known_order(self, table: Any, name: str) -> Any:
+        """A frame's named columns go in the order in which the model first met them."""
+        if type(table) in (tuple, dict) and len(table) <= _MOST_INPUTS and "[" not in name:
+            keys = table if isinstance(table, dict) else range(len(table))
+            parts = {key: self._in_known_order(table[key], f"{name}[{key!r}]") for key in keys}
+            return parts if isinstance(table, dict) else tuple(parts.values())
+        given = list(getattr(table, "columns", ())) if hasattr(table, "to_numpy") else []
+        if not given or {type(column) for column in given} != {str} or len(set(given)) < len(given):
+            return table
+        known = self._columns.setdefault(name, given)
+        if given == known or set(given).isdisjoint(known):
+            return table
+        if odd := set(given) ^ set(known):
+            raise ValueError(
+                f"{name} has other columns than the model has been given before: "
+                f"{listed(sorted(odd))}. Select the same ones, or pass {name}.to_numpy()."
+            )
+        return table[known]
 
     def convert(self, batch: Batch) -> Batch:
         """Makes tensors of the right types."""
@@ -257,6 +291,8 @@ class Normaliser:
 
     def __call__(self, item: Any) -> Batch:
         batch = self.convert(self.arrange(unpack(item)))
+        if not isinstance(item, Batch):
+            require_weights(batch.weight if self.class_weight is None else None)
         if trees.count_rows(batch) == 0:
             raise ValueError("A batch is empty: it has no rows.")
         return batch

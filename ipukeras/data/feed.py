@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ipukeras.compiler_core import warn
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core import rng
 from ipukeras.data.batches import Batch
-from ipukeras.data.sources import Source
+from ipukeras.data.sources import LoaderSource, Source
 
 
 class Feed:
@@ -20,6 +23,9 @@ class Feed:
         self.position = 0  # batches of this pass that have been used
         self._batches: Iterator[Batch] | None = None
         self._next: Batch | None = None
+        # For a stream that is backed up: how this pass began, and where its loader stands.
+        self._generators: Any = None
+        self._loader_state: dict[str, Any] | None = None
 
     @property
     def steps(self) -> int | None:
@@ -33,9 +39,12 @@ class Feed:
             return None
         while self._next is None:
             if self._batches is None:
+                if self.source.must_repeat and not self.position:
+                    self._generators = self._generator_states()
                 self._batches = self.source.batches(self.pass_number, self.position)
             self._next = next(self._batches, None)
             if self._next is None:
+                self._note_loader()
                 self._check_end_of_pass(used_in_epoch)
                 if self.limit is None or not self.wraps:
                     return None
@@ -57,6 +66,16 @@ class Feed:
     def advance(self) -> None:
         self._next = None
         self.position += 1
+        self._note_loader()
+
+    def _note_loader(self) -> None:
+        source = self.source
+        if source.must_repeat and isinstance(source, LoaderSource) and source.is_stateful:
+            self._loader_state = source.loader.state_dict()
+
+    def _generator_states(self) -> tuple[Any, list[Tensor]]:
+        generators = torch.default_generator, *self.source.generators()
+        return rng.host_state(), [generator.get_state() for generator in generators]
 
     def block(self, used_in_epoch: int, most: int) -> Batch | None:
         """The next few full batches of this epoch as one, if the source can. Follow with `skip`."""
@@ -82,18 +101,30 @@ class Feed:
         self._batches = self._next = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"pass_number": self.pass_number, "position": self.position}
+        state: dict[str, Any] = {"pass_number": self.pass_number, "position": self.position}
+        if not self.source.can_seek:
+            has_begun = self.position or self._batches is not None
+            state["generators"] = self._generators if has_begun else self._generator_states()
+            state["loader"] = self._loader_state
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state == self.state_dict():
+        """A stream is replayed up to its place, from the generators with which its pass began."""
+        place, source = (state["pass_number"], state["position"]), self.source
+        if place == (self.pass_number, self.position):
             return
         self.close()
-        self.pass_number, self.position = state["pass_number"], state["position"]
-        if not self.source.can_seek:
-            warn(
-                f"Resuming replays the first {self.position} batches of this pass over a loader or "
-                "stream, so it is exact only if those repeat. Arrays and map-style data sets do."
-            )
-            if self.position:  # no further: the next batch may use generators yet to be restored
-                self._batches = self.source.batches(self.pass_number, self.position - 1)
-                next(self._batches, None)
+        self.pass_number, self.position = place
+        self._generators, self._loader_state = state.get("generators"), state.get("loader")
+        if self._loader_state is not None and isinstance(source, LoaderSource):
+            source.place(self._loader_state)
+            return
+        if self._generators is not None:
+            rng.set_host_state(self._generators[0])
+            generators = torch.default_generator, *source.generators()
+            for generator, saved in zip(generators, self._generators[1], strict=False):
+                generator.set_state(saved)
+        if self.position and not source.can_seek:
+            # No further: the next batch may use generators that are yet to be restored.
+            self._batches = source.batches(self.pass_number, self.position - 1)
+            next(self._batches, None)

@@ -1,6 +1,7 @@
 """Sources of batches: arrays, map-style data sets, and streams."""
 
 import contextlib
+import copy
 import itertools
 import math
 import operator
@@ -11,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, default_collate
 
-from ipukeras.compiler_core import Rows, pinned, rng, trees
+from ipukeras.compiler_core import Rows, pinned, rng, torch_private, trees
 from ipukeras.data.batches import Batch, Normaliser, is_array
 
 _CPU = torch.device("cpu")
@@ -30,9 +31,14 @@ class Source:
     seed = 0
     is_repeatable = True
     can_seek = True  # False: reaching a position means reading the batches before it
+    must_repeat = False  # after a resume; set by a run that makes backups
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
         raise NotImplementedError
+
+    def generators(self) -> list[torch.Generator]:
+        """Those of its own that its order depends on."""
+        return []
 
     def locate(self, pass_number: int, position: int, row: int) -> int | None:
         """Which row of the data a row of a batch is, if that can be told."""
@@ -134,20 +140,38 @@ class ArraySource(IndexedSource):
             yield self.read(self._rows_of(pass_number, position))
 
 
+def _registered_types() -> tuple[Any, ...]:
+    """Those that the user or a library has taught `default_collate`."""
+    functions = torch_private.collate_functions().items()
+    return tuple(
+        kind for kind, function in functions if not function.__module__.startswith("torch.")
+    )
+
+
 class Collator:
     """torch's collation, except that what cannot be stacked becomes a list of rows."""
 
     def __init__(self) -> None:
         self._ragged: set[tuple[Any, ...]] = set()
 
+    def _are_parts(self, rows: Sequence[Any], path: tuple[Any, ...]) -> bool:
+        """A list of tensors holds several inputs, such as two views, unless its length varies."""
+        if len(set(map(len, rows))) > 1 and path:
+            self._ragged.add(path)
+        return not path or (path not in self._ragged and any(map(is_array, rows[0][:1])))
+
     def __call__(self, rows: Sequence[Any], path: tuple[Any, ...] = ()) -> Any:
         first = rows[0]
         if isinstance(first, Mapping):
             return {key: self([row[key] for row in rows], (*path, key)) for key in first}
-        if isinstance(first, tuple) or (isinstance(first, list) and not path):
-            return tuple(
-                self(column, (*path, n)) for n, column in enumerate(zip(*rows, strict=True))
-            )
+        if isinstance(first, tuple) or (isinstance(first, list) and self._are_parts(rows, path)):
+            columns = enumerate(zip(*rows, strict=True))
+            parts = [self(column, (*path, number)) for number, column in columns]
+            if path and hasattr(first, "_fields"):
+                return type(first)(*parts)
+            return parts if path and isinstance(first, list) else tuple(parts)
+        if not is_array(first) and isinstance(first, _registered_types()):
+            return default_collate(list(rows))
         if isinstance(first, list):
             try:
                 arrays = [np.asarray(row) for row in rows]
@@ -217,6 +241,22 @@ class _Parcel:
         return _Parcel(trees.map_tensors(pinned, self.batch))
 
 
+def wrapped_in(outer: Any) -> Iterator[Any]:
+    """A loader, sampler or data set, and those that it wraps, as `Subset` and `BatchSampler` do."""
+    yield outer
+    attributes = getattr(outer, "__dict__", {})
+    inner = [attributes.get(name) for name in ("dataset", "sampler", "batch_sampler")]
+    for each in (*inner, *(outer.datasets if isinstance(outer, ConcatDataset) else ())):
+        if each is not None and each is not outer:
+            yield from wrapped_in(each)
+
+
+def tell_epoch(outer: Any, pass_number: int) -> None:
+    for each in {id(each): each for each in wrapped_in(outer)}.values():
+        if hasattr(each, "set_epoch"):
+            each.set_epoch(pass_number)
+
+
 class DatasetSource(IndexedSource):
     """A map-style data set, with its optional `collate`, `group_rows`, `set_epoch` and workers."""
 
@@ -236,8 +276,7 @@ class DatasetSource(IndexedSource):
         return groups
 
     def reader(self, pass_number: int) -> BatchReader:
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(pass_number)
+        tell_epoch(self.dataset, pass_number)
         seed = rng.mix(self.seed, _READING, pass_number)
         return BatchReader(self.dataset, self._collate, self.groups(pass_number), seed)
 
@@ -267,27 +306,61 @@ class StreamSource(Source):
             yield self.normaliser(item)
 
 
+class SequenceSource(StreamSource):
+    """Keras's `PyDataset` and `Sequence`, whose items are whole batches."""
+
+    def __init__(self, sequence: Any, shuffle: bool, seed: int, normaliser: Normaliser) -> None:
+        super().__init__(self._read, len(sequence), True, normaliser)
+        self._sequence, self.shuffle, self.seed = sequence, shuffle, seed
+
+    def _read(self, pass_number: int) -> Iterator[Any]:
+        order = list(range(len(self._sequence)))
+        if self.shuffle:
+            random.Random(rng.mix(self.seed, _ORDER, pass_number)).shuffle(order)
+        yield from map(self._sequence.__getitem__, order)
+        self._sequence.on_epoch_end()
+
+
 class LoaderSource(StreamSource):
     def __init__(self, loader: Any, steps: int | None, seed: int, normaliser: Normaliser) -> None:
         super().__init__(self._open_loader, steps, True, normaliser)
         self.loader, self.seed, self.batch_size = loader, seed, loader.batch_size
+        self.is_stateful = hasattr(loader, "load_state_dict")  # as torchdata's is
+        self._is_placed = False  # by its own state, so that it needs no replay
 
-    def _open_loader(self, pass_number: int) -> Iterator[Any]:
-        for owner in (self.loader.sampler, self.loader.batch_sampler, self.loader.dataset):
-            if hasattr(owner, "set_epoch"):
-                owner.set_epoch(pass_number)
+    def generators(self) -> list[torch.Generator]:
+        found = (getattr(each, "generator", None) for each in wrapped_in(self.loader))
+        return [each for each in found if isinstance(each, torch.Generator)]
+
+    def place(self, state: dict[str, Any]) -> None:
+        self.loader.load_state_dict(state)
+        self._is_placed = True
+
+    def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
+        is_placed, self._is_placed = self._is_placed, False
+        if is_placed and start:
+            return map(self.normaliser, self._open_loader(pass_number, is_at_start=False))
+        return super().batches(pass_number, start)
+
+    def _open_loader(self, pass_number: int, is_at_start: bool = True) -> Iterator[Any]:
+        loader = self.loader
+        tell_epoch(loader, pass_number)
+        # Persistent workers keep their first copy of the data set, and their first seeds.
+        has_epochs = any(hasattr(each, "set_epoch") for each in wrapped_in(loader.dataset))
+        if loader.persistent_workers and (has_epochs or self.must_repeat) and not self.is_stateful:
+            loader = copy.copy(loader)
+            vars(loader)["persistent_workers"] = False
         # A loader draws its order as it starts, so that part runs under our seed.
         with rng.seeded(rng.mix(self.seed, _ORDER, pass_number), _CPU):
-            items = iter(self.loader)
-            first = list(itertools.islice(items, 1))
+            items = iter(loader)
+            first = list(itertools.islice(items, int(is_at_start)))
         yield from first
         yield from items
 
 
 def rows_pass(dataset: Any, batch_size: int, pass_number: int) -> Iterator[Any]:
     """Batches the rows of an iterable data set."""
-    if hasattr(dataset, "set_epoch"):
-        dataset.set_epoch(pass_number)
+    tell_epoch(dataset, pass_number)
     collate, rows = getattr(dataset, "collate", None) or Collator(), iter(dataset)
     while group := list(itertools.islice(rows, batch_size)):
         yield collate(group)

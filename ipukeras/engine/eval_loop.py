@@ -1,6 +1,7 @@
 """The loop of `evaluate` and `predict`, and of validation."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ def evaluate(
     callbacks: CallbackList,
     rounds: int = 1,
     between_batches: Callable[[], None] = lambda: None,
+    name: str = "data",
 ) -> Logs:
     """`rounds` is how often this data will be gone through, for weighing a compilation."""
     running_metrics, runner = setup.running_metrics(is_training=False), setup.runner
@@ -69,10 +71,12 @@ def evaluate(
             for number, batch, parts, report in _reports(
                 setup, feed, objective, EVALUATION, before_batch, rounds
             ):
-                running_metrics.add(report, batch, parts)
-                callbacks.call(
-                    "on_test_batch_end", number, running_metrics.logs(cheap=not is_watched)
+                diagnosis.require_finite_rows(
+                    f"batch {number + 1} of the {name}", report.loss, batch
                 )
+                running_metrics.add(report, batch, parts)
+                logs = running_metrics.logs(cheap=not is_watched, is_final=False)
+                callbacks.call("on_test_batch_end", number, logs)
             logs = running_metrics.logs()
             callbacks.call("on_test_end", logs)
     finally:
@@ -100,6 +104,9 @@ def _join_leaves(rows: Sequence[int], *pieces: Any) -> Any:
             return first
         lists = [piece if isinstance(piece, Rows) else [piece] for piece in pieces]
         return Rows(item for items in lists for item in items)
+    if (whole := first.base) is not None and whole.shape[:1] == (sum(rows),):  # noqa: SIM102
+        if len(pieces) > 1 and all(piece.base is whole for piece in pieces):
+            return whole
     if _has_rows_second(pieces, rows):
         return np.concatenate(pieces, 1)
     axes = max(piece.ndim for piece in pieces)  # `squeeze()` drops the axis of a single row
@@ -111,6 +118,32 @@ def _join_leaves(rows: Sequence[int], *pieces: Any) -> Any:
 
 def _join(pieces: Sequence[Any], rows: Sequence[int]) -> Any:
     return trees.map_leaves(functools.partial(_join_leaves, rows), *pieces)
+
+
+class _Results:
+    """Keeps the batches' outputs as views of whole arrays, so that joining them copies nothing."""
+
+    def __init__(self, rows: int | None) -> None:
+        self._total, self._done = rows or 0, 0
+        self._arrays: dict[int, np.ndarray] = {}
+
+    def stored(self, outputs: Any, rows: int) -> Any:
+        numbers, start = itertools.count(), self._done
+        self._done += rows
+
+        def store(leaf: Any) -> Any:
+            number = next(numbers)
+            if not isinstance(leaf, np.ndarray) or leaf.shape[:1] != (rows,) or rows >= self._total:
+                return leaf
+            if start == 0 and leaf.shape[1:2] != (rows,):  # which could be a recurrent state
+                self._arrays[number] = np.empty((self._total, *leaf.shape[1:]), leaf.dtype)
+            place = self._arrays.get(number, leaf[:0])[start : self._done]
+            if (place.shape, place.dtype) != (leaf.shape, leaf.dtype):
+                return leaf
+            place[...] = leaf
+            return place
+
+        return trees.map_leaves(store, outputs)
 
 
 def _without_loss(output: Any) -> Any:
@@ -125,6 +158,7 @@ def _without_loss(output: Any) -> Any:
 def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
     """NumPy arrays in the nesting of the module's output. Ragged ones are lists of rows."""
     runner, lists, pieces, rows = setup.runner, RowLists(), [], []
+    results = _Results(None if feed.limit else feed.source.rows)
     is_watched = any(map(callbacks.overrides, ("on_predict_batch_begin", "on_predict_batch_end")))
 
     def before_batch(number: int) -> None:
@@ -142,7 +176,8 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
                     lists.mark(_to_numpy(_without_loss(output)), part.rows, ())
                     for output, part in zip(report.outputs, parts, strict=True)
                 ]
-                pieces.append(_join(outputs, [part.rows for part in parts]))
+                joined = _join(outputs, [part.rows for part in parts])
+                pieces.append(results.stored(joined, batch.rows))
                 rows.append(batch.rows)
                 callbacks.call("on_predict_batch_end", number, {"outputs": pieces[-1]})
             callbacks.call("on_predict_end", {})

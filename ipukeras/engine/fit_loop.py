@@ -4,14 +4,13 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.optim import lr_scheduler
 
-from ipukeras import diagnosis
-from ipukeras.callbacks import Callback, History
+from ipukeras import diagnosis, optimizers
+from ipukeras.callbacks import Callback, EarlyStopping, History, LearningRateScheduler
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Backups, Logs, TrainedModel
 from ipukeras.compiler_core import (
@@ -23,18 +22,11 @@ from ipukeras.compiler_core import (
     trees,
 )
 from ipukeras.data import Batch, Feed, Source
-from ipukeras.engine import eval_loop, probes
+from ipukeras.engine import eval_loop, probes, schedule_checks
 from ipukeras.engine.interrupts import Interrupts
 from ipukeras.engine.training_setup import TrainingSetup
 
 _SECONDS_PER_EXECUTION = 0.1  # under "auto": often enough for a progress bar
-# Unlike the others, these do not build on the present rate.
-_OVERWRITING_SCHEDULERS = (
-    lr_scheduler.LambdaLR,
-    lr_scheduler.OneCycleLR,
-    lr_scheduler.CyclicLR,
-    lr_scheduler.CosineAnnealingWarmRestarts,
-)
 
 
 @dataclasses.dataclass
@@ -67,6 +59,7 @@ class FitLoop(Opaque):
         backups: Callable[["FitLoop"], Backups],
     ) -> None:
         self.model, self.setup, self._backups = model, setup, backups
+        self._made_backups: Backups | None = None
         self.feed, self.validation, self.epochs = feed, validation, epochs
         self.running_metrics = setup.running_metrics(is_training=True)
         self.epoch, self.batch = epochs.start, 0
@@ -97,21 +90,31 @@ class FitLoop(Opaque):
         self.model.stop_training = False
         with self._interrupts, self.resources, self.setup.modes.training(), keeping_memory():
             try:
-                self.callbacks.begin_training()
-                while self._is_in_epoch or (
-                    self.epoch < self.epochs.stop and not self.model.stop_training
-                ):
-                    self._run_epoch()
-                    self._interrupts.deliver()
-            except BaseException as error:
+                with optimizers.in_mode(self.setup.optimizer, "train"):
+                    self.callbacks.begin_training()
+                    self._run_epochs()
+            except BaseException:
                 self.has_failed = True
-                self._handle_failure(error)
                 raise
             finally:
                 self.feed.close()
                 self.setup.passes = self.feed.pass_number + (self.feed.position > 0)
                 with self.setup.modes.caches.on():
                     self.callbacks.end_training(self._logs)
+                groups = self.setup.optimizer.param_groups
+                self.setup.settings_after_fit = [{**group, "params": None} for group in groups]
+
+    def _run_epochs(self) -> None:
+        try:
+            while self._is_in_epoch or (
+                self.epoch < self.epochs.stop and not self.model.stop_training
+            ):
+                self._run_epoch()
+                self._interrupts.deliver()
+        except BaseException as error:
+            self.has_failed = True
+            self._handle_failure(error)
+            raise
 
     def _handle_failure(self, error: BaseException) -> None:
         if isinstance(error, WorkerLost):
@@ -145,6 +148,7 @@ class FitLoop(Opaque):
             self.setup.passes = self.feed.pass_number + (self.feed.position > 0)
             with self.setup.modes.caches.on():
                 self.callbacks.call("on_epoch_end", epoch, logs)
+            self.callbacks.call("_after_epoch_end")
         self.callbacks.call("_between_epochs")
 
     def _begin_epoch(self) -> None:
@@ -165,7 +169,12 @@ class FitLoop(Opaque):
         batches_inferred, feed = runner.progress.batches_inferred, self.validation.feed()
         try:
             return eval_loop.evaluate(
-                self.setup, feed, self.callbacks, rounds, self._interrupts.deliver
+                self.setup,
+                feed,
+                self.callbacks,
+                rounds,
+                self._interrupts.deliver,
+                "validation data",
             )
         except BaseException:
             runner.progress.batches_inferred = batches_inferred  # a resume validates from the start
@@ -186,11 +195,25 @@ class FitLoop(Opaque):
 
     def _prepare(self, batch: Batch) -> None:
         self._is_prepared = True
+        self._check_schedule()
         self.setup.prepare(batch)
         if not self._has_told_horizon:
             steps, runner = self.feed.steps, self.setup.runner
             ahead = steps and steps * (self.epochs.stop - self.epoch) - self.batch
             runner.expect(TRAINING, ahead and ahead * len(runner.split(batch)))
+
+    def _check_schedule(self) -> None:
+        setup, given = self.setup, self.callbacks.callbacks
+        may_stop = any(isinstance(each, EarlyStopping) for each in given)
+        if not self.steps_done:  # a resumed run has been checked
+            steps, epochs = self.feed.steps, self.epochs.stop - self.epoch
+            if steps:
+                schedule_checks.require_learning(
+                    setup.rate, setup.progress.updates, steps, epochs, may_stop
+                )
+            is_set = any(isinstance(each, LearningRateScheduler) for each in given)
+            if not (setup.progress.updates or is_set or self.callbacks.runs_users_code):
+                schedule_checks.require_stepped(setup.rate)
 
     def _run_execution(self) -> None:
         """Updates, until a callback needs control. The feed must have a batch."""
@@ -212,7 +235,10 @@ class FitLoop(Opaque):
         if hands_over:
             setup.runner.synchronise()
         if callbacks.has_batch_hooks:
-            logs = {**self.running_metrics.logs(cheap=not hands_over), **setup.scale_logs()}
+            logs = {
+                **self.running_metrics.logs(not hands_over, is_final=False),
+                **setup.scale_logs(),
+            }
             callbacks.call("on_train_batch_end", self.batch - 1, logs)
         self._interrupts.deliver()
 
@@ -295,8 +321,7 @@ class FitLoop(Opaque):
 
     @property
     def has_schedule(self) -> bool:
-        rate = self.setup.rate
-        return rate.function is not None or isinstance(rate.scheduler, _OVERWRITING_SCHEDULERS)
+        return self.setup.rate.overwrites
 
     @property
     def is_resuming_epoch(self) -> bool:
@@ -326,8 +351,10 @@ class FitLoop(Opaque):
     def refresh(self) -> None:
         self.setup.runner.refresh()
 
-    def showing_weights(self) -> contextlib.AbstractContextManager[None]:
-        return self.callbacks.showing_weights()
+    @contextlib.contextmanager
+    def showing_weights(self) -> Iterator[None]:
+        with optimizers.in_mode(self.setup.optimizer, "eval"), self.callbacks.showing_weights():
+            yield
 
     def gradients(self) -> dict[str, Tensor]:
         if self.last_batch is None:
@@ -339,7 +366,14 @@ class FitLoop(Opaque):
         probes.call_module(self.setup, self.last_batch, watcher)
 
     def backups(self) -> Backups:
-        return self._backups(self)
+        self._made_backups = self._made_backups or self._backups(self)
+        return self._made_backups
+
+    def release(self) -> None:
+        """Cuts the cycles with its callbacks, so that a dropped model is freed at once."""
+        self.callbacks.release()
+        del self.callbacks
+        self.restore_again = self._made_backups = None
 
     def options(self) -> dict[str, Any]:
         source = self.feed.source

@@ -60,10 +60,22 @@ class Call(NamedTuple):
     arguments: inspect.BoundArguments
     logits: Any
     is_nested: bool  # in another model of Hugging Face's
+    layer: nn.Module
+    has_gradients: bool
 
 
 def _is_pretrained(layer: nn.Module) -> bool:
     return hasattr(type(layer), "get_output_embeddings")
+
+
+def loaded_backbones(module: nn.Module) -> list[nn.Module]:
+    """The trainable parts that are in eval mode because `from_pretrained` leaves them so."""
+    return [
+        layer
+        for layer in module.modules()
+        if not layer.training and _is_pretrained(layer) and getattr(layer, "name_or_path", None)
+        if any(weight.requires_grad for weight in layer.parameters())
+    ]
 
 
 @contextlib.contextmanager
@@ -78,7 +90,16 @@ def recorded_calls(module: nn.Module) -> Iterator[list[Call]]:
         output = forward(*args, **kwargs)
         running.pop()
         arguments = inspect.signature(forward).bind(*args, **kwargs)
-        calls.append(Call(forward, arguments, field(output, "logits"), is_nested))
+        calls.append(
+            Call(
+                forward,
+                arguments,
+                field(output, "logits"),
+                is_nested,
+                layer,
+                torch.is_grad_enabled(),
+            )
+        )
         return output
 
     forwards = {
@@ -108,7 +129,7 @@ def next_token_classes(calls: list[Call]) -> int | None:
 
     Names do not tell, so its own loss is asked: that of a decoder never reads the first label.
     """
-    for forward, arguments, logits, _ in reversed(calls):
+    for forward, arguments, logits, *_ in reversed(calls):
         is_per_token = isinstance(logits, Tensor) and logits.ndim == 3 and min(logits.shape[1:]) > 1
         if not (is_per_token and _takes_labels(forward)):
             continue

@@ -1,12 +1,22 @@
 """Keeps the optimizer's learning rate in step with the count of applied updates."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable
 from typing import Any
 
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+# Unlike the others, these do not build on the present rate.
+_OVERWRITING = (
+    lr_scheduler.LambdaLR,
+    lr_scheduler.OneCycleLR,
+    lr_scheduler.CyclicLR,
+    lr_scheduler.CosineAnnealingWarmRestarts,
+)
 
 
 def _checked(value: Any, source: str) -> float:
@@ -15,27 +25,86 @@ def _checked(value: Any, source: str) -> float:
     return float(value)
 
 
+def _parts(scheduler: Any) -> list[Any]:
+    """`SequentialLR` and `ChainedScheduler` hold others."""
+    inner = vars(scheduler).get("_schedulers", ())
+    return [scheduler, *(part for each in inner for part in _parts(each))]
+
+
+def _peak(given: Any) -> float:
+    if not callable(given) or hasattr(given, "initial_learning_rate"):
+        return float(getattr(given, "initial_learning_rate", given))
+    rates = []
+    with contextlib.suppress(LookupError, ValueError, ArithmeticError):  # beyond its end
+        for step in sorted({int(1.02**power) - 1 for power in range(700)}):
+            rates.append(float(given(step)))
+    return max(rates, default=0.0)
+
+
 class LearningRate:
-    """A number or a function sets group 0, and the other groups keep their ratio to it."""
+    """A number or a function sets the group that has that rate. The others keep their ratios."""
 
     def __init__(self, optimizer: Optimizer, given: Any) -> None:
-        self.optimizer = optimizer
+        self.optimizer, self.is_given = optimizer, given is not None
         self.function: Callable[[int], float] | None = None
         self.scheduler: LRScheduler | None = None
         self._ratios: list[float] = []
         self._written: list[float] = []
+        self._factor = 1.0  # of group 0's rate to the one that is given
         if isinstance(given, LRScheduler):
             self.scheduler = self._own_scheduler(given)
-        elif callable(given):
-            self.function = given
-            self._follow_function(0)
         elif isinstance(given, numbers.Real):
-            self._write(_checked(given, "learning_rate is"))
-        elif given is not None:
+            _checked(given, "learning_rate is")
+        elif not (given is None or callable(given)):
             raise TypeError(
                 f"learning_rate={given!r} must be a number, a function of the update count, "
                 "or a torch LRScheduler."
             )
+        if not self._apply_scales() and self.is_given and self.scheduler is None:
+            self._factor = self._factor_for(given)
+        if callable(given) and self.scheduler is None:
+            self.function = given
+            self._follow_function(0)
+        elif isinstance(given, numbers.Real):
+            self._write(float(given) * self._factor)
+
+    def _apply_scales(self) -> bool:
+        """timm's `layer_decay` leaves an `lr_scale` in each group, for its own schedulers."""
+        groups = self.optimizer.param_groups
+        scales = [group.get("lr_scale", 1.0) for group in groups]
+        if len(set(scales)) == 1:
+            return False
+        if len({float(group.get("initial_lr", group["lr"])) for group in groups}) == 1:
+            for group, scale in zip(groups, scales, strict=True):
+                group.update({key: group[key] * scale for key in _RATES if key in group})
+            for part in _parts(self.scheduler) if self.scheduler else ():
+                for name in vars(part).keys() & {"base_lrs", "max_lrs"}:
+                    rates = zip(getattr(part, name), scales, strict=True)
+                    setattr(part, name, [rate * scale for rate, scale in rates])
+        self._factor = scales[0]
+        return True
+
+    def _factor_for(self, given: Any) -> float:
+        own = [float(group["lr"]) for group in self.optimizer.param_groups]
+        # An optimizer that has been compiled before is known by the rates that it first had.
+        own = vars(self.optimizer).setdefault("first_rates", own)
+        if len(set(own)) == 1 or not own[0] or hasattr(self.optimizer, "first_group_leads"):
+            return 1.0
+        peak = _peak(given)
+        meant = min(own, key=lambda rate: abs(rate - peak))
+        if peak and not math.isclose(meant, peak, rel_tol=0.03):
+            raise ValueError(
+                f"learning_rate reaches {peak:g}, but the optimizer's groups have the rates "
+                f"{', '.join(f'{rate:g}' for rate in dict.fromkeys(own))}, so it is unclear which "
+                "it stands for. Give one of those; the other groups keep their ratios to it."
+            )
+        return own[0] / meant if peak else 1.0
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether the next updates would undo a change to the rate."""
+        parts = _parts(self.scheduler) if self.scheduler else ()
+        return self.function is not None or any(isinstance(part, _OVERWRITING) for part in parts)
 
     def _own_scheduler(self, scheduler: LRScheduler) -> LRScheduler:
         if isinstance(scheduler, ReduceLROnPlateau):
@@ -72,7 +141,8 @@ class LearningRate:
 
     def _follow_function(self, updates: int) -> None:
         assert self.function is not None
-        self._write(_checked(self.function(updates), f"At update {updates} the schedule gave"))
+        rate = _checked(self.function(updates), f"At update {updates} the schedule gave")
+        self._write(rate * self._factor)
 
     def advance(self, updates: int) -> None:
         """Call after each applied update, with the new count."""
@@ -83,10 +153,12 @@ class LearningRate:
 
     def state_dict(self) -> dict[str, Any]:
         scheduler = self.scheduler.state_dict() if self.scheduler else None
-        return {"ratios": self._ratios, "written": self._written, "scheduler": scheduler}
+        shares = {"ratios": self._ratios, "factor": self._factor}
+        return {**shares, "written": self._written, "scheduler": scheduler}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The rates themselves come back with the optimizer's state."""
         self._ratios, self._written = list(state["ratios"]), list(state["written"])
+        self._factor = state["factor"]
         if self.scheduler and state["scheduler"] is not None:
             self.scheduler.load_state_dict(dict(state["scheduler"]))

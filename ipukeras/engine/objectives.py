@@ -19,7 +19,6 @@ from ipukeras.compiler_core import (
     Rows,
     share,
     trees,
-    warn,
     widen,
 )
 from ipukeras.data import Batch
@@ -97,19 +96,10 @@ def _next_tokens(labels: Tensor, last: int) -> Tensor:
     return functional.pad(labels[:, 1:], (0, 1), value=last)
 
 
-def _warn_of_double_activation(module: nn.Module, loss: losses.Loss) -> None:
-    """Keras's models end in one, and would still learn a little."""
-    while type(module) is nn.Sequential and len(module):
-        module = module[-1]
-    kinds = (losses.CrossEntropy, losses.BinaryCrossEntropy, losses.Dice)
-    applies_own = isinstance(loss, kinds) or isinstance(
-        getattr(loss, "module", None), (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss)
-    )
-    if applies_own and isinstance(module, (nn.Softmax, nn.Sigmoid)):
-        warn(
-            f"The module ends in {type(module).__name__}, but the loss takes logits and applies "
-            "its own. Remove that layer."
-        )
+def _as_logits(chances: Tensor, is_binary: bool) -> Tensor:
+    tiny = torch.finfo(chances.dtype).tiny
+    logs = chances.clamp_min(tiny).log()
+    return logs - (1 - chances).clamp_min(tiny).log() if is_binary else logs
 
 
 def _by_output(given: Any) -> dict[Key, Any]:
@@ -144,7 +134,6 @@ def build_heads(module: nn.Module, loss: Any, loss_weights: Any, class_axis: int
     ]
     if not heads:
         raise ValueError(f"loss={loss!r} holds no loss.")
-    _warn_of_double_activation(module, heads[0].loss)
     return heads
 
 
@@ -166,7 +155,7 @@ def build_metrics(given: Any, heads: list[Head], class_axis: int) -> list[Metric
         loss = by_key.get(key, losses.Loss())
         convention = metrics.Convention(class_axis, loss.is_binary, loss.takes_logits)
         users = getattr(loss, "module", getattr(loss, "function", None))
-        ignored = getattr(users, "ignore_index", target_checks.IGNORED)
+        ignored = losses.ignored_label(users)
         default_name, metric = metrics.build(entry, convention, ignored)
         if isinstance(metric, metrics.Observer) and any(
             getattr(other.metric, "metric", None) is entry for other in built.values()
@@ -251,13 +240,41 @@ class Scoring(Prediction):
         self.additive = [each for each in measured if isinstance(each.metric, metrics.Additive)]
         self.shown = list({m.key for m in measured if isinstance(m.metric, metrics.Observer)})
         self.shown.sort(key=str)
-        self.is_causal = False  # until a survey has found otherwise
+        self._measured = measured
+        # What a survey has found.
+        self.is_causal = False
+        self.squashed: tuple[Key, ...] = ()  # outputs that a sigmoid or a softmax has made
+        self.absent: tuple[Key, ...] = ()  # those that the module gives only in training
         self._has_named_metrics = any(
             isinstance(each.metric, (metrics.Additive, metrics.Score)) for each in measured
         )
 
     def watched(self) -> list[Any]:
         return [each for head in self.heads for each in (*vars(head.loss).values(), head.weight)]
+
+    @property
+    def readers_of_logits(self) -> set[Key]:
+        keys = {head.key for head in self.heads if head.loss.squashes}
+        return keys | {each.key for each in self._measured if each.metric.reads_logits}
+
+    def as_read_by(self, reader: Any, output: Any, key: Key) -> Any:
+        """Probabilities become logits again for a loss or metric that takes those."""
+        takes_logits = reader.squashes if isinstance(reader, losses.Loss) else reader.reads_logits
+        if key not in self.squashed or not takes_logits:
+            return output
+        if isinstance(reader, losses.TorchLoss | losses.Mean):
+            raise ValueError(
+                "The module ends in a sigmoid or softmax, so it gives probabilities, but the loss "
+                "takes logits. Remove that last step, or give the loss by its name."
+            )
+        reading = getattr(reader, "convention", getattr(reader, "loss", reader))
+        axis = getattr(reading, "class_axis", getattr(reading, "axis", 1))
+        return _as_logits(output, reading.is_binary or target_checks.is_binary(output, axis))
+
+    def _scores(self, output: Any, key: Key) -> Any:
+        """Without the absent ones, a module may give its only output bare."""
+        is_bare = len(self.absent) > 0 and isinstance(output, Tensor)
+        return output if is_bare else scores(output, key)
 
     def _shifts(self, batch: Batch) -> bool:
         """Whether the target is a decoder's `labels`, each predicted one position earlier."""
@@ -282,7 +299,7 @@ class Scoring(Prediction):
             return [head._replace(loss=shifted), *self.heads[1:]]
         if head.key is None and head.loss.is_builtin and type(target) in (dict, tuple, list):
             return [head._replace(key=key) for key in _by_output(target)]
-        return self.heads
+        return [head for head in self.heads if head.key not in self.absent]
 
     def _target(self, batch: Batch, head: Head) -> Any:
         if self.owns_loss:
@@ -362,21 +379,34 @@ class Scoring(Prediction):
                 "The module returns only its loss, so the metrics have nothing to score. Return "
                 "{'loss': ..., 'logits': ...}."
             )
+        assert loss is not None
+        losses.require_gradient(loss)
         for name, key, metric in self.additive:
-            predicted = target_checks.require_tensor(scores(output, key), "output").detach()
+            if key in self.absent:
+                continue
+            predicted = target_checks.require_tensor(self._scores(output, key), "output").detach()
+            predicted = self.as_read_by(metric, predicted, key)
             target = pick(self.aligned_target(batch), key, "target")
             target = target_checks.require_tensor(target, "target")
-            sums[f"{name}/total"], sums[f"{name}/count"] = metric.sums(predicted, target)
-        return Result(loss, sums, [scores(output, key) for key in self.shown] or None)
+            gaps = target_checks.gaps(target, batch.weight)
+            sums[f"{name}/total"], sums[f"{name}/count"] = metric.sums_around(
+                predicted, target, gaps
+            )
+        shown = [None if key in self.absent else self._scores(output, key) for key in self.shown]
+        return Result(loss, sums, shown or None)
 
     def _sums(
         self, head: Head, output: Any, batch: Batch, denominators: Numbers
     ) -> dict[str, Tensor]:
-        scored = output if self.owns_loss else scores(output, head.key)
+        scored = output if self.owns_loss else self._scores(output, head.key)
+        scored = self.as_read_by(head.loss, scored, head.key)
         if self.owns_loss and isinstance(head.loss, losses.Terms):
             scored = _own_terms(output, denominators)
         weight = self._weight(batch, head, scored)
-        terms = head.loss.sums(scored, batch.x, self._target(batch, head), weight)
+        target = self._target(batch, head)
+        if (gaps := target_checks.gaps(target, weight)) is not None:
+            target = torch.where(gaps, 0, target)
+        terms = head.loss.sums(scored, batch.x, target, weight)
         return {_term_name(head, term): total for term, total in terms.items()}
 
 

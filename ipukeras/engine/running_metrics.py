@@ -14,6 +14,8 @@ from ipukeras.data import Batch
 from ipukeras.engine import objectives
 from ipukeras.engine.objectives import Metric, Scoring
 
+_GROWTH = 1.05  # of the count of batches, between two such workings-out
+
 
 def _flattened(name: str, value: Any, stem: str) -> Logs:
     if isinstance(value, Mapping):
@@ -30,8 +32,16 @@ def _flattened(name: str, value: Any, stem: str) -> Logs:
 
 
 class RunningMetrics:
-    def __init__(self, scoring: Scoring, measured: Sequence[Metric], is_training: bool) -> None:
-        self.scoring = scoring
+    """`directions` gets, for each key that an observer has logged, whether it should rise."""
+
+    def __init__(
+        self,
+        scoring: Scoring,
+        measured: Sequence[Metric],
+        is_training: bool,
+        directions: dict[str, bool | None],
+    ) -> None:
+        self.scoring, self._directions = scoring, directions
         self.measured = [
             each._replace(metric=each.metric.for_training())
             if is_training and isinstance(each.metric, metrics.Observer)
@@ -45,6 +55,8 @@ class RunningMetrics:
         self.sums: dict[str, float] = {}
         self.denominators: dict[str, float] = {}
         self._term_weights: dict[str, float] = {}
+        self._batches = self._scored_at = 0
+        self._scores: Logs = {}
         for each in self._observers:
             each.metric.reset()
 
@@ -54,7 +66,8 @@ class RunningMetrics:
         for totals, numbers in ((self.sums, report.sums), (self.denominators, report.denominators)):
             for name, number in numbers.items():
                 totals[name] = totals.get(name, 0.0) + number
-        for _, key, observer in self._observers:
+        self._batches += 1
+        for _, key, observer in self._present(self._observers):
             outputs = [each[self.scoring.shown.index(key)] for each in report.outputs]
             pairs = list(zip(outputs, parts, strict=True))
             if len(parts) > 1 and all(isinstance(o, Tensor) and o.ndim for o in outputs):
@@ -62,10 +75,17 @@ class RunningMetrics:
             for output, part in pairs:
                 is_function = isinstance(observer, metrics.Function)
                 target = part.target if is_function else self.scoring.aligned_target(part)
+                output = self.scoring.as_read_by(observer, output, key)
                 observer.update(output, _beside(output, target, key), part.rows)
 
-    def logs(self, cheap: bool = False) -> Logs:
-        """`cheap` leaves out the metrics that would have to go through the epoch's outputs."""
+    def _present(self, measured: Sequence[Metric]) -> list[Metric]:
+        return [each for each in measured if each.key not in self.scoring.absent]
+
+    def logs(self, cheap: bool = False, is_final: bool = True) -> Logs:
+        """`cheap` leaves out the metrics that would have to go through the epoch's outputs.
+
+        Before the end those are worked out ever more rarely, or the cost would be quadratic.
+        """
         if not self.denominators:
             return {}
         terms = {name: self.sums[name] / (count or 1) for name, count in self.denominators.items()}
@@ -75,15 +95,30 @@ class RunningMetrics:
             for name, count in self.denominators.items()
         )
         logs: Logs = {"loss": loss, **{name: v for name, v in terms.items() if name != "loss"}}
-        for name, key, metric in self.measured:
+        if not cheap and (is_final or self._batches > self._scored_at * _GROWTH):
+            self._scored_at = self._batches
+            self._scores = {
+                each.name: each.metric.result() for each in self._present(self._observers)
+            }
+        for name, key, metric in self._present(self.measured):
             if isinstance(metric, metrics.Additive):
                 count = self.sums[f"{name}/count"]
                 logs[name] = (
                     metric.finish(self.sums[f"{name}/total"] / count) if count else math.nan
                 )
-            elif not cheap or isinstance(metric, metrics.Function):
-                logs.update(_flattened(name, metric.result(), objectives.prefix(key)))
+            elif not cheap:
+                self._log(logs, Metric(name, key, metric), self._scores[name])
+            elif isinstance(metric, metrics.Function):
+                self._log(logs, Metric(name, key, metric), metric.estimate())
         return logs
+
+    def _log(self, logs: Logs, measured: Metric, result: Any) -> None:
+        """A key of a dict result that another value has is prefixed with the metric's name."""
+        stem = objectives.prefix(measured.key)
+        taken = {*logs, *(each.name for each in self.measured if each.name != measured.name)}
+        for name, value in _flattened(measured.name, result, stem).items():
+            key = f"{measured.name}_{name}" if name in taken else name
+            logs[key], self._directions[key] = value, measured.metric.direction(name[len(stem) :])
 
     def state_dict(self) -> dict[str, Any]:
         return {

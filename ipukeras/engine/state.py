@@ -19,6 +19,9 @@ class ModelState:
         self.application: dict[str, Any] | None = None  # how to rebuild a bundled model
         self.fit: FitLoop | None = None  # while one is in progress
         self.epochs_done = 0
+        self.columns: dict[str, list[str]] = {}  # of the frames that it has been given
+        self.score: dict[str, Any] | None = None  # that a checkpoint is being saved for
+        self.finished_fits: list[Any] = []  # what `BackupAndRestore` keeps of them
 
     def compiled(self, action: str) -> TrainingSetup:
         if self.setup is None:

@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from ipukeras import losses, target_checks
 from ipukeras.compiler_core import (
+    HALF_TYPES,
     LocalRunner,
     Numbers,
     Objective,
+    Remote,
     Report,
     Result,
     Runner,
@@ -20,8 +24,11 @@ from ipukeras.compiler_core import (
 )
 from ipukeras.data import Batch
 from ipukeras.engine import language_models
-from ipukeras.engine.objectives import Prediction, Scoring, scores
+from ipukeras.engine.objectives import Key, Prediction, Scoring, scores
 from ipukeras.engine.train_mode import TrainMode
+
+_SQUASHES = ("sigmoid", "expit", "softmax")
+_COPIES = ("float", "double", "to", "type_as", "contiguous", "clone", "reshape", "flatten")
 
 
 def look(runner: Runner, objective: Objective, parts: Sequence[Batch], **options: Any) -> Report:
@@ -34,13 +41,42 @@ def look(runner: Runner, objective: Objective, parts: Sequence[Batch], **options
         return local.infer(parts)
 
 
+class _Squashes(TorchFunctionMode):
+    """Notes the memory that sigmoids and softmaxes have written, and that casts copy it to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: list[tuple[Tensor, Tensor]] = []  # each with a copy of its values
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "").removeprefix("special_").rstrip("_")
+        if name in _SQUASHES or (name in _COPIES and args and self.has_made(args[0])):
+            self._results += [(result, result.clone())] if isinstance(result, Tensor) else []
+        return result
+
+    def has_made(self, output: Any) -> bool:
+        if not (isinstance(output, Tensor) and output.layout is torch.strided):
+            return False
+        return any(
+            result.untyped_storage() is output.untyped_storage() and torch.equal(result, values)
+            for result, values in self._results
+        )
+
+
 class Survey(Objective):
     """Its fields are the findings, once `take` has returned True."""
 
     def __init__(self, objective: Prediction, batch: Batch) -> None:
         super().__init__(objective.module)
         self._objective, self._batch = objective, batch
+        self._scoring = objective if isinstance(objective, Scoring) else None
         self.reads_cache = self.is_causal = False
+        self.teachers: list[nn.Module] = []  # pretrained parts that run without gradients
+        self.squashed: tuple[Key, ...] = ()
+        self.absent: tuple[Key, ...] = ()
+        self.outputs: dict[Key, Any] = {}
+        self.target: Any = None
 
     def watched(self) -> list[Any]:
         return self._objective.watched()
@@ -48,28 +84,110 @@ class Survey(Objective):
     def _has_tokens(self) -> bool:
         target = self._batch.target
         is_sequence = isinstance(target, Tensor) and target.ndim == 2 and target.shape[1] > 1
-        return isinstance(self._objective, Scoring) and is_sequence and target.dtype is torch.int64
+        return self._scoring is not None and is_sequence and target.dtype is torch.int64
 
-    def take(self, runner: Runner, modes: TrainMode) -> bool:
+    def take(self, runner: Runner, modes: TrainMode, in_training: bool = False) -> bool:
         """False if the module fails on the batch. The step itself will then say how."""
-        if not (modes.caches.turned_off or self._has_tokens()):
+        scoring = self._scoring
+        has_questions = scoring and (scoring.readers_of_logits or len(scoring.heads) > 1)
+        if not (has_questions or modes.caches.turned_off or modes.woken or self._has_tokens()):
             return True
-        batch = self._batch
+        batch, mode = self._batch, modes.training if in_training else modes.evaluating
         for rows in (min(batch.rows, 2), None):  # some modules need their batches whole
-            with contextlib.suppress(Exception), modes.evaluating(), modes.caches.on():
+            with contextlib.suppress(Exception), mode(), modes.caches.on():
                 part = trees.take_rows(batch, 0, rows) if rows else runner.split(batch)[0]
-                look(runner, self, [part])
-                modes.caches.are_read = self.reads_cache
+                look(runner, self, [trees.map_tensors(_without_reading, part)])
                 return True
         return False
 
     def __call__(self, batch: Batch, denominators: Numbers) -> Result:
-        with language_models.recorded_calls(self.module) as calls:
+        with (
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
+            language_models.recorded_calls(self.module) as calls,
+            _Squashes() as squashes,
+        ):
             output = self._objective.forward(batch)
         self.reads_cache = language_models.passes_a_cache(calls)
+        trained = {call.layer for call in calls if call.has_gradients}
+        self.teachers = [c.layer for c in calls if c.layer not in trained and not c.is_nested]
         if self._has_tokens() and (classes := language_models.next_token_classes(calls)):
             # A head of the wrapper's own, on a decoder's states, has labels of its own too.
             scored = scores(output, None)
             has_rows = isinstance(scored, Tensor) and scored.ndim > 1
             self.is_causal = not has_rows or classes in scored.shape[1:]
+        if self._scoring is not None:
+            self._find_outputs(self._scoring, output)
+            self.squashed = tuple(k for k, each in self.outputs.items() if squashes.has_made(each))
+            self.target = batch.target
         return Result(None, {})
+
+    def _find_outputs(self, scoring: Scoring, output: Any) -> None:
+        keys = [head.key for head in scoring.heads]
+        if isinstance(output, Tensor):
+            self.outputs = {keys[0]: output}
+        else:
+            for key in {*keys, *scoring.readers_of_logits}:
+                with contextlib.suppress(ValueError):
+                    self.outputs[key] = scores(output, key)
+        self.absent = tuple(key for key in keys if self.outputs.get(key) is None)
+
+
+def _without_reading(tensor: Tensor) -> Tensor:
+    """Rows that are on other replicas are not worth reading again."""
+    return (
+        torch.zeros(tensor.shape, dtype=tensor.dtype)
+        if isinstance(tensor, Remote)
+        else tensor.clone()
+    )
+
+
+def settle(
+    runner: Runner, modes: TrainMode, batch: Batch, evaluation: Prediction, training: Scoring | None
+) -> bool:
+    """Tells the objectives what a survey finds. False if none could be taken."""
+    survey = Survey(evaluation, batch)
+    if not survey.take(runner, modes):
+        return False
+    modes.caches.are_read = survey.reads_cache
+    modes.leave_asleep(survey.teachers)
+    if not (isinstance(evaluation, Scoring) and training):
+        return True
+    for head in evaluation.heads:
+        if isinstance(head.loss, losses.CrossEntropy | losses.TorchClassLoss):
+            axis, output = getattr(head.loss, "axis", 1), survey.outputs.get(head.key)
+            target_checks.require_classes_on(axis, output, survey.target)
+    trained = survey
+    if survey.squashed or survey.absent:  # both are often so in eval mode alone
+        trained = Survey(training, batch)
+        trained = trained if trained.take(runner, modes, in_training=True) else survey
+    training.is_causal = evaluation.is_causal = survey.is_causal
+    training.squashed, evaluation.squashed = trained.squashed, survey.squashed
+    evaluation.absent = () if trained.absent else survey.absent
+    return True
+
+
+def require_splittable(runner: Runner, modes: TrainMode, scoring: Scoring, batch: Batch) -> None:
+    """A loss of the user's own is split as a mean. A few rows show whether that changes it."""
+    rows = min(batch.rows, 5)
+    if rows < 2 or any(isinstance(each, Remote) for each in trees.flatten(batch)[0]):
+        return
+    cuts = ([(0, rows)], [(0, rows // 2), (rows // 2, rows)], [(0, rows)])
+    try:
+        with modes.evaluating():
+            whole, split, again = (
+                look(
+                    runner, scoring, [trees.take_rows(batch, *span) for span in spans], seed=seed
+                ).loss
+                for seed, spans in enumerate(cuts)
+            )
+    except Exception:  # it needs more rows than these, or the step itself will say what is wrong
+        return
+    tolerance = 0.03 if runner.plan.compute_dtype in HALF_TYPES else 1e-3
+    if whole == again and abs(whole - split) > tolerance * max(abs(whole), 1e-3):
+        raise ValueError(
+            "The batch is to be split, by micro_batch_size, memory_limit, replicas or pipeline, "
+            f"but the loss of {rows} rows is {whole:.4g} whole and {split:.4g} in two parts. It "
+            "is no mean over rows, nor over the labels other than -100. Define loss_denominators "
+            "for it, or leave the batch whole."
+        )

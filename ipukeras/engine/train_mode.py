@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from ipukeras.compiler_core import matching
-from ipukeras.engine.language_models import Caches
+from ipukeras.engine.language_models import Caches, loaded_backbones
 
 
 class TrainMode:
@@ -14,6 +14,9 @@ class TrainMode:
         self.module = module
         self.caches = Caches(module)
         self.frozen_norms: set[str] = set()  # layers whose running statistics stay as they are
+        self.was_trainable: dict[str, bool] = {}  # of each weight that `freeze` has met
+        self.woken: list[nn.Module] = []  # pretrained parts that were handed over in eval mode
+        self._teachers: set[nn.Module] = set()
         self._training_flags: dict[nn.Module, bool] | None = None  # while training
 
     def _flags(self) -> dict[nn.Module, bool]:
@@ -28,11 +31,14 @@ class TrainMode:
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """Trains a module in eval mode, but leaves alone eval parts under a training root."""
+        """Trains a module in eval mode, but leaves alone the parts that the user has put in it."""
         before, outer = self._flags(), self._training_flags
         try:
             if not self.module.training:
                 self.module.train()
+            self.woken = [m for m in loaded_backbones(self.module) if m not in self._teachers]
+            for backbone in self.woken:
+                backbone.train()
             self._training_flags = self._flags()
             self.reassert()
             with self.caches.off():
@@ -40,6 +46,14 @@ class TrainMode:
         finally:
             self._training_flags = outer
             self._restore(before)
+
+    def leave_asleep(self, teachers: Sequence[nn.Module]) -> None:
+        """A part that runs without gradients is in eval mode on purpose."""
+        self._teachers.update(layer for teacher in teachers for layer in teacher.modules())
+        for layer in self._teachers.intersection(m for each in self.woken for m in each.modules()):
+            layer.training = False
+            if self._training_flags is not None:
+                self._training_flags[layer] = False
 
     def reassert(self) -> None:
         """Undoes a callback's blanket `eval()` or `train()`."""
@@ -75,9 +89,7 @@ class TrainMode:
         )
         weights = {weight for part in parts for weight in part.parameters()}
         weights |= {parameters[name] for name in names if name in parameters}
-        for weight in weights:
-            if weight.is_floating_point() or weight.is_complex():
-                weight.requires_grad_(not frozen)
+        self._set_weights({n: w for n, w in self.module.named_parameters() if w in weights}, frozen)
         covered = {submodule for part in parts for submodule in part.modules()}
         for name, layer in submodules.items():
             own = set(layer.parameters(recurse=False))
@@ -85,6 +97,17 @@ class TrainMode:
             if is_meant and getattr(layer, "track_running_stats", False):
                 self._set_norm(name, layer, frozen)
         self.reassert()
+
+    def _set_weights(self, weights: dict[str, nn.Parameter], frozen: bool) -> None:
+        """`unfreeze` undoes `freeze`, and only where there is none to undo does it thaw all."""
+        undoes = not self.was_trainable.keys().isdisjoint(weights)
+        for name, weight in weights.items():
+            if not (weight.is_floating_point() or weight.is_complex()):
+                continue
+            if frozen:
+                self.was_trainable.setdefault(name, weight.requires_grad)
+            thaws = not frozen and self.was_trainable.pop(name, weight.requires_grad or not undoes)
+            weight.requires_grad_(thaws)
 
     def _set_norm(self, name: str, layer: nn.Module, frozen: bool) -> None:
         if frozen:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras import losses, metrics, optimizers
+from ipukeras import losses, optimizers
 from ipukeras.compiler_core import (
+    HALF_TYPES,
     DynamicLossScale,
     Launch,
     Opaque,
@@ -28,12 +29,12 @@ from ipukeras.compiler_core import (
     with_replicas,
 )
 from ipukeras.data import Batch, Normaliser
+from ipukeras.data.batches import Columns
 from ipukeras.diagnosis import NonFiniteError, non_finite_error
-from ipukeras.engine import objectives
+from ipukeras.engine import objectives, survey
 from ipukeras.engine.compile_options import Role, having
 from ipukeras.engine.learning_rate import LearningRate
 from ipukeras.engine.running_metrics import RunningMetrics
-from ipukeras.engine.survey import Survey
 from ipukeras.engine.train_mode import TrainMode
 from ipukeras.planner import poptorch_marks
 from ipukeras.planner.planner import Planner
@@ -83,7 +84,15 @@ def _plain(value: Any) -> Any:
 class TrainingSetup(Opaque):
     """`arguments` are those of `Model.compile`, by name."""
 
-    def __init__(self, modes: TrainMode, arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        modes: TrainMode,
+        arguments: Mapping[str, Any],
+        columns: Columns,
+        keeps_types: bool = False,
+    ) -> None:
+        """With `keeps_types` the weights stay as they are, whatever `precision` says."""
+        self._columns = columns
         self.modes, self.module, self.arguments = modes, modes.module, dict(arguments)
         self.class_axis = arguments["class_axis"]
         if not isinstance(self.class_axis, int) or self.class_axis == 0:
@@ -92,8 +101,10 @@ class TrainingSetup(Opaque):
         if self.steps_per_execution != "auto":
             require_count("steps_per_execution", self.steps_per_execution)
         plan = self._make_plan()
+        plan = dataclasses.replace(plan, precision=None) if keeps_types else plan
         self._make_objectives()
-        self.optimizer = optimizers.build(arguments["optimizer"], self.module)
+        self.optimizer = optimizers.build(arguments["optimizer"], self._parameters())
+        self._known = self._parameters()
         self.rate = LearningRate(self.optimizer, arguments["learning_rate"])
         self.runner = make_runner(self.training, self.optimizer, plan)
         self._has_opaque_loss = any(isinstance(h.loss, losses.Mean) for h in self.training.heads)
@@ -106,14 +117,51 @@ class TrainingSetup(Opaque):
         # Last, so that a mistake in any argument leaves the weights as they were.
         if not self.runner.is_follower:  # which is sent the weights that it needs
             precision.place(self.module, self.plan)
-        for head in self.training.heads:
-            for part in vars(head.loss).values():
-                if isinstance(part, nn.Module):
-                    part.to(self.plan.device)
+        for part in self.loss_modules:
+            part.to(self.plan.device)
+        self._directions: dict[str, bool | None] = {}
+        self.settings_after_fit: list[dict[str, Any]] = []  # the optimizer's groups
         self.passes = 0  # over training data, which keys its shuffling
-        self._has_warned_of_split = self._has_read_marks = False
+        self._has_checked_split = self._has_read_marks = False
         self._terms: list[str] = []
         self._surveyed: dict[bool, list[nn.Module]] = {}  # the layers then, with and without loss
+
+    @property
+    def loss_modules(self) -> list[nn.Module]:
+        found = dict.fromkeys(e for e in self.training.watched() if isinstance(e, nn.Module))
+        return [each for each in found if each is not self.module]
+
+    def _parameters(self) -> list[nn.Parameter]:
+        """A loss's own are trained too, unless they are frozen or in eval mode."""
+        layers = [layer for loss in self.loss_modules for layer in loss.modules() if layer.training]
+        of_losses = [w for layer in layers for w in layer.parameters(False) if w.requires_grad]
+        return list(dict.fromkeys([*self.module.parameters(), *of_losses]))
+
+    def adopt_new_layers(self) -> None:
+        """Gives the optimizer the parameters that have been added or replaced since `compile`."""
+        given, now, groups = (
+            self.arguments["optimizer"],
+            self._parameters(),
+            self.optimizer.param_groups,
+        )
+        known = {*self._known, *(weight for group in groups for weight in group["params"])}
+        if not (new := [weight for weight in now if weight not in known]):
+            return
+        if not isinstance(given, torch.optim.Optimizer):
+            fresh = optimizers.build(given, now).param_groups
+            if len(fresh) == len(groups):
+                for group, twin in zip(groups, fresh, strict=True):
+                    group["params"] = twin["params"]
+                for weight in self.optimizer.state.keys() - set(now):
+                    del self.optimizer.state[weight]
+                self._known, new = now, []
+        names = {weight: name for name, weight in self.module.named_parameters()}
+        if untrained := [names.get(w, "A weight of the loss") for w in new if w.requires_grad]:
+            raise ValueError(
+                f"{untrained[0]} was added after the optimizer was made, so it would not be "
+                "trained. Call compile again, with an optimizer that holds it."
+            )
+        precision.place(self.module, self.plan)
 
     def _make_plan(self) -> Plan:
         given = self.arguments
@@ -174,12 +222,20 @@ class TrainingSetup(Opaque):
 
     def normaliser(self, class_weight: Mapping[int, float] | None = None) -> Normaliser:
         has_several = self.training.heads[0].key is not None
-        return Normaliser(float_type(self.module), has_several, class_weight, self.class_axis)
+        dtype = float_type(self.module)
+        if (
+            self.plan.precision is None
+        ):  # there is no autocast, so a 16-bit module needs its own type
+            types = {each.dtype for each in self.module.parameters() if each.is_floating_point()}
+            dtype = types.pop() if len(types) == 1 else dtype
+        return Normaliser(dtype, has_several, class_weight, self.class_axis, self._columns)
 
     def running_metrics(self, is_training: bool) -> RunningMetrics:
         if is_training:
-            return RunningMetrics(self.training, self._training_metrics, is_training)
-        return RunningMetrics(self.evaluation, self.metrics, is_training)
+            return RunningMetrics(
+                self.training, self._training_metrics, is_training, self._directions
+            )
+        return RunningMetrics(self.evaluation, self.metrics, is_training, self._directions)
 
     def meet(self, batch: Batch, objective: objectives.Prediction) -> None:
         """Settles what only a batch can tell of the module. Call it before the first step."""
@@ -188,15 +244,20 @@ class TrainingSetup(Opaque):
             rows = trees.take_rows(batch, 0, min(batch.rows, 2))
             objective.forward(on_device(rows, self.plan.device))
 
-        probe.materialise(self.module, forward)
+        if probe.is_lazy(self.module):
+            self._materialise(forward)
         layers, is_scored = list(self.module.modules()), objective is not self.prediction
         if self._surveyed.get(is_scored) == layers:
             return
-        survey = Survey(self.evaluation if is_scored else objective, batch)
-        if survey.take(self.runner, self.modes):
+        scorers = (self.evaluation, self.training) if is_scored else (objective, None)
+        if survey.settle(self.runner, self.modes, batch, *scorers):
             self._surveyed[is_scored] = layers
-            if is_scored:
-                self.training.is_causal = self.evaluation.is_causal = survey.is_causal
+
+    def _materialise(self, forward: Callable[[], None]) -> None:
+        if self.plan.weight_dtype in HALF_TYPES:  # the pass has no autocast
+            precision.place(self.module, dataclasses.replace(self.plan, precision="float32"))
+        probe.materialise(self.module, forward)
+        precision.place(self.module, self.plan)
 
     def prepare(self, batch: Batch) -> None:
         """Settles what depends on the data. Called with the first batch of each training run."""
@@ -219,13 +280,9 @@ class TrainingSetup(Opaque):
 
     def split(self, batch: Batch) -> list[Batch]:
         parts = self.runner.split(batch)
-        if len(parts) > 1 and not self._has_warned_of_split:
-            self._has_warned_of_split = True
-            if self._has_opaque_loss:
-                say(
-                    "the loss is taken as a mean over rows, or over the labels other than -100, to "
-                    "split it into micro-batches; for another denominator, define loss_denominators"
-                )
+        if len(parts) > 1 and self._has_opaque_loss and not self._has_checked_split:
+            survey.require_splittable(self.runner, self.modes, self.evaluation, batch)
+            self._has_checked_split = True
         return parts
 
     def parts_to_train(self, batch: Batch) -> list[Batch]:
@@ -264,10 +321,7 @@ class TrainingSetup(Opaque):
                 return each.metric.higher_is_better
         if name == "loss" or name.endswith("_loss") or name in self._terms:
             return False
-        # The keys of a dict result are not known in advance.
-        observers = [m.metric for m in self.metrics if isinstance(m.metric, metrics.Observer)]
-        directions = {observer.higher_is_better for observer in observers}
-        return directions.pop() if len(directions) == 1 else None
+        return self._directions.get(name)
 
     def state_dict(self) -> dict[str, Any]:
         """The run's state besides the module's and the optimizer's, as plain data."""

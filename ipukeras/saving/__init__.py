@@ -25,7 +25,7 @@ def save_weights(model: ModelState, filepath: PathLike, overwrite: bool) -> None
     path = _destination(filepath, overwrite)
     model.synchronise()
     formats.write_tensors(
-        path, state_dicts.as_separate_tensors(state_dicts.bare_state(model.module))
+        path, state_dicts.as_separate_tensors(state_dicts.bare_state(model.module)), model.score
     )
 
 

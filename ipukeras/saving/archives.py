@@ -58,6 +58,10 @@ def contents(model: ModelState, is_backup: bool = False) -> dict[str, Any]:
         "epoch": model.epoch,
         "application": model.application,
         "frozen": frozen_parts(model),
+        "was_trainable": model.modes.was_trainable,
+        "columns": model.columns,
+        "score": model.score,
+        "loss_state_dicts": [loss.state_dict() for loss in setup.loss_modules] if setup else [],
         "compile": setup and compile_arguments.describe(setup),
         "progress": setup and _progress(setup, is_backup),
         "history": history and plain.storable(history.state_dict(), "history", lenient=True),
@@ -84,6 +88,8 @@ def load_into(
     )
     match.load()  # after `compile`, which gives the weights their type
     set_frozen_parts(model, content["frozen"])
+    model.modes.was_trainable = dict(content["was_trainable"])
+    model.columns.update(content["columns"])
     model.epochs_done = content["epoch"]
     if content["history"] is not None:
         model.history = History()
@@ -104,10 +110,12 @@ def _compile(
     if defaults is not None:
         labels = defaults.options() | {"optimizer": type(defaults.optimizer).__name__}
         lost = {name: label for name, label in lost.items() if label != labels.get(name)}
-    is_usable = defaults is not None or lost.keys() <= {"metrics"}
+    learned = lost.keys() & {"loss", "loss_weights"}  # an application's default would be another
+    is_usable = (defaults is not None and not learned) or lost.keys() <= {"metrics"}
     if lost:
         _warn_of_lost(lost, path, is_usable, defaults is not None)
     if not is_usable:
+        model.setup = None
         return False
     if "optimizer" in stored["code"]:
         optimizer = model.compiled("loading").optimizer
@@ -118,6 +126,8 @@ def _compile(
     )
     is_same = is_same and "optimizer" not in lost
     arguments = compile_arguments.decode(stored["arguments"], model.module, optimizer)
+    if defaults is not None and "metrics" not in lost and "metrics" in stored["code"]:
+        arguments.pop("metrics", None)
     if not is_same:
         arguments.pop("learning_rate", None)
     compile_model(optimizer=optimizer, seed=content["progress"]["seed"], **arguments)
@@ -128,7 +138,7 @@ def _warn_of_lost(lost: Mapping[str, Any], path: Path, is_usable: bool, has_defa
     names = ", ".join(f"{name}={label}" for name, label in lost.items())
     outcome = "It can predict, but call compile before fit or evaluate."
     if is_usable:
-        instead = "its defaults for those" if has_defaults else "no metrics"
+        instead = "its defaults for those" if has_defaults else "only the metrics that are names"
         outcome = f"It has {instead} until you call compile."
     warnings.warn(
         f"The model in {path} was compiled with {names}, and files hold no code. {outcome}",

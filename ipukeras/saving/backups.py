@@ -1,10 +1,12 @@
 """A backup: the file of `save`, with all else that an exact resume needs under "resume"."""
 
 import collections
+import contextlib
 import functools
 import random
 import warnings
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.callbacks import Callback, History
-from ipukeras.compiler_core import load_optimizer_state, rng
+from ipukeras.compiler_core import load_optimizer_state, probe, rng
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.state import ModelState
 from ipukeras.saving import archives, compile_arguments, formats, plain, resume_checks, state_dicts
@@ -28,13 +30,60 @@ class FitBackups:
     """A `callbacks.protocols.Backups`."""
 
     def __init__(self, model: ModelState, fit: FitLoop) -> None:
-        self._fit, self._model = fit, model
+        self._fit, self._model, self.finished = fit, model, model.finished_fits
+
+    @functools.cached_property
+    def _trial(self) -> dict[str, Any]:
+        """What a score is of: another module's, or one on other data, is not to be compared."""
+        fit, weights = self._fit, self._model.module.state_dict()
+        shapes = [(name, getattr(value, "shape", None)) for name, value in weights.items()]
+        source = fit.validation.source if fit.validation else fit.feed.source
+        task = zlib.crc32(repr((shapes, fit.setup.options()["loss"])).encode())
+        return {"task": task, "contents": resume_checks.contents(source)}
+
+    @contextlib.contextmanager
+    def scored(self, monitor: str, value: float) -> Iterator[None]:
+        self._model.score = {"monitor": monitor, "value": value, **self._trial}
+        try:
+            yield
+        finally:
+            self._model.score = None
+
+    def score_in(self, path: Path, monitor: str) -> float | None:
+        score = formats.score_in(path)
+        if not score or probe.is_lazy(self._model.module):
+            return None
+        is_like = (score["monitor"], score["task"]) == (monitor, self._trial["task"])
+        is_like = is_like and resume_checks.are_same_contents(
+            score["contents"], self._trial["contents"]
+        )
+        return score["value"] if is_like else None
+
+    def begin(self) -> None:
+        fit = self._fit
+        fit.feed.source.must_repeat = not fit.feed.source.can_seek
+        self._changed_since = self._changed_groups()
         self._identity = resume_checks.identify(fit)
         self._origin = {
             "initial_epoch": int(fit.epochs.start),
             "the count of earlier updates": fit.setup.progress.updates,
             "frozen": archives.frozen_parts(self._model),
+            **plain.storable(resume_checks.settings(fit.setup), "settings", lenient=True),
         }
+
+    def _changed_groups(self) -> list[dict[str, Any]]:
+        """What the user has set in the optimizer since this model's last `fit`."""
+        setup = self._fit.setup
+        return [
+            {
+                name: value
+                for name, value in group.items()
+                if name != "params" and value is not old.get(name)
+            }
+            for group, old in zip(
+                setup.optimizer.param_groups, setup.settings_after_fit, strict=False
+            )
+        ]
 
     def _callbacks(self) -> dict[str, Callback]:
         """By class and count, so that adding or dropping one leaves the others their state."""
@@ -140,6 +189,10 @@ class FitBackups:
         match.load()
         self._restore_module(content)
         self._restore_optimizer(content)
+        for group, changes in zip(setup.optimizer.param_groups, self._changed_since, strict=False):
+            group.update(changes)
+        for loss, saved in zip(setup.loss_modules, content["loss_state_dicts"], strict=False):
+            loss.load_state_dict(plain.restored(saved))
         setup.load_state_dict(plain.restored(content["progress"]), is_exact)
         if setup.rate.function is not None:  # with more epochs, it may be another
             setup.rate.advance(setup.progress.updates)
@@ -157,6 +210,7 @@ class FitBackups:
     def _restore_module(self, content: Mapping[str, Any]) -> None:
         module, state = self._model.module, content["resume"]
         archives.set_frozen_parts(self._model, content["frozen"])
+        self._model.modes.was_trainable = dict(content["was_trainable"])
         for name, buffer in _unsaved_buffers(module).items():
             if name in state["buffers"]:
                 buffer.data = state["buffers"][name].to(buffer, copy=True)

@@ -67,6 +67,14 @@ def _encode(value: Any) -> Any:
     return plain.storable(value, "a setting")
 
 
+def _names_among(metrics: Any) -> Any:
+    if isinstance(metrics, Mapping):
+        return {key: names for key, each in metrics.items() if (names := _names_among(each))}
+    if isinstance(metrics, list | tuple):
+        return [names for names in map(_names_among, metrics) if names is not None]
+    return metrics if isinstance(metrics, str) else None
+
+
 def group_names(optimizer: optim.Optimizer, module: nn.Module) -> list[list[str | None]]:
     """None stands for a parameter from outside the module."""
     names = {weight: bare_name(name, module) for name, weight in module.named_parameters()}
@@ -86,6 +94,8 @@ def describe(setup: TrainingSetup) -> dict[str, Any]:
                 arguments[name] = _encode(value)
             except TypeError:
                 code[name] = labels[name]
+    if "metrics" in code and (names := _names_among(setup.arguments["metrics"])):
+        arguments["metrics"] = names
     arguments["device"] = "cpu" if labels["device"] == "cpu" else "auto"
     optimizer = setup.optimizer
     groups = group_names(optimizer, setup.module)

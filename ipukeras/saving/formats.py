@@ -5,11 +5,13 @@ ordinary safetensors, with the seal in its metadata.
 """
 
 import hashlib
+import io
 import json
 import os
 import pickle
 import re
 import struct
+import warnings
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -25,6 +27,7 @@ _MARK = b"ipukeras sha256 "
 _DIGITS = 64
 _SEAL_BYTES = len(_MARK) + _DIGITS
 _VERSION_KEY, _SEAL_KEY = "ipukeras_format_version", "ipukeras_seal"
+_SCORE_KEY = "ipukeras_score"
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
 _MOST_EXPANSION = 100  # of a compressed zip; torch writes none
 _CHUNK = 2**20
@@ -76,14 +79,13 @@ def write_archive(path: Path, content: dict[str, Any], keep_earlier_as: Path | N
         _seal(file, file.tell())
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], score: Any = None) -> None:
     from safetensors.torch import save_file
 
     blank = (_MARK + b"0" * _DIGITS).decode()
     with disk.replacing(path) as draft:
-        save_file(
-            tensors, draft, {"format": "pt", _VERSION_KEY: str(WEIGHTS_VERSION), _SEAL_KEY: blank}
-        )
+        metadata = {"format": "pt", _VERSION_KEY: str(WEIGHTS_VERSION), _SEAL_KEY: blank}
+        save_file(tensors, draft, metadata | ({_SCORE_KEY: json.dumps(score)} if score else {}))
         with draft.open("rb+") as file:
             _seal(file, 8 + _header(path, file).index(_MARK) + len(_MARK))
 
@@ -140,10 +142,21 @@ def _verify_zip(path: Path, file: IO[bytes]) -> None:
         raise _damaged(path, "it is truncated" if is_cut else str(error)) from None
 
 
+def _protocol(file: IO[bytes]) -> int:
+    if zipfile.is_zipfile(file):
+        archive = zipfile.ZipFile(file)
+        names = [name for name in archive.namelist() if name.endswith("data.pkl")]
+        file = archive.open(names[0]) if names else io.BytesIO()
+    file.seek(0)
+    start = file.read(2)
+    return start[1] if len(start) == 2 and start[1] <= pickle.HIGHEST_PROTOCOL else 0
+
+
 def _unpickle(path: Path, file: IO[bytes]) -> Any:
     file.seek(0)
     try:
-        return torch.load(file, map_location="cpu", weights_only=True)
+        with warnings.catch_warnings(action="ignore"):  # of what the errors below say better
+            return torch.load(file, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
     except Exception as error:
@@ -153,6 +166,16 @@ def _unpickle(path: Path, file: IO[bytes]) -> Any:
                 f"{path} is refused: it holds a pickled {code[1]}, and loading that could run "
                 "code. If you trust the file, open it with torch.load(weights_only=False) and save "
                 "only its state dict."
+            ) from None
+        if "TorchScript" in str(error):
+            raise ValueError(
+                f"{path} is TorchScript, which holds code. If you trust it, save "
+                "torch.jit.load(path).state_dict()."
+            ) from None
+        if (protocol := _protocol(file)) > 3:
+            raise ValueError(
+                f"{path} has pickle protocol {protocol}, which torch reads only by running code. "
+                "If you trust it, open it with torch.load(weights_only=False) and save it again."
             ) from None
         raise _damaged(
             path, f"it is truncated, or torch.save did not write it ({type(error).__name__})"
@@ -181,6 +204,17 @@ def read(path: Path) -> Any:
         _require_known_version(path, content["format_version"], migrations.VERSION)
         migrations.migrate(content)
     return content
+
+
+def score_in(path: Path) -> Any:
+    """What `ModelCheckpoint` saved the file for. None for any other file, and a damaged one."""
+    try:
+        if _is_archive(content := read(path)):
+            return content["score"]
+        with path.open("rb") as file:
+            return json.loads(json.loads(_header(path, file))["__metadata__"][_SCORE_KEY])
+    except (ValueError, KeyError):
+        return None
 
 
 def is_sealed_archive(path: Path) -> bool:

@@ -47,6 +47,8 @@ def storable(value: Any, place: str, lenient: bool = False, depth: int = 0) -> A
     if isinstance(value, Mapping):
         items = {inner(key, key): inner(item, key) for key, item in value.items()}
         return collections.Counter(items) if isinstance(value, collections.Counter) else items
+    if type(value) in (list, tuple) and set(map(type, value)) <= {int, float}:  # such as a history
+        return value[:]
     for sequence in (list, tuple, set):
         if isinstance(value, sequence):
             return sequence(inner(item, number) for number, item in enumerate(value))

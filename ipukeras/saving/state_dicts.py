@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ipukeras.saving import plain
@@ -99,6 +100,15 @@ def _shape(value: Any) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, Tensor) else None
 
 
+def _require_range(name: str, value: Any, dtype: torch.dtype) -> None:
+    is_narrowed = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype
+    if is_narrowed and dtype.is_floating_point and (value.to(dtype).isinf() != value.isinf()).any():
+        raise ValueError(
+            f"The module's {dtype} cannot hold the stored {name}, which reaches "
+            f"{float(value.abs().max()):g}. Use a wider precision, such as 'mixed_float16'."
+        )
+
+
 def match(module: nn.Module, stored: Mapping[str, Any]) -> Match:
     own = module.state_dict(keep_vars=True)
     pairs = _pair_names(stored, {bare_name(name, module): name for name in own})
@@ -109,6 +119,7 @@ def match(module: nn.Module, stored: Mapping[str, Any]) -> Match:
         if not isinstance(present, Tensor):
             fitting[target] = plain.restored(value)
         elif nn.parameter.is_lazy(present) or _shape(value) == _shape(present):
+            _require_range(target, value, present.dtype)
             fitting[target] = value
         else:
             misshapen.append(f"{target} is {_shape(value)} in the file and {_shape(present)} here")
@@ -130,6 +141,8 @@ def as_separate_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
             raise TypeError(
                 f"{name} is not a dense tensor, so safetensors cannot hold it. Use model.save."
             )
+        if value.is_complex() and value.dtype is not torch.complex64:
+            raise TypeError(f"safetensors cannot hold {name}, a {value.dtype}. Use model.save.")
         storage = value.untyped_storage()
         is_own = storage.data_ptr() not in seen and storage.nbytes() == value.nbytes
         tensors[name] = (value if is_own else value.clone()).contiguous()

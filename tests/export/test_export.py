@@ -277,3 +277,21 @@ def test_mistakes(tmp_path, name, x, error, message):
     (tmp_path / "folder.onnx").mkdir()
     with pytest.raises(error, match=message):
         export_module(Function(lambda x: "label"), tmp_path / name, x)
+
+
+class Centred(nn.Linear):
+    def forward(self, userAge):
+        return super().forward(userAge - self.origin)
+
+
+def test_files_hold_no_source_paths_or_rows_and_keep_the_inputs_names(tmp_path):
+    import onnx
+
+    rows, module = torch.randn(50, 4), Centred(4, 3)
+    module.origin = rows[0]
+    for name in ("model.pt2", "model.onnx"):
+        ik.Model(module).export(tmp_path / name, rows[1:3])
+        content = (tmp_path / name).read_bytes()
+        secrets = [b"test_export.py", b"site-packages", b"- self.origin", rows[7].numpy().tobytes()]
+        assert [each for each in secrets if each in content] == []
+    assert [each.name for each in onnx.load(tmp_path / name).graph.input] == ["userAge"]

@@ -45,6 +45,7 @@ _PAIR_NAMES = (
     ("1string", "2string"),
 )
 _MOST_TITLE_ROWS = 20
+_NO_LABEL = ("-", "--", "?", "\u2013", "\u2014")
 
 Text = str | tuple[str, str]
 
@@ -332,7 +333,13 @@ class _Table:
             [place(self.path, row.line) for row in self.rows],
         )
         spellings: dict[str, str] = {}
+        marks = [name for name in result.classes if not any(map(str.isalnum, name))]
         for name, where in zip(result.labels or (), result.places or (), strict=False):
+            if [name] == marks and len(result.classes) > 2 and name in _NO_LABEL:
+                raise ValueError(
+                    f"{where}: the label {name!r} stands for none, as it does in SNLI. Remove such "
+                    "rows, or give that class a name."
+                )
             # Single letters may well be classes in both cases.
             folded = unicodedata.normalize("NFKC", name).casefold() if name[1:] else name
             if spellings.setdefault(folded, name) != name:

@@ -68,6 +68,11 @@ def run_trial(
     _check_tables(entries, weights.entries())
     if is_training:
         forward_pass.loss()
+        if forward_pass.adds_to_loss(outputs):
+            raise Error(
+                "The model returns its loss combined with another term, which would not be trained "
+                "on. Pass the result to poptorch.identity_loss, or detach that term."
+            )
         if forward_pass.alters_loss(outputs):
             logger.warning(
                 "The model returns the result of arithmetic on its loss, but trains on the loss "

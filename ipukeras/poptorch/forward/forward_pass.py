@@ -69,6 +69,7 @@ class _Descent(NamedTuple):
     tensor: torch.Tensor
     losses: frozenset[int]
     is_altered: bool
+    has_more: bool = False  # another trainable term has joined it
 
 
 class ForwardPass(TorchFunctionMode):
@@ -178,8 +179,14 @@ class ForwardPass(TorchFunctionMode):
         is_altered = any(descent.is_altered for descent in ancestry) or (
             operation in _ARITHMETIC or operation[1:] in _ARITHMETIC  # as in __radd__ and __iadd__
         )
+        others = [t for t in inputs if t.requires_grad and id(t) not in self._descents]
+        has_more = any(descent.has_more for descent in ancestry) or (is_altered and bool(others))
         for tensor in inputs[:1] if name == "__setitem__" else tensors_in(result):
-            self._descents[id(tensor)] = _Descent(tensor, losses, is_altered)
+            self._descents[id(tensor)] = _Descent(tensor, losses, is_altered, has_more)
+
+    def adds_to_loss(self, outputs: Sequence[torch.Tensor]) -> bool:
+        """Whether an output joins a marked loss with a term that would never be trained on."""
+        return any(descent.has_more for descent in self._ancestry(outputs))
 
     def alters_loss(self, outputs: Sequence[torch.Tensor]) -> bool:
         """Whether an output comes from arithmetic on a loss after it was marked."""
