@@ -15,7 +15,7 @@ from torch.utils import data
 import ipukeras as ik
 from ipukeras import callbacks
 from ipukeras.compiler_core import disk
-from tests.support import files
+from tests.support import builds, files
 from tests.support.training import assert_same, compiled, fit, mlp, notices, sgd, table
 
 pytestmark = pytest.mark.usefixtures("in_own_folder")
@@ -273,3 +273,26 @@ def test_files_say_what_is_wrong_with_them_and_keep_what_they_can():
         assert "accuracy" in ik.load_model("model.pt", mlp()).evaluate(
             *table(), verbose=0, return_dict=True
         )
+
+
+@pytest.mark.parametrize("update", [2, 4, 5, 13, 17])
+def test_a_default_run_changes_tier_at_the_same_updates_after_a_resume(
+    update, always_pays, monkeypatch
+):
+    compiled_calls = []
+    builds.interpret(monkeypatch, lambda build: build.captured.graph, compiled_calls)
+
+    def run(folder, *more):
+        model = compiled(network(0.3), "adam", seed=0, jit_compile="auto")
+        anneal = callbacks.LambdaCallback(
+            on_epoch_begin=lambda epoch, _: setattr(model.module[1], "p", 0.3 / (1 + epoch))
+        )
+        given = [callbacks.BackupAndRestore(folder, 1), anneal, *more]
+        fit(model, *table(24), batch_size=4, epochs=3, callbacks=given)
+        return model.module
+
+    with pytest.raises(PowerCut):
+        run("cut", cut_at(update))
+    resumed, count = run("cut"), len(compiled_calls)
+    assert_same(resumed, run("whole"), 0)
+    assert count == len(compiled_calls) - count == 18 - 4

@@ -1,0 +1,77 @@
+"""Times our kernels against torch's. A ratio above 1 means that ours is faster; * marks the choice.
+
+python -m benchmarks.kernels
+"""
+
+import functools
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks import timing
+from ipukeras.compiler_core import Kernels, keeping_memory
+from ipukeras.compiler_core.jit.passes import convolutions, depthwise, products, unfolded, winograd
+
+PRODUCTS = [(32, 784, 128), (128, 32, 784), (32, 128, 10), (16, 256, 256), (2048, 256, 1024)]
+# Rows, side, channels in and out, the filters' side, and groups.
+CONVOLUTIONS = [
+    *((16, side, width, width, 3, 1) for side, width in ((32, 64), (16, 128), (8, 256), (4, 512))),
+    *((128, 13, 32, 64, 3, 1), (64, 32, 32, 32, 3, 1), (2, 7, 512, 512, 3, 1)),
+    *((16, 16, 96, 96, 7, 96), (16, 7, 576, 576, 5, 576), (16, 56, 32, 32, 3, 32)),
+]
+
+
+def compared(contenders: dict[Any, Callable[[], Any]], chosen: Any) -> str:
+    """The first contender is torch's."""
+    usual, *others = (seconds := timing.interleave(contenders, 15))
+    ratios = {
+        each: statistics.median(timing.ratios(seconds[usual], seconds[each])) for each in others
+    }
+    return "  ".join(
+        f"{each}: {ratio:.2f}{'*' * (each == chosen)}" for each, ratio in ratios.items()
+    )
+
+
+def time_products() -> None:
+    assert products._has_native_kernel()
+    kernels = {None: torch.mm, "small": products.multiply_small, "large": products.multiply_large}
+    for rows, inner, columns in PRODUCTS:
+        left = torch.randn(rows, inner)
+        for right in (torch.randn(inner, columns), torch.randn(columns, inner).T):
+            chosen = products._better_kernel(Kernels(), left, right)
+            name = next((name for name, kernel in kernels.items() if kernel is chosen), None)
+            calls = {n: functools.partial(kernel, left, right) for n, kernel in kernels.items()}
+            print(f"{rows}x{inner}x{columns}, strides {right.stride()}:", compared(calls, name))
+
+
+def time_convolutions(dtype: torch.dtype) -> None:
+    for rows, side, before, after, size, groups in CONVOLUTIONS:
+        images = torch.randn(rows, side, side, before, dtype=dtype)
+        filters = torch.randn(after, before // groups, size, size, dtype=dtype)
+        geometry = convolutions.Geometry.of(groups, [1], [size // 2], [1])
+        applies = {
+            convolutions._DEPTHWISE: depthwise.applies(images, filters, geometry.pairs),
+            convolutions._UNFOLDED: unfolded.applies(images, filters, geometry.pairs),
+            **dict.fromkeys(winograd.TILES, groups == 1 and winograd.applies(images, filters, 1)),
+        }
+        ways = {n: geometry._replace(kernel=n) for n in (0, *filter(applies.get, applies))}
+        result = convolutions._forward(images, filters, *geometry)
+        for name, call, wanted in (
+            ("forward", convolutions._forward, ()),
+            ("backward", functools.partial(convolutions._backward, result), (True, True)),
+        ):
+            calls = {
+                n: functools.partial(call, images, filters, *g, *wanted) for n, g in ways.items()
+            }
+            chosen = convolutions._kernel(geometry, images, filters, bool(wanted))
+            if len(calls) > 1:
+                print(dtype, list(images.shape), list(filters.shape), name, compared(calls, chosen))
+
+
+if __name__ == "__main__":
+    with torch.no_grad(), keeping_memory():
+        time_products()
+        time_convolutions(torch.float32)
+        time_convolutions(torch.bfloat16)
