@@ -34,9 +34,6 @@ class BuiltinCallback(Callback):
         """Holds in the module the weights that validation and checkpoints should see."""
         return contextlib.nullcontext()
 
-    def _after_epoch_end(self) -> None:
-        """Every `on_epoch_end` has run, and the module still holds the weights that they saw."""
-
     def _between_epochs(self) -> None:
         """Every `on_epoch_end` has run, and the trained weights are back in place."""
 

@@ -115,10 +115,11 @@ class WeightAveraging(BuiltinCallback):
         try:
             self._put(self._average)
             yield
+            self._require_untouched()
         finally:
             self._put(trained)
 
-    def _after_epoch_end(self) -> None:
+    def _require_untouched(self) -> None:
         for name, weight in self.model.module.named_parameters():
             average = self._average.get(name)
             if average is not None and not torch.equal(average.to(weight), weight):

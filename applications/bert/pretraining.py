@@ -11,6 +11,25 @@ from torchmetrics import Metric
 from ipukeras.applications.bert.data.masking import IGNORED
 
 
+class _KeepsMasked:
+    """An encoder's `forward` that, while it has `positions`, returns only the states there.
+
+    Every family names its head differently, but all feed it the encoder's output.
+    """
+
+    def __init__(self, encoder: nn.Module) -> None:
+        self.encoder = encoder
+        self.positions: Tensor | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = type(self.encoder).forward(self.encoder, *args, **kwargs)
+        if self.positions is not None:
+            hidden = output.last_hidden_state
+            index = self.positions.unsqueeze(-1).expand(-1, -1, hidden.shape[-1])
+            output.last_hidden_state = hidden.gather(1, index)
+        return output
+
+
 class Pretrainer(nn.Module):
     """Wraps a Transformers masked language model, with or without a next-sentence head.
 
@@ -22,6 +41,8 @@ class Pretrainer(nn.Module):
         super().__init__()
         self.transformer = transformer
         self.next_sentence = next_sentence
+        # A hook would keep the step from being compiled.
+        self._encode = transformer.base_model.forward = _KeepsMasked(transformer.base_model)
 
     def loss_denominators(self, x: Mapping[str, Tensor], y: None = None) -> dict[str, Tensor]:
         counts = {"masked_token_loss": (x["labels"] != IGNORED).sum()}
@@ -60,17 +81,11 @@ class Pretrainer(nn.Module):
         return result
 
     def _run(self, inputs: Mapping[str, Tensor | None], positions: Tensor | None) -> Any:
-        if positions is None:
+        self._encode.positions = positions
+        try:
             return self.transformer(**inputs)
-
-        def keep_masked(module: nn.Module, args: Any, output: Any) -> None:
-            hidden = output.last_hidden_state
-            index = positions.unsqueeze(-1).expand(-1, -1, hidden.shape[-1])
-            output.last_hidden_state = hidden.gather(1, index)
-
-        # Every family names its head differently, but all feed it the encoder's output.
-        with self.transformer.base_model.register_forward_hook(keep_masked):
-            return self.transformer(**inputs)
+        finally:
+            self._encode.positions = None
 
 
 def _summed_loss(logits: Tensor, labels: Tensor) -> Tensor:

@@ -5,18 +5,55 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.introspection.undo import Undo
+from ipukeras.compiler_core.utils import torch_private, trees
+
+
+class _Backup(torch_private.TorchDispatchMode):
+    """Copies each of `tensors` just before an operator first writes to its memory."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._views = [(each, each.data) for each in tensors if _is_plain(each)]
+        self._unwritten = {id(s := data.untyped_storage()): s for _, data in self._views}
+        self._copies: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        names = torch_private.written_arguments(op)
+        written = [args[at] if at < len(args) else kwargs.get(name) for at, name in names.items()]
+        for tensor in filter(_is_plain, trees.flatten(written)[0] if written else ()):
+            if (storage := self._unwritten.pop(id(tensor.untyped_storage()), None)) is not None:
+                self._copies.append((storage, storage.clone()))
+        return op(*args, **kwargs)
+
+    def restore(self) -> None:
+        for storage, before in self._copies:
+            storage.copy_(before)
+        for tensor, data in self._views:
+            if tensor.untyped_storage() is not data.untyped_storage():
+                tensor.data = data
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
 
 
 @contextlib.contextmanager
 def unchanged(
     module: nn.Module, others: Iterable[Any] = (), has_values: bool = True
 ) -> Iterator[None]:
-    """Undoes what the passes within do to attributes, buffers and the global generators.
+    """Undoes what the passes within do to attributes, tensors and the global generators.
 
     Passes on tensors without values cannot change a buffer, so they are spared the copies.
     """
@@ -25,9 +62,12 @@ def unchanged(
     buffers = tensors.copy_buffers() if has_values else []
     devices = {each.device for each in tensors.parameters} | {torch.device("cpu")}
     states = [(each, each.get_state()) for device in devices for each in rng.generators(device)]
+    backup = _Backup([*tensors.parameters, *undo.tensors] if has_values else ())
     try:
-        yield
+        with backup if has_values else contextlib.nullcontext():
+            yield
     finally:
+        backup.restore()
         undo()
         rng.set_host_state(generators)
         for generator, state in states:

@@ -24,6 +24,10 @@ class Opaque:
     """A base for our own objects, which a loss may refer to but no pass changes."""
 
 
+# A lazy layer changes its class in its first pass, so its hooks must not come back.
+_LEAVES = (str, int, float, type(None), Opaque, nn.modules.lazy.LazyModuleMixin)
+
+
 def restorer(owner: Any, name: str | None = None) -> Callable[[], Any]:
     """A function that gives an attribute, a container or a generator its present state again."""
     if name is not None:
@@ -54,13 +58,15 @@ class Undo:
     def __init__(self, module: nn.Module, others: Iterable[Any] = ()) -> None:
         self._steps: list[Callable[[], Any]] = []
         self._seen: dict[int, Any] = {}
+        self.tensors: list[Tensor] = []  # that were met; their values are not remembered
         pending = deque((each, _DEPTH) for each in (*module.modules(), *others))
         while pending:
             value, depth = pending.popleft()
-            if depth and not isinstance(value, str | int | float | Tensor | Opaque | None):  # noqa: SIM102
-                if id(value) not in self._seen:
-                    self._seen[id(value)] = value
-                    pending.extend((each, depth - 1) for each in self._remember(value))
+            if isinstance(value, Tensor):
+                self.tensors.append(value)
+            elif depth and not isinstance(value, _LEAVES) and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                pending.extend((each, depth - 1) for each in self._remember(value))
 
     def __call__(self) -> None:
         for step in self._steps:

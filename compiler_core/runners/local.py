@@ -54,11 +54,10 @@ class LocalRunner(Runner):
         if self._compiled is None or self._compiled.is_stale:
             # A cycle would keep a dropped model's weights until the next full collection.
             kind, runner = type(self), weakref.proxy(self)
-            seed, combine = (functools.partial(each, runner) for each in (kind.seed, kind.combine))
-            step = Step(
-                *(self.module, self.optimizer, self.plan, self.kernels, self.progress),
-                *(self.rule, seed, combine, self.replica_buffers),
-            )
+            seed = functools.partial(kind.seed, runner)
+            combine = functools.partial(kind.combine, runner)
+            state = (self.module, self.optimizer, self.plan, self.kernels, self.progress)
+            step = Step(*state, self.rule, seed, combine, self.replica_buffers)
             self._compiled = CompiledStep(step, self.jit, self.fuses_update)
         return self._compiled
 

@@ -148,7 +148,6 @@ class FitLoop(Opaque):
             self.setup.passes = self.feed.pass_number + (self.feed.position > 0)
             with self.setup.modes.caches.on():
                 self.callbacks.call("on_epoch_end", epoch, logs)
-            self.callbacks.call("_after_epoch_end")
         self.callbacks.call("_between_epochs")
 
     def _begin_epoch(self) -> None:

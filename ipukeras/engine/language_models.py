@@ -20,12 +20,16 @@ class Caches:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self.are_read = False  # by the module itself, which then keeps them
+        self._are_read = False  # by the module itself, which then keeps them
         self.turned_off: list[Any] = []
 
     def _set(self, use_cache: bool) -> None:
         for config in self.turned_off:
             config.use_cache = use_cache
+
+    def keep(self, are_read: bool) -> None:
+        self._are_read = are_read
+        self._set(are_read)
 
     @contextlib.contextmanager
     def off(self) -> Iterator[None]:
@@ -33,7 +37,7 @@ class Caches:
         configs = (vars(layer).get("config") for layer in self._module.modules())
         found = [each for each in configs if getattr(each, "use_cache", None) is True]
         self.turned_off = outer + found
-        self._set(self.are_read)
+        self._set(self._are_read)
         try:
             yield
         finally:
@@ -48,7 +52,7 @@ class Caches:
         try:
             yield
         finally:
-            self._set(self.are_read)
+            self._set(self._are_read)
 
 
 def field(output: Any, name: str) -> Any:

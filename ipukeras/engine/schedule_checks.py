@@ -72,7 +72,7 @@ def require_learning(
 def require_stepped(rate: LearningRate) -> None:
     """For a run in which nothing could step a scheduler that has begun a warm-up."""
     groups = rate.optimizer.param_groups
-    if not rate.is_given and all(group["lr"] < group.get("initial_lr", 0) for group in groups):
+    if not rate.is_given and all(each.get("lr", 0) < each.get("initial_lr", 0) for each in groups):
         raise ValueError(
             f"A scheduler has set the optimizer's rate to {rate.value:g}, where it would stay. "
             "Pass the scheduler to compile as learning_rate=, or pass a number."

@@ -149,7 +149,7 @@ def settle(
     survey = Survey(evaluation, batch)
     if not survey.take(runner, modes):
         return False
-    modes.caches.are_read = survey.reads_cache
+    modes.caches.keep(survey.reads_cache)
     modes.leave_asleep(survey.teachers)
     if not (isinstance(evaluation, Scoring) and training):
         return True

@@ -10,7 +10,10 @@ from tests.support.commands import command
 
 HERE = Path(__file__).parent / "version_1"
 RECORDED = json.loads((HERE / "recorded.json").read_text())
-pytestmark = [pytest.mark.usefixtures("in_own_folder"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    pytest.mark.usefixtures("in_own_folder", "torchs_dropout"),
+    pytest.mark.filterwarnings("ignore"),
+]
 
 
 def unpack(name, monkeypatch):

@@ -270,6 +270,8 @@ def test_csv_takes_late_columns_and_keeps_text_as_text():
     assert [row["val_loss"] for row in rows] == ["NA", str(history["val_loss"][0]), "NA"]
     assert [row["note"] for row in rows] == ['a;"b"\nc', "'=1+1", "-2.5"]
     fit(compiled(), logger, epochs=1)
+    assert len(table("new/log.csv", delimiter=";")) == 4
+    fit(compiled(), cb.CSVLogger("new/log.csv", separator=";"), epochs=1)
     assert len(table("new/log.csv", delimiter=";")) == 1
 
 

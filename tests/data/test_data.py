@@ -157,14 +157,13 @@ def test_the_validation_split_is_the_tail():
 
 
 def test_a_class_that_only_validation_holds_is_named():
-    with pytest.warns(UserWarning, match="class 2 occurs only there") as caught:
+    with pytest.raises(ValueError, match="class 2 occurs only there"):
         fit(
             compiled(mlp()),
             torch.randn(30, 5),
             np.repeat([0, 1, 2], [14, 13, 3]),
             validation_split=0.2,
         )
-    assert caught[0].filename.endswith("training.py")
 
 
 def test_a_memory_mapped_array_is_not_read_whole(tmp_path):

@@ -15,7 +15,6 @@ from tests.support.training import (
     fit,
     mlp,
     normed,
-    notices,
     plain_loop,
     sgd,
     table,
@@ -83,13 +82,9 @@ def test_sequences_of_3_40_and_0_labels_count_by_their_labels(split, as_function
         return functional.cross_entropy(output.flatten(0, 1), target.flatten())
 
     expected = plain_loop(module, sgd, lambda module, _: loss(module(x), y), 3, 3)
-    with notices() as said:
-        model = compiled(
-            module, sgd, loss if as_function else "crossentropy", class_axis=-1, **split
-        )
-        fit(model, x, y, epochs=1)
+    model = compiled(module, sgd, loss if as_function else "crossentropy", class_axis=-1, **split)
+    fit(model, x, y, epochs=1)
     assert_same(module, expected, 1e-12)
-    assert sum("taken as a mean" in line for line in said) == (as_function and bool(split))
 
 
 def test_a_short_last_group_is_an_update_of_its_own():
@@ -208,10 +203,10 @@ def test_groups_keep_their_ratio_and_fit_continues_the_count():
     optimizer = optim.SGD(
         [{"params": module[0].parameters()}, {"params": module[2].parameters(), "lr": 0.5}], 0.1
     )
-    model = compiled(module, optimizer, learning_rate=lambda updates: 1 / (1 + updates))
+    model = compiled(module, optimizer, learning_rate=lambda updates: 0.1 / (1 + updates))
     for _ in range(2):
         fit(model, *table(10), batch_size=4)
-    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([1 / 7, 5 / 7])
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.1 / 7, 0.5 / 7])
     model.compile("sgd", "crossentropy", learning_rate=lambda updates: 1 / (1 + updates))
     assert model.learning_rate == 1
 

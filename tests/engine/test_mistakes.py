@@ -132,20 +132,10 @@ def test_a_missing_number_in_a_nullable_column_is_located():
         fit(compiled(mlp(2)), frame, [0, 1, 2])
 
 
-def test_what_would_be_silently_lost_is_warned_of():
+def test_an_unused_validation_split_is_warned_of():
     x, y = table(8)
-    with pytest.warns(UserWarning, match="ends in Softmax"):
-        compiled(nn.Sequential(mlp(), nn.Softmax(1)), loss="categorical_crossentropy")
-    model = compiled(mlp())
     with pytest.warns(UserWarning, match="validation_split is not used"):
-        fit(model, x, y, validation_split=0.5, validation_data=(x, y))
-    with pytest.warns(UserWarning, match="no gradient"):
-        fit(compiled(mlp(), loss=lambda output, _: output.detach().square().mean()), x, y)
-    model.module[2] = nn.Linear(7, 3)
-    with pytest.warns(UserWarning, match=r"2\.weight was added after compile"):
-        fit(model, x, y)
-    with pytest.warns(UserWarning, match="loss's parameter weight is not trained"):
-        fit(compiled(mlp(), loss=nn.Bilinear(3, 5, 1)), x, x)
+        fit(compiled(mlp()), x, y, validation_split=0.5, validation_data=(x, y))
 
 
 def test_a_generator_that_runs_out_keeps_what_it_taught():

@@ -10,7 +10,7 @@ from torch import nn
 from ipukeras import poptorch
 from tests.poptorch.version_1 import make, networks
 
-pytestmark = pytest.mark.usefixtures("in_own_folder")
+pytestmark = pytest.mark.usefixtures("in_own_folder", "torchs_dropout")
 CLOSE = {"rtol": 2e-3, "atol": 2e-3}  # another machine wrote them
 EXPECTED = torch.load(make.HERE / "expected.pt")
 NEED_A_MODULE = {"pickled_code", "inference_without_model", "training_without_model"}

@@ -61,7 +61,7 @@ def run_of_version_1(*others, seed=0):
     return state(model), history.history
 
 
-def test_a_backup_of_version_1_still_resumes():
+def test_a_backup_of_version_1_still_resumes(torchs_dropout):
     """It stopped in the second epoch, and is never written again: every release must read it."""
     unbroken = run_of_version_1()
     shutil.copytree(Path(__file__).parent / "version_1/backup", "backup", dirs_exist_ok=True)
@@ -203,7 +203,7 @@ def test_other_setups_resume_exactly(make, options):
     assert len(begun) == len(history.epoch) * history.params["steps"] - 6
 
 
-def test_a_loader_is_replayed_with_a_warning():
+def test_a_loader_goes_on_where_it_stopped():
     def run(*callbacks):
         random.seed(0)
         np.random.seed(0)
@@ -213,9 +213,7 @@ def test_a_loader_is_replayed_with_a_warning():
 
     with pytest.raises(Crash):
         run(backup(), at_call("on_train_batch_end", 9, Crash))
-    with pytest.warns(UserWarning, match="replays the first 3 batches"):
-        resumed = run(backup())
-    assert_same(resumed, run())
+    assert_same(run(backup()), run())
 
 
 def test_groups_that_a_callback_added_come_back():

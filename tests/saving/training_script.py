@@ -20,9 +20,11 @@ from tests.support import files
 def kill_in_update(step, number):
     """The schedule is consulted inside the update, and it needs no hook that changes the loop."""
     schedule = ik.schedules.CosineDecay(0.05, 20, warmup_steps=3)
+    asked = [None]
 
     def rate(updates):
-        if updates == step:
+        asked.append(updates)
+        if updates == step and asked[-2] == step - 1:  # not when fit looks ahead
             os.killpg(0, number)
             time.sleep(0.1)  # for a loader's workers to die of it
         return schedule(updates)

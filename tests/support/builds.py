@@ -1,8 +1,11 @@
 """Inductor takes many seconds for each graph, so most tests interpret the graph instead."""
 
+import contextlib
+
 import pytest
 import torch
 
+from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.jit import cost, passes
 from ipukeras.compiler_core.jit.build import _OPTIONS, Build, Program
 from ipukeras.compiler_core.jit.executables import Code
@@ -92,3 +95,9 @@ def always_pays(monkeypatch):
     """Under "auto", a step is compiled as soon as its work has been counted."""
     monkeypatch.setattr(cost, "seconds_to_capture", lambda layers: 0)
     monkeypatch.setattr(cost, "seconds_to_build", lambda size: 0)
+
+
+@pytest.fixture
+def torchs_dropout(monkeypatch):
+    """Runs that version 1 recorded drew their eager masks from torch's generator."""
+    monkeypatch.setattr(rng, "_eager_kernels", lambda: [contextlib.nullcontext])

@@ -241,6 +241,20 @@ def test_captured_dropout_keeps_its_share_and_never_repeats(captures):
     module = nn.Sequential(nn.Linear(1, 4000), nn.Dropout(0.3))
     model = compiled(module, loss="mse", metrics=[note], jit_compile=True)
     fit(model, torch.ones(20, 1), torch.ones(20, 4000), batch_size=5)
-    kept = torch.cat(masks).float()
+    kept = masks[-1].float()  # the epoch's value is that of all rows
     assert kept.mean().item() == pytest.approx(0.7, abs=0.01)
     assert (torch.corrcoef(kept) - torch.eye(20)).abs().max() < 0.08
+
+
+@pytest.mark.parametrize("trick", ["clamps", "counts in a tensor"])
+def test_the_look_before_the_first_step_leaves_no_mark(trick):
+    module, (x, y) = Tricky(trick), table(12)
+    twin = copy.deepcopy(module)
+    fit(compiled(module, sgd), x, y, batch_size=12, epochs=2)
+    optimizer = sgd(twin.parameters())
+    for _ in range(2):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(twin(x), y).backward()
+        optimizer.step()
+    assert_same(module, twin)
+    assert module.count == twin.count

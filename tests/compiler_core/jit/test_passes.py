@@ -47,8 +47,9 @@ def agrees_with_eager(module, x, y, **options):
     )
     counts = []
     for model in models:
-        with OpCounter() as counter:
-            model.train_on_batch(x, y)
+        for _ in range(2):  # a dispatch mode asks for a new trace, which it would count too
+            with OpCounter() as counter:
+                model.train_on_batch(x, y)
         counts.append(counter.account.flops)
     return counts
 
@@ -242,14 +243,12 @@ def test_convolutions_of_every_kind_agree_with_eager(rewrites, unusual_kernels, 
 
 
 def test_products_through_other_kernels_agree_with_eager(rewrites, unusual_kernels, monkeypatch):
-    monkeypatch.setattr(products, "_LARGE", 200)
-    module = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3, bias=False))
-    agrees_with_eager(module, torch.randn(6, 5), torch.tensor([0, 1, 2, 2, 1, 0]))
+    monkeypatch.setattr(products, "_LARGE", 1000)
+    module = nn.Sequential(nn.Linear(9, 33), nn.Tanh(), nn.Linear(33, 3, bias=False))
+    agrees_with_eager(module, torch.randn(6, 9), torch.tensor([0, 1, 2, 2, 1, 0]))
     found = targets(rewrites[0])
-    assert [found.count(f"ipukeras.multiply_{size}.default") for size in ("large", "small")] == [
-        2,
-        3,
-    ]
+    assert found.count("ipukeras.multiply_large.default") == 2
+    assert found.count("ipukeras.multiply_small.default") == 2  # the third has too few rows
 
 
 @pytest.mark.parametrize("kernel", [products.multiply_small, products.multiply_large], ids=str)

@@ -142,7 +142,7 @@ def test_a_loss_that_feeds_another_is_an_intermediate(join):
 def test_arithmetic_after_the_last_mark_is_not_trained_on(capsys):
     def forward(self, x, y):
         loss = F.mse_loss(self.layer(x), y)
-        loss += self.layer.weight.sum()
+        loss *= 3
         return loss
 
     model, twin = with_twin(Calls(forward, layer=nn.Linear(3, 2)))
@@ -153,22 +153,12 @@ def test_arithmetic_after_the_last_mark_is_not_trained_on(capsys):
     assert "arithmetic on its loss" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("forward", "message"),
-    [
-        (lambda s, x, y: s.layer(x).sum(), "Couldn't find a loss in graph"),
-        (
-            lambda s, x, y: F.mse_loss(s.layer(x), y) + F.l1_loss(s.layer(x), y),
-            "Multiple independent losses found in graph",
-        ),
-    ],
-)
-def test_exactly_one_loss_must_remain(forward, message):
-    executor = poptorch.trainingModel(Calls(forward, layer=nn.Linear(3, 2)))
-    with pytest.raises(poptorch.Error, match=message) as raised:
-        executor(*rows(2))
-    assert raised.value.message.startswith(message)
-    assert not executor.isCompiled()
+def test_a_term_added_after_the_last_mark_is_refused():
+    def forward(self, x, y):
+        return F.mse_loss(self.layer(x), y) + self.layer.weight.sum()
+
+    with pytest.raises(poptorch.Error, match="combined with another term"):
+        poptorch.trainingModel(Calls(forward, layer=nn.Linear(3, 2)))(*rows(4))
 
 
 def test_unused_frozen_and_unlisted_parameters_stay():

@@ -129,7 +129,7 @@ def test_compile_fills_the_cache_and_the_next_executor_reads_it(tmp_path, monkey
         executor = poptorch.trainingModel(model, options)
         executor.compile(x, y)
         with monkeypatch.context() as patch:
-            patch.setattr(nn.functional, "linear", lambda *_: pytest.fail("it ran eagerly"))
+            patch.setattr(torch.autograd, "grad", lambda *_, **__: pytest.fail("it ran eagerly"))
             return executor(x, y)
 
     options, (x, y) = batching(iterations=2).enableExecutableCaching(tmp_path / "cache"), rows(4)
