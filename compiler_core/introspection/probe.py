@@ -39,14 +39,16 @@ class _Backup(torch_private.TorchDispatchMode):
 
     def restore(self) -> None:
         for storage, before in self._copies:
+            storage.resize_(before.nbytes())
             storage.copy_(before)
         for tensor, data in self._views:
-            if tensor.untyped_storage() is not data.untyped_storage():
+            if not tensor.is_set_to(data):
                 tensor.data = data
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return is_dense and not (tensor.is_meta or tensor.is_nested)
 
 
 @contextlib.contextmanager
@@ -62,7 +64,9 @@ def unchanged(
     buffers = tensors.copy_buffers() if has_values else []
     devices = {each.device for each in tensors.parameters} | {torch.device("cpu")}
     states = [(each, each.get_state()) for device in devices for each in rng.generators(device)]
-    backup = _Backup([*tensors.parameters, *undo.tensors] if has_values else ())
+    backup = _Backup(
+        {*tensors.parameters, *undo.tensors} - {*tensors.buffers} if has_values else ()
+    )
     try:
         with backup if has_values else contextlib.nullcontext():
             yield
