@@ -12,13 +12,33 @@ import torch
 
 from benchmarks import timing
 from ipukeras.compiler_core import Kernels, keeping_memory
-from ipukeras.compiler_core.jit.passes import convolutions, depthwise, products, unfolded, winograd
+from ipukeras.compiler_core.kernels import (
+    convolutions,
+    depthwise,
+    pointwise,
+    products,
+    unfolded,
+    winograd,
+)
 
 PRODUCTS = [(32, 784, 128), (128, 32, 784), (32, 128, 10), (16, 256, 256), (2048, 256, 1024)]
 # Rows, side, channels in and out, the filters' side, and groups.
 CONVOLUTIONS = [
     *((16, side, width, width, 3, 1) for side, width in ((32, 64), (16, 128), (8, 256), (4, 512))),
     *((128, 13, 32, 64, 3, 1), (64, 32, 32, 32, 3, 1), (2, 7, 512, 512, 3, 1)),
+    *(
+        (16, 56, 64, 64, 3, 1),
+        (16, 14, 256, 256, 3, 1),
+        (16, 7, 512, 512, 3, 1),
+        (16, 5, 512, 512, 3, 1),
+    ),
+    *(
+        (16, 16, 128, 32, 3, 1),
+        (16, 40, 64, 256, 1, 1),
+        (16, 5, 2048, 512, 1, 1),
+        (32, 80, 16, 64, 1, 1),
+        (32, 40, 72, 24, 1, 1),
+    ),
     *((16, 16, 96, 96, 7, 96), (16, 7, 576, 576, 5, 576), (16, 56, 32, 32, 3, 32)),
 ]
 
@@ -40,7 +60,7 @@ def time_products() -> None:
     for rows, inner, columns in PRODUCTS:
         left = torch.randn(rows, inner)
         for right in (torch.randn(inner, columns), torch.randn(columns, inner).T):
-            chosen = products._better_kernel(Kernels(), left, right)
+            chosen = products.choose(Kernels(), left, right)
             name = next((name for name, kernel in kernels.items() if kernel is chosen), None)
             calls = {n: functools.partial(kernel, left, right) for n, kernel in kernels.items()}
             print(f"{rows}x{inner}x{columns}, strides {right.stride()}:", compared(calls, name))
@@ -53,19 +73,20 @@ def time_convolutions(dtype: torch.dtype) -> None:
         geometry = convolutions.Geometry.of(groups, [1], [size // 2], [1])
         applies = {
             convolutions._DEPTHWISE: depthwise.applies(images, filters, geometry.pairs),
+            convolutions._POINTWISE: pointwise.applies(images, filters, geometry.pairs),
             convolutions._UNFOLDED: unfolded.applies(images, filters, geometry.pairs),
             **dict.fromkeys(winograd.TILES, groups == 1 and winograd.applies(images, filters, 1)),
         }
         ways = {n: geometry._replace(kernel=n) for n in (0, *filter(applies.get, applies))}
-        result = convolutions._forward(images, filters, *geometry)
+        result = convolutions.forward(images, filters, *geometry)
         for name, call, wanted in (
-            ("forward", convolutions._forward, ()),
-            ("backward", functools.partial(convolutions._backward, result), (True, True)),
+            ("forward", convolutions.forward, ()),
+            ("backward", functools.partial(convolutions.backward, result), (True, True)),
         ):
             calls = {
                 n: functools.partial(call, images, filters, *g, *wanted) for n, g in ways.items()
             }
-            chosen = convolutions._kernel(geometry, images, filters, bool(wanted))
+            chosen = convolutions.choose(geometry, images, filters, bool(wanted))
             if len(calls) > 1:
                 print(dtype, list(images.shape), list(filters.shape), name, compared(calls, chosen))
 

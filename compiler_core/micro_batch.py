@@ -4,7 +4,7 @@ It runs eagerly or under a trace, so nothing here may read a tensor's value.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +14,12 @@ from ipukeras.compiler_core import precision
 from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
-from ipukeras.compiler_core.objective import Number, Numbers, Objective
+from ipukeras.compiler_core.objective import Number, Numbers, Objective, Result
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.recompute import blocks, recomputing
 from ipukeras.compiler_core.utils import trees
+
+Forward = Callable[[Objective, Any, Numbers], Result]  # calls the objective
 
 
 class MicroBatchResult(NamedTuple):
@@ -62,6 +64,7 @@ def micro_step(
     denominators: Numbers | None,
     weights: list[Tensor] | None = None,
     scale: Number | None = None,
+    forward: Forward | None = None,
 ) -> MicroBatchResult:
     """The forward pass and the loss terms and, given `weights`, their gradients.
 
@@ -73,7 +76,9 @@ def micro_step(
     gradients: Gradients = []
     with torch.set_grad_enabled(weights is not None), around:
         with precision.autocast(context.plan):
-            loss, sums, outputs = objective(batch, denominators)
+            loss, sums, outputs = (forward or type(objective).__call__)(
+                objective, batch, denominators
+            )
         if weights is not None:
             with objective.backward_context():
                 gradients = _backward(loss, weights, scale, context.tensors)

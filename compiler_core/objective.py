@@ -29,6 +29,8 @@ class Result(NamedTuple):
 class Objective:
     """Runs the module on a micro-batch, and scores the output."""
 
+    takes_shortcuts = False  # an objective that watches the module's tensors needs the plain ones
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 

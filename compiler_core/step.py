@@ -15,11 +15,12 @@ from ipukeras.compiler_core.gradients import Gradients, added, clipped, joint_no
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
-from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
+from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext
 from ipukeras.compiler_core.objective import Number, Objective, Report, add_numbers, plain
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.progress import Progress
 from ipukeras.compiler_core.rules import Rule
+from ipukeras.compiler_core.shortcuts import Shortcuts
 from ipukeras.compiler_core.updater import Updater
 from ipukeras.compiler_core.utils import trees
 from ipukeras.compiler_core.utils.allocator import pinned
@@ -134,6 +135,7 @@ class Step:
         self.plan, self.kernels, self.progress = plan, kernels, progress
         self.tensors = ModuleTensors(module)
         self.context = StepContext(self.tensors, plan, kernels)
+        self.shortcuts = Shortcuts(self.context, kernels)
         rounds = plan.stochastic_rounding is not False
         self.updater = Updater(optimizer, rule, rounds) if optimizer else None
         self.is_stale = False  # a forward pass has replaced a buffer by one of another shape
@@ -216,7 +218,7 @@ class Step:
         weights = self.updater.weights if kind == TRAINING and self.updater else None
         batch, denominators, scale = arguments
         with rng.eagerly_keyed(seed, self.plan.device):
-            result = micro_step(objective, self.context, batch, denominators, weights, scale)
+            result = self.shortcuts.micro_step(kind, objective, batch, denominators, weights, scale)
         self.is_stale |= not self.tensors.settle_buffers()
         return result
 

@@ -1,6 +1,7 @@
 """Forward passes that only look at a module."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.introspection.undo import Undo
+from ipukeras.compiler_core.introspection.undo import Undo, restorer
 from ipukeras.compiler_core.utils import torch_private, trees
 
 
@@ -51,33 +52,50 @@ def _is_plain(tensor: Tensor) -> bool:
     return is_dense and not (tensor.is_meta or tensor.is_nested)
 
 
+class Rollback:
+    """Undoes, when called, what passes have done to attributes, buffers and the global generators.
+
+    Within `watching`, which is slow, that covers their writes to other tensors too.
+    """
+
+    def __init__(
+        self, tensors: ModuleTensors, others: Iterable[Any], has_values: bool = True
+    ) -> None:
+        self._tensors, self._undo = tensors, Undo(tensors.module, others)
+        self._buffers = tensors.copy_buffers() if has_values else []
+        devices = {each.device for each in tensors.parameters} | {torch.device("cpu")}
+        generators = [each for device in devices for each in rng.generators(device)]
+        self._steps = [
+            *map(restorer, generators),
+            functools.partial(rng.set_host_state, rng.host_state()),
+        ]
+
+    def watching(self) -> _Backup:
+        backup = _Backup(
+            {*self._tensors.parameters, *self._undo.tensors} - {*self._tensors.buffers}
+        )
+        self._steps.append(backup.restore)
+        return backup
+
+    def __call__(self) -> None:
+        for step in self._steps:
+            step()
+        self._undo()
+        if self._buffers:
+            self._tensors.set_buffers(self._buffers)
+
+
 @contextlib.contextmanager
 def unchanged(
     module: nn.Module, others: Iterable[Any] = (), has_values: bool = True
 ) -> Iterator[None]:
-    """Undoes what the passes within do to attributes, tensors and the global generators.
-
-    Passes on tensors without values cannot change a buffer, so they are spared the copies.
-    """
-    undo, generators = Undo(module, others), rng.host_state()
-    tensors = ModuleTensors(module)
-    buffers = tensors.copy_buffers() if has_values else []
-    devices = {each.device for each in tensors.parameters} | {torch.device("cpu")}
-    states = [(each, each.get_state()) for device in devices for each in rng.generators(device)]
-    backup = _Backup(
-        {*tensors.parameters, *undo.tensors} - {*tensors.buffers} if has_values else ()
-    )
+    """Passes on tensors without values cannot change one, so they are spared the copies."""
+    rollback = Rollback(ModuleTensors(module), others, has_values)
     try:
-        with backup if has_values else contextlib.nullcontext():
+        with rollback.watching() if has_values else contextlib.nullcontext():
             yield
     finally:
-        backup.restore()
-        undo()
-        rng.set_host_state(generators)
-        for generator, state in states:
-            generator.set_state(state)
-        if buffers:
-            tensors.set_buffers(buffers)
+        rollback()
 
 
 def is_lazy(module: nn.Module) -> bool:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection import undo
-from ipukeras.compiler_core.kernels.hashing import hashed_bits
+from ipukeras.compiler_core.kernels import hashing
 from ipukeras.compiler_core.utils import torch_private
 
 aten = torch.ops.aten
@@ -84,8 +84,14 @@ def keys(seeds: Sequence[int | None], device: torch.device) -> Tensor:
 Bits = Callable[[Tensor], Tensor]  # int32 values in the shape of a tensor, for a new call site
 
 
+def _limit(probability: float) -> int:
+    if not 0 <= probability <= 1:
+        raise ValueError(f"A probability must be from 0 to 1, but is {probability}.")
+    return min(round(probability * 2**32), 2**32 - 1) - 2**31
+
+
 def _keeps(bits: Bits, like: Tensor, probability: float) -> Tensor:
-    return bits(like) < min(round(probability * 2**32), 2**32 - 1) - 2**31
+    return bits(like) < _limit(probability)
 
 
 def _keyed(bits: Bits, device: torch.device, op: Any, args: Any, kwargs: Any) -> Any:
@@ -94,8 +100,7 @@ def _keyed(bits: Bits, device: torch.device, op: Any, args: Any, kwargs: Any) ->
     if not isinstance(like, Tensor) or like.device != device or like.numel() >= 2**31:
         return None
     if op is aten.bernoulli_.float:
-        probability = args[1] if len(args) > 1 else 0.5
-        return like.copy_(_keeps(bits, like, probability)) if 0 <= probability <= 1 else None
+        return like.copy_(_keeps(bits, like, args[1] if len(args) > 1 else 0.5))
     if op is aten.native_dropout.default and args[2] is not False and args[1] < 1:
         keeps = _keeps(bits, like, 1 - args[1])
         return like * keeps * (1 / (1 - args[1])), keeps
@@ -104,18 +109,37 @@ def _keyed(bits: Bits, device: torch.device, op: Any, args: Any, kwargs: Any) ->
     return None
 
 
-def _eager_bits(like: Tensor) -> Tensor:
+def _eager_site() -> tuple[Tensor, int]:
     """The site is a part of the generator's state, so that whatever rewinds that rewinds it too."""
     state = torch.default_generator.get_state()
     seed = state.numpy()[:8].view(np.uint64)  # which only reports how the generator was seeded
     site, key = divmod(int(seed[0]) + 2**_KEY_BITS & _MASK, 2**_KEY_BITS)
     seed[0] = site << _KEY_BITS | key
     torch.default_generator.set_state(state)
-    return hashed_bits(keys([key], like.device)[0], mix(site), like.shape)
+    return keys([key], torch.device("cpu"))[0], mix(site)
+
+
+def _eager_bits(like: Tensor) -> Tensor:
+    if _active.rows is None:  # as an operator, which a dispatch mode can follow
+        return hashing.hashed_bits(*_eager_site(), like.shape)
+    return hashing.of_rows(*_eager_site(), like.shape, _active.rows)
+
+
+@contextlib.contextmanager
+def rows_at(positions: Tensor) -> Iterator[None]:
+    """Within, a tensor draws what these rows of a longer one would."""
+    _active.rows = positions
+    try:
+        yield
+    finally:
+        _active.rows = None
 
 
 def _eager_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
     is_ours = kwargs.get("generator") is None and torch_private.is_ordinary(args[0])
+    if is_ours and op is aten.bernoulli_.float and hashing.can_fill(args[0]):
+        limit = _limit(args[1] if len(args) > 1 else 0.5)
+        return hashing.of_rows(*_eager_site(), args[0].shape, _active.rows, (args[0], limit))
     result = _keyed(_eager_bits, torch.device("cpu"), op, args, kwargs) if is_ours else None
     return op(*args, **kwargs) if result is None else result
 
@@ -139,6 +163,7 @@ def eagerly_keyed(seed: int | None, device: torch.device) -> Iterator[None]:
 
 class _Active(threading.local):
     mode: "KeyedRandom | None" = None
+    rows: Tensor | None = None
 
 
 _active = _Active()
@@ -171,7 +196,7 @@ class KeyedRandom(torch_private.TorchDispatchMode):
 
     def _bits(self, like: Tensor) -> Tensor:
         self.site += 1
-        return hashed_bits(self.key, mix(self.site), like.shape)
+        return hashing.hashed_bits(self.key, mix(self.site), like.shape)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

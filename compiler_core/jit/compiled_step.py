@@ -32,6 +32,7 @@ _MOST_FUSED_WEIGHTS = 100
 # The limits of one native call: short enough for Ctrl-C, and for its batches to stay in the cache.
 _MOST_SECONDS = 0.05
 _MOST_BYTES = {"cpu": 2**22, "cuda": 2**28}
+_MUCH_PADDING = 0.2  # a program would work on it, and so be slower than the eager step
 _PLAINLY = contextlib.nullcontext()
 
 
@@ -79,6 +80,8 @@ class CompiledStep:
         with cost.counted(self.step.tensors.module, shape.kind == TRAINING) as work:
             yield
         shape.seconds = work.seconds(self.plan.device)
+        if self.plan.jit_compile == "auto" and self.step.shortcuts.padding_left_out > _MUCH_PADDING:
+            shape.tier = "never"
 
     def _eagerly(self, shape: ShapeRecord | None) -> contextlib.AbstractContextManager[None]:
         return self._counting(shape) if shape and shape.needs_counting else _PLAINLY

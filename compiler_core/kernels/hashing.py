@@ -28,15 +28,36 @@ def spelled_out(key: Tensor, salt: int, shape: Sequence[int]) -> Tensor:
     return (bits ^ ((bits >> 13) & 0x7FFFF)) * _signed(0xC2B2AE35)
 
 
-def _at_once(key: Tensor, salt: int, shape: Sequence[int]) -> Tensor:
-    if not torch_private.has_values(key):
-        return key.new_empty(shape)
+def can_fill(mask: Tensor) -> bool:
+    is_dense = mask.dtype is torch.float32 and mask.is_contiguous() and 0 < mask.numel() < 2**31
+    return is_dense and not torch_private.has_dispatch_mode() and bool(native.library("hashing"))
+
+
+def of_rows(
+    key: Tensor,
+    salt: int,
+    shape: Sequence[int],
+    rows: Tensor | None = None,
+    mask: tuple[Tensor, int] | None = None,
+) -> Tensor:
+    """The bits of `shape`, or of those `rows` of a longer tensor.
+
+    `mask` is a tensor that `can_fill`, and a limit. It gets ones where the bits are below that.
+    """
     if not (key.is_cpu and native.library("hashing")):
-        return spelled_out(key, salt, shape)
-    bits, (first, second) = key.new_empty(shape), key.tolist()
-    salted = first ^ salt, second ^ (salt >> 31)
-    native.call("hashing", "hash_positions", bits.data_ptr(), bits.numel(), *salted)
-    return bits
+        longer = shape if rows is None else (int(rows[-1]) + 1, *shape[1:])
+        return spelled_out(key, salt, longer)[... if rows is None else rows]
+    (result, limit), (first, second) = mask or (key.new_empty(shape), 0), key.tolist()
+    listed = (0, 1) if rows is None else (rows.data_ptr(), len(rows))
+    native.call(
+        *("hashing", "hash_positions", result.data_ptr(), result.numel(), *listed),
+        *(first ^ salt, second ^ (salt >> 31), mask is not None, limit),
+    )
+    return result
+
+
+def _at_once(key: Tensor, salt: int, shape: Sequence[int]) -> Tensor:
+    return of_rows(key, salt, shape) if torch_private.has_values(key) else key.new_empty(shape)
 
 
 hashed_bits = define("hashed_bits", "(Tensor key, int salt, int[] shape) -> Tensor", _at_once)

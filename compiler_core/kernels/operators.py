@@ -1,9 +1,12 @@
 """Registers our kernels as torch operators, so that a graph can hold them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+# A convolution's stride, padding and dilation, each down and across.
+Pairs = Sequence[Sequence[int]]
 
 
 def define(name: str, schema: str, function: Callable[..., Any], *tags: torch.Tag) -> Any:

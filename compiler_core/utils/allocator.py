@@ -9,37 +9,39 @@ import ctypes
 import functools
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
-_LARGEST = 32 * 2**20  # where glibc's own threshold ends up; larger buffers would fragment the heap
-
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
+_KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
+# Holes in the heap would count against a memory limit, so tensors stay out of it.
+_RETURNING = {_MMAP_THRESHOLD: 2**18, _TRIM_THRESHOLD: 2**24}
+_USUAL = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}  # where glibc ends up
 
 _users = 0  # validation runs inside fit
 
 
 @functools.cache
-def _mallopt() -> Callable[[int, int], int] | None:
+def _glibc() -> ctypes.CDLL | None:
     is_tuned = any("MALLOC_" in name or name == "GLIBC_TUNABLES" for name in os.environ)
-    return None if is_tuned or platform.libc_ver()[0] != "glibc" else ctypes.CDLL(None).mallopt
+    return None if is_tuned or platform.libc_ver()[0] != "glibc" else ctypes.CDLL(None)
 
 
 @contextlib.contextmanager
-def keeping_memory() -> Iterator[None]:
+def keeping_memory(is_limited: bool = False) -> Iterator[None]:
     global _users
-    if configure := _mallopt():
-        configure(_MMAP_THRESHOLD, _LARGEST)
-        configure(_TRIM_THRESHOLD, 2**30)
+    glibc = None if _users else _glibc()
     _users += 1
     try:
+        for setting in (_RETURNING if is_limited else _KEEPING).items():
+            glibc and glibc.mallopt(*setting)
         yield
     finally:
         _users -= 1
-        if configure and not _users:
-            configure(_TRIM_THRESHOLD, 2 * _LARGEST)
+        for setting in _USUAL.items():
+            glibc and glibc.mallopt(*setting)
 
 
 def pinned(tensor: Tensor) -> Tensor:

@@ -151,20 +151,23 @@ def depends_on_values(error: Exception) -> bool:
     return isinstance(error, kinds)
 
 
-def override_operators(kernels: dict[str, Callable[..., Any]]) -> tuple[Callable[[], Any], Any]:
+def override_operators(
+    kernels: dict[str, Callable[..., Any]], below_autograd: bool = False
+) -> tuple[Callable[[], Any], Any]:
     """Gives aten operators other kernels, within the contexts that the returned function makes.
 
-    A dispatch mode would send every operator through Python. This dispatch key costs the others
-    nothing, and torch only reserves it. Keep the second result alive.
+    A dispatch mode would send every operator through Python. These dispatch keys cost the others
+    nothing, and torch only reserves them. Keep the second result alive.
     """
-    name = "DeferredInit"
+    name = "Fake" if below_autograd else "DeferredInit"
     key, core = torch._C._dispatch_key_parse(name), torch._C
     others, own = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL", name)
     others.fallback(torch.library.fallthrough_kernel, name)
+    keys = core.DispatchKeySet(key)
 
     def outside(kernel: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            with core._ExcludeDispatchKeyGuard(core.DispatchKeySet(key)):
+            with core._ExcludeDispatchKeyGuard(keys), core.DisableTorchFunctionSubclass():
                 return kernel(*args, **kwargs)
 
         return call
@@ -174,9 +177,33 @@ def override_operators(kernels: dict[str, Callable[..., Any]]) -> tuple[Callable
     return lambda: core._IncludeDispatchKeyGuard(key), (others, own)
 
 
+_ORDINARY_KEYS = {
+    torch._C._dispatch_keys(torch.empty(0)).raw_repr(),
+    torch._C._dispatch_keys(torch.inference_mode()(torch.empty)(0)).raw_repr(),
+}
+
+
 def is_ordinary(tensor: Any) -> bool:
-    """Not a stand-in of `torch.compile`'s, nor one under `torch.vmap`."""
-    return type(tensor) is Tensor and not torch._C._are_functorch_transforms_active()
+    """Plain memory of the CPU: not sparse, lazily negated, a stand-in, or under `torch.vmap`."""
+    is_plain = torch._C._dispatch_keys(tensor).raw_repr() in _ORDINARY_KEYS
+    return is_plain and not torch._C._are_functorch_transforms_active()
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def without_overrides(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls it as if no argument had a `__torch_function__`."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
+
+
+def without_memory(kind: Any, shape: list[int], like: Tensor) -> Any:
+    """An instance of a subclass of `Tensor` that only describes one."""
+    return Tensor._make_wrapper_subclass(
+        kind, shape, dtype=like.dtype, device=like.device, requires_grad=like.requires_grad
+    )
 
 
 def has_cpp_compiler() -> bool:
@@ -304,6 +331,7 @@ def storing_operator() -> Any:
     return inductor_prims.force_stride_order
 
 
-def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T` by oneDNN, which on some processors is far ahead of the default BLAS."""
-    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
+def is_compiled(layer: nn.Module) -> bool:
+    """By TorchScript, or by the user's own `torch.compile`."""
+    is_wrapped = type(layer).__name__ == "OptimizedModule" or layer._compiled_call_impl is not None
+    return is_wrapped or isinstance(layer, torch.jit.ScriptModule)

@@ -65,7 +65,7 @@ def evaluate(
             runner.refresh()
 
     try:
-        with setup.modes.evaluating(), keeping_memory():
+        with setup.modes.evaluating(), keeping_memory(setup.is_limited):
             callbacks.call("on_test_begin", {})
             objective = setup.evaluation
             for number, batch, parts, report in _reports(
@@ -167,7 +167,7 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
             runner.refresh()
 
     try:
-        with setup.modes.evaluating(), keeping_memory():
+        with setup.modes.evaluating(), keeping_memory(setup.is_limited):
             callbacks.call("on_predict_begin", {})
             for number, batch, parts, report in _reports(
                 setup, feed, setup.prediction, PREDICTION, before_batch, 1

@@ -88,7 +88,12 @@ class FitLoop(Opaque):
 
     def run(self) -> None:
         self.model.stop_training = False
-        with self._interrupts, self.resources, self.setup.modes.training(), keeping_memory():
+        with (
+            self._interrupts,
+            self.resources,
+            self.setup.modes.training(),
+            keeping_memory(self.setup.is_limited),
+        ):
             try:
                 with optimizers.in_mode(self.setup.optimizer, "train"):
                     self.callbacks.begin_training()

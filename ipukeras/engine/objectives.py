@@ -182,6 +182,8 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 class Prediction(Objective):
     """Calls the module: a mapping becomes keywords, and a tuple positional arguments."""
 
+    takes_shortcuts = True
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         parameters = inspect.signature(_unwrapped(module).forward).parameters

@@ -108,6 +108,7 @@ class TrainingSetup(Opaque):
         self.rate = LearningRate(self.optimizer, arguments["learning_rate"])
         self.runner = make_runner(self.training, self.optimizer, plan)
         self._has_opaque_loss = any(isinstance(h.loss, losses.Mean) for h in self.training.heads)
+        self.is_limited = arguments["memory_limit"] is not None
         self.planner = Planner(
             *(self.training, self.optimizer, self.runner.kernels, plan),
             *(arguments["memory_limit"], self._has_opaque_loss),

@@ -5,11 +5,13 @@ import contextlib
 import pytest
 import torch
 
+from ipukeras.compiler_core import shortcuts
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.jit import cost, passes
 from ipukeras.compiler_core.jit.build import _OPTIONS, Build, Program
 from ipukeras.compiler_core.jit.executables import Code
-from ipukeras.compiler_core.kernels import selection
+from ipukeras.compiler_core.kernels import channels_last, convolutions, products, selection
+from ipukeras.compiler_core.padding import attempt
 from ipukeras.compiler_core.utils import torch_private
 
 
@@ -72,7 +74,6 @@ def rewrites(monkeypatch):
 @pytest.fixture
 def unusual_kernels(monkeypatch):
     """Takes one of our kernels wherever it applies, however small the tensors are."""
-    convolutions, products = passes.convolutions, passes.products
 
     def ours(geometry, images, filters, is_backward):
         padding = geometry.padding_down
@@ -81,10 +82,12 @@ def unusual_kernels(monkeypatch):
         is_plain = geometry == geometry.of(1, [1], [padding], [1])
         if is_plain and convolutions.winograd.applies(images, filters, padding):
             return 4
+        if convolutions.pointwise.applies(images, filters, geometry.pairs):
+            return convolutions._POINTWISE
         unfolds = convolutions.unfolded.applies(images, filters, geometry.pairs)
         return convolutions._UNFOLDED if unfolds else convolutions._TORCH
 
-    monkeypatch.setattr(convolutions, "_kernel", ours)
+    monkeypatch.setattr(convolutions, "choose", ours)
     monkeypatch.setattr(products, "_LEAST_PRODUCTS", 0)
     traits = selection._traits() | {"slow BLAS": True}
     monkeypatch.setattr(selection, "_traits", lambda: traits)
@@ -101,3 +104,12 @@ def always_pays(monkeypatch):
 def torchs_dropout(monkeypatch):
     """Runs that version 1 recorded drew their eager masks from torch's generator."""
     monkeypatch.setattr(rng, "_eager_kernels", lambda: [contextlib.nullcontext])
+
+
+@pytest.fixture
+def every_shortcut(monkeypatch, unusual_kernels):
+    """However small the model is."""
+    monkeypatch.setattr(shortcuts, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(channels_last, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(attempt, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(products, "_LARGE", 2000)

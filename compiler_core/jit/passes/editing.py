@@ -1,13 +1,12 @@
 """What the passes share: reading a node's tensor, and adding nodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 aten = torch.ops.aten
-Pairs = Sequence[Sequence[int]]  # a convolution's stride, padding and dilation
 
 
 def value(node: Any) -> Tensor:

@@ -1,12 +1,22 @@
 // `spelled_out` of hashing.py, in one pass over memory.
+#include <algorithm>
 #include <cstdint>
 
-extern "C" int hash_positions(uint32_t* out, int64_t count, int64_t first, int64_t second) {
+// `rows` may be null. A mask is floats: 1 where the bits are below `limit`, and else 0.
+extern "C" int hash_positions(uint32_t* out, int64_t count, const int64_t* rows, int64_t row_count,
+                              int64_t first, int64_t second, int64_t is_mask, int64_t limit) {
+  constexpr uint32_t kOne = 0x3F800000;
+  const int64_t width = rows ? count / row_count : 4096;
 #pragma omp parallel for if (count >= 1 << 16)
-  for (int64_t position = 0; position < count; ++position) {
-    uint32_t bits = (uint32_t(position) ^ uint32_t(first)) * 0x9E3779B1u;
-    bits = ((bits ^ (bits >> 16)) + uint32_t(second)) * 0x85EBCA6Bu;
-    out[position] = (bits ^ (bits >> 13)) * 0xC2B2AE35u;
+  for (int64_t row = 0; row < (rows ? row_count : (count + width - 1) / width); ++row) {
+    const uint32_t start = (rows ? rows[row] : row) * width, end = std::min(width, count - row * width);
+    uint32_t* to = out + row * width;
+    for (uint32_t column = 0; column < end; ++column) {
+      uint32_t bits = ((start + column) ^ uint32_t(first)) * 0x9E3779B1u;
+      bits = ((bits ^ (bits >> 16)) + uint32_t(second)) * 0x85EBCA6Bu;
+      bits = (bits ^ (bits >> 13)) * 0xC2B2AE35u;
+      to[column] = !is_mask ? bits : int32_t(bits) < int32_t(limit) ? kOne : 0;
+    }
   }
   return 0;
 }

@@ -9,16 +9,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from ipukeras.compiler_core.introspection import rng
-from ipukeras.compiler_core.jit.passes import (
-    aliases,
+from ipukeras.compiler_core.jit.passes import aliases, group_norm
+from ipukeras.compiler_core.kernels import (
     convolutions,
     depthwise,
-    group_norm,
+    hashing,
+    native,
     products,
     unfolded,
     winograd,
 )
-from ipukeras.compiler_core.kernels import hashing, native
 from ipukeras.compiler_core.memory.op_counter import OpCounter
 from ipukeras.compiler_core.precision import widen
 from tests.support.training import assert_same, compiled, fit, sgd

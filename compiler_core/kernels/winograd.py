@@ -8,11 +8,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.kernels import native
+from ipukeras.compiler_core.kernels import gemm, native
 
 TILES = (2, 4)
 _CHUNK_BYTES = 4 * 2**20  # of planes: they should stay in the cache until they are used
 _LEAST_TILES = 256  # for the products to be efficient
+
+
+def is_available() -> bool:
+    return gemm.is_available() and native.library("winograd") is not None
 
 
 def applies(images: Tensor, filters: Tensor, padding: int) -> bool:
@@ -78,7 +82,7 @@ def forward(images: Tensor, filters: Tensor, padding: int, tile: int) -> Tensor:
     outputs = images.new_empty(len(images), *tiling.output_size, len(filters))
     weights = tiling.from_filters(filters).mT
     for chunk in tiling.chunks():
-        products = torch.bmm(tiling.from_images(images[chunk], are_inputs=True), weights)
+        products = gemm.multiply(tiling.from_images(images[chunk], are_inputs=True), weights)
         tiling.to_images(products, outputs[chunk], are_inputs=False)
     return outputs
 
@@ -94,8 +98,8 @@ def backward(
     for chunk in tiling.chunks():
         planes = tiling.from_images(gradient[chunk], are_inputs=False)
         if of_images is not None and weights is not None:
-            tiling.to_images(torch.bmm(planes, weights), of_images[chunk], are_inputs=True)
+            tiling.to_images(gemm.multiply(planes, weights), of_images[chunk], are_inputs=True)
         if wanted[1]:
             factors = planes.mT, tiling.from_images(images[chunk], are_inputs=True)
-            total = torch.bmm(*factors) if total is None else total.baddbmm_(*factors)
+            total = gemm.multiply(*factors, out=total, adds=total is not None)
     return of_images, None if total is None else tiling.to_filters(total)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.jit.passes.editing import Pairs
 from ipukeras.compiler_core.kernels import native
+from ipukeras.compiler_core.kernels.operators import Pairs
 
 _LEAST_CHANNELS = 16
 _DENSE = (1, 1)

@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.jit.passes.editing import Pairs
+from ipukeras.compiler_core.kernels.operators import Pairs
 
 
 def applies(images: Tensor, filters: Tensor, pairs: Pairs) -> bool:

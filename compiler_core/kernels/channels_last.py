@@ -1,0 +1,179 @@
+"""Images go through a convolutional network with their channels last, and the module never knows.
+
+Functions that make no views and care nothing for layout pass such a tensor on. Before any other
+function sees it, it is laid out in place as PyTorch would have had it.
+"""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ipukeras.compiler_core.utils import torch_private
+
+_LEAST_PRODUCTS = 2**22  # of a convolution that is worth changing the layout for
+_METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad", "len"}
+_METADATA |= {"is_cpu", "is_cuda", "is_nested", "is_floating_point", "element_size"}
+_INDIFFERENT = frozenset(
+    [
+        "conv2d",
+        "conv_transpose2d",
+        "batch_norm",
+        "group_norm",
+        "max_pool2d",
+        "avg_pool2d",
+        "adaptive_avg_pool2d",
+        "interpolate",
+        "pad",
+        "cat",
+        "concat",
+        "mean",
+        "dropout",
+        "dropout2d",
+        "relu",
+        "relu6",
+        "leaky_relu",
+        "hardtanh",
+        "hardswish",
+        "hardsigmoid",
+        "silu",
+        "gelu",
+        "mish",
+        "elu",
+        "sigmoid",
+        "tanh",
+        "add",
+        "radd",
+        "iadd",
+        "sub",
+        "mul",
+        "rmul",
+        "imul",
+        "div",
+        "truediv",
+        "float",
+    ]
+)
+_AVERAGES = ("mean", "adaptive_avg_pool2d")
+_alive: list[weakref.ref[Tensor]] = []
+
+
+class _ChannelsLast(Tensor):
+    has_gradients: bool
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return torch_private.without_overrides(_call, func, args, kwargs or {})
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _is_usual(tensor: Tensor) -> bool:
+    """The strides of dimensions of size 1 count too: they decide the layout of some results."""
+    if tensor.layout is not torch.strided or not tensor.is_contiguous():
+        return False
+    return tensor.ndim != 4 or tensor.stride()[1:] == (
+        math.prod(tensor.shape[2:]),
+        tensor.shape[3],
+        1,
+    )
+
+
+def _is_foreseen(tensor: Tensor) -> bool:
+    """Whether PyTorch would have had it contiguous, and so would make contiguous results of it."""
+    if isinstance(tensor, _ChannelsLast):  # a custom autograd function turns gradients off
+        return tensor.has_gradients == torch.is_grad_enabled()
+    return _is_usual(tensor)
+
+
+def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")
+    if name in _METADATA:
+        return func(*args, **kwargs)
+    tensors = list(_tensors((*args, *kwargs.values())))
+    if name in _INDIFFERENT and "out" not in kwargs and all(map(_is_foreseen, tensors)):
+        if name in _AVERAGES and args and args[0].requires_grad and args[0].ndim == 4:
+            args = (_Exit.apply(args[0]), *args[1:])
+        result = func(*args, **kwargs)
+        for each in _tensors([result]):
+            if type(each) is Tensor and not _is_usual(each):
+                _mark(each)
+        return result
+    for each in tensors:
+        _restore(each)
+    return func(*args, **kwargs)
+
+
+def _mark(tensor: Any) -> Tensor:
+    tensor.__class__, tensor.has_gradients = _ChannelsLast, torch.is_grad_enabled()
+    _alive.append(weakref.ref(tensor))
+    return tensor
+
+
+def _restore(tensor: Any) -> None:
+    if hasattr(tensor, "has_gradients"):
+        tensor.__class__ = Tensor
+        del tensor.has_gradients
+        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+
+
+class _Entry(torch.autograd.Function):
+    """The gradient goes back in the layout that the images had."""
+
+    @staticmethod
+    def forward(context: Any, images: Tensor) -> Tensor:
+        return images.clone(memory_format=torch.channels_last)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient.contiguous()
+
+
+class _Exit(torch.autograd.Function):
+    """A mean's gradient would have its channels first, and kernels are slow on mixed layouts."""
+
+    @staticmethod
+    def forward(context: Any, images: Tensor) -> Tensor:
+        return images.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient.contiguous(memory_format=torch.channels_last)
+
+
+def _enter(layer: Any, args: Any) -> Any:
+    images = args[0] if len(args) == 1 else None
+    if type(images) is not Tensor or images.ndim != 4 or not torch_private.is_ordinary(images):
+        return None
+    is_large = images.numel() * layer.weight.numel() >= _LEAST_PRODUCTS * layer.in_channels
+    is_usual = _is_usual(images) and _is_usual(layer.weight)
+    return _mark(_Entry.apply(images)) if is_large and is_usual else None
+
+
+def entries(module: nn.Module) -> list[nn.Module]:
+    """The layers at which images change their layout."""
+    return [layer for layer in module.modules() if type(layer).forward is nn.Conv2d.forward]
+
+
+@contextlib.contextmanager
+def from_entries(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Spans both passes, since a recomputed block runs in the second."""
+    first = len(_alive)
+    try:
+        with contextlib.ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(_enter))
+            yield
+    finally:
+        while len(_alive) > first:
+            _restore(_alive.pop()())

@@ -1,0 +1,119 @@
+"""2-D convolutions with channels last, each by a kernel that suits it.
+
+The two operators here take and return contiguous (N, H, W, C) tensors. Their layout is thus
+beyond doubt, and Inductor lays out everything between them to match.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core.kernels import depthwise, gemm, native, pointwise, unfolded, winograd
+from ipukeras.compiler_core.kernels.operators import define
+from ipukeras.compiler_core.utils import torch_private
+
+TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+_LEAST_PRODUCTS = 2**24  # below this, the cost of the calls decides
+_FILTERS_IN_TILES = 50  # what it costs to transform the filters
+_TORCH, _DEPTHWISE, _UNFOLDED, _POINTWISE = 0, 1, 3, 5
+_BY_PAIRS: dict[int, Any] = {_DEPTHWISE: depthwise, _UNFOLDED: unfolded, _POINTWISE: pointwise}
+
+
+class Geometry(NamedTuple):
+    """Plain numbers: lists in an operator's signature would add seconds to every build."""
+
+    stride_down: int
+    stride_across: int
+    padding_down: int
+    padding_across: int
+    dilation_down: int
+    dilation_across: int
+    groups: int
+    kernel: int = _TORCH  # or a key of `_BY_PAIRS`, or the side of Winograd's tile
+
+    @classmethod
+    def of(cls, groups: int, *pairs: list[int]) -> "Geometry":
+        return cls._make([*(n for pair in pairs for n in (pair[0], pair[-1])), groups, _TORCH])
+
+    @property
+    def pairs(self) -> tuple[Any, ...]:
+        return self[0:2], self[2:4], self[4:6]
+
+
+def forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
+    geometry = Geometry(*numbers)
+    kernel = geometry.kernel if torch_private.has_values(images) else _TORCH
+    if kernel in _BY_PAIRS:
+        return _BY_PAIRS[kernel].forward(images.contiguous(), filters, geometry.pairs)
+    if kernel in winograd.TILES:
+        return winograd.forward(images.contiguous(), filters, geometry.padding_down, kernel)
+    stride, padding, dilation = geometry.pairs
+    first = images.permute(TO_FIRST)
+    result = torch.conv2d(first, filters, None, stride, padding, dilation, geometry.groups)
+    return result.permute(TO_LAST).contiguous()
+
+
+def backward(gradient: Tensor, images: Tensor, filters: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    geometry, wanted = Geometry(*rest[:-2]), list(rest[-2:])
+    if geometry.kernel != _TORCH and torch_private.has_values(images):
+        tensors = gradient.contiguous(), images.contiguous(), filters
+        if geometry.kernel in _BY_PAIRS:
+            results = _BY_PAIRS[geometry.kernel].backward(*tensors, geometry.pairs, wanted)
+        else:
+            results = winograd.backward(*tensors, geometry.padding_down, geometry.kernel, wanted)
+    else:
+        of_images, of_filters, _ = torch.ops.aten.convolution_backward.default(
+            *(gradient.permute(TO_FIRST), images.permute(TO_FIRST), filters, None),
+            *(*geometry.pairs, False, [0, 0], geometry.groups, [*wanted, False]),
+        )
+        results = (
+            of_images.permute(TO_LAST) if wanted[0] else None,
+            of_filters if wanted[1] else None,
+        )
+    return tuple(images.new_empty(0) if each is None else each.contiguous() for each in results)
+
+
+_DENSE = torch.Tag.needs_contiguous_strides
+_GEOMETRY = ", ".join(f"int {name}" for name in Geometry._fields)
+convolve = define(
+    "convolve", f"(Tensor images, Tensor filters, {_GEOMETRY}) -> Tensor", forward, _DENSE
+)
+convolve_backward = define(
+    "convolve_backward",
+    f"(Tensor gradient, Tensor images, Tensor filters, {_GEOMETRY}, bool of_images, "
+    "bool of_filters) -> (Tensor, Tensor)",
+    backward,
+    _DENSE,
+)
+
+
+def choose(geometry: Geometry, images: Tensor, filters: Tensor, is_backward: bool) -> int:
+    """Ours where `benchmarks/kernels.py` shows it ahead of oneDNN's."""
+    padding, products = geometry.padding_down, math.prod(images.shape[:3]) * filters.numel()
+    # Its arithmetic is little beside its traffic, so it is slow at a smaller count.
+    if products >= _LEAST_PRODUCTS / 16 and depthwise.applies(images, filters, geometry.pairs):
+        is_ahead = filters.shape[-1] >= 5 and (is_backward or min(images.shape[1:3]) >= 14)
+        return _DEPTHWISE if is_ahead and native.library("depthwise") else _TORCH
+    if products < _LEAST_PRODUCTS:
+        return _TORCH
+    if pointwise.applies(images, filters, geometry.pairs):
+        is_wide = min(filters.shape[:2]) >= (64 if is_backward else 128)
+        has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return _POINTWISE if is_wide and has_avx512 and gemm.is_available() else _TORCH
+    is_plain = geometry == Geometry.of(1, [1], [padding], [1])
+    # Transforming the images must be repaid by many channels.
+    is_wide = math.prod(filters.shape[:2]) >= (32 if is_backward else 64) * 64
+    if is_plain and is_wide and winograd.applies(images, filters, padding):
+
+        def work(tile: int) -> int:
+            tiles = len(images) * math.prod(-(-side // tile) for side in images.shape[1:3])
+            return (tile + 2) ** 2 * (tiles + _FILTERS_IN_TILES)
+
+        tile = min(winograd.TILES, key=work)
+        is_ahead = work(tile) < 9 * math.prod(images.shape[:3]) * (2 if is_backward else 1)
+        return tile if is_ahead and winograd.is_available() else _TORCH
+    # oneDNN lays out 16-bit filters afresh at each call, which few positions do not repay.
+    is_half = images.dtype is not torch.float32
+    return _UNFOLDED if is_half and unfolded.applies(images, filters, geometry.pairs) else _TORCH

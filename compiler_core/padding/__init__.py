@@ -1,0 +1,1 @@
+"""Eager passes that do no work on padding, where that cannot change their result."""

@@ -1,0 +1,156 @@
+"""The eager tier's kernels and layout give a plain loop's result, and the module cannot tell."""
+
+import random
+import warnings
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.nn import functional
+
+from ipukeras.compiler_core.kernels import gemm, native
+from tests.support.training import assert_same, compiled, fit, plain_loop, sgd
+
+pytestmark = [
+    pytest.mark.usefixtures("every_shortcut"),
+    pytest.mark.skipif(not gemm.is_available(), reason="needs AVX2 and a C++ compiler"),
+]
+
+
+@pytest.fixture
+def routines(monkeypatch):
+    found, call = set(), native.call
+    monkeypatch.setattr(native, "call", lambda name, *rest: found.add(name) or call(name, *rest))
+    return found
+
+
+def assert_plain(module, x, tolerance=2e-5, **options):
+    y, rows = torch.randint(3, (len(x),)), len(x)
+    loss = lambda m, r: functional.cross_entropy(m(x[r]), y[r])  # noqa: E731
+    expected = plain_loop(module, sgd, loss, rows, rows)
+    model = compiled(module, sgd, **options)
+    fit(model, x, y, batch_size=rows)
+    assert_same(module, expected, tolerance)
+    assert all(weight.is_contiguous() for weight in module.parameters())
+    found = torch.from_numpy(model.predict(x, verbose=0))
+    torch.testing.assert_close(found, module.eval()(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 4])
+def test_large_products_of_any_shape_and_layout(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    rng = random.Random(threads)
+
+    def matrices(*shape):
+        whole = torch.randn(*shape[:-2], 2 * shape[-2], 2 * shape[-1])
+        part = whole[..., shape[-2] :, 1 : shape[-1] + 1]
+        repeated = part[..., :1, :].expand_as(part)
+        return rng.choice([part, part.mT.contiguous().mT, whole[..., ::2, ::2], repeated])
+
+    for _ in range(60):
+        rows, inner, columns = (rng.randint(1, rng.choice([3, 70, 450])) for _ in range(3))
+        batches = rng.choice([(), (), (2,), (13,)])
+        left, right = matrices(*batches, rows, inner), matrices(*batches, inner, columns)
+        bias, product = torch.randn(columns), (left.double() @ right.double()).float()
+        found = gemm.multiply(left, right, bias)
+        torch.testing.assert_close(found, product + bias, rtol=1e-5, atol=2e-4)
+        gemm.multiply(left, right, out=found, adds=True)
+        torch.testing.assert_close(found, 2 * product + bias, rtol=1e-5, atol=4e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": True}])
+def test_convolutions_and_norms_of_every_kind(options, routines):
+    module = nn.Sequential(
+        *(nn.Conv2d(2, 16, (3, 2), padding=(2, 1)), nn.Tanh(), nn.Conv2d(16, 32, 3, padding=1)),
+        *(nn.BatchNorm2d(32), nn.Conv2d(32, 32, 5, padding=2, groups=32), nn.SiLU(inplace=True)),
+        *(nn.Conv2d(32, 9, 1, stride=2), nn.BatchNorm2d(9), nn.MaxPool2d(2, ceil_mode=True)),
+        *(nn.ConvTranspose2d(9, 4, 2), nn.GroupNorm(2, 4), nn.Flatten(), nn.Linear(100, 3)),
+    )
+    assert_plain(module, torch.randn(5, 2, 11, 14), **options)
+    assert routines >= {"winograd", "depthwise", "gemm", "batch_norm"}
+
+
+@pytest.mark.parametrize("name", ["resnet18", "shufflenet_v2_x0_5", "convnext_tiny"])
+def test_real_networks(name):
+    options = {"stochastic_depth_prob": 0} if "convnext" in name else {}
+    module = torchvision.models.get_model(name, num_classes=3, **options)
+    for layer in module.modules():  # at a kink, rounding would change a whole gradient
+        for key, child in layer.named_children():
+            if isinstance(child, nn.ReLU | nn.MaxPool2d):
+                setattr(layer, key, nn.SiLU() if isinstance(child, nn.ReLU) else nn.AvgPool2d(2))
+    assert_plain(module, torch.randn(4, 3, 64, 64), 5e-4)
+
+
+class Flattens(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        return (2 * gradient.view(-1)).view_as(gradient)
+
+
+def doubled(x):
+    return 2 * x
+
+
+def scripted(x):
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.script(doubled)(x)
+
+
+def writes_through_a_view(x):
+    x.view(len(x), -1)[:, :7] = 0
+    return x
+
+
+def writes_to_a_copy(x):
+    x.permute(0, 2, 3, 1).contiguous().zero_()
+    return x
+
+
+@pytest.mark.parametrize(
+    "trick",
+    [
+        writes_through_a_view,
+        writes_to_a_copy,
+        Flattens.apply,
+        lambda x: scripted(x).view(-1).view_as(x),
+        lambda x: torch.compile(doubled, backend="eager", fullgraph=True)(x).view(-1).view_as(x),
+        lambda x: torch.compile(writes_through_a_view, backend="eager")(x),
+        lambda x: (
+            functional.interpolate(functional.adaptive_avg_pool2d(x, 1), 5).view(-1).view_as(x)
+        ),
+        lambda x: x.as_strided(x.shape, (100, 25, 1, 5)),
+        lambda x: x * x.stride(1) / 25,
+        lambda x: x + float(x.detach().numpy().ravel("K")[1]),
+        lambda x: (x.mT.contiguous().mT + x).mT.view(-1).view_as(x),
+    ],
+)
+def test_code_that_depends_on_the_layout_gets_pytorchs(trick):
+    class Tricky(nn.Sequential):
+        def forward(self, x):
+            self.kept = self[1](trick(self[0](x) + 1))
+            return self.kept.mean((2, 3))
+
+    module = Tricky(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 3, 3))
+    x = torch.randn(2, 3, 5, 5)
+    with torch.no_grad():
+        compiled(module).predict(x, verbose=0)
+    assert type(module.kept) is torch.Tensor
+    assert module.kept.is_contiguous()
+    assert_plain(module, x)
+
+
+def test_gradients_of_gradients():
+    class Penalised(nn.Sequential):
+        def forward(self, x):
+            with torch.enable_grad():
+                scores = super().forward(x := x.clone().requires_grad_())
+                (slope,) = torch.autograd.grad(scores.square().sum(), x, create_graph=True)
+            return scores + slope.view(len(x), -1)[:, :3]
+
+    layers = nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.Tanh(), nn.Conv2d(16, 3, 4), nn.Flatten()
+    assert_plain(Penalised(*layers), torch.randn(4, 16, 6, 6), 1e-4)
