@@ -1,15 +1,16 @@
 """What speeds up an eager pass on the CPU: our kernels, channels last, and no work on padding."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection.probe import Rollback
 from ipukeras.compiler_core.kernels import channels_last, eager
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
-from ipukeras.compiler_core.objective import Objective
+from ipukeras.compiler_core.objective import Numbers, Objective, plain
 from ipukeras.compiler_core.padding.attempt import Unpadded
 from ipukeras.compiler_core.utils import torch_private, trees
 
@@ -21,8 +22,9 @@ class Shortcuts:
         self._context, self._kernels, module = context, kernels, context.tensors.module
         self._entries = channels_last.entries(module)
         is_large = sum(weight.numel() for weight in context.tensors.parameters) >= _LEAST_WEIGHTS
+        self._is_on_cpu = context.plan.device.type == "cpu"
         self._apply = (
-            context.plan.device.type == "cpu"
+            self._is_on_cpu
             and (is_large or bool(self._entries))
             and not any(map(torch_private.is_compiled, module.modules()))
         )
@@ -35,27 +37,27 @@ class Shortcuts:
         return self._unpadded.saved if self._unpadded else 0.0
 
     def micro_step(
-        self, kind: str, objective: Objective, batch: Any, *rest: Any
+        self, kind: str, objective: Objective, batch: Any, counts: Numbers | None, *rest: Any
     ) -> MicroBatchResult:
+        """`counts` are the denominators, and `rest` as for the plain `micro_step`."""
+        if counts is None and objective.takes_shortcuts and self._is_on_cpu:
+            counts = {name: plain(n) for name, n in objective.denominators(batch).items()}
         if not (self._apply and objective.takes_shortcuts):
-            return micro_step(objective, self._context, batch, *rest)
-        choices, layout = self._kernels.choices, f"channels last in {kind}"
-        if self._entries and layout not in choices:
-            # Compiled functions and C++ extensions get tensors without our knowing, and may object.
-            rollback = Rollback(self._context.tensors, objective.watched())
-            with contextlib.suppress(Exception):
-                result = self._taken(True, objective, trees.map_tensors(Tensor.clone, batch), *rest)
-                choices[layout] = 1
-                return result
-            rollback()
-        result = self._taken(choices.get(layout) == 1, objective, batch, *rest)
-        if self._entries:
-            choices.setdefault(layout, 0)
-        return result
+            return micro_step(objective, self._context, batch, counts, *rest)
 
-    def _taken(self, is_last: bool, objective: Objective, *arguments: Any) -> MicroBatchResult:
-        with (
-            eager.using(self._kernels),
-            channels_last.from_entries(self._entries if is_last else ()),
-        ):
-            return micro_step(objective, self._context, *arguments, forward=self._unpadded)
+        def run(batch: Any, entries: Sequence[nn.Module]) -> MicroBatchResult:
+            arguments: Any = (batch, counts, *rest, self._unpadded)
+            with eager.using(self._kernels), channels_last.from_entries(entries):
+                return micro_step(objective, self._context, *arguments)
+
+        choices, layout = self._kernels.choices, f"channels last in {kind}"
+        if not self._entries or layout in choices:
+            return run(batch, self._entries if choices.get(layout) else ())
+        # Compiled functions and C++ extensions get tensors without our knowing, and may object.
+        rollback = Rollback(self._context.tensors, objective.watched())
+        with contextlib.suppress(Exception):
+            result, choices[layout] = run(trees.map_tensors(Tensor.clone, batch), self._entries), 1
+            return result
+        rollback()
+        result, choices[layout] = run(batch, ()), 0
+        return result

@@ -65,7 +65,7 @@ class Rollback:
         self._buffers = tensors.copy_buffers() if has_values else []
         devices = {each.device for each in tensors.parameters} | {torch.device("cpu")}
         generators = [each for device in devices for each in rng.generators(device)]
-        self._steps = [
+        self._steps: list[Callable[[], Any]] = [
             *map(restorer, generators),
             functools.partial(rng.set_host_state, rng.host_state()),
         ]

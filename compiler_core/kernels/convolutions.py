@@ -16,6 +16,7 @@ from ipukeras.compiler_core.utils import torch_private
 
 TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _LEAST_PRODUCTS = 2**24  # below this, the cost of the calls decides
+_MOST_FILTER_BYTES = 2**23  # for tiles of 4, which hold them at four times their size
 _FILTERS_IN_TILES = 50  # what it costs to transform the filters
 _TORCH, _DEPTHWISE, _UNFOLDED, _POINTWISE = 0, 1, 3, 5
 _BY_PAIRS: dict[int, Any] = {_DEPTHWISE: depthwise, _UNFOLDED: unfolded, _POINTWISE: pointwise}
@@ -111,7 +112,7 @@ def choose(geometry: Geometry, images: Tensor, filters: Tensor, is_backward: boo
             tiles = len(images) * math.prod(-(-side // tile) for side in images.shape[1:3])
             return (tile + 2) ** 2 * (tiles + _FILTERS_IN_TILES)
 
-        tile = min(winograd.TILES, key=work)
+        tile = 2 if filters.nbytes > _MOST_FILTER_BYTES else min(winograd.TILES, key=work)
         is_ahead = work(tile) < 9 * math.prod(images.shape[:3]) * (2 if is_backward else 1)
         return tile if is_ahead and winograd.is_available() else _TORCH
     # oneDNN lays out 16-bit filters afresh at each call, which few positions do not repay.

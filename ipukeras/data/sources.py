@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, TensorDataset, default_collate
 
 from ipukeras.compiler_core import Rows, pinned, rng, torch_private, trees
 from ipukeras.data.batches import Batch, Normaliser, is_array
@@ -321,6 +321,32 @@ class SequenceSource(StreamSource):
         self._sequence.on_epoch_end()
 
 
+class _WholeBatches:
+    """A `TensorDataset` that gathers a batch at once, where torch would stack it row by row."""
+
+    def __init__(self, dataset: TensorDataset) -> None:
+        self._tensors = dataset.tensors
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Tensor]:
+        index = np.array(rows, np.int64)
+        index = np.where(index < 0, index + len(self._tensors[0]), index)
+        return [_take(tensor, index).contiguous() for tensor in self._tensors]
+
+    @classmethod
+    def behind(cls, loader: Any) -> Any:
+        """A loader of the same batches."""
+        is_plain = (type(loader), type(loader.dataset)) == (DataLoader, TensorDataset)
+        if not (is_plain and loader.collate_fn is default_collate) or loader.num_workers:
+            return loader
+        if loader.batch_size is None or any(
+            t.layout is not torch.strided for t in loader.dataset.tensors
+        ):
+            return loader
+        faster = copy.copy(loader)
+        vars(faster).update(dataset=cls(loader.dataset), collate_fn=list)
+        return faster
+
+
 class LoaderSource(StreamSource):
     def __init__(self, loader: Any, steps: int | None, seed: int, normaliser: Normaliser) -> None:
         super().__init__(self._open_loader, steps, True, normaliser)
@@ -352,7 +378,7 @@ class LoaderSource(StreamSource):
             vars(loader)["persistent_workers"] = False
         # A loader draws its order as it starts, so that part runs under our seed.
         with rng.seeded(rng.mix(self.seed, _ORDER, pass_number), _CPU):
-            items = iter(loader)
+            items = iter(_WholeBatches.behind(loader))
             first = list(itertools.islice(items, int(is_at_start)))
         yield from first
         yield from items

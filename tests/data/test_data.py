@@ -196,3 +196,12 @@ def test_loader_processes_hand_a_gpu_pinned_batches():
     batches = list(BatchReader(rows, Collator(), [[0, 1], [2, 3]], 0).items([0, 1], workers=1))
     assert [labels.tolist() for _, labels in batches] == [[0, 1], [2, 3]]
     assert all(type(x) is tuple and x[0].is_pinned() and y.is_pinned() for x, y in batches)
+
+
+def test_a_loader_of_tensors_gives_its_own_batches():
+    data = torch.utils.data.TensorDataset(torch.randn(5, 11).T, torch.randint(3, (11,)))
+    loader = torch.utils.data.DataLoader(data, 3, sampler=[7, -1, 0, 7, 2, 10, 4], drop_last=True)
+    module, seen = mlp(), []
+    module.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    fit(compiled(module), loader)
+    torch.testing.assert_close(seen[-2:], [x for x, _ in loader], rtol=0, atol=0)
