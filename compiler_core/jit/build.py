@@ -36,6 +36,13 @@ _OPTIONS = {
 }
 # One source file builds many times faster than one for each kernel, and needs no Python to run.
 _AS_LIBRARY = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": True}
+_AS_LIBRARY["aot_inductor.enable_line_tables"] = False
+# g++ would spend most of a large build on optimising the calls between the kernels.
+_LARGE = 1000
+_CALLS_APART = {
+    "cpp_wrapper_build_separate": True,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+}
 
 # These operators become many, and count accordingly towards a graph's size.
 _COMPOSITE = re.compile("_norm|softmax|convolution|_backward|gelu|silu|mish")
@@ -100,14 +107,16 @@ class Build:
         values = [node.meta.get("val") for node in self.captured.graph.graph.nodes]
         # Fusion would otherwise skip the rounding to 16 bits between operators.
         has_halves = any(getattr(value, "dtype", None) in HALF_TYPES for value in values)
-        options = {**_OPTIONS, "emulate_precision_casts": has_halves}
+        options: dict[str, Any] = {**_OPTIONS, "emulate_precision_casts": has_halves}
+        if self.device.type == "cpu":
+            options |= _AS_LIBRARY | (_CALLS_APART if self.size > _LARGE else {})
         relax_views(self.captured.graph)
         try:
             built = torch_private.generate_code(
                 self.captured.graph,
                 self.captured.examples,
                 functools.partial(passes.run, kernels=self._kernels),
-                {**options, **_AS_LIBRARY} if self.device.type == "cpu" else options,
+                options,
                 passes.decompositions(self.device),
             )
             _loaded[self._entry.path] = _load(*built)

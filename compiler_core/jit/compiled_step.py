@@ -27,8 +27,8 @@ from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers
 
 Call = Callable[..., Any]
 
-# Each adds a kernel to build. With more, that takes minutes, and saves a CPU only microseconds.
-_MOST_FUSED_WEIGHTS = 100
+# Each adds a kernel to build. With more, that doubles the build, and saves a CPU only microseconds.
+_MOST_FUSED_WEIGHTS = 32
 # The limits of one native call: short enough for Ctrl-C, and for its batches to stay in the cache.
 _MOST_SECONDS = 0.05
 _MOST_BYTES = {"cpu": 2**22, "cuda": 2**28}
@@ -197,7 +197,9 @@ class CompiledStep:
         make: Callable[[], Call | None],
     ) -> Call | None:
         key = (id(shape), id(objective))
-        if (call := calls.get(key)) is None and self.policy.is_candidate(shape, self._layers):
+        if (call := calls.get(key)) is None and self.policy.is_candidate(
+            shape, self._layers, self.plan.device
+        ):
             call = calls[key] = make()
         return call
 

@@ -11,7 +11,7 @@ from torch import nn
 from ipukeras.compiler_core.utils import trees
 
 # Fitted to the benchmark's workloads. A CPU's rates are for each thread.
-_FLOPS = {"cpu": 45e9, "cuda": 1e13}
+_FLOPS = {"cpu": 100e9, "cuda": 1e13}
 _BYTES = {"cpu": 4e9, "cuda": 4e11}
 _SECONDS_PER_CALL, _SECONDS_PER_STEP = 40e-6, 200e-6
 
@@ -53,9 +53,14 @@ def counted(module: nn.Module, trains: bool) -> Iterator[Work]:
         yield work
 
 
-def gain(seconds: float) -> float:
-    """The time that compiling saves of such a step. Tiny steps are mostly overhead."""
-    return seconds * (0.5 if seconds < 0.003 else 0.25)
+def gain(seconds: float, device: torch.device) -> float:
+    """The time that compiling saves of such a step.
+
+    Tiny steps are mostly overhead. Long ones on the CPU already have our kernels when eager.
+    """
+    if seconds < 0.003:
+        return seconds * 0.6
+    return seconds * (0.1 if seconds > 0.05 and device.type == "cpu" else 0.25)
 
 
 def seconds_to_capture(layers: int) -> float:

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.jit import cost
@@ -133,7 +134,7 @@ class JitPolicy:
         ahead = self._horizon.get(shape.kind, 0) - done
         return ahead * shape.calls / done if ahead >= 0 else shape.calls
 
-    def is_candidate(self, shape: ShapeRecord, layers: int) -> bool:
+    def is_candidate(self, shape: ShapeRecord, layers: int, device: torch.device) -> bool:
         """Whether to capture. This is called at every step, so it must be quick."""
         is_open_ended = self._calls[shape.kind] > self._horizon.get(shape.kind, 0)
         if shape.tier == "eager" and is_open_ended and shape.calls.bit_count() == 1:
@@ -148,8 +149,9 @@ class JitPolicy:
             return False
         if self.jit_compile is True:  # a short last batch is not worth a build of its own
             return all(shape.rows >= peer.rows or shape.calls > peer.calls for peer in peers)
-        # A capture may come to nothing, so it must be a small part of the work ahead.
-        return self._calls_ahead(shape) * shape.seconds > 10 * cost.seconds_to_capture(layers)
+        # A capture is wasted unless the build, which takes several times as long, is repaid too.
+        saved = self._calls_ahead(shape) * cost.gain(shape.seconds, device)
+        return saved > 6 * cost.seconds_to_capture(layers)
 
     def _pays(self, shape: ShapeRecord, build: Build, state: str) -> bool:
         """Whether a build is in the cache must not matter."""
@@ -161,7 +163,7 @@ class JitPolicy:
             shape.changed_at = shape.calls
         if self.jit_compile is True or build.digest in shape.graphs:
             return True
-        return calls * cost.gain(shape.seconds) > cost.seconds_to_build(build.size)
+        return calls * cost.gain(shape.seconds, build.device) > cost.seconds_to_build(build.size)
 
     @_collecting_rarely()
     def compile(
