@@ -19,7 +19,7 @@ from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.recompute import blocks, recomputing
 from ipukeras.compiler_core.utils import trees
 
-Forward = Callable[[Objective, Any, Numbers], Result]  # calls the objective
+Forward = Callable[[Any, Numbers], Result]  # stands in for a call of the objective
 
 
 class MicroBatchResult(NamedTuple):
@@ -76,9 +76,7 @@ def micro_step(
     gradients: Gradients = []
     with torch.set_grad_enabled(weights is not None), around:
         with precision.autocast(context.plan):
-            loss, sums, outputs = (forward or type(objective).__call__)(
-                objective, batch, denominators
-            )
+            loss, sums, outputs = (forward or objective)(batch, denominators)
         if weights is not None:
             with objective.backward_context():
                 gradients = _backward(loss, weights, scale, context.tensors)

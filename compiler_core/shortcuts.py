@@ -1,6 +1,7 @@
 """What speeds up an eager pass on the CPU: our kernels, channels last, and no work on padding."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from ipukeras.compiler_core.introspection.probe import Rollback
 from ipukeras.compiler_core.kernels import channels_last, eager
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
-from ipukeras.compiler_core.objective import Numbers, Objective, plain
+from ipukeras.compiler_core.objective import Numbers, Objective, Result, plain
 from ipukeras.compiler_core.padding.attempt import Unpadded
 from ipukeras.compiler_core.utils import torch_private, trees
 
@@ -45,8 +46,14 @@ class Shortcuts:
         if not (self._apply and objective.takes_shortcuts):
             return micro_step(objective, self._context, batch, counts, *rest)
 
+        def forward(batch: Any, counts: Numbers) -> Result:
+            if self._unpadded is None:
+                return objective(batch, counts)
+            call = functools.partial(objective, denominators=counts)
+            return self._unpadded.run(kind, call, batch, objective.watched())
+
         def run(batch: Any, entries: Sequence[nn.Module]) -> MicroBatchResult:
-            arguments: Any = (batch, counts, *rest, self._unpadded)
+            arguments: Any = (batch, counts, *rest, forward)
             with eager.using(self._kernels), channels_last.from_entries(entries):
                 return micro_step(objective, self._context, *arguments)
 

@@ -16,7 +16,17 @@ ROOT = Path(__file__).parents[1]
 LAYERS = ["compiler_core", "callbacks", "ipukeras", "applications"]
 # From the bottom up. "the step" is the loose files, and "" is the exported interface.
 CORE = [
-    *("utils", "kernels", "introspection", "the step", "jit", "memory", "pipeline", "runners"),
+    *(
+        "utils",
+        "kernels",
+        "introspection",
+        "padding",
+        "the step",
+        "jit",
+        "memory",
+        "pipeline",
+        "runners",
+    ),
     *("distributed", ""),
 ]
 

@@ -104,7 +104,7 @@ class Loaded:
         if plan.jit_compile is False or not self.program.pieces[FORWARD].outputs:
             return None
         shape = jit.meet(kind, self._signature, (None, None, None))
-        if shape and not self._compiled and jit.is_candidate(shape, self._layers):
+        if shape and not self._compiled and jit.is_candidate(shape, self._layers, plan.device):
             started: list[_Builds] = []
 
             def start() -> tuple[Build, str]:

@@ -5,6 +5,7 @@ A wrong guess costs only time: that pass fails, is undone, and the plain one tak
 
 import contextlib
 import gc
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor, nn
 from ipukeras.compiler_core.introspection.probe import Rollback
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
-from ipukeras.compiler_core.objective import Numbers, Objective, Result
 from ipukeras.compiler_core.padding import arithmetic, attention, layout  # noqa: F401
 from ipukeras.compiler_core.padding.packed import Packed, Packing, Tokens, rows_of
 from ipukeras.compiler_core.utils import trees
@@ -37,7 +37,7 @@ def find_padding(batch: Any) -> tuple[Tensor, Tensor] | None:
 
 
 class Unpadded:
-    """Calls an objective. `kernels` keeps, for a backup, which kinds of objective can be packed."""
+    """`kernels` keeps, for a backup, which kinds of pass can be packed."""
 
     def __init__(self, tensors: ModuleTensors, kernels: Kernels) -> None:
         self._tensors, self._kernels = tensors, kernels
@@ -47,31 +47,26 @@ class Unpadded:
         self._products = sum(w.numel() for w in tensors.parameters if id(w) not in tables)
         self.saved = 0.0  # the share of the newest pass's positions that it left out
 
-    def __call__(self, objective: Objective, batch: Any, denominators: Numbers) -> Result:
-        name, self.saved = f"packs {type(objective).__name__} {torch.is_grad_enabled()}", 0.0
-        choices = self._kernels.choices
+    def run(self, kind: str, forward: Callable[[Any], Any], batch: Any, watched: list[Any]) -> Any:
+        """`forward(batch)`, which may change the module and what is `watched`."""
+        name, choices, self.saved = f"packed in {kind}", self._kernels.choices, 0.0
         if self._embeddings and choices.get(name, 1) and (found := find_padding(batch)):
             padded, positions = int((~found[1]).sum()), found[1].numel()
             pays = padded * self._products >= _LEAST_PRODUCTS
             if pays and _LEAST_SHARE * positions <= padded < positions:
-                is_first = name not in choices
-                result = self._attempt(objective, batch, denominators, *found, is_first)
+                rollback = Rollback(self._tensors, watched)
+                # It is the first that is likely to fail.
+                with contextlib.nullcontext() if name in choices else rollback.watching():
+                    result = self._attempt(forward, trees.map_tensors(torch.clone, batch), *found)
                 choices[name] = int(result is not None)
                 if result is not None:
                     self.saved = padded / positions
                     return result
-        return objective(batch, denominators)
+                rollback()
+        return forward(batch)
 
-    def _attempt(
-        self,
-        objective: Objective,
-        batch: Any,
-        denominators: Numbers,
-        ids: Tensor,
-        kept: Tensor,
-        is_first: bool,
-    ) -> Result | None:
-        packing = Packing()
+    def _attempt(self, forward: Callable[[Any], Any], batch: Any, ids: Tensor, kept: Tensor) -> Any:
+        packing, result = Packing(), None
         tokens = Tokens(kept, packing)
 
         def pack(layer: nn.Module, args: Any, output: Any) -> Tensor | None:
@@ -80,19 +75,13 @@ class Unpadded:
                 return Packed(rows_of(output, tokens, (0, 1)), tokens, (0, 1))
             return None
 
-        rollback = Rollback(self._tensors, objective.watched())
-        result = None
         # The plain pass will raise any error that is the module's own.
         with contextlib.suppress(Exception), contextlib.ExitStack() as hooks:
-            if is_first:  # the one that is likely to fail
-                hooks.enter_context(rollback.watching())
             for layer in self._embeddings:
                 hooks.enter_context(layer.register_forward_hook(pack))
-            result = objective(trees.map_tensors(torch.clone, batch), denominators)
-        if result and not packing.has_failed:
-            if packing.has_leaked():
-                gc.collect()
-            if not packing.has_leaked():
-                return result
-        rollback()
-        return None
+            result = forward(batch)
+        if packing.has_failed:
+            return None
+        if packing.has_leaked():
+            gc.collect()
+        return None if packing.has_leaked() else result

@@ -23,7 +23,7 @@ def captured_runs(monkeypatch):
     runs = []
     interpret(monkeypatch, lambda build: build.captured.graph, runs)
     monkeypatch.setattr(
-        policy.JitPolicy, "is_candidate", lambda _, shape, __: shape.tier != "never"
+        policy.JitPolicy, "is_candidate", lambda _, shape, *__: shape.tier != "never"
     )
     monkeypatch.setattr(policy.JitPolicy, "_pays", lambda *_: True)
     return runs
