@@ -15,6 +15,7 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 
 bench: .venv/has-benchmarks
+	$(BIN)/python -m benchmarks.defaults
 	$(BIN)/python -m benchmarks.speed
 
 $(BIN)/python:

@@ -1,10 +1,11 @@
 """Users' text: from their files, and into messages."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-_USUAL_ENCODINGS = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252")
+_USUAL_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_UNMARKED = ["utf_16_le", "utf_16_be"]  # almost any bytes pass as these, so they need a zero byte
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
@@ -12,8 +13,8 @@ def decode_text(data: bytes, encoding: str | None = None) -> str | None:
     """The text without its byte-order mark, or None if `data` is not text in that encoding."""
     import charset_normalizer
 
-    encodings: Sequence[str] = [encoding] if encoding else _USUAL_ENCODINGS
-    best = charset_normalizer.from_bytes(data, cp_isolation=list(encodings)).best()
+    encodings = [encoding] if encoding else _USUAL_ENCODINGS + _UNMARKED * (0 in data)
+    best = charset_normalizer.from_bytes(data, cp_isolation=encodings).best()
     return None if best is None else str(best)
 
 
