@@ -1,5 +1,6 @@
 """Users' text: from their files, and into messages."""
 
+import contextlib
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +12,9 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 def decode_text(data: bytes, encoding: str | None = None) -> str | None:
     """The text without its byte-order mark, or None if `data` is not text in that encoding."""
+    if not encoding and 0 not in data:  # by statistics, some valid UTF-8 would pass as Windows-1252
+        with contextlib.suppress(UnicodeDecodeError):
+            return data.decode("utf-8-sig")
     import charset_normalizer
 
     encodings = [encoding] if encoding else _USUAL_ENCODINGS + _UNMARKED * (0 in data)
