@@ -13,51 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ipukeras.compiler_core.kernels import batch_norm
 from ipukeras.compiler_core.utils import torch_private
 
 _LEAST_PRODUCTS = 2**22  # of a convolution that is worth changing the layout for
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad", "len"}
 _METADATA |= {"is_cpu", "is_cuda", "is_nested", "is_floating_point", "element_size"}
-_INDIFFERENT = frozenset(
-    [
-        "conv2d",
-        "conv_transpose2d",
-        "batch_norm",
-        "group_norm",
-        "max_pool2d",
-        "avg_pool2d",
-        "adaptive_avg_pool2d",
-        "interpolate",
-        "pad",
-        "cat",
-        "concat",
-        "mean",
-        "dropout",
-        "dropout2d",
-        "relu",
-        "relu6",
-        "leaky_relu",
-        "hardtanh",
-        "hardswish",
-        "hardsigmoid",
-        "silu",
-        "gelu",
-        "mish",
-        "elu",
-        "sigmoid",
-        "tanh",
-        "add",
-        "radd",
-        "iadd",
-        "sub",
-        "mul",
-        "rmul",
-        "imul",
-        "div",
-        "truediv",
-        "float",
-    ]
-)
+# Not group norm: with channels last, it loses most of its digits to a large mean.
+_INDIFFERENT = {
+    *("conv2d", "conv_transpose2d", "batch_norm", "interpolate", "pad", "cat", "concat", "mean"),
+    *("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "dropout", "dropout2d", "float"),
+    *("relu", "relu6", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "silu", "gelu"),
+    *("mish", "elu", "sigmoid", "tanh"),
+    *("add", "radd", "iadd", "sub", "mul", "rmul", "imul", "div", "truediv"),
+}
 _AVERAGES = ("mean", "adaptive_avg_pool2d")
 _alive: list[weakref.ref[Tensor]] = []
 
@@ -157,12 +126,15 @@ def _enter(layer: Any, args: Any) -> Any:
         return None
     is_large = images.numel() * layer.weight.numel() >= _LEAST_PRODUCTS * layer.in_channels
     is_usual = _is_usual(images) and _is_usual(layer.weight)
-    return _mark(_Entry.apply(images)) if is_large and is_usual else None
+    return (
+        _mark(_Entry.apply(images)) if is_large and is_usual and batch_norm.is_available() else None
+    )
 
 
 def entries(module: nn.Module) -> list[nn.Module]:
     """The layers at which images change their layout."""
-    return [layer for layer in module.modules() if type(layer).forward is nn.Conv2d.forward]
+    layers = (layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
+    return [layer for layer in layers if type(layer).forward is nn.Conv2d.forward]
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.kernels import convolutions, gemm, native, products
+from ipukeras.compiler_core.kernels import batch_norm, convolutions, gemm, products
 from ipukeras.compiler_core.kernels.convolutions import TO_FIRST, TO_LAST, Geometry
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
@@ -87,23 +87,42 @@ def _convolution_backward(
     )
 
 
+def _suits_norm(images: Tensor, vectors: Any) -> bool:
+    given = [each for each in vectors if each is not None]
+    fits = _is_last(images) and all(each.shape == images.shape[1:2] for each in given)
+    return fits and _are_plain(*given) and batch_norm.is_available()
+
+
+def _native_batch_norm(images: Tensor, *rest: Any) -> Any:
+    *vectors, is_training, momentum, eps = rest
+    if not (is_training and _suits_norm(images, vectors)):
+        return aten.native_batch_norm.default(images, *rest)
+    result, mean, inverse, variance = batch_norm.forward(images, vectors[0], vectors[1], eps)
+    for running, newest in zip(vectors[2:], (mean, variance), strict=True):
+        if running is not None:
+            running.data.lerp_(newest, momentum)  # as torch's does, it leaves the version alone
+    return result, mean, inverse
+
+
 def _native_batch_norm_backward(gradient: Tensor, images: Tensor, weight: Any, *rest: Any) -> Any:
-    """With channels last, torch's takes several times as long as its traffic explains."""
     *_, mean, inverse, is_training, _, wanted = rest
-    if is_training and weight is not None and _is_last(images) and _are_plain(gradient, weight):
-        gradient = gradient.contiguous(memory_format=torch.channels_last)
-        if native.library("batch_norm"):
-            results = torch.empty_like(images), torch.empty_like(mean), torch.empty_like(mean)
-            tensors = gradient, images, weight.contiguous(), mean, inverse, *results
-            sizes = images.numel() // len(mean), len(mean), torch.get_num_threads()
-            native.call("batch_norm", "batch_norm_backward", *map(Tensor.data_ptr, tensors), *sizes)
-            return tuple(each if wanted[at] else None for at, each in enumerate(results))
-    return aten.native_batch_norm_backward.default(gradient, images, weight, *rest)
+    if not (is_training and _suits_norm(images, [weight]) and _are_plain(gradient)):
+        return aten.native_batch_norm_backward.default(gradient, images, weight, *rest)
+    results = batch_norm.backward(gradient, images, weight, mean, inverse)
+    return tuple(each if wanted[at] else None for at, each in enumerate(results))
 
 
 @functools.cache
 def _overrides() -> Any:
-    kernels = (_mm, _addmm, _bmm, _convolution, _convolution_backward, _native_batch_norm_backward)
+    kernels = (
+        _mm,
+        _addmm,
+        _bmm,
+        _convolution,
+        _convolution_backward,
+        _native_batch_norm,
+        _native_batch_norm_backward,
+    )
     return torch_private.override_operators({k.__name__[1:]: k for k in kernels}, True)
 
 

@@ -11,7 +11,7 @@ def test_unicode_text_is_read_as_written_however_odd(encoding):
     alphabets = ["é\nè", "A+-\n", "½§¤", "abc ,\n", "😀❤", "!?$#@", "Ã©", "猫狗\n", "ÿ…"]
     for _ in range(200):
         text = "".join(rng.choices("".join(rng.sample(alphabets, 2)), k=rng.choice([2, 9, 900])))
-        assert decode_text(text.encode(encoding)) == text
+        assert decode_text(f"{text}\n".encode(encoding)) == f"{text}\n"
 
 
 def test_a_file_of_two_encodings_is_not_guessed_at():

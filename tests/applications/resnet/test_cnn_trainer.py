@@ -80,7 +80,8 @@ def test_the_smoothed_loss(smoothing):
     "line",
     [
         f"--precision 16.16 {GROUP_NORM} {BATCH} --dataloader-worker 1",
-        "--precision 16.16 --enable-stochastic-rounding --norm-type batch --micro-batch-size 6",
+        "--precision 16.16 --enable-stochastic-rounding --norm-type batch --micro-batch-size 6"
+        " --epoch 6",
         f"--precision 16.32 {GROUP_NORM} {BATCH} --validation-mode during",
         f"--precision 32.32 {GROUP_NORM} --replicas 1 --gradient-accumulation 6",
     ],

@@ -39,6 +39,10 @@ def resnet():
 
     torch.manual_seed(0)
     module, x, y = resnet18(num_classes=5), torch.randn(14, 3, 40, 40), torch.randint(5, (14,))
+    for layer in list(module.modules()):  # at a kink, rounding would change a whole gradient
+        if hasattr(layer, "relu"):
+            layer.relu = nn.SiLU()
+    module.maxpool = nn.AvgPool2d(2)
     optimizer = functools.partial(torch.optim.SGD, lr=0.001)
     return module, x, y, optimizer, plain_loop(module, x, y, optimizer=optimizer)
 

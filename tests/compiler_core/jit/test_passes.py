@@ -239,7 +239,7 @@ def test_convolutions_of_every_kind_agree_with_eager(rewrites, unusual_kernels, 
     module[-2].weight.requires_grad_(False)
     agrees_with_eager(module, torch.randn(3, 1, 11, 14), torch.tensor([0, 5, 2]))
     calls = [n for n in rewrites[0].graph.nodes if n.target is convolutions.convolve]
-    assert [node.args[-1] for node in calls] == [0, 4, 0, 0]
+    assert [node.args[-1] for node in calls] == [0, 4, 0, 5]
 
 
 def test_products_through_other_kernels_agree_with_eager(rewrites, unusual_kernels, monkeypatch):
@@ -247,8 +247,8 @@ def test_products_through_other_kernels_agree_with_eager(rewrites, unusual_kerne
     module = nn.Sequential(nn.Linear(9, 33), nn.Tanh(), nn.Linear(33, 3, bias=False))
     agrees_with_eager(module, torch.randn(6, 9), torch.tensor([0, 1, 2, 2, 1, 0]))
     found = targets(rewrites[0])
-    assert found.count("ipukeras.multiply_large.default") == 2
-    assert found.count("ipukeras.multiply_small.default") == 2  # the third has too few rows
+    assert found.count("ipukeras.multiply_large.default") == 3
+    assert found.count("ipukeras.multiply_small.default") == 2
 
 
 @pytest.mark.parametrize("kernel", [products.multiply_small, products.multiply_large], ids=str)

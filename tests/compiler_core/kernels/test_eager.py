@@ -1,5 +1,6 @@
 """The eager tier's kernels and layout give a plain loop's result, and the module cannot tell."""
 
+import copy
 import random
 import warnings
 
@@ -154,3 +155,15 @@ def test_gradients_of_gradients():
 
     layers = nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.Tanh(), nn.Conv2d(16, 3, 4), nn.Flatten()
     assert_plain(Penalised(*layers), torch.randn(4, 16, 6, 6), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.BatchNorm2d(8), nn.BatchNorm2d(8, affine=False), nn.GroupNorm(2, 8)], ids=str
+)
+def test_norms_keep_their_digits_under_a_large_mean(norm):
+    module, x = nn.Sequential(nn.Conv2d(2, 8, 1), norm), torch.randn(8, 2, 100, 100)
+    nn.init.constant_(module[0].bias, 30)
+    exact = copy.deepcopy(module).double()
+    loss = compiled(module, loss="mse").train_on_batch(x, exact(x.double()).detach().float())
+    assert loss < 1e-10
+    torch.testing.assert_close(list(module.buffers()), list(exact.buffers()), check_dtype=False)
