@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from safetensors.numpy import load_file
+
 # Long enough for "auto" to compile it. It has dropout, batch norm, a schedule and validation.
 SCRIPT = """
 import sys, torch, ipukeras as ik
@@ -27,13 +29,13 @@ model = ik.Model(nn.Sequential(*layers))
 rate = ik.schedules.CosineDecay(1e-3, 200_000)
 model.compile("adam", "crossentropy", ["accuracy"], learning_rate=rate)
 backup = ik.callbacks.BackupAndRestore("backup", save_freq=int(sys.argv[1]))
-model.fit(x, y, 20, epochs=300, validation_split=0.05, callbacks=[backup], verbose=0)
+model.fit(x, y, 20, epochs=150, validation_split=0.05, callbacks=[backup], verbose=0)
 model.save_weights("weights.safetensors")
 """
 
 
-def run(folder: Path, every: int, seconds: float | None = None) -> str | None:
-    """What it said, or None if it was killed first. `seconds` count from the start of `fit`."""
+def run(folder: Path, every: int, seconds: float | None = None, after: str = "") -> str:
+    """What it said. It is killed `seconds` after it has begun `fit` and said `after`."""
     folder.mkdir(exist_ok=True)
     environment = os.environ | {"IPUKERAS_CACHE_DIR": str(folder / "cache"), "TMPDIR": str(folder)}
     command = [sys.executable, "-c", SCRIPT.replace("model.fit", "print(flush=True)\nmodel.fit")]
@@ -47,14 +49,16 @@ def run(folder: Path, every: int, seconds: float | None = None) -> str | None:
         stderr=subprocess.STDOUT,
     ) as process:
         assert process.stdout is not None
-        process.stdout.readline()
-        try:
-            said = process.communicate(timeout=seconds)[0]
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            return None
-    if process.returncode:
-        raise RuntimeError(said)
+        said = ""
+        for line in process.stdout:
+            said += line
+            if seconds is not None and after in line:
+                time.sleep(seconds)
+                os.killpg(process.pid, signal.SIGKILL)
+                seconds = None
+                after = "killed"
+    if process.returncode != (-signal.SIGKILL if after == "killed" else 0) or seconds is not None:
+        raise RuntimeError(f"The run ended by itself, with status {process.returncode}:\n{said}")
     return said
 
 
@@ -64,22 +68,21 @@ def main() -> int:
     kills, rng = parser.parse_args().kills, random.Random(0)
     with tempfile.TemporaryDirectory() as root:
         whole, broken = Path(root, "whole"), Path(root, "broken")
-        began = time.perf_counter()
-        if "compiling the training step" not in (run(whole, 1000) or ""):
+        if "compiling the training step" not in run(whole, 1000):
             raise RuntimeError("The run never changed tier.")
-        seconds = time.perf_counter() - began
         for number in range(kills):
-            # The first are killed around the change of tier, with backups between its updates.
-            is_early = number < kills // 4
-            if number == kills // 2:
-                shutil.rmtree(broken / "cache", ignore_errors=True)
-            limit = rng.uniform(0, 3) if is_early else rng.uniform(2, 2 + seconds / 5)
-            if run(broken, rng.choice([1, 3]) if is_early else 97, limit) is not None:
-                raise RuntimeError(f"The run ended after only {number} kills.")
-        print(run(broken, 1000))
-        files = {(folder / "weights.safetensors").read_bytes() for folder in (whole, broken)}
-    print(f"After {kills} kills the weights are {'identical' if len(files) == 1 else 'DIFFERENT'}.")
-    return len(files) - 1
+            if number == 3 * kills // 4:
+                shutil.rmtree(broken / "cache")
+            if number < kills // 3:  # around the change of tier, with backups between its updates
+                said = run(broken, rng.choice([1, 3]), rng.uniform(0, 1 + number) ** 2 / 4)
+            else:
+                said = run(broken, 97, rng.uniform(0, 1), after="compiled ")
+            print(f"kill {number + 1}:", " / ".join(said.split("ipukeras: ")).replace("\n", ""))
+        run(broken, 1000)
+        ours, theirs = (load_file(folder / "weights.safetensors") for folder in (whole, broken))
+    are_same = all(ours[name].tobytes() == theirs[name].tobytes() for name in ours)
+    print(f"After {kills} kills the weights are {'identical' if are_same else 'DIFFERENT'}.")
+    return int(not are_same)
 
 
 if __name__ == "__main__":
