@@ -157,7 +157,9 @@ class Network(nn.Module):
             )
         x: Any = images if images.is_floating_point() else images / 255
         stem: Any = self.model[0]
-        x = x.to(stem.conv.weight.dtype).contiguous(memory_format=torch.channels_last)
+        # On a CPU, torch's norms lose digits when the channels come last.
+        layout = torch.channels_last if x.is_cuda else torch.contiguous_format
+        x = x.to(stem.conv.weight.dtype).contiguous(memory_format=layout)
         kept: dict[int, Tensor] = {}
         for index, layer in enumerate(self.model):
             x = (
