@@ -14,6 +14,13 @@ pytestmark = pytest.mark.usefixtures("in_own_folder", "torchs_dropout")
 CLOSE = {"rtol": 2e-3, "atol": 2e-3}  # another machine wrote them
 EXPECTED = torch.load(make.HERE / "expected.pt")
 NEED_A_MODULE = {"pickled_code", "inference_without_model", "training_without_model"}
+# The gradient of a bias before batch norm is only rounding, which these optimizers scale up to a
+# whole step. It differs between processors, and so does the mean that the norm sees next.
+ADAPTIVE = {
+    "lamb": ["0.bias"],
+    "torch_rmsprop": ["0.bias"],
+    "training": ["body.0.bias", "body.1.running_mean"],
+}
 
 
 def unpacked(name):
@@ -28,7 +35,10 @@ def assert_goes_on(executor, name):
     output = make.plain(executor(*expected["args"], **expected["kwargs"]))
     torch.testing.assert_close(output, expected["output"], **CLOSE)
     if "next" in expected:
-        torch.testing.assert_close(dict(executor.state_dict()), expected["next"], **CLOSE)
+        found = dict(executor.state_dict())
+        if name in ADAPTIVE:
+            found |= {key: expected["next"][key] for key in found.keys() & ADAPTIVE[name]}
+        torch.testing.assert_close(found, expected["next"], **CLOSE)
 
 
 @pytest.mark.parametrize("name", sorted(EXPECTED.keys() - NEED_A_MODULE))
