@@ -34,7 +34,7 @@ class History(BuiltinCallback):
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self.epoch.append(epoch)
-        self.val_epoch += [epoch] if "val_loss" in (logs or {}) else []
+        self.val_epoch += [epoch] if any(name.startswith("val_") for name in logs or ()) else []
         for name, value in (logs or {}).items():
             self.history.setdefault(name, []).append(value)
 

@@ -43,7 +43,9 @@ class LearningRateScheduler(BuiltinCallback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         require_free_rate(self)
-        if getattr(self.schedule, "optimizer", self.model.optimizer) is not self.model.optimizer:
+        ours: Any = self.model.optimizer
+        ours = list(ours.values()) if isinstance(ours, dict) else [ours]
+        if getattr(self.schedule, "optimizer", ours[0]) not in ours:
             raise ValueError("schedule is a scheduler of another optimizer than compile was given.")
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:

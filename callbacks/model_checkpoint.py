@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ipukeras.callbacks.frequency import Frequency
-from ipukeras.callbacks.monitor import Monitoring
+from ipukeras.callbacks.monitor import Monitoring, is_unscored
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, say
 
@@ -141,7 +141,7 @@ class ModelCheckpoint(Monitoring):
         values = {**logs, "epoch": epoch + 1, "batch": self._batches_in_epoch}
         for field in self._fields:
             if field not in values:
-                if "loss" not in logs or self._awaits_validation(field, epoch):
+                if is_unscored(logs) or self._awaits_validation(field, epoch):
                     return
                 raise self._unknown_field(field, logs)
         path, best, reason = _Names().vformat(self.filepath, (), values), self.best, ""

@@ -10,6 +10,12 @@ from ipukeras.compiler_core import require_one_of
 _RISING = ("acc", "accuracy", "auc")
 
 
+def is_unscored(logs: Logs) -> bool:
+    """Whether every update of the epoch was skipped, so that it has no scores of training."""
+    gauges = ("loss_scale", "skipped_updates", "learning_rate")
+    return "loss" not in logs and all(n.startswith("val_") or n.endswith(gauges) for n in logs)
+
+
 class Monitoring(BuiltinCallback):
     def __init__(self, monitor: str, mode: str, min_delta: float = 0.0) -> None:
         if not isinstance(monitor, str):
@@ -43,7 +49,7 @@ class Monitoring(BuiltinCallback):
         """None in an epoch that `validation_freq` leaves out, or in which nothing was learned."""
         logs = logs or {}
         if self.monitor not in logs:
-            was_all_skipped = "loss" not in logs and not self.monitor.startswith("val_")
+            was_all_skipped = is_unscored(logs) and not self.monitor.startswith("val_")
             if was_all_skipped or self._awaits_validation(self.monitor, epoch):
                 return None
             raise self._missing(logs)

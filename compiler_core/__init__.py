@@ -23,13 +23,22 @@ from ipukeras.compiler_core.memory.footprint import Footprint
 from ipukeras.compiler_core.memory.profiler import BEFORE
 from ipukeras.compiler_core.memory.search import Search, batch_norms
 from ipukeras.compiler_core.memory.stage_balance import balance
-from ipukeras.compiler_core.objective import Number, Numbers, Objective, Report, Result, share
+from ipukeras.compiler_core.micro_batch import plain_pass
+from ipukeras.compiler_core.objective import (
+    Number,
+    Numbers,
+    Objective,
+    Report,
+    Result,
+    add_numbers,
+    share,
+)
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.precision import Float32Products, widen
 from ipukeras.compiler_core.rules import LAMB, AdamRule, Group, Rule, Scalars, State
 from ipukeras.compiler_core.runners.base import RemoteReplicas, Runner
 from ipukeras.compiler_core.runners.local import LocalRunner
-from ipukeras.compiler_core.step import TRAINING, on_device
+from ipukeras.compiler_core.step import REHEARSAL, TRAINING, on_device
 from ipukeras.compiler_core.updater import load_optimizer_state
 from ipukeras.compiler_core.utils import disk, log, torch_private, trees
 from ipukeras.compiler_core.utils.allocator import keeping_memory, pinned
@@ -55,6 +64,7 @@ __all__ = [
     "HALF_TYPES",
     "LAMB",
     "MOST_SHAPES",
+    "REHEARSAL",
     "TENSOR_TABLES",
     "TRAINING",
     "AdamRule",
@@ -87,6 +97,7 @@ __all__ = [
     "Search",
     "State",
     "WorkerLost",
+    "add_numbers",
     "balance",
     "batch_norms",
     "can_be_sent",
@@ -105,6 +116,7 @@ __all__ = [
     "matching",
     "on_device",
     "pinned",
+    "plain_pass",
     "precision",
     "printable",
     "probe",

@@ -86,6 +86,21 @@ def micro_step(
     )
 
 
+def plain_pass(
+    objective: Objective,
+    plan: Plan,
+    kernels: Kernels,
+    batch: Any,
+    weights: list[Tensor] | None = None,
+    scale: float | None = None,
+) -> MicroBatchResult:
+    """One eager `micro_step` in this process. `weights` may be any tensors that it reads."""
+    context = StepContext(ModuleTensors(objective.module), plan, kernels)
+    result = micro_step(objective, context, batch, None, weights, scale)
+    context.tensors.settle_buffers()
+    return result
+
+
 def _backward(
     loss: Tensor | None, weights: list[Tensor], scale: Number | None, tensors: ModuleTensors
 ) -> Gradients:
@@ -95,7 +110,8 @@ def _backward(
         loss = precision.widen(loss) * scale
     # Naming the inputs would break a module's own reentrant checkpoints, so only do so to spare
     # parameters that the optimizer does not hold.
-    holds_all = len(weights) >= sum(weight.requires_grad for weight in tensors.parameters)
+    held = set(map(id, weights))
+    holds_all = all(id(weight) in held for weight in tensors.parameters if weight.requires_grad)
     try:
         for weight in weights:
             weight.grad = None

@@ -30,6 +30,8 @@ class Objective:
     """Runs the module on a micro-batch, and scores the output."""
 
     takes_shortcuts = False  # an objective that watches the module's tensors needs the plain ones
+    name = ""  # tells apart those that take turns in one kind of step
+    is_rehearsed = False  # its passes run twice, and must draw the same numbers both times
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module

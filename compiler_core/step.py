@@ -3,6 +3,7 @@
 The compiled tier traces the same `update`, and each rank of a grid calls it with its peers.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ from ipukeras.compiler_core.utils import trees
 from ipukeras.compiler_core.utils.allocator import pinned
 
 TRAINING = "training"  # a kind of step. Any other name is a kind of inference
+REHEARSAL = "rehearsal"  # the next update's forward passes, with its random numbers
 _UPDATE, _INFERENCE = -1, -2  # in a seed, these stand in for a micro-batch's or an update's number
 
 # (objective, kind, (batch, denominators, loss scale), seed)
@@ -167,6 +169,14 @@ class Step:
             if gradient is not None and id(weight) in names
         }
 
+    def infer(self, passes: Passes, kind: str) -> Report:
+        """A rehearsal leaves the buffers and the generators as the update itself must find them."""
+        with contextlib.ExitStack() as stack:
+            if kind == REHEARSAL:
+                stack.callback(self._restore_buffers, self._save_buffers())
+                stack.enter_context(rng.Bookmark(self.tensors.module).rewound())
+            return accumulate(passes._replace(combine=summed))[0]
+
     def passes(
         self,
         parts: Sequence[Any],
@@ -208,7 +218,7 @@ class Step:
 
     def seed(self, kind: str, number: int, ahead: int = 0) -> int | None:
         """Of a micro-batch, in the batch that follows `ahead` others."""
-        if kind == TRAINING:
+        if kind in (TRAINING, REHEARSAL):
             return self._seed(self.progress.batches_trained + ahead, number)
         return self._seed(_INFERENCE, self.progress.batches_inferred + ahead, number)
 

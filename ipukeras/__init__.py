@@ -5,18 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ipukeras import applications, callbacks, optimizers, schedules
+    from ipukeras.logged import log
     from ipukeras.model import Model, load_model
 
 __version__ = "0.1.0"
-__all__ = ["Model", "applications", "callbacks", "load_model", "optimizers", "schedules"]
+__all__ = ["Model", "applications", "callbacks", "load_model", "log", "optimizers", "schedules"]
 
-_HOMES = {"Model": "ipukeras.model", "load_model": "ipukeras.model"}
+_HOMES = {"Model": "ipukeras.model", "load_model": "ipukeras.model", "log": "ipukeras.logged"}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that the command can print its help without importing torch.
     if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        return globals().setdefault(name, getattr(importlib.import_module(_HOMES[name]), name))
     if name in __all__:
         return importlib.import_module(f"ipukeras.{name}")
     raise AttributeError(f"module 'ipukeras' has no attribute {name!r}")

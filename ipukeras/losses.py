@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ipukeras import target_checks
-from ipukeras.compiler_core import Number, Numbers, has_values, require_one_of, trees
+from ipukeras.compiler_core import Number, Numbers, has_values, require_one_of, share, trees
+from ipukeras.logged import log_weighted
+from ipukeras.splitting.reductions import ROWS, SUM, Reduction
 from ipukeras.target_checks import IGNORED, require_tensor, weighted_sum
 
 Pointwise = Callable[[Tensor, Tensor], Tensor]
@@ -90,16 +92,30 @@ class BinaryFocal(BinaryCrossEntropy):
 
 
 class Dice(Loss):
-    """One loss for each row. Keras's is one for the batch, which could not be split."""
+    """One loss for each row. Keras's is one for the batch, which could not be split.
+
+    Masks of class numbers are scored by a softmax over the classes, and others by a sigmoid.
+    """
 
     is_binary = squashes = True
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
 
     def count(self, target: Tensor) -> Number:
         return len(target)
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
-        labels, counts = target_checks.binary_labels(output, target)
-        chances, labels = (t.reshape(len(output), -1) for t in (output.sigmoid() * counts, labels))
+        if target_checks.are_class_numbers(output, target, self.axis):
+            numbers = target_checks.class_numbers(output, target, self.axis)[..., None]
+            chances = output.softmax(self.axis).movedim(self.axis, -1) * (numbers != IGNORED)
+            labels = numbers == torch.arange(chances.shape[-1], device=numbers.device)
+            is_wrong = (numbers != IGNORED) & ~labels.any(-1, keepdim=True)
+            chances = torch.where(is_wrong, math.nan, chances)  # a compiled step cannot raise
+        else:
+            labels, counts = target_checks.binary_labels(output, target)
+            chances = output.sigmoid() * counts
+        chances, labels = (each.reshape(len(output), -1) for each in (chances, labels))
         return 1 - 2 * (chances * labels).sum(1) / ((chances + labels).sum(1) + 1e-7)
 
 
@@ -175,8 +191,13 @@ class TorchLoss(Loss):
 class TorchClassLoss(TorchLoss):
     """`CrossEntropyLoss` and `NLLLoss`, whose mean is over the weights of the labels that count."""
 
+    def __init__(self, module: Any, axis: int) -> None:
+        super().__init__(module)
+        self.axis = axis
+
     def _is_dense(self, target: Tensor) -> bool:
-        return target.is_floating_point() and target.shape[1:2] == self.module.weight.shape
+        has_classes = target.ndim > 1 and target.shape[self.axis] == len(self.module.weight)
+        return target.is_floating_point() and has_classes
 
     def count(self, target: Tensor) -> Number:
         weight = self.module.weight
@@ -192,10 +213,12 @@ class TorchClassLoss(TorchLoss):
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
         if target.shape != output.shape or self._kind is nn.NLLLoss:
-            labels = target_checks.class_numbers(output, target, 1, self.module.ignore_index)
-            return self._unreduced(output, labels)
+            ignored = self.module.ignore_index
+            labels = target_checks.class_numbers(output, target, self.axis, ignored)
+            return self._unreduced(output.movedim(self.axis, 1), labels)
         if self.module.weight is not None and not target.is_floating_point():
             raise ValueError("With class weights, one-hot targets must be floats.")
+        output, target = output.movedim(self.axis, 1), target.movedim(self.axis, 1)
         losses = self._unreduced(output, target.to(output.dtype))
         return losses * output.shape[1] if self.divides else losses
 
@@ -224,12 +247,13 @@ class Terms(Loss):
 
 
 class Mean(Loss):
-    """Any other loss: a mean over rows, or over the labels that are not -100."""
+    """Any other loss, or a dict of such. Before a batch is split, its `reduction` is measured."""
 
     is_builtin = False
 
-    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+        self.reduction: Reduction | None = None
         self.is_shifted = False  # whether the first label of each row is left out
         self.divides = getattr(function, "reduction", None) != "sum"
         # Not `in`: a torchmetrics object answers `==` with a metric.
@@ -238,45 +262,93 @@ class Mean(Loss):
         self.squashes = function is functional.binary_cross_entropy_with_logits
         self.takes_logits = function is not functional.binary_cross_entropy
 
-    def _labels(self, target: Any) -> Tensor | None:
-        """Which labels count, where the target is made of labels."""
-        if not (self.divides and isinstance(target, Tensor) and target.dtype is torch.int64):
-            return None
-        counts = target != ignored_label(self.function)
-        return counts[..., 1:] if self.is_shifted and target.ndim > 1 else counts
+    def guess(self, target: Any) -> Reduction:
+        """For a whole batch, where it only weighs the batch in the epoch's logs."""
+        if not self.divides:
+            return SUM
+        if not (isinstance(target, Tensor) and target.dtype is torch.int64 and target.ndim):
+            return ROWS
+        is_shifted = self.is_shifted and target.ndim > 1
+        return Reduction("labels", 0, ignored_label(self.function), is_shifted)
 
     def denominators(self, x: Any, target: Any) -> Numbers:
-        labels = self._labels(target)
-        # The target comes first, since the rows of `x` may be the nodes of its graphs.
-        return {SINGLE: (trees.count_rows((target, x)) or 1) if labels is None else labels.sum()}
+        return {SINGLE: (self.reduction or self.guess(target)).denominator(x, target)}
 
-    def total(self, output: Any, target: Any, count: Number) -> Tensor:
+    def _call(self, output: Any, x: Any, target: Any, weight: Tensor | None) -> Any:
         target = target_checks.without_broadcasting(output, target)
         if self._is_binary_function:
             target = target_checks.like(
                 *map(require_tensor, (output, target), ("output", "target"))
             )
-        value = self.function(output, target)
-        if not isinstance(value, Tensor):
-            raise ValueError(f"The loss is {target_checks.describe(value)}, but must be a tensor.")
-        if any(tensor.requires_grad for tensor in trees.flatten(output)[0]):
-            require_gradient(value)
-        if not self.divides:
-            return value.sum()
-        if not isinstance(count, Tensor):
-            return value.mean() * count
-        if has_values(count) and count == 0:  # the mean of nothing is NaN, and so is its gradient
-            return value.new_zeros(())
-        is_per_label = value.ndim > 0 and value.shape == target.shape
-        return value.sum() if is_per_label else torch.where(count > 0, value.mean(), 0) * count
+        return self.function(output, target)
 
-    def sums(self, output: Any, x: Any, target: Any, weight: Tensor | None) -> dict[str, Tensor]:
+    def values(
+        self, output: Any, x: Any, target: Any, weight: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Scalars that add up to the loss."""
+        found = self._call(output, x, target, weight)
+        terms = dict(found) if isinstance(found, Mapping) and found else {SINGLE: found}
+        if not all(isinstance(term, Tensor) for term in terms.values()):
+            raise ValueError(
+                f"The loss is {target_checks.describe(found)}, but must be a tensor, or a dict of "
+                "tensors to add up."
+            )
+        terms = {name: self._reduced(term, x, target) for name, term in terms.items()}
+        if any(tensor.requires_grad for tensor in trees.flatten(output)[0]):
+            require_gradient(total_of(terms))
+        return terms
+
+    def _reduced(self, value: Tensor, x: Any, target: Any) -> Tensor:
+        guess = self.guess(target)
+        if guess.kind == "labels" and value.ndim and value.numel() == target.numel():
+            return share(value.sum(), guess.denominator(x, target))
+        return value.mean() if self.divides else value.sum()
+
+    def total(
+        self, output: Any, x: Any, target: Any, weight: Tensor | None, whole: Number
+    ) -> Tensor:
+        """This part's sum. `whole` is the update's denominator."""
+        reduction = self.reduction or self.guess(target)
+        count = reduction.denominator(x, target)
+        factor = count if reduction.kind != "sum" else whole if self.divides else 1
+        terms = self.values(output, x, target, weight)
+        if isinstance(count, Tensor):  # the mean of nothing is NaN, and so is its gradient
+            is_empty = has_values(count) and count == 0
+            terms = {
+                name: term.new_zeros(()) if is_empty else torch.where(count != 0, term, 0)
+                for name, term in terms.items()
+            }
+        for name, term in terms.items():
+            if name != SINGLE:
+                log_weighted(name, share(term.detach() * factor, count), count)
+        total = total_of(terms)
+        return (total * factor).to(total.dtype)
+
+    def weighted_total(
+        self, output: Any, x: Any, target: Any, weight: Tensor | None, whole: Number
+    ) -> Tensor:
         if weight is None:
-            return {SINGLE: self.total(output, target, self.denominators(x, target)[SINGLE])}
+            return self.total(output, x, target, None, whole)
         weight = require_tensor(weight, "sample_weight")
-        rows = [trees.take_rows((output, target), at, at + 1) for at in range(len(weight))]
-        totals = [self.total(o, t, self.denominators(o, t)[SINGLE]) for o, t in rows]
-        return {SINGLE: weighted_sum(torch.stack(totals), weight)}
+        if trees.count_rows(x) != len(weight):  # such as the nodes of graphs
+            x = None
+        rows = [trees.take_rows((output, x, target), at, at + 1) for at in range(len(weight))]
+        totals = [self.total(o, given, t, None, whole) for o, given, t in rows]
+        return weighted_sum(torch.stack(totals), weight)
+
+
+class Computed(Mean):
+    """A model's own `compute_loss`, which applies the sample weights itself."""
+
+    def _call(self, output: Any, x: Any, target: Any, weight: Tensor | None) -> Any:
+        return self.function(x, target, output, weight)
+
+    weighted_total = Mean.total
+
+
+def total_of(terms: Mapping[str, Tensor]) -> Tensor:
+    first, *others = terms.values()
+    return sum(others, first)
 
 
 def require_gradient(loss: Tensor) -> None:
@@ -339,7 +411,7 @@ NAMED: dict[str, Callable[[int], Loss]] = {
     "binary_focal_crossentropy": lambda _: BinaryFocal(),
     "categorical_focal_crossentropy": Focal,
     "categorical_hinge": lambda axis: AlongAxis(_categorical_hinge, axis),
-    "dice": lambda _: Dice(),
+    "dice": Dice,
     "kl_divergence": lambda axis: AlongAxis(_divergence, axis),
     "cosine_similarity": lambda axis: AlongAxis(
         lambda o, t, at: -functional.cosine_similarity(o, t, at), axis
@@ -404,4 +476,5 @@ def build(given: Any, class_axis: int) -> Loss:
     given = _as_module(given)
     if (kind := _torch_kind(given)) is None:
         return Mean(given)
-    return TorchClassLoss(given) if kind in _CLASS_LOSSES.values() else TorchLoss(given)
+    is_of_classes = kind in _CLASS_LOSSES.values()
+    return TorchClassLoss(given, class_axis) if is_of_classes else TorchLoss(given)

@@ -22,8 +22,11 @@ class Convention(NamedTuple):
     is_binary: bool = False
     takes_logits: bool = True
     is_categorical: bool = False  # by the metric's name, so a row has one class whatever its target
+    follows_target: bool = False  # binary, unless the target holds class numbers
 
-    def reads_as_binary(self, output: Tensor) -> bool:
+    def reads_as_binary(self, output: Tensor, target: Tensor) -> bool:
+        if self.follows_target and target_checks.are_class_numbers(output, target, self.class_axis):
+            return False
         return self.is_binary or target_checks.is_binary(output, self.class_axis)
 
     def yes_or_no(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -74,7 +77,7 @@ class Accuracy(Additive):
 
     def sums(self, output: Tensor, target: Tensor) -> tuple[Number, Number]:
         axis = self.convention.class_axis
-        if self.convention.reads_as_binary(output):
+        if self.convention.reads_as_binary(output, target):
             predictions, labels, counts = self.convention.yes_or_no(output, target)
             return ((predictions == labels) & counts).sum(), counts.sum()
         labels = self.convention.labels(output, target, self.ignored)
@@ -187,7 +190,7 @@ class Score(Observer):
             width = output.shape[-1] if output.ndim > 1 else 1
             statistics.add_regression(self._state, *(each.reshape(-1, width) for each in pair))
             return
-        if convention.reads_as_binary(output):
+        if convention.reads_as_binary(output, target):
             predicted, labels, counts = convention.yes_or_no(output, target)
             predicted, labels, classes = predicted[counts].long(), labels[counts].long(), 2
             scores = output[counts].double()
@@ -330,7 +333,7 @@ def _named(given: str, convention: Convention, ignored: int) -> Additive | Obser
         return Accuracy(convention._replace(is_categorical=True), ignored, int(top[1]))
     require_one_of("metrics", name, (*_NAMES, *losses.SHORT_NAMES))
     if name == "binary_accuracy":
-        return Accuracy(convention._replace(is_binary=True), ignored)
+        return Accuracy(convention._replace(is_binary=True, follows_target=False), ignored)
     if name in _ACCURACIES or name in _TOP_FIVE:
         if "categorical" in name:
             convention = convention._replace(is_binary=False, is_categorical=True)

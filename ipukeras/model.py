@@ -13,18 +13,21 @@ from ipukeras import data, diagnosis, optimizers, saving
 from ipukeras.callbacks import Callback, History
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import Opaque, PathLike, disk, require_count, warn
+from ipukeras.compiler_core import PathLike, disk, require_count, warn
 from ipukeras.data import Batch, Feed
 from ipukeras.data.adapters import require_classes_in_training
 from ipukeras.data.replica_shards import spread
 from ipukeras.data.sources import ArraySource, StreamSource, common_length
-from ipukeras.engine import eval_loop, planning
+from ipukeras.engine import eval_loop, own_steps, planning
 from ipukeras.engine.fit_loop import FitLoop, Validation
+from ipukeras.engine.joint_setup import JointSetup
 from ipukeras.engine.launch import on_rank_zero, on_the_grid
+from ipukeras.engine.owner import Owner
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.saving import archives, formats, plain
 from ipukeras.saving.backups import FitBackups
+from ipukeras.steps import Steps
 from ipukeras.summary import summarise
 
 Callbacks = Iterable[Callback] | None
@@ -59,13 +62,19 @@ def _require_repeatable(source: data.Source, steps: int | None, argument: str) -
         )
 
 
+def _spread(source: data.Source, setup: TrainingSetup) -> data.Source:
+    """A step of the user's own needs its whole batch in this process."""
+    has_own_step = any(name.endswith("_step") for name in setup.owner.overridden)
+    return source if has_own_step else spread(source, setup.runner)
+
+
 def _as_keras_returns(logs: Logs, return_dict: bool) -> Any:
     if return_dict:
         return logs
-    return logs["loss"] if len(logs) == 1 else list(logs.values())
+    return next(iter(logs.values())) if len(logs) == 1 else list(logs.values())
 
 
-class Model(Opaque):
+class Model(Steps):
     """Trains `module`, which stays the caller's own object, through `compile` and `fit`."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -73,7 +82,7 @@ class Model(Opaque):
             raise TypeError(f"Model takes a torch.nn.Module, but got {type(module).__name__}.")
         self.module = module
         self.stop_training = False
-        self._state = ModelState(module)
+        self._state = ModelState(module, Owner(self))
 
     @property
     def history(self) -> History | None:
@@ -119,9 +128,13 @@ class Model(Opaque):
         what is learned. docs/training.md describes each argument.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        if self._state.setup is not None:
-            self._state.setup.runner.close()
-        self._state.setup = TrainingSetup(self._state.modes, arguments, self._state.columns)
+        state = self._state
+        if state.setup is not None:
+            state.setup.close()
+        kind = JointSetup if isinstance(optimizer, Mapping) else TrainingSetup
+        state.setup = setup = kind(state.modes, arguments, state.columns, state.owner)
+        state.modes.wakes_on_proof = state.owner.own("train_step") is not None
+        self._scorings = setup.evaluation, setup.training
 
     def _predictor(self) -> TrainingSetup:
         """`predict` needs no `compile`: without one, the module runs where and as it is."""
@@ -132,22 +145,36 @@ class Model(Opaque):
             defaults = {name: each.default for name, each in parameters.items() if name != "self"}
             weight = next(self.module.parameters(), torch.empty(0))
             defaults |= {"device": weight.device, "seed": 0, "replicas": 1, "pipeline": 1}
-            modes, columns = self._state.modes, self._state.columns
-            self._state.for_prediction = TrainingSetup(modes, defaults, columns, keeps_types=True)
+            state = self._state
+            given = state.modes, defaults, state.columns, state.owner
+            self._state.for_prediction = TrainingSetup(*given, keeps_types=True)
         return self._state.for_prediction
 
     @property
-    def optimizer(self) -> torch.optim.Optimizer:
+    def optimizer(self) -> Any:
+        """The torch optimizer, or a dict of them."""
         return self._state.compiled("using the optimizer").optimizer
 
     @property
     def learning_rate(self) -> float:
         """The rate of the next update in group 0. Setting it keeps the other groups' ratios."""
-        return self._state.compiled("reading the learning rate").rate.value
+        rate = self._state.compiled("reading the learning rate").rate
+        rate.follow_assignment()
+        return rate.value
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
         self._state.compiled("setting the learning rate").rate.set(value)
+
+    @property
+    def trainable(self) -> bool:
+        """Setting it freezes or unfreezes the whole module."""
+        return any(weight.requires_grad for weight in self.module.parameters())
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        if not (value and self.trainable and not self._state.modes.was_trainable):
+            self._state.modes.set_frozen((), frozen=not value)
 
     @on_the_grid
     def fit(
@@ -201,10 +228,11 @@ class Model(Opaque):
         if validation_data is not None:
             sizes = (validation_batch_size, batch_size or source.batch_size)
             held_out = data.adapt_validation(validation_data, setup.normaliser(), *sizes, seed)
-            if isinstance(held_out, ArraySource):  # missing targets should not cost an epoch
+            if isinstance(held_out, ArraySource) and not setup.owner.own("test_step"):
+                # Missing targets should not cost an epoch.
                 setup.evaluation.denominators(next(held_out.batches(0)))
             due = _validated_epochs(validation_freq, epochs)
-            validation = Validation(spread(held_out, setup.runner), validation_steps, due)
+            validation = Validation(_spread(held_out, setup), validation_steps, due)
         elif validation_steps or validation_batch_size:
             raise ValueError("validation_steps and validation_batch_size need validation data.")
         elif validation_freq != 1:
@@ -213,7 +241,7 @@ class Model(Opaque):
             _require_repeatable(source, steps_per_epoch, "steps_per_epoch")
             if validation is not None:
                 _require_repeatable(validation.source, validation_steps, "validation_steps")
-        feed = Feed(spread(source, setup.runner), steps_per_epoch, setup.passes)
+        feed = Feed(_spread(source, setup), steps_per_epoch, setup.passes)
         span = range(initial_epoch, epochs)
         state = self._state
         backups = functools.partial(FitBackups, state)
@@ -271,7 +299,7 @@ class Model(Opaque):
         source = data.adapt(
             given, normaliser, batch_size, steps, seed=seed, keeps_order=keeps_order
         )
-        return Feed(spread(source, setup.runner), steps, wraps=False)
+        return Feed(_spread(source, setup), steps, wraps=False)
 
     def _callbacks(self, callbacks: Callbacks, verbose: int | str, feed: Feed) -> CallbackList:
         params = {"verbose": _verbosity(verbose), "epochs": 1, "steps": feed.steps}
@@ -295,18 +323,21 @@ class Model(Opaque):
         setup = self._state.compiled("train_on_batch")
         batch = self._one_batch(setup, Batch(x, y, sample_weight), class_weight).peek(0)
         assert batch is not None
-        running_metrics = setup.running_metrics(is_training=True)
+        running_metrics, place = setup.running_metrics(is_training=True), "train_on_batch"
         setup.adopt_new_layers()
         with self._state.modes.training(), optimizers.in_mode(setup.optimizer, "train"):
             try:
-                setup.prepare(batch)
-                parts = setup.parts_to_train(batch)
-                report = setup.runner.train(parts)
+                if setup.owner.own("train_step"):
+                    setup.prepare_own_step(batch)
+                    own_steps.train(setup, own_steps.Scope(batch, running_metrics, place))
+                    return _as_keras_returns(running_metrics.logs(), return_dict)
+                setup.prepare(batch, setup.training)
+                report, parts = setup.update(batch, setup.training)
             except Exception as error:
-                diagnosis.explain(error, self.module, "train_on_batch", batch)
+                diagnosis.explain(error, self.module, place, batch)
             setup.runner.synchronise()
             if not report.applied and (
-                refusal := setup.refusal(report, batch, "train_on_batch", lambda _: None)
+                refusal := setup.refusal(report, batch, place, lambda _: None)
             ):
                 raise refusal
         running_metrics.add(report, batch, parts)
@@ -374,16 +405,17 @@ class Model(Opaque):
         export_module(self.module, path, x)
 
 
-def load_model(path: PathLike, module: nn.Module | None = None) -> Model:
+def load_model(path: PathLike, module: nn.Module | Model | None = None) -> Model:
     """The model that `save` wrote, compiled as it was and with its optimizer's state.
 
     Files hold no code. An application is rebuilt from its stored configuration; for any other
     model pass a `module` of the same shape. Settings that were functions need a new `compile`.
+    For a subclass of `Model`, pass an instance of it, which is filled and returned.
     """
     file = disk.as_path("path", path)
     content = formats.read_archive(file)
     if module is not None:
-        model = Model(module)
+        model = module if isinstance(module, Model) else Model(module)
     elif content.get("application"):
         # Applications build on this package, so they are reached by name.
         applications = importlib.import_module("ipukeras.applications")

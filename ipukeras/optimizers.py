@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn, optim
 
-from ipukeras.compiler_core import LAMB, require_one_of
+from ipukeras.compiler_core import LAMB, listed, require_one_of
 
 __all__ = ["LAMB"]
 
@@ -27,6 +27,26 @@ _NAMED: dict[str, Callable[..., optim.Optimizer]] = {
 }
 
 
+class Optimizers(dict[str, optim.Optimizer]):
+    """Several by name. Whatever reads or sets one's groups can do so with all of theirs."""
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.values() for group in each.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: each.state_dict() for name, each in self.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, each in self.items():
+            each.load_state_dict(state[name])
+
+
+def each_of(optimizer: Any) -> dict[str, optim.Optimizer]:
+    """By name, which for a single one is empty."""
+    return optimizer if isinstance(optimizer, Optimizers) else {"": optimizer}
+
+
 def led_by_first_group(optimizer: optim.Optimizer) -> optim.Optimizer:
     """Marks an optimizer of ours, whose groups' rates are only ratios to that of the first."""
     vars(optimizer)["first_group_leads"] = True
@@ -34,18 +54,37 @@ def led_by_first_group(optimizer: optim.Optimizer) -> optim.Optimizer:
 
 
 @contextlib.contextmanager
-def in_mode(optimizer: optim.Optimizer, mode: str) -> Iterator[None]:
+def in_mode(optimizer: Any, mode: str) -> Iterator[None]:
     """A schedule-free optimizer trains at one point and is scored at another, its average."""
-    modes: list[Any] = [getattr(optimizer, name, None) for name in ("train", "eval")]
-    enter, leave = modes if mode == "train" else reversed(modes)
-    if not all(map(callable, modes)):
+    with contextlib.ExitStack() as stack:
+        for each in each_of(optimizer).values():
+            modes: list[Any] = [getattr(each, name, None) for name in ("train", "eval")]
+            enter, leave = modes if mode == "train" else reversed(modes)
+            if all(map(callable, modes)):
+                enter()
+                stack.callback(leave)
         yield
-        return
-    enter()
-    try:
-        yield
-    finally:
-        leave()
+
+
+def build_several(
+    given: Mapping[Any, Any], module: nn.Module, parameters: list[nn.Parameter]
+) -> Optimizers:
+    """A name or a function gets the parameters of the submodule that its key names."""
+    if not given or not all(isinstance(key, str) and key for key in given):
+        raise ValueError(f"optimizer={given!r} must map names, as strings, to optimizers.")
+    parts, built = dict(module.named_modules(remove_duplicate=False)), Optimizers()
+    for key, each in given.items():
+        if key not in parts and isinstance(each, str) and len(given) > 1:
+            raise ValueError(
+                f"optimizer: {key!r} names no submodule, so it is unclear what {each!r} should "
+                f"train. Use a key among {listed(dict(module.named_children()))}, or give an "
+                "optimizer object."
+            )
+        is_made = key in parts and not isinstance(each, optim.Optimizer)
+        built[key] = build(each, list(parts[key].parameters()) if is_made else parameters)
+    if len(set(map(id, built.values()))) < len(built):
+        raise ValueError("optimizer holds one object under two names. Give it once.")
+    return built
 
 
 def build(given: Any, parameters: list[nn.Parameter]) -> optim.Optimizer:

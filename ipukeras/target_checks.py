@@ -38,6 +38,11 @@ def require_tensor(value: Any, role: str) -> Tensor:
 
 def require_output_then_target(argument: str, function: Any) -> None:
     """Keras and scikit-learn put the target first, which would go unnoticed."""
+    if type(function).__module__.startswith("keras."):
+        raise TypeError(
+            f"{argument}: {type(function).__name__} is Keras's own, and would read its arguments "
+            "in another order. Give its name as a string, or torch's equivalent."
+        )
     try:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     except (TypeError, ValueError):  # a built-in
@@ -89,6 +94,11 @@ def is_binary(output: Tensor, axis: int) -> bool:
     return output.ndim == 1 or output.shape[axis] == 1
 
 
+def are_class_numbers(output: Tensor, target: Tensor, axis: int) -> bool:
+    """Whether the target has one number where the output has several scores."""
+    return not is_binary(output, axis) and target.numel() * output.shape[axis] == output.numel()
+
+
 def binary_labels(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Labels from 0 to 1 in the output's shape, and which of them count."""
     target = like(output, target)
@@ -114,7 +124,7 @@ def class_numbers(output: Tensor, target: Tensor, axis: int, ignored: int = IGNO
             raise ValueError(
                 f"The output has shape {tuple(output.shape)} with classes on axis {axis}, so the "
                 f"labels need shape {tuple(shape)}, but have {tuple(target.shape)}. If the classes "
-                "are on the last axis, pass class_axis=-1 to compile and use a named loss."
+                "are on the last axis, pass class_axis=-1 to compile."
             )
         target = target.reshape(shape)
     labels = target.long()
@@ -160,7 +170,7 @@ def require_classes_on(axis: int, output: Any, target: Any) -> None:
     if not adds_up(axis) and (other := next(filter(adds_up, (-1, 1)), None)):
         raise ValueError(
             f"The targets are one-hot along axis {other}, but the loss reads classes on axis "
-            f"{axis}. Pass class_axis={other} to compile, with a named loss."
+            f"{axis}. Pass class_axis={other} to compile."
         )
 
 

@@ -34,7 +34,7 @@ from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.pipeline.stage_program import StageProgram
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.progress import Progress
-from ipukeras.compiler_core.step import Passes, Step, accumulate
+from ipukeras.compiler_core.step import Passes, Step
 from ipukeras.compiler_core.utils import trees
 
 
@@ -67,7 +67,7 @@ class Rank:
         self._groups = groups
         self._held: dict[int, Tensor] = {}
         self._programs: dict[int, pipeline_stage.Loaded] = {}
-        self._objectives: dict[str, tuple[bytes, Objective]] = {}
+        self._objectives: dict[tuple[str, str], tuple[bytes, Objective]] = {}
         self._unreported: set[int] = set()  # changed since rank 0 last asked
         self._readers: dict[int, Reader] = {}
         self._read: dict[int, Sequence[Tensor]] = {}  # the last of each reader
@@ -116,9 +116,10 @@ class Rank:
             namespaces.apply(settings)
             objective = serialization.loads(data, self._held.__getitem__)
             assert isinstance(objective, Objective)
-        if not pickled or self._objectives.get(kind, (None,))[0] != pickled:
-            self._objectives[kind] = pickled, objective
-        self.objective = self._objectives[kind][1]
+        key = kind, objective.name
+        if not pickled or self._objectives.get(key, (None,))[0] != pickled:
+            self._objectives[key] = pickled, objective
+        self.objective = self._objectives[key][1]
         self.module = self.objective.module
         self.refresh()
 
@@ -198,7 +199,7 @@ class Rank:
             if request.action == "train":
                 reply.report = self._train(step, passes, peers)
             elif request.action == "infer":
-                reply.report, _ = accumulate(passes)
+                reply.report = step.infer(passes, request.kind)
             elif (gradients := step.gradients(passes, peers)) and self._replica == 0:
                 reply.gradients = gradients
         except CalledOff:

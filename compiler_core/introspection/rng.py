@@ -62,6 +62,14 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
             generator.set_state(state)
 
 
+def seed_all(seed: int, device: torch.device) -> None:
+    """torch's generators, Python's and NumPy's."""
+    for generator in generators(device):
+        generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
 def host_state() -> tuple[Any, Any]:
     """The state of Python's and NumPy's global generators."""
     return random.getstate(), np.random.get_state()

@@ -23,6 +23,11 @@ Generator = random.Random | np.random.Generator | np.random.RandomState | torch.
 class Opaque:
     """A base for our own objects, which a loss may refer to but no pass changes."""
 
+    def _for_replicas(self) -> tuple[type, dict[str, Any]]:
+        """The class and the attributes of what stands for it in another process."""
+        kinds = (nn.Module, Tensor, int, float, str)  # a loss may read `model.module`, or a number
+        return types.SimpleNamespace, {k: v for k, v in vars(self).items() if isinstance(v, kinds)}
+
 
 # A lazy layer changes its class in its first pass, so its hooks must not come back.
 _LEAVES = (str, int, float, type(None), Opaque, nn.modules.lazy.LazyModuleMixin)

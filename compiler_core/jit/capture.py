@@ -14,7 +14,7 @@ from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.introspection.undo import Undo
 from ipukeras.compiler_core.jit.index_checks import ClampedIndices
-from ipukeras.compiler_core.jit.trace_checks import TraceChecks
+from ipukeras.compiler_core.jit.trace_checks import OUTSIDE_WEIGHT, TraceChecks
 from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError
 
@@ -91,8 +91,8 @@ def _lift_constants(graph: fx.GraphModule, example: Callable[[Tensor], Tensor]) 
         value = getattr(graph, str(node.target))
         if not isinstance(value, Tensor):
             continue
-        if value.requires_grad or not torch_private.has_values(value):
-            raise CompileError("it uses a trainable tensor that is not a parameter of the module")
+        if not torch_private.has_values(value):
+            raise CompileError(OUTSIDE_WEIGHT)
         if id(value) not in inputs:
             with graph.graph.inserting_after(last):
                 last = inputs[id(value)] = graph.graph.placeholder(f"constant_{len(constants)}")

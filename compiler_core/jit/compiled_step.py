@@ -197,6 +197,10 @@ class CompiledStep:
         make: Callable[[], Call | None],
     ) -> Call | None:
         key = (id(shape), id(objective))
+        # On a GPU the tiers draw other masks, and "auto" might give each pass another tier.
+        if objective.is_rehearsed and self.plan.device.type != "cpu":  # noqa: SIM102
+            if self.plan.jit_compile == "auto":
+                return None
         if (call := calls.get(key)) is None and self.policy.is_candidate(
             shape, self._layers, self.plan.device
         ):

@@ -13,6 +13,7 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # These go past the dispatcher, and NumPy would be handed a stand-in's empty memory.
 _READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+OUTSIDE_WEIGHT = "it uses a trainable tensor that is not a parameter of the module"
 _READS_VALUES = "its control flow or shapes depend on the data"
 
 
@@ -54,7 +55,12 @@ class _Functions(TorchFunctionMode):
         if func in _READERS:
             wires.trip(_READS_VALUES)
         if func not in _BACKWARD:
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            if torch.is_grad_enabled() and any(t.requires_grad for t in trees.flatten(result)[0]):
+                given = trees.flatten((args, kwargs))[0]
+                if any(t.requires_grad and torch_private.has_values(t) for t in given):
+                    wires.trip(OUTSIDE_WEIGHT)  # a teacher's, under `no_grad`, is a mere constant
+            return result
         wires.forward_draws = wires.random.count
         try:
             return func(*args, **(kwargs or {}))

@@ -16,7 +16,7 @@ from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.rules import Rule
 from ipukeras.compiler_core.runners.base import Runner
-from ipukeras.compiler_core.step import TRAINING, Step, accumulate, summed
+from ipukeras.compiler_core.step import TRAINING, Step, summed
 
 
 class LocalRunner(Runner):
@@ -75,7 +75,7 @@ class LocalRunner(Runner):
     ) -> Report:
         compiled = self._current()
         passes = compiled.step.passes(parts, objective or self.objective, kind, compiled.micro_step)
-        report, _ = accumulate(passes._replace(combine=summed))
+        report = compiled.step.infer(passes, kind)
         self.progress.batches_inferred += 1
         return report
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -11,38 +11,60 @@ from torch import Tensor
 from ipukeras import diagnosis
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import Report, Rows, keeping_memory, trees
+from ipukeras.compiler_core import Rows, keeping_memory, probe, trees
 from ipukeras.data import Batch, Feed
 from ipukeras.data.batches import RowLists
+from ipukeras.diagnosis import NonFiniteError
+from ipukeras.engine import own_steps
 from ipukeras.engine.objectives import Prediction
 from ipukeras.engine.training_setup import TrainingSetup
 
 EVALUATION, PREDICTION = "evaluation", "prediction"
+T = TypeVar("T")
 
 
-def _reports(
+def _with_gradients_if_asked(
+    setup: TrainingSetup, objective: Prediction, run: Callable[[], T]
+) -> T:
+    """A gradient penalty, or forces from an energy, need autograd outside training too."""
+    try:
+        return run()
+    except RuntimeError as error:
+        if objective.differentiates or "does not require grad" not in str(error):
+            raise
+    objective.differentiates = True
+    setup.runner.refresh()
+    return run()
+
+
+def _results(
     setup: TrainingSetup,
     feed: Feed,
-    objective: Prediction,
     kind: str,
+    run: Callable[[Batch, str], T],
     before_batch: Callable[[int], None],
     rounds: int,
-) -> Iterator[tuple[int, Batch, list[Batch], Report]]:
+) -> Iterator[tuple[int, Batch, T]]:
+    """`run` takes a batch, and its place for messages."""
     runner, number = setup.runner, 0
+    objective = setup.evaluation if kind == EVALUATION else setup.prediction
+    is_own = setup.owner.own("test_step" if kind == EVALUATION else "predict_step")
     while (batch := feed.peek(number)) is not None:
         before_batch(number)
         try:
             if number == 0:
-                setup.meet(batch, objective)
-            parts = setup.split(batch) if kind == EVALUATION else runner.split(batch)
-            if number == 0:
+                if not (is_own and probe.is_lazy(setup.module)):
+                    setup.meet(batch, objective)
                 runner.refresh()
-                runner.expect(kind, feed.steps and feed.steps * len(parts) * rounds)
-            report = runner.infer(parts, objective, kind)
+                runner.expect(kind, feed.steps and feed.steps * len(runner.split(batch)) * rounds)
+            call = functools.partial(run, batch, f"batch {number + 1}")
+            result = _with_gradients_if_asked(setup, objective, call)
+        except NonFiniteError:
+            raise
         except Exception as error:
             diagnosis.explain(error, runner.module, f"batch {number + 1} of the {kind}", batch)
         feed.advance()
-        yield number, batch, parts, report
+        yield number, batch, result
         number += 1
 
 
@@ -64,17 +86,18 @@ def evaluate(
         if is_watched:
             runner.refresh()
 
+    def score(batch: Batch, place: str) -> None:
+        if setup.owner.own("test_step"):
+            own_steps.test(setup, own_steps.Scope(batch, running_metrics, place))
+            return
+        report, parts = setup.score(batch, EVALUATION)
+        diagnosis.require_finite_rows(f"{place} of the {name}", report.loss, batch)
+        running_metrics.add(report, batch, parts)
+
     try:
         with setup.modes.evaluating(), keeping_memory(setup.is_limited):
             callbacks.call("on_test_begin", {})
-            objective = setup.evaluation
-            for number, batch, parts, report in _reports(
-                setup, feed, objective, EVALUATION, before_batch, rounds
-            ):
-                diagnosis.require_finite_rows(
-                    f"batch {number + 1} of the {name}", report.loss, batch
-                )
-                running_metrics.add(report, batch, parts)
+            for number, _, _ in _results(setup, feed, EVALUATION, score, before_batch, rounds):
                 logs = running_metrics.logs(cheap=not is_watched, is_final=False)
                 callbacks.call("on_test_batch_end", number, logs)
             logs = running_metrics.logs()
@@ -166,17 +189,23 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
         if is_watched:
             runner.refresh()
 
+    def outputs_of(batch: Batch, place: str) -> Any:
+        if setup.owner.own("predict_step"):
+            parts, found = [batch], [own_steps.predict(setup, batch)]
+        else:
+            parts = runner.split(batch)
+            outputs = runner.infer(parts, setup.prediction, PREDICTION).outputs
+            found = list(map(_without_loss, outputs))
+        sizes = [part.rows for part in parts]
+        marked = (lists.mark(_to_numpy(each), n, ()) for each, n in zip(found, sizes, strict=True))
+        return _join(list(marked), sizes)
+
     try:
         with setup.modes.evaluating(), keeping_memory(setup.is_limited):
             callbacks.call("on_predict_begin", {})
-            for number, batch, parts, report in _reports(
-                setup, feed, setup.prediction, PREDICTION, before_batch, 1
+            for number, batch, joined in _results(
+                setup, feed, PREDICTION, outputs_of, before_batch, 1
             ):
-                outputs = [
-                    lists.mark(_to_numpy(_without_loss(output)), part.rows, ())
-                    for output, part in zip(report.outputs, parts, strict=True)
-                ]
-                joined = _join(outputs, [part.rows for part in parts])
                 pieces.append(results.stored(joined, batch.rows))
                 rows.append(batch.rows)
                 callbacks.call("on_predict_batch_end", number, {"outputs": pieces[-1]})

@@ -14,6 +14,7 @@ from ipukeras.callbacks import Callback, EarlyStopping, History, LearningRateSch
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Backups, Logs, TrainedModel
 from ipukeras.compiler_core import (
+    REHEARSAL,
     TRAINING,
     Opaque,
     Report,
@@ -22,7 +23,8 @@ from ipukeras.compiler_core import (
     trees,
 )
 from ipukeras.data import Batch, Feed, Source
-from ipukeras.engine import eval_loop, probes, schedule_checks
+from ipukeras.diagnosis import NonFiniteError
+from ipukeras.engine import eval_loop, own_steps, probes, schedule_checks
 from ipukeras.engine.interrupts import Interrupts
 from ipukeras.engine.training_setup import TrainingSetup
 
@@ -83,7 +85,8 @@ class FitLoop(Opaque):
         # A resume in mid-epoch repeats `on_epoch_begin`, for what that sets up outside a backup's
         # reach. This then undoes its second effect on everything else.
         self.restore_again: Callable[[], None] | None = None
-        self.groups_before_epoch = 0  # in the optimizer
+        self.groups_before_epoch: list[int] = []  # in each optimizer
+        self._has_own_step = setup.owner.own("train_step") is not None
         self.resources = contextlib.ExitStack()
 
     def run(self) -> None:
@@ -158,7 +161,10 @@ class FitLoop(Opaque):
     def _begin_epoch(self) -> None:
         if not self._is_in_epoch:
             self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
-            self.groups_before_epoch = len(self.setup.optimizer.param_groups)
+            each = optimizers.each_of(self.setup.optimizer).values()
+            self.groups_before_epoch = [len(optimizer.param_groups) for optimizer in each]
+            if not self.steps_done or self._has_own_step or self.callbacks.runs_users_code:
+                self.setup.doubt_reductions()
         self._is_in_epoch = True
         self.callbacks.call("on_epoch_begin", self.epoch, {})
         if self.restore_again is not None:
@@ -187,6 +193,7 @@ class FitLoop(Opaque):
     def _take_back_model(self) -> None:
         """Callbacks may have changed anything."""
         self.setup.modes.reassert()
+        self.setup.rate.follow_assignment()
         self.setup.runner.refresh()
 
     def _peek(self) -> Batch | None:
@@ -200,23 +207,28 @@ class FitLoop(Opaque):
     def _prepare(self, batch: Batch) -> None:
         self._is_prepared = True
         self._check_schedule()
-        self.setup.prepare(batch)
-        if not self._has_told_horizon:
-            steps, runner = self.feed.steps, self.setup.runner
-            ahead = steps and steps * (self.epochs.stop - self.epoch) - self.batch
-            runner.expect(TRAINING, ahead and ahead * len(runner.split(batch)))
+        setup, steps = self.setup, self.feed.steps
+        if self._has_own_step:
+            setup.prepare_own_step(batch)
+        else:
+            setup.prepare(batch, setup.training)
+        ahead = steps and steps * (self.epochs.stop - self.epoch) - self.batch
+        for member in () if self._has_told_horizon else setup.members.values():
+            for kind in (TRAINING, REHEARSAL):
+                member.runner.expect(kind, ahead and ahead * len(member.runner.split(batch)))
 
     def _check_schedule(self) -> None:
         setup, given = self.setup, self.callbacks.callbacks
         may_stop = any(isinstance(each, EarlyStopping) for each in given)
         if not self.steps_done:  # a resumed run has been checked
             steps, epochs = self.feed.steps, self.epochs.stop - self.epoch
-            if steps:
+            if steps and not self._has_own_step:  # which may make any number of updates
                 schedule_checks.require_learning(
                     setup.rate, setup.progress.updates, steps, epochs, may_stop
                 )
             is_set = any(isinstance(each, LearningRateScheduler) for each in given)
-            if not (setup.progress.updates or is_set or self.callbacks.runs_users_code):
+            may_be_stepped = self.callbacks.runs_users_code or self._has_own_step
+            if not (setup.progress.updates or is_set or may_be_stepped):
                 schedule_checks.require_stepped(setup.rate)
 
     def _run_execution(self) -> None:
@@ -247,33 +259,48 @@ class FitLoop(Opaque):
         self._interrupts.deliver()
 
     def _update(self, batch: Batch) -> None:
-        setup = self.setup
+        setup, refusal = self.setup, None
         try:
             if not self._is_prepared:
                 self._prepare(batch)
-            jit = setup.runner.jit
-            began = time.perf_counter() - jit.seconds_compiling
-            self._is_between_updates = False
-            parts = setup.parts_to_train(batch)
-            report = setup.runner.train(parts)
-            if report.counts:
-                self.running_metrics.add(report, batch, parts)
+            began = time.perf_counter() - self._seconds_compiling()
+            self._is_between_updates, self.last_batch = False, batch
+            if self._has_own_step:
+                refusal = self._call_own_step(batch)
+            else:
+                self.report, parts = setup.update(batch, setup.training)
+                if self.report.counts:
+                    self.running_metrics.add(self.report, batch, parts)
         except Exception as error:
             diagnosis.explain(error, setup.module, self._place(), batch)
-        self.report, self.last_batch = report, batch
-        if not report.applied:
-            self._handle_refusal(report, batch)
+        if not self._has_own_step and self.report and not self.report.applied:
+            refusal = setup.refusal(self.report, batch, self._place(), self._locate)
+        if refusal is not None:
+            self._handle_refusal(refusal)
         self.feed.advance()
         self.batch += 1
         self.rows += batch.rows
-        self.seconds += time.perf_counter() - jit.seconds_compiling - began
+        self.seconds += time.perf_counter() - self._seconds_compiling() - began
         self._is_between_updates = True
+
+    def _seconds_compiling(self) -> float:
+        return sum(each.runner.jit.seconds_compiling for each in self.setup.members.values())
+
+    def _call_own_step(self, batch: Batch) -> NonFiniteError | None:
+        scope = own_steps.Scope(batch, self.running_metrics, self._place(), self._locate)
+        try:
+            own_steps.train(self.setup, scope)
+        except NonFiniteError as error:
+            return error
+        finally:
+            self.report = scope.report or self.report
+        return None
 
     def _update_many(self, batch: Batch, most: float) -> bool:
         """Several updates in one native call, starting with `batch`. False if there were none."""
         setup = self.setup
         # A torch scheduler cannot tell its rates in advance.
-        if most < 2 or not self._is_prepared or setup.rate.scheduler is not None:
+        if most < 2 or not self._is_prepared or setup.rate.scheduler or self._has_own_step:
             return False
         began = time.perf_counter()
         most = int(min(most, setup.runner.most_at_once(batch)))
@@ -296,16 +323,10 @@ class FitLoop(Opaque):
     def _place(self) -> str:
         return f"epoch {self.epoch + 1}, batch {self.batch + 1}"
 
-    def _handle_refusal(self, report: Report, batch: Batch) -> None:
-        feed = self.feed
-        error = self.setup.refusal(
-            report,
-            batch,
-            self._place(),
-            lambda row: feed.source.locate(feed.pass_number, feed.position, row),
-        )
-        if error is None:
-            return
+    def _locate(self, row: int) -> int | None:
+        return self.feed.source.locate(self.feed.pass_number, self.feed.position, row)
+
+    def _handle_refusal(self, error: NonFiniteError) -> None:
         if not self.callbacks.stops_on_non_finite(error):
             self.setup.runner.synchronise()
             raise error
@@ -313,7 +334,7 @@ class FitLoop(Opaque):
 
     @property
     def step(self) -> int:
-        return self.setup.runner.progress.batches_trained
+        return self.setup.steps
 
     @property
     def steps_done(self) -> int:
@@ -347,7 +368,8 @@ class FitLoop(Opaque):
     def foreseen_logs(self) -> list[str] | None:
         if self.callbacks.overrides("on_epoch_end"):
             return None
-        return ["loss", *(each.name for each in self.running_metrics.measured)]
+        names = [each.name for each in self.running_metrics.measured]
+        return names if self._has_own_step else ["loss", *names]
 
     def synchronise(self) -> None:
         self.setup.runner.synchronise()
@@ -376,6 +398,7 @@ class FitLoop(Opaque):
     def release(self) -> None:
         """Cuts the cycles with its callbacks, so that a dropped model is freed at once."""
         self.callbacks.release()
+        self.setup.forget_batches()
         del self.callbacks
         self.restore_again = self._made_backups = None
 

@@ -3,11 +3,13 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ipukeras.compiler_core import require_one_of
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 # Unlike the others, these do not build on the present rate.
@@ -41,11 +43,19 @@ def _peak(given: Any) -> float:
     return max(rates, default=0.0)
 
 
+def _first_rates(optimizer: Optimizer) -> list[float]:
+    """An optimizer that has been compiled before is known by the rates that it first had."""
+    rates = [float(group["lr"]) for group in optimizer.param_groups]
+    return vars(optimizer).setdefault("first_rates", rates)
+
+
 class LearningRate:
     """A number or a function sets the group that has that rate. The others keep their ratios."""
 
-    def __init__(self, optimizer: Optimizer, given: Any) -> None:
-        self.optimizer, self.is_given = optimizer, given is not None
+    def __init__(self, optimizer: Optimizer, given: Any, peers: Sequence[Optimizer] = ()) -> None:
+        """`peers` are optimizers under the same `given`, to which it keeps its ratio too."""
+        self.optimizer, self.is_given, self._peers = optimizer, given is not None, peers
+        self._unread = [name for name in ("learning_rate", "lr") if name not in vars(optimizer)]
         self.function: Callable[[int], float] | None = None
         self.scheduler: LRScheduler | None = None
         self._ratios: list[float] = []
@@ -85,18 +95,17 @@ class LearningRate:
         return True
 
     def _factor_for(self, given: Any) -> float:
-        own = [float(group["lr"]) for group in self.optimizer.param_groups]
-        # An optimizer that has been compiled before is known by the rates that it first had.
-        own = vars(self.optimizer).setdefault("first_rates", own)
-        if len(set(own)) == 1 or not own[0] or hasattr(self.optimizer, "first_group_leads"):
+        own = _first_rates(self.optimizer)
+        every = [*own, *(rate for peer in self._peers for rate in _first_rates(peer))]
+        if len(set(every)) == 1 or not own[0] or hasattr(self.optimizer, "first_group_leads"):
             return 1.0
         peak = _peak(given)
-        meant = min(own, key=lambda rate: abs(rate - peak))
+        meant = min(every, key=lambda rate: abs(rate - peak))
         if peak and not math.isclose(meant, peak, rel_tol=0.03):
             raise ValueError(
                 f"learning_rate reaches {peak:g}, but the optimizer's groups have the rates "
-                f"{', '.join(f'{rate:g}' for rate in dict.fromkeys(own))}, so it is unclear which "
-                "it stands for. Give one of those; the other groups keep their ratios to it."
+                f"{', '.join(f'{rate:g}' for rate in dict.fromkeys(every))}, so it is unclear "
+                "which it stands for. Give one of those; the other groups keep their ratios to it."
             )
         return own[0] / meant if peak else 1.0
 
@@ -130,6 +139,12 @@ class LearningRate:
             )
         self._write(_checked(value, "The new rate is"))
 
+    def follow_assignment(self) -> None:
+        """Keras's `optimizer.learning_rate = value` only makes an attribute in torch."""
+        for name in self._unread:
+            if name in vars(self.optimizer):
+                self.set(vars(self.optimizer).pop(name))
+
     def _write(self, value: float) -> None:
         groups = self.optimizer.param_groups
         rates = [float(group["lr"]) for group in groups]
@@ -162,3 +177,39 @@ class LearningRate:
         self._factor = state["factor"]
         if self.scheduler and state["scheduler"] is not None:
             self.scheduler.load_state_dict(dict(state["scheduler"]))
+
+
+class LearningRates(LearningRate):
+    """Of several optimizers. Each follows its own count of updates; a new value scales them all."""
+
+    def __init__(self, several: Any, given: Any, made_by_name: Sequence[str]) -> None:
+        if isinstance(given, LRScheduler):
+            owners = [name for name, each in several.items() if each is given.optimizer]
+            given = {(owners or list(several))[0]: given}
+        self.given = given
+        if isinstance(given, Mapping):
+            for name in given:
+                require_one_of("learning_rate", name, several)
+            self.each = {name: LearningRate(one, given.get(name)) for name, one in several.items()}
+        else:
+            peers = {name: one for name, one in several.items() if name not in made_by_name}
+            self.each = {
+                name: LearningRate(one, given, list(peers.values()) if name in peers else ())
+                for name, one in several.items()
+            }
+        super().__init__(several, None)
+
+    @property
+    def overwrites(self) -> bool:
+        return any(rate.overwrites for rate in self.each.values())
+
+    def set(self, value: float) -> None:
+        for rate in self.each.values():
+            if rate.function is not None:
+                rate.set(value)  # which refuses
+        super().set(value)
+
+    def follow_assignment(self) -> None:
+        super().follow_assignment()
+        for rate in self.each.values():
+            rate.follow_assignment()

@@ -1,16 +1,17 @@
 """What `fit`, `evaluate` and `predict` ask of the core: the module's call, losses and metrics."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ipukeras import losses, metrics, target_checks
+from ipukeras import logged, losses, metrics, target_checks
 from ipukeras.compiler_core import (
     Number,
     Numbers,
@@ -23,6 +24,7 @@ from ipukeras.compiler_core import (
 )
 from ipukeras.data import Batch
 from ipukeras.data.batches import ClassWeights
+from ipukeras.engine import keras_modules
 from ipukeras.engine.language_models import field
 
 Key = str | int | None  # which of several outputs; None for the whole
@@ -73,12 +75,17 @@ def scores(output: Any, key: Key) -> Any:
 
 
 def _own_loss(output: Any, target: Any) -> Any:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    if not (isinstance(loss, Tensor) and loss.numel() == 1):
+    loss = output.get("loss", output) if isinstance(output, Mapping) else output
+    loss = getattr(loss, "loss", loss)
+    terms = list(loss.values()) if isinstance(loss, Mapping) and loss else [loss]
+    is_lone = terms[0] is loss
+    if not all(
+        isinstance(t, Tensor) and (t.numel() == 1 if is_lone else not t.ndim) for t in terms
+    ):
         raise ValueError(
-            f"With loss=None the module must return its loss, as a scalar or under 'loss', but it "
-            f"returned {target_checks.describe(output)}. Pass loss= to compile, or give it its "
-            "labels."
+            "With loss=None the module must return its loss, as a scalar, a dict of scalars or "
+            f"under 'loss', but it returned {target_checks.describe(output)}. Pass loss= to "
+            "compile, or give it its labels."
         )
     return loss
 
@@ -153,7 +160,12 @@ def build_metrics(given: Any, heads: list[Head], class_axis: int) -> list[Metric
     built: dict[str, Metric] = {}
     for key, name, entry in wanted:
         loss = by_key.get(key, losses.Loss())
-        convention = metrics.Convention(class_axis, loss.is_binary, loss.takes_logits)
+        convention = metrics.Convention(
+            class_axis,
+            loss.is_binary,
+            loss.takes_logits,
+            follows_target=isinstance(loss, losses.Dice),
+        )
         users = getattr(loss, "module", getattr(loss, "function", None))
         ignored = losses.ignored_label(users)
         default_name, metric = metrics.build(entry, convention, ignored)
@@ -191,6 +203,8 @@ class Prediction(Objective):
         self._names = list(parameters)
         self._optional = {name for name, p in parameters.items() if p.default is not p.empty}
         self._untaken = set() if takes_any else {"labels", "label"} - parameters.keys()
+        self._is_keras = keras_modules.is_keras(module)
+        self.differentiates = False  # it takes gradients of its own, also outside training
 
     def call(self, x: Any, *after: Any) -> Any:
         inputs: tuple[Any, ...]
@@ -207,6 +221,8 @@ class Prediction(Objective):
                 keywords[name] = after[0]
             else:
                 inputs = (*inputs, *after)
+        if self._is_keras:
+            return keras_modules.call(self.module, x)
         return self.module(*inputs, **keywords)
 
     def _keywords(self, x: dict[str, Any]) -> dict[str, Any]:
@@ -228,17 +244,27 @@ class Prediction(Objective):
         return self.call(batch.x)
 
     def __call__(self, batch: Batch, denominators: Numbers) -> Result:
-        return Result(None, {}, trees.map_tensors(widen, self.forward(batch)))
+        with torch.enable_grad() if self.differentiates else contextlib.nullcontext():
+            return Result(None, {}, trees.map_tensors(widen, self.forward(batch)))
 
 
 class Scoring(Prediction):
     """Adds the loss terms, and the sums of the additive metrics. Both are float32 at least."""
 
     def __init__(
-        self, module: nn.Module, heads: list[Head], measured: list[Metric], owns_loss: bool
+        self,
+        module: nn.Module,
+        heads: list[Head],
+        measured: list[Metric],
+        owns_loss: bool,
+        compute_loss: Callable[..., Any] | None = None,
     ) -> None:
+        """`compute_loss` takes the place of `heads`, which it can reach through `given_loss`."""
         super().__init__(module)
-        self.heads, self.owns_loss = heads, owns_loss
+        # Copies, since a loss may reduce otherwise in evaluation than in training.
+        self.heads = [head._replace(loss=copy.copy(head.loss)) for head in heads]
+        self.owns_loss, self.owner = owns_loss, getattr(compute_loss, "__self__", None)
+        self.computed = [Head(None, losses.Computed(compute_loss), 1.0)] if compute_loss else []
         self.additive = [each for each in measured if isinstance(each.metric, metrics.Additive)]
         self.shown = list({m.key for m in measured if isinstance(m.metric, metrics.Observer)})
         self.shown.sort(key=str)
@@ -252,14 +278,47 @@ class Scoring(Prediction):
         )
 
     def watched(self) -> list[Any]:
-        return [each for head in self.heads for each in (*vars(head.loss).values(), head.weight)]
+        heads = (*self.heads, *self.computed)
+        found = [each for head in heads for each in (*vars(head.loss).values(), head.weight)]
+        return found if self.owner is None else [*found, vars(self.owner)]
+
+    def layers(self) -> dict[str, nn.Module]:
+        """The module's, and those that a subclass of `Model` keeps beside it."""
+        found = {layer: name for name, layer in self.module.named_modules()}
+        for key, value in vars(self.owner).items() if self.owner is not None else ():
+            if isinstance(value, nn.Module):
+                found = {m: name for name, m in value.named_modules(prefix=f"self.{key}")} | found
+        return {name: layer for layer, name in found.items()}
+
+    @property
+    def opaque_losses(self) -> list[losses.Mean]:
+        """Those of the user's own, of which nothing is known but what is measured."""
+        found = (head.loss for head in self.computed or self.heads if head.key not in self.absent)
+        return [loss for loss in found if isinstance(loss, losses.Mean)]
+
+    def opaque_heads(self, batch: Batch) -> list[tuple[Head, losses.Mean, Any]]:
+        """Each of those as it applies to this batch, with its target."""
+        heads = [(head, head.loss) for head in self.heads_for(batch)]
+        return [(h, m, self._target(batch, h)) for h, m in heads if isinstance(m, losses.Mean)]
+
+    def opaque_values(self, batch: Batch) -> list[Tensor]:
+        """What each of them makes of these rows alone."""
+        output, values = trees.map_tensors(widen, self.forward(batch)), []
+        for head, loss, target in self.opaque_heads(batch):
+            scored = self._scored(head, output, target)
+            terms = loss.values(scored, batch.x, target, self._weight(batch, head, scored))
+            values.append(losses.total_of(terms))
+        return values
+
+    def forward_context(self) -> contextlib.AbstractContextManager[Any]:
+        return logged.collected_in(None)
 
     @property
     def readers_of_logits(self) -> set[Key]:
         keys = {head.key for head in self.heads if head.loss.squashes}
         return keys | {each.key for each in self._measured if each.metric.reads_logits}
 
-    def as_read_by(self, reader: Any, output: Any, key: Key) -> Any:
+    def as_read_by(self, reader: Any, output: Any, target: Any, key: Key) -> Any:
         """Probabilities become logits again for a loss or metric that takes those."""
         takes_logits = reader.squashes if isinstance(reader, losses.Loss) else reader.reads_logits
         if key not in self.squashed or not takes_logits:
@@ -271,7 +330,10 @@ class Scoring(Prediction):
             )
         reading = getattr(reader, "convention", getattr(reader, "loss", reader))
         axis = getattr(reading, "class_axis", getattr(reading, "axis", 1))
-        return _as_logits(output, reading.is_binary or target_checks.is_binary(output, axis))
+        is_binary = reading.is_binary or target_checks.is_binary(output, axis)
+        if isinstance(reading, losses.Dice) or getattr(reading, "follows_target", False):
+            is_binary = not target_checks.are_class_numbers(output, target, axis)
+        return _as_logits(output, is_binary)
 
     def _scores(self, output: Any, key: Key) -> Any:
         """Without the absent ones, a module may give its only output bare."""
@@ -293,6 +355,9 @@ class Scoring(Prediction):
         )
 
     def heads_for(self, batch: Batch) -> list[Head]:
+        return self.computed or self._given_heads(batch)
+
+    def _given_heads(self, batch: Batch) -> list[Head]:
         """One built-in loss applies to each of several targets."""
         head, target = self.heads[0], batch.target
         if isinstance(head.loss, losses.Mean) and self._shifts(batch):
@@ -304,7 +369,7 @@ class Scoring(Prediction):
         return [head for head in self.heads if head.key not in self.absent]
 
     def _target(self, batch: Batch, head: Head) -> Any:
-        if self.owns_loss:
+        if self.owns_loss or isinstance(head.loss, losses.Computed):
             return batch.y if isinstance(head.loss, losses.Terms) else batch.target
         if batch.target is None and head.loss.is_builtin:
             raise ValueError(
@@ -325,13 +390,18 @@ class Scoring(Prediction):
         return _next_tokens(weight, 0) if is_shifted and weight.shape[1:] > (1,) else weight
 
     def denominators(self, batch: Batch) -> Numbers:
-        return {
+        return self._denominators(batch, self.heads_for(batch))
+
+    def _denominators(self, batch: Batch, heads: list[Head]) -> Numbers:
+        found = {
             _term_name(head, term): denominator
-            for head in self.heads_for(batch)
+            for head in heads
             for term, denominator in head.loss.denominators(
                 batch.x, self._target(batch, head)
             ).items()
         }
+        has_penalty = self._is_keras and heads is not self.computed
+        return found | {keras_modules.PENALTY: batch.rows} if has_penalty else found
 
     def term_weights(self, batch: Batch) -> dict[str, float]:
         return {
@@ -342,7 +412,7 @@ class Scoring(Prediction):
         }
 
     def forward(self, batch: Batch) -> Any:
-        if not self.owns_loss:
+        if self.computed or not self.owns_loss:
             return self.call(batch.x)
         if batch.weight is not None and isinstance(self.heads[0].loss, losses.Mean):
             raise ValueError(
@@ -352,17 +422,51 @@ class Scoring(Prediction):
         return self.call(batch.x) if batch.y is None else self.call(batch.x, batch.y)
 
     def __call__(self, batch: Batch, denominators: Numbers) -> Result:
-        output = self.forward(batch)
-        for device in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device):
-                with torch.autocast(device, enabled=False):
-                    return self._score(trees.map_tensors(widen, output), batch, denominators)
-        return self._score(output, batch, denominators)
+        entries: list[logged.Entry] = []
+        with logged.collected_in(entries):
+            result = self.users_code(batch, denominators)
+        if entries:
+            result.sums.update(logged.as_sums(entries, batch.rows))
+        return result
+
+    def users_code(self, batch: Batch, denominators: Numbers | None) -> Result:
+        denominators = self.denominators(batch) if denominators is None else denominators
+        with torch.enable_grad() if self.differentiates else contextlib.nullcontext():
+            output = self.forward(batch)
+            for device in ("cpu", "cuda"):
+                if torch.is_autocast_enabled(device):
+                    # `compute_loss` may call layers, which need autocast if they have 16 bits.
+                    with (
+                        contextlib.nullcontext()
+                        if self.computed
+                        else torch.autocast(device, enabled=False)
+                    ):
+                        return self._score(trees.map_tensors(widen, output), batch, denominators)
+            return self._score(output, batch, denominators)
+
+    def given_loss(self, output: Any, batch: Batch) -> Tensor:
+        """The loss that `compile` was given, for these rows."""
+        heads, output = self._given_heads(batch), trees.map_tensors(widen, output)
+        return self._loss(output, batch, self._denominators(batch, heads), heads)[0]
 
     def _score(self, output: Any, batch: Batch, denominators: Numbers) -> Result:
+        loss, sums = self._loss(output, batch, denominators, self.heads_for(batch))
+        is_bare = self.owns_loss and not self.computed and isinstance(output, Tensor)
+        if is_bare and self._has_named_metrics:
+            raise ValueError(
+                "The module returns only its loss, so the metrics have nothing to score. Return "
+                "{'loss': ..., 'logits': ...}."
+            )
+        losses.require_gradient(loss)
+        scored = self.metrics_of(output, batch)
+        return Result(loss, sums | scored.sums, scored.outputs)
+
+    def _loss(
+        self, output: Any, batch: Batch, denominators: Numbers, heads: list[Head]
+    ) -> tuple[Tensor, Numbers]:
         sums: Numbers = {}
         loss = None
-        for head in self.heads_for(batch):
+        for head in heads:
             for term, total in self._sums(head, output, batch, denominators).items():
                 sums[term] = total.detach()
                 if term not in denominators:
@@ -374,40 +478,51 @@ class Scoring(Prediction):
                 elif head.weight != 1:
                     part = part * head.weight
                 loss = part if loss is None else loss + part
+        assert loss is not None
+        if self._is_keras and heads is not self.computed:
+            total = sum(self.module.losses, loss.new_zeros(())) * batch.rows  # type: ignore[arg-type]
+            sums[keras_modules.PENALTY] = total.detach()
+            loss = loss + share(total, denominators[keras_modules.PENALTY])
         if any(term not in sums for term in denominators):
             raise _mismatch(sums, denominators)
-        if self.owns_loss and isinstance(output, Tensor) and self._has_named_metrics:
-            raise ValueError(
-                "The module returns only its loss, so the metrics have nothing to score. Return "
-                "{'loss': ..., 'logits': ...}."
-            )
-        assert loss is not None
-        losses.require_gradient(loss)
+        return loss, sums
+
+    def metrics_of(self, output: Any, batch: Batch) -> Result:
+        sums: Numbers = {}
         for name, key, metric in self.additive:
             if key in self.absent:
                 continue
             predicted = target_checks.require_tensor(self._scores(output, key), "output").detach()
-            predicted = self.as_read_by(metric, predicted, key)
             target = pick(self.aligned_target(batch), key, "target")
             target = target_checks.require_tensor(target, "target")
+            predicted = self.as_read_by(metric, predicted, target, key)
             gaps = target_checks.gaps(target, batch.weight)
             sums[f"{name}/total"], sums[f"{name}/count"] = metric.sums_around(
                 predicted, target, gaps
             )
         shown = [None if key in self.absent else self._scores(output, key) for key in self.shown]
-        return Result(loss, sums, shown or None)
+        return Result(None, sums, shown or None)
+
+    def _scored(self, head: Head, output: Any, target: Any) -> Any:
+        if isinstance(head.loss, losses.Computed):
+            return output
+        scored = output if self.owns_loss else self._scores(output, head.key)
+        return self.as_read_by(head.loss, scored, target, head.key)
 
     def _sums(
         self, head: Head, output: Any, batch: Batch, denominators: Numbers
     ) -> dict[str, Tensor]:
-        scored = output if self.owns_loss else self._scores(output, head.key)
-        scored = self.as_read_by(head.loss, scored, head.key)
+        target = self._target(batch, head)
+        scored = self._scored(head, output, target)
         if self.owns_loss and isinstance(head.loss, losses.Terms):
             scored = _own_terms(output, denominators)
         weight = self._weight(batch, head, scored)
-        target = self._target(batch, head)
         if (gaps := target_checks.gaps(target, weight)) is not None:
             target = torch.where(gaps, 0, target)
+        if isinstance(head.loss, losses.Mean):
+            name = _term_name(head, losses.SINGLE)
+            whole = denominators[name]
+            return {name: head.loss.weighted_total(scored, batch.x, target, weight, whole)}
         terms = head.loss.sums(scored, batch.x, target, weight)
         return {_term_name(head, term): total for term, total in terms.items()}
 

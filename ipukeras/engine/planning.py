@@ -9,6 +9,11 @@ from ipukeras.planner.report import PlanReport, report_on
 
 def plan(setup: TrainingSetup, given: Batch, batch_size: int | None) -> PlanReport:
     """What `fit` would do with the first batch of `given`."""
+    if setup.owner.own("train_step"):
+        raise ValueError(
+            "plan cannot look into a train_step of your own without running it. memory_limit "
+            "still applies to each call of minimize."
+        )
     feed = Feed(data.adapt(given, setup.normaliser(), batch_size, seed=setup.seed), None)
     try:
         batch = feed.peek(0)
@@ -19,7 +24,7 @@ def plan(setup: TrainingSetup, given: Batch, batch_size: int | None) -> PlanRepo
     with setup.modes.training():
         try:
             setup.meet(batch, setup.training)
-            setup.read_marks(batch)
+            setup.read_marks(batch, setup.training)
             estimator = planner.estimator(planner.current(), batch)
             decision = planner.decide(estimator)
             footprint = estimator.footprint(decision.plan)

@@ -12,13 +12,25 @@ from ipukeras.engine.training_setup import TrainingSetup
 
 
 def gradients(setup: TrainingSetup, batch: Batch) -> dict[str, Tensor]:
-    with probe.unchanged(setup.module, setup.training.watched()):
-        return setup.runner.gradients(setup.runner.split(batch))
+    """Under a step of the user's own, those of each optimizer's newest update."""
+    found: dict[str, Tensor] = {}
+    for member in setup.members.values():
+        if newest := member.newest():
+            member.runner.refresh()
+            with probe.unchanged(setup.module, newest[0].watched()):
+                found |= member.gradients(None if setup.own_steps else batch)
+        if setup.own_steps:
+            member.runner.give_back_threads()
+    return found
 
 
 def call_module(
     setup: TrainingSetup, batch: Batch, watcher: contextlib.AbstractContextManager[Any]
 ) -> None:
+    updates = filter(None, (member.newest() for member in setup.members.values()))
+    objective = setup.evaluation
+    if setup.own_steps:
+        objective, batch = next(updates, (objective, batch))
     rows = trees.take_rows(batch, 0, min(batch.rows, 2))
     with setup.modes.evaluating(), watcher:
-        look(setup.runner, setup.evaluation, [rows])
+        look(setup.runner, objective, [rows])

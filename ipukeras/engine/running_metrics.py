@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras import metrics, target_checks
+from ipukeras import logged, metrics, target_checks
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import Report, trees
+from ipukeras.compiler_core import Numbers, Report, add_numbers, trees
 from ipukeras.data import Batch
 from ipukeras.engine import objectives
 from ipukeras.engine.objectives import Metric, Scoring
@@ -61,7 +61,7 @@ class RunningMetrics:
             each.metric.reset()
 
     def add(self, report: Report, batch: Batch, parts: Sequence[Batch]) -> None:
-        if not self.denominators:
+        if report.denominators and not self.denominators:
             self._term_weights = self.scoring.term_weights(batch)
         for totals, numbers in ((self.sums, report.sums), (self.denominators, report.denominators)):
             for name, number in numbers.items():
@@ -75,8 +75,17 @@ class RunningMetrics:
             for output, part in pairs:
                 is_function = isinstance(observer, metrics.Function)
                 target = part.target if is_function else self.scoring.aligned_target(part)
-                output = self.scoring.as_read_by(observer, output, key)
-                observer.update(output, _beside(output, target, key), part.rows)
+                target = _beside(output, target, key)
+                output = self.scoring.as_read_by(observer, output, target, key)
+                observer.update(output, target, part.rows)
+
+    def add_logged(self, sums: Numbers) -> None:
+        add_numbers(self.sums, sums)
+
+    @property
+    def has_scores(self) -> bool:
+        """Whether the metrics have seen a batch."""
+        return bool(self._batches or self.denominators)
 
     def _present(self, measured: Sequence[Metric]) -> list[Metric]:
         return [each for each in measured if each.key not in self.scoring.absent]
@@ -86,8 +95,9 @@ class RunningMetrics:
 
         Before the end those are worked out ever more rarely, or the cost would be quadratic.
         """
-        if not self.denominators:
-            return {}
+        own = logged.means(self.sums)
+        if not self.has_scores:
+            return own
         terms = {name: self.sums[name] / (count or 1) for name, count in self.denominators.items()}
         loss = sum(
             self.sums.get(f"{name}/weighted", self.sums[name] * self._term_weights.get(name, 1.0))
@@ -95,6 +105,7 @@ class RunningMetrics:
             for name, count in self.denominators.items()
         )
         logs: Logs = {"loss": loss, **{name: v for name, v in terms.items() if name != "loss"}}
+        logs = logs if terms else dict(own)  # what a step of one's own returns comes first
         if not cheap and (is_final or self._batches > self._scored_at * _GROWTH):
             self._scored_at = self._batches
             self._scores = {
@@ -110,7 +121,7 @@ class RunningMetrics:
                 self._log(logs, Metric(name, key, metric), self._scores[name])
             elif isinstance(metric, metrics.Function):
                 self._log(logs, Metric(name, key, metric), metric.estimate())
-        return logs
+        return logs | own
 
     def _log(self, logs: Logs, measured: Metric, result: Any) -> None:
         """A key of a dict result that another value has is prefixed with the metric's name."""
@@ -125,12 +136,14 @@ class RunningMetrics:
             "sums": dict(self.sums),
             "denominators": dict(self.denominators),
             "term_weights": dict(self._term_weights),
+            "has_scores": self.has_scores,
             "observers": [each.metric.state_dict() for each in self._observers],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.sums, self.denominators = dict(state["sums"]), dict(state["denominators"])
         self._term_weights = dict(state["term_weights"])
+        self._batches = int(state.get("has_scores", False))
         for each, saved in zip(self._observers, state["observers"], strict=True):
             each.metric.load_state_dict(saved)
 

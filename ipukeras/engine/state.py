@@ -5,14 +5,16 @@ from typing import Any
 from torch import nn
 
 from ipukeras.callbacks import History
+from ipukeras.compiler_core import Opaque
 from ipukeras.engine.fit_loop import FitLoop
+from ipukeras.engine.owner import Owner
 from ipukeras.engine.train_mode import TrainMode
 from ipukeras.engine.training_setup import TrainingSetup
 
 
-class ModelState:
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.modes = module, TrainMode(module)
+class ModelState(Opaque):
+    def __init__(self, module: nn.Module, owner: Owner) -> None:
+        self.module, self.modes, self.owner = module, TrainMode(module), owner
         self.setup: TrainingSetup | None = None  # once compiled
         self.for_prediction: TrainingSetup | None = None  # until then
         self.history: History | None = None

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,30 @@ def look(runner: Runner, objective: Objective, parts: Sequence[Batch], **options
         return local.infer(parts)
 
 
+class _Calling(Objective):
+    def __init__(self, inner: Objective, function: Callable[[Batch], Any]) -> None:
+        super().__init__(inner.module)
+        self._inner, self._function = inner, function
+        self.result: Any = None
+
+    def watched(self) -> list[Any]:
+        return self._inner.watched()
+
+    def __call__(self, batch: Batch, denominators: Numbers) -> Result:
+        self.result = self._function(batch)
+        return Result(None, {})
+
+
+def within_pass(
+    runner: Runner, objective: Objective, batch: Batch, function: Callable[[Batch], Any]
+) -> Any:
+    """`function(batch)`, as a pass that changes nothing, in float32 if the weights are."""
+    calling, is_half = _Calling(objective, function), runner.plan.weight_dtype in HALF_TYPES
+    # Without a seed, dropout stays an operator of torch's, which `function` can intercept.
+    look(runner, calling, [batch], seed=None, **({} if is_half else {"precision": "float32"}))
+    return calling.result
+
+
 class _Squashes(TorchFunctionMode):
     """Notes the memory that sigmoids and softmaxes have written, and that casts copy it to."""
 
@@ -73,6 +97,7 @@ class Survey(Objective):
         self._scoring = objective if isinstance(objective, Scoring) else None
         self.reads_cache = self.is_causal = False
         self.teachers: list[nn.Module] = []  # pretrained parts that run without gradients
+        self.learners: list[nn.Module] = []  # and those that run with them
         self.squashed: tuple[Key, ...] = ()
         self.absent: tuple[Key, ...] = ()
         self.outputs: dict[Key, Any] = {}
@@ -110,6 +135,7 @@ class Survey(Objective):
             output = self._objective.forward(batch)
         self.reads_cache = language_models.passes_a_cache(calls)
         trained = {call.layer for call in calls if call.has_gradients}
+        self.learners = list(trained)
         self.teachers = [c.layer for c in calls if c.layer not in trained and not c.is_nested]
         if self._has_tokens() and (classes := language_models.next_token_classes(calls)):
             # A head of the wrapper's own, on a decoder's states, has labels of its own too.
@@ -151,6 +177,7 @@ def settle(
         return False
     modes.caches.keep(survey.reads_cache)
     modes.leave_asleep(survey.teachers)
+    modes.wake(survey.learners)
     if not (isinstance(evaluation, Scoring) and training):
         return True
     for head in evaluation.heads:
@@ -167,27 +194,31 @@ def settle(
     return True
 
 
-def require_splittable(runner: Runner, modes: TrainMode, scoring: Scoring, batch: Batch) -> None:
-    """A loss of the user's own is split as a mean. A few rows show whether that changes it."""
-    rows = min(batch.rows, 5)
-    if rows < 2 or any(isinstance(each, Remote) for each in trees.flatten(batch)[0]):
-        return
-    cuts = ([(0, rows)], [(0, rows // 2), (rows // 2, rows)], [(0, rows)])
-    try:
-        with modes.evaluating():
-            whole, split, again = (
-                look(
-                    runner, scoring, [trees.take_rows(batch, *span) for span in spans], seed=seed
-                ).loss
-                for seed, spans in enumerate(cuts)
-            )
-    except Exception:  # it needs more rows than these, or the step itself will say what is wrong
-        return
-    tolerance = 0.03 if runner.plan.compute_dtype in HALF_TYPES else 1e-3
-    if whole == again and abs(whole - split) > tolerance * max(abs(whole), 1e-3):
+def require_held(runner: Runner, objective: Scoring, batch: Batch, optimizer: Any) -> None:
+    """Keras trains what a subclass keeps beside the module, so we must not pass over that."""
+    held = {weight for group in optimizer.param_groups for weight in group["params"]}
+    beside = {
+        f"self.{n}": v for n, v in vars(objective.owner).items() if isinstance(v, nn.Parameter)
+    }
+    for name, layer in objective.layers().items():
+        if name.startswith("self.") and layer.training:
+            beside |= dict(layer.named_parameters(name, recurse=False))
+    held.update(objective.module.parameters())
+    loose = {name: w for name, w in beside.items() if w.requires_grad and w not in held}
+
+    def reached(part: Batch) -> list[str]:
+        with torch.enable_grad():
+            total = sum(objective.opaque_values(part))
+        found = torch.autograd.grad(total, list(loose.values()), allow_unused=True)  # type: ignore[arg-type]
+        return [name for name, gradient in zip(loose, found, strict=True) if gradient is not None]
+
+    names = []
+    if loose:
+        with contextlib.suppress(Exception):  # the step itself will say what is wrong
+            names = within_pass(runner, objective, runner.split(batch)[0], reached)
+    if names:
         raise ValueError(
-            "The batch is to be split, by micro_batch_size, memory_limit, replicas or pipeline, "
-            f"but the loss of {rows} rows is {whole:.4g} whole and {split:.4g} in two parts. It "
-            "is no mean over rows, nor over the labels other than -100. Define loss_denominators "
-            "for it, or leave the batch whole."
+            f"The loss depends on {names[0]}, which is outside the module, so no optimizer trains "
+            "it. To train it, put it in the module, as in nn.ModuleDict. Otherwise call it under "
+            "torch.no_grad(), or call its eval() or requires_grad_(False)."
         )

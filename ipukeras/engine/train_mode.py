@@ -17,6 +17,9 @@ class TrainMode:
         self.was_trainable: dict[str, bool] = {}  # of each weight that `freeze` has met
         self.woken: list[nn.Module] = []  # pretrained parts that were handed over in eval mode
         self._teachers: set[nn.Module] = set()
+        self._learners: set[nn.Module] = set()
+        # A step of one's own may call a teacher where no survey looks, so there we wait for proof.
+        self.wakes_on_proof = False
         self._training_flags: dict[nn.Module, bool] | None = None  # while training
 
     def _flags(self) -> dict[nn.Module, bool]:
@@ -38,7 +41,8 @@ class TrainMode:
                 self.module.train()
             self.woken = [m for m in loaded_backbones(self.module) if m not in self._teachers]
             for backbone in self.woken:
-                backbone.train()
+                if backbone in self._learners or not self.wakes_on_proof:
+                    backbone.train()
             self._training_flags = self._flags()
             self.reassert()
             with self.caches.off():
@@ -54,6 +58,14 @@ class TrainMode:
             layer.training = False
             if self._training_flags is not None:
                 self._training_flags[layer] = False
+
+    def wake(self, learners: Sequence[nn.Module]) -> None:
+        """These parts have been seen to run with gradients."""
+        if self.wakes_on_proof and self._training_flags is not None:
+            self._learners.update(learners)
+            for backbone in self._learners.intersection(self.woken):
+                self._training_flags.update(dict.fromkeys(backbone.train().modules(), True))
+            self.reassert()
 
     def reassert(self) -> None:
         """Undoes a callback's blanket `eval()` or `train()`."""

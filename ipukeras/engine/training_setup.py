@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ipukeras import losses, optimizers
+from ipukeras import optimizers
 from ipukeras.compiler_core import (
     HALF_TYPES,
     DynamicLossScale,
@@ -16,6 +16,7 @@ from ipukeras.compiler_core import (
     Plan,
     Report,
     check_stage_names,
+    listed,
     make_runner,
     marks,
     on_device,
@@ -31,13 +32,16 @@ from ipukeras.compiler_core import (
 from ipukeras.data import Batch, Normaliser
 from ipukeras.data.batches import Columns
 from ipukeras.diagnosis import NonFiniteError, non_finite_error
-from ipukeras.engine import objectives, survey
+from ipukeras.engine import keras_modules, objectives, survey
 from ipukeras.engine.compile_options import Role, having
+from ipukeras.engine.function_loss import FunctionLoss, name_of
 from ipukeras.engine.learning_rate import LearningRate
+from ipukeras.engine.owner import Owner
 from ipukeras.engine.running_metrics import RunningMetrics
 from ipukeras.engine.train_mode import TrainMode
 from ipukeras.planner import poptorch_marks
 from ipukeras.planner.planner import Planner
+from ipukeras.splitting.splitter import Splitter
 
 
 def resolve_device(given: Any) -> torch.device:
@@ -89,10 +93,15 @@ class TrainingSetup(Opaque):
         modes: TrainMode,
         arguments: Mapping[str, Any],
         columns: Columns,
+        owner: Owner,
         keeps_types: bool = False,
+        rate: LearningRate | None = None,
     ) -> None:
-        """With `keeps_types` the weights stay as they are, whatever `precision` says."""
-        self._columns = columns
+        """With `keeps_types` the weights stay as they are, whatever `precision` says.
+
+        A `rate`, with its optimizer, takes the place of those arguments.
+        """
+        self._columns, self.owner = columns, owner
         self.modes, self.module, self.arguments = modes, modes.module, dict(arguments)
         self.class_axis = arguments["class_axis"]
         if not isinstance(self.class_axis, int) or self.class_axis == 0:
@@ -103,29 +112,75 @@ class TrainingSetup(Opaque):
         plan = self._make_plan()
         plan = dataclasses.replace(plan, precision=None) if keeps_types else plan
         self._make_objectives()
-        self.optimizer = optimizers.build(arguments["optimizer"], self._parameters())
+        if keras_modules.is_keras(self.module) and not keeps_types:
+            keras_modules.require_trainable(self.module, plan)
+        self.rate = rate or self._make_rate()
+        self.optimizer: Any = self.rate.optimizer
+        self.all_optimizers: Any = self.optimizer  # of the model, of which this may be one
         self._known = self._parameters()
-        self.rate = LearningRate(self.optimizer, arguments["learning_rate"])
-        self.runner = make_runner(self.training, self.optimizer, plan)
-        self._has_opaque_loss = any(isinstance(h.loss, losses.Mean) for h in self.training.heads)
+        single = None if isinstance(self.optimizer, optimizers.Optimizers) else self.optimizer
+        self.runner = make_runner(self.training, single, plan)
         self.is_limited = arguments["memory_limit"] is not None
         self.planner = Planner(
-            *(self.training, self.optimizer, self.runner.kernels, plan),
-            *(arguments["memory_limit"], self._has_opaque_loss),
+            self.training, self.optimizer, self.runner.kernels, plan, arguments["memory_limit"]
         )
         self.progress = self.runner.progress
         self.progress.schedule = self.rate.advance
+        if keras_modules.is_keras(self.module):
+            self.progress.schedule = keras_modules.constraining(self.module, self.rate.advance)
         # Last, so that a mistake in any argument leaves the weights as they were.
         if not self.runner.is_follower:  # which is sent the weights that it needs
             precision.place(self.module, self.plan)
-        for part in self.loss_modules:
+        for part in (*self.loss_modules, *owner.modules().values()):
             part.to(self.plan.device)
         self._directions: dict[str, bool | None] = {}
         self.settings_after_fit: list[dict[str, Any]] = []  # the optimizer's groups
         self.passes = 0  # over training data, which keys its shuffling
-        self._has_checked_split = self._has_read_marks = False
+        self._has_read_marks = False
         self._terms: list[str] = []
-        self._surveyed: dict[bool, list[nn.Module]] = {}  # the layers then, with and without loss
+        self._surveyed: dict[Any, list[nn.Module]] = {}  # the layers then, for each kind of pass
+        self._splitters = {
+            "training": Splitter(self.training),
+            "evaluation": Splitter(self.evaluation),
+        }
+        self._unmet: dict[str, Any] = {}  # a backup's state of those that no step has asked for yet
+        self._newest: tuple[Splitter, Batch] | None = None
+        self.scope: Any = None  # of the user's own step, while that runs
+        self.own_steps = 0  # calls of the user's own `train_step`
+
+    def _make_rate(self) -> LearningRate:
+        optimizer = optimizers.build(self.arguments["optimizer"], self._parameters())
+        return LearningRate(optimizer, self.arguments["learning_rate"])
+
+    @property
+    def members(self) -> "dict[str, TrainingSetup]":
+        """The setup of each optimizer, named as by `optimizers.each_of`."""
+        return {"": self}
+
+    def member(self, optimizer: Any) -> "TrainingSetup":
+        """The setup of the optimizer that a step asks for, by its name or as itself."""
+        members = self.members
+        for name, member in members.items():
+            is_only = optimizer is None and len(members) == 1
+            if is_only or optimizer is member.optimizer or optimizer == name:
+                return member
+        known = "a single one" if "" in members else listed(members)
+        raise ValueError(
+            f"optimizer={optimizer!r} is none of those that compile was given: {known}. Name one "
+            "in self.minimize(function, data, optimizer=name)."
+        )
+
+    @property
+    def steps(self) -> int:
+        """Calls of the training step since `compile`."""
+        return self.own_steps if self.owner.own("train_step") else self.progress.batches_trained
+
+    def count_own_step(self) -> None:
+        self.own_steps += 1
+
+    def close(self) -> None:
+        for setup in {self, *self.members.values()}:
+            setup.runner.close()
 
     @property
     def loss_modules(self) -> list[nn.Module]:
@@ -148,7 +203,7 @@ class TrainingSetup(Opaque):
         known = {*self._known, *(weight for group in groups for weight in group["params"])}
         if not (new := [weight for weight in now if weight not in known]):
             return
-        if not isinstance(given, torch.optim.Optimizer):
+        if not isinstance(given, (torch.optim.Optimizer, Mapping)):
             fresh = optimizers.build(given, now).param_groups
             if len(fresh) == len(groups):
                 for group, twin in zip(groups, fresh, strict=True):
@@ -181,11 +236,11 @@ class TrainingSetup(Opaque):
             check_stage_names(self.module, plan.pipeline)
         return with_replicas(plan, given["replicas"])
 
-    def read_marks(self, batch: Batch) -> None:
+    def read_marks(self, batch: Batch, objective: objectives.Scoring) -> None:
         """PopTorch's marks inside `forward` stand for `pipeline` and `recompute`, if not given."""
         is_open = [name for name in ("pipeline", "recompute") if self.arguments[name] is None]
         if is_open and not self._has_read_marks and poptorch_marks.may_have_marks(self.module):
-            found = poptorch_marks.observe(self.training, self.plan, batch)
+            found = poptorch_marks.observe(objective, self.plan, batch)
             plan = dataclasses.replace(self.planner.requested, **{n: found[n] for n in is_open})
             self.planner.requested = with_replicas(plan, self.arguments["replicas"])
         self._has_read_marks = True
@@ -209,8 +264,9 @@ class TrainingSetup(Opaque):
             each for each in self.metrics if not getattr(each.metric, "validation_only", False)
         ]
         owns_loss = given["loss"] is None
-        self.training = objectives.Scoring(module, heads, self._training_metrics, owns_loss)
-        self.evaluation = objectives.Scoring(module, heads, self.metrics, owns_loss)
+        loss = owns_loss, self.owner.own("compute_loss")
+        self.training = objectives.Scoring(module, heads, self._training_metrics, *loss)
+        self.evaluation = objectives.Scoring(module, heads, self.metrics, *loss)
         self.prediction = objectives.Prediction(module)
 
     @property
@@ -247,12 +303,13 @@ class TrainingSetup(Opaque):
 
         if probe.is_lazy(self.module):
             self._materialise(forward)
-        layers, is_scored = list(self.module.modules()), objective is not self.prediction
-        if self._surveyed.get(is_scored) == layers:
+        layers, is_function = list(self.module.modules()), isinstance(objective, FunctionLoss)
+        is_scored = objective is not self.prediction and not is_function
+        if self._surveyed.get(key := objective.name or is_scored) == layers:
             return
         scorers = (self.evaluation, self.training) if is_scored else (objective, None)
-        if survey.settle(self.runner, self.modes, batch, *scorers):
-            self._surveyed[is_scored] = layers
+        if survey.settle(self.runner, self.modes, batch, *scorers) or is_function:
+            self._surveyed[key] = layers
 
     def _materialise(self, forward: Callable[[], None]) -> None:
         if self.plan.weight_dtype in HALF_TYPES:  # the pass has no autocast
@@ -260,13 +317,36 @@ class TrainingSetup(Opaque):
         probe.materialise(self.module, forward)
         precision.place(self.module, self.plan)
 
-    def prepare(self, batch: Batch) -> None:
-        """Settles what depends on the data. Called with the first batch of each training run."""
-        self.meet(batch, self.training)
+    def objective_of(self, function: Callable[[Any], Any]) -> objectives.Scoring:
+        if (name := name_of(function)) not in self._splitters:
+            splitter = Splitter(FunctionLoss(self.owner.model, function, name))
+            self._splitters[name] = splitter
+            if name in self._unmet:
+                splitter.load_state_dict(self._unmet.pop(name))
+        objective = self._splitters[name].objective
+        assert isinstance(objective, FunctionLoss)
+        objective.function = function
+        return objective
+
+    def prepare_own_step(self, batch: Batch) -> None:
+        """The step may reach the given loss and metrics, which must know what the outputs are."""
+        self.rate.follow_assignment()
+        has_scores = self.arguments["loss"] is not None or self.metrics
+        if has_scores and not probe.is_lazy(self.module):
+            self.meet(batch, self.training)
+
+    def prepare(self, batch: Batch, objective: objectives.Scoring) -> None:
+        """Settles what depends on the data. Call it whenever the user's code may have run."""
+        self.rate.follow_assignment()
+        self.meet(batch, objective)
         if not any(w.requires_grad for g in self.optimizer.param_groups for w in g["params"]):
             raise ValueError("No parameter is trainable. Call model.unfreeze() on some of them.")
-        self._terms = list(self.training.denominators(batch))
-        self.read_marks(batch)
+        if objective.owner is not None and not self._splitter(objective).has_run:
+            survey.require_held(self.runner, objective, batch, self.all_optimizers)
+        if objective is self.training:
+            self._terms = list(objective.denominators(batch))
+        self.read_marks(batch, objective)
+        self.planner.objective = objective
         self.runner = replanned(self.runner, self.planner.settle(batch))
         self.runner.refresh()
         self._warn_of_idle_replicas(batch)
@@ -279,18 +359,38 @@ class TrainingSetup(Opaque):
                 f"batch of {batch.rows} rows; lower it, or raise batch_size"
             )
 
-    def split(self, batch: Batch) -> list[Batch]:
-        parts = self.runner.split(batch)
-        if len(parts) > 1 and self._has_opaque_loss and not self._has_checked_split:
-            survey.require_splittable(self.runner, self.modes, self.evaluation, batch)
-            self._has_checked_split = True
-        return parts
+    def _splitter(self, objective: objectives.Scoring) -> Splitter:
+        return self._splitters[objective.name or "training"]
 
-    def parts_to_train(self, batch: Batch) -> list[Batch]:
-        """Call this before asking for `runner`: a batch that outgrows the plan may replace it."""
+    def doubt_reductions(self) -> None:
+        """The user may have changed what the losses do."""
+        for setup in self.members.values():
+            for splitter in setup._splitters.values():
+                splitter.is_due = True
+
+    def update(self, batch: Batch, objective: objectives.Scoring) -> tuple[Report, list[Batch]]:
+        """The report, and the parts of the batch that its outputs belong to."""
         if self.planner.is_outgrown(batch):
-            self.prepare(batch)
-        return self.split(batch)
+            self.prepare(batch, objective)  # which may replace the runner
+        self._newest = self._splitter(objective), batch
+        return self._newest[0].train(self.runner, batch)
+
+    def score(self, batch: Batch, kind: str) -> tuple[Report, list[Batch]]:
+        """As `update`, for evaluation."""
+        return self._splitters["evaluation"].infer(self.runner, batch, kind)
+
+    def newest(self) -> tuple[objectives.Scoring, Batch] | None:
+        """The objective and the batch of the newest `update`."""
+        return self._newest and (self._newest[0].objective, self._newest[1])
+
+    def gradients(self, batch: Batch | None = None) -> dict[str, Tensor]:
+        """Of the newest objective, by default on its batch. Nothing is changed."""
+        assert self._newest is not None
+        return self._newest[0].gradients(self.runner, batch or self._newest[1])
+
+    def forget_batches(self) -> None:
+        for setup in self.members.values():
+            setup._newest = None
 
     def refusal(
         self, report: Report, batch: Batch, place: str, locate: Callable[[int], int | None]
@@ -302,7 +402,7 @@ class TrainingSetup(Opaque):
                 return None
             return non_finite_error(place, report, batch, locate, scale.skipped_in_a_row)
         # A compiled step cannot raise, so an eager pass gets the chance to name a bad label.
-        self.runner.gradients(self.runner.split(batch))
+        self.gradients()
         return non_finite_error(place, report, batch, locate)
 
     def options(self) -> dict[str, Any]:
@@ -333,6 +433,8 @@ class TrainingSetup(Opaque):
             "learning_rate": self.rate.state_dict(),
             "planner": self.planner.state_dict(),
             "runner": self.runner.state_dict(),
+            "own_steps": self.own_steps,
+            "splitters": self._unmet | {n: s.state_dict() for n, s in self._splitters.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any], exact: bool = True) -> None:
@@ -341,6 +443,10 @@ class TrainingSetup(Opaque):
         self.planner.requested = dataclasses.replace(self.planner.requested, seed=state["seed"])
         self.runner.plan = dataclasses.replace(self.plan, seed=state["seed"])
         self.rate.load_state_dict(state["learning_rate"])
+        self.own_steps = state["own_steps"]
         if exact:
             self.planner.load_state_dict(state["planner"])
+            self._unmet = dict(state["splitters"])
+            for name in self._splitters.keys() & self._unmet.keys():
+                self._splitters[name].load_state_dict(self._unmet.pop(name))
         self.runner.load_state_dict(state["runner"], exact)

@@ -1,6 +1,7 @@
 """`memory_limit` and balanced pipelines: the options that are left to us."""
 
 import dataclasses
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -63,11 +64,9 @@ class Planner:
         kernels: Kernels,
         requested: Plan,
         memory_limit: Any,
-        has_opaque_loss: bool,
     ) -> None:
-        """`has_opaque_loss`: some loss is the user's own, and may compare rows with each other."""
-        self._objective, self._optimizer, self._kernels = objective, optimizer, kernels
-        self.requested, self._has_opaque_loss = requested, has_opaque_loss
+        self.objective = objective  # of the next update
+        self._optimizer, self._kernels, self.requested = optimizer, kernels, requested
         self._given_limit, self.limit = memory_limit, parse_memory_limit(memory_limit)
         self._options: dict[str, Any] = {}
         self._reasons: dict[str, str] = {}
@@ -78,21 +77,23 @@ class Planner:
         return dataclasses.replace(requested, **self._options) if self._options else requested
 
     def estimator(self, plan: Plan, batch: Batch) -> Estimator:
-        return Estimator(self._objective, plan, batch, self._kernels, self._optimizer)
+        return Estimator(self.objective, plan, batch, self._kernels, self._optimizer)
 
     def _who_notices(self, size: int) -> str:
-        notes = ""
-        if norms := batch_norms(self._objective.module):
-            notes += f"; batch norm ({listed(norms, 2)}) will take its statistics over {size} rows"
-        if self._has_opaque_loss:
-            notes += f"; a loss that compares rows with each other will see {size} at a time"
-        return notes
+        norms = batch_norms(self.objective.module)
+        note = f"; batch norm ({listed(norms, 2)}) will take its statistics over {size} rows"
+        return note if norms else ""
+
+    def _demand(self, batch: Batch) -> Demand:
+        """No objective's demand covers another's."""
+        key = zlib.crc32(self.objective.name.encode())
+        return ([key, -key] if key else []) + _demand(self._optimizer, batch)
 
     def is_outgrown(self, batch: Batch) -> bool:
         """Whether this update may need more memory than any that was planned for."""
         if self.limit is None:
             return False
-        demand = _demand(self._optimizer, batch)
+        demand = self._demand(batch)
         return not any(_covers(known, demand) for known in self._demands)
 
     def settle(self, batch: Batch) -> Plan:
@@ -110,7 +111,7 @@ class Planner:
         if decision.plan != plan:
             self._demands = []
         self._options, self._reasons = decision.options, decision.reasons
-        demand = _demand(self._optimizer, batch)
+        demand = self._demand(batch)
         others = [known for known in self._demands if not _covers(demand, known)]
         self._demands = [demand, *others[:_MOST_DEMANDS]]
         return decision.plan
@@ -174,7 +175,7 @@ class Planner:
         unaided = dataclasses.replace(requested, pipeline=plan.pipeline)
         before, after = (readable(estimator.footprint(p).peak()) for p in (unaided, plan))
         start = f"to fit {before} into memory_limit={readable(self.limit)}"
-        names = submodules.select(self._objective.module, plan.recompute)
+        names = submodules.select(self.objective.module, plan.recompute)
         size = estimator.footprint(plan).micro_batch_size
         is_fixed = requested.recompute is not None
         why = "recompute is as given" if is_fixed else "recomputing is not enough"

@@ -10,7 +10,7 @@ from ipukeras.callbacks import History
 from ipukeras.compiler_core import load_optimizer_state
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
-from ipukeras.saving import compile_arguments, formats, migrations, plain, state_dicts
+from ipukeras.saving import attributes, compile_arguments, formats, migrations, plain, state_dicts
 
 
 def frozen_parts(model: ModelState) -> dict[str, list[str]]:
@@ -34,8 +34,9 @@ def set_frozen_parts(model: ModelState, frozen: Mapping[str, list[str]]) -> None
 def _progress(setup: TrainingSetup, is_backup: bool) -> dict[str, Any]:
     """A user's scheduler has all its attributes in its state, but the script makes it again."""
     progress = setup.state_dict()
-    rate = progress["learning_rate"]
-    if rate["scheduler"] is not None:
+    for each in (progress, *progress.get("members", {}).values()):
+        if (rate := each["learning_rate"])["scheduler"] is None:
+            continue
         state = {name: value for name, value in rate["scheduler"].items() if not callable(value)}
         try:
             plain.storable(state, "the scheduler's state_dict()")
@@ -51,6 +52,8 @@ def contents(model: ModelState, is_backup: bool = False) -> dict[str, Any]:
     """Everything but the module's state, which a lazy module does not have before training."""
     model.synchronise()
     setup, history = model.setup, model.history
+    if setup is not None:
+        setup.rate.follow_assignment()
     content = {
         "format_version": migrations.VERSION,
         "ipukeras_version": ipukeras.__version__,
@@ -62,6 +65,7 @@ def contents(model: ModelState, is_backup: bool = False) -> dict[str, Any]:
         "columns": model.columns,
         "score": model.score,
         "loss_state_dicts": [loss.state_dict() for loss in setup.loss_modules] if setup else [],
+        "attribute_state_dicts": attributes.state_dicts(model.owner),
         "compile": setup and compile_arguments.describe(setup),
         "progress": setup and _progress(setup, is_backup),
         "history": history and plain.storable(history.state_dict(), "history", lenient=True),
@@ -87,6 +91,7 @@ def load_into(
         model, compile_model, content, path
     )
     match.load()  # after `compile`, which gives the weights their type
+    attributes.load_state_dicts(model.owner, content["attribute_state_dicts"])
     set_frozen_parts(model, content["frozen"])
     model.modes.was_trainable = dict(content["was_trainable"])
     model.columns.update(content["columns"])
@@ -110,8 +115,11 @@ def _compile(
     if defaults is not None:
         labels = defaults.options() | {"optimizer": type(defaults.optimizer).__name__}
         lost = {name: label for name, label in lost.items() if label != labels.get(name)}
-    learned = lost.keys() & {"loss", "loss_weights"}  # an application's default would be another
-    is_usable = (defaults is not None and not learned) or lost.keys() <= {"metrics"}
+    lost = {name: label for name, label in lost.items() if name not in model.owner.overridden}
+    # An application's default would be another.
+    learned = lost.keys() & {"loss", "loss_weights", "train_step", "compute_loss"}
+    harmless = {"metrics", "test_step", "predict_step"}
+    is_usable = (defaults is not None and not learned) or lost.keys() <= harmless
     if lost:
         _warn_of_lost(lost, path, is_usable, defaults is not None)
     if not is_usable:
@@ -121,9 +129,8 @@ def _compile(
         optimizer = model.compiled("loading").optimizer
     else:
         optimizer = compile_arguments.build_optimizer(stored["optimizer"], model.module)
-    is_same = (
-        compile_arguments.group_names(optimizer, model.module) == stored["optimizer"]["groups"]
-    )
+    groups = compile_arguments.stored_groups(stored["optimizer"])
+    is_same = compile_arguments.groups_of(optimizer, model.module) == groups
     is_same = is_same and "optimizer" not in lost
     arguments = compile_arguments.decode(stored["arguments"], model.module, optimizer)
     if defaults is not None and "metrics" not in lost and "metrics" in stored["code"]:

@@ -14,11 +14,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ipukeras import optimizers
 from ipukeras.callbacks import Callback, History
 from ipukeras.compiler_core import load_optimizer_state, probe, rng
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.state import ModelState
-from ipukeras.saving import archives, compile_arguments, formats, plain, resume_checks, state_dicts
+from ipukeras.saving import (
+    archives,
+    attributes,
+    compile_arguments,
+    formats,
+    plain,
+    resume_checks,
+    state_dicts,
+)
 
 
 def _unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
@@ -63,6 +72,7 @@ class FitBackups:
         fit = self._fit
         fit.feed.source.must_repeat = not fit.feed.source.can_seek
         self._changed_since = self._changed_groups()
+        self._attributes = attributes.ChangedValues(self._model.owner)
         self._identity = resume_checks.identify(fit)
         self._origin = {
             "initial_epoch": int(fit.epochs.start),
@@ -118,7 +128,8 @@ class FitBackups:
             )
             for name, callback in self._callbacks().items()
         }
-        return {**plain.storable(state, "the run"), "callbacks": callbacks}
+        own = {"callbacks": callbacks, "attributes": self._attributes.state_dict()}
+        return {**plain.storable(state, "the run"), **own}
 
     def check(self) -> None:
         archives.contents(self._model, is_backup=True)
@@ -152,10 +163,11 @@ class FitBackups:
 
     def _hold_back_new_groups(self) -> None:
         """The repeated `on_epoch_begin` would fail to add a group that is already there."""
-        optimizer = self._fit.setup.optimizer
-        while len(optimizer.param_groups) > self._fit.groups_before_epoch:
-            for weight in optimizer.param_groups.pop()["params"]:
-                optimizer.state.pop(weight, None)
+        each = optimizers.each_of(self._fit.setup.optimizer).values()
+        for optimizer, count in zip(each, self._fit.groups_before_epoch, strict=True):
+            while len(optimizer.param_groups) > count:
+                for weight in optimizer.param_groups.pop()["params"]:
+                    optimizer.state.pop(weight, None)
 
     def _reasons_to_refuse(self, content: Mapping[str, Any], match: state_dicts.Match) -> list[str]:
         if "resume" not in content:
@@ -169,8 +181,9 @@ class FitBackups:
             reasons.append(
                 f"it has reached epoch {epochs_begun}, but epochs={self._fit.epochs.stop}"
             )
-        groups = compile_arguments.group_names(setup.optimizer, setup.module)
-        if groups != content["compile"]["optimizer"]["groups"][: len(groups)]:
+        groups = compile_arguments.groups_of(setup.optimizer, setup.module)
+        stored = compile_arguments.stored_groups(content["compile"]["optimizer"])
+        if list(groups) != list(stored) or any(g != stored[k][: len(g)] for k, g in groups.items()):
             reasons.append("the optimizer has other groups of parameters")
         # After an error in a notebook, the model that made the backup is still there.
         is_same_model = (
@@ -194,8 +207,11 @@ class FitBackups:
         for loss, saved in zip(setup.loss_modules, content["loss_state_dicts"], strict=False):
             loss.load_state_dict(plain.restored(saved))
         setup.load_state_dict(plain.restored(content["progress"]), is_exact)
-        if setup.rate.function is not None:  # with more epochs, it may be another
-            setup.rate.advance(setup.progress.updates)
+        for member in setup.members.values():
+            if member.rate.function is not None:  # with more epochs, it may be another
+                member.rate.advance(member.progress.updates)
+        attributes.load_state_dicts(self._model.owner, content["attribute_state_dicts"])
+        self._attributes.load_state_dict(state["attributes"])
         for name, callback in self._callbacks().items():
             if name in state["callbacks"]:
                 callback.load_state_dict(plain.restored(state["callbacks"][name]))
@@ -220,8 +236,10 @@ class FitBackups:
                 part.training = name not in in_eval_mode
 
     def _restore_optimizer(self, content: Mapping[str, Any]) -> None:
-        optimizer, groups = self._fit.setup.optimizer, content["compile"]["optimizer"]["groups"]
+        optimizer, described = self._fit.setup.optimizer, content["compile"]["optimizer"]
         named = compile_arguments.parameters_named(self._model.module)
-        for names in groups[len(optimizer.param_groups) :]:  # added by a callback
-            optimizer.add_param_group({"params": [named[name] for name in names]})
+        for key, groups in compile_arguments.stored_groups(described).items():
+            each = optimizers.each_of(optimizer)[key]
+            for names in groups[len(each.param_groups) :]:  # added by a callback
+                each.add_param_group({"params": [named[name] for name in names]})
         load_optimizer_state(optimizer, content["optimizer_state_dict"])

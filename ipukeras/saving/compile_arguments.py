@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn, optim
 from torch.optim import lr_scheduler
 
@@ -75,10 +74,20 @@ def _names_among(metrics: Any) -> Any:
     return metrics if isinstance(metrics, str) else None
 
 
-def group_names(optimizer: optim.Optimizer, module: nn.Module) -> list[list[str | None]]:
-    """None stands for a parameter from outside the module."""
+Groups = list[list[str | None]]  # of parameters' names. None stands for one outside the module
+
+
+def groups_of(optimizer: Any, module: nn.Module) -> dict[str, Groups]:
+    """For each optimizer, as `optimizers.each_of` names them."""
     names = {weight: bare_name(name, module) for name, weight in module.named_parameters()}
-    return [[names.get(weight) for weight in group["params"]] for group in optimizer.param_groups]
+    return {
+        key: [[names.get(weight) for weight in group["params"]] for group in each.param_groups]
+        for key, each in optimizers.each_of(optimizer).items()
+    }
+
+
+def stored_groups(described: Mapping[str, Any]) -> dict[str, Groups]:
+    return {key: each["groups"] for key, each in described.get("each", {"": described}).items()}
 
 
 def parameters_named(module: nn.Module) -> dict[str | None, Tensor]:
@@ -97,29 +106,39 @@ def describe(setup: TrainingSetup) -> dict[str, Any]:
     if "metrics" in code and (names := _names_among(setup.arguments["metrics"])):
         arguments["metrics"] = names
     arguments["device"] = "cpu" if labels["device"] == "cpu" else "auto"
-    optimizer = setup.optimizer
-    groups = group_names(optimizer, setup.module)
-    if not _is_among(optimizer, _OPTIMIZERS) or any(None in names for names in groups):
-        code["optimizer"] = type(optimizer).__name__
-    defaults = plain.storable(optimizer.defaults, "optimizer.defaults", lenient=True)
-    described = {"class": type(optimizer).__name__, "defaults": defaults, "groups": groups}
-    return {"arguments": arguments, "code": code, "optimizer": described}
+    described = {}
+    for key, groups in groups_of(setup.optimizer, setup.module).items():
+        optimizer = setup.members[key].optimizer
+        if not _is_among(optimizer, _OPTIMIZERS) or any(None in names for names in groups):
+            code["optimizer"] = type(setup.optimizer).__name__
+        defaults = plain.storable(optimizer.defaults, "optimizer.defaults", lenient=True)
+        described[key] = {"class": type(optimizer).__name__, "defaults": defaults, "groups": groups}
+    code |= dict.fromkeys(setup.owner.overridden, type(setup.owner.model).__name__)
+    return {
+        "arguments": arguments,
+        "code": code,
+        "optimizer": described.get("") or {"each": described},
+    }
 
 
-def build_optimizer(described: Mapping[str, Any], module: nn.Module) -> optim.Optimizer:
+def build_optimizer(described: Mapping[str, Any], module: nn.Module) -> Any:
+    if "each" in described:
+        each = described["each"].items()
+        return optimizers.Optimizers({key: build_optimizer(one, module) for key, one in each})
     kind, named = _OPTIMIZERS[described["class"]], parameters_named(module)
     accepted = inspect.signature(kind).parameters
     options = {name: value for name, value in described["defaults"].items() if name in accepted}
     return kind([{"params": [named[n] for n in names]} for names in described["groups"]], **options)
 
 
-def decode(value: Any, module: nn.Module, optimizer: torch.optim.Optimizer) -> Any:
+def decode(value: Any, module: nn.Module, optimizer: Any) -> Any:
     if isinstance(value, list):
         return [decode(item, module, optimizer) for item in value]
     if not isinstance(value, dict):
         return value
     if _KIND not in value:
-        return {key: decode(item, module, optimizer) for key, item in value.items()}
+        each = optimizers.each_of(optimizer)  # a dict of schedulers has their names
+        return {key: decode(item, module, each.get(key, optimizer)) for key, item in value.items()}
     kind, name = value[_KIND], value["class"]
     if kind == "layer":
         return {c.__name__: c for layer in module.modules() for c in type(layer).__mro__}[name]

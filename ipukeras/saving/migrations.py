@@ -25,13 +25,17 @@ def _observer_from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 
 def _from_version_1(content: dict[str, Any]) -> None:
     content |= {"columns": {}, "was_trainable": {}, "loss_state_dicts": [], "score": None}
+    content["attribute_state_dicts"] = {}
     if progress := content.get("progress"):
         progress["learning_rate"]["factor"] = 1.0
+        progress |= {"own_steps": 0, "splitters": {}}
         # The JIT's state named shapes by hashes of class paths. Without it, the JIT starts afresh.
         runner = progress["runner"]
         for state in (runner, *runner.get("grid", {}).get("choices", {}).values()):
             state.pop("tiers", None)
     if resume := content.get("resume"):
+        resume["attributes"] = {}
+        resume["fit"]["groups_before_epoch"] = [resume["fit"]["groups_before_epoch"]]
         tally = resume["fit"]["tally"]
         tally["observers"] = list(map(_observer_from_version_1, tally["observers"]))
         for state in resume["callbacks"].values():

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
+from ipukeras import optimizers
 from ipukeras.compiler_core import trees
 from ipukeras.data import sources
 from ipukeras.data.batches import is_array, to_tensor
@@ -114,13 +115,16 @@ def _numbers_in(value: Any, depth: int = 3) -> Any:
 def settings(setup: TrainingSetup) -> dict[str, Any]:
     """What the script has chosen in the optimizer's groups, the loss and the layers."""
     found = {"the settings of the loss": _numbers_in(setup.arguments["loss"])}
-    follows_length = setup.rate.function is not None
-    for number, group in enumerate(setup.optimizer.param_groups):
-        for name, value in group.items():
-            if name not in _SPEED_ONLY and isinstance(value, float | tuple):
-                found[f"the {name} of group {number}"] = value
-        if follows_length:
-            found[f"the lr of group {number}"] = round(group["lr"] / (setup.rate.value or 1), 9)
+    for key, member in setup.members.items():
+        for number, group in enumerate(member.optimizer.param_groups):
+            place = f"group {number} of {key!r}" if key else f"group {number}"
+            for name, value in group.items():
+                if name not in _SPEED_ONLY and isinstance(value, float | tuple):
+                    found[f"the {name} of {place}"] = value
+            if member.rate.function is not None:  # which may follow the run's length
+                found[f"the lr of {place}"] = round(group["lr"] / (member.rate.value or 1), 9)
+    own = setup.owner.attributes().items()
+    found |= {f"self.{name}": value for name, value in own if type(value) is float}
     for prefix, layer in setup.module.named_modules():
         if type(layer).__module__.startswith("torch.nn.modules"):
             found[prefix or "the module"] = type(layer).__name__.removeprefix("Lazy")
@@ -131,12 +135,15 @@ def settings(setup: TrainingSetup) -> dict[str, Any]:
 
 
 def identify(fit: FitLoop) -> dict[str, Any]:
-    options, optimizer = fit.options(), fit.setup.optimizer
+    options = fit.options()
     learned = {name: options.get(name) for name in _LEARNED}
-    learned["optimizer"] = type(optimizer).__name__
-    for name, value in optimizer.defaults.items():
-        if isinstance(value, (int, float, tuple)) and name not in _SPEED_ONLY:
-            learned[f"the optimizer's {name}"] = value
+    learned["the overridden methods"] = fit.setup.owner.overridden
+    for key, optimizer in optimizers.each_of(fit.setup.optimizer).items():
+        title = f"optimizer {key!r}" if key else "optimizer"
+        learned[title] = type(optimizer).__name__
+        for name, value in optimizer.defaults.items():
+            if isinstance(value, (int, float, tuple)) and name not in _SPEED_ONLY:
+                learned[f"the {title}'s {name}"] = value
     identity = {
         "learned": learned,
         "executed": {name: options.get(name) for name in having(Role.EXECUTED)},

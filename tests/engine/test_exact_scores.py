@@ -136,18 +136,6 @@ def test_a_torchmetrics_object_as_the_loss_is_not_taken_for_a_binary_one():
     assert found["accuracy"] == pytest.approx((x.argmax(1) == y.argmax(1)).float().mean().item())
 
 
-def test_a_loss_that_compares_rows_is_not_split():
-    def contrastive(output, target):
-        return F.cross_entropy(output @ target.T, torch.arange(len(output)))
-
-    with pytest.raises(ValueError, match=r"whole and .* in two parts"):
-        fit(
-            compiled(mlp(), loss=contrastive, micro_batch_size=4),
-            torch.randn(8, 5),
-            torch.randn(8, 3),
-        )
-
-
 class Squashed(nn.Linear):
     def __init__(self, outputs, is_always=True):
         super().__init__(5, outputs)

@@ -131,7 +131,7 @@ def test_splitting_says_who_notices():
     with notices() as lines:
         model.fit(x, y, 200, epochs=2, verbose=0)
     (line,) = [line for line in lines if "splitting 200 rows" in line]
-    assert "batch norm (blocks.0.norm" in line and "compares rows" in line
+    assert "batch norm (blocks.0.norm" in line
 
 
 @pytest.mark.parametrize("given", [{}, {"recompute": False}, {"micro_batch_size": 50}], ids=str)

@@ -73,9 +73,9 @@ def test_a_compiled_run_resumes_and_tells_the_jit_what_is_left(monkeypatch):
     from ipukeras.compiler_core.runners.base import Runner
 
     told, expect = [], Runner.expect
-    monkeypatch.setattr(Runner, "expect", lambda *given: (told.append(given[2]), expect(*given)))
+    monkeypatch.setattr(Runner, "expect", lambda *given: (told.append(given[1:]), expect(*given)))
     resumed_and_unbroken("compiled", monkeypatch)
-    assert told == [15 - 7, 15]
+    assert [ahead for kind, ahead in told if kind == "training"] == [15 - 7, 15]
 
 
 def test_the_logs_and_the_best_file_go_on(monkeypatch):

@@ -1,0 +1,45 @@
+"""What a subclass of `Model` adds: methods of its own, and attributes beside the module."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+_METHODS = ("train_step", "test_step", "predict_step", "compute_loss")
+_OURS = ("module", "stop_training", "_state", "_scorings")
+
+
+def built_in(method: Method) -> Method:
+    vars(method)["is_built_in"] = True
+    return method
+
+
+class Owner:
+    def __init__(self, model: Any) -> None:
+        self._model = weakref.ref(model)  # which holds this, and should not hold itself
+
+    @property
+    def model(self) -> Any:
+        return self._model()
+
+    def own(self, name: str) -> Callable[..., Any] | None:
+        """That method, unless it is the built-in one."""
+        method = getattr(self.model, name, None)
+        return None if hasattr(method, "is_built_in") else method
+
+    @property
+    def overridden(self) -> list[str]:
+        return [name for name in _METHODS if self.own(name)]
+
+    def attributes(self) -> dict[str, Any]:
+        """Only where a step could use them."""
+        found = vars(self.model) if self.overridden else {}
+        return {name: value for name, value in found.items() if name not in _OURS}
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Such as a teacher."""
+        found = {n: v for n, v in self.attributes().items() if isinstance(v, nn.Module)}
+        inner = set(self.model.module.modules()) if found else set()
+        return {name: value for name, value in found.items() if value not in inner}

@@ -1,0 +1,276 @@
+"""Decides, by trials, how the parts of a batch add up to its loss, and runs them so."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipukeras import losses
+from ipukeras.compiler_core import Remote, Report, Rows, Runner, listed, say, trees
+from ipukeras.data import Batch
+from ipukeras.engine import keras_modules
+from ipukeras.engine.objectives import Scoring
+from ipukeras.splitting import reductions
+from ipukeras.splitting.gradient_cache import GradientCache
+from ipukeras.splitting.reductions import ROWS, SUM, Reduction
+from ipukeras.splitting.seam import Call
+from ipukeras.splitting.trial import Trial, ignoring_errors
+
+_MOST_ROWS, _MOST_ROUNDS = 33, 6  # of a trial, and of trials on one batch
+_SPLIT = "The batch is to be split, by micro_batch_size, memory_limit, replicas or pipeline, but"
+
+
+def _shares(counts: Tensor) -> Tensor:
+    counts = counts.double().cpu()
+    return (counts / counts.sum()).nan_to_num(0, 0, 0)
+
+
+def _twins_at_the_ends(batch: Batch) -> Tensor:
+    """An order with two rows of one label far apart, since some losses need such a pair."""
+    order = torch.zeros(batch.rows)
+    for leaf in reductions.leaves(batch.x, batch.y):
+        if isinstance(leaf, Tensor) and leaf.ndim == 1 and not leaf.is_floating_point():
+            twins = (leaf == leaf.long().mode().values).nonzero()[:, 0].tolist()
+            order[twins[0]], order[twins[-1]] = -1, 1
+            break
+    return order
+
+
+def _spread_over(batch: Batch, order: Tensor, count: int) -> Batch:
+    rows = order.argsort(stable=True)[torch.linspace(0, len(order) - 1, count).round().long()]
+
+    def take(leaf: Any) -> Any:
+        if isinstance(leaf, Rows):
+            return Rows(leaf[row] for row in rows.tolist())
+        return leaf[rows] if isinstance(leaf, Tensor) and leaf.ndim else leaf
+
+    return trees.map_leaves(take, trees.take_rows(batch, 0, batch.rows))
+
+
+class Splitter:
+    """For one objective. A trial that finds rows coupled stands for good.
+
+    Any other is repeated: now and then, and on a batch that can tell rival reductions apart.
+    """
+
+    def __init__(self, objective: Scoring) -> None:
+        self.objective = objective
+        self.cache: GradientCache | None = None
+        self.is_due, self.has_run = True, False
+        self._batches = 0  # that needed an answer
+        self._rivals: list[list[Reduction]] = []  # for each loss, all that fit; the best is first
+        self._doubt = 0.0  # the greatest difference between rivals that a trial has been given
+        self._is_coupled = False
+
+    def train(self, runner: Runner, batch: Batch) -> tuple[Report, list[Batch]]:
+        """The report, and the parts that its outputs belong to."""
+        parts, runner.objective = self._split(runner, batch), self.objective
+        self.has_run = True
+        if self.cache and self._needs_cache(parts):
+            return self.cache.train(runner, batch, parts), [batch]
+        return runner.train(parts), parts
+
+    def infer(self, runner: Runner, batch: Batch, kind: str) -> tuple[Report, list[Batch]]:
+        parts = self._split(runner, batch)
+        if self.cache and self._needs_cache(parts):
+            return self.cache.infer(runner, batch, parts, kind), [batch]
+        return runner.infer(parts, self.objective, kind), parts
+
+    def gradients(self, runner: Runner, batch: Batch) -> dict[str, Tensor]:
+        parts, runner.objective = runner.split(batch), self.objective
+        if self.cache and self._needs_cache(parts):
+            return self.cache.gradients(runner, batch, parts)
+        return runner.gradients(parts)
+
+    def _split(self, runner: Runner, batch: Batch) -> list[Batch]:
+        parts = runner.split(batch)
+        if not self.objective.opaque_losses:
+            return parts
+        # A function that cannot be given the sample weights is called on each row.
+        is_by_row = batch.weight is not None and not self.objective.computed
+        plain = batch._replace(weight=None) if is_by_row else batch
+        if batch.rows > 1 and not self._is_coupled:
+            if len(parts) > 1 or is_by_row:
+                self._keep_track(runner, plain, parts[0].rows)
+            elif not self._rivals:
+                self._weigh_for_the_logs(runner, plain)
+        if self._is_coupled and is_by_row:
+            raise ValueError(
+                "The loss compares rows with each other, so sample or class weights have no loss "
+                "of a single row to multiply. Override compute_loss, which is given the weights."
+            )
+        if self._needs_cache(parts) and self.cache is None:
+            self._find_seam(runner, plain, parts[0].rows)
+        return parts
+
+    def _needs_cache(self, parts: list[Batch]) -> bool:
+        """Caching is exact for any loss, so it also serves while the trials prove nothing."""
+        is_unproven = self.is_due and bool(self.objective.opaque_losses)
+        return len(parts) > 1 and (self._is_coupled or is_unproven)
+
+    def _keep_track(self, runner: Runner, batch: Batch, size: int) -> None:
+        count, self._batches = self._batches, self._batches + 1
+        if self.is_due or (count > 2 and math.log(count, 4).is_integer()):
+            self._measure(runner, batch, size)
+        elif (doubt := self._disagreement(batch)[0]) > 4 * self._doubt + 1e-6:
+            self._measure(runner, batch, size, afresh=doubt == math.inf)
+
+    def _weigh_for_the_logs(self, runner: Runner, batch: Batch) -> None:
+        """Ignored labels in the target do not prove that the loss is a mean over the others."""
+        guesses = [(m.guess(y), y) for _, m, y in self.objective.opaque_heads(batch)]
+        counts = (guess.of_rows(batch.x, y) for guess, y in guesses if guess.leaf >= 0)
+        if any(len(each.unique()) > 1 for each in counts):
+            self._measure(runner, batch, 1, rounds=1)
+            self.is_due = True
+
+    def _disagreement(self, batch: Batch) -> tuple[float, Tensor]:
+        """How far two rivals differ on this batch, and by how much on each row."""
+        found = 0.0, _twins_at_the_ends(batch)
+        for (_, loss, y), rivals in zip(
+            self.objective.opaque_heads(batch), self._rivals, strict=False
+        ):
+            leaves = reductions.leaves(batch.x, y)
+            possible = reductions.candidates(batch.x, y, losses.ignored_label(loss.function))
+            if rivals[0] not in possible:  # the batches have another structure now
+                return math.inf, found[1]
+            best = _shares(rivals[0].of_rows(batch.x, y))
+            for rival in set(rivals[1:]).intersection(possible):
+                if rival.leaf < 0 or not isinstance(leaves[rival.leaf], Remote):
+                    gaps = _shares(rival.of_rows(batch.x, y)) - best
+                    found = max(found, (gaps.abs().sum().item(), gaps), key=lambda pair: pair[0])
+        return found
+
+    def _trials(self, runner: Runner, batch: Batch, size: int, order: Tensor) -> Iterator[Trial]:
+        """Each way of dealing out the random numbers. There is none if the loss always fails."""
+        rows, module = min(batch.rows, 2 * size + 1, _MOST_ROWS), self.objective.module
+        cuts = [(lambda: _spread_over(batch, order, rows), max((rows - 1) // 2, 1))]
+        if size < batch.rows:  # some losses need whole micro-batches, in their order
+            cuts.append((lambda: trees.take_rows(batch, 0, 2 * size), size))
+        modes = (
+            (True, False) if module.training and not keras_modules.is_keras(module) else (False,)
+        )
+        for take, cut in cuts:
+            usable: list[Trial] = []
+            for trains in modes:
+                with ignoring_errors():
+                    trial = Trial(runner, self.objective, take(), cut, trains, folds=False)
+                    usable += [trial] if trial.samples else []
+                    # Python's and NumPy's numbers cannot be dealt out, and often stop in eval mode.
+                    if not trial.draws_on_host:
+                        break
+            if usable:
+                best = min(usable, key=lambda each: each.draws_on_host)
+                yield best
+                if best.has_met_views:
+                    yield best.with_folds()
+                return
+
+    def _measure(
+        self,
+        runner: Runner,
+        batch: Batch,
+        size: int,
+        afresh: bool = True,
+        rounds: int = _MOST_ROUNDS,
+    ) -> None:
+        heads, before = self.objective.opaque_heads(batch), self._rivals
+        if afresh or not before:
+            self._rivals = []
+            for _, loss, y in heads:
+                known = reductions.candidates(batch.x, y, losses.ignored_label(loss.function))
+                first = [loss.guess(y)] if loss.guess(y) in known else []
+                self._rivals.append(list(dict.fromkeys([*first, *known])))
+            counts = self._rivals[0][0].of_rows(batch.x, heads[0][2]).cpu()
+            order = counts if len(counts.unique()) > 1 else _twins_at_the_ends(batch)
+        else:
+            order = self._disagreement(batch)[1]
+        self.is_due = False
+        for done in range(rounds):
+            count, found = sum(map(len, self._rivals)), self._verdict(runner, batch, size, order)
+            self._is_coupled = not all(found)
+            self._rivals = [[ROWS] for _ in heads] if self._is_coupled else found
+            self._doubt, order = self._disagreement(batch)
+            is_settled = self._doubt < 1e-6 or sum(map(len, self._rivals)) == count
+            if self._is_coupled or (is_settled and (done or not afresh)):
+                break
+            if is_settled:  # two parts may be alike by chance, so it takes another pair
+                order = torch.arange(batch.rows).mul(1.618).frac()
+        if [each[0] for each in before] != [each[0] for each in self._rivals]:
+            self._tell_losses()
+            runner.synchronise()
+            runner.refresh()
+
+    def _verdict(
+        self, runner: Runner, batch: Batch, size: int, order: Tensor
+    ) -> list[list[Reduction]]:
+        """The rivals that remain. Without a trial all do, and the step will say what is wrong."""
+        found = self._rivals
+        for trial in self._trials(runner, batch, size, order):
+            if not all(each[0] and math.isfinite(each[0].value) for each in trial.samples):
+                self.is_due = True
+                return self._rivals
+            if all(found := self._fitting(trial)):
+                self.is_due = any({ROWS, SUM} <= set(each) for each in found)  # it was zero
+                break
+        return found
+
+    def _fitting(self, trial: Trial) -> list[list[Reduction]]:
+        found, x = [], trial.batch.x
+        heads = self.objective.opaque_heads(trial.batch)
+        for (_, loss, y), rivals, samples in zip(heads, self._rivals, trial.samples, strict=True):
+            misfits = {}
+            for rival in rivals if loss.divides else [SUM]:
+                rows = _shares(rival.of_rows(x, y))
+                shares = [rows[span.start : span.stop].sum().item() for span in trial.spans[1:]]
+                misfits[rival] = trial.misfit(samples, [1, 1] if rival == SUM else shares)
+            # Of those that only rounding tells apart, the likelier stays first.
+            least = 3 * min(misfits.values()) + 0.03
+            fitting = [rival for rival, misfit in misfits.items() if misfit <= 1]
+            found.append(sorted(fitting, key=lambda rival: misfits[rival] > least))
+        return found
+
+    def _find_seam(self, runner: Runner, batch: Batch, size: int) -> None:
+        reason = "no layer under it treats each row alone"
+        for trial in self._trials(runner, batch, size, _twins_at_the_ends(batch)):
+            if not (seam := trial.seam()):
+                continue
+            try:
+                if trial.reads_early_draws(seam):
+                    reason = "it reads random numbers that it has drawn for the layers' inputs"
+                    continue
+            except RuntimeError as error:
+                reason = f"it fails on the layers' outputs alone ({str(error).splitlines()[0]})"
+                continue
+            self.cache = GradientCache(self.objective, seam)
+            names = listed(list(dict.fromkeys(call.layer or "the module" for call in seam)))
+            if self.objective.module.training:
+                say(f"the loss needs the whole batch, so each part runs twice through {names}")
+            return
+        if self._is_coupled:
+            raise ValueError(
+                f"{_SPLIT} the loss of its parts does not add up to the whole's, and {reason}. "
+                "Mix rows and draw such numbers in train_step, before minimize; define "
+                "loss_denominators for the loss; or leave the batch whole."
+            )
+
+    def _tell_losses(self) -> None:
+        for loss, rivals in zip(self.objective.opaque_losses, self._rivals, strict=False):
+            loss.reduction = rivals[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "counts": [self.is_due, self._batches, self._doubt, self._is_coupled],
+            "rivals": [list(map(list, rivals)) for rivals in self._rivals],
+            "seam": [[call.layer, list(call.folds)] for call in self.cache.seam]
+            if self.cache
+            else [],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.is_due, self._batches, self._doubt, self._is_coupled = state["counts"]
+        self._rivals = [[Reduction(*each) for each in rivals] for rivals in state["rivals"]]
+        seam = [Call(*call) for call in state["seam"]]
+        self.cache = GradientCache(self.objective, seam) if seam else None
+        self._tell_losses()

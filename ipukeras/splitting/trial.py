@@ -1,0 +1,285 @@
+"""Passes over a few rows, whole and in two parts, that show how a loss depends on its rows.
+
+They change nothing. Each row meets the same random numbers in all of them, and batch norm, which
+may couple rows, is taken out.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core import (
+    HALF_TYPES,
+    Runner,
+    forwards_replaced,
+    rng,
+    torch_private,
+    trees,
+)
+from ipukeras.data import Batch
+from ipukeras.engine.objectives import Scoring
+from ipukeras.engine.survey import within_pass
+from ipukeras.splitting.seam import Call, Seam, intercepted, joined
+
+aten = torch.ops.aten
+_SAMPLED = 512  # numbers of each gradient
+
+
+class _Draws(torch_private.TorchDispatchMode):
+    """Turns dropout off, and gives a part its rows of whatever else the whole has drawn."""
+
+    def __init__(
+        self, whole: list[tuple[Any, Tensor]], span: range, rows: int, folds: bool
+    ) -> None:
+        super().__init__()
+        self._whole, self._span, self._rows, self._folds = whole, span, rows, folds
+        self._earlier = iter(list(whole))
+        self.has_met_views = False  # a tensor with several entries for each row
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.bernoulli_.float:
+            return args[0].fill_(args[1] if len(args) > 1 else 0.5)
+        if op is aten.native_dropout.default:
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        result = op(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded not in op.tags or not isinstance(result, Tensor):
+            return result
+        request = op, [each for each in args if isinstance(each, int | float)]
+        if len(self._span) == self._rows:
+            self._whole.append((request, result.clone()))
+            return result
+        theirs, drawn = next(self._earlier, (None, result))
+        own = self._rows_of(drawn, result.shape) if theirs == request else result
+        return result.copy_(own) if own.shape == result.shape else result
+
+    def _rows_of(self, drawn: Tensor, shape: torch.Size) -> Tensor:
+        sizes = enumerate(zip(drawn.shape, shape, strict=False))
+        axis = next((at for at, (ours, theirs) in sizes if ours != theirs), None)
+        if axis is None or drawn.shape[axis] % self._rows:
+            return drawn
+        self.has_met_views |= drawn.shape[axis] > self._rows
+        views = drawn.unflatten(axis, (-1, self._rows) if self._folds else (self._rows, -1))
+        own = views.narrow(axis + self._folds, self._span.start, len(self._span))
+        return own.flatten(axis, axis + 1)
+
+
+class Sample(NamedTuple):
+    """One loss on some rows."""
+
+    value: float
+    gradient: Tensor  # a sample of it
+
+
+class Trial:
+    """`batch` is cut after `cut` rows. `folds`: views of the rows are joined end to end."""
+
+    def __init__(
+        self, runner: Runner, objective: Scoring, batch: Batch, cut: int, trains: bool, folds: bool
+    ) -> None:
+        self._runner, self._objective, self.batch = runner, objective, batch
+        self._trains, self._folds = trains, folds
+        self.spans = range(batch.rows), range(cut), range(cut, batch.rows)
+        self._layers = objective.layers()
+        is_half, is_on_cpu = (
+            runner.plan.weight_dtype in HALF_TYPES,
+            runner.plan.device.type == "cpu",
+        )
+        self._tolerance = 2e-2 if is_half else 5e-5 if is_on_cpu else 5e-4  # a GPU may use TF32
+        self._drawn: list[tuple[Any, Tensor]] = []
+        self.draws_on_host = self.has_met_views = False
+
+    @contextlib.contextmanager
+    def _uncoupled(self) -> Iterator[None]:
+        """The flags come back with all else that a pass changes."""
+        norms = [m for m in self._layers.values() if "BatchNorm" in str(type(m).__mro__)]
+        for layer in norms if self._trains else self._layers.values():
+            layer.training = False
+        bare = [norm for norm in norms if getattr(norm, "running_mean", 0) is None]
+        plainly = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
+        is_on_cpu = self._runner.plan.device.type == "cpu"  # a GPU fuses dropout into attention
+        with forwards_replaced(dict.fromkeys(bare, torch.clone)):  # noqa: SIM117
+            with contextlib.nullcontext() if is_on_cpu else plainly:
+                yield
+
+    def _pass(self, span: range, call: Callable[[Batch], Any], replays: bool = True) -> Any:
+        if len(span) == self.batch.rows:
+            self._drawn = []
+        draws = _Draws(self._drawn, span, self.batch.rows, self._folds)
+
+        def run(part: Batch) -> Any:
+            rng.seed_all(0, self._runner.plan.device)
+            before = repr(rng.host_state())
+            try:
+                with self._uncoupled(), draws if replays else contextlib.nullcontext():
+                    return call(part)
+            finally:
+                self.draws_on_host |= repr(rng.host_state()) != before
+                self.has_met_views |= draws.has_met_views
+
+        part = trees.map_tensors(Tensor.clone, trees.take_rows(self.batch, span.start, span.stop))
+        # Only the last weights are asked for gradients, so that few activations are kept.
+        groups = self._runner.optimizer.param_groups if self._runner.optimizer else []
+        every = [w for w in self._objective.module.parameters() if w.requires_grad]
+        held = {weight for group in groups for weight in group["params"]}
+        learners = [weight for weight in every if weight in held] or every
+        self._asked = learners[-max(4, len(learners) // 8) :]
+        resting = set(every) - set(self._asked)
+        try:
+            for weight in resting:
+                weight.requires_grad_(False)
+            return within_pass(self._runner, self._objective, part, run)
+        finally:
+            for weight in resting:
+                weight.requires_grad_(True)
+
+    def _samples(self, part: Batch) -> list[Sample]:
+        with torch.enable_grad():
+            values = self._objective.opaque_values(part)
+        return [Sample(value.item(), self._gradient(value)) for value in values]
+
+    def _gradient(self, value: Tensor) -> Tensor:
+        pieces = [torch.zeros(1)]
+        with contextlib.suppress(RuntimeError):  # it has none, or reentrant checkpoints hide it
+            found = torch.autograd.grad(value, self._asked, None, True, materialize_grads=True)
+            for flat in (gradient.to_dense().flatten() for gradient in found):
+                pieces.append(flat[:: len(flat) // _SAMPLED | 1].real.cpu())
+        return torch.cat(pieces).double()
+
+    def with_folds(self) -> "Trial":
+        cut = self.spans[1].stop
+        return Trial(self._runner, self._objective, self.batch, cut, self._trains, folds=True)
+
+    @functools.cached_property
+    def samples(self) -> list[list[Sample | None]]:
+        """For each loss, of the whole and the parts. None stands for a part that it fails on."""
+        whole = self._pass(self.spans[0], self._samples)
+        found = [[sample] for sample in whole]
+        for span in self.spans[1:]:
+            theirs = [None] * len(whole)
+            with ignoring_errors():
+                theirs = self._pass(span, self._samples)
+            for samples, sample in zip(found, theirs, strict=True):
+                samples.append(sample)
+        return found
+
+    def misfit(self, samples: Sequence[Sample | None], shares: Sequence[float]) -> float:
+        """How far the parts, so weighted, are from the whole. Up to 1 is rounding."""
+        whole, parts = samples[0], [p for p in zip(shares, samples[1:], strict=True) if p[0]]
+        if whole is None or not parts:
+            return math.inf
+        value, gradient, size, length = whole.value, whole.gradient.clone(), 1e-12, 1e-12
+        for share, part in parts:
+            if part is None:
+                return math.inf
+            value, size = value - share * part.value, size + abs(share * part.value)
+            if part.gradient.shape == gradient.shape:
+                gradient -= share * part.gradient
+                length += abs(share) * part.gradient.norm().item()
+        of_value, of_gradient = self._tolerance, 3 * self._tolerance
+        # Terms that cancel leave their rounding in a small value.
+        size += 1e-2 * min(length, 1)
+        errors = abs(value) / size / of_value, gradient.norm().item() / length / of_gradient
+        return max(errors) if all(map(math.isfinite, errors)) else math.inf
+
+    def _outputs(self, span: range, names: set[str]) -> list[tuple[str, Any]]:
+        found: list[tuple[str, Any]] = []
+
+        def record(name: str, call: Callable[[], Any]) -> Any:
+            output = call()
+            found.append((name, trees.map_tensors(lambda t: t.detach().clone(), output)))
+            return output
+
+        def run(part: Batch) -> None:
+            with intercepted({name: self._layers[name] for name in names}, record):
+                self._samples(part)
+
+        with ignoring_errors():  # the loss may need more rows than a part has
+            self._pass(span, run)
+        return found
+
+    def _folds_of(self, whole: Tensor, *pieces: Tensor) -> int | None:
+        views = len(whole) // self.batch.rows if whole.ndim else 0
+        for folds in (0, 1, views):
+            with contextlib.suppress(RuntimeError, IndexError):
+                made = [joined(pieces, folds)] if folds else pieces
+                if all(_is_close(each, whole, 3 * self._tolerance) for each in made):
+                    return folds
+        return None
+
+    def _as_call(self, *calls: tuple[str, Any]) -> Call | None:
+        """One call in the whole and in the parts, if its rows are the same in both."""
+        names, flat = {name for name, _ in calls}, [trees.flatten(out) for _, out in calls]
+        with contextlib.suppress(ValueError):  # arrays among the outputs
+            if len(names) == 1 and all(structure == flat[0][1] for _, structure in flat):
+                folds = list(map(self._folds_of, *(tensors for tensors, _ in flat)))
+                if None not in folds:
+                    return Call(names.pop(), [each or 0 for each in folds])
+        return None
+
+    def seam(self) -> Seam:
+        """The outermost layers that treat each row alone. Any other is opened, and tried again."""
+        names = {
+            name for name, layer in self._layers.items() if any(True for _ in layer.parameters())
+        }
+        while True:
+            runs = [self._outputs(span, names) for span in self.spans]
+            calls = [self._as_call(*each) for each in zip(*runs, strict=False)]
+            good = calls.index(None) if None in calls else len(calls)
+            failed = {run[good][0] for run in runs if len(run) > good}
+            if not failed:
+                return [call for call in calls if call is not None]
+            # Those of the others that are in step can be judged in the same round.
+            later = zip(calls[good:], *(run[good:] for run in runs), strict=False)
+            failed |= {a[0] for call, a, b, c in later if call is None and a[0] == b[0] == c[0]}
+            names -= failed
+
+    def reads_early_draws(self, seam: Seam) -> bool:
+        """Whether random numbers that are drawn before the seam's end reach the loss past it.
+
+        The loss would get other numbers for the whole batch than the layers got for its parts.
+        """
+        names = {call.layer for call in seam}
+        outputs = [output for _, output in self._outputs(self.spans[0], names)]
+
+        def run(seed: int, part: Batch) -> list[float]:
+            pending = outputs[::-1]
+
+            def stand_in(name: str, call: Callable[[], Any]) -> Any:
+                output = trees.map_tensors(Tensor.clone, pending.pop())
+                if not pending:
+                    rng.seed_all(0, self._runner.plan.device)
+                return output
+
+            rng.seed_all(seed, self._runner.plan.device)
+            with intercepted({name: self._layers[name] for name in names}, stand_in):
+                return [value.item() for value in self._objective.opaque_values(part)]
+
+        first, second = (
+            self._pass(self.spans[0], functools.partial(run, n), False) for n in (1, 2)
+        )
+        return first != second
+
+
+def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    if found.shape != expected.shape:
+        return False
+    if not expected.is_floating_point():
+        return torch.equal(found, expected)
+    found, expected = (each.double().nan_to_num(0, 0, 0) for each in (found, expected))
+    return bool((found - expected).norm() <= tolerance * expected.norm())
+
+
+@contextlib.contextmanager
+def ignoring_errors() -> Iterator[None]:
+    """A lack of memory says nothing about the loss, so that is raised."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        pass
