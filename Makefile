@@ -17,6 +17,7 @@ lint: .venv/has-dev
 bench: .venv/has-benchmarks
 	$(BIN)/python -m benchmarks.defaults
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.own_steps
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

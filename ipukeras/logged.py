@@ -35,7 +35,8 @@ def log_weighted(name: str, value: Any, weight: Number | None) -> None:
         raise TypeError(f"A name in the logs must be a string, but is {name!r}.")
     if value is None or isinstance(value, (str, dict)):
         raise TypeError(f"{name!r} is {value!r}, but the logs take numbers and tensors.")
-    mean = torch.as_tensor(value, dtype=torch.float64).detach().mean()
+    value = value.detach() if isinstance(value, Tensor) else value
+    mean = torch.as_tensor(value, dtype=torch.float64).mean()
     if _active.entries is not None:
         _active.entries.append((name, mean, weight))
 

@@ -228,6 +228,9 @@ class Model(Steps):
         if validation_data is not None:
             sizes = (validation_batch_size, batch_size or source.batch_size)
             held_out = data.adapt_validation(validation_data, setup.normaliser(), *sizes, seed)
+            has_forward = type(self.module).forward is not nn.Module.forward
+            if not (has_forward or "forward" in vars(self.module) or setup.owner.own("test_step")):
+                raise ValueError("The module has no forward to validate with. Override test_step.")
             if isinstance(held_out, ArraySource) and not setup.owner.own("test_step"):
                 # Missing targets should not cost an epoch.
                 setup.evaluation.denominators(next(held_out.batches(0)))

@@ -100,8 +100,9 @@ def _lift_constants(graph: fx.GraphModule, example: Callable[[Tensor], Tensor]) 
             constants.append(value)
         node.replace_all_uses_with(inputs[id(value)])
         graph.graph.erase_node(node)
-    for name in [name for name, _ in graph.named_buffers(recurse=False, remove_duplicate=False)]:
-        delattr(graph, name)
+    for named in (graph.named_buffers, graph.named_parameters):
+        for name in dict(named(recurse=False, remove_duplicate=False)):
+            delattr(graph, name)
     return constants
 
 

@@ -165,6 +165,10 @@ def _update(
             refusal := member.refusal(report, scope.batch, scope.place, scope.locate)
         ):
             raise refusal
+    except RuntimeError as error:
+        if function and "size" in str(error) and len(member.runner.split(batch)) > 1:
+            error.add_note("minimize calls its function on parts of data, so put all rows in data.")
+        raise
     finally:
         member.runner.give_back_threads()
     scope.report, scope.counts = report, scope.counts and report.counts

@@ -18,7 +18,8 @@ from ipukeras.splitting.reductions import ROWS, SUM, Reduction
 from ipukeras.splitting.seam import Call
 from ipukeras.splitting.trial import Trial, ignoring_errors
 
-_MOST_ROWS, _MOST_ROUNDS = 33, 6  # of a trial, and of trials on one batch
+_FEW_ROWS, _MOST_ROWS = 9, 33  # of a trial, which should need no more memory than a micro-batch
+_MOST_ROUNDS = 6  # of trials on one batch
 _SPLIT = "The batch is to be split, by micro_batch_size, memory_limit, replicas or pipeline, but"
 
 
@@ -144,7 +145,8 @@ class Splitter:
 
     def _trials(self, runner: Runner, batch: Batch, size: int, order: Tensor) -> Iterator[Trial]:
         """Each way of dealing out the random numbers. There is none if the loss always fails."""
-        rows, module = min(batch.rows, 2 * size + 1, _MOST_ROWS), self.objective.module
+        rows = min(batch.rows, 2 * size + 1, max(size, _FEW_ROWS), _MOST_ROWS)
+        module = self.objective.module
         cuts = [(lambda: _spread_over(batch, order, rows), max((rows - 1) // 2, 1))]
         if size < batch.rows:  # some losses need whole micro-batches, in their order
             cuts.append((lambda: trees.take_rows(batch, 0, 2 * size), size))
@@ -166,6 +168,8 @@ class Splitter:
                 if best.has_met_views:
                     yield best.with_folds()
                 return
+        if size == 1 < len(runner.split(batch)):  # one row would be broadcast, where more fail
+            Trial(runner, self.objective, take(), 1, module.training, False).samples  # noqa: B018
 
     def _measure(
         self,

@@ -39,6 +39,7 @@ class _Draws(torch_private.TorchDispatchMode):
         super().__init__()
         self._whole, self._span, self._rows, self._folds = whole, span, rows, folds
         self._earlier = iter(list(whole))
+        self.count = 0  # of draws so far
         self.has_met_views = False  # a tensor with several entries for each row
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,6 +50,7 @@ class _Draws(torch_private.TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if torch.Tag.nondeterministic_seeded not in op.tags or not isinstance(result, Tensor):
             return result
+        self.count += 1
         request = op, [each for each in args if isinstance(each, int | float)]
         if len(self._span) == self._rows:
             self._whole.append((request, result.clone()))
@@ -72,7 +74,7 @@ class Sample(NamedTuple):
     """One loss on some rows."""
 
     value: float
-    gradient: Tensor  # a sample of it
+    gradient: Tensor  # a sample of it, with a row for each weight
 
 
 class Trial:
@@ -109,7 +111,7 @@ class Trial:
     def _pass(self, span: range, call: Callable[[Batch], Any], replays: bool = True) -> Any:
         if len(span) == self.batch.rows:
             self._drawn = []
-        draws = _Draws(self._drawn, span, self.batch.rows, self._folds)
+        draws = self._draws = _Draws(self._drawn, span, self.batch.rows, self._folds)
 
         def run(part: Batch) -> Any:
             rng.seed_all(0, self._runner.plan.device)
@@ -127,7 +129,7 @@ class Trial:
         every = [w for w in self._objective.module.parameters() if w.requires_grad]
         held = {weight for group in groups for weight in group["params"]}
         learners = [weight for weight in every if weight in held] or every
-        self._asked = learners[-max(4, len(learners) // 8) :]
+        self._asked = learners[-max(16, len(learners) // 8) :]
         resting = set(every) - set(self._asked)
         try:
             for weight in resting:
@@ -143,12 +145,14 @@ class Trial:
         return [Sample(value.item(), self._gradient(value)) for value in values]
 
     def _gradient(self, value: Tensor) -> Tensor:
-        pieces = [torch.zeros(1)]
+        sample = torch.zeros(len(self._asked) + 1, _SAMPLED, dtype=torch.float64)
         with contextlib.suppress(RuntimeError):  # it has none, or reentrant checkpoints hide it
             found = torch.autograd.grad(value, self._asked, None, True, materialize_grads=True)
-            for flat in (gradient.to_dense().flatten() for gradient in found):
-                pieces.append(flat[:: len(flat) // _SAMPLED | 1].real.cpu())
-        return torch.cat(pieces).double()
+            for row, gradient in zip(sample, found, strict=False):
+                flat = gradient.to_dense().flatten().real
+                flat = flat[:: (len(flat) // _SAMPLED + 1) | 1]
+                row[: len(flat)] = flat
+        return sample
 
     def with_folds(self) -> "Trial":
         cut = self.spans[1].stop
@@ -172,26 +176,30 @@ class Trial:
         whole, parts = samples[0], [p for p in zip(shares, samples[1:], strict=True) if p[0]]
         if whole is None or not parts:
             return math.inf
-        value, gradient, size, length = whole.value, whole.gradient.clone(), 1e-12, 1e-12
+        value, gradient, size = whole.value, whole.gradient.clone(), 1e-12
+        lengths = torch.full((len(gradient),), 1e-12, dtype=torch.float64)
         for share, part in parts:
             if part is None:
                 return math.inf
             value, size = value - share * part.value, size + abs(share * part.value)
-            if part.gradient.shape == gradient.shape:
-                gradient -= share * part.gradient
-                length += abs(share) * part.gradient.norm().item()
-        of_value, of_gradient = self._tolerance, 3 * self._tolerance
-        # Terms that cancel leave their rounding in a small value.
-        size += 1e-2 * min(length, 1)
-        errors = abs(value) / size / of_value, gradient.norm().item() / length / of_gradient
-        return max(errors) if all(map(math.isfinite, errors)) else math.inf
+            gradient -= share * part.gradient
+            lengths += abs(share) * part.gradient.norm(dim=1)
+        length, gaps = lengths.norm().item(), gradient.norm(dim=1)
+        errors = (
+            abs(value) / (size + 1e-2 * min(length, 1)),  # terms that cancel leave their rounding
+            gaps.norm().item() / length / 4,
+            # A weak term, such as a router's balance, may still be much of one weight's gradient.
+            (gaps / (lengths + 1e-3 * length)).max().item() / 100,
+        )
+        return max(errors) / self._tolerance if all(map(math.isfinite, errors)) else math.inf
 
     def _outputs(self, span: range, names: set[str]) -> list[tuple[str, Any]]:
         found: list[tuple[str, Any]] = []
 
         def record(name: str, call: Callable[[], Any]) -> Any:
-            output = call()
-            found.append((name, trees.map_tensors(lambda t: t.detach().clone(), output)))
+            # With draws for each row, as a detector samples its boxes, rows agree only by chance.
+            draws, output = self._draws.count, call()
+            found.append((name, (draws, trees.map_tensors(lambda t: t.detach().clone(), output))))
             return output
 
         def run(part: Batch) -> None:
@@ -244,7 +252,7 @@ class Trial:
         The loss would get other numbers for the whole batch than the layers got for its parts.
         """
         names = {call.layer for call in seam}
-        outputs = [output for _, output in self._outputs(self.spans[0], names)]
+        outputs = [output for _, (_, output) in self._outputs(self.spans[0], names)]
 
         def run(seed: int, part: Batch) -> list[float]:
             pending = outputs[::-1]

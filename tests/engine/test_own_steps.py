@@ -3,7 +3,10 @@
 import collections
 import copy
 import functools
+import runpy
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,6 +53,13 @@ def test_a_step_equals_its_plain_loop(kind, way, captures):
     assert {n: logs[n] for n in losses[0]} == pytest.approx(epoch_means(losses), rel=1e-5)
     assert bool(captures) == ("compiled" in way) and len(captures) <= 6
     assert torch.get_num_threads() == threads
+
+
+def test_a_teacher_beside_the_module_is_an_input_of_the_real_build():
+    model, (x, y) = own_steps.Distiller().compiled(jit_compile=True), data()
+    expected, _ = model.plain_loop(x[:24], y[:24])
+    fit(model, x[:24], y[:24], batch_size=BATCH, epochs=2)
+    assert_same(model.module, expected)
 
 
 class Kill(ik.callbacks.Callback):
@@ -396,3 +406,34 @@ def test_a_step_can_be_called_alone_or_on_one_batch():
         models.append(model := GAN().compiled(**EAGER))
         assert call(model).keys() == {"d", "g"}
     assert_same(models[0].module, models[1].module, tolerance=0)
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize("size", [1, 4])
+def test_rows_that_bypass_the_data_cannot_be_split(size):
+    def step(self, data):
+        return self.minimize(lambda x: F.mse_loss(self(x), data[1]), data[0])
+
+    with pytest.raises(RuntimeError, match="put all rows in data"):
+        fit(stepping(step, micro_batch_size=size), *data())
+
+
+def test_validation_that_cannot_work_costs_no_epoch():
+    with pytest.raises(ValueError, match="Override test_step"):
+        fit(GAN().compiled(), *data(), validation_split=0.2)
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("gan", None), ("distillation", 0.5), ("contrastive", 0.5)]
+)
+def test_the_examples_run(name, least, fashion_mnist, tmp_path, monkeypatch, capsys):
+    folder = Path(__file__).parents[2] / "examples"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(folder)
+    rows = "300" if name == "contrastive" else "2000"
+    monkeypatch.setattr(sys, "argv", [name, "--epochs", "1", "--rows", rows])
+    runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")
+    if least is None:
+        assert (tmp_path / "gan.png").stat().st_size > 1000
+    else:
+        assert float(capsys.readouterr().out.split()[-1]) > least

@@ -324,3 +324,33 @@ def test_a_language_model_with_dropout_is_found_to_be_a_mean_over_its_labels(fam
         fit(model, {"input_ids": ids, "labels": labels})
     (loss,) = model._state.setup.training.opaque_losses
     assert not said and loss.reduction == ("labels", 0, -100, family.startswith("GPT"))
+
+
+def test_the_balance_of_a_mixture_of_experts_is_that_of_the_whole_batch():
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "vocab_size": 30}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    config = transformers.MixtralConfig(**sizes, **heads, output_router_logits=True)
+    module, ids = transformers.MixtralForCausalLM(config), torch.randint(30, (8, 6))
+    x = {"input_ids": ids, "labels": ids}
+    expected = plain_loop(module, sgd, lambda m, _: m(**x).loss, 8, 8)
+    fit(compiled(module, sgd, None, micro_batch_size=2), x)
+    assert_same(module, expected, 2e-7)
+
+
+class Sampler(Towers):
+    """Samples features of each row, as a two-stage detector samples boxes. So far it takes all."""
+
+    def forward(self, x, y):
+        features = self.left(x)
+        sampled = torch.stack([row[torch.randperm(3).sort().values] for row in y])
+        return F.cross_entropy(features @ self.right(sampled).T, torch.arange(len(x)))
+
+
+def test_layers_after_draws_for_each_row_get_the_whole_batch():
+    with notices() as said:
+        fit(
+            compiled(Sampler(), loss=None, micro_batch_size=4), torch.randn(8, 5), torch.randn(8, 3)
+        )
+    assert said[0].endswith("through 'left'")
