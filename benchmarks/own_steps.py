@@ -57,11 +57,11 @@ def contrastive_in_parts(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", default="cnn", choices=WORKLOADS)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=25)
     arguments = parser.parse_args()
     for jit_compile in (False, True):
         time_of_own_step(arguments.workload, jit_compile, arguments.rounds)
-    contrastive_in_parts(arguments.rounds)
+    contrastive_in_parts(min(arguments.rounds, 9))
 
 
 if __name__ == "__main__":

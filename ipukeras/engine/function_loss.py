@@ -1,8 +1,8 @@
 """The objective of `minimize`: a function of the user's own, which returns a loss."""
 
 import functools
+import hashlib
 import types
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +17,12 @@ def _itself(loss: Any, target: Any) -> Any:
     return loss
 
 
-def name_of(function: Any, depth: int = 4) -> str:
+def name_of(function: Any) -> str:
+    """It goes into files, so it is a digest."""
+    return hashlib.sha256(_described(function, 4).encode()).hexdigest()[:16]
+
+
+def _described(function: Any, depth: int) -> str:
     """The same for a lambda that is made at each step, unless it is given another job to do.
 
     Such a job is told by the strings, flags and functions that it holds, but not by its numbers.
@@ -34,9 +39,9 @@ def name_of(function: Any, depth: int = 4) -> str:
         code, cells = function.__code__, function.__closure__ or ()
         held = [cell.cell_contents for cell in cells if cell != types.CellType()]
         held += function.__defaults__ or ()
-        name += f" {zlib.crc32(repr((code.co_firstlineno, code.co_names)).encode() + code.co_code)}"
+        name += repr((code.co_names, code.co_code))
         held += code.co_consts[1:]
-    return f"{name}({','.join(filter(None, (name_of(each, depth - 1) for each in held)))})"
+    return f"{name}({','.join(filter(None, (_described(each, depth - 1) for each in held)))})"
 
 
 class FunctionLoss(Scoring):

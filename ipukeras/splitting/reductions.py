@@ -51,9 +51,11 @@ def leaves(x: Any, target: Any) -> list[Any]:
 
 def candidates(x: Any, target: Any, ignored: int) -> list[Reduction]:
     """`ignored` is the label that the loss is known to pass over."""
-    found = [ROWS, SUM]
+    found, rows = [ROWS, SUM], (rows_in(x, target),)
     for at, leaf in enumerate(leaves(x, target)):
-        if not (isinstance(leaf, Tensor) and leaf.ndim and leaf.layout is torch.strided):
+        if not (
+            isinstance(leaf, Tensor) and leaf.shape[:1] == rows and leaf.layout is torch.strided
+        ):
             continue
         if leaf.is_floating_point():
             found += [Reduction("numbers", at), Reduction("weights", at)]

@@ -11,6 +11,7 @@ from ipukeras import losses
 from ipukeras.compiler_core import Remote, Report, Rows, Runner, listed, say, trees
 from ipukeras.data import Batch
 from ipukeras.engine import keras_modules
+from ipukeras.engine.function_loss import FunctionLoss
 from ipukeras.engine.objectives import Scoring
 from ipukeras.splitting import reductions
 from ipukeras.splitting.gradient_cache import GradientCache
@@ -32,7 +33,7 @@ def _twins_at_the_ends(batch: Batch) -> Tensor:
     """An order with two rows of one label far apart, since some losses need such a pair."""
     order = torch.zeros(batch.rows)
     for leaf in reductions.leaves(batch.x, batch.y):
-        if isinstance(leaf, Tensor) and leaf.ndim == 1 and not leaf.is_floating_point():
+        if isinstance(leaf, Tensor) and leaf.shape == order.shape and not leaf.is_floating_point():
             twins = (leaf == leaf.long().mode().values).nonzero()[:, 0].tolist()
             order[twins[0]], order[twins[-1]] = -1, 1
             break
@@ -137,7 +138,7 @@ class Splitter:
             if rivals[0] not in possible:  # the batches have another structure now
                 return math.inf, found[1]
             best = _shares(rivals[0].of_rows(batch.x, y))
-            for rival in set(rivals[1:]).intersection(possible):
+            for rival in (each for each in rivals[1:] if each in possible):
                 if rival.leaf < 0 or not isinstance(leaves[rival.leaf], Remote):
                     gaps = _shares(rival.of_rows(batch.x, y)) - best
                     found = max(found, (gaps.abs().sum().item(), gaps), key=lambda pair: pair[0])
@@ -168,7 +169,8 @@ class Splitter:
                 if best.has_met_views:
                     yield best.with_folds()
                 return
-        if size == 1 < len(runner.split(batch)):  # one row would be broadcast, where more fail
+        # Rows that a function holds beside its data would be broadcast against a single one.
+        if size == 1 and isinstance(self.objective, FunctionLoss):
             Trial(runner, self.objective, take(), 1, module.training, False).samples  # noqa: B018
 
     def _measure(

@@ -39,7 +39,7 @@ class _Draws(torch_private.TorchDispatchMode):
         super().__init__()
         self._whole, self._span, self._rows, self._folds = whole, span, rows, folds
         self._earlier = iter(list(whole))
-        self.count = 0  # of draws so far
+        self.samplings = 0  # permutations so far
         self.has_met_views = False  # a tensor with several entries for each row
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,7 +50,7 @@ class _Draws(torch_private.TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if torch.Tag.nondeterministic_seeded not in op.tags or not isinstance(result, Tensor):
             return result
-        self.count += 1
+        self.samplings += op.overloadpacket is aten.randperm
         request = op, [each for each in args if isinstance(each, int | float)]
         if len(self._span) == self._rows:
             self._whole.append((request, result.clone()))
@@ -197,8 +197,8 @@ class Trial:
         found: list[tuple[str, Any]] = []
 
         def record(name: str, call: Callable[[], Any]) -> Any:
-            # With draws for each row, as a detector samples its boxes, rows agree only by chance.
-            draws, output = self._draws.count, call()
+            # After sampling in each row, as a detector does with boxes, rows agree only by chance.
+            draws, output = self._draws.samplings, call()
             found.append((name, (draws, trees.map_tensors(lambda t: t.detach().clone(), output))))
             return output
 

@@ -354,3 +354,16 @@ def test_layers_after_draws_for_each_row_get_the_whole_batch():
             compiled(Sampler(), loss=None, micro_batch_size=4), torch.randn(8, 5), torch.randn(8, 3)
         )
     assert said[0].endswith("through 'left'")
+
+
+def test_a_module_that_takes_one_row_at_a_time_trains_in_parts_of_one():
+    class Single(nn.Linear):
+        def forward(self, x, y):
+            return F.cross_entropy(super().forward(x.view(5)), y[0])
+
+    x, y, module = *table(6), Single(5, 3)
+    expected = plain_loop(
+        module, sgd, lambda m, _: F.cross_entropy(x @ m.weight.T + m.bias, y), 6, 6
+    )
+    fit(compiled(module, sgd, None, micro_batch_size=1), x, y)
+    assert_same(module, expected)
