@@ -18,6 +18,7 @@ bench: .venv/has-benchmarks
 	$(BIN)/python -m benchmarks.defaults
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.own_steps
+	$(BIN)/python -m benchmarks.lora
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

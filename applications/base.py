@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar, Self
 
 from torch import nn
+from torch.optim import Optimizer
 
 from ipukeras import Model
 
@@ -44,6 +45,10 @@ class Application(Model):
         if optimizer is not _DEFAULT and not isinstance(optimizer, str):
             # The caller's own optimizer brings its own rate.
             defaults.pop("learning_rate", None)
+        made = defaults.get("optimizer")
+        is_regrouped = "weight_decay" in options or isinstance(options.get("learning_rate"), dict)
+        if isinstance(made, Optimizer) and is_regrouped:  # it is ours, so its groups may change
+            defaults["optimizer"] = lambda parameters: made
         named = {"optimizer": optimizer, "loss": loss, "metrics": metrics}
         given = {key: value for key, value in named.items() if value is not _DEFAULT}
         super().compile(**(defaults | given | options))

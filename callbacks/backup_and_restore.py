@@ -1,6 +1,7 @@
 """Lets the same script go on from where it was killed."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import warnings
@@ -81,7 +82,7 @@ class BackupAndRestore(BuiltinCallback):
             self._announce()
         else:
             self._restore()
-        for earlier in self._backups.finished:
+        for earlier in itertools.chain(*self._backups.finished):
             earlier.write_out()
         self._backups.check()
         self._has_begun = True
@@ -145,10 +146,12 @@ class BackupAndRestore(BuiltinCallback):
         if is_needed or not self.delete_checkpoint:
             return
         is_replayed, finished = self._is_replayed and not self._has_written, self._backups.finished
-        finished.append(_Finished(self._finished, self._finished if is_replayed else self._newest))
+        bases = [_Finished(path, path) for path in self._backups.bases_in(self.backup_dir)]
+        last = self._finished if is_replayed else self._newest
+        finished.append([_Finished(self._finished, last), *bases])
         if is_replayed:  # the backups are a later fit's
             return
-        for each in finished:
+        for each in itertools.chain(*finished):
             each.remove()
         for path in (self._previous, self._newest):
             path.unlink(missing_ok=True)

@@ -27,6 +27,9 @@ class BuiltinCallback(Callback):
     def _on_start(self) -> None:
         """Every callback has begun, and any backup has been restored."""
 
+    def _on_hand_back(self) -> None:
+        """The user's hooks have run, and may have unfrozen weights. Updates come next."""
+
     def _on_epoch_trained(self) -> None:
         """The epoch's last update is done, and validation comes next."""
 

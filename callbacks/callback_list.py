@@ -6,6 +6,7 @@ from typing import Any
 
 from ipukeras.callbacks.base import Callback
 from ipukeras.callbacks.builtin import BuiltinCallback
+from ipukeras.callbacks.generating import generators_in, undisturbing
 from ipukeras.callbacks.progbar import ProgbarLogger
 from ipukeras.callbacks.protocols import Logs, Run, TrainedModel
 
@@ -52,6 +53,9 @@ class CallbackList:
         self._watchers = [callback for callback in self._builtins if callback._watches_batches]
         self._sees_every_update = self.overrides(*_BATCH_HOOKS)
         self._run = run
+        self._generating = generators_in(model.module) if run else []
+        hooks = [name for name in vars(Callback) if name.startswith("on_")]
+        self._plain = [c for c in self.callbacks if not any(_is_users(c, hook) for hook in hooks)]
         self._begun: list[Callback] = []
         self.is_midway = False  # a training hook has had only a part of its effects
 
@@ -65,8 +69,15 @@ class CallbackList:
         was_midway = self.is_midway
         self.is_midway = was_midway or hook == "on_train_batch_begin"
         for callback in self._having(hook):
-            getattr(callback, hook)(*arguments)
+            self._call_one(callback, hook, arguments)
         self.is_midway = was_midway
+
+    def _call_one(self, callback: Callback, hook: str, arguments: tuple[Any, ...]) -> None:
+        if self._generating and callback not in self._plain:
+            with undisturbing(self._generating):
+                getattr(callback, hook)(*arguments)
+        else:
+            getattr(callback, hook)(*arguments)
 
     def _call_all(self, hook: str, arguments: tuple[Any, ...]) -> None:
         """A hook that asks to exit waits for the others, so that a backup can be made."""
@@ -74,7 +85,7 @@ class CallbackList:
         self.is_midway = True
         for callback in self._having(hook):
             try:
-                getattr(callback, hook)(*arguments)
+                self._call_one(callback, hook, arguments)
             except (KeyboardInterrupt, SystemExit) as error:
                 if not (self._run and self._run.holds_signals and self.catches_termination):
                     raise
@@ -89,7 +100,7 @@ class CallbackList:
 
     def begin_training(self) -> None:
         for callback in self.callbacks:
-            callback.on_train_begin({})
+            self._call_one(callback, "on_train_begin", ({},))
             self._begun.append(callback)
         self.call("_on_start")
 
@@ -101,7 +112,7 @@ class CallbackList:
 
     def _end(self, callback: Callback, logs: Logs) -> None:
         try:
-            callback.on_train_end(logs)
+            self._call_one(callback, "on_train_end", (logs,))
         except BaseException:
             if self._run is not None:
                 self._run.has_failed = True

@@ -12,6 +12,12 @@ from ipukeras.compiler_core import require_count
 _STATE = ("best", "best_epoch", "best_weights", "stopped_epoch", "wait")
 
 
+def _copied(value: Any) -> Any:
+    return (
+        value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+    )
+
+
 class EarlyStopping(Monitoring):
     """Stops after `patience` epochs without a gain of more than `min_delta`.
 
@@ -45,6 +51,7 @@ class EarlyStopping(Monitoring):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._check_monitor()
         self._reset()
+        self._at_rest = self._fit_loop.weights_at_rest() if self.restore_best_weights else set()
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         current = self._current(epoch, logs)
@@ -62,10 +69,14 @@ class EarlyStopping(Monitoring):
             self.model.stop_training = True
 
     def _keep_weights(self) -> None:
-        self.best_weights = {
-            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-            for name, value in self.model.module.state_dict().items()
-        }
+        self._at_rest, state = self._fit_loop.weights_at_rest(), self.model.module.state_dict()
+        self.best_weights = {n: _copied(v) for n, v in state.items() if n not in self._at_rest}
+
+    def _on_hand_back(self) -> None:
+        if self.best_weights is not None and self._at_rest:
+            for name, weight in self.model.module.named_parameters(remove_duplicate=False):
+                if weight.requires_grad and name in self._at_rest and name not in self.best_weights:
+                    self.best_weights[name] = _copied(weight)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         if self._fit_loop.has_failed:
@@ -75,7 +86,7 @@ class EarlyStopping(Monitoring):
         if self.best_weights is not None:
             if self.verbose:
                 print(f"Restoring the weights of the best epoch, {self.best_epoch + 1}.")
-            self.model.module.load_state_dict(self.best_weights)
+            self.model.module.load_state_dict(self.model.module.state_dict() | self.best_weights)
             self._fit_loop.refresh()
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """The record of a `fit`."""
 
 import copy
+import numbers
 import weakref
 from typing import Any
 
 from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
+from ipukeras.compiler_core import PathLike, disk, require_one_of
 
 
 class History(BuiltinCallback):
@@ -37,6 +39,40 @@ class History(BuiltinCallback):
         self.val_epoch += [epoch] if any(name.startswith("val_") for name in logs or ()) else []
         for name, value in (logs or {}).items():
             self.history.setdefault(name, []).append(value)
+
+    def plot(self, *names: str, path: PathLike | None = None) -> Any:
+        """A matplotlib figure with a panel for each name, or for every number that was logged."""
+        try:
+            from matplotlib import pyplot
+        except ImportError:
+            raise ImportError("History.plot needs matplotlib: pip install matplotlib") from None
+        curves = {n: v for n, v in self.history.items() if isinstance(v[0], numbers.Real)}
+        for name in names:
+            require_one_of("names", name, curves)
+        if not curves:
+            raise ValueError("The history holds no numbers yet.")
+        trained = [name for name in curves if not name.startswith("val_")]
+        panels: dict[str, list[str]] = {name: [] for name in names}
+        for name in curves:
+            owners = [n for n in trained if name.startswith("val_") and name.endswith(f"_{n}")]
+            panel = name if name in names else max(owners, key=len, default=name)
+            if panel in names or not names:
+                panels.setdefault(panel, []).append(name)
+        size = (4 * min(len(panels), 3), 3 * -(-len(panels) // 3))
+        figure = pyplot.figure(figsize=size, layout="constrained")
+        for number, (title, members) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(
+                size[1] // 3, size[0] // 4, number, title=title, xlabel="epoch"
+            )
+            for name in members:
+                epochs = self.val_epoch if name.startswith("val_") else self.epoch
+                epochs = (epochs or self.epoch)[-len(curves[name]) :]
+                axes.plot([epoch + 1 for epoch in epochs], curves[name], ".-", label=name)
+            axes.legend()
+        if path is not None:
+            with disk.written_aside(disk.as_path("path", path)) as draft:
+                figure.savefig(draft)
+        return figure
 
     def state_dict(self) -> dict[str, Any]:
         history = {name: list(values) for name, values in self.history.items()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import re
 import string
@@ -11,7 +12,7 @@ from typing import Any
 from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.monitor import Monitoring, is_unscored
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import PathLike, disk, say
+from ipukeras.compiler_core import PathLike, disk, require_count, say
 
 
 class _Names(string.Formatter):
@@ -29,6 +30,7 @@ class ModelCheckpoint(Monitoring):
     """`filepath` may hold `{epoch}` and `{batch}`, which count from 1, and keys of the logs.
 
     The best value is stored in the file, so that no run replaces a better model by a worse one.
+    `keep_best` keeps that many of the best files. `save_pretrained` writes a folder instead.
     """
 
     def __init__(
@@ -41,24 +43,50 @@ class ModelCheckpoint(Monitoring):
         mode: str = "auto",
         save_freq: int | str = "epoch",
         initial_value_threshold: float | None = None,
+        *,
+        trainable_only: bool = False,
+        include_optimizer: bool = True,
+        keep_best: int | None = None,
+        save_pretrained: bool = False,
     ) -> None:
         super().__init__(monitor, mode)
+        self.trainable_only, self.include_optimizer = trainable_only, include_optimizer
+        self.keep_best, self.save_pretrained = keep_best, save_pretrained
+        self._kept: list[tuple[float, dict[str, Any]]] = []  # scores, with their names' fields
         self.filepath = str(disk.as_path("filepath", filepath))
         self.verbose, self.save_freq = verbose, save_freq
         self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
-        self.best = initial_value_threshold
+        self.best = self._threshold = initial_value_threshold
         self._frequency = Frequency("save_freq", save_freq)
         self._watches_batches = self._frequency.updates is not None
         self._fields = self._parse_fields()
-        needed = {*self._fields, *([monitor] if save_best_only else [])} - {"epoch", "batch"}
+        needed = {*self._fields, *([monitor] if self._is_scored else [])} - {"epoch", "batch"}
         self._only_reads_logs = needed <= {"loss"}
         if self._watches_batches and (late := [k for k in needed if k.startswith("val_")]):
             raise ValueError(
                 f"save_freq={save_freq!r} saves in mid-epoch, where there is no {late[0]!r}. "
                 "Use save_freq='epoch', or a training value such as 'loss'."
             )
-        if not save_weights_only:
+        if not (save_weights_only or save_pretrained):
             disk.require_archive_name(Path(self.filepath))
+        if keep_best is not None:
+            require_count("keep_best", keep_best)
+            if "epoch" not in self._fields or (
+                self._watches_batches and "batch" not in self._fields
+            ):
+                raise ValueError(
+                    f"keep_best needs a new name for each file, but filepath={self.filepath!r} "
+                    "lacks {epoch}, or with a save_freq {batch}."
+                )
+        if save_pretrained and trainable_only:
+            raise ValueError(
+                "save_pretrained writes what from_pretrained needs, which of a PEFT model is only "
+                "the adapter. Leave out trainable_only."
+            )
+
+    @property
+    def _is_scored(self) -> bool:
+        return self.save_best_only or self.keep_best is not None
 
     def _parse_fields(self) -> list[str]:
         try:
@@ -73,8 +101,12 @@ class ModelCheckpoint(Monitoring):
         return fields
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        if self.save_best_only:
+        if self._is_scored:
             self._check_monitor()
+        if self.trainable_only:
+            self._fit_loop.backups().note_base()
+        if self.save_pretrained:
+            self._fit_loop.backups().require_pretrained(Path(self.filepath))
         known = self._fit_loop.foreseen_logs()
         if known is not None and not self._fit_loop.validates():
             for field in self._fields:
@@ -84,7 +116,9 @@ class ModelCheckpoint(Monitoring):
             start = next(iter(string.Formatter().parse(self.filepath)))[0]
             disk.require_writable_folder(Path(f"{start}name").parent)
         else:
-            self._fit_loop.resources.enter_context(disk.claimed(Path(self.filepath.format())))
+            path = Path(self.filepath.format())
+            claim = path.with_name(f"{path.name}.claim") if self.save_pretrained else path
+            self._fit_loop.resources.enter_context(disk.claimed(claim))
         self._rival: tuple[Path, float | None] | None = None  # another run's file, and its score
         if self.save_best_only and not self._fields:
             self._meet_earlier_file(Path(self.filepath.format()))
@@ -108,7 +142,8 @@ class ModelCheckpoint(Monitoring):
         return True
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        if self._rival and self._rival[1] is not None and self._fit_loop.steps_done:
+        has_stayed = self._rival and self._rival[1] is not None and not self.keep_best
+        if self._rival and has_stayed and self._fit_loop.steps_done:
             say(
                 f"{self._rival[0]} stays as it was: no epoch beat its {self.monitor} of "
                 f"{self._rival[1]:.5g}"
@@ -145,28 +180,62 @@ class ModelCheckpoint(Monitoring):
                     return
                 raise self._unknown_field(field, logs)
         path, best, reason = _Names().vformat(self.filepath, (), values), self.best, ""
-        if self.save_best_only:
+        if self._is_scored:
             if (best := self._current(epoch, logs)) is None:
                 return
-            if not (self._beats(best, self.best) and self._makes_way(best)):
+            if self.keep_best:
+                self._rival = None
+                self._meet_earlier_file(Path(path))
+            is_full = len(self._kept) >= (self.keep_best or math.inf)
+            rival = (
+                self.best
+                if self.save_best_only
+                else self._kept[-1][0]
+                if is_full
+                else self._threshold
+            )
+            if not (self._beats(best, rival) and self._makes_way(best)):
                 self._say(f"Epoch {epoch + 1}: {self.monitor} did not improve from {self.best}")
                 return
             reason = f"{self.monitor} improved to {best:.5g}, "
         self._say(f"Epoch {epoch + 1}: {reason}saving to {path}")
         with contextlib.ExitStack() as stack:
-            if self.save_best_only and best is not None:
+            if self._is_scored and best is not None:
                 stack.enter_context(self._fit_loop.backups().scored(self.monitor, best))
-            (self.model.save_weights if self.save_weights_only else self.model.save)(path)
-        self.best = best
+            self._write(path)
+        if self.keep_best is not None and best is not None:
+            self._keep(best, {field: values[field] for field in self._fields})
+        self.best = self._kept[0][0] if self._kept else best
+
+    def _write(self, path: str) -> None:
+        options = {"trainable_only": True} if self.trainable_only else {}
+        if self.save_pretrained:
+            self.model.save_pretrained(path)
+        elif self.save_weights_only:
+            self.model.save_weights(path, **options)
+        else:
+            self.model.save(
+                path, **options, **{} if self.include_optimizer else {"include_optimizer": False}
+            )
+
+    def _keep(self, score: float, fields: dict[str, Any]) -> None:
+        def name(entry: tuple[float, dict[str, Any]]) -> Path:
+            return Path(_Names().vformat(self.filepath, (), entry[1]))
+
+        kept = [entry for entry in self._kept if name(entry) != name((score, fields))]
+        kept = sorted([*kept, (score, fields)], key=lambda e: -e[0] if self._rises() else e[0])
+        self._kept = kept[: self.keep_best]
+        for entry in kept[self.keep_best :]:
+            self._fit_loop.backups().remove(name(entry))
 
     def _say(self, message: str) -> None:
         if self.verbose:
             print(message)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best}
+        return {"best": self.best, "kept": self._kept}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best = state["best"]
+        self.best, self._kept = state["best"], list(state.get("kept", ()))
         if self.best is not None:  # the file is this run's own
             self._rival = None

@@ -29,9 +29,20 @@ class TrainedModel(Protocol):
     @learning_rate.setter
     def learning_rate(self, value: float) -> None: ...
 
-    def save(self, filepath: PathLike, overwrite: bool = True) -> None: ...
+    def save(
+        self,
+        filepath: PathLike,
+        overwrite: bool = True,
+        *,
+        include_optimizer: bool = True,
+        trainable_only: bool = False,
+    ) -> None: ...
 
-    def save_weights(self, filepath: PathLike, overwrite: bool = True) -> None: ...
+    def save_weights(
+        self, filepath: PathLike, overwrite: bool = True, *, trainable_only: bool = False
+    ) -> None: ...
+
+    def save_pretrained(self, folder: PathLike) -> None: ...
 
 
 class Run(Protocol):
@@ -44,6 +55,7 @@ class Run(Protocol):
     seconds: float  # that those rows took, without compiling
     seconds_waiting: float  # the part of `seconds` spent waiting for data
     has_failed: bool  # true in `on_train_end` after an error or an interrupt
+    recent_losses: list[Logs]  # of each step since the batch hooks were last called
     resources: ExitStack  # closed when `fit` ends, however it does
 
     @property
@@ -83,6 +95,9 @@ class Run(Protocol):
     def higher_is_better(self, name: str) -> bool | None:
         """For a key of the logs, with or without "val_"; None if unknown."""
 
+    def weights_at_rest(self) -> set[str]:
+        """The frozen weights that have not changed since this was first asked."""
+
     def options(self) -> dict[str, Any]:
         """The arguments of `compile` and `fit`, as plain data."""
 
@@ -117,6 +132,18 @@ class Backups(Protocol):
 
     def score_in(self, path: Path, monitor: str) -> float | None:
         """None unless the file holds one of a like module, on the same data."""
+
+    def note_base(self) -> None:
+        """Reads the frozen weights, to know later which are unchanged."""
+
+    def bases_in(self, folder: Path) -> list[Path]:
+        """The files of frozen weights that backups there have written."""
+
+    def require_pretrained(self, folder: Path) -> None:
+        """Raises unless `save_pretrained` could write there."""
+
+    def remove(self, path: Path) -> None:
+        """Deletes a checkpoint. Of a folder, it deletes only the files that we wrote."""
 
     def check(self) -> None:
         """Raises if some of that state cannot be stored."""

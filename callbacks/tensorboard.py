@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 from ipukeras.callbacks._tensorboard import tensor_summaries
@@ -18,6 +19,11 @@ from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, require_count, say
+
+
+def _verbatim(text: str) -> str:
+    """Indented, Markdown shows it as it is."""
+    return "\n".join(f"    {line}" for line in text.splitlines())
 
 
 class TensorBoard(BuiltinCallback):
@@ -40,7 +46,11 @@ class TensorBoard(BuiltinCallback):
         profile_batch: int | tuple[int, int] | str = 0,
         embeddings_freq: int = 0,
         embeddings_metadata: tensor_summaries.Metadata = None,
+        *,
+        hparams: Mapping[str, Any] | None = None,
     ) -> None:
+        given = (hparams or {}).items()
+        self.hparams = {str(n): v if isinstance(v, int | float) else str(v) for n, v in given}
         require_count("histogram_freq", histogram_freq, least=0)
         require_count("embeddings_freq", embeddings_freq, least=0)
         if embeddings_metadata is not None and not embeddings_freq:
@@ -87,9 +97,20 @@ class TensorBoard(BuiltinCallback):
         self._epoch_offset = max(max(epochs, default=-1) + 1 - run.epoch, offset or 0)
         self._step_offset = max(max(steps, default=0) - run.step, 0)
         self._files.note_offsets(self._epoch_offset, self._step_offset)
-        # Indented, Markdown shows the values as they are.
-        lines = [f"    {name} = {value!r}" for name, value in self._fit_loop.options().items()]
-        self.writer.add_text("options", "\n".join(lines), self._fit_loop.epoch + self._epoch_offset)
+        options = self._fit_loop.options()
+        text = "\n".join(f"{name} = {value!r}" for name, value in options.items())
+        self.writer.add_text("options", _verbatim(text), self._fit_loop.epoch + self._epoch_offset)
+        self._add_hyperparameters(options)
+
+    def _add_hyperparameters(self, options: Logs) -> None:
+        """In the folder itself, so that the tab finds the scores of both runs under it."""
+        from torch.utils.tensorboard.summary import hparams
+
+        options = {"learning_rate": self.model.learning_rate} | {
+            n: v for n, v in options.items() if v is not None
+        }
+        plain = {n: v if isinstance(v, int | float) else str(v) for n, v in options.items()}
+        self._files.writer("").file_writer.add_summary(hparams(plain | self.hparams, {})[1])
 
     def _updates_until_needed(self) -> int | None:
         limits = [
@@ -106,6 +127,9 @@ class TensorBoard(BuiltinCallback):
         if self.write_graph and not self._has_graph:
             self._has_graph = True
             self._add_graph()
+        recent = self._fit_loop.recent_losses if self._frequency.updates else ()
+        for step, losses in enumerate(recent, self._step - len(recent) + 1):
+            self._add_scalars(TRAIN, "step_{}", losses, step)
         if self._frequency.is_due(self._step):
             self._add_scalars(TRAIN, "batch_{}", self._gauges(batch + 1) | (logs or {}), self._step)
 
@@ -172,6 +196,8 @@ class TensorBoard(BuiltinCallback):
                 value = given.tolist() if hasattr(given, "tolist") else given
                 if isinstance(value, numbers.Real):
                     self._files.writer(part).add_scalar(pattern.format(name), float(value), step)
+                elif isinstance(value, str):
+                    self._files.writer(part).add_text(pattern.format(name), _verbatim(value), step)
 
     def _add_graph(self) -> None:
         from tensorboard.compat.proto.event_pb2 import Event

@@ -49,12 +49,16 @@ class WeightAveraging(BuiltinCallback):
 
     def _reset(self) -> None:
         self._average: dict[str, Tensor] = {}
+        self._at_rest: set[str] = set()  # frozen weights, which are their own average
         self._samples = 0
         self._sampled_at = 0  # a step
 
     def _tensors(self) -> dict[str, Tensor]:
         named = [*self.model.module.named_parameters(), *self.model.module.named_buffers()]
-        return {name: each for name, each in named if each.is_floating_point() or each.is_complex()}
+        moving = [(name, each) for name, each in named if name not in self._at_rest]
+        return {
+            name: each for name, each in moving if each.is_floating_point() or each.is_complex()
+        }
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         if self.start_from_epoch >= self._fit_loop.epochs.stop > 0:
@@ -63,6 +67,14 @@ class WeightAveraging(BuiltinCallback):
                 f"{self._fit_loop.epochs.stop - 1}, so nothing would be averaged."
             )
         self._reset()
+        self._at_rest = self._fit_loop.weights_at_rest()
+
+    def _on_hand_back(self) -> None:
+        for name, weight in self.model.module.named_parameters() if self._at_rest else ():
+            if weight.requires_grad and name in self._at_rest:
+                self._at_rest.remove(name)
+                if self._samples:
+                    self._average.setdefault(name, weight.detach().clone())
 
     def _updates_until_needed(self) -> int | None:
         if self._fit_loop.epoch < self.start_from_epoch:
@@ -74,6 +86,9 @@ class WeightAveraging(BuiltinCallback):
             self._sample()
 
     def _on_epoch_trained(self) -> None:
+        if self._at_rest:  # a forward pass may change a frozen weight
+            self._fit_loop.synchronise()
+            self._at_rest &= self._fit_loop.weights_at_rest()
         if self._frequency.updates is None:
             self._sample()
 
@@ -137,4 +152,5 @@ class WeightAveraging(BuiltinCallback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._average = {name: tensor.clone() for name, tensor in state["average"].items()}
+        self._at_rest -= self._average.keys()
         self._samples, self._sampled_at = state["samples"], state["sampled_at"]

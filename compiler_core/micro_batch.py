@@ -4,6 +4,7 @@ It runs eagerly or under a trace, so nothing here may read a tensor's value.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -42,7 +43,10 @@ class StepContext:
         in_use = {plan.compute_dtype} if plan.precision else {w.dtype for w in tensors.parameters}
         halves = [dtype for dtype in HALF_TYPES if dtype in in_use]
         self.widened = tuple(d for d in halves if kernels.widens(d, plan.device))
-        self.is_plain = not (self.recomputed or halves)
+        has_halves = plan.precision and any(w.dtype in HALF_TYPES for w in tensors.parameters)
+        self._has_half_weights = bool(has_halves) or plan.weight_dtype in HALF_TYPES
+        self.widens_weights = self._has_half_weights and plan.compute_dtype not in HALF_TYPES
+        self.is_plain = not (self.recomputed or halves or has_halves)
 
     @contextlib.contextmanager
     def around(self, objective: Objective) -> Iterator[None]:
@@ -50,10 +54,25 @@ class StepContext:
         with contextlib.ExitStack() as stack:
             if self.widened:
                 stack.enter_context(precision.Float32Products(self.widened))
-            if self.plan.weight_dtype in HALF_TYPES:
+            if self._has_half_weights and not self.widens_weights:
                 stack.enter_context(precision.float32_views(self.tensors))
             if self.recomputed:
-                stack.enter_context(recomputing(self.recomputed, objective.forward_context))
+                again = functools.partial(self._again, objective)
+                stack.enter_context(recomputing(self.recomputed, again))
+            yield
+
+    def casting(self) -> contextlib.AbstractContextManager[Any]:
+        """Spans the forward pass."""
+        if self.widens_weights:
+            frozen = filter(precision.is_frozen_half, self.tensors.parameters)
+            return precision.WidenedWeights(list(frozen))
+        return precision.autocast(self.plan)
+
+    @contextlib.contextmanager
+    def _again(self, objective: Objective) -> Iterator[None]:
+        """`checkpoint` itself brings back autocast."""
+        casting = self.casting() if self.widens_weights else contextlib.nullcontext()
+        with objective.forward_context(), casting:
             yield
 
 
@@ -75,7 +94,7 @@ def micro_step(
     around = contextlib.nullcontext() if context.is_plain else context.around(objective)
     gradients: Gradients = []
     with torch.set_grad_enabled(weights is not None), around:
-        with precision.autocast(context.plan):
+        with context.casting():
             loss, sums, outputs = (forward or objective)(batch, denominators)
         if weights is not None:
             with objective.backward_context():

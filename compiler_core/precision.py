@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors, Slot, filled
@@ -25,6 +26,10 @@ _PRODUCTS = {
     _ATTENTION,
     f"{_ATTENTION}_backward",
 }
+_DESCRIPTIVE = {
+    *("shape", "size", "dim", "ndim", "numel", "device", "layout", "requires_grad", "grad", "data"),
+    *("is_cpu", "is_cuda", "is_meta", "is_floating_point", "__len__", "__hash__", "__set__"),
+}
 _PRODUCT_LAYERS = (
     *(nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -33,6 +38,10 @@ _PRODUCT_LAYERS = (
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF_TYPES else tensor
+
+
+def is_frozen_half(weight: Tensor) -> bool:
+    return weight.dtype in HALF_TYPES and not weight.requires_grad
 
 
 def _require_range(module: nn.Module, dtype: torch.dtype) -> None:
@@ -51,6 +60,7 @@ def place(module: nn.Module, plan: Plan) -> None:
     """Gives the weights their device and type, keeping the parameter objects and so their ties.
 
     Buffers hold statistics, so they stay float32. Under "float32" a float64 module is left alone.
+    Where weights are float32, frozen ones of 16 bits stay so, and each pass widens what it reads.
     """
     if plan.weight_dtype is torch.float16:
         _require_range(module, torch.float16)
@@ -58,7 +68,12 @@ def place(module: nn.Module, plan: Plan) -> None:
     if plan.precision is None:
         return
     convertible = HALF_TYPES if plan.precision == "float32" else None
-    for tensors, dtype in ((module.parameters(), plan.weight_dtype), (module.buffers(), None)):
+    kept: set[Tensor] = set()
+    for layer in module.modules() if plan.weight_dtype is torch.float32 else ():
+        if not any(buffer.is_floating_point() for buffer in layer.buffers(recurse=False)):
+            kept.update(filter(is_frozen_half, layer.parameters(recurse=False)))
+    weights = [weight for weight in module.parameters() if weight not in kept]
+    for tensors, dtype in ((weights, plan.weight_dtype), (module.buffers(), None)):
         for tensor in tensors:
             if tensor.is_floating_point() and (convertible is None or tensor.dtype in convertible):
                 tensor.grad = None
@@ -134,6 +149,51 @@ def float32_views(slots: ModuleTensors) -> Iterator[None]:
     }
     with filled(chosen, [views[slot.position] for slot in chosen]), forwards_replaced(look_ups):
         yield
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """Keeps the 16-bit weight for the backward pass, where autograd would keep its wide copy."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(weight)
+        return x @ weight.to(x.dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ context.saved_tensors[0].to(gradient.dtype).T, None
+
+
+class WidenedWeights(TorchFunctionMode):
+    """Shows these frozen 16-bit weights as float32, each only for the function that reads it."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._ids = set(map(id, weights))
+
+    def _wide(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._wide, value))
+        return value.float() if id(value) in self._ids else value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name, ids = kwargs or {}, getattr(func, "__name__", ""), self._ids
+        name = func.__self__.__name__ if name == "__get__" else name
+        if name.endswith("_") and not name.endswith("__"):  # a change must reach the weight itself
+            return func(*args[:1], *self._wide(args[1:]), **kwargs)
+        if name in _DESCRIPTIVE:
+            return func(*args, **kwargs)
+        if name == "dtype" and id(args[0]) in ids:
+            return torch.float32
+        is_product = name in ("linear", "addmm") and len(args) == 3 and not kwargs
+        if is_product and not set(types) - {Tensor, nn.Parameter}:
+            x, weight, bias = args if name == "linear" else (*args[1:], args[0])
+            if id(weight) in ids:
+                product = _FrozenProduct.apply(x, weight.T if name == "linear" else weight)
+                return product if bias is None else product + self._wide(bias)
+        if name == "embedding" and id(args[1]) in ids:
+            return func(*args, **kwargs).float()
+        return func(*self._wide(args), **{key: self._wide(each) for key, each in kwargs.items()})
 
 
 class Float32Products(TorchDispatchMode):

@@ -5,13 +5,28 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ipukeras import applications, callbacks, optimizers, schedules
+    from ipukeras.engine.seeding import set_random_seed
     from ipukeras.logged import log
     from ipukeras.model import Model, load_model
 
 __version__ = "0.1.0"
-__all__ = ["Model", "applications", "callbacks", "load_model", "log", "optimizers", "schedules"]
+__all__ = [
+    "Model",
+    "applications",
+    "callbacks",
+    "load_model",
+    "log",
+    "optimizers",
+    "schedules",
+    "set_random_seed",
+]
 
-_HOMES = {"Model": "ipukeras.model", "load_model": "ipukeras.model", "log": "ipukeras.logged"}
+_HOMES = {
+    "Model": "ipukeras.model",
+    "load_model": "ipukeras.model",
+    "log": "ipukeras.logged",
+    "set_random_seed": "ipukeras.engine.seeding",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -99,7 +99,10 @@ def _rows_hint(rows: Rows) -> str:
     if not isinstance(first, Tensor):
         return f"x holds {type(first).__name__} objects, which are passed on as a list."
     if len({getattr(row, "shape", None) for row in rows}) > 1:
-        return "The rows of x differ in shape, so they are passed on as a list. Pad or resize them."
+        return (
+            "The rows of x differ in shape, so they are passed on as a list. Pad or resize them, "
+            "or pass collate_fn."
+        )
     return "x is a list of rows, and is passed on as one. Join them with np.stack or torch.stack."
 
 

@@ -200,17 +200,21 @@ class Score(Observer):
             counts = labels != self.ignored
             scores, labels = output.movedim(convention.class_axis, -1)[counts], labels[counts]
             predicted, classes = scores.argmax(1), scores.shape[1]
-            scores = scores.softmax(1) if self.name == "auc" else scores
-        if len(labels) and self.name == "auc":
+            scores = scores.softmax(1) if self.name in _AREAS else scores
+        if len(labels) and self.name in _AREAS:
             statistics.add_ranking(self._state, scores, labels)
+        elif len(labels) and self.name == "confusion_matrix":
+            statistics.add_matrix(self._state, predicted, labels, classes)
         elif len(labels):
             statistics.add_confusion(self._state, predicted, labels, classes)
 
-    def result(self) -> float:
+    def result(self) -> Any:
         if not self._state:
             return math.nan
-        if self.name == "auc":
-            return statistics.area_under_roc(self._state)
+        if self.name in _AREAS:
+            return statistics.area_under_curve(self.name, self._state)
+        if self.name == "confusion_matrix":
+            return self._state["matrix"]
         if self.name == "r2_score":
             return statistics.r2_score(self._state)
         return statistics.confusion_score(self.name, self._state)
@@ -298,7 +302,11 @@ class Function(Observer):
 
 
 _MOST_KEPT_BYTES = 2**26
-_SCORES = ("precision", "recall", "f1_score", "auc", "r2_score", "mean_iou")
+_AREAS, _OF_CLASSES = ("auc", "pr_auc"), ("precision", "recall", "f1_score")
+_SCORES = (
+    *(*_AREAS, *_OF_CLASSES, *(f"{name}_by_class" for name in _OF_CLASSES)),
+    *("r2_score", "mean_iou", "balanced_accuracy", "confusion_matrix"),
+)
 _ACCURACIES = ("accuracy", "acc", "categorical_accuracy", "sparse_categorical_accuracy")
 _TOP_FIVE = ("top_k_categorical_accuracy", "sparse_top_k_categorical_accuracy", "top_5_accuracy")
 _ROOTS = ("root_mean_squared_error", "rmse")

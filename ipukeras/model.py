@@ -14,18 +14,19 @@ from ipukeras.callbacks import Callback, History
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, require_count, warn
-from ipukeras.data import Batch, Feed
-from ipukeras.data.adapters import require_classes_in_training
+from ipukeras.data import Batch, Feed, adapters
+from ipukeras.data.categories import CLASSES
 from ipukeras.data.replica_shards import spread
-from ipukeras.data.sources import ArraySource, StreamSource, common_length
-from ipukeras.engine import eval_loop, own_steps, planning
-from ipukeras.engine.fit_loop import FitLoop, Validation
+from ipukeras.data.sources import StreamSource, common_length
+from ipukeras.engine import eval_loop, language_models, own_steps, planning, validation
+from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.joint_setup import JointSetup
 from ipukeras.engine.launch import on_rank_zero, on_the_grid
 from ipukeras.engine.owner import Owner
+from ipukeras.engine.run_length import ONE_EPOCH, run_length
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
-from ipukeras.saving import archives, formats, plain
+from ipukeras.saving import archives, formats, plain, pretrained
 from ipukeras.saving.backups import FitBackups
 from ipukeras.steps import Steps
 from ipukeras.summary import summarise
@@ -43,15 +44,6 @@ def _check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None:
             require_count(name, count, least=0 if name in ("epochs", "initial_epoch") else 1)
-
-
-def _validated_epochs(frequency: int | Container[int], epochs: int) -> Container[int]:
-    if isinstance(frequency, (list, tuple, set, range)):
-        if 0 in frequency:
-            raise ValueError(f"validation_freq={frequency!r} holds 0, but counts epochs from 1.")
-        return frequency
-    require_count("validation_freq", frequency)
-    return range(frequency, epochs + 1, frequency)  # type: ignore[arg-type]
 
 
 def _require_repeatable(source: data.Source, steps: int | None, argument: str) -> None:
@@ -97,6 +89,16 @@ class Model(Steps):
         """The name and configuration of a bundled model."""
         return self._state.application
 
+    @property
+    def class_names(self) -> list[str] | None:
+        """The text labels, in the order of the outputs."""
+        known = self._state.columns.get(CLASSES)
+        return list(known or language_models.class_names(self.module)) or None
+
+    @class_names.setter
+    def class_names(self, names: Iterable[str] | None) -> None:
+        self._state.columns[CLASSES] = [] if names is None else list(map(str, names))
+
     def compile(
         self,
         optimizer: Any = "adam",
@@ -104,6 +106,7 @@ class Model(Steps):
         metrics: Any = None,
         *,
         learning_rate: Any = None,
+        weight_decay: float | None = None,
         loss_weights: Any = None,
         class_axis: int = 1,
         clip_norm: float | None = None,
@@ -182,7 +185,7 @@ class Model(Steps):
         x: Any = None,
         y: Any = None,
         batch_size: int | None = None,
-        epochs: int = 1,
+        epochs: int = ONE_EPOCH,
         verbose: int | str = "auto",
         callbacks: Callbacks = None,
         validation_split: float = 0.0,
@@ -195,8 +198,15 @@ class Model(Steps):
         validation_steps: int | None = None,
         validation_batch_size: int | None = None,
         validation_freq: int | Container[int] = 1,
+        *,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        max_updates: int | None = None,
+        validate_every: int | None = None,
     ) -> History:
-        """Trains until epoch `epochs`. `batch_size` is the rows of one update.
+        """Trains until epoch `epochs`, or for `max_updates`. `batch_size` is an update's rows.
+
+        With `validate_every`, each run of that many updates counts as an epoch.
 
         After an error or Ctrl-C the weights are those of the last whole update, and
         `model.history` holds the finished epochs.
@@ -206,54 +216,60 @@ class Model(Steps):
         _check_counts(
             validation_steps=validation_steps, validation_batch_size=validation_batch_size
         )
+        _check_counts(max_updates=max_updates, validate_every=validate_every)
+        setup.adopt_new_layers()
+        normaliser, seed = setup.normaliser(class_weight), setup.seed
+        normaliser.categories.learn_classes(x, y)
+        given, held_out = data.prepared(Batch(x, y, sample_weight), collate_fn, num_workers), {}
+        if validation_data is not None:
+            if validation_split:
+                warn("validation_split is not used, since validation_data is given.")
+            for name, each in adapters.named_sets(validation_data, x).items():
+                batch = adapters.as_validation_batch(each)
+                held_out[name] = adapters.like_training(batch, collate_fn, num_workers)
+        elif validation_split:
+            has_classes = setup.training.heads[0].loss.takes_logits
+            given, held_out[""] = data.split_off_tail(
+                given, validation_split, normaliser, has_classes
+            )
+        elif validation_steps or validation_batch_size:
+            raise ValueError("validation_steps and validation_batch_size need validation data.")
+        elif validation_freq != 1 or validate_every:
+            raise ValueError("validation_freq and validate_every need validation data.")
+        source = data.adapt(
+            given, normaliser, batch_size, steps_per_epoch, shuffle=shuffle, seed=seed
+        )
+        epochs, steps, updates = run_length(
+            epochs, steps_per_epoch, source.steps, max_updates, validate_every
+        )
         if initial_epoch > epochs:
             raise ValueError(
                 f"epochs={epochs} is the epoch to stop at, so from initial_epoch={initial_epoch} "
                 f"nothing would be trained. For {epochs} more, pass "
                 f"epochs={initial_epoch + epochs}."
             )
-        setup.adopt_new_layers()
-        given, normaliser = Batch(x, y, sample_weight), setup.normaliser(class_weight)
-        if validation_data is not None and validation_split:
-            warn("validation_split is not used, since validation_data is given.")
-        elif validation_split:
-            given, validation_data = data.split_off_tail(given, validation_split, normaliser)
-            if setup.training.heads[0].loss.takes_logits:
-                require_classes_in_training(given.target, validation_data.target)
-        seed = setup.seed
-        source = data.adapt(
-            given, normaliser, batch_size, steps_per_epoch, shuffle=shuffle, seed=seed
-        )
-        validation = None
-        if validation_data is not None:
-            sizes = (validation_batch_size, batch_size or source.batch_size)
-            held_out = data.adapt_validation(validation_data, setup.normaliser(), *sizes, seed)
-            has_forward = type(self.module).forward is not nn.Module.forward
-            if not (has_forward or "forward" in vars(self.module) or setup.owner.own("test_step")):
-                raise ValueError("The module has no forward to validate with. Override test_step.")
-            if isinstance(held_out, ArraySource) and not setup.owner.own("test_step"):
-                # Missing targets should not cost an epoch.
-                setup.evaluation.denominators(next(held_out.batches(0)))
-            due = _validated_epochs(validation_freq, epochs)
-            validation = Validation(_spread(held_out, setup), validation_steps, due)
-        elif validation_steps or validation_batch_size:
-            raise ValueError("validation_steps and validation_batch_size need validation data.")
-        elif validation_freq != 1:
-            raise ValueError("validation_freq needs validation data.")
+        sizes, sources = (validation_batch_size, batch_size or source.batch_size), {}
+        for name, batch in held_out.items():
+            found = data.adapt_validation(batch, setup.normaliser(), *sizes, seed)
+            validation.require_scorable(setup, found)
+            sources[name] = _spread(found, setup)
         if epochs - initial_epoch > 1:
-            _require_repeatable(source, steps_per_epoch, "steps_per_epoch")
-            if validation is not None:
-                _require_repeatable(validation.source, validation_steps, "validation_steps")
-        feed = Feed(_spread(source, setup), steps_per_epoch, setup.passes)
-        span = range(initial_epoch, epochs)
-        state = self._state
+            _require_repeatable(source, steps, "steps_per_epoch")
+            for found in sources.values():
+                _require_repeatable(found, validation_steps, "validation_steps")
+        due = validation.validated_epochs(validation_freq, epochs)
+        validated = validation.Validation(sources, validation_steps, due) if sources else None
+        state, feed = self._state, Feed(_spread(source, setup), steps, setup.passes)
+        run = range(initial_epoch, epochs), updates, state.frozen_weights()
         backups = functools.partial(FitBackups, state)
-        fit = FitLoop(self, setup, feed, validation, span, callbacks, _verbosity(verbose), backups)
+        fit = FitLoop(self, setup, feed, validated, *run, callbacks, _verbosity(verbose), backups)
         state.history, state.fit = fit.history, fit
+        state.note_trained()
         try:
             fit.run()
         finally:
             state.fit, state.epochs_done = None, fit.epoch
+            state.note_trained()
             fit.release()
         return fit.history
 
@@ -268,10 +284,14 @@ class Model(Steps):
         steps: int | None = None,
         callbacks: Callbacks = None,
         return_dict: bool = False,
+        *,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
     ) -> Any:
         """The loss, a list of the loss and the metrics, or with `return_dict` a dict."""
         setup = self._state.compiled("evaluate")
-        feed = self._feed(setup, Batch(x, y, sample_weight), batch_size, steps, False)
+        given = data.prepared(Batch(x, y, sample_weight), collate_fn, num_workers)
+        feed = self._feed(setup, given, batch_size, steps, False)
         logs = eval_loop.evaluate(setup, feed, self._callbacks(callbacks, verbose, feed))
         return _as_keras_returns(logs, return_dict)
 
@@ -283,10 +303,14 @@ class Model(Steps):
         verbose: int | str = "auto",
         steps: int | None = None,
         callbacks: Callbacks = None,
+        *,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
     ) -> Any:
         """NumPy arrays in the nesting of the module's output, with each row once and in order."""
         setup = self._predictor()
-        feed = self._feed(setup, Batch(x), batch_size, steps, True)
+        given = data.prepared(Batch(x), collate_fn, num_workers)
+        feed = self._feed(setup, given, batch_size, steps, True)
         return eval_loop.predict(setup, feed, self._callbacks(callbacks, verbose, feed))
 
     def _feed(
@@ -324,6 +348,11 @@ class Model(Steps):
     ) -> Any:
         """One update. Returns this batch's loss and metrics, as `evaluate` does."""
         setup = self._state.compiled("train_on_batch")
+        if not self._state.fit and any(each.rate.needs_length for each in setup.members.values()):
+            raise ValueError(
+                "The schedule spans a fit, so train_on_batch has no place in it. Compile with "
+                "schedule.over(updates)."
+            )
         batch = self._one_batch(setup, Batch(x, y, sample_weight), class_weight).peek(0)
         assert batch is not None
         running_metrics, place = setup.running_metrics(is_training=True), "train_on_batch"
@@ -386,18 +415,35 @@ class Model(Steps):
         return planning.plan(self._state.compiled("plan"), Batch(x, y), batch_size)
 
     @on_rank_zero
-    def save(self, filepath: PathLike, overwrite: bool = True) -> None:
-        """Writes the weights and the run's state, for `load_model`."""
-        saving.save(self._state, filepath, overwrite)
+    def save(
+        self,
+        filepath: PathLike,
+        overwrite: bool = True,
+        *,
+        include_optimizer: bool = True,
+        trainable_only: bool = False,
+    ) -> None:
+        """Writes the weights and the run's state, for `load_model`.
+
+        `trainable_only` leaves out the frozen weights that this model has never trained.
+        """
+        saving.save(self._state, filepath, overwrite, include_optimizer, trainable_only)
 
     @on_rank_zero
-    def save_weights(self, filepath: PathLike, overwrite: bool = True) -> None:
+    def save_weights(
+        self, filepath: PathLike, overwrite: bool = True, *, trainable_only: bool = False
+    ) -> None:
         """Writes the module's state dict as safetensors."""
-        saving.save_weights(self._state, filepath, overwrite)
+        saving.save_weights(self._state, filepath, overwrite, trainable_only)
+
+    @on_rank_zero
+    def save_pretrained(self, folder: PathLike) -> None:
+        """Writes a Transformers model or a PEFT adapter, as their `from_pretrained` reads it."""
+        pretrained.save_folder(self._state, disk.as_path("folder", folder))
 
     @on_rank_zero
     def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:
-        """Reads a file of `save` or `save_weights`, or a plain state dict."""
+        """Reads a file of `save` or `save_weights`, a plain state dict, or a PEFT adapter."""
         saving.load_weights(self._state, filepath, skip_mismatch)
 
     @on_rank_zero
@@ -411,9 +457,9 @@ class Model(Steps):
 def load_model(path: PathLike, module: nn.Module | Model | None = None) -> Model:
     """The model that `save` wrote, compiled as it was and with its optimizer's state.
 
-    Files hold no code. An application is rebuilt from its stored configuration; for any other
-    model pass a `module` of the same shape. Settings that were functions need a new `compile`.
-    For a subclass of `Model`, pass an instance of it, which is filled and returned.
+    Files hold no code. An application or a Transformers model is rebuilt from its stored
+    configuration; for any other model pass a `module` of the same shape. Settings that were
+    functions need a new `compile`. For a subclass of `Model`, pass an instance to fill.
     """
     file = disk.as_path("path", path)
     content = formats.read_archive(file)
@@ -423,6 +469,8 @@ def load_model(path: PathLike, module: nn.Module | Model | None = None) -> Model
         # Applications build on this package, so they are reached by name.
         applications = importlib.import_module("ipukeras.applications")
         model = applications.rebuild(plain.restored(content["application"]))
+    elif content["transformers"] and not content["base"]:
+        model = Model(pretrained.rebuild(content["transformers"], file))
     else:
         raise ValueError(
             f"{file} holds weights but not the module's code. Build the module, and call "

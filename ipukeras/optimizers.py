@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import nn, optim
+from torch import Tensor, nn, optim
 
 from ipukeras.compiler_core import LAMB, listed, require_one_of
 
@@ -45,6 +45,22 @@ class Optimizers(dict[str, optim.Optimizer]):
 def each_of(optimizer: Any) -> dict[str, optim.Optimizer]:
     """By name, which for a single one is empty."""
     return optimizer if isinstance(optimizer, Optimizers) else {"": optimizer}
+
+
+def is_decayed(parameter: Tensor) -> bool:
+    """Biases and the scales of norms are spared."""
+    return nn.parameter.is_lazy(parameter) or parameter.ndim > 1
+
+
+def decay_groups(
+    parameters: Sequence[Tensor], weight_decay: float, spared: Container[Tensor] = frozenset()
+) -> list[dict[str, Any]]:
+    """Those that decay, and then those that are spared."""
+    decayed = dict.fromkeys(each for each in parameters if is_decayed(each) and each not in spared)
+    return [
+        {"params": list(decayed), "weight_decay": weight_decay},
+        {"params": [each for each in parameters if each not in decayed], "weight_decay": 0.0},
+    ]
 
 
 def led_by_first_group(optimizer: optim.Optimizer) -> optim.Optimizer:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 # The keys of the states are stored in backups.
 State = dict[str, Any]
+_MOST_CLASSES = 1000  # of a confusion matrix, which the history keeps for each epoch
 
 
 def add_confusion(state: State, predicted: Tensor, labels: Tensor, classes: int) -> None:
@@ -18,11 +19,23 @@ def add_confusion(state: State, predicted: Tensor, labels: Tensor, classes: int)
     state.update({name: state.get(name, 0) + count for name, count in counts.items()})
 
 
-def confusion_score(name: str, state: State) -> float:
+def add_matrix(state: State, predicted: Tensor, labels: Tensor, classes: int) -> None:
+    if classes > _MOST_CLASSES:
+        raise ValueError(f"confusion_matrix takes up to {_MOST_CLASSES} classes, not {classes}.")
+    counts = (labels * classes + predicted).bincount(minlength=classes**2).cpu()
+    state["matrix"] = state.get("matrix", 0) + counts.view(classes, classes)
+
+
+def confusion_score(name: str, state: State) -> Any:
     """The mean over the classes that occur; or, but for IoU, that of class 1 of two."""
     hits, alarms, misses = (state[key].double() for key in ("tp", "fp", "fn"))
     wrong = {"precision": alarms, "recall": misses, "f1_score": (alarms + misses) / 2}
-    scores = (hits / (hits + wrong.get(name, alarms + misses))).nan_to_num(0.0)
+    kind = "recall" if name == "balanced_accuracy" else name.removesuffix("_by_class")
+    scores = (hits / (hits + wrong.get(kind, alarms + misses))).nan_to_num(0.0)
+    if name.endswith("_by_class"):
+        return scores
+    if name == "balanced_accuracy":
+        return float(scores[hits + misses > 0].mean())
     if len(scores) <= 2 and name != "mean_iou":
         return float(scores[-1])
     return float(scores[hits + alarms + misses > 0].mean())
@@ -40,15 +53,23 @@ def _area(scores: Tensor, is_positive: Tensor) -> float:
     return int((below + not_above).sum()) / (2 * pairs) if pairs else math.nan
 
 
-def area_under_roc(state: State) -> float:
+def _average_precision(scores: Tensor, is_positive: Tensor) -> float:
+    """The mean, over the positive rows, of the precision of all that score at least as high."""
+    positives, every = scores[is_positive].sort().values, scores.sort().values
+    hits, called = (len(each) - torch.searchsorted(each, positives) for each in (positives, every))
+    return float((hits.double() / called).mean())
+
+
+def area_under_curve(name: str, state: State) -> float:
     """With several classes, the mean over those that have rows."""
+    area = _average_precision if name == "pr_auc" else _area
     scores, labels = (
         torch.cat([each.double() for each in state["preds"]]),
         torch.cat(state["target"]),
     )
     if scores.ndim == 1:
-        return _area(scores, labels == 1)
-    areas = [_area(scores[:, label], labels == label) for label in labels.unique().tolist()]
+        return area(scores, labels == 1)
+    areas = [area(scores[:, label], labels == label) for label in labels.unique().tolist()]
     return sum(areas) / len(areas)
 
 

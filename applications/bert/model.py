@@ -139,7 +139,7 @@ class Bert(Application):
         self._scores.max_answer_length = config["max_answer_length"]
         self._scores.null_threshold = config["null_threshold"]
 
-    @property
+    @property  # type: ignore[misc]
     def class_names(self) -> list[str] | None:
         """The class names in the order of the logits; None for the other tasks."""
         names = self.transformer.config.id2label
@@ -219,8 +219,7 @@ class Bert(Application):
         body = [p for p in parameters if not any(p is other for other in head)]
         rate = self._peak_rate() / 2
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in body if p.ndim > 1]},
-            {"params": [p for p in body if p.ndim <= 1], "weight_decay": 0.0},
+            *ik.optimizers.decay_groups(body, recipes.WEIGHT_DECAY),
             {"params": head, "lr": rate * recipes.NEW_HEAD_RATE_FACTOR, "weight_decay": 0.0},
         ]
         adamw = functools.partial(torch.optim.AdamW, fused=True)
@@ -230,9 +229,8 @@ class Bert(Application):
 
     def schedule(self, updates: int, peak: float | None = None) -> Any:
         """The command's `learning_rate` for a run of `updates`: linear warm-up, then decay."""
-        warmup = int(updates * recipes.WARMUP_SHARE)
         peak = self._peak_rate() if peak is None else peak
-        return ik.schedules.LinearDecay(peak, updates - warmup, warmup_steps=warmup)
+        return ik.schedules.LinearDecay(peak, warmup_steps=recipes.WARMUP_SHARE).over(updates)
 
     def load_data(
         self,

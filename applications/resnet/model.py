@@ -121,7 +121,7 @@ class ResNet(Application):
             "metrics": ["accuracy", *(["top_5_accuracy"] if self.config["classes"] > 5 else [])],
         }
 
-    @property
+    @property  # type: ignore[misc]
     def class_names(self) -> list[str]:
         """In the order of the outputs. A model that was given a count alone has their numbers."""
         return list(self.config["class_names"] or map(str, range(self.config["classes"])))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.optimizers import led_by_first_group
+from ipukeras.optimizers import is_decayed, led_by_first_group
 
 
 def make_optimizer(
@@ -26,7 +26,9 @@ def make_optimizer(
         network.named_parameters(), key=lambda item: not item[0].startswith("layer4")
     ):
         rate = learning_rate * (rate_factors or {}).get(key.partition(".")[0], 1.0)
-        groups.setdefault((rate, weight_decay if parameter.ndim > 1 else 0.0), []).append(parameter)
+        groups.setdefault((rate, weight_decay if is_decayed(parameter) else 0.0), []).append(
+            parameter
+        )
     settings = [
         {"params": parameters, "lr": rate, "weight_decay": decay}
         for (rate, decay), parameters in groups.items()

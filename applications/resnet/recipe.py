@@ -143,8 +143,7 @@ def _schedule(args: argparse.Namespace, rate: float, updates: int) -> Any:
     if name == "constant":
         return rate
     kind = ik.schedules.CosineDecay if name == "cosine" else ik.schedules.LinearDecay
-    warmup = int(updates * _WARMUP_SHARE)
-    return kind(rate, updates - warmup, warmup_steps=warmup)
+    return kind(rate, warmup_steps=_WARMUP_SHARE).over(updates)
 
 
 def fine_tuning_callbacks(model: ResNet, args: argparse.Namespace) -> list[Any]:

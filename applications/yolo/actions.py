@@ -124,8 +124,7 @@ def train(args: Namespace) -> flags.Results:
     rate = args.learning_rate
     rate = model.compile_defaults()["learning_rate"] if rate is None else rate
     updates = args.epochs * math.ceil(len(data) / args.batch_size)
-    warmup = int(WARMUP_SHARE * updates)
-    schedule = ik.schedules.CosineDecay(rate, updates - warmup, FINAL_RATE_SHARE, warmup)
+    schedule = ik.schedules.CosineDecay(rate, None, FINAL_RATE_SHARE, WARMUP_SHARE).over(updates)
     model.compile(learning_rate=schedule, **flags.execution_options(args))
     callbacks = []
     runs.ensure_output(args)

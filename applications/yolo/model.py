@@ -41,6 +41,7 @@ from ipukeras.applications.yolo.pretrained import (
     read_pretrained,
 )
 from ipukeras.applications.yolo.preview import DetectionPreview
+from ipukeras.optimizers import decay_groups
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray
 Detection = dict[str, Any]
@@ -109,13 +110,8 @@ def make_config(
 
 
 def adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-    parameters = list(parameters)
-    kernels: dict[str, Any] = {"params": [p for p in parameters if p.ndim > 1]}
-    norms_and_biases: dict[str, Any] = {
-        "params": [p for p in parameters if p.ndim <= 1],
-        "weight_decay": 0.0,
-    }
-    return torch.optim.AdamW([kernels, norms_and_biases], weight_decay=WEIGHT_DECAY)
+    groups = decay_groups(list(parameters), WEIGHT_DECAY)
+    return torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY)
 
 
 def open_picture(picture: Picture, side: int) -> tuple[Image.Image, tuple[int, int]]:
@@ -187,7 +183,7 @@ class YOLOv4P5(Application):
             "clip_norm": 10.0,
         }
 
-    @property
+    @property  # type: ignore[misc]
     def class_names(self) -> list[str]:
         """Numbers stand in where the classes have no names."""
         return list(self.config["class_names"] or map(str, range(self.config["class_count"])))

@@ -53,7 +53,7 @@ def _step_bytes(stream: IO[bytes]) -> int:
 
 
 def counts_updates(tag: str) -> bool:
-    return tag.startswith("batch_") or tag.endswith(AGAINST_UPDATES)
+    return tag.startswith(("batch_", "step_")) or tag.endswith(AGAINST_UPDATES)
 
 
 def _is_epochs(event: Any) -> bool:

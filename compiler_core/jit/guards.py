@@ -4,6 +4,7 @@ TorchDynamo interprets the forward pass and the loss, and gives a condition for 
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import re
 from collections.abc import Callable, Iterable
@@ -70,7 +71,10 @@ class Guards:
         denominators: Any,
     ) -> None:
         self._context, self._tensors = context, context.tensors
-        self._given = (objective, context.plan, trains, batch, denominators)
+        plan = context.plan
+        if context.widens_weights:  # Dynamo reads without that, and autocast makes the types agree
+            plan = dataclasses.replace(plan, precision="mixed_bfloat16")
+        self._given = (objective, plan, trains, batch, denominators)
         self._read()
         if self._changes():
             self._settle()

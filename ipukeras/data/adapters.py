@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from ipukeras.compiler_core import Rows, require_count, trees
 from ipukeras.data import sources
 from ipukeras.data.batches import Batch, Normaliser, is_array, require_weights, unpack
+from ipukeras.data.rows import Selection, is_indexed, prepared, require_unsorted
 from ipukeras.data.sources import ArraySource, DatasetSource, Source, StreamSource
 
 DEFAULT_BATCH_SIZE = 32
@@ -47,6 +48,8 @@ def adapt(
     if batch_size is not None:
         require_count("batch_size", batch_size)
     x = data.x
+    if isinstance(x, Mapping) and any(hasattr(each, "column_names") for each in x.values()):
+        raise ValueError(f"x holds the splits {list(x)}. Pass one of them, such as x['train'].")
     if type(x) is TensorDataset and data.y is None and data.weight is None:
         data = unpack(x.tensors)
         require_weights(data.weight)
@@ -55,8 +58,8 @@ def adapt(
         if batch_size is None and steps is not None:
             batch_size = max(math.ceil(sources.common_length(data) / steps), 1)
         return ArraySource(data, batch_size or DEFAULT_BATCH_SIZE, shuffle, seed, normaliser)
-    is_indexed = hasattr(x, "__getitem__") and isinstance(x, Sized)
-    if isinstance(x, (str, bytes)) or not (is_indexed or isinstance(x, Iterable) or callable(x)):
+    has_items = hasattr(x, "__getitem__") and isinstance(x, Sized)
+    if isinstance(x, (str, bytes)) or not (has_items or isinstance(x, Iterable) or callable(x)):
         raise TypeError(
             f"x is {type(x).__name__}, but must be arrays, tensors, a data frame, a data set, "
             "a DataLoader or a generator of batches."
@@ -70,10 +73,10 @@ def adapt(
     if isinstance(x, IterableDataset):
         count = math.ceil(len(x) / size) if isinstance(x, Sized) else None
         return StreamSource(functools.partial(sources.rows_pass, x, size), count, True, normaliser)
-    if is_indexed and hasattr(x, "on_epoch_end") and not isinstance(x, Dataset):
+    if has_items and hasattr(x, "on_epoch_end") and not isinstance(x, Dataset):
         _refuse_batch_size(x, batch_size)
         return sources.SequenceSource(x, shuffle, seed, normaliser)
-    if is_indexed:
+    if has_items:
         return DatasetSource(x, keeps_order, size, shuffle, seed, normaliser)
     return _adapt_batches(x, normaliser, batch_size, seed)
 
@@ -99,12 +102,36 @@ def _adapt_batches(x: Any, normaliser: Normaliser, batch_size: int | None, seed:
     return StreamSource(lambda _: x, steps, not isinstance(x, Iterator), normaliser)
 
 
+def as_validation_batch(given: Any) -> Batch:
+    is_pair = isinstance(given, list) and 2 <= len(given) <= 3 and _holds_arrays(Batch(given))
+    return unpack(given) if isinstance(given, tuple) or is_pair else Batch(given)
+
+
+def named_sets(given: Any, x: Any) -> dict[str, Any]:
+    """A dict is a module's keywords if it holds arrays, or has the training data's keys."""
+
+    def is_set(value: Any) -> bool:
+        is_column = isinstance(value, list) and not _is_list_of_rows(Batch(value))
+        return not (is_array(value) or is_column or hasattr(value, "to_numpy"))
+
+    is_named = isinstance(given, Mapping) and given and all(map(is_set, given.values()))
+    if not is_named or (isinstance(x, Mapping) and set(x) == set(given)):
+        return {"": given}
+    return {str(name): each for name, each in given.items()}
+
+
+def like_training(data: Batch, collate_fn: Any, num_workers: int) -> Batch:
+    """Validation rows are read as the training rows are, unless they come in batches."""
+    is_rows = is_indexed(data.x) and not _holds_arrays(data) and not hasattr(data.x, "on_epoch_end")
+    if is_rows or (collate_fn and (_holds_arrays(data) or isinstance(data.x, IterableDataset))):
+        return prepared(data, collate_fn, num_workers if is_rows else 0)
+    return data
+
+
 def adapt_validation(
-    given: Any, normaliser: Normaliser, batch_size: int | None, fallback: int | None, seed: int
+    data: Batch, normaliser: Normaliser, batch_size: int | None, fallback: int | None, seed: int
 ) -> Source:
     """`fallback` is the training batch size, which only applies where we do the batching."""
-    is_pair = isinstance(given, list) and 2 <= len(given) <= 3 and _holds_arrays(Batch(given))
-    data = unpack(given) if isinstance(given, tuple) or is_pair else Batch(given)
     we_batch = _holds_arrays(data) or hasattr(data.x, "__getitem__")
     we_batch = we_batch and not hasattr(data.x, "on_epoch_end")
     return adapt(data, normaliser, batch_size or (fallback if we_batch else None), seed=seed)
@@ -119,21 +146,32 @@ def _slice(data: Batch, rows: slice) -> Batch:
     return trees.map_leaves(cut, data)
 
 
-def split_off_tail(data: Batch, share: float, normaliser: Normaliser) -> tuple[Batch, Batch]:
+def split_off_tail(
+    data: Batch, share: float, normaliser: Normaliser, has_classes: bool
+) -> tuple[Batch, Batch]:
     """Keras's `validation_split`: the last rows, taken before shuffling."""
     if not 0 < share < 1:
         raise ValueError(f"validation_split={share!r} must be at least 0 and less than 1.")
-    if not _holds_arrays(data):
+    has_arrays = _holds_arrays(data)
+    if not (has_arrays or (is_indexed(data.x) and not hasattr(data.x, "on_epoch_end"))):
         raise ValueError(
-            f"validation_split needs arrays, but x is a {type(data.x).__name__}. "
-            "Pass validation_data instead."
+            f"validation_split needs arrays or a data set with a length, but x is a "
+            f"{type(data.x).__name__}. Pass validation_data instead."
         )
-    data = normaliser.arrange(data)
-    rows = sources.common_length(data)
+    data = normaliser.arrange(data) if has_arrays else data
+    rows = sources.common_length(data) if has_arrays else len(data.x)
     cut = math.floor(rows * (1 - share) + 1e-9)
     if not 0 < cut < rows:
         raise ValueError(f"validation_split={share} of {rows} rows leaves one side empty.")
+    if not has_arrays:
+        if has_classes:
+            with sources.all_generators_seeded(0):
+                require_unsorted(data.x, cut)
+        first, second = (Selection(data.x, span) for span in (range(cut), range(cut, rows)))
+        return data._replace(x=first), Batch(second)
     training, validation = _slice(data, slice(cut)), _slice(data, slice(cut, None))
+    if has_classes:
+        _require_classes_in_training(training.target, validation.target)
     return training, validation
 
 
@@ -149,7 +187,7 @@ def _classes(target: Any) -> set[int]:
     return {int(value) for value in values} if are_classes else set()
 
 
-def require_classes_in_training(training: Any, validation: Any) -> None:
+def _require_classes_in_training(training: Any, validation: Any) -> None:
     """A rare class may well be in the last rows alone, but not a tenth of them."""
     seen = _classes(training)
     if not (seen and (unseen := sorted(_classes(validation) - seen - {-100}))):

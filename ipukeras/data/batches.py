@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core import Rows, listed, trees
+from ipukeras.data.categories import LABELS, Categories
+from ipukeras.data.tokens import Padding
 
 Columns = dict[str, list[str]]  # of each frame among the arguments
 MOST_NESTING = 16
@@ -238,8 +240,12 @@ class Normaliser:
         class_weight: Mapping[int, float] | None = None,
         class_axis: int = 1,
         columns: Columns | None = None,
+        categories: Categories | None = None,
+        padding: Padding | None = None,
     ) -> None:
         self._columns = {} if columns is None else columns
+        self.categories = categories or Categories(self._columns, takes_classes=False)
+        self._pad = padding or Padding()
         self.float_type, self.class_axis = float_type, class_axis
         self.has_several_targets = has_several_targets
         self.class_weight = None if class_weight is None else _checked_weights(class_weight)
@@ -249,7 +255,10 @@ class Normaliser:
         """Settles the nesting. It works on a whole data set as on a batch."""
         if isinstance(batch.x, Tensor) and isinstance(batch.y, Tensor) and batch.weight is None:
             return batch
-        names = ("x", "y", "sample_weight")
+        names, x, number = ("x", "y", "sample_weight"), batch.x, self.categories.of_labels
+        if isinstance(x, Mapping):
+            x = {key: number(value) if key in LABELS else value for key, value in x.items()}
+        batch = Batch(x, number(batch.y), batch.weight)
         batch = Batch(*map(plain, map(self._in_known_order, batch, names), names))
         rows = _guess_rows(batch)
         ties = (False, not self.has_several_targets, False)
@@ -262,6 +271,7 @@ class Normaliser:
             keys = table if isinstance(table, dict) else range(len(table))
             parts = {key: self._in_known_order(table[key], f"{name}[{key!r}]") for key in keys}
             return parts if isinstance(table, dict) else tuple(parts.values())
+        table = self.categories.of_frame(table, name)
         given = list(getattr(table, "columns", ())) if hasattr(table, "to_numpy") else []
         if not given or {type(column) for column in given} != {str} or len(set(given)) < len(given):
             return table
@@ -281,7 +291,8 @@ class Normaliser:
         x = self._convert(batch.x, widens=isinstance(batch.x, dict))
         if isinstance(x, dict):
             x |= {key: _as_classes(x[key]) for key in ("labels", "label") if key in x}
-        batch = Batch(x, self._convert(batch.y, widens=True), self._convert(batch.weight, False))
+        x, y = self._pad(x, self._convert(batch.y, widens=True))
+        batch = Batch(x, y, self._convert(batch.weight, False))
         if self.class_weight is None:
             return batch
         if batch.weight is not None:

@@ -189,7 +189,7 @@ class Collator:
 
 
 @contextlib.contextmanager
-def _all_generators_seeded(seed: int) -> Iterator[None]:
+def all_generators_seeded(seed: int) -> Iterator[None]:
     before = rng.host_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -211,7 +211,7 @@ class BatchReader:
 
     def __getitem__(self, position: int) -> Any:
         index = [int(row) for row in self.groups[position]]
-        with _all_generators_seeded(rng.mix(self.seed, position)):
+        with all_generators_seeded(rng.mix(self.seed, position)):
             if fetch := getattr(self.dataset, "__getitems__", None):
                 return self.collate(fetch(index))
             return self.collate([self.dataset[row] for row in index])

@@ -18,6 +18,7 @@ _ROLES = {
     "metrics": Role.LEARNED,
     "class_axis": Role.LEARNED,
     "learning_rate": Role.LEARNED,
+    "weight_decay": Role.LEARNED,
     "precision": _STEP,
     "loss_scaling": _STEP,
     "stochastic_rounding": _STEP,

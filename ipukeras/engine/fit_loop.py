@@ -1,10 +1,9 @@
 """The one loop of `fit`, for every way of executing a step."""
 
 import contextlib
-import dataclasses
 import math
 import time
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -22,28 +21,15 @@ from ipukeras.compiler_core import (
     keeping_memory,
     trees,
 )
-from ipukeras.data import Batch, Feed, Source
+from ipukeras.data import Batch, Feed
 from ipukeras.diagnosis import NonFiniteError
 from ipukeras.engine import eval_loop, own_steps, probes, schedule_checks
+from ipukeras.engine.frozen import FrozenWeights
 from ipukeras.engine.interrupts import Interrupts
 from ipukeras.engine.training_setup import TrainingSetup
+from ipukeras.engine.validation import Validation, prefix
 
 _SECONDS_PER_EXECUTION = 0.1  # under "auto": often enough for a progress bar
-
-
-@dataclasses.dataclass
-class Validation:
-    source: Source
-    steps: int | None
-    epochs: Container[int]  # counted from 1
-
-    def __post_init__(self) -> None:
-        self._stream = Feed(self.source, self.steps)
-
-    def feed(self) -> Feed:
-        """The same batches each time, unless the source cannot start again."""
-        is_repeatable = self.source.is_repeatable
-        return Feed(self.source, self.steps, wraps=False) if is_repeatable else self._stream
 
 
 class FitLoop(Opaque):
@@ -56,11 +42,16 @@ class FitLoop(Opaque):
         feed: Feed,
         validation: Validation | None,
         epochs: range,
+        updates: int | None,
+        frozen: FrozenWeights,
         callbacks: Iterable[Callback] | None,
         verbose: int,
         backups: Callable[["FitLoop"], Backups],
     ) -> None:
+        """`updates` are those of the whole run, from epoch 0 on."""
         self.model, self.setup, self._backups = model, setup, backups
+        self._updates, self.frozen = updates, frozen
+        self.recent_losses: list[Logs] = []
         self._made_backups: Backups | None = None
         self.feed, self.validation, self.epochs = feed, validation, epochs
         self.running_metrics = setup.running_metrics(is_training=True)
@@ -91,6 +82,7 @@ class FitLoop(Opaque):
 
     def run(self) -> None:
         self.model.stop_training = False
+        self.setup.begin_run(self.epoch * (self.feed.steps or 0), self._updates)
         with (
             self._interrupts,
             self.resources,
@@ -149,7 +141,7 @@ class FitLoop(Opaque):
         logs = {**self.running_metrics.logs(), **self.setup.scale_logs()}
         with self.showing_weights():
             if self.validates(epoch):
-                logs.update({f"val_{name}": value for name, value in self._validate().items()})
+                logs.update(self._validate())
             self.feed.end_epoch()
             self.running_metrics.reset()
             self.epoch, self.batch, self._logs, self._is_in_epoch = epoch + 1, 0, logs, False
@@ -176,16 +168,15 @@ class FitLoop(Opaque):
         assert self.validation is not None
         ahead = range(self.epoch, min(self.epochs.stop, self.epoch + 100))
         rounds, runner = sum(map(self.validates, ahead)), self.setup.runner
-        batches_inferred, feed = runner.progress.batches_inferred, self.validation.feed()
+        batches_inferred = runner.progress.batches_inferred
+        logs: Logs = {}
         try:
-            return eval_loop.evaluate(
-                self.setup,
-                feed,
-                self.callbacks,
-                rounds,
-                self._interrupts.deliver,
-                "validation data",
-            )
+            for name in self.validation.sources:
+                feed, title = self.validation.feed(name), f"validation data {name}".strip()
+                deliver = self._interrupts.deliver
+                found = eval_loop.evaluate(self.setup, feed, self.callbacks, rounds, deliver, title)
+                logs |= {prefix(name) + key: value for key, value in found.items()}
+            return logs
         except BaseException:
             runner.progress.batches_inferred = batches_inferred  # a resume validates from the start
             raise
@@ -193,10 +184,21 @@ class FitLoop(Opaque):
     def _take_back_model(self) -> None:
         """Callbacks may have changed anything."""
         self.setup.modes.reassert()
-        self.setup.rate.follow_assignment()
+        self.setup.follow_changes()
+        self.callbacks.call("_on_hand_back")
         self.setup.runner.refresh()
 
+    @property
+    def _updates_left(self) -> float:
+        if self._updates is None or self.feed.steps is None:
+            return math.inf
+        left = self._updates - self.epoch * self.feed.steps - self.batch
+        # A loader may give more batches than its length says.
+        return left if self._updates % self.feed.steps else math.inf
+
     def _peek(self) -> Batch | None:
+        if self._updates_left <= 0:
+            return None
         began = time.perf_counter()
         batch = self.feed.peek(self.batch)
         waited = time.perf_counter() - began
@@ -212,7 +214,7 @@ class FitLoop(Opaque):
             setup.prepare_own_step(batch)
         else:
             setup.prepare(batch, setup.training)
-        ahead = steps and steps * (self.epochs.stop - self.epoch) - self.batch
+        ahead = steps and self._updates and self._updates - steps * self.epoch - self.batch
         for member in () if self._has_told_horizon else setup.members.values():
             for kind in (TRAINING, REHEARSAL):
                 member.runner.expect(kind, ahead and ahead * len(member.runner.split(batch)))
@@ -222,9 +224,12 @@ class FitLoop(Opaque):
         may_stop = any(isinstance(each, EarlyStopping) for each in given)
         if not self.steps_done:  # a resumed run has been checked
             steps, epochs = self.feed.steps, self.epochs.stop - self.epoch
-            if steps and not self._has_own_step:  # which may make any number of updates
+            # A step of the user's own may make any number of updates.
+            if steps and not (self._has_own_step or setup.rate.needs_length):
+                left = int(min(self._updates_left, steps * epochs))
+                spans = min(steps, left), max(left // steps, 1)
                 schedule_checks.require_learning(
-                    setup.rate, setup.progress.updates, steps, epochs, may_stop
+                    setup.rate, setup.progress.updates, *spans, may_stop
                 )
             is_set = any(isinstance(each, LearningRateScheduler) for each in given)
             may_be_stepped = self.callbacks.runs_users_code or self._has_own_step
@@ -241,7 +246,10 @@ class FitLoop(Opaque):
         most, deadline = setup.steps_per_execution, math.inf
         if most == "auto":
             most, deadline = math.inf, time.perf_counter() + _SECONDS_PER_EXECUTION
-        end = self.batch + min(most, callbacks.updates_until_needed() or math.inf)
+        end = self.batch + min(
+            most, callbacks.updates_until_needed() or math.inf, self._updates_left
+        )
+        self.recent_losses = []
         while (batch := self._peek()) is not None:
             if not self._update_many(batch, end - self.batch):
                 self._update(batch)
@@ -269,6 +277,7 @@ class FitLoop(Opaque):
                 refusal = self._call_own_step(batch)
             else:
                 self.report, parts = setup.update(batch, setup.training)
+                self.recent_losses.append({"loss": self.report.loss})
                 if self.report.counts:
                     self.running_metrics.add(self.report, batch, parts)
         except Exception as error:
@@ -294,6 +303,7 @@ class FitLoop(Opaque):
             return error
         finally:
             self.report = scope.report or self.report
+            self.recent_losses.append(scope.logs)
         return None
 
     def _update_many(self, batch: Batch, most: float) -> bool:
@@ -310,6 +320,7 @@ class FitLoop(Opaque):
         if reports := setup.runner.train_many(block):
             for report in reports:
                 self.running_metrics.add(report, batch, [batch])
+            self.recent_losses += [{"loss": report.loss} for report in reports]
             rows = len(reports) * batch.rows
             self.report = reports[-1]
             self.last_batch = trees.take_rows(block, rows - batch.rows, rows)
@@ -410,7 +421,16 @@ class FitLoop(Opaque):
         return {**self.setup.options(), **fit, **data, **shuffle}
 
     def higher_is_better(self, name: str) -> bool | None:
-        return self.setup.higher_is_better(name)
+        sets = self.validation.sources if self.validation else ()
+        found = (
+            self.setup.higher_is_better(name.removeprefix(prefix(each))) for each in ("", *sets)
+        )
+        return next((each for each in found if each is not None), None)
+
+    def weights_at_rest(self) -> set[str]:
+        # The user's code might yet change one, so there we only spare copies that would hurt.
+        is_watched = self._has_own_step or self.callbacks.runs_users_code
+        return set() if is_watched and self.frozen.size < 2**28 else set(self.frozen.unchanged())
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -435,7 +455,8 @@ class FitLoop(Opaque):
         self._logs = {name: values[-1] for name, values in self.history.history.items() if values}
         self.rows, self.seconds, self.seconds_waiting = state["pace"]
         self.model.stop_training = state["stop_training"]
-        for source in (self.feed.source, *([self.validation.source] if self.validation else ())):
+        held_out = self.validation.sources.values() if self.validation else ()
+        for source in (self.feed.source, *held_out):
             source.seed = self.setup.seed
         self.feed.load_state_dict(state["feed"])
         self.running_metrics.load_state_dict(state["tally"])

@@ -40,6 +40,8 @@ class JointSetup(TrainingSetup):
     def _make_rate(self) -> LearningRates:
         given = self.arguments["optimizer"]
         several = optimizers.build_several(given, self.module, self._parameters())
+        for name, optimizer in several.items():
+            self._decayed(optimizer, given[name])
         by_name = [name for name, each in given.items() if isinstance(each, str)]
         return LearningRates(several, self.arguments["learning_rate"], by_name)
 

@@ -72,6 +72,36 @@ def _is_pretrained(layer: nn.Module) -> bool:
     return hasattr(type(layer), "get_output_embeddings")
 
 
+def as_published(module: nn.Module) -> Any:
+    """The Transformers model that `module` is, bare or under PEFT, or else None."""
+    if type(module).__module__.startswith("peft.") and hasattr(module, "get_base_model"):
+        module = module.get_base_model()  # type: ignore[operator]
+    is_theirs = type(module).__module__.startswith("transformers.")
+    return module if is_theirs and _is_pretrained(module) else None
+
+
+def pad_id(module: nn.Module) -> int:
+    configs = (layer.config for layer in module.modules() if _is_pretrained(layer))
+    return getattr(next(configs, None), "pad_token_id", None) or 0
+
+
+def class_names(module: nn.Module) -> list[str]:
+    """Those of its configuration, unless they are only placeholders."""
+    names = getattr(getattr(as_published(module), "config", None), "id2label", None) or {}
+    found = [str(names[number]) for number in sorted(names)]
+    return [] if found[:1] == ["LABEL_0"] else found
+
+
+def shortened(x: Any, length: int = 16) -> Any:
+    """The first tokens of plain text, which tell as much of a model as all do."""
+    if not (isinstance(x, dict) and "input_ids" in x):
+        return x
+    tables = {key for key, value in x.items() if isinstance(value, Tensor) and value.ndim > 1}
+    if not tables <= {"input_ids", "attention_mask", "token_type_ids", "labels"}:
+        return x
+    return x | {key: x[key][:, :length] for key in tables}
+
+
 def loaded_backbones(module: nn.Module) -> list[nn.Module]:
     """The trainable parts that are in eval mode because `from_pretrained` leaves them so."""
     return [

@@ -1,6 +1,7 @@
 """Keeps the optimizer's learning rate in step with the count of applied updates."""
 
 import contextlib
+import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -50,33 +51,70 @@ def _first_rates(optimizer: Optimizer) -> list[float]:
 
 
 class LearningRate:
-    """A number or a function sets the group that has that rate. The others keep their ratios."""
+    """A number or a function sets the group that has that rate. The others keep their ratios.
+
+    A list has one for each group.
+    """
 
     def __init__(self, optimizer: Optimizer, given: Any, peers: Sequence[Optimizer] = ()) -> None:
         """`peers` are optimizers under the same `given`, to which it keeps its ratio too."""
         self.optimizer, self.is_given, self._peers = optimizer, given is not None, peers
         self._unread = [name for name in ("learning_rate", "lr") if name not in vars(optimizer)]
-        self.function: Callable[[int], float] | None = None
+        self._each = given if isinstance(given, list) else []
+        self._schedules = [each for each in self._each or [given] if callable(each)]
+        self._start, self._length = 0, 0  # of the run, for schedules that span it
+        self._own_steps: int | None = None  # which those follow, in place of updates
         self.scheduler: LRScheduler | None = None
         self._ratios: list[float] = []
         self._written: list[float] = []
         self._factor = 1.0  # of group 0's rate to the one that is given
         if isinstance(given, LRScheduler):
-            self.scheduler = self._own_scheduler(given)
-        elif isinstance(given, numbers.Real):
-            _checked(given, "learning_rate is")
-        elif not (given is None or callable(given)):
-            raise TypeError(
-                f"learning_rate={given!r} must be a number, a function of the update count, "
-                "or a torch LRScheduler."
-            )
-        if not self._apply_scales() and self.is_given and self.scheduler is None:
+            self.scheduler, self._schedules = self._own_scheduler(given), []
+        for each in self._each or [given]:
+            if isinstance(each, numbers.Real):
+                _checked(each, "learning_rate is")
+            elif not (callable(each) or (each is given and (each is None or self.scheduler))):
+                raise TypeError(
+                    f"learning_rate={each!r} must be a number, a function of the update count, a "
+                    "dict of those by glob, or a torch LRScheduler."
+                )
+        if not self._each and not self._apply_scales() and self.is_given and not self.scheduler:
             self._factor = self._factor_for(given)
-        if callable(given) and self.scheduler is None:
-            self.function = given
+        if self._schedules or self._each:
             self._follow_function(0)
         elif isinstance(given, numbers.Real):
             self._write(float(given) * self._factor)
+
+    @property
+    def function(self) -> Callable[[int], float] | None:
+        """Of the count of updates. With several, it is the first."""
+        return functools.partial(self._at, self._schedules[0]) if self._schedules else None
+
+    def _at(self, given: Any, updates: int) -> Any:
+        if not getattr(given, "needs_length", False):
+            return given(updates) if callable(given) else given
+        if not self._length:
+            return given.initial_learning_rate
+        done = updates if self._own_steps is None else self._own_steps
+        return given.over(self._length)(max(done - self._start, 0))
+
+    @property
+    def needs_length(self) -> bool:
+        return any(getattr(each, "needs_length", False) for each in self._schedules)
+
+    def span(self, start: int, length: int | None) -> None:
+        """A run of `length` steps began when `start` had been made. Follow with `place`."""
+        if self.needs_length and length is None:
+            raise ValueError(
+                "The schedule needs the run's length, but the data has none. Give fit max_updates "
+                "or steps_per_epoch, or give the schedule its decay_steps and warmup_steps."
+            )
+        self._start, self._length = start, length or 0
+
+    def place(self, updates: int, own_steps: int | None) -> None:
+        self._own_steps = own_steps
+        if self.needs_length:
+            self._follow_function(updates)
 
     def _apply_scales(self) -> bool:
         """timm's `layer_decay` leaves an `lr_scale` in each group, for its own schedulers."""
@@ -155,26 +193,32 @@ class LearningRate:
             group["lr"] = rate
 
     def _follow_function(self, updates: int) -> None:
-        assert self.function is not None
-        rate = _checked(self.function(updates), f"At update {updates} the schedule gave")
-        self._write(rate * self._factor)
+        source = f"At update {updates} the schedule gave"
+        if not self._each:
+            self._write(_checked(self._at(self._schedules[0], updates), source) * self._factor)
+        for group, given in zip(self.optimizer.param_groups, self._each, strict=False):
+            group["lr"] = _checked(self._at(given, updates), source)
 
     def advance(self, updates: int) -> None:
         """Call after each applied update, with the new count."""
-        if self.function is not None:
+        if self._schedules:
             self._follow_function(updates)
         elif self.scheduler is not None:
             self.scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
         scheduler = self.scheduler.state_dict() if self.scheduler else None
-        shares = {"ratios": self._ratios, "factor": self._factor}
+        shares = {
+            "ratios": self._ratios,
+            "factor": self._factor,
+            "run": [self._start, self._own_steps],
+        }
         return {**shares, "written": self._written, "scheduler": scheduler}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The rates themselves come back with the optimizer's state."""
         self._ratios, self._written = list(state["ratios"]), list(state["written"])
-        self._factor = state["factor"]
+        self._factor, (self._start, self._own_steps) = state["factor"], state["run"]
         if self.scheduler and state["scheduler"] is not None:
             self.scheduler.load_state_dict(dict(state["scheduler"]))
 

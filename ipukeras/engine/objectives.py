@@ -25,7 +25,8 @@ from ipukeras.compiler_core import (
 from ipukeras.data import Batch
 from ipukeras.data.batches import ClassWeights
 from ipukeras.engine import keras_modules
-from ipukeras.engine.language_models import field
+from ipukeras.engine.language_models import as_published, field
+from ipukeras.engine.token_loss import TokenLoss
 
 Key = str | int | None  # which of several outputs; None for the whole
 
@@ -191,6 +192,10 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return _unwrapped(children[0]) if passes_on and len(children) == 1 else module
 
 
+def _is_text(value: Any) -> bool:
+    return isinstance(value, Rows) and isinstance(value[0], str)
+
+
 class Prediction(Objective):
     """Calls the module: a mapping becomes keywords, and a tuple positional arguments."""
 
@@ -204,6 +209,7 @@ class Prediction(Objective):
         self._optional = {name for name, p in parameters.items() if p.default is not p.empty}
         self._untaken = set() if takes_any else {"labels", "label"} - parameters.keys()
         self._is_keras = keras_modules.is_keras(module)
+        self._is_published = as_published(module) is not None
         self.differentiates = False  # it takes gradients of its own, also outside training
 
     def call(self, x: Any, *after: Any) -> Any:
@@ -230,6 +236,8 @@ class Prediction(Objective):
         keywords = dict(x)
         if "label" in x and "labels" in self._names and "label" not in self._names:
             keywords.setdefault("labels", keywords.pop("label"))
+        if self._is_published:  # such as the text that a tokenizer's `map` leaves
+            keywords = {k: v for k, v in keywords.items() if k in self._names or not _is_text(v)}
         return {name: value for name, value in keywords.items() if name not in self._untaken}
 
     def _by_name(self, y: Any, free: list[str]) -> dict[str, Any]:
@@ -271,6 +279,7 @@ class Scoring(Prediction):
         self._measured = measured
         # What a survey has found.
         self.is_causal = False
+        self.token_loss: TokenLoss | None = None
         self.squashed: tuple[Key, ...] = ()  # outputs that a sigmoid or a softmax has made
         self.absent: tuple[Key, ...] = ()  # those that the module gives only in training
         self._has_named_metrics = any(
@@ -294,7 +303,7 @@ class Scoring(Prediction):
     def opaque_losses(self) -> list[losses.Mean]:
         """Those of the user's own, of which nothing is known but what is measured."""
         found = (head.loss for head in self.computed or self.heads if head.key not in self.absent)
-        return [loss for loss in found if isinstance(loss, losses.Mean)]
+        return [loss for loss in found if isinstance(loss, losses.Mean) and not self.token_loss]
 
     def opaque_heads(self, batch: Batch) -> list[tuple[Head, losses.Mean, Any]]:
         """Each of those as it applies to this batch, with its target."""
@@ -424,7 +433,10 @@ class Scoring(Prediction):
     def __call__(self, batch: Batch, denominators: Numbers) -> Result:
         entries: list[logged.Entry] = []
         with logged.collected_in(entries):
-            result = self.users_code(batch, denominators)
+            in_pieces = (
+                self.token_loss and self.token_loss.pays(batch.target) and batch.weight is None
+            )
+            result = (self._in_pieces if in_pieces else self.users_code)(batch, denominators)
         if entries:
             result.sums.update(logged.as_sums(entries, batch.rows))
         return result
@@ -443,6 +455,29 @@ class Scoring(Prediction):
                     ):
                         return self._score(trees.map_tensors(widen, output), batch, denominators)
             return self._score(output, batch, denominators)
+
+    @property
+    def may_work_in_pieces(self) -> bool:
+        """Whether nothing needs all of a language model's logits at once."""
+        head, axes = self.heads[0], {_class_axis(each.metric) for each in self.additive}
+        is_own = self.owns_loss and isinstance(head.loss, losses.Mean) and not self.computed
+        return is_own and isinstance(head.weight, float) and not self.shown and axes <= {-1}
+
+    def _in_pieces(self, batch: Batch, denominators: Numbers) -> Result:
+        assert self.token_loss is not None
+        sums: Numbers = {}
+
+        def watch(logits: Tensor, labels: Tensor) -> None:
+            for name, _, metric in self.additive:
+                for key, number in zip(
+                    ("total", "count"), metric.sums(logits, labels), strict=True
+                ):
+                    sums[f"{name}/{key}"] = sums.get(f"{name}/{key}", 0) + number
+
+        total = self.token_loss.total(lambda: self.forward(batch), batch.target, watch)
+        loss = share(total, denominators["loss"]) * self.heads[0].weight
+        losses.require_gradient(loss)
+        return Result(loss, {"loss": total.detach(), **sums})
 
     def given_loss(self, output: Any, batch: Batch) -> Tensor:
         """The loss that `compile` was given, for these rows."""
@@ -525,6 +560,12 @@ class Scoring(Prediction):
             return {name: head.loss.weighted_total(scored, batch.x, target, weight, whole)}
         terms = head.loss.sums(scored, batch.x, target, weight)
         return {_term_name(head, term): total for term, total in terms.items()}
+
+
+def _class_axis(metric: Any) -> int | None:
+    if isinstance(metric, metrics.Accuracy):
+        return metric.convention.class_axis
+    return metric.loss.axis if isinstance(metric.loss, losses.CrossEntropy) else None
 
 
 def _term_name(head: Head, term: str) -> str:

@@ -49,6 +49,7 @@ class Scope:
     report: Report | None = None  # of the newest update
     counts: bool = True  # in the epoch's logs
     is_updating: bool = False
+    logs: dict[str, float] = dataclasses.field(default_factory=dict)  # of this batch alone
 
 
 def as_data(batch: Batch, device: torch.device) -> Any:
@@ -70,8 +71,11 @@ def _within(setup: TrainingSetup, scope: Scope) -> Iterator[list[logged.Entry]]:
             yield entries
     finally:
         setup.scope = outer
+    sums: dict[str, float] = {}
+    add_numbers(sums, logged.as_sums(entries, scope.batch.rows))
+    scope.logs = logged.means(sums)
     if scope.counts:
-        scope.metrics.add_logged(logged.as_sums(entries, scope.batch.rows))
+        scope.metrics.add_logged(dict(sums))
 
 
 def _log_results(results: Any, method: str) -> None:
@@ -92,8 +96,8 @@ def train(setup: TrainingSetup, scope: Scope) -> None:
     plan, step = setup.plan, setup.owner.own("train_step")
     assert step is not None
     setup.runner.give_back_threads()
-    needs_casts = plan.weight_dtype in HALF_TYPES
-    with _within(setup, scope), precision.autocast(plan) if needs_casts else torch.enable_grad():
+    casts = precision.autocast(plan) if plan.weight_dtype in HALF_TYPES else torch.enable_grad()
+    with _within(setup, scope), casts:
         _log_results(step(as_data(scope.batch, plan.device)), "train_step")
     if scope.report is None:
         _require_no_option_is_lost(setup)

@@ -7,6 +7,7 @@ from torch import nn
 from ipukeras.callbacks import History
 from ipukeras.compiler_core import Opaque
 from ipukeras.engine.fit_loop import FitLoop
+from ipukeras.engine.frozen import Digests, FrozenWeights
 from ipukeras.engine.owner import Owner
 from ipukeras.engine.train_mode import TrainMode
 from ipukeras.engine.training_setup import TrainingSetup
@@ -24,6 +25,18 @@ class ModelState(Opaque):
         self.columns: dict[str, list[str]] = {}  # of the frames that it has been given
         self.score: dict[str, Any] | None = None  # that a checkpoint is being saved for
         self.finished_fits: list[Any] = []  # what `BackupAndRestore` keeps of them
+        self._trained: set[str] = set()  # the weights that some `fit` could change
+
+    def note_trained(self) -> None:
+        weights = self.module.named_parameters(remove_duplicate=False)
+        self._trained.update(name for name, weight in weights if weight.requires_grad)
+
+    def frozen_weights(self) -> FrozenWeights:
+        return FrozenWeights(self.module, self._trained)
+
+    def base(self) -> Digests:
+        """The frozen weights that training has not changed."""
+        return (self.fit.frozen if self.fit else self.frozen_weights()).unchanged()
 
     def compiled(self, action: str) -> TrainingSetup:
         if self.setup is None:

@@ -23,7 +23,7 @@ from ipukeras.compiler_core import (
     trees,
 )
 from ipukeras.data import Batch
-from ipukeras.engine import language_models
+from ipukeras.engine import language_models, token_loss
 from ipukeras.engine.objectives import Key, Prediction, Scoring, scores
 from ipukeras.engine.train_mode import TrainMode
 
@@ -118,6 +118,9 @@ class Survey(Objective):
         if not (has_questions or modes.caches.turned_off or modes.woken or self._has_tokens()):
             return True
         batch, mode = self._batch, modes.training if in_training else modes.evaluating
+        published = language_models.as_published(self.module)
+        if published and published.get_output_embeddings() is not None and batch.y is None:
+            batch = batch._replace(x=language_models.shortened(batch.x))  # its logits are large
         for rows in (min(batch.rows, 2), None):  # some modules need their batches whole
             with contextlib.suppress(Exception), mode(), modes.caches.on():
                 part = trees.take_rows(batch, 0, rows) if rows else runner.split(batch)[0]
@@ -191,7 +194,29 @@ def settle(
     training.is_causal = evaluation.is_causal = survey.is_causal
     training.squashed, evaluation.squashed = trained.squashed, survey.squashed
     evaluation.absent = () if trained.absent else survey.absent
+    for scoring, mode in ((evaluation, modes.evaluating), (training, modes.training)):
+        scoring.token_loss = None
+        with contextlib.suppress(Exception), mode():
+            _find_token_loss(runner, scoring, batch)
     return True
+
+
+def _find_token_loss(runner: Runner, scoring: Scoring, batch: Batch) -> None:
+    head = token_loss.head_of(scoring.module)
+    if head is None or not scoring.may_work_in_pieces or batch.y is not None:
+        return
+    rows = trees.take_rows(batch, 0, min(batch.rows, 2))
+    rows = trees.map_tensors(_without_reading, Batch(language_models.shortened(rows.x)))
+
+    def prove(part: Batch) -> token_loss.TokenLoss | None:
+        torch.manual_seed(0)
+        return token_loss.prove(
+            head, lambda y: scoring.call(part.x | {"labels": y}), part.target.shape
+        )
+
+    found = within_pass(runner, scoring, rows, prove)
+    if found is not None and bool(found.shift) == scoring.is_causal:
+        scoring.token_loss = found
 
 
 def require_held(runner: Runner, objective: Scoring, batch: Batch, optimizer: Any) -> None:

@@ -31,8 +31,10 @@ from ipukeras.compiler_core import (
 )
 from ipukeras.data import Batch, Normaliser
 from ipukeras.data.batches import Columns
+from ipukeras.data.categories import Categories
+from ipukeras.data.tokens import Padding
 from ipukeras.diagnosis import NonFiniteError, non_finite_error
-from ipukeras.engine import keras_modules, objectives, survey
+from ipukeras.engine import keras_modules, language_models, objectives, parameter_groups, survey
 from ipukeras.engine.compile_options import Role, having
 from ipukeras.engine.function_loss import FunctionLoss, name_of
 from ipukeras.engine.learning_rate import LearningRate
@@ -148,9 +150,37 @@ class TrainingSetup(Opaque):
         self.scope: Any = None  # of the user's own step, while that runs
         self.own_steps = 0  # calls of the user's own `train_step`
 
+    def _decayed(self, optimizer: torch.optim.Optimizer, given: Any) -> torch.optim.Optimizer:
+        if (decay := self.arguments["weight_decay"]) is not None:
+            if isinstance(given, torch.optim.Optimizer):
+                raise ValueError(
+                    "weight_decay is for an optimizer that compile makes. Give the optimizer by "
+                    "its name or as a function of the parameters, or set its own weight_decay."
+                )
+            parameter_groups.apply_weight_decay(optimizer, self.module, decay)
+        return optimizer
+
+    def _make_optimizer(self) -> tuple[torch.optim.Optimizer, Any]:
+        """With its rate, or a list of its groups' rates."""
+        given, rate = self.arguments["optimizer"], self.arguments["learning_rate"]
+        optimizer = self._decayed(optimizers.build(given, self._parameters()), given)
+        if isinstance(rate, list):
+            raise TypeError(f"learning_rate={rate!r} is a list. For several, give a dict by glob.")
+        if isinstance(rate, Mapping):
+            is_ours = not isinstance(given, torch.optim.Optimizer)
+            rate = parameter_groups.rates_by_glob(optimizer, self.module, rate, is_ours)
+        return optimizer, rate
+
     def _make_rate(self) -> LearningRate:
-        optimizer = optimizers.build(self.arguments["optimizer"], self._parameters())
-        return LearningRate(optimizer, self.arguments["learning_rate"])
+        return LearningRate(*self._make_optimizer())
+
+    def begin_run(self, done: int, length: int | None) -> None:
+        """Tells the schedules of a `fit` of `length` steps, of which `done` are behind."""
+        has_own_step = self.owner.own("train_step") is not None
+        for member in self.members.values():
+            start = (self.own_steps if has_own_step else member.progress.updates) - done
+            member.rate.span(start, length)
+            member.rate.place(member.progress.updates, self.own_steps if has_own_step else None)
 
     @property
     def members(self) -> "dict[str, TrainingSetup]":
@@ -177,6 +207,8 @@ class TrainingSetup(Opaque):
 
     def count_own_step(self) -> None:
         self.own_steps += 1
+        for member in self.members.values():
+            member.rate.place(member.progress.updates, self.own_steps)
 
     def close(self) -> None:
         for setup in {self, *self.members.values()}:
@@ -204,7 +236,7 @@ class TrainingSetup(Opaque):
         if not (new := [weight for weight in now if weight not in known]):
             return
         if not isinstance(given, (torch.optim.Optimizer, Mapping)):
-            fresh = optimizers.build(given, now).param_groups
+            fresh = self._make_optimizer()[0].param_groups
             if len(fresh) == len(groups):
                 for group, twin in zip(groups, fresh, strict=True):
                     group["params"] = twin["params"]
@@ -285,7 +317,16 @@ class TrainingSetup(Opaque):
         ):  # there is no autocast, so a 16-bit module needs its own type
             types = {each.dtype for each in self.module.parameters() if each.is_floating_point()}
             dtype = types.pop() if len(types) == 1 else dtype
-        return Normaliser(dtype, has_several, class_weight, self.class_axis, self._columns)
+        is_published = language_models.as_published(self.module) is not None
+        loss = self.training.heads[0].loss
+        is_own = self.training.owns_loss and is_published
+        takes_classes = is_own or (loss.is_builtin and (loss.takes_logits or loss.is_binary))
+        categories = Categories(
+            self._columns, takes_classes, language_models.class_names(self.module)
+        )
+        padding = Padding(language_models.pad_id(self.module), is_published)
+        reading = self.class_axis, self._columns, categories, padding
+        return Normaliser(dtype, has_several, class_weight, *reading)
 
     def running_metrics(self, is_training: bool) -> RunningMetrics:
         if is_training:
@@ -314,7 +355,9 @@ class TrainingSetup(Opaque):
     def _materialise(self, forward: Callable[[], None]) -> None:
         if self.plan.weight_dtype in HALF_TYPES:  # the pass has no autocast
             precision.place(self.module, dataclasses.replace(self.plan, precision="float32"))
-        probe.materialise(self.module, forward)
+        frozen = list(filter(precision.is_frozen_half, self.module.parameters()))
+        with precision.WidenedWeights(frozen if self.plan.precision else []):
+            probe.materialise(self.module, forward)
         precision.place(self.module, self.plan)
 
     def objective_of(self, function: Callable[[Any], Any]) -> objectives.Scoring:
@@ -328,16 +371,23 @@ class TrainingSetup(Opaque):
         objective.function = function
         return objective
 
+    def follow_changes(self) -> None:
+        """Of the user's: a rate that was assigned, and 16-bit weights that were unfrozen."""
+        self.rate.follow_assignment()
+        weights = self.module.parameters() if self.plan.weight_dtype is torch.float32 else ()
+        if any(weight.dtype in HALF_TYPES and weight.requires_grad for weight in weights):
+            precision.place(self.module, self.plan)
+
     def prepare_own_step(self, batch: Batch) -> None:
         """The step may reach the given loss and metrics, which must know what the outputs are."""
-        self.rate.follow_assignment()
+        self.follow_changes()
         has_scores = self.arguments["loss"] is not None or self.metrics
         if has_scores and not probe.is_lazy(self.module):
             self.meet(batch, self.training)
 
     def prepare(self, batch: Batch, objective: objectives.Scoring) -> None:
         """Settles what depends on the data. Call it whenever the user's code may have run."""
-        self.rate.follow_assignment()
+        self.follow_changes()
         self.meet(batch, objective)
         if not any(w.requires_grad for g in self.optimizer.param_groups for w in g["params"]):
             raise ValueError("No parameter is trainable. Call model.unfreeze() on some of them.")

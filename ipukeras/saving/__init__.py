@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ipukeras.compiler_core import PathLike, disk
 from ipukeras.engine.state import ModelState
-from ipukeras.saving import archives, formats, state_dicts
+from ipukeras.saving import archives, formats, pretrained, state_dicts
 
 
 def _destination(filepath: PathLike, overwrite: bool) -> Path:
@@ -15,28 +15,41 @@ def _destination(filepath: PathLike, overwrite: bool) -> Path:
     return path
 
 
-def save(model: ModelState, filepath: PathLike, overwrite: bool) -> None:
+def _base(model: ModelState, trainable_only: bool) -> dict[str, str]:
+    model.synchronise()
+    return model.base() if trainable_only else {}
+
+
+def save(
+    model: ModelState, filepath: PathLike, overwrite: bool, with_moments: bool, trainable_only: bool
+) -> None:
     path = _destination(filepath, overwrite)
     disk.require_archive_name(path)
-    archives.write(model, path, {})
+    archives.write(model, path, {}, None, _base(model, trainable_only), with_moments)
 
 
-def save_weights(model: ModelState, filepath: PathLike, overwrite: bool) -> None:
-    path = _destination(filepath, overwrite)
-    model.synchronise()
-    formats.write_tensors(
-        path, state_dicts.as_separate_tensors(state_dicts.bare_state(model.module)), model.score
-    )
+def save_weights(
+    model: ModelState, filepath: PathLike, overwrite: bool, trainable_only: bool
+) -> None:
+    path, base = _destination(filepath, overwrite), _base(model, trainable_only)
+    tensors = state_dicts.as_separate_tensors(state_dicts.bare_state(model.module, base))
+    formats.write_tensors(path, tensors, model.score, state_dicts.bare_digests(model.module, base))
 
 
 def load_weights(model: ModelState, filepath: PathLike, skip_mismatch: bool) -> None:
-    path = disk.as_path("filepath", filepath)
-    match = state_dicts.match(model.module, state_dicts.state_in(formats.read(path), path))
+    path = pretrained.weights_file(disk.as_path("filepath", filepath))
+    content = formats.read(path)
+    stored = state_dicts.state_in(content, path)
+    model.synchronise()
+    if pretrained.is_adapter(model.module, stored):
+        pretrained.load_adapter(model.module, stored, path)
+        model.refresh()
+        return
+    match = state_dicts.match(model.module, stored, formats.base_in(path, content))
     if match.problems and not (skip_mismatch and match.fitting):
         advice = "\nTo load those that fit, pass skip_mismatch=True." if match.fitting else ""
         raise ValueError(f"The weights in {path} do not fit the module.{match.problems}{advice}")
     if match.problems:
         warnings.warn(f"Some weights were not loaded from {path}.{match.problems}", stacklevel=3)
-    model.synchronise()
     match.load()
     model.refresh()

@@ -8,9 +8,18 @@ from typing import Any
 import ipukeras
 from ipukeras.callbacks import History
 from ipukeras.compiler_core import load_optimizer_state
+from ipukeras.engine.frozen import Digests
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
-from ipukeras.saving import attributes, compile_arguments, formats, migrations, plain, state_dicts
+from ipukeras.saving import (
+    attributes,
+    compile_arguments,
+    formats,
+    migrations,
+    plain,
+    pretrained,
+    state_dicts,
+)
 
 
 def frozen_parts(model: ModelState) -> dict[str, list[str]]:
@@ -48,7 +57,16 @@ def _progress(setup: TrainingSetup, is_backup: bool) -> dict[str, Any]:
     return progress
 
 
-def contents(model: ModelState, is_backup: bool = False) -> dict[str, Any]:
+def _optimizer_state(setup: TrainingSetup, with_moments: bool) -> dict[str, Any]:
+    state = setup.optimizer.state_dict()
+    for each in () if with_moments else [state] if "" in setup.members else state.values():
+        each["state"] = {}
+    return state
+
+
+def contents(
+    model: ModelState, is_backup: bool = False, with_moments: bool = True
+) -> dict[str, Any]:
     """Everything but the module's state, which a lazy module does not have before training."""
     model.synchronise()
     setup, history = model.setup, model.history
@@ -57,7 +75,8 @@ def contents(model: ModelState, is_backup: bool = False) -> dict[str, Any]:
     content = {
         "format_version": migrations.VERSION,
         "ipukeras_version": ipukeras.__version__,
-        "optimizer_state_dict": setup and setup.optimizer.state_dict(),
+        "optimizer_state_dict": setup and _optimizer_state(setup, with_moments),
+        "transformers": pretrained.describe(model.module),
         "epoch": model.epoch,
         "application": model.application,
         "frozen": frozen_parts(model),
@@ -74,25 +93,32 @@ def contents(model: ModelState, is_backup: bool = False) -> dict[str, Any]:
 
 
 def write(
-    model: ModelState, path: Path, extra: Mapping[str, Any], keep_as: Path | None = None
+    model: ModelState,
+    path: Path,
+    extra: Mapping[str, Any],
+    keep_as: Path | None = None,
+    base: Digests | None = None,
+    with_moments: bool = True,
 ) -> None:
-    content = {**contents(model, is_backup="resume" in extra), **extra}
-    content["model_state_dict"] = state_dicts.bare_state(model.module)
+    """The weights of `base` are left out."""
+    content = {**contents(model, "resume" in extra, with_moments), **extra}
+    content["base"] = state_dicts.bare_digests(model.module, base or {})
+    content["model_state_dict"] = state_dicts.bare_state(model.module, base or ())
     formats.write_archive(path, content, keep_as)
 
 
 def load_into(
     model: ModelState, compile_model: Callable[..., None], content: Mapping[str, Any], path: Path
 ) -> None:
-    match = state_dicts.match(model.module, content["model_state_dict"])
+    match = state_dicts.match(model.module, content["model_state_dict"], content["base"])
     if match.problems:
         raise ValueError(f"The weights in {path} do not fit the module.{match.problems}")
+    set_frozen_parts(model, content["frozen"])  # before `compile`, which leaves those their type
     keeps_progress = content["compile"] is not None and _compile(
         model, compile_model, content, path
     )
     match.load()  # after `compile`, which gives the weights their type
     attributes.load_state_dicts(model.owner, content["attribute_state_dicts"])
-    set_frozen_parts(model, content["frozen"])
     model.modes.was_trainable = dict(content["was_trainable"])
     model.columns.update(content["columns"])
     model.epochs_done = content["epoch"]

@@ -25,9 +25,12 @@ from ipukeras.saving import (
     compile_arguments,
     formats,
     plain,
+    pretrained,
     resume_checks,
     state_dicts,
 )
+
+_LEAST_BASE = 2**16  # bytes of frozen weights that are worth a file of their own
 
 
 def _unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
@@ -46,7 +49,7 @@ class FitBackups:
         """What a score is of: another module's, or one on other data, is not to be compared."""
         fit, weights = self._fit, self._model.module.state_dict()
         shapes = [(name, getattr(value, "shape", None)) for name, value in weights.items()]
-        source = fit.validation.source if fit.validation else fit.feed.source
+        source = next(iter(fit.validation.sources.values())) if fit.validation else fit.feed.source
         task = zlib.crc32(repr((shapes, fit.setup.options()["loss"])).encode())
         return {"task": task, "contents": resume_checks.contents(source)}
 
@@ -59,7 +62,7 @@ class FitBackups:
             self._model.score = None
 
     def score_in(self, path: Path, monitor: str) -> float | None:
-        score = formats.score_in(path)
+        score = pretrained.score_in(path) if path.is_dir() else formats.score_in(path)
         if not score or probe.is_lazy(self._model.module):
             return None
         is_like = (score["monitor"], score["task"]) == (monitor, self._trial["task"])
@@ -68,7 +71,24 @@ class FitBackups:
         )
         return score["value"] if is_like else None
 
+    def note_base(self) -> None:
+        self._fit.frozen.unchanged()
+
+    def bases_in(self, folder: Path) -> list[Path]:
+        return list(filter(formats.is_sealed_archive, folder.glob(f"frozen-{'[0-9a-f]' * 8}.pt")))
+
+    def require_pretrained(self, folder: Path) -> None:
+        pretrained.require_savable(self._model.module, folder)
+
+    def remove(self, path: Path) -> None:
+        if path.is_dir():
+            pretrained.remove_folder(path)
+        else:
+            path.unlink(missing_ok=True)
+
     def begin(self) -> None:
+        self.note_base()
+        self._bases: dict[Path, bool] = {}  # that we have written, and whether each was new
         fit = self._fit
         fit.feed.source.must_repeat = not fit.feed.source.can_seek
         self._changed_since = self._changed_groups()
@@ -137,11 +157,28 @@ class FitBackups:
 
     def write(self, path: Path, keep_earlier_as: Path | None) -> None:
         self._fit.synchronise()
-        archives.write(self._model, path, {"resume": self._state()}, keep_earlier_as)
+        base = self._model.base() if self._fit.frozen.size >= _LEAST_BASE else {}
+        extra: dict[str, Any] = {"resume": self._state()}
+        if base:
+            file = path.with_name(f"frozen-{zlib.crc32(repr(base).encode()):08x}.pt")
+            extra["base_file"] = file.name
+            if file not in self._bases:
+                self._write_base(file, base)
+            self._bases[file] = self._bases.pop(file)
+        archives.write(self._model, path, extra, keep_earlier_as, base)
+        for old in list(self._bases)[:-2]:  # neither backup names these any more
+            if self._bases.pop(old):
+                old.unlink(missing_ok=True)
+
+    def _write_base(self, file: Path, base: Mapping[str, str]) -> None:
+        module, is_new = self._model.module, not file.exists()
+        others = module.state_dict().keys() - base.keys()
+        formats.write_archive(file, {"frozen": dict(state_dicts.bare_state(module, others))})
+        self._bases[file] = is_new
 
     def restore(self, path: Path) -> None:
         content = formats.read_archive(path)
-        match = state_dicts.match(self._model.module, content["model_state_dict"])
+        match = state_dicts.match(self._model.module, content["model_state_dict"], content["base"])
         if reasons := self._reasons_to_refuse(content, match):
             raise ValueError(
                 f"{path} is the backup of another fit: {'; '.join(reasons)}. Give each fit a "
@@ -199,8 +236,10 @@ class FitBackups:
     def _apply(self, content: Mapping[str, Any], match: state_dicts.Match, is_exact: bool) -> None:
         state, setup = content["resume"], self._fit.setup
         self._fit.synchronise()
-        match.load()
         self._restore_module(content)
+        setup.follow_changes()  # what has been unfrozen gets its type before its values
+        match.load()
+        self._fit.frozen.start_again()
         self._restore_optimizer(content)
         for group, changes in zip(setup.optimizer.param_groups, self._changed_since, strict=False):
             group.update(changes)

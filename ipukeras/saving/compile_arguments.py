@@ -98,7 +98,8 @@ def describe(setup: TrainingSetup) -> dict[str, Any]:
     """`arguments` holds what can be rebuilt, and `code` the names of what cannot."""
     arguments, code, labels = {}, {}, setup.options()
     for name, value in setup.arguments.items():
-        if name not in (*having(Role.MACHINE), "seed", "optimizer", "device"):
+        # The optimizer's groups hold the weight decay.
+        if name not in (*having(Role.MACHINE), "seed", "optimizer", "weight_decay", "device"):
             try:
                 arguments[name] = _encode(value)
             except TypeError:

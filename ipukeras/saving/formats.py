@@ -4,6 +4,7 @@ An archive is an ordinary `torch.save` zip, with the seal as the zip's comment. 
 ordinary safetensors, with the seal in its metadata.
 """
 
+import contextlib
 import hashlib
 import io
 import json
@@ -27,7 +28,7 @@ _MARK = b"ipukeras sha256 "
 _DIGITS = 64
 _SEAL_BYTES = len(_MARK) + _DIGITS
 _VERSION_KEY, _SEAL_KEY = "ipukeras_format_version", "ipukeras_seal"
-_SCORE_KEY = "ipukeras_score"
+_SCORE_KEY, _BASE_KEY = "ipukeras_score", "ipukeras_base"
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
 _MOST_EXPANSION = 100  # of a compressed zip; torch writes none
 _CHUNK = 2**20
@@ -79,13 +80,16 @@ def write_archive(path: Path, content: dict[str, Any], keep_earlier_as: Path | N
         _seal(file, file.tell())
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], score: Any = None) -> None:
+def write_tensors(
+    path: Path, tensors: dict[str, Tensor], score: Any = None, base: Any = None
+) -> None:
     from safetensors.torch import save_file
 
     blank = (_MARK + b"0" * _DIGITS).decode()
     with disk.replacing(path) as draft:
         metadata = {"format": "pt", _VERSION_KEY: str(WEIGHTS_VERSION), _SEAL_KEY: blank}
-        save_file(tensors, draft, metadata | ({_SCORE_KEY: json.dumps(score)} if score else {}))
+        notes = {_SCORE_KEY: score, _BASE_KEY: base}
+        save_file(tensors, draft, metadata | {k: json.dumps(v) for k, v in notes.items() if v})
         with draft.open("rb+") as file:
             _seal(file, 8 + _header(path, file).index(_MARK) + len(_MARK))
 
@@ -203,16 +207,38 @@ def read(path: Path) -> Any:
     if _is_archive(content):
         _require_known_version(path, content["format_version"], migrations.VERSION)
         migrations.migrate(content)
+        _add_base(content, path)
     return content
+
+
+def _add_base(content: dict[str, Any], path: Path) -> None:
+    """A backup's frozen weights are beside it. Without that file, the module must have them."""
+    if name := content.get("base_file"):
+        with contextlib.suppress(OSError, DamagedFileError):
+            content["model_state_dict"].update(read(path.with_name(name))["frozen"])
+            content["base"] = {}
+
+
+def _note(path: Path, key: str) -> Any:
+    """From the metadata of a weights file."""
+    with path.open("rb") as file:
+        if file.read(9)[8:] != b"{":
+            return None
+        return json.loads(
+            (json.loads(_header(path, file)).get("__metadata__") or {}).get(key, "null")
+        )
+
+
+def base_in(path: Path, content: Any) -> dict[str, str]:
+    """The digests of the weights that the file leaves out."""
+    return content["base"] if _is_archive(content) else _note(path, _BASE_KEY) or {}
 
 
 def score_in(path: Path) -> Any:
     """What `ModelCheckpoint` saved the file for. None for any other file, and a damaged one."""
     try:
-        if _is_archive(content := read(path)):
-            return content["score"]
-        with path.open("rb") as file:
-            return json.loads(json.loads(_header(path, file))["__metadata__"][_SCORE_KEY])
+        content = read(path)
+        return content["score"] if _is_archive(content) else _note(path, _SCORE_KEY)
     except (ValueError, KeyError):
         return None
 

@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ipukeras.engine.frozen import Digests, digest
 from ipukeras.saving import plain
 
 _WRAPPER_KEYS = ("model_state_dict", "state_dict", "model")
@@ -27,16 +28,22 @@ def bare_name(name: str, module: nn.Module) -> str:
     return ".".join(parts)
 
 
-def bare_state(module: nn.Module) -> dict[str, Any]:
+def bare_state(module: nn.Module, left_out: Container[str] = ()) -> dict[str, Any]:
     state = module.state_dict()
     if lazy := [name for name, value in state.items() if nn.parameter.is_lazy(value)]:
         raise ValueError(f"{lazy[0]} has no shape yet. Run the module on a batch before saving.")
     bare: Any = collections.OrderedDict(
-        (bare_name(name, module), plain.storable(value, name)) for name, value in state.items()
+        (bare_name(name, module), plain.storable(value, name))
+        for name, value in state.items()
+        if name not in left_out
     )
     versions = getattr(state, "_metadata", {})  # some layers read theirs as they load
     bare._metadata = {bare_name(name, module): dict(each) for name, each in versions.items()}
     return bare
+
+
+def bare_digests(module: nn.Module, base: Digests) -> Digests:
+    return {bare_name(name, module): found for name, found in base.items()}
 
 
 def state_in(content: Any, path: Path) -> Mapping[str, Any]:
@@ -109,9 +116,13 @@ def _require_range(name: str, value: Any, dtype: torch.dtype) -> None:
         )
 
 
-def match(module: nn.Module, stored: Mapping[str, Any]) -> Match:
-    own = module.state_dict(keep_vars=True)
-    pairs = _pair_names(stored, {bare_name(name, module): name for name in own})
+def match(module: nn.Module, stored: Mapping[str, Any], base: Digests | None = None) -> Match:
+    """`base` describes the weights that the file leaves out, and which the module must have."""
+    own, base = module.state_dict(keep_vars=True), base or {}
+    names = {bare_name(name, module): name for name in own}
+    pairs, held = _pair_names(stored, names), _pair_names(base, names)
+    is_same = {n: digest(own[held[n]], base[n]) == base[n] for n in held}
+    others = [name for name in base if not is_same.get(name)]
     fitting: Any = collections.OrderedDict()
     misshapen = []
     for name, target in pairs.items():
@@ -126,10 +137,11 @@ def match(module: nn.Module, stored: Mapping[str, Any]) -> Match:
     if all(name == target for name, target in pairs.items()):
         fitting._metadata = getattr(stored, "_metadata", None)
     # A tied weight needs only one of its names, and old files have no counters in their norms.
-    found = {id(own[target]) for target in pairs.values()}
+    found = {id(own[target]) for target in (*pairs.values(), *held.values())}
     missing = [n for n in own if id(own[n]) not in found and not n.endswith("num_batches_tracked")]
     unexpected = [name for name in stored if name not in pairs]
     kinds = {"missing": missing, "unexpected": unexpected, "misshapen": misshapen}
+    kinds["of another base than the file was trained on"] = others
     return Match(module, fitting, "".join(_listed(*kind) for kind in kinds.items()))
 
 

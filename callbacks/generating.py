@@ -1,0 +1,44 @@
+"""Lets a hook call a module's `generate` as it would after training."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ipukeras.compiler_core import rng
+
+
+def _generate(layer: Any, streams: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not streams:
+        devices = {torch.device("cpu"), *(weight.device for weight in layer.parameters())}
+        streams += [(d, [each.get_state() for each in rng.generators(d)]) for d in devices]
+    flags = [(part, part.training) for part in layer.modules()]
+    try:
+        return type(layer).generate(layer.eval(), *args, **kwargs)
+    finally:
+        for part, was_training in flags:
+            part.training = was_training
+
+
+def generators_in(module: nn.Module) -> list[nn.Module]:
+    return [layer for layer in module.modules() if callable(getattr(type(layer), "generate", None))]
+
+
+@contextlib.contextmanager
+def undisturbing(layers: list[nn.Module]) -> Iterator[None]:
+    """`generate` runs in eval mode. At the end, torch's generators are as it first found them."""
+    streams: list[Any] = []
+    layers = [layer for layer in layers if "generate" not in vars(layer)]
+    try:
+        for layer in layers:
+            vars(layer)["generate"] = functools.partial(_generate, layer, streams)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("generate", None)
+        for device, states in streams:
+            for generator, state in zip(rng.generators(device), states, strict=True):
+                generator.set_state(state)

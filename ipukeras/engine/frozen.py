@@ -1,0 +1,54 @@
+"""Which weights are still the pretrained base's, so that no copy and no file needs them."""
+
+import functools
+import zlib
+from collections.abc import Container
+
+import torch
+from torch import Tensor, nn
+
+Digests = dict[str, str]  # by the names of the module's state dict
+
+
+def digest(weight: Tensor, like: str | None = None) -> str:
+    """Its type and a checksum, after rounding it to the type of the digest `like`."""
+    kind = like.partition(" ")[0] if like else str(weight.dtype).removeprefix("torch.")
+    dtype = getattr(torch, kind, None)
+    values = weight.detach().to("cpu", dtype if isinstance(dtype, torch.dtype) else None)
+    return f"{kind} {zlib.crc32(values.contiguous().view(-1).view(torch.uint8).numpy().data):08x}"
+
+
+class FrozenWeights:
+    """A frozen weight may change all the same, as a moving average does, so its values decide.
+
+    They are first read when `unchanged` is first called.
+    """
+
+    def __init__(self, module: nn.Module, trained: Container[str]) -> None:
+        self._module, self._trained = module, trained
+
+    def _frozen(self) -> dict[str, Tensor]:
+        return {
+            name: weight
+            for name, weight in self._module.state_dict(keep_vars=True).items()
+            if type(weight) is nn.Parameter and weight.layout is torch.strided and weight.numel()
+            if not (weight.requires_grad or name in self._trained)
+        }
+
+    def _digests(self) -> Digests:
+        of_weight = functools.cache(digest)  # tied weights are read once
+        return {name: of_weight(weight) for name, weight in self._frozen().items()}
+
+    @property
+    def size(self) -> int:
+        return sum(weight.nbytes for weight in set(self._frozen().values()))
+
+    def unchanged(self) -> Digests:
+        now = self._digests()
+        first = vars(self).setdefault("_first", now)
+        return {name: found for name, found in now.items() if first.get(name) == found}
+
+    def start_again(self) -> None:
+        """After weights have been loaded."""
+        if vars(self).pop("_first", None) is not None:
+            self.unchanged()
