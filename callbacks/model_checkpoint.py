@@ -124,7 +124,7 @@ class ModelCheckpoint(Monitoring):
             self._meet_earlier_file(Path(self.filepath.format()))
 
     def _meet_earlier_file(self, path: Path) -> None:
-        if path.exists():
+        if path.is_file() or any(path.glob("*.safetensors")):
             self._rival = path, self._fit_loop.backups().score_in(path, self.monitor)
 
     def _makes_way(self, value: float) -> bool:

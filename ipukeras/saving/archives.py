@@ -35,7 +35,7 @@ def set_frozen_parts(model: ModelState, frozen: Mapping[str, list[str]]) -> None
     module, parameters, norms = model.module, set(frozen["parameters"]), set(frozen["norms"])
     for name, weight in module.named_parameters():
         if weight.is_floating_point() or weight.is_complex():
-            weight.requires_grad_(state_dicts.bare_name(name, module) not in parameters)
+            weight.requires_grad = state_dicts.bare_name(name, module) not in parameters
     layers = [name for name, _ in module.named_modules(remove_duplicate=False)]
     model.modes.frozen_norms = {n for n in layers if state_dicts.bare_name(n, module) in norms}
 

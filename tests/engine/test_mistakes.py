@@ -33,7 +33,7 @@ def nested(depth):
             "label [345] is out of range: the output has 3 classes",
         ),
         (lambda x, y: {"x": x, "y": y + 0.5}, r"label .\.5 is out of range"),
-        (lambda x, y: {"x": x, "y": ["cat"] * 8}, "text such as 'cat'"),
+        (lambda x, y: {"x": x, "y": list("abcdefgh")}, "the output has 3 classes"),
         (lambda x, y: {"x": x}, "needs targets"),
         (lambda x, y: {"x": x, "y": y, "validation_data": (x,)}, "needs targets"),
         (
@@ -63,7 +63,7 @@ def nested(depth):
         (lambda x, y: {"x": x[:1], "y": y[:1]}, "Batch norm cannot train on a single row"),
         (lambda x, y: {"x": x, "y": [*y[:7].tolist(), None]}, "holds None"),
         (lambda x, y: {"x": x, "y": y, "sample_weight": 2.0}, "sample_weight is a float"),
-        (lambda x, y: {"x": x, "y": y, "validation_freq": 2}, "needs validation data"),
+        (lambda x, y: {"x": x, "y": y, "validation_freq": 2}, "need validation data"),
         (lambda x, y: {"x": iter([(x, y[:3])])}, "one entry for each row of x"),
         (lambda x, y: {"x": x, "validation_data": (x, y), "validation_freq": [0]}, "from 1"),
     ],

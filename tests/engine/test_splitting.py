@@ -317,9 +317,9 @@ def test_a_language_model_with_dropout_is_found_to_be_a_mean_over_its_labels(fam
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 20}
     ids = torch.randint(1, 20, (12, 9))
     labels = ids.where(torch.arange(9) < torch.randint(2, 10, (12, 1)), -100)
-    model = compiled(
-        kind(kind.config_class(**sizes)), loss=None, micro_batch_size=4, precision=precision
-    )
+    module = kind(kind.config_class(**sizes))
+    module.register_forward_hook(lambda *_: None)  # or its loss would be known, not measured
+    model = compiled(module, loss=None, micro_batch_size=4, precision=precision)
     with notices() as said:
         fit(model, {"input_ids": ids, "labels": labels})
     (loss,) = model._state.setup.training.opaque_losses
