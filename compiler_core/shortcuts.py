@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ipukeras.compiler_core.introspection.forwards import forwards_replaced
 from ipukeras.compiler_core.introspection.probe import Rollback
-from ipukeras.compiler_core.kernels import channels_last, eager
+from ipukeras.compiler_core.kernels import activations, channels_last, eager
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Numbers, Objective, Result, plain
@@ -21,7 +22,7 @@ _LEAST_WEIGHTS = 2**19  # with fewer, a call of Python for each product costs wh
 class Shortcuts:
     def __init__(self, context: StepContext, kernels: Kernels) -> None:
         self._context, self._kernels, module = context, kernels, context.tensors.module
-        self._entries = channels_last.entries(module)
+        self._entries, self._fused = channels_last.entries(module), activations.fused(module)
         is_large = sum(weight.numel() for weight in context.tensors.parameters) >= _LEAST_WEIGHTS
         self._is_on_cpu = context.plan.device.type == "cpu"
         self._apply = (
@@ -54,7 +55,11 @@ class Shortcuts:
 
         def run(batch: Any, entries: Sequence[nn.Module]) -> MicroBatchResult:
             arguments: Any = (batch, counts, *rest, forward)
-            with eager.using(self._kernels), channels_last.from_entries(entries):
+            with (
+                eager.using(self._kernels),
+                channels_last.from_entries(entries),
+                forwards_replaced(self._fused),
+            ):
                 return micro_step(objective, self._context, *arguments)
 
         choices, layout = self._kernels.choices, f"channels last in {kind}"

@@ -239,3 +239,14 @@ def test_the_image_example_equals_its_plain_loop(hub_model, in_own_folder, monke
 
     loop(plain, second, lambda b: F.cross_entropy(plain(b.x), b.y), peak_of, 0.05, 0.2)
     assert_same_change(found["network"], plain, middle)
+
+
+@pytest.mark.parametrize("activation", ["gelu_new", "gelu_fast", "gelu_accurate"])
+def test_a_spelled_out_gelu_is_fused_and_gives_the_same(activation, every_shortcut, monkeypatch):
+    rows, module = ragged(), tiny("GPT2LMHeadModel", activation_function=activation)
+    expected = plain_loop(module, sgd, lambda m, at: m(**padded(rows[at])).loss, 10, 5)
+    calls, gelu = [], F.gelu
+    monkeypatch.setattr(F, "gelu", lambda *a, **k: calls.append(1) or gelu(*a, **k))
+    fit(compiled(module, sgd, None), rows, batch_size=5)
+    assert calls and not any("forward" in vars(layer) for layer in module.modules())
+    assert_same(module, expected, 1e-6)
