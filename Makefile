@@ -19,6 +19,7 @@ bench: .venv/has-benchmarks
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.own_steps
 	$(BIN)/python -m benchmarks.lora
+	$(BIN)/python -m benchmarks.sharding
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -10,7 +10,7 @@ from ipukeras.compiler_core.distributed.remote_reading import can_be_sent
 from ipukeras.compiler_core.distributed.selection import make_runner, replanned, with_replicas
 from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
-from ipukeras.compiler_core.introspection import probe, rng, submodules
+from ipukeras.compiler_core.introspection import meta, probe, rng, submodules
 from ipukeras.compiler_core.introspection.forwards import forwards_replaced
 from ipukeras.compiler_core.introspection.submodules import matching
 from ipukeras.compiler_core.introspection.undo import Opaque
@@ -40,7 +40,7 @@ from ipukeras.compiler_core.runners.base import RemoteReplicas, Runner
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import REHEARSAL, TRAINING, on_device
 from ipukeras.compiler_core.updater import load_optimizer_state
-from ipukeras.compiler_core.utils import disk, log, torch_private, trees
+from ipukeras.compiler_core.utils import disk, log, mapped, torch_private, trees
 from ipukeras.compiler_core.utils.allocator import keeping_memory, pinned
 from ipukeras.compiler_core.utils.disk import DamagedFileError, PathLike, replacing
 from ipukeras.compiler_core.utils.errors import (
@@ -112,8 +112,10 @@ __all__ = [
     "load_optimizer_state",
     "log",
     "make_runner",
+    "mapped",
     "marks",
     "matching",
+    "meta",
     "on_device",
     "pinned",
     "plain_pass",

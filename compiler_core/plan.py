@@ -42,6 +42,7 @@ class Plan:
     replicas: int = 1
     pipeline: tuple[str, ...] | int | None = None
     pipeline_schedule: str = "1f1b"
+    shard: str | None = None
     jit_compile: bool | Literal["auto"] = "auto"
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
     seed: int | None = None  # None: draw from torch's generator as it stands
@@ -52,6 +53,8 @@ class Plan:
     check_finite: bool = True  # False lets NaN through to the weights
     avoids_single_rows: bool = False  # for batch norm, where the planner chose the size
     cache_dir: str | None = None
+    # Where the ranks work, if `device` is only where the caller keeps weights that they divide.
+    sharded_on: torch.device | None = None
 
     def __post_init__(self) -> None:
         if self.precision is not None:
@@ -74,6 +77,20 @@ class Plan:
         self._check_rounding()
         self._normalise_recompute()
         self._normalise_pipeline()
+        self._check_shard()
+
+    def _check_shard(self) -> None:
+        if self.shard is not None:
+            require_one_of("shard", self.shard, ("optimizer", "weights"))
+        obstacles = {
+            "a pipeline": self.pipeline is not None,
+            "jit_compile=True": self.jit_compile is True,
+            f"precision={self.precision!r}": self.weight_dtype in HALF_TYPES,
+        }
+        if self.shard == "weights" and (found := next(filter(obstacles.get, obstacles), None)):
+            raise ValueError(
+                f"shard='weights' does not go with {found}. Use shard='optimizer', which does."
+            )
 
     def _check_rounding(self) -> None:
         rounding = self.stochastic_rounding
@@ -125,6 +142,11 @@ class Plan:
         if isinstance(self.pipeline, tuple):
             return len(self.pipeline) + 1
         return self.pipeline or 1
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether no process needs all the weights and optimizer state in its memory."""
+        return self.shard is not None or self.stages > 1
 
     def micro_batches(self, rows: int) -> list[tuple[int, int]]:
         """Where each micro-batch of a batch starts and stops. Only the last ones may be short."""

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors, Slot, filled
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
-from ipukeras.compiler_core.utils import trees
+from ipukeras.compiler_core.utils import mapped, trees
 from ipukeras.compiler_core.utils.torch_private import TorchDispatchMode
 
 aten = torch.ops.aten
@@ -65,11 +65,15 @@ def place(module: nn.Module, plan: Plan) -> None:
     if plan.weight_dtype is torch.float16:
         _require_range(module, torch.float16)
     module.to(plan.device)
+    for tensor in (*module.buffers(), *(() if plan.is_divided else module.parameters())):
+        mapped.recall(tensor)
     if plan.precision is None:
         return
     convertible = HALF_TYPES if plan.precision == "float32" else None
     kept: set[Tensor] = set()
-    for layer in module.modules() if plan.weight_dtype is torch.float32 else ():
+    for layer in (
+        module.modules() if plan.weight_dtype is torch.float32 and not plan.sharded_on else ()
+    ):
         if not any(buffer.is_floating_point() for buffer in layer.buffers(recurse=False)):
             kept.update(filter(is_frozen_half, layer.parameters(recurse=False)))
     weights = [weight for weight in module.parameters() if weight not in kept]
@@ -77,7 +81,9 @@ def place(module: nn.Module, plan: Plan) -> None:
         for tensor in tensors:
             if tensor.is_floating_point() and (convertible is None or tensor.dtype in convertible):
                 tensor.grad = None
-                tensor.data = tensor.data.to(dtype or torch.float32)
+                wanted = dtype or torch.float32
+                stays_on_disk = tensor.dtype != wanted and mapped.is_mapped(tensor)
+                tensor.data = (mapped.copy if stays_on_disk else Tensor.to)(tensor.data, wanted)
 
 
 @contextlib.contextmanager

@@ -141,6 +141,7 @@ class Step:
         rounds = plan.stochastic_rounding is not False
         self.updater = Updater(optimizer, rule, rounds) if optimizer else None
         self.is_stale = False  # a forward pass has replaced a buffer by one of another shape
+        self.watching: Callable[[], Any] = contextlib.nullcontext  # spans each eager micro-batch
         self._seed = seed or functools.partial(rng.derived, self.plan.seed)
         self._combine = combine
         self._replica_buffers = {} if replica_buffers is None else replica_buffers
@@ -227,7 +228,7 @@ class Step:
     ) -> MicroBatchResult:
         weights = self.updater.weights if kind == TRAINING and self.updater else None
         batch, denominators, scale = arguments
-        with rng.eagerly_keyed(seed, self.plan.device):
+        with rng.eagerly_keyed(seed, self.plan.device), self.watching():
             result = self.shortcuts.micro_step(kind, objective, batch, denominators, weights, scale)
         self.is_stale |= not self.tensors.settle_buffers()
         return result

@@ -11,7 +11,7 @@ from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.plan import HALF_TYPES
 from ipukeras.compiler_core.precision import narrow, widen
 from ipukeras.compiler_core.rules import RULES, AdamRule, Group, Rule, Scalars, State
-from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils import mapped, torch_private, trees
 
 
 def _laid_out_like(tensor: Tensor, weight: Tensor) -> Tensor:
@@ -34,19 +34,21 @@ def _is_watched(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def load_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """`optimizer.load_state_dict`, which by itself would round the state of 16-bit weights."""
-    halves = [
-        (weight, weight.data)
-        for group in optimizer.param_groups
-        for weight in group["params"]
-        if weight.dtype in HALF_TYPES
-    ]
+    """`optimizer.load_state_dict`, which by itself would round the state of 16-bit weights.
+
+    State that is on disk stays there until an update needs it.
+    """
+    on_disk = {id(t): mapped.copy(t) for t in trees.flatten(saved)[0] if mapped.is_mapped(t)}
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    swapped = [(w, w.data) for w in weights if w.dtype in HALF_TYPES or (on_disk and not w.is_cpu)]
     try:
-        for weight, data in halves:
-            weight.data = data.float()
-        optimizer.load_state_dict(copy.deepcopy(saved))
+        for weight, data in swapped:
+            weight.data = widen(data.new_zeros((), device="cpu" if on_disk else None)).expand_as(
+                data
+            )
+        optimizer.load_state_dict(copy.deepcopy(saved, on_disk))
     finally:
-        for weight, data in halves:
+        for weight, data in swapped:
             weight.data = data
 
 
@@ -68,18 +70,21 @@ class Updater:
         self.rule = rule or (RULES.get(type(optimizer)) if is_plain else None)
         self._has_halves = any(weight.dtype in HALF_TYPES for weight in self.weights)
         self.may_draw = self._has_halves or self.rule is None or not self.rule.matches_step
-        if optimizer.defaults.get("fused"):
-            self._align_state()
+        self._unsettled = set(range(len(self.weights)))
         self._suits_fused_adam = type(self.rule) is AdamRule and all(
             weight.is_cpu and weight.dtype is torch.float32 for weight in self.weights
         )
 
-    def _align_state(self) -> None:
-        for weight in self.weights:
-            state = self.optimizer.state.get(weight, {})
-            for name, value in state.items():
-                if isinstance(value, Tensor) and value.ndim > 1:
-                    state[name] = _laid_out_like(value, weight)
+    def _settle(self, position: int) -> None:
+        """State from a file, another rank or another device goes where its weight is."""
+        self._unsettled.discard(position)
+        weight, group = self.weights[position], self.group(position)
+        state = self.optimizer.state.get(weight, {})
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for name, value in state.items():
+            if isinstance(value, Tensor) and (value.ndim or name != "step" or counts_on_device):
+                value = value.to(weight.device, copy=mapped.is_mapped(value))
+                state[name] = _laid_out_like(value, weight) if group.get("fused") else value
 
     def group(self, position: int) -> Group:
         return self.optimizer.param_groups[self.group_numbers[position]]
@@ -93,6 +98,8 @@ class Updater:
     def state(self, position: int) -> State:
         """The weight's state, with what is missing made afresh but not yet stored."""
         assert self.rule is not None
+        if position in self._unsettled:
+            self._settle(position)
         weight, group = self.weights[position], self.group(position)
         stored = self.optimizer.state.get(weight, {})
         names = self.rule.state_names(group)
@@ -138,6 +145,8 @@ class Updater:
 
     def step(self, gradients: Gradients) -> None:
         """One eager update."""
+        for position in [at for at in self._unsettled if gradients[at] is not None]:
+            self._settle(position)
         is_sparse = any(gradient is not None and gradient.is_sparse for gradient in gradients)
         rule = self.rule
         if self._suits_fused_adam and not is_sparse and self._call_fused_adam(gradients):

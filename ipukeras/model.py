@@ -16,6 +16,7 @@ from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, require_count, warn
 from ipukeras.data import Batch, Feed, adapters
 from ipukeras.data.categories import CLASSES
+from ipukeras.data.distributed_samplers import for_all_ranks
 from ipukeras.data.replica_shards import spread
 from ipukeras.data.sources import StreamSource, common_length
 from ipukeras.engine import eval_loop, language_models, own_steps, planning, validation
@@ -52,6 +53,10 @@ def _require_repeatable(source: data.Source, steps: int | None, argument: str) -
             f"A generator runs out after one pass, but several epochs need it. Set {argument}, or "
             "pass the function that makes the generator, a data set or a DataLoader."
         )
+
+
+def _whole(source: data.Source, setup: TrainingSetup) -> data.Source:
+    return for_all_ranks(source) if setup.runner.is_launched else source
 
 
 def _spread(source: data.Source, setup: TrainingSetup) -> data.Source:
@@ -118,6 +123,7 @@ class Model(Steps):
         replicas: int | None = None,
         pipeline: Sequence[str] | int | None = None,
         pipeline_schedule: str = "1f1b",
+        shard: str | None = None,
         memory_limit: int | str | None = None,
         steps_per_execution: int | str = "auto",
         jit_compile: bool | str = "auto",
@@ -239,6 +245,7 @@ class Model(Steps):
         source = data.adapt(
             given, normaliser, batch_size, steps_per_epoch, shuffle=shuffle, seed=seed
         )
+        source = _whole(source, setup)
         epochs, steps, updates = run_length(
             epochs, steps_per_epoch, source.steps, max_updates, validate_every
         )
@@ -252,7 +259,7 @@ class Model(Steps):
         for name, batch in held_out.items():
             found = data.adapt_validation(batch, setup.normaliser(), *sizes, seed)
             validation.require_scorable(setup, found)
-            sources[name] = _spread(found, setup)
+            sources[name] = _spread(_whole(found, setup), setup)
         if epochs - initial_epoch > 1:
             _require_repeatable(source, steps, "steps_per_epoch")
             for found in sources.values():
@@ -326,7 +333,7 @@ class Model(Steps):
         source = data.adapt(
             given, normaliser, batch_size, steps, seed=seed, keeps_order=keeps_order
         )
-        return Feed(_spread(source, setup), steps, wraps=False)
+        return Feed(_spread(_whole(source, setup), setup), steps, wraps=False)
 
     def _callbacks(self, callbacks: Callbacks, verbose: int | str, feed: Feed) -> CallbackList:
         params = {"verbose": _verbosity(verbose), "epochs": 1, "steps": feed.steps}

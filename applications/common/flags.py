@@ -189,6 +189,7 @@ def add_execution_flags(parser: argparse.ArgumentParser, *, training: bool) -> N
         metavar="MODULE",
         help="the modules that begin stages 2, 3, ..., or a number of stages",
     )
+    add("--shard", choices=("optimizer", "weights"), help="what the replicas divide among them")
     add("--pipeline-schedule", choices=["1f1b", "gpipe"], help="the order of a pipeline's passes")
     add(
         "--steps-per-execution",

@@ -11,11 +11,12 @@ from ipukeras.compiler_core.distributed.messages import Reply, StepRequest
 from ipukeras.compiler_core.distributed.split_cache import Entry
 from ipukeras.compiler_core.distributed.topology import Grid
 from ipukeras.compiler_core.objective import Report
+from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.utils import trees
 
 
 def divide(
-    request: StepRequest, parts: Sequence[Any], entries: Sequence[Entry], grid: Grid, schedule: str
+    request: StepRequest, parts: Sequence[Any], entries: Sequence[Entry], grid: Grid, plan: Plan
 ) -> list[StepRequest]:
     """For each rank. In a pipeline, `entries` hold the split step of each part."""
     requests = []
@@ -23,6 +24,8 @@ def divide(
         numbers = grid.share(replica, len(parts))
         theirs = [trees.flatten(parts[n])[0] if entries else parts[n] for n in numbers]
         common = dataclasses.replace(request, numbers=numbers)
+        if plan.shard == "weights" and len(numbers) < len(grid.share(0, len(parts))):
+            common.fillers = remote_batches.for_replica((theirs or parts)[-1:], replica)
         if entries:
             common.programs = [entries[number].key for number in numbers]
             common.passes = [pipeline_stage.FORWARD] * len(numbers)
@@ -31,9 +34,9 @@ def divide(
             if at == 0:
                 requests[-1].parts = remote_batches.for_replica(theirs, replica)
             if entries and numbers and request.action != "infer":
-                requests[-1].passes = pipeline_stage.schedule(schedule, grid.stages, len(numbers))[
-                    at
-                ]
+                requests[-1].passes = pipeline_stage.schedule(
+                    plan.pipeline_schedule, grid.stages, len(numbers)
+                )[at]
     return requests
 
 

@@ -1,13 +1,13 @@
 """What the ranks tell each other between the backward passes and the update."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, wait
+from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, Transfer, wait
 from ipukeras.compiler_core.distributed.topology import Grid
 from ipukeras.compiler_core.precision import widen
 from ipukeras.compiler_core.utils import torch_private
@@ -36,6 +36,8 @@ class Catalogue(NamedTuple):
     holders: dict[int, tuple[int, ...]]  # the stages that use it; the first of them updates it
     tables: frozenset[int]  # of embeddings
     norms: list[Norm]
+    owners: dict[int, int]  # the one replica that updates it, under shard="optimizer"
+    cut: dict[int, torch.Size]  # the whole shape, if each replica holds only some rows
 
 
 class StepStatus(NamedTuple):
@@ -45,6 +47,7 @@ class StepStatus(NamedTuple):
     loss: float
     touched: set[int]  # weights that have a gradient on some rank, and buffers that changed
     sparse: set[int]
+    unsent: set[int]  # gradients that have yet to be added up
 
 
 class GradientSync:
@@ -55,6 +58,7 @@ class GradientSync:
         self._replica, self._stage = grid.place(groups.rank)
         peers = [grid.rank(replica, self._stage) for replica in range(grid.replicas)]
         stages = [grid.rank(self._replica, stage) for stage in range(grid.stages)]
+        self.early: list[int] = []  # what to send during the next backward pass, in order
         if len(peers) > 1:
             self._replicas = groups.group("replicas", peers)
         if len(stages) > 1:
@@ -63,23 +67,50 @@ class GradientSync:
     def updates(self, index: int) -> bool:
         return index in self._held and self._catalogue.holders[index][0] == self._stage
 
+    def steps(self, index: int) -> bool:
+        """Whether this rank's optimizer does, where `updates` speaks of its whole stage."""
+        return (
+            self.updates(index)
+            and self._catalogue.owners.get(index, self._replica) == self._replica
+        )
+
+    def stands_for(self, index: int) -> bool:
+        """Whether this rank's copy is the one that counts, for the norm and for the caller."""
+        is_first = self._catalogue.owners.get(index, 0) == self._replica
+        return self.updates(index) and (is_first or index in self._catalogue.cut)
+
     def agree(
-        self, has_failed: bool, loss: float, gradients: Mapping[int, Tensor], changed: list[int]
+        self, has_failed: bool, loss: float, gradients: Mapping[int, Tensor], others: Iterable[int]
     ) -> StepStatus:
-        votes = torch.zeros(2, self._catalogue.size + 1, dtype=torch.float64, device="cpu")
+        """`others` are buffers that have changed, and weights whose gradients are already sums."""
+        votes = torch.zeros(3, self._catalogue.size + 1, dtype=torch.float64, device="cpu")
         numbers = votes.numpy()
-        numbers[:, -1] = has_failed, loss
-        numbers[0, [*gradients, *changed]] = 1
+        numbers[:2, -1] = has_failed, loss
+        numbers[0, [*gradients, *others]] = numbers[2, list(gradients)] = 1
         numbers[1, [index for index, gradient in gradients.items() if gradient.is_sparse]] = 1
         wait(self._groups.everyone.all_reduce(votes))
-        touched, sparse = (set(row[:-1].nonzero()[0].tolist()) for row in numbers)
-        return StepStatus(bool(numbers[0, -1]), float(numbers[1, -1]), touched, sparse)
+        found = (set(row[:-1].nonzero()[0].tolist()) for row in numbers)
+        status = StepStatus(bool(numbers[0, -1]), float(numbers[1, -1]), *found)
+        if self._grid.stages == 1 and not status.has_failed:
+            catalogue, held = self._catalogue, self._held
+            dense = status.touched - status.sparse - catalogue.tables - catalogue.cut.keys()
+            large = (
+                i for i in dense if held[i].nbytes >= _BYTES_ALONE and held[i].is_floating_point()
+            )
+            self.early = sorted((i for i in large if i not in catalogue.buffers), reverse=True)
+        return status
 
-    def all_reduce(self, gradients: dict[int, Tensor], status: StepStatus) -> dict[int, Tensor]:
-        """The sums over stages and replicas, for the weights that this rank updates."""
-        indices = sorted(i for i in status.touched if i in self._held)
+    def start(self, index: int, gradient: Tensor | None) -> tuple[Tensor, Transfer]:
+        """The tensor that will hold the sum over the replicas."""
+        total = self._dense(index, gradient)
+        return total, self._replicas.all_reduce(TensorLayout.of(total).flat(total))
+
+    def all_reduce(
+        self, gradients: dict[int, Tensor], status: StepStatus, sums: Mapping[int, Tensor]
+    ) -> dict[int, Tensor]:
+        """Over stages and replicas, for the weights that this stage updates. `sums` are added."""
         totals = {}
-        for index in (i for i in indices if i not in self._catalogue.buffers):
+        for index in sorted(status.unsent & self._held.keys()):
             gradient = gradients.pop(index, None)
             if self._grid.replicas > 1 or len(self._catalogue.holders[index]) > 1:
                 gradient = self._sum_over_stages(index, self._dense(index, gradient))
@@ -87,6 +118,8 @@ class GradientSync:
                 totals[index] = gradient
         if self._grid.replicas > 1:
             self._sum_over_replicas(totals)
+        for index in status.touched & sums.keys():
+            totals[index] = totals[index].add_(sums[index]) if index in totals else sums[index]
         return {
             i: g.to_sparse(1) if i in status.sparse and not g.is_sparse else g
             for i, g in totals.items()
@@ -141,14 +174,16 @@ class GradientSync:
         return uses.nonzero()[:, 0]
 
     def norm(self, own: Tensor) -> Tensor:
-        """The joint norm of all stages' gradients. The first replica's stands, to the last bit."""
+        """The joint norm, from that of the gradients that each rank `stands_for`."""
         square = own.detach().double().cpu().square().reshape(1)
-        if self._replica:
-            square.zero_()
         wait(self._groups.everyone.all_reduce(square))
         return square.sqrt()[0]
 
-    def share_tied_weights(self, status: StepStatus) -> None:
+    def share_weights(self, status: StepStatus) -> None:
+        """After the update: from the replica and the stage that made it."""
+        owned = filter(self.updates, sorted(status.touched & self._catalogue.owners.keys()))
+        owners = self._catalogue.owners
+        wait(*[self._replicas.broadcast(as_bytes(self._held[i]), owners[i]) for i in owned])
         for index in sorted(i for i in status.touched if i in self._held):
             first, *others = (self._rank_of(stage) for stage in self._catalogue.holders[index])
             if others and first == self._groups.rank:

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec
@@ -27,7 +28,7 @@ from ipukeras.compiler_core.distributed.process_groups import (
     wait,
 )
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _SECONDS_TO_JOIN = 0.05, 1800
 Arguments = ParamSpec("Arguments")
 
 
@@ -218,8 +219,8 @@ class WorkerPool:
 def _explained(error: WorkerLost, workers: _Workers | None) -> str:
     if workers is None:
         return (
-            "Another rank has ended. Under torchrun every rank must make the same calls of fit, "
-            f"evaluate and predict. ({error})"
+            "Another rank has ended or is stuck. Under torchrun every rank must make the same "
+            f"calls of fit, evaluate and predict. ({error})"
         )
     deadline = time.monotonic() + 3  # its sockets close a moment before it is gone
     while not workers.have_lost_one() and time.monotonic() < deadline:
@@ -250,10 +251,26 @@ def started(size: int, device: torch.device) -> WorkerPool:
     return pool
 
 
+def _attempt(store: distributed.Store, launch: Launch) -> str:
+    """A new name for all ranks. The store outlives a restart, which each node counts alone."""
+    own, deadline = uuid.uuid4().hex, time.monotonic() + _SECONDS_TO_JOIN
+    if launch.rank:
+        store.set(f"hello {launch.rank}", own)
+        name = store.get(f"answer {own}").decode()
+        store.add(f"joined {name}", 1)
+        return name
+    while store.add(f"joined {own}", 0) < launch.size - 1:
+        if time.monotonic() > deadline:
+            raise WorkerLost("Some of the ranks have not joined.")
+        for greeting in store.multi_get([f"hello {rank}" for rank in range(1, launch.size)]):
+            store.set(f"answer {greeting.decode()}", own)
+        time.sleep(_POLL_SECONDS)
+    return own
+
+
 @functools.cache
 def joined(launch: Launch, device: torch.device) -> WorkerPool:
     """The ranks that torchrun started. Each of them must call this."""
-    store, _, _ = next(distributed.rendezvous("env://"))
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
-    ours = distributed.PrefixStore(f"ipukeras {attempt} {device.type}", store)
+    store = distributed.PrefixStore(f"ipukeras {device.type}", launch.store())
+    ours = distributed.PrefixStore(_attempt(store, launch), store)
     return WorkerPool(ProcessGroups(ours, launch.rank, launch.size, device, is_local=False))

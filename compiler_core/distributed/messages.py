@@ -11,6 +11,7 @@ from torch import Tensor
 from ipukeras.compiler_core.distributed import serialization
 from ipukeras.compiler_core.objective import Report
 
+MOST_BYTES = 2**26  # of the tensors in one message, unless a single one is larger
 OPTIMIZER, OPTIMIZER_STATE = "optimizer", "optimizer state"  # keys of objects that a rank has
 
 
@@ -55,6 +56,19 @@ class Settings(NamedTuple):
         torch.backends.mkldnn.enabled = self.onednn  # type: ignore[assignment]
 
 
+class Blank(NamedTuple):
+    """A parameter whose values follow in pieces, so that rank 0 never reads all at once."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    attributes: dict[str, Any]
+
+    def made_on(self, device: torch.device) -> Tensor:
+        weight = torch.nn.Parameter(torch.empty(self.shape, dtype=self.dtype, device=device), False)
+        vars(weight).update(self.attributes)
+        return weight
+
+
 class Changes(NamedTuple):
     """What the caller has done to the tensors that a rank holds, by index."""
 
@@ -77,6 +91,9 @@ class StepRequest:
     kernels: dict[str, int]
     numbers: range = range(0)  # of this replica's micro-batches
     parts: list[Any] = dataclasses.field(default_factory=list)  # on its first stage
+    fillers: list[Any] = dataclasses.field(
+        default_factory=list
+    )  # passes that only keep FSDP in step
     programs: list[int] = dataclasses.field(default_factory=list)  # of a stage, for each of them
     passes: list[int] = dataclasses.field(default_factory=list)
 

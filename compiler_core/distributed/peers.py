@@ -1,6 +1,6 @@
 """The other ranks, as `step.update` meets them in one step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ipukeras.compiler_core.distributed.gradient_sync import GradientSync, StepStatus
 from ipukeras.compiler_core.distributed.messages import Failure
+from ipukeras.compiler_core.distributed.overlap import Overlap
 from ipukeras.compiler_core.distributed.process_groups import WorkerLost
 from ipukeras.compiler_core.gradients import Gradients, joint_norm
 from ipukeras.compiler_core.objective import Number, Report
@@ -28,11 +29,18 @@ class GridPeers(Peers):
     """`indices` are those of the optimizer's weights. The replicas join their `buffers`."""
 
     def __init__(
-        self, sync: GradientSync, indices: Sequence[int], buffers: Mapping[int, Tensor]
+        self,
+        sync: GradientSync,
+        indices: Sequence[int],
+        held: Mapping[int, Tensor],
+        buffers: Mapping[int, Tensor],
+        cut: Container[int],
     ) -> None:
-        self._sync, self._indices, self._buffers = sync, indices, buffers
+        self._sync, self.indices, self._buffers, self._cut = sync, indices, buffers, cut
         self._before = {index: buffer.clone() for index, buffer in buffers.items()}
+        self.overlap = Overlap(sync, held, indices)
         self.stage_gradients: dict[int, Tensor] = {}
+        self.used_shards: set[int] = set()  # whose gradients FSDP has added up
         self.report: Report | None = None  # of this rank's own micro-batches
         self.failure: Failure | None = None
         self.status: StepStatus | None = None
@@ -44,23 +52,30 @@ class GridPeers(Peers):
             yield from results
         except WorkerLost:
             raise
+        except CalledOff:
+            pass
         except Exception as error:
             self.failure = Failure(error)
 
     def all_reduce(self, report: Report, gradients: Gradients) -> tuple[Number, Gradients]:
         self.report, own = report, self.stage_gradients
-        own |= {i: g for i, g in zip(self._indices, gradients, strict=False) if g is not None}
+        own |= {i: g for i, g in zip(self.indices, gradients, strict=False) if g is not None}
         gradients.clear()  # so that each is freed as soon as its sum is there
+        self.overlap.finish(own)
+        sums = self.overlap.sums | {i: own.pop(i) for i in list(own) if i in self._cut}
         changed = [i for i, old in self._before.items() if not _are_same(old, self._buffers[i])]
-        status = self.status = self._sync.agree(self.failure is not None, report.loss, own, changed)
+        others = *changed, *self.overlap.own, *self.used_shards
+        status = self.status = self._sync.agree(self.failure is not None, report.loss, own, others)
         if status.has_failed:
             raise CalledOff
         self._sync.join_buffers(self._before, status)
-        totals = self._sync.all_reduce(own, status)
-        return status.loss, [totals.get(index) for index in self._indices]
+        totals = self._sync.all_reduce(own, status, sums)
+        self.overlap.sums.clear()
+        return status.loss, [totals.get(i) if self._sync.steps(i) else None for i in self.indices]
 
     def norm(self, gradients: Gradients) -> Tensor:
-        norm = self._sync.norm(joint_norm(gradients))
+        pairs = zip(self.indices, gradients, strict=True)
+        norm = self._sync.norm(joint_norm([g for i, g in pairs if self._sync.stands_for(i)]))
         self.has_finished = True
         return norm
 

@@ -8,6 +8,7 @@ import contextlib
 import datetime
 import functools
 import os
+import re
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,12 +17,22 @@ import torch
 from torch import Tensor, distributed
 
 from ipukeras.compiler_core.distributed import serialization
+from ipukeras.compiler_core.utils import torch_private
 
-# A rank waits for as long as the others compile or the user thinks. Deaths are noticed otherwise.
-_PATIENCE = datetime.timedelta(days=3650)
+# Between requests a rank waits for as long as the user thinks. Deaths are noticed otherwise.
+_FOREVER = datetime.timedelta(days=3650)
 _CONNECTING_LOCALLY = datetime.timedelta(seconds=25)
 _CONNECTING_ACROSS_MACHINES = datetime.timedelta(minutes=30)
+_LOCAL_RANKS = "LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"
 _INTERFACE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+
+
+def _patience() -> datetime.timedelta:
+    """How long a rank waits for another within a step. A first step includes its compilation."""
+    given = os.environ.get("IPUKERAS_TIMEOUT") or "1800"
+    if not (given.isdecimal() and int(given)):
+        raise ValueError(f"IPUKERAS_TIMEOUT={given!r} must be a whole number of seconds.")
+    return datetime.timedelta(seconds=int(given))
 
 
 class WorkerLost(RuntimeError, ConnectionError):
@@ -29,7 +40,7 @@ class WorkerLost(RuntimeError, ConnectionError):
 
 
 class Launch(NamedTuple):
-    """This process's place in a group that `torchrun` started."""
+    """This process's place in a group that `torchrun` or Slurm's `srun` started."""
 
     rank: int
     size: int
@@ -37,11 +48,28 @@ class Launch(NamedTuple):
 
     @classmethod
     def find(cls) -> "Launch | None":
-        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        given = os.environ
+        if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= given.keys():
+            rank, size = int(given["RANK"]), int(given["WORLD_SIZE"])
+        elif {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"} <= given.keys():
+            rank, size = int(given["SLURM_PROCID"]), int(given["SLURM_STEP_NUM_TASKS"])
+        else:
             return None
-        numbers = (os.environ.get(name, "0") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-        launch = cls(*map(int, numbers))
-        return launch if launch.size > 1 else None
+        local = next((int(given[name]) for name in _LOCAL_RANKS if name in given), rank)
+        # Slurm may show each task only its own GPU.
+        return cls(rank, size, local % max(torch.cuda.device_count(), 1)) if size > 1 else None
+
+    def store(self) -> distributed.Store:
+        """Where the ranks meet. Under `srun` that is the first node, on a port of the job's own."""
+        given, settings = os.environ, {"RANK": str(self.rank), "WORLD_SIZE": str(self.size)}
+        if "MASTER_ADDR" not in given:
+            first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", given["SLURM_STEP_NODELIST"])
+            settings["MASTER_ADDR"] = first.partition(",")[0]
+        if "MASTER_PORT" not in given:
+            job = int(given.get("SLURM_JOB_ID", 0)) * 16 + int(given.get("SLURM_STEP_ID", 0))
+            settings["MASTER_PORT"] = str(15000 + job % 15000)
+        with _environment(settings):
+            return next(distributed.rendezvous("env://"))[0]
 
 
 @contextlib.contextmanager
@@ -49,7 +77,11 @@ def _talking() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise WorkerLost(str(error)) from error
+        is_late = re.search("timed? ?out", str(error), re.IGNORECASE)
+        late = (
+            f"a rank was stuck for {_patience().total_seconds():.0f} s, which IPUKERAS_TIMEOUT sets"
+        )
+        raise WorkerLost(late if is_late else str(error)) from error
 
 
 Transfer = Callable[[], Any]  # under way; calling it waits for its end
@@ -66,32 +98,35 @@ class Group:
 
     def __init__(self, backend: Any, ranks: Sequence[int]) -> None:
         self.backend, self.ranks = backend, list(ranks)
+        self._patience = _patience()
 
-    def _transfer(self, work: Any) -> Transfer:
+    def _transfer(self, work: Any, is_idle: bool = False) -> Transfer:
         # Gloo would give a send or a receive only as long as it was given to connect.
         is_gloo = isinstance(self.backend, distributed.ProcessGroupGloo)
-        return functools.partial(work.wait, _PATIENCE) if is_gloo else work.wait
+        limit = _FOREVER if is_idle else self._patience
+        return functools.partial(work.wait, limit) if is_gloo else work.wait
 
     def send(self, tensor: Tensor, rank: int) -> Transfer:
         with _talking():
             return self._transfer(self.backend.send([tensor], self.ranks.index(rank), 0))
 
-    def receive(self, tensor: Tensor, rank: int) -> Transfer:
+    def receive(self, tensor: Tensor, rank: int, is_idle: bool = False) -> Transfer:
         with _talking():
-            return self._transfer(self.backend.recv([tensor], self.ranks.index(rank), 0))
+            return self._transfer(self.backend.recv([tensor], self.ranks.index(rank), 0), is_idle)
 
     def all_reduce(self, tensor: Tensor) -> Transfer:
         with _talking():
-            return self.backend.allreduce(tensor, timeout=_PATIENCE).wait
+            return self.backend.allreduce(tensor, timeout=self._patience).wait
 
-    def broadcast(self, tensor: Tensor) -> Transfer:
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Transfer:
+        """`source` counts within this group."""
         with _talking():
-            return self.backend.broadcast(tensor, 0, _PATIENCE).wait
+            return self.backend.broadcast(tensor, source, self._patience).wait
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         gathered = [torch.empty_like(tensor) for _ in self.ranks]
         with _talking():
-            self.backend.allgather(gathered, tensor, _PATIENCE).wait()
+            self.backend.allgather(gathered, tensor, self._patience).wait()
         return gathered
 
     def post(self, packet: serialization.Packet, rank: int) -> list[Transfer]:
@@ -104,7 +139,7 @@ class Group:
 
     def collect(self, rank: int) -> serialization.Packet:
         opening = torch.empty(2, dtype=torch.int64, device="cpu")
-        wait(self.receive(opening, rank))
+        wait(self.receive(opening, rank, is_idle=rank == 0))
         length, count = opening.tolist()
         body = torch.empty(length, dtype=torch.uint8, device="cpu")
         wait(self.receive(body, rank))
@@ -162,8 +197,17 @@ class ProcessGroups:
         else:
             limit = _CONNECTING_LOCALLY if self._is_local else _CONNECTING_ACROSS_MACHINES
             backend = distributed.ProcessGroupGloo(*place, limit)
-        backend.set_timeout(_PATIENCE)
+        backend.set_timeout(_patience())
         return backend
+
+    @functools.cached_property
+    def _for_torch(self) -> Any:
+        backend = self.group("weights", range(self.size)).backend
+        return torch_private.process_group(backend, self.store, self.device)
+
+    def as_default(self) -> contextlib.AbstractContextManager[Any]:
+        """Within, all the ranks are torch's default group."""
+        return torch_private.as_default_group(self._for_torch, self.store)
 
     def abort(self) -> None:
         """Frees a rank that waits for a dead one. Gloo sees the closed socket by itself."""

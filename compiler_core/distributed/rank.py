@@ -1,6 +1,7 @@
 """One rank: the tensors that it holds, and its share of each step."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import pickle
@@ -13,8 +14,10 @@ from torch import Tensor, nn
 from ipukeras.compiler_core.distributed import namespaces, pipeline_stage, serialization
 from ipukeras.compiler_core.distributed.gradient_sync import Catalogue, GradientSync
 from ipukeras.compiler_core.distributed.messages import (
+    MOST_BYTES,
     OPTIMIZER,
     OPTIMIZER_STATE,
+    Blank,
     Changes,
     Failure,
     Reply,
@@ -24,6 +27,7 @@ from ipukeras.compiler_core.distributed.messages import (
 from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff, GridPeers
 from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost
 from ipukeras.compiler_core.distributed.remote_batches import Held, Reader
+from ipukeras.compiler_core.distributed.sharded_module import ShardedModule
 from ipukeras.compiler_core.distributed.topology import Grid
 from ipukeras.compiler_core.jit.compiled_step import CompiledStep
 from ipukeras.compiler_core.jit.policy import JitPolicy
@@ -51,10 +55,16 @@ def _recoverable(method: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def _copy_on(tensor: Tensor, device: torch.device) -> Tensor:
+    copy = tensor.detach().to(device, copy=True)
+    return nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
+
+
 class Rank:
     """Its public methods are rank 0's requests.
 
-    A replica has the whole module. A stage has none: `module` only holds the stage's tensors.
+    A replica has the whole module. For a stage, and where the weights are divided, `module` only
+    holds this rank's tensors.
     """
 
     def __init__(self, groups: ProcessGroups) -> None:
@@ -68,6 +78,8 @@ class Rank:
         self._held: dict[int, Tensor] = {}
         self._programs: dict[int, pipeline_stage.Loaded] = {}
         self._objectives: dict[tuple[str, str], tuple[bytes, Objective]] = {}
+        self._sharded: ShardedModule | None = None
+        self._make_objective: Any = None  # for that
         self._unreported: set[int] = set()  # changed since rank 0 last asked
         self._readers: dict[int, Reader] = {}
         self._read: dict[int, Sequence[Tensor]] = {}  # the last of each reader
@@ -75,7 +87,13 @@ class Rank:
     def refresh(self) -> None:
         self._compiled = None
 
-    def hold(self, grid: Grid, catalogue: Catalogue, held: dict[int, Tensor]) -> None:
+    def hold(self, grid: Grid, catalogue: Catalogue, given: dict[int, Tensor | Blank]) -> None:
+        device, self._sharded = self._groups.device, None
+        held = {i: t.made_on(device) if isinstance(t, Blank) else t for i, t in given.items()}
+        if (
+            catalogue.cut
+        ):  # the caller's tensors are on its CPU, and rank 0 is a rank like any other
+            held |= {i: _copy_on(t, device) for i, t in given.items() if not isinstance(t, Blank)}
         self._grid, self._catalogue, self._held = grid, catalogue, held
         self._replica, self._stage = grid.place(self._groups.rank)
         self._sync = GradientSync(self._groups, grid, catalogue, held)
@@ -124,16 +142,27 @@ class Rank:
         self.refresh()
 
     @_recoverable
+    def adopt_sharded(self, objective: bytes | Callable[..., Objective]) -> None:
+        """As `adopt_objective`. Rank 0 is given a function that makes a copy."""
+        if isinstance(objective, bytes):
+            settings, data = pickle.loads(objective)
+            namespaces.apply(settings)
+            objective = functools.partial(serialization.loads, data)
+        self._make_objective, self._sharded = objective, None
+
+    @_recoverable
     def adopt_programs(self, programs: dict[int, StageProgram], kept: set[int]) -> None:
         self._programs = {key: each for key, each in self._programs.items() if key in kept}
         self._programs |= {key: pipeline_stage.Loaded(program) for key, program in programs.items()}
 
     @_recoverable
     def configure(self, plan: Plan, settings: Settings, trainable: set[int]) -> None:
-        recompute = plan.recompute if self._grid.stages == 1 else None
-        self.plan = dataclasses.replace(
-            plan, replicas=1, pipeline=None, recompute=recompute, device=self._groups.device
+        self._sharded, device = None, self._groups.device
+        self._own_plan = self.plan = dataclasses.replace(
+            plan, replicas=1, pipeline=None, device=device
         )
+        if self._grid.stages > 1 or self._catalogue.cut:
+            self.plan = dataclasses.replace(self.plan, recompute=None)
         settings.apply()
         for index, tensor in self._held.items():
             if tensor.requires_grad != (index in trainable):
@@ -151,17 +180,20 @@ class Rank:
             self._held[index].detach().copy_(value)
         if self.optimizer is not None:
             for index, state in changes.states.items():
-                self.optimizer.state[self._held[index]] = state
+                own = trees.map_tensors(Tensor.clone, state) if self._catalogue.cut else state
+                self.optimizer.state[self._held[index]] = own
         self.refresh()
 
     def give(self) -> Changes:
-        indices = sorted(index for index in self._unreported if self._sync.updates(index))
-        self._unreported.clear()
+        """Some of what has changed here. Ask until there is nothing."""
+        changes, size = Changes({}, {}), 0
         states = self.optimizer.state if self.optimizer else {}
-        return Changes(
-            {index: self._held[index].detach() for index in indices},
-            {i: states[self._held[i]] for i in indices if self._held[i] in states},
-        )
+        while self._unreported and size < MOST_BYTES:
+            if self._sync.stands_for(index := self._unreported.pop()):
+                changes.values[index] = (weight := self._held[index]).detach()
+                changes.states.update({index: states[weight]} if weight in states else {})
+                size += weight.nbytes * 3
+        return changes
 
     @_recoverable
     def adopt_reader(self, reading: int, pickled_data: bytes, pickled_reader: bytes) -> None:
@@ -187,20 +219,19 @@ class Rank:
         weights = step.updater.weights if trains and step.updater else []
         joins_buffers = request.action == "train" and self._grid.replicas > 1
         buffers = {i: t for i, t in self._held.items() if i in self._catalogue.buffers}
-        peers = GridPeers(
-            self._sync,
-            [self._indices.get(id(weight), -1) for weight in weights],
-            buffers if joins_buffers else {},
-        )
-        passes = Passes(
-            peers.guarded(self._results(request, compiled, peers, reply)), request.count
-        )
+        indices = [self._indices.get(id(weight), -1) for weight in weights]
+        joined = buffers if joins_buffers else {}
+        peers = GridPeers(self._sync, indices, self._held, joined, self._catalogue.cut)
+        results = peers.guarded(self._results(request, compiled, peers, reply))
+        passes = Passes(results, request.count + bool(request.fillers), peers.overlap.combine)
         try:
             if request.action == "train":
                 reply.report = self._train(step, passes, peers)
             elif request.action == "infer":
                 reply.report = step.infer(passes, request.kind)
-            elif (gradients := step.gradients(passes, peers)) and self._replica == 0:
+            elif (gradients := step.gradients(passes, peers)) and (
+                self.plan.shard or not self._replica
+            ):
                 reply.gradients = gradients
         except CalledOff:
             pass
@@ -222,7 +253,7 @@ class Rank:
         self.kernels.choices = request.kernels | self.kernels.choices
         for kind, count in request.expected.items():
             self.jit.expect(kind, count)
-        if self._groups.rank and self.optimizer is not None:
+        if (self._groups.rank or self._catalogue.cut) and self.optimizer is not None:
             for group, numbers in zip(self.optimizer.param_groups, request.groups, strict=False):
                 group.update(numbers)
         if self._compiled is None or self._compiled.is_stale:
@@ -239,7 +270,7 @@ class Rank:
                 raise
             peers.failure = Failure(error)  # the optimizer's
         assert peers.status is not None
-        self._sync.share_tied_weights(peers.status)
+        self._sync.share_weights(peers.status)
         self._unreported |= peers.status.touched
         return report
 
@@ -250,16 +281,54 @@ class Rank:
         if request.parts:
             own = trees.map_leaves(self._kept, request.parts)
             parts[request.numbers.start : request.numbers.stop] = own
+        if self._catalogue.cut:
+            yield from self._sharded_results(request, step, parts, peers)
+            return
         if self._grid.stages == 1:
             run = step.micro_step if request.action == "gradients" else compiled.micro_step
-            yield from step.passes(
-                parts, self.objective, request.kind, run, request.numbers, request.denominators
-            ).results
+            results = iter(
+                step.passes(
+                    parts, self.objective, request.kind, run, request.numbers, request.denominators
+                ).results
+            )
+            try:
+                for number in request.numbers:
+                    if number == request.numbers[-1] and request.action == "train":
+                        step.watching = peers.overlap.watching
+                    yield next(results)
+            finally:
+                step.watching = contextlib.nullcontext
             return
         flow = self._run_stage(request, step, parts)
         # A stage also has gradients of the tied weights that another stage updates.
         reply.outputs, peers.stage_gradients = flow.outputs, flow.gradients
         yield 0, MicroBatchResult(flow.report.loss, dict(flow.report.sums), {}, None, [])
+
+    def _sharded_results(
+        self, request: StepRequest, step: Step, parts: Sequence[Any], peers: GridPeers
+    ) -> Iterator[tuple[int, MicroBatchResult]]:
+        kind, counts = request.kind, request.denominators
+        trained = None if request.action == "infer" else list(peers.indices)
+        given = self._held, self._catalogue, self._groups, self._own_plan, self.kernels
+        # It is kept only if no pass fails, since that leaves FSDP in mid-step.
+        sharded, self._sharded = self._sharded or ShardedModule(self._make_objective, *given), None
+
+        def run(part: Any, number: int, *scale: Tensor) -> MicroBatchResult:
+            batch, denominators, own_scale = step.arguments(part, counts, kind)
+            arguments = batch, denominators, *(scale or [own_scale])
+            return sharded.micro_step(arguments, step.seed(kind, number), trained)
+
+        for number in request.numbers:
+            yield number, run(parts[number], number)
+            peers.used_shards |= sharded.used
+        for filler in trees.map_leaves(self._kept, request.fillers):
+            buffers = step.tensors.copy_buffers()
+            shards = run(filler, 0, step.scalar(0)).gradients  # of the other ranks' rows
+            step.tensors.set_buffers(buffers)
+            pairs = zip(peers.indices, shards, strict=False)
+            shards = [each if index in self._catalogue.cut else None for index, each in pairs]
+            yield -1, MicroBatchResult(0.0, {}, {}, None, shards)
+        self._sharded = sharded
 
     def _run_stage(
         self, request: StepRequest, step: Step, parts: Sequence[Any]

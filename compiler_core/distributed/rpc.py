@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ipukeras.compiler_core.distributed import serialization
 from ipukeras.compiler_core.distributed.launcher import Request, WorkerPool, request
 from ipukeras.compiler_core.distributed.messages import Failure, Reply, Settings, StepRequest
 from ipukeras.compiler_core.distributed.rank import Rank
@@ -45,11 +46,11 @@ class Session:
         """Gives each rank its stage's tensors, and an optimizer for them."""
         self.state_sync = self._configured = self._objective = None
         catalogue = state_sync.catalogue()
-        held = [state_sync.held_by(self._stage(rank)) for rank in range(self.grid.size)]
+        held = [state_sync.held_by(rank) for rank in range(self.grid.size)]
         self.call({r: request(Rank.hold, self.grid, catalogue, own) for r, own in enumerate(held)})
-        self.own.optimizer = state_sync.optimizer
+        self.own.optimizer = None if state_sync.cut else state_sync.optimizer
         if optimizer is not None:
-            self._call_all(request(Rank.adopt_optimizer, *optimizer), first=1)
+            self._call_all(request(Rank.adopt_optimizer, *optimizer), 0 if state_sync.cut else 1)
         state_sync.note_values_sent()
         self.state_sync = state_sync
 
@@ -60,16 +61,20 @@ class Session:
         if configuration != self._configured:
             self._call_all(request(Rank.configure, *configuration))
             self._configured = configuration
-        if changes := self.state_sync.changes():
+        for changes in filter(None, self.state_sync.changes()):
             self.call({rank: request(Rank.take, theirs) for rank, theirs in changes.items()})
 
     def send_objective(self, kind: str, objective: Objective, pickled: bytes) -> None:
         if (kind, pickled) != self._objective:
             self._objective = None
-            ranks = dict.fromkeys(
-                range(self.grid.size), request(Rank.adopt_objective, kind, pickled)
+            assert self.state_sync is not None
+            theirs, own = (
+                request(Rank.adopt_objective, kind, each) for each in (pickled, objective)
             )
-            self.call(ranks | {0: request(Rank.adopt_objective, kind, objective)})
+            if self.state_sync.cut:
+                copier = serialization.copier(objective, self.state_sync.indices)
+                theirs, own = (request(Rank.adopt_sharded, each) for each in (pickled, copier))
+            self.call(dict.fromkeys(range(self.grid.size), theirs) | {0: own})
             self._objective = kind, pickled
 
     def send_programs(self, entries: Iterable[Entry], kept: set[int]) -> None:
@@ -96,8 +101,9 @@ class Session:
         self.call({rank: request(Rank.restore_choices, own) for rank, own in ours.items()})
 
     def fetch(self) -> None:
-        """Brings the later stages' weights and state to rank 0, from the first replica."""
+        """Brings the weights and state that other ranks update to the caller's objects."""
         assert self.state_sync is not None
-        for rank in range(1, self.grid.stages):  # in turn, which needs the least memory
-            self.state_sync.take(self.call({rank: request(Rank.give)})[rank])
+        for rank in self.state_sync.givers():
+            while (changes := self.call({rank: request(Rank.give)})[rank]).values:
+                self.state_sync.take(changes, rank)
         self.state_sync.note_in_step()

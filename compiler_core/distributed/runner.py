@@ -69,6 +69,14 @@ class GridRunner(Runner):
         return Grid(self.plan.replicas, self.plan.stages)
 
     @property
+    def _device(self) -> torch.device:
+        return self.plan.sharded_on or self.plan.device
+
+    @property
+    def is_launched(self) -> bool:
+        return self.launch is not None
+
+    @property
     def process_ids(self) -> list[int]:
         """Of the workers that we started, by rank."""
         return self._session.pool.process_ids if self._session else []
@@ -119,13 +127,25 @@ class GridRunner(Runner):
 
     def gradients(self, parts: Sequence[Any]) -> dict[str, Tensor]:
         report, replies = self._step("gradients", parts, self.objective, TRAINING)
-        found = {name: g for reply in replies.values() for name, g in reply.gradients.items()}
-        if self.plan.stages == 1:
+        pieces: dict[str, list[Tensor]] = {}
+        for _, reply in sorted(replies.items()):
+            for name, gradient in reply.gradients.items():
+                pieces.setdefault(name, []).append(gradient)
+        cut = set(map(str, self._state_sync.cut if self._state_sync else ()))
+        found = {
+            n: torch.cat([g.cpu() for g in each]) if n in cut else each[0]
+            for n, each in pieces.items()
+        }
+        if self.plan.stages == 1 and not cut:
             return found
         if report.loss != report.loss:
             self._look_for_error(parts, self.objective)
         names = self._whole_step().tensors.parameter_names
-        return {names[index]: found[str(index)] for index in sorted(map(int, found))}
+        return {
+            names[index]: found[str(index)]
+            for index in sorted(map(int, found))
+            if index < len(names)
+        }
 
     def synchronise(self) -> None:
         if self._is_ahead and self._session is not None:
@@ -151,7 +171,7 @@ class GridRunner(Runner):
     def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
         if self._is_leading:  # from a callback
             return call()
-        joined = launcher.joined(self.launch, self.plan.device) if self.launch else None
+        joined = launcher.joined(self.launch, self._device) if self.launch else None
         if joined and self.is_follower:
             return _follow(joined)
         if self._session and not (self._session.pool.is_whole or self._is_ahead):
@@ -182,10 +202,10 @@ class GridRunner(Runner):
             yield
         except BaseException as error:
             if self._session is not None and not self._session.pool.is_whole:
-                if self._is_ahead and self.plan.stages > 1:
+                if self._is_ahead and self.plan.is_divided:
                     error.add_note(
-                        "The module's first stage has the weights of step "
-                        f"{self.progress.batches_trained}, and the others those of step "
+                        f"The run had reached step {self.progress.batches_trained}, but the "
+                        "weights and optimizer state that other ranks held are those of step "
                         f"{self._synchronised_at}. Load a backup."
                     )
                 self._session, self._is_ahead = None, False
@@ -206,7 +226,7 @@ class GridRunner(Runner):
                 state_sync.refuse_tensor_hooks()
             self._pickled[id(objective)] = state_sync.pickled_objective(objective)
         self._place(state_sync, entries)
-        theirs = dispatch.divide(request, parts, entries, self.grid, self.plan.pipeline_schedule)
+        theirs = dispatch.divide(request, parts, entries, self.grid, self.plan)
         try:
             with self._minding_the_pool():
                 session = self._up_to_date(state_sync)
@@ -325,7 +345,7 @@ class GridRunner(Runner):
         must_hand_out = must_start or session is None or session.state_sync is not state_sync
         optimizer = state_sync.pickled_optimizer() if must_hand_out and self.optimizer else None
         if must_start or session is None:
-            device = self.plan.device
+            device = self._device
             self.give_back_threads()
             ranks = (
                 launcher.joined(self.launch, device)

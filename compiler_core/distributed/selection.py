@@ -25,6 +25,13 @@ def with_replicas(plan: Plan, given: int | None) -> Plan:
             f"replicas={given} with {plan.stages} stage(s) cannot fill torchrun's {launch.size} "
             "processes. Their number must be replicas x stages."
         )
+    if plan.shard and plan.replicas == 1:
+        raise ValueError(
+            f"shard={plan.shard!r} divides among the replicas, but there is only one. Set "
+            "replicas, or start the script with torchrun."
+        )
+    if plan.shard == "weights" and not plan.sharded_on and (launch or not _why_folded(plan)):
+        return dataclasses.replace(plan, device=torch.device("cpu"), sharded_on=plan.device)
     return plan
 
 

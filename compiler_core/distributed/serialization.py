@@ -144,3 +144,21 @@ def loads(data: bytes, find: Callable[[Any], Any]) -> Any:
             return find(key)
 
     return Unpickler(io.BytesIO(data)).load()
+
+
+def copier(value: Any, held: Mapping[int, Hashable]) -> Callable[[Callable[[Any], Any]], Any]:
+    """`loads` within this process, where unpickling a class would rebind its methods."""
+    classes: dict[int, type] = {}
+
+    class Pickler(_Pickler):
+        def persistent_id(self, value: Any) -> Hashable:
+            if isinstance(value, type):
+                classes[id(value)] = value
+                return (id(value),)
+            return held.get(id(value))
+
+    data = io.BytesIO()
+    Pickler(data, 5).dump(value)
+    return lambda find: loads(
+        data.getvalue(), lambda key: classes[key[0]] if isinstance(key, tuple) else find(key)
+    )

@@ -1,9 +1,10 @@
 """Keeps the caller's module and optimizer in step with the copies that the other ranks hold."""
 
 import collections
+import functools
 import pickle
 import zlib
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,17 +12,39 @@ from torch import Tensor, nn
 
 from ipukeras.compiler_core.distributed import namespaces, serialization
 from ipukeras.compiler_core.distributed.gradient_sync import Catalogue, Norm
-from ipukeras.compiler_core.distributed.messages import OPTIMIZER, OPTIMIZER_STATE, Changes
-from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.distributed.messages import (
+    MOST_BYTES,
+    OPTIMIZER,
+    OPTIMIZER_STATE,
+    Blank,
+    Changes,
+)
+from ipukeras.compiler_core.distributed.topology import Grid, rows_of_shard
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.pipeline.splitting import Split
 from ipukeras.compiler_core.pipeline.tracing import unsplittable
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import mapped, torch_private, trees
 from ipukeras.compiler_core.utils.tensor_layout import as_bytes
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+_ELEMENTWISE = {
+    getattr(torch.optim, name)
+    for name in (
+        "SGD",
+        "Adam",
+        "AdamW",
+        "RMSprop",
+        "Adagrad",
+        "Adadelta",
+        "Adamax",
+        "NAdam",
+        "RAdam",
+    )
+}
 
 
 def fingerprint(tensor: Tensor) -> Any:
@@ -43,7 +66,7 @@ class StateSync:
         self.tensors = list({id(tensor): tensor for tensor in every}.values())
         self.indices = {id(tensor): index for index, tensor in enumerate(self.tensors)}
         self.signature = (
-            (grid, plan.pipeline),
+            (grid, plan.pipeline, plan.shard),
             [(id(t), t.shape, t.dtype, t.is_contiguous(), t.device) for t in self.tensors],
             [[id(weight) for weight in group] for group in groups],
             self._norms(),
@@ -52,6 +75,33 @@ class StateSync:
         self.holders: dict[int, tuple[int, ...]] = dict.fromkeys(everything, (0,))
         self._changed: set[int] = set()  # in place, by a stage's forward pass
         self._prints: dict[int, tuple[Any, Any]] = {}
+        self._shard, self._owners = plan.shard, dict[int, int]()
+        weights = enumerate(slots.parameters if plan.shard == "weights" else ())
+        self.cut = {
+            at: w.shape for at, w in weights if w.ndim and w.numel() and w.is_floating_point()
+        }
+        if self.cut and optimizer is not None and type(optimizer) not in _ELEMENTWISE:
+            raise ValueError(
+                f"shard='weights' gives each replica some rows of a weight, and "
+                f"{type(optimizer).__name__} may need them all. Use shard='optimizer', or an "
+                "optimizer such as AdamW."
+            )
+
+    def _deal_out(self) -> dict[int, int]:
+        """Within each stage, the next largest weight goes to the replica that has least."""
+        groups = (
+            self.optimizer.param_groups if self.optimizer and self._shard == "optimizer" else []
+        )
+        weights = {self.indices[id(w)]: w for group in groups for w in group["params"]}
+        loads: dict[Any, list[int]] = collections.defaultdict(lambda: [0] * self.grid.replicas)
+        owners = {}
+        for index in sorted(
+            weights.keys() & self.holders.keys(), key=lambda i: (-weights[i].numel(), i)
+        ):
+            load = loads[self.holders[index][0], weights[index].requires_grad]
+            owners[index] = load.index(min(load))
+            load[owners[index]] += weights[index].numel()
+        return owners
 
     def _norms(self) -> list[Norm]:
         norms = []
@@ -86,7 +136,9 @@ class StateSync:
         tables = {s.position for s in slots.parameter_slots if isinstance(s.owner, nn.Embedding)}
         tables = {index for index in tables if self.tensors[index].ndim == 2}
         buffers = range(len(slots.parameters), len(slots.parameters) + len(slots.buffers))
-        return Catalogue(len(self.tensors), buffers, self.holders, frozenset(tables), self._norms())
+        self._owners = self._deal_out()
+        common = len(self.tensors), buffers, self.holders, frozenset(tables), self._norms()
+        return Catalogue(*common, self._owners, self.cut)
 
     def refuse_tensor_hooks(self) -> None:
         for name, weight in zip(
@@ -98,8 +150,27 @@ class StateSync:
                     "process. Register it inside forward, on a view of the parameter."
                 )
 
-    def held_by(self, stage: int) -> dict[int, Tensor]:
-        return {i: self.tensors[i] for i, stages in sorted(self.holders.items()) if stage in stages}
+    def _part(self, tensor: Tensor, index: int, rank: int) -> Tensor:
+        """Of a weight, or of a tensor of its state, what the rank holds."""
+        if self.cut.get(index) != tensor.shape:
+            return tensor.detach()
+        return tensor.detach()[rows_of_shard(len(tensor), self.grid.replicas, rank)]
+
+    def _is_sent_later(self, index: int) -> bool:
+        weight = self.tensors[index]
+        return index in self.cut or (isinstance(weight, nn.Parameter) and mapped.is_mapped(weight))
+
+    def held_by(self, rank: int) -> dict[int, Tensor | Blank]:
+        held: dict[int, Tensor | Blank] = {}
+        for index in sorted(i for i, at in self.holders.items() if self.grid.place(rank)[1] in at):
+            tensor = held[index] = self.tensors[index]
+            if not (rank or self.cut):
+                mapped.recall(tensor)
+            elif self._is_sent_later(index):
+                held[index] = Blank(
+                    self._part(tensor, index, rank).shape, tensor.dtype, vars(tensor)
+                )
+        return held
 
     def trainable(self) -> set[int]:
         return {index for index, tensor in enumerate(self.tensors) if tensor.requires_grad}
@@ -150,29 +221,57 @@ class StateSync:
 
     def note_values_sent(self) -> None:
         """They went without their optimizer state."""
-        self._prints = {i: (fingerprint(self.tensors[i]), None) for i in self._shared()}
+        sent = [index for index in self._shared() if not self._is_sent_later(index)]
+        self._prints = {index: (fingerprint(self.tensors[index]), None) for index in sent}
 
-    def changes(self) -> dict[int, Changes]:
-        """For each rank, what the caller has changed since we last looked."""
-        changes: dict[int, Changes] = collections.defaultdict(lambda: Changes({}, {}))
+    def changes(self) -> Iterator[dict[int, Changes]]:
+        """For each rank, what the caller has changed since we last looked, a message at a time."""
+        changes: dict[int, Changes] = {}
+        size = 0
         for index in self._shared():
             value, state = self._prints.get(index, (None, None))
             now = self._prints[index] = self._print(index)
-            stages = self.holders[index]
-            for rank in range(1, self.grid.size) if now != (value, state) else ():
-                _, stage = self.grid.place(rank)
+            if now == (value, state):
+                continue
+            stages, size = self.holders[index], size + 3 * self.tensors[index].nbytes
+            for rank in range(0 if self.cut else 1, self.grid.size):
+                replica, stage = self.grid.place(rank)
+                part = functools.partial(self._part, index=index, rank=rank)
                 if now[0] != value and stage in stages:
-                    changes[rank].values[index] = self.tensors[index].detach()
-                if now[1] != state and stage == stages[0] and (state or self._state(index)):
-                    changes[rank].states[index] = self._state(index)
-        return changes
+                    theirs = changes.setdefault(rank, Changes({}, {}))
+                    theirs.values[index] = part(self.tensors[index])
+                steps = stage == stages[0] and self._owners.get(index, replica) == replica
+                if now[1] != state and steps and (state or self._state(index)):
+                    theirs = changes.setdefault(rank, Changes({}, {}))
+                    theirs.states[index] = trees.map_tensors(part, self._state(index))
+            if size > MOST_BYTES:
+                yield changes
+                changes, size = {}, 0
+        yield changes
 
-    def take(self, changes: Changes) -> None:
+    def givers(self) -> list[int]:
+        """The ranks that have something which the caller has not."""
+        ranks = self.grid.size if self._shard else self.grid.stages
+        return list(range(0 if self.cut else 1, ranks))
+
+    def take(self, changes: Changes, rank: int) -> None:
         for index, value in changes.values.items():
-            self.tensors[index].detach().copy_(value)
-        if self.optimizer is not None:
-            for index, state in changes.states.items():
-                self.optimizer.state[self.tensors[index]] = state
+            self._part(self.tensors[index], index, rank).copy_(value)
+        for index, state in changes.states.items():
+            assert self.optimizer is not None
+            before = self._state(index)
+            kept = {n: self._kept(value, before.get(n), index, rank) for n, value in state.items()}
+            self.optimizer.state[self.tensors[index]] = kept
+
+    def _kept(self, value: Any, before: Any, index: int, rank: int) -> Any:
+        """Another rank's optimizer state, on disk."""
+        if not (isinstance(value, Tensor) and value.ndim and value.layout is torch.strided):
+            return trees.map_tensors(Tensor.clone, value)
+        shape = self.cut.get(index, value.shape)
+        fits = isinstance(before, Tensor) and (before.shape, before.dtype) == (shape, value.dtype)
+        whole = before if fits else mapped.empty(shape, value.dtype)
+        self._part(whole, index, rank).copy_(value)
+        return whole
 
     def note_in_step(self) -> None:
         self._prints = {index: self._print(index) for index in self._shared()}

@@ -40,6 +40,12 @@ class Grid(NamedTuple):
         return range(start, start + each + (replica < extra))
 
 
+def rows_of_shard(rows: int, replicas: int, replica: int) -> slice:
+    """Of a weight, as FSDP cuts it: the last shards may be short or empty."""
+    size = -(-rows // replicas)
+    return slice(min(replica * size, rows), min((replica + 1) * size, rows))
+
+
 def check_stage_names(module: nn.Module, names: Sequence[str]) -> None:
     known = dict(module.named_modules(remove_duplicate=False))
     del known[""]

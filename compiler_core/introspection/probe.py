@@ -40,7 +40,8 @@ class _Backup(torch_private.TorchDispatchMode):
 
     def restore(self) -> None:
         for storage, before in self._copies:
-            storage.resize_(before.nbytes())
+            if storage.nbytes() != before.nbytes():
+                storage.resize_(before.nbytes())
             storage.copy_(before)
         for tensor, data in self._views:
             if not tensor.is_set_to(data):

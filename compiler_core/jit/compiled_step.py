@@ -318,6 +318,8 @@ def why_eager(objective: Objective, plan: Plan, kernels: Kernels, part: Any) -> 
     """Captures a micro-batch's passes, which builds nothing."""
     if plan.jit_compile is False:
         return "as given"
+    if plan.shard == "weights":
+        return "FSDP gathers the weights between the blocks"
     if plan.device.type == "cpu" and not torch_private.has_cpp_compiler():
         return "no C++ compiler was found"
     tensors = ModuleTensors(objective.module)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from ipukeras.compiler_core.memory.op_counter import FLOPS_PER_BYTE
 from ipukeras.compiler_core.memory.profiler import Profile
 from ipukeras.compiler_core.plan import Plan
 
+_IN_A_LIST = re.compile(r"(^|\.)\d+(\.|$)")
 _EXCHANGE_BYTES = 2**25  # the most that replicas copy together to send
 
 
@@ -100,15 +102,42 @@ class Footprint:
         items = self.items(span)
         gradients = inventory.total(items).gradients
         passes = self._passes(span, stage, items) + (self.micro_batches - 1) * self.profile.outputs
-        if self.micro_batches > 1 or self.plan.stages > 1:
-            passes += gradients
+        accumulated = gradients * (self.micro_batches > 1 or self.plan.stages > 1)
         exchanged = min(gradients, _EXCHANGE_BYTES) if self.plan.replicas > 1 else 0
-        update = gradients + max(inventory.scratch(items), exchanged)
         cuts = [at for at in (span.start, span.stop) if 0 < at < len(segments)]
         received = (self.in_flight(stage) + 1) * sum(segments[at].inputs for at in cuts)
-        # The first stage runs in the caller's process, which has the whole module and optimizer.
-        held = inventory.total(items if stage else range(len(inventory.items)))
-        return held.parameters + held.optimizer + self.batch_bytes + received + max(passes, update)
+        held, replicas = inventory.total(items), self.plan.replicas
+        # The first stage runs in the caller's process, which has the whole module.
+        weights = inventory.total(items if stage else range(len(inventory.items))).parameters
+        state, scratch = held.optimizer, inventory.scratch(items)
+        if self.plan.shard == "optimizer":  # no weight's state is cut
+            loads = [0] * replicas
+            for size in sorted((inventory.items[at].optimizer for at in items), reverse=True):
+                loads[loads.index(min(loads))] += size
+            state = max(loads)
+        elif self.plan.shard == "weights":
+            passes = self._sharded_passes() + (self.micro_batches - 1) * self.profile.outputs
+            sizes = weights, state, gradients, accumulated, scratch
+            weights, state, gradients, accumulated, scratch = (n // replicas for n in sizes)
+            exchanged = 0
+        update = gradients + max(scratch, exchanged)
+        return weights + state + self.batch_bytes + received + max(passes + accumulated, update)
+
+    def _sharded_passes(self) -> int:
+        """As `_passes`. Only what is outside the repeated blocks, and a block or two, is whole."""
+        segments, inventory = self.profile.segments, self.inventory
+        blocks = [items for name, items in inventory.owned.items() if _IN_A_LIST.search(name)]
+        outside = inventory.total(set(range(len(inventory.items))).difference(*blocks))
+        largest = max((inventory.total(items) for items in blocks), default=Held())
+        kept = most = 0
+        for at, segment in enumerate(segments):
+            done = inventory.total(self.items(range(at + 1, len(segments)))).gradients
+            rise = segment.backward_rise - done + done // self.plan.replicas
+            most = max(most, kept + segment.forward_rise, kept + rise)
+            kept += segment.kept
+        # A block is gathered ahead of its turn, and each is copied to be sent or received.
+        gathered = outside.parameters + 3 * largest.parameters
+        return most + gathered + outside.gradients + max(outside.gradients, 2 * largest.gradients)
 
     def peak(self) -> int:
         """Of the fullest device."""

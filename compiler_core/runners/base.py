@@ -60,6 +60,11 @@ class Runner(Opaque):
         return False
 
     @property
+    def is_launched(self) -> bool:
+        """Whether this process and others of torchrun's make one run."""
+        return False
+
+    @property
     def remote_replicas(self) -> RemoteReplicas | None:
         return None
 

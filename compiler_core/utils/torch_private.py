@@ -5,6 +5,7 @@ import ctypes
 import importlib.util
 import logging
 import os
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -335,3 +336,41 @@ def is_compiled(layer: nn.Module) -> bool:
     """By TorchScript, or by the user's own `torch.compile`."""
     is_wrapped = type(layer).__name__ == "OptimizedModule" or layer._compiled_call_impl is not None
     return is_wrapped or isinstance(layer, torch.jit.ScriptModule)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def process_group(backend: Any, store: Any, device: torch.device) -> Any:
+    """Around a connected backend. `new_group` would need a default group."""
+    kind: Any = torch.distributed.ProcessGroup
+    group, way = kind(store, backend.rank(), backend.size()), kind.BackendType
+    way = way.NCCL if device.type == "cuda" else way.GLOO
+    group._set_default_backend(way)
+    group._register_backend(torch.device(device.type), way, backend)
+    group._set_group_name(f"ipukeras {uuid.uuid4().hex}")
+    return group
+
+
+@contextlib.contextmanager
+def as_default_group(group: Any, store: Any) -> Iterator[Any]:
+    """FSDP needs a default process group, and `init_process_group` would make one for good."""
+    c10d: Any = torch.distributed.distributed_c10d
+    name, world = group.group_name, c10d._world
+    entries = [
+        (world.pg_map, (group.name().lower(), store)),
+        (world.pg_names, name),
+        (world.pg_group_ranks, {rank: rank for rank in range(group.size())}),
+    ]
+    before, world.default_pg = world.default_pg, group
+    c10d._register_process_group(name, group)
+    try:
+        for table, entry in entries:
+            table[group] = entry
+        yield group
+    finally:
+        world.default_pg = before
+        c10d._unregister_process_group(name)
+        for table, _ in entries:
+            del table[group]

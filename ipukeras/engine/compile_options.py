@@ -28,6 +28,7 @@ _ROLES = {
     "replicas": Role.EXECUTED | Role.MACHINE | Role.FLAG,
     "pipeline": _STEP | Role.MACHINE,
     "pipeline_schedule": _STEP | Role.MACHINE,
+    "shard": _STEP | Role.MACHINE,
     "memory_limit": Role.EXECUTED | Role.FLAG,
     "steps_per_execution": Role.FLAG,
     "jit_compile": _STEP,

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from ipukeras.callbacks import History
-from ipukeras.compiler_core import Opaque
+from ipukeras.compiler_core import Opaque, mapped
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.frozen import Digests, FrozenWeights
 from ipukeras.engine.owner import Owner
@@ -46,6 +46,13 @@ class ModelState(Opaque):
     @property
     def epoch(self) -> int:
         return self.fit.epoch if self.fit else self.epochs_done
+
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether what is read for this model should stay out of memory."""
+        is_divided = self.setup is not None and self.setup.plan.is_divided
+        weights = self.module.parameters()
+        return is_divided or any(each.is_meta or mapped.is_mapped(each) for each in weights)
 
     def synchronise(self) -> None:
         """Call before reading the weights."""

@@ -19,6 +19,7 @@ from ipukeras.compiler_core import (
     listed,
     make_runner,
     marks,
+    meta,
     on_device,
     precision,
     probe,
@@ -132,6 +133,7 @@ class TrainingSetup(Opaque):
             self.progress.schedule = keras_modules.constraining(self.module, self.rate.advance)
         # Last, so that a mistake in any argument leaves the weights as they were.
         if not self.runner.is_follower:  # which is sent the weights that it needs
+            meta.fill(self.module, on_disk=self.plan.is_divided)
             precision.place(self.module, self.plan)
         for part in (*self.loss_modules, *owner.modules().values()):
             part.to(self.plan.device)
@@ -342,6 +344,7 @@ class TrainingSetup(Opaque):
             rows = trees.take_rows(batch, 0, min(batch.rows, 2))
             objective.forward(on_device(rows, self.plan.device))
 
+        meta.require_filled(self.module)
         if probe.is_lazy(self.module):
             self._materialise(forward)
         layers, is_function = list(self.module.modules()), isinstance(objective, FunctionLoss)
@@ -381,6 +384,7 @@ class TrainingSetup(Opaque):
     def prepare_own_step(self, batch: Batch) -> None:
         """The step may reach the given loss and metrics, which must know what the outputs are."""
         self.follow_changes()
+        meta.require_filled(self.module)
         has_scores = self.arguments["loss"] is not None or self.metrics
         if has_scores and not probe.is_lazy(self.module):
             self.meet(batch, self.training)

@@ -147,7 +147,7 @@ class Planner:
 
         Faster kernels trade memory for time: compiled convolutions were seen to take half more.
         """
-        if self.limit is None:
+        if self.limit is None or plan.shard == "weights":  # which is never compiled
             return False
         footprint = estimator.footprint(plan)
         held = footprint.inventory.total(range(len(footprint.inventory.items)))

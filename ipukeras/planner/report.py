@@ -44,6 +44,7 @@ class PlanReport:
     micro_batch_size: int
     recompute: tuple[str, ...]
     replicas: int
+    shard: str | None
     pipeline: tuple[str, ...]
     idle_share: float
     memory_limit: int | None
@@ -147,6 +148,7 @@ def report_on(
         "recompute": f"{listed(recomputed)}, as given" if recomputed else "nothing",
         "micro_batch_size": f"{size} of {rows} rows, {split}",
         **({"replicas": f"{plan.replicas}, as given"} if plan.replicas > 1 else {}),
+        **({"shard": f"{plan.shard}, as given"} if plan.shard else {}),
         **({"pipeline": f"{', '.join(cuts)}, as given"} if cuts else {}),
         "jit_compile": f"compiled, {where}" if why_eager is None else f"eager: {why_eager}",
         **chosen,
@@ -158,6 +160,7 @@ def report_on(
         micro_batch_size=size,
         recompute=tuple(recomputed),
         replicas=plan.replicas,
+        shard=plan.shard,
         pipeline=cuts,
         idle_share=footprint.idle_share(),
         memory_limit=limit,

@@ -2,8 +2,9 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
-from ipukeras.compiler_core import PathLike, disk
+from ipukeras.compiler_core import PathLike, disk, meta
 from ipukeras.engine.state import ModelState
 from ipukeras.saving import archives, formats, pretrained, state_dicts
 
@@ -38,14 +39,18 @@ def save_weights(
 
 def load_weights(model: ModelState, filepath: PathLike, skip_mismatch: bool) -> None:
     path = pretrained.weights_file(disk.as_path("filepath", filepath))
-    content = formats.read(path)
+    content: Any = {}
+    for file in (files := pretrained.pieces_of(path)):
+        found = formats.read(file, model.is_on_disk)
+        content = found if len(files) == 1 else content | found
     stored = state_dicts.state_in(content, path)
+    meta.fill(model.module, on_disk=True)
     model.synchronise()
     if pretrained.is_adapter(model.module, stored):
         pretrained.load_adapter(model.module, stored, path)
         model.refresh()
         return
-    match = state_dicts.match(model.module, stored, formats.base_in(path, content))
+    match = state_dicts.match(model.module, stored, formats.base_in(files[0], content))
     if match.problems and not (skip_mismatch and match.fitting):
         advice = "\nTo load those that fit, pass skip_mismatch=True." if match.fitting else ""
         raise ValueError(f"The weights in {path} do not fit the module.{match.problems}{advice}")

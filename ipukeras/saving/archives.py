@@ -7,7 +7,7 @@ from typing import Any
 
 import ipukeras
 from ipukeras.callbacks import History
-from ipukeras.compiler_core import load_optimizer_state
+from ipukeras.compiler_core import load_optimizer_state, meta
 from ipukeras.engine.frozen import Digests
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
@@ -110,6 +110,7 @@ def write(
 def load_into(
     model: ModelState, compile_model: Callable[..., None], content: Mapping[str, Any], path: Path
 ) -> None:
+    meta.fill(model.module, on_disk=False)
     match = state_dicts.match(model.module, content["model_state_dict"], content["base"])
     if match.problems:
         raise ValueError(f"The weights in {path} do not fit the module.{match.problems}")

@@ -62,7 +62,11 @@ class FitBackups:
             self._model.score = None
 
     def score_in(self, path: Path, monitor: str) -> float | None:
-        score = pretrained.score_in(path) if path.is_dir() else formats.score_in(path)
+        score = (
+            pretrained.score_in(path)
+            if path.is_dir()
+            else formats.score_in(path, self._model.is_on_disk)
+        )
         if not score or probe.is_lazy(self._model.module):
             return None
         is_like = (score["monitor"], score["task"]) == (monitor, self._trial["task"])
@@ -177,7 +181,7 @@ class FitBackups:
         self._bases[file] = is_new
 
     def restore(self, path: Path) -> None:
-        content = formats.read_archive(path)
+        content = formats.read_archive(path, self._model.is_on_disk)
         match = state_dicts.match(self._model.module, content["model_state_dict"], content["base"])
         if reasons := self._reasons_to_refuse(content, match):
             raise ValueError(

@@ -20,7 +20,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import DamagedFileError, disk
+from ipukeras.compiler_core import DamagedFileError, disk, mapped
 from ipukeras.saving import migrations
 
 WEIGHTS_VERSION = 1
@@ -102,8 +102,8 @@ def _header(path: Path, file: IO[bytes]) -> bytes:
     return file.read(length)
 
 
-def _read_tensors(path: Path, file: IO[bytes]) -> dict[str, Tensor]:
-    from safetensors import SafetensorError
+def _read_tensors(path: Path, file: IO[bytes], on_disk: bool) -> dict[str, Tensor]:
+    from safetensors import SafetensorError, safe_open
     from safetensors.torch import load_file
 
     header = _header(path, file)
@@ -114,6 +114,9 @@ def _read_tensors(path: Path, file: IO[bytes]) -> dict[str, Tensor]:
         raise _damaged(path, "its header cannot be read") from None
     try:
         tensors = load_file(path)
+        for name in tensors if on_disk else ():  # opened anew, or the pages read would add up
+            with safe_open(path, "pt") as opened:
+                tensors[name] = mapped.copy(opened.get_tensor(name))
     except (SafetensorError, KeyError) as error:
         raise _damaged(path, f"it is truncated, or its header is wrong ({error})") from None
     if is_ours:
@@ -156,11 +159,12 @@ def _protocol(file: IO[bytes]) -> int:
     return start[1] if len(start) == 2 and start[1] <= pickle.HIGHEST_PROTOCOL else 0
 
 
-def _unpickle(path: Path, file: IO[bytes]) -> Any:
+def _unpickle(path: Path, file: IO[bytes], on_disk: bool) -> Any:
     file.seek(0)
     try:
         with warnings.catch_warnings(action="ignore"):  # of what the errors below say better
-            return torch.load(file, map_location="cpu", weights_only=True)
+            place: Any = mapped.copied if on_disk and zipfile.is_zipfile(path) else "cpu"
+            return torch.load(file, map_location=place, weights_only=True)
     except MemoryError:
         raise
     except Exception as error:
@@ -186,7 +190,7 @@ def _unpickle(path: Path, file: IO[bytes]) -> Any:
         ) from error
 
 
-def read(path: Path) -> Any:
+def read(path: Path, on_disk: bool = False) -> Any:
     """The contents of a safetensors or `torch.save` file, whatever its name. No code is run."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the file itself.")
@@ -195,7 +199,7 @@ def read(path: Path) -> Any:
         if start.startswith(b"PK\x03\x04"):
             _verify_zip(path, file)
         elif start[8:] == b"{":
-            return _read_tensors(path, file)
+            return _read_tensors(path, file, on_disk)
         elif start.startswith(b"\x89HDF"):
             raise ValueError(f"{path} is an HDF5 file, as Keras writes. Only PyTorch's are read.")
         elif start.startswith(b"version h"):
@@ -203,19 +207,19 @@ def read(path: Path) -> Any:
         elif not start.startswith(b"\x80"):  # the pickle that torch wrote before 1.6
             cause = "it is neither a torch.save file nor safetensors" if start else "it is empty"
             raise _damaged(path, cause)
-        content = _unpickle(path, file)
+        content = _unpickle(path, file, on_disk)
     if _is_archive(content):
         _require_known_version(path, content["format_version"], migrations.VERSION)
         migrations.migrate(content)
-        _add_base(content, path)
+        _add_base(content, path, on_disk)
     return content
 
 
-def _add_base(content: dict[str, Any], path: Path) -> None:
+def _add_base(content: dict[str, Any], path: Path, on_disk: bool) -> None:
     """A backup's frozen weights are beside it. Without that file, the module must have them."""
     if name := content.get("base_file"):
         with contextlib.suppress(OSError, DamagedFileError):
-            content["model_state_dict"].update(read(path.with_name(name))["frozen"])
+            content["model_state_dict"].update(read(path.with_name(name), on_disk)["frozen"])
             content["base"] = {}
 
 
@@ -234,10 +238,10 @@ def base_in(path: Path, content: Any) -> dict[str, str]:
     return content["base"] if _is_archive(content) else _note(path, _BASE_KEY) or {}
 
 
-def score_in(path: Path) -> Any:
+def score_in(path: Path, on_disk: bool = False) -> Any:
     """What `ModelCheckpoint` saved the file for. None for any other file, and a damaged one."""
     try:
-        content = read(path)
+        content = read(path, on_disk)
         return content["score"] if _is_archive(content) else _note(path, _SCORE_KEY)
     except (ValueError, KeyError):
         return None
@@ -254,9 +258,9 @@ def _is_archive(content: Any) -> bool:
     return isinstance(content, dict) and content.keys() >= {"format_version", "ipukeras_version"}
 
 
-def read_archive(path: Path) -> dict[str, Any]:
+def read_archive(path: Path, on_disk: bool = False) -> dict[str, Any]:
     """A file that `save` wrote."""
-    content = read(path)
+    content = read(path, on_disk)
     if not _is_archive(content):
         raise ValueError(
             f"{path} was not written by model.save. To read weights alone, use "

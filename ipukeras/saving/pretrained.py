@@ -14,7 +14,8 @@ from ipukeras.engine.state import ModelState
 _RECORD = "ipukeras.json"  # in a folder: the files that we wrote, and the score
 # These could name a path of this machine, or have Transformers fetch and run code.
 _UNSAFE = ("name_or_path", "auto_map", "implementation", "quantization_config", "custom_generate")
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "model.safetensors")
+_INDEX = "model.safetensors.index.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "model.safetensors", _INDEX)
 _SCALING = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "alpha_pattern")
 
 
@@ -119,6 +120,15 @@ def weights_file(path: Path) -> Path:
     return next(
         (path / name for name in _WEIGHTS if path.is_dir() and (path / name).exists()), path
     )
+
+
+def pieces_of(path: Path) -> list[Path]:
+    """Transformers writes a large model as several files and an index."""
+    if path.name != _INDEX:
+        return [path]
+    return [
+        path.with_name(n) for n in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+    ]
 
 
 def is_adapter(module: nn.Module, stored: Mapping[str, Any]) -> bool:

@@ -18,7 +18,7 @@ from torch import nn
 
 import ipukeras as ik
 from ipukeras.compiler_core import WorkerLost
-from ipukeras.compiler_core.distributed import process_groups
+from ipukeras.compiler_core.distributed import launcher, process_groups
 from tests.support import grids
 from tests.support.grids import (
     BOTH,
@@ -187,10 +187,10 @@ def test_a_script_without_a_guard_runs_once_and_its_death_ends_a_busy_worker(tmp
 
 UNDER_TORCHRUN = """
 import json, os, torch, ipukeras as ik
-from tests.support.grids import LOOPBACK, SGD, Skips, fit, listening, rows
+from tests.support.grids import LOOPBACK, SGD, STAGES, Skips, fit, listening, rows
 
 rank, found = int(os.environ["RANK"]), {"epochs": []}
-for name, options in {"replicas": {}, "stages": {"pipeline": ["last"]}}.items():
+for name, options in {"replicas": {}, "stages": STAGES, "shards": {"shard": "weights"}}.items():
     torch.manual_seed(rank)  # rank 0's weights are the ones that count
     model = ik.Model(Skips())
     options |= {"micro_batch_size": 4, "jit_compile": False, "device": "cpu"}
@@ -199,6 +199,13 @@ for name, options in {"replicas": {}, "stages": {"pipeline": ["last"]}}.items():
     history = fit(model, *rows(28), callbacks=[note]).history
     found[name] = history, model.predict(rows(3)[0], verbose=0).tolist()
     model.save_weights(f"{name}-{rank}.safetensors")
+data = torch.utils.data.TensorDataset(*rows(15))
+sampler = torch.utils.data.DistributedSampler(data, shuffle=False)
+loader = torch.utils.data.DataLoader(data, 4, sampler=sampler)
+for each in (loader, data):
+    found.setdefault("sampled", []).append(model.predict(each, verbose=0).round(4).tolist())
+torch.testing.assert_close(*map(torch.tensor, found["sampled"]), atol=2e-4, rtol=0)
+assert model.fit(loader, verbose=0).params["steps"] == 2
 try:
     model.fit(rows(28)[0], verbose=0)
 except ValueError as error:
@@ -243,15 +250,62 @@ def test_two_torchrun_nodes(tmp_path):
             node.terminate()
 
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
-    assert (first.pop("epochs"), second.pop("epochs")) == ([0, 0], [])
+    assert (first.pop("epochs"), second.pop("epochs")) == ([0, 0, 0], [])
     assert first == second and "needs targets" in first["error"]
     torch.manual_seed(0)
     expected = plain_loop(Skips(), *rows(28))
-    for name in ("replicas", "stages"):
+    for name in ("replicas", "stages", "shards"):
         assert [path.name for path in tmp_path.glob(f"{name}*")] == [f"{name}-0.safetensors"]
         model = ik.Model(Skips())
         model.load_weights(tmp_path / f"{name}-0.safetensors")
         assert_same(model.module, expected)
+
+
+def test_ranks_meet_again_in_a_store_that_an_earlier_attempt_has_used():
+    store, names = torch.distributed.HashStore(), []
+    for _ in range(2):
+        with ThreadPoolExecutor(3) as threads:
+            launches = [process_groups.Launch(rank, 3, rank) for rank in range(3)]
+            (name,) = set(threads.map(lambda each: launcher._attempt(store, each), launches))
+            names.append(name)
+    assert names[0] != names[1]
+
+
+def test_srun_is_recognised(monkeypatch):
+    given = {
+        "PROCID": "3",
+        "STEP_NUM_TASKS": "4",
+        "STEP_NODELIST": "gpu[07-08,11],big",
+        "JOB_ID": "5",
+    }
+    for name, value in given.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setattr(torch.distributed, "rendezvous", lambda _: iter([[dict(os.environ)]]))
+    met = process_groups.Launch.find().store()
+    assert [met[name] for name in ("MASTER_ADDR", "RANK", "WORLD_SIZE")] == ["gpu07", "3", "4"]
+
+
+@pytest.mark.parametrize("shard", [None, "weights"])
+def test_a_stuck_worker_ends_the_run_and_the_backup_is_intact(shard, tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "_running", {})
+    monkeypatch.setenv("IPUKERAS_TIMEOUT", "8")
+    module, (x, y) = Skips(), rows(24)
+
+    def run(*callbacks, **options):
+        model.append(compiled(module, keeps_workers=False, **options))
+        backup = ik.callbacks.BackupAndRestore(tmp_path)
+        fit(model[-1], x, y, epochs=2, callbacks=[backup, *callbacks])
+
+    def stop(epoch, _):
+        if epoch:
+            os.kill(runner_of(model[0]).process_ids[0], signal.SIGSTOP)
+
+    model = []
+    with pytest.raises(WorkerLost, match="stuck for 8 s"):
+        run(ik.callbacks.LambdaCallback(on_epoch_begin=stop), shard=shard, **REPLICAS)
+    with pytest.warns(UserWarning, match="replicas was 2"):
+        run()
+    assert_same(model[-1].module, plain_loop(module, x, y, epochs=2))
 
 
 @pytest.mark.gpu
