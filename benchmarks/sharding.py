@@ -5,6 +5,7 @@ Growth is the peak resident size less the size after the imports, and ours inclu
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -73,7 +74,7 @@ def _as_rank(options: argparse.Namespace) -> None:
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of torch
     before, times = peak_mebibytes(), list[float]()
     (_fit if options.contender in RIVALS else _by_hand)(options.contender, options, times)
-    gaps = [after - start for start, after in zip(times[1:], times[2:], strict=False)]
+    gaps = [after - start for start, after in itertools.pairwise(times[1:])]
     found = [peak_mebibytes() - before, gaps, time.perf_counter() - times[-1] if times else 0]
     Path(options.folder, f"{os.environ['RANK']}.json").write_text(json.dumps(found))
 
@@ -87,7 +88,7 @@ def _run(name: str, options: argparse.Namespace) -> float:
             f"--nproc-per-node={options.ranks}",
         ]
         own = ["-m", __spec__.name, *sys.argv[1:], f"--contender={name}", f"--folder={folder}"]
-        settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}
         subprocess.run(
             [*launcher, "--master-addr=127.0.0.1", *own], env=os.environ | settings, check=True
         )

@@ -200,10 +200,13 @@ class ProcessGroups:
         backend.set_timeout(_patience())
         return backend
 
+    @property
+    def for_weights(self) -> Group:
+        return self.group("weights", range(self.size))
+
     @functools.cached_property
     def _for_torch(self) -> Any:
-        backend = self.group("weights", range(self.size)).backend
-        return torch_private.process_group(backend, self.store, self.device)
+        return torch_private.process_group(self.for_weights.backend, self.store, self.device)
 
     def as_default(self) -> contextlib.AbstractContextManager[Any]:
         """Within, all the ranks are torch's default group."""

@@ -39,7 +39,7 @@ from ipukeras.compiler_core.pipeline.stage_program import StageProgram
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.progress import Progress
 from ipukeras.compiler_core.step import Passes, Step
-from ipukeras.compiler_core.utils import trees
+from ipukeras.compiler_core.utils import allocator, trees
 
 
 def _recoverable(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -248,6 +248,8 @@ class Rank:
 
     def _begin(self, request: StepRequest) -> CompiledStep:
         progress = self._progress
+        if self._groups.rank:
+            allocator.tune(is_limited=self.plan.shard is not None)
         progress.batches_trained, progress.batches_inferred = request.batches_done
         progress.scale.value = request.scale or 1.0
         self.kernels.choices = request.kernels | self.kernels.choices

@@ -5,7 +5,7 @@ left repeats one with no weight, and the ranks check that they agree before each
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ipukeras.compiler_core.distributed.gradient_sync import Catalogue
 from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff
-from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost, wait
+from ipukeras.compiler_core.distributed.process_groups import Group, ProcessGroups, WorkerLost, wait
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
@@ -38,6 +38,28 @@ def _without_views(layer: nn.Module, inputs: Any, output: Any) -> Any:
     if not any(map(torch_private.is_view, trees.flatten(output)[0])):
         return None
     return trees.map_tensors(lambda t: t.clone() if torch_private.is_view(t) else t, output)
+
+
+class _InPlace:
+    """FSDP's two collectives for gloo, whose own make whole copies and send twice the gradients."""
+
+    def __init__(self, group: Group, rank: int) -> None:
+        self._group, self._rank = group, rank
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        group, rank, size = self._group, self._rank, len(self._group.ranks)
+        if len(output_tensor) > len(input_tensor):  # gathering; the input is a part of the output
+            wait(*[group.broadcast(part, at) for at, part in enumerate(output_tensor.chunk(size))])
+            return
+        parts = input_tensor.chunk(size)
+        output_tensor.copy_(parts[rank])
+        for turn in range(1, size):
+            target, source = (rank + turn) % size, (rank - turn) % size
+            wait(group.receive(parts[rank], source), group.send(parts[target], target))
+            output_tensor += parts[rank]
 
 
 class _Root(nn.Module):
@@ -102,6 +124,10 @@ class ShardedModule:
             sharded: Any = fully_shard(unit, mesh=mesh, ignored_params=ignored)
             sharded.set_gradient_divide_factor(1.0)  # each loss has the whole batch's denominator
             sharded.set_force_sum_reduction_for_comms(True)
+            if self._device.type == "cpu":
+                own = _InPlace(self._groups.for_weights, self._groups.rank)
+                sharded.set_custom_all_gather(own)
+                sharded.set_custom_reduce_scatter(own)
             if hasattr(sharded, "set_reduce_scatter_unused_params"):
                 sharded.set_reduce_scatter_unused_params(True, recurse=False)
             unit.register_forward_pre_hook(functools.partial(self._agree, number), prepend=True)

@@ -17,7 +17,7 @@ from torch import Tensor
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 # Holes in the heap would count against a memory limit, so tensors stay out of it.
-_RETURNING = {_MMAP_THRESHOLD: 2**18, _TRIM_THRESHOLD: 2**24}
+_RETURNING = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**18, _TRIM_THRESHOLD: 2**24}
 _USUAL = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}  # where glibc ends up
 
 _users = 0  # validation runs inside fit
@@ -29,19 +29,27 @@ def _glibc() -> ctypes.CDLL | None:
     return None if is_tuned or platform.libc_ver()[0] != "glibc" else ctypes.CDLL(None)
 
 
+def _apply(settings: dict[int, int]) -> None:
+    for setting in settings.items():
+        (glibc := _glibc()) and glibc.mallopt(*setting)
+
+
+def tune(is_limited: bool) -> None:
+    _apply(_RETURNING if is_limited else _KEEPING)
+
+
 @contextlib.contextmanager
 def keeping_memory(is_limited: bool = False) -> Iterator[None]:
     global _users
-    glibc = None if _users else _glibc()
     _users += 1
     try:
-        for setting in (_RETURNING if is_limited else _KEEPING).items():
-            glibc and glibc.mallopt(*setting)
+        if _users == 1:
+            tune(is_limited)
         yield
     finally:
         _users -= 1
-        for setting in _USUAL.items():
-            glibc and glibc.mallopt(*setting)
+        if not _users:
+            _apply(_USUAL)
 
 
 def pinned(tensor: Tensor) -> Tensor:

@@ -123,7 +123,8 @@ class TrainingSetup(Opaque):
         self._known = self._parameters()
         single = None if isinstance(self.optimizer, optimizers.Optimizers) else self.optimizer
         self.runner = make_runner(self.training, single, plan)
-        self.is_limited = arguments["memory_limit"] is not None
+        # Kept buffers of gathered weights would leave holes several times a rank's share.
+        self.is_limited = arguments["memory_limit"] is not None or plan.shard is not None
         self.planner = Planner(
             self.training, self.optimizer, self.runner.kernels, plan, arguments["memory_limit"]
         )

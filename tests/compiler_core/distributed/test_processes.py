@@ -200,7 +200,7 @@ for name, options in {"replicas": {}, "stages": STAGES, "shards": {"shard": "wei
     found[name] = history, model.predict(rows(3)[0], verbose=0).tolist()
     model.save_weights(f"{name}-{rank}.safetensors")
 data = torch.utils.data.TensorDataset(*rows(15))
-sampler = torch.utils.data.DistributedSampler(data, shuffle=False)
+sampler = torch.utils.data.DistributedSampler(data, 2, rank, shuffle=False)
 loader = torch.utils.data.DataLoader(data, 4, sampler=sampler)
 for each in (loader, data):
     found.setdefault("sampled", []).append(model.predict(each, verbose=0).round(4).tolist())

@@ -77,12 +77,14 @@ def test_it_equals_the_plain_loop(shard, make, data, options):
     fit(model, x, y, epochs=2, validation_data=(x, y))
     size, clip = options.get("micro_batch_size", 4), options.get("clip_norm")
     expected = plain_loop(module, x, y, 12, size, 2, ADAM, clip)
-    assert_same(model.module, expected)
+    assert_same(model.module, expected, 1e-4)  # only rounding moves a bias before a batch norm
     assert [type(layer) for layer in model.module.modules()] == classes
     assert {type(weight) for weight in model.module.parameters()} == {nn.Parameter}
     assert not torch.distributed.is_initialized()
     wanted = torch.cat([expected.eval()(part) for part in x[:5].split(size)]).detach()
-    torch.testing.assert_close(torch.tensor(model.predict(x[:5], verbose=0)), wanted)
+    torch.testing.assert_close(
+        torch.tensor(model.predict(x[:5], verbose=0)), wanted, atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("shard", MODES)
