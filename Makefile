@@ -1,13 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test lint bench
+.PHONY: quickstart test test-gpu test-lowest lint bench
 
 quickstart: .venv/has-examples
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
+
+# With the torch that is there, since a GPU machine has its own.
+test-gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
+	$(PYTHON) -m pytest -m gpu
+
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/python -m pip install --quiet --constraint lowest-versions.txt --editable ".[dev]"
+	.venv-lowest/bin/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -24,8 +34,8 @@ bench: .venv/has-benchmarks
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+.venv/has-%: pyproject.toml locked-versions.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --constraint locked-versions.txt --editable ".[$*]"
 	touch $@
 
 # Nothing is byte-compiled on installation, so each module must be able to cache itself.

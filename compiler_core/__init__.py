@@ -40,8 +40,8 @@ from ipukeras.compiler_core.runners.base import RemoteReplicas, Runner
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import REHEARSAL, TRAINING, on_device
 from ipukeras.compiler_core.updater import load_optimizer_state
-from ipukeras.compiler_core.utils import disk, log, mapped, torch_private, trees
-from ipukeras.compiler_core.utils.allocator import keeping_memory, pinned
+from ipukeras.compiler_core.utils import disk, log, mapped, torch_private, trees, waits
+from ipukeras.compiler_core.utils.allocator import keeping_memory, pinned, uploaded
 from ipukeras.compiler_core.utils.disk import DamagedFileError, PathLike, replacing
 from ipukeras.compiler_core.utils.errors import (
     CompileError,
@@ -135,6 +135,8 @@ __all__ = [
     "tensor_version",
     "torch_private",
     "trees",
+    "uploaded",
+    "waits",
     "warn",
     "why_eager",
     "widen",

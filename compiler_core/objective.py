@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils import torch_private, trees
 
 Number = Tensor | float
 Numbers = dict[str, Number]
@@ -39,6 +40,10 @@ class Objective:
     def denominators(self, batch: Any) -> Numbers:
         """What each loss term is divided by. They add up over micro-batches."""
         return {}
+
+    def for_counting(self, batch: Any, move: Callable[[Tensor], Tensor]) -> Any:
+        """The batch, with whatever `denominators` may read moved to the device."""
+        return trees.map_tensors(move, batch)
 
     def __call__(self, batch: Any, denominators: Numbers) -> Result:
         """`denominators` are those of the whole update."""

@@ -64,7 +64,7 @@ def place(module: nn.Module, plan: Plan) -> None:
     """
     if plan.weight_dtype is torch.float16:
         _require_range(module, torch.float16)
-    module.to(plan.device)
+    module.cuda(plan.device) if plan.device.type == "cuda" else module.to(plan.device)
     for tensor in (*module.buffers(), *(() if plan.is_divided else module.parameters())):
         mapped.recall(tensor)
     if plan.precision is None:

@@ -17,14 +17,14 @@ from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext
-from ipukeras.compiler_core.objective import Number, Objective, Report, add_numbers, plain
+from ipukeras.compiler_core.objective import Number, Objective, Report, plain
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.progress import Progress
 from ipukeras.compiler_core.rules import Rule
 from ipukeras.compiler_core.shortcuts import Shortcuts
 from ipukeras.compiler_core.updater import Updater
-from ipukeras.compiler_core.utils import trees
-from ipukeras.compiler_core.utils.allocator import pinned
+from ipukeras.compiler_core.utils import trees, waits
+from ipukeras.compiler_core.utils.allocator import uploaded
 
 TRAINING = "training"  # a kind of step. Any other name is a kind of inference
 REHEARSAL = "rehearsal"  # the next update's forward passes, with its random numbers
@@ -46,6 +46,7 @@ class Passes(NamedTuple):
     results: Iterable[tuple[int, MicroBatchResult]]
     size: int  # how many the batch has, on all ranks together
     combine: Combine = summed
+    defers_checks: bool = False  # of values on a GPU, until the last micro-batch has run
 
 
 class Peers:
@@ -94,14 +95,25 @@ def update(tier: Tier, passes: Passes, peers: Peers = ALONE) -> Report:
 def accumulate(passes: Passes) -> tuple[Report, Gradients]:
     report = Report(0.0, {}, {}, [None] * passes.size)
     total, done = None, 0
-    for number, result in passes.results:
-        report.loss += plain(result.loss)
-        add_numbers(report.sums, result.sums)
-        report.denominators = {name: plain(n) for name, n in result.denominators.items()}
-        report.outputs[number] = result.outputs
-        total = passes.combine(total, result.gradients, done, passes.size)
-        done += 1  # noqa: SIM113
-        del result  # or its gradients would outlive the next backward pass, as under `enumerate`
+    numbers: list[tuple[dict[str, Any], str, Number]] = []  # each with where it is added
+    losses: dict[str, Any] = {}
+    checks: list[waits.Check] = []
+    counts: Mapping[str, Number] = {}
+    with waits.deferring(checks) if passes.defers_checks else contextlib.nullcontext():
+        for number, result in passes.results:
+            numbers += [
+                (losses, "", result.loss),
+                *((report.sums, *s) for s in result.sums.items()),
+            ]
+            report.outputs[number], counts = result.outputs, result.denominators
+            total = passes.combine(total, result.gradients, done, passes.size)
+            done += 1
+            del result  # or its gradients would outlive the next backward pass
+    numbers += [(report.denominators, *each) for each in counts.items()]
+    values = waits.read([each for *_, each in numbers], checks)
+    for (totals, name, _), value in zip(numbers, values, strict=True):
+        totals[name] = totals[name] + plain(value) if name in totals else plain(value)
+    report.loss = losses.get("", 0.0)
     return report, total or []
 
 
@@ -112,7 +124,7 @@ def _is_finite(number: Number) -> Any:
 def on_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
-    return trees.map_tensors(lambda each: pinned(each).to(device, non_blocking=True), batch)
+    return trees.map_tensors(lambda each: uploaded(each, device), batch)
 
 
 class Step:
@@ -185,10 +197,11 @@ class Step:
         kind: str,
         run: MicroStep | None = None,
         numbers: range | None = None,
-        denominators: Mapping[str, float] | None = None,
+        denominators: Mapping[str, Number] | None = None,
     ) -> Passes:
         """A rank runs only the parts with these `numbers`, and is told the `denominators`."""
         if denominators is None and len(parts) > 1:
+            parts = on_device(parts, self.plan.device)
             denominators = self.denominators(objective, parts)
         run = run or self.micro_step
 
@@ -197,15 +210,17 @@ class Step:
                 arguments = self.arguments(parts[number], denominators, kind)
                 yield number, run(objective, kind, arguments, self.seed(kind, number))
 
-        return Passes(results(), len(parts), self._combine)
+        return Passes(results(), len(parts), self._combine, self.plan.device.type != "cpu")
 
-    def denominators(self, objective: Objective, parts: Sequence[Any]) -> dict[str, float]:
-        totals: dict[str, float] = {}
-        for part in parts:
-            add_numbers(totals, objective.denominators(on_device(part, self.plan.device)))
+    def denominators(self, objective: Objective, parts: Sequence[Any]) -> dict[str, Number]:
+        totals: dict[str, Number] = {}
+        for part in on_device(parts, self.plan.device):
+            for name, count in objective.denominators(part).items():
+                count = self.scalar(count) if waits.would_wait(count) else plain(count)
+                totals[name] = totals.get(name, 0.0) + count
         return totals
 
-    def arguments(self, part: Any, denominators: Mapping[str, float] | None, kind: str) -> Any:
+    def arguments(self, part: Any, denominators: Mapping[str, Number] | None, kind: str) -> Any:
         """A micro-batch with its denominators and its loss scale, as tensors on the device."""
         scale = self.progress.scale
         return (
@@ -214,8 +229,11 @@ class Step:
             self.scalar(scale.value) if kind == TRAINING and scale.is_used else None,
         )
 
-    def scalar(self, value: float) -> Tensor:
-        return torch.tensor(value, dtype=torch.float64, device=self.plan.device)
+    def scalar(self, value: Number) -> Tensor:
+        device, dtype = self.plan.device, waits.widest(self.plan.device)
+        if isinstance(value, Tensor):
+            return value.reshape(()).to(device, dtype)
+        return torch.full((), value, dtype=dtype, device=device)
 
     def seed(self, kind: str, number: int, ahead: int = 0) -> int | None:
         """Of a micro-batch, in the batch that follows `ahead` others."""

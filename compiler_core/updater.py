@@ -11,7 +11,7 @@ from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.plan import HALF_TYPES
 from ipukeras.compiler_core.precision import narrow, widen
 from ipukeras.compiler_core.rules import RULES, AdamRule, Group, Rule, Scalars, State
-from ipukeras.compiler_core.utils import mapped, torch_private, trees
+from ipukeras.compiler_core.utils import mapped, torch_private, trees, waits
 
 
 def _laid_out_like(tensor: Tensor, weight: Tensor) -> Tensor:
@@ -89,11 +89,10 @@ class Updater:
     def group(self, position: int) -> Group:
         return self.optimizer.param_groups[self.group_numbers[position]]
 
-    def steps_done(self, position: int) -> int:
+    def counter(self, position: int) -> Tensor | int:
+        """Of the steps that the weight has had."""
         state = self.optimizer.state.get(self.weights[position], {})
-        if "step" in state:
-            return int(state["step"])
-        return int(any(value is not None for value in state.values()))
+        return state.get("step", int(any(value is not None for value in state.values())))
 
     def state(self, position: int) -> State:
         """The weight's state, with what is missing made afresh but not yet stored."""
@@ -117,7 +116,7 @@ class Updater:
         stored = self.optimizer.state[weight]
         if self.rule.counts_steps and not isinstance(stored.get("step"), Tensor):
             device = weight.device if group.get("fused") or group.get("capturable") else "cpu"
-            stored["step"] = torch.tensor(float(stored.get("step", 0)), device=device)
+            stored["step"] = torch.full((), float(stored.get("step", 0)), device=device)
         stored.update(state)
         return stored.get("step")
 
@@ -154,10 +153,11 @@ class Updater:
         if rule is None or (rule.matches_step and (is_sparse or not self._has_halves)):
             self._call_optimizer(gradients)
             return
+        done = list(map(int, waits.read(list(map(self.counter, range(len(gradients)))))))
         for position, gradient in enumerate(gradients):
             if gradient is not None:
                 state = self.state(position)
-                scalars = rule.scalars(self.group(position), self.steps_done(position) + 1)
+                scalars = rule.scalars(self.group(position), done[position] + 1)
                 whole = [self.weights[position], gradient.to_dense(), *state.values()]
                 for weight, part, *rest in _pieces(whole) if rule.is_elementwise else [whole]:
                     self.write(position, weight, part, dict(zip(state, rest, strict=True)), scalars)
@@ -218,24 +218,26 @@ class CapturedUpdate:
         self.updater, self.rule = updater, updater.rule
         positions = range(len(updater.weights))
         self.states = [updater.state(position) for position in positions]
+        # Fused optimizers count on the device, so the counts are read once and then kept here.
+        self._done = list(map(int, waits.read([updater.counter(at) for at in positions])))
+        self._applied = 0
         cohorts: dict[tuple[int, int], list[int]] = {}
         for position in positions:
-            key = (updater.group_numbers[position], updater.steps_done(position))
+            key = (updater.group_numbers[position], self._done[position])
             cohorts.setdefault(key, []).append(position)
         self.cohorts = list(cohorts.values())
         self._counters: list[Tensor] | None = None
 
     def adopt(self, cohorts: list[list[int]]) -> bool:
         """Takes over the cohorts of an earlier capture, if they still hold."""
-        done = self.updater.steps_done
-        if any(len({done(position) for position in cohort}) > 1 for cohort in cohorts):
+        if any(len({self._done[position] for position in cohort}) > 1 for cohort in cohorts):
             return False
         self.cohorts = cohorts
         return True
 
     def scalars(self, cohort: Sequence[int], ahead: int = 0) -> dict[str, float]:
         """For the update that follows `ahead` others."""
-        step = self.updater.steps_done(cohort[0]) + ahead + 1
+        step = self._done[cohort[0]] + self._applied + ahead + 1
         return self.rule.scalars(self.updater.group(cohort[0]), step)
 
     def note_applied(self, updates: int) -> None:
@@ -244,3 +246,4 @@ class CapturedUpdate:
             self._counters = [counter for counter in stored if counter is not None]
             torch_private.note_optimizer_step(self.updater.optimizer)
         torch_private.add_to_each(self._counters, updates)
+        self._applied += updates

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import Number, Numbers
+from ipukeras.compiler_core import Number, Numbers, waits
 
 _TOTAL, _COUNT = "logged total/", "logged count/"  # how their names begin among a step's sums
 Entry = tuple[str, Tensor, Number | None]  # a name, a mean, and its weight if that is not the rows
@@ -36,7 +36,8 @@ def log_weighted(name: str, value: Any, weight: Number | None) -> None:
     if value is None or isinstance(value, (str, dict)):
         raise TypeError(f"{name!r} is {value!r}, but the logs take numbers and tensors.")
     value = value.detach() if isinstance(value, Tensor) else value
-    mean = torch.as_tensor(value, dtype=torch.float64).mean()
+    dtype = waits.widest(value.device) if isinstance(value, Tensor) else torch.float64
+    mean = torch.as_tensor(value, dtype=dtype).mean()
     if _active.entries is not None:
         _active.entries.append((name, mean, weight))
 

@@ -26,6 +26,7 @@ class Loss:
     divides = True  # False for reduction="sum", whose denominator only serves the logs
     is_binary = False  # each output is a yes or no of its own
     takes_logits = True
+    bears_no_labels = False  # without any its gradient is zero, as that of torch's own is
     squashes = False  # it applies a sigmoid or a softmax of its own
 
     def denominators(self, x: Any, target: Any) -> Numbers:
@@ -313,7 +314,9 @@ class Mean(Loss):
         factor = count if reduction.kind != "sum" else whole if self.divides else 1
         terms = self.values(output, x, target, weight)
         if isinstance(count, Tensor):  # the mean of nothing is NaN, and so is its gradient
-            is_empty = has_values(count) and count == 0
+            is_empty = (
+                has_values(count) and (count.is_cpu or not self.bears_no_labels) and count == 0
+            )
             terms = {
                 name: term.new_zeros(()) if is_empty else torch.where(count != 0, term, 0)
                 for name, term in terms.items()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import losses, statistics, target_checks
-from ipukeras.compiler_core import Number, has_values, require_one_of, trees
+from ipukeras.compiler_core import Number, has_values, require_one_of, trees, waits
 from ipukeras.target_checks import IGNORED, require_tensor
 
 
@@ -43,11 +43,13 @@ class Convention(NamedTuple):
 
 
 def _require_one_label_a_row(target: Tensor, axis: int) -> None:
-    if ((target == 1).sum(axis) > 1).any() and ((target == 0) | (target == 1)).all():
-        raise ValueError(
+    waits.require(
+        ~(((target == 1).sum(axis) > 1).any() & ((target == 0) | (target == 1)).all()),
+        lambda: ValueError(
             "A row of the target has several labels, but the metric reads one class a row. Use "
             "'binary_accuracy', or a binary loss that is named or one of torch's."
-        )
+        ),
+    )
 
 
 class Additive:
@@ -235,6 +237,7 @@ class Function(Observer):
 
     def __init__(self, function: Callable[[Any, Any], Any]) -> None:
         super().__init__(function)
+        self._needs_cpu = False
         self.reset()
 
     def for_training(self) -> "Observer":
@@ -245,8 +248,19 @@ class Function(Observer):
         self._rows = self._bytes = 0
         self._kept: list[tuple[Tensor, Tensor]] | None = []
 
+    def _call(self, *pair: Any) -> Any:
+        """NumPy and scikit-learn cannot read a GPU's tensors, and nor can the CPU's tensors."""
+        if not self._needs_cpu:
+            try:
+                return self.metric(*pair)
+            except (TypeError, RuntimeError):
+                if all(tensor.is_cpu for tensor in trees.flatten(pair)[0]):
+                    raise
+        value, self._needs_cpu = self.metric(*trees.map_tensors(Tensor.cpu, pair)), True
+        return value
+
     def _values(self, output: Any, target: Any) -> dict[str, float]:
-        value = self.metric(output, target)
+        value = self._call(output, target)
         items = value.items() if isinstance(value, Mapping) else [("", value)]
         return {name: float(torch.as_tensor(v, dtype=torch.float64).mean()) for name, v in items}
 

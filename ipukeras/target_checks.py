@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import Rows, has_values
+from ipukeras.compiler_core import Rows, has_values, waits
 
 IGNORED = -100
 
@@ -106,11 +106,13 @@ def binary_labels(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     labels = torch.where(counts, target, 0)
     if has_values(labels) and labels.numel():
         low, high = torch.aminmax(labels)
-        if low < 0 or high > 1:
-            raise ValueError(
+        waits.require(
+            ~((low < 0) | (high > 1)),
+            lambda: ValueError(
                 f"The label {float(low if low < 0 else high):g} is out of range: one logit stands "
                 "for two classes, 0 and 1. For more classes, give the module one output for each."
-            )
+            ),
+        )
     return labels, counts
 
 
@@ -130,17 +132,27 @@ def class_numbers(output: Tensor, target: Tensor, axis: int, ignored: int = IGNO
     labels = target.long()
     if target.is_floating_point():  # a fraction or NaN becomes a label out of range
         labels = torch.where(labels == target, labels, classes)
-    if has_values(labels) and labels.numel():
+    return checked(labels, target, classes, ignored)
+
+
+def checked(labels: Tensor, given: Tensor, classes: int, ignored: int) -> Tensor:
+    """On a GPU the error comes later, so a wrong label is meanwhile replaced."""
+    if not (has_values(labels) and labels.numel()):
+        return labels
+    if labels.is_cpu:
         low, high = torch.aminmax(labels)
-        if low.item() < 0 or high.item() >= classes:
-            wrong = target[((labels < 0) | (labels >= classes)) & (labels != ignored)]
-            if wrong.numel():
-                raise ValueError(
-                    f"The label {wrong[0].item()} is out of range: the output has {classes} "
-                    f"classes, so labels are whole numbers from 0 to {classes - 1}, or {ignored} "
-                    "to be ignored."
-                )
-    return labels
+        if low.item() >= 0 and high.item() < classes:
+            return labels
+    is_wrong = ((labels < 0) | (labels >= classes)) & (labels != ignored)
+    waits.require(
+        ~is_wrong.any(),
+        lambda: ValueError(
+            f"The label {given[is_wrong][0].item()} is out of range: the output has {classes} "
+            f"classes, so labels are whole numbers from 0 to {classes - 1}, or {ignored} to be "
+            "ignored."
+        ),
+    )
+    return labels.masked_fill(is_wrong, 0)
 
 
 def gaps(target: Any, weight: Any) -> Tensor | None:

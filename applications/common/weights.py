@@ -55,13 +55,20 @@ def find_file(source: Source, names: Sequence[str]) -> Path | None:
     """The first of `names` that the folder or hub model `source` has."""
     if folder := local_path(source):
         return next((folder / name for name in names if (folder / name).is_file()), None)
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
     with hub_errors(source):
+        offline = None
         for name in names:
-            with contextlib.suppress(RemoteEntryNotFoundError):
+            try:
                 return Path(hf_hub_download(os.fspath(source), name))
+            except RemoteEntryNotFoundError:
+                continue
+            except LocalEntryNotFoundError as error:  # the cache may yet have a later name
+                offline = offline or error
+        if offline and all(try_to_load_from_cache(os.fspath(source), n) is None for n in names):
+            raise offline
     return None
 
 

@@ -21,6 +21,7 @@ EPSILON = 1e-9
 
 # "boxes" (B, M, 4): x1, y1, x2, y2 in the input's pixels. "labels" (B, M): -1 marks padding.
 # "crowd" (B, M), optional: regions that are neither learned nor scored.
+DIFFICULT = 2  # as a value of COCO's "iscrowd"
 Targets = Mapping[str, Tensor]
 
 

@@ -7,50 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 from torchmetrics import Metric
 
 from ipukeras.applications.yolo.detection import non_max_suppression
-from ipukeras.applications.yolo.loss import Targets
+from ipukeras.applications.yolo.loss import DIFFICULT, Targets
 
 SCORE_THRESHOLD = 0.001
 SCORED_PER_CLASS_AND_IMAGE = 100
-_DIFFICULT = 2  # as a value of "iscrowd"
-
-
-def as_coco(images: list[Tensor], extra: str) -> COCO:
-    """Indexes each image's rows of x1, y1, x2, y2, `extra` and class."""
-    annotations: list[dict[str, Any]] = []
-    for image, rows in enumerate(images):
-        for x1, y1, x2, y2, value, label in rows.tolist():
-            width, height = x2 - x1, y2 - y1
-            where = {"image_id": image, "bbox": [x1, y1, width, height], "area": width * height}
-            # The scorer takes id 0 for "unmatched".
-            what = {"id": len(annotations) + 1, "category_id": int(label), extra: value}
-            annotations.append(where | what)
-    coco = COCO()
-    coco.dataset = {
-        "images": [{"id": image} for image in range(len(images))],
-        "categories": [{"id": label} for label in {row["category_id"] for row in annotations}],
-        "annotations": annotations,
-    }
-    coco.createIndex()
-    return coco
-
-
-class _Scorer(COCOeval):
-    """VOC's difficult object forgives only the boxes that match it, not all that lie inside it."""
-
-    def computeIoU(self, imgId: int, catId: int) -> Any:
-        difficult = [each for each in self._gts[imgId, catId] if each["iscrowd"] == _DIFFICULT]
-        for each in difficult:
-            each["iscrowd"] = 0
-        overlaps = super().computeIoU(imgId, catId)
-        for each in difficult:
-            each["iscrowd"] = _DIFFICULT
-        return overlaps
 
 
 class MeanAveragePrecision(Metric):
@@ -75,7 +39,7 @@ class MeanAveragePrecision(Metric):
         targets = {name: value.cpu() for name, value in targets.items()}
         crowds = targets.get("crowd", torch.zeros_like(targets["labels"])).long()
         if "difficult" in targets:
-            crowds = crowds.masked_fill(targets["difficult"], _DIFFICULT)
+            crowds = crowds.masked_fill(targets["difficult"], DIFFICULT)
         for image, count in enumerate(counts.tolist()):
             found = detections[image, :count].cpu().clone()
             if "frame" in targets:
@@ -87,9 +51,11 @@ class MeanAveragePrecision(Metric):
             self.labelled.append(rows[labels >= 0])
 
     def compute(self) -> dict[str, Tensor]:
+        from ipukeras.applications.yolo.coco_scoring import Scorer, as_coco
+
         with contextlib.redirect_stdout(io.StringIO()):
             truth, found = as_coco(self.labelled, "iscrowd"), as_coco(self.found, "score")
-            scorer = _Scorer(truth, found, "bbox")
+            scorer = Scorer(truth, found, "bbox")
             # The breakdowns by size and count would take most of the time, and are not reported.
             scorer.params.areaRng, scorer.params.areaRngLbl = scorer.params.areaRng[:1], ["all"]
             scorer.params.maxDets = [SCORED_PER_CLASS_AND_IMAGE]

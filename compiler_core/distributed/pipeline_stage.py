@@ -101,7 +101,7 @@ class Loaded:
         self, kind: str, jit: JitPolicy, plan: Plan, kernels: Kernels
     ) -> ShapeRecord | None:
         """Returns the shape's record if the work of this micro-batch is to be counted for it."""
-        if plan.jit_compile is False or not self.program.pieces[FORWARD].outputs:
+        if not jit.is_on(plan.device) or not self.program.pieces[FORWARD].outputs:
             return None
         shape = jit.meet(kind, self._signature, (None, None, None))
         if shape and not self._compiled and jit.is_candidate(shape, self._layers, plan.device):
@@ -176,10 +176,12 @@ def connect(groups: ProcessGroups, grid: Grid) -> list[Link]:
         if not 0 <= stage + offset < grid.stages:
             return [None, None]
         pair = sorted((groups.rank, groups.rank + offset))
-        return [
-            (groups.group(purpose, pair), groups.rank + offset)
-            for purpose in ("forward", "backward")
-        ]
+        links = [(groups.group(way, pair), groups.rank + offset) for way in ("forward", "backward")]
+        # NCCL connects a pair at its first send, which blocks. Here all do so in one order.
+        for group, other in links if groups.device.type == "cuda" else ():
+            greeting = torch.zeros(1, device=groups.device)
+            wait((group.send if offset > 0 else group.receive)(greeting, other))
+        return links
 
     before, after = towards(-1), towards(1)
     return [Link(before[FORWARD], after[FORWARD]), Link(after[BACKWARD], before[BACKWARD])]

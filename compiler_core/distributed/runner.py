@@ -19,7 +19,8 @@ from ipukeras.compiler_core.distributed.split_cache import Entry, SplitCache
 from ipukeras.compiler_core.distributed.state_sync import StateSync
 from ipukeras.compiler_core.distributed.topology import Grid
 from ipukeras.compiler_core.introspection import probe
-from ipukeras.compiler_core.jit.build import IndexOutOfRange
+from ipukeras.compiler_core.jit.build import IndexOutOfRange, bad_index
+from ipukeras.compiler_core.jit.index_checks import ClampedIndices
 from ipukeras.compiler_core.loss_scaling import LossScale
 from ipukeras.compiler_core.memory.stage_balance import balanced_stages
 from ipukeras.compiler_core.objective import Objective, Report, add_numbers
@@ -29,6 +30,7 @@ from ipukeras.compiler_core.runners.base import RemoteReplicas, Runner
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import TRAINING, Step
 from ipukeras.compiler_core.utils import trees
+from ipukeras.compiler_core.utils.allocator import uploaded
 
 
 class GridRunner(Runner):
@@ -239,7 +241,7 @@ class GridRunner(Runner):
                 replies = session.step(theirs)
         except IndexOutOfRange:
             self._look_for_error(parts, objective)
-            raise IndexError("An index or a label is out of range.") from None
+            raise bad_index() from None
         self._choices = {rank: reply.choices for rank, reply in replies.items() if rank}
         if action == "infer" and any(entry.split.changed for entry in entries):
             self._is_ahead = True
@@ -251,7 +253,9 @@ class GridRunner(Runner):
     ) -> StepRequest:
         denominators: dict[str, float] = {}
         for part in parts:
-            add_numbers(denominators, objective.denominators(self._on_device(part)))
+            add_numbers(
+                denominators, objective.denominators(objective.for_counting(part, self._moved))
+            )
         groups = self.optimizer.param_groups if self.optimizer and action == "train" else []
         return StepRequest(
             action,
@@ -273,13 +277,13 @@ class GridRunner(Runner):
             self._whole = Step(self.module, self.optimizer, self.plan, self.kernels, self.progress)
         return self._whole
 
-    def _on_device(self, batch: Any) -> Any:
-        def move(tensor: Tensor) -> Tensor:
-            if isinstance(tensor, remote_batches.Remote):
-                return tensor.on(self.plan.device)
-            return tensor.to(self.plan.device)
+    def _moved(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, remote_batches.Remote):
+            return tensor.on(self.plan.device)
+        return uploaded(tensor, self.plan.device)
 
-        return batch if self.plan.device.type == "cpu" else trees.map_tensors(move, batch)
+    def _on_device(self, batch: Any) -> Any:
+        return batch if self.plan.device.type == "cpu" else trees.map_tensors(self._moved, batch)
 
     def _look_for_changes(self) -> StateSync:
         if self._state_sync is None or not self._has_looked:
@@ -313,9 +317,8 @@ class GridRunner(Runner):
         )
         entries, find = [], self._splits.finder(objective, whole.tensors, self.plan, trained)
         for part in parts:
-            arguments = self._on_device(part), *numbers
             try:
-                entries.append(find(arguments))
+                entries.append(find((part, *numbers), self._on_device))
             except Unsplittable:
                 self._look_for_error([part], objective)
                 raise
@@ -374,7 +377,8 @@ class GridRunner(Runner):
         plan = dataclasses.replace(self.plan, replicas=1, jit_compile=False)
         alone = LocalRunner(self.module, objective, None, plan)
         try:
-            with probe.unchanged(self.module, objective.watched()):
+            safely = contextlib.nullcontext() if plan.device.type == "cpu" else ClampedIndices()
+            with probe.unchanged(self.module, objective.watched()), safely:
                 alone.infer(remote_batches.made_real(parts))
         except Exception as error:
             raise error from None

@@ -38,6 +38,8 @@ def with_replicas(plan: Plan, given: int | None) -> Plan:
 def _why_folded(plan: Plan) -> str | None:
     if os.name != "posix":
         return "workers need Linux or macOS"
+    if plan.device.type == "mps":
+        return "there is only one such device"
     found = torch.cuda.device_count() - plan.device.index if plan.device.type == "cuda" else None
     if found is not None and found < plan.replicas * plan.stages:
         return f"only {found} GPU(s) are there from {plan.device} on"

@@ -49,12 +49,12 @@ class SplitCache:
 
     def finder(
         self, objective: Objective, slots: ModuleTensors, plan: Plan, trained: Sequence[int] | None
-    ) -> Callable[[Any], Entry]:
+    ) -> Callable[[Any, Callable[[Any], Any]], Entry]:
         """A function of one step's micro-batches, as `tracing.trace` takes them."""
         options = dataclasses.replace(plan, seed=None), self._kernels.settled()
         state, checked = (objective, options, trained, describe(slots)), set()
 
-        def find(arguments: Any) -> Entry:
+        def find(arguments: Any, on_device: Callable[[Any], Any]) -> Entry:
             tensors, structure = trees.flatten(arguments)
             key = structure, [(t.shape, t.dtype) for t in tensors], state
             try:
@@ -66,7 +66,7 @@ class SplitCache:
                     del self._entries[at]
                     break
             else:
-                entry = self._trace(objective, slots, plan, arguments, trained)
+                entry = self._trace(objective, slots, plan, on_device(arguments), trained)
             checked.add(entry.key)
             self._entries = [*self._entries[1 - _MOST_SPLITS :], (key, entry)]
             return entry

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ipukeras.compiler_core.introspection import undo
 from ipukeras.compiler_core.kernels import hashing
 from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils.allocator import uploaded
 
 aten = torch.ops.aten
 _MASK = 2**64 - 1
@@ -41,6 +42,8 @@ def derived(seed: int | None, *position: int) -> int | None:
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
+    if device.type == "mps":
+        return [torch.default_generator, torch_private.mps_generator()]
     if device.type != "cuda":
         return [torch.default_generator]
     torch.cuda.init()
@@ -84,9 +87,8 @@ def keys(seeds: Sequence[int | None], device: torch.device) -> Tensor:
     """One key for each seed. Without seeds, they are drawn from torch's generator."""
     if None in seeds:
         return torch.randint(-(2**31), 2**31, (len(seeds), 2), dtype=torch.int32, device=device)
-    return torch.from_numpy(
-        (np.array(seeds, np.int64) & KEY_MASK).view(np.int32).reshape(-1, 2)
-    ).to(device)
+    words = (np.array(seeds, np.int64) & KEY_MASK).view(np.int32).reshape(-1, 2)
+    return uploaded(torch.from_numpy(words), device)
 
 
 Bits = Callable[[Tensor], Tensor]  # int32 values in the shape of a tensor, for a new call site

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from ipukeras.compiler_core.jit.passes.aliases import relax_views
 from ipukeras.compiler_core.kernels import cache
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import torch_private, trees, waits
 from ipukeras.compiler_core.utils.errors import CompileError
 
 _loaded: dict[Path, Code] = {}
@@ -50,6 +51,20 @@ _COMPOSITE = re.compile("_norm|softmax|convolution|_backward|gelu|silu|mish")
 
 class IndexOutOfRange(Exception):
     """The program met a bad index, and changed no weight. An eager run gives the real error."""
+
+
+def bad_index() -> IndexError:
+    """For a GPU, where torch's own check would end the use of the device, and lose the weights."""
+    return IndexError("An index or a label is out of range.")
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why nothing can be compiled here."""
+    if sys.platform == "win32" or device.type not in ("cpu", "cuda"):
+        return (
+            f"there is no compiled tier on {'Windows' if sys.platform == 'win32' else device.type}"
+        )
+    return None
 
 
 @functools.cache
@@ -83,6 +98,7 @@ class Build:
             [(t.shape, t.stride(), t.dtype, t.device) for t in self.captured.examples],
             (self._kernels.settled(), torch.get_num_threads(), backends.mkldnn.enabled),
             (torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()),
+            bool(backends.cudnn.enabled),
             (backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision),
             torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None,
         )
@@ -110,6 +126,8 @@ class Build:
         options: dict[str, Any] = {**_OPTIONS, "emulate_precision_casts": has_halves}
         if self.device.type == "cpu":
             options |= _AS_LIBRARY | (_CALLS_APART if self.size > _LARGE else {})
+        else:  # channels last only serves cuDNN
+            options["layout_optimization"] = bool(torch.backends.cudnn.enabled)
         relax_views(self.captured.graph)
         try:
             built = torch_private.generate_code(
@@ -140,15 +158,34 @@ class Program:
         self._draws, self._uses_generator = captured.draws, captured.uses_generator
         self._width = captured.width
         self.can_repeat = not (captured.returns_tensors or captured.uses_generator)
+        graph = captured.graph.graph
+        self._read = [
+            at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node.users
+        ]
+        values = trees.flatten(
+            [n.meta.get("val") for n in graph.nodes if n.users or n.op != "placeholder"]
+        )[0]
+        self._uses_host = any(
+            value.is_cpu for value in values
+        )  # which a CUDA graph would leave out
         self.notes: Any = None  # whatever the caller learned during the capture
 
     def record(self, state: list[Tensor], arguments: int) -> None:
         """On CUDA, makes later calls replay a graph. That keeps its memory between calls."""
-        if self._device.type == "cuda" and not isinstance(self._code, CudaGraph):
-            self._code = CudaGraph(self._code, range(len(state), len(state) + arguments + 1))
+        if self._device.type == "cuda" and not (
+            isinstance(self._code, CudaGraph) or self._uses_host
+        ):
+            changing = range(len(state), len(state) + arguments + 1)
+            fixed = [at for at in self._read if at not in changing]
+            self._code = CudaGraph(self._code, changing, fixed, self._device)
 
-    def __call__(self, state: list[Tensor], arguments: list[Tensor], seed: int | None) -> Any:
-        """`state` holds no gradient history. Returns the tree of floats and that of tensors."""
+    def __call__(
+        self, state: list[Tensor], arguments: list[Tensor], seed: int | None, may_wait: bool = True
+    ) -> Any:
+        """`state` holds no gradient history. Returns the tree of floats and that of tensors.
+
+        Without `may_wait`, a GPU's floats stay tensors.
+        """
         if self._device.type == "cpu":
             inputs = state + [tensor.contiguous() for tensor in arguments]
         else:  # Triton's kernels assume aligned inputs, which a micro-batch need not be
@@ -159,8 +196,12 @@ class Program:
                 results = self._code([*inputs, key, *self.constants()])
         else:
             results = self._code([*inputs, key, *self.constants()])
-        in_range, scalars = trees.unflatten(iter(results[0].tolist()), self._scalars)
-        if not in_range:
+        is_lazy = not (may_wait or results[0].is_cpu)
+        numbers = results[0].unbind() if is_lazy else waits.to_list(results[0])
+        in_range, scalars = trees.unflatten(iter(numbers), self._scalars)
+        if isinstance(in_range, Tensor):
+            waits.require(in_range, bad_index)
+        elif not in_range:
             raise IndexOutOfRange
         return scalars, trees.unflatten(_distinct(results[1:]), self._tensors)
 

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit import cost
-from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program
+from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program, bad_index, obstacle
 from ipukeras.compiler_core.jit.capture import Captured, Function, capture, refuse_recurrent_layers
+from ipukeras.compiler_core.jit.executables import make_room
 from ipukeras.compiler_core.jit.guards import Guards, describe, guarded
+from ipukeras.compiler_core.jit.index_checks import ClampedIndices
 from ipukeras.compiler_core.jit.policy import MOST_STATES, JitPolicy, ShapeRecord
 from ipukeras.compiler_core.jit.whole_update import InRange, TracedUpdate, WholeUpdate
 from ipukeras.compiler_core.kernels.selection import Kernels
@@ -32,6 +34,7 @@ _MOST_FUSED_WEIGHTS = 32
 # The limits of one native call: short enough for Ctrl-C, and for its batches to stay in the cache.
 _MOST_SECONDS = 0.05
 _MOST_BYTES = {"cpu": 2**22, "cuda": 2**28}
+_LEAST_UPDATES = {"cpu": 0, "cuda": 8}
 _MUCH_PADDING = 0.2  # a program would work on it, and so be slower than the eager step
 _PLAINLY = contextlib.nullcontext()
 
@@ -62,7 +65,7 @@ class CompiledStep:
         positions = {id(weight): at for at, weight in enumerate(step.tensors.parameters)}
         weights = step.updater.weights if step.updater else []
         self._positions = [positions.get(id(weight)) for weight in weights]
-        updater, self._is_on = step.updater, step.plan.jit_compile is not False
+        updater, self._is_on = step.updater, policy.is_on(step.plan.device)
         self._fuses_update = (
             fuses_update
             and updater is not None
@@ -105,7 +108,12 @@ class CompiledStep:
                     self._steady = _Steady(call, shape, tensors, time.perf_counter() - began)
                 step.advance(report)
                 return report
+            if self.plan.device.type != "cpu":
+                with ClampedIndices():  # our own checks may yet name a label
+                    step.gradients(step.passes([batch], objective, TRAINING))
+                raise bad_index()
         self._updates.clear()
+        make_room(self.plan.device)
         with self._eagerly(shape):
             return step.train(step.passes([batch], objective, TRAINING))
 
@@ -115,7 +123,13 @@ class CompiledStep:
         if [t.shape for t in trees.flatten(batch)[0]] != [t.shape for t in steady.tensors]:
             return 1
         size = sum(tensor.nbytes for tensor in steady.tensors) or 1
-        return int(min(_MOST_SECONDS / steady.seconds, _MOST_BYTES[self.plan.device.type] / size))
+        device = self.plan.device.type
+        return int(
+            min(
+                max(_MOST_SECONDS / steady.seconds, _LEAST_UPDATES[device]),
+                _MOST_BYTES[device] / size,
+            )
+        )
 
     def train_many(self, block: Any) -> list[Report]:
         if self._steady is None:
@@ -266,7 +280,7 @@ class CompiledStep:
             return None
 
         def call(tensors: list[Tensor], seed: int | None) -> MicroBatchResult:
-            scalars, results = program(self._state, tensors, seed)
+            scalars, results = program(self._state, tensors, seed, may_wait=False)
             return MicroBatchResult(*scalars, *results)
 
         return call
@@ -320,8 +334,8 @@ def why_eager(objective: Objective, plan: Plan, kernels: Kernels, part: Any) -> 
         return "as given"
     if plan.shard == "weights":
         return "FSDP gathers the weights between the blocks"
-    if plan.device.type == "cpu" and not torch_private.has_cpp_compiler():
-        return "no C++ compiler was found"
+    if reason := obstacle(plan.device):
+        return reason
     tensors = ModuleTensors(objective.module)
     context = StepContext(tensors, plan, kernels)
 
@@ -331,8 +345,11 @@ def why_eager(objective: Objective, plan: Plan, kernels: Kernels, part: Any) -> 
         return result[:3], result[3:]
 
     try:
-        arguments = on_device(part, plan.device)
-        _guarded(function, objective, context, [], arguments, True, (arguments, None))
+        with torch_private.expecting_moved_names():
+            if plan.device.type == "cpu" and not torch_private.has_cpp_compiler():
+                return "no C++ compiler was found"
+            arguments = on_device(part, plan.device)
+            _guarded(function, objective, context, [], arguments, True, (arguments, None))
     except FirstStepDiffers:
         return None
     except CompileError as error:

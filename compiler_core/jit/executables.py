@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.kernels import native
-from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils import torch_private, waits
+from ipukeras.compiler_core.utils.log import say
 
 
 class Code:
@@ -34,7 +36,7 @@ class Code:
             if vectors:
                 alive.copy_(vectors[-1][-1])
             vectors.append(self(list(inputs))[0])
-        return [row for row in torch.stack(vectors).tolist() if row[-1]]
+        return [row for row in waits.to_list(torch.stack(vectors)) if row[-1]]
 
 
 class Script(Code):
@@ -81,28 +83,72 @@ class Library(Code):
         return rows[:done].tolist()
 
 
-class CudaGraph(Code):
-    """Replays a recording of `code`. Inputs at the `changing` positions are copied in each time."""
+_recorded: "weakref.WeakSet[CudaGraph]" = weakref.WeakSet()
+_LEAST_POOL_BYTES, _LEAST_REPLAYS = 2**22, 16
 
-    def __init__(self, code: Code, changing: range) -> None:
-        self._code, self._changing = code, changing
+
+def make_room(device: torch.device, runner: "CudaGraph | None" = None) -> None:
+    """A graph keeps its memory to itself, so a step that ran beside it would need as much again."""
+    if large := [g for g in _recorded if g is not runner and g.device == device and g.is_large]:
+        for graph in large:
+            graph.forget()
+        torch.cuda.empty_cache()
+
+
+class CudaGraph(Code):
+    """Replays a recording of `code`. Inputs at the `changing` positions are copied in each time.
+
+    Those at the `fixed` positions must stay where they are. `code` reads no others.
+    """
+
+    def __init__(
+        self, code: Code, changing: range, fixed: Sequence[int], device: torch.device
+    ) -> None:
+        self._code, self._changing, self._fixed, self.device = code, changing, fixed, device
         self._graph: torch.cuda.CUDAGraph | None = None
         self._addresses: list[int] | None = None
+        self._inputs: Sequence[Tensor] = []
+        self._outputs: Sequence[Tensor] = []
+        self._calls, self.is_large = 0, False
+        self._patience: float = 1  # plain calls before a recording; the first tunes the kernels
+
+    def forget(self) -> None:
+        """A recording that was hardly used makes the next one wait longer."""
+        if self._graph is not None:
+            was_worth_it = self._calls > self._patience + _LEAST_REPLAYS
+            self._patience = 1 if was_worth_it else 4 * self._patience
+        self._graph, self._calls, self._inputs, self._outputs = None, 0, [], []
+        _recorded.discard(self)
+
+    def _record(self, inputs: list[Tensor]) -> None:
+        self._inputs = [t.clone() if at in self._changing else t for at, t in enumerate(inputs)]
+        graph, before = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        try:
+            with torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
+                reserved = torch.cuda.memory_reserved()
+                self._outputs = self._code(list(self._inputs))
+        except RuntimeError as error:
+            torch.cuda.set_stream(before)
+            self._patience = float("inf")
+            say(f"the compiled step runs without a CUDA graph: {str(error).splitlines()[0]}")
+            return
+        self._graph, self.is_large = (
+            graph,
+            torch.cuda.memory_reserved() - reserved > _LEAST_POOL_BYTES,
+        )
+        _recorded.add(self)
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        addresses = [t.data_ptr() for at, t in enumerate(inputs) if at not in self._changing]
-        if addresses != self._addresses:  # a plain call first: kernels are tuned on their first run
-            self._addresses, self._graph = addresses, None
-            return self._code(inputs)
-        with torch.cuda.device(inputs[self._changing[-1]].device):
+        make_room(self.device, self)
+        if (addresses := [inputs[at].data_ptr() for at in self._fixed]) != self._addresses:
+            self.forget()
+            self._addresses = addresses
+        self._calls += 1
+        with torch.cuda.device(self.device):
+            if self._graph is None and self._calls > self._patience:
+                self._record(inputs)
             if self._graph is None:
-                self._inputs = [
-                    t.clone() if at in self._changing else t for at, t in enumerate(inputs)
-                ]
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                    self._outputs = self._code(list(self._inputs))
-                self._graph = graph
+                return self._code(inputs)
             for position in self._changing:
                 self._inputs[position].copy_(inputs[position])
             self._graph.replay()

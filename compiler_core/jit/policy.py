@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.jit import cost
-from ipukeras.compiler_core.jit.build import Build, Program
-from ipukeras.compiler_core.utils import trees
+from ipukeras.compiler_core.jit.build import Build, Program, obstacle
+from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers
 from ipukeras.compiler_core.utils.log import say
 
@@ -90,6 +90,12 @@ class JitPolicy:
         self._calls: dict[str, int] = {}
         self._horizon: dict[str, int] = {}
         self._said: set[str] = set()
+
+    def is_on(self, device: torch.device) -> bool:
+        if self.jit_compile is not False and (reason := obstacle(device)):
+            self._refuse("training", CompileError(reason))
+            return False
+        return self.jit_compile is not False
 
     def expect(self, kind: str, calls: int | None) -> None:
         """Announces how many more steps of `kind` are to come."""
@@ -175,7 +181,8 @@ class JitPolicy:
         """
         began = time.perf_counter()
         try:
-            build, state = start()
+            with torch_private.expecting_moved_names():
+                build, state = start()
             pays, shape.captures = self._pays(shape, build, state), shape.captures + 1
             is_restless = len(shape.states) > MOST_STATES or shape.captures > _MOST_CAPTURES
             if is_restless or not pays:
@@ -186,7 +193,8 @@ class JitPolicy:
             was_cached = build.is_cached
             if not was_cached:
                 say(f"compiling the {shape.kind} step for {shape.description} ({cause}) ...")
-            program = build.finish()
+            with torch_private.expecting_moved_names():
+                program = build.finish()
         except FirstStepDiffers:
             return None
         except CompileError as error:

@@ -14,6 +14,7 @@ from ipukeras.compiler_core.objective import Number, Objective, Report
 from ipukeras.compiler_core.step import Passes, Step, update
 from ipukeras.compiler_core.updater import CapturedUpdate
 from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils.allocator import uploaded
 
 InRange = Callable[[], Tensor | None]
 _LEADING_NUMBERS = 3  # of the table: whether the update may be applied, the scale and its inverse
@@ -101,8 +102,7 @@ class WholeUpdate:
         self, program: Program, host: CapturedUpdate, state: list[Tensor], table: Tensor
     ) -> None:
         self._program, self._host, self._state, self._table = program, host, state, table
-        self._staging = table if table.is_cpu else torch.zeros_like(table, device="cpu")
-        self._numbers = self._staging.numpy()
+        self._numbers = table.numpy() if table.is_cpu else None
         self.can_repeat = program.can_repeat
 
     def numbers(self, scale: float, ahead: int = 0) -> list[float]:
@@ -112,11 +112,14 @@ class WholeUpdate:
             numbers += host.scalars(cohort, ahead).values() if cohort else [0.0] * width
         return numbers
 
+    def _tables(self, numbers: Any) -> Tensor:
+        return uploaded(self._table.new_tensor(numbers, device="cpu"), self._table.device)
+
     def __call__(self, tensors: list[Tensor], seed: int | None, scale: float) -> Report:
-        self._numbers[:] = self.numbers(scale)
-        if self._staging is not self._table:
-            self._table.copy_(self._staging)
-        scalars, outputs = self._program(self._state, [*tensors, self._table], seed)
+        if self._numbers is not None:
+            self._numbers[:] = self.numbers(scale)
+        table = self._table if self._numbers is not None else self._tables(self.numbers(scale))
+        scalars, outputs = self._program(self._state, [*tensors, table], seed)
         loss, sums, counts, norm, applied = scalars
         if applied:
             self._host.note_applied(1)
@@ -125,7 +128,7 @@ class WholeUpdate:
     def repeat(
         self, stacks: list[Tensor], tables: list[list[float]], seeds: list[int | None], scale: float
     ) -> list[Report]:
-        stacks = [*stacks, self._table.new_tensor(tables)]
+        stacks = [*stacks, self._tables(tables)]
         rows = self._program.repeat(self._state, stacks, seeds)
         reports = [
             Report(loss, sums, counts, [None], True, norm, scale)

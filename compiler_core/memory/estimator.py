@@ -107,8 +107,8 @@ class Estimator:
         profile = self._profile(plan, size)
         if self._inventory is None:
             self._inventory = self._take_inventory(profile.learning)
-        # Only the micro-batch at work is copied to a GPU.
-        rows = self.rows if plan.device.type == "cpu" else size
+        # A GPU holds only its replica's rows.
+        rows = self.rows if plan.device.type == "cpu" else min(size * count, self.rows)
         batch_bytes = size_of(trees.flatten(self.batch)[0]) * rows // self.rows
         return Footprint(plan, profile, self._inventory, size, count, batch_bytes)
 

@@ -55,4 +55,11 @@ def keeping_memory(is_limited: bool = False) -> Iterator[None]:
 def pinned(tensor: Tensor) -> Tensor:
     """Only a copy from pinned memory lets the host go on meanwhile."""
     can_pin = tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous()
-    return tensor.pin_memory() if can_pin else tensor
+    return tensor.pin_memory() if can_pin and torch.cuda.is_initialized() else tensor
+
+
+def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type != "cuda":
+        is_too_wide = device.type == "mps" and tensor.dtype is torch.float64
+        return tensor.to(device, torch.float32 if is_too_wide else None)
+    return pinned(tensor).to(device, non_blocking=True)

@@ -5,6 +5,7 @@ import ctypes
 import importlib.util
 import logging
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,14 +14,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 # Only the dispatcher sees the operators of the backward pass.
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ipukeras.compiler_core.utils.errors import CompileError
+
 __all__ = ["TorchDispatchMode"]
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+@contextlib.contextmanager
+def expecting_moved_names() -> Iterator[None]:
+    """Compiling rests on private names, which any release of torch may change."""
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError) as error:
+        raise CompileError(
+            f"the compiler does not know torch {torch.__version__} ({error})"
+        ) from error
+
+
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
@@ -62,7 +79,10 @@ def has_hooks(owner: nn.Module | Tensor | torch.optim.Optimizer) -> bool:
         return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
     if isinstance(owner, torch.optim.Optimizer):
         own = owner._optimizer_step_pre_hooks or owner._optimizer_step_post_hooks
-        return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+        home = vars(sys.modules[torch.optim.Optimizer.__module__])  # if they move, assume some
+        return bool(own) or any(
+            home.get(f"_global_optimizer_{n}_hooks", 1) for n in ("pre", "post")
+        )
     return any(getattr(owner, name) for name in _HOOKS)
 
 
@@ -160,11 +180,17 @@ def override_operators(
     A dispatch mode would send every operator through Python. These dispatch keys cost the others
     nothing, and torch only reserves them. Keep the second result alive.
     """
-    name = "Fake" if below_autograd else "DeferredInit"
+    try:
+        return _override_operators(kernels, "Fake" if below_autograd else "DeferredInit")
+    except (AttributeError, RuntimeError, TypeError):  # torch's own kernels are only slower
+        return contextlib.nullcontext, None
+
+
+def _override_operators(kernels: dict[str, Callable[..., Any]], name: str) -> Any:
     key, core = torch._C._dispatch_key_parse(name), torch._C
     others, own = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL", name)
     others.fallback(torch.library.fallthrough_kernel, name)
-    keys = core.DispatchKeySet(key)
+    keys, including = core.DispatchKeySet(key), core._IncludeDispatchKeyGuard
 
     def outside(kernel: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -175,7 +201,7 @@ def override_operators(
 
     for operator, kernel in kernels.items():
         own.impl(operator, outside(kernel))
-    return lambda: core._IncludeDispatchKeyGuard(key), (others, own)
+    return lambda: including(key), (others, own)
 
 
 _ORDINARY_KEYS = {

@@ -1,12 +1,14 @@
 """A position in a source, which lasts across epochs and can be stored."""
 
+import collections
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import rng
+from ipukeras.compiler_core import on_device, pinned, rng, trees
 from ipukeras.data.batches import Batch
 from ipukeras.data.sources import LoaderSource, Source
 
@@ -23,6 +25,7 @@ class Feed:
         self.position = 0  # batches of this pass that have been used
         self._batches: Iterator[Batch] | None = None
         self._next: Batch | None = None
+        self._ahead: collections.deque[Batch | Exception | None] = collections.deque()
         # For a stream that is backed up: how this pass began, and where its loader stands.
         self._generators: Any = None
         self._loader_state: dict[str, Any] | None = None
@@ -42,7 +45,10 @@ class Feed:
                 if self.source.must_repeat and not self.position:
                     self._generators = self._generator_states()
                 self._batches = self.source.batches(self.pass_number, self.position)
-            self._next = next(self._batches, None)
+            found = self._ahead.popleft() if self._ahead else next(self._batches, None)
+            if isinstance(found, Exception):
+                raise found
+            self._next = found
             if self._next is None:
                 self._note_loader()
                 self._check_end_of_pass(used_in_epoch)
@@ -77,14 +83,51 @@ class Feed:
         generators = torch.default_generator, *self.source.generators()
         return rng.host_state(), [generator.get_state() for generator in generators]
 
-    def block(self, used_in_epoch: int, most: int) -> Batch | None:
-        """The next few full batches of this epoch as one, if the source can. Follow with `skip`."""
+    def read_ahead(self, used_in_epoch: int, count: int) -> None:
+        """Has up to `count` batches after the next wait in pinned memory.
+
+        A stream that is backed up is never ahead, since its state would be that of a later batch.
+        """
+        count = count if self.limit is None else min(count, self.limit - used_in_epoch - 1)
+        while (
+            self._batches
+            and self._next
+            and len(self._ahead) < count
+            and not self.source.must_repeat
+        ):
+            if self._ahead and not isinstance(self._ahead[-1], Batch):
+                return
+            try:
+                self._ahead.append(trees.map_tensors(pinned, next(self._batches, None)))
+            except Exception as error:  # it belongs to that batch's turn
+                self._ahead.append(error)
+
+    def block(self, used_in_epoch: int, most: int, device: torch.device) -> Batch | None:
+        """The next few batches of this epoch as one, if they are alike. Follow with `skip`."""
         if self.limit is not None:
             most = min(most, self.limit - used_in_epoch)
-        return self.source.block(self.pass_number, self.position, most)
+        block = self.source.block(self.pass_number, self.position, most)
+        if block is not None or device.type == "cpu":
+            return block
+        self.read_ahead(used_in_epoch, most - 1)
+        first, structure = trees.flatten(self._next)
+        rows, kinds = [first], [(t.shape, t.dtype) for t in first]
+        for batch in itertools.islice(self._ahead, most - 1):
+            tensors, theirs = trees.flatten(batch)
+            if theirs != structure or [(t.shape, t.dtype) for t in tensors] != kinds:
+                break
+            rows.append(tensors)
+        if len(rows) < 2 or not all(tensor.ndim for tensor in first):
+            return None
+        columns = zip(*on_device(rows, device), strict=True)
+        return trees.unflatten(map(torch.cat, columns), structure)
 
     def skip(self, batches: int) -> None:
-        self.close()
+        if self.source.can_seek and len(self._ahead) < batches - 1:
+            self.close()
+        for _ in range(min(batches - 1, len(self._ahead))):
+            self._ahead.popleft()
+        self._next = None
         self.position += batches
 
     def end_epoch(self) -> None:
@@ -99,6 +142,7 @@ class Feed:
     def close(self) -> None:
         """Lets a loader's workers go."""
         self._batches = self._next = None
+        self._ahead.clear()
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"pass_number": self.pass_number, "position": self.position}

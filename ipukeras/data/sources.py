@@ -30,6 +30,7 @@ class Source:
     batch_size: int | None = None
     seed = 0
     is_repeatable = True
+    has_blocks = False
     can_seek = True  # False: reaching a position means reading the batches before it
     must_repeat = False  # after a resume; set by a run that makes backups
 
@@ -111,9 +112,7 @@ class ArraySource(IndexedSource):
         self._is_flat = all(part is None or is_array(part) for part in data)
         leaves: list[Any] = []
         trees.map_leaves(leaves.append, data)
-        self._has_only_arrays = all(
-            each is None or (is_array(each) and each.ndim) for each in leaves
-        )
+        self.has_blocks = all(each is None or (is_array(each) and each.ndim) for each in leaves)
         self._shuffled: tuple[tuple[int, int], np.ndarray] | None = None
 
     def _rows_of(self, pass_number: int, position: int, count: int = 1) -> np.ndarray:
@@ -123,7 +122,7 @@ class ArraySource(IndexedSource):
 
     def block(self, pass_number: int, position: int, most: int) -> Batch | None:
         count = min(most, self.rows // self.batch_size - position)
-        if count < 2 or not self._has_only_arrays:
+        if count < 2 or not self.has_blocks:
             return None
         return self.read(self._rows_of(pass_number, position, count))
 

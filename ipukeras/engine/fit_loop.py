@@ -20,6 +20,7 @@ from ipukeras.compiler_core import (
     WorkerLost,
     keeping_memory,
     trees,
+    waits,
 )
 from ipukeras.data import Batch, Feed
 from ipukeras.diagnosis import NonFiniteError
@@ -252,7 +253,8 @@ class FitLoop(Opaque):
         self.recent_losses = []
         while (batch := self._peek()) is not None:
             if not self._update_many(batch, end - self.batch):
-                self._update(batch)
+                with self._reading_ahead(min(end - self.batch - 1, 1)):
+                    self._update(batch)
             is_due = self.batch >= end or time.perf_counter() > deadline
             if is_due or self._interrupts.pending or self.model.stop_training:
                 break
@@ -265,6 +267,15 @@ class FitLoop(Opaque):
             }
             callbacks.call("on_train_batch_end", self.batch - 1, logs)
         self._interrupts.deliver()
+
+    def _reading_ahead(self, batches: float) -> contextlib.AbstractContextManager[None]:
+        """While a GPU works. Never past a callback, which might change the data."""
+        is_plain = (
+            self._is_prepared and not self._has_own_step and not self.setup.runner.remote_replicas
+        )
+        if self.setup.plan.device.type == "cpu" or batches < 1 or not is_plain:
+            return contextlib.nullcontext()
+        return waits.meanwhile(lambda: self.feed.read_ahead(self.batch, int(batches)))
 
     def _update(self, batch: Batch) -> None:
         setup, refusal = self.setup, None
@@ -313,11 +324,13 @@ class FitLoop(Opaque):
         if most < 2 or not self._is_prepared or setup.rate.scheduler or self._has_own_step:
             return False
         began = time.perf_counter()
-        most = int(min(most, setup.runner.most_at_once(batch)))
-        if most < 2 or (block := self.feed.block(self.batch, most)) is None:
+        left, most = most, int(min(most, setup.runner.most_at_once(batch)))
+        if most < 2 or (block := self.feed.block(self.batch, most, setup.plan.device)) is None:
             return False
         self._is_between_updates = False
-        if reports := setup.runner.train_many(block):
+        with self._reading_ahead(min(left - 1, 2 * most - 1) * (not self.feed.source.has_blocks)):
+            reports = setup.runner.train_many(block)
+        if reports:
             for report in reports:
                 self.running_metrics.add(report, batch, [batch])
             self.recent_losses += [{"loss": report.loss} for report in reports]

@@ -20,6 +20,7 @@ from ipukeras.compiler_core import (
     Rows,
     share,
     trees,
+    uploaded,
     widen,
 )
 from ipukeras.data import Batch
@@ -132,6 +133,7 @@ def build_heads(module: nn.Module, loss: Any, loss_weights: Any, class_axis: int
     if loss is None:
         has_terms = hasattr(module, "loss_denominators")
         own = losses.Terms(module, lambda terms, _: terms) if has_terms else losses.Mean(_own_loss)
+        own.bears_no_labels = as_published(module) is not None
         problem = getattr(getattr(module, "config", None), "problem_type", None)
         own.is_binary = problem == "multi_label_classification"
         return [Head(None, own, _as_weight(weights.get(None, 1)))]
@@ -398,6 +400,21 @@ class Scoring(Prediction):
         is_shifted = head.loss.is_builtin and self._shifts(batch)
         return _next_tokens(weight, 0) if is_shifted and weight.shape[1:] > (1,) else weight
 
+    def for_counting(self, batch: Batch, move: Callable[[Tensor], Tensor]) -> Batch:
+        """Only the user's own function could need the bulky inputs."""
+        if any(isinstance(head.loss, losses.Terms) for head in self.heads):
+            return trees.map_tensors(move, batch)
+        x = trees.map_tensors(
+            lambda t: t if t.is_floating_point() or t.ndim > 2 else move(t), batch.x
+        )
+        return Batch(x, *trees.map_tensors(move, (batch.y, batch.weight)))
+
+    def beside_module(self, batch: Batch) -> Batch:
+        """`for_counting`, on the module's device."""
+        if (weight := next(self.module.parameters(), None)) is None or weight.is_cpu:
+            return batch
+        return self.for_counting(batch, lambda tensor: uploaded(tensor, weight.device))
+
     def denominators(self, batch: Batch) -> Numbers:
         return self._denominators(batch, self.heads_for(batch))
 
@@ -413,6 +430,7 @@ class Scoring(Prediction):
         return found | {keras_modules.PENALTY: batch.rows} if has_penalty else found
 
     def term_weights(self, batch: Batch) -> dict[str, float]:
+        batch = self.beside_module(batch)
         return {
             _term_name(head, term): head.weight
             for head in self.heads_for(batch)
@@ -445,7 +463,7 @@ class Scoring(Prediction):
         denominators = self.denominators(batch) if denominators is None else denominators
         with torch.enable_grad() if self.differentiates else contextlib.nullcontext():
             output = self.forward(batch)
-            for device in ("cpu", "cuda"):
+            for device in ("cpu", "cuda", "mps"):
                 if torch.is_autocast_enabled(device):
                     # `compute_loss` may call layers, which need autocast if they have 16 bits.
                     with (

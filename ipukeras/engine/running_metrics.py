@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ipukeras import logged, metrics, target_checks
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import Numbers, Report, add_numbers, trees
+from ipukeras.compiler_core import Numbers, Report, add_numbers, trees, uploaded
 from ipukeras.data import Batch
 from ipukeras.engine import objectives
 from ipukeras.engine.objectives import Metric, Scoring
 
+_LARGE_OUTPUT = 2**20
 _GROWTH = 1.05  # of the count of batches, between two such workings-out
 
 
@@ -75,6 +76,10 @@ class RunningMetrics:
             for output, part in pairs:
                 is_function = isinstance(observer, metrics.Function)
                 target = part.target if is_function else self.scoring.aligned_target(part)
+                if isinstance(observer, metrics.Score) and isinstance(output, Tensor):
+                    # One wait, where its selections and counts would each be one.
+                    is_small = output.numel() < _LARGE_OUTPUT or output.device.type == "mps"
+                    output = output.cpu() if is_small else output
                 target = _beside(output, target, key)
                 output = self.scoring.as_read_by(observer, output, target, key)
                 observer.update(output, target, part.rows)
@@ -152,5 +157,5 @@ def _beside(output: Any, target: Any, key: objectives.Key) -> Any:
     """The target, on the output's device and in its shape where only a last axis of 1 differs."""
     target = objectives.pick(target, key, "target")
     if tensors := trees.flatten(output)[0]:
-        target = trees.map_tensors(lambda tensor: tensor.to(tensors[0].device), target)
+        target = trees.map_tensors(lambda tensor: uploaded(tensor, tensors[0].device), target)
     return target_checks.without_broadcasting(output, target)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ipukeras.compiler_core import forwards_replaced, has_hooks, has_values, precision
 from ipukeras.engine import language_models
-from ipukeras.target_checks import IGNORED
+from ipukeras.target_checks import IGNORED, checked
 
 _MOST_LOGITS = 2**24  # of a piece: enough rows to repay reading the head's weights
 Watcher = Callable[[Tensor, Tensor], None]  # is shown each piece's logits and labels
@@ -108,13 +108,9 @@ class TokenLoss(NamedTuple):
         with contextlib.suppress(_AtTheHead), forwards_replaced({self.head: stop}):
             forward()
         hidden, labels = found.pop(), self.aligned(labels)
-        if has_values(labels):
+        labels = checked(labels, labels, self.head.out_features, IGNORED)
+        if has_values(labels) and labels.is_cpu:  # a GPU would have to wait for their count
             hidden, labels = hidden[labels != IGNORED], labels[labels != IGNORED]
-            if len(labels) and not 0 <= labels.min() <= labels.max() < self.head.out_features:
-                raise ValueError(
-                    f"A label is out of range: the module has {self.head.out_features} tokens, and "
-                    f"only {IGNORED} is ignored."
-                )
         given = (
             hidden.reshape(-1, hidden.shape[-1]),
             self.head.weight,

@@ -47,20 +47,34 @@ from ipukeras.planner.planner import Planner
 from ipukeras.splitting.splitter import Splitter
 
 
-def resolve_device(given: Any) -> torch.device:
-    if given == "auto":
-        given = "cuda" if torch.cuda.is_available() else "cpu"
+def _likeliest_device(module: nn.Module) -> torch.device | str:
+    """A module that the user has put on a GPU stays on that one."""
+    placed = [w.device for w in module.parameters() if w.device.type in ("cuda", "mps")]
+    if placed and not Launch.find():
+        return placed[0]
+    if not torch.cuda.is_available() and torch.cuda.device_count():
+        say("running on the CPU: there is a GPU, but its driver is too old for this torch")
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def resolve_device(given: Any, module: nn.Module | None = None) -> torch.device:
     try:
-        device = torch.device(given)
+        device = torch.device(
+            _likeliest_device(module or nn.Module()) if given == "auto" else given
+        )
     except (RuntimeError, TypeError):
         device = None
-    if device is None or device.type not in ("cpu", "cuda"):
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
         raise ValueError(
-            f"device={given!r} must be 'auto', 'cpu' or a CUDA device. ipukeras runs on stock "
-            "PyTorch, and does not drive IPU hardware."
+            f"device={given!r} must be 'auto', 'cpu', 'mps' or a CUDA device. ipukeras runs on "
+            "stock PyTorch, and does not drive IPU hardware."
         )
     if device.type == "cpu":
         return torch.device("cpu")
+    if device.type == "mps":
+        if not torch.backends.mps.is_available():
+            raise ValueError(f"device={given!r}, but torch finds no Apple GPU here.")
+        return torch.device("mps", 0)
     if device.index is None and (launch := Launch.find()):
         device = torch.device("cuda", launch.local_rank)
     if (device.index or 0) >= torch.cuda.device_count():
@@ -259,7 +273,7 @@ class TrainingSetup(Opaque):
         seed = int(torch.randint(2**62, ())) if given["seed"] is None else given["seed"]
         plan = Plan(
             **{name: given[name] for name in having(Role.PLAN)},
-            device=resolve_device(given["device"]),
+            device=resolve_device(given["device"], self.module),
             seed=seed,
         )
         if plan.precision is None:
@@ -399,7 +413,7 @@ class TrainingSetup(Opaque):
         if objective.owner is not None and not self._splitter(objective).has_run:
             survey.require_held(self.runner, objective, batch, self.all_optimizers)
         if objective is self.training:
-            self._terms = list(objective.denominators(batch))
+            self._terms = list(objective.denominators(objective.beside_module(batch)))
         self.read_marks(batch, objective)
         self.planner.objective = objective
         self.runner = replanned(self.runner, self.planner.settle(batch))

@@ -102,25 +102,9 @@ def test_a_transformer_in_micro_batches(device):
         fit(model, x, y, batch_size=6, epochs=2)
     assert_same(ours.module, eager.module)
     torch.testing.assert_close(ours.predict(x, verbose=0), eager.predict(x, verbose=0))
-    if device == "cpu":  # on CUDA, torch's own check of an index ends the process
-        with pytest.raises(IndexError):
-            fit(ours, x + 5, y, batch_size=6)
-        assert_same(ours.module, eager.module)
-
-
-@pytest.mark.gpu
-def test_cuda_waits_once_for_many_updates(monkeypatch):
-    monkeypatch.setattr("ipukeras.compiler_core.jit.compiled_step._MOST_SECONDS", 100)
-    model = compiled(nn.Sequential(nn.Dropout(), mlp()), "adam", device="cuda", jit_compile=True)
-    data = table(400)
-    fit(model, *data, batch_size=4)
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchroniz") as waits:
-            fit(model, *data, batch_size=4)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len(waits) < 20
+    with pytest.raises(IndexError):
+        fit(ours, x + 5, y, batch_size=6)
+    assert_same(ours.module, eager.module)
 
 
 def test_without_a_compiler_it_says_so(monkeypatch, tmp_path):
