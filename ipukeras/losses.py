@@ -263,6 +263,13 @@ class Mean(Loss):
         self.squashes = function is functional.binary_cross_entropy_with_logits
         self.takes_logits = function is not functional.binary_cross_entropy
 
+    def shifted(self) -> "Mean":
+        """A twin that leaves out each row's first label. TorchDynamo cannot follow `copy`."""
+        twin = type(self)(self.function)
+        twin.reduction, twin.bears_no_labels = self.reduction, self.bears_no_labels
+        twin.is_binary, twin.is_shifted = self.is_binary, True
+        return twin
+
     def guess(self, target: Any) -> Reduction:
         """For a whole batch, where it only weighs the batch in the epoch's logs."""
         if not self.divides:
@@ -277,7 +284,9 @@ class Mean(Loss):
 
     def _call(self, output: Any, x: Any, target: Any, weight: Tensor | None) -> Any:
         target = target_checks.without_broadcasting(output, target)
-        if self._is_binary_function:
+        if self._is_binary_function or (
+            self.function is functional.mse_loss and _are_alike(output, target)
+        ):
             target = target_checks.like(
                 *map(require_tensor, (output, target), ("output", "target"))
             )
@@ -347,6 +356,10 @@ class Computed(Mean):
         return self.function(x, target, output, weight)
 
     weighted_total = Mean.total
+
+
+def _are_alike(*pair: Any) -> bool:
+    return all(isinstance(each, Tensor) for each in pair) and pair[0].shape == pair[1].shape
 
 
 def total_of(terms: Mapping[str, Tensor]) -> Tensor:

@@ -119,6 +119,7 @@ class ShardedModule:
             own = [id(w) for _, w in block.named_parameters(remove_duplicate=False)]
             return not indices.keys().isdisjoint(own) and all(own.count(w) == uses[w] for w in own)
 
+        claimed: set[int] = set()
         for number, unit in enumerate([*filter(stands_alone, _blocks(root.module)), root]):
             unit.register_forward_hook(_without_views)
             sharded: Any = fully_shard(unit, mesh=mesh, ignored_params=ignored)
@@ -128,12 +129,16 @@ class ShardedModule:
                 own = _InPlace(self._groups.for_weights, self._groups.rank)
                 sharded.set_custom_all_gather(own)
                 sharded.set_custom_reduce_scatter(own)
-            if hasattr(sharded, "set_reduce_scatter_unused_params"):
-                sharded.set_reduce_scatter_unused_params(True, recurse=False)
             unit.register_forward_pre_hook(functools.partial(self._agree, number), prepend=True)
             inner = set(unit.modules())
             slots = [(slot, at) for slot, at in self._slots if slot.owner in inner]
             unit.register_forward_pre_hook(functools.partial(self._watch, slots))
+            if hasattr(sharded, "set_reduce_scatter_unused_params"):
+                sharded.set_reduce_scatter_unused_params(True, recurse=False)
+            else:
+                own_indices = {at for _, at in slots} - claimed
+                unit.register_forward_hook(functools.partial(self._start_from_zeros, own_indices))
+            claimed.update(at for _, at in slots)
         weights = {}
         for at, whole in wholes.items():
             shard = DTensor.from_local(
@@ -151,6 +156,16 @@ class ShardedModule:
             if at not in self._watched and whole.requires_grad and whole is not self._weights[at]:
                 self._watched[at] = whole
                 whole.register_post_accumulate_grad_hook(lambda _, at=at: self._used.add(at))
+
+    def _start_from_zeros(self, indices: set[int], layer: Any, inputs: Any, output: Any) -> None:
+        """An older FSDP sends only the gradients that exist, which may differ among the ranks."""
+
+        def fill(_: Any) -> None:
+            for whole in (self._watched[at] for at in indices & self._watched.keys()):
+                whole.grad = torch.zeros_like(whole) if whole.grad is None else whole.grad
+
+        for tensor in (each for each in trees.flatten(output)[0] if each.requires_grad):
+            tensor.register_hook(fill)
 
     def _agree(self, place: int, *_: Any, has_failed: bool = False) -> None:
         votes = torch.tensor([has_failed, place, place**2], dtype=torch.float64, device="cpu")

@@ -1,16 +1,16 @@
 """Transformers spells out some activations in operators, each of which keeps a tensor."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 from torch.nn import functional
 
-from ipukeras.compiler_core.introspection.forwards import Forward
-
 _TANH_GELUS = ("NewGELUActivation", "AccurateGELUActivation", "FastGELUActivation")
 
 
-def fused(module: nn.Module) -> dict[nn.Module, Forward]:
+def fused(module: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
     """torch's own kernel for each such layer."""
     return {
         layer: functools.partial(functional.gelu, approximate="tanh")

@@ -4,6 +4,7 @@
 models, and add its wrappers to each check. So we call the part that reads, and keep the guards.
 """
 
+import contextlib
 import logging
 import re
 import warnings
@@ -22,6 +23,7 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "assume_dunder_attributes_remain_unchanged": False,
+    "skip_guards_on_constant_func_defaults": False,
     # Our trace bakes in every number and shape.
     "specialize_float": True,
     "specialize_int": True,
@@ -53,6 +55,33 @@ class Reading(NamedTuple):
     writes: list[Write]
     draws: bool  # from Python's generators
     kept: list[Any]  # what the guards know by address, which must not be given to another object
+
+
+@contextlib.contextmanager
+def _guarding_class_attributes() -> Iterator[None]:
+    """Older releases take a number that is read from a class for a constant."""
+    from torch._dynamo import source, variables
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    if torch.__version__ >= "2.14":
+        yield
+        return
+    kind = variables.UserDefinedClassVariable
+    unguarded = kind.var_getattr
+
+    def guarded(self: Any, tx: Any, name: str) -> Any:
+        found = unguarded(self, tx, name)
+        if isinstance(found, variables.ConstantVariable) and self.source and name[:2] != "__":
+            install_guard(
+                source.AttrSource(self.source, name).make_guard(GuardBuilder.CONSTANT_MATCH)
+            )
+        return found
+
+    kind.var_getattr = guarded
+    try:
+        yield
+    finally:
+        kind.var_getattr = unguarded
 
 
 def read(
@@ -87,11 +116,13 @@ def read(
                 tensors.append(source.name)
         return graph
 
+    settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     quiet = {getattr(logging.Logger, name, warnings.warn) for name in _WARNERS} | {warnings.warn}
     try:
         with (
-            config.patch(**_SETTINGS, ignore_logging_functions=quiet),
-            utils.get_metrics_context(),
+            utils.get_metrics_context(),  # first, since older releases cannot log the next
+            config.patch(**settings, ignore_logging_functions=quiet),
+            _guarding_class_attributes(),
             utils.dynamo_timed("guards"),
             compile_context(CompileContext(convert_frame.get_compile_id({}))),
             warnings.catch_warnings(action="ignore"),

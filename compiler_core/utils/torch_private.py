@@ -281,7 +281,8 @@ def generate_code(
 
     table = {op: rule for op, rule in (select_decomp_table() | decompositions).items() if rule}
     # Our own cache is consulted earlier, and Inductor's would skip the passes.
-    options = {**options, "fx_graph_cache": False}
+    known = torch._inductor.config.get_config_copy()  # an older release lacks some that save time
+    options = {n: value for n, value in options.items() if n in known} | {"fx_graph_cache": False}
     # It warns that there is no GPU when asked where torch's headers are.
     logging.getLogger("torch.utils.cpp_extension").addFilter(_is_not_about_cuda)
     with contextlib.ExitStack() as stack:

@@ -372,9 +372,7 @@ class Scoring(Prediction):
         """One built-in loss applies to each of several targets."""
         head, target = self.heads[0], batch.target
         if isinstance(head.loss, losses.Mean) and self._shifts(batch):
-            shifted = copy.copy(head.loss)
-            shifted.is_shifted = True
-            return [head._replace(loss=shifted), *self.heads[1:]]
+            return [head._replace(loss=head.loss.shifted()), *self.heads[1:]]
         if head.key is None and head.loss.is_builtin and type(target) in (dict, tuple, list):
             return [head._replace(key=key) for key in _by_output(target)]
         return [head for head in self.heads if head.key not in self.absent]

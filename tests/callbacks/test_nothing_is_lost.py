@@ -261,7 +261,7 @@ def test_files_say_what_is_wrong_with_them_and_keep_what_they_can():
     model = compiled(mlp(), metrics=["accuracy", lambda output, y: 0], precision="float16")
     torch.save(mlp().state_dict(), "4.pt", pickle_protocol=4)
     torch.save({name: 1e6 + value for name, value in mlp().state_dict().items()}, "large.pt")
-    with pytest.warns(FutureWarning):
+    with pytest.warns((FutureWarning, DeprecationWarning)):
         torch.jit.trace(mlp(), torch.zeros(1, 5)).save("script.pt")
     for name, cause in (("4", "protocol 4"), ("script", "TorchScript"), ("large", "cannot hold")):
         with pytest.raises(ValueError, match=cause):

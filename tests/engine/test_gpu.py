@@ -216,12 +216,12 @@ def lose_a_name(monkeypatch):
 def test_where_nothing_can_be_compiled_fit_is_eager_and_says_so(
     change, reason, monkeypatch, always_pays
 ):
-    module = mlp()
+    module, data = mlp(), loader(40)
     models = [compiled(copy.deepcopy(module), jit_compile=jit) for jit in ("auto", False, True)]
     with monkeypatch.context() as patch, notices() as said:
         change(patch)
         for model in models[:2]:
-            fit(model, loader(40))
+            fit(model, data)
         with pytest.raises(RuntimeError, match=reason):
             fit(models[2], loader(40))
     assert sum(reason in line for line in said) == 1

@@ -66,8 +66,9 @@ def test_a_wrapped_decoder_is_recomputed_without_its_cache(make):
 def test_a_wrapper_that_reads_the_cache_keeps_it():
     class InTwoPieces(Wrapped):
         def forward(self, ids):
-            cache = self.inner(ids[:, :3]).cache
-            return self.inner(ids[:, 3:], cache=cache).logits
+            first = self.inner(ids[:, :3])
+            (name,) = first.keys() - {"logits"}  # releases differ in the cache's name
+            return self.inner(ids[:, 3:], **{name: first[name]}).logits
 
     module, ids = InTwoPieces(), padded()["input_ids"]
     found = torch.from_numpy(ik.Model(module).predict(ids, verbose=0))

@@ -24,7 +24,8 @@ class Counted(nn.Linear):
     calls = 0
 
     def forward(self, x):
-        type(self).calls += has_values(x)  # counting in a trace would keep the step eager
+        if has_values(x):  # counting in a trace would keep the step eager
+            type(self).calls += 1
         return super().forward(x)
 
 

@@ -113,7 +113,7 @@ class Tricky(nn.Linear):
     [
         ("clamps", r"assigns to a tensor's \.data"),
         ("counts in a tensor", "not a buffer"),
-        ("counts in its class", r"changes Tricky\.calls"),
+        ("counts in its class", r"changes Tricky\.calls|`setattr`"),
         ("catches", "depend on the data"),
         ("checkpoints", "its own checkpoints hold dropout"),
         ("is sparse", "sparse"),

@@ -338,6 +338,6 @@ def test_skipping_rows_changes_no_result(seed, rewrites):
 def test_the_native_hash_gives_the_bits_that_a_program_computes(shape):
     if native.library("hashing") is None:
         pytest.skip("needs a C++ compiler with OpenMP")
-    for site, key in enumerate(rng.keys([0, 1, 2**63 - 1, 2**40 + 2**31], "cpu")):
+    for site, key in enumerate(rng.keys([0, 1, 2**63 - 1, 2**40 + 2**31], torch.device("cpu"))):
         arguments = key, rng.mix(site), shape
         assert torch.equal(hashing.hashed_bits(*arguments), hashing.spelled_out(*arguments))
