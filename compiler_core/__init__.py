@@ -7,6 +7,7 @@ from ipukeras.compiler_core import marks, precision, rules
 from ipukeras.compiler_core.distributed.process_groups import Launch, WorkerLost
 from ipukeras.compiler_core.distributed.remote_batches import Remote
 from ipukeras.compiler_core.distributed.remote_reading import can_be_sent
+from ipukeras.compiler_core.distributed.runner import GridRunner
 from ipukeras.compiler_core.distributed.selection import make_runner, replanned, with_replicas
 from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
@@ -33,6 +34,7 @@ from ipukeras.compiler_core.objective import (
     add_numbers,
     share,
 )
+from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.precision import Float32Products, widen
 from ipukeras.compiler_core.rules import LAMB, AdamRule, Group, Rule, Scalars, State
@@ -75,6 +77,7 @@ __all__ = [
     "Float32Products",
     "Footprint",
     "Gradients",
+    "GridRunner",
     "Group",
     "Kernels",
     "Launch",
@@ -96,6 +99,7 @@ __all__ = [
     "Scalars",
     "Search",
     "State",
+    "Unsplittable",
     "WorkerLost",
     "add_numbers",
     "balance",

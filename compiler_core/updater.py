@@ -67,6 +67,7 @@ class Updater:
         is_plain = not (
             torch_private.has_hooks(optimizer) or any(map(torch.is_complex, self.weights))
         )
+        rule = rule or vars(optimizer).get("update_rule")  # which goes with it to other ranks
         self.rule = rule or (RULES.get(type(optimizer)) if is_plain else None)
         self._has_halves = any(weight.dtype in HALF_TYPES for weight in self.weights)
         self.may_draw = self._has_halves or self.rule is None or not self.rule.matches_step

@@ -77,7 +77,7 @@ def fine_tune(path: Path, images: np.ndarray, labels: np.ndarray, epochs: int) -
     # The checkpoint holds the loss and Adam's state too. The file to serve takes its weights only.
     with tempfile.TemporaryDirectory() as folder:
         session.modelToHost(Path(folder, "checkpoint.onnx"))
-        server = popart.InferenceSession(path, popart.DataFlow(1), device, shapes)
+        server = popart.InferenceSession(path, popart.DataFlow(1, ["output"]), device, shapes)
         server.resetHostWeights(Path(folder, "checkpoint.onnx"))
     server.modelToHost(path)
 

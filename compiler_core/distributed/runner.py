@@ -112,6 +112,13 @@ class GridRunner(Runner):
         self._whole = None
         self._has_looked = self._has_sent = False
 
+    def start_again(self) -> None:
+        """Sends the ranks everything anew, the optimizer included."""
+        self.synchronise()
+        if self._session is not None:
+            self._session.state_sync = None
+        self.refresh()
+
     def expect(self, kind: str, micro_batches: int | None) -> None:
         self._expected[kind] = micro_batches and -(-micro_batches // self.plan.replicas)
 

@@ -71,6 +71,7 @@ class StateSync:
             [[id(weight) for weight in group] for group in groups],
             self._norms(),
         )
+        self._joins_norms = plan.replica_buffers == "shared"
         everything = range(len(self.tensors) if grid.stages == 1 else 0)
         self.holders: dict[int, tuple[int, ...]] = dict.fromkeys(everything, (0,))
         self._changed: set[int] = set()  # in place, by a stage's forward pass
@@ -137,7 +138,8 @@ class StateSync:
         tables = {index for index in tables if self.tensors[index].ndim == 2}
         buffers = range(len(slots.parameters), len(slots.parameters) + len(slots.buffers))
         self._owners = self._deal_out()
-        common = len(self.tensors), buffers, self.holders, frozenset(tables), self._norms()
+        norms = self._norms() if self._joins_norms else []
+        common = len(self.tensors), buffers, self.holders, frozenset(tables), norms
         return Catalogue(*common, self._owners, self.cut)
 
     def refuse_tensor_hooks(self) -> None:

@@ -86,6 +86,13 @@ def has_hooks(owner: nn.Module | Tensor | torch.optim.Optimizer) -> bool:
     return any(getattr(owner, name) for name in _HOOKS)
 
 
+def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values() if target.requires_grad else ():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values() if target.requires_grad else ():
+        target.register_post_accumulate_grad_hook(hook)
+
+
 def has_global_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS)
 

@@ -19,14 +19,19 @@ from ipukeras.popart.dataflow import (
     reservedStepPrefix,
 )
 from ipukeras.popart.errors import popart_exception
+from ipukeras.popart.names import getLogger, reserved_prefix
 from ipukeras.popart.optimizers import SGD, Adam, ConstSGD
 from ipukeras.popart.options import (
     AccumulateOuterFragmentSchedule,
+    CommGroup,
+    CommGroupType,
     DeviceManager,
     RecomputationType,
     ReductionType,
     SessionOptions,
     SubgraphCopyingStrategy,
+    VariableRetrievalMode,
+    VariableSettings,
     VirtualGraphMode,
 )
 
@@ -41,6 +46,8 @@ __all__ = [
     "Adam",
     "AnchorReturnType",
     "Builder",
+    "CommGroup",
+    "CommGroupType",
     "ConstSGD",
     "DataFlow",
     "DeviceManager",
@@ -54,7 +61,10 @@ __all__ = [
     "SubgraphCopyingStrategy",
     "TensorInfo",
     "TrainingSession",
+    "VariableRetrievalMode",
+    "VariableSettings",
     "VirtualGraphMode",
+    "getLogger",
     "popart_exception",
     "reservedAccl1Prefix",
     "reservedAccl2Prefix",
@@ -69,6 +79,8 @@ _NEEDS_ONNX = {"Builder": "builder", "InferenceSession": "session", "TrainingSes
 
 
 def __getattr__(name: str) -> Any:
+    if prefix := reserved_prefix(name):
+        return lambda: prefix
     if name not in _NEEDS_ONNX:
         raise AttributeError(f"popart has no {name!r}; docs/popart.md lists what is supported.")
     if importlib.util.find_spec("onnx") is None:

@@ -15,6 +15,7 @@ from ipukeras.popart.errors import did_you_mean, popart_exception
 from ipukeras.popart.lowering import IPU_NUMBER, PIPELINE_STAGE
 from ipukeras.popart.operators import GRAPHCORE
 from ipukeras.popart.opsets import GraphcoreOpset, OnnxOpset
+from ipukeras.popart.options import VariableSettings
 
 DEFAULT_OPSET = 10
 ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
@@ -68,8 +69,20 @@ class Builder:
         self._add_input(name, info.onnx_type, info.shape())
         return name
 
-    def addInitializedInputTensor(self, initVal: np.ndarray, debugContext: str = "") -> str:
-        """Adds a weight, which is trained if it holds floats."""
+    def isInitializer(self, id: str) -> bool:
+        return any(tensor.name == id for tensor in self._model.graph.initializer)
+
+    def addInitializedInputTensor(
+        self, initVal: np.ndarray, variableSettings: Any = None, debugContext: str = ""
+    ) -> str:
+        """Adds a weight, which is trained if it holds floats. Its name may come second."""
+        if isinstance(variableSettings, str):
+            debugContext = variableSettings
+        elif variableSettings not in (None, VariableSettings()):
+            raise popart_exception(
+                f"{variableSettings} is not supported: all the replicas share each weight. "
+                "PopTorch's replicaGrouping gives them weights of their own."
+            )
         tensor = files.to_proto(self._new_id(debugContext or "init_input"), np.asarray(initVal))
         self._model.graph.initializer.append(tensor)
         self._add_input(tensor.name, tensor.data_type, list(tensor.dims))

@@ -104,12 +104,14 @@ class AnchorReturnType:
         self.kind = str(kind).lower()
         if self.kind not in ("all", "final", "sum", "everyn"):
             raise popart_exception(
-                f"{kind!r} is not an anchor return type; use 'All', 'Final', 'Sum' or 'EveryN'."
+                f"Invalid anchor return type ID supplied by user: {kind}. Use "
+                "'All', 'Final', 'Sum' or 'EveryN'."
             )
-        if (self.kind == "everyn") != (returnPeriod is not None):
+        if self.kind == "everyn" and returnPeriod is None:
+            raise popart_exception("Must specify return period with option 'EVERYN'.")
+        if self.kind != "everyn" and returnPeriod is not None:
             raise popart_exception(
-                f"returnPeriod={returnPeriod!r} does not go with {kind!r}: 'EveryN' needs one, "
-                "and no other type takes one."
+                f"A return period should not be supplied for this anchor return type: {kind!r}."
             )
         self.period = positive_count("returnPeriod", 1 if returnPeriod is None else returnPeriod)
 
@@ -124,8 +126,9 @@ class AnchorReturnType:
         elif self.kind == "sum":
             wide = values.double() if values.is_floating_point() else values.long()
             kept[:] = [sum(kept, wide.sum(0))]
-        elif (iteration + 1) % self.period == 0:
-            kept.append(values)
+        else:  # the period counts micro-batches
+            first = iteration * len(values) + 1
+            kept += [each for at, each in enumerate(values, first) if at % self.period == 0]
 
 
 class DataFlow:
@@ -153,7 +156,8 @@ class DataFlow:
             if self.iterations % anchor.period:
                 raise popart_exception(
                     f"Anchor {name!r} has returnPeriod={anchor.period}, which must divide "
-                    f"batchesPerStep={batchesPerStep}."
+                    f"batchesPerStep={batchesPerStep}: it must be a factor of the number of "
+                    "batches per step."
                 )
 
     def batchesPerStep(self) -> int:

@@ -1,7 +1,7 @@
 """Reading and writing ONNX models."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,18 +45,33 @@ def read_model(source: ModelSource) -> ModelProto:
                 "Builder, pass builder.getModelProto()."
             )
     except OSError as error:
-        raise popart_exception(f"{label(source)} cannot be read: {error.strerror}.") from error
+        raise popart_exception(
+            f"Failed to parse ModelProto: {label(source)} cannot be read: {error.strerror}."
+        ) from error
     except DecodeError as error:
-        raise popart_exception(f"{label(source)} is damaged, or is not ONNX: {error}") from error
+        raise popart_exception(
+            f"Failed to parse ModelProto: {label(source)} is damaged, or is not ONNX: {error}"
+        ) from error
     if not model.HasField("graph") or not model.opset_import:
         raise popart_exception(f"{label(source)} is damaged, or is not ONNX: it is incomplete.")
     if not _has_valid_text(model):
         raise popart_exception(f"{label(source)} is damaged: a name in it is not UTF-8.")
-    attributes = (attribute for node in model.graph.node for attribute in node.attribute)
-    for tensor in [*model.graph.initializer, *(attribute.t for attribute in attributes)]:
+    attributes = [attribute for node in all_nodes(model.graph) for attribute in node.attribute]
+    inner = [
+        tensor for attribute in attributes for tensor in (attribute.t, *attribute.g.initializer)
+    ]
+    for tensor in [*model.graph.initializer, *inner]:
         if tensor.data_location == TensorProto.EXTERNAL:
             _read_external_data(tensor, folder, label(source))
     return model
+
+
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """With those in the bodies of branches and loops."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g) if attribute.HasField("g") else ()
 
 
 def _has_valid_text(message: Message) -> bool:

@@ -6,6 +6,7 @@ See `operators.py` for how a function's signature maps to an ONNX node.
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -90,24 +91,88 @@ def conv(
     return convolve(x, weight, bias, window.strides, padding, window.dilations, group)
 
 
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),  # The weight tells.
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    window = _Window(x, weight.shape[2:], strides, dilations, pads, "NOTSET")
+    convolve = getattr(F, f"conv_transpose{window.rank}d")
+    y = convolve(x, weight, None, window.strides, 0, 0, group, window.dilations)
+    extra, before, after = list(output_padding or [0] * window.rank), window.before, window.after
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = output_shape[-window.rank :] or np.multiply(window.sizes, window.strides).tolist()
+        totals = [n + more - size for n, more, size in zip(y.shape[2:], extra, wanted, strict=True)]
+        halves = [max(total, 0) // 2 for total in totals]
+        before, after = halves, [total - half for total, half in zip(totals, halves, strict=True)]
+        if auto_pad != "SAME_UPPER" and min(totals) >= 0:
+            before, after = after, before
+    y = padded(y, [-n for n in before], [more - n for more, n in zip(extra, after, strict=True)])
+    return y if bias is None else y + bias.view(-1, *[1] * window.rank)
+
+
 def max_pool(
     x: Tensor,
     *,
+    outputs: int,
     kernel_shape: Ints,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Ints = (),
     pads: Ints = (),
-    storage_order: int = 0,  # Orders only the second output, which is refused.
+    storage_order: int = 0,
     strides: Ints = (),
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Tensor]:
     window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
     after = [a + b for a, b in zip(window.after, window.overhang(ceil_mode), strict=True)]
-    padding = window.before
-    if padding != after or any(2 * p > k for p, k in zip(padding, kernel_shape, strict=True)):
-        x, padding = padded(x, window.before, after, -math.inf), [0] * window.rank
+    padding, wide = window.before, x
+    is_wide = any(2 * p > k for p, k in zip(padding, kernel_shape, strict=True))
+    if padding != after or is_wide or outputs > 1:
+        wide, padding = padded(x, window.before, after, -math.inf), [0] * window.rank
     pool = getattr(F, f"max_pool{window.rank}d")
-    return pool(x, window.kernel, window.strides, padding, window.dilations)
+    found = pool(wide, window.kernel, window.strides, padding, window.dilations, False, outputs > 1)
+    if outputs == 1:
+        return found
+    axes = list(range(2, x.ndim))[:: -1 if storage_order else 1]
+    places = torch.arange(x.numel(), device=x.device).view(x.permute(0, 1, *axes).shape)
+    places = padded(places.permute(0, 1, *axes), window.before, after).flatten(2)
+    return found[0], places.gather(2, found[1].flatten(2)).view_as(found[1])
+
+
+def max_unpool(
+    x: Tensor,
+    places: Tensor,
+    *,
+    kernel_shape: Ints,
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    window = _Window(x, kernel_shape, strides, (), pads, "NOTSET")
+    full = (np.subtract(window.sizes, 1) * window.strides + window.kernel).tolist()
+    shape = [*x.shape[:2], *(np.subtract(full, window.before) - window.after).tolist()]
+    y = x.new_zeros(math.prod(shape)).scatter(0, places.flatten(), x.flatten()).view(shape)
+    return padded(y, [0] * x.ndim, np.subtract(output_shape or shape, shape).tolist())
+
+
+def _window_means(x: Tensor, window: _Window, ceil_mode: int, fill: float) -> Tensor:
+    x = padded(
+        padded(x, window.before, window.after, fill), [0] * window.rank, window.overhang(ceil_mode)
+    )
+    if set(window.dilations) == {1}:
+        return getattr(F, f"avg_pool{window.rank}d")(x, window.kernel, window.strides)
+    weight = x.new_full((x.shape[1], 1, *window.kernel), 1 / math.prod(window.kernel))
+    convolve = getattr(F, f"conv{window.rank}d")
+    return convolve(x, weight, None, window.strides, 0, window.dilations, x.shape[1])
 
 
 def average_pool(
@@ -122,19 +187,37 @@ def average_pool(
     strides: Ints = (),
 ) -> Tensor:
     window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    if set(window.dilations) != {1}:
-        raise ValueError(f"dilations={dilations} is not supported")
-    overhang = window.overhang(ceil_mode)
+    means = _window_means(x, window, ceil_mode, 0)
+    if not any([*window.before, *window.after, *window.overhang(ceil_mode)]):
+        return means
+    return means / _window_means(torch.ones_like(x[:1, :1]), window, ceil_mode, count_include_pad)
 
-    def mean(values: Tensor, fill: float) -> Tensor:
-        values = padded(
-            padded(values, window.before, window.after, fill), [0] * window.rank, overhang
-        )
-        return getattr(F, f"avg_pool{window.rank}d")(values, window.kernel, window.strides)
 
-    if not any([*window.before, *window.after, *overhang]):
-        return mean(x, 0)
-    return mean(x, 0) / mean(torch.ones_like(x[:1, :1]), count_include_pad)
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    return (_window_means(x.abs() ** p, window, ceil_mode, 0) * math.prod(kernel_shape)) ** (1 / p)
+
+
+def local_response_norm(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    # A window of an even size leans the other way in ONNX.
+    return F.local_response_norm(x.flip(1), size, alpha, beta, bias).flip(1)
+
+
+def mean_variance_norm(x: Tensor, *, axes: Ints = (0, 2, 3)) -> Tensor:
+    deviation, mean = torch.std_mean(x, list(axes), correction=0, keepdim=True)
+    return (x - mean) / (deviation + 1e-9)
 
 
 def batch_norm(
@@ -210,6 +293,13 @@ def log_softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
 
 def softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
     return _normalise(torch.softmax, x, opset, axis)
+
+
+def hardmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
+    def first_greatest(x: Tensor, axis: int) -> Tensor:
+        return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
+
+    return _normalise(first_greatest, x, opset, axis)
 
 
 def _normalise(function: Callable[..., Tensor], x: Tensor, opset: int, axis: int | None) -> Tensor:

@@ -8,7 +8,8 @@ import collections
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import onnx
@@ -16,8 +17,8 @@ import torch
 from onnx import ModelProto, NodeProto, TensorProto, helper
 from torch import Tensor
 
-from ipukeras.export import PRODUCER
-from ipukeras.popart import files
+from ipukeras.export import FROZEN, PRODUCER
+from ipukeras.popart import control_flow, files, recurrent
 from ipukeras.popart.dataflow import (
     STATE_PREFIXES,
     TORCH_TYPES,
@@ -28,11 +29,12 @@ from ipukeras.popart.dataflow import (
 from ipukeras.popart.errors import did_you_mean, popart_exception
 from ipukeras.popart.operators import GRAPHCORE, OPERATORS
 
+Values = dict[str, Tensor]
 IPU_NUMBER, PIPELINE_STAGE = "__ipu_number", "__pipeline_stage"
 MAX_CONSTANT_BYTES = 2 * 2**30
 # Operators, and the position of the input of which they read only the shape or the type.
-READS_NO_VALUES = {"Shape": 0, "CastLike": 1}
-FIRST_OUTPUT_ONLY = {"MaxPool", "LayerNormalization"}
+READS_NO_VALUES = {"Shape": 0, "Size": 0, "CastLike": 1}
+FIRST_OUTPUT_ONLY = {"LayerNormalization"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Program:
     ) -> None:
         self.label, self.training = files.label(source), training
         model = files.read_model(source)
-        for node in model.graph.node:
+        for node in files.all_nodes(model.graph):
             if node.domain == "ai.onnx":
                 node.ClearField("domain")
         self.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
@@ -89,6 +91,7 @@ class Program:
         self.saved_state = self._take_optimizer_state()
         self.inputs = self._input_infos(shapes or InputShapeInfo())
         self.weights = self._weight_names()
+        self.frozen = self._frozen_names()
         self.constants = {
             name: tensor for name, tensor in self.initializers.items() if name not in self.weights
         }
@@ -125,7 +128,7 @@ class Program:
                 count = {"BatchNormalization": 3, "CastLike": 1}.get(step.operator)
                 inputs = filter(None, step.inputs[:count])
                 reached.update(name for name in inputs if self.examples[name].is_floating_point())
-        return reached - self.constants.keys()
+        return reached - self.constants.keys() - self.frozen
 
     def _tensor(self, proto: TensorProto) -> Tensor:
         self._type_name(proto.name, proto.data_type)
@@ -164,7 +167,7 @@ class Program:
 
     def _take_optimizer_state(self) -> dict[str, Tensor]:
         graph = self.structure.graph
-        read = {name for node in graph.node for name in node.input}
+        read = {name for node in files.all_nodes(graph) for name in node.input}
         names = [name for name in self.initializers if name.startswith(STATE_PREFIXES)]
         state = {name: self.initializers.pop(name) for name in names if name not in read}
         for value in [value for value in graph.input if value.name in state]:
@@ -222,9 +225,32 @@ class Program:
             if tensor.is_floating_point() and (tensor.ndim or name in listed or is_ours)
         } - settings
 
+    def _frozen_names(self) -> set[str]:
+        """Weights that can be read and written, but that the exported module did not train."""
+        graph, notes = self.structure.graph, {p.key: p.value for p in self.structure.metadata_props}
+        try:
+            frozen = set(map(str, json.loads(notes.get(FROZEN, "[]"))))
+        except (TypeError, ValueError):
+            raise popart_exception(f"{self.label} is damaged: {FROZEN} is no list.") from None
+        kinds = {
+            value.name: note.value
+            for value in (*graph.value_info, *graph.input)
+            for note in value.metadata_props
+            if note.key.endswith("InputSpec.kind")
+        }
+        frozen |= {name for name, kind in kinds.items() if kind in ("BUFFER", "CONSTANT_TENSOR")}
+        # Exporters store the zeros that a recurrent layer starts from as if they were weights.
+        learned = {value.name for value in graph.input} | kinds.keys()
+        starts = {
+            n for node in graph.node if node.op_type in recurrent.OPERATORS for n in node.input[5:7]
+        }
+        return frozen | {
+            n for n in (starts & self.weights) - learned if not self.initializers[n].any()
+        }
+
     def _settings(self, node: NodeProto) -> dict[str, str]:
         """The node's inputs that its function takes as Python values, by keyword."""
-        if node.domain == GRAPHCORE:
+        if node.domain == GRAPHCORE or node.op_type == "Clip":
             return {}
         schema = onnx.defs.get_schema(node.op_type, self.opsets[""])
         keywords = _keywords(OPERATORS[""][node.op_type])
@@ -232,7 +258,13 @@ class Program:
         return {formal.name: name for formal, name in pairs if formal.name in keywords}
 
     def _lower(self, node: NodeProto) -> None:
-        step = self._step(node)
+        step = self._step(node, self.constants, self.examples)
+        if node.op_type in control_flow.OPERATORS:
+            results = step(self.examples | self.constants)
+            self.examples |= {name: result.to("meta") for name, result in results.items()}
+            self.constants |= {name: each for name, each in results.items() if not each.is_meta}
+            self.steps += [step] if any(each.is_meta for each in results.values()) else []
+            return
         with torch.device("meta"):
             examples = step(self.examples)
         if missing := [name for name in step.outputs if name and name not in examples]:
@@ -253,7 +285,34 @@ class Program:
             {name: self.constants.get(name, self.examples[name]) for name in inputs}
         )
 
-    def _step(self, node: NodeProto) -> Step:
+    def _evaluated(
+        self, graph: onnx.GraphProto, outer: Values, given: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Runs a body. Its settings may change from turn to turn, so each node is read anew."""
+        values = outer | {tensor.name: self._tensor(tensor) for tensor in graph.initializer}
+        values |= {formal.name: value for formal, value in zip(graph.input, given, strict=False)}
+        for node in graph.node:
+            step = self._step(node, values, values)
+            inputs = {name: values[name] for name in step.inputs if name}
+            device = next((each.device for each in inputs.values() if not each.is_cpu), None)
+            if device and node.op_type not in (*control_flow.OPERATORS, *READS_NO_VALUES):
+                inputs = {name: each.to(device) for name, each in inputs.items()}
+            values |= step(inputs)
+        return [values[formal.name] for formal in graph.output]
+
+    def _with_bodies(self, step: Step, bodies: dict[str, onnx.GraphProto]) -> Step:
+        """What the bodies read from outside becomes further inputs."""
+        names = sorted({name for graph in bodies.values() for name in _read_from_outside(graph)})
+        own, function = len(step.inputs), step.function
+
+        def call(*tensors: Tensor) -> Any:
+            outer = dict(zip(names, tensors[own:], strict=True))
+            made = {k: functools.partial(self._evaluated, g, outer) for k, g in bodies.items()}
+            return function(*tensors[:own], **made)
+
+        return dataclasses.replace(step, function=call, inputs=(*step.inputs, *names))
+
+    def _step(self, node: NodeProto, constants: Values, examples: Values) -> Step:
         function = OPERATORS[node.domain][node.op_type]
         description = f"The {node.op_type} node that makes {next(iter(node.output), '')!r}"
         options, annotations = {}, {}
@@ -269,24 +328,38 @@ class Program:
                 options[_keyword(attribute.name)] = value
         settings = self._settings(node)
         for keyword, name in settings.items():
-            if name and name not in self.constants:
+            if name and (name not in constants or constants[name].is_meta):
                 raise popart_exception(
                     f"{description} takes its {keyword!r} from {name!r}, which depends on inputs "
                     "or weights. It must follow from constants and shapes alone."
                 )
             if name:
-                options[keyword] = self.constants[name].tolist()
+                options[keyword] = constants[name].tolist()
         context = {
             "opset": self.opsets.get(""),
             "outputs": len(node.output),
             "training": self.training,
-            "dtype": self.examples[node.input[0]].dtype if any(node.input[:1]) else None,
+            "dtype": examples[node.input[0]].dtype if any(node.input[:1]) else None,
+            "value_type": examples[node.input[-1]].dtype if any(node.input[-1:]) else None,
+            "attributes": dict(options),
         }
         options |= {key: value for key, value in context.items() if key in _keywords(function)}
         # In every operator the settings follow the tensors.
         inputs = tuple(node.input[: len(node.input) - len(settings)])
+        bodies = {
+            k: options.pop(k) for k, v in list(options.items()) if isinstance(v, onnx.GraphProto)
+        }
         bound = functools.partial(function, **options)
-        return Step(node.op_type, description, bound, inputs, tuple(node.output), annotations)
+        step = Step(node.op_type, description, bound, inputs, tuple(node.output), annotations)
+        return self._with_bodies(step, bodies) if bodies else step
+
+
+def _read_from_outside(graph: onnx.GraphProto) -> set[str]:
+    read = {name for node in graph.node for name in node.input} | {v.name for v in graph.output}
+    inner = (each.g for node in graph.node for each in node.attribute if each.HasField("g"))
+    made = {name for node in graph.node for name in node.output} | {""}
+    made |= {value.name for value in (*graph.input, *graph.initializer)}
+    return read.union(*map(_read_from_outside, inner)) - made
 
 
 def _domain(name: str) -> str:
@@ -305,20 +378,17 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str]:
 
 def _refuse_unsupported(model: ModelProto, label: str) -> None:
     found: collections.Counter[str] = collections.Counter()
-    for node in model.graph.node:
+    for node in files.all_nodes(model.graph):
         name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         function = OPERATORS.get(node.domain, {}).get(node.op_type)
         if function is None:
             found[name] += 1
             continue
         for attribute in node.attribute:
-            value = helper.get_attribute_value(attribute) if attribute.type else None
             if attribute.name.startswith("__"):
                 continue
             if _keyword(attribute.name) not in _keywords(function):
                 found[f"{name} with attribute {attribute.name}"] += 1
-            elif (name, attribute.name) == ("Pad", "mode") and value != b"constant":
-                found["Pad with a mode other than constant"] += 1
         if name in FIRST_OUTPUT_ONLY and any(node.output[1:]):
             found[f"{name} with more than one output"] += 1
     if model.graph.sparse_initializer:

@@ -2,20 +2,22 @@
 
 A function's positional parameters are the node's tensors. Its keyword-only parameters are
 attributes, or inputs that must be constant; so `axes` arrives alike from the opsets that make it
-an attribute and from those that make it an input. Four keywords come from the graph instead:
-`opset`, `outputs` (how many the node has), `dtype` (of its first input) and `training`.
+an attribute and from those that make it an input. These keywords come from the graph instead:
+`opset`, `outputs` (how many the node has), `dtype` (of its first input), `value_type` (of its
+last), `attributes` and `training`.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ipukeras.popart import layers
+from ipukeras.popart import control_flow, layers, recurrent, resampling
 from ipukeras.popart.dataflow import TORCH_TYPES
 from ipukeras.popart.layers import Ints
 
@@ -34,11 +36,21 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def reduce(
         x: Tensor, *, axes: Ints = (), keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
-        if not axes and noop_with_empty_axes:
-            return x
+        if not axes and noop_with_empty_axes:  # each element is a set of its own
+            return function(x[..., None], [-1], False).to(x.dtype)
         return function(x, list(axes or range(x.ndim)), bool(keepdims)).to(x.dtype)
 
     return reduce
+
+
+def _extreme(function: Callable[..., Tensor], of_nothing: float) -> Callable[..., Tensor]:
+    return lambda x, *how: function(x, *how) if x.numel() else x.sum(*how) + of_nothing
+
+
+def _product(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
+    for axis in axes:
+        x = x.prod(axis, keepdim=True)
+    return x if keepdims else x.squeeze(list(axes))
 
 
 def _mean(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
@@ -53,8 +65,12 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
 
 
-def _clip(x: Tensor, *, min: float | None = None, max: float | None = None) -> Tensor:
-    return x if min is None and max is None else x.clamp(min, max)
+def _clip(x: Tensor, *bounds: Tensor | None, min: Any = None, max: Any = None) -> Tensor:
+    """The bounds were attributes until opset 11."""
+    clamps: Any = torch.clamp_min, torch.clamp_max
+    for bound, clamp in zip(bounds or (min, max), clamps, strict=False):
+        x = x if bound is None else clamp(x, bound)
+    return x
 
 
 def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
@@ -131,14 +147,21 @@ def _pad(
     *,
     pads: Ints,
     axes: Ints = (),
-    mode: str = "constant",  # Other modes are refused when the graph is loaded.
+    mode: str = "constant",
     constant_value: float = 0,
     value: float = 0,
 ) -> Tensor:
     before, after = [0] * x.ndim, [0] * x.ndim
     for index, axis in enumerate(axes or range(x.ndim)):
         before[axis], after[axis] = pads[index], pads[index + len(pads) // 2]
-    return layers.padded(x, before, after, constant_value or value)
+    if mode == "constant":
+        return layers.padded(x, before, after, constant_value or value)
+    x = layers.padded(x, [min(n, 0) for n in before], [min(n, 0) for n in after])
+    for axis, sides in enumerate(zip(before, after, strict=True)):
+        if max(sides) > 0:
+            places = np.pad(np.arange(x.shape[axis]), np.maximum(sides, 0), mode)  # type: ignore[call-overload]
+            x = x.index_select(axis, torch.tensor(places.tolist(), device=x.device))
+    return x
 
 
 def _from_start(indices: Tensor, size: int) -> Tensor:
@@ -170,6 +193,83 @@ def _argmax(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: i
     return x.argmax(axis, bool(keepdims))
 
 
+def _argmin(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    reverse = -x if x.is_floating_point() else ~x
+    return _argmax(reverse, axis=axis, keepdims=keepdims, select_last_index=select_last_index)
+
+
+def _top_k(
+    x: Tensor, *, K: Ints = (), k: int = 0, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Tensor]:
+    """Always sorted, with ties in their order."""
+    found = x.sort(dim=axis, descending=bool(largest), stable=True)
+    return [each.narrow(axis, 0, K[0] if K else k) for each in found]
+
+
+def _scatter(
+    x: Tensor, at: Tensor, new: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    at = _from_start(at, x.shape[axis])
+    if reduction == "none":
+        return x.scatter(axis, at, new)
+    how = {"add": "sum", "mul": "prod"}.get(reduction, f"a{reduction}")
+    return x.scatter_reduce(axis, at, new, how)
+
+
+def _scatter_nd(x: Tensor, at: Tensor, new: Tensor, *, reduction: str = "none") -> Tensor:
+    places = _gather_nd(torch.arange(x.numel(), device=x.device).view(x.shape), at).flatten()
+    return _scatter(x.flatten(), places, new.flatten(), reduction=reduction).view(x.shape)
+
+
+def _one_hot(at: Tensor, *, depth: Any, values: Any, value_type: Any, axis: int = -1) -> Tensor:
+    count = int(np.ravel(depth)[0])
+    hits = _from_start(at, count)[..., None] == torch.arange(count, device=at.device)
+    return torch.tensor(values, dtype=value_type, device=at.device)[hits.long()].movedim(-1, axis)
+
+
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if mode == "DCR":
+        x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
+    return F.pixel_shuffle(x, blocksize)
+
+
+def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    x = F.pixel_unshuffle(x, blocksize)
+    return x.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2) if mode == "DCR" else x
+
+
+def _eye_like(x: Tensor, *, attributes: dict[str, Any], dtype: Any, k: int = 0) -> Tensor:
+    ones = torch.ones_like(x, dtype=TORCH_TYPES.get(attributes.get("dtype", 0), dtype))
+    return ones.triu(k).tril(k)
+
+
+def _reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    x = x.transpose(0, 1) if batch_axis else x
+    times = torch.arange(x.shape[1], device=x.device)
+    times = torch.where(times < lengths[:, None], lengths[:, None] - 1 - times, times)
+    x = x[torch.arange(len(x), device=x.device)[:, None], times]
+    return x.transpose(0, 1) if batch_axis else x
+
+
+def _is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    return (x.isposinf() & bool(detect_positive)) | (x.isneginf() & bool(detect_negative))
+
+
+def _shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    return torch.where(x.abs() > lambd, x - bias * x.sign(), 0).to(x.dtype)
+
+
+def _lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    return F.normalize(x, p, axis, torch.finfo(x.dtype).tiny)
+
+
+def _compress(x: Tensor, *, condition: Sequence[bool], axis: int | None = None) -> Tensor:
+    kept = torch.tensor(np.flatnonzero(condition).tolist(), dtype=torch.int64, device=x.device)
+    return x.flatten()[kept] if axis is None else x.index_select(axis, kept)
+
+
 def _cumsum(x: Tensor, *, axis: int, exclusive: int = 0, reverse: int = 0) -> Tensor:
     sums = (x.flip(axis) if reverse else x).cumsum(axis, dtype=x.dtype)
     if exclusive:
@@ -178,8 +278,47 @@ def _cumsum(x: Tensor, *, axis: int, exclusive: int = 0, reverse: int = 0) -> Te
     return sums.flip(axis) if reverse else sums
 
 
+_AS_IN_TORCH = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Det Erf Exp Floor IsNaN Log Neg
+    Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh"""
 ONNX_OPERATORS: dict[str, Callable[..., Any]] = {
-    "Abs": _unary(torch.abs),
+    **{name: _unary(getattr(torch, name.lower())) for name in _AS_IN_TORCH.split()},
+    **control_flow.OPERATORS,
+    **recurrent.OPERATORS,
+    "ArgMin": _argmin,
+    "Celu": lambda x, *, alpha=1.0: F.celu(x, alpha),
+    "Compress": _compress,
+    "ConvTranspose": layers.conv_transpose,
+    "DepthToSpace": _depth_to_space,
+    "Einsum": lambda *tensors, equation: torch.einsum(equation, *tensors),
+    "EyeLike": _eye_like,
+    "Hardmax": layers.hardmax,
+    "IsInf": _is_inf,
+    "LRN": layers.local_response_norm,
+    "LpNormalization": _lp_norm,
+    "LpPool": layers.lp_pool,
+    "MaxUnpool": layers.max_unpool,
+    "Mean": lambda *tensors: functools.reduce(torch.add, tensors) / len(tensors),
+    "MeanVarianceNormalization": layers.mean_variance_norm,
+    "Mod": lambda a, b, *, fmod=0: a.fmod(b) if fmod else a.remainder(b),
+    "OneHot": _one_hot,
+    "ReduceL1": _reduction(lambda x, *how: x.abs().sum(*how)),
+    "ReduceLogSum": _reduction(lambda x, *how: x.sum(*how).log()),
+    "ReduceLogSumExp": _reduction(torch.logsumexp),
+    "ReduceProd": _reduction(_product),
+    "ReduceSumSquare": _reduction(lambda x, *how: x.square().sum(*how)),
+    "Resize": resampling.resize,
+    "ReverseSequence": _reverse_sequence,
+    "Scatter": _scatter,
+    "ScatterElements": _scatter,
+    "ScatterND": _scatter_nd,
+    "Shrink": _shrink,
+    "Size": lambda x: torch.tensor(x.numel()),
+    "Softsign": _unary(F.softsign),
+    "SpaceToDepth": _space_to_depth,
+    "ThresholdedRelu": lambda x, *, alpha=1.0: torch.where(x > alpha, x, 0),
+    "TopK": _top_k,
+    "Upsample": resampling.upsample,
+    "Xor": _variadic(torch.logical_xor),
     "Add": _variadic(torch.add),
     "And": _variadic(torch.logical_and),
     "ArgMax": _argmax,
@@ -187,23 +326,18 @@ ONNX_OPERATORS: dict[str, Callable[..., Any]] = {
     "BatchNormalization": layers.batch_norm,
     "Cast": _cast,
     "CastLike": lambda x, like: x.to(like.dtype),
-    "Ceil": _unary(torch.ceil),
     "Clip": _clip,
     "Concat": lambda *tensors, axis: torch.cat(tensors, axis),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "Conv": layers.conv,
-    "Cos": _unary(torch.cos),
     "CumSum": _cumsum,
     "Div": _divide,
     "Dropout": layers.dropout,
     "Elu": lambda x, *, alpha=1.0: F.elu(x, alpha),
     "Equal": _variadic(torch.eq),
-    "Erf": _unary(torch.erf),
-    "Exp": _unary(torch.exp),
     "Expand": lambda x, *, shape: x.expand(torch.broadcast_shapes(x.shape, tuple(shape))),
     "Flatten": _flatten,
-    "Floor": _unary(torch.floor),
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
@@ -217,12 +351,10 @@ ONNX_OPERATORS: dict[str, Callable[..., Any]] = {
     "HardSwish": _unary(F.hardswish),
     "Identity": lambda x: x,
     "InstanceNormalization": layers.instance_norm,
-    "IsNaN": _unary(torch.isnan),
     "LayerNormalization": layers.layer_norm,
     "LeakyRelu": lambda x, *, alpha=0.01: F.leaky_relu(x, alpha),
     "Less": _variadic(torch.lt),
     "LessOrEqual": _variadic(torch.le),
-    "Log": _unary(torch.log),
     "LogSoftmax": layers.log_softmax,
     "MatMul": _variadic(torch.matmul),
     "Max": _variadic(torch.maximum),
@@ -230,7 +362,6 @@ ONNX_OPERATORS: dict[str, Callable[..., Any]] = {
     "Min": _variadic(torch.minimum),
     "Mish": _unary(F.mish),
     "Mul": _variadic(torch.mul),
-    "Neg": _unary(torch.neg),
     "NegativeLogLikelihoodLoss": layers.likelihood_loss,
     "Not": _unary(torch.logical_not),
     "Or": _variadic(torch.logical_or),
@@ -238,28 +369,22 @@ ONNX_OPERATORS: dict[str, Callable[..., Any]] = {
     "Pow": lambda x, exponent: x.pow(exponent).to(x.dtype),
     "PRelu": lambda x, slope: torch.where(x > 0, x, slope * x),
     "Range": _range,
-    "Reciprocal": _unary(torch.reciprocal),
     "ReduceL2": _reduction(_length),
-    "ReduceMax": _reduction(torch.amax),
+    "ReduceMax": _reduction(_extreme(torch.amax, -math.inf)),
     "ReduceMean": _reduction(_mean),
-    "ReduceMin": _reduction(torch.amin),
+    "ReduceMin": _reduction(_extreme(torch.amin, math.inf)),
     "ReduceSum": _reduction(torch.sum),
-    "Relu": _unary(torch.relu),
     "Reshape": _reshape,
     "Selu": lambda x, *, alpha=1.6732632, gamma=1.050701: gamma * F.elu(x, alpha),
     "Shape": _shape,
-    "Sigmoid": _unary(torch.sigmoid),
-    "Sin": _unary(torch.sin),
     "Slice": _slice,
     "Softmax": layers.softmax,
     "SoftmaxCrossEntropyLoss": layers.cross_entropy_loss,
     "Softplus": _unary(F.softplus),
     "Split": _split,
-    "Sqrt": _unary(torch.sqrt),
     "Squeeze": lambda x, *, axes=None: x.squeeze() if axes is None else x.squeeze(axes),
     "Sub": _variadic(torch.sub),
     "Sum": _variadic(torch.add),
-    "Tanh": _unary(torch.tanh),
     "Tile": lambda x, *, repeats: x.repeat(repeats),
     "Transpose": lambda x, *, perm=(): x.permute(perm or list(range(x.ndim))[::-1]),
     "Trilu": lambda x, *, k=0, upper=1: x.triu(k) if upper else x.tril(k),

@@ -141,8 +141,60 @@ class DeviceInfo:
     def __exit__(self, *exception: object) -> None:
         self.detach()
 
+    def attach(self) -> bool:
+        return True
+
     def detach(self) -> None:
         """Does nothing: a torch device is shared, not held."""
+
+
+class CommGroupType(enum.IntEnum):
+    All = 0
+    Consecutive = 1
+    Orthogonal = 2
+    Ungrouped = 3
+
+
+class VariableRetrievalMode(enum.IntEnum):
+    OnePerGroup = 0
+    AllReduceReplicas = 1
+    AllReplicas = 2
+
+
+@dataclasses.dataclass
+class CommGroup:
+    """Which replicas share something."""
+
+    type: CommGroupType = CommGroupType.All
+    replicaGroupSize: int = 0
+
+
+@dataclasses.dataclass
+class VariableSettings:
+    """Which replicas share a weight."""
+
+    sharedVariableDomain: CommGroup = dataclasses.field(default_factory=CommGroup)
+    retrievalMode: VariableRetrievalMode = VariableRetrievalMode.OnePerGroup
+
+    def getSharedVariableDomain(self) -> CommGroup:
+        return self.sharedVariableDomain
+
+    def getRetrievalMode(self) -> VariableRetrievalMode:
+        return self.retrievalMode
+
+    def getRealGroupSize(self, replicaCount: int) -> int:
+        group = self.sharedVariableDomain
+        sizes = {CommGroupType.All: replicaCount, CommGroupType.Ungrouped: 1}
+        return sizes.get(group.type, group.replicaGroupSize)
+
+    def getGroupCount(self, replicaCount: int) -> int:
+        return replicaCount // positive_count(
+            "replicaGroupSize", self.getRealGroupSize(replicaCount)
+        )
+
+    def numReplicasReturningVariable(self, replicaCount: int) -> int:
+        is_each = self.retrievalMode == VariableRetrievalMode.AllReplicas
+        return replicaCount if is_each else self.getGroupCount(replicaCount)
 
 
 class DeviceManager:

@@ -103,6 +103,10 @@ class Session:
             ]
             outputs = self._iterate(parts, iteration)
             for name, anchor in self.dataFlow.anchors.items():
+                if any(list(each[name].shape) != self.getInfo(name).shape() for each in outputs):
+                    raise popart_exception(
+                        f"A loop ended early, and so {name!r} has another shape."
+                    )
                 values = torch.stack([output[name].cpu() for output in outputs])
                 anchor.collect(kept[name], values.unflatten(0, (accumulation, replicas)), iteration)
         for name, pieces in kept.items():
@@ -228,6 +232,8 @@ class InferenceSession(Session):
         userOptions: SessionOptions | None = None,
     ) -> None:
         super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, userOptions, training=False)
+        if not dataFlow.anchors:
+            raise popart_exception("User must specify anchor tensors when doing inference.")
         for name in dataFlow.anchors:
             self.getInfo(name)
         self._module = GraphModule(self._program, list(dataFlow.anchors)).to(self._device)

@@ -2,7 +2,7 @@
 
 from ipukeras.poptorch import enums, optim, options, poptorch_core, profiling, testing
 from ipukeras.poptorch._errors import Error, RecoverableError, UnrecoverableError
-from ipukeras.poptorch._logging import setLogLevel
+from ipukeras.poptorch._logging import logger, setLogLevel
 from ipukeras.poptorch._wrapping import (
     inferenceModel,
     ipuHardwareIsAvailable,
@@ -11,7 +11,7 @@ from ipukeras.poptorch._wrapping import (
     trainingModel,
     trainingModelWithLoss,
 )
-from ipukeras.poptorch.blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from ipukeras.poptorch.blocks import BeginBlock, Block, BlockFunction, module_repr, removeBlocks
 from ipukeras.poptorch.data.loader import DataLoader
 from ipukeras.poptorch.data.prefetch import AsynchronousDataAccessor
 from ipukeras.poptorch.enums import (
@@ -126,6 +126,8 @@ __all__ = [
     "ipu_print_tensor",
     "isRunningOnIpu",
     "load",
+    "logger",
+    "module_repr",
     "nearest",
     "nop",
     "optim",

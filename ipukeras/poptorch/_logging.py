@@ -29,7 +29,8 @@ def setLogLevel(level: str | int) -> None:
             logger.setLevel(threshold)
             return
     raise ValueError(
-        f"Unknown log level {level!r}: use TRACE, DEBUG, INFO, WARN, ERR or OFF (0 to 4, or 6)."
+        f"Unknown log level: {level}. Valid values are TRACE, DEBUG, INFO, WARN, ERR and OFF, or 0 "
+        "to 4 and 6."
     )
 
 

@@ -16,7 +16,7 @@ from ipukeras.poptorch.saving import archive
 
 
 def _module_of(model: nn.Module | PoplarExecutor) -> nn.Module:
-    return model.model if isinstance(model, PoplarExecutor) else model
+    return model._user_model if isinstance(model, PoplarExecutor) else model
 
 
 def trainingModel(

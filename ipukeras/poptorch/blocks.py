@@ -1,5 +1,6 @@
 """Annotations that divide a model into blocks. They do nothing outside an executor or `Model`."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -75,11 +76,14 @@ class _Label:
 
     module: nn.Module
 
+    @property
+    def text(self) -> str:
+        mark = marks.stage_mark(self.module) or marks.StageMark()
+        return f"BeginBlock(user_id={mark.name}, ipu_id={mark.device})"
+
     def __call__(self) -> str:
         own = type(self.module).extra_repr(self.module)
-        mark = marks.stage_mark(self.module) or marks.StageMark()
-        label = f"BeginBlock(user_id={mark.name}, ipu_id={mark.device})"
-        return f"{own}, {label}" if own else label
+        return f"{own}, {self.text}" if own else self.text
 
 
 def BeginBlock(
@@ -107,3 +111,15 @@ def removeBlocks(module: nn.Module) -> None:
         marks.set_stage_mark(submodule, None)
         if isinstance(vars(submodule).get("extra_repr"), _Label):
             del vars(submodule)["extra_repr"]
+
+
+def module_repr(module: nn.Module) -> str:
+    """`repr(module)`, with each marked layer preceded by its mark."""
+    with contextlib.ExitStack() as undo:
+        for layer in (each for each in module.modules() if marks.stage_mark(each)):
+            own, title = vars(layer), f"{_Label(layer).text} {type(layer).__name__}"
+            own["_get_name"] = functools.partial(str, title)
+            undo.callback(own.pop, "_get_name")
+            if isinstance(own.get("extra_repr"), _Label):
+                undo.callback(own.__setitem__, "extra_repr", own.pop("extra_repr"))
+        return repr(module)

@@ -55,10 +55,7 @@ def test_all_unsupported_operators_are_listed_in_one_error(tmp_path):
     onnx.save(make_model(nodes, {"x": X}, ["a"]), tmp_path / "net.onnx")
     with pytest.raises(popart.popart_exception) as caught:
         inference_session(tmp_path / "net.onnx")
-    listing = (
-        "Det (1), Dropout with attribute seed (1), MaxPool with more than one output (1), "
-        "NonZero (2), Pad with a mode other than constant (1), com.example.Relu (1)."
-    )
+    listing = "Dropout with attribute seed (1), NonZero (2), com.example.Relu (1)."
     assert listing in str(caught.value)
     assert "net.onnx" in str(caught.value)
 
@@ -163,7 +160,7 @@ def test_missing_or_short_external_data(tmp_path):
 
 def test_a_model_too_large_for_one_file_gets_a_data_file(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_FILE_BYTES", 1000)
-    inference_session(product()).modelToHost(tmp_path / "net.onnx")
+    inference_session(product(), ["y"]).modelToHost(tmp_path / "net.onnx")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["net.onnx", "net.onnx.data"]
     ours = run(inference_session(tmp_path / "net.onnx", ["y"]), {"x": X})["y"]
     for found in (ours, runtime(tmp_path / "net.onnx").run(None, {"x": X})[0]):
@@ -177,5 +174,5 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     (tmp_path / "net.onnx").write_bytes(b"old")
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(popart.popart_exception, match=r"Cannot write .*net\.onnx: No space"):
-        inference_session(product()).modelToHost(tmp_path / "net.onnx")
+        inference_session(product(), ["y"]).modelToHost(tmp_path / "net.onnx")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]

@@ -19,6 +19,7 @@ from tests.support.onnx_graphs import (
     saved,
     training_session,
 )
+from tests.support.onnx_node_tests import node_tests
 
 X, Y, IMAGE = floats(2, 3, 5), floats(3, 1, seed=1), floats(2, 4, 7, 6)
 POSITIVE, WHOLE = np.abs(X) + 0.1, ints([7, -7, 3], [0, 5, -1])
@@ -53,7 +54,9 @@ CASES = [
         case(name, [WHOLE, ints(7, 5, -2)])
         for name in ["Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"]
     ),
-    *(case(name, [X > 0, Y > 0]) for name in ["And", "Or"]),
+    *(case(name, [X > 0, Y > 0]) for name in ["And", "Or", "Xor"]),
+    case("Celu", [X], alpha=0.3),
+    case("Einsum", [X, floats(5, 4)], equation="bij,jk->bki"),
     case("Not", [X > 0]),
     case("IsNaN", [np.where(X > 0, X, np.float32("nan"))]),
     case("Where", [X > 0, Y, X]),
@@ -291,7 +294,8 @@ def test_nll_floors_the_probability_and_does_not_normalise(kind, floor):
 
 
 def test_every_operator_is_checked_and_documented():
-    assert {item.values[0] for item in CASES} == ONNX_OPERATORS.keys()
+    in_suite = {node.op_type for each in node_tests() for node in each.model.graph.node}
+    assert {item.values[0] for item in CASES} | in_suite >= ONNX_OPERATORS.keys()
     assert GRAPHCORE_CASES.keys() == GRAPHCORE_OPERATORS.keys()
     page = (Path(__file__).parents[2] / "docs/popart.md").read_text()
     table = page.partition("## Operators")[2].partition("\n## ")[0]

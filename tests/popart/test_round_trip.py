@@ -36,7 +36,7 @@ def fine_tune(path, output, inputs, labels, optimizer, steps, accumulation=2):
     session = training_session(model, loss, optimizer, shapes=shapes, **settings)
     run(session, inputs | {target: labels}, steps)
     session.modelToHost(path.with_name("checkpoint.onnx"))
-    server = inference_session(path, shapes=shapes)
+    server = inference_session(path, [output], shapes=shapes)
     server.resetHostWeights(path.with_name("checkpoint.onnx"))
     server.modelToHost(path)
 

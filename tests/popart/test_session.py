@@ -42,7 +42,14 @@ def test_anchor_shapes_and_order(kind, iterations, accumulation, replicas):
     settings = {"accumulation": accumulation, "replicas": replicas}
     session = training_session(model, y, popart.SGD(0), anchors, iterations, **settings)
     x = floats(iterations, accumulation, replicas, 1, 5)
-    expected = 2 * {"All": x, "FINAL": x[-1, -1], "Sum": x.sum((0, 1)), "EveryN": x[1::2]}[kind]
+    every_second = (
+        x.reshape(-1, *x.shape[2:])[1::2].reshape(iterations // 2, *x.shape[1:])
+        if kind == "EveryN"
+        else None
+    )
+    expected = (
+        2 * {"All": x, "FINAL": x[-1, -1], "Sum": x.sum((0, 1)), "EveryN": every_second}[kind]
+    )
     shape = [size for size in expected.shape[:-2] if size > 1] + [1, 5]
     for given in (x, x.reshape(-1, 5), x.reshape(-1, 1, 5).astype(float)):
         found = run(session, {"x": given}, steps=2)[y]
@@ -134,7 +141,7 @@ def test_options_and_data_flow_mistakes():
     with pytest.raises(AttributeError, match="Did you mean 'accumulationFactor'"):
         popart.SessionOptions().accumulationfactor = 2
     with pytest.warns(UserWarning, match="no effect here: enableOutlining") as caught:
-        inference_session(model, enableOutlining=False)
+        inference_session(model, [y], enableOutlining=False)
     assert caught[0].filename.endswith("onnx_graphs.py")
     for mistake, message in [
         (lambda: inference_session(model, replicatedGraphCount=2), "enableReplicatedGraphs is"),
@@ -144,8 +151,8 @@ def test_options_and_data_flow_mistakes():
         (lambda: popart.InferenceSession(model, popart.DataFlow(1), options()), "deviceInfo="),
         (lambda: popart.DataFlow(3, {y: popart.AnchorReturnType("EveryN", 2)}), "must divide"),
         (lambda: popart.DataFlow(1, {y: "All"}), "give popart.AnchorReturnType"),
-        (lambda: popart.AnchorReturnType("EveryN"), "needs one"),
-        (lambda: popart.AnchorReturnType("Last"), "'Last' is not"),
+        (lambda: popart.AnchorReturnType("EveryN"), "Must specify return period"),
+        (lambda: popart.AnchorReturnType("Last"), "Invalid anchor return type.*Last"),
         (lambda: popart.TensorInfo("FLOAT32", [1]), "Did you mean 'FLOAT'"),
         (lambda: popart.TensorInfo("FLOAT", [-1]), "none negative"),
     ]:
@@ -206,7 +213,7 @@ def test_builder_mistakes_leave_the_graph_as_it_was():
         (lambda: on.relu(["inptu"]), popart.popart_exception, "Did you mean 'input'"),
         (lambda: on.softmax([x], axes=1), TypeError, "Did you mean 'axis'"),
         (lambda: on.softmax([x], "name"), popart.popart_exception, "Softmax cannot take"),
-        (lambda: on.lstm, AttributeError, "not a supported operator"),
+        (lambda: on.nonzero, AttributeError, "not a supported operator"),
         (lambda: on.gelu, AttributeError, "newer than this builder's opset 10"),
         (lambda: builder.aiGraphcore.nllloss([x]), popart.popart_exception, "takes 2 ids"),
         (

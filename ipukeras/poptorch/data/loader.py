@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ipukeras.poptorch._errors import require, require_int, require_type
 from ipukeras.poptorch._logging import logger
 from ipukeras.poptorch.data.prefetch import AsynchronousDataAccessor
 from ipukeras.poptorch.enums import DataLoaderMode
+from ipukeras.poptorch.executor.arguments import concatenated
 from ipukeras.poptorch.executor.batching import Layout
 from ipukeras.poptorch.options import Options
 
@@ -51,15 +52,31 @@ class _JoinedBatches:
         self._count = count
         self._drop_last = drop_last
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[list[list[int]]]:
         # Copied as they come: some samplers yield the same list again and again.
         remaining = map(list, self._micro_batches)
         while group := list(itertools.islice(remaining, self._count)):
             if len(group) == self._count or not self._drop_last:
-                yield [index for micro_batch in group for index in micro_batch]
+                yield group
 
     def __len__(self) -> int:
         return _batch_count(self._micro_batches, self._count, self._drop_last)
+
+
+class _MicroBatches:
+    """A data set whose items are micro-batches, each collated by itself."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+        self._dataset, self._collate = dataset, collate or data.default_collate
+
+    def __getattr__(self, name: str) -> Any:  # for a worker_init_fn
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __getitem__(self, rows: list[int]) -> Any:
+        fetch = getattr(self._dataset, "__getitems__", None)
+        return self._collate(fetch(rows) if fetch else [self._dataset[row] for row in rows])
 
 
 def _batch_count(items: Any, size: int, drop_last: bool) -> int:
@@ -90,6 +107,7 @@ class DataLoader(data.DataLoader):
         batch_sampler: Iterable[Iterable[int]] | None = None,
         **kwargs: Any,
     ) -> None:
+        self._joining: data.DataLoader | None = None
         self._accessor: AsynchronousDataAccessor | None = None
         self._options = require_type("options", options, Options)
         require_type("mode", mode, DataLoaderMode)
@@ -119,6 +137,11 @@ class DataLoader(data.DataLoader):
         kwargs["persistent_workers"] = num_workers > 0 and persistent_workers in (None, True)
         super().__init__(dataset, **kwargs)
         options._freeze()
+        self._read: Any = dataset
+        if batch_sampler is not None:
+            self._read = _MicroBatches(dataset, kwargs.get("collate_fn"))
+            kwargs["collate_fn"] = concatenated
+            self._joining = data.DataLoader(self._read, **kwargs)
         if self._combined is not None:
             self._warn_of_remainder(self._combined, drop_last)
         if mode != DataLoaderMode.Sync:
@@ -176,7 +199,7 @@ class DataLoader(data.DataLoader):
             )
             async_options |= {"rebatched_size": self._combined, "drop_last": kwargs["drop_last"]}
             kwargs = kwargs | {"batch_size": size, "drop_last": False}
-        loader = data.DataLoader(self.dataset, **kwargs)
+        loader = data.DataLoader(self._read, **kwargs)
         self._accessor = AsynchronousDataAccessor(loader, **async_options)
 
     @property
@@ -195,5 +218,5 @@ class DataLoader(data.DataLoader):
 
     def __iter__(self) -> Any:
         if self._accessor is None:
-            return super().__iter__()
+            return super().__iter__() if self._joining is None else iter(self._joining)
         return (batch for batch in self._accessor)

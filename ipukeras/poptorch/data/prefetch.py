@@ -283,5 +283,6 @@ class AsynchronousDataAccessor:
             return value
         self._is_over = True
         if kind == "error":
+            print(value, file=sys.stderr, flush=True)  # scripts catch the error, and lose the cause
             raise Error(f"The AsynchronousDataAccessor's process failed:\n{value}")
         raise StopIteration

@@ -4,6 +4,8 @@ import abc
 import copy
 import dataclasses
 import inspect
+import re
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from ipukeras.poptorch._errors import Error, require
 
 MAX_DEPTH = 100
+_ADVICE = "An executor is compiled for its first call's arguments: wrap the model again for others."
 
 
 class ICustomArgParser(abc.ABC):
@@ -135,7 +138,8 @@ class Nest:
             children = _children(value) or {}
             if children.keys() != self.children.keys():
                 if isinstance(value, Mapping):
-                    raise _mismatch("Keys", name, list(self.children), list(children))
+                    details = _differing("keys", self.children, children)
+                    raise Error(f"Keys mismatch for {name}: {details}{_ADVICE}")
                 raise _mismatch("Length", name, f"{len(self.children)} elements", len(children))
             for key, nest in self.children.items():
                 nest.match(children[key], f"{name}[{key}]", tensors)
@@ -155,18 +159,38 @@ def _same_constant(first: Any, second: Any) -> bool:
     return bool(first == second) or (first != first and second != second)
 
 
-def _mismatch(what: str, name: str, expected: Any, found: Any) -> Error:
-    return Error(
-        f"{what} mismatch for {name}: expected {expected} but got {found}. An executor is compiled "
-        "for its first call's arguments: wrap the model again for others."
+def _differing(kind: str, expected: Mapping[Any, Any], found: Mapping[Any, Any]) -> str:
+    lists = {
+        "Unexpected": found.keys() - expected.keys(),
+        "Missing": expected.keys() - found.keys(),
+    }
+    return "".join(
+        f"{how} {kind}: {', '.join(sorted(map(str, n)))}. " for how, n in lists.items() if n
     )
+
+
+def _mismatch(what: str, name: str, expected: Any, found: Any) -> Error:
+    return Error(f"{what} mismatch for {name}: expected {expected} but got {found}. {_ADVICE}")
 
 
 class Signature:
     """The arguments that an executor was compiled for."""
 
-    def __init__(self, forward: Callable[..., Any], args: Sequence, kwargs: Mapping) -> None:
-        self._positional = _positional_names(forward, args, kwargs)
+    _defaults: Mapping[str, Any] = types.MappingProxyType({})  # of `forward`, that are inputs
+
+    def __init__(
+        self, forward: Callable[..., Any], args: Sequence, kwargs: Mapping, chunks: int = 1
+    ) -> None:
+        """A default that cannot be cut into `chunks` stays a constant."""
+        parameters = _parameters(forward, args, kwargs)
+        by_position = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        self._positional = [each.name for each in parameters if each.kind in by_position]
+        self._defaults = {
+            each.name: each.default
+            for each in parameters
+            if isinstance(each.default, torch.Tensor) and each.kind is not each.POSITIONAL_ONLY
+            if len(torch.atleast_1d(each.default)) % chunks == 0
+        }
         self._given_by_position = len(args)
         self._nests = {name: Nest(value, []) for name, value in self._bind(args, kwargs).items()}
 
@@ -175,7 +199,8 @@ class Signature:
         named = dict(zip([*self._positional, *extra], args, strict=False))
         for name in kwargs:
             require(name not in named, f"Parameter {name} was passed more than once.")
-        return named | dict(kwargs)
+        named |= dict(kwargs)
+        return named | {name: value for name, value in self._defaults.items() if name not in named}
 
     def tensors(self, args: Sequence, kwargs: Mapping) -> list[torch.Tensor]:
         """A call's tensors, in order. Raises if the call differs from the compiled one."""
@@ -185,7 +210,8 @@ class Signature:
             what = "Number of positional arguments mismatch" if is_positional else "Keys mismatch"
             raise Error(
                 f"{what}: expected {len(self._nests)} arguments {list(self._nests)} but got "
-                f"{len(named)}, {list(named)}. Wrap the model again for other arguments."
+                f"{len(named)}, {list(named)}. {_differing('arguments', self._nests, named)}Wrap "
+                "the model again for other arguments."
             )
         tensors: list[torch.Tensor] = []
         for name, nest in self._nests.items():
@@ -200,7 +226,13 @@ class Signature:
         return [value for _, value in named[:count]], dict(named[count:])
 
 
-def _positional_names(forward: Callable[..., Any], args: Sequence, kwargs: Mapping) -> list[str]:
+class _BadCall(Error, TypeError):
+    """PopTorch raises its own error, where a call of the module would raise Python's."""
+
+
+def _parameters(
+    forward: Callable[..., Any], args: Sequence, kwargs: Mapping
+) -> list[inspect.Parameter]:
     try:
         signature = inspect.signature(forward)
     except (TypeError, ValueError):  # built-in functions and TorchScript have none
@@ -208,9 +240,23 @@ def _positional_names(forward: Callable[..., Any], args: Sequence, kwargs: Mappi
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise TypeError(f"The arguments do not fit forward{signature}: {error}") from None
-    return [
-        parameter.name
-        for parameter in signature.parameters.values()
-        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-    ]
+        lack = re.sub(
+            r"missing a required argument: '(\w+)'", r"Mandatory parameter \1 missing", str(error)
+        )
+        raise _BadCall(f"The arguments do not fit forward{signature}: {lack}") from None
+    return list(signature.parameters.values())
+
+
+def concatenated(pieces: Sequence[Any]) -> Any:
+    """Batches of one structure, joined along their rows."""
+    first = pieces[0]
+    if isinstance(first, torch.Tensor):
+        return (torch.cat if first.ndim else torch.stack)(list(pieces))
+    if (children := _children(first)) is None:
+        return np.concatenate(pieces) if isinstance(first, np.ndarray) else first
+    if isinstance(first, list | tuple) and all(
+        isinstance(item, str | int | float) for item in first
+    ):
+        return type(first)(item for piece in pieces for item in piece)
+    found = [_children(piece) or {} for piece in pieces]
+    return _refill(first, {key: concatenated([each[key] for each in found]) for key in children})

@@ -16,9 +16,21 @@ def group_of(replica: int, replicas: int, size: int, kind: CommGroupType) -> int
     return replica % (replicas // size) if kind == CommGroupType.Orthogonal else replica // size
 
 
+def stored_type(tensor: torch.Tensor) -> torch.dtype:
+    """An IPU has no 64-bit types. Integers stay wide until they return, since indices must."""
+    return torch.float32 if tensor.dtype is torch.float64 else tensor.dtype
+
+
+def narrowed(output: torch.Tensor) -> torch.Tensor:
+    result = output.int() if output.dtype is torch.int64 else output.to(stored_type(output))
+    if output.dtype is torch.int64 and not torch.equal(result.long(), output):
+        raise Error("An output holds an integer that does not fit in the device's 32 bits.")
+    return result
+
+
 def on_device(tensor: torch.Tensor, device: torch.device, copy: bool) -> torch.Tensor:
     """An input as `forward` sees it. An IPU has no strides, so any `view` of it must work."""
-    moved = tensor.to(device, copy=copy)
+    moved = tensor.to(device, stored_type(tensor), copy=copy)
     return moved.contiguous() if moved.layout is torch.strided else moved
 
 
@@ -125,8 +137,9 @@ class OutputTensor(torch.Tensor):
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         raise Error(
-            "backward() cannot be called explicitly on outputs of a PopTorch model: calling a "
-            "trainingModel makes the backward pass and the update."
+            "backward() cannot be called explicitly on outputs of a PopTorch model. If you're "
+            "using a trainingModel, the backwards pass is performed automatically when invoking "
+            "the model. An inferenceModel has no gradients."
         )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

@@ -15,10 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.compiler_core import TENSOR_TABLES, has_hooks
+from ipukeras.compiler_core import TENSOR_TABLES, torch_private
 from ipukeras.poptorch._errors import Error
-from ipukeras.poptorch._logging import logger
-from ipukeras.poptorch.executor.batching import is_expanded
+from ipukeras.poptorch.executor.batching import is_expanded, stored_type
 from ipukeras.poptorch.forward.casting import check_recurrent_input, tensors_in
 
 Table = dict[str, torch.Tensor | None]
@@ -101,7 +100,7 @@ def _current(owner: nn.Module, table: str, name: str) -> torch.Tensor:
 def _constant(value: Any, device: torch.device) -> Any:
     """An attribute as it stands at compilation, out of reach of later changes on the host."""
     if isinstance(value, torch.Tensor):
-        return value.detach().to(device, copy=True)
+        return value.detach().to(device, stored_type(value), copy=True)
     holds_submodules = type(value) is dict and any(isinstance(v, nn.Module) for v in value.values())
     return dict(value) if holds_submodules else value
 
@@ -152,11 +151,11 @@ class DeviceCopy:
             if host is not None and id(host) not in self.names_by_host_id:
                 if nn.parameter.is_lazy(host):
                     raise Error(f"{prefix}{name} has no shape yet: run the model once on the host.")
-                if has_hooks(host):
-                    logger.warning("The hooks on %s%s do not run on the device.", prefix, name)
-                twin = self._as_on_device(prefix + name, host.detach()).to(self.device, copy=True)
+                twin = self._as_on_device(prefix + name, host.detach())
+                twin = twin.to(self.device, stored_type(twin), copy=True)
                 if isinstance(host, nn.Parameter):
                     twin = nn.Parameter(twin, host.requires_grad)
+                    torch_private.copy_gradient_hooks(host, twin)
                 self.tensors[prefix + name] = twin
                 self._places[prefix + name] = (owner, table, name)
                 self._note_host(prefix + name, host)
@@ -211,13 +210,14 @@ class DeviceCopy:
         others = [other for other in _copies if other is not self]
         return [other for other in others if not mine.isdisjoint(other.names_by_host_id)]
 
-    def catch_up(self) -> None:
-        """Takes in whatever another executor has taught these weights."""
+    def catch_up(self) -> bool:
+        """Takes in whatever another executor has taught these weights, and says if it did."""
         if len(_copies) > 1:
             for other in self._sharing():
                 other.refresh_host()
-        if self.is_behind:
+        if was_behind := self.is_behind:
             self.upload()
+        return was_behind
 
     def refresh_host(self) -> None:
         if self.is_ahead:

@@ -1,9 +1,8 @@
 """Reads a user's optimizer, and keeps its hyperparameters and state on the device."""
 
 import dataclasses
-import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -27,6 +26,8 @@ _FAMILIES: list[tuple[type[torch.optim.Optimizer], type[optim.Optimizer], Any]] 
 ]
 _EXTRAS = {name for _, kind, _ in _FAMILIES for name in kind.extras | kind.group_extras}
 _SCHEDULERS_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+_HOST_NAMES = {"exp_avg": "Accl1", "exp_avg_sq": "Accl2", "square_avg": "Accl1"}
+_HOST_NAMES |= {"grad_avg": "Accl2", "momentum_buffer": "Accl3"}
 _FACTOR = "lossScaleUpdateFactor"
 
 
@@ -103,10 +104,10 @@ class AttributeCheck:
         base, kind, _ = _family(optimizer)
         if type(optimizer) not in self._checked_types:
             self._checked_types.add(type(optimizer))
-            if inspect.unwrap(type(optimizer).step) is not inspect.unwrap(base.step):
+            if type(optimizer) not in (base, kind):
                 logger.warning(
-                    "The step method of %s is ignored: PopTorch does not run Python optimizer "
-                    "code, and updates as %s does.",
+                    "Optimizer `%s` is a subclass of `%s`, and its own step method is ignored: "
+                    "Poptorch does not run Python optimizer code directly.",
                     type(optimizer).__name__,
                     kind.__name__,
                 )
@@ -134,7 +135,10 @@ class AttributeCheck:
 class DeviceOptimizer:
     """`inner` holds the device's weights, a snapshot of the hyperparameters, and the state."""
 
-    def __init__(self, weights: DeviceCopy, scale: Scale) -> None:
+    def __init__(
+        self, weights: DeviceCopy, scale: Scale, grouped: Container[str], is_offline: bool
+    ) -> None:
+        self._grouped, self._is_offline = grouped, is_offline
         self.inner = torch.optim.Optimizer([{"params": []}], {})
         self.settings: Hyperparameters | None = None
         self._weights, self._scale = weights, scale
@@ -163,8 +167,10 @@ class DeviceOptimizer:
         has_changed, self._outline = outline != self._outline, outline
         if has_changed:
             self._prepare_state()
+        if is_first:
+            self._take_host_state(optimizer)
         if has_changed and not is_copy:
-            self._warn_of_unused(optimizer, settings)
+            self._warn_of_unused(settings)
         if optimizer is not self._user:
             self.release()
             self._user = optimizer
@@ -175,7 +181,7 @@ class DeviceOptimizer:
             if optimizer._has_loaded_state or (is_first and state and not self._misfits(state)):
                 self.write(state)
             optimizer._has_loaded_state = False
-            optimizer._read_device = self.state_dict
+            optimizer._read_device = None if self._is_offline else self.state_dict
         return has_changed
 
     def _twins(self, hosts: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -191,16 +197,25 @@ class DeviceOptimizer:
         )
         return ours == theirs and not any(group["params"] for group in found)
 
-    def _warn_of_unused(self, optimizer: torch.optim.Optimizer, settings: Hyperparameters) -> None:
+    def _warn_of_unused(self, settings: Hyperparameters) -> None:
         hosts = [host for group in settings.groups for host in group["params"]]
         if count := sum(id(host) not in self._weights.names_by_host_id for host in hosts):
             logger.warning(
                 "%d of the optimizer's tensors are not in the model: not trained.", count
             )
-        if any(optimizer.state.values()):
-            logger.warning(
-                "The optimizer's state from steps on the host is not used by the device."
-            )
+
+    def _take_host_state(self, optimizer: torch.optim.Optimizer) -> None:
+        """Training that began with `optimizer.step()` goes on."""
+        assert self.settings is not None
+        groups = {id(weight): group for weight, group in self._trained()}
+        for host, theirs in optimizer.state.items():
+            for twin in (each for each in self._twins([host]) if id(each) in groups):
+                ours, scale = self.inner.state[twin], groups[id(twin)].get("velocity_scaling", 1)
+                is_sgd = self.settings.name == "SGD"
+                names = {"momentum_buffer": next(iter(ours), "")} if is_sgd else _HOST_NAMES
+                for name, value in theirs.items():
+                    if value is not None and (key := names.get(name, name)) in ours:
+                        ours[key].copy_(torch.as_tensor(value) * scale)
 
     def _rescale_velocities(self, groups: list[dict[str, Any]]) -> None:
         """A stored velocity includes its scale, so a new scale must not change what it means."""
@@ -235,15 +250,21 @@ class DeviceOptimizer:
             }
 
     def _tensors(self) -> dict[str, torch.Tensor]:
+        """Where each group of replicas has a row of a weight, it has one of the step count too."""
         return {
-            f"{key.capitalize()}___{self._names[id(weight)]}": value
+            f"{key.capitalize()}___{name}": value.expand(len(weight))
+            if key == "step" and name in self._grouped
+            else value
             for weight, state in self.inner.state.items()
+            for name in [self._names[id(weight)]]
             for key, value in state.items()
         }
 
     def state_dict(self) -> dict[str, dict[str, torch.Tensor]]:
         logger.debug("Writing optimiser state tensors from IPU to host.")
-        state = {name: value.to("cpu", copy=True) for name, value in self._tensors().items()}
+        state = {
+            name: value.to("cpu", copy=True).contiguous() for name, value in self._tensors().items()
+        }
         if self._scale.is_dynamic:
             state[_FACTOR] = torch.tensor(self._scale.factor)
         numbers = {"lossScaling_FLOAT": self._scale.loss_scaling} | {
@@ -260,7 +281,9 @@ class DeviceOptimizer:
         return [
             name
             for name in sorted((ours.keys() | state.keys()) - {_FACTOR})
-            if name not in ours or name not in state or ours[name].shape != state[name].shape
+            if name not in ours
+            or name not in state
+            or (ours[name].shape != state[name].shape and not name.startswith("Step___"))
         ]
 
     def write(self, state: Mapping[str, torch.Tensor]) -> None:
@@ -281,7 +304,11 @@ class DeviceOptimizer:
             )
         logger.debug("Writing optimiser state tensors from host to IPU memory.")
         for name in shared:
-            ours[name].copy_(state[name])
+            is_count = name.startswith("Step___")
+            target, value = (
+                torch.atleast_1d(t)[:1] if is_count else t for t in (ours[name], state[name])
+            )
+            target.copy_(value)
         if self._scale.is_dynamic:
             self._scale.factor = float(state.get(_FACTOR, 1.0))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ class MarkedLoss(Objective):
     ) -> None:
         super().__init__(module)
         self.output_nest = Nest(None, [])
-        self.widens_products = False
+        self.widens_products = self.strides_groups = False
         # An IPU's graph lets `forward` overwrite what the backward pass needs. Autograd does not.
         self.copies_saved = False
         # Attributes that `forward` changes, with the values that were compiled in.
@@ -45,6 +46,12 @@ class MarkedLoss(Objective):
         self._stand_ins = weights.stand_ins()
         self._buffers = [t for t in weights.tensors.values() if not isinstance(t, nn.Parameter)]
         self._pass: ForwardPass | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For another rank, whose module has only the device's tensors."""
+        weights = types.SimpleNamespace(device=self._weights.device)
+        left_out: Any = {"_stand_ins": {}, "_pass": None, "output_nest": Nest(None, [])}
+        return vars(self) | left_out | {"_weights": weights}
 
     def __call__(self, batch: Part, denominators: Any) -> Result:
         checks = [FloatingPointCheck()] if self._checks_floats else []
@@ -71,7 +78,12 @@ class MarkedLoss(Objective):
             observers = [*observers, self.census]
         stand_ins = self._stand_ins | self._group_slices(rows) if rows else self._stand_ins
         self._pass = ForwardPass(
-            self._weights.device, stand_ins, self._is_training, placement, observers
+            self._weights.device,
+            stand_ins,
+            self._is_training,
+            placement,
+            observers,
+            self.strides_groups,
         )
         # Detached, so that a change in place reaches the caller's values but not their history.
         args, kwargs = self._signature.arguments([tensor.detach() for tensor in tensors])

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ipukeras.compiler_core import Opaque
 from ipukeras.poptorch import optim
 from ipukeras.poptorch._errors import Error, require, require_type
 from ipukeras.poptorch._logging import logger
@@ -61,7 +62,8 @@ def _resolved(given: Options | None, is_training: bool) -> Options:
         raise Error(
             "You must set poptorch.Options().Training.gradientAccumulation to 1 or leave it as its "
             "default value (1) when running a poptorch.inferenceModel(). Use "
-            "poptorch.Options().deviceIterations to process more batches in each call."
+            "poptorch.Options().deviceIterations to process a sufficient number of batches each "
+            "run for pipelined execution instead."
         )
     if options.defaultOutputMode():
         options.outputMode(OutputMode.Final if is_training else OutputMode.All)
@@ -69,6 +71,19 @@ def _resolved(given: Options | None, is_training: bool) -> Options:
         options.modelName("training" if is_training else "inference")
     options._freeze()
     return options
+
+
+class _Destroyer(Opaque):
+    """`module.destroy`, while the module is wrapped for training."""
+
+    def __init__(self, executor: "PoplarExecutor") -> None:
+        self._executor = executor
+
+    def __call__(self) -> None:
+        self._executor.destroy()
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return tuple, ()  # a copy of the module is not wrapped
 
 
 class PoplarExecutor:
@@ -88,6 +103,7 @@ class PoplarExecutor:
         self._user_model = model if user_model is None else user_model
         self._training = training
         self._modes = {"": model.training}  # the submodules' flags are read at compilation
+        self._was_shown = False  # through `model`
         self._options = _resolved(options, training)
         self._session: Session | None = None
         self._was_destroyed = self._is_attached = self._is_wrapped = False
@@ -116,11 +132,13 @@ class PoplarExecutor:
                 )
             _being_trained[id(self._user_model)] = self._user_model
             self._is_wrapped = True
+            if not getattr(self._user_model, "destroy", None):
+                vars(self._user_model)["destroy"] = _Destroyer(self)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_user_model" not in vars(self):
             raise AttributeError(name)
-        value = getattr(self._user_model, name)
+        value = getattr(self.model if name in ("train", "eval") else self._user_model, name)
         if self._session is None and isinstance(value, nn.Parameter | nn.Module):
             self._groups.lend()
         return value
@@ -135,7 +153,12 @@ class PoplarExecutor:
         return repr(self._user_model)
 
     @property
+    def _executable(self) -> Session | None:
+        return self._session
+
+    @property
     def model(self) -> nn.Module:
+        self._was_shown = True
         return self._user_model
 
     @property
@@ -164,7 +187,8 @@ class PoplarExecutor:
                 Layout.of(self._options).check(tensor)
             if any(tensor.requires_grad for tensor in tensors):
                 logger.warning(
-                    "Input tensor has requires_grad=True set. This tensor will be detached."
+                    "Input tensor has requires_grad=True set. This tensor will be detached because "
+                    "backward pass via inputs is not supported."
                 )
         with torch.inference_mode(False):
             return [t.clone() if t.is_inference() else t.detach() for t in tensors]
@@ -177,7 +201,11 @@ class PoplarExecutor:
         self._compile(args, kwargs, builds=True)
 
     def _compile(self, args: tuple, kwargs: Mapping, builds: bool = False) -> Session:
-        signature = Signature(self._module.forward, args, kwargs)
+        if not self._training and self._was_shown:
+            self._modes[""] = self._module.training  # as after `executor.model.eval()`
+        signature = Signature(
+            self._module.forward, args, kwargs, Layout.of(self._options).input_chunks
+        )
         return self._open(signature, self._tensors(signature, args, kwargs), builds)
 
     def _open(
@@ -230,6 +258,8 @@ class PoplarExecutor:
         self._groups.take_back()
         if self._is_wrapped:
             del _being_trained[id(self._user_model)]
+            if isinstance(vars(self._user_model).get("destroy"), _Destroyer):
+                del vars(self._user_model)["destroy"]
         self._session, self._is_attached, self._is_wrapped = None, False, False
 
     def isAttachedToDevice(self) -> bool:
@@ -369,7 +399,11 @@ class PoplarExecutor:
         return self._compiled().timing.latency("output", "output_complete")
 
     def compilationTime(self) -> datetime.timedelta:
-        self._compiled()
+        if self._session is None:
+            raise Error(
+                "Model has not been compiled or has been destroyed. Please compile the model "
+                "before obtaining compilation time."
+            )
         return self._compilation_time
 
     def cycleCount(self) -> int:

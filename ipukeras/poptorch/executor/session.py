@@ -12,10 +12,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.compiler_core import CompileError, Kernels, Plan, Report, log, rng
+from ipukeras.compiler_core import (
+    CompileError,
+    Kernels,
+    Launch,
+    Plan,
+    Report,
+    Unsplittable,
+    log,
+    rng,
+)
 from ipukeras.poptorch._errors import Error
 from ipukeras.poptorch._logging import logger
-from ipukeras.poptorch.enums import MeanReductionStrategy, OutputMode, ReductionType
+from ipukeras.poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode, ReductionType
 from ipukeras.poptorch.executor import loss_scaling
 from ipukeras.poptorch.executor.anchors import Anchors, check_period
 from ipukeras.poptorch.executor.arguments import Signature
@@ -24,6 +33,7 @@ from ipukeras.poptorch.executor.batching import (
     Layout,
     OutputTensor,
     is_expanded,
+    narrowed,
     on_device,
 )
 from ipukeras.poptorch.executor.device_copy import DeviceCopy
@@ -31,6 +41,7 @@ from ipukeras.poptorch.executor.device_optimizer import DeviceOptimizer, Hyperpa
 from ipukeras.poptorch.executor.objective import MarkedLoss, Part
 from ipukeras.poptorch.executor.replica_groups import ReplicaGroups
 from ipukeras.poptorch.executor.runner import Accumulation, FoldedRunner
+from ipukeras.poptorch.executor.spreading import SpreadRunner, spread_plan
 from ipukeras.poptorch.executor.timing import Timing
 from ipukeras.poptorch.executor.trial import Findings, run_trial
 from ipukeras.poptorch.options import Options, session_options
@@ -41,7 +52,11 @@ _one_call_at_a_time = threading.RLock()
 
 def _device() -> torch.device:
     default = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.device(os.environ.get("IPUKERAS_POPTORCH_DEVICE") or default)
+    device, launch = (
+        torch.device(os.environ.get("IPUKERAS_POPTORCH_DEVICE") or default),
+        Launch.find(),
+    )
+    return torch.device("cuda", launch.local_rank) if launch and str(device) == "cuda" else device
 
 
 def _check_options(options: Options, is_training: bool) -> None:
@@ -101,9 +116,13 @@ class Session:
         divides_loss = strategy == MeanReductionStrategy.PostAndLoss
         divisor = self.layout.replicas * self._processes if divides_loss else 1
         self._scale = loss_scaling.Scale(scaling, divisor, self._processes)
-        self.optimizer = DeviceOptimizer(self.weights, self._scale)
+        is_offline = options.connection_type == ConnectionType.Never
+        self.optimizer = DeviceOptimizer(self.weights, self._scale, self._groups, is_offline)
+        self._objective.strides_groups = bool(settings.get("groupNormStridedChannelGrouping"))
         inner = self.optimizer.inner if is_training else None
-        self.runner = FoldedRunner(module, self._objective, inner, self._plan(), self._scale)
+        self.runner: Any = FoldedRunner(module, self._objective, inner, self._plan(), self._scale)
+        self._folded = self.runner
+        self._has_run = False
         self.runner.fuses_update = self._processes == 1
         self._findings: Findings | None = None
         self._is_profiled = False
@@ -138,10 +157,66 @@ class Session:
                 self._is_running_mean, settings.accumulates_in_half, self._processes
             )
             self._replan(clip_norm=settings.clip_norm)
+            if settings.accumulates_in_half:
+                self._run_on(self._folded)
+        elif self.runner is not self._folded:  # it may have brought state
+            self.runner.refresh()
+
+    def _run_on(self, runner: Any) -> None:
+        if runner is not (old := self.runner):
+            old.close()
+            runner.progress, runner.rule, runner.device_seed = (
+                old.progress,
+                old.rule,
+                old.device_seed,
+            )
+            runner.accumulation, self.runner = old.accumulation, runner
+            self._replan(clip_norm=old.plan.clip_norm)
+
+    def _spread(self, found: Findings) -> None:
+        """Whatever needs every micro-batch in this process keeps the replicas taking turns."""
+        options, folded = self._options, self._folded
+        if self._processes > 1 or not (plan := spread_plan(folded.plan, found.stages, options)):
+            return
+        has_buffers = any(not isinstance(t, nn.Parameter) for t in self.weights.tensors.values())
+        obstacles = {
+            "anchored tensors": options.anchored_tensors,
+            "automatic loss scaling": self._scale.is_dynamic,
+            "grouped weights": self._groups,
+            "buffers for each replica": has_buffers
+            and plan.replicas > 1
+            and not options.broadcast_buffers,
+            "16-bit accumulation": folded.accumulation.is_half,
+            "inputs that forward changes": any(found.changed_inputs),
+            "attributes that forward changes": self._objective.constants,
+        }
+        if reason := next(filter(obstacles.get, obstacles), None):
+            logger.warning("Replicas and stages take turns on one device, because of %s.", reason)
+            return
+        given = folded.module, folded.objective, folded.optimizer, plan, self._scale, Launch.find()
+        self._run_on(SpreadRunner(*given))
+
+    def _shared(self, outputs: list[torch.Tensor]) -> Any:
+        """Under torchrun, every rank's script goes on from rank 0's results."""
+        state = self.optimizer.state_dict()["ipu_state"] if self._is_training else None
+        return outputs, self.weights.tensors if self._is_training else {}, state
+
+    def _led(self, tensors: list[torch.Tensor], findings: Findings) -> list[torch.Tensor]:
+        result = self.runner.lead(lambda: self._steps(tensors, findings), self._shared)
+        if not self.runner.is_follower:
+            return result
+        outputs, weights, state = result
+        for name, value in weights.items():
+            self.weights.tensors[name].detach().copy_(value)
+        if state:
+            self.optimizer.write(state)
+        return outputs
 
     def upload(self, buffer_names: list[str] | None = None) -> None:
         """Every replica gets the host's weights, or only the named buffers."""
         self.weights.upload(buffer_names)
+        if self.runner is not self._folded:
+            self.runner.refresh()
         buffers = {n: t for n, t in self.weights.tensors.items() if not isinstance(t, nn.Parameter)}
         for copies in self.runner.replica_buffers.values():
             for (name, buffer), copy in zip(buffers.items(), copies, strict=True):
@@ -196,12 +271,20 @@ class Session:
         if found.eager_reason:
             logger.info("The model stays eager: %s.", found.eager_reason)
         self._replan(recompute=found.recompute, jit_compile=not found.eager_reason and "auto")
+        for owner, name, value in found.changed_attributes:  # once, as PopTorch's trace does
+            vars(owner)[name].detach().copy_(value)
+        is_plain = not (found.eager_reason or any(found.changed_inputs) or objective.copies_saved)
+        objective.takes_shortcuts = is_plain and not (self._scale.is_dynamic or self._groups)
         self._findings = found
         return found
 
     def build(self, tensors: list[torch.Tensor]) -> None:
         """Compiles the step now, if there is a cache to keep it in."""
-        if not self.runner.plan.cache_dir or self.prepare(tensors).eager_reason:
+        if (
+            not self.runner.plan.cache_dir
+            or self.runner is not self._folded
+            or self.prepare(tensors).eager_reason
+        ):
             return
         parts = self._parts(tensors)[: self.layout.accumulation * self.layout.replicas]
         try:
@@ -214,14 +297,18 @@ class Session:
 
     def run(self, tensors: list[torch.Tensor]) -> Any:
         findings = self.prepare(tensors)
-        self.weights.catch_up()
+        if self.weights.catch_up() and self.runner is not self._folded:
+            self.runner.refresh()
+        if not self._has_run:
+            self._has_run = True
+            self._spread(findings)
         try:
             with self._profiled(), self._on_device():
-                outputs = self._steps(self._synthetic(tensors), findings)
+                outputs = self._led(self._synthetic(tensors), findings)
         finally:
             if self._is_training:
                 self.weights.note_training()
-        marked = (output.as_subclass(OutputTensor) for output in outputs)
+        marked = (narrowed(output).as_subclass(OutputTensor) for output in outputs)
         return self._objective.output_nest.build(marked)
 
     def _steps(self, tensors: list[torch.Tensor], findings: Findings) -> list[torch.Tensor]:
@@ -265,7 +352,12 @@ class Session:
 
     def _step(self, parts: list[Part]) -> Report:
         if not self._options.anchored_tensors:
-            return self._train(parts) if self._is_training else self.runner.infer(parts)
+            try:
+                return self._train(parts) if self._is_training else self.runner.infer(parts)
+            except Unsplittable as error:
+                logger.warning("Replicas and stages take turns on one device: %s", error)
+                self._run_on(self._folded)
+                return self._step(parts)
         order = list(range(len(parts)))
         if any(not isinstance(tensor, nn.Parameter) for tensor in self.weights.tensors.values()):
             order.sort(key=lambda index: index % self.layout.replicas)  # replicas then take turns
@@ -310,6 +402,7 @@ class Session:
         profile.export_chrome_trace(str(folder / "profile.pop"))
 
     def close(self) -> None:
+        self.runner.close()
         self.optimizer.release()
         self.weights.close()
 

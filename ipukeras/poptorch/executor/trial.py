@@ -30,6 +30,8 @@ class Findings:
     has_half_products: bool
     changed_inputs: list[bool]  # in place
     constant_outputs: list[bool]
+    stages: tuple[str, ...]
+    changed_attributes: list[tuple[nn.Module, str, torch.Tensor]]  # tensors, changed in place
 
 
 def run_trial(
@@ -102,6 +104,14 @@ def run_trial(
         survey.has_half_products,
         changed_inputs,
         [survey.is_constant(output) for output in outputs],
+        observed.stages,
+        [
+            (owner, name, attributes[name].clone())
+            for (owner, attributes), old in zip(weights.attributes, before, strict=True)
+            for name, value in attributes.items()
+            if isinstance(value, torch.Tensor) and value is old.get(name)
+            if any(table is attributes and key == name for table, key, _ in objective.constants)
+        ],
     )
 
 

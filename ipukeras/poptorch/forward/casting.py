@@ -38,6 +38,10 @@ _LAYERS = (
         rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"""
     )
 )
+MASKING = _functions(
+    "__setitem__ __getitem__ masked_fill masked_fill_ masked_select index_put index_put_"
+)
+TRACKING = frozenset([F.batch_norm, F.instance_norm])
 _NORMS = _functions("batch_norm instance_norm layer_norm group_norm rms_norm")
 # The position and name of an argument that an IPU takes as int32, and PyTorch only as int64.
 _INDICES = {F.cross_entropy: (1, "target"), F.nll_loss: (1, "target"), F.one_hot: (0, "input")}
@@ -131,6 +135,29 @@ def call_in_half_or_float(func: Function, args: tuple, kwargs: dict[str, Any]) -
     if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
         return args[0] if args[0] is wide_args[0] else args[0].copy_(wide_args[0])
     return result if is_mixed else _cast(result, torch.float16)
+
+
+def with_bool_masks(args: tuple) -> tuple:
+    """For one of `MASKING`, which in torch 2.0 took masks of uint8."""
+    mask = map_tensors(lambda item: item.bool() if item.dtype is torch.uint8 else item, args[1:2])
+    return args[0], *mask, *args[2:]
+
+
+def without_statistics(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """For one of `TRACKING`, whose running statistics then move only in copies."""
+    kept = {name: kwargs[name] for name in ("running_mean", "running_var") if name in kwargs}
+    copies, by_name = map_tensors(torch.clone, (args[1:3], kept))
+    return (args[0], *copies, *args[3:]), kwargs | by_name
+
+
+def strided_group_norm(
+    input: torch.Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> torch.Tensor:
+    """Channel c is in group c % num_groups."""
+    order = torch.arange(input.shape[1], device=input.device).view(-1, num_groups).T.flatten()
+    scales = map_tensors(lambda each: each[order], (weight, bias))
+    result = call_with_casts(F.group_norm, (input[:, order], num_groups, *scales, eps), {})
+    return result[:, order.argsort()]
 
 
 def check_recurrent_input(layer: torch.nn.RNNBase, input: torch.Tensor, batch_sizes: Any) -> None:

@@ -86,8 +86,10 @@ class ForwardPass(TorchFunctionMode):
         finds_loss: bool,
         placement: Placement | None = None,
         observers: Sequence[Observer] = (),
+        strides_groups: bool = False,
     ) -> None:
         super().__init__()
+        self._strides_groups = strides_groups
         self.placement = placement
         self.is_finished = False  # from then on, it only sees recomputation
         self.convolution_count = 0
@@ -122,6 +124,12 @@ class ForwardPass(TorchFunctionMode):
         if any(id(tensor) in self._stand_ins for tensor in inputs):
             args, kwargs = map_tensors(self._stand_in, (args, kwargs))
             inputs = tensors_in((args, kwargs))
+        if func in casting.MASKING and args:
+            args = casting.with_bool_masks(args)
+        elif func in casting.TRACKING and not self._finds_loss:
+            args, kwargs = casting.without_statistics(args, kwargs)
+        elif func is torch.nn.functional.group_norm and self._strides_groups:
+            func = casting.strided_group_norm
         observers = () if self.is_finished else self._observers
         for observer in observers:
             observer.before(func, args, kwargs)
@@ -190,7 +198,7 @@ class ForwardPass(TorchFunctionMode):
 
     def alters_loss(self, outputs: Sequence[torch.Tensor]) -> bool:
         """Whether an output comes from arithmetic on a loss after it was marked."""
-        return any(descent.is_altered for descent in self._ancestry(outputs))
+        return any(d.is_altered and d.losses - self._intermediates for d in self._ancestry(outputs))
 
     def _final_losses(self) -> list[torch.Tensor]:
         final = [index for index in range(len(self._losses)) if index not in self._intermediates]
@@ -210,8 +218,8 @@ class ForwardPass(TorchFunctionMode):
             )
         if len(losses) > 1:
             raise Error(
-                "Multiple independent losses found in graph. Graph must have one final loss: "
-                "combine them, and pass the result to poptorch.identity_loss."
+                "Multiple independent losses found in graph. Graph must have one final loss. "
+                "Wrap final graph loss in poptorch.identity_loss, after combining them."
             )
         return losses[0].sum() if losses[0].dim() else losses[0]
 

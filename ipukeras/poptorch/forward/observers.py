@@ -56,6 +56,11 @@ class FloatingPointCheck(Observer):
         self._had_infinity = has_infinity or any(map(math.isinf, numbers))
 
     def after(self, func: Any, inputs: list[torch.Tensor], result: Any) -> None:
+        if self._had_nan and _name(func).strip("_") in ("gt", "ge", "lt", "le", "greater", "less"):
+            raise Error(
+                "Floating point exception: a comparison with NaN.",
+                type="poplar_application_runtime_error",
+            )
         if not inputs or self._had_nan or "empty" in _name(func):
             return
         has_nan, has_infinity = _specials(tensors_in(result))

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ipukeras.compiler_core import marks
+from ipukeras.compiler_core import marks, widen
 from ipukeras.poptorch._errors import (
     Error,
     require,
@@ -21,6 +21,11 @@ from ipukeras.poptorch.forward.casting import map_tensors, tensors_in
 from ipukeras.poptorch.forward.forward_pass import current_pass, mark_loss, on_host
 
 Tensor = torch.Tensor
+
+# They would name operations in an IPU's profile. Modules' hooks call them, on the host too.
+_scopes = torch.library.Library("poptorch", "FRAGMENT")
+for _schema in ("push_name_scope(str name) -> ()", "pop_name_scope() -> ()"):
+    _scopes.impl(_scopes.define(_schema), lambda *_: None, "CompositeImplicitAutograd")
 
 
 def stay_eager(reason: str) -> None:
@@ -99,16 +104,29 @@ def ipu_print_tensor(
     if forward_pass is None:
         return tensor
 
+    def number(value: Any) -> str:
+        style = formats[float_format]
+        shortest = float(str(value))  # as few digits as tell it from its neighbours
+        return f"{shortest if style == 'g' else value:.{digits}{style}}"
+
+    def written(values: np.ndarray, is_long: bool, indent: str) -> str:
+        if values.ndim < 2:
+            return np.array2string(
+                values,
+                max_line_width=max_line_width or sys.maxsize,
+                separator=separator,
+                threshold=0 if is_long else sys.maxsize,
+                edgeitems=edge_items,
+                formatter={"float_kind": number},
+            )
+        is_cut, inner = is_long and len(values) > 2 * edge_items, f"{indent} "
+        rows = [*values[:edge_items], None, *values[-edge_items:]] if is_cut else list(values)
+        lines = ["..." if row is None else written(row, is_long, inner) for row in rows]
+        return "".join(["[", *(f"\n{inner}{line}" for line in lines), f"\n{indent}]"])
+
     def show(label: str, value: Tensor) -> None:
-        value = value.detach().cpu()
-        text = np.array2string(
-            (value.double() if value.is_floating_point() else value).numpy(),
-            max_line_width=max_line_width or sys.maxsize,
-            separator=separator,
-            threshold=summarise_threshold or sys.maxsize,
-            edgeitems=edge_items,
-            formatter={"float_kind": lambda x: f"{x:.{digits}{formats[float_format]}}"},
-        )
+        values = widen(value.detach().cpu()).numpy()
+        text = written(values, values.size > (summarise_threshold or sys.maxsize), "")
         text = text.translate({ord("["): open_bracket, ord("]"): close_bracket})
         print(f"{label}: {text}" if label else text, file=sys.stderr, flush=True)
 
@@ -191,14 +209,15 @@ def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int)
 
 def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: int) -> Tensor:
     """A copy of `input` with `src` in place of `[start : start + size]` along `dim`."""
-    if input.dim() != src.dim() or input.dtype != src.dtype:
+    if input.dim() != src.dim():
         raise Error(
-            f"dynamic_update needs input and src of one rank and dtype, got {tuple(input.shape)} "
-            f"of {input.dtype} and {tuple(src.shape)} of {src.dtype}."
+            f"input and src tensors must have same dimensionality. ({input.dim()}) vs ({src.dim()})"
         )
+    if input.dtype != src.dtype:
+        raise Error(f"input and src tensor must have same dtype. ({input.dtype} vs {src.dtype})")
     if src.shape[dim] != size:
         raise Error(f"dynamic_update was given size={size}, but src has {src.shape[dim]} there.")
-    return input.index_copy(dim, _positions(input, start, size, 1), src)
+    return input.index_copy(dim, _positions(input, start, size, 1) % input.shape[dim], src)
 
 
 class CPU:
@@ -247,7 +266,9 @@ class MultiConv:
         return self._set(name, [require_bool(name, item) for item in _as_list(value)])
 
     def planType(self, value: MultiConvPlanType) -> Self:
-        return self._set("planType", require_type("planType", value, MultiConvPlanType))
+        is_known = value is None or isinstance(value, MultiConvPlanType)
+        require(is_known, f"Invalid plan type! Give a poptorch.MultiConvPlanType, not {value!r}.")
+        return self._set("planType", value)
 
     def perConvReservedTiles(self, value: int) -> Self:
         return self._set("perConvReservedTiles", require_int("perConvReservedTiles", value, 0))

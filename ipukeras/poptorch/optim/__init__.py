@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from ipukeras.compiler_core import widen
+from ipukeras.compiler_core import Rule, widen
 from ipukeras.poptorch._errors import require
 from ipukeras.poptorch._logging import logger
-from ipukeras.poptorch.optim.update_rules import LAMBRule
+from ipukeras.poptorch.optim.update_rules import AdamRule, LAMBRule
 
 __all__ = ["LAMB", "SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "VariableAttributes"]
 
@@ -116,6 +116,26 @@ class Optimizer(torch.optim.Optimizer):
         if "lossScaling_FLOAT" in (ipu_state["ipu_param"] or {}):
             self.loss_scaling = float(ipu_state["ipu_param"]["lossScaling_FLOAT"])
 
+    @torch.no_grad()
+    def _step_by(self, rule: Rule, closure: Callable[[], Any] | None) -> Any:
+        """One update on the host, from the parameters' `grad`."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for given in self.param_groups:
+            group = given | {"bias_correction": self.bias_correction}  # type: ignore[attr-defined]
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                state = self.state[weight]
+                if not state:
+                    state.update(rule.initial_state(weight, group), step=0)
+                state["step"] += 1
+                scalars, options = rule.scalars(group, state["step"]), rule.options(group)
+                moved, moments = rule.apply(
+                    widen(weight), widen(weight.grad), state, scalars, options
+                )
+                weight.copy_(moved)
+                state.update(moments)
+        return loss
+
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: getattr(self, name) for name in (*self.extras, "variable_attrs")}
         return (
@@ -195,6 +215,10 @@ class AdamW(_AdamArguments, torch.optim.AdamW):
     """Takes the keywords in `extras` beside PyTorch's arguments."""
 
     extras: ClassVar = {**_MOMENTS, "max_grad_norm": math.inf, "bias_correction": True}
+    bias_correction: bool
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        return super().step(closure) if self.bias_correction else self._step_by(AdamRule(), closure)
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
@@ -258,23 +282,5 @@ class LAMB(Optimizer, _HostLAMB):
     ) -> None:
         self._set_up(params, dict(locals()), kwargs)
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """One update on the host, from the parameters' `grad`."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        rule = LAMBRule()
-        for given in self.param_groups:
-            group = given | {"bias_correction": self.bias_correction}  # type: ignore[attr-defined]
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                state = self.state[weight]
-                if not state:
-                    state.update(rule.initial_state(weight, group), step=0)
-                state["step"] += 1
-                scalars, options = rule.scalars(group, state["step"]), rule.options(group)
-                moved, moments = rule.apply(
-                    widen(weight), widen(weight.grad), state, scalars, options
-                )
-                weight.copy_(moved)
-                state.update(moments)
-        return loss
+        return self._step_by(LAMBRule(), closure)

@@ -26,7 +26,7 @@ def _keys(**names_by_kind: str) -> dict[str, str]:
 
 EFFECTIVE = _keys(
     bool="""enableEngineCaching enableStochasticRounding enableFloatingPointChecks
-        automaticLossScalingSettings.enabled""",
+        groupNormStridedChannelGrouping automaticLossScalingSettings.enabled""",
     int="""autoRecomputation syntheticDataMode automaticLossScalingSettings.updatePeriod
         automaticLossScalingSettings.gradientTensorTrackingMethod""",
     number="""automaticLossScalingSettings.binEdgeLocation
@@ -39,7 +39,6 @@ EFFECTIVE = _keys(
 REFUSED = {
     "customCodelets": "IPU codelets cannot run here; see poptorch.registerCustomOp",
     "instrumentWithHardwareCycleCounter": "counting cycles needs an IPU; use getLatency()",
-    "groupNormStridedChannelGrouping": "it regroups channels, which would change results",
 }
 
 HINTS = _keys(

@@ -1,4 +1,4 @@
-"""Serves `import poptorch` and `import popart`, submodules included, from ipukeras."""
+"""Serves `import poptorch`, `popart`, `popdist` and `horovod`, with submodules, from ipukeras."""
 
 import importlib
 import importlib.abc
@@ -10,19 +10,25 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_PACKAGES = ("poptorch", "popart")
+HOMES = {name: f"ipukeras.{name}" for name in ("poptorch", "popart")}
+HOMES |= {name: f"{__package__}.{name}" for name in ("popdist", "horovod")}
 _SHIMS = str(Path(__file__).with_name("shims"))
+
+
+def _home(name: str) -> str:
+    package, dot, rest = name.partition(".")
+    return HOMES[package] + dot + rest
 
 
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        if name.partition(".")[0] in _PACKAGES and importlib.util.find_spec(f"ipukeras.{name}"):
+        if name.partition(".")[0] in HOMES and importlib.util.find_spec(_home(name)):
             return importlib.machinery.ModuleSpec(name, self)
         return None
 
     def exec_module(self, module: ModuleType) -> None:
         # The very same module under both names: a second copy would have classes of its own.
-        sys.modules[module.__name__] = importlib.import_module(f"ipukeras.{module.__name__}")
+        sys.modules[module.__name__] = importlib.import_module(_home(module.__name__))
 
 
 def install() -> None:

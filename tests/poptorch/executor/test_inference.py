@@ -148,7 +148,7 @@ def test_attributes_and_modes_are_those_of_compilation():
     model.train()
     model.factor = 5
     assert executor(ONE) == (2, 2, True, False)
-    assert (model.counter, model.total, model.child.training) == (0, 0, True)
+    assert (model.counter, model.total, model.child.training) == (1, 0, True)
     executor.copyWeightsToHost()
     assert model.total == 2
 

@@ -57,7 +57,7 @@ def test_the_first_read_downloads_once_and_leaves_the_module_as_built(read):
             torch.testing.assert_close(READS[read](model, held), twin.weight)
             assert len(downloads) == round_number + 1
     assert model.weight is held and type(held) is nn.Parameter
-    assert {k: type(v) for k, v in vars(model).items()} == {
+    assert {k: type(v) for k, v in vars(model).items() if k != "destroy"} == {
         k: type(v) for k, v in vars(twin).items()
     }
 

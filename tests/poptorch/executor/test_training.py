@@ -172,16 +172,15 @@ def test_unused_frozen_and_unlisted_parameters_stay():
     assert changed == ["body.0.weight"]
 
 
-def test_module_hooks_run_and_a_weight_s_hooks_warn(capsys):
+def test_the_hooks_of_modules_and_of_weights_run():
     model, twin = with_twin(Regression())
     for each in (model, twin):
         each.body.register_forward_hook(lambda _, inputs, output: 2 * output)
-    model.body.bias.register_hook(torch.zeros_like)
+        each.body.bias.register_hook(torch.zeros_like)
     x, y = rows(2)
     poptorch.trainingModel(model)(x, y)
     plain_step(twin, twin(x, y)[1])
     assert_same_state(model, twin)
-    assert "hooks on body.bias do not run" in capsys.readouterr().err
 
 
 def test_training_works_inside_no_grad_and_outputs_refuse_backward(tmp_path):

@@ -42,7 +42,9 @@ def test_layers_return_the_activation_s_type(layer, weights, activations):
     found = executor(x.to(activations))
     torch.testing.assert_close(found, twin(x).detach().to(activations), atol=0.01, rtol=0.01)
     executor.copyWeightsToHost()
-    assert_same_state(model, twin.to(weights), atol=0.01, rtol=0.01)
+    torch.testing.assert_close(
+        dict(model.named_parameters()), dict(twin.to(weights).named_parameters())
+    )
 
 
 def test_elementwise_operations_promote_and_missing_kernels_are_made_up_for():
@@ -70,13 +72,13 @@ def test_operations_that_want_one_type_take_a_mix(operation, dtype):
 
 @pytest.mark.parametrize("weights", [torch.half, torch.float])
 def test_running_statistics_keep_their_type(weights):
-    model, twin = with_twin(nn.BatchNorm1d(3))
-    model.weight.data, model.bias.data = model.weight.data.to(weights), model.bias.data.to(weights)
-    x, executor = torch.randn(8, 3).half(), poptorch.inferenceModel(model)
-    assert executor(x).dtype is torch.half
-    executor.copyWeightsToHost()
-    twin(x.float())
-    torch.testing.assert_close(model.running_var, twin.running_var)
+    model, twin = with_twin(Regression(nn.BatchNorm1d(3)))
+    for weight in model.parameters():
+        weight.data = weight.data.to(weights)
+    x = torch.randn(8, 3).half()
+    assert poptorch.trainingModel(model)(x, x)[0].dtype is torch.half
+    twin.body(x.float())
+    torch.testing.assert_close(model.body.running_var, twin.body.running_var)
 
 
 def test_float_weights_are_master_weights_for_half_inputs():

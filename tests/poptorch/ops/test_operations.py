@@ -94,7 +94,7 @@ def test_each_micro_batch_takes_its_own_branch_and_offset():
         (lambda x: poptorch.set_available_memory(x, 2), AssertionError, "from 0 to 1"),
         (lambda x: poptorch.dynamic_update(x, x[:1], 0, x[0], 2), poptorch.Error, "size=2"),
         (lambda x: poptorch.MultiConv().partialsTypes("half"), ValueError, "Invalid partials"),
-        (lambda x: poptorch.MultiConv().planType("serial"), AssertionError, "planType"),
+        (lambda x: poptorch.MultiConv().planType("serial"), AssertionError, "Invalid plan type"),
         (lambda x: poptorch.fps(x, [0, 1]), poptorch.Error, "rise from 0 to the 2 points"),
         (lambda x: poptorch.nearest(x, x, [1, 0], [0, 1]), ValueError, "'batch_x' is not sorted"),
     ],

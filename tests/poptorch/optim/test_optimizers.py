@@ -254,7 +254,7 @@ def test_what_is_ignored_warns_once(capsys, is_relaxed):
     executor(*rows(2))
     executor.setOptimizer(optimizer)
     log = capsys.readouterr().err
-    assert log.count("step method of Custom is ignored") == 1
+    assert log.count("own step method is ignored") == 1
     assert log.count("Ignoring unexpected") == (0 if is_relaxed else 2)
 
 

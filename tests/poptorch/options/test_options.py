@@ -37,7 +37,7 @@ HINTS = {
     "Precision.runningStatisticsAlwaysFloat": ([True], ["yes"]),
     **{
         f"TensorLocations.set{kind}Location": ([ON_CHIP], [{"onChip": 1}])
-        for kind in ("Activation", "Weight", "Optimizer", "Accumulator")
+        for kind in ("Activation", "Weight", "Accumulator")
     },
     "TensorLocations.numIOTiles": ([32], [33]),
     "_Popart.setEngineOptions": ([{"debug.allowOutOfMemory": "true"}], ["text"]),

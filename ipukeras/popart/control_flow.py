@@ -1,0 +1,99 @@
+"""`If`, `Loop` and `Scan`. A body is a function from a list of tensors to another.
+
+While a session is made, whatever depends on its inputs is on the meta device, and has no value.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+Body = Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+def _unknown(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.to("meta") for tensor in tensors]
+
+
+def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Tensor]:
+    if not condition.is_meta:
+        return (then_branch if condition else else_branch)([])
+    first, second = then_branch([]), else_branch([])
+    if [each.shape for each in first] != [each.shape for each in second]:
+        raise ValueError("its branches give different shapes, and the data decides between them")
+    return _unknown(first)
+
+
+def loop(most: Tensor | None, goes_on: Tensor | None, *carried: Tensor, body: Body) -> list[Tensor]:
+    """The count of turns may depend on the data, unless it is the length of an output."""
+    state, turns = list(carried), list[list[Tensor]]()
+    has_condition, flag = (
+        goes_on is not None,
+        torch.tensor(True, device="cpu") if goes_on is None else goes_on,
+    )
+    is_open = most is not None and most.is_meta
+    while is_open or most is None or len(turns) < most:
+        is_open = is_open or (has_condition and flag.is_meta)
+        if has_condition and not (flag.is_meta or flag):
+            break
+        flag, *results = body([torch.tensor(len(turns), device="cpu"), flag, *state])
+        state, shapes = results[: len(state)], [each.shape for each in state]
+        turns.append(results[len(state) :])
+        if is_open:
+            if [each.shape for each in state] != shapes or (
+                turns[0] and (most is None or most.is_meta or most > 2**20)
+            ):
+                raise ValueError(
+                    "the shapes that it gives depend on how often the data lets it turn"
+                )
+            stacks = [each.expand(int(most or 0), *each.shape) for each in turns[0]]
+            return _unknown([*state, *stacks])
+    return [*state, *map(_stacked, zip(*turns, strict=True))]
+
+
+def _stacked(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    device = next((each.device for each in tensors if not each.is_cpu), "cpu")
+    return torch.stack([each.to(device) for each in tensors], axis)
+
+
+def scan(
+    *tensors: Tensor,
+    opset: int,
+    body: Body,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Tensor]:
+    def each_of(settings: Sequence[int], count: int) -> Sequence[int]:
+        return settings or [0] * count
+
+    def run(given: Sequence[Tensor]) -> list[Tensor]:
+        state, count = list(given[:-num_scan_inputs]), num_scan_inputs
+        ways = each_of(scan_input_axes, count), each_of(directions or scan_input_directions, count)
+        inputs = zip(given[-count:], *ways, strict=True)
+        turns = []
+        for items in zip(
+            *(t.unbind(axis)[:: 1 - 2 * back] for t, axis, back in inputs), strict=True
+        ):
+            results = body([*state, *items])
+            state = results[: len(state)]
+            turns.append(results[len(state) :])
+        ways = (
+            each_of(scan_output_axes, len(turns[0])),
+            each_of(scan_output_directions, len(turns[0])),
+        )
+        outputs = zip(zip(*turns, strict=True), *ways, strict=True)
+        return [*state, *(_stacked(found[:: 1 - 2 * back], axis) for found, axis, back in outputs)]
+
+    if opset >= 9:
+        return run(tensors)
+    if tensors[0] is not None:
+        raise ValueError("sequence_lens is not supported")
+    rows = map(run, zip(*tensors[1:], strict=True))  # opset 8 has a batch axis
+    return list(map(_stacked, zip(*rows, strict=True)))
+
+
+OPERATORS: dict[str, Callable[..., list[Tensor]]] = {"If": branch, "Loop": loop, "Scan": scan}

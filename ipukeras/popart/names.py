@@ -1,0 +1,33 @@
+"""PopART's logger, and the prefixes that it reserves for an optimizer's scalars."""
+
+import logging
+import re
+
+from ipukeras.popart.errors import did_you_mean, popart_exception
+
+_LEVELS = {"TRACE": 5, "DEBUG": 10, "INFO": 20, "WARN": 30, "ERROR": 40, "CRITICAL": 50, "OFF": 60}
+_SCALARS = (
+    *("WeightDecayScaleFactor0", "ScaledLearningRate0", "ScaledWeightDecay1"),
+    *("ScaledLearningRate1", "DampeningScaleFactor1", "ScaledMomentum1", "LearningRate"),
+    *("WeightDecay", "LossScaling", "MaxWeightNorm", "AdamBeta1", "AdamBeta2", "AdamEps"),
+)
+_OTHERS = {"LossScaling": "lossScaling_", "Accl3": "Accl3___", "UpdatedVar": "UpdatedVar___"}
+
+
+class Logger(logging.LoggerAdapter):
+    def setLevel(self, level: int | str) -> None:
+        if level not in _LEVELS:
+            raise popart_exception(f"{level!r} is no log level. {did_you_mean(level, _LEVELS)}")
+        self.logger.setLevel(_LEVELS[str(level)])
+
+
+def getLogger(name: str = "all") -> Logger:
+    return Logger(logging.getLogger("popart" if name == "all" else f"popart.{name}"))
+
+
+def reserved_prefix(function: str) -> str | None:
+    """What a function such as `reservedDefaultLearningRatePrefix` returns."""
+    found = re.fullmatch(r"reserved(Default|Specific)?(\w+)Prefix", function)
+    if found and found[1] and found[2] in _SCALARS:
+        return f"{found[2][0].lower()}{found[2][1:]}___{found[1].lower()}___"
+    return _OTHERS.get(found[2]) if found and not found[1] else None

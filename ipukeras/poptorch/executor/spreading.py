@@ -1,0 +1,70 @@
+"""Gives replicas and pipeline blocks processes of their own, on GPUs or under torchrun."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ipukeras.compiler_core import GridRunner, Launch, Objective, Plan, Report, Rule
+from ipukeras.poptorch.options import Options
+
+
+def spread_plan(plan: Plan, stages: tuple[str, ...], options: Options) -> Plan | None:
+    """None if there are not the processes for it. Without enough for both, replicas come first."""
+    launch, device = Launch.find(), plan.device
+    gpus = torch.cuda.device_count() - (device.index or 0) if device.type == "cuda" else 0
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", launch.local_rank if launch else 0)
+    location = options.TensorLocations.toDict().get("location_optimizer", {})
+    shards = location.get("useReplicatedTensorSharding") and plan.replicas > 1
+    for pipeline in (stages, ()):
+        size = plan.replicas * (len(pipeline) + 1)
+        if size > 1 and (size == launch.size if launch else size <= gpus):
+            shard = "optimizer" if shards else None
+            return dataclasses.replace(plan, pipeline=pipeline, shard=shard, device=device)
+    return None
+
+
+class SpreadRunner(GridRunner):
+    """As `FoldedRunner`, in which micro-batch i is that of replica i % replicas."""
+
+    replica_buffers: Any = {}  # noqa: RUF012
+
+    @property
+    def device_seed(self) -> int:
+        return vars(self)["_seed"]
+
+    @device_seed.setter
+    def device_seed(self, seed: int) -> None:
+        self._seed, self.plan = seed, dataclasses.replace(self.plan, seed=seed % 2**63)
+        self.refresh()
+
+    @property
+    def rule(self) -> Rule | None:
+        return getattr(self.optimizer, "update_rule", None)
+
+    @rule.setter
+    def rule(self, rule: Rule | None) -> None:
+        if self.optimizer is not None:
+            vars(self.optimizer)["update_rule"] = rule
+            self.start_again()
+
+    def synchronise(self) -> None:
+        """Replicas of the whole module agree with this one, and comparing them would take long."""
+        if self.plan.is_divided:
+            super().synchronise()
+
+    def _in_order(self, step: Any, parts: Sequence[Any], *rest: Any) -> Report:
+        order = sorted(range(len(parts)), key=lambda at: at % self.plan.replicas)
+        report = step([parts[at] for at in order], *rest)
+        report.outputs = [report.outputs[order.index(at)] for at in range(len(parts))]
+        return report
+
+    def train(self, parts: Sequence[Any]) -> Report:
+        return self._in_order(super().train, parts)
+
+    def infer(
+        self, parts: Sequence[Any], objective: Objective | None = None, kind: str = "inference"
+    ) -> Report:
+        return self._in_order(super().infer, parts, objective, kind)

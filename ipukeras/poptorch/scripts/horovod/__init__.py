@@ -1,0 +1,1 @@
+"""Horovod, for programs that import it although they run as one process."""
