@@ -43,6 +43,7 @@ def make_model(args: Namespace, classes: list[str] | int | None = None) -> YOLOv
     return YOLOv4P5(
         runs.checkpoint_file(args.checkpoint) if args.checkpoint else args.weights,
         classes,
+        backbone=getattr(args, "backbone", None),
         variant=args.variant,
         norm=getattr(args, "norm", None),
         image_size=args.image_size,

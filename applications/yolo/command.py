@@ -29,6 +29,11 @@ def show_detections(results: flags.Results) -> None:
 
 def add_training_flags(train: argparse.ArgumentParser) -> None:
     train.set_defaults(epochs=20, batch_size=4)
+    train.add_argument(
+        "--backbone",
+        metavar="NAME",
+        help="a pretrained timm network, such as timm/resnet18.a1_in1k",
+    )
     train.add_argument("--norm", "--norm-type", choices=["batch", "group"], help="default: batch")
     train.add_argument(
         "--keep-anchors", action="store_true", help="do not fit the anchors to the data"
@@ -66,7 +71,9 @@ def add_actions(actions: Any) -> None:
     export = flags.add_action(actions, "export", flags.later("yolo.actions", "export"))
     for parser in (train, evaluate, predict, export):
         parser.add_argument(
-            "--variant", choices=["full", "nano"], help="nano suits CPUs (default: full)"
+            "--variant",
+            choices=["full", "small", "nano"],
+            help="the network's size (default: full; with --backbone, small)",
         )
         parser.add_argument(
             "--image-size", type=flags.count, help="the side of the input, a multiple of 32"

@@ -14,9 +14,11 @@ import torch
 from PIL import Image
 
 from ipukeras.applications.base import Application
+from ipukeras.applications.common import rates
 from ipukeras.applications.common.images import image_size, to_rgb
 from ipukeras.applications.common.weights import Source
 from ipukeras.applications.yolo.anchors import STRIDES, cluster_anchors, coco_anchors, coverage
+from ipukeras.applications.yolo.backbone import read_backbone
 from ipukeras.applications.yolo.data import sources
 from ipukeras.applications.yolo.data.augmentation import (
     Augmentation,
@@ -47,7 +49,7 @@ Picture = str | os.PathLike[str] | Image.Image | np.ndarray
 Detection = dict[str, Any]
 Augment = bool | Augmentation
 
-LEARNING_RATES = {"nano": 3e-3, "full": 1e-3}
+LEARNING_RATES = {"nano": 3e-3, "small": 2e-3, "full": 1e-3}
 FINE_TUNING_FACTOR = 0.25
 # Without its norms, a fused network tolerates only small steps.
 FUSED_LEARNING_RATE = 5e-5
@@ -153,13 +155,21 @@ class YOLOv4P5(Application):
         weights: Source | None = None,
         classes: int | Sequence[str] | None = None,
         *,
+        backbone: Source | None = None,
         variant: str | None = None,
         norm: str | None = None,
         image_size: int | None = None,
     ) -> None:
+        if backbone is not None and weights is not None:
+            raise ValueError("weights= brings its own backbone; give only one of the two.")
+        variant = variant or (None if backbone is None else "small")
         pretrained = None if weights is None else read_pretrained(weights)
         config = make_config(pretrained, classes, variant=variant, norm=norm, image_size=image_size)
+        if backbone is not None:
+            config["backbone"], state = read_backbone(backbone)
         network = build_network(config)
+        if backbone is not None:
+            network.get_submodule("backbone.body").load_state_dict(state)
         if pretrained:
             load_pretrained(network, pretrained, config["class_names"])
         else:
@@ -177,11 +187,18 @@ class YOLOv4P5(Application):
         if self.config["pretrained"]:
             rate *= FINE_TUNING_FACTOR
         return {
-            "optimizer": adamw,
+            "optimizer": self._adamw if self.module.backbone else adamw,
             "learning_rate": FUSED_LEARNING_RATE if self.config["fused"] else rate,
             "metrics": [MeanAveragePrecision()],
             "clip_norm": 10.0,
         }
+
+    def _adamw(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+        body = list(self.module.get_submodule("backbone.body").parameters())
+        pretrained, rate = set(body), LEARNING_RATES[self.config["variant"]]
+        new = [(each, rate) for each in parameters if each not in pretrained]
+        old = rates.by_depth(body, self.config["backbone"]["rate"])
+        return rates.adamw([*new, *old], WEIGHT_DECAY)
 
     @property  # type: ignore[misc]
     def class_names(self) -> list[str]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ipukeras.applications.yolo import loss
 from ipukeras.applications.yolo.anchors import ANCHORS_PER_LEVEL, LEVELS, STRIDES, coco_anchors
+from ipukeras.applications.yolo.backbone import Backbone
 from ipukeras.applications.yolo.blocks import (
     BackboneCSP,
     Concatenate,
@@ -28,6 +29,7 @@ class Variant:
 
 VARIANTS = {
     "full": Variant(32, (1, 3, 15, 15, 7), 3, 896),
+    "small": Variant(16, (1, 2, 4, 4, 2), 1, 320),
     "nano": Variant(8, (1, 1, 2, 2, 1), 1, 224),
 }
 NORMS = ("batch", "group")
@@ -44,6 +46,7 @@ SOURCES = {
     28: (27, 11),
     31: (22, 26, 30),
 }
+BACKBONE_LAYERS = 11
 REUSED = frozenset(source for sources in SOURCES.values() for source in sources)
 
 
@@ -114,7 +117,13 @@ class Network(nn.Module):
     "loss" and, in evaluation mode, all levels' rows under "predictions".
     """
 
-    def __init__(self, classes: int = 80, variant: str = "full", norm: str = "batch"):
+    def __init__(
+        self,
+        classes: int = 80,
+        variant: str = "full",
+        norm: str = "batch",
+        backbone: dict[str, Any] | None = None,
+    ):
         super().__init__()
         if variant not in VARIANTS:
             raise ValueError(f"variant={variant!r} is unknown; use one of {', '.join(VARIANTS)}.")
@@ -126,7 +135,11 @@ class Network(nn.Module):
         scale = VARIANTS[variant]
         widths = tuple(scale.stem_width * stride for stride in STRIDES)
         head = Head(widths, classes, coco_anchors(scale.image_size))
-        self.model = nn.ModuleList([*backbone_and_neck(scale, norm), head])
+        layers = [*backbone_and_neck(scale, norm), head]
+        self.backbone = Backbone(backbone, widths, norm) if backbone else None
+        if backbone:  # The neck and the head keep their names.
+            layers[:BACKBONE_LAYERS] = [nn.Identity() for _ in range(BACKBONE_LAYERS)]
+        self.model = nn.ModuleList(layers)
 
     @property
     def anchors(self) -> Tensor:
@@ -156,12 +169,16 @@ class Network(nn.Module):
                 f"with height and width multiples of {STRIDES[-1]}."
             )
         x: Any = images if images.is_floating_point() else images / 255
-        stem: Any = self.model[0]
         # On a CPU, torch's norms lose digits when the channels come last.
         layout = torch.channels_last if x.is_cuda else torch.contiguous_format
-        x = x.to(stem.conv.weight.dtype).contiguous(memory_format=layout)
+        neck: Any = self.model[12]
+        x = x.to(neck.conv.weight.dtype).contiguous(memory_format=layout)
         kept: dict[int, Tensor] = {}
-        for index, layer in enumerate(self.model):
+        first = 0
+        if self.backbone:
+            (kept[6], kept[8], x), first = self.backbone(x), BACKBONE_LAYERS
+        for index in range(first, len(self.model)):
+            layer = self.model[index]
             x = (
                 layer(*(kept[source] for source in SOURCES[index]))
                 if index in SOURCES
@@ -191,7 +208,7 @@ class Network(nn.Module):
 
     @property
     def fused(self) -> bool:
-        return isinstance(self.get_submodule("model.0.bn"), nn.Identity)
+        return isinstance(self.get_submodule("model.12.bn"), nn.Identity)
 
     def optimize_for_inference(self) -> "Network":
         """Folds batch norms into their convolutions, in place. Group norms cannot be folded."""

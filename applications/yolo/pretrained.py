@@ -26,7 +26,9 @@ class Pretrained:
 
 
 def build_network(config: Mapping[str, Any]) -> Network:
-    network = Network(config["class_count"], config["variant"], config["norm"])
+    network = Network(
+        config["class_count"], config["variant"], config["norm"], config.get("backbone")
+    )
     return network.optimize_for_inference() if config["fused"] else network
 
 
@@ -96,6 +98,8 @@ def read_pretrained(source: Source) -> Pretrained:
     if isinstance(application, Mapping) and application.get("name") != "yolo":
         raise ValueError(f"{file} holds a {application.get('name')} model, not a yolo one.")
     stored = state_dicts.unwrapped(archive, file)
+    if isinstance(application, Mapping) and application["config"].get("backbone"):
+        return Pretrained(file, dict(application["config"]), stored)
     config, state = _match_layout(_learned(stored), file)
     image_size = VARIANTS[config["variant"]].image_size
     config |= {"image_size": image_size, "class_names": None, "category_ids": None}

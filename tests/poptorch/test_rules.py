@@ -295,6 +295,7 @@ def test_processes_give_what_taking_turns_does(grid, monkeypatch):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 @GRIDS
 def test_each_gpu_gets_a_process(grid, monkeypatch):
+    monkeypatch.delenv("IPUKERAS_POPTORCH_DEVICE")
     runner, found = trained(*grid)
     monkeypatch.setenv("IPUKERAS_POPTORCH_DEVICE", "cpu")
     assert len(runner.process_ids) == 1
