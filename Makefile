@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test test-gpu test-lowest lint bench
+.PHONY: quickstart test test-gpu test-lowest lint docs bench
 
 quickstart: .venv/has-examples
 	$(BIN)/python examples/quickstart.py
@@ -23,6 +23,10 @@ lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/has-docs
+	$(BIN)/python docs/site/api.py
+	$(BIN)/mkdocs build
 
 bench: .venv/has-benchmarks
 	$(BIN)/python -m benchmarks.defaults

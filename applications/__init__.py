@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ipukeras.applications.base import Application
     from ipukeras.applications.bert.model import Bert
+    from ipukeras.applications.image.model import ImageClassifier
     from ipukeras.applications.resnet.model import ResNet
     from ipukeras.applications.yolo.model import YOLOv4P5
 
-__all__ = ["Bert", "ResNet", "YOLOv4P5"]
+__all__ = ["Bert", "ImageClassifier", "ResNet", "YOLOv4P5"]
 
 # The command imports this package for `--help`, so models load only when they are named.
-_CLASS_NAMES = {"resnet": "ResNet", "bert": "Bert", "yolo": "YOLOv4P5"}
+_CLASS_NAMES = {"image": "ImageClassifier", "resnet": "ResNet", "bert": "Bert", "yolo": "YOLOv4P5"}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,8 +15,9 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 APPLICATIONS = {
-    "resnet": "classify images",
-    "bert": "classify text, answer questions, pretrain",
+    "image": "classify images, with any pretrained timm or Transformers model",
+    "resnet": "classify images with a ResNet",
+    "bert": "classify, score and tag text, answer questions, pretrain",
     "yolo": "detect objects",
 }
 USER_ERRORS = (ValueError, OSError, FloatingPointError, MemoryError, ImportError)

@@ -43,10 +43,17 @@ class _Finished:
 
 
 class BackupAndRestore(BuiltinCallback):
-    """Backs up the whole run at `save_freq` and on Ctrl-C or SIGTERM, and resumes it exactly.
+    """Backs up the whole run, also on Ctrl-C or SIGTERM, and resumes it exactly.
 
-    `double_checkpoint` keeps the backup before the newest, in case that one gets damaged.
-    `delete_checkpoint` removes both once `fit` has finished.
+    Args:
+        backup_dir: A folder for this run alone.
+        save_freq: "epoch", or a count of updates.
+        double_checkpoint: Keep the backup before the newest, in case that one gets damaged.
+        delete_checkpoint: Remove both once `fit` has finished.
+
+    Example:
+        callback = ik.callbacks.BackupAndRestore("backup", save_freq=500)
+        model.fit(x, y, epochs=2, validation_split=0.25, callbacks=[callback])
     """
 
     _order = 2  # it restores what the others have reset, and stores what they have done

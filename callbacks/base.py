@@ -6,10 +6,16 @@ from ipukeras.callbacks.protocols import Logs, TrainedModel
 
 
 class Callback:
-    """Override any of Keras's hooks. Epochs and batches count from 0; a batch is one update.
+    """The base of all callbacks. Override any of Keras's hooks.
 
-    `self.model` is the model, and `self.params` holds `verbose`, `epochs` and `steps`. What
-    `state_dict` returns goes into backups, and comes back through `load_state_dict`.
+    Epochs and batches count from 0, and a batch is one update. `self.model` is the model, and
+    `self.params` holds `verbose`, `epochs` and `steps`. What `state_dict` returns goes into
+    backups, and comes back through `load_state_dict`.
+
+    Example:
+        class StopWhenGood(ik.callbacks.Callback):
+            def on_epoch_end(self, epoch, logs=None):
+                self.model.stop_training = logs["loss"] < 0.01
     """
 
     model: TrainedModel

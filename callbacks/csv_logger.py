@@ -24,7 +24,23 @@ def _cell(value: Any) -> str:
 
 
 class CSVLogger(BuiltinCallback):
-    """The columns are `epoch`, from 0, and the keys of the logs. A key may first appear late."""
+    """Writes a row for each epoch: `epoch`, from 0, and the keys of the logs.
+
+    A key that first appears in a later epoch gets a column, and an absent value is `NA`. Text that
+    a spreadsheet would run as a formula gets a leading apostrophe. An earlier log is replaced only
+    when the first row is ready, and its epochs before `initial_epoch` stay. A logger that is given
+    to a second `fit` adds to its own rows.
+
+    Args:
+        filename: The file. One that is no log is an error.
+        separator: The character between cells.
+        append: Add rows under the file's own header. It must be UTF-8, at most 256 MiB, and have an
+            `epoch` column.
+
+    Example:
+        callback = ik.callbacks.CSVLogger("log.csv")
+        model.fit(x, y, epochs=2, validation_split=0.25, callbacks=[callback])
+    """
 
     _order = 1
 

@@ -19,10 +19,22 @@ def _copied(value: Any) -> Any:
 
 
 class EarlyStopping(Monitoring):
-    """Stops after `patience` epochs without a gain of more than `min_delta`.
+    """Stops when a value no longer improves. Each `fit` starts with a clean record.
 
-    With `restore_best_weights`, a `fit` that ends without an error ends with the best epoch's
-    weights and buffers, whether or not it was stopped early.
+    Args:
+        monitor: A key of the epoch logs.
+        min_delta: The least change that counts as a gain.
+        patience: The epochs without a gain after which it stops.
+        verbose: 1 prints what it does.
+        mode: "min" or "max". "auto" takes the direction from the loss or metric.
+        baseline: A value that a gain must beat too.
+        restore_best_weights: End with the best epoch's weights and buffers, even if all epochs ran.
+            After an error or Ctrl-C the newest weights stay.
+        start_from_epoch: The epochs to pass over first.
+
+    Example:
+        callback = ik.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
+        model.fit(x, y, epochs=2, validation_split=0.25, callbacks=[callback])
     """
 
     def __init__(

@@ -11,9 +11,12 @@ from ipukeras.compiler_core import PathLike, disk, require_one_of
 
 
 class History(BuiltinCallback):
-    """`history` maps each key of the epoch logs to its values.
+    """What `fit` returns. `history` maps each key of the epoch logs to its values.
 
     `epoch` lists the epochs, and `val_epoch` those that the `val_` values belong to.
+
+    Example:
+        losses = model.fit(x, y, epochs=2).history["loss"]
     """
 
     _order = 1  # after the user's callbacks, so that the keys they add are recorded
@@ -41,11 +44,17 @@ class History(BuiltinCallback):
             self.history.setdefault(name, []).append(value)
 
     def plot(self, *names: str, path: PathLike | None = None) -> Any:
-        """A matplotlib figure with a panel for each name, or for every number that was logged."""
-        try:
-            from matplotlib import pyplot
-        except ImportError:
-            raise ImportError("History.plot needs matplotlib: pip install matplotlib") from None
+        """Draws the curves, and returns the matplotlib figure.
+
+        Args:
+            names: The keys that get a panel; by default every number that was logged.
+            path: A picture file to write.
+
+        Example:
+            model.history.plot("loss", path="loss.png")
+        """
+        from matplotlib import pyplot
+
         curves = {n: v for n, v in self.history.items() if isinstance(v[0], numbers.Real)}
         for name in names:
             require_one_of("names", name, curves)

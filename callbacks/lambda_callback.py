@@ -11,7 +11,21 @@ _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
 class LambdaCallback(Callback):
-    """Each function takes its hook's arguments, such as `(epoch, logs)`. Any hook can be named."""
+    """Makes a callback of functions.
+
+    Args:
+        on_epoch_begin: A function of `(epoch, logs)`.
+        on_epoch_end: The same.
+        on_train_begin: A function of `logs`.
+        on_train_end: The same.
+        on_train_batch_begin: A function of `(batch, logs)`.
+        on_train_batch_end: The same.
+        kwargs: Functions for any other hooks, by name.
+
+    Example:
+        callback = ik.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: print(logs))
+        model.fit(x, y, epochs=2, validation_split=0.25, callbacks=[callback])
+    """
 
     def __init__(
         self,

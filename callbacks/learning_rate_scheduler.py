@@ -29,7 +29,20 @@ def _takes_rate(schedule: Callable[..., float]) -> bool:
 
 
 class LearningRateScheduler(BuiltinCallback):
-    """`schedule` is a function of `(epoch, rate)` or of `(epoch)`, or a torch scheduler."""
+    """Sets the learning rate as each epoch begins.
+
+    A function sets group 0, and other groups keep their ratios to it. It adds `learning_rate` to
+    the logs, and raises if the schedule given to `compile` would overwrite its rate.
+
+    Args:
+        schedule: A function of `(epoch, rate)` or of `(epoch)`, or a torch scheduler to step after
+            each epoch.
+        verbose: 1 prints what it does.
+
+    Example:
+        callback = ik.callbacks.LearningRateScheduler(lambda epoch, rate: 0.9 * rate)
+        model.fit(x, y, epochs=2, validation_split=0.25, callbacks=[callback])
+    """
 
     def __init__(self, schedule: Callable[..., float] | LRScheduler, verbose: int = 0) -> None:
         if isinstance(schedule, ReduceLROnPlateau) or not (

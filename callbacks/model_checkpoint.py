@@ -27,10 +27,33 @@ class _Names(string.Formatter):
 
 
 class ModelCheckpoint(Monitoring):
-    """`filepath` may hold `{epoch}` and `{batch}`, which count from 1, and keys of the logs.
+    """Saves the model or its weights during training.
 
-    The best value is stored in the file, so that no run replaces a better model by a worse one.
-    `keep_best` keeps that many of the best files. `save_pretrained` writes a folder instead.
+    With `save_best_only` and a fixed name, the score is stored in the file, and a worse model never
+    replaces it, even in a later run. If the file has no score of a like module on the same data, it
+    is kept as `best.earlier-1.pt`.
+
+    Args:
+        filepath: The file. It may name `epoch` and `batch`, which count from 1, and keys of the
+            logs, as in "{epoch:02d}-{val_loss:.3f}.pt". A name that needs a validation score is
+            written only after validated epochs. A slash in a logged text becomes `_`.
+        monitor: A key of the epoch logs.
+        verbose: 1 prints what it does.
+        save_best_only: Save only when `monitor` improves.
+        save_weights_only: Call `save_weights` in place of `save`.
+        mode: "min" or "max". "auto" takes the direction from the loss or metric.
+        save_freq: "epoch", or a count of updates.
+        initial_value_threshold: A value that the first saved model must beat.
+        trainable_only: Leave out the frozen weights that this model has never trained or changed.
+            The file holds their checksums, and refuses another base.
+        include_optimizer: Keep the optimizer's state.
+        keep_best: Keep so many of the best files, and delete the others that it wrote. The name
+            needs `{epoch}`.
+        save_pretrained: Write a folder for `from_pretrained`; of a PEFT model, the adapter.
+
+    Example:
+        callback = ik.callbacks.ModelCheckpoint("best.pt", save_best_only=True)
+        model.fit(x, y, epochs=2, validation_split=0.25, callbacks=[callback])
     """
 
     def __init__(

@@ -22,13 +22,6 @@ def _format_value(value: float) -> str:
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.4e}"
 
 
-def _format_logs(logs: Logs | None) -> list[str]:
-    items = (logs or {}).items()
-    return [
-        f"{printable(name)}: {_format_value(v)}" for name, v in items if isinstance(v, (int, float))
-    ]
-
-
 def _format_seconds(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f}s"
@@ -37,7 +30,14 @@ def _format_seconds(seconds: float) -> str:
 
 
 class ProgbarLogger(BuiltinCallback):
-    """`verbose=1` shows progress within each epoch, and 2 only its last line."""
+    """Shows progress: a bar in terminals and notebooks, and plain lines in log files.
+
+    `fit` adds one by itself, unless `verbose=0`.
+
+    Example:
+        callback = ik.callbacks.ProgbarLogger()
+        model.fit(x, y, epochs=2, validation_split=0.25, callbacks=[callback])
+    """
 
     _order = 1
     _watches_batches = True
@@ -57,6 +57,10 @@ class ProgbarLogger(BuiltinCallback):
             self._bar = tqdm(
                 desc=title, total=total, leave=False, file=sys.stdout, bar_format=layout
             )
+
+    def _format_logs(self, logs: Logs | None) -> list[str]:
+        numbers = ((name, v) for name, v in (logs or {}).items() if isinstance(v, (int, float)))
+        return [f"{printable(name)}: {_format_value(v)}" for name, v in numbers]
 
     def _pace(self) -> tuple[list[str], float]:
         """The rate, and the seconds that the batches so far took."""
@@ -78,7 +82,7 @@ class ProgbarLogger(BuiltinCallback):
         words, seconds = self._pace()
         if total:
             words.insert(0, f"{_format_seconds(seconds / self._done * (total - self._done))} left")
-        text = " - ".join(words + _format_logs(logs))
+        text = " - ".join(words + self._format_logs(logs))
         if self._bar is not None:
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update(self._done - self._bar.n)
@@ -96,7 +100,7 @@ class ProgbarLogger(BuiltinCallback):
         if self.params["verbose"]:
             elapsed = _format_seconds(time.perf_counter() - self._began)
             count = f"{self._done}/{self.params['steps'] or self._done}"
-            words = [f"{self._title} {count}", elapsed, *self._pace()[0], *_format_logs(logs)]
+            words = [f"{self._title} {count}", elapsed, *self._pace()[0], *self._format_logs(logs)]
             print(" - ".join(words), flush=True)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:

@@ -11,7 +11,25 @@ _STATE = ("best", "wait", "cooldown_counter")
 
 
 class ReduceLROnPlateau(Monitoring):
-    """Multiplies the rate by `factor` after `patience` epochs without a gain, and logs it."""
+    """Lowers the learning rate when a value no longer improves.
+
+    It adds `learning_rate` to the logs, and raises if the schedule given to `compile` would
+    overwrite its rate.
+
+    Args:
+        monitor: A key of the epoch logs.
+        factor: What the rate is multiplied by.
+        patience: The epochs without a gain after which it does so.
+        verbose: 1 prints what it does.
+        mode: "min" or "max". "auto" takes the direction from the loss or metric.
+        min_delta: The least change that counts as a gain.
+        cooldown: The epochs to wait after a reduction.
+        min_lr: The lowest rate of each group.
+
+    Example:
+        callback = ik.callbacks.ReduceLROnPlateau(factor=0.5, patience=2)
+        model.fit(x, y, epochs=2, validation_split=0.25, callbacks=[callback])
+    """
 
     def __init__(
         self,

@@ -27,9 +27,25 @@ def _verbatim(text: str) -> str:
 
 
 class TensorBoard(BuiltinCallback):
-    """Writes `train/` and `validation/` under `log_dir`, after the points that are already there.
+    """Writes curves, histograms, the graph and profiles, after the points that are already there.
 
-    `epoch_` tags count epochs from 0. With `update_freq`, `batch_` tags count updates from 1.
+    Args:
+        log_dir: Gets `train/` and `validation/`.
+        histogram_freq: The epochs between histograms of weights and gradients; 0 for none.
+        write_graph: Write the graph of the layers.
+        write_images: Write each weight as a picture, with the histograms or else every epoch.
+        write_steps_per_second: Log updates a second, besides rows a second.
+        update_freq: "batch" or a count of updates adds the `batch_` and `step_` curves.
+        profile_batch: An update of this `fit` to profile, counted from 1, or a pair `(first,
+            last)`.
+        embeddings_freq: The epochs between copies of every `nn.Embedding` for the projector.
+        embeddings_metadata: A UTF-8 file with a label a line, or a dict of such files by layer
+            name. Several tab-separated columns need a header.
+        hparams: A dict of your own settings, for the HParams tab.
+
+    Example:
+        callback = ik.callbacks.TensorBoard("logs", histogram_freq=1)
+        model.fit(x, y, epochs=2, validation_split=0.25, callbacks=[callback])
     """
 
     _order = 1

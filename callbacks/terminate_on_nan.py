@@ -5,7 +5,15 @@ from ipukeras.compiler_core import say
 
 
 class TerminateOnNaN(BuiltinCallback):
-    """Stops where `fit` would raise. Either way the bad update is not applied."""
+    """Stops quietly where `fit` would raise at a NaN or an infinity. That update is not applied.
+
+    Args:
+        raise_error: Raise all the same.
+
+    Example:
+        callback = ik.callbacks.TerminateOnNaN()
+        model.fit(x, y, epochs=2, validation_split=0.25, callbacks=[callback])
+    """
 
     def __init__(self, raise_error: bool = False) -> None:
         self.raise_error = raise_error

@@ -24,10 +24,22 @@ def _estimate_spectral_norms(module: nn.Module) -> None:
 
 
 class WeightAveraging(BuiltinCallback):
-    """The mean of the weights and floating-point buffers, or with `decay` a moving average.
+    """Validates, checkpoints and finishes with averaged weights (SWA or EMA).
 
-    `update_freq` is how often they are sampled: "epoch" or a count of updates. "auto" is every
-    epoch for the mean, and every update for the moving average. Training itself is not affected.
+    The average covers parameters and floating-point buffers, in at least float32. It costs one copy
+    of the weights, and a second while it is in the module. Training goes on from the plain weights.
+    The module holds the average in every `on_epoch_end`, so change weights in `on_epoch_begin`.
+
+    Args:
+        decay: None for the mean of all samples. With a number, each sample makes the average `decay
+            * average + (1 - decay) * weights`.
+        update_freq: When to sample: "epoch" or a count of updates. "auto" is every epoch for the
+            mean, and every update with `decay`.
+        start_from_epoch: The epochs to pass over first.
+
+    Example:
+        callback = ik.callbacks.WeightAveraging(decay=0.999)
+        model.fit(x, y, epochs=2, validation_split=0.25, callbacks=[callback])
     """
 
     _order = -1  # at the end, EarlyStopping's best average replaces our last one

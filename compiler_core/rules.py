@@ -194,7 +194,19 @@ class LAMBRule(Rule):
 
 
 class LAMB(torch.optim.Optimizer):
-    """AdamW's direction, scaled for each tensor to that tensor's norm (You et al., 2019)."""
+    """AdamW's direction, scaled for each tensor to that tensor's norm (You et al., 2019).
+
+    Args:
+        params: The parameters, or groups of them.
+        lr: The learning rate.
+        betas: The decay of the two moments.
+        eps: Added to the denominator.
+        weight_decay: Decoupled, as in AdamW.
+        bias_correction: Correct the moments for starting at zero.
+
+    Example:
+        model.compile(ik.optimizers.LAMB(model.module.parameters(), lr=2e-3), "crossentropy")
+    """
 
     def __init__(
         self,

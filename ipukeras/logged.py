@@ -26,6 +26,15 @@ def log(name: str, value: Any) -> None:
     """Adds the mean of `value` to the logs, averaged over the epoch's rows.
 
     Call it in `forward`, a loss or a step. Outside `fit` and `evaluate` it does nothing.
+
+    Args:
+        name: Its key in the logs.
+        value: A number or a tensor.
+
+    Example:
+        def loss(output, target):
+            ik.log("confidence", output.softmax(1).amax(1))
+            return nn.functional.cross_entropy(output, target)
     """
     log_weighted(name, value, None)
 

@@ -72,7 +72,19 @@ def _as_keras_returns(logs: Logs, return_dict: bool) -> Any:
 
 
 class Model(Steps):
-    """Trains `module`, which stays the caller's own object, through `compile` and `fit`."""
+    """Trains a PyTorch module through `compile` and `fit`.
+
+    `model.module` is the module, `model.history` the last `fit`'s `History`, and `model.optimizer`
+    the torch optimizer. `learning_rate`, `trainable`, `class_names` and `stop_training` can be read
+    and set.
+
+    Args:
+        module: Any `torch.nn.Module`. It is not copied, so training updates your own object.
+
+    Example:
+        model = ik.Model(nn.Linear(4, 3))
+        model.compile("adam", "crossentropy", ["accuracy"])
+    """
 
     def __init__(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module):
@@ -130,11 +142,49 @@ class Model(Steps):
         device: str | torch.device = "auto",
         seed: int | None = None,
     ) -> None:
-        """Chooses what is learned and how it is executed, and resets the update count.
+        """Chooses what is learned and how it runs, and resets the count of updates.
 
-        Named losses take logits, and functions take `(output, target)`. With `loss=None` the
-        module returns its own loss. The options from `precision` on change speed and memory, not
-        what is learned. docs/training.md describes each argument.
+        The options from `precision` to `device` change speed and memory, and not what is learned.
+
+        Args:
+            optimizer: A name such as "adamw" or "sgd", a torch optimizer, or a function of the
+                parameters that makes one. A dict of these is for your own `train_step`.
+            loss: A name such as "crossentropy" or "mse", an `nn` loss, a function of `(output,
+                target)`, or a list or dict of these for several outputs. None if the module returns
+                its own loss. Named losses take logits.
+            metrics: A list of names such as "accuracy", torchmetrics objects and functions.
+            learning_rate: A number, a schedule or other function of the count of updates, a dict of
+                those by glob of layer names, or a torch scheduler. None keeps the optimizer's.
+            weight_decay: For an optimizer that `compile` makes. Biases and norms are spared.
+            loss_weights: A list or dict of factors that matches `loss`.
+            class_axis: Where the outputs have their classes, for named losses and metrics,
+                `nn.CrossEntropyLoss` and `nn.NLLLoss`. It is -1 for `(rows, tokens, vocabulary)`.
+            clip_norm: Gradient clipping: the largest joint L2 norm of the gradients.
+            precision: "float32"; "mixed_bfloat16" or "mixed_float16" for mixed precision; or
+                "bfloat16" or "float16" for 16-bit weights too.
+            loss_scaling: "auto" is dynamic under float16 and otherwise off. A number is a fixed
+                scale, and None is off.
+            stochastic_rounding: Round updates of 16-bit weights at random, so that small ones add
+                up. It is on by default for such weights.
+            micro_batch_size: Gradient accumulation: the most rows in one forward pass.
+            recompute: Gradient checkpointing: True for the repeated blocks, or a list of globs or
+                classes of modules.
+            replicas: Data parallel processes. None is 1, or as many as fill `torchrun`'s group.
+            pipeline: Pipeline parallel stages: their count, or the modules that begin stages 2, 3,
+                ... in calling order. None follows PopTorch's marks, if there are any.
+            pipeline_schedule: "1f1b", or "gpipe", which keeps more activations.
+            shard: What the replicas divide: "optimizer" for its state (ZeRO), or "weights" for the
+                weights and gradients too (FSDP).
+            memory_limit: Bytes of tensors on a device, or text such as "8GiB". It chooses
+                `recompute` and `micro_batch_size` where those are None.
+            steps_per_execution: The most updates between two returns to Python. "auto" returns
+                about ten times a second.
+            jit_compile: "auto" compiles the step where that pays, True always, and False never.
+            device: "cpu", "mps" or a CUDA device. "auto" takes CUDA if there is one.
+            seed: Fixes shuffling, dropout and rounding. None draws it from torch's generator.
+
+        Example:
+            model.compile("adamw", "crossentropy", ["accuracy"], learning_rate=3e-3, clip_norm=1.0)
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         state = self._state
@@ -210,12 +260,40 @@ class Model(Steps):
         max_updates: int | None = None,
         validate_every: int | None = None,
     ) -> History:
-        """Trains until epoch `epochs`, or for `max_updates`. `batch_size` is an update's rows.
+        """Trains the module.
 
-        With `validate_every`, each run of that many updates counts as an epoch.
+        After an error or Ctrl-C the weights are those of the last whole update, and `model.history`
+        holds the finished epochs.
 
-        After an error or Ctrl-C the weights are those of the last whole update, and
-        `model.history` holds the finished epochs.
+        Args:
+            x: Arrays, tensors or data frames, tuples or dicts of them, a data set, a list of rows,
+                a `DataLoader` or a generator.
+            y: The targets, unless `x` holds them.
+            batch_size: The rows of one update; 32 by default. A loader has its own.
+            epochs: The epoch to stop at.
+            verbose: 0 prints nothing, 1 or "auto" a progress bar, and 2 a line for each epoch.
+            callbacks: A list of `Callback` objects.
+            validation_split: The share of the last rows to score after each epoch, and not to train
+                on.
+            validation_data: `(x, y)`, a data set or a loader to score, or a dict of those by name.
+            shuffle: Take the rows in a new order in each epoch. A loader has its own order.
+            class_weight: A factor on the loss for each class number.
+            sample_weight: A factor on the loss of each row.
+            initial_epoch: The epochs that are already done.
+            steps_per_epoch: The updates in an epoch; by default one pass over the data.
+            validation_steps: The batches of one validation; by default all.
+            validation_batch_size: By default `batch_size`.
+            validation_freq: Validate every so many epochs, or after the listed ones.
+            collate_fn: Makes a batch from a list of rows.
+            num_workers: Processes that read a data set beside the step.
+            max_updates: Stop after so many updates, in as many passes as that takes.
+            validate_every: Count each run of so many updates as an epoch.
+
+        Returns:
+            A `History`, whose `history` has each epoch's loss and metrics.
+
+        Example:
+            history = model.fit(x, y, batch_size=16, epochs=2, validation_split=0.25)
         """
         setup = self._state.compiled("fit")
         _check_counts(epochs=epochs, initial_epoch=initial_epoch, steps_per_epoch=steps_per_epoch)
@@ -295,7 +373,26 @@ class Model(Steps):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int = 0,
     ) -> Any:
-        """The loss, a list of the loss and the metrics, or with `return_dict` a dict."""
+        """Scores the module in eval mode. Each row counts once.
+
+        Args:
+            x: The inputs, in any form that `fit` takes.
+            y: The targets, unless `x` holds them.
+            batch_size: The rows in one step; 32 by default. A loader has its own.
+            verbose: 0 prints nothing, 1 or "auto" a progress bar, and 2 a line for each epoch.
+            sample_weight: A factor on the loss of each row.
+            steps: The most batches to read.
+            callbacks: A list of `Callback` objects.
+            return_dict: Return the scores by name.
+            collate_fn: Makes a batch from a list of rows.
+            num_workers: Processes that read a data set beside the step.
+
+        Returns:
+            The loss, a list of the loss and the metrics, or a dict of them.
+
+        Example:
+            scores = model.evaluate(x, y, return_dict=True)
+        """
         setup = self._state.compiled("evaluate")
         given = data.prepared(Batch(x, y, sample_weight), collate_fn, num_workers)
         feed = self._feed(setup, given, batch_size, steps, False)
@@ -314,7 +411,23 @@ class Model(Steps):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int = 0,
     ) -> Any:
-        """NumPy arrays in the nesting of the module's output, with each row once and in order."""
+        """Runs the module in eval mode. It needs no `compile`.
+
+        Args:
+            x: The inputs, in any form that `fit` takes.
+            batch_size: The rows in one step; 32 by default. A loader has its own.
+            verbose: 0 prints nothing, 1 or "auto" a progress bar, and 2 a line for each epoch.
+            steps: The most batches to read.
+            callbacks: A list of `Callback` objects.
+            collate_fn: Makes a batch from a list of rows.
+            num_workers: Processes that read a data set beside the step.
+
+        Returns:
+            NumPy arrays in the nesting of the module's output, with each row once and in order.
+
+        Example:
+            classes = model.predict(x).argmax(1)
+        """
         setup = self._predictor()
         given = data.prepared(Batch(x), collate_fn, num_workers)
         feed = self._feed(setup, given, batch_size, steps, True)
@@ -353,7 +466,18 @@ class Model(Steps):
         class_weight: Mapping[int, float] | None = None,
         return_dict: bool = False,
     ) -> Any:
-        """One update. Returns this batch's loss and metrics, as `evaluate` does."""
+        """Makes one update, and returns this batch's scores as `evaluate` does.
+
+        Args:
+            x: One batch of inputs.
+            y: The targets, unless `x` holds them.
+            sample_weight: A factor on the loss of each row.
+            class_weight: A factor on the loss for each class number.
+            return_dict: Return the scores by name.
+
+        Example:
+            loss, accuracy = model.train_on_batch(x[:8], y[:8])
+        """
         setup = self._state.compiled("train_on_batch")
         if not self._state.fit and any(each.rate.needs_length for each in setup.members.values()):
             raise ValueError(
@@ -386,6 +510,17 @@ class Model(Steps):
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
+        """Scores one batch, as `evaluate` does.
+
+        Args:
+            x: One batch of inputs.
+            y: The targets, unless `x` holds them.
+            sample_weight: A factor on the loss of each row.
+            return_dict: Return the scores by name.
+
+        Example:
+            loss, accuracy = model.test_on_batch(x[:8], y[:8])
+        """
         setup = self._state.compiled("test_on_batch")
         feed = self._one_batch(setup, Batch(x, y, sample_weight))
         logs = eval_loop.evaluate(setup, feed, self._callbacks(None, 0, feed))
@@ -393,15 +528,37 @@ class Model(Steps):
 
     @on_the_grid
     def predict_on_batch(self, x: Any) -> Any:
+        """Runs one batch, as `predict` does.
+
+        Args:
+            x: One batch of inputs.
+
+        Example:
+            logits = model.predict_on_batch(x[:8])
+        """
         feed = self._one_batch(self._predictor(), Batch(x))
         return eval_loop.predict(self._predictor(), feed, self._callbacks(None, 0, feed))
 
     def freeze(self, *globs: str) -> None:
-        """Stops training the modules and parameters that match, batch-norm statistics included."""
+        """Stops training what matches, batch-norm statistics included.
+
+        Args:
+            globs: Patterns for names of modules or parameters. With none it acts on everything.
+
+        Example:
+            model.freeze("bias")
+        """
         self._state.modes.set_frozen(globs, frozen=True)
 
     def unfreeze(self, *globs: str) -> None:
-        """Trains them again, with no new `compile`. With no glob, either acts on everything."""
+        """Undoes `freeze`, with no new `compile`.
+
+        Args:
+            globs: Patterns for names of modules or parameters. With none it acts on everything.
+
+        Example:
+            model.unfreeze()
+        """
         self._state.modes.set_frozen(globs, frozen=False)
 
     def summary(
@@ -413,12 +570,36 @@ class Model(Steps):
         show_trainable: bool = False,
         layer_range: Sequence[str] | None = None,
     ) -> None:
-        """Prints the layers and their parameter counts."""
+        """Prints the layers and their counts of parameters.
+
+        Args:
+            line_length: The table's width in characters.
+            positions: Where the columns end, as shares of that width.
+            print_fn: Gets the text in place of `print`.
+            expand_nested: Show the layers inside layers too.
+            show_trainable: Add a column that says what is frozen.
+            layer_range: The names of the first and the last layer to show.
+
+        Example:
+            model.summary(show_trainable=True)
+        """
         options = (line_length, positions, expand_nested, show_trainable, layer_range)
         (print_fn or print)(summarise(self.module, *options))
 
     def plan(self, x: Any, y: Any = None, batch_size: int | None = None) -> Any:
-        """A printable report of what training would need. Nothing is trained."""
+        """Predicts the memory and the work of training, and trains nothing.
+
+        Args:
+            x: The inputs, in any form that `fit` takes.
+            y: The targets, unless `x` holds them.
+            batch_size: The rows in one step; 32 by default. A loader has its own.
+
+        Returns:
+            A report that prints as a table, with `peak_bytes` and the options in force.
+
+        Example:
+            print(model.plan(x, y, batch_size=16))
+        """
         return planning.plan(self._state.compiled("plan"), Batch(x, y), batch_size)
 
     @on_rank_zero
@@ -432,7 +613,14 @@ class Model(Steps):
     ) -> None:
         """Writes the weights and the run's state, for `load_model`.
 
-        `trainable_only` leaves out the frozen weights that this model has never trained.
+        Args:
+            filepath: The file, usually ending in `.pt`. It is replaced whole or not at all.
+            overwrite: False raises if the file exists.
+            include_optimizer: Keep the optimizer's state, so that training can go on exactly.
+            trainable_only: Leave out the frozen weights that this model has never trained.
+
+        Example:
+            model.save("model.pt")
         """
         saving.save(self._state, filepath, overwrite, include_optimizer, trainable_only)
 
@@ -440,33 +628,72 @@ class Model(Steps):
     def save_weights(
         self, filepath: PathLike, overwrite: bool = True, *, trainable_only: bool = False
     ) -> None:
-        """Writes the module's state dict as safetensors."""
+        """Writes the module's state dict as safetensors.
+
+        Args:
+            filepath: The file.
+            overwrite: False raises if the file exists.
+            trainable_only: Leave out the frozen weights that this model has never trained.
+
+        Example:
+            model.save_weights("weights.safetensors")
+        """
         saving.save_weights(self._state, filepath, overwrite, trainable_only)
 
     @on_rank_zero
     def save_pretrained(self, folder: PathLike) -> None:
-        """Writes a Transformers model or a PEFT adapter, as their `from_pretrained` reads it."""
+        """Writes a Transformers model or a PEFT adapter, as `from_pretrained` reads it.
+
+        Args:
+            folder: It must not hold weights that ipukeras did not write.
+
+        Example:
+            config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=9)
+            ik.Model(transformers.GPT2LMHeadModel(config)).save_pretrained("gpt")
+        """
         pretrained.save_folder(self._state, disk.as_path("folder", folder))
 
     @on_rank_zero
     def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:
-        """Reads a file of `save` or `save_weights`, a plain state dict, or a PEFT adapter."""
+        """Reads weights into the module. No code in the file is run.
+
+        Args:
+            filepath: A file of `save` or `save_weights`, a state dict, or a PEFT adapter.
+            skip_mismatch: Load the tensors that fit and warn of the rest, in place of raising.
+
+        Example:
+            model.load_weights("weights.safetensors")
+        """
         saving.load_weights(self._state, filepath, skip_mismatch)
 
     @on_rank_zero
     def export(self, path: PathLike, x: Any) -> None:
-        """Writes the module in eval mode as `.pt2` or `.onnx`. `x` is an example input."""
+        """Writes the module in eval mode, to run without ipukeras.
+
+        Args:
+            path: A file that ends in `.pt2` or `.onnx`.
+            x: An example input. One row is enough, and its values are not stored.
+
+        Example:
+            model.export("model.pt2", x[:1])
+        """
         from ipukeras.export import export_module
 
         export_module(self.module, path, x)
 
 
 def load_model(path: PathLike, module: nn.Module | Model | None = None) -> Model:
-    """The model that `save` wrote, compiled as it was and with its optimizer's state.
+    """Opens the model that `save` wrote, compiled as it was and with its optimizer's state.
 
-    Files hold no code. An application or a Transformers model is rebuilt from its stored
-    configuration; for any other model pass a `module` of the same shape. Settings that were
-    functions need a new `compile`. For a subclass of `Model`, pass an instance to fill.
+    Files hold no code, so settings that were functions need a new `compile`.
+
+    Args:
+        path: The file.
+        module: A module of the same shape, or an instance of your subclass of `Model`. An
+            application or a Transformers model needs none.
+
+    Example:
+        loaded = ik.load_model("model.pt", nn.Linear(4, 3))
     """
     file = disk.as_path("path", path)
     content = formats.read_archive(file)

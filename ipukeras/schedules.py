@@ -35,7 +35,14 @@ class _Schedule:
         return 0 < self.warmup_steps < 1 or getattr(self, "decay_steps", 1) is None
 
     def over(self, updates: int) -> Any:
-        """This schedule for a run of that many updates."""
+        """Gives a schedule that spans each `fit` a fixed length, as `train_on_batch` needs.
+
+        Args:
+            updates: The length of the run.
+
+        Example:
+            rate = ik.schedules.CosineDecay(1e-3, warmup_steps=0.1).over(1000)
+        """
         return _over(self, updates)
 
     def __call__(self, step: int) -> float:
@@ -61,7 +68,18 @@ def _over(schedule: Any, updates: int) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class CosineDecay(_Schedule):
-    """Half a cosine, down to `alpha` times the initial rate."""
+    """A learning rate that falls by half a cosine.
+
+    Args:
+        initial_learning_rate: The rate at the end of the warm-up.
+        decay_steps: The updates of the decay. None spans each `fit`.
+        alpha: The final rate, as a share of the initial one.
+        warmup_steps: The updates of a linear warm-up, or below 1 their share of the run.
+
+    Example:
+        rate = ik.schedules.CosineDecay(1e-3, warmup_steps=0.1)
+        model.compile("adam", "crossentropy", learning_rate=rate)
+    """
 
     initial_learning_rate: float
     decay_steps: int | None = None
@@ -75,7 +93,18 @@ class CosineDecay(_Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class LinearDecay(_Schedule):
-    """A straight line, down to `end_learning_rate`."""
+    """A learning rate that falls in a straight line.
+
+    Args:
+        initial_learning_rate: The rate at the end of the warm-up.
+        decay_steps: The updates of the decay. None spans each `fit`.
+        end_learning_rate: The final rate.
+        warmup_steps: The updates of a linear warm-up, or below 1 their share of the run.
+
+    Example:
+        rate = ik.schedules.LinearDecay(1e-3, warmup_steps=0.1)
+        model.compile("adam", "crossentropy", learning_rate=rate)
+    """
 
     initial_learning_rate: float
     decay_steps: int | None = None
@@ -89,7 +118,18 @@ class LinearDecay(_Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class StepDecay(_Schedule):
-    """Multiplies the rate by `factor` after every `step_size` updates."""
+    """A learning rate that falls in steps.
+
+    Args:
+        initial_learning_rate: The rate at the end of the warm-up.
+        step_size: The updates between two steps.
+        factor: What each step multiplies the rate by.
+        warmup_steps: The updates of a linear warm-up, or below 1 their share of the run.
+
+    Example:
+        rate = ik.schedules.StepDecay(1e-3, step_size=1000)
+        model.compile("adam", "crossentropy", learning_rate=rate)
+    """
 
     initial_learning_rate: float
     step_size: int
@@ -102,7 +142,19 @@ class StepDecay(_Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class ExponentialDecay(_Schedule):
-    """Multiplies the rate by `decay_rate` every `decay_steps`, smoothly unless `staircase`."""
+    """A learning rate that falls by a constant factor.
+
+    Args:
+        initial_learning_rate: The rate at the end of the warm-up.
+        decay_steps: The updates in which it falls by `decay_rate`.
+        decay_rate: That factor.
+        staircase: Fall in steps, and not smoothly.
+        warmup_steps: The updates of a linear warm-up, or below 1 their share of the run.
+
+    Example:
+        rate = ik.schedules.ExponentialDecay(1e-3, 1000, 0.9)
+        model.compile("adam", "crossentropy", learning_rate=rate)
+    """
 
     initial_learning_rate: float
     decay_steps: int

@@ -27,24 +27,64 @@ class Steps(Opaque):
 
     @built_in
     def train_step(self, data: Any) -> dict[str, Any]:
-        """One update. What an override returns is averaged over the epoch's rows, and logged."""
+        """Makes one update. An override's dict is averaged over the epoch, and logged.
+
+        Args:
+            data: The batch on the model's device: `x`, `(x, y)` or `(x, y, sample_weight)`.
+
+        Example:
+            class Own(ik.Model):
+                def train_step(self, data):
+                    x, y = data
+                    return super().train_step((x + 0.1 * torch.randn_like(x), y))
+        """
         return own_steps.built_in_train_step(self._state.compiled("train_step"), data)
 
     @built_in
     def test_step(self, data: Any) -> dict[str, Any]:
-        """Scores one batch. What an override returns is logged likewise."""
+        """Scores one batch. An override's dict is averaged over the rows, and logged.
+
+        Args:
+            data: The batch on the model's device: `x`, `(x, y)` or `(x, y, sample_weight)`.
+
+        Example:
+            class Own(ik.Model):
+                def test_step(self, data):
+                    return {"largest_logit": self(data[0]).max()}
+        """
         return own_steps.built_in_test_step(self._state.compiled("test_step"), data)
 
     @built_in
     def predict_step(self, data: Any) -> Any:
-        """One batch's predictions."""
+        """Gives one batch's predictions.
+
+        Args:
+            data: The batch's inputs, on the model's device.
+
+        Example:
+            class Own(ik.Model):
+                def predict_step(self, data):
+                    return super().predict_step(data).softmax(1)
+        """
         return Prediction(self.module).call(unpack(data).x)
 
     @built_in
     def compute_loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
     ) -> Tensor:
-        """The loss that `compile` was given. An override replaces it in the built-in steps."""
+        """Gives the loss that `compile` set. An override replaces it in the built-in steps.
+
+        Args:
+            x: The batch's inputs.
+            y: Its targets.
+            y_pred: The module's whole output.
+            sample_weight: Its rows' weights, if it has any.
+
+        Example:
+            class Own(ik.Model):
+                def compute_loss(self, x, y, y_pred, sample_weight=None):
+                    return super().compute_loss(x, y, y_pred) + 0.01 * y_pred.square().mean()
+        """
         if self._scorings is None:
             raise RuntimeError("Call model.compile(optimizer, loss) before compute_loss.")
         scoring = self._scorings[1] if self.module.training else self._scorings[0]
@@ -53,16 +93,39 @@ class Steps(Opaque):
     def compute_metrics(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
     ) -> dict[str, Any]:
-        """Shows a batch to the metrics that `compile` was given, which are then logged."""
+        """Shows a batch to the metrics that `compile` set, which are then logged.
+
+        Args:
+            x: The batch's inputs.
+            y: Its targets.
+            y_pred: The module's whole output.
+            sample_weight: Its rows' weights, if it has any.
+
+        Example:
+            class Own(ik.Model):
+                def test_step(self, data):
+                    self.compute_metrics(*data, self(data[0]))
+                    return {}
+        """
         setup = self._state.compiled("compute_metrics")
         return own_steps.compute_metrics(setup, Batch(x, y, sample_weight), y_pred)
 
     @on_the_grid
     def minimize(self, function: Callable[[Any], Any], data: Any, optimizer: Any = None) -> Tensor:
-        """One update of that optimizer's parameters, with every option that `compile` set.
+        """Makes one update inside `train_step`, with every option that `compile` set.
 
-        `function` is called on parts of `data`, and returns their loss. The result is the whole
-        batch's loss, detached.
+        Args:
+            function: Returns the loss of the rows that it is given, which may be a part of `data`.
+            data: Every tensor that has rows.
+            optimizer: A key of the dict of optimizers, if there is one.
+
+        Returns:
+            The whole batch's loss, detached.
+
+        Example:
+            class Own(ik.Model):
+                def train_step(self, data):
+                    return {"size": self.minimize(lambda x: self(x).square().mean(), data[0])}
         """
         return own_steps.minimize(self._state.compiled("minimize"), function, data, optimizer)
 

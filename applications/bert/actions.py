@@ -1,5 +1,6 @@
 """What `ipukeras bert train`, `evaluate`, `predict` and `export` do."""
 
+import contextlib
 import json
 import math
 import os
@@ -11,22 +12,26 @@ from typing import Any
 
 import torch
 
-from ipukeras.applications.bert import recipes
+from ipukeras.applications.bert import recipes, reporting
 from ipukeras.applications.bert.data import sources
 from ipukeras.applications.bert.data.batching import TokenRows
 from ipukeras.applications.bert.data.corpus import Corpus
 from ipukeras.applications.bert.data.squad import Questions
-from ipukeras.applications.bert.data.texts import Texts, read_texts
+from ipukeras.applications.bert.data.tagged import Sentences
+from ipukeras.applications.bert.data.texts import Texts
 from ipukeras.applications.bert.model import Bert
 from ipukeras.applications.bert.pretrained import pretrained_classes, saved_task
 from ipukeras.applications.cli import plain
-from ipukeras.applications.common import flags, runs, version_1
-from ipukeras.compiler_core import disk, listed
+from ipukeras.applications.common import flags, predictions, runs, version_1
+from ipukeras.applications.common.columns import Unlabelled
+from ipukeras.applications.common.report import Report
+from ipukeras.applications.common.tables import splits_inside
+from ipukeras.compiler_core import listed
 
 VALIDATION_SHARE = 0.05
 # With fewer examples, a held-out score would say nothing and cost a part of the little there is.
 FEWEST_TO_HOLD_OUT = 100
-_TABLE_FLAGS = ("text_columns", "label_column", "header")
+_TABLE_FLAGS = ("text_columns", "label_column", "header", "skip_unusable")
 
 
 def train(args: Namespace) -> flags.Results:
@@ -37,72 +42,129 @@ def train(args: Namespace) -> flags.Results:
         )
     torch.manual_seed(args.seed)
     saved, task = _saved_and_task(args)
-    examples = _read(args, task, args.data, args.split)
-    classes = _classes(examples, args) if task == "classification" and not saved else None
+    examples: Any = None
+    if not (saved or args.task) and task != "question-answering":
+        options = _reading(args, "classification")
+        examples = sources.read_for_any_task(_data_path(args.data), args.split, **options)
+        task = "token-classification" if examples is None else examples.task
+    examples = examples or _read(
+        args, task, args.data, args.split, saved and saved.config.get("columns")
+    )
+    classes = _classes(examples, args) if task in recipes.TASKS_WITH_CLASSES and not saved else None
     model = saved or Bert(
         task, args.weights, classes, tokenizer=args.tokenizer, architecture=args.architecture
     )
     _configure(model, args)
+    if classes and classes != (pretrained_classes(args.weights) if args.weights else []):
+        model.config["has_own_classes"] = True
+    if columns := getattr(examples, "columns", None):
+        model.config["columns"] = columns | {"encoding": args.encoding}
+    _announce(args, model, examples)
     examples, held_out = _held_out(args, task, examples)
     data = _rows(model, args, examples, args.seed)
     validation = None if held_out is None else _rows(model, args, held_out)
     batch_size = args.batch_size or recipes.RECIPES[task].batch_size
     updates_per_epoch = math.ceil(len(data) / batch_size)
     epochs = args.epochs or recipes.default_epochs(task, updates_per_epoch)
+    if task == "regression" and not saved:
+        model.fit_targets(data)  # type: ignore[arg-type]
     schedule = model.schedule(epochs * updates_per_epoch, args.learning_rate)
     _compile(model, args, learning_rate=schedule)
     held = f", with {len(validation):,} held out" if validation else ""
     runs.note(args, f"Training on {len(data):,} rows{held}, for {epochs} epoch(s).")
     runs.ensure_output(args)
-    options: dict[str, Any] = {
-        "epochs": epochs,
-        "batch_size": batch_size,
-        "validation_data": validation,
-    }
-    results = runs.train(model, args, data, contents=_contents(examples), **options)
+    used = {"task": task, "max_length": model.config["max_length"]}
+    used |= {"learning_rate": args.learning_rate or model._peak_rate()}
+    if columns:
+        used |= {"text_columns": columns["texts"], "label_column": columns["label"]}
+    results = runs.train(
+        model,
+        args,
+        data,
+        epochs=epochs,
+        batch_size=batch_size,
+        validation_data=validation,
+        contents=_contents(examples),
+        monitor=recipes.RECIPES[task].monitor,
+        used=used,
+    )
+    report = Report.of_training(args, model.history)
+    if validation and task != "pretraining":
+        reporting.score(model, args, validation, report, batch_size, **_stages(args))
     return runs.held_out_first(results) | {"rows": len(data)}
+
+
+def _announce(args: Namespace, model: Bert, examples: Any) -> None:
+    """Shows what was read."""
+    line = f"Read {len(examples):,} examples for {model.task}"
+    if columns := getattr(examples, "columns", None):
+        line += f", with the text from column {listed(columns['texts'])}"
+        line += f" and the label from column {columns['label']!r}"
+    runs.note(args, f"{line}.")
+    if model.task == "regression":
+        runs.note(
+            args, f"The labels run from {min(examples.labels):g} to {max(examples.labels):g}."
+        )
+    elif model.class_names:
+        runs.note_classes(args, examples.classes, examples.each_label())
 
 
 def evaluate(args: Namespace) -> flags.Results:
     model = _trained_model(args)
-    examples = _read(args, model.task, _scored_path(args, model.task))
-    data = _rows(model, args, examples)
-    start = time.perf_counter()
-    scores = model.evaluate(
-        data, batch_size=_batch_size(model, args), verbose=args.verbose, return_dict=True
-    )
+    *firsts, last = _scored(args, model.task)
+    like, examples = model.config.get("columns"), None
+    for path, split in firsts:
+        with contextlib.suppress(Unlabelled):  # as a competition's test file is
+            examples = _read(args, model.task, path, split, like)
+    path, split = firsts[0] if examples else last
+    runs.note(args, f"Scoring {path}.")
+    examples = examples or _read(args, model.task, path, split, like)
+    data, start = _rows(model, args, examples), time.perf_counter()
+    report = Report.of_evaluation(args)
+    scores = reporting.score(model, args, data, report, _batch_size(model, args), **_stages(args))
     count = {"questions": len(examples)} if isinstance(examples, Questions) else {}
     return scores | count | {"rows": len(data), "seconds": time.perf_counter() - start}
 
 
 def predict(args: Namespace) -> flags.Results:
     model = _trained_model(args)
-    path, batch_size = _scored_path(args, model.task), _batch_size(model, args)
-    if args.output and (args.output.is_dir() or args.output.resolve() == path.resolve()):
-        raise ValueError(f"--output {args.output} is a folder or the data itself; name a new file.")
+    path, split = _scored(args, model.task)[0]
     if args.output:
-        disk.require_writable(args.output)
-    options = {"batch_size": batch_size, "pad_to_multiple_of": args.pad_to_multiple_of}
-    if model.task == "question-answering":
-        questions = _read(args, model.task, path, labelled=False)
-        asked = [{"id": entry.id, "question": entry.question} for entry in questions.questions]
-        found: Any = model.answer(questions, **options)
-    elif model.task == "classification":
-        texts = _read(args, model.task, path, labelled=False)
-        asked, found = _described(texts), model.classify(texts, **options)
-    else:
-        texts = read_texts(path, labelled=False, **_reading(args, "classification"))
-        if not any(model.tokenizer.mask_token in str(text) for text in texts.texts):
-            raise ValueError(f"{path} has no {model.tokenizer.mask_token} to fill in; add some.")
-        asked = _described(texts)
-        found = [{"tokens": tokens} for tokens in model.fill_masks(texts, **options)]
-    predictions = plain([given | result for given, result in zip(asked, found, strict=True)])
+        predictions.require_new(args.output, path)
+    task = "classification" if model.task == "pretraining" else model.task
+    examples = _read(args, task, path, split, model.config.get("columns"), labelled=False)
+    is_table = bool(args.output) and args.output.suffix.lower() in predictions.DELIMITERS
+    found = _predicted(model, args, examples, path)
+    given = getattr(examples, "records", None) or [{}] * len(found)
+    if isinstance(examples, Texts):
+        has_names = bool(examples.columns and examples.columns["names"])
+        given = given if has_names or len(given[0]) > 1 else [{}] * len(found)
+        if not (is_table and given[0]):  # a line of JSON always has the text under one name
+            given = [row | {"text": text} for row, text in zip(given, examples.texts, strict=True)]
+    elif isinstance(examples, Sentences):
+        given = [{name: row[name] for name in row if name != "tokens"} for row in given]
+    rows = plain(list(map(predictions.beside, given, found)))
     if not args.output:
-        return {"rows": len(predictions), "predictions": predictions}
+        return {"rows": len(rows), "predictions": rows}
     if runs.is_first_process():
-        lines = (json.dumps(entry, ensure_ascii=False) + "\n" for entry in predictions)
-        disk.write_text(args.output, "".join(lines))
-    return {"rows": len(predictions), "output": args.output}
+        predictions.write(args.output, rows)
+    return {"rows": len(rows), "output": args.output}
+
+
+def _predicted(model: Bert, args: Namespace, examples: Any, path: Path) -> list[dict[str, Any]]:
+    options: dict[str, Any] = {"pad_to_multiple_of": args.pad_to_multiple_of}
+    options["batch_size"] = _batch_size(model, args)
+    if isinstance(examples, Questions):
+        pairs = zip(examples.questions, model.answer(examples, **options), strict=True)
+        return [{"id": entry.id, "question": entry.question} | found for entry, found in pairs]
+    if isinstance(examples, Sentences):
+        return model.tag(examples, **options)
+    if model.task == "pretraining":
+        if not any(model.tokenizer.mask_token in str(text) for text in examples.texts):
+            raise ValueError(f"{path} has no {model.tokenizer.mask_token} to fill in; add some.")
+        return [{"tokens": tokens} for tokens in model.fill_masks(examples, **options)]
+    results = zip(examples.texts, model.classify(examples, **options), strict=True)
+    return [found if any(text) else dict.fromkeys(found) for text, found in results]
 
 
 def export(args: Namespace) -> flags.Results:
@@ -114,11 +176,20 @@ def export(args: Namespace) -> flags.Results:
             f"--output {args.output} must end in .onnx or .pt2, or be a folder for Transformers."
         )
     model = _with_trained_head(args)
+    results = {"output": args.output} | (
+        {"classes": model.class_names} if model.class_names else {}
+    )
     if is_file:
         model.export(args.output)
+        tokenizer = json.loads(model.tokenizer.backend_tokenizer.to_str())
+        preprocessing = {"max_length": model.config["max_length"], "tokenizer": tokenizer}
+        details = {"task": model.task, "class_names": model.class_names}
+        results["details"] = runs.write_details(
+            args.output, details | {"preprocessing": preprocessing}
+        )
     else:
         model.save_pretrained(args.output)
-    return {"output": args.output} | ({"classes": model.class_names} if model.class_names else {})
+    return results
 
 
 def _saved_and_task(args: Namespace) -> tuple[Bert | None, str]:
@@ -160,10 +231,13 @@ def _configure(model: Bert, args: Namespace) -> None:
     model.configure(**{name: getattr(args, name) for name in names})
 
 
+def _stages(args: Namespace) -> dict[str, Any]:
+    counts = [count for word in args.layers_per_ipu or () for count in word]
+    return {"layers_per_ipu": counts} if counts else {}
+
+
 def _compile(model: Bert, args: Namespace, **options: Any) -> None:
-    if args.layers_per_ipu:
-        options["layers_per_ipu"] = [count for word in args.layers_per_ipu for count in word]
-    model.compile(**flags.execution_options(args), **options)
+    model.compile(**flags.execution_options(args), **_stages(args), **options)
 
 
 def _batch_size(model: Bert, args: Namespace) -> int:
@@ -172,14 +246,28 @@ def _batch_size(model: Bert, args: Namespace) -> int:
 
 def _reading(args: Namespace, task: str) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in _TABLE_FLAGS if getattr(args, name) is not None}
-    if given and task != "classification":
-        flag = next(iter(given)).replace("_", "-")
+    allowed = _TABLE_FLAGS if task in recipes.TABLE_TASKS else ()
+    for name in given.keys() - {*allowed, *["label_column"] * (task == "token-classification")}:
+        flag = name.replace("_", "-")
         raise ValueError(f"--{flag} is for --task classification, not {task}; leave it out.")
     return given | {"encoding": args.encoding}
 
 
-def _read(args: Namespace, task: str, path: Any, split: str | None = None, **options: Any) -> Any:
-    return sources.read(_data_path(path), task, split, **_reading(args, task), **options)
+def _read(
+    args: Namespace, task: str, path: Any, split: str | None = None, like: Any = None, **more: Any
+) -> Any:
+    """`like` says how the model's own table was read."""
+    path, options = _data_path(path), _reading(args, task) | more
+    if like and task in recipes.TABLE_TASKS:
+        options["like"] = like
+        if like.get("encoding") and not args.encoding and path.is_file() and not _is_unicode(path):
+            options["encoding"] = like["encoding"]
+    return sources.read(path, task, split, **options)
+
+
+def _is_unicode(file: Path) -> bool:
+    data = file.read_bytes()
+    return 0 in data or data.decode(errors="ignore").encode() == data
 
 
 def _data_path(path: Any) -> Path:
@@ -188,20 +276,32 @@ def _data_path(path: Any) -> Path:
     return Path(path).expanduser()
 
 
-def _scored_path(args: Namespace, task: str) -> Path:
-    """For a folder, the split asked for, or else its held-out data."""
+def _scored(args: Namespace, task: str) -> list[tuple[Path, str | None]]:
+    """The file and split asked for, or else the held-out ones: test, then val."""
     path = _data_path(args.data)
-    if path.is_dir() and args.split is None:
-        found = sources.split_path(path, task, "test") or sources.split_path(path, task, "val")
-        found = found or sources.locate(path, task, None)
-        runs.note(args, f"Reading {found}.")
-        return found
-    return sources.locate(path, task, args.split)
+    found: list[tuple[Path, str | None]] = []
+    for split in ("test", "val") if args.split is None else ():
+        if path.is_dir() and (file := sources.split_path(path, task, split)):
+            found.append((file, None))
+        elif split in _splits_inside(args, task, path):
+            found.append((path, split))
+    return found or [
+        (sources.locate(path, task, args.split), None if path.is_dir() else args.split)
+    ]
+
+
+def _splits_inside(args: Namespace, task: str, path: Path) -> set[str]:
+    is_keyed = task in (*recipes.TABLE_TASKS, "token-classification")
+    return splits_inside(path, args.encoding) if is_keyed else set()
 
 
 def _held_out(args: Namespace, task: str, examples: Any) -> tuple[Any, Any]:
     path, data = args.validation_data, _data_path(args.data)
-    if path is None and args.validation_split is None and data.is_dir():
+    like = getattr(examples, "columns", None)
+    is_free = path is None and args.validation_split is None
+    if is_free and args.split in (None, "train") and "val" in _splits_inside(args, task, data):
+        return examples, _read(args, task, data, "val", like)
+    if is_free and data.is_dir():
         path = sources.split_path(data, task, "val")
         path = None if path == sources.locate(data, task, args.split) else path
     if path is not None:
@@ -209,7 +309,7 @@ def _held_out(args: Namespace, task: str, examples: Any) -> tuple[Any, Any]:
             path = sources.split_path(path, task, "val") or sources.locate(path, task, None)
         if path.resolve() == sources.locate(data, task, args.split).resolve():
             raise ValueError(f"--validation-data {path} is the training data; name another file.")
-        return examples, _read(args, task, path)
+        return examples, _read(args, task, path, None, like)
     if args.validation_split is not None:
         fraction = args.validation_split
         return _split(args, examples, fraction) if fraction else (examples, None)
@@ -229,6 +329,7 @@ def _split(args: Namespace, examples: sources.Examples, fraction: float) -> tupl
     if isinstance(examples, Questions):
         titles, contexts = zip(*((q.title, q.context) for q in examples.questions), strict=True)
         return examples.divided(version_1.held_questions(titles, contexts, fraction))
+    assert isinstance(examples, Corpus)
     kept, held = version_1.divided_documents(examples.documents, fraction)
     return Corpus(kept), Corpus(held)
 
@@ -236,12 +337,14 @@ def _split(args: Namespace, examples: sources.Examples, fraction: float) -> tupl
 def _contents(examples: sources.Examples) -> Iterable[Any]:
     if isinstance(examples, Texts):
         return zip(examples.texts, examples.labels or (), strict=True)
+    if isinstance(examples, Sentences):
+        return zip(examples.words, examples.tags or (), strict=True)
     if isinstance(examples, Questions):
         return ((q.question, q.context, q.answers) for q in examples.questions)
     return examples.documents
 
 
-def _classes(texts: Texts, args: Namespace) -> list[str]:
+def _classes(texts: Texts | Sentences, args: Namespace) -> list[str]:
     """The checkpoint's own classes if the labels are among them, so that its head still fits."""
     own = pretrained_classes(args.weights) if args.weights else []
     folded = {name.casefold() for name in own}
@@ -249,17 +352,13 @@ def _classes(texts: Texts, args: Namespace) -> list[str]:
         return own
     if len(texts.classes) < 2:
         raise ValueError(f"{args.data} has only the class {listed(texts.classes)}; it needs two.")
-    if len(texts.classes) == len(texts) > 20:
+    if len(texts.classes) == len(texts.each_label()) > 20:
         raise ValueError(
             f"{args.data}: no two rows have the same label ({listed(texts.classes, 3)}); name the "
-            "column of classes with --label-column."
+            "column of classes with --label-column, or for numbers give --task regression."
         )
     return texts.classes
 
 
 def _rows(model: Bert, args: Namespace, examples: Any, seed: int = 0) -> TokenRows:
     return model.load_data(examples, pad_to_multiple_of=args.pad_to_multiple_of, seed=seed)
-
-
-def _described(texts: Texts) -> list[dict[str, Any]]:
-    return [{"text": text} for text in texts.texts]

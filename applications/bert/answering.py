@@ -108,6 +108,9 @@ def answer_scores(predicted: str, answers: Sequence[str]) -> tuple[float, float]
 
 
 def _words(text: str) -> list[str]:
+    # Chinese and Japanese have no spaces, so each of their characters counts as a word.
+    text = re.sub("[\u3000-\u303f\uff01\uff08\uff09\uff0c\uff1a\uff1b\uff1f]", " ", text)
+    text = re.sub("[\u3040-\u30ff\u3400-\u9fff]", r" \g<0> ", text)
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 

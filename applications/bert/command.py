@@ -10,7 +10,7 @@ from ipukeras.applications.bert.recipes import TASKS
 from ipukeras.applications.common import flags
 
 _DATA_HELP = (
-    "a CSV, TSV or JSON Lines table, a SQuAD file or plain text, by task; "
+    "a CSV, TSV, JSON Lines or Parquet table, a CoNLL or SQuAD file, or plain text; "
     "or a folder with files named train, val and test"
 )
 
@@ -20,14 +20,18 @@ def add_actions(actions: Any) -> None:
         actions, "train", flags.later("bert.actions", "train"), data_help=_DATA_HELP
     )
     evaluate = flags.add_action(
-        actions, "evaluate", flags.later("bert.actions", "evaluate"), data_help=_DATA_HELP
+        actions,
+        "evaluate",
+        flags.later("bert.actions", "evaluate"),
+        data_help=_DATA_HELP,
+        output_help=flags.REPORT_HELP,
     )
     predict = flags.add_action(
         actions,
         "predict",
         flags.later("bert.actions", "predict"),
         data_help="a table, a SQuAD file, or a .txt file with one text a line",
-        output_help="a file for the predictions, as JSON Lines",
+        output_help="a file for the predictions: .csv or .tsv, or else JSON Lines",
         show=_show_predictions,
     )
     export = flags.add_action(
@@ -38,7 +42,9 @@ def add_actions(actions: Any) -> None:
     )
     for parser in (train, evaluate, predict, export):
         parser.add_argument(
-            "--task", choices=TASKS, help="default: the checkpoint's, or else classification"
+            "--task",
+            choices=TASKS,
+            help="default: the checkpoint's; in train, what the labels ask for",
         )
         parser.add_argument("--tokenizer", help="a folder or hub id, if not that of --weights")
     for parser in (train, evaluate, predict):
@@ -74,7 +80,7 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
         metavar="COUNT",
         help="a pipeline, by the encoder layers in each stage; one number: in every stage",
     )
-    add = parser.add_argument_group("classification").add_argument
+    add = parser.add_argument_group("tables").add_argument
     add(
         "--text-columns",
         "--text-column",
@@ -83,6 +89,12 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
         help="the text's column, or the two of a pair: names, or numbers from 1",
     )
     add("--label-column", metavar="COLUMN", help="a name, or a number from 1")
+    add(
+        "--skip-unusable",
+        action="store_true",
+        default=None,
+        help="leave out rows that lack a text or a label",
+    )
     add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
     add = parser.add_argument_group("question answering").add_argument
     add(

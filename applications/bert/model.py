@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 
 import ipukeras as ik
 from ipukeras.applications.base import Application
-from ipukeras.applications.bert import answering, pretrained, recipes
+from ipukeras.applications.bert import answering, pretrained, recipes, tagging
 from ipukeras.applications.bert.answering import SpanLoss, SquadScores
 from ipukeras.applications.bert.data import sources
 from ipukeras.applications.bert.data.batching import RowFormat, TokenRows, padded
@@ -19,10 +19,12 @@ from ipukeras.applications.bert.data.classification import TextRows
 from ipukeras.applications.bert.data.corpus import Corpus
 from ipukeras.applications.bert.data.masking import MaskedRows
 from ipukeras.applications.bert.data.squad import Question, Questions
+from ipukeras.applications.bert.data.tagged import Sentences, TaggedRows
 from ipukeras.applications.bert.data.texts import Text, Texts
 from ipukeras.applications.bert.data.tokens import Tokens
 from ipukeras.applications.bert.data.windows import QuestionRows
 from ipukeras.applications.bert.pretraining import Pretrainer, PretrainingAccuracy
+from ipukeras.applications.common.transformers_models import quiet, stored_config
 from ipukeras.applications.common.weights import Source
 from ipukeras.compiler_core import disk
 from ipukeras.engine.launch import on_rank_zero
@@ -32,13 +34,24 @@ _SHORTEST_ROW = 8
 
 
 class Bert(Application):
-    """A BERT-family model for "classification", "question-answering" or "pretraining".
+    """A BERT-family model with a task's head, tokenizer, loss and scores, already compiled.
 
-    `weights` is a hub id, a `save_pretrained` folder, a weights file in one, or a file written by
-    `save`, for any task. Without it the weights are random, in the shape of `architecture` (a
-    Transformers configuration or where to find one; BERT-base by default). `classes` is a count or
-    names. `max_length` is the most tokens in a row, and `overlap` the tokens that a context's
-    neighbouring windows share.
+    Args:
+        task: "classification", "multi-label", "regression", "token-classification",
+            "question-answering" or "pretraining".
+        weights: A hub id, a `save_pretrained` folder, a weights file in one, or a file from `save`,
+            of any task. None starts from random weights.
+        classes: A count, or the names. Other classes than those of `weights` replace the head
+            alone.
+        max_length: The most tokens in a row.
+        overlap: The tokens that a context's neighbouring windows share.
+        tokenizer: A tokenizer, its folder or its hub id, if not that of `weights`.
+        architecture: For random weights, a Transformers configuration or where to find one;
+            BERT-base by default.
+
+    Example:
+        tiny = "google/bert_uncased_L-2_H-128_A-2"
+        model = Bert("classification", tiny, Bert.read("train.csv").classes)
     """
 
     name = "bert"
@@ -56,7 +69,7 @@ class Bert(Application):
     ) -> None:
         if task not in recipes.TASKS:
             raise ValueError(f"task={task!r} is unknown; choose {', '.join(recipes.TASKS)}.")
-        if classes is not None and task != "classification":
+        if classes is not None and task not in recipes.TASKS_WITH_CLASSES:
             raise ValueError(f"classes= is for classification, but task={task!r}; leave it out.")
         if weights is not None and architecture is not None:
             raise ValueError("weights= brings its own architecture; give only one of the two.")
@@ -67,14 +80,17 @@ class Bert(Application):
         config = {
             "version": CONFIG_VERSION,
             "task": task,
-            "architecture": pretrained.stored_config(transformer.config),
+            "architecture": stored_config(transformer.config),
             "tokenizer": None,
             "max_length": earlier.get("max_length", usual),
             "overlap": earlier.get("overlap"),
             "max_answer_length": earlier.get("max_answer_length", 30),
             "null_threshold": earlier.get("null_threshold"),
             "no_answer": earlier.get("no_answer", False),
-            "new_head": task == "classification"
+            "has_own_classes": earlier.get("has_own_classes", False),
+            "columns": earlier.get("columns"),
+            "target_scale": earlier.get("target_scale", 1.0),
+            "new_head": task in (*recipes.TASKS_WITH_CLASSES, "regression")
             and pretrained.has_new_head(transformer, self.new_weights),
         }
         self._assemble(transformer, config)
@@ -115,8 +131,15 @@ class Bert(Application):
     ) -> None:
         """Changes how data loaded from now on is cut, and how answers are chosen.
 
-        The answer is empty where [CLS] outscores the best span by more than `null_threshold`.
-        Until that is set, it is 0 for a model that has learned to give none, or a SQuAD 2.0 file.
+        Args:
+            max_length: The most tokens in a row.
+            overlap: The tokens that a context's neighbouring windows share.
+            max_answer_length: The most tokens in an answer.
+            null_threshold: The answer is empty where [CLS] outscores the best span by more. Until
+                it is set, it is 0 for a model that has learned to give none, or a SQuAD 2.0 file.
+
+        Example:
+            model.configure(max_length=64)
         """
         given = {
             "overlap": overlap,
@@ -143,7 +166,11 @@ class Bert(Application):
     def class_names(self) -> list[str] | None:
         """The class names in the order of the logits; None for the other tasks."""
         names = self.transformer.config.id2label
-        return [names[i] for i in range(len(names))] if self.task == "classification" else None
+        return (
+            [names[i] for i in range(len(names))]
+            if self.task in recipes.TASKS_WITH_CLASSES
+            else None
+        )
 
     @property
     def tokenizer(self) -> Any:
@@ -179,17 +206,30 @@ class Bert(Application):
             raise ValueError(f"{what} is for the task {task}, but this model's is {self.task}.")
 
     def compile_defaults(self) -> dict[str, Any]:
-        loss, metric = {
-            "classification": ("crossentropy", "accuracy"),
-            "question-answering": (SpanLoss(), self._scores),
-            "pretraining": (None, PretrainingAccuracy()),
-        }[self.task]
+        scoring: dict[str, dict[str, Any]] = {
+            "classification": {"loss": "crossentropy", "metrics": ["accuracy"]},
+            "multi-label": {
+                "loss": "binary_crossentropy",
+                "metrics": ["f1_score", "precision", "recall"],
+            },
+            "regression": {
+                "loss": ["mse"],
+                "loss_weights": [self.config.get("target_scale", 1.0) ** -2],
+                "metrics": ["rmse", "mae", "r2_score"],
+            },
+            "token-classification": {
+                "loss": "crossentropy",
+                "metrics": [tagging.EntityScores(self.class_names or ())],
+                "class_axis": -1,
+            },
+            "question-answering": {"loss": SpanLoss(), "metrics": [self._scores]},
+            "pretraining": {"loss": None, "metrics": [PretrainingAccuracy()]},
+        }
         # Without warm-up and decay, the peak rate would be too high.
         rate = self._peak_rate() / 2
         return {
             "optimizer": self._optimizer_for,
-            "loss": loss,
-            "metrics": [metric],
+            **scoring[self.task],
             "learning_rate": rate,
             "clip_norm": 1.0,
         }
@@ -218,17 +258,47 @@ class Bert(Application):
         )
         body = [p for p in parameters if not any(p is other for other in head)]
         rate = self._peak_rate() / 2
+        head_rate = rate * recipes.NEW_HEAD_RATE_FACTOR * self.config.get("target_scale", 1.0)
         groups: list[dict[str, Any]] = [
             *ik.optimizers.decay_groups(body, recipes.WEIGHT_DECAY),
-            {"params": head, "lr": rate * recipes.NEW_HEAD_RATE_FACTOR, "weight_decay": 0.0},
+            {"params": head, "lr": head_rate, "weight_decay": 0.0},
         ]
         adamw = functools.partial(torch.optim.AdamW, fused=True)
         kind: Any = ik.optimizers.LAMB if self.task == "pretraining" else adamw
         made = kind([g for g in groups if g["params"]], lr=rate, weight_decay=recipes.WEIGHT_DECAY)
         return ik.optimizers.led_by_first_group(made)
 
+    def fit_targets(self, data: TextRows) -> None:
+        """Gives a new regression head the mean and the spread of the targets, and compiles anew.
+
+        Call it before training, which then goes alike whatever the targets' unit.
+
+        Args:
+            data: The training data, from `load_data`.
+
+        Example:
+            prices = Bert("regression", tiny)
+            prices.fit_targets(prices.load_data(["a hut", "a castle"], labels=[9e3, 2e6]))
+        """
+        self._require("regression", "fit_targets")
+        if self.config["new_head"] and self.config["target_scale"] == 1:
+            head, targets = pretrained.last_linear(self.transformer), np.array(data.labels)
+            self.config["target_scale"] = scale = float(targets.std()) or 1.0
+            with torch.no_grad():
+                head.weight.mul_(scale)
+                head.bias.fill_(targets.mean())
+        self.compile()
+
     def schedule(self, updates: int, peak: float | None = None) -> Any:
-        """The command's `learning_rate` for a run of `updates`: linear warm-up, then decay."""
+        """Makes the command's `learning_rate`: a linear warm-up, then a linear decay.
+
+        Args:
+            updates: The length of the run.
+            peak: The highest rate; by default it follows the encoder's width.
+
+        Example:
+            model.compile(learning_rate=model.schedule(updates=600))
+        """
         peak = self._peak_rate() if peak is None else peak
         return ik.schedules.LinearDecay(peak, warmup_steps=recipes.WARMUP_SHARE).over(updates)
 
@@ -242,14 +312,24 @@ class Bert(Application):
         seed: int = 0,
         **reading: Any,
     ) -> TokenRows:
-        """A data set for `fit`, `evaluate` and `predict`, batched by length.
+        """Makes a data set for `fit`, `evaluate` and `predict`, batched by length.
 
-        `source` is a file, a folder with a file for `split`, what `read` returned, or a list:
-        texts (with `labels`), (question, context) pairs, or documents. `reading` goes to `read`.
-        `pad_to_multiple_of` trades padding for fewer shapes, as by default only a pipeline or
-        `jit_compile=True` does. `seed` fixes pretraining's masks.
+        Args:
+            source: A file, a folder, what `read` returned, or a list of texts, of (question,
+                context) pairs or of documents.
+            split: Which of a folder's files to read.
+            labels: For a list of texts, the label or the tags of each.
+            pad_to_multiple_of: More padding, for fewer shapes, as by default only a pipeline or
+                `jit_compile=True` has.
+            seed: Fixes pretraining's masks.
+            reading: The options of `read`.
+
+        Example:
+            model.fit(model.load_data(training), validation_data=model.load_data(held_out))
         """
         if isinstance(source, str | os.PathLike):
+            if self.task in recipes.TABLE_TASKS:
+                reading.setdefault("like", self.config.get("columns"))
             source = self.read(source, self.task, split, **reading)
         elif reading or split:
             raise ValueError(f"{next(iter(reading), 'split')}= is for files, but none was given.")
@@ -257,7 +337,12 @@ class Bert(Application):
         length = self.config["max_length"]
         layout = RowFormat(self._tokens, length, pad_to_multiple_of)
         if isinstance(examples, Texts):
-            return TextRows(examples, self.class_names or (), layout)
+            # Classes that we named are in alphabetical order, which says nothing of their numbers.
+            return TextRows(
+                examples, self.class_names or (), layout, not self.config.get("has_own_classes")
+            )
+        if isinstance(examples, Sentences):
+            return TaggedRows(examples, self.class_names or (), layout)
         if isinstance(examples, Corpus):
             return MaskedRows(examples, layout, bool(self.module.next_sentence), seed)
         overlap = self.config["overlap"]
@@ -273,12 +358,14 @@ class Bert(Application):
         return data.with_few_widths() if is_traced and isinstance(data, TokenRows) else data
 
     def fit(self, x: Any = None, *args: Any, **options: Any) -> Any:
-        """`Model.fit`. Training on questions without an answer lets `answer` give none."""
+        """`Model.fit`. The model remembers a table's columns, and questions without answers."""
         if "validation_data" in options:
             options["validation_data"] = self._ready(options["validation_data"], "validation_data")
         if isinstance(x, QuestionRows) and x.labelled:
             has_none = any(question.answers == () for question in x.questions)
             self.config["no_answer"] = self._scores.no_answer = x.no_answer or has_none
+        if isinstance(x, TextRows) and x.texts.columns:
+            self.config["columns"] = (self.config.get("columns") or {}) | x.texts.columns
         return super().fit(self._ready(x), *args, **options)
 
     def evaluate(self, x: Any = None, *args: Any, **options: Any) -> Any:
@@ -311,15 +398,78 @@ class Bert(Application):
         *,
         pad_to_multiple_of: int | None = None,
     ) -> list[dict[str, Any]]:
-        """Each text's or pair's likeliest `label`, with its `probability`."""
-        self._require("classification", "classify")
+        """Gives each text's likeliest `label`, with its `probability`.
+
+        For "multi-label" it gives the `labels` over one half, with their `probabilities`, and for
+        "regression" the `value`.
+
+        Args:
+            texts: A list of texts or of pairs, or what `read` returned.
+            batch_size: The rows in one step.
+            pad_to_multiple_of: More padding, for fewer shapes to compile.
+
+        Example:
+            print(model.classify(["Where is my card?"]))
+        """
+        if self.task not in recipes.TABLE_TASKS:
+            self._require("classification", "classify")
         data, classes = self._unlabelled(texts, pad_to_multiple_of), self.class_names or []
-        results = {}
+        logits = [torch.as_tensor(row).double() for row in self._logits(data, batch_size)]
+        if self.task == "regression":
+            return [{"value": row.item()} for row in logits]
+        if self.task == "classification":
+            best = (row.softmax(0).max(0) for row in logits)
+            return [{"label": classes[at], "probability": share.item()} for share, at in best]
+        chosen = [row.argsort(descending=True)[: int((row > 0).sum())] for row in logits]
+        return [
+            {
+                "labels": [classes[at] for at in places],
+                "probabilities": row[places].sigmoid().tolist(),
+            }
+            for row, places in zip(logits, chosen, strict=True)
+        ]
+
+    def _logits(self, data: TokenRows, batch_size: int) -> list[np.ndarray]:
+        found: dict[int, np.ndarray] = {}
         for rows, output in self._outputs(data, batch_size):
-            best = torch.as_tensor(output["logits"]).double().softmax(-1).max(-1)
-            for row, index, share in zip(rows, best.indices, best.values.tolist(), strict=True):
-                results[row] = {"label": classes[index], "probability": share}
-        return [results[row] for row in range(len(data))]
+            found.update(zip(rows, output["logits"], strict=True))
+        return [found[row] for row in range(len(data))]
+
+    def tag(
+        self,
+        sentences: Sentences | Sequence[str | Sequence[str]],
+        batch_size: int = 32,
+        *,
+        pad_to_multiple_of: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """Gives each sentence's `tokens`, their `tags`, and the `entities`.
+
+        Args:
+            sentences: A list of texts or of lists of words, or what `read` returned.
+            batch_size: The rows in one step.
+            pad_to_multiple_of: More padding, for fewer shapes to compile.
+
+        Example:
+            print(Bert("token-classification", tiny, ["O", "B-city"]).tag(["I live in Oslo."]))
+        """
+        self._require("token-classification", "tag")
+        words = sentences.words if isinstance(sentences, Sentences) else sentences
+        data = self.load_data(
+            sources.as_examples(words, self.task), pad_to_multiple_of=pad_to_multiple_of
+        )
+        assert isinstance(data, TaggedRows)
+        found = tagging.tags_of(data, self._logits(data, batch_size), self.class_names or ())
+        return [
+            {
+                "tokens": tokens,
+                "tags": tags,
+                "entities": [
+                    {"text": " ".join(tokens[start:end]), "type": kind, "start": start, "end": end}
+                    for kind, start, end in tagging.entities(tags)
+                ],
+            }
+            for tokens, tags in zip(data.sentences.words, found, strict=True)
+        ]
 
     def answer(
         self,
@@ -328,22 +478,35 @@ class Bert(Application):
         *,
         pad_to_multiple_of: int | None = None,
     ) -> list[dict[str, Any]]:
-        """Each (question, context)'s `answer`, its `start` and `end` in characters, and `score`.
+        """Gives each question's `answer`, its `start` and `end` in characters, and its `score`.
 
         The score is the best span's logits less those of [CLS]. An answer can be empty if
         `null_threshold` was set, the model was trained on such answers, or the file says SQuAD 2.0.
+
+        Args:
+            questions: A list of (question, context) pairs, or what `read` returned.
+            batch_size: The rows in one step.
+            pad_to_multiple_of: More padding, for fewer shapes to compile.
+
+        Example:
+            print(Bert("question-answering", tiny).answer([("Where?", "I live in Oslo.")]))
         """
         self._require("question-answering", "answer")
         examples = sources.as_examples(questions, self.task)
         data = self.load_data(examples, pad_to_multiple_of=pad_to_multiple_of)
         assert isinstance(data, QuestionRows)
+        logits = (
+            each
+            for rows, output in self._outputs(data, batch_size)
+            for each in zip(rows, output["start_logits"], output["end_logits"], strict=True)
+        )
+        return self._answers(data, logits)
+
+    def _answers(self, data: QuestionRows, logits: Iterable[Any]) -> list[dict[str, Any]]:
+        """From each row's number, with its logits of starts and of ends."""
         longest = self.config["max_answer_length"]
         spans = [
-            answering.best_span(data, row, starts, ends, longest)
-            for rows, output in self._outputs(data, batch_size)
-            for row, starts, ends in zip(
-                rows, output["start_logits"], output["end_logits"], strict=True
-            )
+            answering.best_span(data, row, starts, ends, longest) for row, starts, ends in logits
         ]
         no_answer = self.config["no_answer"] or data.no_answer
         threshold = answering.threshold_in_force(self.config["null_threshold"], no_answer)
@@ -357,7 +520,16 @@ class Bert(Application):
         *,
         pad_to_multiple_of: int | None = None,
     ) -> list[list[str]]:
-        """For each text, the likeliest token in place of each mask token, such as [MASK]."""
+        """Gives the likeliest token in place of each mask token of each text.
+
+        Args:
+            texts: A list of texts.
+            batch_size: The rows in one step.
+            pad_to_multiple_of: More padding, for fewer shapes to compile.
+
+        Example:
+            print(Bert("pretraining", tiny).fill_masks(["I live in [MASK]."]))
+        """
         self._require("pretraining", "fill_masks")
         _check_range("batch_size", batch_size, 1, math.inf)
         data = self._ready(self._unlabelled(texts, pad_to_multiple_of))
@@ -385,7 +557,7 @@ class Bert(Application):
         folder = disk.as_path("folder", folder)
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file; save_pretrained needs a folder.")
-        with pretrained.quiet(), disk.written_aside(folder / "model.safetensors") as aside:
+        with quiet(), disk.written_aside(folder / "model.safetensors") as aside:
             self.tokenizer.save_pretrained(aside.parent)
             self.transformer.save_pretrained(aside.parent)
 

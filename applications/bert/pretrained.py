@@ -1,11 +1,10 @@
 """Transformers models and tokenizers: from `Bert`'s arguments, or rebuilt from plain data."""
 
-import contextlib
 import copy
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,14 @@ import torch
 import transformers
 
 import ipukeras as ik
-from ipukeras.applications.bert.data.texts import label_name
+from ipukeras.applications.bert.recipes import TABLE_TASKS, TASKS_WITH_CLASSES
+from ipukeras.applications.common.labels import label_name
+from ipukeras.applications.common.transformers_models import (
+    damage_named,
+    named_classes,
+    quiet,
+    safe,
+)
 from ipukeras.applications.common.weights import (
     Source,
     hub_errors,
@@ -25,7 +31,8 @@ from ipukeras.compiler_core import listed
 from ipukeras.saving import state_dicts
 
 _AUTO_CLASSES = {
-    "classification": "AutoModelForSequenceClassification",
+    **dict.fromkeys(TABLE_TASKS, "AutoModelForSequenceClassification"),
+    "token-classification": "AutoModelForTokenClassification",
     "question-answering": "AutoModelForQuestionAnswering",
     "pretraining": "AutoModelForMaskedLM",
 }
@@ -33,7 +40,13 @@ _AUTO_CLASSES = {
 NEXT_SENTENCE_FAMILIES = ("bert", "albert", "mobilebert", "megatron-bert", "ernie")
 _TASKS_BY_CLASS_NAME = {
     "ForSequenceClassification": "classification",
+    "ForTokenClassification": "token-classification",
     "ForQuestionAnswering": "question-answering",
+}
+_PROBLEM_TYPES = {
+    "classification": "single_label_classification",
+    "multi-label": "multi_label_classification",
+    "regression": "regression",
 }
 MAX_LAYERS, MAX_WEIGHTS = 1000, 20_000_000_000
 _SIZES = (
@@ -42,23 +55,6 @@ _SIZES = (
 )
 _USUAL_POSITIONS = 512
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
-# Through these a stored configuration could name code or other files to load.
-_UNSAFE_KEY_ENDS = ("auto_map", "_implementation", "_file", "_files", "_path", "_internal")
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Without Transformers' progress bars and its table of the head's new weights."""
-    logging = transformers.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def _auto_class(task: str, config: Any) -> Any:
@@ -121,10 +117,10 @@ def load_tokenizer(source: Source) -> Any:
     return tokenizer
 
 
-def set_classes(config: Any, classes: Sequence[str]) -> None:
+def set_classes(config: Any, classes: Sequence[str], task: str) -> None:
     config.id2label = dict(enumerate(classes))
     config.label2id = {name: index for index, name in enumerate(classes)}
-    config.problem_type = "single_label_classification"
+    config.problem_type = _PROBLEM_TYPES.get(task)
 
 
 def new_transformer(task: str, config: Any) -> Any:
@@ -150,7 +146,7 @@ def load_transformer(
                 kind: Any = type(new_transformer(task, config))
             model, report = kind.from_pretrained(None, config=config, state_dict=state, **options)
         else:
-            with _damage_named(source):
+            with damage_named(source):
                 model, report = _auto_class(task, config).from_pretrained(
                     _folder_or_id(source), config=config, trust_remote_code=False, **options
                 )
@@ -164,28 +160,8 @@ def load_transformer(
     return model, new
 
 
-@contextlib.contextmanager
-def _damage_named(source: Source) -> Iterator[None]:
-    from safetensors import SafetensorError
-
-    try:
-        yield
-    except SafetensorError as error:
-        raise ValueError(
-            f"The weights in {source} are damaged ({error}); copy them again."
-        ) from None
-
-
-def _safe(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if not key.endswith(_UNSAFE_KEY_ENDS)}
-
-
-def stored_config(config: Any) -> dict[str, Any]:
-    return _safe(json.loads(config.to_json_string(use_diff=False)))
-
-
 def rebuilt_config(stored: Mapping[str, Any]) -> Any:
-    return checked_family(transformers.AutoConfig.for_model(**_safe(stored)))
+    return checked_family(transformers.AutoConfig.for_model(**safe(stored)))
 
 
 def stored_tokenizer(tokenizer: Any) -> dict[str, str]:
@@ -193,13 +169,13 @@ def stored_tokenizer(tokenizer: Any) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         files = {name: json.loads(Path(folder, name).read_bytes()) for name in _TOKENIZER_FILES}
-    return {name: json.dumps(_safe(content)) for name, content in files.items()}
+    return {name: json.dumps(safe(content)) for name, content in files.items()}
 
 
 def rebuilt_tokenizer(stored: Mapping[str, str]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         for name in _TOKENIZER_FILES:
-            Path(folder, name).write_text(json.dumps(_safe(json.loads(stored[name]))), "ascii")
+            Path(folder, name).write_text(json.dumps(safe(json.loads(stored[name]))), "ascii")
         return load_tokenizer(folder)
 
 
@@ -232,9 +208,11 @@ def load(
         shape = copy.deepcopy(saved.transformer.config)
     else:
         shape = _architecture(architecture if weights is None else weights)
-    earlier_classes = _named_classes(shape)
-    if task == "classification":
-        set_classes(shape, _class_names(classes, shape))
+    earlier_classes = named_classes(shape)
+    if task in TASKS_WITH_CLASSES:
+        set_classes(shape, _class_names(classes, shape), task)
+    elif task == "regression":
+        set_classes(shape, ["LABEL_0"], task)
     elif task == "question-answering":
         shape.num_labels, shape.problem_type = 2, None
     new: list[str] = []
@@ -243,7 +221,7 @@ def load(
     else:
         state = saved.transformer.state_dict() if saved else None
         transformer, new = load_transformer(task, shape, weights, state)
-    if task == "classification" and weights is not None:
+    if task in TASKS_WITH_CLASSES and weights is not None:
         _follow_class_order(transformer, earlier_classes)
     if tokenizer is None and saved:
         tokenizer = saved.tokenizer if saved.config["tokenizer"] else None
@@ -276,25 +254,25 @@ def saved_task(weights: Source) -> str | None:
     """The task that `weights` were fine-tuned for, if they say."""
     if saved := _saved_file(weights):
         return None if saved[1]["task"] == "pretraining" else saved[1]["task"]
-    name = (load_config(weights).architectures or [""])[0]
-    return next((task for end, task in _TASKS_BY_CLASS_NAME.items() if name.endswith(end)), None)
+    config = load_config(weights)
+    name = (config.architectures or [""])[0]
+    task = next((task for end, task in _TASKS_BY_CLASS_NAME.items() if name.endswith(end)), None)
+    if task != "classification":
+        return task
+    by_type = {kind: task for task, kind in _PROBLEM_TYPES.items()}
+    return "regression" if config.num_labels == 1 else by_type.get(config.problem_type, task)
 
 
 def pretrained_classes(weights: Source) -> list[str]:
     """The class names that `weights` come with, if any."""
     if saved := _saved_file(weights):
-        return _named_classes(rebuilt_config(saved[1]["architecture"]))
-    return _named_classes(load_config(weights))
-
-
-def _named_classes(shape: Any) -> list[str]:
-    names = [str(shape.id2label[index]) for index in sorted(shape.id2label)]
-    return [] if all(name.startswith("LABEL_") for name in names) else names
+        return named_classes(rebuilt_config(saved[1]["architecture"]))
+    return named_classes(load_config(weights))
 
 
 def _follow_class_order(transformer: Any, earlier: list[str]) -> None:
     """Given the checkpoint's classes in another order, each keeps its own row of the head."""
-    names = _named_classes(transformer.config)
+    names = named_classes(transformer.config)
     if names != earlier and sorted(names) == sorted(earlier):
         rows = {name: row for row, name in enumerate(earlier)}
         order = [rows[name] for name in names]
@@ -323,7 +301,7 @@ def _has_tokenizer(architecture: Any) -> bool:
 
 
 def _class_names(classes: int | Sequence[Any] | None, shape: Any) -> list[str]:
-    own = _named_classes(shape)
+    own = named_classes(shape)
     if classes is None or isinstance(classes, int | np.integer):
         count = shape.num_labels if classes is None else int(classes)
         names = own if count == len(own) else list(map(str, range(count)))

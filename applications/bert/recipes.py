@@ -9,12 +9,18 @@ class Recipe(NamedTuple):
     max_length: int
     batch_size: int
     epochs: int
+    monitor: str  # the score that chooses the best epoch
 
 
+TABLE_TASKS = ("classification", "multi-label", "regression")
+TASKS_WITH_CLASSES = ("classification", "multi-label", "token-classification")
 RECIPES = {
-    "classification": Recipe(max_length=256, batch_size=32, epochs=2),
-    "question-answering": Recipe(max_length=384, batch_size=16, epochs=2),
-    "pretraining": Recipe(max_length=128, batch_size=32, epochs=3),
+    "classification": Recipe(max_length=512, batch_size=32, epochs=2, monitor="accuracy"),
+    "multi-label": Recipe(max_length=512, batch_size=32, epochs=3, monitor="f1_score"),
+    "regression": Recipe(max_length=512, batch_size=32, epochs=3, monitor="loss"),
+    "token-classification": Recipe(max_length=512, batch_size=16, epochs=3, monitor="f1"),
+    "question-answering": Recipe(max_length=384, batch_size=16, epochs=2, monitor="f1"),
+    "pretraining": Recipe(max_length=128, batch_size=32, epochs=3, monitor="loss"),
 }
 TASKS = tuple(RECIPES)
 DEFAULT_TOKENIZER = "google-bert/bert-base-uncased"

@@ -23,6 +23,9 @@ _PURPOSES = {
 }
 
 
+REPORT_HELP = "a folder for the report (default: beside the checkpoint)"
+
+
 def number(
     kind: type[int] | type[float], low: float, high: float = math.inf
 ) -> Callable[[str], Any]:
@@ -163,6 +166,9 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="start afresh, replacing an earlier run")
     add("--epochs", "--epoch", type=count, help="passes over the data")
     add("--learning-rate", "--lr", type=number(float, 0), help="the peak learning rate")
+    add(
+        "--patience", type=count, metavar="EPOCHS", help="stop after so many without a better score"
+    )
     add(
         "--backup-every",
         type=count,

@@ -7,10 +7,12 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import reprlib
 import sys
 import time
-from collections.abc import Container, Iterable, Mapping
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,14 +29,16 @@ if TYPE_CHECKING:
     from ipukeras.applications.base import Application
 
 MODEL_FILE = "model.pt"
-_RECORD_FILE = "run.json"
+BEST_FILE = "best.pt"
+RECORD_FILE = "run.json"
 _RECORD_VERSION = 2
+_MOST_CLASSES_SHOWN = 20
 _BACKUP_FILES = ("backup/backup.pt", "backup/previous.pt")
 _LOG_FOLDERS = ("train", "validation", "detections")
 # These may differ between a run and its continuation.
 _FREE_SETTINGS = {
     *("run", "show", "json", "verbose", "debug", "action"),
-    *("output", "output_is_ours", "overwrite", "epochs", "backup_every", "workers"),
+    *("output", "output_is_ours", "overwrite", "epochs", "backup_every", "workers", "patience"),
 }
 # These may differ while it is unfinished, as after running out of memory.
 EXECUTION_SETTINGS = (
@@ -51,6 +55,44 @@ class InputWait(BuiltinCallback):
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if logs is not None and self._fit_loop.seconds > 0:
             logs["input_wait"] = self._fit_loop.seconds_waiting / self._fit_loop.seconds
+
+
+def is_headline(name: str) -> bool:
+    """A detector's seven terms are left to TensorBoard."""
+    return not re.fullmatch(r"(val_)?((box|class)_p\d|objectness)", name)
+
+
+class Progress(ik.callbacks.ProgbarLogger):
+    """The command prints an evaluation's scores itself."""
+
+    def _format_logs(self, logs: Logs | None) -> list[str]:
+        shown = {name: value for name, value in (logs or {}).items() if is_headline(name)}
+        return super()._format_logs(shown) if self._is_fitting else []
+
+
+def evaluate(
+    model: Application, args: argparse.Namespace, data: Any, batch_size: int | None
+) -> dict[str, Any]:
+    options = {"verbose": args.verbose, "callbacks": [Progress()], "return_dict": True}
+    return model.evaluate(data, batch_size=batch_size, **options)
+
+
+def note_classes(args: argparse.Namespace, names: Sequence[str], labels: Iterable[str]) -> None:
+    """Shows the classes as they were read, so that a wrong one is seen before training."""
+    counts = Counter(labels)
+    ranked = sorted(names, key=lambda name: -counts[name])
+    shown = [f"{name[:60]!r} ({counts[name]:,})" for name in ranked]
+    if len(shown) > _MOST_CLASSES_SHOWN:  # mistakes are likeliest among the rarest
+        shown[_MOST_CLASSES_SHOWN // 2 : -_MOST_CLASSES_SHOWN // 2] = ["..."]
+    note(args, f"{len(names):,} classes: {', '.join(shown)}")
+
+
+def write_details(export: Path, details: Mapping[str, Any]) -> Path:
+    """Beside an exported file, what a program needs to feed it and to read its outputs."""
+    file = export.with_name(f"{export.name}.json")
+    if is_first_process():
+        disk.write_text(file, json.dumps(plain(details), indent=1, ensure_ascii=False))
+    return file
 
 
 def note(args: argparse.Namespace, message: str) -> None:
@@ -99,7 +141,7 @@ def ensure_output(args: argparse.Namespace) -> None:
 
 def split_version(args: argparse.Namespace) -> int:
     """A run that goes on holds out the rows that it held out before."""
-    record = args.output and not args.overwrite and _read_record(args.output / _RECORD_FILE)
+    record = args.output and not args.overwrite and _read_record(args.output / RECORD_FILE)
     return record["split_version"] if record else splits.VERSION
 
 
@@ -110,23 +152,39 @@ def train(
     *,
     epochs: int,
     contents: Iterable[Any],
+    monitor: str,
+    used: Mapping[str, Any],
     callbacks: Iterable[Any] = (),
     **fit_options: Any,
 ) -> dict[str, Any]:
     """Fits under `--output`, resuming if it can, saves, and returns the last epoch's logs.
 
     `contents` stands for the training rows and their labels, to tell whether they have changed.
+    `monitor` is the score that chooses the best epoch, and `used` what the defaults came to.
     """
-    callbacks = [*callbacks, InputWait()]
+    callbacks = [*callbacks, InputWait(), Progress()]
+    validates = fit_options.get("validation_data") is not None
+    watched: dict[str, Any] = {"monitor": f"val_{monitor}"}
+    watched["mode"] = "min" if monitor == "loss" else "max"
+    if patience := getattr(args, "patience", None):
+        if not validates:
+            raise ValueError("--patience needs validation data, and this run has none.")
+        callbacks.append(ik.callbacks.EarlyStopping(patience=patience, **watched))
     output: Path | None = args.output
     with contextlib.ExitStack() as claims:
         if output and output.exists() and not output.is_dir():
             raise NotADirectoryError(f"--output {output} is a file; give a folder.")
         if output and is_first_process():
-            claims.enter_context(disk.claimed(output / _RECORD_FILE))
+            claims.enter_context(disk.claimed(output / RECORD_FILE))
             settings = settings_of(args) | {"rows": len(data)}
             settings["class_names"] = plain(getattr(model, "class_names", None))
-            record = _begin(output, args, settings, splits.digest(contents), epochs)
+            used = {"epochs": epochs, "batch_size": fit_options["batch_size"], **used}
+            values = _values_used(model, settings, used)
+            record = _begin(output, args, settings, splits.digest(contents), epochs, values)
+        if output and validates:
+            best = str(output / BEST_FILE).replace("{", "{{").replace("}", "}}")
+            small: dict[str, Any] = {"save_best_only": True, "include_optimizer": False}
+            callbacks.append(ik.callbacks.ModelCheckpoint(best, **watched | small))
         if output:
             # The backup is kept at the end, so that the same command finds its work done.
             every = args.backup_every or "epoch"
@@ -139,13 +197,31 @@ def train(
             data, epochs=epochs, callbacks=callbacks, verbose=args.verbose, **fit_options
         )
         results = {key: values[-1] for key, values in history.history.items() if values}
-        results |= {"epochs": epochs, "seconds": time.perf_counter() - start}
+        done = history.epoch[-1] + 1 if history.epoch else epochs
+        results |= {"epochs": done, "seconds": time.perf_counter() - start}
         if output:
             model.save(output / MODEL_FILE)
             if is_first_process():
                 _write_record(output, record | {"epochs": epochs})
             results["checkpoint"] = output / MODEL_FILE
+            if scores := history.history.get(watched["monitor"]):
+                results[f"best_{monitor}"] = (min if monitor == "loss" else max)(scores)
+            if scores and (output / BEST_FILE).is_file():
+                results["best_checkpoint"] = output / BEST_FILE
     return results
+
+
+def _values_used(
+    model: Application, settings: Mapping[str, Any], used: Mapping[str, Any]
+) -> dict[str, Any]:
+    given = model._state.compiled("train").arguments
+    options = {name: given[name] for name in having(Role.FLAG)}
+    return {
+        name: value
+        for each in (options, settings, used)
+        for name, value in json.loads(json.dumps(plain(each), default=str)).items()
+        if value is not None
+    }
 
 
 def held_out_first(results: dict[str, Any]) -> dict[str, Any]:
@@ -184,22 +260,30 @@ def _event_files(output: Path) -> set[str]:
 
 
 def _begin(
-    output: Path, args: argparse.Namespace, settings: dict[str, Any], contents: str, epochs: int
+    output: Path,
+    args: argparse.Namespace,
+    settings: dict[str, Any],
+    contents: str,
+    epochs: int,
+    values: dict[str, Any],
 ) -> dict[str, Any]:
     """Makes `output` this run's folder, unless that would cost another run. Returns its record."""
-    earlier = _read_record(output / _RECORD_FILE)
+    earlier = _read_record(output / RECORD_FILE)
     models = [name for name in (MODEL_FILE, *_BACKUP_FILES) if (output / name).is_file()]
-    if earlier is None:
-        foreign = [name for name in models if not formats.is_sealed_archive(output / name)]
-        foreign += [_RECORD_FILE] if (output / _RECORD_FILE).exists() and not models else []
-        if foreign:
-            raise FileExistsError(
-                f"--output {output} holds a {foreign[0]} that ipukeras did not write. Choose "
-                "another folder."
-            )
+    doubtful = [*([] if earlier else models), *[BEST_FILE] * (output / BEST_FILE).is_file()]
+    foreign = [name for name in doubtful if not formats.is_sealed_archive(output / name)]
+    if earlier is None and (output / RECORD_FILE).exists() and not models:
+        foreign.append(RECORD_FILE)
+    if foreign:
+        raise FileExistsError(
+            f"--output {output} holds a {foreign[0]} that ipukeras did not write. Choose another "
+            "folder."
+        )
     record: dict[str, Any] = {
         "epochs": 0,  # that the run's model.pt has had, so 0 until it first finishes
-        "settings": settings,
+        "settings": values,
+        "flags": {name: value for name, value in settings.items() if value is not None},
+        "keeps_best": True,
         "contents": contents,
         "split_version": split_version(args),
         "foreign_logs": earlier["foreign_logs"] if earlier else sorted(_event_files(output)),
@@ -207,6 +291,8 @@ def _begin(
     if args.overwrite:  # model.pt stays until it is replaced
         for name in _event_files(output).difference(record["foreign_logs"]).union(_BACKUP_FILES):
             (output / name).unlink(missing_ok=True)
+        if earlier and earlier.get("keeps_best"):
+            (output / BEST_FILE).unlink(missing_ok=True)
     elif models:
         if obstacle := _obstacle(earlier, record, epochs, models != [MODEL_FILE]):
             raise FileExistsError(
@@ -219,14 +305,17 @@ def _begin(
 
 def _write_record(output: Path, record: dict[str, Any]) -> None:
     text = json.dumps({"format_version": _RECORD_VERSION, **record}, indent=1)
-    disk.write_text(output / _RECORD_FILE, text)
+    disk.write_text(output / RECORD_FILE, text)
 
 
 def _read_record(file: Path) -> dict[str, Any] | None:
     try:
         version_1: dict[str, Any] = {"contents": None, "split_version": 1, "foreign_logs": []}
         record = version_1 | json.loads(file.read_bytes())
-        return record | {"epochs": int(record["epochs"]), "settings": dict(record["settings"])}
+        return record | {
+            "epochs": int(record["epochs"]),
+            "flags": dict(record.get("flags", record["settings"])),
+        }
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -235,9 +324,9 @@ def _obstacle(
     earlier: dict[str, Any] | None, record: dict[str, Any], epochs: int, backed_up: bool
 ) -> str | None:
     if earlier is None:
-        return f"a model or backup without a readable {_RECORD_FILE}"
+        return f"a model or backup without a readable {RECORD_FILE}"
     has_work = epochs > earlier["epochs"]
-    found = changes(earlier["settings"], record["settings"], EXECUTION_SETTINGS if has_work else ())
+    found = changes(earlier["flags"], record["flags"], EXECUTION_SETTINGS if has_work else ())
     if not found and earlier["contents"] not in (None, record["contents"]):
         found.append("the data or its labels have changed")
     if epochs < earlier["epochs"]:

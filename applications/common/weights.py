@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ipukeras.saving import formats
 
@@ -94,3 +96,12 @@ def read_archive(file: Path) -> Mapping:
     if not isinstance(content, Mapping):
         raise ValueError(f"{file} holds a {type(content).__name__}, not a dict of weights.")
     return content
+
+
+def read_settings(source: Source, name: str) -> dict[str, Any]:
+    """A JSON file of the folder or hub model, such as config.json. Empty if there is none."""
+    file = find_file(source, [name])
+    try:
+        return dict(json.loads(file.read_bytes())) if file else {}
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{file} is not a JSON object: {error}.") from error

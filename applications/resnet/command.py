@@ -6,6 +6,7 @@ import argparse
 from typing import Any
 
 from ipukeras.applications.common import flags
+from ipukeras.applications.image import command as image
 
 _DATA = (
     "a folder with a folder of images per class, or with train/ and val/; the files of CIFAR-10 "
@@ -33,22 +34,13 @@ def add_actions(actions: Any) -> None:
         "evaluate",
         flags.later("resnet.actions", "evaluate"),
         data_help=_DATA,
-        output_help="a folder for TensorBoard's confusion matrix",
+        output_help=flags.REPORT_HELP,
         show=_show_scores,
     )
     _add_network_flags(evaluate, training=False)
     _add_data_flags(evaluate, training=False)
 
-    predict = flags.add_action(
-        actions,
-        "predict",
-        flags.later("resnet.actions", "predict"),
-        data_help="an image, a folder of images, or any data that evaluate takes",
-        output_help="a .csv or .json file, or a folder for predictions.json",
-        show=_show_predictions,
-    )
-    predict.add_argument("--top-k", type=flags.count, default=1, help="classes per image")
-    predict.add_argument("--skip-broken", action="store_true", help="leave out unreadable images")
+    predict = image.add_predict(actions, "resnet.actions")
     _add_network_flags(predict, training=False)
 
     export = flags.add_action(actions, "export", flags.later("resnet.actions", "export"))
@@ -79,25 +71,11 @@ def _add_network_flags(parser: argparse.ArgumentParser, *, training: bool) -> No
 
 
 def _add_data_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
-    add = parser.add_argument_group("data").add_argument
+    add = image.add_data_flags(parser, training=training).add_argument
     add("--data-dir", "--imagenet-data-path", type=flags.path, help="where named data are kept")
-    add("--skip-broken", action="store_true", help="leave out unreadable images")
-    add(
-        "--dataloader-worker",
-        "--workers",
-        dest="workers",
-        type=flags.number(int, 0),
-        help="loader processes (default: by the cores and the data)",
-    )
     add("--iterations", type=flags.count, help="steps per epoch of generated or synthetic (100)")
     if not training:
         return
-    add(
-        "--validation-fraction",
-        type=flags.fraction,
-        metavar="SHARE",
-        help="held out of each class where there is no val/ or test/ (default: 0.2)",
-    )
     add(
         "--validation-mode",
         choices=["each", "during", "after", "none"],
@@ -106,12 +84,9 @@ def _add_data_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
 
 
 def _add_augmentation_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("augmentation").add_argument
-    add(
-        "--augmentation",
-        choices=["none", "shift", "crop", "strong"],
-        help="default: crop; shift up to 64 pixels",
-    )
+    group = parser.add_argument_group("augmentation")
+    add = group.add_argument
+    image.add_augmentation_flag(group)
     add("--label-smoothing", type=flags.fraction, help="default: 0.1; with --optimizer, 0")
     add("--mixup-alpha", type=flags.fraction, default=0.0, help="0 turns mixup off")
     add("--cutmix-lambda-low", type=flags.fraction, default=0.0, help="least share left in place")
@@ -219,12 +194,3 @@ def _show_scores(results: flags.Results) -> None:
     if "top_5_accuracy" in results:
         print(f"Among the top 5: {results['top_5_accuracy'] * 100:.2f}%")
     flags.show_values({key: results[key] for key in ("loss", "images")})
-
-
-def _show_predictions(results: flags.Results) -> None:
-    if "output" in results:
-        flags.show_line(f"Wrote {len(results['predictions'])} predictions to {results['output']}")
-        return
-    for row in results["predictions"]:
-        cells = ((item["class"], f"{item['probability']:.4f}") for item in row["top"])
-        flags.show_line(row["image"], *(cell for pair in cells for cell in pair))

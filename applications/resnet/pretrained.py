@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torchvision
 
 from ipukeras.applications.common import weights
-from ipukeras.applications.resnet.data.preprocessing import Preprocessing
-from ipukeras.applications.resnet.data.sources import clean_name
+from ipukeras.applications.image.data.preprocessing import (
+    Preprocessing,
+    as_timm_does,
+    as_transformers_does,
+)
+from ipukeras.applications.image.data.sources import clean_name
 from ipukeras.applications.resnet.network import BLOCK_COUNTS, FIRST_BOTTLENECK_DEPTH, check_depth
 from ipukeras.saving import state_dicts
 
 _TORCHVISION = re.compile(r"torchvision(?:[/:]resnet(\d+))?(?:[.:/](\w+))?", re.IGNORECASE)
 _NORM_TENSOR = re.compile(r"^(layer\d\.\d+\.)?(bn\d|downsample\.1)\.\w+$")
-_PIL_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _IMAGENET_CLASSES = 1000
-_WARPED_FROM = 384  # pixels, in ConvNeXt's processor, which ResNets use
 _PLAIN_TIMM = re.compile(r"([a-z]+_)?resnet\d+(_v1b|_gn)?")
 
 
@@ -136,12 +136,14 @@ def _from_torchvision(source: str, depth: int, version: str) -> Pretrained:
 
 def _apply_settings(found: Pretrained, source: weights.Source) -> None:
     """Takes the preprocessing and class names from timm's or Transformers' files."""
-    config = _read_settings(source, "config.json")
+    config = weights.read_settings(source, "config.json")
     try:
         if "pretrained_cfg" in config:
             _apply_timm(found, config)
         elif config.keys() & {"model_type", "id2label"}:
-            _apply_transformers(found, config, _read_settings(source, "preprocessor_config.json"))
+            _apply_transformers(
+                found, config, weights.read_settings(source, "preprocessor_config.json")
+            )
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise ValueError(
@@ -161,13 +163,7 @@ def _apply_timm(found: Pretrained, config: dict[str, Any]) -> None:
     # Some, such as resnetblur18, have a plain ResNet's tensors and compute something else.
     if not _PLAIN_TIMM.fullmatch(name := config.get("architecture", "resnet18")):
         raise ValueError(f"{name} is no plain ResNet.")
-    found.preprocessing = Preprocessing(
-        recipe["input_size"][-1],
-        recipe["crop_pct"],
-        recipe["interpolation"],
-        recipe["mean"],
-        recipe["std"],
-    )
+    found.preprocessing = as_timm_does(recipe)
     if names := config.get("label_names"):
         found.class_names = names
     elif found.classes == _IMAGENET_CLASSES and recipe.get("tag", "").endswith("in1k"):
@@ -181,50 +177,9 @@ def _apply_transformers(found: Pretrained, config: dict[str, Any], recipe: dict[
         if config.get(key, usual) != usual:
             raise ValueError(f"{key}={config[key]!r}, and only {usual!r} is built.")
     if recipe:
-        found.preprocessing = _as_transformers_does(recipe)
+        found.preprocessing = as_transformers_does(recipe)
     if (labels := config.get("id2label")) and len(labels) == found.classes:
         found.class_names = [labels[str(index)] for index in range(len(labels))]
-
-
-def _as_transformers_does(recipe: dict[str, Any]) -> Preprocessing:
-    """The processor's class fills in the settings that the file leaves out."""
-    import transformers
-
-    name = recipe.get("image_processor_type") or recipe.get("feature_extractor_type") or "ConvNext"
-    family = re.sub(r"(ImageProcessor|FeatureExtractor).*", "", name)
-    processor = getattr(transformers, f"{family}ImageProcessor").from_dict(dict(recipe))
-
-    def side(size: Any) -> tuple[int, bool]:
-        sides = {key: value for key, value in dict(size).items() if value}
-        if len(set(sides.values())) != 1 or "longest_edge" in sides:
-            raise ValueError(f"the size {sides} is no square.")
-        return next(iter(sides.values())), "shortest_edge" not in sides
-
-    if not processor.do_resize:
-        raise ValueError("do_resize is false, but the images of a batch need one size.")
-    size, warp = side(processor.size)
-    fraction = 1.0
-    if family == "ConvNext":
-        warp = size >= _WARPED_FROM
-        fraction = 1.0 if warp else processor.crop_pct
-    if getattr(processor, "do_center_crop", False):
-        cropped = side(processor.crop_size)[0]
-        size, fraction = cropped, fraction * cropped / size
-    normalises = processor.do_normalize
-    scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
-    mean, std = (
-        tuple(np.broadcast_to(values if normalises else neutral, 3) / scale)
-        for values, neutral in ((processor.image_mean, 0), (processor.image_std, 1))
-    )
-    return Preprocessing(size, fraction, _PIL_FILTERS[processor.resample], mean, std, warp)
-
-
-def _read_settings(source: weights.Source, name: str) -> dict[str, Any]:
-    file = weights.find_file(source, [name])
-    try:
-        return dict(json.loads(file.read_bytes())) if file else {}
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"{file} is not a JSON object: {error}.") from error
 
 
 def _torchvision_name(key: str) -> str:

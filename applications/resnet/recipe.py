@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 import ipukeras as ik
-from ipukeras.applications.common import flags, runs
-from ipukeras.applications.resnet import actions as scoring
-from ipukeras.applications.resnet.data.cifar_mnist import FashionMnist
-from ipukeras.applications.resnet.data.mixing import Mixing
-from ipukeras.applications.resnet.data.sources import Source
+from ipukeras.applications.common import flags
+from ipukeras.applications.image import actions as scoring
+from ipukeras.applications.image.data.cifar_mnist import FashionMnist
+from ipukeras.applications.image.data.mixing import Mixing
+from ipukeras.applications.image.data.sources import Source
+from ipukeras.applications.resnet.actions import depth_of
 from ipukeras.applications.resnet.model import WEIGHT_DECAY, ResNet
 from ipukeras.applications.resnet.network import layers_before
 from ipukeras.applications.resnet.optimizers import make_optimizer
@@ -78,10 +79,10 @@ def total_epochs(args: argparse.Namespace) -> int:
 
 def new_model(args: argparse.Namespace, source: Source | None) -> ResNet:
     torch.manual_seed(args.seed)
-    weights = args.weights if args.checkpoint is None else runs.checkpoint_file(args.checkpoint)
+    weights = scoring.weights_of(args)
     small = isinstance(source, FashionMnist) and weights is None
     return ResNet(
-        scoring.depth_of(args),
+        depth_of(args),
         weights=weights,
         classes=source.class_names() if source else None,
         norm=args.norm_type,
@@ -115,7 +116,8 @@ def training_data(model: ResNet, args: argparse.Namespace, source: Source | None
     return data
 
 
-def compile_for_training(model: ResNet, args: argparse.Namespace, rows: int) -> None:
+def compile_for_training(model: ResNet, args: argparse.Namespace, rows: int) -> dict[str, Any]:
+    """Returns what the defaults came to."""
     if args.optimizer:
         rate, decay, factors = _TRAINER_LEARNING_RATE, _TRAINER_WEIGHT_DECAY, {}
     else:
@@ -136,6 +138,14 @@ def compile_for_training(model: ResNet, args: argparse.Namespace, rows: int) -> 
     model.compile(optimizer, learning_rate=schedule, **flags.execution_options(args))
     for glob in args.freeze or ():
         model.freeze(*(layers_before(model.module, "fc") if glob == "backbone" else [glob]))
+    return {
+        "model": f"resnet{model.config['depth']}",
+        "norm_type": model.config["norm"],
+        "fixed_statistics": model.config["fixed_statistics"],
+        "optimizer": args.optimizer or "adamw",
+        "learning_rate": rate,
+        "weight_decay": _given(args.weight_decay, decay),
+    }
 
 
 def _schedule(args: argparse.Namespace, rate: float, updates: int) -> Any:

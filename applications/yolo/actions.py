@@ -7,7 +7,7 @@ import math
 import os
 from argparse import Namespace
 from collections import Counter
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,10 @@ from ipukeras.applications.common.images import (
     list_images,
     read_image,
 )
+from ipukeras.applications.common.report import Report
+from ipukeras.applications.yolo import reporting
 from ipukeras.applications.yolo.data import sources
-from ipukeras.applications.yolo.data.augmentation import Augmentation
+from ipukeras.applications.yolo.data.augmentation import GREY, Augmentation
 from ipukeras.applications.yolo.data.labels import LabelledImages, Problems, Source, as_labelled
 from ipukeras.applications.yolo.detection import draw_detections
 from ipukeras.applications.yolo.model import ENOUGH_COVERAGE, YOLOv4P5
@@ -82,7 +84,7 @@ def split_off_validation(
             )
         return _without(found, held), _without(found, files - held)
     if args.validation_data is not None:
-        source = sources.recognise(args.validation_data, args.format)
+        source = sources.recognise(args.validation_data, args.format, args.encoding)
         name = sources.choose_split(source, None, sources.FOR_SCORING)
     elif args.validation_split is None and "val" in source.splits:
         name = "val"
@@ -100,7 +102,7 @@ def split_off_validation(
 
 
 def train(args: Namespace) -> flags.Results:
-    source = sources.recognise(args.data, args.format)
+    source = sources.recognise(args.data, args.format, args.encoding)
     split = sources.choose_split(source, args.split, sources.FOR_TRAINING)
     found = sources.read_split(source, split, args.skip_unusable)
     if not any((~sample.crowd).any() for sample in found.samples):
@@ -119,6 +121,8 @@ def train(args: Namespace) -> flags.Results:
         f"Training on {len(data)} images of {len(model.class_names)} classes ({source.format}, "
         f"split {split}), at {data.image_size} pixels.",
     )
+    names = model.class_names
+    runs.note_classes(args, names, (names[n] for s in data.samples for n in s.labels[~s.crowd]))
     if not args.keep_anchors and (share := model.fit_anchors(data)) < ENOUGH_COVERAGE:
         runs.note(args, f"{1 - share:.1%} of the boxes fit no anchor; try a larger --image-size.")
 
@@ -139,22 +143,29 @@ def train(args: Namespace) -> flags.Results:
         batch_size=args.batch_size,
         validation_data=validation,
         callbacks=callbacks,
+        monitor="map",
+        used={name: model.config[name] for name in ("variant", "norm", "image_size")}
+        | {"learning_rate": rate, "format": source.format, "split": split, **asdict(augmentation)},
         contents=(
             (splits.file_key(s.file), s.boxes.tolist(), s.labels.tolist()) for s in data.samples
         ),
     )
+    report = Report.of_training(args, model.history)
+    reporting.training_batch(report, data, names)
+    if validation:
+        reporting.score(model, args, validation, report)
     return runs.held_out_first(results)
 
 
 def evaluate(args: Namespace) -> flags.Results:
-    source = sources.recognise(args.data, args.format)
+    source = sources.recognise(args.data, args.format, args.encoding)
     split = sources.choose_split(source, args.split, sources.FOR_SCORING)
     found = sources.read_split(source, split, args.skip_unusable)
     if not any((~sample.crowd).any() for sample in found.samples):
         raise ValueError(f"The split {split!r} of {args.data} has no boxes to score against.")
     model = inference_model(args)
     data = model._data_of(found, False, args.workers)
-    logs = model.evaluate(data, batch_size=args.batch_size, verbose=args.verbose, return_dict=True)
+    logs = reporting.score(model, args, data, Report.of_evaluation(args))
     scores = {name: logs[name] for name in ("map", "map_50", "loss")}
     return scores | {"split": split, "images": len(data)}
 
@@ -162,7 +173,7 @@ def evaluate(args: Namespace) -> flags.Results:
 def images_to_predict(args: Namespace) -> tuple[list[Path], LabelledImages | None]:
     path = Path(args.data).expanduser()
     if args.split or args.format or path.suffix.lower() in (".json", ".yaml", ".yml"):
-        source = sources.recognise(path, args.format)
+        source = sources.recognise(path, args.format, args.encoding)
         split = sources.choose_split(source, args.split, sources.FOR_SCORING)
         found = sources.read_split(source, split, args.skip_unusable)
         return [sample.file for sample in found.samples], found
@@ -282,4 +293,7 @@ def export(args: Namespace) -> flags.Results:
     model = make_model(args).optimize_for_inference()
     side = model.config["image_size"]
     model.export(args.output, torch.zeros(2, 3, side, side))
-    return {"output": args.output, "image_size": side, "class_names": model.class_names}
+    details = {"image_size": side, "class_names": model.class_names}
+    preprocessing = {"letterbox": side, "padding": GREY, "channels": "RGB", "divide_by": 255}
+    file = runs.write_details(args.output, details | {"preprocessing": preprocessing})
+    return {"output": args.output, "details": file} | details

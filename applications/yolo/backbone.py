@@ -23,8 +23,8 @@ def read_backbone(source: Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
     strides = body.feature_info.reduction()
     if not set(STRIDES) <= set(strides):
         raise ValueError(
-            f"backbone={source!r} has feature maps of the strides {strides}, and the detector needs "
-            f"{list(STRIDES)}. Choose a convolutional network, such as timm/resnet18.a1_in1k."
+            f"backbone={source!r} has feature maps of the strides {strides}, and the detector "
+            f"needs {list(STRIDES)}. Choose a convolutional network, such as timm/resnet18.a1_in1k."
         )
     description |= {name: list(body.pretrained_cfg[name]) for name in ("mean", "std")}
     description["rate"] = rates.rate_for(body.parameters(), _RATE_PER_WEIGHT_SIZE)

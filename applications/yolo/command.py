@@ -58,7 +58,11 @@ def add_actions(actions: Any) -> None:
         actions, "train", flags.later("yolo.actions", "train"), data_help=DATA_HELP
     )
     evaluate = flags.add_action(
-        actions, "evaluate", flags.later("yolo.actions", "evaluate"), data_help=DATA_HELP
+        actions,
+        "evaluate",
+        flags.later("yolo.actions", "evaluate"),
+        data_help=DATA_HELP,
+        output_help=flags.REPORT_HELP,
     )
     predict = flags.add_action(
         actions,
@@ -83,6 +87,9 @@ def add_actions(actions: Any) -> None:
             "--format", choices=["voc", "yolo", "coco"], help="where --data holds several"
         )
         parser.add_argument(
+            "--encoding", help="of the class names, if neither Unicode nor Windows-1252"
+        )
+        parser.add_argument(
             "--skip-unusable",
             action="store_true",
             help="warn of unusable labels and images and leave them out, instead of stopping",
@@ -99,8 +106,7 @@ def add_actions(actions: Any) -> None:
     add(
         "--iou-threshold",
         type=flags.fraction,
-        default=0.65,
-        help="most overlap of two boxes of a class (default: 0.65)",
+        help="most overlap of two boxes of a class (default: 0.65; on a backbone, 0.5)",
     )
     add("--max-detections", type=flags.count, default=300, help="in one image (default: 300)")
     add("--no-pictures", action="store_true", help="write only JSON to --output")

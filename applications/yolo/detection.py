@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from torch import Tensor
 
+from ipukeras.applications.common.fonts import drawable
 from ipukeras.applications.yolo.loss import at_least_float32
 
 SCORE_THRESHOLD = 0.4
@@ -24,8 +25,18 @@ def non_max_suppression(
 ) -> tuple[Tensor, Tensor]:
     """Suppresses overlapping boxes of the same class in the network's evaluation output.
 
-    Returns zero-padded rows (B, max_detections, 6) of x1, y1, x2, y2, score and class, best
-    first, and their counts (B,). A box may be returned for several classes.
+    Args:
+        predictions: The network's rows, or its three levels of them.
+        score_threshold: The least score of a box.
+        iou_threshold: The most overlap of two boxes of a class.
+        max_detections: The most boxes in an image.
+
+    Returns:
+        Zero-padded rows (B, max_detections, 6) of x1, y1, x2, y2, score and class, best first, and
+        their counts (B,). A box may be returned for several classes.
+
+    Example:
+        rows, counts = model.non_max_suppression(model.predict(torch.rand(1, 3, 64, 64)))
     """
     from torchvision.ops import batched_nms
 
@@ -63,12 +74,12 @@ def draw_detections(picture: Image.Image, detections: Sequence[Mapping[str, Any]
     """A copy of `picture` with each detection's box, class name and score."""
     picture = picture.copy()
     pen = ImageDraw.Draw(picture)
-    font = ImageFont.load_default(max(10, max(picture.size) // 48))
     line = max(1, max(picture.size) // 320)
     for found in detections:
         pen.rectangle(found["box"], outline=class_colour(found["label"]), width=line)
     for found in reversed(detections):  # Captions over boxes, and the surest on top.
-        caption = f"{found['name']} {found['score']:.2f}"
+        name, font = drawable(found["name"], found["label"], max(10, max(picture.size) // 48))
+        caption = f"{name} {found['score']:.2f}" if "score" in found else name
         _, _, width, height = pen.textbbox((2, 1), caption, font)
         left = max(0, min(found["box"][0], picture.width - width - 2))
         top = max(0, found["box"][1] - height - 1)

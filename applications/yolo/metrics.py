@@ -2,19 +2,25 @@
 
 import contextlib
 import io
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from ipukeras.applications.yolo.detection import non_max_suppression
+from ipukeras.applications.yolo.detection import IOU_THRESHOLD, non_max_suppression
 from ipukeras.applications.yolo.loss import DIFFICULT, Targets
 
 SCORE_THRESHOLD = 0.001
 SCORED_PER_CLASS_AND_IMAGE = 100
+
+
+class Scored(NamedTuple):
+    found: list[Tensor]  # for each image, rows of x1, y1, x2, y2, score and class
+    labelled: list[Tensor]  # the same, with "is a crowd" for the score
+    precision: dict[int, np.ndarray]  # by class, at 10 thresholds of IoU and 101 recalls
 
 
 class MeanAveragePrecision(Metric):
@@ -29,13 +35,18 @@ class MeanAveragePrecision(Metric):
     found: list[Tensor]
     labelled: list[Tensor]
 
-    def __init__(self) -> None:
+    def __init__(
+        self, iou_threshold: float = IOU_THRESHOLD, keep: Callable[[Scored], Any] | None = None
+    ) -> None:
         super().__init__(sync_on_compute=False)
+        self.iou_threshold, self._keep = iou_threshold, keep
         self.add_state("found", [])
         self.add_state("labelled", [])
 
     def update(self, output: Mapping[str, Any], targets: Targets) -> None:
-        detections, counts = non_max_suppression(output["predictions"], SCORE_THRESHOLD)
+        detections, counts = non_max_suppression(
+            output["predictions"], SCORE_THRESHOLD, self.iou_threshold
+        )
         targets = {name: value.cpu() for name, value in targets.items()}
         crowds = targets.get("crowd", torch.zeros_like(targets["labels"])).long()
         if "difficult" in targets:
@@ -67,4 +78,9 @@ class MeanAveragePrecision(Metric):
             return torch.tensor(scored.mean() if scored.size else 0.0, dtype=torch.float64)
 
         precision = scorer.eval["precision"]
+        if self._keep:
+            by_class = {
+                int(c): precision[:, :, k, 0, 0] for k, c in enumerate(scorer.params.catIds)
+            }
+            self._keep(Scored(list(self.found), list(self.labelled), by_class))
         return {"map": mean(precision), "map_50": mean(precision[0])}

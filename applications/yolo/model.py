@@ -139,10 +139,18 @@ def open_picture(picture: Picture, side: int) -> tuple[Image.Image, tuple[int, i
 class YOLOv4P5(Application):
     """An object detector. It computes its own loss, and scores `map` and `map_50` on validation.
 
-    `weights` is `yolov4-p5-sd.pt` or any checkpoint of ours, and then supplies the other
-    arguments' defaults. `classes` is a count (80) or names; a new count replaces the head alone.
-    `variant` is "full" or "nano", `norm` "batch" or "group", and `image_size` the side of the
-    square that pictures are fitted to (896 for "full").
+    Args:
+        weights: `yolov4-p5-sd.pt` or any checkpoint of ours. It supplies the other arguments'
+            defaults.
+        classes: A count, 80 by default, or the names. A new count replaces the head alone.
+        backbone: The hub id or folder of a pretrained timm network, to put the neck and head on.
+        variant: "full", "small" or "nano". The default is "full", or with `backbone` "small".
+        norm: "batch" or "group".
+        image_size: The side of the square that pictures are fitted to, a multiple of 32.
+
+    Example:
+        classes = YOLOv4P5.classes_in("bccd")
+        model = YOLOv4P5(classes=classes, variant="nano", image_size=64)
     """
 
     name = "yolo"
@@ -189,9 +197,14 @@ class YOLOv4P5(Application):
         return {
             "optimizer": self._adamw if self.module.backbone else adamw,
             "learning_rate": FUSED_LEARNING_RATE if self.config["fused"] else rate,
-            "metrics": [MeanAveragePrecision()],
+            "metrics": [MeanAveragePrecision(self.iou_threshold)],
             "clip_norm": 10.0,
         }
+
+    @property
+    def iou_threshold(self) -> float:
+        """Scaled-YOLOv4's suits its long runs. A short run leaves more double boxes."""
+        return 0.5 if self.config.get("backbone") else IOU_THRESHOLD
 
     def _adamw(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
         body = list(self.module.get_submodule("backbone.body").parameters())
@@ -207,10 +220,24 @@ class YOLOv4P5(Application):
 
     @staticmethod
     def classes_in(
-        path: str | os.PathLike[str], *, format: str | None = None, skip_unusable: bool = False
+        path: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        skip_unusable: bool = False,
+        encoding: str | None = None,
     ) -> list[str] | int:
-        """A data set's class names, or their count where it has no names: a value for `classes`."""
-        source = sources.recognise(path, format)
+        """Gives a data set's class names, or their count where it has no names.
+
+        Args:
+            path: A VOC, YOLO or COCO data set.
+            format: "voc", "yolo" or "coco", where a folder holds several.
+            skip_unusable: Leave out unusable labels and images, with a warning.
+            encoding: That of the class names, if neither Unicode nor Windows-1252.
+
+        Example:
+            print(YOLOv4P5.classes_in("bccd"))
+        """
+        source = sources.recognise(path, format, encoding)
         split = sources.choose_split(source, None, (*sources.FOR_TRAINING, *source.splits))
         found = sources.read_split(source, split, skip_unusable)
         return found.class_names or found.class_count
@@ -224,9 +251,23 @@ class YOLOv4P5(Application):
         format: str | None = None,
         skip_unusable: bool = False,
         num_workers: int = 0,
+        encoding: str | None = None,
     ) -> DetectionData:
-        """A split of a VOC, YOLO or COCO data set; by default "train", or the only one."""
-        source = sources.recognise(path, format)
+        """Makes a data set for `fit` and `evaluate`.
+
+        Args:
+            path: A VOC, YOLO or COCO data set.
+            split: By default "train", or the only one.
+            augment: True, or a `YOLOv4P5.Augmentation` with the values of the command's flags.
+            format: "voc", "yolo" or "coco", where a folder holds several.
+            skip_unusable: Leave out unusable labels and images, with a warning.
+            num_workers: Processes that read images.
+            encoding: That of the class names, if neither Unicode nor Windows-1252.
+
+        Example:
+            data = model.load_data("bccd", "train", augment=True)
+        """
+        source = sources.recognise(path, format, encoding)
         split = sources.choose_split(source, split, sources.FOR_TRAINING)
         return self._data_of(sources.read_split(source, split, skip_unusable), augment, num_workers)
 
@@ -241,9 +282,15 @@ class YOLOv4P5(Application):
         return DetectionData(samples, config["image_size"], augmentation, num_workers)
 
     def fit_anchors(self, data: DetectionData) -> float:
-        """Fits the anchors to the boxes of `data`, and returns the share that they can predict.
+        """Fits the anchors to the boxes, and returns the share that they can predict.
 
         Call it before training. Pretrained anchors stay where they suit 98% of the boxes.
+
+        Args:
+            data: The training data.
+
+        Example:
+            model.fit_anchors(data)
         """
         sizes, anchors = data.box_sizes(), self.module.anchors
         if not len(sizes):
@@ -256,7 +303,14 @@ class YOLOv4P5(Application):
         return after
 
     def optimize_for_inference(self) -> Self:
-        """Folds batch norms into convolutions, whose new weights get a new default optimizer."""
+        """Folds batch norms into convolutions, with equal outputs.
+
+        Precision, device, micro-batches, replicas, pipeline and `jit_compile` stay, and the rest of
+        `compile` returns to its defaults.
+
+        Example:
+            model.optimize_for_inference()
+        """
         given = self._state.compiled("optimize_for_inference").arguments
         self.config["fused"] = self.module.optimize_for_inference().fused
         self.compile(**{name: given[name] for name in KEPT_WHEN_FUSING})
@@ -267,14 +321,24 @@ class YOLOv4P5(Application):
         images: Picture | Iterable[Picture],
         *,
         score_threshold: float = SCORE_THRESHOLD,
-        iou_threshold: float = IOU_THRESHOLD,
+        iou_threshold: float | None = None,
         max_detections: int = MAX_DETECTIONS,
         batch_size: int = 8,
     ) -> list[list[Detection]]:
-        """For each file, PIL image or uint8 array, what was found in it, best first.
+        """Gives what was found in each image, best first.
 
-        A detection has "box" (x1, y1, x2, y2 in the upright picture's pixels), "score", "label",
-        "name" and, where the classes came from COCO files, "category_id".
+        A detection has `box` (x1, y1, x2, y2 in the upright picture's pixels), `score`, `label`,
+        `name` and, where the classes came from COCO files, `category_id`.
+
+        Args:
+            images: One or several files, PIL images or uint8 arrays.
+            score_threshold: The least score of a box.
+            iou_threshold: The most overlap of two boxes of a class: 0.65, or with a `backbone` 0.5.
+            max_detections: The most boxes in an image.
+            batch_size: The images in one step.
+
+        Example:
+            print(model.detect("rose.jpg"))
         """
         if batch_size < 1:
             raise ValueError(f"batch_size={batch_size!r} is too small; give at least 1.")
@@ -283,6 +347,7 @@ class YOLOv4P5(Application):
         )
         several: Any = [images] if is_single else images
         pending = iter(several)
+        iou_threshold = self.iou_threshold if iou_threshold is None else iou_threshold
         side, results = self.config["image_size"], []
         while opened := [open_picture(picture, side) for picture in islice(pending, batch_size)]:
             batch = torch.stack([as_tensor(square) for square, _ in opened])
@@ -306,5 +371,13 @@ class YOLOv4P5(Application):
         ]
 
     def preview_callback(self, log_dir: str | os.PathLike[str], data: DetectionData) -> Any:
-        """A callback that shows each epoch's detections on four images in TensorBoard."""
+        """Makes a callback that shows each epoch's detections on four images in TensorBoard.
+
+        Args:
+            log_dir: TensorBoard's folder.
+            data: The data set to take them from.
+
+        Example:
+            model.fit(data, batch_size=4, callbacks=[model.preview_callback("logs", data)])
+        """
         return DetectionPreview(self, log_dir, [sample.file for sample in data.samples])

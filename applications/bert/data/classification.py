@@ -12,11 +12,15 @@ from ipukeras.applications.bert.data.texts import Texts
 
 
 class TextRows(TokenRows):
-    """Batches are `(inputs, class indices)`, or `inputs` alone for texts without labels."""
+    """Batches are `(inputs, targets)`, or `inputs` alone for texts without labels."""
 
-    def __init__(self, texts: Texts, classes: Sequence[str], format: RowFormat) -> None:
+    def __init__(
+        self, texts: Texts, classes: Sequence[str], format: RowFormat, by_number: bool = True
+    ) -> None:
         self.format = format
-        self.labels = None if texts.labels is None else texts.class_indices(classes)
+        self.texts, self.labels, self._classes = texts, texts.labels, len(classes)
+        if texts.labels is not None and texts.task != "regression":
+            self.labels = texts.class_indices(classes, by_number)
         pairs = isinstance(texts.texts[0], tuple)
         columns: Any = zip(*texts.texts, strict=True) if pairs else [texts.texts]
         specials = format.tokens.special_count(pairs)
@@ -41,7 +45,12 @@ class TextRows(TokenRows):
         if self.labels is None:
             return self.format.stack(rows)
         inputs, labels = zip(*rows, strict=True)
-        return self.format.stack(inputs), torch.tensor(labels)
+        if self.texts.task != "multi-label":
+            return self.format.stack(inputs), torch.tensor(labels)
+        marks = torch.zeros(len(rows), self._classes)
+        for row, given in zip(marks, labels, strict=True):
+            row[given] = 1
+        return self.format.stack(inputs), marks
 
 
 def _truncated(segments: tuple[np.ndarray, ...], room: int) -> tuple[np.ndarray, ...]:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ipukeras.applications.bert.data.files import LINE_END, find_split, read_text, visible_files
 from ipukeras.applications.common import splits
+from ipukeras.applications.common.files import LINE_END, find_split, read_text, visible_files
 
 SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens", "")
 _PASSAGE_SENTENCES = 32

@@ -7,17 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from ipukeras.applications.bert.data import corpus, squad, texts
+from ipukeras.applications.bert.data import corpus, squad, tagged, text_tables
 from ipukeras.applications.bert.data.corpus import Corpus
-from ipukeras.applications.bert.data.files import find_split, visible_files
 from ipukeras.applications.bert.data.squad import Question, Questions
+from ipukeras.applications.bert.data.tagged import Sentences
 from ipukeras.applications.bert.data.texts import Texts
+from ipukeras.applications.bert.recipes import TABLE_TASKS
+from ipukeras.applications.common.files import find_split, visible_files
+from ipukeras.applications.common.tables import splits_inside
 from ipukeras.compiler_core import listed
 
-Examples = Texts | Questions | Corpus
+Examples = Texts | Sentences | Questions | Corpus
 
 _READERS: dict[str, tuple[type, Any, Sequence[str]]] = {
-    "classification": (Texts, texts.read_texts, texts.SUFFIXES),
+    **dict.fromkeys(TABLE_TASKS, (Texts, text_tables.read_texts, text_tables.SUFFIXES)),
+    "token-classification": (Sentences, tagged.read_sentences, tagged.SUFFIXES),
     "question-answering": (Questions, squad.read_squad, squad.SUFFIXES),
     "pretraining": (Corpus, corpus.read_corpus, corpus.SUFFIXES),
 }
@@ -32,7 +36,7 @@ def locate(path: str | os.PathLike[str], task: str, split: str | None) -> Path:
     """What to read. Without a split, a folder stands for its training data."""
     path = Path(path).expanduser()
     if not path.is_dir():
-        if split is not None and path.exists():
+        if split is not None and path.exists() and not splits_inside(path):
             raise ValueError(
                 f"split={split!r} chooses among a folder's files, but {path} is a file."
             )
@@ -55,27 +59,51 @@ def read(
     split: str | None = None,
     **options: Any,
 ) -> Any:
-    """A file's examples, not yet tokenized; they have `split(fraction)`, and texts have `classes`.
+    """Reads a file's examples. They have `split(fraction)`, and texts and tags have `classes`.
 
-    The options are `encoding`; for questions and tables, `labelled`; and for tables,
-    `text_columns`, `label_column` and `header`.
+    Args:
+        path: A file, or a folder with a file for each split.
+        task: As for `Bert`.
+        split: Which of a folder's files to read; by default the training one.
+        options: `encoding`; for all but plain text, `labelled`; for tags, `label_column`; and for
+            tables, `text_columns`, `label_column`, `header` and `skip_unusable`.
+
+    Example:
+        training, held_out = Bert.read("train.csv").split(0.1)
     """
     if task not in _READERS:
         raise ValueError(f"task={task!r} is unknown; choose {', '.join(_READERS)}.")
+    if task in TABLE_TASKS:
+        options["task"] = task
+    if task in (*TABLE_TASKS, "token-classification"):
+        options["split"] = split
     return _READERS[task][1](locate(path, task, split), **options)
 
 
+def read_for_any_task(path: Path, split: str | None, **options: Any) -> Texts | None:
+    """A table's texts, for the task that their labels set. None if the file holds tagged words."""
+    holds_conll = path.is_dir() and visible_files(path, tagged.CONLL_SUFFIXES)
+    file = locate(path, "token-classification" if holds_conll else "classification", split)
+    if not options.get("text_columns") and tagged.holds_tags(file, options.get("encoding"), split):
+        return None
+    return text_tables.read_texts(file, task=None, split=split, **options)
+
+
 def as_examples(source: Any, task: str, labels: Sequence[Any] | None = None) -> Examples:
-    if labels is not None and (task != "classification" or isinstance(source, Texts)):
+    if labels is not None and (
+        task in ("pretraining", "question-answering") or isinstance(source, Examples)
+    ):
         raise ValueError("labels= goes only with a list of texts to classify.")
-    if isinstance(source, _READERS[task][0]):
+    if isinstance(source, _READERS[task][0]) and getattr(source, "task", task) == task:
         return source  # type: ignore[return-value]
     if isinstance(source, Examples):
         raise TypeError(f"These examples are for another task; read them with task={task!r}.")
     if isinstance(source, str):
         raise TypeError(f"Expected a list, but got the string {listed([source])}.")
-    if task == "classification":
-        return Texts(source, labels)
+    if task in TABLE_TASKS:
+        return Texts(source, labels, task=task)
+    if task == "token-classification":
+        return Sentences(source, labels)
     if task == "pretraining":
         return Corpus.of(source)
     return Questions([_question(item) for item in source])

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ipukeras.applications.bert.data.files import (
+from ipukeras.applications.common import splits
+from ipukeras.applications.common.files import (
     by_plain_name,
     json_values,
     plain_name,
     read_text,
     whole_characters,
 )
-from ipukeras.applications.common import splits
 from ipukeras.compiler_core import listed
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")

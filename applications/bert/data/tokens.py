@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ipukeras.applications.bert.data.files import whole_characters
+from ipukeras.applications.common.files import whole_characters
 
 Ids = Sequence[int] | np.ndarray
 _TEXTS_AT_ONCE = 1024
@@ -23,12 +23,16 @@ class Tokens:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.pad_id: int = tokenizer.pad_token_id
+        self.unknown_id: int = (
+            self.pad_id if tokenizer.unk_token_id is None else tokenizer.unk_token_id
+        )
         self.mask_id: int | None = tokenizer.mask_token_id
         self.special_ids = np.array(sorted(tokenizer.all_special_ids))
         self.ordinary_ids = np.setdiff1d(np.arange(len(tokenizer)), self.special_ids)
         self.has_types = has_types and "token_type_ids" in tokenizer.model_input_names
         self._single = self._layout("a")
         self._pair = self._layout("a", "a")
+        self.first_start = [entry[0] for entry in self._single].index(0)
 
     def _layout(self, *texts: str) -> list[tuple[int | None, int, int]]:
         """A row as (segment or None, special token's id, type id), one entry for a segment."""

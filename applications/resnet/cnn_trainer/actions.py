@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import argparse
 import copy
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ipukeras.applications.common import flags, runs
-from ipukeras.applications.resnet import actions as scoring
+from ipukeras.applications.common.report import Report
+from ipukeras.applications.image import actions as scoring
+from ipukeras.applications.image.data.sources import Source, split_part
 from ipukeras.applications.resnet import recipe
+from ipukeras.applications.resnet.actions import print_test_accuracy
 from ipukeras.applications.resnet.cnn_trainer import checkpoints
 from ipukeras.applications.resnet.cnn_trainer.averaging import EpochAveraging
-from ipukeras.applications.resnet.data.folders import ImageFolders
-from ipukeras.applications.resnet.data.sources import Source, split_part
 from ipukeras.applications.resnet.model import ResNet
 
 _VALIDATION_FREQUENCY = {"each": 1, "during": 4}
@@ -78,7 +78,7 @@ class _Run:
         self.epochs = recipe.total_epochs(args)
         self.data = recipe.training_data(model, args, source)
         self.validation = _validation_data(model, args, source)
-        recipe.compile_for_training(model, args, len(self.data))
+        self.used = recipe.compile_for_training(model, args, len(self.data))
         self.averages = args.weight_avg_strategy != "none"
         written = args.checkpoint_output_dir
         self.folder: Path | None = args.checkpoint_input_dir or written
@@ -92,36 +92,27 @@ class _Run:
         if validation and (frequency := _VALIDATION_FREQUENCY.get(args.validation_mode)):
             options |= {"validation_data": validation, "validation_freq": frequency}
         callbacks = self._callbacks()
-        held_out = f", validating on {len(validation)}" if validation else ""
-        runs.note(
-            args,
-            f"Training on {len(self.data)} images of {len(model.class_names)} classes{held_out}.",
-        )
+        options |= scoring.announce(model, args, self.source, self.data, validation)
+        options["used"] |= self.used
         if self.source and not args.checkpoint_output_dir:
             runs.ensure_output(args)
-        options |= {"callbacks": callbacks, "contents": self._contents()}
-        logs = runs.train(model, args, self.data, epochs=self.epochs, **options)
+        logs = runs.train(
+            model, args, self.data, epochs=self.epochs, callbacks=callbacks, **options
+        )
         logs = (earlier or {}) | logs
         if args.validation_mode != "each" or self.averages:  # They are not the final model's.
             logs = {key: value for key, value in logs.items() if not key.startswith("val_")}
         logs |= self._use_checkpoints()
-        if validation and "val_accuracy" not in logs:
-            scores = scoring.score(model, validation, args)
-            logs |= {f"val_{key}": value for key, value in scores.items()}
-        if validation and args.output:
-            log_dir = args.output / "logs/validation"
-            scoring.log_confusion(model, validation, log_dir, self.epochs - 1, args.batch_size)
+        report = Report.of_training(args, model.history) if args.output else None
+        if validation and (report or "val_accuracy" not in logs):
+            scores = scoring.score(model, validation, args, report)
+            logs = {f"val_{key}": value for key, value in scores.items()} | logs
         # Scripts read the last line of each kind, so these follow all progress lines.
         runs.say(f"Train accuracy: {logs['accuracy'] * 100:.2f} %")
         results = {"train_accuracy": logs["accuracy"]} | runs.held_out_first(logs)
         if validation:
-            scoring.print_test_accuracy(results)
+            print_test_accuracy(results)
         return results
-
-    def _contents(self) -> Iterator[Any]:
-        yield list(self.data.labels)
-        if isinstance(self.source, ImageFolders):  # sizes, since reading them all may take an hour
-            yield [file.stat().st_size for file in self.data.pictures]
 
     def _callbacks(self) -> list[Any]:
         args = self.args
@@ -179,7 +170,7 @@ def _validation_data(model: ResNet, args: argparse.Namespace, source: Source | N
 def _score_and_print(model: ResNet, data: Any, args: argparse.Namespace, file: Path) -> Any:
     runs.say(f"Checkpoint {file}")
     scores = scoring.score(model, data, args)
-    scoring.print_test_accuracy(scores)
+    print_test_accuracy(scores)
     return scores
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ipukeras.applications.common.image_finder import ImageFinder
 from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.folders import LABEL_FOLDERS, Folders, read_label_text
 from ipukeras.applications.yolo.data.labels import (
@@ -90,38 +91,19 @@ def read_box(place: str, row: dict[str, Any], labels: dict[int | str, int]) -> B
     return Box(place, (x, y, x + width, y + height), labels[category], crowd)
 
 
-class ImageFinder:
-    """Finds a "file_name", which may be relative to any folder, or another machine's path."""
-
-    def __init__(self, images: list[Path], file: Path):
-        self.file, self.split = file, split_of(file)
-        self.by_name = defaultdict(list)
-        for image in images:
-            self.by_name[image.name.lower()].append(image)
-
-    def __call__(self, written: Any) -> Path:
-        if not isinstance(written, str):
-            raise ValueError('"file_name" is missing')
-        parts = re.split(r"[/\\]", written)
-
-        def likelihood(image: Path) -> tuple[int, bool, bool]:
-            pairs = zip(reversed(parts), reversed(image.parts), strict=False)
-            in_split = self.split in map(split_named, image.parts[-3:-1])
-            return sum(a == b for a, b in pairs), in_split, image.parent == self.file.parent
-
-        found = sorted(self.by_name.get(parts[-1].lower(), []), key=likelihood, reverse=True)
-        if len(found) > 1 and likelihood(found[0]) == likelihood(found[1]):
-            raise ValueError(f"{written!r} could be {found[0]} or {found[1]}")
-        if found:
-            return found[0]
-        if (path := self.file.parent / written).is_file():
-            return path
-        raise ValueError(f"there is no image {written!r}")
-
-
 def read_split(file: Path, images: list[Path], problems: Problems) -> LabelledImages:
     tables = read_tables(file)
     categories = by_id(file, "categories", tables["categories"])
+    # Roboflow lists the parent of all classes as one more, which has no boxes.
+    parents = {str(row.get("supercategory")) for row in categories.values()}
+    used = {str(row.get("category_id")) for row in tables["annotations"]}
+    categories = {
+        key: row
+        for key, row in categories.items()
+        if row.get("supercategory") != "none"
+        or str(row.get("name")) not in parents
+        or str(key) in used
+    }
     pictures = by_id(file, "images", tables["images"])
     labels = {category: label for label, category in enumerate(categories)}
     boxes = defaultdict(list)
@@ -130,7 +112,7 @@ def read_split(file: Path, images: list[Path], problems: Problems) -> LabelledIm
             if (image_id := identifier(row, "image_id")) not in pictures:
                 raise ValueError(f'the image_id {image_id} is not among the "images"')
             boxes[image_id].append(read_box(place, row, labels))
-    find, samples = ImageFinder(images, file), []
+    find, samples = ImageFinder(images, file, split_of(file)), []
     for image_id, row in pictures.items():
         with problems.at(f"{file}, image {image_id}"):
             width, height = (number(row.get(key) or 0, f'"{key}"') for key in ("width", "height"))

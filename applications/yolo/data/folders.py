@@ -42,9 +42,10 @@ def lines_of(file: Path, most: int | None = None) -> list[tuple[int, str]]:
 
 
 class Folders:
-    """Lists each folder once."""
+    """Lists each folder once. `encoding` is that of the files with class names."""
 
-    def __init__(self) -> None:
+    def __init__(self, encoding: str | None = None) -> None:
+        self.encoding = encoding
         self._listings: dict[Path, list[Path]] = {}
         self._by_name: dict[Path, dict[str, Path]] = {}
 

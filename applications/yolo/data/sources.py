@@ -43,11 +43,13 @@ def _recognise_folder(root: Path, folders: Folders, formats: Sequence[str]) -> l
     return [FORMATS[name](root, images, folders) for name in formats]
 
 
-def recognise(path: str | os.PathLike[str], format: str | None = None) -> Source:
+def recognise(
+    path: str | os.PathLike[str], format: str | None = None, encoding: str | None = None
+) -> Source:
     """The data set in a folder, or the one that a YOLO .yaml or a COCO .json file describes."""
     if format not in (None, *FORMATS):
         raise ValueError(f"format={format!r} is unknown; use one of {', '.join(FORMATS)}.")
-    root, folders = absolute(Path(path).expanduser()), Folders()
+    root, folders = absolute(Path(path).expanduser()), Folders(encoding)
     if not os.fspath(path) or not root.exists():
         raise FileNotFoundError(f"There is no data at {os.fspath(path)!r}; give a folder or file.")
     formats = [format] if format else list(FORMATS)

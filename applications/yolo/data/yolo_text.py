@@ -32,10 +32,12 @@ NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "l
 LARGEST_FRACTION = 2.0
 
 
-def read_box(place: str, line: str, class_count: int) -> Box:
+def read_box(place: str, line: str, class_count: int, has_keypoints: bool = False) -> Box:
     line = line.partition("#")[0].strip(" \t,;")
     words = re.split(r",?[\s;]+", line)
     words = words if len(words) > 1 else line.split(",")
+    if has_keypoints or (len(words) == 6 and words[5].isdecimal()):  # or CVAT's track id
+        words = words[:5]
     is_outline = len(words) >= 7 and len(words) % 2 == 1
     if len(words) != 5 and not is_outline:
         raise ValueError(f"{line!r:.60} has {len(words)} values, not the 5 of `class cx cy w h`")
@@ -54,11 +56,13 @@ def read_box(place: str, line: str, class_count: int) -> Box:
     return Box(place, (x - width / 2, y - height / 2, x + width / 2, y + height / 2), int(label))
 
 
-def read_boxes(file: Path | None, class_count: int, problems: Problems) -> list[Box]:
+def read_boxes(
+    file: Path | None, class_count: int, problems: Problems, has_keypoints: bool = False
+) -> list[Box]:
     boxes = []
     for line_number, line in lines_of(file, MAX_BOXES_PER_IMAGE) if file else []:
         with problems.at(place := f"{file}, line {line_number}"):
-            boxes.append(read_box(place, line, class_count))
+            boxes.append(read_box(place, line, class_count, has_keypoints))
     return boxes
 
 
@@ -72,12 +76,15 @@ def count_classes(images: list[Path], folders: Folders) -> int:
     return max(labels) + 1
 
 
-def read_config(file: Path) -> dict[str, Any]:
+def read_config(file: Path, encoding: str | None) -> dict[str, Any]:
     import yaml
 
+    # What is pasted from a web page has no-break spaces, and may have its code fence.
+    text = read_label_text(file, encoding=encoding).replace("\xa0", " ")
+    text = re.sub(r"(?m)^```\w*", "", text)
     try:
         # This loader keeps every value as text: a class may be called "no" or "007".
-        config = yaml.load(read_label_text(file), yaml.BaseLoader)
+        config = yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{file} is not valid YAML: {error}") from None
     if config is None:
@@ -104,9 +111,10 @@ def checked_names(names: Any, file: Path) -> list[str]:
 
 def names_from_text(root: Path, image: Path, folders: Folders) -> list[str] | None:
     nearby = folders.label_folders(image.parent)
-    for folder in [root, *nearby, *(folder.parent for folder in nearby if folder != root)]:
+    for folder in [*nearby, *(folder.parent for folder in nearby if folder != root), root]:
         if file := folders.child(folder, *NAME_FILES):
-            names = [line.strip() for line in read_label_text(file).rstrip().splitlines()] or [""]
+            text = read_label_text(file, encoding=folders.encoding)
+            names = [line.strip() for line in text.rstrip().splitlines()] or [""]
             if "" in names:
                 raise ValueError(f"{file}, line {names.index('') + 1}: a class name is missing.")
             return checked_names(names, file)
@@ -117,7 +125,8 @@ def locate(written: str, bases: list[Path]) -> Path | None:
     written = written.replace("\\", "/")
     # For train/images beside the file, Roboflow writes ../train/images, or FOLDER/train/images.
     paths = (written.removeprefix("../"), written, written.removeprefix(f"{bases[-1].name}/"))
-    tries = [base / path for path in paths for base in bases]
+    # CVAT's lists begin each line with data/, for Darknet's folder.
+    tries = [base / path for path in (*paths, written.removeprefix("data/")) for base in bases]
     return next((absolute(path) for path in tries if path.exists()), None)
 
 
@@ -146,7 +155,7 @@ def configured_images(
 
 def find_config(root: Path, folders: Folders) -> Path | None:
     files = folders.with_suffix(root, ".yaml", ".yml")
-    files = [file for file in files if "names" in read_config(file)]
+    files = [file for file in files if "names" in read_config(file, folders.encoding)]
     if len(files) > 1:
         choices = ", ".join(file.name for file in files)
         raise ValueError(f"{root} describes several data sets ({choices}); give one of the files.")
@@ -157,7 +166,7 @@ def recognise(
     root: Path, images: list[Path], folders: Folders, config_file: Path | None = None
 ) -> Source | None:
     config_file = config_file or find_config(root, folders)
-    config = read_config(config_file) if config_file else {}
+    config = read_config(config_file, folders.encoding) if config_file else {}
     labelled = next((image for image in images if folders.label_file(image, ".txt")), None)
     configured = {
         name: key
@@ -181,13 +190,14 @@ def recognise(
         if isinstance(split, str):
             assert config_file
             split = configured_images(config_file, config, split, problems)
-        samples = []
+        # A split may number the classes in its own order.
+        own = (split and not config_file and names_from_text(root, split[0], folders)) or names
+        samples, limit = [], len(own) if own else MAX_CLASSES
         for image, file in folders.pair(split, ".txt", problems):
             with problems.at():
-                boxes = read_boxes(file, len(names) if names else MAX_CLASSES, problems)
+                boxes = read_boxes(file, limit, problems, "kpt_shape" in config)
                 samples.append(make_sample(image, boxes, problems, fractions=True))
-        count = len(names) if names else count_classes(images, folders)
-        return LabelledImages(samples, names, count)
+        return LabelledImages(samples, own, len(own) if own else count_classes(images, folders))
 
     splits = configured or split_by_folder(images, root)
     return Source("yolo", {name: partial(read_split, split) for name, split in splits.items()})

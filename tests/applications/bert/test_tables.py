@@ -6,7 +6,8 @@ import random
 import pytest
 
 from ipukeras.applications.bert.data import sources
-from ipukeras.applications.bert.data.texts import Texts, read_texts
+from ipukeras.applications.bert.data.text_tables import read_texts
+from ipukeras.applications.bert.data.texts import Texts
 
 ROWS = [
     ("Where is my card, please?", "card"),
@@ -143,7 +144,7 @@ def test_labels_find_a_checkpoints_classes_by_name_or_number():
         ("text,label,Label\na,x,y\n", "both named"),
         ("text\nsome words\n", "which column holds the labels"),
         ("text,p,q\n" + "a b,x,1\nc d,y,2\n" * 2, "which column holds the labels"),
-        ('{"text": "a", "label": ["x"]}', "line 1: column 'label' holds a list"),
+        ('{"text": "a", "label": ["x", "y"]}', "line 1: has 2 labels"),
         ('{"text": "a", "label": 1}\n{"text": "b", "label": }', "line 2, column 24"),
         ('{"text": "a", "label": 1}\n[3]', "expected an object"),
         ('{"text": ' + "[" * 200_000, "nested too deeply"),

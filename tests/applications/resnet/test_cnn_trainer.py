@@ -9,8 +9,8 @@ import torch
 
 import ipukeras as ik
 from ipukeras.applications import ResNet
-from ipukeras.applications.resnet.data.datasets import GeneratedImages
-from ipukeras.applications.resnet.data.mixing import Mixing
+from ipukeras.applications.image.data.datasets import GeneratedImages
+from ipukeras.applications.image.data.mixing import Mixing
 from tests.applications.resnet import samples
 
 pytestmark = pytest.mark.usefixtures("narrow")

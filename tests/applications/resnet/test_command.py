@@ -16,8 +16,8 @@ import ipukeras as ik
 from examples import resnet_flowers
 from ipukeras.applications.cli import build_parser, main, plain
 from ipukeras.applications.common import flags
-from ipukeras.applications.resnet.data.datasets import LabelledImages
-from ipukeras.applications.resnet.data.locate import open_source
+from ipukeras.applications.image.data.datasets import LabelledImages
+from ipukeras.applications.image.data.locate import open_source
 from tests.applications.resnet import samples
 
 pytestmark = pytest.mark.usefixtures("narrow")
@@ -92,7 +92,7 @@ def test_train_evaluate_predict(command, colours):
     one = command(f"predict --checkpoint out --data {rows[-1]['image']}")
     assert one.out.split("\t")[:2] == [rows[-1]["image"], "red"]
     tags = EventAccumulator("out/logs/validation").Reload().Tags()
-    assert tags["images"] == ["confusion_matrix"] and "epoch_accuracy" in tags["scalars"]
+    assert "confusion_matrix" in tags["images"] and "epoch_accuracy" in tags["scalars"]
     waits = EventAccumulator("out/logs/train").Reload().Scalars("epoch_input_wait")
     assert len(waits) == 6 and 0 < waits[-1].value == pytest.approx(trained["input_wait"])
 
@@ -181,10 +181,8 @@ def test_names_stay_text_in_a_csv_file(command, colours):
     shutil.copy(colours / "val/red/0.png", "@1.png")
     command("predict --checkpoint model.pt --data @1.png --top-k 2 --output rows.csv")
     rows = list(csv.DictReader(Path("rows.csv").read_text().splitlines()))
-    assert {(row["image"], row["class"]) for row in rows} == {
-        ("'@1.png", "'=1+1"),
-        ("'@1.png", 'a,"b"'),
-    }
+    assert [row["image"] for row in rows] == ["'@1.png"]
+    assert {rows[0]["class"], rows[0]["class_2"]} == {"'=1+1", 'a,"b"'}
 
 
 def test_export_writes_the_network_and_its_preprocessing(command):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from ipukeras.applications.resnet.data.mixing import Mixing
+from ipukeras.applications.image.data.mixing import Mixing
 
 
 def one_channel_each(rows, size=20):

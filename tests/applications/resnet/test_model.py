@@ -12,10 +12,10 @@ from torch.nn.functional import cross_entropy
 
 import ipukeras as ik
 from ipukeras.applications import ResNet
+from ipukeras.applications.common import confusion
 from ipukeras.applications.common.images import read_image
-from ipukeras.applications.resnet import confusion
-from ipukeras.applications.resnet.data import datasets
-from ipukeras.applications.resnet.data.preprocessing import AUGMENTATIONS, Preprocessing
+from ipukeras.applications.image.data import datasets
+from ipukeras.applications.image.data.preprocessing import AUGMENTATIONS, Preprocessing
 from ipukeras.applications.resnet.optimizers import TensorFlowRMSprop
 from tests.applications.resnet import samples
 

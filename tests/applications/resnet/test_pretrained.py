@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import ipukeras as ik
 from ipukeras.applications import ResNet
-from ipukeras.applications.resnet.data.preprocessing import Preprocessing
+from ipukeras.applications.image.data.preprocessing import Preprocessing
 from ipukeras.applications.resnet.network import build_network
 from ipukeras.applications.resnet.pretrained import read_pretrained
 from tests.applications.resnet import samples

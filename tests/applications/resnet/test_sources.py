@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torchvision
 
-from ipukeras.applications.resnet.data import locate
-from ipukeras.applications.resnet.data.locate import open_source
-from ipukeras.applications.resnet.data.sources import Holdout
+from ipukeras.applications.image.data import locate
+from ipukeras.applications.image.data.locate import open_source
+from ipukeras.applications.image.data.sources import Holdout
 from tests.applications.resnet import samples
 
 RANDOM = np.random.default_rng(0)

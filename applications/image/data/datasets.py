@@ -18,9 +18,9 @@ import torch
 from PIL import Image
 
 from ipukeras.applications.common.images import check_image, read_image, to_rgb
-from ipukeras.applications.resnet.data.mixing import Mixing
-from ipukeras.applications.resnet.data.preprocessing import Transform
-from ipukeras.applications.resnet.data.sources import Split
+from ipukeras.applications.image.data.mixing import Mixing
+from ipukeras.applications.image.data.preprocessing import Transform
+from ipukeras.applications.image.data.sources import Split
 from ipukeras.compiler_core import listed
 
 # Checking more files than this would delay every start by minutes.
@@ -159,7 +159,7 @@ def without_broken(split: Split, skip: bool) -> Split:
     if found and not skip:
         others = f" {len(found) - 1} more cannot be read." if len(found) > 1 else ""
         raise ValueError(
-            f"{found[0]}{others} --skip-broken (skip_broken=True) leaves such files out."
+            f"{found[0]}{others} --skip-unusable (skip_broken=True) leaves such files out."
         )
     for fault in found:
         warnings.warn(f"Left out: {fault}", stacklevel=2)
@@ -197,7 +197,7 @@ def label_indices(split: Split, class_names: Sequence[str]) -> list[int]:
                 f"{split.place} has the class {name!r}, which is not one of the model's "
                 f"{len(class_names)} classes ({listed(class_names)}). "
                 " Rename or remove it, or train a model on "
-                "data that have it (in Python, with classes=ResNet.classes_in(data))."
+                "data that have it (in Python, with classes_in(data) as its classes)."
             )
         numbers[name] = matches[0]
     return [numbers[name] for name in split.labels]

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torchvision import transforms
@@ -13,6 +16,8 @@ from torchvision import transforms
 AUGMENTATIONS = ("none", "shift", "crop", "strong")
 MAX_IMAGE_SIZE = 4096
 _MAX_ASPECT_RATIO = 16
+_PIL_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+_WARPED_FROM = 384  # pixels, in ConvNeXt's processor, which ResNets use
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 
 
@@ -31,7 +36,8 @@ class Transform:
 class Preprocessing:
     """Scale the shorter side to `image_size / crop_fraction`, crop the centre, normalise.
 
-    With `warp`, both sides are scaled to that length.
+    With `warp`, both sides are scaled to that length. With `floor_crop`, an odd margin always
+    leaves the smaller part on the left and at the top.
     """
 
     image_size: int = 224
@@ -40,6 +46,7 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     warp: bool = False
+    floor_crop: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.image_size, int) or not 8 <= self.image_size <= MAX_IMAGE_SIZE:
@@ -70,7 +77,10 @@ class Preprocessing:
             # The margin keeps 224 / (224 / 232) from rounding down to 231.
             shorter_side = int(size / self.crop_fraction + 1e-6)
             resize = transforms.Resize([shorter_side] * (2 if self.warp else 1), method)
-            steps = [*([] if self.warp else [_trim]), resize, transforms.CenterCrop(size)]
+            crop = (
+                functools.partial(_centre, size) if self.floor_crop else transforms.CenterCrop(size)
+            )
+            steps = [*([] if self.warp else [_trim]), resize, crop]
         if augmentation == "shift":
             steps.append(transforms.RandomCrop(size, max(size // 16, 1), padding_mode="edge"))
         if augmentation != "none":
@@ -83,9 +93,59 @@ class Preprocessing:
         return Transform(transforms.Compose(steps), size)
 
 
+def _centre(size: int, image: Image.Image) -> Image.Image:
+    left, top = (image.width - size) // 2, (image.height - size) // 2
+    return image.crop((left, top, left + size, top + size))
+
+
 def _trim(image: Image.Image) -> Image.Image:
     """Cuts the ends off a thin strip, which scaling by its shorter side would make enormous."""
     longest = min(image.size) * _MAX_ASPECT_RATIO
     if max(image.size) <= longest:
         return image
     return transforms.CenterCrop((min(image.height, longest), min(image.width, longest)))(image)
+
+
+def as_transformers_does(recipe: dict[str, Any]) -> Preprocessing:
+    """The processor's class fills in the settings that the file leaves out."""
+    import transformers
+
+    name = recipe.get("image_processor_type") or recipe.get("feature_extractor_type") or "ConvNext"
+    family = re.sub(r"(ImageProcessor|FeatureExtractor).*", "", name)
+    processor = getattr(transformers, f"{family}ImageProcessor").from_dict(dict(recipe))
+
+    def side(size: Any) -> tuple[int, bool]:
+        sides = {key: value for key, value in dict(size).items() if value}
+        if len(set(sides.values())) != 1 or "longest_edge" in sides:
+            raise ValueError(f"the size {sides} is no square.")
+        return next(iter(sides.values())), "shortest_edge" not in sides
+
+    if not processor.do_resize:
+        raise ValueError("do_resize is false, but the images of a batch need one size.")
+    size, warp = side(processor.size)
+    fraction = 1.0
+    if family == "ConvNext":
+        warp = size >= _WARPED_FROM
+        fraction = 1.0 if warp else processor.crop_pct
+    if getattr(processor, "do_center_crop", False):
+        cropped = side(processor.crop_size)[0]
+        size, fraction = cropped, fraction * cropped / size
+    normalises = processor.do_normalize
+    scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
+    mean, std = (
+        tuple(np.broadcast_to(values if normalises else neutral, 3) / scale)
+        for values, neutral in ((processor.image_mean, 0), (processor.image_std, 1))
+    )
+    return Preprocessing(size, fraction, _PIL_FILTERS[processor.resample], mean, std, warp, True)
+
+
+def as_timm_does(recipe: dict[str, Any]) -> Preprocessing:
+    channels, height, width = recipe["input_size"]
+    mode = recipe.get("crop_mode") or "center"
+    if (channels, height) != (3, width) or mode not in ("center", "squash"):
+        raise ValueError(
+            f"it takes images of {recipe['input_size']} with crop_mode={mode!r}; only square RGB "
+            "images are prepared, by 'center' or 'squash'."
+        )
+    values = (recipe[name] for name in ("crop_pct", "interpolation", "mean", "std"))
+    return Preprocessing(width, *values, warp=mode == "squash")  # type: ignore[misc]

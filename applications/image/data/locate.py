@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torchvision
 
-from ipukeras.applications.resnet.data.cifar_mnist import Cifar10, FashionMnist
-from ipukeras.applications.resnet.data.folders import ImageFolders
-from ipukeras.applications.resnet.data.sources import Source
+from ipukeras.applications.common import tables
+from ipukeras.applications.image.data.cifar_mnist import Cifar10, FashionMnist
+from ipukeras.applications.image.data.folders import ImageFolders, split_folders
+from ipukeras.applications.image.data.sources import Source
+from ipukeras.applications.image.data.tables import ImageTables, tables_in
 
 GENERATED = ("generated", "synthetic")
 _SYSTEM_DATA = Path("/usr/share/datasets")
@@ -20,9 +23,12 @@ _PUBLISHED: dict[str, tuple[type[Cifar10] | type[FashionMnist], str]] = {
 
 
 def open_source(
-    data: str | os.PathLike[str], data_dir: str | os.PathLike[str] | None = None
+    data: str | os.PathLike[str], data_dir: str | os.PathLike[str] | None = None, **reading: Any
 ) -> Source:
-    """`data` is a path, or a name whose files are in `data_dir`, a usual place, or the network."""
+    """`data` is a path, or a name whose files are in `data_dir`, a usual place, or the network.
+
+    `reading` is for `ImageTables`.
+    """
     name = os.fspath(data).lower().replace("-", "").replace("_", "")
     path = Path(data).expanduser()
     if data_dir is not None:
@@ -33,12 +39,18 @@ def open_source(
             return _published(name, [folder])
         path = folder / path
     if os.fspath(data) and path.exists():
-        source = Cifar10.find(path) or FashionMnist.find(path)
-        if not (source or path.is_dir()):
-            raise ValueError(
-                f"{path} is a file; give a folder with one folder of images per class."
-            )
-        return source or ImageFolders(path)
+        if source := Cifar10.find(path) or FashionMnist.find(path):
+            return source
+        if path.is_dir():
+            if tables_in(path) and not split_folders(path):
+                table = ImageTables(path, **reading)
+                return table if table.names_images() else ImageFolders(path)
+            return ImageFolders(path)
+        if path.suffix.lower() in tables.SUFFIXES:
+            return ImageTables(path, **reading)
+        raise ValueError(
+            f"{path} is a file; give a folder with one folder of images per class, or a table."
+        )
     if name in _PUBLISHED:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ipukeras/data"
         return _published(name, [Path("data"), _SYSTEM_DATA, cache])

@@ -1,4 +1,4 @@
-"""CSV, TSV and JSON Lines files as numbered rows of strings."""
+"""CSV, TSV, JSON Lines and Parquet files as numbered rows of strings."""
 
 import csv
 import io
@@ -9,18 +9,23 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ipukeras.applications.bert.data.files import (
+from ipukeras.applications.common.files import (
     LINE_END,
+    MAX_FILE_BYTES,
     json_values,
     plain_name,
+    read_text,
     whole_characters,
 )
+from ipukeras.applications.common.splits import split_named
 from ipukeras.compiler_core import listed
 
 # Where several fit equally well, the one that is rarest in prose wins.
 DELIMITERS = "\t|;,"
 _SAMPLED_ROWS = 200
 MAX_KEYS = 1000
+MAX_PARQUET_ROWS = 50_000_000
+SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet")
 
 
 class Row(NamedTuple):
@@ -34,16 +39,76 @@ def is_json(path: Path, text: str) -> bool:
     )
 
 
-def json_rows(path: Path, text: str) -> list[Row]:
-    """A header of the keys, then one row for each record."""
+def read_rows(
+    path: Path, encoding: str | None = None, split: str | None = None
+) -> tuple[list[Row], bool | None]:
+    """The rows, and whether the first is a header, if the format says."""
+    if path.suffix.lower() == ".parquet":
+        return _with_header(path, _parquet_records(path)), True
+    text = read_text(path, encoding)
+    if not is_json(path, text):
+        return delimited_rows(path, text), None
     records: list[tuple[int, Any]] = []
     for line, value in json_values(path, text):
-        if isinstance(value, dict) and isinstance(value.get("data"), list):
+        if parts := _splits_of(value):
+            if (name := split_named(split or "train") or split) not in parts:
+                raise ValueError(f"{path} has no split {name!r}; it has {listed(parts)}.")
+            value = parts[name]
+        elif isinstance(value, dict) and isinstance(value.get("data"), list):
             value = value["data"]
         if isinstance(value, list):
             records += [(-number, record) for number, record in enumerate(value, 1)]
         else:
             records.append((line, value))
+    if records and all(isinstance(record, list) for _, record in records):
+        return [Row(line, list(map(_json_cell, record))) for line, record in records], None
+    return _with_header(path, records), True
+
+
+def _splits_of(value: Any) -> dict[Any, list[Any]]:
+    if not isinstance(value, dict):
+        return {}
+    lists = {split_named(key) or key: rows for key, rows in value.items() if isinstance(rows, list)}
+    return lists if lists.keys() & {"train", "val", "test"} else {}
+
+
+def splits_inside(path: Path, encoding: str | None = None) -> set[str]:
+    """Of a JSON file such as {"train": [...], "val": [...]}."""
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return set()
+    return set(_splits_of(next(json_values(path, read_text(path, encoding)))[1]))
+
+
+def _parquet_records(path: Path) -> list[tuple[int, Any]]:
+    """Hugging Face's class numbers get the names that the file holds for them."""
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            about = file.metadata
+            size = sum(about.row_group(n).total_byte_size for n in range(about.num_row_groups))
+            if size > MAX_FILE_BYTES or about.num_rows > MAX_PARQUET_ROWS:
+                raise ValueError(f"it is over the limit of 2 GiB or {MAX_PARQUET_ROWS:,} rows")
+            table = file.read()
+        notes = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+    except (pyarrow.ArrowException, ValueError) as error:
+        raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
+    records = table.to_pylist()
+    for column, feature in notes.get("info", {}).get("features", {}).items():
+        inner = feature.get("feature", feature) if isinstance(feature, dict) else {}
+        if column in table.column_names and isinstance(inner, dict) and "names" in inner:
+            named = dict(enumerate(inner["names"])).get
+            for record in records:
+                value = record[column]
+                record[column] = (
+                    list(map(named, value)) if isinstance(value, list) else named(value)
+                )
+    return [(-number, record) for number, record in enumerate(records, 1)]
+
+
+def _with_header(path: Path, records: list[tuple[int, Any]]) -> list[Row]:
+    """A header of the keys, then one row for each record."""
     columns: dict[str, str] = {}
     for line, record in records:
         if not isinstance(record, dict):
@@ -65,16 +130,19 @@ def json_rows(path: Path, text: str) -> list[Row]:
     return rows
 
 
-class Nested(str):
-    """Stands for a JSON list or object, which can be neither a text nor a label."""
+class Typed(str):
+    """A cell that was no text in its file, such as a number or a list."""
+
+    value: Any
 
 
 def _json_cell(value: Any) -> str:
     if isinstance(value, str):
         return clean_cell(whole_characters(value))
-    if isinstance(value, list | dict):
-        return Nested(type(value).__name__)
-    return "" if value is None or value != value else json.dumps(value)
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    cell = Typed("" if value is None or value != value or value == [] else whole_characters(text))
+    cell.value = json.loads(text)
+    return cell
 
 
 def place(path: Path, line: int) -> str:

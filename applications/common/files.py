@@ -104,7 +104,7 @@ def visible_files(folder: Path, suffixes: Sequence[str], pattern: str = "*") -> 
     )
 
 
-def _splits_in(path: Path) -> set[str]:
+def words_of_splits(path: Path) -> set[str]:
     return {split_named(word) or word for word in re.split(r"[\W_]+", path.stem.lower())}
 
 
@@ -121,8 +121,8 @@ def find_split(folder: Path, split: str, suffixes: Sequence[str], is_corpus: boo
     found = exact if exact and split.lower() != name else found
     # Among a corpus's other articles, "Train station.txt" is no split.
     words = {name, "train", "val", "test"}
-    if not found and (not is_corpus or all(_splits_in(path) & words for path in files)):
-        found = [path for path in files if name in _splits_in(path)]
+    if not found and (not is_corpus or all(words_of_splits(path) & words for path in files)):
+        found = [path for path in files if name in words_of_splits(path)]
     if len(found) > 1:
         raise ValueError(
             f"{folder} has several files for the split {split!r} "

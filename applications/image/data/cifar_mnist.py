@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ipukeras.applications.resnet.data.sources import Holdout, Source, Split
+from ipukeras.applications.image.data.sources import Holdout, Source, Split
 
 CIFAR_CLASSES = (
     *("airplane", "automobile", "bird", "cat", "deer"),

@@ -1,32 +1,19 @@
-"""A confusion matrix, drawn for TensorBoard."""
+"""A confusion matrix, counted and drawn."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+
+from ipukeras.applications.common.fonts import drawable
 
 MAX_DRAWN_CLASSES = 40
 _CELL = 36
 _MARGIN = 170
 _LONGEST_NAME = 20
 _INK = np.array([8, 48, 107])
-
-
-def write_confusion_matrix(
-    log_dir: str | os.PathLike[str],
-    labels: Sequence[int],
-    predicted: Sequence[int],
-    class_names: Sequence[str],
-    step: int,
-) -> None:
-    from torch.utils.tensorboard import SummaryWriter
-
-    picture = draw(*count(labels, predicted, class_names))
-    with SummaryWriter(os.fspath(log_dir)) as writer:
-        writer.add_image("confusion_matrix", np.asarray(picture), step, dataformats="HWC")
 
 
 def count(
@@ -49,16 +36,16 @@ def count(
     return matrix, names
 
 
-def draw(matrix: np.ndarray, names: Sequence[str]) -> Image.Image:
+def draw(matrix: np.ndarray, names: Sequence[str], numbers: Sequence[int] = ()) -> Image.Image:
     """Each cell shows its count, and is shaded by its share of the row."""
     side = _CELL * len(names)
     font = ImageFont.load_default(12)
     picture = Image.new("RGB", (_MARGIN + side, _MARGIN + side), "white")
     for index, name in enumerate(names):
-        name = " ".join(name.encode(errors="replace").decode().split())
+        name, own_font = drawable(name, numbers[index] if numbers else index, 12)
         name = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
         label = Image.new("RGB", (_MARGIN, _CELL), "white")
-        ImageDraw.Draw(label).text((_MARGIN - 8, _CELL / 2), name, "black", font, "rm")
+        ImageDraw.Draw(label).text((_MARGIN - 8, _CELL / 2), name, "black", own_font, "rm")
         picture.paste(label, (0, _MARGIN + index * _CELL))
         picture.paste(label.rotate(-90, expand=True), (_MARGIN + index * _CELL, 0))
     pen = ImageDraw.Draw(picture)

@@ -1,0 +1,217 @@
+"""Reading texts from a table: which columns hold them, and what task their labels set."""
+
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ipukeras.applications.bert.data.texts import Texts, as_number, several
+from ipukeras.applications.common import tables
+from ipukeras.applications.common.columns import Table, Unlabelled
+from ipukeras.applications.common.files import LINE_END, plain_name, read_text
+from ipukeras.applications.common.labels import check_spelling, label_name
+from ipukeras.applications.common.tables import Row, clean_cell, place
+from ipukeras.compiler_core import listed
+
+SUFFIXES = (*tables.SUFFIXES, ".txt")
+_NO_LABEL = ("-", "--", "?", "\u2013", "\u2014")
+_PLURALS = ("labels", "tags", "categories", "classes", "topics", "genres", "emotions")
+
+
+def read_texts(
+    path: str | os.PathLike[str],
+    *,
+    task: str | None = "classification",
+    split: str | None = None,
+    text_columns: str | int | Sequence[str | int] | None = None,
+    label_column: str | int | None = None,
+    header: bool | None = None,
+    encoding: str | None = None,
+    labelled: bool = True,
+    skip_unusable: bool = False,
+    like: Mapping[str, Any] | None = None,
+) -> Texts:
+    """Reads a CSV, TSV, JSON Lines or Parquet file.
+
+    Columns are given by name or by number, from 1. Those not given are the ones of `like`, the
+    `columns` of other texts, or are recognised by their names, or else by their contents. With
+    `labelled=False` no labels are read, and a `.txt` file holds one text a line. With `task=None`
+    the labels decide it.
+    """
+    path = Path(path)
+    if isinstance(text_columns, str | int):
+        text_columns = [text_columns]
+    if text_columns is not None and len(text_columns) not in (1, 2):
+        raise ValueError(f"text_columns={text_columns!r}: name one column, or the two of a pair.")
+    takes_pairs = bool(like and like["texts"][1:])
+    is_list = not (labelled or text_columns or takes_pairs) and path.suffix.lower() == ".txt"
+    if is_list and not tables.is_json(path, text := read_text(path, encoding)):
+        lines = enumerate(map(clean_cell, LINE_END.split(text)), 1)
+        rows, header, like = [Row(n, [line]) for n, line in lines if line], bool(header), None
+    else:
+        rows, has_header = tables.read_rows(path, encoding, split)
+        header = has_header or header
+    if like:
+        text_columns, label_column, header = _as_before(
+            like, rows, text_columns, label_column, header
+        )
+    given = [*(text_columns or ()), *([] if label_column is None else [label_column])]
+    table = Table(path, rows, header, given)
+    texts, label = _columns(table, text_columns, label_column, labelled)
+    if like and not text_columns:
+        _require_like(like, table, texts)
+    if like and len(texts) != len(like["texts"]):
+        raise ValueError(
+            f"{path}: the model takes {'pairs of texts' if takes_pairs else 'single texts'}, and "
+            f"the columns read are {_titles(table, texts)}. Name them with --text-columns."
+        )
+    found = _extracted(table, texts, label, task, skip_unusable)
+    if found.labels and set(found.labels) == {"-1"}:
+        raise Unlabelled(f"{path}: every label is -1, which stands for none.")
+    return found
+
+
+def _as_before(
+    like: Mapping[str, Any], rows: list[Row], texts: Any, label: Any, header: bool | None
+) -> tuple[Any, Any, bool | None]:
+    """The columns of `like`, where none are given and this table has them."""
+    if not like["names"]:
+        fits = rows and len(rows[-1].cells) == like["width"] and header is not True
+        if fits and not texts and plain_name(rows[0].cells[like["texts"][0] - 1]) != "text":
+            return like["texts"], label or like["label"], False
+        return texts, label, header
+    names = {plain_name(cell) for row in rows[:20] for cell in row.cells}
+    if not texts and all(plain_name(str(name)) in names for name in like["texts"]):
+        texts = like["texts"]
+    if label is None and plain_name(str(like["label"])) in names:
+        label = like["label"]
+    return texts, label, header
+
+
+def _require_like(like: Mapping[str, Any], table: Table, texts: list[int]) -> None:
+    passed_over = set(map(plain_name, like["names"])) - {""}
+    if table.names and any(plain_name(table.names[at]) in passed_over for at in texts):
+        raise ValueError(
+            f"{table.path} lacks {listed(like['texts'])}, which the model was trained on. To read "
+            f"{_titles(table, texts)} instead, give --text-columns."
+        )
+
+
+def _titles(table: Table, columns: list[int]) -> str:
+    return " and ".join(map(table.title, columns))
+
+
+def _columns(
+    table: Table, text_columns: Any, label_column: Any, labelled: bool
+) -> tuple[list[int], int | None]:
+    texts = [table.column(name) for name in text_columns] if text_columns else table.named_texts()
+    label = None
+    if label_column is not None:
+        label = table.column(label_column)
+    elif labelled or not texts:
+        label = table.named_label(texts)
+    guessed = not texts or (label is None and labelled)
+    if label is None and (labelled or not texts):
+        label = table.likely_label(texts, required=labelled)
+    texts = texts or table.likely_texts(label)
+    if label in texts:
+        raise ValueError(
+            f"{table.path}: {table.title(label)} cannot be both the text and the label."
+        )
+    if guessed and table.width > 1:
+        warnings.warn(
+            f"{table.path}: taking the text from {_titles(table, texts)}"
+            + (f" and the label from {table.title(label)}" if labelled else "")
+            + f", from line {abs(table.rows[0].line)} on. If that is wrong, give --text-columns, "
+            "--label-column and --header or --no-header.",
+            stacklevel=3,
+        )
+    return texts, label if labelled else None
+
+
+def _label(cell: str) -> Any:
+    value = getattr(cell, "value", None)
+    return value if isinstance(value, list) else cell
+
+
+def _task_of(table: Table, column: int) -> str:
+    """What the labels ask for. Where they could mean two things, the user must say."""
+    labels = [_label(row.cells[column]) for row in table.rows if row.cells[column]]
+    if lists := [label for label in labels if isinstance(label, list)]:
+        return "multi-label" if max(map(len, lists)) > 1 else "classification"
+    is_plural = bool(table.names) and plain_name(table.names[column]) in _PLURALS
+    names = set(map(label_name, labels))
+    joined = [parts for parts in map(several, set(labels)) if len(parts) > 1]
+    uses = Counter(part for label in set(labels) for part in several(label))
+    recur = any(all(uses[part] > 1 for part in parts) for parts in joined)
+    if recur and is_plural:
+        return "multi-label"
+    if all(as_number(name) is not None for name in names):
+        fractions = [name for name in names if not re.fullmatch(r"[-+]?\d+", name)]
+        if not fractions:
+            return "classification"
+        if not joined:
+            return "regression"
+        choice = "decimal numbers (--task regression) or several labels (--task multi-label)"
+    elif recur:
+        choice = "one class (--task classification) or several labels (--task multi-label)"
+    else:
+        return "classification"
+    example = next(label for label in labels if len(several(label)) > 1)
+    raise ValueError(f"{table.path}: a label such as {example!r:.60} may be {choice}; say which.")
+
+
+def _faults(table: Table, texts: list[int], label: int | None) -> dict[int, str]:
+    faults = {}
+    names = set() if label is None else {row.cells[label] for row in table.rows} - {""}
+    marks = [name for name in names if not any(map(str.isalnum, name))]
+    for at, (_, cells) in enumerate(table.rows):
+        for column in (*texts, *([] if label is None else [label])):
+            value = getattr(cells[column], "value", None)
+            if isinstance(value, dict) or (isinstance(value, list) and column != label):
+                faults[at] = f"{table.title(column)} holds a list or object"
+        if (
+            label is not None
+            and [cells[label]] == marks
+            and len(names) > 2
+            and marks[0] in _NO_LABEL
+        ):
+            faults[at] = f"the label {marks[0]!r} stands for none, as it does in SNLI"
+    return faults
+
+
+def _extracted(
+    table: Table, texts: list[int], label: int | None, task: str | None, skip: bool
+) -> Texts:
+    """Without labels an empty text is kept, so that predictions have a line for every row."""
+    needed = [] if label is None else texts if task == "multi-label" else [*texts, label]
+    if label is not None and task is None:
+        task = _task_of(table, label)
+        needed = texts if task == "multi-label" else needed
+    table.keep_usable(needed, skip, _faults(table, texts, label))
+
+    def name(at: int) -> str | int:
+        is_unique = table.names and table.names[at] and table.names.count(table.names[at]) == 1
+        return table.names[at] if is_unique else at + 1
+
+    cells = [[str(row.cells[at]) for at in texts] for row in table.rows]
+    places = [place(table.path, row.line) for row in table.rows]
+    columns = {"texts": list(map(name, texts)), "label": None if label is None else name(label)}
+    found = Texts(
+        [(row[0], row[1]) if row[1:] else row[0] for row in cells],
+        None if label is None else [_label(row.cells[label]) for row in table.rows],
+        places,
+        task or "classification",
+        columns | {"names": list(table.names), "width": table.width},
+        list(map(table.record, table.rows)) if label is None else None,
+    )
+    if found.task == "multi-label":
+        places = [
+            where for where, names in zip(places, found.labels or (), strict=False) for _ in names
+        ]
+    if used := found.each_label():
+        check_spelling(used, places)
+    return found

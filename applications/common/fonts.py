@@ -1,0 +1,33 @@
+"""A font that has the letters of a name."""
+
+import functools
+
+from PIL import ImageFont
+
+
+@functools.cache
+def _letters(file: str) -> frozenset[int]:
+    from matplotlib import ft2font
+
+    try:
+        font = ft2font.FT2Font(file)
+    except (OSError, RuntimeError):
+        return frozenset()
+    return frozenset(font.get_charmap() if font.scalable else ())
+
+
+@functools.cache
+def _file_for(text: str) -> str | None:
+    from matplotlib import font_manager
+
+    installed = sorted(font_manager.findSystemFonts())
+    wanted = set(map(ord, text))
+    files = [str(font_manager.findfont("DejaVu Sans")), *installed]
+    return next((file for file in files if wanted <= _letters(file)), None)
+
+
+def drawable(name: str, number: int, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
+    """A class's name and its font. Where no font has its letters, its number stands in."""
+    name = " ".join(name.split())
+    name = name if _file_for(name) else f"#{number}"
+    return name, ImageFont.truetype(_file_for(name) or "", size)

@@ -1,0 +1,221 @@
+"""What people look at after a run: tables and pictures, as files and in TensorBoard."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import itertools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from torchmetrics import Metric
+
+from ipukeras.applications.base import Application
+from ipukeras.applications.common import confusion, flags, predictions, runs
+from ipukeras.applications.common.fonts import drawable
+from ipukeras.callbacks import History
+from ipukeras.compiler_core import disk
+
+MOST_MISTAKES = 100
+MOST_PICTURES = 16
+TILE = 256
+_MOST_ROWS_SHOWN = 200
+_MOST_CLASSES_IN_A_MATRIX = 1000
+_MARK = ".ipukeras-report"  # lists the files of ours in a folder
+
+
+class Report:
+    """`log_dir` is None where the events go beside the files. Only the first process writes."""
+
+    def __init__(self, parent: Path, name: str, log_dir: Path | None, step: int = 0) -> None:
+        names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+        folders = (parent / each for each in names)
+        self.folder = next(f for f in folders if (f / _MARK).is_file() or not f.exists())
+        self._log_dir, self._step = log_dir or self.folder, step
+        self._written: list[str] = []
+        if runs.is_first_process():
+            mark = self.folder / _MARK
+            earlier = mark.read_text().split() if mark.is_file() else []
+            for file in self.folder.glob("*"):
+                if file.name in earlier:
+                    file.unlink()
+            disk.write_text(mark, "")
+
+    @classmethod
+    def of_training(cls, args: argparse.Namespace, history: History | None) -> Report:
+        step = history.epoch[-1] if history and history.epoch else 0
+        report = cls(args.output, "report", args.output / "logs/validation", step)
+        if history and history.history:
+            report.curves(history)
+        runs.note(args, f"The report is in {report.folder}.")
+        return report
+
+    @classmethod
+    def of_evaluation(cls, args: argparse.Namespace) -> Report | None:
+        """In `--output`, or else in the folder of the run that made the checkpoint."""
+        run = args.checkpoint and runs.checkpoint_file(args.checkpoint).parent
+        if args.output:
+            report = cls(args.output, "report", args.output)
+        elif run and (run / runs.RECORD_FILE).is_file() and os.access(run, os.W_OK):
+            report = cls(run, "evaluation", None)
+        else:
+            return None
+        runs.note(args, f"The report is in {report.folder}.")
+        return report
+
+    def _write(self, name: str, data: bytes, log: Callable[[Any], Any] | None = None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        if not runs.is_first_process():
+            return
+        if not (self.folder / name).exists():  # or else it is the user's
+            self._written.append(name)
+            disk.write_text(self.folder / _MARK, "\n".join(self._written))
+            disk.write_bytes(self.folder / name, data)
+        if log:
+            with SummaryWriter(os.fspath(self._log_dir)) as writer:
+                log(writer)
+
+    def table(self, name: str, lines: Sequence[Sequence[Any]], logged: bool = True) -> None:
+        """The first line is the header."""
+        shown = [f"| {' | '.join(map(_as_markdown, line))} |" for line in lines[:_MOST_ROWS_SHOWN]]
+        text = "\n".join([shown[0], "|---" * len(lines[0]) + "|", *shown[1:]])
+        # With the mark, spreadsheets read it as UTF-8.
+        data = predictions.as_table(lines).encode("utf-8-sig", "backslashreplace")
+        log = (lambda writer: writer.add_text(name, text, self._step)) if logged else None
+        self._write(f"{name}.csv", data, log)
+
+    def picture(self, name: str, picture: Image.Image) -> None:
+        data, pixels = io.BytesIO(), np.array(picture.convert("RGB"))
+        picture.save(data, "PNG")
+        self._write(
+            f"{name}.png",
+            data.getvalue(),
+            lambda writer: writer.add_image(name, pixels, self._step, dataformats="HWC"),
+        )
+
+    def figure(self, name: str, figure: Any) -> None:
+        data = io.BytesIO()
+        figure.savefig(data, format="png")
+        self.picture(name, Image.open(data))
+
+    def curves(self, history: History) -> None:
+        from matplotlib.figure import Figure
+
+        names = [name.removeprefix("val_") for name in history.history if runs.is_headline(name)]
+        names = [name for name in dict.fromkeys(names) if name != "input_wait"]
+        figure = Figure((4 * len(names), 3), layout="constrained")
+        for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+            axes.set(title=name, xlabel="epoch")
+            for key, epochs in ((name, history.epoch), (f"val_{name}", history.val_epoch)):
+                if values := history.history.get(key):
+                    axes.plot(np.add(epochs[-len(values) :], 1), values, ".-", label=key)
+            axes.legend()
+        self.figure("curves", figure)
+
+    def confusion(self, true: Sequence[int], predicted: Sequence[int], names: list[str]) -> None:
+        matrix, kept = confusion.count(true, predicted, names)
+        numbers = [names.index(name) if name in names else len(names) for name in kept]
+        self.picture("confusion_matrix", confusion.draw(matrix, kept, numbers))
+        if len(names) <= _MOST_CLASSES_IN_A_MATRIX:
+            whole = np.zeros((len(names), len(names)), np.int64)
+            np.add.at(whole, (np.array(true, np.int64), np.array(predicted, np.int64)), 1)
+            lines = [[name, *row] for name, row in zip(names, whole.tolist(), strict=True)]
+            self.table("confusion_matrix", [["true / predicted", *names], *lines], logged=False)
+
+    def by_class(self, names: Sequence[str], hits: Any, labelled: Any, predicted: Any) -> None:
+        """From three counts for each class."""
+        lines: list[list[Any]] = [["number", "class", "count", "precision", "recall", "f1"]]
+        counts = (np.asarray(each).tolist() for each in (hits, labelled, predicted))
+        for number, (name, hit, true, found) in enumerate(zip(names, *counts, strict=True)):
+            shares = ((hit, found), (hit, true), (2 * hit, true + found))
+            lines.append([number, name, true, *(round(a / b, 4) if b else None for a, b in shares)])
+        self.table("classes", lines)
+
+    def classification(
+        self, inputs: Sequence[Any], labels: Sequence[int], logits: Any, names: list[str]
+    ) -> list[tuple[int, int]]:
+        """Returns the worst mistakes' rows and predicted classes."""
+        shares, true = torch.as_tensor(logits).double().softmax(1).numpy(), np.array(labels)
+        found = shares.argmax(1)
+        self.confusion(labels, found.tolist(), names)
+        counted = (true[true == found], true, found)
+        self.by_class(names, *(np.bincount(each, minlength=len(names)) for each in counted))
+        order = shares[np.arange(len(true)), true].argsort(kind="stable")
+        worst = order[(true != found)[order]][:MOST_MISTAKES].tolist()
+        lines = [
+            [inputs[row], names[true[row]], names[found[row]], round(shares[row].max(), 4)]
+            for row in worst
+        ]
+        self.table("mistakes", [["input", "label", "predicted", "probability"], *lines])
+        return [(row, int(found[row])) for row in worst]
+
+
+def _as_markdown(value: Any) -> str:
+    text = "" if value is None else " ".join(str(value)[:500].split())
+    text = text.encode(errors="replace").decode()
+    return "".join(c if c.isalnum() or c in " .," else f"&#{ord(c)};" for c in text)
+
+
+def captioned(picture: Image.Image, lines: Mapping[str, tuple[str, int]]) -> Image.Image:
+    """A tile, with lines such as "label: NAME" under the picture. A name comes with its number."""
+    tile, picture = Image.new("RGB", (TILE, TILE + 16 * len(lines) + 6), "white"), picture.copy()
+    picture.thumbnail((TILE - 4, TILE - 4))
+    tile.paste(picture, (2, TILE - 2 - picture.height))
+    for at, (role, (name, number)) in enumerate(lines.items()):
+        name, font = drawable(name, number, 13)
+        ImageDraw.Draw(tile).text((2, TILE + 16 * at), f"{role}: {name}", "black", font)
+    return tile
+
+
+def grid(tiles: Sequence[Image.Image]) -> Image.Image:
+    width, height = (max(tile.size[axis] for tile in tiles) for axis in (0, 1))
+    columns = min(4, len(tiles))
+    sheet = Image.new("RGB", (columns * width, -(-len(tiles) // columns) * height), "white")
+    for at, tile in enumerate(tiles):
+        sheet.paste(tile, (at % columns * width, at // columns * height))
+    return sheet
+
+
+class _Recorder(Metric):
+    """Hands each row's output to `keep`, so that a report needs no pass of its own."""
+
+    full_state_update = False
+    rows: list[Any]
+
+    def __init__(self, keep: Callable[[list[Any]], None]) -> None:
+        super().__init__(sync_on_compute=False)
+        self._keep = keep
+        self.add_state("rows", [])
+
+    def update(self, output: Any, target: Any) -> None:
+        if isinstance(output, Mapping):  # of questions
+            output = torch.stack([output["start_logits"], output["end_logits"]], 1)
+        self.rows += list(output.detach().float().cpu())
+
+    def compute(self) -> dict[str, Any]:
+        self._keep(list(self.rows))
+        return {}
+
+
+def scores_and_outputs(
+    model: Application, args: argparse.Namespace, data: Any, order: Sequence[int], **options: Any
+) -> tuple[flags.Results, list[torch.Tensor]]:
+    """Evaluates the rows in `order`, and returns their outputs in the data's own order.
+
+    The model is compiled again, with `options`, so save it first.
+    """
+    kept: dict[int, torch.Tensor] = {}
+    recorder = _Recorder(lambda rows: kept.update(zip(order, rows, strict=False)))
+    batch_size = options.pop("batch_size")
+    metrics = [*model.compile_defaults()["metrics"], recorder]
+    model.compile(metrics=metrics, **flags.execution_options(args), **options)
+    if list(order) != list(range(len(data))):
+        data = torch.utils.data.DataLoader(data, batch_size, sampler=order, collate_fn=data.collate)
+        batch_size = None
+    return runs.evaluate(model, args, data, batch_size), [kept[row] for row in range(len(order))]

@@ -1,0 +1,1 @@
+"""Image classification with any pretrained network. ResNet builds on it."""

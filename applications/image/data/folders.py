@@ -1,0 +1,146 @@
+"""Image folders: one folder per class, directly or under train/, val/ and test/."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import warnings
+from pathlib import Path
+
+from ipukeras.applications.common import splits, version_1
+from ipukeras.applications.common.files import words_of_splits
+from ipukeras.applications.common.images import IMAGE_SUFFIXES, is_hidden, list_images
+from ipukeras.applications.image.data.sources import (
+    Holdout,
+    Source,
+    Split,
+    clean_name,
+    split_named,
+)
+
+
+class ImageFiles(Source):
+    """Files by split and class. Where there is no val or test, some of train is held out."""
+
+    def __init__(self, location: Path, name: str | None = None) -> None:
+        self.location = location
+        self.name = name or location.resolve().name
+        self.key = functools.cache(splits.file_key)
+
+    def _classes(self, split: str) -> dict[str, list[Path]]:
+        raise NotImplementedError
+
+    def _place(self, split: str) -> Path:
+        raise NotImplementedError
+
+    def class_names(self) -> list[str]:
+        return list(self._classes("train"))
+
+    def read(self, split: str, holdout: Holdout) -> Split:
+        if split == "all":
+            parts = list(self.splits) or ["train"]
+        elif split != "train" and split in self.splits:
+            parts = [split]
+        elif split == "val" and "test" in self.splits:
+            parts = ["test"]
+        elif split == "test":
+            raise ValueError(f"{self.location} has no test split with classes; use val or all.")
+        else:
+            parts = ["train"]
+        rows = [
+            (file, name)
+            for part in parts
+            for name, files in self._classes(part).items()
+            for file in files
+        ]
+        if split != "all" and self.evaluation_split == "all":
+            held = self._held_out(rows, holdout) if holdout.fraction else set()
+            rows = [row for row in rows if (row[0] in held) == (split == "val")]
+        pictures, labels = [file for file, _ in rows], [name for _, name in rows]
+        return Split(pictures, labels, str(self.location if parts[1:] else self._place(parts[0])))
+
+    def _held_out(self, rows: list[tuple[Path, str]], holdout: Holdout) -> set[Path]:
+        if holdout.version == 1:
+            groups = self._classes("train").values()
+            return {f for files in groups for f in version_1.held_pictures(files, holdout.fraction)}
+        files, names = zip(*rows, strict=True)
+        chosen = splits.held_out(list(map(self.key, files)), holdout.fraction, names)
+        return set(itertools.compress(files, chosen))
+
+
+class ImageFolders(ImageFiles):
+    def __init__(self, root: Path, name: str | None = None) -> None:
+        super().__init__(root, name)
+        self._listed: dict[str, dict[str, list[Path]]] = {}
+        self._folders = split_folders(root)
+        folders = [entry for entry in _visible(root) if entry.is_dir()]
+        if not self._folders and len(folders) > 1 and all(_splits_of(folders).values()):
+            raise ValueError(
+                f"{folders[0]} has no folders; sort its images into one per class, or list them "
+                "with their labels in a train.csv."
+            )
+        self.splits = tuple(self._folders)
+
+    def _place(self, split: str) -> Path:
+        if self._folders and split not in self._folders:
+            raise ValueError(f"{self.location} has no {split}/ with a folder per class.")
+        return self._folders.get(split, self.location)
+
+    def _classes(self, split: str) -> dict[str, list[Path]]:
+        if split not in self._listed:
+            self._listed[split] = _list_classes(self._place(split))
+        return self._listed[split]
+
+
+def _splits_of(folders: list[Path]) -> dict[Path, str | None]:
+    """A name such as seg_train counts where another folder is named like that for another split."""
+    words = {f: words_of_splits(f) & {"train", "val", "test"} for f in folders}
+    by_word = {f: next(iter(found)) for f, found in words.items() if len(found) == 1}
+    is_set = "train" in by_word.values() and len(set(by_word.values())) == len(by_word) > 1
+    return {f: split_named(f.name) or (by_word.get(f) if is_set else None) for f in folders}
+
+
+def split_folders(root: Path) -> dict[str, Path]:
+    """A folder of pictures of trains is a class; a split holds folders."""
+    found: dict[str, Path] = {}
+    for folder, split in _splits_of([e for e in _visible(root) if e.is_dir()]).items():
+        if split and _visible(folder) == [folder / folder.name]:  # as archives unpack
+            folder = folder / folder.name
+        if split and folder.is_dir() and any(child.is_dir() for child in _visible(folder)):
+            if split in found:
+                raise ValueError(f"Both {found[split]} and {folder} are a {split} split.")
+            found[split] = folder
+    return found
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not is_hidden(entry))
+
+
+def _list_classes(folder: Path) -> dict[str, list[Path]]:
+    classes: dict[str, list[Path]] = {}
+    loose = []
+    for entry in _visible(folder):
+        if entry.is_dir():
+            if files := list_images(entry):
+                classes.setdefault(clean_name(entry.name), []).extend(files)
+        elif entry.suffix.lower() in IMAGE_SUFFIXES:
+            loose.append(entry)
+    if not classes:
+        raise ValueError(
+            f"{folder} has no folders of images; make one per class, as in {folder / 'cat/1.jpg'}."
+        )
+    if len(classes) == 1 and any(split_named(child.name) for child in _grandchildren(folder)):
+        inner = folder / next(iter(classes))
+        raise ValueError(f"{folder} has its splits one level down; give {inner} as the data.")
+    if loose:
+        warnings.warn(
+            f"Left out {len(loose)} image(s) in no class folder, such as {loose[0]}.", stacklevel=2
+        )
+    return dict(sorted(classes.items()))
+
+
+def _grandchildren(folder: Path) -> list[Path]:
+    """The visible folders two levels below `folder`."""
+    children = [entry for entry in _visible(folder) if entry.is_dir()]
+    return [entry for child in children for entry in _visible(child) if entry.is_dir()]
