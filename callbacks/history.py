@@ -75,7 +75,8 @@ class History(BuiltinCallback):
             )
             for name in members:
                 epochs = self.val_epoch if name.startswith("val_") else self.epoch
-                epochs = (epochs or self.epoch)[-len(curves[name]) :]
+                count = len(curves[name])
+                epochs = (epochs if len(epochs) >= count else self.epoch)[-count:]
                 axes.plot([epoch + 1 for epoch in epochs], curves[name], ".-", label=name)
             axes.legend()
         if path is not None:

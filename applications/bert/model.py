@@ -33,6 +33,16 @@ CONFIG_VERSION = 1
 _SHORTEST_ROW = 8
 
 
+class StandardisedError:
+    """The mean squared error, in units of the targets' spread."""
+
+    def __init__(self, scale: float) -> None:
+        self.scale = scale
+
+    def __call__(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        return ((output.flatten() - target.flatten()) / self.scale).square().mean()
+
+
 class Bert(Application):
     """A BERT-family model with a task's head, tokenizer, loss and scores, already compiled.
 
@@ -213,8 +223,7 @@ class Bert(Application):
                 "metrics": ["f1_score", "precision", "recall"],
             },
             "regression": {
-                "loss": ["mse"],
-                "loss_weights": [self.config.get("target_scale", 1.0) ** -2],
+                "loss": StandardisedError(self.config.get("target_scale", 1.0)),
                 "metrics": ["rmse", "mae", "r2_score"],
             },
             "token-classification": {

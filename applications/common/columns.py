@@ -56,7 +56,11 @@ class Table:
             start = next((i for i, count in enumerate(filled) if count >= min(2, self.width)), 0)
             start = 0 if rows[0].line == 0 else start
             named = any(not str(name).isdecimal() for name in given)
-            has_header = (named or _looks_like_header(rows[start:])) if header is None else header
+            has_header = (
+                (named or (rows[0].line > 0 and _looks_like_header(rows[start:])))
+                if header is None
+                else header
+            )
             # Without a header below it, a row of the table's width is no title.
             wide = (i for i, row in enumerate(rows[:start]) if len(row.cells) == self.width)
             start = start if has_header else next(wide, start)

@@ -114,7 +114,8 @@ class Report:
             axes.set(title=name, xlabel="epoch")
             for key, epochs in ((name, history.epoch), (f"val_{name}", history.val_epoch)):
                 if values := history.history.get(key):
-                    axes.plot(np.add(epochs[-len(values) :], 1), values, ".-", label=key)
+                    known = epochs if len(epochs) >= len(values) else history.epoch
+                    axes.plot(np.add(known[-len(values) :], 1), values, ".-", label=key)
             axes.legend()
         self.figure("curves", figure)
 

@@ -42,7 +42,8 @@ def open_source(
         if source := Cifar10.find(path) or FashionMnist.find(path):
             return source
         if path.is_dir():
-            if tables_in(path) and not split_folders(path):
+            listed = tables_in(path).keys()
+            if listed and (reading.get("label_column") or listed >= split_folders(path).keys()):
                 table = ImageTables(path, **reading)
                 return table if table.names_images() else ImageFolders(path)
             return ImageFolders(path)

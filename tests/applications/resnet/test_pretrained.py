@@ -61,7 +61,9 @@ def test_a_transformers_folder_gives_transformers_logits(tmp_path):
     model, x = ResNet(weights=tmp_path), torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(model.module.eval()(x), theirs(x).logits)
     assert model.class_names == ["no", "yes"]
-    assert model.preprocessing == Preprocessing(96, 0.8, "bicubic", (0.5,) * 3, (0.5,) * 3)
+    assert model.preprocessing == Preprocessing(
+        96, 0.8, "bicubic", (0.5,) * 3, (0.5,) * 3, floor_crop=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,11 +194,11 @@ def test_pictures_are_prepared_as_transformers_prepares_them(family, settings):
     import transformers
     from PIL import Image
 
-    from ipukeras.applications.resnet.pretrained import _as_transformers_does
+    from ipukeras.applications.image.data.preprocessing import as_transformers_does
 
     theirs = getattr(transformers, f"{family}ImageProcessor")(**settings)
     pixels = torch.randint(255, (4, 8, 3), dtype=torch.uint8).numpy()
     picture = Image.fromarray(pixels).resize((320, 160), Image.Resampling.BICUBIC)
     wanted = theirs(picture, return_tensors="pt")["pixel_values"][0]
-    ours = _as_transformers_does(json.loads(theirs.to_json_string())).transform()(picture)
+    ours = as_transformers_does(json.loads(theirs.to_json_string())).transform()(picture)
     assert (ours - wanted).abs().mean() < 0.03 * wanted.std()

@@ -142,5 +142,5 @@ def test_wrong_layouts_are_explained(tmp_path):
     ]:
         with pytest.raises((ValueError, OSError), match=message):
             open_source(place).class_names()
-    with pytest.raises(ValueError, match="no test/"):
+    with pytest.raises(ValueError, match="no test split"):
         open_source(data).read("test", 0)
