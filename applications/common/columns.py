@@ -193,8 +193,8 @@ class Table:
         """Refuses, or leaves out, the rows that lack a `needed` cell, and those of `faults`."""
         last = self.rows[-1]
         first_cell = plain_name(next(filter(None, last.cells), ""))
-        is_alone = not any(first_cell in map(plain_name, row.cells) for row in self.rows[:-1])
-        if needed and first_cell in _TOTALS and is_alone and len(self.rows) > 2:
+        earlier = (plain_name(cell) for row in self.rows[:-1] for cell in row.cells)
+        if needed and first_cell in _TOTALS and len(self.rows) > 2 and first_cell not in earlier:
             faults[len(self.rows) - 1] = "looks like a spreadsheet's total"
         for at, (_, cells) in enumerate(self.rows):
             if any(cells[self.width :]):

@@ -149,11 +149,10 @@ def _task_of(table: Table, column: int) -> str:
     recur = any(all(uses[part] > 1 for part in parts) for parts in joined)
     if recur and is_plural:
         return "multi-label"
-    if all(as_number(name) is not None for name in names):
-        fractions = [name for name in names if not re.fullmatch(r"[-+]?\d+", name)]
-        if not fractions:
-            return "classification"
-        if not joined:
+    numbers = {name for name in names if as_number(name) is not None}
+    # A few cells that are no numbers are mistakes, which are reported by their lines.
+    if 2 * len(numbers) > len(names) and not all(re.fullmatch(r"[-+]?\d+", n) for n in numbers):
+        if not any("," in name for name in numbers):
             return "regression"
         choice = "decimal numbers (--task regression) or several labels (--task multi-label)"
     elif recur:
@@ -164,11 +163,16 @@ def _task_of(table: Table, column: int) -> str:
     raise ValueError(f"{table.path}: a label such as {example!r:.60} may be {choice}; say which.")
 
 
-def _faults(table: Table, texts: list[int], label: int | None) -> dict[int, str]:
+def _faults(table: Table, texts: list[int], label: int | None, task: str | None) -> dict[int, str]:
     faults = {}
     names = set() if label is None else {row.cells[label] for row in table.rows} - {""}
     marks = [name for name in names if not any(map(str.isalnum, name))]
     for at, (_, cells) in enumerate(table.rows):
+        given = "" if label is None else cells[label]
+        if task == "regression" and given and as_number(given) is None:
+            faults[at] = f"the label {given!r:.60} is no number"
+        if task == "multi-label" and not given and not any(map(str.isalnum, cells[texts[0]])):
+            faults[at] = "has neither words nor labels"
         for column in (*texts, *([] if label is None else [label])):
             value = getattr(cells[column], "value", None)
             if isinstance(value, dict) or (isinstance(value, list) and column != label):
@@ -191,7 +195,7 @@ def _extracted(
     if label is not None and task is None:
         task = _task_of(table, label)
         needed = texts if task == "multi-label" else needed
-    table.keep_usable(needed, skip, _faults(table, texts, label))
+    table.keep_usable(needed, skip, _faults(table, texts, label, task))
 
     def name(at: int) -> str | int:
         is_unique = table.names and table.names[at] and table.names.count(table.names[at]) == 1

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -127,7 +128,11 @@ class Texts:
 def as_number(label: Any) -> float | None:
     """A decimal comma is allowed."""
     try:
-        value = float(label.replace(",", ".") if isinstance(label, str) else label)
+        value = float(
+            unicodedata.normalize("NFKC", label).replace(",", ".")
+            if isinstance(label, str)
+            else label
+        )
     except (TypeError, ValueError, OverflowError):
         return None
     return value if math.isfinite(value) else None

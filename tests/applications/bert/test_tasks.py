@@ -160,6 +160,7 @@ def test_the_labels_set_the_task(tmp_path, header, cells, task, labels):
             "line 1: column 2 is empty",
         ),
         ("text,label\na,x\nb,y\nTotal,2\n", "line 4: looks like a spreadsheet's total"),
+        ("text,label\na,1.5\nb,2.5\nc,n/a\n", "line 4: the label 'n/a' is no number"),
         ("text;label\na;3,8\nb;4,25\n", "regression.*multi-label"),
         ('text,label\na,x\nb,y\nc,"x,y"\n', "classification.*multi-label"),
     ],
