@@ -175,8 +175,8 @@ class Network(nn.Module):
         x = x.to(neck.conv.weight.dtype).contiguous(memory_format=layout)
         kept: dict[int, Tensor] = {}
         first = 0
-        if self.backbone:
-            (kept[6], kept[8], x), first = self.backbone(x), BACKBONE_LAYERS
+        if backbone := getattr(self, "backbone", None):  # version 1's files have no such attribute
+            (kept[6], kept[8], x), first = backbone(x), BACKBONE_LAYERS
         for index in range(first, len(self.model)):
             layer = self.model[index]
             x = (

@@ -155,7 +155,7 @@ def _task_of(table: Table, column: int) -> str:
         if not any("," in name for name in numbers):
             return "regression"
         choice = "decimal numbers (--task regression) or several labels (--task multi-label)"
-    elif recur:
+    elif recur and numbers != names:  # 1,0 and 0,0 are whole numbers
         choice = "one class (--task classification) or several labels (--task multi-label)"
     else:
         return "classification"
