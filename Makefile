@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test test-gpu test-lowest lint docs bench
+.PHONY: quickstart test test-slow test-gpu test-lowest lint docs bench
 
 quickstart: .venv/has-examples
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
+	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal -m "not slow"
+
+test-slow: .venv/has-dev
+	$(BIN)/python -m pytest -m slow
 
 # With the torch that is there, since a GPU machine has its own.
 test-gpu:

@@ -55,6 +55,7 @@ def test_a_step_equals_its_plain_loop(kind, way, captures):
     assert torch.get_num_threads() == threads
 
 
+@pytest.mark.slow
 def test_a_teacher_beside_the_module_is_an_input_of_the_real_build():
     model, (x, y) = own_steps.Distiller().compiled(jit_compile=True), data()
     expected, _ = model.plain_loop(x[:24], y[:24])

@@ -69,6 +69,7 @@ def test_eager_runs_end_as_if_unbroken(launchers, tmp_path):
         assert_same_run(folder, tmp_path / "unbroken", jit=False)
 
 
+@pytest.mark.slow
 def test_a_compiled_run_killed_twice_ends_as_if_unbroken(launchers, tmp_path):
     first, second = launchers
     folder = tmp_path / "killed"

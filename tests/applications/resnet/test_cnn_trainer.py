@@ -94,6 +94,7 @@ def test_it_learns_and_prints_both_accuracies(command, line):
     assert trained > 50
 
 
+@pytest.mark.slow
 def test_replicas_and_a_pipeline_learn_what_one_device_does(command, monkeypatch):
     alive, fit = [], ResNet.fit  # Models that live at the same time share their two processes.
     monkeypatch.setattr(

@@ -278,6 +278,7 @@ def test_gradients_by_name(options):
     torch.testing.assert_close(found, {name: w.grad for name, w in module.named_parameters()})
 
 
+@pytest.mark.slow
 def test_compiled_stages():
     module, (x, y) = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 5)), rows(24)
     model = compiled(module, pipeline=["2"], jit_compile=True)

@@ -166,6 +166,7 @@ model.fit(torch.ones(8, 2), torch.ones(8), verbose=0)
 """
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_runs_once_and_its_death_ends_a_busy_worker(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED)
     (tmp_path / "temporary").mkdir()
