@@ -17,13 +17,16 @@ def _letters(file: str) -> frozenset[int]:
 
 
 @functools.cache
-def _file_for(text: str) -> str | None:
+def _installed() -> list[str]:
     from matplotlib import font_manager
 
-    installed = sorted(font_manager.findSystemFonts())
+    return [str(font_manager.findfont("DejaVu Sans")), *sorted(font_manager.findSystemFonts())]
+
+
+@functools.cache
+def _file_for(text: str) -> str | None:
     wanted = set(map(ord, text))
-    files = [str(font_manager.findfont("DejaVu Sans")), *installed]
-    return next((file for file in files if wanted <= _letters(file)), None)
+    return next((file for file in _installed() if wanted <= _letters(file)), None)
 
 
 def drawable(name: str, number: int, size: int) -> tuple[str, ImageFont.FreeTypeFont]:

@@ -28,11 +28,16 @@ def by_depth(parameters: Sequence[Tensor], rate: float) -> list[tuple[Tensor, fl
     ]
 
 
-def adamw(rates: Iterable[tuple[Tensor, float]], weight_decay: float) -> torch.optim.Optimizer:
-    """A schedule sets the first tensor's rate, and the others keep their ratios to it."""
+def grouped(rates: Iterable[tuple[Tensor, float]], weight_decay: float) -> list[dict[str, Any]]:
+    """An optimizer's groups, in order of first use. Biases and norms are spared the decay."""
     groups: dict[tuple[float, float], dict[str, Any]] = {}
     for parameter, rate in rates:
         decay = weight_decay if is_decayed(parameter) else 0.0
         group = groups.setdefault((rate, decay), {"params": [], "lr": rate, "weight_decay": decay})
         group["params"].append(parameter)
-    return led_by_first_group(torch.optim.AdamW(list(groups.values()), fused=True))
+    return list(groups.values())
+
+
+def adamw(rates: Iterable[tuple[Tensor, float]], weight_decay: float) -> torch.optim.Optimizer:
+    """A schedule sets the first tensor's rate, and the others keep their ratios to it."""
+    return led_by_first_group(torch.optim.AdamW(grouped(rates, weight_decay), fused=True))

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.optimizers import is_decayed, led_by_first_group
+from ipukeras.applications.common import rates
+from ipukeras.optimizers import led_by_first_group
 
 
 def make_optimizer(
@@ -20,21 +21,12 @@ def make_optimizer(
     rate_factors: Mapping[str, float] | None = None,
 ) -> torch.optim.Optimizer:
     """`rate_factors` scale the rates of top-level layers. Biases and norms are spared the decay."""
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     # A schedule sets the first group's rate, so that group must be one with the plain rate.
-    for key, parameter in sorted(
-        network.named_parameters(), key=lambda item: not item[0].startswith("layer4")
-    ):
-        rate = learning_rate * (rate_factors or {}).get(key.partition(".")[0], 1.0)
-        groups.setdefault((rate, weight_decay if is_decayed(parameter) else 0.0), []).append(
-            parameter
-        )
-    settings = [
-        {"params": parameters, "lr": rate, "weight_decay": decay}
-        for (rate, decay), parameters in groups.items()
-    ]
+    named = sorted(network.named_parameters(), key=lambda item: not item[0].startswith("layer4"))
+    factors = rate_factors or {}
+    pairs = [(each, learning_rate * factors.get(key.partition(".")[0], 1.0)) for key, each in named]
     if name == "adamw":
-        return led_by_first_group(torch.optim.AdamW(settings, fused=True))
+        return rates.adamw(pairs, weight_decay)
     # Combined SGD accumulates gradients in its velocity, which makes the same updates.
     kinds: dict[str, Any] = {
         "sgd": torch.optim.SGD,
@@ -42,7 +34,7 @@ def make_optimizer(
         "rmsprop": torch.optim.RMSprop,
         "rmsprop_tf": TensorFlowRMSprop,
     }
-    return led_by_first_group(kinds[name](settings, momentum=momentum))
+    return led_by_first_group(kinds[name](rates.grouped(pairs, weight_decay), momentum=momentum))
 
 
 class TensorFlowRMSprop(torch.optim.Optimizer):

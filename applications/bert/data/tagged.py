@@ -96,8 +96,12 @@ def _is_conll(path: Path, text: str) -> bool:
     return path.suffix.lower() in CONLL_SUFFIXES or (has_gaps and tagged > 0.9 * len(lines))
 
 
-def _is_table(path: Path, encoding: str | None) -> bool:
-    return path.suffix.lower() == ".parquet" or tables.is_json(path, read_text(path, encoding))
+def _lined_text(path: Path, encoding: str | None) -> str | None:
+    """None for a table of records."""
+    if path.suffix.lower() == ".parquet":
+        return None
+    text = read_text(path, encoding)
+    return None if tables.is_json(path, text) else text
 
 
 def _column(names: list[str], choices: Sequence[str]) -> int | None:
@@ -106,8 +110,8 @@ def _column(names: list[str], choices: Sequence[str]) -> int | None:
 
 
 def holds_tags(path: Path, encoding: str | None, split: str | None) -> bool:
-    if not _is_table(path, encoding):
-        return _is_conll(path, read_text(path, encoding))
+    if (text := _lined_text(path, encoding)) is not None:
+        return _is_conll(path, text)
     rows, has_header = tables.read_rows(path, encoding, split)
     at = _column(rows[0].cells, _WORD_NAMES) if has_header and rows[1:] else None
     return at is not None and isinstance(getattr(rows[1].cells[at], "value", None), list)
@@ -123,14 +127,14 @@ def read_sentences(
 ) -> Sentences:
     """A CoNLL line has the word first and the tag last, or in the column of that number."""
     path = Path(path)
-    if _is_table(path, encoding):
+    if (text := _lined_text(path, encoding)) is None:
         found = _from_table(
             path, tables.read_rows(path, encoding, split)[0], labelled, label_column
         )
-    elif labelled or _is_conll(path, read_text(path, encoding)):
-        found = _from_conll(path, read_text(path, encoding), labelled, label_column)
+    elif labelled or _is_conll(path, text):
+        found = _from_conll(path, text, labelled, label_column)
     else:
-        lines = filter(None, map(tables.clean_cell, LINE_END.split(read_text(path, encoding))))
+        lines = filter(None, map(tables.clean_cell, LINE_END.split(text)))
         found = Sentences(list(lines))
     places = [found.place(row) for row, tags in enumerate(found.tags or ()) for _ in tags]
     check_spelling(found.each_label(), places)
