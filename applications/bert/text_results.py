@@ -1,0 +1,217 @@
+"""The methods of `Bert` that take text, and give labels, tags, answers or words."""
+
+import abc
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ipukeras.applications.base import Application
+from ipukeras.applications.bert import answering, recipes, tagging
+from ipukeras.applications.bert.data import sources
+from ipukeras.applications.bert.data.batching import RowFormat, TokenRows, padded
+from ipukeras.applications.bert.data.classification import TextRows
+from ipukeras.applications.bert.data.squad import Question, Questions
+from ipukeras.applications.bert.data.tagged import Sentences, TaggedRows
+from ipukeras.applications.bert.data.texts import Text, Texts
+from ipukeras.applications.bert.data.tokens import Tokens
+from ipukeras.applications.bert.data.windows import QuestionRows
+
+
+class TextResults(Application):
+    task: str
+    _tokens: Tokens
+
+    @property
+    @abc.abstractmethod
+    def tokenizer(self) -> Any: ...
+
+    @abc.abstractmethod
+    def load_data(self, source: Any, *, pad_to_multiple_of: int | None = None) -> TokenRows: ...
+
+    def _require(self, task: str, what: str) -> None:
+        if self.task != task:
+            raise ValueError(f"{what} is for the task {task}, but this model's is {self.task}.")
+
+    def _ready(self, data: Any, argument: str = "x") -> Any:
+        sources.require_tokenized(data, argument)
+        plan = self._state.compiled("using the model").planner.requested
+        # Each new shape is traced again for a pipeline, and compiled again.
+        is_traced = plan.stages > 1 or plan.jit_compile is True
+        return data.with_few_widths() if is_traced and isinstance(data, TokenRows) else data
+
+    def _outputs(self, data: TokenRows, batch_size: int) -> Iterator[tuple[list[int], Any]]:
+        """Each batch's row numbers and outputs; unlike `predict`, with rows sorted by length."""
+        check_range("batch_size", batch_size, 1, math.inf)
+        data = self._ready(data)
+        order = np.argsort(data.lengths, kind="stable").tolist()
+        for start in range(0, len(order), batch_size):
+            rows = order[start : start + batch_size]
+            batch = data.collate([data[row] for row in rows])
+            yield rows, self.predict_on_batch(batch[0] if isinstance(batch, tuple) else batch)
+
+    def _unlabelled(
+        self, texts: Texts | Sequence[Text], pad_to_multiple_of: int | None
+    ) -> TextRows:
+        layout = RowFormat(self._tokens, self.config["max_length"], pad_to_multiple_of)
+        return TextRows(Texts(texts.texts if isinstance(texts, Texts) else texts), (), layout)
+
+    def classify(
+        self,
+        texts: Texts | Sequence[Text],
+        batch_size: int = 32,
+        *,
+        pad_to_multiple_of: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """Gives each text's likeliest `label`, with its `probability`.
+
+        For "multi-label" it gives the `labels` over one half, with their `probabilities`, and for
+        "regression" the `value`.
+
+        Args:
+            texts: A list of texts or of pairs, or what `read` returned.
+            batch_size: The rows in one step.
+            pad_to_multiple_of: More padding, for fewer shapes to compile.
+
+        Example:
+            print(model.classify(["Where is my card?"]))
+        """
+        if self.task not in recipes.TABLE_TASKS:
+            self._require("classification", "classify")
+        data, classes = self._unlabelled(texts, pad_to_multiple_of), self.class_names or []
+        logits = [torch.as_tensor(row).double() for row in self._logits(data, batch_size)]
+        if self.task == "regression":
+            return [{"value": row.item()} for row in logits]
+        if self.task == "classification":
+            best = (row.softmax(0).max(0) for row in logits)
+            return [{"label": classes[at], "probability": share.item()} for share, at in best]
+        chosen = [row.argsort(descending=True)[: int((row > 0).sum())] for row in logits]
+        return [
+            {
+                "labels": [classes[at] for at in places],
+                "probabilities": row[places].sigmoid().tolist(),
+            }
+            for row, places in zip(logits, chosen, strict=True)
+        ]
+
+    def _logits(self, data: TokenRows, batch_size: int) -> list[np.ndarray]:
+        found: dict[int, np.ndarray] = {}
+        for rows, output in self._outputs(data, batch_size):
+            found.update(zip(rows, output["logits"], strict=True))
+        return [found[row] for row in range(len(data))]
+
+    def tag(
+        self,
+        sentences: Sentences | Sequence[str | Sequence[str]],
+        batch_size: int = 32,
+        *,
+        pad_to_multiple_of: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """Gives each sentence's `tokens`, their `tags`, and the `entities`.
+
+        Args:
+            sentences: A list of texts or of lists of words, or what `read` returned.
+            batch_size: The rows in one step.
+            pad_to_multiple_of: More padding, for fewer shapes to compile.
+
+        Example:
+            print(Bert("token-classification", tiny, ["O", "B-city"]).tag(["I live in Oslo."]))
+        """
+        self._require("token-classification", "tag")
+        words = sentences.words if isinstance(sentences, Sentences) else sentences
+        data = self.load_data(
+            sources.as_examples(words, self.task), pad_to_multiple_of=pad_to_multiple_of
+        )
+        assert isinstance(data, TaggedRows)
+        found = tagging.tags_of(data, self._logits(data, batch_size), self.class_names or ())
+        return [
+            {
+                "tokens": tokens,
+                "tags": tags,
+                "entities": [
+                    {"text": " ".join(tokens[start:end]), "type": kind, "start": start, "end": end}
+                    for kind, start, end in tagging.entities(tags)
+                ],
+            }
+            for tokens, tags in zip(data.sentences.words, found, strict=True)
+        ]
+
+    def answer(
+        self,
+        questions: Questions | Sequence[Question | tuple[str, str]],
+        batch_size: int = 16,
+        *,
+        pad_to_multiple_of: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """Gives each question's `answer`, its `start` and `end` in characters, and its `score`.
+
+        The score is the best span's logits less those of [CLS]. An answer can be empty if
+        `null_threshold` was set, the model was trained on such answers, or the file says SQuAD 2.0.
+
+        Args:
+            questions: A list of (question, context) pairs, or what `read` returned.
+            batch_size: The rows in one step.
+            pad_to_multiple_of: More padding, for fewer shapes to compile.
+
+        Example:
+            print(Bert("question-answering", tiny).answer([("Where?", "I live in Oslo.")]))
+        """
+        self._require("question-answering", "answer")
+        examples = sources.as_examples(questions, self.task)
+        data = self.load_data(examples, pad_to_multiple_of=pad_to_multiple_of)
+        assert isinstance(data, QuestionRows)
+        logits = (
+            each
+            for rows, output in self._outputs(data, batch_size)
+            for each in zip(rows, output["start_logits"], output["end_logits"], strict=True)
+        )
+        return self._answers(data, logits)
+
+    def _answers(self, data: QuestionRows, logits: Iterable[Any]) -> list[dict[str, Any]]:
+        """From each row's number, with its logits of starts and of ends."""
+        longest = self.config["max_answer_length"]
+        spans = [
+            answering.best_span(data, row, starts, ends, longest) for row, starts, ends in logits
+        ]
+        no_answer = self.config["no_answer"] or data.no_answer
+        threshold = answering.threshold_in_force(self.config["null_threshold"], no_answer)
+        answers = answering.choose_answers(data, spans, threshold)
+        return [answers[index] for index in range(len(data.questions))]
+
+    def fill_masks(
+        self,
+        texts: Texts | Sequence[Text],
+        batch_size: int = 32,
+        *,
+        pad_to_multiple_of: int | None = None,
+    ) -> list[list[str]]:
+        """Gives the likeliest token in place of each mask token of each text.
+
+        Args:
+            texts: A list of texts.
+            batch_size: The rows in one step.
+            pad_to_multiple_of: More padding, for fewer shapes to compile.
+
+        Example:
+            print(Bert("pretraining", tiny).fill_masks(["I live in [MASK]."]))
+        """
+        self._require("pretraining", "fill_masks")
+        check_range("batch_size", batch_size, 1, math.inf)
+        data = self._ready(self._unlabelled(texts, pad_to_multiple_of))
+        results = []
+        for start in range(0, len(data), batch_size):
+            rows = [data[row] for row in range(start, min(start + batch_size, len(data)))]
+            masks = [np.flatnonzero(row["input_ids"] == self._tokens.mask_id) for row in rows]
+            positions = padded(masks, max(1, *map(len, masks)), 0)
+            output = self.predict_on_batch(data.collate(rows) | {"masked_positions": positions})
+            for ids, mask in zip(output["token_logits"].argmax(-1).tolist(), masks, strict=True):
+                results.append([self.tokenizer.decode([i]).strip() for i in ids[: len(mask)]])
+        return results
+
+
+def check_range(name: str, value: Any, low: int, high: float) -> None:
+    if not isinstance(value, int) or not low <= value <= high:
+        span = f"of at least {low}" if high == math.inf else f"from {low} to this model's {high}"
+        raise ValueError(f"{name}={value!r} must be a whole number {span}.")
