@@ -24,6 +24,7 @@ from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import disk, printable
 from ipukeras.engine.compile_options import Role, having
 from ipukeras.saving import formats
+from ipukeras.saving.backups import bases_in
 
 if TYPE_CHECKING:
     from ipukeras.applications.base import Application
@@ -291,6 +292,8 @@ def _begin(
     if args.overwrite:  # model.pt stays until it is replaced
         for name in _event_files(output).difference(record["foreign_logs"]).union(_BACKUP_FILES):
             (output / name).unlink(missing_ok=True)
+        for base in bases_in(output / "backup"):
+            base.unlink()
         if earlier and earlier.get("keeps_best"):
             (output / BEST_FILE).unlink(missing_ok=True)
     elif models:

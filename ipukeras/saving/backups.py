@@ -38,6 +38,11 @@ def _unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in module.named_buffers() if name not in saved}
 
 
+def bases_in(folder: Path) -> list[Path]:
+    """Our files of frozen weights."""
+    return list(filter(formats.is_sealed_archive, folder.glob(f"frozen-{'[0-9a-f]' * 8}.pt")))
+
+
 class FitBackups:
     """A `callbacks.protocols.Backups`."""
 
@@ -79,7 +84,7 @@ class FitBackups:
         self._fit.frozen.unchanged()
 
     def bases_in(self, folder: Path) -> list[Path]:
-        return list(filter(formats.is_sealed_archive, folder.glob(f"frozen-{'[0-9a-f]' * 8}.pt")))
+        return bases_in(folder)
 
     def require_pretrained(self, folder: Path) -> None:
         pretrained.require_savable(self._model.module, folder)
