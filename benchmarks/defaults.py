@@ -99,7 +99,8 @@ def load(case: Case, folder: str) -> tuple[nn.Module, DataLoader[Any], int]:
 
 
 def _loop(module: nn.Module, loader: DataLoader[Any], epochs: int, forward: Any = None) -> float:
-    optimizer, forward = torch.optim.AdamW(module.train().parameters(), RATE), forward or module
+    optimizer = torch.optim.AdamW(module.train().parameters(), RATE)
+    forward = module if forward is None else forward
     for _ in range(epochs):
         total = 0.0
         for batch in loader:
