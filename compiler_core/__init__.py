@@ -4,6 +4,7 @@ The front ends import from this file alone.
 """
 
 from ipukeras.compiler_core import marks, precision, rules
+from ipukeras.compiler_core.distributed.namespaces import pickled_setting
 from ipukeras.compiler_core.distributed.process_groups import Launch, WorkerLost
 from ipukeras.compiler_core.distributed.remote_batches import Remote
 from ipukeras.compiler_core.distributed.remote_reading import can_be_sent
@@ -121,6 +122,7 @@ __all__ = [
     "matching",
     "meta",
     "on_device",
+    "pickled_setting",
     "pinned",
     "plain_pass",
     "precision",

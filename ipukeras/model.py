@@ -16,7 +16,7 @@ from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, require_count, warn
 from ipukeras.data import Batch, Feed, adapters
 from ipukeras.data.categories import CLASSES
-from ipukeras.data.distributed_samplers import for_all_ranks
+from ipukeras.data.distributed_samplers import for_all_ranks, on_each_rank
 from ipukeras.data.replica_shards import spread
 from ipukeras.data.sources import StreamSource, common_length
 from ipukeras.engine import eval_loop, language_models, own_steps, planning, validation
@@ -57,6 +57,13 @@ def _require_repeatable(source: data.Source, steps: int | None, argument: str) -
 
 def _whole(source: data.Source, setup: TrainingSetup) -> data.Source:
     return for_all_ranks(source) if setup.runner.is_launched else source
+
+
+def _for_training(source: data.Source, setup: TrainingSetup) -> data.Source:
+    needs_whole = setup.owner.own("train_step") or setup.arguments["memory_limit"] is not None
+    if needs_whole or not setup.runner.is_launched:
+        return _whole(source, setup)
+    return on_each_rank(source, setup.plan)
 
 
 def _spread(source: data.Source, setup: TrainingSetup) -> data.Source:
@@ -323,7 +330,7 @@ class Model(Steps):
         source = data.adapt(
             given, normaliser, batch_size, steps_per_epoch, shuffle=shuffle, seed=seed
         )
-        source = _whole(source, setup)
+        source = _for_training(source, setup)
         epochs, steps, updates = run_length(
             epochs, steps_per_epoch, source.steps, max_updates, validate_every
         )

@@ -38,6 +38,7 @@ class Catalogue(NamedTuple):
     norms: list[Norm]
     owners: dict[int, int]  # the one replica that updates it, under shard="optimizer"
     cut: dict[int, torch.Size]  # the whole shape, if each replica holds only some rows
+    is_apart: bool  # the caller's tensors are on its CPU, and rank 0 holds copies like any other
 
 
 class StepStatus(NamedTuple):

@@ -13,7 +13,7 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
@@ -155,6 +155,8 @@ class WorkerPool:
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._is_broken, self._loss = False, ""
+        self.loop: Any = None  # names the loop that the others are in, where they take no requests
+        self._end_loop: Callable[[], None] = lambda: None
         if workers is not None:
             weakref.finalize(self, workers.stop)
             workers.watch(groups.abort)
@@ -173,16 +175,38 @@ class WorkerPool:
     def call(self, session: int, requests: Mapping[int, Request], own: Any) -> dict[int, Any]:
         """Asks these ranks, all at once. `own` is rank 0's `Rank`."""
         with self._lock:
-            others = sorted(requests.keys() - {0})
-            ended = tuple(self.ended) if len(others) == self.groups.size - 1 else ()
-            common = ended, self._paths()
-            packets = [serialization.pack(Envelope(session, requests[r], *common)) for r in others]
-            del self.ended[: len(ended)]
-            with self._ending_on_failure():
-                self._post(dict(zip(others, packets, strict=True)))
-                replies = {0: requests[0].answer(own)} if 0 in requests else {}
-                packets = [self.groups.everyone.collect(rank) for rank in others]
-            return replies | dict(zip(others, map(serialization.unpack, packets), strict=True))
+            others = self._ask(session, requests)
+            return self.beside(
+                lambda: {0: requests[0].answer(own)} if 0 in requests else {}, others
+            )
+
+    def _ask(self, session: int, requests: Mapping[int, Request]) -> list[int]:
+        self._leave_loop()
+        others = sorted(requests.keys() - {0})
+        ended = tuple(self.ended) if len(others) == self.groups.size - 1 else ()
+        common = ended, self._paths()
+        packets = {r: serialization.pack(Envelope(session, requests[r], *common)) for r in others}
+        del self.ended[: len(ended)]
+        with self._ending_on_failure():
+            self._post(packets)
+        return others
+
+    def beside(self, work: Callable[[], dict[int, Any]], others: Sequence[int]) -> dict[int, Any]:
+        """Does rank 0's work, and adds the replies of the `others` to its own."""
+        with self._ending_on_failure():
+            replies = work()
+            packets = [self.groups.everyone.collect(rank) for rank in others]
+        return replies | dict(zip(others, map(serialization.unpack, packets), strict=True))
+
+    def start_loop(self, session: int, loop: Request, end: Callable[[], None]) -> None:
+        """The others stay in it until the next request, before which `end` is called."""
+        self._ask(session, dict.fromkeys(range(1, self.groups.size), loop))
+        self.loop, self._end_loop = loop, end
+
+    def _leave_loop(self) -> None:
+        if self.loop is not None:
+            self.loop, end, self._end_loop = None, self._end_loop, lambda: None
+            self.beside(lambda: end() or {}, range(1, self.groups.size))
 
     def _paths(self) -> tuple[str, list[str]] | None:
         with contextlib.suppress(FileNotFoundError):  # the folder has been removed
@@ -190,6 +214,7 @@ class WorkerPool:
         return None
 
     def let_return(self, outcome: Any) -> None:
+        self._leave_loop()
         packet = serialization.pack(Return(outcome))
         with self._ending_on_failure():
             self._post(dict.fromkeys(range(1, self.groups.size), packet))

@@ -130,3 +130,4 @@ class Reply:
     outputs: dict[int, Any] = dataclasses.field(default_factory=dict)  # by micro-batch
     gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     failure: Failure | None = None
+    targets: list[Any] = dataclasses.field(default_factory=list)  # of batches that it read itself

@@ -3,6 +3,7 @@
 A worker imports those afresh, so it would otherwise compute with their defaults.
 """
 
+import contextlib
 import importlib
 import sys
 import types
@@ -17,6 +18,7 @@ _MOST_BYTES = 2**20  # of one value; a larger one is taken for data, which no sc
 _SCALARS = (bool, int, float, str, type(None))
 # By (module, class or "", attribute), the pickled value.
 Settings = dict[tuple[str, str, str], bytes]
+_own: dict[tuple[Any, str], Any] = {}  # what rank 0's values have replaced
 
 
 def _reachable(met: Iterable[str]) -> list[str]:
@@ -51,7 +53,8 @@ def _attributes(name: str) -> Iterator[tuple[str, str, Any]]:
                 yield owner, attribute, value
 
 
-def _pickled(value: Any) -> bytes | None:
+def pickled_setting(value: Any) -> bytes | None:
+    """None for what is too large to be a setting."""
     try:
         with warnings.catch_warnings(action="ignore"):
             data = serialization.dumps(value, {}, _MOST_BYTES)
@@ -65,7 +68,7 @@ def gather(met: Iterable[str]) -> Settings:
         (name, owner, attribute): data
         for name in _reachable(met)
         for owner, attribute, value in _attributes(name)
-        if (data := _pickled(value)) is not None
+        if (data := pickled_setting(value)) is not None
     }
 
 
@@ -74,5 +77,23 @@ def apply(settings: Settings) -> None:
     for (name, owner, attribute), data in settings.items():
         module = importlib.import_module(name)
         namespace = getattr(module, owner) if owner else module
-        if attribute not in vars(namespace) or _pickled(vars(namespace)[attribute]) != data:
+        if attribute not in vars(namespace) or pickled_setting(vars(namespace)[attribute]) != data:
+            if attribute in vars(namespace):
+                _own.setdefault((namespace, attribute), vars(namespace)[attribute])
             setattr(namespace, attribute, serialization.loads(data, lambda key: None))
+
+
+@contextlib.contextmanager
+def swapped() -> Iterator[None]:
+    """Exchanges rank 0's values and this rank's own, which may be such as its `RANK`."""
+
+    def swap() -> None:
+        for (namespace, attribute), value in list(_own.items()):
+            _own[namespace, attribute] = vars(namespace).get(attribute, value)
+            setattr(namespace, attribute, value)
+
+    swap()
+    try:
+        yield
+    finally:
+        swap()

@@ -8,6 +8,7 @@ import contextlib
 import datetime
 import functools
 import os
+import pickle
 import re
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from torch import Tensor, distributed
 from ipukeras.compiler_core.distributed import serialization
 from ipukeras.compiler_core.utils import torch_private
 
-# Between requests a rank waits for as long as the user thinks. Deaths are noticed otherwise.
+# Between requests our own workers wait for as long as the user thinks.
 _FOREVER = datetime.timedelta(days=3650)
 _CONNECTING_LOCALLY = datetime.timedelta(seconds=25)
 _CONNECTING_ACROSS_MACHINES = datetime.timedelta(minutes=30)
@@ -28,7 +29,7 @@ _INTERFACE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 
 
 def _patience() -> datetime.timedelta:
-    """How long a rank waits for another within a step. A first step includes its compilation."""
+    """How long a rank waits for another. A first step includes its compilation."""
     given = os.environ.get("IPUKERAS_TIMEOUT") or "1800"
     if not (given.isdecimal() and int(given)):
         raise ValueError(f"IPUKERAS_TIMEOUT={given!r} must be a whole number of seconds.")
@@ -129,6 +130,12 @@ class Group:
             self.backend.allgather(gathered, tensor, self._patience).wait()
         return gathered
 
+    def gather_objects(self, value: Any) -> list[Any]:
+        own = torch.frombuffer(bytearray(serialization.dumps(value, {})), dtype=torch.uint8)
+        size = int(max(self.gather(torch.tensor([len(own)], device="cpu"))))
+        padded = self.gather(torch.nn.functional.pad(own, (0, size - len(own))))
+        return [pickle.loads(each.numpy().tobytes()) for each in padded]
+
     def post(self, packet: serialization.Packet, rank: int) -> list[Transfer]:
         sizes = torch.tensor([len(tensor) for tensor in packet.large], dtype=torch.int64)
         body = torch.frombuffer(
@@ -137,9 +144,9 @@ class Group:
         messages = (torch.tensor([len(body), len(sizes)]), body, *packet.large)
         return [self.send(message, rank) for message in messages]
 
-    def collect(self, rank: int) -> serialization.Packet:
+    def collect(self, rank: int, is_idle: bool = False) -> serialization.Packet:
         opening = torch.empty(2, dtype=torch.int64, device="cpu")
-        wait(self.receive(opening, rank, is_idle=rank == 0))
+        wait(self.receive(opening, rank, is_idle))
         length, count = opening.tolist()
         body = torch.empty(length, dtype=torch.uint8, device="cpu")
         wait(self.receive(body, rank))
@@ -173,7 +180,7 @@ class ProcessGroups:
         self, store: distributed.Store, rank: int, size: int, device: torch.device, is_local: bool
     ) -> None:
         self.store, self.rank, self.size, self.device = store, rank, size, device
-        self._is_local = is_local
+        self.is_local = is_local
         self._groups: dict[str, Group] = {}
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -183,7 +190,7 @@ class ProcessGroups:
         """On first use this waits for all of `ranks`, so they must ask in one order."""
         name = f"{purpose} {list(ranks)}"
         if name not in self._groups:
-            with _talking(), _environment(loopback_settings() if self._is_local else {}):
+            with _talking(), _environment(loopback_settings() if self.is_local else {}):
                 self._groups[name] = Group(self._connect(name, ranks, on_device), ranks)
         return self._groups[name]
 
@@ -195,7 +202,7 @@ class ProcessGroups:
             # NCCL opens its sockets at the first call.
             backend.allreduce([torch.zeros(1, device=self.device)]).wait()
         else:
-            limit = _CONNECTING_LOCALLY if self._is_local else _CONNECTING_ACROSS_MACHINES
+            limit = _CONNECTING_LOCALLY if self.is_local else _CONNECTING_ACROSS_MACHINES
             backend = distributed.ProcessGroupGloo(*place, limit)
         backend.set_timeout(_patience())
         return backend

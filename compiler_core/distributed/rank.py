@@ -74,7 +74,7 @@ class Rank:
         self.kernels, self.jit = Kernels(), JitPolicy(self.plan.jit_compile)
         self._progress = Progress(LossScale())
         self._compiled: CompiledStep | None = None
-        self._groups = groups
+        self.groups = groups
         self._held: dict[int, Tensor] = {}
         self._programs: dict[int, pipeline_stage.Loaded] = {}
         self._objectives: dict[tuple[str, str], tuple[bytes, Objective]] = {}
@@ -88,16 +88,14 @@ class Rank:
         self._compiled = None
 
     def hold(self, grid: Grid, catalogue: Catalogue, given: dict[int, Tensor | Blank]) -> None:
-        device, self._sharded = self._groups.device, None
+        device, self._sharded = self.groups.device, None
         held = {i: t.made_on(device) if isinstance(t, Blank) else t for i, t in given.items()}
-        if (
-            catalogue.cut
-        ):  # the caller's tensors are on its CPU, and rank 0 is a rank like any other
+        if catalogue.is_apart:
             held |= {i: _copy_on(t, device) for i, t in given.items() if not isinstance(t, Blank)}
         self._grid, self._catalogue, self._held = grid, catalogue, held
-        self._replica, self._stage = grid.place(self._groups.rank)
-        self._sync = GradientSync(self._groups, grid, catalogue, held)
-        self._links = pipeline_stage.connect(self._groups, grid)
+        self._replica, self._stage = grid.place(self.groups.rank)
+        self._sync = GradientSync(self.groups, grid, catalogue, held)
+        self._links = pipeline_stage.connect(self.groups, grid)
         self._indices = {id(tensor): index for index, tensor in held.items()}
         self._objectives.clear()
         self._unreported.clear()
@@ -157,7 +155,7 @@ class Rank:
 
     @_recoverable
     def configure(self, plan: Plan, settings: Settings, trainable: set[int]) -> None:
-        self._sharded, device = None, self._groups.device
+        self._sharded, device = None, self.groups.device
         self._own_plan = self.plan = dataclasses.replace(
             plan, replicas=1, pipeline=None, device=device
         )
@@ -180,7 +178,7 @@ class Rank:
             self._held[index].detach().copy_(value)
         if self.optimizer is not None:
             for index, state in changes.states.items():
-                own = trees.map_tensors(Tensor.clone, state) if self._catalogue.cut else state
+                own = trees.map_tensors(Tensor.clone, state) if self._catalogue.is_apart else state
                 self.optimizer.state[self._held[index]] = own
         self.refresh()
 
@@ -212,6 +210,15 @@ class Rank:
 
     def _kept(self, leaf: Any) -> Any:
         return self._read[leaf.reading][leaf.leaf][leaf.rows] if isinstance(leaf, Held) else leaf
+
+    def current_objective(self) -> Objective:
+        return self._sharded_module().objective if self._catalogue.cut else self.objective
+
+    def _sharded_module(self) -> ShardedModule:
+        if self._sharded is None:
+            given = self._held, self._catalogue, self.groups, self._own_plan, self.kernels
+            self._sharded = ShardedModule(self._make_objective, *given)
+        return self._sharded
 
     def step(self, request: StepRequest) -> Reply:
         compiled, reply = self._begin(request), Reply({})
@@ -248,14 +255,14 @@ class Rank:
 
     def _begin(self, request: StepRequest) -> CompiledStep:
         progress = self._progress
-        if self._groups.rank:
+        if self.groups.rank:
             allocator.tune(is_limited=self.plan.shard is not None)
         progress.batches_trained, progress.batches_inferred = request.batches_done
         progress.scale.value = request.scale or 1.0
         self.kernels.choices = request.kernels | self.kernels.choices
         for kind, count in request.expected.items():
             self.jit.expect(kind, count)
-        if (self._groups.rank or self._catalogue.cut) and self.optimizer is not None:
+        if (self.groups.rank or self._catalogue.is_apart) and self.optimizer is not None:
             for group, numbers in zip(self.optimizer.param_groups, request.groups, strict=False):
                 group.update(numbers)
         if self._compiled is None or self._compiled.is_stale:
@@ -311,9 +318,8 @@ class Rank:
     ) -> Iterator[tuple[int, MicroBatchResult]]:
         kind, counts = request.kind, request.denominators
         trained = None if request.action == "infer" else list(peers.indices)
-        given = self._held, self._catalogue, self._groups, self._own_plan, self.kernels
         # It is kept only if no pass fails, since that leaves FSDP in mid-step.
-        sharded, self._sharded = self._sharded or ShardedModule(self._make_objective, *given), None
+        sharded, self._sharded = self._sharded_module(), None
 
         def run(part: Any, number: int, *scale: Tensor) -> MicroBatchResult:
             batch, denominators, own_scale = step.arguments(part, counts, kind)

@@ -1,10 +1,11 @@
 """One model's use of a pool: what its ranks have been sent, and what they still need."""
 
+import functools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ipukeras.compiler_core.distributed import serialization
+from ipukeras.compiler_core.distributed import lockstep, serialization
 from ipukeras.compiler_core.distributed.launcher import Request, WorkerPool, request
 from ipukeras.compiler_core.distributed.messages import Failure, Reply, Settings, StepRequest
 from ipukeras.compiler_core.distributed.rank import Rank
@@ -13,6 +14,7 @@ from ipukeras.compiler_core.distributed.state_sync import StateSync
 from ipukeras.compiler_core.distributed.topology import Grid
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.runners.base import OwnData, SplitCheck
 
 
 class Session:
@@ -29,7 +31,9 @@ class Session:
 
     def call(self, requests: Mapping[int, Request]) -> dict[int, Any]:
         """Raises the first rank's failure, if any had one."""
-        replies = self.pool.call(self._number, requests, self.own)
+        return self._checked(self.pool.call(self._number, requests, self.own))
+
+    def _checked(self, replies: dict[int, Any]) -> dict[int, Any]:
         for rank, reply in sorted(replies.items()):
             failure = reply.failure if isinstance(reply, Reply) else reply
             if isinstance(failure, Failure):
@@ -48,9 +52,10 @@ class Session:
         catalogue = state_sync.catalogue()
         held = [state_sync.held_by(rank) for rank in range(self.grid.size)]
         self.call({r: request(Rank.hold, self.grid, catalogue, own) for r, own in enumerate(held)})
-        self.own.optimizer = None if state_sync.cut else state_sync.optimizer
+        self.own.optimizer = None if state_sync.is_apart else state_sync.optimizer
         if optimizer is not None:
-            self._call_all(request(Rank.adopt_optimizer, *optimizer), 0 if state_sync.cut else 1)
+            first = 0 if state_sync.is_apart else 1
+            self._call_all(request(Rank.adopt_optimizer, *optimizer), first)
         state_sync.note_values_sent()
         self.state_sync = state_sync
 
@@ -95,6 +100,19 @@ class Session:
             self._call_all(request(Rank.drop_readers, finished))
             del self.finished_readings[: len(finished)]
         return self.call({rank: request(Rank.step, own) for rank, own in enumerate(requests)})
+
+    def step_in_lockstep(
+        self, own: Any, data: OwnData, position: int, check: SplitCheck, settings: StepRequest
+    ) -> dict[int, Any]:
+        pool = self.pool
+        if pool.loop != (self._number, data.key, position):
+            loop = request(lockstep.follow, data, position, check)
+            pool.start_loop(self._number, loop, functools.partial(lockstep.end, self.own))
+        pool.loop = self._number, data.key, position + 1
+        others = range(1, self.grid.size)
+        return self._checked(
+            pool.beside(lambda: {0: lockstep.update(self.own, own, check, settings)}, others)
+        )
 
     def restore_choices(self, choices: Mapping[int, Any]) -> None:
         ours = {rank: own for rank, own in choices.items() if rank < self.grid.size}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.distributed import dispatch, launcher, remote_batches
+from ipukeras.compiler_core.distributed import dispatch, launcher, namespaces, remote_batches
 from ipukeras.compiler_core.distributed.messages import Failure, Reply, StepRequest
 from ipukeras.compiler_core.distributed.process_groups import Launch
 from ipukeras.compiler_core.distributed.remote_reading import Reading
@@ -26,10 +26,10 @@ from ipukeras.compiler_core.memory.stage_balance import balanced_stages
 from ipukeras.compiler_core.objective import Objective, Report, add_numbers
 from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.runners.base import RemoteReplicas, Runner
+from ipukeras.compiler_core.runners.base import OwnData, RemoteReplicas, Runner, SplitCheck
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import TRAINING, Step
-from ipukeras.compiler_core.utils import trees
+from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.allocator import uploaded
 
 
@@ -127,6 +127,27 @@ class GridRunner(Runner):
         self.progress.advance(report)
         return report
 
+    def train_in_lockstep(
+        self, own: Any, data: OwnData, position: int, check: SplitCheck
+    ) -> tuple[Report, list[Any]] | None:
+        settings = self._common_request("train", [], self.objective, TRAINING)
+        state_sync, _ = self._prepare(settings, [own], self.objective)
+        try:
+            with self._minding_the_pool():
+                session = self._ready_for(settings, self.objective, state_sync, [])
+                replies = session.step_in_lockstep(own, data, position, check, settings)
+        except IndexOutOfRange:  # which the whole batch will name
+            return None
+        if replies[0] is None:
+            return None
+        self._expected = {}
+        self._choices = {rank: reply.choices for rank, reply in replies.items() if rank}
+        targets = [each for _, reply in sorted(replies.items()) for each in reply.targets]
+        settings.count, settings.denominators = len(targets), replies[0].report.denominators
+        report = dispatch.join(replies, settings, [])
+        self.progress.advance(report)
+        return report, targets
+
     def infer(
         self, parts: Sequence[Any], objective: Objective | None = None, kind: str = "inference"
     ) -> Report:
@@ -177,12 +198,12 @@ class GridRunner(Runner):
         if exact and state.get("grid", {}).get("shape") == list(self.grid):
             self._choices, self._must_restore_choices = dict(state["grid"]["choices"]), True
 
-    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
+    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any], data: Any = None) -> Any:
         if self._is_leading:  # from a callback
             return call()
         joined = launcher.joined(self.launch, self._device) if self.launch else None
         if joined and self.is_follower:
-            return _follow(joined)
+            return _follow(joined, data)
         if self._session and not (self._session.pool.is_whole or self._is_ahead):
             self._session = None  # nothing was lost with it
         self._is_leading = True
@@ -220,10 +241,10 @@ class GridRunner(Runner):
                 self._session, self._is_ahead = None, False
             raise
 
-    def _step(
-        self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
-    ) -> tuple[Report, dict[int, Reply]]:
-        request = self._common_request(action, parts, objective, kind)
+    def _prepare(
+        self, request: StepRequest, parts: Sequence[Any], objective: Objective
+    ) -> tuple[StateSync, list[Entry]]:
+        """All that may refuse a step before any rank is asked."""
         if self._state_sync is None or isinstance(self.plan.pipeline, int):
             self._settle(objective, remote_batches.made_real(parts[0]))
         state_sync = self._look_for_changes()
@@ -231,20 +252,39 @@ class GridRunner(Runner):
             self._find_splits(request, parts, objective, state_sync) if self.plan.stages > 1 else []
         )
         if not entries and id(objective) not in self._pickled:
-            if action != "infer":
+            if request.action != "infer":
                 state_sync.refuse_tensor_hooks()
             self._pickled[id(objective)] = state_sync.pickled_objective(objective)
         self._place(state_sync, entries)
+        return state_sync, entries
+
+    def _ready_for(
+        self,
+        request: StepRequest,
+        objective: Objective,
+        state_sync: StateSync,
+        entries: list[Entry],
+    ) -> Session:
+        session = self._up_to_date(state_sync)
+        if entries:
+            session.send_programs(entries, self._splits.keys() | {e.key for e in entries})
+        else:
+            session.send_objective(request.kind, objective, self._pickled[id(objective)])
+        if request.action == "train" and self.optimizer is not None:
+            self._is_ahead = True
+            torch_private.note_optimizer_step(self.optimizer)  # a copy of it may make the step
+        return session
+
+    def _step(
+        self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
+    ) -> tuple[Report, dict[int, Reply]]:
+        request = self._common_request(action, parts, objective, kind)
+        state_sync, entries = self._prepare(request, parts, objective)
         theirs = dispatch.divide(request, parts, entries, self.grid, self.plan)
         try:
             with self._minding_the_pool():
-                session = self._up_to_date(state_sync)
-                if entries:
-                    session.send_programs(entries, self._splits.keys() | {e.key for e in entries})
-                else:
-                    session.send_objective(kind, objective, self._pickled[id(objective)])
+                session = self._ready_for(request, objective, state_sync, entries)
                 self._expected = {}
-                self._is_ahead = self._is_ahead or action == "train"
                 replies = session.step(theirs)
         except IndexOutOfRange:
             self._look_for_error(parts, objective)
@@ -391,7 +431,7 @@ class GridRunner(Runner):
             raise error from None
 
 
-def _follow(ranks: launcher.WorkerPool) -> Any:
+def _follow(ranks: launcher.WorkerPool, data: Any) -> Any:
     from ipukeras.compiler_core.distributed.worker import serve
 
     with contextlib.ExitStack() as stack:
@@ -399,7 +439,8 @@ def _follow(ranks: launcher.WorkerPool) -> Any:
         for number in (signal.SIGINT, signal.SIGTERM):
             if threading.current_thread() is threading.main_thread():
                 stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
-        outcome = serve(ranks.groups)
+        stack.enter_context(namespaces.swapped())
+        outcome = serve(ranks.groups, data)
     if isinstance(outcome, Failure):
         raise outcome.raised_by("rank 0")
     return outcome

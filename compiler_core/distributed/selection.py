@@ -14,8 +14,11 @@ from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.utils.log import say
 
 
-def with_replicas(plan: Plan, given: int | None) -> Plan:
-    """`replicas=None` is one, or under torchrun as many as fill its group."""
+def with_replicas(plan: Plan, given: int | None, is_meta: bool = False) -> Plan:
+    """`replicas=None` is one, or under torchrun as many as fill its group.
+
+    A module that `is_meta` may be too large for the first GPU, so it never goes there whole.
+    """
     launch = Launch.find()
     filling = max(launch.size // plan.stages, 1) if launch else 1
     plan = dataclasses.replace(plan, replicas=filling if given is None else given)
@@ -30,7 +33,9 @@ def with_replicas(plan: Plan, given: int | None) -> Plan:
             f"shard={plan.shard!r} divides among the replicas, but there is only one. Set "
             "replicas, or start the script with torchrun."
         )
-    if plan.shard == "weights" and not plan.sharded_on and (launch or not _why_folded(plan)):
+    is_large = is_meta and plan.stages > 1 and plan.device.type == "cuda"
+    stays_on_host = plan.shard == "weights" or is_large
+    if stays_on_host and not plan.sharded_on and (launch or not _why_folded(plan)):
         return dataclasses.replace(plan, device=torch.device("cpu"), sharded_on=plan.device)
     return plan
 

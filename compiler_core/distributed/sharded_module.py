@@ -90,8 +90,8 @@ class ShardedModule:
             at: nn.Parameter(held[at].new_empty(shape, device="meta"), held[at].requires_grad)
             for at, shape in catalogue.cut.items()
         }
-        self._objective = make((dict(held) | wholes).__getitem__)
-        self._root: Any = _Root(self._objective.module)
+        self.objective = make((dict(held) | wholes).__getitem__)
+        self._root: Any = _Root(self.objective.module)
         self._used: set[int] = set()
         self._watched: dict[int, Tensor] = {}
         with groups.as_default() as group:
@@ -185,7 +185,7 @@ class ShardedModule:
         results: list[Result] = []
 
         def call() -> Tensor | None:
-            results.append(self._objective(batch, denominators))
+            results.append(self.objective(batch, denominators))
             return results[0].loss
 
         self._has_stopped = False  # as all the ranks know
@@ -215,7 +215,7 @@ class ShardedModule:
         try:
             with self._groups.as_default(), rng.eagerly_keyed(seed, self._device):
                 given = batch, denominators, weights, scale, self._forward
-                result = micro_step(self._objective, self._context, *given)
+                result = micro_step(self.objective, self._context, *given)
                 self._root.reshard()
         except Exception as error:
             if self._has_stopped or isinstance(error, WorkerLost):

@@ -82,6 +82,7 @@ class SplitCache:
         trained: Sequence[int] | None,
     ) -> Entry:
         within = dataclasses.replace(plan, recompute=recomputed_within_stages(slots.module, plan))
+        within = dataclasses.replace(within, device=plan.sharded_on or plan.device)
         context = StepContext(slots, within, self._kernels)
         captured, guards = tracing.trace(objective, context, arguments, trained)
         length = len(trees.flatten(arguments[0])[0])

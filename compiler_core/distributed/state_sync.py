@@ -71,6 +71,7 @@ class StateSync:
             [[id(weight) for weight in group] for group in groups],
             self._norms(),
         )
+        self.is_apart = plan.sharded_on is not None  # from rank 0's own, like any other rank's
         self._joins_norms = plan.replica_buffers == "shared"
         everything = range(len(self.tensors) if grid.stages == 1 else 0)
         self.holders: dict[int, tuple[int, ...]] = dict.fromkeys(everything, (0,))
@@ -140,7 +141,7 @@ class StateSync:
         self._owners = self._deal_out()
         norms = self._norms() if self._joins_norms else []
         common = len(self.tensors), buffers, self.holders, frozenset(tables), norms
-        return Catalogue(*common, self._owners, self.cut)
+        return Catalogue(*common, self._owners, self.cut, self.is_apart)
 
     def refuse_tensor_hooks(self) -> None:
         for name, weight in zip(
@@ -166,7 +167,7 @@ class StateSync:
         held: dict[int, Tensor | Blank] = {}
         for index in sorted(i for i, at in self.holders.items() if self.grid.place(rank)[1] in at):
             tensor = held[index] = self.tensors[index]
-            if not (rank or self.cut):
+            if not (rank or self.is_apart):
                 mapped.recall(tensor)
             elif self._is_sent_later(index):
                 held[index] = Blank(
@@ -219,7 +220,8 @@ class StateSync:
 
     def _shared(self) -> list[int]:
         """The tensors that some other rank holds."""
-        return [i for i, stages in self.holders.items() if self.grid.replicas > 1 or stages != (0,)]
+        are_all = self.grid.replicas > 1 or self.is_apart
+        return [index for index, stages in self.holders.items() if are_all or stages != (0,)]
 
     def note_values_sent(self) -> None:
         """They went without their optimizer state."""
@@ -236,7 +238,7 @@ class StateSync:
             if now == (value, state):
                 continue
             stages, size = self.holders[index], size + 3 * self.tensors[index].nbytes
-            for rank in range(0 if self.cut else 1, self.grid.size):
+            for rank in range(0 if self.is_apart else 1, self.grid.size):
                 replica, stage = self.grid.place(rank)
                 part = functools.partial(self._part, index=index, rank=rank)
                 if now[0] != value and stage in stages:
@@ -254,7 +256,7 @@ class StateSync:
     def givers(self) -> list[int]:
         """The ranks that have something which the caller has not."""
         ranks = self.grid.size if self._shard else self.grid.stages
-        return list(range(0 if self.cut else 1, ranks))
+        return list(range(0 if self.is_apart else 1, ranks))
 
     def take(self, changes: Changes, rank: int) -> None:
         for index, value in changes.values.items():

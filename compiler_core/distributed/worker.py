@@ -1,5 +1,6 @@
 """What every rank but 0 does: it answers requests."""
 
+import functools
 import logging
 import os
 import shutil
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from ipukeras.compiler_core.distributed import serialization
+from ipukeras.compiler_core.distributed import lockstep, serialization
 from ipukeras.compiler_core.distributed.launcher import Return
 from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost, wait
 from ipukeras.compiler_core.distributed.rank import Rank
@@ -25,12 +26,13 @@ _ranks: dict[int, Rank] = {}
 
 
 @keeping_memory()
-def serve(groups: ProcessGroups) -> Any:
+def serve(groups: ProcessGroups, loader: Any = None) -> Any:
     """Answers rank 0 until it sends the outcome of the script's call, which is returned."""
-    level = log.logger.level
+    level, lockstep.script.loader = log.logger.level, loader
+    collect = functools.partial(groups.everyone.collect, 0, is_idle=groups.is_local)
     log.logger.setLevel(logging.WARNING)  # rank 0 says the same
     try:
-        while not isinstance(sent := serialization.unpack(groups.everyone.collect(0)), Return):
+        while not isinstance(sent := serialization.unpack(collect()), Return):
             if sent.paths is not None:
                 os.chdir(sent.paths[0])
                 sys.path[:] = sent.paths[1]
@@ -44,6 +46,7 @@ def serve(groups: ProcessGroups) -> Any:
         return sent.outcome
     finally:
         log.logger.setLevel(level)
+        lockstep.script.loader = lockstep.script.cursor = None
 
 
 def _leave(folder: str) -> None:

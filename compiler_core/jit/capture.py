@@ -1,6 +1,7 @@
 """Traces a function of a module's state into a graph, or says why a trace would not be faithful."""
 
 import dataclasses
+import functools
 import itertools
 import traceback
 from collections.abc import Callable
@@ -126,10 +127,12 @@ def capture(
     arguments: Any,
     watched: list[Any],
     device: torch.device,
+    moves: bool = False,
 ) -> Captured:
     """Runs `function` on tensors without values, leaving every object as it was.
 
-    The graph is true to the user's Python only for as long as its `Guards` hold.
+    The graph is true to the user's Python only for as long as its `Guards` hold. With
+    `moves`, the tensors are traced as if they were on `device`.
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -168,12 +171,11 @@ def capture(
         # Copies cost nothing once compiled, and keep a result from aliasing an input.
         return [vector, *(result.detach().clone() for result in results)]
 
-    def example(tensor: Tensor, strides: bool = True) -> Tensor:
+    def example(tensor: Tensor, strides: bool = True, moved: bool = moves) -> Tensor:
+        kind: Any = {"dtype": tensor.dtype, "device": device if moved else tensor.device}
         if not strides:
-            return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        return torch.empty_strided(
-            tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-        )
+            return torch.empty(tensor.shape, **kind)
+        return torch.empty_strided(tensor.shape, tensor.stride(), **kind)
 
     undo = Undo(slots.module, watched)
     generators = rng.host_state()
@@ -195,7 +197,7 @@ def capture(
     if has_drawn:
         raise CompileError("it draws random numbers from Python or NumPy")
     with mode:
-        constants = _lift_constants(graph, example)
-        examples += [example(constant) for constant in constants]
+        constants = _lift_constants(graph, functools.partial(example, moved=False))
+        examples += [example(constant, moved=False) for constant in constants]
     _tidy(graph)
     return Captured(graph, examples, constants, **found)

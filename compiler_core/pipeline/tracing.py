@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ipukeras.compiler_core.jit.capture import Captured, capture
 from ipukeras.compiler_core.jit.guards import Guards, guarded
 from ipukeras.compiler_core.micro_batch import StepContext, micro_step
 from ipukeras.compiler_core.objective import Numbers, Objective, Result
+from ipukeras.compiler_core.utils import trees
 from ipukeras.compiler_core.utils.errors import CompileError
 
 
@@ -48,6 +50,23 @@ class _Joined(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return gradient, *[None] * context.count
+
+
+class _Uploading(TorchFunctionMode):
+    """Moves what stayed on the host with the module, such as a loss's class weights."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def uploaded(tensor: Tensor) -> Tensor:
+            return tensor.to(self._device) if tensor.is_cpu and tensor.ndim else tensor
+
+        given = args, kwargs or {}
+        if not all(tensor.is_cpu for tensor in trees.flatten(given)[0]):
+            given = trees.map_tensors(uploaded, given)
+        return call(*given[0], **given[1])
 
 
 def _entrances(module: nn.Module) -> list[nn.Module]:
@@ -129,26 +148,22 @@ def trace(
     starts = plan.pipeline
     assert isinstance(starts, tuple)
     met: list[str] = []
+    moves = plan.sharded_on is not None
 
     def function(held: list[Tensor], given: Any, in_range: Any) -> tuple[Any, Any]:
         marked = _Marked(objective, starts, held[0], trains)
         weights = [slots.parameters[position] for position in trained or ()]
         batch, denominators, scale = given
-        result = micro_step(
-            marked,
-            context,
-            batch,
-            denominators,
-            [*weights, marked.anchor] if trains else None,
-            scale,
-        )
+        learners = [*weights, marked.anchor] if trains else None
+        with _Uploading(plan.device) if moves else contextlib.nullcontext():
+            result = micro_step(marked, context, batch, denominators, learners, scale)
         held[0].clone()
         met.extend(marked.met)
         return (result.loss, result.sums), (result.outputs, result.gradients[:-1])
 
     beacon = torch.zeros((), device=plan.device)
     record = functools.partial(
-        capture, function, slots, [beacon], arguments, objective.watched(), plan.device
+        capture, function, slots, [beacon], arguments, objective.watched(), plan.device, moves
     )
     try:
         captured = guarded(record, objective, context, trains, *arguments[:2])

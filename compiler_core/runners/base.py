@@ -1,6 +1,6 @@
 """What a front end sees of a runner, whether that works in one process or in many."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -32,6 +32,28 @@ class RemoteReplicas(Protocol):
 
     def start_reading(self, readers: Sequence[Any], data: Any) -> Any:
         """A `distributed.remote_reading.Reading`."""
+
+
+class OwnData(Protocol):
+    """A pass in which each rank of torchrun reads the loader that its own script has made."""
+
+    @property
+    def key(self) -> Hashable:
+        """Tells one reading of a pass from another."""
+
+    def batches(self, loader: Any, rank: int) -> Iterator[Any]: ...
+
+
+class SplitCheck(Protocol):
+    """Stands in for the look at a whole batch that no rank then has."""
+
+    def counts(self, objective: Any, part: Any) -> Any: ...
+
+    def holds(self, counts: Sequence[Any]) -> bool:
+        """Whether micro-batches with these counts add up as the objective has it."""
+
+    def kept(self, part: Any) -> Any:
+        """What rank 0 needs of a micro-batch, for the metrics."""
 
 
 class Runner(Opaque):
@@ -91,6 +113,15 @@ class Runner(Opaque):
         """One update from these micro-batches. One that is not applied changes nothing."""
         raise NotImplementedError
 
+    def train_in_lockstep(
+        self, own: Any, data: OwnData, position: int, check: SplitCheck
+    ) -> tuple[Report, list[Any]] | None:
+        """One update from each rank's batch at that position, of which `own` is this one's.
+
+        It gives what `check` has kept of the micro-batches too. None asks for the whole batch.
+        """
+        return None
+
     def most_at_once(self, batch: Any) -> int:
         """How many batches like this one `train_many` would now take."""
         return 1
@@ -116,11 +147,11 @@ class Runner(Opaque):
     def synchronise(self) -> None:
         """Brings the caller's module and optimizer up to date, if the work is done elsewhere."""
 
-    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
+    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any], data: Any = None) -> Any:
         """Makes one call of the front end's, such as `fit`.
 
         Under torchrun only rank 0 makes it. The others serve it meanwhile, and return `shared` of
-        its result, or raise what it raises.
+        its result, or raise what it raises. `data` is what this rank's own call was given.
         """
         return call()
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ipukeras.compiler_core import on_device, pinned, rng, trees
 from ipukeras.data.batches import Batch
+from ipukeras.data.distributed_samplers import OwnRows, Share
 from ipukeras.data.sources import LoaderSource, Source
 
 
@@ -56,6 +57,12 @@ class Feed:
                     return None
                 self._begin_pass()
         return self._next
+
+    def share(self) -> Share | None:
+        """Unless the next batch is whole."""
+        if isinstance(self.source, OwnRows) and self.position < self.source.full_batches:
+            return Share(self.source, self.pass_number, self.position)
+        return None
 
     def _check_end_of_pass(self, used_in_epoch: int) -> None:
         if self.limit is not None and not self.source.is_repeatable and self.position:

@@ -23,6 +23,7 @@ from ipukeras.compiler_core import (
     waits,
 )
 from ipukeras.data import Batch, Feed
+from ipukeras.data.distributed_samplers import Share
 from ipukeras.diagnosis import NonFiniteError
 from ipukeras.engine import eval_loop, own_steps, probes, schedule_checks
 from ipukeras.engine.frozen import FrozenWeights
@@ -60,6 +61,7 @@ class FitLoop(Opaque):
         self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
         self.report: Report | None = None
         self.last_batch: Any = None
+        self._share: Share | None = None  # if that was only this rank's part of a batch
         self.has_failed = False  # true in `on_train_end` after an error or an interrupt
         given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
         self.history = next((each for each in given if isinstance(each, History)), History())
@@ -279,29 +281,36 @@ class FitLoop(Opaque):
 
     def _update(self, batch: Batch) -> None:
         setup, refusal = self.setup, None
+        self.last_batch, self._share = batch, self.feed.share()
+        rows = batch.rows * (self._share.source.ranks if self._share else 1)
         try:
             if not self._is_prepared:
-                self._prepare(batch)
+                self._prepare(self._whole_batch())
             began = time.perf_counter() - self._seconds_compiling()
-            self._is_between_updates, self.last_batch = False, batch
+            self._is_between_updates = False
             if self._has_own_step:
                 refusal = self._call_own_step(batch)
             else:
-                self.report, parts = setup.update(batch, setup.training)
+                done = self._share and setup.update_in_lockstep(batch, self._share)
+                batch = batch if done else self._whole_batch()
+                self.report, parts = done or setup.update(batch, setup.training)
                 self.recent_losses.append({"loss": self.report.loss})
                 if self.report.counts:
                     self.running_metrics.add(self.report, batch, parts)
         except Exception as error:
             diagnosis.explain(error, setup.module, self._place(), batch)
         if not self._has_own_step and self.report and not self.report.applied:
-            refusal = setup.refusal(self.report, batch, self._place(), self._locate)
+            refusal = setup.refusal(self.report, self._whole_batch(), self._place(), self._locate)
         if refusal is not None:
             self._handle_refusal(refusal)
         self.feed.advance()
         self.batch += 1
-        self.rows += batch.rows
+        self.rows += rows
         self.seconds += time.perf_counter() - self._seconds_compiling() - began
         self._is_between_updates = True
+
+    def _whole_batch(self) -> Batch:
+        return self._share.whole() if self._share else self.last_batch
 
     def _seconds_compiling(self) -> float:
         return sum(each.runner.jit.seconds_compiling for each in self.setup.members.values())
@@ -410,7 +419,7 @@ class FitLoop(Opaque):
         if self.last_batch is None:
             return {}
         self._take_back_model()
-        return probes.gradients(self.setup, self.last_batch)
+        return probes.gradients(self.setup, self._whole_batch())
 
     def call_module(self, watcher: contextlib.AbstractContextManager[Any]) -> None:
         probes.call_module(self.setup, self.last_batch, watcher)

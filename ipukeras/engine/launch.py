@@ -25,7 +25,8 @@ def on_the_grid(method: Method) -> Method:
     def led(model: Any, *args: Any, **kwargs: Any) -> Any:
         if model._state.setup is None:
             return method(model, *args, **kwargs)
-        result = model._state.setup.lead(lambda: method(model, *args, **kwargs), _shared)
+        data = args[0] if args else kwargs.get("x")
+        result = model._state.setup.lead(lambda: method(model, *args, **kwargs), _shared, data)
         if isinstance(result, History):
             model.history = result
         return result

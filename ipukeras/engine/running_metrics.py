@@ -71,7 +71,8 @@ class RunningMetrics:
         for _, key, observer in self._present(self._observers):
             outputs = [each[self.scoring.shown.index(key)] for each in report.outputs]
             pairs = list(zip(outputs, parts, strict=True))
-            if len(parts) > 1 and all(isinstance(o, Tensor) and o.ndim for o in outputs):
+            is_whole = len(parts) > 1 and batch.rows == sum(part.rows for part in parts)
+            if is_whole and all(isinstance(o, Tensor) and o.ndim for o in outputs):
                 pairs = [(torch.cat(outputs), batch)]
             for output, part in pairs:
                 is_function = isinstance(observer, metrics.Function)

@@ -18,6 +18,7 @@ from ipukeras.compiler_core import (
     check_stage_names,
     listed,
     make_runner,
+    mapped,
     marks,
     meta,
     on_device,
@@ -33,6 +34,7 @@ from ipukeras.compiler_core import (
 from ipukeras.data import Batch, Normaliser
 from ipukeras.data.batches import Columns
 from ipukeras.data.categories import Categories
+from ipukeras.data.distributed_samplers import Share
 from ipukeras.data.tokens import Padding
 from ipukeras.diagnosis import NonFiniteError, non_finite_error
 from ipukeras.engine import keras_modules, language_models, objectives, parameter_groups, survey
@@ -283,7 +285,8 @@ class TrainingSetup(Opaque):
         submodules.select(self.module, plan.recompute)
         if isinstance(plan.pipeline, tuple):
             check_stage_names(self.module, plan.pipeline)
-        return with_replicas(plan, given["replicas"])
+        is_on_disk = any(map(mapped.is_mapped, self.module.parameters()))  # since `load_weights`
+        return with_replicas(plan, given["replicas"], meta.is_meta(self.module) or is_on_disk)
 
     def read_marks(self, batch: Batch, objective: objectives.Scoring) -> None:
         """PopTorch's marks inside `forward` stand for `pipeline` and `recompute`, if not given."""
@@ -294,11 +297,11 @@ class TrainingSetup(Opaque):
             self.planner.requested = with_replicas(plan, self.arguments["replicas"])
         self._has_read_marks = True
 
-    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
+    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any], data: Any = None) -> Any:
         """Makes one call of `Model`'s that runs steps, as `Runner.lead` describes."""
         runner = self.runner
         try:
-            return runner.lead(call, shared)
+            return runner.lead(call, shared, data)
         finally:
             if self.runner is not runner:  # PopTorch's marks have asked for a grid meanwhile
                 self.runner.give_back_threads()
@@ -444,6 +447,11 @@ class TrainingSetup(Opaque):
         self._newest = self._splitter(objective), batch
         return self._newest[0].train(self.runner, batch)
 
+    def update_in_lockstep(self, own: Batch, share: Share) -> tuple[Report, list[Batch]] | None:
+        """As `update`, from every rank's own batch. None asks for the whole."""
+        self._newest = self._splitter(self.training), own
+        return self._newest[0].train_in_lockstep(self.runner, own, share)
+
     def score(self, batch: Batch, kind: str) -> tuple[Report, list[Batch]]:
         """As `update`, for evaluation."""
         return self._splitters["evaluation"].infer(self.runner, batch, kind)
@@ -471,7 +479,7 @@ class TrainingSetup(Opaque):
                 return None
             return non_finite_error(place, report, batch, locate, scale.skipped_in_a_row)
         # A compiled step cannot raise, so an eager pass gets the chance to name a bad label.
-        self.gradients()
+        self.gradients(batch)
         return non_finite_error(place, report, batch, locate)
 
     def options(self) -> dict[str, Any]:

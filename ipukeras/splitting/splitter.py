@@ -10,12 +10,14 @@ from torch import Tensor
 from ipukeras import losses
 from ipukeras.compiler_core import Remote, Report, Rows, Runner, listed, say, trees
 from ipukeras.data import Batch
+from ipukeras.data.distributed_samplers import Share
 from ipukeras.engine import keras_modules
 from ipukeras.engine.function_loss import FunctionLoss
 from ipukeras.engine.objectives import Scoring
 from ipukeras.splitting import reductions
 from ipukeras.splitting.gradient_cache import GradientCache
 from ipukeras.splitting.reductions import ROWS, SUM, Reduction
+from ipukeras.splitting.rival_check import RivalCheck
 from ipukeras.splitting.seam import Call
 from ipukeras.splitting.trial import Trial, ignoring_errors
 
@@ -74,6 +76,27 @@ class Splitter:
             return self.cache.train(runner, batch, parts), [batch]
         return runner.train(parts), parts
 
+    def train_in_lockstep(
+        self, runner: Runner, own: Batch, share: Share
+    ) -> tuple[Report, list[Batch]] | None:
+        """None where the whole batch must be seen, for a trial or because the loss couples rows."""
+        is_opaque, runner.objective = bool(self.objective.opaque_losses), self.objective
+        if is_opaque and (self._is_coupled or self._is_trial_due):
+            return None
+        rivals = self._rivals if is_opaque else []
+        check = RivalCheck(rivals, self._tolerance, bool(self.objective.shown))
+        if result := runner.train_in_lockstep(own, share.source.own_pass, share.position, check):
+            self.has_run, self._batches = True, self._batches + is_opaque
+        return result
+
+    @property
+    def _is_trial_due(self) -> bool:
+        return self.is_due or (self._batches > 2 and math.log(self._batches, 4).is_integer())
+
+    @property
+    def _tolerance(self) -> float:
+        return 4 * self._doubt + 1e-6
+
     def infer(self, runner: Runner, batch: Batch, kind: str) -> tuple[Report, list[Batch]]:
         parts = self._split(runner, batch)
         if self.cache and self._needs_cache(parts):
@@ -113,10 +136,10 @@ class Splitter:
         return len(parts) > 1 and (self._is_coupled or is_unproven)
 
     def _keep_track(self, runner: Runner, batch: Batch, size: int) -> None:
-        count, self._batches = self._batches, self._batches + 1
-        if self.is_due or (count > 2 and math.log(count, 4).is_integer()):
+        is_due, self._batches = self._is_trial_due, self._batches + 1
+        if is_due:
             self._measure(runner, batch, size)
-        elif (doubt := self._disagreement(batch)[0]) > 4 * self._doubt + 1e-6:
+        elif (doubt := self._disagreement(batch)[0]) > self._tolerance:
             self._measure(runner, batch, size, afresh=doubt == math.inf)
 
     def _weigh_for_the_logs(self, runner: Runner, batch: Batch) -> None:

@@ -188,6 +188,7 @@ def test_a_script_without_a_guard_runs_once_and_its_death_ends_a_busy_worker(tmp
 
 UNDER_TORCHRUN = """
 import json, os, torch, ipukeras as ik
+from tests.support import own_loaders
 from tests.support.grids import LOOPBACK, SGD, STAGES, Skips, fit, listening, rows
 
 rank, found = int(os.environ["RANK"]), {"epochs": []}
@@ -206,7 +207,7 @@ loader = torch.utils.data.DataLoader(data, 4, sampler=sampler)
 for each in (loader, data):
     found.setdefault("sampled", []).append(model.predict(each, verbose=0).round(4).tolist())
 torch.testing.assert_close(*map(torch.tensor, found["sampled"]), atol=2e-4, rtol=0)
-assert model.fit(loader, verbose=0).params["steps"] == 2
+own_loaders.check()
 try:
     model.fit(rows(28)[0], verbose=0)
 except ValueError as error:
@@ -317,3 +318,27 @@ def test_gpus_or_one_gpu_in_their_place(options):
     fit(model, x, y)
     assert len(runner_of(model).process_ids) == (torch.cuda.device_count() > 1)
     assert_same(model.module.cpu(), plain_loop(module, x, y), 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_the_first_gpu_holds_only_its_stage_of_a_module_made_on_meta(tmp_path):
+    def wide():
+        return nn.Sequential(
+            nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 2**18), nn.Linear(2**18, 5)
+        )
+
+    module, (x, y), loss = wide(), rows(28), nn.CrossEntropyLoss(torch.arange(1.0, 6))
+    ik.Model(module).save_weights(tmp_path / "start.safetensors")
+    with torch.device("meta"):
+        hollow = wide()
+    options = {"loss": loss, "learning_rate": 1e-6}
+    model = compiled(hollow, device="cuda", keeps_workers=False, pipeline=["2"], **options)
+    model.load_weights(tmp_path / "start.safetensors")
+    alone = compiled(module, **options)
+    ours, theirs = (fit(each, x, y, epochs=2).history for each in (model, alone))
+    assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-3)
+    assert_same(model.module, alone.module, 1e-4)
+    assert len(model.optimizer.state) == 8
+    held = runner_of(model)._session.own.module.parameters()
+    assert [(w.numel(), w.is_cuda) for w in held] == [(n, True) for n in (48, 8, 8, 8)]

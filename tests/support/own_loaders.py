@@ -1,0 +1,179 @@
+"""What two ranks of torchrun check when each has a loader with a `DistributedSampler`."""
+
+import copy
+import functools
+import os
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+import ipukeras as ik
+from ipukeras.compiler_core.distributed import lockstep, rank
+from tests.support.grids import SGD, Skips, assert_same, rows
+
+RANK, SIZE = int(os.environ["RANK"]), 4
+
+
+class Noted(Dataset):
+    def __init__(self, *columns, noise=0.0, broken=()):
+        self.columns, self.noise, self.broken, self.read = columns, noise, broken, []
+
+    def __len__(self):
+        return len(self.columns[0])
+
+    def __getitem__(self, row):
+        if row in self.broken:
+            raise OSError(f"row {row} is gone")
+        self.read.append(row)
+        x, y = (column[row] for column in self.columns)
+        return x + self.noise * (random.random() + torch.rand(())) if self.noise else x, y
+
+
+def loader_of(data, shuffle=True, size=SIZE, **options):
+    return DataLoader(data, size, sampler=DistributedSampler(data, 2, RANK, shuffle), **options)
+
+
+def model_of(module, loss="crossentropy", scheduler=None, **options):
+    model = ik.Model(copy.deepcopy(module))
+    optimizer = SGD(model.module.parameters())
+    options["learning_rate"] = scheduler and scheduler(optimizer)
+    model.compile(optimizer, loss, **{"jit_compile": False, "device": "cpu", "seed": 0} | options)
+    return model
+
+
+def updates(count, epoch, shuffle=True):
+    """The rows of each, rank by rank, without those that the sampler repeats."""
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(epoch))
+    order = order if shuffle else torch.arange(count)
+    return [torch.cat([each[0::2], each[1::2]]) for each in order.split(2 * SIZE)]
+
+
+def halving(optimizer):
+    return torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
+
+
+def equals_a_plain_loop_without_a_request_for_each_update(shard, patch):
+    module, (x, y) = Skips(), rows(47)
+    data, calls = Noted(x, y), []
+    for owner, name in ((lockstep, "follow"), (lockstep, "update"), (rank.Rank, "step")):
+        real = getattr(owner, name)
+
+        @functools.wraps(real)
+        def noted(*given, real=real):
+            calls.append(real.__name__)
+            return real(*given)
+
+        patch.setattr(owner, name, noted)
+    options = {"scheduler": halving, "metrics": ["accuracy", "f1"], "shard": shard}
+    model = model_of(module, micro_batch_size=SIZE, **options)
+    history = model.fit(loader_of(data), epochs=2, verbose=0).history
+    if RANK:  # five full batches in each epoch, and a request only for the short sixth
+        assert [calls.count(name) for name in ("follow", "update", "step")] == [2, 12, 12]
+        own = [each[SIZE:] for epoch in (0, 1) for each in updates(47, epoch)[:5]]
+        assert data.read[:20] + data.read[24:44] == torch.cat(own).tolist()
+        return
+    assert len(data.read) == 2 * (20 + 7) + 2 * SIZE  # and one whole batch, to look at the module
+    optimizer = SGD(module.parameters())
+    scheduler = halving(optimizer)
+    for epoch in range(2):
+        outputs = []
+        for batch in (order := updates(47, epoch)):
+            outputs.append(torch.cat([module(x[part]) for part in batch.split(SIZE)]))
+            functional.cross_entropy(outputs[-1], y[batch]).backward()
+            optimizer.step(), optimizer.zero_grad(), scheduler.step()
+    assert_same(model.module, module)
+    logits, labels = torch.cat(outputs).detach(), y[torch.cat(order)]
+    scorer = ik.Model(nn.Identity())
+    scorer.compile(
+        torch.optim.SGD([torch.zeros(1)]),
+        "crossentropy",
+        ["accuracy", "f1"],
+        replicas=1,
+        device="cpu",
+    )
+    scores = scorer.evaluate(logits, labels, verbose=0, return_dict=True)
+    assert {name: values[-1] for name, values in history.items()} == pytest.approx(scores, abs=1e-5)
+
+
+def padded(pairs):
+    pad = functools.partial(nn.utils.rnn.pad_sequence, batch_first=True)
+    return pad([x for x, _ in pairs]), pad([y for _, y in pairs], padding_value=-100)
+
+
+def own_loss(output, target):
+    return functional.cross_entropy(output.flatten(0, 1), target.flatten())
+
+
+def a_loss_of_ones_own_is_exact_when_only_the_other_rank_gets_padding():
+    lengths = [3] * 24 + [3, 1, 3, 5] * 4 + [3, 1, 3, 2] * 6
+    x, y = ([torch.randint(1, 5, (n,)) for n in lengths] for _ in range(2))
+    module = nn.Sequential(nn.Embedding(5, 6), nn.Linear(6, 5))
+    model = model_of(module, own_loss)
+    model.fit(loader_of(Noted(x, y), False, collate_fn=padded), verbose=0)
+    optimizer = SGD(module.parameters())
+    for batch in updates(len(x), 0, False):
+        ids, labels = padded([(x[row], y[row]) for row in batch])
+        own_loss(module(ids), labels).backward()
+        optimizer.step(), optimizer.zero_grad()
+    assert int(os.environ["RANK"]) == RANK  # though this module's settings went with the loss
+    if not RANK:
+        assert_same(model.module, module)
+
+
+class Break(ik.callbacks.Callback):
+    def __init__(self, is_armed):
+        super().__init__()
+        self.is_armed = is_armed
+
+    def on_train_batch_end(self, batch, logs=None):
+        if self.is_armed and (len(self.model.history.epoch), batch) == (1, 2):
+            raise KeyError("broken off")
+
+
+def a_resume_draws_the_same_augmentations():
+    module, data = nn.Sequential(nn.Dropout(0.2), Skips()), Noted(*rows(44), noise=0.1)
+
+    def run(folder, is_armed=False):
+        model = model_of(module, precision="mixed_float16")
+        callbacks = [ik.callbacks.BackupAndRestore(folder, save_freq=2), Break(is_armed)]
+        model.fit(loader_of(data), epochs=2, callbacks=callbacks, verbose=0)
+        return model.module
+
+    whole = run("whole")
+    with pytest.raises(KeyError, match="broken off"):
+        run("broken", True)
+    assert_same(run("broken"), whole, 0)
+
+
+def a_callbacks_change_to_the_data_set_reaches_the_other_rank():
+    data = Noted(*rows(16))
+    louder = ik.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: setattr(data, "noise", n + 1))
+    model_of(Skips()).fit(loader_of(data), epochs=2, callbacks=[louder], verbose=0)
+    assert data.noise == 2 and (not RANK or len(data.read) == 16)
+
+
+def errors_of_the_other_rank_end_the_call_on_both():
+    model, (x, y) = model_of(Skips()), rows(32)
+    with pytest.raises(OSError, match="row 9 is gone"):
+        model.fit(loader_of(Noted(x, y, broken=[9]), False), verbose=0)
+    with pytest.raises(ValueError, match="rank 1 must give fit such a loader too"):
+        model.fit(loader_of(Noted(x, y), size=SIZE + RANK), verbose=0)
+    x[11, 0] = torch.nan
+    with pytest.raises(FloatingPointError, match="batch 2"):
+        model.fit(loader_of(Noted(x, y), False), verbose=0)
+
+
+def check():
+    for shard in (None, "optimizer", "weights"):
+        torch.manual_seed(0)
+        with pytest.MonkeyPatch.context() as patch:
+            equals_a_plain_loop_without_a_request_for_each_update(shard, patch)
+    torch.manual_seed(0)
+    a_loss_of_ones_own_is_exact_when_only_the_other_rank_gets_padding()
+    a_resume_draws_the_same_augmentations()
+    a_callbacks_change_to_the_data_set_reaches_the_other_rank()
+    errors_of_the_other_rank_end_the_call_on_both()
