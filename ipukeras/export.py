@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import data
-from ipukeras.compiler_core import HALF_TYPES, disk, probe, trees
+from ipukeras.compiler_core import HALF_TYPES, disk, probe, torch_private, trees
 from ipukeras.engine.training_setup import float_type
 
 __all__ = ["export_module"]
@@ -235,7 +235,7 @@ def _trace(
     try:
         axes = _free_axes(args, kwargs)
         # Without gradients, attention layers take a fused path that only this torch can run.
-        with torch.enable_grad():
+        with torch.enable_grad(), torch_private.leaving_no_buffer_hook():
             return torch.export.export(module, args, kwargs, dynamic_shapes=axes, strict=False)
     except Exception as error:
         reason = _first_line(error)

@@ -97,6 +97,18 @@ def has_global_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS)
 
 
+@contextlib.contextmanager
+def leaving_no_buffer_hook() -> Iterator[None]:
+    """A failed `torch.export` leaves one, which every later assignment of a buffer would run."""
+    hooks = nn.modules.module._global_buffer_registration_hooks
+    before = set(hooks)
+    try:
+        yield
+    finally:
+        for key in hooks.keys() - before:
+            del hooks[key]
+
+
 def collate_functions() -> dict[Any, Callable[..., Any]]:
     """The manual tells users to add their types to this table, but it has no public name."""
     return torch.utils.data._utils.collate.default_collate_fn_map

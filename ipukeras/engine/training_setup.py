@@ -449,8 +449,10 @@ class TrainingSetup(Opaque):
 
     def update_in_lockstep(self, own: Batch, share: Share) -> tuple[Report, list[Batch]] | None:
         """As `update`, from every rank's own batch. None asks for the whole."""
-        self._newest = self._splitter(self.training), own
-        return self._newest[0].train_in_lockstep(self.runner, own, share)
+        splitter = self._splitter(self.training)
+        done = splitter.train_in_lockstep(self.runner, own, share)
+        self._newest = splitter, share.whole() if done and not done[0].applied else own
+        return done
 
     def score(self, batch: Batch, kind: str) -> tuple[Report, list[Batch]]:
         """As `update`, for evaluation."""
@@ -479,7 +481,7 @@ class TrainingSetup(Opaque):
                 return None
             return non_finite_error(place, report, batch, locate, scale.skipped_in_a_row)
         # A compiled step cannot raise, so an eager pass gets the chance to name a bad label.
-        self.gradients(batch)
+        self.gradients()
         return non_finite_error(place, report, batch, locate)
 
     def options(self) -> dict[str, Any]:

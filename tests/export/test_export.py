@@ -238,7 +238,7 @@ def test_a_failed_export_says_why_and_changes_nothing(tmp_path, function):
         export_module(module, tmp_path / "model.pt2", floats(3, 2))
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
     assert (module.training, module.frozen.training, module.live.training) == (True, False, True)
-    assert not module._forward_hooks
+    assert not (module._forward_hooks or nn.modules.module._global_buffer_registration_hooks)
 
 
 def test_an_operator_that_onnx_lacks_is_named(tmp_path):

@@ -6,6 +6,7 @@ from torch import nn
 
 from ipukeras import poptorch
 from tests.poptorch.support import Calls, assert_same_state, batching, infer, plain_step, with_twin
+from tests.support.training import notices
 
 
 def square(value):
@@ -72,11 +73,12 @@ def test_forward_may_overwrite_what_the_backward_pass_needs(request, forward, pl
         plain_step(twin, loss)
         twin.memory = memory
         expected.append(changed.clone())
-    poptorch.trainingModel(model, batching(iterations=3))(x)
+    with notices() as said:
+        poptorch.trainingModel(model, batching(iterations=3))(x)
     assert_same_state(model, twin)
     torch.testing.assert_close(x, torch.cat(expected))
     assert not (x.requires_grad or model.memory.requires_grad)
-    assert len(runs) == 3 or forward is activation_into_buffer  # which the core keeps eager
+    assert len(runs) == 3 or forward is activation_into_buffer, said  # which stays eager
 
 
 @pytest.mark.parametrize("is_captured", [False, True])
