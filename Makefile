@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ON_GPU := import torch; assert torch.cuda.is_available(), 'torch finds no GPU'
 
-.PHONY: quickstart test test-slow test-gpu test-lowest lint docs bench
+.PHONY: quickstart test test-slow test-gpu test-lowest lint docs bench bench-gpu bench-cpu
 
 quickstart: .venv/has-examples
 	$(BIN)/python examples/quickstart.py
@@ -14,7 +15,7 @@ test-slow: .venv/has-dev
 
 # With the torch that is there, since a GPU machine has its own.
 test-gpu:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
+	$(PYTHON) -c "$(ON_GPU)"
 	$(PYTHON) -m pytest -m gpu
 
 test-lowest:
@@ -31,12 +32,22 @@ docs: .venv/has-docs
 	$(BIN)/python docs/site/api.py
 	$(BIN)/mkdocs build
 
-bench: .venv/has-benchmarks
+bench:
+	$(MAKE) bench-$(shell $(PYTHON) -c "$(ON_GPU)" 2>/dev/null && echo gpu || echo cpu)
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu
+
+# About two hours on two cores, most of it for the long runs.
+bench-cpu: .venv/has-benchmarks
 	$(BIN)/python -m benchmarks.defaults
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.memory limit
 	$(BIN)/python -m benchmarks.own_steps
 	$(BIN)/python -m benchmarks.lora
 	$(BIN)/python -m benchmarks.sharding
+	$(BIN)/python -m benchmarks.parallel --jit-compile
+	$(BIN)/python -m benchmarks.defaults --long --rounds 1 --against plain torch.compile trainer
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

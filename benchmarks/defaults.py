@@ -42,6 +42,8 @@ CASES = {
     "resnet50": Case("images", "resnet50", 16, 20, 160),
     "mlp": Case("mlp", "mlp", 32, 10_000),
 }
+# With so many times the updates, a plain loop takes about five minutes.
+LONG = {"minilm": 6, "distilgpt2": 6, "resnet18": 7, "resnet50": 8}
 # These show whether the gains carry over to other models.
 OTHERS = {
     "distilbert": Case("classifier", "distilbert/distilbert-base-uncased", 16, 24),
@@ -187,19 +189,19 @@ def measure(title: str, case: Case, options: argparse.Namespace) -> None:
 def main() -> None:
     cases = CASES | OTHERS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(cases))
+    parser.add_argument("cases", nargs="*", help=", ".join(cases))
     parser.add_argument("--against", nargs="+", default=["plain"], choices=list(CONTENDERS)[1:])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--times", type=int, default=1, help="as many updates")
+    parser.add_argument("--long", action="store_true", help="runs of five minutes")
     parser.add_argument("--banking77", default=os.environ.get("BANKING77"))
     options = parser.parse_args()
     print(
         "| Model | Contender | Seconds | Time / ours | Peak MiB | Loss |\n|---|---|---|---|---|---|"
     )
-    for title in options.cases:
-        case = cases[title]
+    for title in options.cases or (LONG if options.long else CASES):
+        case, times = cases[title], LONG.get(title, 7) if options.long else 1
         if case.kind in ("images", "mlp") or options.banking77:
-            measure(title, case._replace(updates=case.updates * options.times), options)
+            measure(title, case._replace(updates=case.updates * times), options)
         else:
             print(f"| {title} | left out: give --banking77 or set BANKING77 | | | | |")
 

@@ -4,8 +4,11 @@ Before each, the ranks pool what the loss is divided by. Rank 0's rates and loss
 its counts, since the schedule and the callbacks are there.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import signal
+import threading
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -113,10 +116,31 @@ class _Cursor:
 
 
 class _Script:
-    """What this rank's own call of `fit` was given."""
+    """What this rank's own call of `fit` was given, and its reading of that."""
 
     loader: Any = None
     cursor: _Cursor | None = None
+    _undo = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def offering(self, loader: Any) -> Iterator[None]:
+        self.loader = loader
+        try:
+            with self._undo:
+                yield
+        finally:
+            self.loader = self.cursor = None
+
+    def batch(self, data: OwnData, position: int, rank: int) -> Any:
+        if self.cursor is None or self.cursor.data.key != data.key:
+            self.cursor = _Cursor(data, self.loader, rank)
+        batch = self.cursor.at(position)
+        # Schedulers signal a loader's workers too, and torch's handler would raise in mid-update.
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and callable(handler := signal.getsignal(signal.SIGCHLD)):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._undo.callback(signal.signal, signal.SIGCHLD, handler)
+        return batch
 
 
 script = _Script()
@@ -124,11 +148,9 @@ script = _Script()
 
 def follow(rank: "Rank", data: OwnData, position: int, check: SplitCheck) -> None:
     """The loop of every rank but 0, from that batch of the pass on."""
-    if script.cursor is None or script.cursor.data.key != data.key:
-        script.cursor = _Cursor(data, script.loader, rank.groups.rank)
     while True:
         try:
-            reply = update(rank, script.cursor.at(position), check)
+            reply = update(rank, script.batch(data, position, rank.groups.rank), check)
         except Ended:
             return
         wait(*rank.groups.everyone.post(serialization.pack(reply), 0))

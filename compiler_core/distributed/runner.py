@@ -10,7 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.distributed import dispatch, launcher, namespaces, remote_batches
+from ipukeras.compiler_core.distributed import (
+    dispatch,
+    launcher,
+    lockstep,
+    namespaces,
+    remote_batches,
+)
 from ipukeras.compiler_core.distributed.messages import Failure, Reply, StepRequest
 from ipukeras.compiler_core.distributed.process_groups import Launch
 from ipukeras.compiler_core.distributed.remote_reading import Reading
@@ -440,7 +446,8 @@ def _follow(ranks: launcher.WorkerPool, data: Any) -> Any:
             if threading.current_thread() is threading.main_thread():
                 stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
         stack.enter_context(namespaces.swapped())
-        outcome = serve(ranks.groups, data)
+        stack.enter_context(lockstep.script.offering(data))
+        outcome = serve(ranks.groups)
     if isinstance(outcome, Failure):
         raise outcome.raised_by("rank 0")
     return outcome

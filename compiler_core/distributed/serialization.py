@@ -123,11 +123,13 @@ def dumps(
     `met` gets the names of the Python modules that the receiver will import.
     """
 
+    is_limited = most_bytes < math.inf
+
     class Pickler(_Pickler):
         def persistent_id(self, value: Any) -> Hashable:
             # Checked in advance, since a memory-mapped array would be read whole.
-            is_array = most_bytes < math.inf and isinstance(value, (Tensor, np.ndarray))
-            if is_array and data.tell() + value.nbytes > most_bytes:
+            size = value.nbytes if isinstance(value, Tensor | np.ndarray) and is_limited else 0
+            if is_limited and data.tell() + size > most_bytes:
                 raise OverflowError(f"it holds more than {most_bytes} bytes")
             if met is not None and isinstance(value, type | types.FunctionType | types.ModuleType):
                 met.update(_homes(value))

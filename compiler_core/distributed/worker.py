@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from ipukeras.compiler_core.distributed import lockstep, serialization
+from ipukeras.compiler_core.distributed import serialization
 from ipukeras.compiler_core.distributed.launcher import Return
 from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost, wait
 from ipukeras.compiler_core.distributed.rank import Rank
@@ -26,9 +26,9 @@ _ranks: dict[int, Rank] = {}
 
 
 @keeping_memory()
-def serve(groups: ProcessGroups, loader: Any = None) -> Any:
+def serve(groups: ProcessGroups) -> Any:
     """Answers rank 0 until it sends the outcome of the script's call, which is returned."""
-    level, lockstep.script.loader = log.logger.level, loader
+    level = log.logger.level
     collect = functools.partial(groups.everyone.collect, 0, is_idle=groups.is_local)
     log.logger.setLevel(logging.WARNING)  # rank 0 says the same
     try:
@@ -46,7 +46,6 @@ def serve(groups: ProcessGroups, loader: Any = None) -> Any:
         return sent.outcome
     finally:
         log.logger.setLevel(level)
-        lockstep.script.loader = lockstep.script.cursor = None
 
 
 def _leave(folder: str) -> None:

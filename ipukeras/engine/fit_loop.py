@@ -291,7 +291,7 @@ class FitLoop(Opaque):
             if self._has_own_step:
                 refusal = self._call_own_step(batch)
             else:
-                done = self._share and setup.update_in_lockstep(batch, self._share)
+                done = self._share and self._update_in_lockstep(batch, self._share)
                 batch = batch if done else self._whole_batch()
                 self.report, parts = done or setup.update(batch, setup.training)
                 self.recent_losses.append({"loss": self.report.loss})
@@ -308,6 +308,14 @@ class FitLoop(Opaque):
         self.rows += rows
         self.seconds += time.perf_counter() - self._seconds_compiling() - began
         self._is_between_updates = True
+
+    def _update_in_lockstep(self, batch: Batch, share: Share) -> tuple[Report, list[Batch]] | None:
+        try:
+            return self.setup.update_in_lockstep(batch, share)
+        except Exception:
+            # The signal has ended another rank's loader, so that this update never began.
+            self._is_between_updates = self.is_interrupted
+            raise
 
     def _whole_batch(self) -> Batch:
         return self._share.whole() if self._share else self.last_batch
