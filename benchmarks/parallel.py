@@ -20,6 +20,7 @@ from benchmarks.timing import interleave, ratios, spread
 from benchmarks.workloads import WORKLOADS
 
 MICRO_BATCHES = 8
+RATE = 1e-5  # at a higher one the rows are learned by heart, and denormal numbers slow later rounds
 BASELINE = "one process"
 LIMIT = "2 processes that exchange nothing"
 
@@ -40,7 +41,7 @@ def _setup(name: str, copies: int, updates: int, options: dict[str, Any]) -> Cal
     torch.set_num_threads(1)
     workload = dataclasses.replace(WORKLOADS[name], batch_size=WORKLOADS[name].batch_size // copies)
     model, (x, y) = ik.Model(workload.module()), workload.data(updates)
-    model.compile("adamw", "crossentropy", device="cpu", seed=0, **options)
+    model.compile("adamw", "crossentropy", learning_rate=RATE, device="cpu", seed=0, **options)
     model.fit(x, y, workload.batch_size, steps_per_epoch=2, verbose=0)
     workers = getattr(model._state.compiled("timing").runner, "process_ids", [])
 
