@@ -19,7 +19,6 @@ from ipukeras.applications.bert.data.corpus import Corpus
 from ipukeras.applications.bert.data.masking import MaskedRows
 from ipukeras.applications.bert.data.tagged import Sentences, TaggedRows
 from ipukeras.applications.bert.data.texts import Texts
-from ipukeras.applications.bert.data.tokens import Tokens
 from ipukeras.applications.bert.data.windows import QuestionRows
 from ipukeras.applications.bert.pretraining import Pretrainer, PretrainingAccuracy
 from ipukeras.applications.bert.text_results import TextResults, check_range
@@ -204,11 +203,6 @@ class Bert(TextResults):
             )
         self._tokenizer = tokenizer
         self.config["tokenizer"] = pretrained.stored_tokenizer(tokenizer)
-
-    @functools.cached_property
-    def _tokens(self) -> Tokens:
-        types = getattr(self.transformer.config, "type_vocab_size", 0)
-        return Tokens(self.tokenizer, has_types=types > 1)
 
     def compile_defaults(self) -> dict[str, Any]:
         scoring: dict[str, dict[str, Any]] = {

@@ -1,6 +1,7 @@
 """The methods of `Bert` that take text, and give labels, tags, answers or words."""
 
 import abc
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -22,7 +23,7 @@ from ipukeras.applications.bert.data.windows import QuestionRows
 
 class TextResults(Application):
     task: str
-    _tokens: Tokens
+    transformer: Any
 
     @property
     @abc.abstractmethod
@@ -30,6 +31,11 @@ class TextResults(Application):
 
     @abc.abstractmethod
     def load_data(self, source: Any, *, pad_to_multiple_of: int | None = None) -> TokenRows: ...
+
+    @functools.cached_property
+    def _tokens(self) -> Tokens:
+        types = getattr(self.transformer.config, "type_vocab_size", 0)
+        return Tokens(self.tokenizer, has_types=types > 1)
 
     def _require(self, task: str, what: str) -> None:
         if self.task != task:
