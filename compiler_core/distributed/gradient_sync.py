@@ -61,7 +61,7 @@ class GradientSync:
         stages = [grid.rank(self._replica, stage) for stage in range(grid.stages)]
         self.early: list[int] = []  # what to send during the next backward pass, in order
         if len(peers) > 1:
-            self._replicas = groups.group("replicas", peers)
+            self._replicas = groups.group("replicas", peers, adds=True)
         if len(stages) > 1:
             self._stages = groups.group("stages", stages)
 
@@ -76,9 +76,15 @@ class GradientSync:
         )
 
     def stands_for(self, index: int) -> bool:
-        """Whether this rank's copy is the one that counts, for the norm and for the caller."""
+        """Whether this rank's copy is the one that counts for the caller."""
         is_first = self._catalogue.owners.get(index, 0) == self._replica
         return self.updates(index) and (is_first or index in self._catalogue.cut)
+
+    def measures(self, index: int) -> bool:
+        """Whether this rank's gradient goes into the norm. Replicas share that work."""
+        if index in self._catalogue.owners or index in self._catalogue.cut:
+            return self.stands_for(index)
+        return self.updates(index) and index % self._grid.replicas == self._replica
 
     def agree(
         self, has_failed: bool, loss: float, gradients: Mapping[int, Tensor], others: Iterable[int]
@@ -175,7 +181,7 @@ class GradientSync:
         return uses.nonzero()[:, 0]
 
     def norm(self, own: Tensor) -> Tensor:
-        """The joint norm, from that of the gradients that each rank `stands_for`."""
+        """The joint norm, from that of the gradients that each rank `measures`."""
         square = own.detach().double().cpu().square().reshape(1)
         wait(self._groups.everyone.all_reduce(square))
         return square.sqrt()[0]

@@ -266,7 +266,7 @@ def started(size: int, device: torch.device) -> WorkerPool:
     try:
         workers.start()
         pool = _running[key] = WorkerPool(
-            ProcessGroups(workers.store, 0, size, device, is_local=True), workers
+            ProcessGroups(workers.store, 0, size, device, workers.folder), workers
         )
     except WorkerLost as error:
         raise WorkerLost(_explained(error, workers)) from None
@@ -298,4 +298,4 @@ def joined(launch: Launch, device: torch.device) -> WorkerPool:
     """The ranks that torchrun started. Each of them must call this."""
     store = distributed.PrefixStore(f"ipukeras {device.type}", launch.store())
     ours = distributed.PrefixStore(_attempt(store, launch), store)
-    return WorkerPool(ProcessGroups(ours, launch.rank, launch.size, device, is_local=False))
+    return WorkerPool(ProcessGroups(ours, launch.rank, launch.size, device))

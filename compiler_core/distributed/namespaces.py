@@ -5,6 +5,7 @@ A worker imports those afresh, so it would otherwise compute with their defaults
 
 import contextlib
 import importlib
+import pickle
 import sys
 import types
 import warnings
@@ -55,6 +56,10 @@ def _attributes(name: str) -> Iterator[tuple[str, str, Any]]:
 
 def pickled_setting(value: Any) -> bytes | None:
     """None for what is too large to be a setting."""
+    if (
+        type(value) in _SCALARS and type(value) is not str
+    ):  # most are, and a pickler is slow to make
+        return pickle.dumps(value)
     try:
         with warnings.catch_warnings(action="ignore"):
             data = serialization.dumps(value, {}, _MOST_BYTES)

@@ -75,7 +75,7 @@ class GridPeers(Peers):
 
     def norm(self, gradients: Gradients) -> Tensor:
         pairs = zip(self.indices, gradients, strict=True)
-        norm = self._sync.norm(joint_norm([g for i, g in pairs if self._sync.stands_for(i)]))
+        norm = self._sync.norm(joint_norm([g for i, g in pairs if self._sync.measures(i)]))
         self.has_finished = True
         return norm
 

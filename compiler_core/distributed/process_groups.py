@@ -12,12 +12,14 @@ import pickle
 import re
 import socket
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
 
 from ipukeras.compiler_core.distributed import serialization
+from ipukeras.compiler_core.distributed.shared_sums import SharedSums
 from ipukeras.compiler_core.utils import torch_private
 
 # Between requests our own workers wait for as long as the user thinks.
@@ -77,7 +79,7 @@ class Launch(NamedTuple):
 def _talking() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, ConnectionError, TimeoutError) as error:
         is_late = re.search("timed? ?out", str(error), re.IGNORECASE)
         late = (
             f"a rank was stuck for {_patience().total_seconds():.0f} s, which IPUKERAS_TIMEOUT sets"
@@ -100,6 +102,18 @@ class Group:
     def __init__(self, backend: Any, ranks: Sequence[int]) -> None:
         self.backend, self.ranks = backend, list(ranks)
         self._patience = _patience()
+        self._sums: SharedSums | None = None
+
+    def share_memory(self, folder: Path) -> None:
+        """From now on `all_reduce` goes through files in `folder`, once it is waited for."""
+        place, seconds = self.backend.rank(), self._patience.total_seconds()
+        self._sums = SharedSums(
+            folder,
+            place,
+            len(self.ranks),
+            seconds,
+            lambda: wait(self.all_reduce(torch.zeros(1, device="cpu"))),
+        )
 
     def _transfer(self, work: Any, is_idle: bool = False) -> Transfer:
         # Gloo would give a send or a receive only as long as it was given to connect.
@@ -116,6 +130,8 @@ class Group:
             return self._transfer(self.backend.recv([tensor], self.ranks.index(rank), 0), is_idle)
 
     def all_reduce(self, tensor: Tensor) -> Transfer:
+        if self._sums is not None:
+            return self._sums.start(tensor)
         with _talking():
             return self.backend.allreduce(tensor, timeout=self._patience).wait
 
@@ -174,24 +190,33 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
 
 
 class ProcessGroups:
-    """`is_local` keeps every socket on the loopback interface."""
+    """Processes that we started share a `folder`, and their sockets stay on loopback."""
 
     def __init__(
-        self, store: distributed.Store, rank: int, size: int, device: torch.device, is_local: bool
+        self,
+        store: distributed.Store,
+        rank: int,
+        size: int,
+        device: torch.device,
+        folder: str | None = None,
     ) -> None:
         self.store, self.rank, self.size, self.device = store, rank, size, device
-        self.is_local = is_local
+        self._folder, self.is_local = folder, folder is not None
         self._groups: dict[str, Group] = {}
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        self.everyone = self.group("requests", range(size), on_device=False)
+        self.everyone = self.group("requests", range(size), on_device=False, adds=True)
 
-    def group(self, purpose: str, ranks: Sequence[int], on_device: bool = True) -> Group:
+    def group(
+        self, purpose: str, ranks: Sequence[int], on_device: bool = True, adds: bool = False
+    ) -> Group:
         """On first use this waits for all of `ranks`, so they must ask in one order."""
         name = f"{purpose} {list(ranks)}"
         if name not in self._groups:
             with _talking(), _environment(loopback_settings() if self.is_local else {}):
-                self._groups[name] = Group(self._connect(name, ranks, on_device), ranks)
+                group = self._groups[name] = Group(self._connect(name, ranks, on_device), ranks)
+            if adds and self._folder and not (on_device and self.device.type == "cuda"):
+                group.share_memory(Path(self._folder, f"{purpose} {ranks[0]}-{ranks[-1]}"))
         return self._groups[name]
 
     def _connect(self, name: str, ranks: Sequence[int], on_device: bool) -> Any:

@@ -3,11 +3,11 @@
 import collections
 import functools
 import pickle
-import zlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.distributed import namespaces, serialization
@@ -50,7 +50,7 @@ _ELEMENTWISE = {
 def fingerprint(tensor: Tensor) -> Any:
     """Of the values, because a change through `.data` leaves a tensor's version as it was."""
     raw = as_bytes(tensor.detach().to_dense()).cpu().numpy()
-    return raw.tobytes() if len(raw) < 1024 else zlib.crc32(raw.data)
+    return xxhash.xxh3_64_intdigest(raw.data)
 
 
 class StateSync:

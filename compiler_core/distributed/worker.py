@@ -74,7 +74,7 @@ def main(folder: str, rank: str, size: str, device: str, parent: str) -> None:
     try:
         store.set(f"ready {rank}", "")
         store.wait(["all ready"])
-        serve(ProcessGroups(store, int(rank), int(size), torch.device(device), is_local=True))
+        serve(ProcessGroups(store, int(rank), int(size), torch.device(device), folder))
     except WorkerLost:
         # Rank 0 ends us once it has seen who failed first, unless it is the one.
         _end_with(int(parent), folder)

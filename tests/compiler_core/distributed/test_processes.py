@@ -97,7 +97,7 @@ def test_a_rank_waits_longer_for_a_message_than_for_a_connection(monkeypatch):
 
     def talk(rank):
         group, number = (
-            process_groups.ProcessGroups(store, rank, 3, torch.device("cpu"), False).everyone,
+            process_groups.ProcessGroups(store, rank, 3, torch.device("cpu")).everyone,
             torch.ones(1),
         )
         time.sleep(2.5 if rank == 0 else 0)
