@@ -27,6 +27,7 @@ _FOREVER = datetime.timedelta(days=3650)
 _CONNECTING_LOCALLY = datetime.timedelta(seconds=25)
 _CONNECTING_ACROSS_MACHINES = datetime.timedelta(minutes=30)
 _LOCAL_RANKS = "LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"
+_OPENING_BYTES = 2**15  # most packets fit, and a second message would cost as much as the first
 _INTERFACE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 
 
@@ -153,23 +154,23 @@ class Group:
         return [pickle.loads(each.numpy().tobytes()) for each in padded]
 
     def post(self, packet: serialization.Packet, rank: int) -> list[Transfer]:
-        sizes = torch.tensor([len(tensor) for tensor in packet.large], dtype=torch.int64)
-        body = torch.frombuffer(
-            bytearray(sizes.numpy().tobytes() + packet.header), dtype=torch.uint8
-        )
-        messages = (torch.tensor([len(body), len(sizes)]), body, *packet.large)
-        return [self.send(message, rank) for message in messages]
+        whole = pickle.dumps((packet.header, [len(tensor) for tensor in packet.large]))
+        framed = (len(whole).to_bytes(8) + whole).ljust(_OPENING_BYTES)
+        body = torch.frombuffer(bytearray(framed), dtype=torch.uint8)
+        messages = (*body.tensor_split([_OPENING_BYTES]), *packet.large)
+        return [self.send(message, rank) for message in messages if len(message)]
 
     def collect(self, rank: int, is_idle: bool = False) -> serialization.Packet:
-        opening = torch.empty(2, dtype=torch.int64, device="cpu")
+        opening = torch.empty(_OPENING_BYTES, dtype=torch.uint8, device="cpu")
         wait(self.receive(opening, rank, is_idle))
-        length, count = opening.tolist()
-        body = torch.empty(length, dtype=torch.uint8, device="cpu")
-        wait(self.receive(body, rank))
-        sizes = body[: 8 * count].view(torch.int64).tolist()
-        large = [body.new_empty(size) for size in sizes]
+        framed = opening.numpy().tobytes()
+        if (missing := 8 + int.from_bytes(framed[:8]) - _OPENING_BYTES) > 0:
+            wait(self.receive(rest := opening.new_empty(missing), rank))
+            framed += rest.numpy().tobytes()
+        header, sizes = pickle.loads(framed[8:])
+        large = [opening.new_empty(size) for size in sizes]
         wait(*[self.receive(tensor, rank) for tensor in large])
-        return serialization.Packet(body[8 * count :].numpy().tobytes(), large)
+        return serialization.Packet(header, large)
 
 
 def loopback_settings() -> dict[str, str]:
