@@ -1,7 +1,7 @@
 """The callbacks of one `fit`, `evaluate` or `predict`, in calling order."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ipukeras.callbacks.base import Callback
@@ -57,6 +57,7 @@ class CallbackList:
         hooks = [name for name in vars(Callback) if name.startswith("on_")]
         self._plain = [c for c in self.callbacks if not any(_is_users(c, hook) for hook in hooks)]
         self._begun: list[Callback] = []
+        self.watching: Callable[[str], Any] | None = None  # a context for each hook of the user's
         self.is_midway = False  # a training hook has had only a part of its effects
 
     def _having(self, hook: str) -> Sequence[Callback]:
@@ -73,10 +74,14 @@ class CallbackList:
         self.is_midway = was_midway
 
     def _call_one(self, callback: Callback, hook: str, arguments: tuple[Any, ...]) -> None:
-        if self._generating and callback not in self._plain:
-            with undisturbing(self._generating):
-                getattr(callback, hook)(*arguments)
-        else:
+        if callback in self._plain or not (self._generating or self.watching):
+            getattr(callback, hook)(*arguments)
+            return
+        with contextlib.ExitStack() as stack:
+            if self._generating:
+                stack.enter_context(undisturbing(self._generating))
+            if self.watching and _is_users(callback, hook):
+                stack.enter_context(self.watching(hook))
             getattr(callback, hook)(*arguments)
 
     def _call_all(self, hook: str, arguments: tuple[Any, ...]) -> None:

@@ -4,7 +4,6 @@ The front ends import from this file alone.
 """
 
 from ipukeras.compiler_core import marks, precision, rules
-from ipukeras.compiler_core.distributed.namespaces import pickled_setting
 from ipukeras.compiler_core.distributed.process_groups import Launch, WorkerLost
 from ipukeras.compiler_core.distributed.remote_batches import Remote
 from ipukeras.compiler_core.distributed.remote_reading import can_be_sent
@@ -14,6 +13,7 @@ from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.introspection import meta, probe, rng, submodules
 from ipukeras.compiler_core.introspection.forwards import forwards_replaced
+from ipukeras.compiler_core.introspection.outline import Outline
 from ipukeras.compiler_core.introspection.submodules import matching
 from ipukeras.compiler_core.introspection.undo import Opaque
 from ipukeras.compiler_core.jit.compiled_step import why_eager
@@ -88,6 +88,7 @@ __all__ = [
     "Numbers",
     "Objective",
     "Opaque",
+    "Outline",
     "PathLike",
     "Plan",
     "Remote",
@@ -122,7 +123,6 @@ __all__ = [
     "matching",
     "meta",
     "on_device",
-    "pickled_setting",
     "pinned",
     "plain_pass",
     "precision",

@@ -54,7 +54,7 @@ def _attributes(name: str) -> Iterator[tuple[str, str, Any]]:
                 yield owner, attribute, value
 
 
-def pickled_setting(value: Any) -> bytes | None:
+def _pickled(value: Any) -> bytes | None:
     """None for what is too large to be a setting."""
     if (
         type(value) in _SCALARS and type(value) is not str
@@ -73,7 +73,7 @@ def gather(met: Iterable[str]) -> Settings:
         (name, owner, attribute): data
         for name in _reachable(met)
         for owner, attribute, value in _attributes(name)
-        if (data := pickled_setting(value)) is not None
+        if (data := _pickled(value)) is not None
     }
 
 
@@ -82,7 +82,7 @@ def apply(settings: Settings) -> None:
     for (name, owner, attribute), data in settings.items():
         module = importlib.import_module(name)
         namespace = getattr(module, owner) if owner else module
-        if attribute not in vars(namespace) or pickled_setting(vars(namespace)[attribute]) != data:
+        if attribute not in vars(namespace) or _pickled(vars(namespace)[attribute]) != data:
             if attribute in vars(namespace):
                 _own.setdefault((namespace, attribute), vars(namespace)[attribute])
             setattr(namespace, attribute, serialization.loads(data, lambda key: None))

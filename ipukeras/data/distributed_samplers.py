@@ -1,14 +1,14 @@
 """A loader with a `DistributedSampler` gives one rank's rows, and a step needs them all."""
 
+import contextlib
 import copy
 import itertools
-import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from ipukeras.compiler_core import Plan, pickled_setting, rng
+from ipukeras.compiler_core import Outline, Plan, rng, say
 from ipukeras.data.batches import Batch, Normaliser
 from ipukeras.data.sources import (
     LoaderSource,
@@ -17,6 +17,9 @@ from ipukeras.data.sources import (
     tell_epoch,
     wrapped_in,
 )
+
+# Members of one list or array: between epochs, and between batches.
+_MOST_WATCHED = 2**22, 2**8
 
 
 class _AllRanks:
@@ -65,24 +68,18 @@ def for_all_ranks(source: Source) -> Source:
     return LoaderSource(loader, len(joined), source.seed, source.normaliser)
 
 
-Settings = dict[tuple[int, str], bytes]  # by the place in `_readers`, and the attribute
-
-
-def _readers(loader: Any) -> list[Any]:
-    return [loader.collate_fn, *wrapped_in(loader.dataset)]
-
-
-def _settings(loader: Any) -> Settings:
-    return {
-        (place, name): data
-        for place, reader in enumerate(_readers(loader))
-        for name, value in getattr(reader, "__dict__", {}).items()
-        if name not in ("dataset", "datasets") and (data := pickled_setting(value)) is not None
-    }
+def _seeded(batches: Iterator[Batch], seed: int, first: int = 0) -> Iterator[Batch]:
+    """Each batch has its seed, so a resume draws the same."""
+    for position in itertools.count(first):
+        with all_generators_seeded(rng.mix(seed, position)):
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
 
 
 class OwnPass(NamedTuple):
-    """How any rank reads its own loader. Each batch has its seed, so a resume draws the same."""
+    """How any rank reads its own loader."""
 
     key: int
     number: int
@@ -90,7 +87,6 @@ class OwnPass(NamedTuple):
     shape: tuple[int, int | None]  # the loader's batches and their size, the same on every rank
     normaliser: Normaliser
     must_repeat: bool
-    changes: Settings  # that callbacks, which run only on rank 0, have made there
 
     def batches(self, loader: Any, rank: int) -> Iterator[Batch]:
         sampler = _sampler_in(loader) if isinstance(loader, DataLoader) else None
@@ -99,56 +95,92 @@ class OwnPass(NamedTuple):
                 f"Rank 0's loader has a DistributedSampler, so rank {rank} must give fit such a "
                 f"loader too: for rank {rank}, with {self.shape[0]} batches of {self.shape[1]}."
             )
-        for (place, name), data in self.changes.items() if rank else ():
-            setattr(_readers(loader)[place], name, pickle.loads(data))
         if loader.generator is not None and self.must_repeat:  # no backup would hold its state
             loader = copy.copy(loader)
             vars(loader)["generator"] = None
         source = LoaderSource(loader, None, rng.mix(self.seed, rank), self.normaliser)
         source.must_repeat = self.must_repeat
-        batches = source.batches(self.number)
-        for position in itertools.count():
-            with all_generators_seeded(rng.mix(source.seed, self.number, position)):
-                batch = next(batches, None)
-            if batch is None:
-                return
-            yield batch
+        yield from _seeded(source.batches(self.number), rng.mix(source.seed, self.number))
 
 
 class OwnRows(LoaderSource):
-    """Rank 0's batches, while the other ranks read theirs. A short last batch comes whole."""
+    """Rank 0's batches, while the other ranks read theirs.
+
+    A short last batch comes whole, and so does every batch from `whole_from` on.
+    """
 
     _keys = itertools.count()
+    _has_parted = False  # this process's data from the others', which outlasts a fit
 
     def __init__(self, own: LoaderSource, everyone: LoaderSource) -> None:
         super().__init__(own.loader, everyone.steps, own.seed, own.normaliser)
         self._everyone, self.batch_size = everyone.loader, everyone.batch_size
         self.ranks = _sampler_in(own.loader).num_replicas
-        self._settled, self._changes = _settings(own.loader), Settings()
-        self.full_batches = len(self._everyone.sampler) // self._everyone.batch_size
+        self._full_batches = len(self._everyone.sampler) // self._everyone.batch_size
+        self.whole_from = (0, 0) if self._has_parted else None  # a pass, and a position in it
+        self._unread = 0, 0
+
+    def is_share(self, pass_number: int, position: int) -> bool:
+        is_early = self.whole_from is None or (pass_number, position) < self.whole_from
+        return is_early and position < self._full_batches
+
+    def read_for_all(self) -> None:
+        self.whole_from = self.whole_from or self._unread
+
+    @contextlib.contextmanager
+    def watching(self, hook: str) -> Iterator[None]:
+        """Spans a hook of the user's. It runs only here, so no other rank's data would follow."""
+        if self.whole_from is not None:
+            yield
+            return
+        most, loader = _MOST_WATCHED["batch" in hook], self.loader
+        readers = loader.dataset, loader.collate_fn, loader.worker_init_fn
+        before = Outline(readers, most)
+        yield
+        if not before.matches(Outline(readers, most)):
+            say(f"a callback has changed the data in {hook}, so rank 0 now reads for all ranks")
+            OwnRows._has_parted, (number, position) = True, self._unread
+            # A loader's workers keep their copy until the pass ends.
+            self.whole_from = (number + 1, 0) if position and loader.num_workers else self._unread
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
         shape = len(self.loader), self.loader.batch_size
-        self._changes |= _settings(self.loader).items() - self._settled.items()
-        reading = self.seed, shape, self.normaliser, self.must_repeat, dict(self._changes)
+        reading = self.seed, shape, self.normaliser, self.must_repeat
         self.own_pass = OwnPass(next(self._keys), pass_number, *reading)
-        yield from itertools.islice(self.own_pass.batches(self.loader, 0), start, self.full_batches)
-        for position in range(max(start, self.full_batches), len(self._everyone)):
-            yield self.whole(pass_number, position)
-        self._settled = _settings(self.loader)  # what reading has changed stays each rank's own
+        own, position = itertools.islice(self.own_pass.batches(self.loader, 0), start, None), start
+        while self.is_share(pass_number, position):
+            if (batch := next(own, None)) is None:
+                return
+            position += 1
+            self._unread = pass_number, position
+            yield batch
+        del own  # with its workers
+        self._unread = pass_number + 1, 0
+        # Workers draw from one stream, so they must always start at the same batch.
+        first = position
+        while first and self.loader.num_workers and not self.is_share(pass_number, first - 1):
+            first -= 1
+        yield from itertools.islice(self._wholes(pass_number, first), position - first, None)
 
     def whole(self, pass_number: int, position: int) -> Batch:
+        return next(self._wholes(pass_number, position, position + 1))
+
+    def _wholes(self, pass_number: int, start: int, stop: int | None = None) -> Iterator[Batch]:
         """Every rank's rows, read here."""
         tell_epoch(self._everyone, pass_number)
-        rows = next(itertools.islice(self._everyone.batch_sampler, position, None))
-        loader = copy.copy(self._everyone)
-        by_rank = [row for rank in range(self.ranks) for row in rows[rank :: self.ranks]]
-        # A data set may need its `worker_init_fn`, and so a worker.
-        workers = int(bool(loader.num_workers and loader.worker_init_fn))
-        vars(loader).update(batch_sampler=[by_rank], num_workers=workers, generator=None)
-        vars(loader).update(persistent_workers=False, prefetch_factor=workers or None, timeout=0)
-        with all_generators_seeded(rng.mix(self.seed, self.ranks, pass_number, position)):
-            return self.normaliser(next(iter(loader)))
+        loader, groups = copy.copy(self._everyone), self._everyone.batch_sampler
+        by_rank = [
+            [row for rank in range(self.ranks) for row in rows[rank :: self.ranks]]
+            for rows in itertools.islice(groups, start, stop)
+        ]
+        workers = min(loader.num_workers, len(by_rank))
+        vars(loader).update(batch_sampler=by_rank, num_workers=workers)
+        vars(loader).update(generator=None, persistent_workers=False)
+
+        def read() -> Iterator[Batch]:
+            yield from map(self.normaliser, loader if by_rank else ())
+
+        return _seeded(read(), rng.mix(self.seed, self.ranks, pass_number), start)
 
 
 class Share(NamedTuple):

@@ -60,8 +60,9 @@ class Feed:
 
     def share(self) -> Share | None:
         """Unless the next batch is whole."""
-        if isinstance(self.source, OwnRows) and self.position < self.source.full_batches:
-            return Share(self.source, self.pass_number, self.position)
+        place = self.pass_number, self.position
+        if isinstance(self.source, OwnRows) and self.source.is_share(*place):
+            return Share(self.source, *place)
         return None
 
     def _check_end_of_pass(self, used_in_epoch: int) -> None:
@@ -157,11 +158,15 @@ class Feed:
             has_begun = self.position or self._batches is not None
             state["generators"] = self._generators if has_begun else self._generator_states()
             state["loader"] = self._loader_state
+        if isinstance(self.source, OwnRows):
+            state["whole_from"] = self.source.whole_from
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A stream is replayed up to its place, from the generators with which its pass began."""
         place, source = (state["pass_number"], state["position"]), self.source
+        if isinstance(source, OwnRows):
+            source.whole_from = (stored := state.get("whole_from")) and tuple(stored)
         if place == (self.pass_number, self.position):
             return
         self.close()

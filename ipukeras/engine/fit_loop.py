@@ -23,7 +23,7 @@ from ipukeras.compiler_core import (
     waits,
 )
 from ipukeras.data import Batch, Feed
-from ipukeras.data.distributed_samplers import Share
+from ipukeras.data.distributed_samplers import OwnRows, Share
 from ipukeras.diagnosis import NonFiniteError
 from ipukeras.engine import eval_loop, own_steps, probes, schedule_checks
 from ipukeras.engine.frozen import FrozenWeights
@@ -69,6 +69,8 @@ class FitLoop(Opaque):
             given.append(self.history)
         params = {"verbose": verbose, "epochs": epochs.stop, "steps": feed.steps}
         self.callbacks = CallbackList(given, model, params, self)
+        if isinstance(feed.source, OwnRows):
+            self.callbacks.watching = feed.source.watching
         self._interrupts = Interrupts(self.callbacks.catches_termination)
         self._is_between_updates = True
         self._is_prepared = self._has_told_horizon = False
@@ -488,7 +490,9 @@ class FitLoop(Opaque):
         held_out = self.validation.sources.values() if self.validation else ()
         for source in (self.feed.source, *held_out):
             source.seed = self.setup.seed
-        self.feed.load_state_dict(state["feed"])
+        # A loader must not start before the repeated `on_epoch_begin` has set up its data.
+        if self.is_resuming_epoch or not self._is_in_epoch:
+            self.feed.load_state_dict(state["feed"])
         self.running_metrics.load_state_dict(state["tally"])
         # The stored tiers know the work ahead, and announcing it again would reopen their choices.
         self._has_told_horizon = has_tiers and self.steps_done > 0

@@ -450,6 +450,9 @@ class TrainingSetup(Opaque):
     def update_in_lockstep(self, own: Batch, share: Share) -> tuple[Report, list[Batch]] | None:
         """As `update`, from every rank's own batch. None asks for the whole."""
         splitter = self._splitter(self.training)
+        if self.plan.stages > 1:  # by marks inside `forward`
+            share.source.read_for_all()
+            return None
         done = splitter.train_in_lockstep(self.runner, own, share)
         self._newest = splitter, share.whole() if done and not done[0].applied else own
         return done

@@ -81,6 +81,8 @@ class Splitter:
     ) -> tuple[Report, list[Batch]] | None:
         """None where the whole batch must be seen, for a trial or because the loss couples rows."""
         is_opaque, runner.objective = bool(self.objective.opaque_losses), self.objective
+        if is_opaque and self._is_coupled:
+            share.source.read_for_all()
         if is_opaque and (self._is_coupled or self._is_trial_due):
             return None
         rivals = self._rivals if is_opaque else []

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import ipukeras as ik
 from ipukeras import callbacks as cb
@@ -213,6 +213,28 @@ def test_a_loader_goes_on_where_it_stopped():
 
     with pytest.raises(Crash):
         run(backup(), at_call("on_train_batch_end", 9, Crash))
+    assert_same(run(backup()), run())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_resumed_loader_starts_after_the_epoch_has_set_up_its_data(workers):
+    def run(*callbacks):
+        model, (x, y) = compiled(), arrays()
+        data = Subset(TensorDataset(x, y), range(37))
+        shorten = cb.LambdaCallback(
+            on_epoch_begin=lambda n, _: setattr(data, "indices", range(n, 37))
+        )
+        fit(
+            model,
+            shorten,
+            *callbacks,
+            epochs=2,
+            data=[DataLoader(data, 8, True, num_workers=workers)],
+        )
+        return state(model)
+
+    with pytest.raises(Crash):
+        run(backup(), at_call("on_train_batch_end", 8, Crash))
     assert_same(run(backup()), run())
 
 

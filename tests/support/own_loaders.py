@@ -12,7 +12,10 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import ipukeras as ik
+from ipukeras import poptorch
+from ipukeras.callbacks import LambdaCallback
 from ipukeras.compiler_core.distributed import lockstep, rank
+from ipukeras.data.distributed_samplers import OwnRows
 from tests.support.grids import SGD, Skips, assert_same, rows
 
 RANK, SIZE = int(os.environ["RANK"]), 4
@@ -134,12 +137,17 @@ class Break(ik.callbacks.Callback):
             raise KeyError("broken off")
 
 
-def a_resume_draws_the_same_augmentations():
+def a_resume_draws_the_same_augmentations(louder=False):
     module, data = nn.Sequential(nn.Dropout(0.2), Skips()), Noted(*rows(44), noise=0.1)
 
     def run(folder, is_armed=False):
         model = model_of(module, precision="mixed_float16")
         callbacks = [ik.callbacks.BackupAndRestore(folder, save_freq=2), Break(is_armed)]
+        OwnRows._has_parted, data.noise = False, 0.1
+        if louder:
+            callbacks += [
+                LambdaCallback(on_epoch_begin=lambda n, _: setattr(data, "noise", n + 0.1))
+            ]
         model.fit(loader_of(data), epochs=2, callbacks=callbacks, verbose=0)
         return model.module
 
@@ -149,11 +157,84 @@ def a_resume_draws_the_same_augmentations():
     assert_same(run("broken"), whole, 0)
 
 
-def a_callbacks_change_to_the_data_set_reaches_the_other_rank():
-    data = Noted(*rows(16))
-    louder = ik.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: setattr(data, "noise", n + 1))
-    model_of(Skips()).fit(loader_of(data), epochs=2, callbacks=[louder], verbose=0)
-    assert data.noise == 2 and (not RANK or len(data.read) == 16)
+class Shifted(Dataset):
+    shift = 0.0
+
+    def __init__(self, x, y, workers=0):
+        self.x, self.y, self.workers, self.settings = x, y, workers, {"scale": [1.0]}
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, row):
+        assert bool(torch.utils.data.get_worker_info()) == bool(self.workers)
+        return self.x[row] * self.settings["scale"][0] + self.shift, self.y[row]
+
+
+def a_callbacks_change_to_the_data_counts_for_every_row(hook, change, workers=0, **options):
+    """One process is the reference, whose loader has the rows of both ranks."""
+    module, (x, y), trained = Skips(), rows(28), []
+    for replicas in (2, 1):
+        OwnRows._has_parted, Shifted.shift = False, 0.0
+        data = Shifted(x.clone(), y, workers)
+        loader = loader_of(data, False, num_workers=workers)
+        if replicas == 1:
+            loader = DataLoader(data, batch_sampler=updates(28, 0, False), num_workers=workers)
+        model = model_of(module, replicas=replicas, micro_batch_size=SIZE)
+        hooks = {hook: lambda n, _, data=data: n and change(data)}
+        model.fit(loader, epochs=2, callbacks=[LambdaCallback(**hooks)], verbose=0, **options)
+        model.fit(loader, verbose=0)
+        trained.append(model.module)
+    OwnRows._has_parted = False
+    if not RANK:
+        assert_same(*trained)
+
+
+def a_callback_that_leaves_the_data_alone_leaves_each_rank_its_reading():
+    data, seen = Noted(*rows(16)), []
+    note = LambdaCallback(
+        on_epoch_end=lambda *_: seen.append(len(data)),
+        on_train_batch_end=lambda n, _: seen.append(n),
+    )
+    model_of(Skips()).fit(loader_of(data), epochs=2, callbacks=[note], verbose=0)
+    assert not RANK or len(data.read) == 16
+
+
+def contrastive(output, target):
+    return functional.cross_entropy(output @ output.T, torch.arange(len(output)))
+
+
+def a_loss_that_compares_rows_is_exact():
+    module, (x, y) = nn.Linear(6, 3), rows(44)
+    model = model_of(module, contrastive)
+    model.fit(loader_of(Shifted(x, y, 1), num_workers=1), verbose=0)
+    optimizer = SGD(module.parameters())
+    for batch in updates(44, 0):
+        contrastive(module(x[batch]), None).backward()
+        optimizer.step(), optimizer.zero_grad()
+    if not RANK:
+        assert_same(model.module, module)
+
+
+class Marked(nn.Sequential):
+    def forward(self, x):
+        for ipu, layer in enumerate(self):
+            with poptorch.Block(ipu_id=ipu):
+                x = layer(x)
+        return x
+
+
+def marks_inside_forward_make_stages_of_the_ranks():
+    module, (x, y) = Marked(nn.Linear(6, 6), nn.Linear(6, 9)), rows(28)
+    model = model_of(module, micro_batch_size=SIZE)
+    model.fit(loader_of(Noted(x, y)), verbose=0)
+    optimizer = SGD(module.parameters())
+    for batch in updates(28, 0):
+        functional.cross_entropy(module(x[batch]), y[batch]).backward()
+        optimizer.step(), optimizer.zero_grad()
+    if not RANK:
+        assert model._state.compiled("a test").plan.stages == 2
+        assert_same(model.module, module)
 
 
 def errors_of_the_other_rank_end_the_call_on_both():
@@ -175,5 +256,13 @@ def check():
     torch.manual_seed(0)
     a_loss_of_ones_own_is_exact_when_only_the_other_rank_gets_padding()
     a_resume_draws_the_same_augmentations()
-    a_callbacks_change_to_the_data_set_reaches_the_other_rank()
+    a_resume_draws_the_same_augmentations(louder=True)
+    changed = a_callbacks_change_to_the_data_counts_for_every_row
+    changed("on_epoch_begin", lambda data: setattr(data, "shift", 1.0), steps_per_epoch=2)
+    changed("on_epoch_begin", lambda data: setattr(Shifted, "shift", 1.0), workers=1)
+    changed("on_train_batch_begin", lambda data: data.x.add_(0.1))
+    changed("on_train_batch_end", lambda data: data.settings["scale"].insert(0, 2.0))
+    a_callback_that_leaves_the_data_alone_leaves_each_rank_its_reading()
+    a_loss_that_compares_rows_is_exact()
+    marks_inside_forward_make_stages_of_the_ranks()
     errors_of_the_other_rank_end_the_call_on_both()
