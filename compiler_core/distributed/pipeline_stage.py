@@ -19,6 +19,7 @@ from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program
 from ipukeras.compiler_core.jit.capture import capture
 from ipukeras.compiler_core.jit.cost import Work
 from ipukeras.compiler_core.jit.policy import JitPolicy, ShapeRecord
+from ipukeras.compiler_core.kernels import eager
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.memory.op_counter import FLOPS_PER_BYTE, OpCounter
 from ipukeras.compiler_core.objective import Report
@@ -115,7 +116,14 @@ class Loaded:
                 self._compiled = started[0].programs
         return shape if shape and shape.needs_counting else None
 
-    def run(self, direction: int, values: Values, seed: int | None, device: torch.device) -> None:
+    def run(
+        self,
+        direction: int,
+        values: Values,
+        seed: int | None,
+        device: torch.device,
+        kernels: Kernels,
+    ) -> None:
         piece = self.program.pieces[direction]
         if direction < len(self._compiled) and piece.instructions:
             inputs = [layout.conform(values[name]) for name, layout in piece.inputs.items()]
@@ -127,6 +135,7 @@ class Loaded:
             with (
                 rng.seeded(seed, device),
                 torch.set_grad_enabled(len(self.program.pieces) > 1),
+                eager.using(kernels, True) if device.type == "cpu" else contextlib.nullcontext(),
             ):
                 self._eager[direction](values)
         for name in values.keys() - piece.lasting:
@@ -239,10 +248,10 @@ class Flow:
                 link.expect(waiting[direction][0].loaded.program.pieces[direction].receives, device)
             if direction == BACKWARD:  # so the next stage has this micro-batch's activations
                 self._links[FORWARD].settle(len(waiting[BACKWARD]) - len(waiting[FORWARD]))
-            self._guarded(self._compute, batch, direction, values)
+            self._guarded(self._compute, batch, direction, values, kernels)
             link.send(self._leaving(piece, values))
             if direction == BACKWARD and len(batch.loaded.program.pieces) > POSTPONED:
-                self._guarded(self._compute, batch, POSTPONED, values)
+                self._guarded(self._compute, batch, POSTPONED, values, kernels)
             if direction == BACKWARD or not trains:
                 self._guarded(self._finish, batch, values)
                 del self._in_flight[batch.number]
@@ -279,11 +288,11 @@ class Flow:
             values[program.key] = rng.keys([batch.seed], device)[0]
         self._in_flight[batch.number] = values
 
-    def _compute(self, batch: MicroBatch, direction: int, values: Values) -> None:
+    def _compute(self, batch: MicroBatch, direction: int, values: Values, kernels: Kernels) -> None:
         seed = batch.seed and rng.mix(batch.seed, self._stage, direction)
         counted = self._counted.get(batch.number)
         with counted[1] if counted else contextlib.nullcontext():
-            batch.loaded.run(direction, values, seed, self._plan.device)
+            batch.loaded.run(direction, values, seed, self._plan.device, kernels)
 
     def _finish(self, batch: MicroBatch, values: Values) -> None:
         program, report = batch.loaded.program, self.report

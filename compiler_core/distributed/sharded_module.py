@@ -4,6 +4,7 @@ FSDP needs every rank to make the same calls in the same order. So a rank that h
 left repeats one with no weight, and the ranks check that they agree before each block.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff
 from ipukeras.compiler_core.distributed.process_groups import Group, ProcessGroups, WorkerLost, wait
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.kernels import eager
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Numbers, Objective, Result
@@ -86,6 +88,7 @@ class ShardedModule:
         kernels: Kernels,
     ) -> None:
         self._held, self._groups, self._device = held, groups, plan.device
+        self._kernels = kernels
         wholes = {
             at: nn.Parameter(held[at].new_empty(shape, device="meta"), held[at].requires_grad)
             for at, shape in catalogue.cut.items()
@@ -212,8 +215,11 @@ class ShardedModule:
         weights = None if trained is None else list(every.values())
         self._has_stopped = False
         self._used.clear()
+        ours = (
+            eager.using(self._kernels) if self._device.type == "cpu" else contextlib.nullcontext()
+        )
         try:
-            with self._groups.as_default(), rng.eagerly_keyed(seed, self._device):
+            with self._groups.as_default(), rng.eagerly_keyed(seed, self._device), ours:
                 given = batch, denominators, weights, scale, self._forward
                 result = micro_step(self.objective, self._context, *given)
                 self._root.reshard()

@@ -15,6 +15,7 @@ from ipukeras.compiler_core.utils import torch_private
 
 aten = torch.ops.aten
 _in_use: list[Kernels] = []
+_is_traced: list[bool] = []
 
 
 def _are_plain(*tensors: Tensor) -> bool:
@@ -47,7 +48,7 @@ def _bmm(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _is_last(images: Tensor) -> bool:
-    if not (images.ndim == 4 and _are_plain(images)) or images.is_contiguous():
+    if _is_traced[-1] or not (images.ndim == 4 and _are_plain(images)) or images.is_contiguous():
         return False
     return images.is_contiguous(memory_format=torch.channels_last)
 
@@ -127,10 +128,13 @@ def _overrides() -> Any:
 
 
 @contextlib.contextmanager
-def using(kernels: Kernels) -> Iterator[None]:
+def using(kernels: Kernels, is_traced: bool = False) -> Iterator[None]:
+    """A traced graph's views rely on the layouts of torch's results, so it gets only products."""
     _in_use.append(kernels)
+    _is_traced.append(is_traced)
     try:
         with _overrides()[0]():
             yield
     finally:
         _in_use.pop()
+        _is_traced.pop()

@@ -11,6 +11,7 @@ from torch import nn
 import ipukeras as ik
 from ipukeras.compiler_core import mapped
 from ipukeras.compiler_core.distributed import gradient_sync
+from ipukeras.compiler_core.kernels import products
 from tests.support import files
 from tests.support.grids import (
     CLASSES,
@@ -298,3 +299,17 @@ def test_large_gradients_leave_during_the_backward_pass(micro_batch_size, monkey
     fit(model, x, y, epochs=2)
     assert any(early)
     assert_same(model.module, plain_loop(module, x, y, 12, micro_batch_size, 2, ADAM), 1e-4)
+
+
+@pytest.mark.parametrize("options", [{"pipeline": ["3"]}, {"shard": "weights", **REPLICAS}])
+def test_stages_and_shards_use_our_products(options, monkeypatch):
+    chosen, choose = [], products.choose
+    monkeypatch.setattr(
+        products, "choose", lambda *given: chosen.append(choose(*given)) or chosen[-1]
+    )
+    wide = nn.Linear(6, 512), nn.Tanh(), nn.Linear(512, 512), nn.Linear(512, CLASSES)
+    module, (x, y) = nn.Sequential(*wide), rows(50)
+    model = compiled(copy.deepcopy(module), micro_batch_size=6, **options)
+    fit(model, x, y)
+    assert any(chosen)
+    assert_same(model.module, plain_loop(module, x, y, 12, 6), 1e-4)
