@@ -73,7 +73,9 @@ class Updater:
         self.may_draw = self._has_halves or self.rule is None or not self.rule.matches_step
         self._unsettled = set(range(len(self.weights)))
         self._suits_fused_adam = type(self.rule) is AdamRule and all(
-            weight.is_cpu and weight.dtype is torch.float32 for weight in self.weights
+            (w.is_cpu or w.is_cuda)
+            and (w.device, w.dtype) == (self.weights[0].device, torch.float32)
+            for w in self.weights
         )
 
     def _settle(self, position: int) -> None:

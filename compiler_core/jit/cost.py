@@ -13,7 +13,8 @@ from ipukeras.compiler_core.utils import trees
 # Fitted to the benchmark's workloads. A CPU's rates are for each thread.
 _FLOPS = {"cpu": 100e9, "cuda": 1e13}
 _BYTES = {"cpu": 4e9, "cuda": 4e11}
-_SECONDS_PER_CALL, _SECONDS_PER_STEP = 40e-6, 200e-6
+_SECONDS_PER_STEP = {"cpu": 200e-6, "cuda": 2e-3}
+_SECONDS_PER_CALL = 40e-6
 
 
 @dataclasses.dataclass
@@ -26,7 +27,8 @@ class Work:
         """Of an eager step."""
         threads = torch.get_num_threads() ** 0.9 if device.type == "cpu" else 1
         arithmetic = self.flops / _FLOPS[device.type] + self.traffic / _BYTES[device.type]
-        return _SECONDS_PER_STEP + self.calls * _SECONDS_PER_CALL + arithmetic / threads
+        overhead = _SECONDS_PER_STEP[device.type] + self.calls * _SECONDS_PER_CALL
+        return overhead + arithmetic / threads
 
 
 @contextlib.contextmanager

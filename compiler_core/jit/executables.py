@@ -106,6 +106,9 @@ class CudaGraph(Code):
     ) -> None:
         self._code, self._changing, self._fixed, self.device = code, changing, fixed, device
         self._graph: torch.cuda.CUDAGraph | None = None
+        # cuBLAS has a workspace for each stream. torch 2.11 may keep it for good, and later
+        # releases free it with any graph of that stream, so a program has one stream to itself.
+        self._stream = torch.cuda.Stream(device)
         self._addresses: list[int] | None = None
         self._inputs: Sequence[Tensor] = []
         self._outputs: Sequence[Tensor] = []
@@ -124,7 +127,7 @@ class CudaGraph(Code):
         self._inputs = [t.clone() if at in self._changing else t for at, t in enumerate(inputs)]
         graph, before = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
-            with torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
+            with torch.cuda.graph(graph, None, self._stream, "thread_local"):
                 reserved = torch.cuda.memory_reserved()
                 self._outputs = self._code(list(self._inputs))
         except RuntimeError as error:

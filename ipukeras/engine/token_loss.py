@@ -21,7 +21,8 @@ class _AtTheHead(BaseException):
 
 
 def _pieces(hidden: Tensor, labels: Tensor, classes: int) -> Any:
-    rows = max(_MOST_LOGITS // classes, 1)
+    # The products of a few hundred rows would leave much of a GPU idle.
+    rows = max(_MOST_LOGITS * (4 if hidden.is_cuda else 1) // classes, 1)
     return zip(hidden.split(rows), labels.split(rows), strict=True)
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ipukeras as ik
 from ipukeras.compiler_core import torch_private
+from ipukeras.compiler_core.jit import executables
 from tests.support.training import assert_same, compiled, fit, mlp, notices, table
 
 gpu = pytest.mark.gpu
@@ -92,7 +93,18 @@ def test_a_short_batch_does_not_run_beside_the_graphs_memory():
         model = compiled(module, device="cuda", jit_compile=jit_compile)
         fit(model, *table(5 * 8192 - 200), batch_size=8192)
         peaks.append(torch.cuda.max_memory_reserved())
-    assert peaks[1] < 1.15 * peaks[0]
+    assert peaks[1] < 1.15 * peaks[0] + 2**25  # and cuBLAS's workspace for the graph's stream
+
+
+@gpu
+def test_a_graph_is_recorded_again_on_the_stream_that_it_had(monkeypatch):
+    streams, record = [], torch.cuda.graph
+    monkeypatch.setattr(
+        torch.cuda, "graph", lambda *given: streams.append(given[2]) or record(*given)
+    )
+    monkeypatch.setattr(executables, "_LEAST_POOL_BYTES", -1)
+    assert_as_on_the_cpu(mlp(), loader(82), jit_compile=True)
+    assert len(streams) > 1 and len(set(streams)) == 1
 
 
 @gpu

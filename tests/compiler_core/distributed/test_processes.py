@@ -316,7 +316,7 @@ def test_gpus_or_one_gpu_in_their_place(options):
     module, (x, y) = Skips(nn.LayerNorm), rows(28)
     model = compiled(module, device="cuda", keeps_workers=False, **options)
     fit(model, x, y)
-    assert len(runner_of(model).process_ids) == (torch.cuda.device_count() > 1)
+    assert len(getattr(runner_of(model), "process_ids", ())) == (torch.cuda.device_count() > 1)
     assert_same(model.module.cpu(), plain_loop(module, x, y), 1e-4)
 
 

@@ -101,7 +101,9 @@ def test_a_transformer_in_micro_batches(device):
     for model in (ours, eager):
         fit(model, x, y, batch_size=6, epochs=2)
     assert_same(ours.module, eager.module)
-    torch.testing.assert_close(ours.predict(x, verbose=0), eager.predict(x, verbose=0))
+    # With gradients on, torch avoids its fused layer, whose GELU on CUDA is an approximation.
+    expected = eager.module.eval()(x.to(device)).numpy(force=True)
+    torch.testing.assert_close(ours.predict(x, verbose=0), expected)
     with pytest.raises(IndexError):
         fit(ours, x + 5, y, batch_size=6)
     assert_same(ours.module, eager.module)
