@@ -107,7 +107,7 @@ class CudaGraph(Code):
         self._code, self._changing, self._fixed, self.device = code, changing, fixed, device
         self._graph: torch.cuda.CUDAGraph | None = None
         # cuBLAS has a workspace for each stream. torch 2.11 may keep it for good, and later
-        # releases free it with any graph of that stream, so a program has one stream to itself.
+        # releases free it with any graph of that stream, so each program stays on one stream.
         self._stream = torch.cuda.Stream(device)
         self._addresses: list[int] | None = None
         self._inputs: Sequence[Tensor] = []

@@ -89,11 +89,12 @@ def test_a_short_batch_does_not_run_beside_the_graphs_memory():
     for jit_compile in (False, True):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        module = nn.Sequential(nn.Linear(5, 512), nn.Tanh(), nn.Linear(512, 3))
+        # So wide that cuBLAS's workspace for the graph's stream, 32 MiB on an H100, counts little.
+        module = nn.Sequential(nn.Linear(5, 4096), nn.Tanh(), nn.Linear(4096, 3))
         model = compiled(module, device="cuda", jit_compile=jit_compile)
         fit(model, *table(5 * 8192 - 200), batch_size=8192)
         peaks.append(torch.cuda.max_memory_reserved())
-    assert peaks[1] < 1.15 * peaks[0] + 2**25  # and cuBLAS's workspace for the graph's stream
+    assert peaks[1] < 1.15 * peaks[0]
 
 
 @gpu

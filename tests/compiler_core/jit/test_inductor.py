@@ -104,6 +104,8 @@ def test_a_transformer_in_micro_batches(device):
     # With gradients on, torch avoids its fused layer, whose GELU on CUDA is an approximation.
     expected = eager.module.eval()(x.to(device)).numpy(force=True)
     torch.testing.assert_close(ours.predict(x, verbose=0), expected)
+    if device == "cpu":
+        torch.testing.assert_close(ours.predict(x, verbose=0), eager.predict(x, verbose=0))
     with pytest.raises(IndexError):
         fit(ours, x + 5, y, batch_size=6)
     assert_same(ours.module, eager.module)
