@@ -29,7 +29,7 @@ def losses(session, arrays):
     return anchors[LOSS]
 
 
-def main():
+def main(target=HERE):
     random = np.random.default_rng(0)
     builder = popart.Builder()
     x = builder.addInputTensor("FLOAT", [4, 3], "x")
@@ -44,14 +44,14 @@ def main():
     builder.addOutputTensor(
         builder.aiGraphcore.nllloss([builder.aiOnnx.softmax([normalised]), labels])
     )
-    builder.saveModelProto(HERE / "built.onnx")
+    builder.saveModelProto(target / "built.onnx")
     arrays = {"x": random.random((12, 3), np.float32), "labels": random.integers(2, size=12)}
     for name in OPTIMIZERS:
-        training = session(HERE / "built.onnx", name)
+        training = session(target / "built.onnx", name)
         arrays[f"{name}_first"] = losses(training, arrays)
-        training.modelToHost(HERE / f"{name}.onnx")
+        training.modelToHost(target / f"{name}.onnx")
         arrays[f"{name}_next"] = losses(training, arrays)
-    np.savez(HERE / "expected.npz", **arrays)
+    np.savez(target / "expected.npz", **arrays)
 
 
 if __name__ == "__main__":

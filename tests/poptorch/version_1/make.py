@@ -3,6 +3,7 @@
 Run as `python -m tests.poptorch.version_1.make`.
 """
 
+import functools
 import lzma
 import tempfile
 from pathlib import Path
@@ -31,14 +32,14 @@ def plain(value):
     return [plain(item) for item in (value.values() if isinstance(value, dict) else value)]
 
 
-def record(name, executor, *args, keeps_state=True, export_model=True, **kwargs):
+def record_in(target, name, executor, *args, keeps_state=True, export_model=True, **kwargs):
     """Saves after one call, and records the next."""
     executor(*args, **kwargs)
     state = {key: value.clone() for key, value in executor.state_dict().items()}
     with tempfile.TemporaryDirectory() as folder:
         executor.save(folder, export_model)
         data = Path(folder, "model.poptorch").read_bytes()
-    (HERE / f"{name}.poptorch.xz").write_bytes(lzma.compress(data))
+    (target / f"{name}.poptorch.xz").write_bytes(lzma.compress(data))
     expected[name] = {"args": args, "kwargs": kwargs, "output": plain(executor(*args, **kwargs))}
     if keeps_state:
         expected[name] |= {"saved": state, "next": dict(executor.state_dict())}
@@ -54,7 +55,8 @@ def compressible(module):
     return module.eval()
 
 
-def main():
+def main(target=HERE):
+    record = functools.partial(record_in, target)
     torch.manual_seed(0)
     x, y, labels = torch.randn(24, 3), torch.randn(24, 2), torch.randint(4, (24,))
 
@@ -127,7 +129,7 @@ def main():
     config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
     bert = transformers.BertForSequenceClassification(config).eval()
     record("bert", poptorch.inferenceModel(bert), torch.tensor([[1, 5, 2]]), keeps_state=False)
-    torch.save(expected, HERE / "expected.pt")
+    torch.save(expected, target / "expected.pt")
 
 
 if __name__ == "__main__":
