@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Protocol
@@ -113,8 +114,8 @@ class Run(Protocol):
     def gradients(self) -> dict[str, Tensor]:
         """The gradients on the newest batch at the present weights. Nothing is changed."""
 
-    def call_module(self, watcher: AbstractContextManager[Any]) -> None:
-        """An eager pass over a few rows of the newest batch under `watcher`, changing nothing."""
+    def call_copy(self, watch: Callable[[nn.Module], AbstractContextManager[Any]]) -> None:
+        """Runs a copy of the module on a few rows of the newest batch, within `watch(copy)`."""
 
     def backups(self) -> Backups: ...
 

@@ -218,9 +218,9 @@ class TensorBoard(BuiltinCallback):
     def _add_graph(self) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
+        layers = LayerGraph()
         try:
-            layers = LayerGraph(self.model.module)
-            self._fit_loop.call_module(layers.watching())
+            self._fit_loop.call_copy(layers.watching)
         except Exception as error:  # a picture is not worth the run
             say(f"TensorBoard gets no graph of this module: {error}")
             return

@@ -11,11 +11,13 @@ from ipukeras.compiler_core.distributed.runner import GridRunner
 from ipukeras.compiler_core.distributed.selection import make_runner, replanned, with_replicas
 from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
-from ipukeras.compiler_core.introspection import meta, probe, rng, submodules
-from ipukeras.compiler_core.introspection.forwards import forwards_replaced
+from ipukeras.compiler_core.introspection import lazy_layers, meta, reach, rng, submodules
+from ipukeras.compiler_core.introspection.copies import disposable
+from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
+from ipukeras.compiler_core.introspection.libraries import LIBRARIES, Library
 from ipukeras.compiler_core.introspection.outline import Outline
+from ipukeras.compiler_core.introspection.reach import Opaque
 from ipukeras.compiler_core.introspection.submodules import matching
-from ipukeras.compiler_core.introspection.undo import Opaque
 from ipukeras.compiler_core.jit.compiled_step import why_eager
 from ipukeras.compiler_core.jit.policy import MOST_SHAPES
 from ipukeras.compiler_core.kernels.selection import Kernels
@@ -52,6 +54,7 @@ from ipukeras.compiler_core.utils.errors import (
     require_one_of,
     suggestion,
 )
+from ipukeras.compiler_core.utils.labels import checked_labels
 from ipukeras.compiler_core.utils.log import say, warn
 from ipukeras.compiler_core.utils.text import decode_text, listed, printable
 from ipukeras.compiler_core.utils.torch_private import (
@@ -66,6 +69,7 @@ __all__ = [
     "BEFORE",
     "HALF_TYPES",
     "LAMB",
+    "LIBRARIES",
     "MOST_SHAPES",
     "REHEARSAL",
     "TENSOR_TABLES",
@@ -77,11 +81,13 @@ __all__ = [
     "Estimator",
     "Float32Products",
     "Footprint",
+    "Forward",
     "Gradients",
     "GridRunner",
     "Group",
     "Kernels",
     "Launch",
+    "Library",
     "LocalRunner",
     "LossScale",
     "Number",
@@ -108,12 +114,15 @@ __all__ = [
     "batch_norms",
     "can_be_sent",
     "check_stage_names",
+    "checked_labels",
     "decode_text",
     "disk",
+    "disposable",
     "forwards_replaced",
     "has_hooks",
     "has_values",
     "keeping_memory",
+    "lazy_layers",
     "listed",
     "load_optimizer_state",
     "log",
@@ -127,7 +136,7 @@ __all__ = [
     "plain_pass",
     "precision",
     "printable",
-    "probe",
+    "reach",
     "replacing",
     "replanned",
     "require_count",

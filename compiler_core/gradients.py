@@ -1,6 +1,5 @@
 """Arithmetic on the list of a step's gradients, in which None stands for an unused weight."""
 
-import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.objective import Number
@@ -15,15 +14,6 @@ def added(total: Gradients, gradients: Gradients) -> Gradients:
     both = [(ours, new) for ours, new in pairs if ours is not None and new is not None]
     torch_private.add_to_each([ours for ours, _ in both], [new for _, new in both])
     return [new if ours is None else ours for ours, new in pairs]
-
-
-def joint_norm(gradients: Gradients) -> Tensor:
-    values = [g.coalesce().values() if g.is_sparse else g for g in gradients if g is not None]
-    if not values:
-        return torch.zeros(())
-    if torch_private.has_values(values[0]):
-        return torch.linalg.vector_norm(torch.stack(list(torch_private.norm_of_each(values))))
-    return torch.stack([value.square().sum() for value in values]).sum().sqrt()
 
 
 def scaled(gradients: Gradients, factor: Number) -> Gradients:

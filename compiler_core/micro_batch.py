@@ -15,6 +15,7 @@ from ipukeras.compiler_core import precision
 from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
+from ipukeras.compiler_core.logits import lazy
 from ipukeras.compiler_core.objective import Number, Numbers, Objective, Result
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.recompute import blocks, recomputing
@@ -47,6 +48,15 @@ class StepContext:
         self._has_half_weights = bool(has_halves) or plan.weight_dtype in HALF_TYPES
         self.widens_weights = self._has_half_weights and plan.compute_dtype not in HALF_TYPES
         self.is_plain = not (self.recomputed or halves or has_halves)
+        self.heads, self._choices = lazy.find_heads(tensors.module), kernels.choices
+
+    def call(self, objective: Objective, batch: Any, denominators: Numbers) -> Result:
+        """Calls `objective`, with lazy logits until a pass of its kind has needed them whole."""
+        choice = f"lazy logits in {objective.name!r}, gradients {torch.is_grad_enabled()}"
+        if not (self.heads and objective.defers_logits and self._choices.get(choice, 1)):
+            return objective(batch, denominators)
+        with lazy.lazily(self.heads, lambda: self._choices.update({choice: 0})):
+            return objective(batch, denominators)
 
     @contextlib.contextmanager
     def around(self, objective: Objective) -> Iterator[None]:
@@ -91,18 +101,23 @@ def micro_step(
     """
     if denominators is None:
         denominators = objective.denominators(batch)
-    around = contextlib.nullcontext() if context.is_plain else context.around(objective)
+    if forward is None:
+        forward = functools.partial(context.call, objective) if context.heads else objective
     gradients: Gradients = []
-    with torch.set_grad_enabled(weights is not None), around:
-        with context.casting():
-            loss, sums, outputs = (forward or objective)(batch, denominators)
+    with torch.set_grad_enabled(weights is not None), contextlib.ExitStack() as stack:
+        if context.is_plain:
+            loss, sums, outputs = forward(batch, denominators)
+        else:
+            stack.enter_context(context.around(objective))
+            with context.casting():
+                loss, sums, outputs = forward(batch, denominators)
         if weights is not None:
-            with objective.backward_context():
-                gradients = _backward(loss, weights, scale, context.tensors)
+            if objective.backward_context is not None:
+                stack.enter_context(objective.backward_context())
+            gradients = _backward(loss, weights, scale, context.tensors)
+    outputs = outputs if outputs is None else trees.map_tensors(Tensor.detach, outputs)
     total = 0.0 if loss is None else loss.detach()
-    return MicroBatchResult(
-        total, sums, denominators, trees.map_tensors(Tensor.detach, outputs), gradients
-    )
+    return MicroBatchResult(total, sums, denominators, outputs, gradients)
 
 
 def plain_pass(
@@ -116,7 +131,7 @@ def plain_pass(
     """One eager `micro_step` in this process. `weights` may be any tensors that it reads."""
     context = StepContext(ModuleTensors(objective.module), plan, kernels)
     result = micro_step(objective, context, batch, None, weights, scale)
-    context.tensors.settle_buffers()
+    context.tensors.write_back_buffers()
     return result
 
 
@@ -130,12 +145,16 @@ def _backward(
     # Naming the inputs would break a module's own reentrant checkpoints, so only do so to spare
     # parameters that the optimizer does not hold.
     held = set(map(id, weights))
-    holds_all = all(id(weight) in held for weight in tensors.parameters if weight.requires_grad)
+    others = [each for each in tensors.parameters if each.requires_grad and id(each) not in held]
+    gradients: Gradients = []
     try:
         for weight in weights:
             weight.grad = None
-        loss.backward(inputs=None if holds_all else weights)
-        return [None if w.grad is None else precision.widen(w.grad) for w in weights]
+        loss.backward(inputs=weights if others else None)
+        for weight in weights:
+            is_half = weight.grad is not None and weight.grad.dtype in HALF_TYPES
+            gradients.append(weight.grad.float() if is_half else weight.grad)  # type: ignore[union-attr]
+        return gradients
     finally:
         for weight in weights:
             weight.grad = None

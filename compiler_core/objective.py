@@ -31,8 +31,10 @@ class Objective:
     """Runs the module on a micro-batch, and scores the output."""
 
     takes_shortcuts = False  # an objective that watches the module's tensors needs the plain ones
+    defers_logits = False  # whether a large head's logits may be left uncomputed; see `logits/`
     name = ""  # tells apart those that take turns in one kind of step
     is_rehearsed = False  # its passes run twice, and must draw the same numbers both times
+    backward_context: Any = None  # a method that makes a context to span the backward pass
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -59,9 +61,6 @@ class Objective:
 
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         """Entered again around a recomputed block, which runs outside `__call__`."""
-        return contextlib.nullcontext()
-
-    def backward_context(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
     def watched(self) -> list[Any]:

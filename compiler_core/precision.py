@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
+from ipukeras.compiler_core.introspection.libraries import LIBRARIES
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors, Slot, filled
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.utils import mapped, trees
@@ -109,8 +110,8 @@ def _is_multiplied(slot: Slot) -> bool:
     """Whether the weight is only read by a product or a look-up, which take it in 16 bits."""
     if isinstance(slot.owner, nn.MultiheadAttention):
         return slot.name.endswith("proj_weight")
-    is_gpt_linear = type(slot.owner).__name__ == "Conv1D"
-    return slot.name == "weight" and (isinstance(slot.owner, _PRODUCT_LAYERS) or is_gpt_linear)
+    is_known = any(library.only_multiplies(slot.owner) for library in LIBRARIES)
+    return slot.name == "weight" and (isinstance(slot.owner, _PRODUCT_LAYERS) or is_known)
 
 
 class _LookUp(torch.autograd.Function):

@@ -4,7 +4,9 @@ The compiled tier traces the same `update`, and each rank of a grid calls it wit
 """
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -12,18 +14,18 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.gradients import Gradients, added, clipped, joint_norm, scaled
+from ipukeras.compiler_core.gradients import Gradients, added, clipped, scaled
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
-from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext
+from ipukeras.compiler_core.loss_scaling import LossScale
+from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Number, Objective, Report, plain
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.progress import Progress
 from ipukeras.compiler_core.rules import Rule
 from ipukeras.compiler_core.shortcuts import Shortcuts
 from ipukeras.compiler_core.updater import Updater
-from ipukeras.compiler_core.utils import trees, waits
+from ipukeras.compiler_core.utils import torch_private, trees, waits
 from ipukeras.compiler_core.utils.allocator import uploaded
 
 TRAINING = "training"  # a kind of step. Any other name is a kind of inference
@@ -31,13 +33,44 @@ REHEARSAL = "rehearsal"  # the next update's forward passes, with its random num
 _UPDATE, _INFERENCE = -1, -2  # in a seed, these stand in for a micro-batch's or an update's number
 
 # (objective, kind, (batch, denominators, loss scale), seed)
-MicroStep = Callable[[Objective, str, Any, int | None], MicroBatchResult]
+RunMicroBatch = Callable[[Objective, str, Any, int | None], MicroBatchResult]
 # (the sum so far, one more micro-batch's gradients, how many came before it, how many there are)
 Combine = Callable[[Gradients | None, Gradients, int, int], Gradients]
 
 
 def summed(total: Gradients | None, gradients: Gradients, done: int, count: int) -> Gradients:
     return gradients if total is None else added(total, gradients)
+
+
+@dataclasses.dataclass
+class Progress:
+    """What moves on with each update, besides the weights and the optimizer's state."""
+
+    scale: LossScale
+    # Given the count of applied updates, it sets the optimizer's rates for the next one.
+    schedule: Callable[[int], None] | None = None
+    updates: int = 0  # applied
+    batches_trained: int = 0  # skipped updates included; it keys the random numbers
+    batches_inferred: int = 0
+
+    def advance_by(self, updates: int) -> None:
+        """Counts several applied updates under a fixed loss scale."""
+        self.batches_trained += updates
+        self.updates += updates
+        if self.schedule is not None:
+            self.schedule(self.updates)
+
+    def advance(self, report: Report) -> None:
+        """Counts one update, whether or not it was applied."""
+        report.loss_scale = self.scale.value
+        report.skipped = self.scale.is_dynamic and not report.applied
+        self.batches_trained += 1
+        if self.scale.is_dynamic:
+            self.scale.observe(report)
+        if report.applied:
+            self.updates += 1
+            if self.schedule is not None:
+                self.schedule(self.updates)
 
 
 class Passes(NamedTuple):
@@ -58,6 +91,15 @@ class Peers:
 
     def norm(self, gradients: Gradients) -> Tensor:
         return joint_norm(gradients)
+
+
+def joint_norm(gradients: Gradients) -> Tensor:
+    values = [g.coalesce().values() if g.is_sparse else g for g in gradients if g is not None]
+    if not values:
+        return torch.zeros(())
+    if torch_private.has_values(values[0]):
+        return torch.linalg.vector_norm(torch.stack(list(torch_private.norm_of_each(values))))
+    return torch.stack([value.square().sum() for value in values]).sum().sqrt()
 
 
 ALONE = Peers()
@@ -82,9 +124,10 @@ def update(tier: Tier, passes: Passes, peers: Peers = ALONE) -> Report:
     report, gradients = accumulate(passes)  # forward and backward, for each micro-batch
     with torch.no_grad():
         loss, gradients = peers.all_reduce(report, gradients)
-        gradients = scaled(gradients, tier.unscale(passes.size))
-        norm = report.gradient_norm = plain(peers.norm(gradients))
-        is_finite = _is_finite(norm + loss) if plan.check_finite else True
+        if isinstance(factor := tier.unscale(passes.size), Tensor) or factor != 1:
+            gradients = scaled(gradients, factor)
+        norm = report.gradient_norm = _read([peers.norm(gradients)])[0]
+        is_finite = abs(norm + loss) < math.inf if plan.check_finite else True
         if plan.clip_norm is not None:
             gradients = clipped(gradients, norm, plan.clip_norm)
         report.applied = tier.apply(gradients, is_finite)
@@ -93,32 +136,37 @@ def update(tier: Tier, passes: Passes, peers: Peers = ALONE) -> Report:
 
 
 def accumulate(passes: Passes) -> tuple[Report, Gradients]:
+    """Runs the micro-batches, and adds up their numbers and their gradients."""
     report = Report(0.0, {}, {}, [None] * passes.size)
     total, done = None, 0
-    numbers: list[tuple[dict[str, Any], str, Number]] = []  # each with where it is added
     losses: dict[str, Any] = {}
+    places: list[tuple[dict[str, Any], str]] = []  # where each of the numbers is to be added
+    numbers: list[Number] = []
     checks: list[waits.Check] = []
-    counts: Mapping[str, Number] = {}
+    denominators: Mapping[str, Number] = {}
     with waits.deferring(checks) if passes.defers_checks else contextlib.nullcontext():
         for number, result in passes.results:
-            numbers += [
-                (losses, "", result.loss),
-                *((report.sums, *s) for s in result.sums.items()),
-            ]
-            report.outputs[number], counts = result.outputs, result.denominators
+            places += [(losses, ""), *zip(itertools.repeat(report.sums), result.sums)]
+            numbers += [result.loss, *result.sums.values()]
+            report.outputs[number], denominators = result.outputs, result.denominators
             total = passes.combine(total, result.gradients, done, passes.size)
             done += 1
             del result  # or its gradients would outlive the next backward pass
-    numbers += [(report.denominators, *each) for each in counts.items()]
-    values = waits.read([each for *_, each in numbers], checks)
-    for (totals, name, _), value in zip(numbers, values, strict=True):
-        totals[name] = totals[name] + plain(value) if name in totals else plain(value)
+    places += zip(itertools.repeat(report.denominators), denominators)
+    numbers += denominators.values()
+    for (totals, name), value in zip(places, _read(numbers, checks), strict=True):
+        totals[name] = totals[name] + value if name in totals else value
     report.loss = losses.get("", 0.0)
     return report, total or []
 
 
-def _is_finite(number: Number) -> Any:
-    return number.isfinite() if isinstance(number, Tensor) else math.isfinite(number)
+def _read(numbers: Sequence[Number], checks: Sequence[waits.Check] = ()) -> list[Any]:
+    """Returns floats, after at most one wait for a GPU. In a trace, tensors stay tensors."""
+    values, is_read = [], not checks
+    for number in numbers:
+        values.append(number.item() if type(number) is Tensor and number.is_cpu else number)
+        is_read &= type(values[-1]) in (float, int)
+    return values if is_read else list(map(plain, waits.read(values, checks)))
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
@@ -149,17 +197,22 @@ class Step:
         self.plan, self.kernels, self.progress = plan, kernels, progress
         self.tensors = ModuleTensors(module)
         self.context = StepContext(self.tensors, plan, kernels)
-        self.shortcuts = Shortcuts(self.context, kernels)
+        has_shortcuts = Shortcuts.apply_to(self.context)
+        self.shortcuts = Shortcuts(self.context, kernels) if has_shortcuts else None
         rounds = plan.stochastic_rounding is not False
         self.updater = Updater(optimizer, rule, rounds) if optimizer else None
-        self.is_stale = False  # a forward pass has replaced a buffer by one of another shape
+        self.is_stale = False  # a forward pass has replaced a buffer
+        # A program, or another rank, knows a buffer by its memory, so new values go there.
+        self.keeps_buffers = True
         self.watching: Callable[[], Any] = contextlib.nullcontext  # spans each eager micro-batch
-        self._seed = seed or functools.partial(rng.derived, self.plan.seed)
+        self._seed = seed or functools.partial(rng.derived, plan.seed)
         self._combine = combine
         self._replica_buffers = {} if replica_buffers is None else replica_buffers
 
     def train(self, passes: Passes, peers: Peers = ALONE) -> Report:
         """`update`. Unless that is applied, the buffers go back to what they were."""
+        if not self.tensors.buffers:
+            return update(self, passes, peers)
         updates, others = self.progress.updates, self._save_buffers()
         try:
             return update(self, passes, peers)
@@ -195,7 +248,7 @@ class Step:
         parts: Sequence[Any],
         objective: Objective,
         kind: str,
-        run: MicroStep | None = None,
+        run: RunMicroBatch | None = None,
         numbers: range | None = None,
         denominators: Mapping[str, Number] | None = None,
     ) -> Passes:
@@ -203,10 +256,12 @@ class Step:
         if denominators is None and len(parts) > 1:
             parts = on_device(parts, self.plan.device)
             denominators = self.denominators(objective, parts)
-        run = run or self.micro_step
+        run = run or self.run_micro_batch
+        takes_turns = self.plan.replicas > 1 and self.plan.replica_buffers != "shared"
+        every = self._turns(len(parts)) if takes_turns else range(len(parts))
 
         def results() -> Iterator[tuple[int, MicroBatchResult]]:
-            for number in self._turns(len(parts)) if numbers is None else numbers:
+            for number in every if numbers is None else numbers:
                 arguments = self.arguments(parts[number], denominators, kind)
                 yield number, run(objective, kind, arguments, self.seed(kind, number))
 
@@ -223,10 +278,11 @@ class Step:
     def arguments(self, part: Any, denominators: Mapping[str, Number] | None, kind: str) -> Any:
         """A micro-batch with its denominators and its loss scale, as tensors on the device."""
         scale = self.progress.scale
+        is_scaled = kind == TRAINING and (scale.is_dynamic or scale.value != 1)
         return (
             on_device(part, self.plan.device),
             None if denominators is None else {k: self.scalar(n) for k, n in denominators.items()},
-            self.scalar(scale.value) if kind == TRAINING and scale.is_used else None,
+            self.scalar(scale.value) if is_scaled else None,
         )
 
     def scalar(self, value: Number) -> Tensor:
@@ -241,14 +297,25 @@ class Step:
             return self._seed(self.progress.batches_trained + ahead, number)
         return self._seed(_INFERENCE, self.progress.batches_inferred + ahead, number)
 
-    def micro_step(
+    def run_micro_batch(
         self, objective: Objective, kind: str, arguments: Any, seed: int | None
     ) -> MicroBatchResult:
+        """Makes the eager passes of one micro-batch, with whatever shortcuts apply."""
         weights = self.updater.weights if kind == TRAINING and self.updater else None
         batch, denominators, scale = arguments
+        if denominators is None and objective.takes_shortcuts and self.plan.device.type == "cpu":
+            counts = objective.denominators(batch)
+            denominators = dict(zip(counts, _read(list(counts.values())), strict=True))
+        given = batch, denominators, weights, scale
         with rng.eagerly_keyed(seed, self.plan.device), self.watching():
-            result = self.shortcuts.micro_step(kind, objective, batch, denominators, weights, scale)
-        self.is_stale |= not self.tensors.settle_buffers()
+            if self.shortcuts is not None and objective.takes_shortcuts:
+                result = self.shortcuts.run(kind, objective, *given)
+            else:
+                result = micro_step(objective, self.context, *given)
+        if self.tensors.buffers and self.keeps_buffers:
+            self.is_stale |= not self.tensors.write_back_buffers()
+        elif self.tensors.buffers:
+            self.is_stale |= self.tensors.leave_buffers_rebound()
         return result
 
     def unscale(self, micro_batches: int) -> float:
@@ -258,8 +325,9 @@ class Step:
     def apply(self, gradients: Gradients, is_finite: bool) -> bool:
         assert self.updater is not None, "training needs an optimizer"
         if is_finite:
-            seed = self.seed(TRAINING, _UPDATE) if self.updater.may_draw else None
-            with rng.seeded(seed, self.plan.device):
+            with contextlib.ExitStack() as stack:
+                if self.updater.may_draw:
+                    stack.enter_context(rng.seeded(self.seed(TRAINING, _UPDATE), self.plan.device))
                 self.updater.step(gradients)
         return is_finite
 
@@ -278,7 +346,7 @@ class Step:
     def _turns(self, count: int) -> Iterator[int]:
         """The parts' numbers, yielded while the module holds their replica's buffers."""
         replicas, mode, tensors = self.plan.replicas, self.plan.replica_buffers, self.tensors
-        if mode == "shared" or replicas == 1 or not tensors.buffers:
+        if not tensors.buffers:
             yield from range(count)
             return
         start = tensors.copy_buffers()

@@ -27,12 +27,6 @@ def _pieces(tensors: list[Tensor]) -> Iterable[Sequence[Tensor]]:
     return [tensors] if count == 1 else zip(*(t.chunk(count) for t in tensors), strict=True)
 
 
-def _is_watched(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether anything would miss a call of `step()`."""
-    is_wrapped = "step" in vars(optimizer)
-    return is_wrapped or torch_private.has_hooks(optimizer) or torch_private.is_profiling()
-
-
 def load_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """`optimizer.load_state_dict`, which by itself would round the state of 16-bit weights.
 
@@ -71,16 +65,16 @@ class Updater:
         self.rule = rule or (RULES.get(type(optimizer)) if is_plain else None)
         self._has_halves = any(weight.dtype in HALF_TYPES for weight in self.weights)
         self.may_draw = self._has_halves or self.rule is None or not self.rule.matches_step
-        self._unsettled = set(range(len(self.weights)))
+        self._unmoved = set(range(len(self.weights)))
         self._suits_fused_adam = type(self.rule) is AdamRule and all(
             (w.is_cpu or w.is_cuda)
             and (w.device, w.dtype) == (self.weights[0].device, torch.float32)
             for w in self.weights
         )
 
-    def _settle(self, position: int) -> None:
+    def _move_state(self, position: int) -> None:
         """State from a file, another rank or another device goes where its weight is."""
-        self._unsettled.discard(position)
+        self._unmoved.discard(position)
         weight, group = self.weights[position], self.group(position)
         state = self.optimizer.state.get(weight, {})
         counts_on_device = group.get("fused") or group.get("capturable")
@@ -100,8 +94,8 @@ class Updater:
     def state(self, position: int) -> State:
         """The weight's state, with what is missing made afresh but not yet stored."""
         assert self.rule is not None
-        if position in self._unsettled:
-            self._settle(position)
+        if position in self._unmoved:
+            self._move_state(position)
         weight, group = self.weights[position], self.group(position)
         stored = self.optimizer.state.get(weight, {})
         names = self.rule.state_names(group)
@@ -147,9 +141,12 @@ class Updater:
 
     def step(self, gradients: Gradients) -> None:
         """One eager update."""
-        for position in [at for at in self._unsettled if gradients[at] is not None]:
-            self._settle(position)
-        is_sparse = any(gradient is not None and gradient.is_sparse for gradient in gradients)
+        is_sparse = False
+        for position, gradient in enumerate(gradients):
+            if gradient is not None:
+                is_sparse |= gradient.is_sparse
+                if position in self._unmoved:
+                    self._move_state(position)
         rule = self.rule
         if self._suits_fused_adam and not is_sparse and self._call_fused_adam(gradients):
             return
@@ -170,36 +167,37 @@ class Updater:
 
     def _call_fused_adam(self, gradients: Gradients) -> bool:
         """Does what `optimizer.step()` would, if that is only to call its kernel."""
-        groups = self.optimizer.param_groups
-        if _is_watched(self.optimizer) or not all(group.get("fused") for group in groups):
+        groups, states = self.optimizer.param_groups, self.optimizer.state
+        if torch_private.is_step_watched(self.optimizer):
             return False
-        rows: dict[int, list[tuple[Tensor, Tensor, State]]] = {}
+        rows: dict[int, list[tuple[Any, ...]]] = {}
         for number, weight, gradient in zip(
             self.group_numbers, self.weights, gradients, strict=True
         ):
-            if gradient is not None:
-                if not (state := self.optimizer.state.get(weight)):
-                    return False
-                rows.setdefault(number, []).append(
-                    (weight, _laid_out_like(gradient, weight), state)
-                )
+            if gradient is None:
+                continue
+            if not (groups[number].get("fused") and (state := states.get(weight))):
+                return False
+            if gradient.stride() != weight.stride():
+                gradient = _laid_out_like(gradient, weight)
+            moments = state["exp_avg"], state["exp_avg_sq"], state.get("max_exp_avg_sq")
+            rows.setdefault(number, []).append((weight, gradient, *moments, state["step"]))
         for number, found in rows.items():
-            group, (weights, parts, states) = groups[number], map(list, zip(*found, strict=True))
-            moments = [[state[name] for state in states] for name in ("exp_avg", "exp_avg_sq")]
-            greatest = [state["max_exp_avg_sq"] for state in states if group["amsgrad"]]
-            steps = [state["step"] for state in states]
-            torch_private.fused_adam(group, weights, parts, *moments, greatest, steps)
+            torch_private.fused_adam(groups[number], *map(list, zip(*found, strict=True)))
         torch_private.note_optimizer_step(self.optimizer)
         return True
 
     def _call_optimizer(self, gradients: Gradients) -> None:
         # An optimizer that we have no rule for steps on float32 copies of 16-bit weights.
-        halves = [(w, w.data) for w in self.weights if self._has_halves and w.dtype in HALF_TYPES]
+        halves = [(w, w.data) for w in self.weights if w.dtype in HALF_TYPES]
         try:
             for weight, data in halves:
                 weight.data = data.float()
             for weight, gradient in zip(self.weights, gradients, strict=True):
-                weight.grad = None if gradient is None else _laid_out_like(gradient, weight)
+                is_ready = (
+                    gradient is None or gradient.is_sparse or gradient.stride() == weight.stride()
+                )
+                weight.grad = gradient if is_ready else _laid_out_like(gradient, weight)  # type: ignore[arg-type]
             self.optimizer.step()
             for weight, data in halves:
                 data.copy_(narrow(weight.data, data.dtype, self.rounds))

@@ -143,6 +143,8 @@ def _note(module: nn.Module, batch: Batch, error: Exception) -> str | None:
 
 def explain(error: Exception, module: nn.Module, place: str, batch: Batch) -> NoReturn:
     """Raises `error` with its place, and with its cause if that is a wrong kind of input."""
+    if isinstance(error, NonFiniteError):  # which names its place itself
+        raise error
     if type(error) is RuntimeError:  # torch's
         given = trees.flatten(batch.x)[0], str(error)
         if hint := _layout_hint(module, *given) or _type_hint(*given):

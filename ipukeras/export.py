@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import data
-from ipukeras.compiler_core import HALF_TYPES, disk, probe, torch_private, trees
-from ipukeras.engine.training_setup import float_type
+from ipukeras.compiler_core import HALF_TYPES, disk, lazy_layers, torch_private, trees
+from ipukeras.engine.devices import float_type
 
 __all__ = ["export_module"]
 
@@ -107,7 +107,7 @@ def _converted(tensor: Tensor) -> Tensor:
 def _portable(module: nn.Module) -> nn.Module:
     """The module itself or, unless all its tensors can be stored as they are, a converted copy."""
     state = [*module.parameters(), *module.buffers()]
-    if probe.is_lazy(module):
+    if lazy_layers.is_lazy(module):
         raise ValueError("The module has lazy layers with no weights yet; train or load it first.")
     attributes = [value for layer in module.modules() for value in vars(layer).values()]
     held = [value for value in attributes if type(value) in (Tensor, list, tuple, dict)]

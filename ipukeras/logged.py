@@ -19,7 +19,7 @@ class _Active(threading.local):
     entries: list[Entry] | None = None
 
 
-_active = _Active()
+active = _Active()
 
 
 def log(name: str, value: Any) -> None:
@@ -47,17 +47,17 @@ def log_weighted(name: str, value: Any, weight: Number | None) -> None:
     value = value.detach() if isinstance(value, Tensor) else value
     dtype = waits.widest(value.device) if isinstance(value, Tensor) else torch.float64
     mean = torch.as_tensor(value, dtype=dtype).mean()
-    if _active.entries is not None:
-        _active.entries.append((name, mean, weight))
+    if active.entries is not None:
+        active.entries.append((name, mean, weight))
 
 
 @contextlib.contextmanager
 def collected_in(entries: list[Entry] | None) -> Iterator[None]:
-    outer, _active.entries = _active.entries, entries
+    outer, active.entries = active.entries, entries
     try:
         yield
     finally:
-        _active.entries = outer
+        active.entries = outer
 
 
 def as_sums(entries: list[Entry], rows: int) -> Numbers:

@@ -9,19 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras import data, diagnosis, optimizers, saving
+from ipukeras import data, diagnosis, integrations, optimizers, saving
 from ipukeras.callbacks import Callback, History
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import PathLike, disk, require_count, warn
-from ipukeras.data import Batch, Feed, adapters
+from ipukeras.compiler_core import PathLike, disk, require_count
+from ipukeras.data import Batch, Feed
 from ipukeras.data.categories import CLASSES
-from ipukeras.data.distributed_samplers import for_all_ranks, on_each_rank
-from ipukeras.data.replica_shards import spread
-from ipukeras.data.sources import StreamSource, common_length
-from ipukeras.engine import eval_loop, language_models, own_steps, planning, validation
+from ipukeras.engine import eval_loop, planning, training_data, validation
+from ipukeras.engine.built_in_step import Scope
+from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.fit_loop import FitLoop
-from ipukeras.engine.joint_setup import JointSetup
 from ipukeras.engine.launch import on_rank_zero, on_the_grid
 from ipukeras.engine.owner import Owner
 from ipukeras.engine.run_length import ONE_EPOCH, run_length
@@ -53,23 +51,6 @@ def _require_repeatable(source: data.Source, steps: int | None, argument: str) -
             f"A generator runs out after one pass, but several epochs need it. Set {argument}, or "
             "pass the function that makes the generator, a data set or a DataLoader."
         )
-
-
-def _whole(source: data.Source, setup: TrainingSetup) -> data.Source:
-    return for_all_ranks(source) if setup.runner.is_launched else source
-
-
-def _for_training(source: data.Source, setup: TrainingSetup) -> data.Source:
-    needs_whole = setup.owner.own("train_step") or setup.arguments["memory_limit"] is not None
-    if needs_whole or not setup.runner.is_launched:
-        return _whole(source, setup)
-    return on_each_rank(source, setup.plan)
-
-
-def _spread(source: data.Source, setup: TrainingSetup) -> data.Source:
-    """A step of the user's own needs its whole batch in this process."""
-    has_own_step = any(name.endswith("_step") for name in setup.owner.overridden)
-    return source if has_own_step else spread(source, setup.runner)
 
 
 def _as_keras_returns(logs: Logs, return_dict: bool) -> Any:
@@ -117,7 +98,7 @@ class Model(Steps):
     def class_names(self) -> list[str] | None:
         """The text labels, in the order of the outputs."""
         known = self._state.columns.get(CLASSES)
-        return list(known or language_models.class_names(self.module)) or None
+        return list(known or integrations.inner_adapter(self.module).class_names) or None
 
     @class_names.setter
     def class_names(self, names: Iterable[str] | None) -> None:
@@ -197,8 +178,7 @@ class Model(Steps):
         state = self._state
         if state.setup is not None:
             state.setup.close()
-        kind = JointSetup if isinstance(optimizer, Mapping) else TrainingSetup
-        state.setup = setup = kind(state.modes, arguments, state.columns, state.owner)
+        state.setup = setup = TrainingSetup(state.modes, arguments, state.columns, state.owner)
         state.modes.wakes_on_proof = state.owner.own("train_step") is not None
         self._scorings = setup.evaluation, setup.training
 
@@ -210,7 +190,7 @@ class Model(Steps):
             parameters = inspect.signature(Model.compile).parameters
             defaults = {name: each.default for name, each in parameters.items() if name != "self"}
             weight = next(self.module.parameters(), torch.empty(0))
-            defaults |= {"device": weight.device, "seed": 0, "replicas": 1, "pipeline": 1}
+            defaults |= {"device": weight.device, "replicas": 1, "pipeline": 1}
             state = self._state
             given = state.modes, defaults, state.columns, state.owner
             self._state.for_prediction = TrainingSetup(*given, keeps_types=True)
@@ -308,18 +288,14 @@ class Model(Steps):
             validation_steps=validation_steps, validation_batch_size=validation_batch_size
         )
         _check_counts(max_updates=max_updates, validate_every=validate_every)
-        setup.adopt_new_layers()
-        normaliser, seed = setup.normaliser(class_weight), setup.seed
-        normaliser.categories.learn_classes(x, y)
-        given, held_out = data.prepared(Batch(x, y, sample_weight), collate_fn, num_workers), {}
+        reading, seed = (collate_fn, num_workers), setup.seed
+        rows = Batch(x, y, sample_weight)
+        given, normaliser = training_data.training_rows(setup, rows, class_weight, *reading)
+        held_out = {}
         if validation_data is not None:
-            if validation_split:
-                warn("validation_split is not used, since validation_data is given.")
-            for name, each in adapters.named_sets(validation_data, x).items():
-                batch = adapters.as_validation_batch(each)
-                held_out[name] = adapters.like_training(batch, collate_fn, num_workers)
+            held_out = training_data.held_out_sets(validation_data, x, validation_split, *reading)
         elif validation_split:
-            has_classes = setup.training.heads[0].loss.takes_logits
+            has_classes = setup.training.heads[0].loss.takes_classes
             given, held_out[""] = data.split_off_tail(
                 given, validation_split, normaliser, has_classes
             )
@@ -330,7 +306,7 @@ class Model(Steps):
         source = data.adapt(
             given, normaliser, batch_size, steps_per_epoch, shuffle=shuffle, seed=seed
         )
-        source = _for_training(source, setup)
+        source = training_data.for_ranks(setup, source, trains=True)
         epochs, steps, updates = run_length(
             epochs, steps_per_epoch, source.steps, max_updates, validate_every
         )
@@ -342,16 +318,16 @@ class Model(Steps):
             )
         sizes, sources = (validation_batch_size, batch_size or source.batch_size), {}
         for name, batch in held_out.items():
-            found = data.adapt_validation(batch, setup.normaliser(), *sizes, seed)
+            found = data.adapt_validation(batch, training_data.make_normaliser(setup), *sizes, seed)
             validation.require_scorable(setup, found)
-            sources[name] = _spread(_whole(found, setup), setup)
+            sources[name] = training_data.for_ranks(setup, found)
         if epochs - initial_epoch > 1:
             _require_repeatable(source, steps, "steps_per_epoch")
             for found in sources.values():
                 _require_repeatable(found, validation_steps, "validation_steps")
         due = validation.validated_epochs(validation_freq, epochs)
         validated = validation.Validation(sources, validation_steps, due) if sources else None
-        state, feed = self._state, Feed(_spread(source, setup), steps, setup.passes)
+        state, feed = self._state, Feed(source, steps, setup.passes)
         run = range(initial_epoch, epochs), updates, state.frozen_weights()
         backups = functools.partial(FitBackups, state)
         fit = FitLoop(self, setup, feed, validated, *run, callbacks, _verbosity(verbose), backups)
@@ -449,20 +425,18 @@ class Model(Steps):
         keeps_order: bool,
     ) -> Feed:
         _check_counts(steps=steps)
-        normaliser, seed = setup.normaliser(), setup.seed
+        normaliser, seed = training_data.make_normaliser(setup), setup.seed
         source = data.adapt(
             given, normaliser, batch_size, steps, seed=seed, keeps_order=keeps_order
         )
-        return Feed(_spread(_whole(source, setup), setup), steps, wraps=False)
+        return Feed(training_data.for_ranks(setup, source), steps, wraps=False)
 
     def _callbacks(self, callbacks: Callbacks, verbose: int | str, feed: Feed) -> CallbackList:
         params = {"verbose": _verbosity(verbose), "epochs": 1, "steps": feed.steps}
         return CallbackList(callbacks, self, params)
 
-    def _one_batch(self, setup: TrainingSetup, given: Batch, class_weight: Any = None) -> Feed:
-        normaliser = setup.normaliser(class_weight)
-        common_length(normaliser.arrange(given))
-        return Feed(StreamSource(lambda _: [given], None, True, normaliser), None)
+    def _one_batch(self, setup: TrainingSetup, given: Batch) -> Feed:
+        return Feed(training_data.one_batch(given, training_data.make_normaliser(setup)), None)
 
     @on_the_grid
     def train_on_batch(
@@ -486,32 +460,22 @@ class Model(Steps):
             loss, accuracy = model.train_on_batch(x[:8], y[:8])
         """
         setup = self._state.compiled("train_on_batch")
-        if not self._state.fit and any(each.rate.needs_length for each in setup.members.values()):
+        if not self._state.fit and any(each.rate.needs_length for each in setup.trainers.values()):
             raise ValueError(
                 "The schedule spans a fit, so train_on_batch has no place in it. Compile with "
                 "schedule.over(updates)."
             )
-        batch = self._one_batch(setup, Batch(x, y, sample_weight), class_weight).peek(0)
-        assert batch is not None
-        running_metrics, place = setup.running_metrics(is_training=True), "train_on_batch"
-        setup.adopt_new_layers()
+        rows = training_data.training_rows(setup, Batch(x, y, sample_weight), class_weight)
+        batch, step = next(training_data.one_batch(*rows).batches(0)), training_step(setup)
+        scope = Scope(batch, setup.running_metrics(is_training=True), "train_on_batch")
         with self._state.modes.training(), optimizers.in_mode(setup.optimizer, "train"):
             try:
-                if setup.owner.own("train_step"):
-                    setup.prepare_own_step(batch)
-                    own_steps.train(setup, own_steps.Scope(batch, running_metrics, place))
-                    return _as_keras_returns(running_metrics.logs(), return_dict)
-                setup.prepare(batch, setup.training)
-                report, parts = setup.update(batch, setup.training)
+                step.prepare(batch)
+                step.run(scope)
             except Exception as error:
-                diagnosis.explain(error, self.module, place, batch)
+                diagnosis.explain(error, self.module, scope.place, batch)
             setup.runner.synchronise()
-            if not report.applied and (
-                refusal := setup.refusal(report, batch, place, lambda _: None)
-            ):
-                raise refusal
-        running_metrics.add(report, batch, parts)
-        return _as_keras_returns(running_metrics.logs(), return_dict)
+        return _as_keras_returns(scope.metrics.logs(), return_dict)
 
     @on_the_grid
     def test_on_batch(
@@ -593,21 +557,30 @@ class Model(Steps):
         options = (line_length, positions, expand_nested, show_trainable, layer_range)
         (print_fn or print)(summarise(self.module, *options))
 
-    def plan(self, x: Any, y: Any = None, batch_size: int | None = None) -> Any:
+    def plan(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        *,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> Any:
         """Predicts the memory and the work of training, and trains nothing.
 
         Args:
             x: The inputs, in any form that `fit` takes.
             y: The targets, unless `x` holds them.
             batch_size: The rows in one step; 32 by default. A loader has its own.
+            collate_fn: Makes a batch from a list of rows.
 
         Returns:
-            A report that prints as a table, with `peak_bytes` and the options in force.
+            A report that prints as a table. It has `peak_bytes`, the options in force, and the
+            `facts` that have been found about the module.
 
         Example:
             print(model.plan(x, y, batch_size=16))
         """
-        return planning.plan(self._state.compiled("plan"), Batch(x, y), batch_size)
+        return planning.plan(self._state.compiled("plan"), Batch(x, y), batch_size, collate_fn)
 
     @on_rank_zero
     def save(
@@ -710,8 +683,10 @@ def load_model(path: PathLike, module: nn.Module | Model | None = None) -> Model
         # Applications build on this package, so they are reached by name.
         applications = importlib.import_module("ipukeras.applications")
         model = applications.rebuild(plain.restored(content["application"]))
-    elif content["transformers"] and not content["base"]:
-        model = Model(pretrained.rebuild(content["transformers"], file))
+    elif (
+        not content["base"] and (rebuilt := integrations.rebuilt_module(content, file)) is not None
+    ):
+        model = Model(rebuilt)
     else:
         raise ValueError(
             f"{file} holds weights but not the module's code. Build the module, and call "

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from ipukeras.compiler_core import Opaque, can_be_sent
 from ipukeras.data import Batch
 from ipukeras.data.batches import unpack
-from ipukeras.engine import own_steps
+from ipukeras.engine import custom_step
 from ipukeras.engine.launch import on_the_grid
-from ipukeras.engine.objectives import Prediction, Scoring
 from ipukeras.engine.owner import built_in
 from ipukeras.engine.state import ModelState
+from ipukeras.scoring.objectives import Prediction, Scoring
 
 
 class Steps(Opaque):
@@ -20,6 +20,7 @@ class Steps(Opaque):
 
     module: nn.Module
     _state: ModelState
+    _holds_users_state = True
     _scorings: tuple[Scoring, Scoring] | None = None  # of evaluation and training
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +39,7 @@ class Steps(Opaque):
                     x, y = data
                     return super().train_step((x + 0.1 * torch.randn_like(x), y))
         """
-        return own_steps.built_in_train_step(self._state.compiled("train_step"), data)
+        return custom_step.built_in_train_step(self._state.compiled("train_step"), data)
 
     @built_in
     def test_step(self, data: Any) -> dict[str, Any]:
@@ -52,7 +53,7 @@ class Steps(Opaque):
                 def test_step(self, data):
                     return {"largest_logit": self(data[0]).max()}
         """
-        return own_steps.built_in_test_step(self._state.compiled("test_step"), data)
+        return custom_step.built_in_test_step(self._state.compiled("test_step"), data)
 
     @built_in
     def predict_step(self, data: Any) -> Any:
@@ -108,7 +109,7 @@ class Steps(Opaque):
                     return {}
         """
         setup = self._state.compiled("compute_metrics")
-        return own_steps.compute_metrics(setup, Batch(x, y, sample_weight), y_pred)
+        return custom_step.compute_metrics(setup, Batch(x, y, sample_weight), y_pred)
 
     @on_the_grid
     def minimize(self, function: Callable[[Any], Any], data: Any, optimizer: Any = None) -> Tensor:
@@ -127,7 +128,7 @@ class Steps(Opaque):
                 def train_step(self, data):
                     return {"size": self.minimize(lambda x: self(x).square().mean(), data[0])}
         """
-        return own_steps.minimize(self._state.compiled("minimize"), function, data, optimizer)
+        return custom_step.minimize(self._state.compiled("minimize"), function, data, optimizer)
 
     def _for_replicas(self) -> tuple[type, dict[str, Any]]:
         if not self._state.owner.overridden:

@@ -43,7 +43,7 @@ class TextResults(Application):
 
     def _ready(self, data: Any, argument: str = "x") -> Any:
         sources.require_tokenized(data, argument)
-        plan = self._state.compiled("using the model").planner.requested
+        plan = self._state.compiled("using the model").main.planner.requested
         # Each new shape is traced again for a pipeline, and compiled again.
         is_traced = plan.stages > 1 or plan.jit_compile is True
         return data.with_few_widths() if is_traced and isinstance(data, TokenRows) else data

@@ -27,7 +27,7 @@ from ipukeras.applications.image.data.mixing import Mixing
 from ipukeras.applications.image.data.sources import Source, Split, split_part
 from ipukeras.applications.image.data.tables import ImageTables
 from ipukeras.compiler_core import disk
-from ipukeras.engine.training_setup import resolve_device
+from ipukeras.engine.devices import resolve_device
 
 BATCH_SIZE = 32
 ITERATIONS = 100

@@ -30,11 +30,10 @@ def _is_layer(module: nn.Module) -> bool:
 class LayerGraph(TorchFunctionMode):
     """A node for each call of a layer, and for each tensor operation between layers."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self) -> None:
         from tensorboard.compat.proto.graph_pb2 import GraphDef
 
         super().__init__()
-        self.module = module
         self.graph = GraphDef()
         self.graph.versions.producer = 22
         self._makers = WeakTensorKeyDictionary()  # of each tensor: a node's name and its output
@@ -43,9 +42,9 @@ class LayerGraph(TorchFunctionMode):
         self._layers_entered = 0
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, module: nn.Module) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for name, part in self.module.named_modules():
+            for name, part in module.named_modules():
                 scope = re.sub(r"[^\w/]", "_", name.replace(".", "/")) or type(part).__name__
                 enter = functools.partial(self._enter, scope)
                 stack.enter_context(part.register_forward_pre_hook(enter, with_kwargs=True))

@@ -10,9 +10,9 @@ from ipukeras.compiler_core.distributed.gradient_sync import GradientSync, StepS
 from ipukeras.compiler_core.distributed.messages import Failure
 from ipukeras.compiler_core.distributed.overlap import Overlap
 from ipukeras.compiler_core.distributed.process_groups import WorkerLost
-from ipukeras.compiler_core.gradients import Gradients, joint_norm
+from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.objective import Number, Report
-from ipukeras.compiler_core.step import Peers
+from ipukeras.compiler_core.step import Peers, joint_norm
 
 Item = TypeVar("Item")
 

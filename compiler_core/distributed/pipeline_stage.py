@@ -16,13 +16,14 @@ from ipukeras.compiler_core.gradients import added
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program
-from ipukeras.compiler_core.jit.capture import capture
+from ipukeras.compiler_core.jit.capture import Trace, capture
 from ipukeras.compiler_core.jit.cost import Work
 from ipukeras.compiler_core.jit.policy import JitPolicy, ShapeRecord
 from ipukeras.compiler_core.kernels import eager
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.memory.op_counter import FLOPS_PER_BYTE, OpCounter
-from ipukeras.compiler_core.objective import Report
+from ipukeras.compiler_core.micro_batch import StepContext
+from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.pipeline.stage_program import Piece, StageProgram, Values
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.utils.errors import CompileError
@@ -64,8 +65,8 @@ class _Builds(Build):
 
     @staticmethod
     def _capture(piece: Piece, plan: Plan) -> Any:
-        def function(held: list[Tensor], *_: Any) -> tuple[Any, Any]:
-            values = dict(zip(piece.inputs, held, strict=True))
+        def function(trace: Trace) -> tuple[Any, Any]:
+            values = dict(zip(piece.inputs, trace.held, strict=True))
             try:
                 piece.load()(values)
             except KeyError:
@@ -75,7 +76,10 @@ class _Builds(Build):
         if any("rnn" in instruction.operator for instruction in piece.instructions):
             raise CompileError("it has a recurrent layer, whose workspace has no known size")
         examples = [layout.empty(plan.device) for layout in piece.inputs.values()]
-        return capture(function, ModuleTensors(nn.Module()), examples, (), [], plan.device)
+        nothing = Objective(nn.Module())
+        bare = Plan(precision=None, device=plan.device)
+        context = StepContext(ModuleTensors(nothing.module), bare, Kernels())
+        return capture(function, nothing, context, examples, ())
 
     @property
     def is_cached(self) -> bool:

@@ -37,8 +37,7 @@ from ipukeras.compiler_core.micro_batch import MicroBatchResult
 from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.pipeline.stage_program import StageProgram
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.progress import Progress
-from ipukeras.compiler_core.step import Passes, Step
+from ipukeras.compiler_core.step import Passes, Progress, Step
 from ipukeras.compiler_core.utils import allocator, trees
 
 
@@ -294,7 +293,9 @@ class Rank:
             yield from self._sharded_results(request, step, parts, peers)
             return
         if self._grid.stages == 1:
-            run = step.micro_step if request.action == "gradients" else compiled.micro_step
+            run = (
+                step.run_micro_batch if request.action == "gradients" else compiled.run_micro_batch
+            )
             results = iter(
                 step.passes(
                     parts, self.objective, request.kind, run, request.numbers, request.denominators
@@ -324,7 +325,7 @@ class Rank:
         def run(part: Any, number: int, *scale: Tensor) -> MicroBatchResult:
             batch, denominators, own_scale = step.arguments(part, counts, kind)
             arguments = batch, denominators, *(scale or [own_scale])
-            return sharded.micro_step(arguments, step.seed(kind, number), trained)
+            return sharded.run_micro_batch(arguments, step.seed(kind, number), trained)
 
         for number in request.numbers:
             yield number, run(parts[number], number)

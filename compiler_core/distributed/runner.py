@@ -24,7 +24,8 @@ from ipukeras.compiler_core.distributed.rpc import Session
 from ipukeras.compiler_core.distributed.split_cache import Entry, SplitCache
 from ipukeras.compiler_core.distributed.state_sync import StateSync
 from ipukeras.compiler_core.distributed.topology import Grid
-from ipukeras.compiler_core.introspection import probe
+from ipukeras.compiler_core.introspection import lazy_layers
+from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.jit.build import IndexOutOfRange, bad_index
 from ipukeras.compiler_core.jit.index_checks import ClampedIndices
 from ipukeras.compiler_core.loss_scaling import LossScale
@@ -380,7 +381,7 @@ class GridRunner(Runner):
     def _settle(self, objective: Objective, part: Any) -> None:
         """Makes lazy layers and balances the stages, for a model that `fit` has not prepared."""
         alone = dataclasses.replace(self.plan, replicas=1, micro_batch_size=trees.count_rows(part))
-        probe.materialise(self.module, lambda: objective.score(self._on_device(part)))
+        lazy_layers.materialise(objective, lambda each: each.score(self._on_device(part)))
         if isinstance(self.plan.pipeline, int):
             names = balanced_stages(objective, alone, part, self.kernels)
             self.plan = dataclasses.replace(self.plan, pipeline=names)
@@ -425,13 +426,13 @@ class GridRunner(Runner):
         return session
 
     def _look_for_error(self, parts: Sequence[Any], objective: Objective) -> None:
-        """Runs the module here, since a trace hides or garbles the errors of a bad batch."""
+        """Runs a copy of the module, since a trace hides or garbles the errors of a bad batch."""
         self.synchronise()
         plan = dataclasses.replace(self.plan, replicas=1, jit_compile=False)
-        alone = LocalRunner(self.module, objective, None, plan)
+        safely = contextlib.nullcontext() if plan.device.type == "cpu" else ClampedIndices()
         try:
-            safely = contextlib.nullcontext() if plan.device.type == "cpu" else ClampedIndices()
-            with probe.unchanged(self.module, objective.watched()), safely:
+            with disposable(objective) as copies, safely:
+                alone = LocalRunner(copies.of(self.module), copies.of(objective), None, plan)
                 alone.infer(remote_batches.made_real(parts))
         except Exception as error:
             raise error from None

@@ -59,7 +59,9 @@ def make_runner(
         return GridRunner(objective.module, objective, optimizer, plan, launch=launch)
     if size > 1:
         say(f"the {size} places of the grid take turns in this process, as {reason}")
-    return LocalRunner(objective.module, objective, optimizer, plan)
+    runner = LocalRunner(objective.module, objective, optimizer, plan)
+    runner.rebinds_buffers = True
+    return runner
 
 
 def replanned(runner: Runner, plan: Plan) -> Runner:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ipukeras.compiler_core.introspection.undo import Opaque
+from ipukeras.compiler_core.introspection.reach import Opaque
 from ipukeras.compiler_core.utils.tensor_layout import TensorLayout, as_bytes
 
 _MOST_BYTES_INLINE = 2**16  # a larger tensor is a message of its own, which spares two copies

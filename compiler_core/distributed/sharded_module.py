@@ -188,7 +188,7 @@ class ShardedModule:
         results: list[Result] = []
 
         def call() -> Tensor | None:
-            results.append(self.objective(batch, denominators))
+            results.append(self._context.call(self.objective, batch, denominators))
             return results[0].loss
 
         self._has_stopped = False  # as all the ranks know
@@ -206,7 +206,7 @@ class ShardedModule:
             raise
         return results[0]._replace(loss=loss)
 
-    def micro_step(
+    def run_micro_batch(
         self, arguments: Any, seed: int | None, trained: list[int] | None
     ) -> MicroBatchResult:
         """The gradients are those of the `trained` indices. After an error, make a new one."""
@@ -228,7 +228,7 @@ class ShardedModule:
                 raise
             is_lost = isinstance(error, torch.distributed.DistError) or "gloo" in str(error)
             raise BrokenOff from (WorkerLost(str(error)) if is_lost else error)
-        self._context.tensors.settle_buffers()
+        self._context.tensors.write_back_buffers()
         for at, weight in self._weights.items():  # FSDP moves a shard that it has to pad
             self._held[at].data = weight.detach().to_local()
         found = dict(zip(every, result.gradients, strict=False))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ipukeras.compiler_core.introspection.libraries import LIBRARIES
 from ipukeras.compiler_core.utils import mapped
 from ipukeras.compiler_core.utils.text import listed
 
@@ -49,16 +50,12 @@ def fill(module: nn.Module, on_disk: bool) -> None:
         )
         vars(real).update(vars(tensor))
         torch.utils.swap_tensors(tensor, real)
-    for each in (*new, *module.modules()) if new else ():
-        vars(each).pop("_is_hf_initialized", None)  # Transformers would pass over it
 
     def initialise(layer: nn.Module) -> None:
         own = set(_tensors(layer).values())
-        if (
-            own
-            and own <= new
-            and (name := next((n for n in _INITIALISERS if hasattr(layer, n)), None))
-        ):
+        if not (own and own <= new) or any(each.initialise(layer) for each in LIBRARIES):
+            return
+        if name := next((name for name in _INITIALISERS if hasattr(layer, name)), None):
             with contextlib.suppress(TypeError):  # it takes arguments, so it is not one
                 getattr(layer, name)()
 

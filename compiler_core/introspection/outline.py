@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
-from ipukeras.compiler_core.introspection.undo import Opaque
+from ipukeras.compiler_core.introspection.reach import Opaque
 from ipukeras.compiler_core.utils import torch_private
 from ipukeras.compiler_core.utils.modules import is_users
 

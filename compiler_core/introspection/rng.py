@@ -10,14 +10,14 @@ import contextlib
 import functools
 import random
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.introspection import undo
+from ipukeras.compiler_core.introspection.reach import Generator
 from ipukeras.compiler_core.kernels import hashing
 from ipukeras.compiler_core.utils import torch_private
 from ipukeras.compiler_core.utils.allocator import uploaded
@@ -26,6 +26,7 @@ aten = torch.ops.aten
 _MASK = 2**64 - 1
 _KEY_BITS = 44  # of a seed. The generator keeps an eager step's call site above them
 KEY_MASK = 2**_KEY_BITS - 1
+GLOBAL_GENERATORS: list[Any] = [torch.default_generator, random, np.random]  # of the CPU
 
 
 def mix(*numbers: int) -> int:
@@ -55,7 +56,7 @@ def generators(device: torch.device) -> list[torch.Generator]:
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Seeds torch's generators, and puts the user's streams back afterwards."""
     borrowed = [] if seed is None else generators(device)
-    states = [generator.get_state() for generator in borrowed]
+    states = list(map(torch.Generator.get_state, borrowed))
     try:
         for generator in borrowed:
             generator.manual_seed(seed or 0)
@@ -81,6 +82,27 @@ def host_state() -> tuple[Any, Any]:
 def set_host_state(state: tuple[Any, Any]) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
+
+
+def bookmark(generator: Any) -> Callable[[], Any]:
+    """Returns a function that takes a generator of any library back to where it stands now."""
+    if isinstance(generator, random.SystemRandom):  # which has no state
+        return lambda: None
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return functools.partial(setattr, bits, "state", bits.state)
+    if hasattr(generator, "getstate"):
+        return functools.partial(generator.setstate, generator.getstate())
+    return functools.partial(generator.set_state, generator.get_state())
+
+
+@contextlib.contextmanager
+def preserved(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Takes the global generators of the host and of `devices` back to where they stood."""
+    with contextlib.ExitStack() as stack:
+        for generator in {*GLOBAL_GENERATORS, *(g for each in devices for g in generators(each))}:
+            stack.callback(bookmark(generator))
+        yield
 
 
 def keys(seeds: Sequence[int | None], device: torch.device) -> Tensor:
@@ -239,7 +261,7 @@ class Bookmark:
     def __init__(self, block: nn.Module) -> None:
         self._mode = _active.mode
         attributes = (value for layer in block.modules() for value in vars(layer).values())
-        self._own = [value for value in attributes if isinstance(value, undo.Generator)]
+        self._own = [value for value in attributes if isinstance(value, Generator)]
         self._restore = self._here()
 
     @property
@@ -247,12 +269,11 @@ class Bookmark:
         return self._mode is not None
 
     def _here(self) -> list[Callable[[], Any]]:
-        places = [undo.restorer(self._mode, name) for name in ("count", "site") if self._mode]
-        return [
-            functools.partial(set_host_state, host_state()),
-            *map(undo.restorer, self._own),
-            *places,
-        ]
+        rewinds = list(map(bookmark, [random, np.random, *self._own]))
+        if self._mode is not None:
+            place = {"count": self._mode.count, "site": self._mode.site}
+            rewinds.append(functools.partial(vars(self._mode).update, place))
+        return rewinds
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:

@@ -74,23 +74,43 @@ class ModuleTensors:
         finally:
             self.parameters, self.buffers = before
 
-    def settle_buffers(self) -> bool:
-        """Turns a forward pass's `self.buffer = value` into a change in place.
+    def _rebound(self) -> list[Slot]:
+        slots = self.buffer_slots
+        return [s for s in slots if s.table.get(s.name) is not self.buffers[s.position]]
 
-        Returns False if that was impossible, because the shape or type changed.
+    def leave_buffers_rebound(self) -> bool:
+        """Lets a pass's `self.buffer = value` stand, as torch does, but without its graph.
+
+        Returns whether there was one, which puts this object out of date.
         """
-        settled = True
+        detached: dict[int, Tensor] = {}
+        for slot in (rebound := self._rebound()):
+            if (value := slot.table.get(slot.name)) is not None and value.requires_grad:
+                slot.table[slot.name] = detached.setdefault(id(value), value.detach())
+        return bool(rebound)
+
+    def write_back_buffers(self) -> bool:
+        """Turns a pass's `self.buffer = value` into a change in place, as a program needs.
+
+        Returns False, and leaves them rebound, if a shape or a type has changed, or which buffers
+        are one tensor.
+        """
+        if not self._rebound():
+            return True
+        now = [(slot.position, slot.table.get(slot.name)) for slot in self.buffer_slots]
+        values, pairs = dict(now), {(position, id(value)) for position, value in now}
+        kinds = [None if each is None else (each.shape, each.dtype) for each in values.values()]
+        keeps_ties = len(pairs) == len(values) == len({id(value) for _, value in now})
+        if not keeps_ties or kinds != [(each.shape, each.dtype) for each in self.buffers]:
+            self.leave_buffers_rebound()
+            return False
+        with torch.no_grad():  # all are read first, since two may have changed places
+            new = {at: v.clone() for at, v in values.items() if v is not self.buffers[at]}  # type: ignore[union-attr]
+            for position, value in new.items():
+                self.buffers[position].copy_(value)
         for slot in self.buffer_slots:
-            ours, current = self.buffers[slot.position], slot.table[slot.name]
-            if current is ours:
-                continue
-            if current is not None and (current.shape, current.dtype) == (ours.shape, ours.dtype):
-                with torch.no_grad():
-                    ours.copy_(current)
-                slot.table[slot.name] = ours
-            else:
-                settled = False
-        return settled
+            slot.table[slot.name] = self.buffers[slot.position]
+        return True
 
     def copy_buffers(self) -> list[Tensor]:
         return [buffer.detach().clone() for buffer in self.buffers]

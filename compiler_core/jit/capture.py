@@ -6,21 +6,33 @@ import itertools
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from ipukeras.compiler_core.introspection import rng
+from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.introspection.undo import Undo
 from ipukeras.compiler_core.jit.index_checks import ClampedIndices
 from ipukeras.compiler_core.jit.trace_checks import OUTSIDE_WEIGHT, TraceChecks
+from ipukeras.compiler_core.micro_batch import StepContext
+from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError
 
-# (held tensors, arguments, "were all indices in range?") -> (a tree of scalars, a tree of tensors)
-Function = Callable[[list[Tensor], Any, Callable[[], Tensor | None]], tuple[Any, Any]]
+
+class Trace(NamedTuple):
+    """What a traced function works on. The first two are disposable copies."""
+
+    objective: Objective
+    context: StepContext
+    held: list[Tensor]
+    arguments: Any
+    in_range: Callable[[], Tensor | None]  # whether all indices so far were
+
+
+Function = Callable[[Trace], tuple[Any, Any]]  # returns a tree of scalars, and one of tensors
 
 
 @dataclasses.dataclass
@@ -122,20 +134,35 @@ def _tidy(graph: fx.GraphModule) -> None:
 
 def capture(
     function: Function,
-    slots: ModuleTensors,
+    objective: Objective,
+    context: StepContext,
     held: list[Tensor],
     arguments: Any,
-    watched: list[Any],
-    device: torch.device,
     moves: bool = False,
 ) -> Captured:
-    """Runs `function` on tensors without values, leaving every object as it was.
+    """Runs `function` on a copy of the user's objects, with tensors that have no values.
 
     The graph is true to the user's Python only for as long as its `Guards` hold. With
-    `moves`, the tensors are traced as if they were on `device`.
+    `moves`, the tensors are traced as if they were on the plan's device.
     """
+    with disposable(objective, context, has_values=False) as copies:
+        given = copies.of(objective), copies.of(context), held, arguments, moves
+        captured = _capture(function, *given)
+    captured.constants = list(map(copies.original_of, captured.constants))
+    return captured
+
+
+def _capture(
+    function: Function,
+    objective: Objective,
+    context: StepContext,
+    held: list[Tensor],
+    arguments: Any,
+    moves: bool,
+) -> Captured:
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    slots, device = context.tensors, context.plan.device
     inputs, structure = trees.flatten(arguments)
     _refuse_odd_tensors(slots.parameters + slots.buffers + held, inputs)
     found: dict[str, Any] = {}
@@ -157,10 +184,12 @@ def capture(
             wires.operators,
             wires.functions,
         ):
-            scalars, tensors = function(stand_ins, batch, indices.all_in_range)
+            scalars, tensors = function(
+                Trace(objective, context, stand_ins, batch, indices.all_in_range)
+            )
             wires.check()
-            if not slots.settle_buffers() or len(list(slots.module.buffers())) != len(buffers):
-                raise CompileError("it adds a buffer, or changes the shape or type of one")
+            if not slots.write_back_buffers() or len(list(slots.module.buffers())) != len(buffers):
+                raise CompileError("it adds a buffer, or changes the shape, type or ties of one")
         in_range = indices.all_in_range()
         numbers, found["scalars"] = trees.flatten((True if in_range is None else in_range, scalars))
         results, found["tensors"] = trees.flatten(tensors)
@@ -177,7 +206,6 @@ def capture(
             return torch.empty(tensor.shape, **kind)
         return torch.empty_strided(tensor.shape, tensor.stride(), **kind)
 
-    undo = Undo(slots.module, watched)
     generators = rng.host_state()
     mode = torch_private.fake_mode()
     try:
@@ -191,9 +219,6 @@ def capture(
         raise
     except Exception as error:
         raise CompileError(_reason(error)) from error
-    finally:
-        undo()
-        rng.set_host_state(generators)
     if has_drawn:
         raise CompileError("it draws random numbers from Python or NumPy")
     with mode:

@@ -13,12 +13,18 @@ from torch import Tensor
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit import cost
 from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program, bad_index, obstacle
-from ipukeras.compiler_core.jit.capture import Captured, Function, capture, refuse_recurrent_layers
+from ipukeras.compiler_core.jit.capture import (
+    Captured,
+    Function,
+    Trace,
+    capture,
+    refuse_recurrent_layers,
+)
 from ipukeras.compiler_core.jit.executables import make_room
 from ipukeras.compiler_core.jit.guards import Guards, describe, guarded
 from ipukeras.compiler_core.jit.index_checks import ClampedIndices
 from ipukeras.compiler_core.jit.policy import MOST_STATES, JitPolicy, ShapeRecord
-from ipukeras.compiler_core.jit.whole_update import InRange, TracedUpdate, WholeUpdate
+from ipukeras.compiler_core.jit.whole_update import TracedUpdate, WholeUpdate
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Objective, Report
@@ -57,10 +63,10 @@ class CompiledStep:
     def __init__(self, step: Step, policy: JitPolicy, fuses_update: bool = True) -> None:
         self.step, self.policy, self.plan = step, policy, step.plan
         policy.jit_compile = step.plan.jit_compile
-        self._micro_steps: dict[tuple[int, int], Call | None] = {}
+        self._passes: dict[tuple[int, int], Call | None] = {}
         self._updates: dict[tuple[int, int], Call | None] = {}
-        self._guards: list[Guards] = []  # of the programs in use
-        self._steady: _Steady | None = None
+        self.guards: list[Guards] = []  # of the programs in use
+        self.steady: _Steady | None = None
         # Where the module holds each weight of the optimizer.
         positions = {id(weight): at for at, weight in enumerate(step.tensors.parameters)}
         weights = step.updater.weights if step.updater else []
@@ -76,36 +82,40 @@ class CompiledStep:
     @property
     def is_stale(self) -> bool:
         """Ask before each use: a data source or a schedule is the user's code too."""
-        return self.step.is_stale or not all(guards.hold() for guards in self._guards)
+        return self.step.is_stale or not all(guards.hold() for guards in self.guards)
 
     @contextlib.contextmanager
     def _counting(self, shape: ShapeRecord) -> Iterator[None]:
         with cost.counted(self.step.tensors.module, shape.kind == TRAINING) as work:
             yield
-        shape.seconds = work.seconds(self.plan.device)
-        if self.plan.jit_compile == "auto" and self.step.shortcuts.padding_left_out > _MUCH_PADDING:
+        shape.seconds, shortcuts = work.seconds(self.plan.device), self.step.shortcuts
+        if (
+            self.plan.jit_compile == "auto"
+            and shortcuts
+            and shortcuts.padding_left_out > _MUCH_PADDING
+        ):
             shape.tier = "never"
 
     def _eagerly(self, shape: ShapeRecord | None) -> contextlib.AbstractContextManager[None]:
         return self._counting(shape) if shape and shape.needs_counting else _PLAINLY
 
     def train(self, parts: Sequence[Any], objective: Objective) -> Report:
-        step, self._steady = self.step, None
+        step, self.steady = self.step, None
         if not (self._is_on and self._fuses_update and len(parts) == 1):
             self._updates.clear()  # an eager update may replace the optimizer's state
-            return step.train(step.passes(parts, objective, TRAINING, self.micro_step))
+            return step.train(step.passes(parts, objective, TRAINING, self.run_micro_batch))
         batch, scale = on_device(parts[0], self.plan.device), step.progress.scale
         tensors, structure = trees.flatten(batch)
         shape = self.policy.meet(TRAINING, tensors, structure)
         call = shape and self._find(
-            self._updates, shape, objective, lambda: self._whole_update(shape, objective, batch)
+            self._updates, shape, objective, lambda: self._update_program(shape, objective, batch)
         )
         began = time.perf_counter()
         if isinstance(call, WholeUpdate) and shape:
             with contextlib.suppress(IndexOutOfRange):  # the eager step names the bad index
                 report = call(tensors, step.seed(TRAINING, 0), scale.value)
                 if call.can_repeat and not scale.is_dynamic:
-                    self._steady = _Steady(call, shape, tensors, time.perf_counter() - began)
+                    self.steady = _Steady(call, shape, tensors, time.perf_counter() - began)
                 step.advance(report)
                 return report
             if self.plan.device.type != "cpu":
@@ -118,7 +128,7 @@ class CompiledStep:
             return step.train(step.passes([batch], objective, TRAINING))
 
     def most_at_once(self, batch: Any) -> int:
-        if (steady := self._steady) is None:
+        if (steady := self.steady) is None:
             return 1
         if [t.shape for t in trees.flatten(batch)[0]] != [t.shape for t in steady.tensors]:
             return 1
@@ -132,15 +142,16 @@ class CompiledStep:
         )
 
     def train_many(self, block: Any) -> list[Report]:
-        if self._steady is None:
+        if self.steady is None:
             return []
-        (call, shape, examples, _), progress = self._steady, self.step.progress
+        (call, shape, examples, _), progress = self.steady, self.step.progress
         pairs = zip(trees.flatten(on_device(block, self.plan.device))[0], examples, strict=True)
         stacks = [tensor.unflatten(0, (-1, len(example))) for tensor, example in pairs]
         scale, tables, seeds, reports = progress.scale.value, [], [], []
         try:
             for ahead in range(len(stacks[0])):
-                progress.schedule(progress.updates + ahead)
+                if progress.schedule is not None:
+                    progress.schedule(progress.updates + ahead)
                 tables.append(call.numbers(scale, ahead))
                 seeds.append(self.step.seed(TRAINING, 0, ahead))
             began = time.perf_counter()
@@ -148,29 +159,29 @@ class CompiledStep:
         finally:
             progress.advance_by(len(reports))
         seconds, is_whole = (time.perf_counter() - began) / len(seeds), len(reports) == len(seeds)
-        self._steady = self._steady._replace(seconds=seconds) if is_whole else None
+        self.steady = self.steady._replace(seconds=seconds) if is_whole else None
         self.policy.count_more(shape, len(reports))
         return reports
 
-    def micro_step(
+    def run_micro_batch(
         self, objective: Objective, kind: str, arguments: Any, seed: int | None
     ) -> MicroBatchResult:
-        """As `Step.micro_step`."""
+        """Does what `Step.run_micro_batch` does, by a program if there is one."""
         shape = None
         if self._is_on:
             tensors, structure = trees.flatten(arguments)
             shape = self.policy.meet(kind, tensors, structure)
             call = shape and self._find(
-                self._micro_steps,
+                self._passes,
                 shape,
                 objective,
-                lambda: self._micro_step(shape, objective, arguments, kind),
+                lambda: self._pass_program(shape, objective, arguments, kind),
             )
             if call:
                 with contextlib.suppress(IndexOutOfRange):
                     return call(tensors, seed)
         with self._eagerly(shape):
-            return self.step.micro_step(objective, kind, arguments, seed)
+            return self.step.run_micro_batch(objective, kind, arguments, seed)
 
     def compile_now(self, parts: Sequence[Any], objective: Objective, kind: str) -> None:
         """Builds the program for these parts without running it, or raises `CompileError`."""
@@ -179,12 +190,12 @@ class CompiledStep:
         try:
             if kind == TRAINING and self._is_on and self._fuses_update and len(parts) == 1:
                 if shape := self.policy.meet(kind, *trees.flatten(batch)):
-                    self._whole_update(shape, objective, batch)
+                    self._update_program(shape, objective, batch)
                 return
             denominators = step.denominators(objective, parts) if len(parts) > 1 else None
             arguments = step.arguments(batch, denominators, kind)
             if shape := self.policy.meet(kind, *trees.flatten(arguments)):
-                self._micro_step(shape, objective, arguments, kind)
+                self._pass_program(shape, objective, arguments, kind)
         finally:
             self.policy.jit_compile = self.plan.jit_compile
 
@@ -197,11 +208,11 @@ class CompiledStep:
         tensors = self.step.tensors
         return [tensor.detach() for tensor in tensors.parameters + tensors.buffers]
 
-    def _weights(self) -> list[Tensor]:
-        """The optimizer's weights, or in a trace their stand-ins."""
+    def _weights(self, trace: Trace) -> list[Tensor]:
+        """Returns the stand-ins of the optimizer's weights."""
         if None in self._positions:
             raise CompileError("the optimizer holds a tensor that is not a parameter of the module")
-        return [self.step.tensors.parameters[at] for at in self._positions if at is not None]
+        return [trace.context.tensors.parameters[at] for at in self._positions if at is not None]
 
     def _find(
         self,
@@ -247,7 +258,7 @@ class CompiledStep:
             elif their_details != details or not fits(program):
                 cause = "the optimizer or an option changed"
             else:
-                self._guards.append(guards)
+                self.guards.append(guards)
                 return program, False
 
         def start() -> tuple[Build, str]:
@@ -263,16 +274,17 @@ class CompiledStep:
         if made is not None:
             made.constants = guards.follower(made.traced_constants)
             shape.programs = [*shape.programs[1 - MOST_STATES :], (guards, details, made)]
-            self._guards.append(guards)
+            self.guards.append(guards)
+            self.step.keeps_buffers = True
         return made, True
 
-    def _micro_step(
+    def _pass_program(
         self, shape: ShapeRecord, objective: Objective, arguments: Any, kind: str
     ) -> Call | None:
-        def function(held: list[Tensor], given: Any, in_range: InRange) -> tuple[Any, Any]:
-            batch, denominators, scale = given
-            weights = self._weights() if kind == TRAINING else None
-            result = micro_step(objective, self.step.context, batch, denominators, weights, scale)
+        def function(trace: Trace) -> tuple[Any, Any]:
+            batch, denominators, scale = trace.arguments
+            weights = self._weights(trace) if kind == TRAINING else None
+            result = micro_step(trace.objective, trace.context, batch, denominators, weights, scale)
             return result[:3], result[3:]
 
         program, _ = self._program(shape, objective, None, function, [], arguments, arguments[:2])
@@ -285,8 +297,8 @@ class CompiledStep:
 
         return call
 
-    def _whole_update(self, shape: ShapeRecord, objective: Objective, batch: Any) -> Call | None:
-        traced = TracedUpdate(self.step, objective, self._weights)
+    def _update_program(self, shape: ShapeRecord, objective: Objective, batch: Any) -> Call | None:
+        traced = TracedUpdate(self.step, self._weights)
         host, held = traced.host, traced.held
         kinds = [(tensor.dtype, tensor.stride()) for tensor in held]
         is_scaled = self.step.progress.scale.is_used
@@ -320,11 +332,8 @@ def _guarded(
     trains: bool,
     read: tuple[Any, Any],
 ) -> tuple[Captured, Guards]:
-    tensors, plan = context.tensors, context.plan
-    refuse_recurrent_layers(tensors.module)
-    trace = functools.partial(
-        capture, function, tensors, held, arguments, objective.watched(), plan.device
-    )
+    refuse_recurrent_layers(context.tensors.module)
+    trace = functools.partial(capture, function, objective, context, held, arguments)
     return guarded(trace, objective, context, trains, *read)
 
 
@@ -336,12 +345,11 @@ def why_eager(objective: Objective, plan: Plan, kernels: Kernels, part: Any) -> 
         return "FSDP gathers the weights between the blocks"
     if reason := obstacle(plan.device):
         return reason
-    tensors = ModuleTensors(objective.module)
-    context = StepContext(tensors, plan, kernels)
+    context = StepContext(ModuleTensors(objective.module), plan, kernels)
 
-    def function(held: list[Tensor], given: Any, in_range: InRange) -> tuple[Any, Any]:
-        weights = [weight for weight in tensors.parameters if weight.requires_grad]
-        result = micro_step(objective, context, given, None, weights)
+    def function(trace: Trace) -> tuple[Any, Any]:
+        weights = [weight for weight in trace.context.tensors.parameters if weight.requires_grad]
+        result = micro_step(trace.objective, trace.context, trace.arguments, None, weights)
         return result[:3], result[3:]
 
     try:

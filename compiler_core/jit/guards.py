@@ -3,7 +3,7 @@
 TorchDynamo interprets the forward pass and the loss, and gives a condition for all that they read.
 """
 
-import contextlib
+import copy
 import dataclasses
 import hashlib
 import re
@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ipukeras.compiler_core.introspection import rng, undo
+from ipukeras.compiler_core.introspection import reach, rng
+from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit.capture import Captured, refuse_hooks
 from ipukeras.compiler_core.micro_batch import StepContext
@@ -59,6 +60,20 @@ def _is_same(first: Any, second: Any) -> bool:
     return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
 
 
+def _stored(owner: Any, write: dynamo.Write) -> Any:
+    if write.name is not None:
+        return getattr(owner, write.name, dynamo.UNKNOWN)
+    return reach.members_of(owner) if isinstance(owner, reach.CONTAINERS) else dynamo.UNKNOWN
+
+
+def _is_data(tree: Any) -> bool:
+    """Whether it holds only values, which mean the same to a module as to its copy."""
+    leaves: list[Any] = []
+    trees.map_leaves(leaves.append, tree)
+    kinds = (str, int, float, type(None), torch.dtype, torch.device)
+    return all(isinstance(v, kinds) or (type(v) is Tensor and not v.requires_grad) for v in leaves)
+
+
 class Guards:
     """Raises `CompileError` for Python that has effects of its own, or that cannot be followed."""
 
@@ -77,7 +92,7 @@ class Guards:
         self._given = (objective, plan, trains, batch, denominators)
         self._read()
         if self._changes():
-            self._settle()
+            self._fill_caches()
         if self._reading.draws:
             raise CompileError("it draws random numbers from Python or NumPy")
         del self._given
@@ -131,36 +146,45 @@ class Guards:
         writes = (each for each in self._reading.writes if not self._is_idle(each))
         return [each for each in writes if id(self._owner(each)) not in tables]
 
-    def _settle(self) -> None:
-        """Lets the module fill its caches, as Hugging Face's do in their first pass.
+    def _fill_caches(self) -> None:
+        """Gives the module what it stores in its first pass only, as a copy of it shows.
 
         An eager step would serve, but a resumed run must not have one where the first run had none.
         """
         changes = self._changes()
         name = _readable(".".join(filter(None, changes[0][:2])))
-        module = self._tensors.module
-        with contextlib.ExitStack() as undoing:
-            for change in changes:
-                undoing.callback(undo.restorer(self._owner(change), change.name))
-            first = self._pass(module)
-            self._read()
-            if self._changes():
+        owners = list(map(self._owner, changes))
+        with disposable(self._given[0], self._context) as copies:
+            twin = copy.copy(self)
+            twin._context, twin._given = copies.of(self._context), copies.of(self._given)
+            twin._tensors = twin._context.tensors
+            first = twin._pass()
+            twin._read()
+            if twin._changes():
                 raise CompileError(f"the forward pass changes {name}")
-            if not _is_same(first, self._pass(module)):
+            stored = list(map(_stored, map(copies.of, owners), changes))
+            if not (_is_same(first, twin._pass()) and _is_data(stored)):
                 raise FirstStepDiffers(f"its first forward pass changes {name}")
-            undoing.pop_all()
+        for owner, change, value in zip(owners, changes, stored, strict=True):
+            if change.name is None:
+                reach.set_members(owner, value)
+            else:
+                setattr(owner, change.name, value)
+        self._read()
+        if self._changes():
+            raise FirstStepDiffers(f"its first forward pass changes {name}")
 
-    def _pass(self, module: nn.Module) -> Any:
-        """The results and the buffers of a real pass, of which only Python's effects remain."""
-        tensors, plan, generators = self._tensors, self._given[1], rng.host_state()
-        buffers, given = tensors.copy_buffers(), self._given
+    def _pass(self) -> Any:
+        """Returns the results and the buffers of a pass, of which only Python's effects remain."""
+        tensors, given = self._tensors, self._given
+        buffers = tensors.copy_buffers()
         try:
-            with rng.seeded(0, plan.device), self._context.around(given[0]):
+            with rng.preserved([]), rng.seeded(0, given[1].device), self._context.around(given[0]):
                 result = _forward(*given[:3], *trees.map_tensors(torch.clone, given[3:]))
-            return trees.map_tensors(Tensor.detach, result), [b.clone() for b in module.buffers()]
+            after = [buffer.clone() for buffer in tensors.module.buffers()]
+            return trees.map_tensors(Tensor.detach, result), after
         finally:
             tensors.set_buffers(buffers)
-            rng.set_host_state(generators)
 
     def hold(self) -> bool:
         if not self._reading.holds():

@@ -64,9 +64,8 @@ class Compilation:
 
 def _name(signature: Any) -> str:
     """Without the modules of classes, which may move between releases."""
-    return hashlib.sha256(re.sub(r"<class '[\w.]*\.", "", repr(signature)).encode()).hexdigest()[
-        :16
-    ]
+    text = re.sub(r"<class '[\w.]*\.", "", repr(signature))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 @contextlib.contextmanager
@@ -87,7 +86,8 @@ class JitPolicy:
         self.seconds_compiling = 0.0
         self._by_signature: dict[Any, ShapeRecord] = {}
         self._by_name: dict[str, ShapeRecord] = {}
-        self._calls: dict[str, int] = {}
+        self.calls: dict[str, int] = {}  # of each kind
+        self.eager_until: dict[str, int] = {}  # the call up to which no compilation could pay
         self._horizon: dict[str, int] = {}
         self._said: set[str] = set()
 
@@ -100,8 +100,9 @@ class JitPolicy:
     def expect(self, kind: str, calls: int | None) -> None:
         """Announces how many more steps of `kind` are to come."""
         self._horizon.pop(kind, None)
+        self.eager_until.pop(kind, None)
         if calls is not None:
-            self._horizon[kind] = self._calls.get(kind, 0) + calls
+            self._horizon[kind] = self.calls.get(kind, 0) + calls
         for shape in self._by_name.values():
             if shape.kind == kind and shape.tier == "eager":
                 shape.tier = "open"
@@ -110,7 +111,7 @@ class JitPolicy:
         self, kind: str, tensors: list[Tensor], structure: trees.Structure
     ) -> ShapeRecord | None:
         """Counts a call. None means that it runs eagerly, with no record kept."""
-        self._calls[kind] = self._calls.get(kind, 0) + 1
+        self.calls[kind] = self.calls.get(kind, 0) + 1
         signature = (kind, structure, *[(tensor.shape, tensor.dtype) for tensor in tensors])
         try:
             shape = self._by_signature.get(signature)
@@ -131,18 +132,18 @@ class JitPolicy:
         return shape
 
     def count_more(self, shape: ShapeRecord, calls: int) -> None:
-        self._calls[shape.kind] += calls
+        self.calls[shape.kind] += calls
         shape.calls += calls
 
     def _calls_ahead(self, shape: ShapeRecord) -> float:
         """Where no one has said, as many as there have been."""
-        done = self._calls[shape.kind]
+        done = self.calls[shape.kind]
         ahead = self._horizon.get(shape.kind, 0) - done
         return ahead * shape.calls / done if ahead >= 0 else shape.calls
 
     def is_candidate(self, shape: ShapeRecord, layers: int, device: torch.device) -> bool:
         """Whether to capture. This is called at every step, so it must be quick."""
-        is_open_ended = self._calls[shape.kind] > self._horizon.get(shape.kind, 0)
+        is_open_ended = self.calls[shape.kind] > self._horizon.get(shape.kind, 0)
         if shape.tier == "eager" and is_open_ended and shape.calls.bit_count() == 1:
             shape.tier = "open"  # think again whenever the work has doubled
         if shape.tier != "open":
@@ -156,8 +157,12 @@ class JitPolicy:
         if self.jit_compile is True:  # a short last batch is not worth a build of its own
             return all(shape.rows >= peer.rows or shape.calls > peer.calls for peer in peers)
         # A capture is wasted unless the build, which takes several times as long, is repaid too.
-        saved = self._calls_ahead(shape) * cost.gain(shape.seconds, device)
-        return saved > 6 * cost.seconds_to_capture(layers)
+        gain, price = cost.gain(shape.seconds, device), 6 * cost.seconds_to_capture(layers)
+        done, horizon = self.calls[shape.kind], self._horizon.get(shape.kind, 0)
+        is_usual = shape.seconds > 0 and 2 * shape.calls > done
+        if is_usual and not peers and (horizon - done) * gain <= price:
+            self.eager_until[shape.kind] = horizon
+        return self._calls_ahead(shape) * gain > price
 
     def _pays(self, shape: ShapeRecord, build: Build, state: str) -> bool:
         """Whether a build is in the cache must not matter."""
@@ -226,10 +231,12 @@ class JitPolicy:
             name: {field: copy.copy(getattr(shape, field)) for field in _STORED}
             for name, shape in self._by_name.items()
         }
-        return {"shapes": shapes, "calls": dict(self._calls), "horizon": dict(self._horizon)}
+        counts = {"calls": self.calls, "horizon": self._horizon, "eager_until": self.eager_until}
+        return {"shapes": shapes, **copy.deepcopy(counts)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._by_signature = {}
         shapes = copy.deepcopy(state["shapes"])
         self._by_name = {name: ShapeRecord(**fields) for name, fields in shapes.items()}
-        self._calls, self._horizon = dict(state["calls"]), dict(state["horizon"])
+        self.calls, self._horizon = dict(state["calls"]), dict(state["horizon"])
+        self.eager_until = dict(state.get("eager_until", {}))

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.jit.build import Program
+from ipukeras.compiler_core.jit.capture import Trace
 from ipukeras.compiler_core.micro_batch import micro_step
-from ipukeras.compiler_core.objective import Number, Objective, Report
+from ipukeras.compiler_core.objective import Number, Report
 from ipukeras.compiler_core.step import Passes, Step, update
 from ipukeras.compiler_core.updater import CapturedUpdate
 from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.allocator import uploaded
 
-InRange = Callable[[], Tensor | None]
 _LEADING_NUMBERS = 3  # of the table: whether the update may be applied, the scale and its inverse
 
 
@@ -27,12 +27,10 @@ class TracedUpdate:
     scalars of each cohort.
     """
 
-    def __init__(
-        self, step: Step, objective: Objective, weights: Callable[[], list[Tensor]]
-    ) -> None:
+    def __init__(self, step: Step, weights: Callable[[Trace], list[Tensor]]) -> None:
         assert step.updater is not None
         self.plan, self.host = step.plan, CapturedUpdate(step.updater)
-        self._step, self._objective, self._find_weights = step, objective, weights
+        self._step, self._find_weights = step, weights
         self.held, self.layout = trees.flatten(self.host.states)
         self._names = [list(self.host.scalars(cohort)) for cohort in self.host.cohorts]
         self._used: set[int] = set()
@@ -52,15 +50,17 @@ class TracedUpdate:
         dtype = torch.float64 if is_double else torch.float32
         return torch.zeros(_LEADING_NUMBERS + sum(widths), dtype=dtype, device=self.plan.device)
 
-    def __call__(self, held: list[Tensor], given: Any, in_range: InRange) -> tuple[Any, Any]:
-        (batch, table), step = given, self._step
+    def __call__(self, trace: Trace) -> tuple[Any, Any]:
+        (batch, table), self._trace = trace.arguments, trace
         column = iter(table.unbind())
         self._alive, scale, self._unscale = next(column), next(column), next(column)
         self._scalars = [{name: next(column) for name in row} for row in self._names]
-        self._states, self._in_range = trees.unflatten(iter(held), self.layout), in_range
-        self._before = [(b.clone(), torch_private.tensor_version(b)) for b in step.tensors.buffers]
-        scale = scale if step.progress.scale.is_used else None
-        result = micro_step(self._objective, step.context, batch, None, self._find_weights(), scale)
+        self._states = trees.unflatten(iter(trace.held), self.layout)
+        buffers = trace.context.tensors.buffers
+        self._before = [(each.clone(), torch_private.tensor_version(each)) for each in buffers]
+        scale = scale if self._step.progress.scale.is_used else None
+        weights = self._find_weights(trace)
+        result = micro_step(trace.objective, trace.context, batch, None, weights, scale)
         report = update(self, Passes([(0, result)], 1))
         numbers = report.loss, report.sums, report.denominators, report.gradient_norm
         return (*numbers, report.applied), result.outputs
@@ -69,9 +69,9 @@ class TracedUpdate:
         return self._unscale if self._step.progress.scale.is_used else 1
 
     def apply(self, gradients: Gradients, is_finite: Any) -> Tensor:
-        flags = [f for f in (self._alive != 0, is_finite, self._in_range()) if torch.is_tensor(f)]
-        gate, weights = functools.reduce(torch.logical_and, flags), self._find_weights()
-        updater = self.host.updater
+        flags = self._alive != 0, is_finite, self._trace.in_range()
+        gate = functools.reduce(torch.logical_and, filter(torch.is_tensor, flags))
+        updater, weights = self.host.updater, self._find_weights(self._trace)
         self._gate_buffers(gate)
         for cohort, scalars in zip(self.host.cohorts, self._scalars, strict=True):
             for at in cohort:
@@ -86,8 +86,8 @@ class TracedUpdate:
         """The host does this, after each run of the program."""
 
     def _gate_buffers(self, gate: Tensor) -> None:
-        tensors = self._step.tensors
-        tensors.settle_buffers()
+        tensors = self._trace.context.tensors
+        tensors.write_back_buffers()
         for buffer, (old, version) in zip(tensors.buffers, self._before, strict=True):
             # Batch norm changes its statistics without raising their version.
             may_be_statistics = buffer.is_floating_point() and buffer.stride() == (1,)

@@ -1,7 +1,6 @@
 """Predicts the tensor memory of a training step under any plan, without training."""
 
 import collections
-import contextlib
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +22,7 @@ from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.precision import widen
 from ipukeras.compiler_core.recompute import OverwrittenInput
 from ipukeras.compiler_core.updater import Updater
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import log, torch_private, trees
 
 _PROBE_ROWS = (2, 4)
 
@@ -51,7 +50,7 @@ def _profile_update(
     optimizer = copy.deepcopy(optimizer, replaced)
     updater = Updater(optimizer, None, plan.stochastic_rounding is not False)
     gradients: Gradients = [widen(torch.ones_like(weight)) for weight in updater.weights]
-    with profiler.untouched(nn.Module(), [], plan.device), torch.no_grad(), OpCounter() as counter:
+    with profiler.repeatable(plan.device), torch.no_grad(), OpCounter() as counter:
         for _ in range(2):  # the first update makes the state
             counter.account.levels.clear()
             updater.step(gradients)
@@ -122,18 +121,19 @@ class Estimator:
     def _profile(self, plan: Plan, rows: int) -> Profile:
         if not self._needs_values:
             try:
-                return self._rehearse(plan, rows)
+                return self._measure(plan, rows)
             except OverwrittenInput:
                 raise
             except Exception:  # a real mistake comes up again below, in torch's own words
+                log.logger.debug("the module does not run without values", exc_info=True)
                 self._use_values("needs the values of its tensors")
         few, more = _PROBE_ROWS
         if rows <= more:
-            return self._rehearse(plan, rows)
-        profiles = self._rehearse(plan, few), self._rehearse(plan, more)
+            return self._measure(plan, rows)
+        profiles = self._measure(plan, few), self._measure(plan, more)
         return profiler.extended(*profiles, (rows - more) / (more - few))
 
-    def _rehearse(self, plan: Plan, rows: int) -> Profile:
+    def _measure(self, plan: Plan, rows: int) -> Profile:
         key = (tuple(submodules.select(self.module, plan.recompute)), rows)
         if key not in self._profiles:
             part = self.batch if rows == self.rows else trees.take_rows(self.batch, 0, rows)
@@ -166,10 +166,10 @@ class Estimator:
         if (optimizer := self.optimizer) is None:
             return {}, 0
         weights = {at: self.module_tensors.parameters[at] for at in sorted(learning)}
-        with contextlib.suppress(Exception), torch_private.fake_mode():
+        with log.tolerating("the optimizer needs values"), torch_private.fake_mode():
             states, scratch = _profile_update(optimizer, list(weights.values()), self.plan)
             return dict(zip(weights, states, strict=True)), scratch
-        with contextlib.suppress(Exception):  # it reads values: one real weight of each shape
+        with log.tolerating("a copy of the optimizer cannot step"):
             examples = {weight.shape: weight for weight in weights.values()}
             states, scratch = _profile_update(optimizer, list(examples.values()), self.plan)
             by_shape = dict(zip(examples, states, strict=True))

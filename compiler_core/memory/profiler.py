@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ipukeras.compiler_core.introspection import probe, rng
+from ipukeras.compiler_core.introspection import rng
+from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.memory.op_counter import Account, OpCounter, size_of
 from ipukeras.compiler_core.micro_batch import StepContext, micro_step
@@ -53,12 +54,12 @@ class Profile:
 
 
 @contextlib.contextmanager
-def untouched(module: nn.Module, watched: list[Any], device: torch.device) -> Iterator[None]:
-    """Undoes changes to attributes and generators, and frees tensors at repeatable moments."""
+def repeatable(device: torch.device) -> Iterator[None]:
+    """Draws the same random numbers, and frees tensors at the same moments, each time."""
     collects = gc.isenabled()
     try:
         gc.disable()
-        with probe.unchanged(module, watched, has_values=False), rng.seeded(0, device):
+        with rng.seeded(0, device):
             yield
     finally:
         if collects:
@@ -84,6 +85,7 @@ class _Profiled(Objective):
     def __init__(self, objective: Objective) -> None:
         super().__init__(objective.module)
         self.objective, self.counter = objective, OpCounter()
+        self.name, self.defers_logits = objective.name, objective.defers_logits
         self.stretches = [_Stretch(BEFORE, forward=self.counter.account)]
         self.kept: list[int] = []
         self._depth = 0
@@ -103,7 +105,7 @@ class _Profiled(Objective):
     def backward_context(self) -> contextlib.AbstractContextManager[Any]:
         self.kept = [stretch.forward.alive for stretch in self.stretches]
         self._reach(len(self.stretches) - 1)
-        return self.objective.backward_context()
+        return (self.objective.backward_context or contextlib.nullcontext)()
 
     def _reach(self, position: int) -> None:
         self._position = position if self._position is None else min(position, self._position)
@@ -194,10 +196,9 @@ def profile_step(
 ) -> Profile:
     """Follows the modules `units`, and differentiates by the parameters at positions `trained`.
 
-    With `is_real` the tensors have values, for a module that needs them. Nothing is changed.
+    It runs a copy. With `is_real` the tensors have values, for a module that needs them.
     """
-    slots, device = context.tensors, context.plan.device
-    books = _Profiled(objective)
+    device = context.plan.device
 
     def stand_in(tensor: Tensor) -> Tensor:
         if is_real:
@@ -205,10 +206,11 @@ def profile_step(
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
 
     mode = contextlib.nullcontext() if is_real else torch_private.fake_mode()
-    with untouched(slots.module, objective.watched(), device), mode:
-        parameters, buffers = _state(slots, device, is_real)
+    with disposable(objective, context, has_values=is_real) as copies, repeatable(device), mode:
+        books, context = _Profiled(copies.of(objective)), copies.of(context)
+        parameters, buffers = _state(context.tensors, device, is_real)
         batch = trees.map_tensors(stand_in, batch)
-        with slots.substituted(parameters, buffers), books.following(units):
+        with context.tensors.substituted(parameters, buffers), books.following(units):
             result = micro_step(books, context, batch, None, [parameters[at] for at in trained])
     pairs = zip(trained, result.gradients, strict=True)
     learning = frozenset(at for at, gradient in pairs if gradient is not None)

@@ -12,6 +12,7 @@ from ipukeras.compiler_core.memory.estimator import Estimator
 from ipukeras.compiler_core.memory.footprint import Footprint
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.recompute import OverwrittenInput
+from ipukeras.compiler_core.utils import torch_private
 
 Group = tuple[str, ...]  # names that are recomputed together
 _MOST_CORRECTIONS = 4
@@ -22,7 +23,7 @@ def batch_norms(module: nn.Module) -> list[str]:
     return [
         name
         for name, layer in module.named_modules()
-        if any(kind.__name__.endswith("BatchNorm") for kind in type(layer).__mro__)
+        if torch_private.is_batch_norm(layer)
         and (layer.training or getattr(layer, "running_mean", 0) is None)
     ]
 

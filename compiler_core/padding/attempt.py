@@ -1,6 +1,7 @@
 """Guesses where a batch's padding is, and tries a forward pass without it.
 
-A wrong guess costs only time: that pass fails, is undone, and the plain one takes its place.
+A wrong guess costs only time. The first try is made on a copy of the module. If a later pass gives
+up, it starts again in the plain way.
 """
 
 import contextlib
@@ -11,15 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.introspection.probe import Rollback
+from ipukeras.compiler_core.introspection.copies import disposable
+from ipukeras.compiler_core.introspection.reach import Reach
+from ipukeras.compiler_core.introspection.snapshot import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
+from ipukeras.compiler_core.objective import Numbers, Objective, Result
 from ipukeras.compiler_core.padding import arithmetic, attention, layout  # noqa: F401
 from ipukeras.compiler_core.padding.packed import Packed, Packing, Tokens, rows_of
-from ipukeras.compiler_core.utils import trees
+from ipukeras.compiler_core.utils import log, trees
 
 # Below this share of the positions, or this many multiplications, packing costs what it saves.
 _LEAST_SHARE, _LEAST_PRODUCTS = 0.1, 2**28
+Call = Callable[[Objective, Any, Numbers], Result]
 
 
 def find_padding(batch: Any) -> tuple[Tensor, Tensor] | None:
@@ -40,32 +45,69 @@ class Unpadded:
     """`kernels` keeps, for a backup, which kinds of pass can be packed."""
 
     def __init__(self, tensors: ModuleTensors, kernels: Kernels) -> None:
-        self._tensors, self._kernels = tensors, kernels
+        self._kernels = kernels
         layers = tensors.module.modules()
         self._embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding)]
         tables = {id(layer.weight) for layer in self._embeddings}
         self._products = sum(w.numel() for w in tensors.parameters if id(w) not in tables)
+        self._reaches: dict[Objective, Reach] = {}
         self.saved = 0.0  # the share of the newest pass's positions that it left out
 
-    def run(self, kind: str, forward: Callable[[Any], Any], batch: Any, watched: list[Any]) -> Any:
-        """`forward(batch)`, which may change the module and what is `watched`."""
+    def run(
+        self, kind: str, call: Call, objective: Objective, batch: Any, denominators: Numbers
+    ) -> Result:
+        """Returns `call(objective, batch, denominators)`, without the padding where that pays."""
         name, choices, self.saved = f"packed in {kind}", self._kernels.choices, 0.0
-        if self._embeddings and choices.get(name, 1) and (found := find_padding(batch)):
-            padded, positions = int((~found[1]).sum()), found[1].numel()
-            pays = padded * self._products >= _LEAST_PRODUCTS
-            if pays and _LEAST_SHARE * positions <= padded < positions:
-                rollback = Rollback(self._tensors, watched)
-                # It is the first that is likely to fail.
-                with contextlib.nullcontext() if name in choices else rollback.watching():
-                    result = self._attempt(forward, trees.map_tensors(torch.clone, batch), *found)
-                choices[name] = int(result is not None)
-                if result is not None:
-                    self.saved = padded / positions
-                    return result
-                rollback()
-        return forward(batch)
+        found = find_padding(batch) if self._embeddings and choices.get(name, 1) else None
+        if found is None or not self._pays(found[1]):
+            return call(objective, batch, denominators)
+        if name not in choices:
+            choices[name] = int(self._works_on_copy(call, objective, batch, denominators, *found))
+        if choices[name]:
+            if objective not in self._reaches:
+                self._reaches[objective] = Reach(objective)
+            snapshot = Snapshot.of(self._reaches[objective], objective.module)
+            result = self._attempt(call, objective, batch, denominators, *found, self._embeddings)
+            if result is not None:
+                self.saved = float((~found[1]).float().mean())
+                return result
+            snapshot.restore()
+            choices[name] = 0
+        return call(objective, batch, denominators)
 
-    def _attempt(self, forward: Callable[[Any], Any], batch: Any, ids: Tensor, kept: Tensor) -> Any:
+    def _pays(self, kept: Tensor) -> bool:
+        padded, positions = int((~kept).sum()), kept.numel()
+        is_enough = padded * self._products >= _LEAST_PRODUCTS
+        return is_enough and _LEAST_SHARE * positions <= padded < positions
+
+    def _works_on_copy(
+        self,
+        call: Call,
+        objective: Objective,
+        batch: Any,
+        denominators: Numbers,
+        ids: Tensor,
+        kept: Tensor,
+    ) -> bool:
+        """Tries the row with the most padding and a neighbour, if the batch can be cut."""
+        start = max(int(kept.sum(1).argmin()) - 1, 0)
+        with contextlib.suppress(ValueError):
+            batch, ids, kept = trees.take_rows((batch, ids, kept), start, start + 2)
+        with disposable(objective) as copies:
+            embeddings = list(map(copies.of, self._embeddings))
+            given = copies.of(objective), batch, denominators, ids, kept, embeddings
+            return self._attempt(call, *given) is not None
+
+    def _attempt(
+        self,
+        call: Call,
+        objective: Objective,
+        batch: Any,
+        denominators: Numbers,
+        ids: Tensor,
+        kept: Tensor,
+        embeddings: list[nn.Embedding],
+    ) -> Result | None:
         packing, result = Packing(), None
         tokens = Tokens(kept, packing)
 
@@ -76,10 +118,10 @@ class Unpadded:
             return None
 
         # The plain pass will raise any error that is the module's own.
-        with contextlib.suppress(Exception), contextlib.ExitStack() as hooks:
-            for layer in self._embeddings:
+        with log.tolerating("the pass needs its padding"), contextlib.ExitStack() as hooks:
+            for layer in embeddings:
                 hooks.enter_context(layer.register_forward_hook(pack))
-            result = forward(batch)
+            result = call(objective, trees.map_tensors(torch.clone, batch), denominators)
         if packing.has_failed:
             return None
         if packing.has_leaked():

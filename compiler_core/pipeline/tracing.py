@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ipukeras.compiler_core.jit.capture import Captured, capture
+from ipukeras.compiler_core.jit.capture import Captured, Trace, capture
 from ipukeras.compiler_core.jit.guards import Guards, guarded
 from ipukeras.compiler_core.micro_batch import StepContext, micro_step
 from ipukeras.compiler_core.objective import Numbers, Objective, Result
@@ -83,14 +83,12 @@ class _Marked(Objective):
         super().__init__(inner.module)
         self.inner, self.starts, self.beacon, self.trains = inner, starts, beacon, trains
         self.anchor = torch.zeros((), device=beacon.device, requires_grad=trains)
+        self.defers_logits, self.backward_context = inner.defers_logits, inner.backward_context
         self.met: list[str] = []
         self.boundaries: list[Tensor] = []
 
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         return self.inner.forward_context()
-
-    def backward_context(self) -> contextlib.AbstractContextManager[Any]:
-        return self.inner.backward_context()
 
     def _advance_to(self, stage: int) -> None:
         with torch.enable_grad():
@@ -144,27 +142,25 @@ def trace(
     The one held input is the beacon. Each use of it ends a piece: the forward pass of each stage,
     then their backward passes from the last to the first.
     """
-    plan, slots, trains = context.plan, context.tensors, trained is not None
+    plan, trains = context.plan, trained is not None
     starts = plan.pipeline
     assert isinstance(starts, tuple)
     met: list[str] = []
     moves = plan.sharded_on is not None
 
-    def function(held: list[Tensor], given: Any, in_range: Any) -> tuple[Any, Any]:
-        marked = _Marked(objective, starts, held[0], trains)
-        weights = [slots.parameters[position] for position in trained or ()]
-        batch, denominators, scale = given
+    def function(trace: Trace) -> tuple[Any, Any]:
+        marked = _Marked(trace.objective, starts, trace.held[0], trains)
+        weights = [trace.context.tensors.parameters[position] for position in trained or ()]
+        batch, denominators, scale = trace.arguments
         learners = [*weights, marked.anchor] if trains else None
         with _Uploading(plan.device) if moves else contextlib.nullcontext():
-            result = micro_step(marked, context, batch, denominators, learners, scale)
-        held[0].clone()
+            result = micro_step(marked, trace.context, batch, denominators, learners, scale)
+        trace.held[0].clone()
         met.extend(marked.met)
         return (result.loss, result.sums), (result.outputs, result.gradients[:-1])
 
     beacon = torch.zeros((), device=plan.device)
-    record = functools.partial(
-        capture, function, slots, [beacon], arguments, objective.watched(), plan.device, moves
-    )
+    record = functools.partial(capture, function, objective, context, [beacon], arguments, moves)
     try:
         captured = guarded(record, objective, context, trains, *arguments[:2])
     except CompileError as error:

@@ -4,15 +4,15 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ipukeras.compiler_core.introspection.undo import Opaque
+from ipukeras.compiler_core.introspection.reach import Opaque
 from ipukeras.compiler_core.jit.policy import JitPolicy
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.loss_scaling import LossScale, loss_scale_for
 from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.progress import Progress
+from ipukeras.compiler_core.step import Progress
 from ipukeras.compiler_core.utils import trees
 
 
@@ -90,6 +90,10 @@ class Runner(Opaque):
     def remote_replicas(self) -> RemoteReplicas | None:
         return None
 
+    def starts_eagerly(self, kind: str) -> bool:
+        """Whether the next pass of `kind` is sure to run eagerly, in this process."""
+        return False
+
     def split(self, batch: Any) -> list[Any]:
         """The micro-batches of `batch`, in order."""
         plan = self.plan
@@ -138,10 +142,6 @@ class Runner(Opaque):
         self, parts: Sequence[Any], objective: Objective | None = None, kind: str = "inference"
     ) -> Report:
         """Forward passes without gradients. Use one `kind` for each objective."""
-        raise NotImplementedError
-
-    def gradients(self, parts: Sequence[Any]) -> dict[str, Tensor]:
-        """The unscaled gradients that `train` would apply, by name. Nothing is changed."""
         raise NotImplementedError
 
     def synchronise(self) -> None:

@@ -1,8 +1,12 @@
 """One-line messages for the user, on the logger named "ipukeras"."""
 
+import contextlib
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
+
+import torch
 
 logger = logging.getLogger("ipukeras")
 
@@ -11,7 +15,7 @@ class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        tqdm.write(f"ipukeras: {record.getMessage()}", file=sys.stderr)
+        tqdm.write(f"ipukeras: {self.format(record)}", file=sys.stderr)
 
 
 logger.addHandler(_AboveTheBar())
@@ -21,6 +25,20 @@ logger.propagate = False
 
 def say(message: str) -> None:
     logger.info(message)
+
+
+@contextlib.contextmanager
+def tolerating(failure: str) -> Iterator[None]:
+    """Ends the block at an error, and writes `failure` and the traceback to the debug log.
+
+    A lack of memory says nothing about what was tried, so that is raised.
+    """
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        logger.debug(failure, exc_info=True)
 
 
 def warn(message: str) -> None:

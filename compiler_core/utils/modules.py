@@ -5,7 +5,7 @@ import sys
 
 
 @functools.cache
-def is_framework(name: str) -> bool:
+def is_framework(name: str | None) -> bool:
     """Python itself, torch, NumPy or ipukeras."""
     package = str(name).partition(".")[0]
     return package in {"torch", "numpy", "ipukeras", *sys.stdlib_module_names} - {"__main__"}

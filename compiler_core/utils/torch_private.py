@@ -80,9 +80,11 @@ def has_hooks(owner: nn.Module | Tensor | torch.optim.Optimizer) -> bool:
     if isinstance(owner, torch.optim.Optimizer):
         own = owner._optimizer_step_pre_hooks or owner._optimizer_step_post_hooks
         home = vars(sys.modules[torch.optim.Optimizer.__module__])  # if they move, assume some
-        return bool(own) or any(
-            home.get(f"_global_optimizer_{n}_hooks", 1) for n in ("pre", "post")
+        shared = (
+            home.get("_global_optimizer_pre_hooks", 1),
+            home.get("_global_optimizer_post_hooks", 1),
         )
+        return bool(own) or any(shared)
     return any(getattr(owner, name) for name in _HOOKS)
 
 
@@ -129,13 +131,20 @@ def spectral_norm_step(layer: nn.Module) -> Callable[[], Any] | None:
     return None
 
 
-def is_profiling() -> bool:
-    return torch.autograd._profiler_enabled()
+def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a scheduler, a hook or the profiler would miss a call of `step()`."""
+    return "step" in vars(optimizer) or has_hooks(optimizer) or torch.autograd._profiler_enabled()
 
 
 def note_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
     """Schedulers warn unless this flag, set by `step()`, shows that an update came first."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def awaits_first_scheduled_step(optimizer: Any) -> bool:
+    """Whether a scheduler has wrapped `step()`, and that has not been called since."""
+    is_wrapped = hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched")
+    return is_wrapped and not getattr(optimizer, "_opt_called", False)
 
 
 # One call for a whole list: the public wrappers regroup the tensors every time.
@@ -164,10 +173,21 @@ def fused_adam(group: dict[str, Any], *tensors: list[Tensor]) -> None:
     `tensors` are the weights, gradients, both moments, greatest moments and step counters.
     """
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    options = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    *others, greatest, steps = tensors
     beta1, beta2 = map(float, group["betas"])
-    add_to_each(tensors[-1], 1)
-    kernel(*tensors, beta1=beta1, beta2=beta2, **options)
+    torch._foreach_add_(steps, 1)
+    kernel(
+        *others,
+        greatest if group["amsgrad"] else [],
+        steps,
+        lr=group["lr"],
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        maximize=group["maximize"],
+    )
 
 
 def fake_mode() -> Any:
@@ -181,7 +201,8 @@ def has_values(tensor: Tensor) -> bool:
     """False while a step is being traced."""
     if torch.compiler.is_dynamo_compiling():
         return False
-    return not (isinstance(tensor, torch._subclasses.FakeTensor) or tensor.is_meta)
+    is_fake = isinstance(tensor, torch._subclasses.FakeTensor)
+    return not (is_fake or getattr(tensor, "is_stand_in", False) or tensor.is_meta)
 
 
 def depends_on_values(error: Exception) -> bool:
@@ -245,11 +266,10 @@ def without_overrides(function: Callable[..., Any], *args: Any, **kwargs: Any) -
         return function(*args, **kwargs)
 
 
-def without_memory(kind: Any, shape: list[int], like: Tensor) -> Any:
+def without_memory(kind: Any, shape: Sequence[int], like: Tensor, **options: Any) -> Any:
     """An instance of a subclass of `Tensor` that only describes one."""
-    return Tensor._make_wrapper_subclass(
-        kind, shape, dtype=like.dtype, device=like.device, requires_grad=like.requires_grad
-    )
+    described = {"dtype": like.dtype, "device": like.device, "requires_grad": like.requires_grad}
+    return Tensor._make_wrapper_subclass(kind, shape, **described | options)
 
 
 def has_cpp_compiler() -> bool:
@@ -380,8 +400,47 @@ def storing_operator() -> Any:
 
 def is_compiled(layer: nn.Module) -> bool:
     """By TorchScript, or by the user's own `torch.compile`."""
-    is_wrapped = type(layer).__name__ == "OptimizedModule" or layer._compiled_call_impl is not None
-    return is_wrapped or isinstance(layer, torch.jit.ScriptModule)
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")  # which takes seconds to import
+    kinds = torch.jit.ScriptModule, getattr(dynamo, "OptimizedModule", torch.jit.ScriptModule)
+    return isinstance(layer, kinds) or layer._compiled_call_impl is not None
+
+
+def is_batch_norm(layer: nn.Module) -> bool:
+    """The batch norms have no public base class."""
+    return isinstance(layer, nn.modules.batchnorm._BatchNorm)
+
+
+def initialise_lazy_layer(layer: Any, args: Any, kwargs: Any) -> None:
+    """Calls the hook with which a lazy layer makes its weights and takes on its final class."""
+    if hasattr(layer, "_initialize_hook"):
+        layer._infer_parameters(layer, args, kwargs)
+
+
+def is_autograd_customised() -> bool:
+    """Whether a custom `Function`, a transform or a checkpoint's hooks are at work.
+
+    A custom `Function` turns off forward-mode gradients too, which `no_grad` does not.
+    """
+    core: Any = torch._C
+    is_in_function = not (core._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    has_hooks = core._autograd._top_saved_tensors_default_hooks(True) is not None
+    return is_in_function or has_hooks or core._are_functorch_transforms_active()
+
+
+@contextlib.contextmanager
+def plain_autograd() -> Iterator[None]:
+    """Within, autograd records in the plain way, wherever the call has come from."""
+    with contextlib.ExitStack() as stack:
+        below = torch._C.DispatchKeySet(torch._C.DispatchKey.AutogradFunctionality)
+        included = torch._C._dispatch_tls_local_include_set()
+        excluded = torch._C._dispatch_tls_local_exclude_set() - below
+        if not torch.is_inference_mode_enabled():  # in `__torch_dispatch__` autograd is excluded
+            stack.enter_context(torch._C._ForceDispatchKeyGuard(included, excluded))
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
+            )
+        yield
 
 
 def is_view(tensor: Tensor) -> bool:

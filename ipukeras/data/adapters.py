@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
+from ipukeras import integrations
 from ipukeras.compiler_core import Rows, require_count, trees
 from ipukeras.data import sources
 from ipukeras.data.batches import Batch, Normaliser, is_array, require_weights, unpack
@@ -48,7 +49,7 @@ def adapt(
     if batch_size is not None:
         require_count("batch_size", batch_size)
     x = data.x
-    if isinstance(x, Mapping) and any(hasattr(each, "column_names") for each in x.values()):
+    if integrations.is_dict_of_splits(x):
         raise ValueError(f"x holds the splits {list(x)}. Pass one of them, such as x['train'].")
     if type(x) is TensorDataset and data.y is None and data.weight is None:
         data = unpack(x.tensors)

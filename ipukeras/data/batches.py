@@ -31,7 +31,8 @@ class Batch(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return trees.count_rows(self) or 1
+        is_plain = isinstance(self.x, Tensor) and self.x.ndim > 0
+        return (self.x.shape[0] if is_plain else trees.count_rows(self)) or 1
 
 
 def unpack(item: Any) -> Batch:
@@ -60,7 +61,7 @@ def is_array(value: Any) -> bool:
     return isinstance(value, (Tensor, np.ndarray))
 
 
-def _from_pandas(table: Any, name: str) -> np.ndarray:
+def _from_frame(table: Any, name: str) -> np.ndarray:
     columns = list(table.items()) if table.ndim == 2 else [(table.name, table)]
     text = [str(key) for key, column in columns if column.dtype.kind not in "biuf"]
     array = table.to_numpy()
@@ -112,7 +113,7 @@ def plain(tree: Any, name: str, depth: int = 0) -> Any:
     if depth > MOST_NESTING:
         raise ValueError(f"{name} is nested more than {MOST_NESTING} levels deep.")
     if hasattr(tree, "to_numpy") and hasattr(tree, "iloc"):
-        return _from_pandas(tree, name)
+        return _from_frame(tree, name)
     if hasattr(tree, "to_numpy"):  # pandas's Categorical and Index, and other libraries' tables
         return _from_objects(np.asarray(tree))
     if hasattr(tree, "toarray"):
@@ -193,7 +194,7 @@ def to_tensor(array: np.ndarray) -> Tensor:
 
 
 def _as_classes(labels: Any) -> Any:
-    """Hugging Face's heads take labels of any other type as several yes-or-no targets."""
+    """Pretrained heads take labels of any other type as several yes-or-no targets."""
     is_column = isinstance(labels, Tensor) and labels.ndim == 1
     return labels.long() if is_column and labels.dtype in (torch.bool, torch.uint8) else labels
 
@@ -291,8 +292,9 @@ class Normaliser:
         x = self._convert(batch.x, widens=isinstance(batch.x, dict))
         if isinstance(x, dict):
             x |= {key: _as_classes(x[key]) for key in ("labels", "label") if key in x}
-        x, y = self._pad(x, self._convert(batch.y, widens=True))
-        batch = Batch(x, y, self._convert(batch.weight, False))
+        y = self._convert(batch.y, widens=True)
+        x, y = self._pad(x, y) if isinstance(x, dict) else (x, y)
+        batch = Batch(x, y, None if batch.weight is None else self._convert(batch.weight, False))
         if self.class_weight is None:
             return batch
         if batch.weight is not None:
@@ -302,9 +304,10 @@ class Normaliser:
 
     def __call__(self, item: Any) -> Batch:
         batch = self.convert(self.arrange(unpack(item)))
-        if not isinstance(item, Batch):
-            require_weights(batch.weight if self.class_weight is None else None)
-        if trees.count_rows(batch) == 0:
+        if batch.weight is not None and self.class_weight is None and not isinstance(item, Batch):
+            require_weights(batch.weight)
+        is_plain = isinstance(batch.x, Tensor) and batch.x.ndim > 0
+        if (batch.x.shape[0] if is_plain else trees.count_rows(batch)) == 0:
             raise ValueError("A batch is empty: it has no rows.")
         return batch
 

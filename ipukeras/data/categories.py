@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ipukeras import integrations
 from ipukeras.compiler_core import listed
 
 CLASSES = "classes"  # their key among the model's columns
@@ -47,13 +48,11 @@ def _labels_in(x: Any, y: Any) -> Any:
     if isinstance(x, list) and x and isinstance(x[0], tuple) and len(x[0]) > 1:
         return [row[1] for row in x]
     is_rows = isinstance(x, list) and x and isinstance(x[0], Mapping)
-    names = x[0] if is_rows else x if isinstance(x, Mapping) else getattr(x, "column_names", None)
-    if (key := next((key for key in LABELS if key in (names or ())), None)) is None:
+    if not (is_rows or isinstance(x, Mapping)):
+        return integrations.text_labels(x, LABELS)
+    if (key := next((key for key in LABELS if key in (x[0] if is_rows else x)), None)) is None:
         return None
-    if is_rows or isinstance(x, Mapping):
-        return [row[key] for row in x] if is_rows else x[key]
-    has_text = "string" in str(getattr(x.features[key], "dtype", "")) and hasattr(x, "unique")
-    return x.unique(key) if has_text else None
+    return [row[key] for row in x] if is_rows else x[key]
 
 
 class Categories:

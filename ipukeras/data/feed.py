@@ -80,7 +80,8 @@ class Feed:
     def advance(self) -> None:
         self._next = None
         self.position += 1
-        self._note_loader()
+        if self.source.must_repeat:
+            self._note_loader()
 
     def _note_loader(self) -> None:
         source = self.source

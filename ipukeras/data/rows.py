@@ -1,12 +1,12 @@
 """A data set or a list of rows, with the call's `collate_fn`, its workers or its share of rows."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
+from ipukeras import integrations
 from ipukeras.compiler_core import require_count
 from ipukeras.data.batches import Batch, is_array
 
@@ -47,13 +47,6 @@ class _SizedStream(_Stream):
         return len(self.dataset)
 
 
-def _without_text(collate: Callable[..., Any], rows: Sequence[Any]) -> Any:
-    """Transformers' collators fail on the columns that a tokenizer's `map` leaves."""
-    if isinstance(rows[0], Mapping):
-        rows = [{k: v for k, v in row.items() if not isinstance(v, str)} for row in rows]
-    return collate(rows)
-
-
 def is_indexed(x: Any) -> bool:
     is_stream = isinstance(x, (IterableDataset, str, bytes, Mapping, tuple))
     return hasattr(x, "__getitem__") and isinstance(x, Sized) and not is_stream
@@ -80,8 +73,7 @@ def prepared(data: Batch, collate_fn: Any, num_workers: int) -> Batch:
         return data
     if not (collate_fn is None or callable(collate_fn)):
         raise TypeError(f"collate_fn={collate_fn!r} must be a function of a list of rows.")
-    if type(collate_fn).__module__.startswith("transformers."):
-        collate_fn = functools.partial(_without_text, collate_fn)
+    collate_fn = integrations.as_collator(collate_fn)
     if isinstance(x, IterableDataset) and not num_workers:
         return data._replace(x=(_SizedStream if isinstance(x, Sized) else _Stream)(x, collate_fn))
     is_table = is_array(x) or isinstance(x, Mapping) or hasattr(x, "iloc")
@@ -104,15 +96,17 @@ def _label(row: Any) -> Any:
 
 
 def require_unsorted(dataset: Any, cut: int) -> None:
-    """From a sample, since reading a row may be slow: sorted rows have their neighbours' class."""
-    last = len(dataset) - 1
-    if cut >= last or (label := _label(dataset[last])) is None:
+    """Refuses rows whose last class fills a tenth of those from `cut` on, and occurs only there.
+
+    Reading a row may be slow, so it reads only as many as it takes to tell.
+    """
+    tail = range(len(dataset) - 1, cut - 1, -1)[: (len(dataset) - cut) // 10 + 1]
+    label = _label(dataset[tail[0]])
+    if label is None or len(dataset) - cut < 2 or any(_label(dataset[r]) != label for r in tail):
         return
-    tail = np.unique(np.linspace(cut, last - 1, 8).astype(int)).tolist()
-    alike = sum(_label(dataset[row]) == _label(dataset[row + 1]) for row in tail)
-    trained = np.linspace(0, cut - 1, 32).astype(int).tolist()
-    if alike > 0.6 * len(tail) > 1 and all(_label(dataset[row]) != label for row in trained):
+    order = np.random.default_rng(0).permutation(cut).tolist()
+    if all(_label(dataset[row]) != label for row in order):
         raise ValueError(
-            f"validation_split takes the last rows, and class {label!r} seems to occur only there, "
-            "so it would never be trained on. Shuffle sorted data first."
+            f"validation_split takes the last rows, and class {label!r} occurs only there, so it "
+            "would never be trained on. Shuffle sorted data first."
         )

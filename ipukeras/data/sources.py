@@ -129,9 +129,8 @@ class ArraySource(IndexedSource):
     def read(self, index: np.ndarray) -> Batch:
         if self._is_flat:
             x, y, weight = self.data
-            return self.normaliser.convert(
-                Batch(_take(x, index), _take(y, index), _take(weight, index))
-            )
+            weight = None if weight is None else _take(weight, index)
+            return self.normaliser.convert(Batch(_take(x, index), _take(y, index), weight))
         return self.normaliser.convert(trees.map_leaves(lambda leaf: _take(leaf, index), self.data))
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:

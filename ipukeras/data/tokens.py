@@ -1,5 +1,6 @@
 """Pads a tokenizer's rows to the longest of their batch."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +18,10 @@ def _are_sequences(rows: Any) -> bool:
 def _padded(rows: Any, fill: int) -> Any:
     if not _are_sequences(rows):
         return rows
-    # A row without tokens has no type of its own.
-    return torch.nn.utils.rnn.pad_sequence([row.long() for row in rows], True, fill)
+    kinds = [row.dtype for row in rows if len(row)]  # a row without tokens has no type of its own
+    dtype = functools.reduce(torch.promote_types, kinds, kinds[0] if kinds else torch.int64)
+    dtype = torch.int64 if fill < 0 and not dtype.is_signed else dtype
+    return torch.nn.utils.rnn.pad_sequence([row.to(dtype) for row in rows], True, fill)
 
 
 class Padding(NamedTuple):

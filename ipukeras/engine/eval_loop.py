@@ -1,25 +1,26 @@
 """The loop of `evaluate` and `predict`, and of validation."""
 
+import copy
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import numpy as np
 from torch import Tensor
 
 from ipukeras import diagnosis
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import Rows, keeping_memory, probe, trees
+from ipukeras.compiler_core import keeping_memory, lazy_layers, log, trees
 from ipukeras.data import Batch, Feed
 from ipukeras.data.batches import RowLists
-from ipukeras.diagnosis import NonFiniteError
-from ipukeras.engine import own_steps
-from ipukeras.engine.objectives import Prediction
+from ipukeras.engine import custom_step, preparation
+from ipukeras.engine.built_in_step import Scope
+from ipukeras.engine.predictions import Predictions, Shapes, shapes_in
+from ipukeras.engine.preparation import EVALUATION, PREDICTION
 from ipukeras.engine.training_setup import TrainingSetup
+from ipukeras.inspection.trial import on_copy
+from ipukeras.scoring.objectives import Prediction
 
-EVALUATION, PREDICTION = "evaluation", "prediction"
 T = TypeVar("T")
 
 
@@ -32,6 +33,7 @@ def _with_gradients_if_asked(
     except RuntimeError as error:
         if objective.differentiates or "does not require grad" not in str(error):
             raise
+        log.logger.debug("the module needs gradients outside training", exc_info=True)
     objective.differentiates = True
     setup.runner.refresh()
     return run()
@@ -53,14 +55,12 @@ def _results(
         before_batch(number)
         try:
             if number == 0:
-                if not (is_own and probe.is_lazy(setup.module)):
-                    setup.meet(batch, objective)
+                if not (is_own and lazy_layers.is_lazy(setup.module)):
+                    preparation.inspect(setup, runner, objective, batch)
                 runner.refresh()
                 runner.expect(kind, feed.steps and feed.steps * len(runner.split(batch)) * rounds)
             call = functools.partial(run, batch, f"batch {number + 1}")
             result = _with_gradients_if_asked(setup, objective, call)
-        except NonFiniteError:
-            raise
         except Exception as error:
             diagnosis.explain(error, runner.module, f"batch {number + 1} of the {kind}", batch)
         feed.advance()
@@ -88,15 +88,16 @@ def evaluate(
 
     def score(batch: Batch, place: str) -> None:
         if setup.owner.own("test_step"):
-            own_steps.test(setup, own_steps.Scope(batch, running_metrics, place))
+            custom_step.test(setup, Scope(batch, running_metrics, place))
             return
-        report, parts = setup.score(batch, EVALUATION)
+        report, parts = setup.main.splitter(setup.evaluation).infer(runner, batch, EVALUATION)
         diagnosis.require_finite_rows(f"{place} of the {name}", report.loss, batch)
         running_metrics.add(report, batch, parts)
 
     try:
         with setup.modes.evaluating(), keeping_memory(setup.is_limited):
             callbacks.call("on_test_begin", {})
+            preparation.watch_again(setup, setup.evaluation)
             for number, _, _ in _results(setup, feed, EVALUATION, score, before_batch, rounds):
                 logs = running_metrics.logs(cheap=not is_watched, is_final=False)
                 callbacks.call("on_test_batch_end", number, logs)
@@ -111,64 +112,6 @@ def _to_numpy(tree: Any) -> Any:
     return trees.map_tensors(lambda tensor: tensor.cpu().numpy(), tree)
 
 
-def _has_rows_second(pieces: Sequence[np.ndarray], rows: Sequence[int]) -> bool:
-    """As a recurrent layer's state has, after its layers."""
-    layers = len(pieces[0]) if pieces[0].ndim > 2 else 0
-    fits = all(piece.shape[:2] == (layers, n) for piece, n in zip(pieces, rows, strict=True))
-    is_flattened = len(set(rows)) == 1 and layers % rows[0] == 0  # rows of equal length, end to end
-    return fits and not is_flattened and len({piece.shape[2:] for piece in pieces}) == 1
-
-
-def _join_leaves(rows: Sequence[int], *pieces: Any) -> Any:
-    first = pieces[0]
-    if not all(isinstance(piece, np.ndarray) for piece in pieces):
-        is_plain = first is None or isinstance(first, (str, int, float))
-        if is_plain and all(type(piece) is type(first) and piece == first for piece in pieces):
-            return first
-        lists = [piece if isinstance(piece, Rows) else [piece] for piece in pieces]
-        return Rows(item for items in lists for item in items)
-    if (whole := first.base) is not None and whole.shape[:1] == (sum(rows),):  # noqa: SIM102
-        if len(pieces) > 1 and all(piece.base is whole for piece in pieces):
-            return whole
-    if _has_rows_second(pieces, rows):
-        return np.concatenate(pieces, 1)
-    axes = max(piece.ndim for piece in pieces)  # `squeeze()` drops the axis of a single row
-    pieces = tuple(piece[None] if piece.ndim < axes else piece for piece in pieces)
-    if len({piece.shape[1:] for piece in pieces}) > 1:  # padded to another length in each batch
-        return Rows(row for piece in pieces for row in piece)
-    return np.concatenate([np.atleast_1d(piece) for piece in pieces])
-
-
-def _join(pieces: Sequence[Any], rows: Sequence[int]) -> Any:
-    return trees.map_leaves(functools.partial(_join_leaves, rows), *pieces)
-
-
-class _Results:
-    """Keeps the batches' outputs as views of whole arrays, so that joining them copies nothing."""
-
-    def __init__(self, rows: int | None) -> None:
-        self._total, self._done = rows or 0, 0
-        self._arrays: dict[int, np.ndarray] = {}
-
-    def stored(self, outputs: Any, rows: int) -> Any:
-        numbers, start = itertools.count(), self._done
-        self._done += rows
-
-        def store(leaf: Any) -> Any:
-            number = next(numbers)
-            if not isinstance(leaf, np.ndarray) or leaf.shape[:1] != (rows,) or rows >= self._total:
-                return leaf
-            if start == 0 and leaf.shape[1:2] != (rows,):  # which could be a recurrent state
-                self._arrays[number] = np.empty((self._total, *leaf.shape[1:]), leaf.dtype)
-            place = self._arrays.get(number, leaf[:0])[start : self._done]
-            if (place.shape, place.dtype) != (leaf.shape, leaf.dtype):
-                return leaf
-            place[...] = leaf
-            return place
-
-        return trees.map_leaves(store, outputs)
-
-
 def _without_loss(output: Any) -> Any:
     """A batch's loss is no prediction, though models that are given labels return one."""
     loss = output.get("loss") if isinstance(output, dict) else None
@@ -178,10 +121,34 @@ def _without_loss(output: Any) -> Any:
     return type(output)(**{name: value for name, value in output.items() if name != "loss"})
 
 
+def _shapes_for_other_rows(setup: TrainingSetup, part: Batch) -> tuple[int, Shapes]:
+    """Runs a copy of the module on another number of rows than `part` has."""
+    count = 3 if part.rows == 2 else 2
+
+    def repeated(leaf: Any) -> Any:
+        if isinstance(leaf, trees.Rows):
+            return trees.Rows([leaf[0]] * count)
+        return leaf[[0] * count] if isinstance(leaf, Tensor) and leaf.ndim else leaf
+
+    def shapes(copy: Prediction, batch: Batch) -> Shapes:
+        data = custom_step.as_data(batch, setup.plan.device)
+        step = getattr(copy, "custom_step", None)
+        output = step(data) if step else _without_loss(copy.forward(batch))
+        return shapes_in(RowLists().mark(output, count, ()))
+
+    objective = copy.copy(setup.prediction)
+    vars(objective)["custom_step"] = setup.owner.own("predict_step")
+    with log.tolerating(f"a copy of the module fails on {count} rows"):
+        rows = trees.map_leaves(repeated, trees.take_rows(part, 0, 1))
+        return count, on_copy(setup.runner, objective, rows, shapes)
+    return count, []
+
+
 def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
-    """NumPy arrays in the nesting of the module's output. Ragged ones are lists of rows."""
-    runner, lists, pieces, rows = setup.runner, RowLists(), [], []
-    results = _Results(None if feed.limit else feed.source.rows)
+    """Returns NumPy arrays in the nesting of the module's output. Ragged ones are lists of rows."""
+    runner, lists, parts = setup.runner, RowLists(), list[Batch]()
+    total = None if feed.limit else feed.source.rows
+    predictions = Predictions(total, lambda: _shapes_for_other_rows(setup, parts[0]))
     is_watched = any(map(callbacks.overrides, ("on_predict_batch_begin", "on_predict_batch_end")))
 
     def before_batch(number: int) -> None:
@@ -189,28 +156,24 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
         if is_watched:
             runner.refresh()
 
-    def outputs_of(batch: Batch, place: str) -> Any:
+    def run(batch: Batch, place: str) -> None:
         if setup.owner.own("predict_step"):
-            parts, found = [batch], [own_steps.predict(setup, batch)]
+            parts[:], outputs = [batch], [custom_step.predict(setup, batch)]
         else:
-            parts = runner.split(batch)
-            outputs = runner.infer(parts, setup.prediction, PREDICTION).outputs
-            found = list(map(_without_loss, outputs))
-        sizes = [part.rows for part in parts]
-        marked = (lists.mark(_to_numpy(each), n, ()) for each, n in zip(found, sizes, strict=True))
-        return _join(list(marked), sizes)
+            parts[:] = runner.split(batch)
+            found = runner.infer(parts, setup.prediction, PREDICTION).outputs
+            outputs = list(map(_without_loss, found))
+        for part, output in zip(parts, outputs, strict=True):
+            predictions.add(lists.mark(_to_numpy(output), part.rows, ()), part.rows)
 
     try:
         with setup.modes.evaluating(), keeping_memory(setup.is_limited):
             callbacks.call("on_predict_begin", {})
-            for number, batch, joined in _results(
-                setup, feed, PREDICTION, outputs_of, before_batch, 1
-            ):
-                pieces.append(results.stored(joined, batch.rows))
-                rows.append(batch.rows)
-                callbacks.call("on_predict_batch_end", number, {"outputs": pieces[-1]})
+            for number, _, _ in _results(setup, feed, PREDICTION, run, before_batch, 1):
+                logs = {"outputs": predictions.joined(last=len(parts))} if is_watched else {}
+                callbacks.call("on_predict_batch_end", number, logs)
+            joined = predictions.joined()
             callbacks.call("on_predict_end", {})
     finally:
         runner.refresh()
-    joined = _join(pieces, rows)
-    return trees.map_leaves(lambda leaf: list(leaf) if isinstance(leaf, Rows) else leaf, joined)
+    return joined

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ipukeras import diagnosis, optimizers
 from ipukeras.callbacks import Callback, EarlyStopping, History, LearningRateScheduler
@@ -25,11 +25,14 @@ from ipukeras.compiler_core import (
 from ipukeras.data import Batch, Feed
 from ipukeras.data.distributed_samplers import OwnRows, Share
 from ipukeras.diagnosis import NonFiniteError
-from ipukeras.engine import eval_loop, own_steps, probes, schedule_checks
+from ipukeras.engine import eval_loop, schedule_checks
+from ipukeras.engine.built_in_step import Scope, gradients_on_copy
+from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.frozen import FrozenWeights
 from ipukeras.engine.interrupts import Interrupts
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.engine.validation import Validation, prefix
+from ipukeras.inspection.trial import on_copy
 
 _SECONDS_PER_EXECUTION = 0.1  # under "auto": often enough for a progress bar
 
@@ -52,7 +55,7 @@ class FitLoop(Opaque):
     ) -> None:
         """`updates` are those of the whole run, from epoch 0 on."""
         self.model, self.setup, self._backups = model, setup, backups
-        self._updates, self.frozen = updates, frozen
+        self._updates, self.frozen, self._step = updates, frozen, training_step(setup)
         self.recent_losses: list[Logs] = []
         self._made_backups: Backups | None = None
         self.feed, self.validation, self.epochs = feed, validation, epochs
@@ -82,12 +85,11 @@ class FitLoop(Opaque):
         # reach. This then undoes its second effect on everything else.
         self.restore_again: Callable[[], None] | None = None
         self.groups_before_epoch: list[int] = []  # in each optimizer
-        self._has_own_step = setup.owner.own("train_step") is not None
         self.resources = contextlib.ExitStack()
 
     def run(self) -> None:
         self.model.stop_training = False
-        self.setup.begin_run(self.epoch * (self.feed.steps or 0), self._updates)
+        self._step.begin_fit(self.epoch * (self.feed.steps or 0), self._updates)
         with (
             self._interrupts,
             self.resources,
@@ -160,8 +162,9 @@ class FitLoop(Opaque):
             self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
             each = optimizers.each_of(self.setup.optimizer).values()
             self.groups_before_epoch = [len(optimizer.param_groups) for optimizer in each]
-            if not self.steps_done or self._has_own_step or self.callbacks.runs_users_code:
-                self.setup.doubt_reductions()
+            if not self.steps_done or self._runs_users_code:
+                for trainer in self.setup.trainers.values():
+                    trainer.recheck_loss_reductions()
         self._is_in_epoch = True
         self.callbacks.call("on_epoch_begin", self.epoch, {})
         if self.restore_again is not None:
@@ -194,12 +197,19 @@ class FitLoop(Opaque):
         self.setup.runner.refresh()
 
     @property
+    def _runs_users_code(self) -> bool:
+        """Whether the user's code runs between updates, where it may change anything."""
+        return self._step.runs_users_code or self.callbacks.runs_users_code
+
+    @property
     def _updates_left(self) -> float:
-        if self._updates is None or self.feed.steps is None:
+        steps = self.feed.steps
+        if self._updates is None or steps is None:
             return math.inf
-        left = self._updates - self.epoch * self.feed.steps - self.batch
         # A loader may give more batches than its length says.
-        return left if self._updates % self.feed.steps else math.inf
+        return (
+            self._updates - self.epoch * steps - self.batch if self._updates % steps else math.inf
+        )
 
     def _peek(self) -> Batch | None:
         if self._updates_left <= 0:
@@ -214,31 +224,26 @@ class FitLoop(Opaque):
     def _prepare(self, batch: Batch) -> None:
         self._is_prepared = True
         self._check_schedule()
-        setup, steps = self.setup, self.feed.steps
-        if self._has_own_step:
-            setup.prepare_own_step(batch)
-        else:
-            setup.prepare(batch, setup.training)
+        self._step.prepare(batch)
+        steps = self.feed.steps
         ahead = steps and self._updates and self._updates - steps * self.epoch - self.batch
-        for member in () if self._has_told_horizon else setup.members.values():
+        for trainer in () if self._has_told_horizon else self.setup.trainers.values():
             for kind in (TRAINING, REHEARSAL):
-                member.runner.expect(kind, ahead and ahead * len(member.runner.split(batch)))
+                trainer.runner.expect(kind, ahead and ahead * len(trainer.runner.split(batch)))
 
     def _check_schedule(self) -> None:
         setup, given = self.setup, self.callbacks.callbacks
+        updates = setup.main.progress.updates
         may_stop = any(isinstance(each, EarlyStopping) for each in given)
         if not self.steps_done:  # a resumed run has been checked
             steps, epochs = self.feed.steps, self.epochs.stop - self.epoch
             # A step of the user's own may make any number of updates.
-            if steps and not (self._has_own_step or setup.rate.needs_length):
+            if steps and not (self._step.runs_users_code or setup.rate.needs_length):
                 left = int(min(self._updates_left, steps * epochs))
                 spans = min(steps, left), max(left // steps, 1)
-                schedule_checks.require_learning(
-                    setup.rate, setup.progress.updates, *spans, may_stop
-                )
+                schedule_checks.require_learning(setup.rate, updates, *spans, may_stop)
             is_set = any(isinstance(each, LearningRateScheduler) for each in given)
-            may_be_stepped = self.callbacks.runs_users_code or self._has_own_step
-            if not (setup.progress.updates or is_set or may_be_stepped):
+            if not (updates or is_set or self._runs_users_code):
                 schedule_checks.require_stepped(setup.rate)
 
     def _run_execution(self) -> None:
@@ -255,13 +260,17 @@ class FitLoop(Opaque):
             most, callbacks.updates_until_needed() or math.inf, self._updates_left
         )
         self.recent_losses = []
+        is_on_cpu, compiling = setup.plan.device.type == "cpu", self._seconds_compiling()
         while (batch := self._peek()) is not None:
-            if not self._update_many(batch, end - self.batch):
-                with self._reading_ahead(min(end - self.batch - 1, 1)):
+            has_programs = setup.main.runner.jit.compilations
+            if not (has_programs and self._update_many(batch, end - self.batch)):
+                ahead = min(end - self.batch - 1, 1)
+                with contextlib.nullcontext() if is_on_cpu else self._reading_ahead(ahead):
                     self._update(batch)
             is_due = self.batch >= end or time.perf_counter() > deadline
             if is_due or self._interrupts.pending or self.model.stop_training:
                 break
+        self.seconds -= self._seconds_compiling() - compiling
         if hands_over:
             setup.runner.synchronise()
         if callbacks.has_batch_hooks:
@@ -274,73 +283,49 @@ class FitLoop(Opaque):
 
     def _reading_ahead(self, batches: float) -> contextlib.AbstractContextManager[None]:
         """While a GPU works. Never past a callback, which might change the data."""
-        is_plain = (
-            self._is_prepared and not self._has_own_step and not self.setup.runner.remote_replicas
-        )
-        if self.setup.plan.device.type == "cpu" or batches < 1 or not is_plain:
+        if batches < 1 or not (self._is_prepared and self._step.can_repeat):
+            return contextlib.nullcontext()
+        if self.setup.plan.device.type == "cpu" or self.setup.runner.remote_replicas:
             return contextlib.nullcontext()
         return waits.meanwhile(lambda: self.feed.read_ahead(self.batch, int(batches)))
 
     def _update(self, batch: Batch) -> None:
-        setup, refusal = self.setup, None
         self.last_batch, self._share = batch, self.feed.share()
-        rows = batch.rows * (self._share.source.ranks if self._share else 1)
+        place = f"epoch {self.epoch + 1}, batch {self.batch + 1}"
+        scope = Scope(batch, self.running_metrics, place, self._locate, self._share)
         try:
             if not self._is_prepared:
                 self._prepare(self._whole_batch())
-            began = time.perf_counter() - self._seconds_compiling()
-            self._is_between_updates = False
-            if self._has_own_step:
-                refusal = self._call_own_step(batch)
-            else:
-                done = self._share and self._update_in_lockstep(batch, self._share)
-                batch = batch if done else self._whole_batch()
-                self.report, parts = done or setup.update(batch, setup.training)
-                self.recent_losses.append({"loss": self.report.loss})
-                if self.report.counts:
-                    self.running_metrics.add(self.report, batch, parts)
+            began, self._is_between_updates = time.perf_counter(), False
+            self._step.run(scope)
+        except NonFiniteError as error:
+            if not self.callbacks.stops_on_non_finite(error):
+                raise
+            self.model.stop_training = True
         except Exception as error:
-            diagnosis.explain(error, setup.module, self._place(), batch)
-        if not self._has_own_step and self.report and not self.report.applied:
-            refusal = setup.refusal(self.report, self._whole_batch(), self._place(), self._locate)
-        if refusal is not None:
-            self._handle_refusal(refusal)
+            # A signal may have ended another rank's loader, so that this update never began.
+            self._is_between_updates |= bool(self._share) and self.is_interrupted
+            diagnosis.explain(error, self.setup.module, place, batch)
+        finally:
+            self.report = scope.report or self.report
+        self.recent_losses.append(scope.logs)
         self.feed.advance()
         self.batch += 1
-        self.rows += rows
-        self.seconds += time.perf_counter() - self._seconds_compiling() - began
+        self.rows += batch.rows * (self._share.source.ranks if self._share else 1)
+        self.seconds += time.perf_counter() - began
         self._is_between_updates = True
-
-    def _update_in_lockstep(self, batch: Batch, share: Share) -> tuple[Report, list[Batch]] | None:
-        try:
-            return self.setup.update_in_lockstep(batch, share)
-        except Exception:
-            # The signal has ended another rank's loader, so that this update never began.
-            self._is_between_updates = self.is_interrupted
-            raise
 
     def _whole_batch(self) -> Batch:
         return self._share.whole() if self._share else self.last_batch
 
     def _seconds_compiling(self) -> float:
-        return sum(each.runner.jit.seconds_compiling for each in self.setup.members.values())
-
-    def _call_own_step(self, batch: Batch) -> NonFiniteError | None:
-        scope = own_steps.Scope(batch, self.running_metrics, self._place(), self._locate)
-        try:
-            own_steps.train(self.setup, scope)
-        except NonFiniteError as error:
-            return error
-        finally:
-            self.report = scope.report or self.report
-            self.recent_losses.append(scope.logs)
-        return None
+        return sum(each.runner.jit.seconds_compiling for each in self.setup.trainers.values())
 
     def _update_many(self, batch: Batch, most: float) -> bool:
         """Several updates in one native call, starting with `batch`. False if there were none."""
         setup = self.setup
         # A torch scheduler cannot tell its rates in advance.
-        if most < 2 or not self._is_prepared or setup.rate.scheduler or self._has_own_step:
+        if most < 2 or not self._is_prepared or setup.rate.scheduler or not self._step.can_repeat:
             return False
         began = time.perf_counter()
         left, most = most, int(min(most, setup.runner.most_at_once(batch)))
@@ -363,21 +348,12 @@ class FitLoop(Opaque):
         self._is_between_updates = True
         return bool(reports)
 
-    def _place(self) -> str:
-        return f"epoch {self.epoch + 1}, batch {self.batch + 1}"
-
     def _locate(self, row: int) -> int | None:
         return self.feed.source.locate(self.feed.pass_number, self.feed.position, row)
 
-    def _handle_refusal(self, error: NonFiniteError) -> None:
-        if not self.callbacks.stops_on_non_finite(error):
-            self.setup.runner.synchronise()
-            raise error
-        self.model.stop_training = True
-
     @property
     def step(self) -> int:
-        return self.setup.steps
+        return self._step.count
 
     @property
     def steps_done(self) -> int:
@@ -412,7 +388,7 @@ class FitLoop(Opaque):
         if self.callbacks.overrides("on_epoch_end"):
             return None
         names = [each.name for each in self.running_metrics.measured]
-        return names if self._has_own_step else ["loss", *names]
+        return names if self._step.runs_users_code else ["loss", *names]
 
     def synchronise(self) -> None:
         self.setup.runner.synchronise()
@@ -429,10 +405,20 @@ class FitLoop(Opaque):
         if self.last_batch is None:
             return {}
         self._take_back_model()
-        return probes.gradients(self.setup, self._whole_batch())
+        updates = self._step.newest_updates(self._whole_batch())
+        return {n: g for update in updates for n, g in gradients_on_copy(*update).items()}
 
-    def call_module(self, watcher: contextlib.AbstractContextManager[Any]) -> None:
-        probes.call_module(self.setup, self.last_batch, watcher)
+    def call_copy(
+        self, watch: Callable[[nn.Module], contextlib.AbstractContextManager[Any]]
+    ) -> None:
+        setup, updates = self.setup, self._step.newest_updates(self.last_batch)
+        objective, batch = updates[0][1:] if updates else (setup.evaluation, self.last_batch)
+
+        def call(copy: Any, rows: Batch) -> None:
+            with watch(copy.module.eval()):
+                copy.forward(rows)
+
+        on_copy(setup.runner, objective, trees.take_rows(batch, 0, min(batch.rows, 2)), call)
 
     def backups(self) -> Backups:
         self._made_backups = self._made_backups or self._backups(self)
@@ -441,7 +427,8 @@ class FitLoop(Opaque):
     def release(self) -> None:
         """Cuts the cycles with its callbacks, so that a dropped model is freed at once."""
         self.callbacks.release()
-        self.setup.forget_batches()
+        for trainer in self.setup.trainers.values():
+            trainer.newest = None
         del self.callbacks
         self.restore_again = self._made_backups = None
 
@@ -461,8 +448,8 @@ class FitLoop(Opaque):
 
     def weights_at_rest(self) -> set[str]:
         # The user's code might yet change one, so there we only spare copies that would hurt.
-        is_watched = self._has_own_step or self.callbacks.runs_users_code
-        return set() if is_watched and self.frozen.size < 2**28 else set(self.frozen.unchanged())
+        is_copied = self._runs_users_code and self.frozen.size < 2**28
+        return set() if is_copied else set(self.frozen.unchanged())
 
     def state_dict(self) -> dict[str, Any]:
         return {

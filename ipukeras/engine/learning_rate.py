@@ -10,6 +10,7 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from ipukeras import integrations
 from ipukeras.compiler_core import require_one_of
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
@@ -63,7 +64,7 @@ class LearningRate:
         self._each = given if isinstance(given, list) else []
         self._schedules = [each for each in self._each or [given] if callable(each)]
         self._start, self._length = 0, 0  # of the run, for schedules that span it
-        self._own_steps: int | None = None  # which those follow, in place of updates
+        self._custom_steps: int | None = None  # which those follow, in place of updates
         self.scheduler: LRScheduler | None = None
         self._ratios: list[float] = []
         self._written: list[float] = []
@@ -95,7 +96,7 @@ class LearningRate:
             return given(updates) if callable(given) else given
         if not self._length:
             return given.initial_learning_rate
-        done = updates if self._own_steps is None else self._own_steps
+        done = updates if self._custom_steps is None else self._custom_steps
         return given.over(self._length)(max(done - self._start, 0))
 
     @property
@@ -111,15 +112,15 @@ class LearningRate:
             )
         self._start, self._length = start, length or 0
 
-    def place(self, updates: int, own_steps: int | None) -> None:
-        self._own_steps = own_steps
+    def place(self, updates: int, custom_steps: int | None) -> None:
+        self._custom_steps = custom_steps
         if self.needs_length:
             self._follow_function(updates)
 
     def _apply_scales(self) -> bool:
-        """timm's `layer_decay` leaves an `lr_scale` in each group, for its own schedulers."""
+        """Applies the factors that a library has left in the groups, for its own schedulers."""
         groups = self.optimizer.param_groups
-        scales = [group.get("lr_scale", 1.0) for group in groups]
+        scales = integrations.rate_scales(self.optimizer)
         if len(set(scales)) == 1:
             return False
         if len({float(group.get("initial_lr", group["lr"])) for group in groups}) == 1:
@@ -138,14 +139,23 @@ class LearningRate:
         if len(set(every)) == 1 or not own[0] or hasattr(self.optimizer, "first_group_leads"):
             return 1.0
         peak = _peak(given)
-        meant = min(every, key=lambda rate: abs(rate - peak))
-        if peak and not math.isclose(meant, peak, rel_tol=0.03):
+        if not peak:
+            return 1.0
+        # A warm-up may stop just short of its peak, and a function is only sampled.
+        meant = {rate for rate in every if rate == peak} or {
+            rate for rate in every if math.isclose(rate, peak, rel_tol=0.03)
+        }
+        earlier = vars(self.optimizer).get("leading_rate")  # of an earlier `compile`
+        if len(meant) != 1 or earlier not in (None, *meant):
+            advice = f"{earlier:g}, as before" if earlier else "one of those"
             raise ValueError(
-                f"learning_rate reaches {peak:g}, but the optimizer's groups have the rates "
+                f"learning_rate reaches {peak:g}, but the optimizer's groups began with the rates "
                 f"{', '.join(f'{rate:g}' for rate in dict.fromkeys(every))}, so it is unclear "
-                "which it stands for. Give one of those; the other groups keep their ratios to it."
+                f"which it stands for. Give {advice}; the other groups keep their ratios to it. To "
+                "change all the rates, set model.learning_rate, or make a new optimizer."
             )
-        return own[0] / meant if peak else 1.0
+        leading = vars(self.optimizer)["leading_rate"] = meant.pop()
+        return own[0] / leading
 
     @property
     def overwrites(self) -> bool:
@@ -211,14 +221,14 @@ class LearningRate:
         shares = {
             "ratios": self._ratios,
             "factor": self._factor,
-            "run": [self._start, self._own_steps],
+            "run": [self._start, self._custom_steps],
         }
         return {**shares, "written": self._written, "scheduler": scheduler}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The rates themselves come back with the optimizer's state."""
         self._ratios, self._written = list(state["ratios"]), list(state["written"])
-        self._factor, (self._start, self._own_steps) = state["factor"], state["run"]
+        self._factor, (self._start, self._custom_steps) = state["factor"], state["run"]
         if self.scheduler and state["scheduler"] is not None:
             self.scheduler.load_state_dict(dict(state["scheduler"]))
 

@@ -1,4 +1,4 @@
-"""Divides an optimizer's groups for `weight_decay`, and for learning rates by glob."""
+"""Makes the optimizer, and divides its groups for `weight_decay`, and for rates by glob."""
 
 import math
 import numbers
@@ -10,9 +10,55 @@ from torch.optim import Optimizer
 
 from ipukeras import optimizers
 from ipukeras.compiler_core import matching
+from ipukeras.engine.learning_rate import LearningRate, LearningRates
+
+_PRODUCT_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Bilinear)
+_PRODUCT_LAYERS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)  # type: ignore[assignment]
 
 
-def apply_weight_decay(optimizer: Optimizer, module: nn.Module, decay: Any) -> None:
+def make_rate(
+    module: nn.Module, weights: list[nn.Parameter], given: Mapping[str, Any]
+) -> LearningRate:
+    """Makes the optimizer or optimizers that `compile` was `given`, and returns their rate."""
+    if not isinstance(given["optimizer"], Mapping):
+        return LearningRate(*make_optimizer(module, weights, given))
+    several = optimizers.build_several(given["optimizer"], module, weights)
+    for name, optimizer in several.items():
+        _apply_weight_decay(optimizer, module, given["weight_decay"], given["optimizer"][name])
+    by_name = [name for name, each in given["optimizer"].items() if isinstance(each, str)]
+    return LearningRates(several, given["learning_rate"], by_name)
+
+
+def make_optimizer(
+    module: nn.Module, weights: list[nn.Parameter], given: Mapping[str, Any]
+) -> tuple[Optimizer, Any]:
+    """Returns a single optimizer with its rate, or with a list of its groups' rates."""
+    optimizer, rate = optimizers.build(given["optimizer"], weights), given["learning_rate"]
+    _apply_weight_decay(optimizer, module, given["weight_decay"], given["optimizer"])
+    if isinstance(rate, list):
+        raise TypeError(f"learning_rate={rate!r} is a list. For several, give a dict by glob.")
+    if isinstance(rate, Mapping):
+        rate = _rates_by_glob(optimizer, module, rate, optimizer is not given["optimizer"])
+    return optimizer, rate
+
+
+def _is_spared(layer: nn.Module, weight: Tensor) -> bool:
+    """Whether a weight with several axes only scales or shifts, as one with a single axis does."""
+    if isinstance(layer, nn.LayerNorm | nn.RMSNorm) or weight is getattr(layer, "bias", None):
+        return True
+    if nn.parameter.is_lazy(weight) or isinstance(layer, _PRODUCT_LAYERS):
+        return False
+    return weight.ndim > 2 and weight.numel() in weight.shape[:2]  # one number for each channel
+
+
+def _apply_weight_decay(optimizer: Optimizer, module: nn.Module, decay: Any, given: Any) -> None:
+    if decay is None:
+        return
+    if isinstance(given, Optimizer):
+        raise ValueError(
+            "weight_decay is for an optimizer that compile makes. Give the optimizer by "
+            "its name or as a function of the parameters, or set its own weight_decay."
+        )
     if isinstance(decay, bool) or not isinstance(decay, numbers.Real) or not 0 <= decay < math.inf:  # type: ignore[operator]
         raise ValueError(f"weight_decay={decay!r} must be a finite number, and not negative.")
     if "weight_decay" not in optimizer.defaults:
@@ -20,8 +66,8 @@ def apply_weight_decay(optimizer: Optimizer, module: nn.Module, decay: Any) -> N
     spared: set[Tensor] = {
         weight
         for layer in module.modules()
-        for name, weight in layer.named_parameters(recurse=False)
-        if name.endswith("bias") or "Norm" in type(layer).__name__
+        for weight in layer.parameters(recurse=False)
+        if _is_spared(layer, weight)
     }
     optimizer.param_groups[:] = [
         group | part
@@ -48,7 +94,7 @@ def _globs_of(module: nn.Module, globs: list[str]) -> dict[Tensor, str]:
     return found
 
 
-def rates_by_glob(
+def _rates_by_glob(
     optimizer: Optimizer, module: nn.Module, rates: Mapping[str, Any], may_divide: bool
 ) -> list[Any]:
     """The rate or schedule of each group, once each has only one."""

@@ -1,30 +1,36 @@
 """`Model.plan`."""
 
+import copy
+from typing import Any
+
 from ipukeras import data, diagnosis
 from ipukeras.compiler_core import trees, why_eager
 from ipukeras.data import Batch, Feed
+from ipukeras.engine import preparation, training_data
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.planner.report import PlanReport, report_on
 
 
-def plan(setup: TrainingSetup, given: Batch, batch_size: int | None) -> PlanReport:
-    """What `fit` would do with the first batch of `given`."""
+def plan(setup: TrainingSetup, given: Batch, batch_size: int | None, collate_fn: Any) -> PlanReport:
+    """Reports what `fit` would do with the first batch of `given`."""
     if setup.owner.own("train_step"):
         raise ValueError(
             "plan cannot look into a train_step of your own without running it. memory_limit "
             "still applies to each call of minimize."
         )
-    feed = Feed(data.adapt(given, setup.normaliser(), batch_size, seed=setup.seed), None)
+    columns = copy.deepcopy(setup.columns)  # since only training may decide the classes' order
+    rows, normaliser = training_data.training_rows(setup, given, None, collate_fn, 0, columns)
+    feed = Feed(data.adapt(rows, normaliser, batch_size, seed=setup.seed), None)
     try:
         batch = feed.peek(0)
     finally:
         feed.close()
     assert batch is not None
-    planner = setup.planner
+    planner, objective = setup.main.planner, setup.training
     with setup.modes.training():
         try:
-            setup.meet(batch, setup.training)
-            setup.read_marks(batch, setup.training)
+            preparation.inspect(setup, setup.runner, objective, batch, is_run=False)
+            preparation.read_marks(setup, setup.main, objective, batch)
             estimator = planner.estimator(planner.current(), batch)
             decision = planner.decide(estimator)
             footprint = estimator.footprint(decision.plan)
@@ -32,5 +38,5 @@ def plan(setup: TrainingSetup, given: Batch, batch_size: int | None) -> PlanRepo
             diagnosis.explain(error, setup.module, "plan", batch)
         spans = decision.plan.micro_batches(batch.rows)
         part = batch if len(spans) == 1 else trees.take_rows(batch, *spans[0])
-        reason = why_eager(setup.training, decision.plan, setup.runner.kernels, part)
-    return report_on(estimator, footprint, planner.limit, decision.reasons, reason)
+        reason = why_eager(objective, decision.plan, setup.runner.kernels, part)
+    return report_on(estimator, footprint, planner.limit, decision.reasons, reason, objective.facts)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras import logged, metrics, target_checks
+from ipukeras import logged
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import Numbers, Report, add_numbers, trees, uploaded
 from ipukeras.data import Batch
-from ipukeras.engine import objectives
-from ipukeras.engine.objectives import Metric, Scoring
+from ipukeras.scoring import heads, metrics
+from ipukeras.scoring.heads import Key, Metric
+from ipukeras.scoring.objectives import Scoring
 
 _LARGE_OUTPUT = 2**20
 _GROWTH = 1.05  # of the count of batches, between two such workings-out
@@ -39,13 +40,12 @@ class RunningMetrics:
         self,
         scoring: Scoring,
         measured: Sequence[Metric],
-        is_training: bool,
         directions: dict[str, bool | None],
     ) -> None:
         self.scoring, self._directions = scoring, directions
         self.measured = [
             each._replace(metric=each.metric.for_training())
-            if is_training and isinstance(each.metric, metrics.Observer)
+            if scoring.trains and isinstance(each.metric, metrics.Observer)
             else each
             for each in measured
         ]
@@ -68,7 +68,7 @@ class RunningMetrics:
             for name, number in numbers.items():
                 totals[name] = totals.get(name, 0.0) + number
         self._batches += 1
-        for _, key, observer in self._present(self._observers):
+        for _, key, observer in self._present(self._observers) if self._observers else ():
             outputs = [each[self.scoring.shown.index(key)] for each in report.outputs]
             pairs = list(zip(outputs, parts, strict=True))
             is_whole = len(parts) > 1 and batch.rows == sum(part.rows for part in parts)
@@ -131,7 +131,7 @@ class RunningMetrics:
 
     def _log(self, logs: Logs, measured: Metric, result: Any) -> None:
         """A key of a dict result that another value has is prefixed with the metric's name."""
-        stem = objectives.prefix(measured.key)
+        stem = heads.prefix(measured.key)
         taken = {*logs, *(each.name for each in self.measured if each.name != measured.name)}
         for name, value in _flattened(measured.name, result, stem).items():
             key = f"{measured.name}_{name}" if name in taken else name
@@ -154,9 +154,9 @@ class RunningMetrics:
             each.metric.load_state_dict(saved)
 
 
-def _beside(output: Any, target: Any, key: objectives.Key) -> Any:
-    """The target, on the output's device and in its shape where only a last axis of 1 differs."""
-    target = objectives.pick(target, key, "target")
+def _beside(output: Any, target: Any, key: Key) -> Any:
+    """Returns that output's target, on the output's device."""
+    target = heads.pick(target, key, "target")
     if tensors := trees.flatten(output)[0]:
         target = trees.map_tensors(lambda tensor: uploaded(tensor, tensors[0].device), target)
-    return target_checks.without_broadcasting(output, target)
+    return target

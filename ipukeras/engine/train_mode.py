@@ -5,8 +5,23 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from ipukeras import integrations
 from ipukeras.compiler_core import matching
-from ipukeras.engine.language_models import Caches, loaded_backbones
+from ipukeras.engine.caches import Caches
+
+Flags = dict[nn.Module, bool]
+
+
+def _flags(module: nn.Module) -> Flags:
+    return {layer: layer.training for layer in module.modules()}
+
+
+def _set_flags(flags: Flags) -> None:
+    """Goes through each layer's own `train`, from the outside in, since an override may do more."""
+    for layer, flag in flags.items():
+        if layer.training != flag:
+            layer.train(flag)
+            layer.training = flag
 
 
 class TrainMode:
@@ -15,77 +30,82 @@ class TrainMode:
         self.caches = Caches(module)
         self.frozen_norms: set[str] = set()  # layers whose running statistics stay as they are
         self.was_trainable: dict[str, bool] = {}  # of each weight that `freeze` has met
-        self.woken: list[nn.Module] = []  # pretrained parts that were handed over in eval mode
-        self._teachers: set[nn.Module] = set()
-        self._learners: set[nn.Module] = set()
-        # A step of one's own may call a teacher where no survey looks, so there we wait for proof.
+        # The pretrained parts with trainable weights that were handed over in eval mode, by name.
+        self.sleepers: tuple[str, ...] = ()
+        self._learns: dict[nn.Module, bool] = {}  # of each such part that a trial has seen
+        # A step of one's own may call a teacher where no trial looks, so there we wait for proof.
         self.wakes_on_proof = False
-        self._training_flags: dict[nn.Module, bool] | None = None  # while training
-
-    def _flags(self) -> dict[nn.Module, bool]:
-        return {submodule: submodule.training for submodule in self.module.modules()}
-
-    def _restore(self, flags: dict[nn.Module, bool]) -> None:
-        if self.module.training != flags[self.module]:
-            self.module.train(flags[self.module])  # an override of `train` may do more
-        for submodule, flag in flags.items():
-            if submodule.training != flag:
-                submodule.training = flag
+        self._as_trained: Flags = {}  # as the module's own `train()` has left them
+        self._training_flags: Flags | None = None  # while training
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """Trains a module in eval mode, but leaves alone the parts that the user has put in it."""
-        before, outer = self._flags(), self._training_flags
+        """Calls `train()`, but leaves in eval mode what the user has put in it on purpose.
+
+        That is any part of a module that is itself in train mode. Loading leaves a pretrained part
+        in eval mode too, so that one trains unless it gets no gradient.
+        """
+        before, outer = _flags(self.module), (self._training_flags, self._as_trained, self.sleepers)
         try:
-            if not self.module.training:
-                self.module.train()
-            self.woken = [m for m in loaded_backbones(self.module) if m not in self._teachers]
-            for backbone in self.woken:
-                if backbone in self._learners or not self.wakes_on_proof:
-                    backbone.train()
-            self._training_flags = self._flags()
+            self.module.train()
+            self._as_trained = _flags(self.module)
+            kept = before if before[self.module] else {}
+            flags = {m: flag and kept.get(m, True) for m, flag in self._as_trained.items()}
+            self._training_flags = flags
+            self._wake_loaded_parts(flags)
+            _set_flags(flags)
             self.reassert()
             with self.caches.off():
                 yield
         finally:
-            self._training_flags = outer
-            self._restore(before)
+            self._training_flags, self._as_trained, self.sleepers = outer
+            _set_flags(before)
 
-    def leave_asleep(self, teachers: Sequence[nn.Module]) -> None:
-        """A part that runs without gradients is in eval mode on purpose."""
-        self._teachers.update(layer for teacher in teachers for layer in teacher.modules())
-        for layer in self._teachers.intersection(m for each in self.woken for m in each.modules()):
-            layer.training = False
-            if self._training_flags is not None:
-                self._training_flags[layer] = False
+    def _wake_loaded_parts(self, flags: Flags) -> None:
+        parts = {
+            name: adapter.module
+            for name, adapter in integrations.pretrained_parts(self.module).items()
+            if adapter.was_loaded and self._as_trained[adapter.module] and not flags[adapter.module]
+            if any(weight.requires_grad for weight in adapter.module.parameters())
+        }
+        is_whole = integrations.inner_adapter(self.module).is_pretrained  # so it is no teacher
+        self.sleepers = () if is_whole else tuple(parts)
+        for part in parts.values():
+            if is_whole or self._learns.get(part, not self.wakes_on_proof):
+                flags.update({layer: self._as_trained[layer] for layer in part.modules()})
 
-    def wake(self, learners: Sequence[nn.Module]) -> None:
-        """These parts have been seen to run with gradients."""
-        if self.wakes_on_proof and self._training_flags is not None:
-            self._learners.update(learners)
-            for backbone in self._learners.intersection(self.woken):
-                self._training_flags.update(dict.fromkeys(backbone.train().modules(), True))
-            self.reassert()
+    def sort_sleepers(self, learners: Sequence[str], teachers: Sequence[str]) -> None:
+        """Wakes the parts that have been seen to get a gradient, and lets the others sleep."""
+        for name in (*teachers, *learners):
+            part = self.module.get_submodule(name)
+            was_awake = self._learns.get(part, not self.wakes_on_proof)
+            # Under a step of one's own, one function's teacher may be another's learner.
+            is_awake = self._learns[part] = name in learners or (self.wakes_on_proof and was_awake)
+            if is_awake != was_awake and self._training_flags is not None:
+                flags = {layer: is_awake and self._as_trained[layer] for layer in part.modules()}
+                self._training_flags.update(flags)
+                _set_flags(flags)
+        self.reassert()
 
     def reassert(self) -> None:
         """Undoes a callback's blanket `eval()` or `train()`."""
         if self._training_flags is None:
             return
         if not self.module.training:
-            self._restore(self._training_flags)
+            _set_flags(self._training_flags)
         for name in self.frozen_norms:
             with contextlib.suppress(AttributeError):  # the layer has since been removed
                 self.module.get_submodule(name).training = False
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        before = self._flags()
+        before = _flags(self.module)
         try:
             self.module.eval()
             with self.caches.off():
                 yield
         finally:
-            self._restore(before)
+            _set_flags(before)
 
     def set_frozen(self, globs: Sequence[str], frozen: bool) -> None:
         """Globs match modules or parameters. With none, the whole module is meant."""

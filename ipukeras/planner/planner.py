@@ -55,7 +55,7 @@ def _covers(large: Demand, small: Demand) -> bool:
 
 
 class Planner:
-    """Settles a run's plan. Once made, a choice changes only for a batch that does not fit it."""
+    """Chooses a run's plan. Once made, a choice changes only for a batch that does not fit it."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Planner:
         demand = self._demand(batch)
         return not any(_covers(known, demand) for known in self._demands)
 
-    def settle(self, batch: Batch) -> Plan:
+    def plan_for(self, batch: Batch) -> Plan:
         """The plan to run. It depends on no clock, and `state_dict` carries it over a restart."""
         plan = self.current()
         if not (isinstance(plan.pipeline, int) or self.is_outgrown(batch)):
@@ -117,7 +117,7 @@ class Planner:
         return decision.plan
 
     def decide(self, estimator: Estimator) -> Decision:
-        """What `settle` would choose. Nothing is changed."""
+        """What `plan_for` would choose. Nothing is changed."""
         requested, plan = self.requested, self.current()
         reasons = dict(self._reasons)
         if is_unbalanced := isinstance(plan.pipeline, int):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from ipukeras.compiler_core import BEFORE, HALF_TYPES, Estimator, Footprint, Plan, submodules
+from ipukeras.inspection.facts import ModuleFacts
 from ipukeras.planner.sizes import readable
 
 _HEADINGS = ("Block", "Parameters", "Gradients", "Optimizer", "Activations", "FLOPs")
@@ -51,6 +52,7 @@ class PlanReport:
     stages: tuple[Stage, ...]
     reasons: Mapping[str, str]  # by option
     caveats: tuple[str, ...]
+    facts: ModuleFacts  # that training will go by
 
     def _table(self) -> list[str]:
         rows: list[Sequence[str]] = [_HEADINGS, ()]
@@ -78,7 +80,9 @@ class PlanReport:
         legend = "Activations and FLOPs are those of one micro-batch."
         legend += " * is recomputed." if self.recompute else ""
         options = [f"  {name}: {reason}" for name, reason in self.reasons.items()]
-        return "\n".join([*self._table(), legend, "", f"{peak}.", *options, *self.caveats])
+        facts = [f"  {line}" for line in self.facts.sentences() or ["nothing unusual"]]
+        lines = [f"{peak}.", *options, "Found in the module:", *facts, *self.caveats]
+        return "\n".join([*self._table(), legend, "", *lines])
 
 
 def _count(number: int) -> str:
@@ -135,6 +139,7 @@ def report_on(
     limit: int | None,
     chosen: Mapping[str, str],
     why_eager: str | None,
+    facts: ModuleFacts,
 ) -> PlanReport:
     """`chosen` holds the reasons for the options that the planner set."""
     plan, rows = footprint.plan, estimator.rows
@@ -167,4 +172,5 @@ def report_on(
         stages=tuple(_stage(footprint, span, n) for n, span in enumerate(footprint.spans())),
         reasons=reasons,
         caveats=tuple(estimator.caveats),
+        facts=facts,
     )

@@ -4,9 +4,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from ipukeras import integrations
 from ipukeras.compiler_core import PathLike, disk, meta
 from ipukeras.engine.state import ModelState
-from ipukeras.saving import archives, formats, pretrained, state_dicts
+from ipukeras.saving import archives, formats, state_dicts
 
 
 def _destination(filepath: PathLike, overwrite: bool) -> Path:
@@ -38,16 +39,16 @@ def save_weights(
 
 
 def load_weights(model: ModelState, filepath: PathLike, skip_mismatch: bool) -> None:
-    path = pretrained.weights_file(disk.as_path("filepath", filepath))
+    files = integrations.weights_files(disk.as_path("filepath", filepath))
+    path = files[0] if len(files) == 1 else files[0].parent
     content: Any = {}
-    for file in (files := pretrained.pieces_of(path)):
+    for file in files:
         found = formats.read(file, model.is_on_disk)
         content = found if len(files) == 1 else content | found
     stored = state_dicts.state_in(content, path)
     meta.fill(model.module, on_disk=True)
     model.synchronise()
-    if pretrained.is_adapter(model.module, stored):
-        pretrained.load_adapter(model.module, stored, path)
+    if integrations.adapter_for(model.module).load_own_weights(stored, path):
         model.refresh()
         return
     match = state_dicts.match(model.module, stored, formats.base_in(files[0], content))

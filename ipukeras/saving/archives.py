@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import ipukeras
+from ipukeras import integrations
 from ipukeras.callbacks import History
 from ipukeras.compiler_core import load_optimizer_state, meta
 from ipukeras.engine.frozen import Digests
@@ -17,7 +18,6 @@ from ipukeras.saving import (
     formats,
     migrations,
     plain,
-    pretrained,
     state_dicts,
 )
 
@@ -59,8 +59,9 @@ def _progress(setup: TrainingSetup, is_backup: bool) -> dict[str, Any]:
 
 def _optimizer_state(setup: TrainingSetup, with_moments: bool) -> dict[str, Any]:
     state = setup.optimizer.state_dict()
-    for each in () if with_moments else [state] if "" in setup.members else state.values():
-        each["state"] = {}
+    if not with_moments:
+        for saved in [state] if "" in setup.trainers else state.values():
+            saved["state"] = {}
     return state
 
 
@@ -76,7 +77,7 @@ def contents(
         "format_version": migrations.VERSION,
         "ipukeras_version": ipukeras.__version__,
         "optimizer_state_dict": setup and _optimizer_state(setup, with_moments),
-        "transformers": pretrained.describe(model.module),
+        **integrations.adapter_for(model.module).description(),
         "epoch": model.epoch,
         "application": model.application,
         "frozen": frozen_parts(model),

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ipukeras import optimizers
 from ipukeras.callbacks import Callback, History
-from ipukeras.compiler_core import load_optimizer_state, probe, rng
+from ipukeras.compiler_core import lazy_layers, load_optimizer_state, rng
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.state import ModelState
 from ipukeras.saving import (
@@ -50,7 +50,7 @@ class FitBackups:
         self._fit, self._model, self.finished = fit, model, model.finished_fits
 
     @functools.cached_property
-    def _trial(self) -> dict[str, Any]:
+    def _task(self) -> dict[str, Any]:
         """What a score is of: another module's, or one on other data, is not to be compared."""
         fit, weights = self._fit, self._model.module.state_dict()
         shapes = [(name, getattr(value, "shape", None)) for name, value in weights.items()]
@@ -60,7 +60,7 @@ class FitBackups:
 
     @contextlib.contextmanager
     def scored(self, monitor: str, value: float) -> Iterator[None]:
-        self._model.score = {"monitor": monitor, "value": value, **self._trial}
+        self._model.score = {"monitor": monitor, "value": value, **self._task}
         try:
             yield
         finally:
@@ -72,11 +72,11 @@ class FitBackups:
             if path.is_dir()
             else formats.score_in(path, self._model.is_on_disk)
         )
-        if not score or probe.is_lazy(self._model.module):
+        if not score or lazy_layers.is_lazy(self._model.module):
             return None
-        is_like = (score["monitor"], score["task"]) == (monitor, self._trial["task"])
+        is_like = (score["monitor"], score["task"]) == (monitor, self._task["task"])
         is_like = is_like and resume_checks.are_same_contents(
-            score["contents"], self._trial["contents"]
+            score["contents"], self._task["contents"]
         )
         return score["value"] if is_like else None
 
@@ -105,7 +105,7 @@ class FitBackups:
         self._identity = resume_checks.identify(fit)
         self._origin = {
             "initial_epoch": int(fit.epochs.start),
-            "the count of earlier updates": fit.setup.progress.updates,
+            "the count of earlier updates": fit.setup.main.progress.updates,
             "frozen": archives.frozen_parts(self._model),
             **plain.storable(resume_checks.settings(fit.setup), "settings", lenient=True),
         }
@@ -234,7 +234,7 @@ class FitBackups:
         # After an error in a notebook, the model that made the backup is still there.
         is_same_model = (
             setup.seed == content["progress"]["seed"]
-            and setup.progress.updates >= content["progress"]["updates"] > 0
+            and setup.main.progress.updates >= content["progress"]["updates"] > 0
             and self._origin["frozen"] == content["frozen"]
         )
         if not is_same_model:
@@ -255,9 +255,9 @@ class FitBackups:
         for loss, saved in zip(setup.loss_modules, content["loss_state_dicts"], strict=False):
             loss.load_state_dict(plain.restored(saved))
         setup.load_state_dict(plain.restored(content["progress"]), is_exact)
-        for member in setup.members.values():
-            if member.rate.function is not None:  # with more epochs, it may be another
-                member.rate.advance(member.progress.updates)
+        for trainer in setup.trainers.values():
+            if trainer.rate.function is not None:  # with more epochs, it may be another
+                trainer.rate.advance(trainer.progress.updates)
         attributes.load_state_dicts(self._model.owner, content["attribute_state_dicts"])
         self._attributes.load_state_dict(state["attributes"])
         for name, callback in self._callbacks().items():

@@ -109,7 +109,7 @@ def describe(setup: TrainingSetup) -> dict[str, Any]:
     arguments["device"] = "cpu" if labels["device"] == "cpu" else "auto"
     described = {}
     for key, groups in groups_of(setup.optimizer, setup.module).items():
-        optimizer = setup.members[key].optimizer
+        optimizer = setup.trainers[key].optimizer
         if not _is_among(optimizer, _OPTIMIZERS) or any(None in names for names in groups):
             code["optimizer"] = type(setup.optimizer).__name__
         defaults = plain.storable(optimizer.defaults, "optimizer.defaults", lenient=True)

@@ -25,7 +25,7 @@ def _observer_from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 
 def _from_version_1(content: dict[str, Any]) -> None:
     content |= {"columns": {}, "was_trainable": {}, "loss_state_dicts": [], "score": None}
-    content |= {"attribute_state_dicts": {}, "base": {}, "transformers": None}
+    content |= {"attribute_state_dicts": {}, "base": {}}
     if progress := content.get("progress"):
         progress["learning_rate"] |= {"factor": 1.0, "run": [0, None]}
         progress |= {"own_steps": 0, "splitters": {}}

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from ipukeras import optimizers
-from ipukeras.compiler_core import trees
+from ipukeras.compiler_core import log, reach, trees
 from ipukeras.data import sources
 from ipukeras.data.batches import is_array, to_tensor
 from ipukeras.engine.compile_options import Role, having
@@ -67,7 +67,7 @@ def _of_dataset(dataset: Any) -> list[Summary | None]:
     sources.tell_epoch(dataset, 0)
     rows = np.linspace(0, len(dataset) - 1, _ROWS_SAMPLED).astype(np.int64)
     reader = sources.BatchReader(dataset, sources.Collator(), [rows], seed=0)
-    with contextlib.suppress(Exception):  # it is read in another way than by row numbers
+    with log.tolerating("the data set cannot be read by row numbers"):
         first, second = _summaries(reader[0]), _summaries(reader[0])
         found += [one if one == other else None for one, other in zip(first, second, strict=True)]
     return found
@@ -96,7 +96,7 @@ def _numbers_in(value: Any, depth: int = 3) -> Any:
     if not depth:
         return None
     if isinstance(value, types.FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+        cells = reach.closure_of(value)
         named = [value.__globals__.get(name) for name in value.__code__.co_names]
         held = (*value.__code__.co_consts, *(value.__defaults__ or ()), *cells, *named)
         return [each for each in held if type(each) is float]
@@ -115,14 +115,14 @@ def _numbers_in(value: Any, depth: int = 3) -> Any:
 def settings(setup: TrainingSetup) -> dict[str, Any]:
     """What the script has chosen in the optimizer's groups, the loss and the layers."""
     found = {"the settings of the loss": _numbers_in(setup.arguments["loss"])}
-    for key, member in setup.members.items():
-        for number, group in enumerate(member.optimizer.param_groups):
+    for key, trainer in setup.trainers.items():
+        for number, group in enumerate(trainer.optimizer.param_groups):
             place = f"group {number} of {key!r}" if key else f"group {number}"
             for name, value in group.items():
                 if name not in _SPEED_ONLY and isinstance(value, float | tuple):
                     found[f"the {name} of {place}"] = value
-            if member.rate.function is not None:  # which may follow the run's length
-                found[f"the lr of {place}"] = round(group["lr"] / (member.rate.value or 1), 9)
+            if trainer.rate.function is not None:  # which may follow the run's length
+                found[f"the lr of {place}"] = round(group["lr"] / (trainer.rate.value or 1), 9)
     own = setup.owner.attributes().items()
     found |= {f"self.{name}": value for name, value in own if type(value) is float}
     for prefix, layer in setup.module.named_modules():

@@ -15,6 +15,7 @@ from torch import Tensor
 from ipukeras import logged
 from ipukeras.compiler_core import (
     REHEARSAL,
+    LocalRunner,
     Numbers,
     Objective,
     Report,
@@ -28,7 +29,7 @@ from ipukeras.compiler_core import (
     widen,
 )
 from ipukeras.data import Batch
-from ipukeras.engine.objectives import Scoring
+from ipukeras.scoring.objectives import Scoring
 from ipukeras.splitting.seam import Seam, divided, intercepted, joined
 
 
@@ -46,7 +47,7 @@ class Replay(NamedTuple):
 class _Forward(Objective):
     """Its outputs are those of the seam's calls."""
 
-    takes_shortcuts = is_rehearsed = True
+    takes_shortcuts = is_first_passesd = True
 
     def __init__(self, inner: Scoring, seam: Seam) -> None:
         super().__init__(inner.module)
@@ -130,7 +131,7 @@ class GradientCache:
         return report
 
     def train(self, runner: Runner, batch: Batch, parts: Sequence[Batch]) -> Report:
-        whole, replays, buffers = self._rehearse(runner, batch, parts)
+        whole, replays, buffers = self._first_passes(runner, batch, parts)
         runner.objective = self._backward
         report = runner.train(replays)
         add_numbers(whole.sums, dict(report.sums))
@@ -145,11 +146,13 @@ class GradientCache:
         }
         return dataclasses.replace(report, **scores)
 
-    def gradients(self, runner: Runner, batch: Batch, parts: Sequence[Batch]) -> dict[str, Tensor]:
+    def gradients(
+        self, runner: LocalRunner, batch: Batch, parts: Sequence[Batch]
+    ) -> dict[str, Tensor]:
         runner.objective = self._backward
-        return runner.gradients(self._rehearse(runner, batch, parts)[1])
+        return runner.gradients(self._first_passes(runner, batch, parts)[1])
 
-    def _rehearse(
+    def _first_passes(
         self, runner: Runner, batch: Batch, parts: Sequence[Batch]
     ) -> tuple[Report, list[Replay], list[tuple[Tensor, Tensor, Tensor]]]:
         """Also gives the buffers that the whole batch's pass would change, before and after."""

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ipukeras import losses
 from ipukeras.compiler_core import trees
 from ipukeras.data import Batch
-from ipukeras.engine.objectives import Scoring
-from ipukeras.splitting import reductions
-from ipukeras.splitting.reductions import Reduction
+from ipukeras.scoring import losses, reductions
+from ipukeras.scoring.objectives import Scoring
+from ipukeras.scoring.reductions import Reduction
 
 Counts = list[list[float]]  # for each loss, the denominator that each rival finds in a micro-batch
 

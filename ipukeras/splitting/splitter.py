@@ -7,19 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras import losses
-from ipukeras.compiler_core import Remote, Report, Rows, Runner, listed, say, trees
+from ipukeras import integrations
+from ipukeras.compiler_core import (
+    LocalRunner,
+    Remote,
+    Report,
+    Rows,
+    Runner,
+    listed,
+    log,
+    say,
+    trees,
+)
 from ipukeras.data import Batch
 from ipukeras.data.distributed_samplers import Share
-from ipukeras.engine import keras_modules
-from ipukeras.engine.function_loss import FunctionLoss
-from ipukeras.engine.objectives import Scoring
-from ipukeras.splitting import reductions
+from ipukeras.scoring import losses, reductions
+from ipukeras.scoring.function_loss import FunctionLoss
+from ipukeras.scoring.objectives import Scoring
+from ipukeras.scoring.reductions import ROWS, SUM, Reduction
 from ipukeras.splitting.gradient_cache import GradientCache
-from ipukeras.splitting.reductions import ROWS, SUM, Reduction
 from ipukeras.splitting.rival_check import RivalCheck
 from ipukeras.splitting.seam import Call
-from ipukeras.splitting.trial import Trial, ignoring_errors
+from ipukeras.splitting.trial import Trial
 
 _FEW_ROWS, _MOST_ROWS = 9, 33  # of a trial, which should need no more memory than a micro-batch
 _MOST_ROUNDS = 6  # of trials on one batch
@@ -56,22 +65,23 @@ def _spread_over(batch: Batch, order: Tensor, count: int) -> Batch:
 class Splitter:
     """For one objective. A trial that finds rows coupled stands for good.
 
-    Any other is repeated: now and then, and on a batch that can tell rival reductions apart.
+    Any other is repeated: now and then, and on a batch that can tell the candidates apart.
     """
 
     def __init__(self, objective: Scoring) -> None:
         self.objective = objective
         self.cache: GradientCache | None = None
-        self.is_due, self.has_run = True, False
+        self.is_due = True
         self._batches = 0  # that needed an answer
-        self._rivals: list[list[Reduction]] = []  # for each loss, all that fit; the best is first
-        self._doubt = 0.0  # the greatest difference between rivals that a trial has been given
+        self._candidates: list[
+            list[Reduction]
+        ] = []  # for each loss, all that fit; the best is first
+        self._spread = 0.0  # the greatest difference between candidates that a trial has been given
         self._is_coupled = False
 
     def train(self, runner: Runner, batch: Batch) -> tuple[Report, list[Batch]]:
         """The report, and the parts that its outputs belong to."""
         parts, runner.objective = self._split(runner, batch), self.objective
-        self.has_run = True
         if self.cache and self._needs_cache(parts):
             return self.cache.train(runner, batch, parts), [batch]
         return runner.train(parts), parts
@@ -85,10 +95,10 @@ class Splitter:
             share.source.read_for_all()
         if is_opaque and (self._is_coupled or self._is_trial_due):
             return None
-        rivals = self._rivals if is_opaque else []
-        check = RivalCheck(rivals, self._tolerance, bool(self.objective.shown))
+        candidates = self._candidates if is_opaque else []
+        check = RivalCheck(candidates, self._tolerance, bool(self.objective.shown))
         if result := runner.train_in_lockstep(own, share.source.own_pass, share.position, check):
-            self.has_run, self._batches = True, self._batches + is_opaque
+            self._batches += is_opaque
         return result
 
     @property
@@ -97,7 +107,7 @@ class Splitter:
 
     @property
     def _tolerance(self) -> float:
-        return 4 * self._doubt + 1e-6
+        return 4 * self._spread + 1e-6
 
     def infer(self, runner: Runner, batch: Batch, kind: str) -> tuple[Report, list[Batch]]:
         parts = self._split(runner, batch)
@@ -105,7 +115,7 @@ class Splitter:
             return self.cache.infer(runner, batch, parts, kind), [batch]
         return runner.infer(parts, self.objective, kind), parts
 
-    def gradients(self, runner: Runner, batch: Batch) -> dict[str, Tensor]:
+    def gradients(self, runner: LocalRunner, batch: Batch) -> dict[str, Tensor]:
         parts, runner.objective = runner.split(batch), self.objective
         if self.cache and self._needs_cache(parts):
             return self.cache.gradients(runner, batch, parts)
@@ -121,7 +131,7 @@ class Splitter:
         if batch.rows > 1 and not self._is_coupled:
             if len(parts) > 1 or is_by_row:
                 self._keep_track(runner, plain, parts[0].rows)
-            elif not self._rivals:
+            elif not self._candidates:
                 self._weigh_for_the_logs(runner, plain)
         if self._is_coupled and is_by_row:
             raise ValueError(
@@ -141,31 +151,32 @@ class Splitter:
         is_due, self._batches = self._is_trial_due, self._batches + 1
         if is_due:
             self._measure(runner, batch, size)
-        elif (doubt := self._disagreement(batch)[0]) > self._tolerance:
-            self._measure(runner, batch, size, afresh=doubt == math.inf)
+        elif (spread := self._disagreement(batch)[0]) > self._tolerance:
+            self._measure(runner, batch, size, afresh=spread == math.inf)
 
     def _weigh_for_the_logs(self, runner: Runner, batch: Batch) -> None:
         """Ignored labels in the target do not prove that the loss is a mean over the others."""
-        guesses = [(m.guess(y), y) for _, m, y in self.objective.opaque_heads(batch)]
+        heads = self.objective.opaque_heads(batch)
+        guesses = [(loss.guess(y), y) for _, loss, y in heads if not loss.is_mean_over_labels]
         counts = (guess.of_rows(batch.x, y) for guess, y in guesses if guess.leaf >= 0)
         if any(len(each.unique()) > 1 for each in counts):
             self._measure(runner, batch, 1, rounds=1)
             self.is_due = True
 
     def _disagreement(self, batch: Batch) -> tuple[float, Tensor]:
-        """How far two rivals differ on this batch, and by how much on each row."""
+        """How far two candidates differ on this batch, and by how much on each row."""
         found = 0.0, _twins_at_the_ends(batch)
-        for (_, loss, y), rivals in zip(
-            self.objective.opaque_heads(batch), self._rivals, strict=False
+        for (_, loss, y), candidates in zip(
+            self.objective.opaque_heads(batch), self._candidates, strict=False
         ):
             leaves = reductions.leaves(batch.x, y)
             possible = reductions.candidates(batch.x, y, losses.ignored_label(loss.function))
-            if rivals[0] not in possible:  # the batches have another structure now
+            if candidates[0] not in possible:  # the batches have another structure now
                 return math.inf, found[1]
-            best = _shares(rivals[0].of_rows(batch.x, y))
-            for rival in (each for each in rivals[1:] if each in possible):
-                if rival.leaf < 0 or not isinstance(leaves[rival.leaf], Remote):
-                    gaps = _shares(rival.of_rows(batch.x, y)) - best
+            best = _shares(candidates[0].of_rows(batch.x, y))
+            for candidate in (each for each in candidates[1:] if each in possible):
+                if candidate.leaf < 0 or not isinstance(leaves[candidate.leaf], Remote):
+                    gaps = _shares(candidate.of_rows(batch.x, y)) - best
                     found = max(found, (gaps.abs().sum().item(), gaps), key=lambda pair: pair[0])
         return found
 
@@ -176,13 +187,12 @@ class Splitter:
         cuts = [(lambda: _spread_over(batch, order, rows), max((rows - 1) // 2, 1))]
         if size < batch.rows:  # some losses need whole micro-batches, in their order
             cuts.append((lambda: trees.take_rows(batch, 0, 2 * size), size))
-        modes = (
-            (True, False) if module.training and not keras_modules.is_keras(module) else (False,)
-        )
+        can_replay = integrations.adapter_for(module).draws_from_torch
+        modes = (True, False) if module.training and can_replay else (False,)
         for take, cut in cuts:
             usable: list[Trial] = []
             for trains in modes:
-                with ignoring_errors():
+                with log.tolerating("the loss fails on the rows of a trial"):
                     trial = Trial(runner, self.objective, take(), cut, trains, folds=False)
                     usable += [trial] if trial.samples else []
                     # Python's and NumPy's numbers cannot be dealt out, and often stop in eval mode.
@@ -206,29 +216,32 @@ class Splitter:
         afresh: bool = True,
         rounds: int = _MOST_ROUNDS,
     ) -> None:
-        heads, before = self.objective.opaque_heads(batch), self._rivals
+        heads, before = self.objective.opaque_heads(batch), self._candidates
         if afresh or not before:
-            self._rivals = []
+            self._candidates = []
             for _, loss, y in heads:
                 known = reductions.candidates(batch.x, y, losses.ignored_label(loss.function))
                 first = [loss.guess(y)] if loss.guess(y) in known else []
-                self._rivals.append(list(dict.fromkeys([*first, *known])))
-            counts = self._rivals[0][0].of_rows(batch.x, heads[0][2]).cpu()
+                self._candidates.append(list(dict.fromkeys([*first, *known])))
+            counts = self._candidates[0][0].of_rows(batch.x, heads[0][2]).cpu()
             order = counts if len(counts.unique()) > 1 else _twins_at_the_ends(batch)
         else:
             order = self._disagreement(batch)[1]
         self.is_due = False
         for done in range(rounds):
-            count, found = sum(map(len, self._rivals)), self._verdict(runner, batch, size, order)
+            count, found = (
+                sum(map(len, self._candidates)),
+                self._verdict(runner, batch, size, order),
+            )
             self._is_coupled = not all(found)
-            self._rivals = [[ROWS] for _ in heads] if self._is_coupled else found
-            self._doubt, order = self._disagreement(batch)
-            is_settled = self._doubt < 1e-6 or sum(map(len, self._rivals)) == count
-            if self._is_coupled or (is_settled and (done or not afresh)):
+            self._candidates = [[ROWS] for _ in heads] if self._is_coupled else found
+            self._spread, order = self._disagreement(batch)
+            is_decided = self._spread < 1e-6 or sum(map(len, self._candidates)) == count
+            if self._is_coupled or (is_decided and (done or not afresh)):
                 break
-            if is_settled:  # two parts may be alike by chance, so it takes another pair
+            if is_decided:  # two parts may be alike by chance, so it takes another pair
                 order = torch.arange(batch.rows).mul(1.618).frac()
-        if [each[0] for each in before] != [each[0] for each in self._rivals]:
+        if [each[0] for each in before] != [each[0] for each in self._candidates]:
             self._tell_losses()
             runner.synchronise()
             runner.refresh()
@@ -236,12 +249,12 @@ class Splitter:
     def _verdict(
         self, runner: Runner, batch: Batch, size: int, order: Tensor
     ) -> list[list[Reduction]]:
-        """The rivals that remain. Without a trial all do, and the step will say what is wrong."""
-        found = self._rivals
+        """Returns the candidates that remain. If no trial runs, all do, and the step will fail."""
+        found = self._candidates
         for trial in self._trials(runner, batch, size, order):
             if not all(each[0] and math.isfinite(each[0].value) for each in trial.samples):
                 self.is_due = True
-                return self._rivals
+                return self._candidates
             if all(found := self._fitting(trial)):
                 self.is_due = any({ROWS, SUM} <= set(each) for each in found)  # it was zero
                 break
@@ -250,16 +263,18 @@ class Splitter:
     def _fitting(self, trial: Trial) -> list[list[Reduction]]:
         found, x = [], trial.batch.x
         heads = self.objective.opaque_heads(trial.batch)
-        for (_, loss, y), rivals, samples in zip(heads, self._rivals, trial.samples, strict=True):
+        for (_, loss, y), candidates, samples in zip(
+            heads, self._candidates, trial.samples, strict=True
+        ):
             misfits = {}
-            for rival in rivals if loss.divides else [SUM]:
-                rows = _shares(rival.of_rows(x, y))
+            for candidate in candidates if loss.divides else [SUM]:
+                rows = _shares(candidate.of_rows(x, y))
                 shares = [rows[span.start : span.stop].sum().item() for span in trial.spans[1:]]
-                misfits[rival] = trial.misfit(samples, [1, 1] if rival == SUM else shares)
+                misfits[candidate] = trial.misfit(samples, [1, 1] if candidate == SUM else shares)
             # Of those that only rounding tells apart, the likelier stays first.
             least = 3 * min(misfits.values()) + 0.03
-            fitting = [rival for rival, misfit in misfits.items() if misfit <= 1]
-            found.append(sorted(fitting, key=lambda rival: misfits[rival] > least))
+            fitting = [candidate for candidate, misfit in misfits.items() if misfit <= 1]
+            found.append(sorted(fitting, key=lambda candidate: misfits[candidate] > least))
         return found
 
     def _find_seam(self, runner: Runner, batch: Batch, size: int) -> None:
@@ -287,21 +302,23 @@ class Splitter:
             )
 
     def _tell_losses(self) -> None:
-        for loss, rivals in zip(self.objective.opaque_losses, self._rivals, strict=False):
-            loss.reduction = rivals[0]
+        for loss, candidates in zip(self.objective.opaque_losses, self._candidates, strict=False):
+            loss.reduction = candidates[0]
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "counts": [self.is_due, self._batches, self._doubt, self._is_coupled],
-            "rivals": [list(map(list, rivals)) for rivals in self._rivals],
+            "counts": [self.is_due, self._batches, self._spread, self._is_coupled],
+            "rivals": [list(map(list, candidates)) for candidates in self._candidates],
             "seam": [[call.layer, list(call.folds)] for call in self.cache.seam]
             if self.cache
             else [],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.is_due, self._batches, self._doubt, self._is_coupled = state["counts"]
-        self._rivals = [[Reduction(*each) for each in rivals] for rivals in state["rivals"]]
+        self.is_due, self._batches, self._spread, self._is_coupled = state["counts"]
+        self._candidates = [
+            [Reduction(*each) for each in candidates] for candidates in state["rivals"]
+        ]
         seam = [Call(*call) for call in state["seam"]]
         self.cache = GradientCache(self.objective, seam) if seam else None
         self._tell_losses()

@@ -1,7 +1,7 @@
 """Passes over a few rows, whole and in two parts, that show how a loss depends on its rows.
 
-They change nothing. Each row meets the same random numbers in all of them, and batch norm, which
-may couple rows, is taken out.
+They run a copy of the module. Each row meets the same random numbers in all of them, and batch
+norm, which may couple rows, is taken out.
 """
 
 import contextlib
@@ -12,18 +12,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from ipukeras.compiler_core import (
     HALF_TYPES,
     Runner,
-    forwards_replaced,
+    log,
     rng,
     torch_private,
     trees,
 )
 from ipukeras.data import Batch
-from ipukeras.engine.objectives import Scoring
-from ipukeras.engine.survey import within_pass
+from ipukeras.inspection.trial import on_copy
+from ipukeras.scoring.objectives import Scoring
 from ipukeras.splitting.seam import Call, Seam, intercepted, joined
 
 aten = torch.ops.aten
@@ -70,6 +72,16 @@ class _Draws(torch_private.TorchDispatchMode):
         return own.flatten(axis, axis + 1)
 
 
+class _WithoutBatchStatistics(TorchFunctionMode):
+    """Has batch norm use its running statistics, or none, whatever layer calls it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.batch_norm:
+            return func(*args, **(kwargs or {}))
+        # torch hands on the input and the two statistics by position, and the rest by name.
+        return args[0].clone() if args[1] is None else func(*args, **kwargs | {"training": False})
+
+
 class Sample(NamedTuple):
     """One loss on some rows."""
 
@@ -86,67 +98,65 @@ class Trial:
         self._runner, self._objective, self.batch = runner, objective, batch
         self._trains, self._folds = trains, folds
         self.spans = range(batch.rows), range(cut), range(cut, batch.rows)
-        self._layers = objective.layers()
-        is_half, is_on_cpu = (
-            runner.plan.weight_dtype in HALF_TYPES,
-            runner.plan.device.type == "cpu",
-        )
+        is_half = runner.plan.weight_dtype in HALF_TYPES
+        is_on_cpu = runner.plan.device.type == "cpu"
         self._tolerance = 2e-2 if is_half else 5e-5 if is_on_cpu else 5e-4  # a GPU may use TF32
         self._drawn: list[tuple[Any, Tensor]] = []
         self.draws_on_host = self.has_met_views = False
 
     @contextlib.contextmanager
-    def _uncoupled(self) -> Iterator[None]:
-        """The flags come back with all else that a pass changes."""
-        norms = [m for m in self._layers.values() if "BatchNorm" in str(type(m).__mro__)]
-        for layer in norms if self._trains else self._layers.values():
+    def _uncoupled(self, copy: Scoring) -> Iterator[None]:
+        for layer in () if self._trains else copy.layers().values():
             layer.training = False
-        bare = [norm for norm in norms if getattr(norm, "running_mean", 0) is None]
         plainly = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
         is_on_cpu = self._runner.plan.device.type == "cpu"  # a GPU fuses dropout into attention
-        with forwards_replaced(dict.fromkeys(bare, torch.clone)):  # noqa: SIM117
-            with contextlib.nullcontext() if is_on_cpu else plainly:
-                yield
+        with _WithoutBatchStatistics(), contextlib.nullcontext() if is_on_cpu else plainly:
+            yield
 
-    def _pass(self, span: range, call: Callable[[Batch], Any], replays: bool = True) -> Any:
+    @contextlib.contextmanager
+    def _asking_last_weights(self, copy: Scoring) -> Iterator[None]:
+        """Only the last weights are asked for gradients, so that few activations are kept."""
+        groups = self._runner.optimizer.param_groups if self._runner.optimizer else []
+        held = {weight for group in groups for weight in group["params"]}
+        pairs = zip(self._objective.module.parameters(), copy.module.parameters(), strict=True)
+        trainable = {twin: weight in held for weight, twin in pairs if weight.requires_grad}
+        learners = [twin for twin, is_held in trainable.items() if is_held] or list(trainable)
+        self._asked = learners[-max(16, len(learners) // 8) :]
+        with contextlib.ExitStack() as stack:
+            for weight in trainable.keys() - set(self._asked):
+                stack.callback(weight.requires_grad_, True)  # TorchScript's are not copied
+                weight.requires_grad_(False)
+            yield
+
+    def _pass(
+        self, span: range, call: Callable[[Scoring, Batch], Any], replays: bool = True
+    ) -> Any:
         if len(span) == self.batch.rows:
             self._drawn = []
         draws = self._draws = _Draws(self._drawn, span, self.batch.rows, self._folds)
 
-        def run(part: Batch) -> Any:
+        def run(copy: Scoring, part: Batch) -> Any:
             rng.seed_all(0, self._runner.plan.device)
             before = repr(rng.host_state())
             try:
-                with self._uncoupled(), draws if replays else contextlib.nullcontext():
-                    return call(part)
+                with self._asking_last_weights(copy), self._uncoupled(copy):  # noqa: SIM117
+                    with draws if replays else contextlib.nullcontext():
+                        return call(copy, part)
             finally:
                 self.draws_on_host |= repr(rng.host_state()) != before
                 self.has_met_views |= draws.has_met_views
 
-        part = trees.map_tensors(Tensor.clone, trees.take_rows(self.batch, span.start, span.stop))
-        # Only the last weights are asked for gradients, so that few activations are kept.
-        groups = self._runner.optimizer.param_groups if self._runner.optimizer else []
-        every = [w for w in self._objective.module.parameters() if w.requires_grad]
-        held = {weight for group in groups for weight in group["params"]}
-        learners = [weight for weight in every if weight in held] or every
-        self._asked = learners[-max(16, len(learners) // 8) :]
-        resting = set(every) - set(self._asked)
-        try:
-            for weight in resting:
-                weight.requires_grad_(False)
-            return within_pass(self._runner, self._objective, part, run)
-        finally:
-            for weight in resting:
-                weight.requires_grad_(True)
+        part = trees.take_rows(self.batch, span.start, span.stop)
+        return on_copy(self._runner, self._objective, part, run, defers_logits=True)
 
-    def _samples(self, part: Batch) -> list[Sample]:
+    def _samples(self, copy: Scoring, part: Batch) -> list[Sample]:
         with torch.enable_grad():
-            values = self._objective.opaque_values(part)
+            values = copy.opaque_values(part)
         return [Sample(value.item(), self._gradient(value)) for value in values]
 
     def _gradient(self, value: Tensor) -> Tensor:
         sample = torch.zeros(len(self._asked) + 1, _SAMPLED, dtype=torch.float64)
-        with contextlib.suppress(RuntimeError):  # it has none, or reentrant checkpoints hide it
+        with log.tolerating("the loss has no gradient, or reentrant checkpoints hide it"):
             found = torch.autograd.grad(value, self._asked, None, True, materialize_grads=True)
             for row, gradient in zip(sample, found, strict=False):
                 flat = gradient.to_dense().flatten().real
@@ -165,7 +175,7 @@ class Trial:
         found = [[sample] for sample in whole]
         for span in self.spans[1:]:
             theirs = [None] * len(whole)
-            with ignoring_errors():
+            with log.tolerating("the loss fails on a part of a trial's rows"):
                 theirs = self._pass(span, self._samples)
             for samples, sample in zip(found, theirs, strict=True):
                 samples.append(sample)
@@ -202,11 +212,11 @@ class Trial:
             found.append((name, (draws, trees.map_tensors(lambda t: t.detach().clone(), output))))
             return output
 
-        def run(part: Batch) -> None:
-            with intercepted({name: self._layers[name] for name in names}, record):
-                self._samples(part)
+        def run(copy: Scoring, part: Batch) -> None:
+            with intercepted(_named(copy, names), record):
+                self._samples(copy, part)
 
-        with ignoring_errors():  # the loss may need more rows than a part has
+        with log.tolerating("the loss needs more rows than a part of a trial has"):
             self._pass(span, run)
         return found
 
@@ -231,9 +241,8 @@ class Trial:
 
     def seam(self) -> Seam:
         """The outermost layers that treat each row alone. Any other is opened, and tried again."""
-        names = {
-            name for name, layer in self._layers.items() if any(True for _ in layer.parameters())
-        }
+        layers = self._objective.layers().items()
+        names = {name for name, layer in layers if any(True for _ in layer.parameters())}
         while True:
             runs = [self._outputs(span, names) for span in self.spans]
             calls = [self._as_call(*each) for each in zip(*runs, strict=False)]
@@ -254,7 +263,7 @@ class Trial:
         names = {call.layer for call in seam}
         outputs = [output for _, (_, output) in self._outputs(self.spans[0], names)]
 
-        def run(seed: int, part: Batch) -> list[float]:
+        def run(seed: int, copy: Scoring, part: Batch) -> list[float]:
             pending = outputs[::-1]
 
             def stand_in(name: str, call: Callable[[], Any]) -> Any:
@@ -264,8 +273,8 @@ class Trial:
                 return output
 
             rng.seed_all(seed, self._runner.plan.device)
-            with intercepted({name: self._layers[name] for name in names}, stand_in):
-                return [value.item() for value in self._objective.opaque_values(part)]
+            with intercepted(_named(copy, names), stand_in):
+                return [value.item() for value in copy.opaque_values(part)]
 
         first, second = (
             self._pass(self.spans[0], functools.partial(run, n), False) for n in (1, 2)
@@ -282,12 +291,5 @@ def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool((found - expected).norm() <= tolerance * expected.norm())
 
 
-@contextlib.contextmanager
-def ignoring_errors() -> Iterator[None]:
-    """A lack of memory says nothing about the loss, so that is raised."""
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:
-        pass
+def _named(objective: Scoring, names: set[str]) -> dict[str, torch.nn.Module]:
+    return {name: layer for name, layer in objective.layers().items() if name in names}

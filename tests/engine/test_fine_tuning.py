@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 import ipukeras as ik
 from ipukeras.compiler_core import torch_private
-from ipukeras.engine import token_loss
+from ipukeras.compiler_core.logits import lazy, pieces
 from tests.support import grids
 from tests.support.language_models import WORDS, lora, padded, ragged, tiny
 from tests.support.training import assert_same, compiled, fit, mlp, plain_loop, sgd, table
@@ -35,7 +35,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(token_loss, "_MOST_LOGITS", 7 * WORDS)
+    monkeypatch.setattr(lazy, "_LEAST_CLASSES", 0)
+    monkeypatch.setattr(pieces, "MOST_LOGITS", 7 * WORDS)
 
 
 def trained(module, loss, options, *data):
@@ -109,7 +110,8 @@ def test_the_loss_is_in_pieces_where_that_is_the_same(family, options, is_in_pie
     expected = plain_loop(module, sgd, lambda m, _: m(**x).loss, 10, 10)
     whole = compiled(expected, sgd, None, ["accuracy", "perplexity"], class_axis=-1)
     scores = whole.evaluate(x, verbose=0)
-    monkeypatch.setattr(token_loss, "_MOST_LOGITS", 7 * WORDS)
+    monkeypatch.setattr(lazy, "_LEAST_CLASSES", 0)
+    monkeypatch.setattr(pieces, "MOST_LOGITS", 7 * WORDS)
     model = compiled(module, sgd, None, ["accuracy", "perplexity"], class_axis=-1)
     with LargestLogits() as largest:
         fit(model, x)

@@ -185,14 +185,14 @@ def test_a_loader_is_read_ahead_and_its_error_keeps_its_turn(jit_compile):
 
     def batches():
         for batch in loader(40):
-            updates_then.append(model._state.setup.progress.updates)
+            updates_then.append(model._state.setup.main.progress.updates)
             yield batch
         raise KeyError("the eleventh")
 
     model = compiled(mlp(), device="cuda", jit_compile=jit_compile, steps_per_execution=100)
     with pytest.raises(KeyError, match="eleventh"):
         fit(model, batches())
-    assert updates_then[9] < 9 and model._state.setup.progress.updates == 10
+    assert updates_then[9] < 9 and model._state.setup.main.progress.updates == 10
 
 
 @gpu

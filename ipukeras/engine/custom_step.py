@@ -1,4 +1,4 @@
-"""Runs a subclass's own steps, and does what they ask of us."""
+"""Runs the steps that a subclass of `Model` overrides, and does what they ask of us."""
 
 import contextlib
 import dataclasses
@@ -12,10 +12,11 @@ from ipukeras import logged
 from ipukeras.compiler_core import (
     HALF_TYPES,
     Numbers,
-    Objective,
     Report,
     Result,
     add_numbers,
+    lazy_layers,
+    meta,
     on_device,
     plain_pass,
     precision,
@@ -25,9 +26,14 @@ from ipukeras.compiler_core import (
 )
 from ipukeras.data import Batch
 from ipukeras.data.batches import ClassWeights, unpack
-from ipukeras.engine.objectives import Prediction
+from ipukeras.engine import preparation
+from ipukeras.engine.built_in_step import BuiltInStep, Scope
 from ipukeras.engine.running_metrics import RunningMetrics
+from ipukeras.engine.trainer import Trainer
 from ipukeras.engine.training_setup import TrainingSetup
+from ipukeras.inspection.trial import Call, weights_behind
+from ipukeras.scoring.function_loss import FunctionLoss, name_of
+from ipukeras.scoring.objectives import Prediction, Scoring
 
 _OPTIONS_OF_UPDATES = ("micro_batch_size", "recompute", "clip_norm", "pipeline", "memory_limit")
 
@@ -36,20 +42,6 @@ class Scored(float):
     """A value of the built-in step, which the epoch's logs already hold exactly."""
 
     name: str
-
-
-@dataclasses.dataclass
-class Scope:
-    """One call of a step of the user's own."""
-
-    batch: Batch
-    metrics: RunningMetrics
-    place: str
-    locate: Callable[[int], int | None] = lambda row: None
-    report: Report | None = None  # of the newest update
-    counts: bool = True  # in the epoch's logs
-    is_updating: bool = False
-    logs: dict[str, float] = dataclasses.field(default_factory=dict)  # of this batch alone
 
 
 def as_data(batch: Batch, device: torch.device) -> Any:
@@ -91,19 +83,61 @@ def _log_results(results: Any, method: str) -> None:
             logged.log(name, value)
 
 
-def train(setup: TrainingSetup, scope: Scope) -> None:
-    """Calls the model's own `train_step`."""
-    plan, step = setup.plan, setup.owner.own("train_step")
-    assert step is not None
-    setup.runner.give_back_threads()
-    casts = precision.autocast(plan) if plan.weight_dtype in HALF_TYPES else torch.enable_grad()
-    with _within(setup, scope), casts:
-        _log_results(step(as_data(scope.batch, plan.device)), "train_step")
-    if scope.report is None:
-        _require_no_option_is_lost(setup)
-    if not setup.own_steps and scope.metrics.measured and not scope.metrics.has_scores:
-        say("train_step does not call compute_metrics, so the metrics are left out of its logs")
-    setup.count_own_step()
+class CustomStep(BuiltInStep):
+    """Calls the model's own `train_step`, which may make any number of updates."""
+
+    runs_users_code, can_repeat = True, False
+
+    @property
+    def count(self) -> int:
+        return self.setup.custom_steps
+
+    def begin_fit(self, done: int, length: int | None) -> None:
+        for trainer in self.setup.trainers.values():
+            trainer.rate.span(self.count - done, length)
+            trainer.rate.place(trainer.progress.updates, self.count)
+
+    def prepare(self, batch: Batch) -> None:
+        """The step may reach the given loss and metrics, which must know what the outputs are."""
+        setup = self.setup
+        setup.follow_changes()
+        meta.require_filled(setup.module)
+        has_scores = setup.arguments["loss"] is not None or setup.metrics
+        if has_scores and not lazy_layers.is_lazy(setup.module):
+            preparation.inspect(setup, setup.runner, setup.training, batch)
+
+    def run(self, scope: Scope) -> None:
+        setup, plan = self.setup, self.setup.plan
+        step, data = setup.owner.model.train_step, as_data(scope.batch, plan.device)
+        setup.runner.give_back_threads()
+        casts = precision.autocast(plan) if plan.weight_dtype in HALF_TYPES else torch.enable_grad()
+        with _within(setup, scope), casts:
+            _log_results(step(data), "train_step")
+        if scope.report is None:
+            _require_no_option_is_lost(setup)
+        if not self.count and scope.metrics.measured and not scope.metrics.has_scores:
+            say("train_step does not call compute_metrics, so the metrics are left out of its logs")
+        self._count_step()
+
+    def _count_step(self) -> None:
+        setup, trainers = self.setup, self.setup.trainers.values()
+        setup.custom_steps += 1
+        for trainer in trainers:
+            trainer.rate.place(trainer.progress.updates, self.count)
+        if setup.main not in trainers:
+            setup.main.progress.updates += 1
+            # `memory_limit` has chosen micro-batches for training, which evaluation should keep to.
+            sizes = [trainer.runner.plan.micro_batch_size for trainer in trainers]
+            if (size := min(filter(None, sizes), default=None)) != setup.plan.micro_batch_size:
+                setup.runner.plan = dataclasses.replace(setup.plan, micro_batch_size=size)
+
+    def newest_updates(self, batch: Batch) -> list[tuple[Trainer, Scoring, Batch]]:
+        return [(each, *each.newest) for each in self.setup.trainers.values() if each.newest]
+
+
+def training_step(setup: TrainingSetup) -> BuiltInStep:
+    """Returns the step that trains this model."""
+    return CustomStep(setup) if setup.owner.own("train_step") else BuiltInStep(setup)
 
 
 def _require_no_option_is_lost(setup: TrainingSetup) -> None:
@@ -112,25 +146,13 @@ def _require_no_option_is_lost(setup: TrainingSetup) -> None:
     lost = [name for name in _OPTIONS_OF_UPDATES if given[name] is not None]
     lost += ["replicas"] * (plan.replicas > 1) + ["precision"] * (plan.precision != "float32")
     lost += ["jit_compile"] * (plan.jit_compile is True)
-    rates = [member.rate for member in setup.members.values()]
+    rates = [trainer.rate for trainer in setup.trainers.values()]
     lost += ["learning_rate"] * any(rate.function or rate.scheduler for rate in rates)
     if lost and any(weight.grad is not None for weight in setup.module.parameters()):
         raise ValueError(
             f"train_step calls backward itself, so {' and '.join(lost)} would be ignored. Give "
             "the loss to self.minimize(function, data), which makes the whole update."
         )
-
-
-def _has_graph_to(data: Any, weights: set[Tensor]) -> bool:
-    pending = [tensor.grad_fn for tensor in trees.flatten(data)[0]]
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            if getattr(node, "variable", None) in weights:
-                return True
-            seen.add(node)
-            pending += [each for each, _ in node.next_functions]
-    return False
 
 
 @contextlib.contextmanager
@@ -149,32 +171,41 @@ def _scope_of_update(setup: TrainingSetup, batch: Batch, method: str) -> Iterato
         yield scope
 
 
+def _objective_of(
+    setup: TrainingSetup, trainer: Trainer, function: Callable[[Any], Any]
+) -> Scoring:
+    """A lambda that is made anew at each step keeps its objective, and so its programs."""
+    key = trainer, name_of(function)
+    if key not in setup.functions:
+        setup.functions[key] = FunctionLoss(setup.owner.model, function, key[1])
+    setup.functions[key].function = function
+    return setup.functions[key]
+
+
 def _update(
-    member: TrainingSetup, scope: Scope, batch: Batch, function: Callable[[Any], Any] | None
+    setup: TrainingSetup, trainer: Trainer, objective: Scoring, batch: Batch, scope: Scope
 ) -> tuple[Report, list[Batch]]:
     if any(tensor.requires_grad for tensor in trees.flatten(batch)[0]):
-        weights = {weight for group in member.optimizer.param_groups for weight in group["params"]}
-        if _has_graph_to(batch, weights):
+        weights = {weight for group in trainer.optimizer.param_groups for weight in group["params"]}
+        if weights & weights_behind(trees.flatten(batch)[0]):
             raise ValueError(
                 "The data was computed from weights that this update trains, and no gradient "
                 "would reach them through it. Compute it inside the function, or detach it."
             )
         batch = trees.map_tensors(Tensor.detach, batch)
-    objective = member.objective_of(function) if function else member.training
+    step = BuiltInStep(setup)
     try:
-        member.prepare(batch, objective)
-        report, parts = member.update(batch, objective)
-        member.runner.synchronise()  # for the Python that follows
-        if not report.applied and (
-            refusal := member.refusal(report, scope.batch, scope.place, scope.locate)
-        ):
-            raise refusal
+        preparation.prepare_update(setup, trainer, objective, batch)
+        report, parts = step.update(trainer, objective, batch)
+        trainer.runner.synchronise()  # for the Python that follows
+        if not report.applied:
+            step.require_skippable(trainer, report, scope.batch, scope)
     except RuntimeError as error:
-        if function and "size" in str(error) and len(member.runner.split(batch)) > 1:
+        if objective.name and "size" in str(error) and len(trainer.runner.split(batch)) > 1:
             error.add_note("minimize calls its function on parts of data, so put all rows in data.")
         raise
     finally:
-        member.runner.give_back_threads()
+        trainer.runner.give_back_threads()
     scope.report, scope.counts = report, scope.counts and report.counts
     return report, parts
 
@@ -185,9 +216,9 @@ def minimize(setup: TrainingSetup, function: Any, data: Any, optimizer: Any) -> 
             f"minimize takes a function that computes the loss from data, but got a "
             f"{type(function).__name__}. Call self.minimize(self.my_loss, data)."
         )
-    member, batch = setup.member(optimizer), Batch(data)
+    trainer, batch = setup.trainer_of(optimizer), Batch(data)
     with _scope_of_update(setup, batch, "minimize") as scope:
-        report, _ = _update(member, scope, batch, function)
+        report, _ = _update(setup, trainer, _objective_of(setup, trainer, function), batch, scope)
     if report.counts:
         scope.metrics.add_logged(dict(logged.among(report.sums)))
     return torch.tensor(report.loss, device=setup.plan.device)
@@ -198,7 +229,7 @@ def _scored(
 ) -> dict[str, float]:
     """Adds the report to the epoch's logs, and returns those of this batch that are cheap."""
     scoring = scope.metrics.scoring if scope else setup.evaluation
-    additive = RunningMetrics(scoring, scoring.additive, False, {})
+    additive = RunningMetrics(scoring, scoring.additive, {})
     for metrics in (additive, *([scope.metrics] if scope else ())):
         metrics.add(report, batch, parts)
     logs = {name: Scored(value) for name, value in additive.logs().items()}
@@ -217,7 +248,7 @@ def _as_report(result: Result, denominators: Numbers) -> Report:
 def built_in_train_step(setup: TrainingSetup, data: Any) -> dict[str, float]:
     batch = unpack(data)
     with _scope_of_update(setup, batch, "The built-in train_step") as scope:
-        report, parts = _update(setup.member(None), scope, batch, None)
+        report, parts = _update(setup, setup.trainer_of(None), setup.training, batch, scope)
     return _scored(setup, scope, report, batch, parts) if report.counts else {"loss": report.loss}
 
 
@@ -239,24 +270,15 @@ def compute_metrics(setup: TrainingSetup, batch: Batch, output: Any) -> dict[str
     return _scored(setup, setup.scope, _as_report(result, {}), batch, [batch])
 
 
-class _Step(Objective):
-    def __init__(self, objective: Prediction, call: Callable[[], Any]) -> None:
-        super().__init__(objective.module)
-        self._objective, self._call = objective, call
-
-    def __call__(self, batch: Any, denominators: Numbers) -> Result:
-        with torch.set_grad_enabled(self._objective.differentiates):
-            return Result(None, {}, self._call())
-
-
-def _infer(setup: TrainingSetup, objective: Prediction, call: Callable[[], Any]) -> Any:
-    """In one eager pass, at the model's precision."""
-    plan, progress = dataclasses.replace(setup.plan, recompute=None), setup.progress
+def _infer(setup: TrainingSetup, objective: Prediction, step: Callable[[], Any]) -> Any:
+    """Calls `step` as one eager pass, at the model's precision."""
+    plan, progress = dataclasses.replace(setup.plan, recompute=None), setup.main.progress
+    call = Call(objective, torch.set_grad_enabled(objective.differentiates)(lambda _: step()))
     setup.runner.synchronise()
     with rng.seeded(rng.derived(plan.seed, progress.batches_inferred), plan.device):
-        result = plain_pass(_Step(objective, call), plan, setup.runner.kernels, None)
+        plain_pass(call, plan, setup.runner.kernels, None)
     progress.batches_inferred += 1
-    return result.outputs
+    return trees.map_tensors(Tensor.detach, call.returned)
 
 
 def test(setup: TrainingSetup, scope: Scope) -> None:

@@ -1,6 +1,5 @@
 """PopTorch's stage and recomputation marks in a module, as options of `compile`."""
 
-import dataclasses
 import glob
 import sys
 import types
@@ -9,14 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from ipukeras.compiler_core import (
-    LocalRunner,
-    Objective,
-    Plan,
-    marks,
-    probe,
-    trees,
-)
+from ipukeras.compiler_core import Objective, Runner, marks, trees
+from ipukeras.inspection.trial import on_copy
 
 _FRONT_END = "ipukeras.poptorch"
 
@@ -48,12 +41,13 @@ def may_have_marks(module: nn.Module) -> bool:
     return any(_is_poptorchs(value) for scope in scopes.values() for value in list(scope.values()))
 
 
-def observe(objective: Objective, plan: Plan, batch: Any) -> dict[str, Any]:
-    """`pipeline` and `recompute` as the marks of one forward pass give them. Nothing is changed."""
-    module = objective.module
-    plain = dataclasses.replace(plan, replicas=1, pipeline=None, recompute=None, jit_compile=False)
-    runner = LocalRunner(module, objective, None, plain)
-    rows = trees.take_rows(batch, 0, 2)  # batch norm needs two
-    with probe.unchanged(module, objective.watched()):
-        found = marks.observe_marks(module, lambda: runner.infer([rows]))
+def observe(runner: Runner, objective: Objective, batch: Any) -> dict[str, Any]:
+    """Returns `pipeline` and `recompute` as the marks in a copy's forward pass give them."""
+
+    def marks_of(copy: Objective, rows: Any) -> marks.ObservedMarks:
+        return marks.observe_marks(copy.module, lambda: copy.score(rows))
+
+    found = on_copy(
+        runner, objective, trees.take_rows(batch, 0, 2), marks_of
+    )  # two, for batch norm
     return {"pipeline": found.stages, "recompute": tuple(map(glob.escape, found.recompute))}

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import Rows, has_values, waits
+from ipukeras import integrations
+from ipukeras.compiler_core import Rows, checked_labels, has_values, waits
 
 IGNORED = -100
 
@@ -38,7 +39,7 @@ def require_tensor(value: Any, role: str) -> Tensor:
 
 def require_output_then_target(argument: str, function: Any) -> None:
     """Keras and scikit-learn put the target first, which would go unnoticed."""
-    if type(function).__module__.startswith("keras."):
+    if integrations.takes_target_first(function):
         raise TypeError(
             f"{argument}: {type(function).__name__} is Keras's own, and would read its arguments "
             "in another order. Give its name as a string, or torch's equivalent."
@@ -80,12 +81,12 @@ def like(output: Tensor, target: Tensor) -> Tensor:
     return target.to(output.dtype)
 
 
-def without_broadcasting(output: Any, target: Any) -> Any:
-    """For the user's functions: (N,) against (N, 1) would silently become (N, N)."""
-    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
-        return target
-    is_column = output.shape == (*target.shape, 1) or target.shape == (*output.shape, 1)
-    return target.reshape(output.shape) if is_column else target
+def matched(output: Any, target: Any) -> Any:
+    """Returns `target` in the output's shape, if the two have equally many entries."""
+    are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
+    return (
+        target.reshape(output.shape) if are_tensors and target.numel() == output.numel() else target
+    )
 
 
 def is_binary(output: Tensor, axis: int) -> bool:
@@ -132,27 +133,7 @@ def class_numbers(output: Tensor, target: Tensor, axis: int, ignored: int = IGNO
     labels = target.long()
     if target.is_floating_point():  # a fraction or NaN becomes a label out of range
         labels = torch.where(labels == target, labels, classes)
-    return checked(labels, target, classes, ignored)
-
-
-def checked(labels: Tensor, given: Tensor, classes: int, ignored: int) -> Tensor:
-    """On a GPU the error comes later, so a wrong label is meanwhile replaced."""
-    if not (has_values(labels) and labels.numel()):
-        return labels
-    if labels.is_cpu:
-        low, high = torch.aminmax(labels)
-        if low.item() >= 0 and high.item() < classes:
-            return labels
-    is_wrong = ((labels < 0) | (labels >= classes)) & (labels != ignored)
-    waits.require(
-        ~is_wrong.any(),
-        lambda: ValueError(
-            f"The label {given[is_wrong][0].item()} is out of range: the output has {classes} "
-            f"classes, so labels are whole numbers from 0 to {classes - 1}, or {ignored} to be "
-            "ignored."
-        ),
-    )
-    return labels.masked_fill(is_wrong, 0)
+    return checked_labels(labels, target, classes, ignored)
 
 
 def gaps(target: Any, weight: Any) -> Tensor | None:
@@ -168,22 +149,18 @@ def gaps(target: Any, weight: Any) -> Tensor | None:
     return target.isnan() & (weight == 0).reshape(*weight.shape, *[1] * (target.ndim - weight.ndim))
 
 
-def require_classes_on(axis: int, output: Any, target: Any) -> None:
-    """Of one-hot sequences or masks, whose shape would fit any axis."""
+def other_one_hot_axis(axis: int, output: Any, target: Any) -> int | None:
+    """Returns the axis along which sequences or masks are one-hot, if that is not `axis`."""
     if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
-        return
+        return None
     if target.ndim < 3 or target.shape != output.shape or is_binary(output, axis):
-        return
+        return None
 
     def adds_up(along: int) -> bool:
         sums = target.float().sum(along)
         return bool((((sums - 1).abs() < 1e-2) | (sums == 0)).all())
 
-    if not adds_up(axis) and (other := next(filter(adds_up, (-1, 1)), None)):
-        raise ValueError(
-            f"The targets are one-hot along axis {other}, but the loss reads classes on axis "
-            f"{axis}. Pass class_axis={other} to compile."
-        )
+    return None if adds_up(axis) else next(filter(adds_up, (-1, 1)), None)
 
 
 def weighted_sum(losses: Tensor, weight: Tensor | None) -> Tensor:

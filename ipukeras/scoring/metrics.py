@@ -3,16 +3,17 @@
 import copy
 import math
 import re
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ipukeras import losses, statistics, target_checks
+from ipukeras import integrations
 from ipukeras.compiler_core import Number, has_values, require_one_of, trees, waits
-from ipukeras.target_checks import IGNORED, require_tensor
+from ipukeras.inspection.broadcasting import needs_matched_target
+from ipukeras.scoring import losses, statistics, target_checks
+from ipukeras.scoring.target_checks import IGNORED, require_tensor
 
 
 class Convention(NamedTuple):
@@ -23,6 +24,7 @@ class Convention(NamedTuple):
     takes_logits: bool = True
     is_categorical: bool = False  # by the metric's name, so a row has one class whatever its target
     follows_target: bool = False  # binary, unless the target holds class numbers
+    are_labels_checked: bool = False  # by the loss, which has seen the same ones
 
     def reads_as_binary(self, output: Tensor, target: Tensor) -> bool:
         if self.follows_target and target_checks.are_class_numbers(output, target, self.class_axis):
@@ -78,12 +80,18 @@ class Accuracy(Additive):
         self.reads_logits = convention.takes_logits
 
     def sums(self, output: Tensor, target: Tensor) -> tuple[Number, Number]:
-        axis = self.convention.class_axis
-        if self.convention.reads_as_binary(output, target):
-            predictions, labels, counts = self.convention.yes_or_no(output, target)
-            return ((predictions == labels) & counts).sum(), counts.sum()
-        labels = self.convention.labels(output, target, self.ignored)
+        convention, axis, labels = self.convention, self.convention.class_axis, target
+        is_plain = convention.are_labels_checked and not convention.is_binary
+        if not (is_plain and losses.are_plain_classes(output, target)):
+            if convention.reads_as_binary(output, target):
+                predictions, labels, counts = convention.yes_or_no(output, target)
+                return ((predictions == labels) & counts).sum(), counts.sum()
+            labels = convention.labels(output, target, self.ignored)
         counts = labels != self.ignored
+        is_last = axis in (-1, output.ndim - 1)
+        if type(output) is not Tensor and is_last and labels.is_cpu and has_values(labels):
+            # Logits that are lazy or packed need no work on the rows that do not count.
+            output, labels, counts, axis = output[counts], labels[counts], counts[counts], -1
         if self.top == 1:
             hits = output.argmax(axis) == labels
         else:
@@ -94,7 +102,7 @@ class Accuracy(Additive):
 
 class LossValue(Additive):
     def __init__(self, loss: losses.Loss, finish: Callable[[float], float] = float) -> None:
-        self.loss, self._finish, self.reads_logits = loss, finish, loss.squashes
+        self.loss, self._finish, self.reads_logits = loss, finish, loss.applies_activation
 
     def sums(self, output: Tensor, target: Tensor) -> tuple[Number, Number]:
         return self.loss.each(output, target).sum(), self.loss.count(target)
@@ -112,7 +120,7 @@ class LossValue(Additive):
 
 
 class Observer:
-    """Is shown each batch's detached outputs. This base wraps a torchmetrics object."""
+    """Is shown each batch's detached outputs. This base wraps a library's metric object."""
 
     reads_logits = False
 
@@ -120,6 +128,7 @@ class Observer:
         self.metric = metric
         self.higher_is_better: bool | None = getattr(metric, "higher_is_better", None)
         self.validation_only: bool = getattr(metric, "validation_only", False)
+        self._matches_target: dict[Any, bool] = {}  # by the shapes of a row
 
     def for_training(self) -> "Observer":
         """Validation may run in mid-epoch, so training needs state of its own."""
@@ -128,47 +137,35 @@ class Observer:
     def reset(self) -> None:
         self.metric.reset()
 
+    def target_for(self, function: Callable[..., Any], output: Any, target: Any) -> Any:
+        """Returns `target` as it is, unless `function` would fail on that or broadcast it."""
+        if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+            return target
+        if (case := (output.ndim, output.shape[1:], target.shape[1:])) not in self._matches_target:
+            self._matches_target[case] = needs_matched_target(function, output, target)
+        return target_checks.matched(output, target) if self._matches_target[case] else target
+
     def update(self, output: Any, target: Any, rows: int) -> None:
         if tensors := trees.flatten(output)[0]:
             self.metric.to(tensors[0].device)
-        self.metric.update(output, target)
+        output = output[None] if isinstance(output, Tensor) and not output.ndim else output
+        self.metric.update(output, self.target_for(self.metric.update, output, target))
 
     def result(self) -> Any:
-        # Every output arrives in this process, so gathering from the others would wait for ever.
-        parts = [(part, part.distributed_available_fn) for part in self._parts()]
-        try:
-            for part, _ in parts:
-                part.distributed_available_fn = lambda: False
-            return self.metric.compute()
-        finally:
-            for part, is_distributed in parts:
-                part.distributed_available_fn = is_distributed
-
-    def _parts(self) -> list[Any]:
-        return [part for part in self.metric.modules() if _is_torchmetric(part, "Metric")]
-
-    def state_dict(self) -> dict[str, Any]:
-        """Wrappers such as `Running` keep counts and extremes outside `metric_state`."""
-        counts = ("_num_vals_seen", "min_val", "max_val")
-        parts = [
-            part.metric_state
-            | {name: getattr(part, name) for name in counts if hasattr(part, name)}
-            for part in self._parts()
-        ]
-        return {"parts": copy.deepcopy(parts)}
+        return integrations.MetricObject(self.metric).compute()
 
     def direction(self, key: str) -> bool | None:
-        """Whether that key of a dict result should rise."""
-        if not _is_torchmetric(self.metric, "MetricCollection"):
-            return self.higher_is_better
-        return getattr(dict(self.metric.items()).get(key), "higher_is_better", None)
+        """Returns whether that key of a dict result should rise."""
+        if integrations.is_metric_object(self.metric):
+            return integrations.MetricObject(self.metric).higher_is_better(key)
+        return self.higher_is_better
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": integrations.MetricObject(self.metric).state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reset()
-        for part, values in zip(self._parts(), copy.deepcopy(state["parts"]), strict=True):
-            for name, value in values.items():
-                setattr(part, name, value)
-            part._update_count = 1  # or computing would warn that nothing was seen
+        integrations.MetricObject(self.metric).load_state(state["parts"])
 
 
 class Score(Observer):
@@ -241,7 +238,9 @@ class Function(Observer):
         self.reset()
 
     def for_training(self) -> "Observer":
-        return Function(self.metric)
+        twin = Function(self.metric)
+        twin._matches_target = self._matches_target
+        return twin
 
     def reset(self) -> None:
         self._totals: dict[str, float] = {}
@@ -265,7 +264,7 @@ class Function(Observer):
         return {name: float(torch.as_tensor(v, dtype=torch.float64).mean()) for name, v in items}
 
     def update(self, output: Any, target: Any, rows: int) -> None:
-        rows = trees.count_rows(target) or rows
+        rows, target = trees.count_rows(target) or rows, self.target_for(self._call, output, target)
         self._keep(output, target)
         for name, mean in self._values(output, target).items():
             self._totals[name] = self._totals.get(name, 0.0) + mean * rows
@@ -330,11 +329,6 @@ _NAMES = (
 )
 
 
-def _is_torchmetric(given: Any, *kinds: str) -> bool:
-    library = sys.modules.get("torchmetrics")  # the user has imported it, if this is one
-    return library is not None and isinstance(given, tuple(getattr(library, k) for k in kinds))
-
-
 def _perplexity(entropy: float) -> float:
     return math.inf if entropy > 700 else math.exp(entropy)
 
@@ -384,8 +378,7 @@ def build(given: Any, convention: Convention, ignored: int) -> tuple[str, Additi
         )
     name = getattr(getattr(given, "func", given), "__name__", type(given).__name__)
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).strip("<>").lower()
-    is_object = _is_torchmetric(given, "Metric", "MetricCollection")
-    if is_object:
+    if integrations.is_metric_object(given):
         return name, Observer(given)
     target_checks.require_output_then_target("metrics", given)
     return name, Function(given)

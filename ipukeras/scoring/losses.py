@@ -1,5 +1,6 @@
 """Losses as terms: a sum over a micro-batch, and a denominator known before the forward pass."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -9,14 +10,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ipukeras import target_checks
 from ipukeras.compiler_core import Number, Numbers, has_values, require_one_of, share, trees
 from ipukeras.logged import log_weighted
-from ipukeras.splitting.reductions import ROWS, SUM, Reduction
-from ipukeras.target_checks import IGNORED, require_tensor, weighted_sum
+from ipukeras.scoring import target_checks
+from ipukeras.scoring.reductions import ROWS, SUM, Reduction
+from ipukeras.scoring.target_checks import IGNORED, require_tensor, weighted_sum
 
 Pointwise = Callable[[Tensor, Tensor], Tensor]
 SINGLE = ""  # the name of a loss's only term
+
+
+def as_tensors(output: Any, target: Any) -> tuple[Tensor, Tensor]:
+    """Returns both with at least one axis, or says what they are in place of tensors."""
+    if isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim and target.ndim:
+        return output, target
+    return require_tensor(output, "output"), require_tensor(target, "target")
+
+
+def are_plain_classes(output: Tensor, target: Tensor) -> bool:
+    """Whether they are a table of scores and a class number for each row, as torch takes them."""
+    is_table = output.ndim == 2 and output.shape[1] > 1
+    return is_table and target.dtype is torch.int64 and target.shape == output.shape[:1]
 
 
 class Loss:
@@ -26,15 +40,22 @@ class Loss:
     divides = True  # False for reduction="sum", whose denominator only serves the logs
     is_binary = False  # each output is a yes or no of its own
     takes_logits = True
+    takes_classes = False  # its targets are classes, which may be given as text
     bears_no_labels = False  # without any its gradient is zero, as that of torch's own is
-    squashes = False  # it applies a sigmoid or a softmax of its own
+    applies_activation = False  # it applies a sigmoid or a softmax of its own
 
     def denominators(self, x: Any, target: Any) -> Numbers:
-        return {SINGLE: self.count(require_tensor(target, "target"))}
+        is_ready = isinstance(target, Tensor) and target.ndim > 0
+        return {SINGLE: self.count(target if is_ready else require_tensor(target, "target"))}
 
     def sums(self, output: Any, x: Any, target: Any, weight: Tensor | None) -> dict[str, Tensor]:
-        losses = self.each(require_tensor(output, "output"), require_tensor(target, "target"))
-        return {SINGLE: weighted_sum(losses, weight)}
+        output, target = as_tensors(output, target)
+        if weight is None:
+            return {SINGLE: self.summed(output, target)}
+        return {SINGLE: weighted_sum(self.each(output, target), weight)}
+
+    def summed(self, output: Tensor, target: Tensor) -> Tensor:
+        return self.each(output, target).sum()
 
     def count(self, target: Tensor) -> Number:
         return target.numel() if self.divides else len(target)
@@ -49,7 +70,8 @@ class Elementwise(Loss):
         self.function, self.takes_logits = function, takes_logits
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
-        return self.function(output, target_checks.like(output, target))
+        is_alike = (target.shape, target.dtype) == (output.shape, output.dtype)
+        return self.function(output, target if is_alike else target_checks.like(output, target))
 
 
 class AlongAxis(Loss):
@@ -57,7 +79,7 @@ class AlongAxis(Loss):
 
     def __init__(self, function: Callable[[Tensor, Tensor, int], Tensor], axis: int) -> None:
         self.function, self.axis = function, axis
-        self.squashes = function is _divergence
+        self.applies_activation = function is _divergence
 
     def count(self, target: Tensor) -> Number:
         return target.numel() // target.shape[self.axis]
@@ -71,7 +93,7 @@ def _count_labels(target: Tensor) -> Number:
 
 
 class BinaryCrossEntropy(Loss):
-    is_binary = squashes = True
+    is_binary = applies_activation = takes_classes = True
 
     def count(self, target: Tensor) -> Number:
         return _count_labels(target)
@@ -98,7 +120,7 @@ class Dice(Loss):
     Masks of class numbers are scored by a softmax over the classes, and others by a sigmoid.
     """
 
-    is_binary = squashes = True
+    is_binary = applies_activation = takes_classes = True
 
     def __init__(self, axis: int) -> None:
         self.axis = axis
@@ -123,7 +145,7 @@ class Dice(Loss):
 class CrossEntropy(Loss):
     """Takes class numbers or probabilities, and a single logit as two classes."""
 
-    squashes = True
+    applies_activation = takes_classes = True
 
     def __init__(self, axis: int, ignored: int = IGNORED) -> None:
         self.axis, self.ignored = axis, ignored
@@ -131,23 +153,38 @@ class CrossEntropy(Loss):
     def count(self, target: Tensor) -> Number:
         return _count_labels(target) if self.ignored == IGNORED else (target != self.ignored).sum()
 
+    def summed(self, output: Tensor, target: Tensor) -> Tensor:
+        if target.is_cpu and self.axis in (1, -1) and are_plain_classes(output, target):
+            with contextlib.suppress(IndexError):  # our own check below names the label
+                return self._of_numbers(output, target, "sum")
+        if target.shape == output.shape or target_checks.is_binary(output, self.axis):
+            return self.each(output, target).sum()
+        labels = target_checks.class_numbers(output, target, self.axis, self.ignored)
+        return self._of_numbers(output, labels, "sum")
+
     def each(self, output: Tensor, target: Tensor) -> Tensor:
         if target_checks.is_binary(output, self.axis):
             return BinaryCrossEntropy().each(output, target)
-        classes = output.shape[self.axis]
         if target.shape == output.shape:
             # The denominator cannot know that this target is dense, so it counts every class.
+            classes = output.shape[self.axis]
             return -(output.log_softmax(self.axis) * target).sum(self.axis) * classes
         labels = target_checks.class_numbers(output, target, self.axis, self.ignored)
-        options: dict[str, Any] = {"reduction": "none", "ignore_index": self.ignored}
-        if output.ndim == 2 or self.axis == 1:
-            return functional.cross_entropy(output, labels, **options)
-        scores = output.movedim(self.axis, -1).reshape(-1, classes)
-        return functional.cross_entropy(scores, labels.reshape(-1), **options).view_as(labels)
+        return self._of_numbers(output, labels, "none").view_as(labels)
+
+    def _of_numbers(self, output: Tensor, labels: Tensor, reduction: str) -> Tensor:
+        if output.ndim > 2 and self.axis != 1:
+            output = output.movedim(self.axis, -1).reshape(-1, output.shape[self.axis])
+            labels = labels.reshape(-1)
+        return functional.cross_entropy(
+            output, labels, reduction=reduction, ignore_index=self.ignored
+        )
 
 
 class Focal(CrossEntropy):
     """With Keras's default power of 2 and factor of 0.25."""
+
+    summed = Loss.summed
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
         if target_checks.is_binary(output, self.axis):
@@ -167,7 +204,8 @@ class TorchLoss(Loss):
         self.divides = module.reduction != "sum"
         self.is_binary = self._kind in _BINARY
         self.takes_logits = self._kind not in _ON_VALUES
-        self.squashes = self._kind in _SQUASHING
+        self.applies_activation = self._kind in _ON_LOGITS
+        self.takes_classes = self.is_binary or self._kind in _OF_CLASSES
 
     def count(self, target: Tensor) -> Number:
         if self._kind is nn.MultiLabelSoftMarginLoss and self.divides:
@@ -177,16 +215,15 @@ class TorchLoss(Loss):
 
     def each(self, output: Tensor, target: Tensor) -> Tensor:
         takes_classes = self._kind in (nn.MultiMarginLoss, nn.MultiLabelMarginLoss)
-        return self._unreduced(
-            output, target if takes_classes else target_checks.like(output, target)
-        )
+        is_ready = takes_classes or (target.shape, target.dtype) == (output.shape, output.dtype)
+        return self._call(output, target if is_ready else target_checks.like(output, target))
 
-    def _unreduced(self, output: Tensor, target: Tensor) -> Tensor:
-        reduction, self.module.reduction = self.module.reduction, "none"
+    def _call(self, output: Tensor, target: Tensor, reduction: str = "none") -> Tensor:
+        own, self.module.reduction = self.module.reduction, reduction
         try:
             return self.module(output, target)
         finally:
-            self.module.reduction = reduction
+            self.module.reduction = own
 
 
 class TorchClassLoss(TorchLoss):
@@ -212,15 +249,21 @@ class TorchClassLoss(TorchLoss):
             return counts.sum()
         return (weight.to(labels.device)[labels.clamp(0, len(weight) - 1)] * counts).sum()
 
+    def summed(self, output: Tensor, target: Tensor) -> Tensor:
+        if target.is_cpu and self.axis in (1, -1) and are_plain_classes(output, target):
+            with contextlib.suppress(IndexError):  # `each` names the label
+                return self._call(output, target, "sum")
+        return self.each(output, target).sum()
+
     def each(self, output: Tensor, target: Tensor) -> Tensor:
         if target.shape != output.shape or self._kind is nn.NLLLoss:
             ignored = self.module.ignore_index
             labels = target_checks.class_numbers(output, target, self.axis, ignored)
-            return self._unreduced(output.movedim(self.axis, 1), labels)
+            return self._call(output.movedim(self.axis, 1), labels)
         if self.module.weight is not None and not target.is_floating_point():
             raise ValueError("With class weights, one-hot targets must be floats.")
         output, target = output.movedim(self.axis, 1), target.movedim(self.axis, 1)
-        losses = self._unreduced(output, target.to(output.dtype))
+        losses = self._call(output, target.to(output.dtype))
         return losses * output.shape[1] if self.divides else losses
 
 
@@ -255,18 +298,21 @@ class Mean(Loss):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.reduction: Reduction | None = None
+        self.is_mean_over_labels = False  # by what its library says of it
         self.is_shifted = False  # whether the first label of each row is left out
         self.divides = getattr(function, "reduction", None) != "sum"
-        # Not `in`: a torchmetrics object answers `==` with a metric.
+        # Not `in`, since a metric object may answer `==` with another metric.
         self._is_binary_function = any(function is each for each in _BINARY_FUNCTIONS)
         self.is_binary = self._is_binary_function
-        self.squashes = function is functional.binary_cross_entropy_with_logits
+        self.takes_classes = any(function is each for each in _CLASS_LOSSES)
+        self.applies_activation = function is functional.binary_cross_entropy_with_logits
         self.takes_logits = function is not functional.binary_cross_entropy
 
     def shifted(self) -> "Mean":
         """A twin that leaves out each row's first label. TorchDynamo cannot follow `copy`."""
         twin = type(self)(self.function)
         twin.reduction, twin.bears_no_labels = self.reduction, self.bears_no_labels
+        twin.is_mean_over_labels = self.is_mean_over_labels
         twin.is_binary, twin.is_shifted = self.is_binary, True
         return twin
 
@@ -282,21 +328,18 @@ class Mean(Loss):
     def denominators(self, x: Any, target: Any) -> Numbers:
         return {SINGLE: (self.reduction or self.guess(target)).denominator(x, target)}
 
-    def _call(self, output: Any, x: Any, target: Any, weight: Tensor | None) -> Any:
-        target = target_checks.without_broadcasting(output, target)
-        if self._is_binary_function or (
-            self.function is functional.mse_loss and _are_alike(output, target)
-        ):
-            target = target_checks.like(
-                *map(require_tensor, (output, target), ("output", "target"))
-            )
+    def call(self, output: Any, target: Any, x: Any = None, weight: Tensor | None = None) -> Any:
+        """Calls the function. Only torch's own, which would fail, get the target's type changed."""
+        is_mse = self.function is functional.mse_loss and _are_alike(output, target)
+        if self._is_binary_function or is_mse:
+            target = target_checks.like(*as_tensors(output, target))
         return self.function(output, target)
 
     def values(
         self, output: Any, x: Any, target: Any, weight: Tensor | None = None
     ) -> dict[str, Tensor]:
         """Scalars that add up to the loss."""
-        found = self._call(output, x, target, weight)
+        found = self.call(output, target, x, weight)
         terms = dict(found) if isinstance(found, Mapping) and found else {SINGLE: found}
         if not all(isinstance(term, Tensor) for term in terms.values()):
             raise ValueError(
@@ -352,7 +395,7 @@ class Mean(Loss):
 class Computed(Mean):
     """A model's own `compute_loss`, which applies the sample weights itself."""
 
-    def _call(self, output: Any, x: Any, target: Any, weight: Tensor | None) -> Any:
+    def call(self, output: Any, target: Any, x: Any = None, weight: Tensor | None = None) -> Any:
         return self.function(x, target, output, weight)
 
     weighted_total = Mean.total
@@ -449,7 +492,8 @@ _BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)
 _BINARY_FUNCTIONS = (functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits)
 _PER_ROW = (nn.MultiLabelSoftMarginLoss, nn.MultiMarginLoss, nn.MultiLabelMarginLoss)
 _OTHER_ELEMENTWISE = (nn.KLDivLoss, nn.PoissonNLLLoss, nn.SoftMarginLoss, nn.HingeEmbeddingLoss)
-_SQUASHING = (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)
+_ON_LOGITS = (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)
+_OF_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss, nn.SoftMarginLoss)
 _CLASS_LOSSES = {functional.cross_entropy: nn.CrossEntropyLoss, functional.nll_loss: nn.NLLLoss}
 
 

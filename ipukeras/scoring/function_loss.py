@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ipukeras import losses
+from ipukeras.compiler_core import reach
 from ipukeras.data import Batch
-from ipukeras.engine.objectives import Head, Scoring
+from ipukeras.scoring import losses
+from ipukeras.scoring.heads import Head
+from ipukeras.scoring.objectives import Scoring
 
 
 def _itself(loss: Any, target: Any) -> Any:
@@ -36,8 +38,7 @@ def _described(function: Any, depth: int) -> str:
     if isinstance(function, functools.partial):
         held = [function.func, *function.args, *function.keywords.values()]
     elif isinstance(function, types.FunctionType):
-        code, cells = function.__code__, function.__closure__ or ()
-        held = [cell.cell_contents for cell in cells if cell != types.CellType()]
+        code, held = function.__code__, reach.closure_of(function)
         held += function.__defaults__ or ()
         name += repr((code.co_names, code.co_code))
         held += code.co_consts[1:]
@@ -50,7 +51,7 @@ class FunctionLoss(Scoring):
     def __init__(self, model: Any, function: Callable[[Any], Any], name: str) -> None:
         super().__init__(model.module, [Head(None, losses.Mean(_itself), 1.0)], [], owns_loss=True)
         self.owner, self.function, self.name = model, function, name
-        self._is_keras = False  # the function adds its regularizers, as in Keras
+        self._extra_term = None  # the function adds any regularizers itself
 
     def watched(self) -> list[Any]:
         return [self.function, *super().watched()]

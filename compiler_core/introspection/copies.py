@@ -1,0 +1,178 @@
+"""Disposable copies of the user's objects, for passes that are no real work.
+
+A copy shares the memory of its weights with the original, so it takes only milliseconds.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ipukeras.compiler_core.introspection import reach, rng
+from ipukeras.compiler_core.introspection.reach import Binding, Reach
+from ipukeras.compiler_core.introspection.snapshot import Snapshot
+from ipukeras.compiler_core.utils import log, torch_private, trees
+
+T = TypeVar("T")
+_MOST_ARRAY_BYTES = 2**20  # a larger NumPy array is taken for data, and is shared
+
+
+class _WriteGuard(torch_private.TorchDispatchMode):
+    """Saves the memory of each of `tensors` just before an operator first writes to it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()
+        storages = (tensor.untyped_storage() for tensor in tensors if _has_own_memory(tensor))
+        self._unwritten = {id(storage): storage for storage in storages}
+        self._saved: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        names = torch_private.written_arguments(op)
+        written = [args[at] if at < len(args) else kwargs.get(name) for at, name in names.items()]
+        for tensor in filter(_has_own_memory, trees.flatten(written)[0] if written else ()):
+            if (storage := self._unwritten.pop(id(tensor.untyped_storage()), None)) is not None:
+                self._saved.append((storage, storage.clone()))
+        return op(*args, **kwargs)
+
+    def restore(self) -> None:
+        for storage, before in self._saved:
+            if storage.nbytes() != before.nbytes():
+                storage.resize_(before.nbytes())
+            storage.copy_(before)
+
+
+def _has_own_memory(tensor: Tensor) -> bool:
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or nn.parameter.is_lazy(tensor):
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+
+
+def _copy_of_tensor(tensor: Tensor, is_cloned: bool) -> Tensor:
+    if nn.parameter.is_lazy(tensor):
+        return type(tensor)(tensor.requires_grad, tensor.data.device, tensor.data.dtype)  # type: ignore[call-overload]
+    values = tensor.data.clone() if is_cloned else tensor.data
+    values = values if type(values) is type(tensor) else values.as_subclass(type(tensor))
+    return values.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+
+
+def _empty_like(container: Any) -> Any:
+    base: Any = next(kind for kind in reach.CONTAINERS if isinstance(container, kind))
+    empty = base.__new__(type(container))
+    if isinstance(container, collections.deque):
+        base.__init__(empty, (), container.maxlen)
+    if isinstance(container, collections.defaultdict):
+        empty.default_factory = container.default_factory
+    return empty
+
+
+def _can_be_forked(value: Any) -> bool:
+    """Whether it is a stream of numbers or a small array, which a pass might change in place."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes <= _MOST_ARRAY_BYTES
+    is_global = value is torch.default_generator  # which `rng.preserved` puts back
+    return isinstance(value, reach.Generator | Iterator) and not is_global
+
+
+class Copies:
+    """A copy of each object that `found` holds. What cannot be copied is shared."""
+
+    def __init__(self, found: Reach, clones_buffers: bool) -> None:
+        self._copies: dict[int, Any] = {}
+        self._originals: dict[int, Any] = {}
+        layers = [each for each in found.instances if isinstance(each, nn.Module)]
+        # Batch norm writes its statistics without declaring so, which no guard would see.
+        buffers = {id(buffer) for layer in layers for buffer in layer.buffers(recurse=False)}
+        for tensor in found.tensors:
+            self._note(tensor, _copy_of_tensor(tensor, clones_buffers and id(tensor) in buffers))
+        for container in found.containers:
+            self._note(container, _empty_like(container))
+        for instance in found.instances:
+            with contextlib.suppress(TypeError):  # a part of its state is kept by C code
+                is_namespace = isinstance(instance, types.SimpleNamespace)
+                base: Any = types.SimpleNamespace if is_namespace else object
+                self._note(instance, base.__new__(type(instance)))
+        for other in filter(_can_be_forked, found.others):
+            with contextlib.suppress(TypeError, NotImplementedError):  # such as an open file
+                fork = copy.copy if isinstance(other, Iterator) else copy.deepcopy
+                self._note(other, fork(other))
+        owners = [each for each in (*found.instances, *found.tensors) if id(each) in self._copies]
+        owners += [each for each in found.containers if type(each) not in reach.CONTAINERS]
+        self._fill(found.containers, owners)
+
+    def _note(self, original: Any, copied: Any) -> None:
+        self._copies[id(original)], self._originals[id(copied)] = copied, original
+
+    def _fill(self, containers: list[Any], owners: list[Any]) -> None:
+        for owner in owners:
+            if hasattr(owner, "__dict__"):
+                self._note(vars(owner), vars(self.of(owner)))
+            for name in reach.slots_of(owner):
+                Binding(self.of(owner), name).set(self.of(Binding(owner, name).get()))
+        # Sets and keys come last, since an object may need its attributes to be hashed.
+        attributes = {id(getattr(owner, "__dict__", None)) for owner in owners}
+        for container in sorted(containers, key=lambda each: id(each) not in attributes):
+            reach.set_members(self.of(container), map(self.of, reach.members_of(container)))
+
+    def of(self, value: T) -> T:
+        """Returns what stands for `value` among the copies."""
+        given: Any = value
+        if id(given) in self._copies:
+            return self._copies[id(given)]
+        kind: Any = type(given)
+        if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+            members = list(map(self.of, given))
+            is_shared = all(new is old for new, old in zip(members, given, strict=True))
+            return given if is_shared else tuple.__new__(kind, members)
+        if kind is types.MethodType and id(given.__self__) in self._copies:
+            return kind(given.__func__, self.of(given.__self__))
+        if kind is types.BuiltinMethodType and id(given.__self__) in self._copies:
+            return getattr(self.of(given.__self__), given.__name__)
+        if kind is functools.partial:
+            partial = kind(self.of(given.func), *self.of(given.args), **self.of(given.keywords))
+            vars(partial).update(vars(given))
+            return partial
+        return value
+
+    def original_of(self, value: T) -> T:
+        """Returns what `value` is a copy of, or else `value` itself."""
+        return self._originals.get(id(value), value)
+
+
+@contextlib.contextmanager
+def disposable(*roots: Any, has_values: bool = True) -> Iterator[Copies]:
+    """Yields copies of all that `roots` can reach. Nothing that is done to them lasts.
+
+    Functions and classes are not copied. Their globals, attributes and closures name the copies
+    for the time being, and are then bound as before. Without `has_values`, the caller runs the
+    copies only on tensors that have none.
+    """
+    found = Reach(*roots)
+    copies = Copies(found, clones_buffers=has_values)
+    scripted = [each for each in found.others if isinstance(each, torch.jit.ScriptModule)]
+    shared = [*found.tensors, *(weight for each in scripted for weight in each.parameters())]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(rng.preserved({tensor.device for tensor in shared}))
+        stack.callback(Snapshot(bindings=found.bindings, layers=scripted).restore)
+        for binding in found.bindings:
+            binding.set(copies.of(binding.get()))
+        if has_values:  # a `forward` may write its weight, as `Embedding(max_norm=)` does
+            guard = _WriteGuard(shared)
+            stack.callback(guard.restore)
+            stack.enter_context(guard)
+        log.logger.debug("running a disposable copy of %s", type(roots[0]).__name__)
+        yield copies

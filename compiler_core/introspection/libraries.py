@@ -1,0 +1,24 @@
+"""What the core may ask about the layers of other libraries, of which it knows none itself."""
+
+from torch import nn
+
+from ipukeras.compiler_core.introspection.forwards import Forward
+
+
+class Library:
+    """Answers for one library. This base knows nothing."""
+
+    def faster_forward(self, layer: nn.Module) -> Forward | None:
+        """Returns one operator of torch's that computes what `layer` spells out, or None."""
+        return None
+
+    def only_multiplies(self, layer: nn.Module) -> bool:
+        """Returns whether `layer` reads its `weight` only in a matrix product."""
+        return False
+
+    def initialise(self, layer: nn.Module) -> bool:
+        """Gives first values to a layer from the meta device. Returns False if it cannot."""
+        return False
+
+
+LIBRARIES: list[Library] = []  # the front end adds its adapters

@@ -1,0 +1,219 @@
+"""Finds the Python state that the code of some objects can reach.
+
+Copies, snapshots and outlines of the user's objects are all made from this one walk.
+"""
+
+import argparse
+import collections
+import contextlib
+import enum
+import functools
+import logging
+import random
+import sys
+import threading
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ipukeras.compiler_core.utils.modules import is_framework
+
+MOST_STEPS = 16  # from a layer or a root to the furthest object that is looked into
+MOST_MEMBERS = 2000  # of one container, beyond which they are taken for data
+CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+ABSENT = object()
+_SCALARS = (str, int, float, bool, bytes, type(None))
+_ENTRY_POINTS = ("forward", "backward", "train", "__call__", "__getattr__", "loss_denominators")
+
+
+class Opaque:
+    """A base for our own objects, which the user's code may refer to but no pass changes."""
+
+    _holds_users_state = False  # if it does, the walk enters it all the same
+
+    def _for_replicas(self) -> tuple[type, dict[str, Any]]:
+        """Returns the class and the attributes of what stands for it in another process."""
+        kinds = (nn.Module, Tensor, int, float, str)  # a loss may read `model.module`, or a number
+        return types.SimpleNamespace, {k: v for k, v in vars(self).items() if isinstance(v, kinds)}
+
+
+class Binding(NamedTuple):
+    """A name outside any instance: a global, a class attribute, a slot or a closure's cell."""
+
+    owner: Any  # a dict of globals, or an object that has the attribute
+    name: str
+
+    def get(self) -> Any:
+        if isinstance(self.owner, dict):
+            return self.owner.get(self.name, ABSENT)
+        if isinstance(self.owner, type):
+            return vars(self.owner).get(self.name, ABSENT)
+        with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
+            return getattr(self.owner, self.name)
+        return ABSENT
+
+    def set(self, value: Any) -> None:
+        if value is self.get():
+            return
+        if isinstance(self.owner, dict):
+            self.owner[self.name] = value
+        elif value is not ABSENT:
+            assign = setattr if isinstance(self.owner, type) else object.__setattr__
+            assign(self.owner, self.name, value)
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    """Returns the globals and attributes that `code` and the functions inside it mention."""
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return [*code.co_names, *(name for each in inner for name in names_in(each))]
+
+
+def closure_of(function: types.FunctionType) -> list[Any]:
+    """Returns the values that `function` has captured from the functions round it."""
+    values = (Binding(cell, "cell_contents").get() for cell in function.__closure__ or ())
+    return [value for value in values if value is not ABSENT]
+
+
+def slots_of(value: Any) -> list[str]:
+    """Returns the names of the attributes that `value` keeps outside its `__dict__`."""
+    return [
+        name
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+
+
+def members_of(container: Any) -> list[Any]:
+    """Returns a container's items, as pairs for a dict. No method of a subclass is called."""
+    base: Any = next(kind for kind in CONTAINERS if isinstance(container, kind))
+    return list(base.items(container) if isinstance(container, dict) else base.__iter__(container))
+
+
+def set_members(container: Any, members: Iterable[Any]) -> None:
+    """Replaces what `members_of` gives. It works on read-only subclasses too."""
+    base: Any = next(kind for kind in CONTAINERS if isinstance(container, kind))
+    base.clear(container)
+    if isinstance(container, dict):
+        for key, value in members:
+            base.__setitem__(container, key, value)
+    else:
+        (base.update if base is set else base.extend)(container, members)
+
+
+def _is_resource(value: Any) -> bool:
+    """Whether it stands for something outside Python, such as a file, a queue or a thread."""
+    if isinstance(value, logging.Logger | threading.Thread | enum.Enum | torch.jit.ScriptModule):
+        return True
+    if isinstance(value, Opaque):
+        return not value._holds_users_state
+    package = str(type(value).__module__).partition(".")[0]
+    is_standard = package in sys.stdlib_module_names and package != "__main__"
+    is_namespace = isinstance(value, types.SimpleNamespace | argparse.Namespace)
+    return (is_standard and not is_namespace) or hasattr(type(value), "__del__")
+
+
+class Reach:
+    """The objects and the names that a call of `roots` could read or change.
+
+    Code is followed by the names that it mentions, wherever it is installed. That of Python,
+    torch, NumPy and ipukeras is not, since it keeps nothing that belongs to a run.
+    """
+
+    def __init__(self, *roots: Any, entry_points: Iterable[str] = _ENTRY_POINTS) -> None:
+        self.containers: list[Any] = []  # the `__dict__` of each instance and tensor among them
+        self.instances: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.others: list[Any] = []  # that were not looked into: arrays, generators, resources
+        self.bindings: list[Binding] = []
+        self._seen: dict[int, Any] = {}
+        self._bound: set[tuple[int, str]] = set()
+        self._names = set(entry_points)
+        # The classes and Python modules that have an attribute which no code has mentioned yet.
+        self._unmentioned: dict[str, list[Any]] = collections.defaultdict(list)
+        pending = collections.deque((root, MOST_STEPS) for root in roots)
+        while pending:
+            value, steps = pending.popleft()
+            if steps and type(value) not in _SCALARS and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                steps = MOST_STEPS if isinstance(value, nn.Module) else steps - 1
+                pending.extend((member, steps) for member in self._open(value))
+
+    def _open(self, value: Any) -> Iterator[Any]:
+        """Notes `value`, and yields what it refers to."""
+        kind = type(value)
+        if issubclass(kind, (tuple, *CONTAINERS)):
+            yield from self._open_container(value)
+        elif issubclass(kind, Tensor):
+            self.tensors.append(value)
+            yield vars(value)
+        elif kind is types.FunctionType:
+            yield from self._open_function(value)
+        elif issubclass(kind, type | types.ModuleType):
+            yield from self._open_namespace(value)
+        elif kind in (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod):
+            yield from (getattr(value, name, None) for name in ("__func__", "__self__"))
+        elif issubclass(kind, functools.partial):
+            yield from (value.func, value.args, value.keywords)
+        elif issubclass(kind, property):
+            yield from (value.fget, value.fset)
+        elif issubclass(kind, Generator) or _is_resource(value):
+            self.others.append(value)
+        elif getattr(value, "__dict__", None) or slots_of(value):
+            self.instances.append(value)
+            yield from (getattr(value, "__dict__", None), kind)
+            yield from (Binding(value, name).get() for name in slots_of(value))
+        else:
+            self.others.append(value)
+            yield kind
+
+    def _open_container(self, container: Any) -> Iterator[Any]:
+        if isinstance(container, tuple):
+            yield from container[:MOST_MEMBERS]
+            return
+        self.containers.append(container)
+        members = members_of(container)
+        members = [value for _, value in members] if isinstance(container, dict) else members
+        if len(members) <= MOST_MEMBERS or isinstance(members[0], nn.Module | nn.Parameter):
+            yield from members
+        if type(container) not in CONTAINERS:
+            yield from (getattr(container, "__dict__", None), type(container))
+
+    def _open_function(self, function: types.FunctionType) -> Iterator[Any]:
+        is_ours = is_framework(function.__globals__.get("__name__"))
+        for cell in function.__closure__ or ():
+            binding = Binding(cell, "cell_contents")
+            # A decorator of torch's holds the user's function or layer, beside state of its own.
+            wrapped = types.FunctionType, types.MethodType, nn.Module
+            if not is_ours or isinstance(binding.get(), wrapped):
+                yield self._bind(binding)
+        for name in () if is_ours else names_in(function.__code__):
+            if name in function.__globals__:
+                yield self._bind(Binding(function.__globals__, name))
+            if not name.startswith("__"):  # such as `__dict__`, which no pass rebinds
+                self._names.add(name)
+                yield from (self._bind(Binding(o, name)) for o in self._unmentioned.pop(name, ()))
+
+    def _open_namespace(self, namespace: type | types.ModuleType) -> Iterator[Any]:
+        is_class = isinstance(namespace, type)
+        if is_framework(namespace.__module__ if is_class else vars(namespace).get("__name__")):
+            return
+        yield from namespace.__bases__ if isinstance(namespace, type) else ()
+        owner = namespace if is_class else vars(namespace)
+        for name in list(vars(namespace)):
+            if name in self._names:
+                yield self._bind(Binding(owner, name))
+            else:
+                self._unmentioned[name].append(owner)
+
+    def _bind(self, binding: Binding) -> Any:
+        if (key := (id(binding.owner), binding.name)) not in self._bound:
+            self._bound.add(key)
+            self.bindings.append(binding)
+        return binding.get()

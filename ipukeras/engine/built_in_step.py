@@ -1,0 +1,122 @@
+"""The training step that `fit` and `train_on_batch` call, unless a subclass has its own."""
+
+import dataclasses
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ipukeras.compiler_core import DynamicLossScale, LocalRunner, Report, disposable
+from ipukeras.data import Batch
+from ipukeras.data.distributed_samplers import Share
+from ipukeras.diagnosis import non_finite_error
+from ipukeras.engine import preparation
+from ipukeras.engine.running_metrics import RunningMetrics
+from ipukeras.engine.trainer import Trainer
+from ipukeras.engine.training_setup import TrainingSetup
+from ipukeras.scoring.objectives import Scoring
+
+
+@dataclasses.dataclass(slots=True)
+class Scope:
+    """One call of a step: what it is given, and what it leaves."""
+
+    batch: Batch
+    metrics: RunningMetrics
+    place: str  # for messages
+    locate: Callable[[int], int | None] = lambda row: None  # a row of the batch, in the data
+    share: Share | None = None  # if the batch is only this rank's part of one
+    report: Report | None = None  # of the newest update
+    logs: dict[str, float] = dataclasses.field(default_factory=dict)  # of this batch alone
+    counts: bool = True  # in the epoch's logs
+    is_updating: bool = False
+
+
+def gradients_on_copy(trainer: Trainer, objective: Scoring, batch: Batch) -> dict[str, Tensor]:
+    """Returns the gradients that an update on `batch` would apply now, from an eager pass."""
+    trainer.runner.synchronise()
+    plan = dataclasses.replace(trainer.runner.plan, jit_compile=False, shard=None)
+    splitter, kernels = trainer.splitter(objective), trainer.runner.kernels
+    with disposable(splitter, trainer.optimizer, kernels) as copies:
+        objective = copies.of(objective)
+        runner = LocalRunner(objective.module, objective, copies.of(trainer.optimizer), plan)
+        runner.progress = dataclasses.replace(trainer.progress, schedule=None)
+        runner.kernels = copies.of(kernels)
+        return copies.of(splitter).gradients(runner, batch)
+
+
+class BuiltInStep:
+    """Makes one update from each batch. `CustomStep` has the same interface."""
+
+    runs_users_code = False  # between updates, where it may change anything
+    can_repeat = True  # so that several updates may be made in one native call
+
+    def __init__(self, setup: TrainingSetup) -> None:
+        self.setup = setup
+
+    @property
+    def count(self) -> int:
+        """The calls of this step since `compile`, skipped updates included."""
+        return self.setup.main.progress.batches_trained
+
+    def begin_fit(self, done: int, length: int | None) -> None:
+        """Tells the schedule of a `fit` of `length` steps, of which `done` are behind."""
+        rate, updates = self.setup.rate, self.setup.main.progress.updates
+        rate.span(updates - done, length)
+        rate.place(updates, None)
+        preparation.watch_again(self.setup, self.setup.training)
+
+    def prepare(self, batch: Batch) -> None:
+        """Makes ready for the first batch, or for one after the user's code has run."""
+        preparation.prepare_update(self.setup, self.setup.main, self.setup.training, batch)
+
+    def run(self, scope: Scope) -> None:
+        """Makes the update, and adds its scores to the metrics. Raises if it is not finite."""
+        trainer, objective, batch = self.setup.main, self.setup.training, scope.batch
+        done = scope.share and self._update_in_lockstep(batch, scope.share)
+        if scope.share and not (done and done[0].applied):
+            batch = scope.share.whole()
+            trainer.newest = objective, batch
+        report, parts = done or self.update(trainer, objective, batch)
+        scope.report, scope.logs = report, {"loss": report.loss}
+        if report.applied or report.counts:
+            scope.metrics.add(report, scope.batch if done else batch, parts)
+        if not report.applied:
+            self.require_skippable(trainer, report, batch, scope)
+
+    def update(
+        self, trainer: Trainer, objective: Scoring, batch: Batch
+    ) -> tuple[Report, list[Batch]]:
+        """Returns the update's report, and the parts of the batch that its outputs belong to."""
+        if trainer.planner.limit is not None and trainer.planner.is_outgrown(batch):
+            preparation.prepare_update(self.setup, trainer, objective, batch)
+        runner, trainer.newest = trainer.runner, (objective, batch)
+        plan = runner.plan
+        if objective.has_opaque_loss or plan.micro_batch_size or plan.replicas > 1 or plan.pipeline:
+            return trainer.splitter(objective).train(runner, batch)
+        runner.objective = objective
+        return runner.train([batch]), [batch]
+
+    def _update_in_lockstep(self, own: Batch, share: Share) -> tuple[Report, list[Batch]] | None:
+        """Updates from every rank's own batch. None asks for the whole."""
+        trainer = self.setup.main
+        if trainer.runner.plan.stages > 1:  # by marks inside `forward`
+            share.source.read_for_all()
+            return None
+        return trainer.splitter(self.setup.training).train_in_lockstep(trainer.runner, own, share)
+
+    @staticmethod
+    def require_skippable(trainer: Trainer, report: Report, batch: Batch, scope: Scope) -> None:
+        """Raises for an update that was not applied, unless the loss scale expects such."""
+        scale, skips = trainer.runner.scale, 0
+        if isinstance(scale, DynamicLossScale):
+            if not scale.is_exhausted:
+                return
+            skips = scale.skipped_in_a_row
+        elif trainer.newest is not None:
+            # A compiled step cannot raise, so an eager pass gets the chance to name a bad label.
+            gradients_on_copy(trainer, *trainer.newest)
+        raise non_finite_error(scope.place, report, batch, scope.locate, skips)
+
+    def newest_updates(self, batch: Batch) -> list[tuple[Trainer, Scoring, Batch]]:
+        """Returns what each optimizer's newest update was made from, given the step's `batch`."""
+        return [(self.setup.main, self.setup.training, batch)]

@@ -1,0 +1,157 @@
+"""Finds out what only a batch can tell of the module, before that batch is run."""
+
+import contextlib
+import dataclasses
+
+from torch import Tensor
+
+from ipukeras.compiler_core import (
+    HALF_TYPES,
+    TRAINING,
+    Runner,
+    lazy_layers,
+    meta,
+    on_device,
+    precision,
+    trees,
+    with_replicas,
+)
+from ipukeras.data import Batch
+from ipukeras.engine.trainer import Trainer
+from ipukeras.engine.training_setup import TrainingSetup
+from ipukeras.inspection import inspector, language_models, poptorch_marks, probabilities
+from ipukeras.inspection.facts import ModuleFacts
+from ipukeras.inspection.inspector import Questions
+from ipukeras.scoring.objectives import Prediction, Scoring
+
+EVALUATION, PREDICTION = "evaluation", "prediction"  # the kinds of step besides training
+
+
+def _materialise(setup: TrainingSetup, objective: Prediction, batch: Batch) -> None:
+    module, plan = setup.module, setup.plan
+    rows = on_device(trees.take_rows(batch, 0, min(batch.rows, 2)), plan.device)
+    if plan.weight_dtype in HALF_TYPES:  # the pass has no autocast
+        precision.place(module, dataclasses.replace(plan, precision="float32"))
+
+    def forward(copy: Prediction) -> None:
+        frozen = list(filter(precision.is_frozen_half, copy.module.parameters()))
+        with precision.WidenedWeights(frozen if plan.precision else []):
+            copy.forward(trees.map_tensors(Tensor.clone, rows))
+
+    lazy_layers.materialise(objective, forward)
+    precision.place(module, plan)
+
+
+def _can_watch(setup: TrainingSetup, runner: Runner, objective: Scoring) -> bool:
+    """Whether an eager pass in this process will call `objective` on real outputs."""
+    plan = runner.plan
+    is_split = plan.micro_batch_size or setup.is_limited
+    has_custom_step = setup.owner.own("train_step" if objective.trains else "test_step")
+    if has_custom_step or (is_split and objective.has_opaque_loss):
+        return False
+    return plan.replicas * plan.stages == 1 and probabilities.can_be_watched(setup.module)
+
+
+def _questions(setup: TrainingSetup, objective: Prediction, batch: Batch) -> Questions:
+    """Returns those that must be answered before any pass, however that runs."""
+    module, modes = setup.module, setup.modes
+    cache = bool(modes.caches.turned_off) and language_models.may_read_cache(module)
+    if not isinstance(objective, Scoring):
+        return Questions(cache=cache)
+    target = batch.target if objective.owns_loss or batch.y is None else None
+    has_tokens = isinstance(target, Tensor) and target.ndim == 2 and not target.is_floating_point()
+    label_shift = has_tokens and language_models.may_shift_labels(module)
+    if not objective.trains:
+        return Questions(len(objective.heads) > 1, label_shift, cache)
+    held = {weight for group in setup.optimizer.param_groups for weight in group["params"]}
+    held.update(module.parameters())
+    beside = objective.weights_beside().items()
+    unheld = [name for name, weight in beside if weight.requires_grad and weight not in held]
+    return Questions(False, label_shift, cache, tuple(modes.sleepers), tuple(unheld))
+
+
+def inspect(
+    setup: TrainingSetup, runner: Runner, objective: Prediction, batch: Batch, is_run: bool = True
+) -> None:
+    """Gives `objective` its facts. The module must be in the mode in which that will run it.
+
+    Without `is_run`, no real pass follows that could be watched.
+    """
+    meta.require_filled(setup.module)
+    if lazy_layers.is_lazy(setup.module):
+        _materialise(setup, objective, batch)
+    subject = list(setup.module.modules()), setup.modes.sleepers
+    is_unseen = not is_run and isinstance(objective, Scoring) and objective.is_watching
+    if setup.inspected.get(objective) == subject and not is_unseen:
+        return
+    questions = _questions(setup, objective, batch)
+    if isinstance(objective, Scoring) and objective.has_open_outputs:
+        is_eager = is_run and runner.starts_eagerly(TRAINING if objective.trains else EVALUATION)
+        objective.is_watching = is_eager and _can_watch(setup, runner, objective)
+        questions = questions._replace(outputs=questions.outputs or not objective.is_watching)
+    facts: ModuleFacts | None = ModuleFacts()
+    if any(questions):
+        with setup.modes.caches.on() if questions.cache else contextlib.nullcontext():
+            facts = inspector.ask(runner, objective, batch, questions)
+    if facts is not None:
+        _adopt(setup, runner, objective, batch, facts, is_known=any(questions))
+    if facts is not None or objective.name:  # a function's rows may be other than the batch's
+        setup.inspected[objective] = subject
+
+
+def _adopt(
+    setup: TrainingSetup,
+    runner: Runner,
+    objective: Prediction,
+    batch: Batch,
+    facts: ModuleFacts,
+    is_known: bool,
+) -> None:
+    if facts.unheld:
+        raise ValueError(
+            f"The loss depends on {facts.unheld[0]}, which is outside the module, so no optimizer "
+            "trains it. To train it, put it in the module, as in nn.ModuleDict. Otherwise call it "
+            "under torch.no_grad(), or call its eval() or requires_grad_(False)."
+        )
+    if facts.reads_cache:
+        setup.modes.caches.keep_on()
+    setup.modes.sort_sleepers(facts.learners, facts.teachers)
+    objective.facts = facts
+    if isinstance(objective, Scoring) and is_known:
+        objective.adopt(facts)
+    if objective is setup.evaluation:  # an output that training lacks too is a mistake
+        with setup.modes.training() if facts.absent else contextlib.nullcontext():
+            trained = facts.absent and inspector.ask(runner, setup.training, batch, Questions(True))
+        setup.evaluation.absent = facts.absent if trained and not trained.absent else ()
+
+
+def watch_again(setup: TrainingSetup, objective: Scoring) -> None:
+    """Has the next eager pass look at the outputs, which the user may have changed since."""
+    if objective in setup.inspected and objective.has_open_outputs:
+        objective.is_watching = _can_watch(setup, setup.runner, objective)
+
+
+def read_marks(setup: TrainingSetup, trainer: Trainer, objective: Scoring, batch: Batch) -> None:
+    """Lets PopTorch's marks inside `forward` stand for `pipeline` and `recompute`, if not given."""
+    is_open = [name for name in ("pipeline", "recompute") if setup.arguments[name] is None]
+    if is_open and not trainer.has_read_marks and poptorch_marks.may_have_marks(setup.module):
+        found = poptorch_marks.observe(trainer.runner, objective, batch)
+        plan = dataclasses.replace(trainer.planner.requested, **{n: found[n] for n in is_open})
+        trainer.planner.requested = with_replicas(plan, setup.arguments["replicas"])
+    trainer.has_read_marks = True
+
+
+def prepare_update(
+    setup: TrainingSetup, trainer: Trainer, objective: Scoring, batch: Batch
+) -> None:
+    """Makes ready for an update on `batch`. Call it whenever the user's code may have run."""
+    setup.follow_changes()
+    # Marks inside `forward` may yet move the step to other processes, where it cannot be watched.
+    has_marks = not trainer.has_read_marks and poptorch_marks.may_have_marks(setup.module)
+    inspect(setup, trainer.runner, objective, batch, is_run=not has_marks)
+    read_marks(setup, trainer, objective, batch)
+    if not any(w.requires_grad for g in trainer.optimizer.param_groups for w in g["params"]):
+        raise ValueError("No parameter is trainable. Call model.unfreeze() on some of them.")
+    if objective is setup.training:
+        setup.loss_terms = list(objective.denominators(objective.beside_module(batch)))
+    trainer.replan(batch, objective)

@@ -1,0 +1,78 @@
+"""Turns the data that a method of `Model` is given into sources, as its setup reads them."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from ipukeras import data, integrations
+from ipukeras.compiler_core import warn
+from ipukeras.data import Batch, Normaliser, adapters
+from ipukeras.data.batches import Columns
+from ipukeras.data.categories import Categories
+from ipukeras.data.distributed_samplers import for_all_ranks, on_each_rank
+from ipukeras.data.replica_shards import spread
+from ipukeras.data.sources import StreamSource, common_length
+from ipukeras.data.tokens import Padding
+from ipukeras.engine.devices import float_type
+from ipukeras.engine.training_setup import TrainingSetup
+
+
+def make_normaliser(
+    setup: TrainingSetup,
+    class_weight: Mapping[int, float] | None = None,
+    columns: Columns | None = None,
+) -> Normaliser:
+    """`columns` takes the place of the model's own record of its columns and classes."""
+    module, head = setup.module, setup.training.heads[0]
+    columns, dtype = setup.columns if columns is None else columns, float_type(module)
+    if setup.plan.precision is None:  # there is no autocast, so a 16-bit module needs its own type
+        types = {each.dtype for each in module.parameters() if each.is_floating_point()}
+        dtype = types.pop() if len(types) == 1 else dtype
+    adapter = integrations.inner_adapter(module)
+    takes_text = head.loss.takes_classes or (head.loss.is_builtin and head.loss.takes_logits)
+    categories = Categories(columns, takes_text, adapter.class_names)
+    takes_mask = adapter.has_stock_forward or (
+        adapter.is_pretrained
+        and "attention_mask" in inspect.signature(adapter.module.forward).parameters
+    )
+    first_part = next(iter(integrations.pretrained_parts(module).values()), adapter)
+    reading = setup.class_axis, columns, categories, Padding(first_part.pad_id, takes_mask)
+    return Normaliser(dtype, head.key is not None, class_weight, *reading)
+
+
+def training_rows(
+    setup: TrainingSetup,
+    given: Batch,
+    class_weight: Mapping[int, float] | None = None,
+    collate_fn: Any = None,
+    num_workers: int = 0,
+    columns: Columns | None = None,
+) -> tuple[Batch, Normaliser]:
+    """Begins `fit`, `train_on_batch` and `plan` alike: with new layers, and the classes' names."""
+    setup.adopt_new_layers()
+    normaliser = make_normaliser(setup, class_weight, columns)
+    normaliser.categories.learn_classes(given.x, given.y)
+    return data.prepared(given, collate_fn, num_workers), normaliser
+
+
+def one_batch(given: Batch, normaliser: Normaliser) -> data.Source:
+    common_length(normaliser.arrange(given))
+    return StreamSource(lambda _: [given], None, True, normaliser)
+
+
+def held_out_sets(given: Any, x: Any, split: float, *reading: Any) -> dict[str, Batch]:
+    """Returns the sets in `validation_data` by name. `reading` are `collate_fn` and the workers."""
+    if split:
+        warn("validation_split is not used, since validation_data is given.")
+    sets = adapters.named_sets(given, x).items()
+    return {n: adapters.like_training(adapters.as_validation_batch(s), *reading) for n, s in sets}
+
+
+def for_ranks(setup: TrainingSetup, source: data.Source, trains: bool = False) -> data.Source:
+    """Lets each rank read its own rows, where the step does not need them all in this process."""
+    has_custom_step = any(name.endswith("_step") for name in setup.owner.overridden)
+    if setup.runner.is_launched:
+        needs_whole = setup.owner.own("train_step") or setup.arguments["memory_limit"] is not None
+        reads_own = trains and not needs_whole
+        source = on_each_rank(source, setup.plan) if reads_own else for_all_ranks(source)
+    return source if has_custom_step else spread(source, setup.runner)

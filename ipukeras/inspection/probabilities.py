@@ -1,0 +1,93 @@
+"""Watches a pass, to tell which of its results are probabilities.
+
+A probability comes from a sigmoid or a softmax, through functions that keep it from 0 to 1.
+"""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ipukeras.compiler_core import tensor_version, torch_private
+
+Range = tuple[float, float]
+_SLACK = 1e-3  # for the small number that people add before a logarithm
+_ORIGINS = {"sigmoid", "expit", "special_expit", "softmax", "special_softmax"}
+_SAME_RANGE = {
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("permute", "transpose", "movedim", "t", "T", "mT", "expand", "expand_as", "repeat", "flip"),
+    *("getitem", "select", "narrow", "index_select", "gather", "split", "chunk", "unbind"),
+    *("contiguous", "clone", "detach", "float", "double", "half", "bfloat16", "to", "type_as"),
+    *("mean", "amax", "amin", "interpolate", "avg_pool2d", "max_pool2d", "adaptive_avg_pool2d"),
+}
+_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_ARITHMETIC |= {"div": operator.truediv, "truediv": operator.truediv}
+
+
+def can_be_watched(module: nn.Module) -> bool:
+    """A watcher would turn off the fused attention of eval mode, and make compiled code anew."""
+    return not any(
+        (isinstance(layer, nn.MultiheadAttention) and not layer.training)
+        or torch_private.is_compiled(layer)
+        for layer in module.modules()
+    )
+
+
+def _version(tensor: Tensor) -> int:
+    plainly = torch_private.without_overrides
+    return 0 if plainly(Tensor.is_inference, tensor) else plainly(tensor_version, tensor)
+
+
+class ProbabilityWatcher(TorchFunctionMode):
+    """Follows the range of each tensor that descends from a sigmoid or a softmax."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ranges = WeakIdKeyDictionary()  # each with the version that it holds for
+
+    def is_probability(self, value: Any) -> bool:
+        found = self._range_of(value) if isinstance(value, Tensor) else None
+        return found is not None and found[0] >= -_SLACK and found[1] <= 1 + _SLACK
+
+    def _range_of(self, value: Any) -> Range | None:
+        if isinstance(value, numbers.Real):
+            return float(value), float(value)
+        known = self._ranges.get(value) if isinstance(value, Tensor) else None
+        return known[0] if known and known[1] == _version(value) else None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        name = (func.__self__.__name__ if name == "__get__" else name).strip("_")
+        found = (0.0, 1.0) if name in _ORIGINS else None
+        if found is None and args and self._ranges:
+            found = self._range_after(name, args, kwargs)
+        result = func(*args, **kwargs)
+        for each in () if found is None else result if type(result) is tuple else (result,):
+            if isinstance(each, Tensor):
+                self._ranges[each] = found, _version(each)
+        return result
+
+    def _range_after(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Range | None:
+        if name in ("cat", "concat", "stack"):
+            parts = list(map(self._range_of, args[0]))
+            ends = [end for part in parts for end in part or ()]
+            return (min(ends), max(ends)) if all(parts) and ends else None
+        if (first := self._range_of(args[0])) is None or name in _SAME_RANGE:
+            return first
+        if name in ("clamp", "clip", "clamp_min", "clamp_max"):
+            limits = [each for each in (*args[1:], *kwargs.values()) if each is not None]
+            are_within = all(isinstance(n, numbers.Real) and 0 <= float(n) <= 1 for n in limits)
+            return (min(first[0], 0), max(first[1], 1)) if are_within else None
+        if len(args) != 2 or kwargs or (second := self._range_of(args[1])) is None:
+            return None
+        if name not in _ARITHMETIC and name[1:] in _ARITHMETIC:  # reflected, or in place
+            first, second = (second, first) if name[0] == "r" else (first, second)
+            name = name[1:]
+        if name not in _ARITHMETIC or ("div" in name and second[0] <= 0 <= second[1]):
+            return None
+        ends = [_ARITHMETIC[name](a, b) for a in first for b in second]
+        return min(ends), max(ends)

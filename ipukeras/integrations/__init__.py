@@ -1,0 +1,55 @@
+"""All that ipukeras knows of other libraries. Each stands behind one adapter."""
+
+from torch import nn
+
+from ipukeras.compiler_core import LIBRARIES
+from ipukeras.integrations import keras, peft, transformers
+from ipukeras.integrations.base import Adapter
+from ipukeras.integrations.datasets import is_dict_of_splits, text_labels
+from ipukeras.integrations.keras import takes_target_first
+from ipukeras.integrations.timm import rate_scales
+from ipukeras.integrations.torchmetrics import MetricObject, is_metric_object
+from ipukeras.integrations.transformers import (
+    as_collator,
+    rebuilt_module,
+    weights_files,
+)
+
+__all__ = [
+    "Adapter",
+    "MetricObject",
+    "adapter_for",
+    "as_collator",
+    "inner_adapter",
+    "is_dict_of_splits",
+    "is_metric_object",
+    "pretrained_parts",
+    "rate_scales",
+    "rebuilt_module",
+    "takes_target_first",
+    "text_labels",
+    "weights_files",
+]
+
+_ADAPTERS = (peft.PeftAdapter, transformers.TransformersAdapter, keras.KerasAdapter, Adapter)
+LIBRARIES.append(transformers.TransformersLayers())
+
+
+def adapter_for(module: nn.Module) -> Adapter:
+    """Returns the adapter of the library that `module` belongs to."""
+    return next(kind(module) for kind in _ADAPTERS if kind.claims(module))
+
+
+def inner_adapter(module: nn.Module) -> Adapter:
+    """Returns the adapter of the model itself, under any library's wrappers."""
+    adapter = adapter_for(module)
+    return adapter if adapter.wrapped is None else inner_adapter(adapter.wrapped)
+
+
+def pretrained_parts(module: nn.Module) -> dict[str, Adapter]:
+    """Returns the adapters of the pretrained models in `module`, outermost first, by name."""
+    return {
+        name: transformers.TransformersAdapter(part)
+        for name, part in module.named_modules()
+        if transformers.TransformersAdapter.claims(part)
+    }

@@ -1,0 +1,111 @@
+"""What ipukeras asks about a module, with the answers for one that is plain PyTorch."""
+
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ipukeras.compiler_core import Plan
+
+
+def is_instance(value: Any, module: str, *kinds: str) -> bool:
+    """Does what `isinstance` does, with no import: whoever made such a value has imported it."""
+    library = sys.modules.get(module)
+    return library is not None and isinstance(value, tuple(getattr(library, k) for k in kinds))
+
+
+class Adapter:
+    """Speaks for one module. Each library has a subclass, which overrides what differs."""
+
+    is_pretrained = False  # a model with a configuration, which may be a part of another
+    extra_term: str | None = None  # the name of a loss term that the library adds
+    draws_from_torch = True  # its dropout uses torch's generators
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    @staticmethod
+    def claims(module: nn.Module) -> bool:
+        """Returns whether `module` is of this adapter's library."""
+        return True
+
+    @property
+    def wrapped(self) -> nn.Module | None:
+        """The model inside, if this is only a wrapper round one."""
+        return None
+
+    # Calls and losses
+
+    caller: Callable[[Any, Any], Any] | None = None  # of (module, x), in place of the usual call
+
+    @property
+    def has_stock_forward(self) -> bool:
+        """Whether `forward` is the library's own, which ignores text and bears absent labels."""
+        return False
+
+    @property
+    def has_binary_labels(self) -> bool:
+        """Whether its own loss reads each output as a yes or a no."""
+        return False
+
+    @property
+    def has_vocabulary_head(self) -> bool:
+        """Whether it is a language model, whose own loss is a mean over the tokens' labels."""
+        return False
+
+    @property
+    def may_shift_labels(self) -> bool:
+        """Whether its own loss might score each position against the next label."""
+        return False
+
+    def extra_loss(self, zero: Tensor) -> Tensor:
+        """Returns the value of `extra_term` for the newest pass."""
+        return zero
+
+    def require_trainable(self, plan: Plan) -> None:
+        """Raises if the library cannot follow `plan`."""
+
+    def after_update(self) -> Callable[[], None] | None:
+        """Returns what the library does after each update, if anything."""
+        return None
+
+    # Text
+
+    @property
+    def pad_id(self) -> int:
+        return 0
+
+    @property
+    def class_names(self) -> list[str]:
+        return []
+
+    @property
+    def cache_switch(self) -> Any:
+        """The object whose `use_cache` now makes a pass fill a cache of keys and values."""
+        return None
+
+    @staticmethod
+    def is_cache(value: Any) -> bool:
+        return False
+
+    @staticmethod
+    def shortened(keywords: dict[str, Any]) -> dict[str, Any]:
+        """Returns a call's arguments with fewer tokens, where that is known to work."""
+        return keywords
+
+    @property
+    def was_loaded(self) -> bool:
+        """Whether the library made it from files, and so left it in eval mode."""
+        return False
+
+    # Files
+
+    def description(self) -> dict[str, Any]:
+        """Returns the entries of an archive from which the library can make the module again."""
+        return {}
+
+    def load_own_weights(self, stored: Mapping[str, Any], path: Path) -> bool:
+        """Loads weights that are in the library's own naming. Returns False for any others."""
+        return False

@@ -1,0 +1,1 @@
+"""Losses, metrics, and the objectives that call the module and score its outputs."""
