@@ -38,7 +38,7 @@ from ipukeras.compiler_core.objective import (
 from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.precision import Float32Products, widen
-from ipukeras.compiler_core.rules import LAMB, AdamRule, Group, Rule, Scalars, State
+from ipukeras.compiler_core.rules import LAMB, Group, Rule, Scalars, State
 from ipukeras.compiler_core.runners.base import RemoteReplicas, Runner
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import REHEARSAL, TRAINING, on_device
@@ -70,7 +70,6 @@ __all__ = [
     "REHEARSAL",
     "TENSOR_TABLES",
     "TRAINING",
-    "AdamRule",
     "CompileError",
     "DamagedFileError",
     "DynamicLossScale",

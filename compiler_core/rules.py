@@ -1,4 +1,8 @@
-"""Optimizers as pure functions, which a trace can capture. The formulas are torch's."""
+"""The optimizers' formulas are written here, as pure functions that a trace can capture.
+
+The plain rules compute what torch's optimizers do. A variant is a subclass that gives the same
+formula other options, other scalars or other names for its state.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.plan import HALF_TYPES
+from ipukeras.compiler_core.precision import widen
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
@@ -14,7 +19,7 @@ Scalars = dict[str, Any]  # floats when eager, scalar tensors in a trace
 
 
 class Rule:
-    """One optimizer's update of one tensor.
+    """A rule is one optimizer's update of one tensor.
 
     `options` may steer Python in `apply`, so a change of them means a new capture. `scalars` only
     enter arithmetic, and change freely.
@@ -35,14 +40,43 @@ class Rule:
         return {name: torch.zeros_like(weight, dtype=dtype) for name in self.state_names(group)}
 
     def scalars(self, group: Group, step: int) -> dict[str, float]:
-        """`step` counts this update, from 1. The keys may depend on the options alone."""
+        """Returns the numbers of update `step`, from 1. Only the options may decide the keys."""
         raise NotImplementedError
 
     def apply(
         self, weight: Tensor, gradient: Tensor, state: State, scalars: Scalars, options: Group
     ) -> tuple[Tensor, State]:
-        """The new weight and state. All tensors arrive in at least float32; change none."""
+        """Returns the new weight and state. It gets float32 or wider, and changes no tensor."""
         raise NotImplementedError
+
+    @torch.no_grad()
+    def step(
+        self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None, **settings: Any
+    ) -> Any:
+        """Serves as the optimizer's `step`. The `settings` count as keys of every group."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    self._step_weight(
+                        weight, weight.grad, optimizer.state[weight], group | settings
+                    )
+        return loss
+
+    def _step_weight(self, weight: Tensor, gradient: Tensor, stored: State, group: Group) -> None:
+        if not stored:
+            stored.update(self.initial_state(weight, group))
+        if self.counts_steps:
+            stored.setdefault("step", torch.tensor(0.0))
+            stored["step"] += 1
+        state = {name: widen(stored[name]) for name in self.state_names(group)}
+        scalars = self.scalars(group, int(stored.get("step", 0)))
+        new_weight, new_state = self.apply(
+            widen(weight), widen(gradient.to_dense()), state, scalars, self.options(group)
+        )
+        weight.copy_(new_weight)
+        stored.update(new_state)
 
 
 def _common_options(group: Group) -> dict[str, Any]:
@@ -57,13 +91,14 @@ def _with_decay(weight: Tensor, gradient: Tensor, scalars: Scalars, options: Gro
 class SGDRule(Rule):
     counts_steps = False
     matches_step = is_elementwise = True
+    velocity = "momentum_buffer"
 
     def options(self, group: Group) -> dict[str, Any]:
         moves = bool(group["momentum"] != 0)
         return {**_common_options(group), "momentum": moves, "nesterov": group["nesterov"]}
 
     def state_names(self, group: Group) -> list[str]:
-        return ["momentum_buffer"] if group["momentum"] else []
+        return [self.velocity] if group["momentum"] else []
 
     def scalars(self, group: Group, step: int) -> dict[str, float]:
         return {
@@ -79,44 +114,71 @@ class SGDRule(Rule):
         gradient = _with_decay(weight, gradient, scalars, options)
         if not options["momentum"]:
             return weight - scalars["rate"] * gradient, {}
-        velocity = scalars["momentum"] * state["momentum_buffer"] + scalars["intake"] * gradient
-        move = gradient + scalars["momentum"] * velocity if options["nesterov"] else velocity
-        return weight - scalars["rate"] * move, {"momentum_buffer": velocity}
+        velocity = scalars["momentum"] * state[self.velocity] + scalars["intake"] * gradient
+        lookahead = scalars.get("lookahead", scalars["momentum"])
+        move = gradient + lookahead * velocity if options["nesterov"] else velocity
+        return weight - scalars["rate"] * move, {self.velocity: velocity}
 
 
-def _moment_scalars(group: Group, step: int) -> dict[str, float]:
-    beta1, beta2 = map(float, group["betas"])
-    corrects = group.get("bias_correction", True)
-    return {
-        "rate": group["lr"],
-        "decay": group["weight_decay"],
-        "eps": group["eps"],
-        "intake1": 1 - beta1,
-        "beta2": beta2,
-        "intake2": 1 - beta2,
-        "unbias1": 1 / (1 - beta1**step) if corrects else 1.0,
-        "unbias2": (1 - beta2**step) ** -0.5 if corrects else 1.0,
-    }
+class ScaledSGDRule(SGDRule):
+    """The IPU's SGD stores its velocity multiplied by the group's `velocity_scaling`.
+
+    Unlike torch's, it dampens the first step too, and steps that have no momentum.
+    """
+
+    matches_step = False
+
+    def scalars(self, group: Group, step: int) -> dict[str, float]:
+        scalars = super().scalars(group, step)
+        intake, scale = 1 - group["dampening"], group.get("velocity_scaling", 1.0)
+        if not group["momentum"]:
+            return scalars | {"rate": group["lr"] * intake}
+        if group["nesterov"]:
+            return scalars | {"intake": intake * scale, "lookahead": group["momentum"] / scale}
+        return scalars | {"intake": intake * scale, "rate": group["lr"] / scale}
 
 
-def _moments(gradient: Tensor, state: State, scalars: Scalars) -> State:
-    mean, square = state["exp_avg"], state["exp_avg_sq"]
-    mean = mean + scalars["intake1"] * (gradient - mean)
-    return {
-        # A dead unit's mean would decay into denormal numbers and stay, and those are slow.
-        "exp_avg": torch.where(mean.abs() < 1e-35, 0, mean),
-        "exp_avg_sq": scalars["beta2"] * square + scalars["intake2"] * gradient * gradient,
-    }
+class _MomentsRule(Rule):
+    """Adam and LAMB both keep running means of the gradient and of its square."""
+
+    matches_step = True
+    mean, square = "exp_avg", "exp_avg_sq"
+
+    def state_names(self, group: Group) -> list[str]:
+        return [self.mean, self.square]
+
+    def scalars(self, group: Group, step: int) -> dict[str, float]:
+        beta1, beta2 = map(float, group["betas"])
+        corrects = group.get("bias_correction", True)
+        return {
+            "rate": group["lr"],
+            "decay": group["weight_decay"],
+            "eps": group["eps"],
+            "intake1": 1 - beta1,
+            "beta2": beta2,
+            "intake2": 1 - beta2,
+            "unbias1": 1 / (1 - beta1**step) if corrects else 1.0,
+            "unbias2": (1 - beta2**step) ** -0.5 if corrects else 1.0,
+        }
+
+    def _moments(self, gradient: Tensor, state: State, scalars: Scalars) -> State:
+        mean, square = state[self.mean], state[self.square]
+        mean = mean + scalars["intake1"] * (gradient - mean)
+        return {
+            # A dead unit's mean would decay into denormal numbers and stay, and those are slow.
+            self.mean: torch.where(mean.abs() < 1e-35, 0, mean),
+            self.square: scalars["beta2"] * square + scalars["intake2"] * gradient * gradient,
+        }
 
 
 def _direction(mean: Tensor, square: Tensor, scalars: Scalars) -> Tensor:
     return scalars["unbias1"] * mean / (square.sqrt() * scalars["unbias2"] + scalars["eps"])
 
 
-class AdamRule(Rule):
-    """Adam and AdamW, which differ in one flag of the group."""
+class AdamRule(_MomentsRule):
+    """Adam and AdamW differ only in the group's `decoupled_weight_decay`."""
 
-    matches_step = is_elementwise = True
+    is_elementwise = True
 
     def options(self, group: Group) -> dict[str, Any]:
         options = _common_options(group)
@@ -125,33 +187,46 @@ class AdamRule(Rule):
         return {**options, "decays": decays, "shrinks": shrinks, "amsgrad": group["amsgrad"]}
 
     def state_names(self, group: Group) -> list[str]:
-        return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+        return super().state_names(group) + (["max_exp_avg_sq"] if group["amsgrad"] else [])
 
     def scalars(self, group: Group, step: int) -> dict[str, float]:
-        return {**_moment_scalars(group, step), "shrink": 1 - group["lr"] * group["weight_decay"]}
+        return super().scalars(group, step) | {"shrink": 1 - group["lr"] * group["weight_decay"]}
 
     def apply(
         self, weight: Tensor, gradient: Tensor, state: State, scalars: Scalars, options: Group
     ) -> tuple[Tensor, State]:
-        new = _moments(_with_decay(weight, gradient, scalars, options), state, scalars)
-        square = new["exp_avg_sq"]
+        new = self._moments(_with_decay(weight, gradient, scalars, options), state, scalars)
+        square = new[self.square]
         if options["amsgrad"]:
             square = new["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
         if options["shrinks"]:
             weight = weight * scalars["shrink"]
-        return weight - scalars["rate"] * _direction(new["exp_avg"], square, scalars), new
+        return weight - scalars["rate"] * _direction(new[self.mean], square, scalars), new
 
 
 class RMSpropRule(Rule):
+    """A subclass may turn on the option `tf_variant`, which is TensorFlow's RMSprop.
+
+    There the mean square starts at 1, epsilon is inside the root, and the rate inside the velocity.
+    """
+
     matches_step = is_elementwise = True
+    square, velocity, mean = "square_avg", "momentum_buffer", "grad_avg"
 
     def options(self, group: Group) -> dict[str, Any]:
-        moves = group["momentum"] > 0
-        return {**_common_options(group), "momentum": moves, "centered": group["centered"]}
+        own = {"momentum": group["momentum"] > 0, "centered": group["centered"]}
+        return {**_common_options(group), **own, "tf_variant": False}
 
     def state_names(self, group: Group) -> list[str]:
-        optional = {"momentum_buffer": group["momentum"] > 0, "grad_avg": group["centered"]}
-        return ["square_avg", *(name for name, is_used in optional.items() if is_used)]
+        options = self.options(group)
+        optional = {self.velocity: options["momentum"], self.mean: options["centered"]}
+        return [self.square, *(name for name, is_used in optional.items() if is_used)]
+
+    def initial_state(self, weight: Tensor, group: Group) -> State:
+        state = super().initial_state(weight, group)
+        if self.options(group)["tf_variant"]:
+            state[self.square].fill_(1)
+        return state
 
     def scalars(self, group: Group, step: int) -> dict[str, float]:
         named = {name: group[name] for name in ("alpha", "eps", "momentum")}
@@ -162,33 +237,32 @@ class RMSpropRule(Rule):
         self, weight: Tensor, gradient: Tensor, state: State, scalars: Scalars, options: Group
     ) -> tuple[Tensor, State]:
         gradient = _with_decay(weight, gradient, scalars, options)
-        square = scalars["alpha"] * state["square_avg"] + scalars["intake"] * gradient * gradient
-        new = {"square_avg": square}
+        square = scalars["alpha"] * state[self.square] + scalars["intake"] * gradient * gradient
+        new = {self.square: square}
         if options["centered"]:
-            mean = state["grad_avg"] + scalars["intake"] * (gradient - state["grad_avg"])
-            new["grad_avg"] = mean
+            mean = state[self.mean] + scalars["intake"] * (gradient - state[self.mean])
+            new[self.mean] = mean
             square = square - mean * mean
-        move = gradient / (square.sqrt() + scalars["eps"])
+        if options["tf_variant"]:
+            move = scalars["rate"] * gradient / (square + scalars["eps"]).sqrt()
+        else:
+            move = gradient / (square.sqrt() + scalars["eps"])
         if options["momentum"]:
-            move = new["momentum_buffer"] = scalars["momentum"] * state["momentum_buffer"] + move
-        return weight - scalars["rate"] * move, new
+            move = new[self.velocity] = scalars["momentum"] * state[self.velocity] + move
+        return weight - (move if options["tf_variant"] else scalars["rate"] * move), new
 
 
-class LAMBRule(Rule):
-    matches_step = True
-
-    def state_names(self, group: Group) -> list[str]:
-        return ["exp_avg", "exp_avg_sq"]
-
-    def scalars(self, group: Group, step: int) -> dict[str, float]:
-        return _moment_scalars(group, step)
+class LAMBRule(_MomentsRule):
+    """A subclass may add the scalar `max_weight_norm`, which caps the norm of the weight."""
 
     def apply(
         self, weight: Tensor, gradient: Tensor, state: State, scalars: Scalars, options: Group
     ) -> tuple[Tensor, State]:
-        new = _moments(gradient, state, scalars)
-        move = _direction(new["exp_avg"], new["exp_avg_sq"], scalars) + scalars["decay"] * weight
+        new = self._moments(gradient, state, scalars)
+        move = _direction(new[self.mean], new[self.square], scalars) + scalars["decay"] * weight
         size, length = torch.linalg.vector_norm(weight), torch.linalg.vector_norm(move)
+        if "max_weight_norm" in scalars:
+            size = size.clamp(max=scalars["max_weight_norm"])
         trust = torch.where((size > 0) & (length > 0), size / length, 1.0)
         return weight - (scalars["rate"] * trust) * move, new
 
@@ -225,24 +299,8 @@ class LAMB(torch.optim.Optimizer):
             raise ValueError(f"betas={betas!r} must both be at least 0 and less than 1.")
         super().__init__(params, {**numbers, "betas": betas, "bias_correction": bias_correction})
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        rule = LAMBRule()
-        for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                state = self.state[weight]
-                if not state:
-                    state.update(rule.initial_state(weight, group), step=torch.tensor(0.0))
-                state["step"] += 1
-                scalars = rule.scalars(group, int(state["step"]))
-                new_weight, new_state = rule.apply(
-                    weight, weight.grad.to_dense(), state, scalars, {}
-                )
-                weight.copy_(new_weight)
-                state.update(new_state)
-        return loss
+        return LAMBRule().step(self, closure)
 
 
 # By exact type: a subclass may step in its own way.

@@ -1,14 +1,15 @@
-"""The optimizers that ResNet offers by name."""
+"""ResNet offers these optimizers by name."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from ipukeras.applications.common import rates
+from ipukeras.compiler_core import Group, rules
 from ipukeras.optimizers import led_by_first_group
 
 
@@ -37,6 +38,14 @@ def make_optimizer(
     return led_by_first_group(kinds[name](rates.grouped(pairs, weight_decay), momentum=momentum))
 
 
+class _TensorFlowRule(rules.RMSpropRule):
+    counts_steps = False
+
+    def options(self, group: Group) -> Group:
+        # The velocity is kept even without momentum, which a scheduler may turn on later.
+        return super().options(group) | {"tf_variant": True, "momentum": True}
+
+
 class TensorFlowRMSprop(torch.optim.Optimizer):
     """The mean square starts at 1, epsilon is inside the root, and the rate inside the momentum."""
 
@@ -46,15 +55,5 @@ class TensorFlowRMSprop(torch.optim.Optimizer):
         defaults = {"lr": 0.01, "weight_decay": 0.0, "momentum": momentum, "alpha": alpha}
         super().__init__(params, defaults | {"eps": eps})
 
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                gradient = weight.grad.float() + group["weight_decay"] * weight
-                state = self.state[weight]
-                if not state:
-                    state["square_avg"] = torch.ones_like(gradient)
-                    state["momentum_buffer"] = torch.zeros_like(gradient)
-                square = state["square_avg"].lerp_(gradient.square(), 1 - group["alpha"])
-                move = group["lr"] * gradient / (square + group["eps"]).sqrt()
-                weight.sub_(state["momentum_buffer"].mul_(group["momentum"]).add_(move))
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        return _TensorFlowRule().step(self, closure, centered=False)

@@ -8,48 +8,41 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import AdamRule, Group, Rule, Scalars, State
+from ipukeras.compiler_core import Group, Rule, Scalars, State, rules
 from ipukeras.popart.dataflow import ACCL, ACCL1, ACCL2, STEP
 from ipukeras.popart.errors import did_you_mean, popart_exception
 
 POSITIVE = {"lossScaling", "velocityScaling"}
 BELOW_ONE = {"beta1", "beta2"}
+TORCH_KEYS = {
+    "learningRate": "lr",
+    "weightDecay": "weight_decay",
+    "velocityScaling": "velocity_scaling",
+}
 
 
-class CombinedSGDRule(Rule):
-    """SGD whose one state tensor already holds the next update's momentum and weight decay."""
+class CombinedSGDRule(rules.ScaledSGDRule):
+    """PopART stores the velocity with the next update's momentum and weight decay applied."""
 
-    counts_steps = False
+    velocity = ACCL
 
-    def options(self, group: Group) -> dict[str, Any]:
-        return {"momentum": group["momentum"] != 0}
-
-    def state_names(self, group: Group) -> list[str]:
-        return ["accl"] if group["momentum"] else []
+    def options(self, group: Group) -> Group:
+        options = super().options(group)
+        return options | {"decays": options["decays"] and not options["momentum"]}
 
     def initial_state(self, weight: Tensor, group: Group) -> State:
-        factor = self.scalars(group, 1)["intake"] * group["weightDecay"]
+        factor = self.scalars(group, 1)["intake"] * group["weight_decay"]
         zeros = super().initial_state(weight, group)
         return {name: state.add(weight, alpha=factor) for name, state in zeros.items()}
-
-    def scalars(self, group: Group, step: int) -> dict[str, float]:
-        return {
-            "rate": group["learningRate"] / group["velocityScaling"],
-            "intake": (1 - group["dampening"]) * group["velocityScaling"],
-            "decay": group["weightDecay"],
-            "momentum": group["momentum"],
-        }
 
     def apply(
         self, weight: Tensor, gradient: Tensor, state: State, scalars: Scalars, options: Group
     ) -> tuple[Tensor, State]:
-        intake, decay = scalars["intake"], scalars["decay"]
-        carried = state["accl"] if options["momentum"] else intake * decay * weight
-        velocity = carried + intake * gradient
-        weight = weight - scalars["rate"] * velocity
-        if not options["momentum"]:
-            return weight, {}
-        return weight, {"accl": scalars["momentum"] * velocity + intake * decay * weight}
+        weight, new = super().apply(weight, gradient, state, scalars | {"momentum": 1.0}, options)
+        if options["momentum"]:
+            decay = scalars["intake"] * scalars["decay"]
+            new[ACCL] = scalars["momentum"] * new[ACCL] + decay * weight
+        return weight, new
 
 
 class Optimizer:
@@ -74,12 +67,13 @@ class Optimizer:
         self.specific[weightId] = self._read(params, {name: name for name in self.defaults})
 
     def group(self, weight: str | None) -> Group:
-        """The rule's settings for a weight, or for all without their own."""
-        return self.values | (self.specific.get(weight, {}) if weight else {})
+        """Returns a weight's settings under torch's keys. None stands for the defaults."""
+        values = self.values | (self.specific.get(weight, {}) if weight else {})
+        return {TORCH_KEYS.get(name, name): value for name, value in values.items()}
 
     def make(self, groups: list[Group]) -> torch.optim.Optimizer:
-        """The torch optimizer that holds the groups and the state."""
-        return torch.optim.Optimizer(groups, {})
+        """Returns the torch optimizer that holds the groups and the state."""
+        return torch.optim.Optimizer(groups, {"nesterov": False})
 
     def _read(self, params: Mapping[str, Any], keys: dict[str, str]) -> dict[str, float]:
         values = {}
@@ -109,7 +103,7 @@ class SGD(Optimizer):
         "dampening": 0.0,
         "velocityScaling": 1.0,
     }
-    prefixes: ClassVar = {"accl": ACCL}
+    prefixes: ClassVar = {ACCL: ACCL}
 
 
 class ConstSGD(SGD):
@@ -128,7 +122,7 @@ class ConstSGD(SGD):
 class Adam(Optimizer):
     """Adam with decoupled weight decay, which torch calls AdamW."""
 
-    rule = AdamRule()
+    rule = rules.AdamRule()
     defaults: ClassVar = {
         "learningRate": 0.1,
         "weightDecay": 0.0,
@@ -139,13 +133,9 @@ class Adam(Optimizer):
     prefixes: ClassVar = {"exp_avg": ACCL1, "exp_avg_sq": ACCL2, "step": STEP}
 
     def group(self, weight: str | None) -> Group:
-        values = super().group(weight)
-        return {
-            "lr": values["learningRate"],
-            "weight_decay": values["weightDecay"],
-            "betas": (values["beta1"], values["beta2"]),
-            "eps": values["eps"],
-        }
+        group = super().group(weight)
+        group["betas"] = group.pop("beta1"), group.pop("beta2")
+        return group
 
     def make(self, groups: list[Group]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(groups)

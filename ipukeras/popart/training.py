@@ -9,6 +9,7 @@ import torch
 from ipukeras.compiler_core import LocalRunner
 from ipukeras.popart import files
 from ipukeras.popart.dataflow import (
+    ACCL,
     ACCUM,
     GRADIENT,
     TYPE_NAMES,
@@ -101,8 +102,8 @@ class TrainingSession(Session):
         for group, values in groups:
             if values.get("momentum"):
                 for weight in group["params"]:
-                    ratio = values["velocityScaling"] / group["velocityScaling"]
-                    self._optimizer.state[weight]["accl"].mul_(ratio)
+                    ratio = values["velocity_scaling"] / group["velocity_scaling"]
+                    self._optimizer.state[weight][ACCL].mul_(ratio)
             group.update(values)
         self._settings, self._runner.scale.value = new, new.loss_scaling
         self._runner.refresh()

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import ipukeras as ik
 from ipukeras.compiler_core.updater import Updater
 from tests.support.training import compiled, fit, mlp, table
 
@@ -73,3 +74,11 @@ def test_a_hook_that_comes_after_the_first_step_is_called():
         optimizer.register_step_post_hook(lambda *_: calls.append(1))
         updater.step(gradients)
     assert calls == [1]
+
+
+def test_lamb_steps_a_half_weight_in_float32():
+    # The weight's norm is past the greatest float16, though no element is.
+    half = nn.Parameter(torch.full((100,), 10000.0, dtype=torch.float16))
+    half.grad = torch.ones_like(half)
+    ik.optimizers.LAMB([half], lr=0.5, weight_decay=0).step()
+    assert half.tolist() == [5000] * 100

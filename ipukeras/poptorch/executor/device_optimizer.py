@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ipukeras.compiler_core import rules, torch_private
+from ipukeras.compiler_core import Rule, rules, torch_private
 from ipukeras.poptorch import optim
 from ipukeras.poptorch._errors import Error
 from ipukeras.poptorch._logging import logger
@@ -15,8 +15,10 @@ from ipukeras.poptorch.executor.device_copy import DeviceCopy
 from ipukeras.poptorch.executor.loss_scaling import Scale
 from ipukeras.poptorch.optim import update_rules
 
+_Family = tuple[type[torch.optim.Optimizer], type[optim.Optimizer], Rule]
+
 # AdamW comes first, because PyTorch derives it from Adam.
-_FAMILIES: list[tuple[type[torch.optim.Optimizer], type[optim.Optimizer], Any]] = [
+_FAMILIES: list[_Family] = [
     (torch.optim.SGD, optim.SGD, update_rules.SGDRule()),
     (torch.optim.AdamW, optim.AdamW, _adam := update_rules.AdamRule()),
     (torch.optim.Adam, optim.Adam, _adam),
@@ -24,14 +26,20 @@ _FAMILIES: list[tuple[type[torch.optim.Optimizer], type[optim.Optimizer], Any]] 
     (optim.LAMB, optim.LAMB, _lamb := update_rules.LAMBRule()),
     (rules.LAMB, optim.LAMB, _lamb),
 ]
+_COMBINED_SGD = update_rules.CombinedSGDRule()
 _EXTRAS = {name for _, kind, _ in _FAMILIES for name in kind.extras | kind.group_extras}
 _SCHEDULERS_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
-_HOST_NAMES = {"exp_avg": "Accl1", "exp_avg_sq": "Accl2", "square_avg": "Accl1"}
-_HOST_NAMES |= {"grad_avg": "Accl2", "momentum_buffer": "Accl3"}
+_DEVICE_NAMES = {
+    "exp_avg": "Accl1",
+    "exp_avg_sq": "Accl2",
+    "square_avg": "Accl1",
+    "grad_avg": "Accl2",
+    "momentum_buffer": "Accl3",
+}
 _FACTOR = "lossScaleUpdateFactor"
 
 
-def _family(optimizer: Any) -> tuple[type[torch.optim.Optimizer], type[optim.Optimizer], Any]:
+def _family(optimizer: Any) -> _Family:
     for family in _FAMILIES:
         if isinstance(optimizer, family[0]):
             return family
@@ -45,8 +53,7 @@ def _family(optimizer: Any) -> tuple[type[torch.optim.Optimizer], type[optim.Opt
 class Hyperparameters:
     """An optimizer's settings at one moment."""
 
-    name: str
-    rule: Any
+    rule: Rule
     extras: dict[str, Any]
     groups: list[dict[str, Any]]
 
@@ -81,7 +88,8 @@ def read(optimizer: torch.optim.Optimizer) -> Hyperparameters:
         for name in kind.group_extras:
             optim.check_extra(name, group.get(name, 1))
         groups.append(group)
-    return Hyperparameters(kind.__name__, rule, extras, groups)
+    rule = _COMBINED_SGD if extras.get("use_combined_accum") else rule
+    return Hyperparameters(rule, extras, groups)
 
 
 def _plain(value: Any) -> Any:
@@ -149,7 +157,9 @@ class DeviceOptimizer:
     def adopt(self, optimizer: torch.optim.Optimizer, settings: Hyperparameters) -> bool:
         """Takes the settings, and any loaded state. Returns whether more than numbers changed."""
         is_first = self.settings is None
-        groups = [group | {"params": self._twins(group["params"])} for group in settings.groups]
+        groups = [
+            group | {"params": self._device_weights(group["params"])} for group in settings.groups
+        ]
         is_copy = not is_first and self._mirrors(settings.groups, groups)
         for group, current in zip(groups, self.inner.param_groups, strict=False) if is_copy else ():
             group["params"] = current["params"]
@@ -184,7 +194,7 @@ class DeviceOptimizer:
             optimizer._read_device = None if self._is_offline else self.state_dict
         return has_changed
 
-    def _twins(self, hosts: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _device_weights(self, hosts: list[torch.Tensor]) -> list[torch.Tensor]:
         names = [self._weights.names_by_host_id.get(id(host)) for host in hosts]
         return [self._weights.tensors[name] for name in dict.fromkeys(names) if name is not None]
 
@@ -207,15 +217,17 @@ class DeviceOptimizer:
     def _take_host_state(self, optimizer: torch.optim.Optimizer) -> None:
         """Training that began with `optimizer.step()` goes on."""
         assert self.settings is not None
-        groups = {id(weight): group for weight, group in self._trained()}
-        for host, theirs in optimizer.state.items():
-            for twin in (each for each in self._twins([host]) if id(each) in groups):
-                ours, scale = self.inner.state[twin], groups[id(twin)].get("velocity_scaling", 1)
-                is_sgd = self.settings.name == "SGD"
-                names = {"momentum_buffer": next(iter(ours), "")} if is_sgd else _HOST_NAMES
-                for name, value in theirs.items():
-                    if value is not None and (key := names.get(name, name)) in ours:
-                        ours[key].copy_(torch.as_tensor(value) * scale)
+        rule = self.settings.rule
+        names = _DEVICE_NAMES
+        if isinstance(rule, rules.SGDRule):
+            names = {"momentum_buffer": rule.velocity}
+        scales = {id(weight): group.get("velocity_scaling", 1) for weight, group in self._trained()}
+        for host, host_state in optimizer.state.items():
+            for weight in self._device_weights([host]):
+                state = self.inner.state.get(weight, {})
+                for name, value in host_state.items():
+                    if value is not None and (key := names.get(name, name)) in state:
+                        state[key].copy_(torch.as_tensor(value) * scales[id(weight)])
 
     def _rescale_velocities(self, groups: list[dict[str, Any]]) -> None:
         """A stored velocity includes its scale, so a new scale must not change what it means."""

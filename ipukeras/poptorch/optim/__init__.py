@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from ipukeras.compiler_core import Rule, widen
 from ipukeras.poptorch._errors import require
 from ipukeras.poptorch._logging import logger
 from ipukeras.poptorch.optim.update_rules import AdamRule, LAMBRule
@@ -116,37 +115,11 @@ class Optimizer(torch.optim.Optimizer):
         if "lossScaling_FLOAT" in (ipu_state["ipu_param"] or {}):
             self.loss_scaling = float(ipu_state["ipu_param"]["lossScaling_FLOAT"])
 
-    @torch.no_grad()
-    def _step_by(self, rule: Rule, closure: Callable[[], Any] | None) -> Any:
-        """One update on the host, from the parameters' `grad`."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        for given in self.param_groups:
-            group = given | {"bias_correction": self.bias_correction}  # type: ignore[attr-defined]
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                state = self.state[weight]
-                if not state:
-                    state.update(rule.initial_state(weight, group), step=0)
-                state["step"] += 1
-                scalars, options = rule.scalars(group, state["step"]), rule.options(group)
-                moved, moments = rule.apply(
-                    widen(weight), widen(weight.grad), state, scalars, options
-                )
-                weight.copy_(moved)
-                state.update(moments)
-        return loss
-
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: getattr(self, name) for name in (*self.extras, "variable_attrs")}
-        return (
-            super().__getstate__()
-            | kept
-            | {
-                "_ipu_state": self._latest_state(),
-                "_has_loaded_state": self._has_loaded_state,
-                "_read_device": None,
-            }
-        )
+        state = super().__getstate__()
+        for name in (*self.extras, "variable_attrs", "_has_loaded_state"):
+            state[name] = getattr(self, name)
+        return state | {"_ipu_state": self._latest_state(), "_read_device": None}
 
     def __repr__(self) -> str:
         extras = "".join(f"\n{name}: {getattr(self, name)}" for name in self.extras)
@@ -218,7 +191,9 @@ class AdamW(_AdamArguments, torch.optim.AdamW):
     bias_correction: bool
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        return super().step(closure) if self.bias_correction else self._step_by(AdamRule(), closure)
+        if self.bias_correction:
+            return super().step(closure)
+        return AdamRule().step(self, closure, bias_correction=False)
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
@@ -264,6 +239,7 @@ class LAMB(Optimizer, _HostLAMB):
 
     extras: ClassVar = {**_MOMENTS, "bias_correction": True}
     group_extras: ClassVar = {"max_weight_norm": 65500.0}
+    bias_correction: bool
 
     def __init__(
         self,
@@ -283,4 +259,4 @@ class LAMB(Optimizer, _HostLAMB):
         self._set_up(params, dict(locals()), kwargs)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        return self._step_by(LAMBRule(), closure)
+        return LAMBRule().step(self, closure, bias_correction=self.bias_correction)

@@ -117,6 +117,16 @@ def test_lamb_also_steps_on_the_host():
     torch.testing.assert_close(weight.detach(), torch.tensor([3.0, 4.0]) - moved)
 
 
+@pytest.mark.parametrize("kind", [optim.LAMB, optim.AdamW])
+def test_steps_on_the_host_store_the_moments_under_poparts_names(kind):
+    weight = nn.Parameter(torch.tensor([3.0, 4.0]))
+    optimizer = kind([weight], betas=(0.5, 0.75), bias_correction=False)
+    weight.grad = G.clone()
+    optimizer.step()
+    expected = {"Accl1": 0.5 * G, "Accl2": 0.25 * G**2, "step": torch.tensor(1.0)}
+    torch.testing.assert_close(optimizer.state_dict()["state"][0], expected)
+
+
 def test_the_state_has_the_chosen_types_and_scale():
     _, adam = follow(lambda w: optim.Adam(w, firstOrderMomentumAccumType=torch.half))
     types = {name: value.dtype for name, value in adam.state_dict()["ipu_state"].items()}
