@@ -27,22 +27,20 @@ def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[T
 def loop(most: Tensor | None, goes_on: Tensor | None, *carried: Tensor, body: Body) -> list[Tensor]:
     """The count of turns may depend on the data, unless it is the length of an output."""
     state, turns = list(carried), list[list[Tensor]]()
-    has_condition, flag = (
-        goes_on is not None,
-        torch.tensor(True, device="cpu") if goes_on is None else goes_on,
-    )
-    is_open = most is not None and most.is_meta
-    while is_open or most is None or len(turns) < most:
-        is_open = is_open or (has_condition and flag.is_meta)
+    has_condition = goes_on is not None
+    flag = torch.tensor(True, device="cpu") if goes_on is None else goes_on
+    depends_on_data = most is not None and most.is_meta
+    while depends_on_data or most is None or len(turns) < most:
+        depends_on_data = depends_on_data or (has_condition and flag.is_meta)
         if has_condition and not (flag.is_meta or flag):
             break
+        shapes = [each.shape for each in state]
         flag, *results = body([torch.tensor(len(turns), device="cpu"), flag, *state])
-        state, shapes = results[: len(state)], [each.shape for each in state]
+        state = results[: len(state)]
         turns.append(results[len(state) :])
-        if is_open:
-            if [each.shape for each in state] != shapes or (
-                turns[0] and (most is None or most.is_meta or most > 2**20)
-            ):
+        if depends_on_data:
+            has_unknown_length = turns[0] and (most is None or most.is_meta)
+            if has_unknown_length or [each.shape for each in state] != shapes:
                 raise ValueError(
                     "the shapes that it gives depend on how often the data lets it turn"
                 )

@@ -1,7 +1,9 @@
 """What a session reads and returns: tensor descriptions, anchors and their arrays."""
 
+import itertools
 import math
 import numbers
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -195,18 +197,24 @@ def as_tensor(name: str, array: object, info: TensorInfo) -> torch.Tensor:
     return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
 
 
+def _block_sizes(shape: Sequence[int]) -> set[int]:
+    """Returns the number of elements in the last axis, in the last two, and so on."""
+    return set(itertools.accumulate(reversed(shape), operator.mul, initial=1))
+
+
 def split_input(name: str, array: object, info: TensorInfo, axes: Sequence[int]) -> torch.Tensor:
-    """Reads an input as [*axes, *shape]. Leading axes may be merged, with each other or rows."""
+    """Reads an input as [*axes, *shape]. It may be flat, or have neighbouring axes merged."""
     tensor, shape = as_tensor(name, array, info), info.shape()
-    row = [size for size in shape[1:] if size != 1]
-    given = [size for size in tensor.shape if size != 1]
-    # Comparing the rows' own axes catches channels-last images, which have the right count.
-    rows_match = not row or given[-len(row) :] == row
-    if tensor.numel() != math.prod([*axes, *shape]) or not rows_match:
+    row_size = math.prod(shape[1:])
+    # Channels-last images have the right count, but their axes cut across those of a row.
+    cuts = {size for size in _block_sizes(tensor.shape) if size <= row_size}
+    keeps_rows = row_size in cuts and cuts <= _block_sizes(shape[1:])
+    is_flat = tensor.numel() in tensor.shape
+    if tensor.numel() != math.prod([*axes, *shape]) or not (keeps_rows or is_flat):
         raise popart_exception(
             f"Input {name!r} has shape {list(tensor.shape)}, but one step reads "
             f"{[*axes, *shape]}: batchesPerStep, accumulationFactor, replicatedGraphCount, then "
-            "the tensor's shape. Leading axes may be merged."
+            "the tensor's shape. Neighbouring axes may be merged."
         )
     return tensor.reshape([*axes, *shape])
 

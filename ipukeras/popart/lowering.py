@@ -217,7 +217,8 @@ class Program:
         graph = self.structure.graph
         listed = {value.name for value in graph.input}
         settings = {name for node in graph.node for name in self._settings(node).values()}
-        # Other exporters store scale factors and mask values as scalar initializers.
+        # Other exporters store scale factors and mask values as scalar initializers. torch's
+        # even merges a scalar parameter with every literal that has the same value.
         is_ours = self.structure.producer_name == PRODUCER
         return {
             name
@@ -227,7 +228,8 @@ class Program:
 
     def _frozen_names(self) -> set[str]:
         """Weights that can be read and written, but that the exported module did not train."""
-        graph, notes = self.structure.graph, {p.key: p.value for p in self.structure.metadata_props}
+        graph = self.structure.graph
+        notes = {entry.key: entry.value for entry in self.structure.metadata_props}
         try:
             frozen = set(map(str, json.loads(notes.get(FROZEN, "[]"))))
         except (TypeError, ValueError):
@@ -239,14 +241,12 @@ class Program:
             if note.key.endswith("InputSpec.kind")
         }
         frozen |= {name for name, kind in kinds.items() if kind in ("BUFFER", "CONSTANT_TENSOR")}
-        # Exporters store the zeros that a recurrent layer starts from as if they were weights.
-        learned = {value.name for value in graph.input} | kinds.keys()
-        starts = {
-            n for node in graph.node if node.op_type in recurrent.OPERATORS for n in node.input[5:7]
-        }
-        return frozen | {
-            n for n in (starts & self.weights) - learned if not self.initializers[n].any()
-        }
+        # The exporter that notes kinds also stores the zeros that a recurrent layer starts from.
+        for node in graph.node:
+            if kinds and node.op_type in recurrent.OPERATORS:
+                starts = self.weights.intersection(node.input[5:7]) - kinds.keys()
+                frozen |= {name for name in starts if not self.initializers[name].any()}
+        return frozen
 
     def _settings(self, node: NodeProto) -> dict[str, str]:
         """The node's inputs that its function takes as Python values, by keyword."""

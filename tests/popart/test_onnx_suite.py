@@ -16,6 +16,7 @@ from ipukeras import popart
 from ipukeras.popart import lowering
 from tests.support.onnx_graphs import (
     inference_session,
+    make_model,
     run,
     training_session,
 )
@@ -133,6 +134,57 @@ def test_an_exported_model_trains_to_the_weights_of_a_plain_loop(make, exporter,
     session.readWeights(popart.PyWeightsIO(weights))
     assert len(stored) > 1
     torch.testing.assert_close({name: torch.from_numpy(w) for name, w in weights.items()}, stored)
+
+
+class LearnedStart(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.start = nn.GRU(3, 3), nn.Parameter(torch.zeros(1, 2, 3))
+
+    def forward(self, x):
+        return self.body(x, self.start)[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_learned_first_state_is_trained_though_it_starts_at_zero(tmp_path):
+    module, x, file = LearnedStart(), torch.randn(4, 2, 3), tmp_path / "model.onnx"
+    names = {"input_names": ["x"], "output_names": ["y"]}
+    torch.onnx.export(module, (x,), file, dynamo=False, **names)
+    session = training_session(file, "y", popart.ConstSGD(0.01))
+    optimizer = torch.optim.SGD(module.parameters(), 0.01)
+    for _ in range(2):
+        run(session, {"x": x.numpy()})
+        optimizer.zero_grad()
+        module(x).sum().backward()
+        optimizer.step()
+    expected = module.start.detach().numpy()
+    found = np.empty_like(expected)
+    session.readWeights(popart.PyWeightsIO({"start": found}))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("most", [10, 2**31, 2**63 - 1])
+def test_the_values_of_a_loop_that_the_data_ends_can_be_summed_whatever_its_limit(most):
+    value = helper.make_tensor_value_info
+    nodes = [
+        helper.make_node("Add", ["so_far", "so_far"], ["next"]),
+        helper.make_node("Less", ["next", "limit"], ["again"]),
+        helper.make_node("Identity", ["next"], ["seen"]),
+    ]
+    body = helper.make_graph(
+        nodes,
+        "body",
+        [value("turn", 7, []), value("flag", 9, []), value("so_far", FLOAT, [])],
+        [value("again", 9, []), value("next", FLOAT, []), value("seen", FLOAT, [])],
+    )
+    nodes = [
+        helper.make_node("Loop", ["most", "start", "x"], ["last", "all"], body=body),
+        helper.make_node("ReduceSum", ["all"], ["y"], keepdims=0),
+    ]
+    constants = {"most": np.array(most), "start": np.array(True), "limit": np.array(20, np.float32)}
+    inputs = {"x": np.array(3, np.float32)}
+    session = inference_session(make_model(nodes, inputs, ["y"], constants), ["y"])
+    assert run(session, inputs)["y"] == 6 + 12 + 24
 
 
 def test_a_loop_that_the_data_ends_trains_a_weight_that_its_body_reads():

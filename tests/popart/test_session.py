@@ -67,6 +67,16 @@ def test_arrays_are_read_and_filled_in_place():
     np.testing.assert_array_equal(strided.ravel()[::2], 2 * x[::-1])
 
 
+def test_any_neighbouring_axes_may_be_merged_but_none_may_be_moved():
+    model, y = doubling(2, 3, 4, 5)
+    session, x = inference_session(model, [y], iterations=2), floats(2, 2, 3, 4, 5)
+    for shape in [(240,), (4, 60), (2, 2, 12, 5), (4, 3, 20)]:
+        np.testing.assert_array_equal(run(session, {"x": x.reshape(shape)})[y], 2 * x)
+    for moved in (x.transpose(0, 1, 3, 4, 2), x.reshape(4, 60).T):
+        with raises("Neighbouring axes may be merged"):
+            run(session, {"x": moved})
+
+
 def test_bad_arrays_are_refused_before_anything_is_trained(tmp_path):
     builder, loss = classifier(4)
     session = training_session(builder.getModelProto(), loss, popart.Adam(), [loss], iterations=2)
