@@ -204,6 +204,26 @@ def test_recomputation_repeats_blocks_and_changes_no_result(
     assert_same_state(body, train(0)[0])
 
 
+def test_norm_only_recomputes_normalisation_layers_whatever_their_names():
+    calls = []
+
+    class Whitening(nn.LayerNorm):
+        pass
+
+    class NormalHead(nn.Linear):
+        pass
+
+    body, options = nn.Sequential(nn.Linear(3, 3), Whitening(3), NormalHead(3, 2)), batching()
+    for layer in body[1:]:
+        layer.forward = lambda x, layer=layer: calls.append(layer) or type(layer).forward(layer, x)
+    options._Popart.set("autoRecomputation", 2)
+    executor, batch = poptorch.trainingModel(Regression(body), options), rows(4)
+    executor.compile(*batch)
+    calls.clear()
+    executor(*batch)
+    assert [calls.count(layer) for layer in body[1:]] == [2, 1]
+
+
 def test_a_stage_that_overwrites_its_input_trains_without_recomputation():
     def forward(self, x):
         x *= 2

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import threading
 import time
@@ -237,12 +238,15 @@ class Session:
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
         with _one_call_at_a_time, self.weights.installed(), torch.inference_mode(False):
-            was_silent = log.logger.disabled
-            log.logger.disabled = was_silent or not self._options._show_compilation_progress_bar
+            log.logger.addFilter(self._is_logged)
             try:
                 yield
             finally:
-                log.logger.disabled = was_silent
+                log.logger.removeFilter(self._is_logged)
+
+    def _is_logged(self, record: logging.LogRecord) -> bool:
+        """The core announces a compilation at the level INFO."""
+        return record.levelno != logging.INFO or self._options._show_compilation_progress_bar
 
     def prepare(self, tensors: list[torch.Tensor]) -> Findings:
         """Makes the trial pass, once."""

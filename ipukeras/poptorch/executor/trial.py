@@ -20,7 +20,12 @@ from ipukeras.poptorch.forward.placement import Placement
 from ipukeras.poptorch.options import Options
 from ipukeras.poptorch.options.strategies import PipelinedExecution
 
-_NO_RECOMPUTE, _STANDARD, _NORM_ONLY, _PIPELINE, _RECOMPUTE_ALL = range(5)
+_NO_RECOMPUTE, _NORM_ONLY, _PIPELINE = 0, 2, 3  # values of PopART's RecomputationType
+_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+    *(nn.GroupNorm, nn.LayerNorm, nn.LocalResponseNorm, nn.RMSNorm),
+)
 
 
 @dataclasses.dataclass
@@ -39,7 +44,7 @@ def run_trial(
 ) -> Findings:
     """Call it with the device's attributes installed, and upload the weights again afterwards."""
     module, strategy = objective.module, options._execution_strategy
-    placement, survey = Placement(strategy), Survey()
+    placement, survey = Placement(strategy), Survey(weights.device)
     entries, constants = weights.entries(), _constants(weights)
     before = [dict(attributes) for _, attributes in weights.attributes]
     inputs = [on_device(tensor, weights.device, copy=True) for tensor in part[0]]
@@ -190,7 +195,7 @@ def _recomputed(module: nn.Module, observed: marks.ObservedMarks, options: Optio
     if choice == _NO_RECOMPUTE:
         return None
     if choice == _NORM_ONLY:
-        names = [name for name, layer in layers.items() if "Norm" in type(layer).__name__]
+        names = [name for name, layer in layers.items() if isinstance(layer, _NORMS)]
         return tuple(map(glob.escape, names))
     if observed.recompute or choice == _PIPELINE:
         return tuple(map(glob.escape, observed.recompute))

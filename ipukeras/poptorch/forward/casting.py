@@ -9,23 +9,23 @@ from torch.nn import functional as F
 Function = Callable[..., Any]
 
 
-def _functions(names: str) -> frozenset[Function]:
+def functions_named(names: str) -> frozenset[Function]:
     owners = (F, torch, torch.Tensor)
     return frozenset(
         getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)
     )
 
 
-LOSSES = _functions(
+LOSSES = functions_named(
     """l1_loss mse_loss cross_entropy nll_loss binary_cross_entropy kl_div poisson_nll_loss
     binary_cross_entropy_with_logits hinge_embedding_loss smooth_l1_loss soft_margin_loss ctc_loss
     cosine_embedding_loss margin_ranking_loss triplet_margin_loss"""
 )
-CONVOLUTIONS = _functions(
+CONVOLUTIONS = functions_named(
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution"
 )
-_LINEAR = _functions("linear bilinear")
-_PRODUCTS = _functions(
+_LINEAR = functions_named("linear bilinear")
+_PRODUCTS = functions_named(
     "matmul __matmul__ __rmatmul__ mm bmm mv dot addmm baddbmm addmv einsum tensordot"
 )
 PRODUCTS = CONVOLUTIONS | _LINEAR | _PRODUCTS
@@ -33,16 +33,16 @@ PRODUCTS = CONVOLUTIONS | _LINEAR | _PRODUCTS
 _LAYERS = (
     CONVOLUTIONS
     | _LINEAR
-    | _functions(
+    | functions_named(
         """prelu multi_head_attention_forward scaled_dot_product_attention lstm gru rnn_tanh
         rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"""
     )
 )
-MASKING = _functions(
+MASKING = functions_named(
     "__setitem__ __getitem__ masked_fill masked_fill_ masked_select index_put index_put_"
 )
 TRACKING = frozenset([F.batch_norm, F.instance_norm])
-_NORMS = _functions("batch_norm instance_norm layer_norm group_norm rms_norm")
+_NORMS = functions_named("batch_norm instance_norm layer_norm group_norm rms_norm")
 # The position and name of an argument that an IPU takes as int32, and PyTorch only as int64.
 _INDICES = {F.cross_entropy: (1, "target"), F.nll_loss: (1, "target"), F.one_hot: (0, "input")}
 CASTING = LOSSES | _LAYERS | _NORMS | _PRODUCTS | frozenset(_INDICES)

@@ -193,24 +193,29 @@ class ForwardPass(TorchFunctionMode):
             self._descents[id(tensor)] = _Descent(tensor, losses, is_altered, has_more)
 
     def adds_to_loss(self, outputs: Sequence[torch.Tensor]) -> bool:
-        """Whether an output joins a marked loss with a term that would never be trained on."""
-        return any(descent.has_more for descent in self._ancestry(outputs))
+        """Says whether an output joins the final loss with a term that is not trained on."""
+        return any(d.has_more and d.tensor.requires_grad for d in self._altered_losses(outputs))
 
     def alters_loss(self, outputs: Sequence[torch.Tensor]) -> bool:
-        """Whether an output comes from arithmetic on a loss after it was marked."""
-        return any(d.is_altered and d.losses - self._intermediates for d in self._ancestry(outputs))
+        """Says whether an output comes from arithmetic on the final loss."""
+        return bool(self._altered_losses(outputs))
 
-    def _final_losses(self) -> list[torch.Tensor]:
+    def _altered_losses(self, outputs: Sequence[torch.Tensor]) -> list[_Descent]:
+        final = set(self._final_losses())
+        return [d for d in self._ancestry(outputs) if d.is_altered and d.losses & final]
+
+    def _final_losses(self) -> list[int]:
+        """Returns the positions of the marked losses that feed no other."""
         final = [index for index in range(len(self._losses)) if index not in self._intermediates]
         if len(final) > 1:
             # A loss written into a view reaches the next mark unseen, but autograd knows the way.
             nodes = _upstream_nodes([self._losses[index] for index in final])
             final = [i for i in final if not _feeds_another(self._losses[i], nodes)]
-        return [self._losses[index] for index in final]
+        return final
 
     def loss(self) -> torch.Tensor:
         """The one marked value that feeds no other, summed."""
-        losses = self._final_losses()
+        losses = [self._losses[index] for index in self._final_losses()]
         if not losses:
             raise Error(
                 "Couldn't find a loss in graph: forward must call one of torch's loss functions, "

@@ -76,8 +76,7 @@ def _root(name: str, options: OptionGroup) -> Any:
     if name == "options":
         return options
     if name == "popart":
-        popart = importlib.import_module("ipukeras.popart")
-        members = {name: getattr(popart, name) for name in popart.__all__}
+        members = vars(importlib.import_module("ipukeras.popart"))
         return {name: kind for name, kind in members.items() if isinstance(kind, enum.EnumType)}
     return _member(_NAMESPACES, name)
 

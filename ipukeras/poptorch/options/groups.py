@@ -166,7 +166,7 @@ class _TrainingOptions(OptionGroup):
         return self.set(gradient_accumulation=count)
 
     def accumulationAndReplicationReductionType(self, reduction_type: ReductionType) -> Self:
-        if not isinstance(reduction_type, ReductionType) or reduction_type.name == "NoReduction":
+        if reduction_type is not ReductionType.Mean and reduction_type is not ReductionType.Sum:
             raise ValueError(
                 "reduction_type must be set to poptorch.ReductionType.Mean or "
                 f"poptorch.ReductionType.Sum, got {reduction_type!r}."

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ipukeras.compiler_core import log
 from ipukeras.saving import plain
 
 _CONTAINERS = (
@@ -99,13 +100,11 @@ def _is_known_class(value: Any) -> bool:
     name = _name(value)
     if name.startswith("torch.") and not name.startswith(_IMPORTED):
         return value in (Tensor, torch.Size, torch.device)  # torch.fx and torch.jit hold code
-    bases = {base.__name__ for base in value.__mro__}
     return (
         value in (*_CONTAINERS, np.ndarray)
         or issubclass(value, (nn.Module, torch.optim.Optimizer, enum.Enum, tuple, np.dtype))
         or (dataclasses.is_dataclass(value) and not hasattr(value, "__del__"))
         or name.startswith((*_OURS, "__main__."))
-        or not bases.isdisjoint({"PretrainedConfig", "PreTrainedConfig"})
     )
 
 
@@ -137,6 +136,9 @@ class _Reader(pickle._Unpickler):
             try:
                 found = importlib.import_module(module)
             except ImportError:
+                log.logger.debug(
+                    "A file names %s, which cannot be imported.", module, exc_info=True
+                )
                 return Unknown(full_name)
         for part in name.split("."):
             found = getattr(found, "__dict__", {}).get(part)

@@ -78,6 +78,20 @@ def test_constant_outputs_are_not_repeated():
 
 
 @pytest.mark.parametrize(
+    ("make", "pieces"),
+    [
+        (lambda: torch.hann_window(2), 1),
+        (lambda: torch.nn.functional.normalize(torch.ones(2), dim=0), 1),
+        # These draw the same values every time, but they do draw.
+        (lambda: torch.poisson(torch.full((2,), 1e-20)), 3),
+        (lambda: torch.randint(1, (2,), generator=torch.Generator()), 3),
+    ],
+)
+def test_an_output_is_constant_if_it_reads_no_input_and_draws_no_number(make, pieces):
+    assert len(infer(lambda _: make(), torch.ones(3), options=batching(3))) == 2 * pieces
+
+
+@pytest.mark.parametrize(
     ("kind", "expected"),
     [(CommGroupType.Consecutive, [1, 1, 2, 2]), (CommGroupType.Orthogonal, [1, 2, 1, 2])],
 )

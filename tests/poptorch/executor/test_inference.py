@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from ipukeras import poptorch
+from ipukeras.compiler_core import log
 from tests.poptorch.support import Calls, batching, infer
+from tests.support.training import notices
 
 
 @pytest.mark.parametrize(
@@ -234,3 +236,18 @@ def test_a_pipelined_transformer_answers_a_question(hub_model):
     torch.testing.assert_close(found.to_tuple(), expected.to_tuple(), atol=1e-4, rtol=1e-4)
     span = encoded.input_ids[1, found.start_logits[1].argmax() : found.end_logits[1].argmax() + 1]
     assert tokenizer.decode(span).endswith("Avon")
+
+
+def test_hiding_the_progress_bar_keeps_the_debug_log():
+    def forward(x):
+        log.say("compiling")
+        log.logger.debug("a failure")
+        return x
+
+    log.logger.setLevel("DEBUG")
+    try:
+        with notices() as said:
+            infer(forward, torch.ones(1), options=batching().showCompilationProgressBar(False))
+    finally:
+        log.logger.setLevel("INFO")
+    assert set(said) == {"a failure"}

@@ -161,6 +161,25 @@ def test_a_term_added_after_the_last_mark_is_refused():
         poptorch.trainingModel(Calls(forward, layer=nn.Linear(3, 2)))(*rows(4))
 
 
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_a_sum_may_be_returned_if_it_is_marked_or_detached(is_marked):
+    def terms(self, x, y):
+        return F.mse_loss(self.layer(x), y), self.layer.weight.sum()
+
+    def forward(self, x, y):
+        total = sum(terms(self, x, y))
+        if is_marked:
+            poptorch.identity_loss(total, "none")
+        return total if is_marked else total.detach()
+
+    model, twin = with_twin(Calls(forward, layer=nn.Linear(3, 2)))
+    x, y = rows(4)
+    error, penalty = terms(twin, x, y)
+    torch.testing.assert_close(poptorch.trainingModel(model)(x, y), (error + penalty).detach())
+    plain_step(twin, error + penalty if is_marked else error)
+    assert_same_state(model, twin)
+
+
 def test_unused_frozen_and_unlisted_parameters_stay():
     model = Regression(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2)))
     model.unused = nn.Parameter(torch.ones(2))

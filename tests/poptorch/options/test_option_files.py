@@ -1,3 +1,4 @@
+import importlib.util
 import random
 
 import pytest
@@ -142,3 +143,10 @@ def test_bad_defaults_name_the_variable(monkeypatch, text, message):
     monkeypatch.setenv("POPTORCH_DEFAULT_OPTIONS", text)
     with pytest.raises(ConfigFileError, match=f"POPTORCH_DEFAULT_OPTIONS: .*{message}"):
         poptorch.Options()
+
+
+def test_poparts_enums_need_no_onnx(tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    path = tmp_path / "options.conf"
+    path.write_text('_Popart.set("autoRecomputation", popart.RecomputationType.Pipeline)')
+    assert poptorch.Options().loadFromFile(path)._Popart.options["autoRecomputation"] == 3
