@@ -11,12 +11,6 @@ from ipukeras.popart.dataflow import (
     PyStepIO,
     PyWeightsIO,
     TensorInfo,
-    reservedAccl1Prefix,
-    reservedAccl2Prefix,
-    reservedAcclPrefix,
-    reservedAccumPrefix,
-    reservedGradientPrefix,
-    reservedStepPrefix,
 )
 from ipukeras.popart.errors import popart_exception
 from ipukeras.popart.names import getLogger, reserved_prefix

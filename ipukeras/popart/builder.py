@@ -54,8 +54,8 @@ class Builder:
                 f"opsets={opsets} does not match the model's opset {self._version}; leave it out."
             )
         self._index()
-        self.aiOnnx = OnnxOpset(self, self._version)
-        self.aiGraphcore = GraphcoreOpset(self)
+        self.aiOnnx = OnnxOpset(self._add_node, self._version)
+        self.aiGraphcore = GraphcoreOpset(self._add_node)
 
     def addInputTensor(self, *description: Any, debugContext: str = "") -> str:
         """Takes a `TensorInfo`, or a type and a shape; then, optionally, a name."""
@@ -138,7 +138,7 @@ class Builder:
         arrays = {tensor.name: files.to_array(tensor, "The model") for tensor in tensors}
         files.write_model(filename, structure, arrays)
 
-    def add_node(
+    def _add_node(
         self,
         domain: str,
         operator: str,

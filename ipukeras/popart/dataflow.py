@@ -32,30 +32,6 @@ ACCL1, ACCL2, STEP = "Accl1___", "Accl2___", "Step___"
 STATE_PREFIXES = (ACCUM, ACCL, ACCL1, ACCL2, STEP)
 
 
-def reservedGradientPrefix() -> str:
-    return GRADIENT
-
-
-def reservedAccumPrefix() -> str:
-    return ACCUM
-
-
-def reservedAcclPrefix() -> str:
-    return ACCL
-
-
-def reservedAccl1Prefix() -> str:
-    return ACCL1
-
-
-def reservedAccl2Prefix() -> str:
-    return ACCL2
-
-
-def reservedStepPrefix() -> str:
-    return STEP
-
-
 def element_type(name: str) -> tuple[int, torch.dtype]:
     if name not in ELEMENT_TYPES:
         raise popart_exception(f"{name!r} is not a data type. {did_you_mean(name, ELEMENT_TYPES)}")

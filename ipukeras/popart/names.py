@@ -3,6 +3,7 @@
 import logging
 import re
 
+from ipukeras.popart.dataflow import GRADIENT, STATE_PREFIXES
 from ipukeras.popart.errors import did_you_mean, popart_exception
 
 _LEVELS = {"TRACE": 5, "DEBUG": 10, "INFO": 20, "WARN": 30, "ERROR": 40, "CRITICAL": 50, "OFF": 60}
@@ -11,7 +12,8 @@ _SCALARS = (
     *("ScaledLearningRate1", "DampeningScaleFactor1", "ScaledMomentum1", "LearningRate"),
     *("WeightDecay", "LossScaling", "MaxWeightNorm", "AdamBeta1", "AdamBeta2", "AdamEps"),
 )
-_OTHERS = {"LossScaling": "lossScaling_", "Accl3": "Accl3___", "UpdatedVar": "UpdatedVar___"}
+_TENSORS = (GRADIENT, *STATE_PREFIXES, "Accl3___", "UpdatedVar___")
+_OTHERS = {prefix.rstrip("_"): prefix for prefix in _TENSORS} | {"LossScaling": "lossScaling_"}
 
 
 class Logger(logging.LoggerAdapter):
@@ -28,6 +30,9 @@ def getLogger(name: str = "all") -> Logger:
 def reserved_prefix(function: str) -> str | None:
     """What a function such as `reservedDefaultLearningRatePrefix` returns."""
     found = re.fullmatch(r"reserved(Default|Specific)?(\w+)Prefix", function)
-    if found and found[1] and found[2] in _SCALARS:
-        return f"{found[2][0].lower()}{found[2][1:]}___{found[1].lower()}___"
-    return _OTHERS.get(found[2]) if found and not found[1] else None
+    if not found:
+        return None
+    scope, name = found.groups()
+    if not scope:
+        return _OTHERS.get(name)
+    return f"{name[0].lower()}{name[1:]}___{scope.lower()}___" if name in _SCALARS else None

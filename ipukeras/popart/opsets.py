@@ -1,8 +1,8 @@
 """`builder.aiOnnx` and `builder.aiGraphcore`: one method for each operator."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -22,20 +22,7 @@ REDUCTIONS = {
     ReductionType.Mean: "Mean",
     ReductionType.NoReduction: "None",
 }
-
-
-class Graph(Protocol):
-    """What the opsets need of a `Builder`."""
-
-    def add_node(
-        self,
-        domain: str,
-        operator: str,
-        args: Sequence[str],
-        attributes: Mapping[str, Any],
-        debugContext: str,
-        outputs: int = 1,
-    ) -> list[str]: ...
+AddNode = Callable[..., list[str]]  # the builder's `_add_node`
 
 
 class OnnxOpset:
@@ -46,8 +33,8 @@ class OnnxOpset:
     and `debugContext`.
     """
 
-    def __init__(self, builder: Graph, version: int) -> None:
-        self._builder, self._version = builder, version
+    def __init__(self, add_node: AddNode, version: int) -> None:
+        self._add_node, self._version = add_node, version
 
     def __dir__(self) -> list[str]:
         return sorted(METHOD_NAMES)
@@ -68,7 +55,7 @@ class OnnxOpset:
 
     def constant(self, value: np.ndarray, debugContext: str = "") -> str:
         attributes = {"value": to_proto("", np.asarray(value))}
-        return self._builder.add_node("", "Constant", [], attributes, debugContext)[0]
+        return self._add_node("", "Constant", [], attributes, debugContext)[0]
 
     def _add(self, schema: OpSchema, args: Sequence[str], *positional: Any, **named: Any) -> Any:
         required = sorted(name for name, spec in schema.attributes.items() if spec.required)
@@ -93,7 +80,7 @@ class OnnxOpset:
                 )
             if value is not None and (converted := _attribute(schema, name, value)) != []:
                 attributes[name] = converted
-        ids = self._builder.add_node("", schema.name, args, attributes, context, outputs)
+        ids = self._add_node("", schema.name, args, attributes, context, outputs)
         return ids if several else ids[0]
 
 
@@ -109,8 +96,8 @@ def _attribute(schema: OpSchema, name: str, value: Any) -> Any:
 class GraphcoreOpset:
     """Graphcore's own operators. Each takes a list of ids first."""
 
-    def __init__(self, builder: Graph) -> None:
-        self._builder = builder
+    def __init__(self, add_node: AddNode) -> None:
+        self._add_node = add_node
 
     def _add(self, operator: str, args: Sequence[str], context: str, **attributes: Any) -> str:
         if "reduction" in attributes:
@@ -119,7 +106,7 @@ class GraphcoreOpset:
                     f"reduction={attributes['reduction']!r} must be a popart.ReductionType."
                 )
             attributes["reduction"] = REDUCTIONS[attributes["reduction"]]
-        return self._builder.add_node(GRAPHCORE, operator, args, attributes, context)[0]
+        return self._add_node(GRAPHCORE, operator, args, attributes, context)[0]
 
     def identityloss(
         self,
@@ -172,6 +159,6 @@ class GraphcoreOpset:
     ) -> list[str]:
         """Returns the result, the groups' means and their inverse standard deviations."""
         attributes = {"num_groups": num_groups, "epsilon": float(epsilon)}
-        return self._builder.add_node(
+        return self._add_node(
             GRAPHCORE, "GroupNormalization", args, attributes, debugContext, outputs=3
         )

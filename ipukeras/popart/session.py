@@ -46,15 +46,11 @@ class Session:
         training: bool,
     ) -> None:
         self._options = checked_options(options, training)
+        shapes = shapes or InputShapeInfo()
         for name, value, kind, source in [
             ("dataFlow", flow, DataFlow, "popart.DataFlow(batchesPerStep, anchors)"),
             ("deviceInfo", device, DeviceInfo, "popart.DeviceManager().createCpuDevice()"),
-            (
-                "inputShapeInfo",
-                shapes or InputShapeInfo(),
-                InputShapeInfo,
-                "popart.InputShapeInfo()",
-            ),
+            ("inputShapeInfo", shapes, InputShapeInfo, "popart.InputShapeInfo()"),
         ]:
             if not isinstance(value, kind):
                 raise popart_exception(f"{name}={value!r} must be made like {source}.")

@@ -12,7 +12,7 @@ import sys
 import time
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ import torch
 from ipukeras.poptorch._errors import Error, require, require_bool, require_int, require_type
 from ipukeras.poptorch._logging import logger
 from ipukeras.poptorch.enums import SharingStrategy
+from ipukeras.poptorch.executor.arguments import map_columns
 from ipukeras.poptorch.scripts import aliases
 
 _START_METHODS = {
@@ -31,17 +32,6 @@ _START_METHODS = {
     SharingStrategy.ForkServer: "forkserver",
 }
 _POLL_SECONDS = 0.1
-
-
-def _map_columns(function: Any, batches: list[Any]) -> Any:
-    """Applies `function` to the list of each column's pieces, and keeps the batches' nesting."""
-    first = batches[0]
-    if isinstance(first, Mapping):
-        return {key: _map_columns(function, [batch[key] for batch in batches]) for key in first}
-    if isinstance(first, tuple | list) and not all(isinstance(row, str | bytes) for row in first):
-        columns = [_map_columns(function, list(pieces)) for pieces in zip(*batches, strict=True)]
-        return getattr(first, "_make", type(first))(columns)
-    return function(batches)
 
 
 def _join(pieces: list[Any]) -> Any:
@@ -54,12 +44,12 @@ def _join(pieces: list[Any]) -> Any:
 
 def _row_count(batch: Any) -> int:
     counts: list[int] = []
-    _map_columns(lambda pieces: counts.append(len(pieces[0])), [batch])
+    map_columns(lambda pieces: counts.append(len(pieces[0])), [batch])
     return counts[0]
 
 
 def _rows(batch: Any, rows: slice) -> Any:
-    return _map_columns(lambda pieces: pieces[0][rows], [batch])
+    return map_columns(lambda pieces: pieces[0][rows], [batch])
 
 
 def rebatch(batches: Iterable[Any], size: int, drop_last: bool) -> Iterator[Any]:
@@ -70,11 +60,12 @@ def rebatch(batches: Iterable[Any], size: int, drop_last: bool) -> Iterator[Any]
         held.append(batch)
         count += _row_count(batch)
         while count >= size:
-            yield _map_columns(_join, [*held[:-1], _rows(held[-1], slice(size - count or None))])
-            count -= size
-            held = [_rows(held[-1], slice(-count, None))] if count else []
+            count -= size  # the rows that are left over, at the end of the last batch
+            last = held.pop()
+            yield map_columns(_join, [*held, _rows(last, slice(-count or None))])
+            held = [_rows(last, slice(-count, None))] if count else []
     if count and not drop_last:
-        yield _map_columns(_join, held)
+        yield map_columns(_join, held)
 
 
 class _Bootstrap:

@@ -247,16 +247,33 @@ def _parameters(
     return list(signature.parameters.values())
 
 
-def concatenated(pieces: Sequence[Any]) -> Any:
-    """Batches of one structure, joined along their rows."""
+def map_columns(function: Callable[[list[Any]], Any], batches: Sequence[Any]) -> Any:
+    """Applies `function` to the list of each column's pieces, and keeps the batches' nesting."""
+    first = batches[0]
+    children = _children(first)
+    if children is None or _is_plain_column(first):
+        return function(list(batches))
+    found = [_children(batch) or {} for batch in batches]
+    columns = {key: map_columns(function, [each[key] for each in found]) for key in children}
+    return _refill(first, columns)
+
+
+def _is_plain_column(value: Any) -> bool:
+    is_sequence = isinstance(value, list | tuple)
+    return is_sequence and all(isinstance(row, str | bytes | int | float) for row in value)
+
+
+def concatenated(batches: Sequence[Any]) -> Any:
+    """Joins batches of one structure along their rows. What has no rows is a constant."""
+    return map_columns(_concatenated_column, batches)
+
+
+def _concatenated_column(pieces: list[Any]) -> Any:
     first = pieces[0]
     if isinstance(first, torch.Tensor):
-        return (torch.cat if first.ndim else torch.stack)(list(pieces))
-    if (children := _children(first)) is None:
-        return np.concatenate(pieces) if isinstance(first, np.ndarray) else first
-    if isinstance(first, list | tuple) and all(
-        isinstance(item, str | int | float) for item in first
-    ):
-        return type(first)(item for piece in pieces for item in piece)
-    found = [_children(piece) or {} for piece in pieces]
-    return _refill(first, {key: concatenated([each[key] for each in found]) for key in children})
+        return torch.cat(pieces) if first.ndim else torch.stack(pieces)
+    if isinstance(first, np.ndarray):
+        return np.concatenate(pieces)
+    if _is_plain_column(first):
+        return type(first)(row for piece in pieces for row in piece)
+    return first

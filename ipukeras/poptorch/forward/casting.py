@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from ipukeras.compiler_core import trees
+
 Function = Callable[..., Any]
 
 
@@ -48,17 +50,6 @@ _INDICES = {F.cross_entropy: (1, "target"), F.nll_loss: (1, "target"), F.one_hot
 CASTING = LOSSES | _LAYERS | _NORMS | _PRODUCTS | frozenset(_INDICES)
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """For the arguments and results of torch functions: plain tuples, lists and dicts."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if type(value) in (tuple, list):
-        return type(value)([map_tensors(function, item) for item in value])
-    if type(value) is dict:
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    return value
-
-
 def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
@@ -69,7 +60,9 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
-    return map_tensors(lambda item: item.to(dtype) if item.is_floating_point() else item, value)
+    return trees.map_tensors(
+        lambda item: item.to(dtype) if item.is_floating_point() else item, value
+    )
 
 
 def _long(tensor: torch.Tensor) -> torch.Tensor:
@@ -85,7 +78,7 @@ def call_with_casts(func: Function, args: tuple, kwargs: dict[str, Any]) -> Any:
     if func in _INDICES:
         position, name = _INDICES[func]
         args = tuple(
-            map_tensors(_long, arg) if i == position else arg for i, arg in enumerate(args)
+            trees.map_tensors(_long, arg) if i == position else arg for i, arg in enumerate(args)
         )
         kwargs = {key: _long(arg) if key == name else arg for key, arg in kwargs.items()}
     floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
@@ -139,14 +132,16 @@ def call_in_half_or_float(func: Function, args: tuple, kwargs: dict[str, Any]) -
 
 def with_bool_masks(args: tuple) -> tuple:
     """For one of `MASKING`, which in torch 2.0 took masks of uint8."""
-    mask = map_tensors(lambda item: item.bool() if item.dtype is torch.uint8 else item, args[1:2])
+    mask = trees.map_tensors(
+        lambda item: item.bool() if item.dtype is torch.uint8 else item, args[1:2]
+    )
     return args[0], *mask, *args[2:]
 
 
 def without_statistics(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
     """For one of `TRACKING`, whose running statistics then move only in copies."""
     kept = {name: kwargs[name] for name in ("running_mean", "running_var") if name in kwargs}
-    copies, by_name = map_tensors(torch.clone, (args[1:3], kept))
+    copies, by_name = trees.map_tensors(torch.clone, (args[1:3], kept))
     return (args[0], *copies, *args[3:]), kwargs | by_name
 
 
@@ -155,7 +150,7 @@ def strided_group_norm(
 ) -> torch.Tensor:
     """Channel c is in group c % num_groups."""
     order = torch.arange(input.shape[1], device=input.device).view(-1, num_groups).T.flatten()
-    scales = map_tensors(lambda each: each[order], (weight, bias))
+    scales = trees.map_tensors(lambda each: each[order], (weight, bias))
     result = call_with_casts(F.group_norm, (input[:, order], num_groups, *scales, eps), {})
     return result[:, order.argsort()]
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
+from ipukeras.compiler_core import trees
 from ipukeras.poptorch._errors import Error
 from ipukeras.poptorch.forward import casting
-from ipukeras.poptorch.forward.casting import map_tensors, tensors_in
+from ipukeras.poptorch.forward.casting import tensors_in
 from ipukeras.poptorch.forward.placement import Placement
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "neg", "pow"}
@@ -122,7 +123,7 @@ class ForwardPass(TorchFunctionMode):
             func, args, kwargs = casting.without_ipu(func, args, kwargs, self._device)
         inputs = tensors_in((args, kwargs))
         if any(id(tensor) in self._stand_ins for tensor in inputs):
-            args, kwargs = map_tensors(self._stand_in, (args, kwargs))
+            args, kwargs = trees.map_tensors(self._stand_in, (args, kwargs))
             inputs = tensors_in((args, kwargs))
         if func in casting.MASKING and args:
             args = casting.with_bool_masks(args)

@@ -1,5 +1,6 @@
 """PopTorch's operations and hints, for use inside `forward`. All of them also work on the host."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -7,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ipukeras.compiler_core import marks, widen
+from ipukeras.compiler_core import marks, trees, widen
 from ipukeras.poptorch._errors import (
     Error,
     require,
@@ -17,7 +18,7 @@ from ipukeras.poptorch._errors import (
     require_type,
 )
 from ipukeras.poptorch.enums import MatMulSerializationMode, MultiConvPlanType, OverlapMode
-from ipukeras.poptorch.forward.casting import map_tensors, tensors_in
+from ipukeras.poptorch.forward.casting import tensors_in
 from ipukeras.poptorch.forward.forward_pass import current_pass, mark_loss, on_host
 
 Tensor = torch.Tensor
@@ -192,7 +193,7 @@ def cond(
     """The results of one of two branches, as a list."""
     stay_eager("poptorch.cond branches on data")
     body, inputs = (then_body, then_inps) if condition else (else_body, else_inps)
-    return _as_list(body(*map_tensors(torch.clone, _as_list(inputs))))
+    return _as_list(body(*trees.map_tensors(torch.clone, _as_list(inputs))))
 
 
 def _positions(tensor: Tensor, start: Tensor | int, size: int, step: int) -> Tensor:
@@ -202,7 +203,8 @@ def _positions(tensor: Tensor, start: Tensor | int, size: int, step: int) -> Ten
 
 def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
     """`tensor[start : start + size : step]` along `dim`, where `start` is a tensor."""
-    size, step = require_int("size", size), require_int("step", abs(step)) * (1 if step > 0 else -1)
+    require_int("size", size)
+    require_int("step", abs(step))
     positions = _positions(tensor, start, size if step > 0 else -size, step)
     return tensor.index_select(dim, positions % tensor.shape[dim])  # an IPU's slices wrap round
 
@@ -231,50 +233,40 @@ class CPU:
         stay_eager(f"it calls the host through poptorch.CPU {self._id!r}")
         devices = [tensor.device for tensor in tensors_in(inputs)]
         with on_host():
-            result = self._function(*_moved(inputs, "cpu"), **kwargs)
-        return _moved(result, devices[0]) if devices else result
-
-
-def _moved(value: Any, device: torch.device | str) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(_moved(item, device) for item in value)
-    return value.to(device) if isinstance(value, Tensor) else value
+            result = self._function(*trees.map_tensors(Tensor.cpu, inputs), **kwargs)
+        return trees.map_tensors(lambda each: each.to(devices[0]), result) if devices else result
 
 
 class MultiConv:
     """A context of convolutions that an IPU would plan together. Its settings are hints."""
 
-    def __init__(self) -> None:
-        self._settings: dict[str, Any] = {}
-        self._convolutions_before = 0
-
-    def _set(self, name: str, value: Any) -> Self:
-        self._settings[name] = value
-        return self
-
     def availableMemoryProportions(self, value: float | Sequence[float]) -> Self:
-        name = "availableMemoryProportions"
-        return self._set(name, [require_proportion(name, item) for item in _as_list(value)])
+        for item in _as_list(value):
+            require_proportion("availableMemoryProportions", item)
+        return self
 
     def partialsTypes(self, value: torch.dtype | Sequence[torch.dtype]) -> Self:
         if any(item not in (torch.float32, torch.float16) for item in _as_list(value)):
             raise ValueError(f"Invalid partials types {value!r}: use torch.float or torch.half.")
-        return self._set("partialsTypes", _as_list(value))
+        return self
 
     def enableConvDithering(self, value: bool | Sequence[bool]) -> Self:
-        name = "enableConvDithering"
-        return self._set(name, [require_bool(name, item) for item in _as_list(value)])
+        for item in _as_list(value):
+            require_bool("enableConvDithering", item)
+        return self
 
     def planType(self, value: MultiConvPlanType) -> Self:
         is_known = value is None or isinstance(value, MultiConvPlanType)
         require(is_known, f"Invalid plan type! Give a poptorch.MultiConvPlanType, not {value!r}.")
-        return self._set("planType", value)
+        return self
 
     def perConvReservedTiles(self, value: int) -> Self:
-        return self._set("perConvReservedTiles", require_int("perConvReservedTiles", value, 0))
+        require_int("perConvReservedTiles", value, minimum=0)
+        return self
 
     def cycleBackOff(self, value: float) -> Self:
-        return self._set("cycleBackOff", require_proportion("cycleBackOff", value))
+        require_proportion("cycleBackOff", value)
+        return self
 
     def __enter__(self) -> Self:
         if forward_pass := current_pass():
@@ -291,23 +283,17 @@ class MultiConv:
                 raise Error("Unexpected end_multi_conv: the MultiConv holds no convolution.")
 
 
-class _Hint:
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        return None
-
-
-class NameScope(_Hint):
+class NameScope(contextlib.nullcontext):
     """A context that would name its operations in an IPU's profile."""
 
     def __init__(self, name: str) -> None:
+        super().__init__(self)
         self.name = require_type("name", name, str)
 
 
-class Attribute(_Hint):
+class Attribute(contextlib.nullcontext):
     """A context that would attach PopART attributes, each a dictionary, to its operations."""
 
     def __init__(self, **kwargs: dict[str, Any]) -> None:
+        super().__init__(self)
         self.attributes = {name: require_type(name, value, dict) for name, value in kwargs.items()}

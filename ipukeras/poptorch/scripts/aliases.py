@@ -27,8 +27,13 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        # The very same module under both names: a second copy would have classes of its own.
-        sys.modules[module.__name__] = importlib.import_module(_home(module.__name__))
+        serve(module.__name__)
+
+
+def serve(name: str) -> None:
+    """Puts our module under that name too. A second copy of it would have classes of its own."""
+    install()
+    sys.modules[name] = importlib.import_module(_home(name))
 
 
 def install() -> None:

@@ -1,7 +1,3 @@
-import sys
-
-from ipukeras import popart
 from ipukeras.poptorch.scripts import aliases
 
-aliases.install()
-sys.modules[__name__] = popart
+aliases.serve(__name__)

@@ -1,7 +1,3 @@
-import sys
-
-from ipukeras import poptorch
 from ipukeras.poptorch.scripts import aliases
 
-aliases.install()
-sys.modules[__name__] = poptorch
+aliases.serve(__name__)
