@@ -54,6 +54,12 @@ def _stacked(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     return torch.stack([each.to(device) for each in tensors], axis)
 
 
+def _ways(count: int, axes: Sequence[int], directions: Sequence[int]) -> list[tuple[int, int]]:
+    """Returns the axis of each scanned tensor, and its step: 1 forwards or -1 backwards."""
+    steps = [-1 if backwards else 1 for backwards in directions or [0] * count]
+    return list(zip(axes or [0] * count, steps, strict=True))
+
+
 def scan(
     *tensors: Tensor,
     opset: int,
@@ -65,26 +71,18 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> list[Tensor]:
-    def each_of(settings: Sequence[int], count: int) -> Sequence[int]:
-        return settings or [0] * count
-
     def run(given: Sequence[Tensor]) -> list[Tensor]:
-        state, count = list(given[:-num_scan_inputs]), num_scan_inputs
-        ways = each_of(scan_input_axes, count), each_of(directions or scan_input_directions, count)
-        inputs = zip(given[-count:], *ways, strict=True)
+        state, scanned = list(given[:-num_scan_inputs]), given[-num_scan_inputs:]
+        ways = _ways(len(scanned), scan_input_axes, directions or scan_input_directions)
+        inputs = [x.unbind(axis)[::step] for x, (axis, step) in zip(scanned, ways, strict=True)]
         turns = []
-        for items in zip(
-            *(t.unbind(axis)[:: 1 - 2 * back] for t, axis, back in inputs), strict=True
-        ):
+        for items in zip(*inputs, strict=True):
             results = body([*state, *items])
             state = results[: len(state)]
             turns.append(results[len(state) :])
-        ways = (
-            each_of(scan_output_axes, len(turns[0])),
-            each_of(scan_output_directions, len(turns[0])),
-        )
-        outputs = zip(zip(*turns, strict=True), *ways, strict=True)
-        return [*state, *(_stacked(found[:: 1 - 2 * back], axis) for found, axis, back in outputs)]
+        ways = _ways(len(turns[0]), scan_output_axes, scan_output_directions)
+        outputs = zip(zip(*turns, strict=True), ways, strict=True)
+        return [*state, *(_stacked(found[::step], axis) for found, (axis, step) in outputs)]
 
     if opset >= 9:
         return run(tensors)

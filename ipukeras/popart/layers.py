@@ -331,15 +331,16 @@ def cross_entropy_loss(
     reduction: str = "mean",
 ) -> tuple[Tensor, Tensor]:
     logs = scores.log_softmax(1)
-    return likelihood_loss(
-        logs, labels, weight, ignore_index=ignore_index, reduction=reduction
-    ), logs
+    loss = likelihood_loss(logs, labels, weight, ignore_index=ignore_index, reduction=reduction)
+    return loss, logs
 
 
 def identity_loss(x: Tensor, *, reduction: str = "Mean") -> Tensor:
     if reduction not in ("Sum", "Mean", "None"):
         raise ValueError(f"reduction={reduction!r} must be 'Sum', 'Mean' or 'None'")
-    return x if reduction == "None" else x.sum() if reduction == "Sum" else x.mean()
+    if reduction == "None":
+        return x
+    return x.sum() if reduction == "Sum" else x.mean()
 
 
 def l1_loss(x: Tensor, *, lambda_: float, reduction: str = "Mean") -> Tensor:

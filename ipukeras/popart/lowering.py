@@ -263,7 +263,8 @@ class Program:
             results = step(self.examples | self.constants)
             self.examples |= {name: result.to("meta") for name, result in results.items()}
             self.constants |= {name: each for name, each in results.items() if not each.is_meta}
-            self.steps += [step] if any(each.is_meta for each in results.values()) else []
+            if any(each.is_meta for each in results.values()):
+                self.steps.append(step)
             return
         with torch.device("meta"):
             examples = step(self.examples)

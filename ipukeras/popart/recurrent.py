@@ -64,7 +64,8 @@ def _run(
         state = [zeros if each is None else each.select(layout, way) for each in starts]
         gates = F.linear(x, w[way], None if bias is None else bias[way]).unbind()
         found = list(gates)
-        for at in range(len(x))[:: -1 if way or direction == "reverse" else 1]:
+        is_reversed = way == 1 or direction == "reverse"
+        for at in reversed(range(len(x))) if is_reversed else range(len(x)):
             new = cell(gates[at], state, way)
             found[at] = new[0]
             if lengths is not None:

@@ -21,8 +21,8 @@ def _sources(how: str, size: int, count: int, scale: float, roi: Sequence[float]
     """Where each of `count` outputs lies among the `size` inputs."""
     at, exact = np.arange(count, dtype=np.float64), size * scale
     if how == "tf_crop_and_resize":
-        share = at / (exact - 1) if count > 1 else at + 0.5
-        return (roi[0] + share * (roi[1] - roi[0])) * (size - 1)
+        fraction = at / (exact - 1) if count > 1 else at + 0.5
+        return (roi[0] + fraction * (roi[1] - roi[0])) * (size - 1)
     centred = (at + 0.5) / scale - 0.5
     known = {
         "half_pixel": centred,
@@ -72,7 +72,8 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
     how, axes = coordinate_transformation_mode, list(axes or range(x.ndim))
-    how, nearest_mode = ("asymmetric", "floor") if opset < 11 else (how, nearest_mode)
+    if opset < 11:
+        how, nearest_mode = "asymmetric", "floor"
     old = [x.shape[axis] for axis in axes]
     if sizes:
         scales = [new / size for new, size in zip(sizes, old, strict=True)]

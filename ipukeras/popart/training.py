@@ -133,8 +133,8 @@ class TrainingSession(Session):
 
     def _make_optimizer(self) -> torch.optim.Optimizer:
         settings, tensors = self._settings, self._module.tensors()
-        shared = [tensors[name] for name in self._trained if name not in settings.specific]
-        groups = [{"params": shared, **settings.group(None)}]
+        ordinary = [tensors[name] for name in self._trained if name not in settings.specific]
+        groups = [{"params": ordinary, **settings.group(None)}]
         groups += [
             {"params": [tensors[name]], **settings.group(name)} for name in settings.specific
         ]

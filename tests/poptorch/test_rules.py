@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from ipukeras import popart, poptorch
 from ipukeras.compiler_core import Launch
-from ipukeras.poptorch.executor import session, spreading
+from ipukeras.poptorch.executor import parallel, session
 from tests.support import grids
 from tests.support.onnx_graphs import inference_session, options, run
 
@@ -268,38 +268,38 @@ def trained(replicas, is_staged, shards):
     )
 
 
-GRIDS = pytest.mark.parametrize(
-    "grid", [(2, False, False), (2, False, True), (1, True, False)], ids=str
+MESHES = pytest.mark.parametrize(
+    "mesh", [(2, False, False), (2, False, True), (1, True, False)], ids=str
 )
 
 
-@GRIDS
-def test_processes_give_what_taking_turns_does(grid, monkeypatch):
+@MESHES
+def test_processes_give_what_taking_turns_does(mesh, monkeypatch):
     monkeypatch.setenv("IPUKERAS_POPTORCH_DEVICE", "cpu")
-    _, expected = trained(*grid)
+    _, expected = trained(*mesh)
 
     def as_if_launched(*given):
         with monkeypatch.context() as patch:
             patch.setattr(Launch, "find", lambda: Launch(0, 2, 0))
-            return spreading.spread_plan(*given)
+            return parallel.parallel_plan(*given)
 
-    monkeypatch.setattr(session, "spread_plan", as_if_launched)
+    monkeypatch.setattr(session, "parallel_plan", as_if_launched)
     grids.KEPT[2] = grids.launcher.started(2, torch.device("cpu"))
-    runner, found = trained(*grid)
-    assert len(runner.process_ids) == 1 and bool(runner.plan.shard) == grid[2]
+    runner, found = trained(*mesh)
+    assert len(runner.process_ids) == 1 and bool(runner.plan.shard) == mesh[2]
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     runner.close()
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-@GRIDS
-def test_each_gpu_gets_a_process(grid, monkeypatch):
+@MESHES
+def test_each_gpu_gets_a_process(mesh, monkeypatch):
     monkeypatch.delenv("IPUKERAS_POPTORCH_DEVICE")
-    runner, found = trained(*grid)
+    runner, found = trained(*mesh)
     monkeypatch.setenv("IPUKERAS_POPTORCH_DEVICE", "cpu")
     assert len(runner.process_ids) == 1
-    torch.testing.assert_close(found, trained(*grid)[1], atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(found, trained(*mesh)[1], atol=1e-3, rtol=1e-3)
 
 
 def scaling():

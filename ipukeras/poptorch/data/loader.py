@@ -17,7 +17,7 @@ from ipukeras.poptorch.executor.batching import Layout
 from ipukeras.poptorch.options import Options
 
 
-class _ProcessShare(data.Sampler[int]):
+class _ProcessRows(data.Sampler[int]):
     """This process's contiguous slice of the rows, or of a permutation that all processes share."""
 
     def __init__(self, rows: int, options: Options, batch: int, shuffle: bool, drop_last: bool):
@@ -27,21 +27,21 @@ class _ProcessShare(data.Sampler[int]):
         else:
             sizes = [rows // count + (process < rows % count) for process in range(count)]
         self._rows = rows
-        self._share = range(sum(sizes[:index]), sum(sizes[: index + 1]))
+        self._own = range(sum(sizes[:index]), sum(sizes[: index + 1]))
         self._seed = options.random_seed if shuffle else None
         self._epoch = 0
 
     def __iter__(self) -> Iterator[int]:
         if self._seed is None:
-            yield from self._share
+            yield from self._own
             return
         generator = torch.Generator().manual_seed((self._seed + self._epoch) % 2**63)
         self._epoch += 1
         order = torch.randperm(self._rows, generator=generator)
-        yield from order[self._share.start : self._share.stop].tolist()
+        yield from order[self._own.start : self._own.stop].tolist()
 
     def __len__(self) -> int:
-        return len(self._share)
+        return len(self._own)
 
 
 class _JoinedBatches:
@@ -115,21 +115,23 @@ class DataLoader(data.DataLoader):
         self._combined = (
             None if batch_size is None else require_int("batch_size", batch_size) * pieces
         )
-        is_shared = options.Distributed.numProcesses > 1 and auto_distributed_partitioning
+        is_partitioned = options.Distributed.numProcesses > 1 and auto_distributed_partitioning
 
         if batch_sampler is not None:
             if batch_size not in (1, None) or shuffle:
                 raise ValueError("batch_sampler is mutually exclusive with batch_size and shuffle.")
-            require(not is_shared, "With a batch_sampler, set auto_distributed_partitioning=False.")
+            require(
+                not is_partitioned, "With a batch_sampler, set auto_distributed_partitioning=False."
+            )
             self._combined = None
             kwargs["batch_sampler"] = _JoinedBatches(batch_sampler, pieces, drop_last)
         else:
-            if is_shared:
+            if is_partitioned:
                 require(
                     kwargs.get("sampler") is None,
                     "With a sampler, set auto_distributed_partitioning=False.",
                 )
-                kwargs["sampler"] = self._share(dataset, bool(shuffle), drop_last)
+                kwargs["sampler"] = self._process_rows(dataset, bool(shuffle), drop_last)
                 shuffle = None
             kwargs |= {"batch_size": self._combined, "shuffle": shuffle}
             kwargs["drop_last"] = drop_last and self._combined is not None
@@ -147,7 +149,7 @@ class DataLoader(data.DataLoader):
         if mode != DataLoaderMode.Sync:
             self._start(mode, kwargs, dict(async_options or {}), rebatched_worker_size)
 
-    def _share(self, dataset: Any, shuffle: bool, drop_last: bool) -> _ProcessShare:
+    def _process_rows(self, dataset: Any, shuffle: bool, drop_last: bool) -> _ProcessRows:
         require(
             not isinstance(dataset, data.IterableDataset),
             "auto_distributed_partitioning is not supported for an IterableDataset: turn it off, "
@@ -159,7 +161,7 @@ class DataLoader(data.DataLoader):
             "When using distributed execution you must set poptorch.Options.randomSeed(), so that "
             "all processes shuffle alike.",
         )
-        return _ProcessShare(len(dataset), self._options, self._combined or 1, shuffle, drop_last)
+        return _ProcessRows(len(dataset), self._options, self._combined or 1, shuffle, drop_last)
 
     def _warn_of_remainder(self, size: int, drop_last: bool) -> None:
         rows = self.dataset if isinstance(self.dataset, data.IterableDataset) else self.sampler

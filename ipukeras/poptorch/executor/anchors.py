@@ -14,9 +14,9 @@ _GRADIENT, _UPDATED, _SCALE = "Gradient___", "UpdatedVar___", "finalLossScale"
 
 
 def tensor_names(tensors: Mapping[str, torch.Tensor], is_training: bool) -> list[str]:
-    trained = [name for name, tensor in tensors.items() if is_training and tensor.requires_grad]
+    trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
     derived = [prefix + name for prefix in (_GRADIENT, _UPDATED) for name in trained]
-    return [*tensors, *derived, *[_SCALE] * is_training]
+    return [*tensors, *derived, _SCALE] if is_training else list(tensors)
 
 
 def check_period(what: str, mode: OutputMode, period: int, steps: int) -> None:

@@ -26,7 +26,7 @@ Table = dict[str, torch.Tensor | None]
 _METADATA = ("grad", "shape", "dtype", "device", "requires_grad", "is_leaf")
 _METADATA_GETTERS = [getattr(torch.Tensor, name).__get__ for name in _METADATA]
 
-_copies: "weakref.WeakSet[DeviceCopy]" = weakref.WeakSet()
+_device_copies: "weakref.WeakSet[DeviceCopy]" = weakref.WeakSet()
 
 
 class _WatchedTable(MutableMapping):
@@ -121,8 +121,8 @@ class DeviceCopy:
         download: Callable[[], None],
         rows: dict[str, list[int]],
     ) -> None:
-        self.is_ahead = False  # of the host
-        self.is_behind = False
+        self.is_ahead = False  # the host has not read this copy's training
+        self.is_behind = False  # this copy has not read another executor's training
         self.tensors: dict[str, torch.Tensor] = {}  # a tied tensor has its first name
         self.names_by_host_id: dict[int, str] = {}
         self.modes: dict[str, bool] = {}
@@ -143,26 +143,27 @@ class DeviceCopy:
             if isinstance(owner, nn.RNNBase):
                 attributes["check_input"] = functools.partial(check_recurrent_input, owner)
             self.attributes.append((owner, attributes))
-        _copies.add(self)
+        self.buffers = {n: t for n, t in self.tensors.items() if not isinstance(t, nn.Parameter)}
+        _device_copies.add(self)
 
     def _copy_table(self, prefix: str, owner: nn.Module, table: str) -> Table:
-        twins: Table = {}
+        copies: Table = {}
         for name, host in vars(owner)[table].items():
             if host is not None and id(host) not in self.names_by_host_id:
                 if nn.parameter.is_lazy(host):
                     raise Error(f"{prefix}{name} has no shape yet: run the model once on the host.")
-                twin = self._as_on_device(prefix + name, host.detach())
-                twin = twin.to(self.device, stored_type(twin), copy=True)
+                tensor = self._as_on_device(prefix + name, host.detach())
+                tensor = tensor.to(self.device, stored_type(tensor), copy=True)
                 if isinstance(host, nn.Parameter):
-                    twin = nn.Parameter(twin, host.requires_grad)
-                    torch_private.copy_gradient_hooks(host, twin)
-                self.tensors[prefix + name] = twin
+                    tensor = nn.Parameter(tensor, host.requires_grad)
+                    torch_private.copy_gradient_hooks(host, tensor)
+                self.tensors[prefix + name] = tensor
                 self._places[prefix + name] = (owner, table, name)
                 self._note_host(prefix + name, host)
-            twins[name] = None if host is None else self.tensors[self.names_by_host_id[id(host)]]
-        if twins:
-            self._tables.append((owner, table, twins, prefix))
-        return twins
+            copies[name] = None if host is None else self.tensors[self.names_by_host_id[id(host)]]
+        if copies:
+            self._tables.append((owner, table, copies, prefix))
+        return copies
 
     def _note_host(self, name: str, host: torch.Tensor) -> None:
         if id(host) not in self.names_by_host_id:
@@ -201,19 +202,19 @@ class DeviceCopy:
         """Every name in the device's tables, those of tied tensors included."""
         return {
             prefix + name: tensor
-            for _, _, twins, prefix in self._tables
-            for name, tensor in twins.items()
+            for _, _, copies, prefix in self._tables
+            for name, tensor in copies.items()
         }
 
-    def _sharing(self) -> list["DeviceCopy"]:
+    def _copies_of_same_weights(self) -> list["DeviceCopy"]:
         mine = self.names_by_host_id.keys()
-        others = [other for other in _copies if other is not self]
+        others = [other for other in _device_copies if other is not self]
         return [other for other in others if not mine.isdisjoint(other.names_by_host_id)]
 
     def catch_up(self) -> bool:
         """Takes in whatever another executor has taught these weights, and says if it did."""
-        if len(_copies) > 1:
-            for other in self._sharing():
+        if len(_device_copies) > 1:
+            for other in self._copies_of_same_weights():
                 other.refresh_host()
         if was_behind := self.is_behind:
             self.upload()
@@ -233,28 +234,26 @@ class DeviceCopy:
         with self._unwatched():
             for name in self.tensors if names is None else names:
                 self._note_host(name, self.current(name))
-                host, twin = self._as_on_device(name, self.current(name)), self.tensors[name]
-                if host.shape != twin.shape:
+                host, tensor = self._as_on_device(name, self.current(name)), self.tensors[name]
+                if host.shape != tensor.shape:
                     raise Error(
-                        f"Shape mismatch for {name}: expected {twin.shape} but got {host.shape}. "
+                        f"Shape mismatch for {name}: expected {tensor.shape} but got {host.shape}. "
                         "Call destroy(), so that the next call compiles again."
                     )
-                twin.copy_(host)
+                tensor.copy_(host)
 
     @torch.no_grad()
     def download(self) -> None:
         was_ahead = self.is_ahead
         self._end_watch()
-        for name, twin in self.tensors.items():
-            host, values = (
-                self.current(name),
-                twin[self._rows[name]] if name in self._rows else twin,
-            )
+        for name, tensor in self.tensors.items():
+            host = self.current(name)
             if host.layout is torch.strided and is_expanded(host):
                 host.data = host.clone(memory_format=torch.contiguous_format)
-            host.copy_(values)
-        for other in self._sharing() if was_ahead else ():
-            other.is_behind = True
+            host.copy_(tensor[self._rows[name]] if name in self._rows else tensor)
+        if was_ahead:
+            for other in self._copies_of_same_weights():
+                other.is_behind = True
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
@@ -292,4 +291,4 @@ class DeviceCopy:
         self._watched = []
 
     def close(self) -> None:
-        _copies.discard(self)
+        _device_copies.discard(self)

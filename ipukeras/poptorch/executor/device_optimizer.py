@@ -152,7 +152,7 @@ class DeviceOptimizer:
         self._weights, self._scale = weights, scale
         self._names = {id(tensor): name for name, tensor in weights.tensors.items()}
         self._user: torch.optim.Optimizer | None = None
-        self._outline: Any = None
+        self._structure: Any = None
 
     def adopt(self, optimizer: torch.optim.Optimizer, settings: Hyperparameters) -> bool:
         """Takes the settings, and any loaded state. Returns whether more than numbers changed."""
@@ -160,21 +160,22 @@ class DeviceOptimizer:
         groups = [
             group | {"params": self._device_weights(group["params"])} for group in settings.groups
         ]
-        is_copy = not is_first and self._mirrors(settings.groups, groups)
-        for group, current in zip(groups, self.inner.param_groups, strict=False) if is_copy else ():
-            group["params"] = current["params"]
+        is_copy = not is_first and self._is_copy(settings.groups, groups)
+        if is_copy:
+            for group, current in zip(groups, self.inner.param_groups, strict=True):
+                group["params"] = current["params"]
         if self.settings is None or self.settings.rule is not settings.rule:
             self.inner.state.clear()
         self._rescale_velocities(groups)
         self.settings = settings
         self.inner.param_groups[:] = groups
         self._scale.loss_scaling = float(settings.extras["loss_scaling"])
-        outline = (
+        structure = (
             settings.rule,
             settings.extras | {"loss_scaling": self._scale.value == 1},
             [(settings.rule.options(group), list(map(id, group["params"]))) for group in groups],
         )
-        has_changed, self._outline = outline != self._outline, outline
+        has_changed, self._structure = structure != self._structure, structure
         if has_changed:
             self._prepare_state()
         if is_first:
@@ -198,7 +199,7 @@ class DeviceOptimizer:
         names = [self._weights.names_by_host_id.get(id(host)) for host in hosts]
         return [self._weights.tensors[name] for name in dict.fromkeys(names) if name is not None]
 
-    def _mirrors(self, given: list[dict[str, Any]], found: list[dict[str, Any]]) -> bool:
+    def _is_copy(self, given: list[dict[str, Any]], found: list[dict[str, Any]]) -> bool:
         """Whether these are the present groups with other tensors, as in a deep copy."""
         assert self.settings is not None
         ours, theirs = (
@@ -237,7 +238,7 @@ class DeviceOptimizer:
             if "velocity_scaling" in group
             for weight in group["params"]
         }
-        for group in groups if before else ():
+        for group in groups:
             scale = group.get("velocity_scaling", 1.0)
             for weight in group["params"]:
                 if (ratio := scale / before.get(id(weight), scale)) != 1:
@@ -263,14 +264,14 @@ class DeviceOptimizer:
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         """Where each group of replicas has a row of a weight, it has one of the step count too."""
-        return {
-            f"{key.capitalize()}___{name}": value.expand(len(weight))
-            if key == "step" and name in self._grouped
-            else value
-            for weight, state in self.inner.state.items()
-            for name in [self._names[id(weight)]]
-            for key, value in state.items()
-        }
+        tensors = {}
+        for weight, state in self.inner.state.items():
+            name = self._names[id(weight)]
+            for key, value in state.items():
+                if key == "step" and name in self._grouped:
+                    value = value.expand(len(weight))
+                tensors[f"{key.capitalize()}___{name}"] = value
+        return tensors
 
     def state_dict(self) -> dict[str, dict[str, torch.Tensor]]:
         logger.debug("Writing optimiser state tensors from IPU to host.")
@@ -301,9 +302,9 @@ class DeviceOptimizer:
     def write(self, state: Mapping[str, torch.Tensor]) -> None:
         """Entries that one side lacks are passed over with a warning, unless all of them are."""
         ours, misfits = self._tensors(), self._misfits(state)
-        shared = ours.keys() & state.keys()
-        is_foreign = ours and state.keys() - {_FACTOR} and not shared
-        if is_foreign or shared.intersection(misfits):
+        common = ours.keys() & state.keys()
+        is_foreign = ours and state.keys() - {_FACTOR} and not common
+        if is_foreign or common.intersection(misfits):
             raise Error(
                 "The loaded optimizer state does not fit this model and optimizer: "
                 f"{', '.join(misfits[:5])} are missing, unknown or of another shape."
@@ -315,12 +316,11 @@ class DeviceOptimizer:
                 ", ".join(misfits[:5]),
             )
         logger.debug("Writing optimiser state tensors from host to IPU memory.")
-        for name in shared:
-            is_count = name.startswith("Step___")
-            target, value = (
-                torch.atleast_1d(t)[:1] if is_count else t for t in (ours[name], state[name])
-            )
-            target.copy_(value)
+        for name in common:
+            if name.startswith("Step___"):  # the rows of a grouped weight have one count
+                torch.atleast_1d(ours[name])[:1].copy_(torch.atleast_1d(state[name])[:1])
+            else:
+                ours[name].copy_(state[name])
         if self._scale.is_dynamic:
             self._scale.factor = float(state.get(_FACTOR, 1.0))
 

@@ -43,7 +43,7 @@ class Settings:
         return cls(**given) if given.pop("enabled", False) else None
 
 
-class GradientCensus(Observer):
+class GradientCounter(Observer):
     """Counts the elements of one micro-batch's float16 gradients, and the large ones among them."""
 
     def __init__(self, settings: Settings, find_weight: Callable[[str], torch.Tensor]) -> None:

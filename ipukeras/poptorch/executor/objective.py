@@ -13,7 +13,7 @@ from ipukeras.compiler_core import Float32Products, Objective, Result, torch_pri
 from ipukeras.poptorch._errors import Error
 from ipukeras.poptorch.executor.arguments import Nest, Signature
 from ipukeras.poptorch.executor.device_copy import DeviceCopy
-from ipukeras.poptorch.executor.loss_scaling import GradientCensus, Settings
+from ipukeras.poptorch.executor.loss_scaling import GradientCounter, Settings
 from ipukeras.poptorch.forward.forward_pass import ForwardPass, Observer
 from ipukeras.poptorch.forward.observers import FloatingPointCheck
 from ipukeras.poptorch.forward.placement import Placement
@@ -40,11 +40,11 @@ class MarkedLoss(Objective):
         self.copies_saved = False
         # Attributes that `forward` changes, with the values that were compiled in.
         self.constants: list[tuple[dict[str, Any], str, Any]] = []
-        self.census: GradientCensus | None = None
+        self.counter: GradientCounter | None = None
         self._weights, self._signature, self._is_training = weights, signature, is_training
         self._scaling, self._checks_floats = scaling, checks_floats
         self._stand_ins = weights.stand_ins()
-        self._buffers = [t for t in weights.tensors.values() if not isinstance(t, nn.Parameter)]
+        self._buffers = list(weights.buffers.values())
         self._pass: ForwardPass | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class MarkedLoss(Objective):
             forward_pass.finish()
         # Copies, since an output may be an input, a buffer or a weight that is about to change.
         copies = [output.detach().clone() for output in outputs]
-        return Result(loss, self.census.counts if self.census else {}, copies)
+        return Result(loss, self.counter.counts if self.counter else {}, copies)
 
     def forward(
         self, part: Part, observers: Sequence[Observer], placement: Placement | None = None
@@ -72,10 +72,10 @@ class MarkedLoss(Objective):
         for buffer in self._buffers:
             if buffer.requires_grad:  # the last pass wrote an activation into it
                 buffer.detach_()
-        self.close_census()
+        self.close_counter()
         if self._scaling:
-            self.census = GradientCensus(self._scaling, self._named_weight)
-            observers = [*observers, self.census]
+            self.counter = GradientCounter(self._scaling, self._named_weight)
+            observers = [*observers, self.counter]
         stand_ins = self._stand_ins | self._group_slices(rows) if rows else self._stand_ins
         self._pass = ForwardPass(
             self._weights.device,
@@ -108,9 +108,9 @@ class MarkedLoss(Objective):
             if value is ABSENT:
                 del attributes[name]
 
-    def close_census(self) -> None:
-        if self.census:
-            self.census.close()
+    def close_counter(self) -> None:
+        if self.counter:
+            self.counter.close()
 
     def _named_weight(self, name: str) -> torch.Tensor:
         if name not in self._weights.tensors:
@@ -148,7 +148,7 @@ class MarkedLoss(Objective):
             with self._products():
                 yield
         finally:
-            self.close_census()
+            self.close_counter()
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:

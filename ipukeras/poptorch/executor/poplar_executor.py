@@ -103,7 +103,7 @@ class PoplarExecutor:
         self._user_model = model if user_model is None else user_model
         self._training = training
         self._modes = {"": model.training}  # the submodules' flags are read at compilation
-        self._was_shown = False  # through `model`
+        self._model_was_read = False  # through the property `model`
         self._options = _resolved(options, training)
         self._session: Session | None = None
         self._was_destroyed = self._is_attached = self._is_wrapped = False
@@ -158,7 +158,7 @@ class PoplarExecutor:
 
     @property
     def model(self) -> nn.Module:
-        self._was_shown = True
+        self._model_was_read = True
         return self._user_model
 
     @property
@@ -201,7 +201,7 @@ class PoplarExecutor:
         self._compile(args, kwargs, builds=True)
 
     def _compile(self, args: tuple, kwargs: Mapping, builds: bool = False) -> Session:
-        if not self._training and self._was_shown:
+        if not self._training and self._model_was_read:
             self._modes[""] = self._module.training  # as after `executor.model.eval()`
         signature = Signature(
             self._module.forward, args, kwargs, Layout.of(self._options).input_chunks
@@ -304,10 +304,8 @@ class PoplarExecutor:
 
     def copyNamedBuffersToDevice(self) -> None:
         """Uploads only the buffers given to `Options.updatableNamedBuffers`."""
-        session, names = (
-            self._compiled(),
-            self._options._Popart.options.get("updatableNamedBuffers"),
-        )
+        session = self._compiled()
+        names = self._options._Popart.options.get("updatableNamedBuffers")
         if not names:
             raise Error("No buffers marked as updatable: call Options.updatableNamedBuffers first.")
         self.copyWeightsToHostIfNeeded()
@@ -346,11 +344,7 @@ class PoplarExecutor:
         """The device's seed, and the number of steps that have drawn from it."""
         if self._session is None:
             return list(self._rng_state)
-        runner = self._session.runner
-        return [
-            runner.device_seed,
-            runner.progress.batches_trained + runner.progress.batches_inferred,
-        ]
+        return [self._session.runner.device_seed, self._session.steps_done]
 
     @rng_state.setter
     def rng_state(self, state: list[int]) -> None:
@@ -362,11 +356,8 @@ class PoplarExecutor:
         if self._session is not None:
             runner = self._session.runner
             runner.device_seed = state[0]
-            setattr(
-                runner.progress,
-                "batches_trained" if self._training else "batches_inferred",
-                state[1],
-            )
+            counter = "batches_trained" if self._training else "batches_inferred"
+            setattr(runner.progress, counter, state[1])
 
     def getTensorNames(self) -> list[str]:
         """The names that `Options.anchorTensor` takes."""

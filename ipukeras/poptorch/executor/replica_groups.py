@@ -24,7 +24,9 @@ class ReplicaGroups:
             self.lend()
 
     def lend(self) -> None:
-        for name, parameter in () if self._lent else self._module.named_parameters():
+        if self._lent:
+            return
+        for name, parameter in self._module.named_parameters():
             method = _Method(self._group, name, parameter)
             self._lent.append((parameter, method))
             vars(parameter).update(dict.fromkeys(_METHODS, method))

@@ -14,7 +14,7 @@ class Accumulation:
     processes: int = 1
 
 
-class FoldedRunner(LocalRunner):
+class SerialRunner(LocalRunner):
     """Runs a process's replicas and stages in turn."""
 
     device_seed = 0
@@ -23,9 +23,9 @@ class FoldedRunner(LocalRunner):
     def seed(self, *position: int) -> int:
         # The process's id must not reach the update, or stochastic rounding would part the copies.
         is_update = len(position) == 2 and position[1] < 0
-        is_shared = self.accumulation.processes == 1 or is_update
+        is_same_on_all = self.accumulation.processes == 1 or is_update
         return rng.mix(
-            self.device_seed, 0 if is_shared else torch.distributed.get_rank(), *position
+            self.device_seed, 0 if is_same_on_all else torch.distributed.get_rank(), *position
         )
 
     def combine(

@@ -37,14 +37,14 @@ from ipukeras.poptorch.executor.batching import (
     narrowed,
     on_device,
 )
+from ipukeras.poptorch.executor.compilation import Findings, check_forward
 from ipukeras.poptorch.executor.device_copy import DeviceCopy
 from ipukeras.poptorch.executor.device_optimizer import DeviceOptimizer, Hyperparameters
 from ipukeras.poptorch.executor.objective import MarkedLoss, Part
+from ipukeras.poptorch.executor.parallel import ParallelRunner, parallel_plan
 from ipukeras.poptorch.executor.replica_groups import ReplicaGroups
-from ipukeras.poptorch.executor.runner import Accumulation, FoldedRunner
-from ipukeras.poptorch.executor.spreading import SpreadRunner, spread_plan
+from ipukeras.poptorch.executor.runner import Accumulation, SerialRunner
 from ipukeras.poptorch.executor.timing import Timing
-from ipukeras.poptorch.executor.trial import Findings, run_trial
 from ipukeras.poptorch.options import Options, session_options
 
 # A call borrows the module's attributes and torch's generator, which threads would fight over.
@@ -53,11 +53,10 @@ _one_call_at_a_time = threading.RLock()
 
 def _device() -> torch.device:
     default = "cuda" if torch.cuda.is_available() else "cpu"
-    device, launch = (
-        torch.device(os.environ.get("IPUKERAS_POPTORCH_DEVICE") or default),
-        Launch.find(),
-    )
-    return torch.device("cuda", launch.local_rank) if launch and str(device) == "cuda" else device
+    name, launch = os.environ.get("IPUKERAS_POPTORCH_DEVICE") or default, Launch.find()
+    if launch and name == "cuda":
+        return torch.device("cuda", launch.local_rank)
+    return torch.device(name)
 
 
 def _check_options(options: Options, is_training: bool) -> None:
@@ -100,7 +99,9 @@ class Session:
         self._options, self._is_training, self._groups = options, is_training, groups.groups
         self._settings = settings = options._Popart.options
         self.weights = DeviceCopy(module, _device(), modes, download, groups.host_rows)
-        self._check_updatable_buffers()
+        for name in settings.get("updatableNamedBuffers", ()):
+            if name not in self.weights.buffers:
+                raise Error(f"updatableNamedBuffers names {name!r}, which is not a model's buffer.")
         self.anchors = Anchors(options, self.weights.tensors, is_training)
         scaling = loss_scaling.Settings.of(settings) if is_training else None
         self._checks_floats = bool(settings.get("enableFloatingPointChecks"))
@@ -121,17 +122,20 @@ class Session:
         self.optimizer = DeviceOptimizer(self.weights, self._scale, self._groups, is_offline)
         self._objective.strides_groups = bool(settings.get("groupNormStridedChannelGrouping"))
         inner = self.optimizer.inner if is_training else None
-        self.runner: Any = FoldedRunner(module, self._objective, inner, self._plan(), self._scale)
-        self._folded = self.runner
+        self.runner: Any = SerialRunner(module, self._objective, inner, self._plan(), self._scale)
+        self._serial_runner = self.runner
         self._has_run = False
         self.runner.fuses_update = self._processes == 1
         self._findings: Findings | None = None
         self._is_profiled = False
 
-    def _check_updatable_buffers(self) -> None:
-        for name in self._settings.get("updatableNamedBuffers", ()):
-            if isinstance(self.weights.tensors.get(name), nn.Parameter | None):
-                raise Error(f"updatableNamedBuffers names {name!r}, which is not a model's buffer.")
+    @property
+    def steps_done(self) -> int:
+        return self.runner.progress.batches_trained + self.runner.progress.batches_inferred
+
+    @property
+    def _is_parallel(self) -> bool:
+        return self.runner is not self._serial_runner
 
     def _plan(self) -> Plan:
         settings = self._settings
@@ -159,51 +163,49 @@ class Session:
             )
             self._replan(clip_norm=settings.clip_norm)
             if settings.accumulates_in_half:
-                self._run_on(self._folded)
-        elif self.runner is not self._folded:  # it may have brought state
+                self._run_on(self._serial_runner)
+        elif self._is_parallel:  # it may have brought state
             self.runner.refresh()
 
     def _run_on(self, runner: Any) -> None:
-        if runner is not (old := self.runner):
-            old.close()
-            runner.progress, runner.rule, runner.device_seed = (
-                old.progress,
-                old.rule,
-                old.device_seed,
-            )
-            runner.accumulation, self.runner = old.accumulation, runner
-            self._replan(clip_norm=old.plan.clip_norm)
-
-    def _spread(self, found: Findings) -> None:
-        """Whatever needs every micro-batch in this process keeps the replicas taking turns."""
-        options, folded = self._options, self._folded
-        if self._processes > 1 or not (plan := spread_plan(folded.plan, found.stages, options)):
+        old = self.runner
+        if runner is old:
             return
-        has_buffers = any(not isinstance(t, nn.Parameter) for t in self.weights.tensors.values())
+        old.close()
+        for name in ("progress", "rule", "device_seed", "accumulation"):
+            setattr(runner, name, getattr(old, name))
+        self.runner = runner
+        self._replan(clip_norm=old.plan.clip_norm)
+
+    def _go_parallel(self, found: Findings) -> None:
+        """Gives replicas and stages their own processes, unless something needs them all here."""
+        options, serial = self._options, self._serial_runner
+        if self._processes > 1 or not (plan := parallel_plan(serial.plan, found.stages, options)):
+            return
+        keeps_buffers_apart = plan.replicas > 1 and not options.broadcast_buffers
         obstacles = {
             "anchored tensors": options.anchored_tensors,
             "automatic loss scaling": self._scale.is_dynamic,
             "grouped weights": self._groups,
-            "buffers for each replica": has_buffers
-            and plan.replicas > 1
-            and not options.broadcast_buffers,
-            "16-bit accumulation": folded.accumulation.is_half,
+            "buffers for each replica": keeps_buffers_apart and self.weights.buffers,
+            "16-bit accumulation": serial.accumulation.is_half,
             "inputs that forward changes": any(found.changed_inputs),
             "attributes that forward changes": self._objective.constants,
         }
         if reason := next(filter(obstacles.get, obstacles), None):
             logger.warning("Replicas and stages take turns on one device, because of %s.", reason)
             return
-        given = folded.module, folded.objective, folded.optimizer, plan, self._scale, Launch.find()
-        self._run_on(SpreadRunner(*given))
+        given = serial.module, serial.objective, serial.optimizer, plan, self._scale, Launch.find()
+        self._run_on(ParallelRunner(*given))
 
-    def _shared(self, outputs: list[torch.Tensor]) -> Any:
+    def _for_other_ranks(self, outputs: list[torch.Tensor]) -> Any:
+        if not self._is_training:
+            return outputs, {}, None
+        return outputs, self.weights.tensors, self.optimizer.state_dict()["ipu_state"]
+
+    def _run_on_ranks(self, tensors: list[torch.Tensor], findings: Findings) -> list[torch.Tensor]:
         """Under torchrun, every rank's script goes on from rank 0's results."""
-        state = self.optimizer.state_dict()["ipu_state"] if self._is_training else None
-        return outputs, self.weights.tensors if self._is_training else {}, state
-
-    def _led(self, tensors: list[torch.Tensor], findings: Findings) -> list[torch.Tensor]:
-        result = self.runner.lead(lambda: self._steps(tensors, findings), self._shared)
+        result = self.runner.lead(lambda: self._steps(tensors, findings), self._for_other_ranks)
         if not self.runner.is_follower:
             return result
         outputs, weights, state = result
@@ -216,11 +218,10 @@ class Session:
     def upload(self, buffer_names: list[str] | None = None) -> None:
         """Every replica gets the host's weights, or only the named buffers."""
         self.weights.upload(buffer_names)
-        if self.runner is not self._folded:
+        if self._is_parallel:
             self.runner.refresh()
-        buffers = {n: t for n, t in self.weights.tensors.items() if not isinstance(t, nn.Parameter)}
         for copies in self.runner.replica_buffers.values():
-            for (name, buffer), copy in zip(buffers.items(), copies, strict=True):
+            for (name, buffer), copy in zip(self.weights.buffers.items(), copies, strict=True):
                 if buffer_names is None or name in buffer_names:
                     copy.copy_(buffer)
 
@@ -260,7 +261,9 @@ class Session:
         try:
             with self._on_device():
                 part = self._parts(tensors)[0]
-                found = run_trial(objective, self.weights, part, self._options, self._is_training)
+                found = check_forward(
+                    objective, self.weights, part, self._options, self._is_training
+                )
         finally:
             self.weights.upload()
         # Where there are float16 weights, the core sees to the products itself.
@@ -274,8 +277,8 @@ class Session:
             found.eager_reason = "floating point exceptions or anchored gradients are on"
         if found.eager_reason:
             logger.info("The model stays eager: %s.", found.eager_reason)
-        self._replan(recompute=found.recompute, jit_compile=not found.eager_reason and "auto")
-        for owner, name, value in found.changed_attributes:  # once, as PopTorch's trace does
+        self._replan(recompute=found.recompute, jit_compile=False if found.eager_reason else "auto")
+        for owner, name, value in found.overwritten_attributes:  # once, as PopTorch's trace does
             vars(owner)[name].detach().copy_(value)
         is_plain = not (found.eager_reason or any(found.changed_inputs) or objective.copies_saved)
         objective.takes_shortcuts = is_plain and not (self._scale.is_dynamic or self._groups)
@@ -284,11 +287,7 @@ class Session:
 
     def build(self, tensors: list[torch.Tensor]) -> None:
         """Compiles the step now, if there is a cache to keep it in."""
-        if (
-            not self.runner.plan.cache_dir
-            or self.runner is not self._folded
-            or self.prepare(tensors).eager_reason
-        ):
+        if not self.runner.plan.cache_dir or self.prepare(tensors).eager_reason:
             return
         parts = self._parts(tensors)[: self.layout.accumulation * self.layout.replicas]
         try:
@@ -301,14 +300,14 @@ class Session:
 
     def run(self, tensors: list[torch.Tensor]) -> Any:
         findings = self.prepare(tensors)
-        if self.weights.catch_up() and self.runner is not self._folded:
+        if self.weights.catch_up() and self._is_parallel:
             self.runner.refresh()
         if not self._has_run:
             self._has_run = True
-            self._spread(findings)
+            self._go_parallel(findings)
         try:
             with self._profiled(), self._on_device():
-                outputs = self._led(self._synthetic(tensors), findings)
+                outputs = self._run_on_ranks(self._synthetic(tensors), findings)
         finally:
             if self._is_training:
                 self.weights.note_training()
@@ -337,13 +336,14 @@ class Session:
                 collectors = collectors or [Collector(*selection) for _ in outputs]
                 for collector, output in zip(collectors, outputs, strict=True):
                     collector.add(output)
-            self.timing.add((began, arrived, computed, time.perf_counter()), size * is_fed)
+            if is_fed:
+                self.timing.add((began, arrived, computed, time.perf_counter()), size)
         self.timing.outputs = len(collectors)
         self.timing.select(*selection)
         self.anchors.end_call()
-        constants = findings.constant_outputs if options.output_mode != OutputMode.Sum else []
+        constants = findings.constant_outputs if options.output_mode != OutputMode.Sum else set()
         return [
-            collector.result(is_constant=any(constants[position : position + 1]))
+            collector.result(is_constant=position in constants)
             for position, collector in enumerate(collectors)
         ]
 
@@ -360,10 +360,10 @@ class Session:
                 return self._train(parts) if self._is_training else self.runner.infer(parts)
             except Unsplittable as error:
                 logger.warning("Replicas and stages take turns on one device: %s", error)
-                self._run_on(self._folded)
+                self._run_on(self._serial_runner)
                 return self._step(parts)
         order = list(range(len(parts)))
-        if any(not isinstance(tensor, nn.Parameter) for tensor in self.weights.tensors.values()):
+        if self.weights.buffers:
             order.sort(key=lambda index: index % self.layout.replicas)  # replicas then take turns
         with self.anchors.around_step(self._scale.loss_scaling * self._scale.factor, order):
             return self._train(parts) if self._is_training else self.runner.infer(parts)
@@ -387,8 +387,7 @@ class Session:
         if not mode:
             return tensors
         make: Any = {1: torch.zeros_like, 2: torch.randn_like, 3: torch.rand_like}[mode]
-        calls = self.runner.progress.batches_trained + self.runner.progress.batches_inferred
-        with rng.seeded(self.runner.seed(calls), self.weights.device):
+        with rng.seeded(self.runner.seed(self.steps_done), self.weights.device):
             # Integers may be indices, for which only zero is sure to be valid.
             return [make(t) if t.is_floating_point() else torch.zeros_like(t) for t in tensors]
 

@@ -64,20 +64,20 @@ class Observer:
         pass
 
 
-class _Descent(NamedTuple):
+class _LossOrigin(NamedTuple):
     """How a tensor derives from marked losses. Holding the tensor keeps its id from reuse."""
 
     tensor: torch.Tensor
     losses: frozenset[int]
     is_altered: bool
-    has_more: bool = False  # another trainable term has joined it
+    has_other_term: bool = False  # another trainable term has joined it
 
 
 class ForwardPass(TorchFunctionMode):
     """One micro-batch's pass.
 
     `stand_ins` gives, by `id`, a function that returns the tensor to use in place of another.
-    `placement` is given only in the trial pass of a compilation. `observers` see each call.
+    `placement` is given only in the pass that a compilation makes. `observers` see each call.
     """
 
     def __init__(
@@ -101,11 +101,11 @@ class ForwardPass(TorchFunctionMode):
         self._observers = observers
         self._losses: list[torch.Tensor] = []
         self._intermediates: set[int] = set()
-        self._descents: dict[int, _Descent] = {}
+        self._origins: dict[int, _LossOrigin] = {}
         self._outer: list[ForwardPass | None] = []
 
     @property
-    def is_trial(self) -> bool:
+    def is_compiling(self) -> bool:
         return self.placement is not None
 
     def __enter__(self) -> Self:
@@ -147,7 +147,7 @@ class ForwardPass(TorchFunctionMode):
         if self._finds_loss and not self.is_finished:
             if is_on_device and (func is mark_loss or func in casting.LOSSES):
                 result = self._mark(result, inputs)
-            elif self._descents:
+            elif self._origins:
                 self._follow(func, inputs, result)
         for observer in observers:
             observer.after(func, inputs, result)
@@ -166,44 +166,48 @@ class ForwardPass(TorchFunctionMode):
                 "every later operation must be inside one."
             )
 
-    def _ancestry(self, tensors: Sequence[torch.Tensor]) -> list[_Descent]:
-        return [self._descents[id(tensor)] for tensor in tensors if id(tensor) in self._descents]
+    def _origins_of(self, tensors: Sequence[torch.Tensor]) -> list[_LossOrigin]:
+        return [self._origins[id(tensor)] for tensor in tensors if id(tensor) in self._origins]
 
     def _mark(self, loss: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
-        for descent in self._ancestry(inputs):
-            self._intermediates |= descent.losses
+        for origin in self._origins_of(inputs):
+            self._intermediates |= origin.losses
         # The model gets a copy, so that `loss += penalty` cannot alter what was marked.
         marked = loss.clone()
         result = marked.clone()
-        self._descents[id(result)] = _Descent(result, frozenset([len(self._losses)]), False)
+        self._origins[id(result)] = _LossOrigin(result, frozenset([len(self._losses)]), False)
         self._losses.append(marked)
         return result
 
     def _follow(self, func: Any, inputs: list[torch.Tensor], result: Any) -> None:
-        if not (ancestry := self._ancestry(inputs)):
+        if not (origins := self._origins_of(inputs)):
             return
         name = getattr(func, "__name__", "")
         operation = name.strip("_")
-        losses = frozenset().union(*(descent.losses for descent in ancestry))
-        is_altered = any(descent.is_altered for descent in ancestry) or (
+        losses = frozenset().union(*(origin.losses for origin in origins))
+        is_altered = any(origin.is_altered for origin in origins) or (
             operation in _ARITHMETIC or operation[1:] in _ARITHMETIC  # as in __radd__ and __iadd__
         )
-        others = [t for t in inputs if t.requires_grad and id(t) not in self._descents]
-        has_more = any(descent.has_more for descent in ancestry) or (is_altered and bool(others))
+        others = [t for t in inputs if t.requires_grad and id(t) not in self._origins]
+        has_other_term = any(origin.has_other_term for origin in origins)
+        has_other_term |= is_altered and bool(others)
         for tensor in inputs[:1] if name == "__setitem__" else tensors_in(result):
-            self._descents[id(tensor)] = _Descent(tensor, losses, is_altered, has_more)
+            self._origins[id(tensor)] = _LossOrigin(tensor, losses, is_altered, has_other_term)
 
     def adds_to_loss(self, outputs: Sequence[torch.Tensor]) -> bool:
         """Says whether an output joins the final loss with a term that is not trained on."""
-        return any(d.has_more and d.tensor.requires_grad for d in self._altered_losses(outputs))
+        altered = self._altered_losses(outputs)
+        return any(origin.has_other_term and origin.tensor.requires_grad for origin in altered)
 
     def alters_loss(self, outputs: Sequence[torch.Tensor]) -> bool:
         """Says whether an output comes from arithmetic on the final loss."""
         return bool(self._altered_losses(outputs))
 
-    def _altered_losses(self, outputs: Sequence[torch.Tensor]) -> list[_Descent]:
+    def _altered_losses(self, outputs: Sequence[torch.Tensor]) -> list[_LossOrigin]:
         final = set(self._final_losses())
-        return [d for d in self._ancestry(outputs) if d.is_altered and d.losses & final]
+        return [
+            each for each in self._origins_of(outputs) if each.is_altered and each.losses & final
+        ]
 
     def _final_losses(self) -> list[int]:
         """Returns the positions of the marked losses that feed no other."""
@@ -231,7 +235,7 @@ class ForwardPass(TorchFunctionMode):
 
     def finish(self) -> None:
         self.is_finished = True
-        self._losses, self._descents = [], {}
+        self._losses, self._origins = [], {}
 
 
 def _upstream_nodes(losses: Sequence[torch.Tensor]) -> dict[Any, int]:

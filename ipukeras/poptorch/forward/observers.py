@@ -16,7 +16,7 @@ _COMPARISONS = functions_named(
 _UNINITIALISED = functions_named("empty_like new_empty new_empty_strided")
 
 
-class Survey(Observer):
+class CompilationObserver(Observer):
     """The trial pass's findings: which tensors are constants, and where float16 is used."""
 
     def __init__(self, device: torch.device) -> None:

@@ -132,7 +132,7 @@ def ipu_print_tensor(
         print(f"{label}: {text}" if label else text, file=sys.stderr, flush=True)
 
     result = tensor.clone()
-    if not (forward_pass.is_trial or forward_pass.is_finished):
+    if not (forward_pass.is_compiling or forward_pass.is_finished):
         show(title, tensor)
         if print_gradient and result.requires_grad:
             result.register_hook(lambda gradient: show(f"{title}_gradient", gradient))

@@ -142,7 +142,7 @@ def apply_file(options: OptionGroup, path: str) -> None:
     text = _read(path).replace("\r\n", "\n").replace("\r", "\n")
     lines = [(place, line.strip()) for place, line in enumerate(text.split("\n"), 1)]
     calls = [(place, line) for place, line in lines if line and not line.startswith("#")]
-    # A rehearsal on a copy, so that a bad line leaves the options as they were.
+    # The calls are made on a copy first, so that a bad line leaves the options as they were.
     for target in (copy.deepcopy(options), options):
         for count, (place, line) in enumerate(calls, 1):
             try:
@@ -151,10 +151,10 @@ def apply_file(options: OptionGroup, path: str) -> None:
                 detail = error.msg if isinstance(error, SyntaxError) else str(error)
                 if "was never closed" in detail:
                     detail = "unexpected EOF while parsing"
-                note = f"\n(line {place}, counting blank lines and comments)" * (place != count)
+                note = f"\n(line {place}, counting blank lines and comments)"
                 raise ConfigFileError(
                     f"{type(error).__name__} at line {count} of {os.path.basename(path)}: "
-                    f"{detail}\n> options.{line[:200]}{note}"
+                    f"{detail}\n> options.{line[:200]}{note if place != count else ''}"
                 ) from None
 
 

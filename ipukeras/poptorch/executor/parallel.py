@@ -10,7 +10,7 @@ from ipukeras.compiler_core import GridRunner, Launch, Objective, Plan, Report, 
 from ipukeras.poptorch.options import Options
 
 
-def spread_plan(plan: Plan, stages: tuple[str, ...], options: Options) -> Plan | None:
+def parallel_plan(plan: Plan, stages: tuple[str, ...], options: Options) -> Plan | None:
     """None if there are not the processes for it. Without enough for both, replicas come first."""
     launch, device = Launch.find(), plan.device
     gpus = torch.cuda.device_count() - (device.index or 0) if device.type == "cuda" else 0
@@ -18,16 +18,17 @@ def spread_plan(plan: Plan, stages: tuple[str, ...], options: Options) -> Plan |
         device = torch.device("cuda", launch.local_rank if launch else 0)
     location = options.TensorLocations.toDict().get("location_optimizer", {})
     shards = location.get("useReplicatedTensorSharding") and plan.replicas > 1
+    shard = "optimizer" if shards else None
     for pipeline in (stages, ()):
         size = plan.replicas * (len(pipeline) + 1)
-        if size > 1 and (size == launch.size if launch else size <= gpus):
-            shard = "optimizer" if shards else None
+        fits = size == launch.size if launch else size <= gpus
+        if size > 1 and fits:
             return dataclasses.replace(plan, pipeline=pipeline, shard=shard, device=device)
     return None
 
 
-class SpreadRunner(GridRunner):
-    """As `FoldedRunner`, in which micro-batch i is that of replica i % replicas."""
+class ParallelRunner(GridRunner):
+    """As `SerialRunner`, in which micro-batch i is that of replica i % replicas."""
 
     replica_buffers: Any = {}  # noqa: RUF012
 

@@ -15,7 +15,8 @@ from ipukeras.poptorch.executor.batching import on_device
 from ipukeras.poptorch.executor.device_copy import DeviceCopy
 from ipukeras.poptorch.executor.objective import ABSENT, MarkedLoss, Part
 from ipukeras.poptorch.forward.casting import tensors_in
-from ipukeras.poptorch.forward.observers import Survey
+from ipukeras.poptorch.forward.forward_pass import ForwardPass
+from ipukeras.poptorch.forward.observers import CompilationObserver
 from ipukeras.poptorch.forward.placement import Placement
 from ipukeras.poptorch.options import Options
 from ipukeras.poptorch.options.strategies import PipelinedExecution
@@ -30,23 +31,26 @@ _NORMS = (
 
 @dataclasses.dataclass
 class Findings:
+    """The compilation's pass learns these facts about `forward`."""
+
     eager_reason: str | None
     recompute: Any
     has_half_products: bool
     changed_inputs: list[bool]  # in place
-    constant_outputs: list[bool]
+    constant_outputs: set[int]  # by position
     stages: tuple[str, ...]
-    changed_attributes: list[tuple[nn.Module, str, torch.Tensor]]  # tensors, changed in place
+    overwritten_attributes: list[tuple[nn.Module, str, torch.Tensor]]  # with their new values
 
 
-def run_trial(
+def check_forward(
     objective: MarkedLoss, weights: DeviceCopy, part: Part, options: Options, is_training: bool
 ) -> Findings:
     """Call it with the device's attributes installed, and upload the weights again afterwards."""
     module, strategy = objective.module, options._execution_strategy
-    placement, survey = Placement(strategy), Survey(weights.device)
-    entries, constants = weights.entries(), _constants(weights)
-    before = [dict(attributes) for _, attributes in weights.attributes]
+    is_pipelined = isinstance(strategy, PipelinedExecution)
+    placement, observer = Placement(strategy), CompilationObserver(weights.device)
+    entries = weights.entries()
+    snapshots = [_Snapshot(owner, attributes) for owner, attributes in weights.attributes]
     inputs = [on_device(tensor, weights.device, copy=True) for tensor in part[0]]
     versions = list(map(tensor_version, inputs))
     results = []
@@ -62,83 +66,81 @@ def run_trial(
             torch.set_grad_enabled(is_training),
             torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor),
         ):
-            results.append(objective.forward((inputs, part[1]), [survey], placement))
+            results.append(objective.forward((inputs, part[1]), [observer], placement))
 
     try:
         with rng.seeded(0, weights.device):
-            observed = marks.observe_marks(
-                module, forward, isinstance(strategy, PipelinedExecution)
-            )
+            observed = marks.observe_marks(module, forward, is_pipelined)
     finally:
-        objective.close_census()
+        objective.close_counter()
     forward_pass, outputs = results[0]
     _check_tables(entries, weights.entries())
     if is_training:
-        forward_pass.loss()
-        if forward_pass.adds_to_loss(outputs):
-            raise Error(
-                "The model returns its loss combined with another term, which would not be trained "
-                "on. Pass the result to poptorch.identity_loss, or detach that term."
-            )
-        if forward_pass.alters_loss(outputs):
-            logger.warning(
-                "The model returns the result of arithmetic on its loss, but trains on the loss "
-                "as it was before. To train on the result, pass it to poptorch.identity_loss."
-            )
-        if objective.census and not objective.census.tracked:
+        _check_loss(forward_pass, outputs)
+        if objective.counter and not objective.counter.tracked:
             raise Error("Automatic loss scaling needs float16 gradients, and the model has none.")
     forward_pass.finish()
-    if isinstance(strategy, PipelinedExecution):
+    if is_pipelined:
         _check_pipeline(placement.stage_count, options, is_training)
-    objective.constants = [entry for entry in constants if _has_changed(*entry)]
-    objective.constants += _filled_attributes(weights, before)
+
+    changes = [(snapshot, name) for snapshot in snapshots for name in snapshot.changed_names()]
+    objective.constants = [(each.attributes, name, each.value(name)) for each, name in changes]
+    objective.copies_saved = any(tensor_version(tensor) != version for tensor, version in saved)
+    changed_inputs = [tensor_version(t) != v for t, v in zip(inputs, versions, strict=True)]
     reason = forward_pass.eager_reason
-    if objective.constants:
-        reason = f"forward changes the attribute {objective.constants[0][1]}"
+    if changes:
+        reason = f"forward changes the attribute {changes[0][1]}"
     if objective.output_nest.holds_objects():
         reason = "forward returns objects that may hide tensors"
-    changed_inputs = [tensor_version(t) != v for t, v in zip(inputs, versions, strict=True)]
     if any(changed_inputs) and weights.device.type != "cpu":
         reason = "forward changes its inputs"
-    objective.copies_saved = any(tensor_version(tensor) != version for tensor, version in saved)
     # A second run would repeat such changes, or start from what they left.
-    has_effects = objective.constants or any(changed_inputs) or objective.copies_saved
+    has_effects = changes or any(changed_inputs) or objective.copies_saved
     return Findings(
         reason,
         _recomputed(module, observed, options) if is_training and not has_effects else None,
-        survey.has_half_products,
+        observer.has_half_products,
         changed_inputs,
-        [survey.is_constant(output) for output in outputs],
+        {position for position, output in enumerate(outputs) if observer.is_constant(output)},
         observed.stages,
         [
-            (owner, name, attributes[name].clone())
-            for (owner, attributes), old in zip(weights.attributes, before, strict=True)
-            for name, value in attributes.items()
-            if isinstance(value, torch.Tensor) and value is old.get(name)
-            if any(table is attributes and key == name for table, key, _ in objective.constants)
+            (snapshot.owner, name, snapshot.attributes[name].clone())
+            for snapshot, name in changes
+            if snapshot.holds_same_object(name)
         ],
     )
 
 
-def _constants(weights: DeviceCopy) -> list[tuple[dict[str, Any], str, Any]]:
-    return [
-        (attributes, name, value.clone() if isinstance(value, torch.Tensor) else value)
-        for _, attributes in weights.attributes
-        for name, value in attributes.items()
-        if isinstance(value, torch.Tensor | int | float)
-    ]
+def _check_loss(forward_pass: ForwardPass, outputs: list[torch.Tensor]) -> None:
+    forward_pass.loss()
+    if forward_pass.adds_to_loss(outputs):
+        raise Error(
+            "The model returns its loss combined with another term, which would not be trained "
+            "on. Pass the result to poptorch.identity_loss, or detach that term."
+        )
+    if forward_pass.alters_loss(outputs):
+        logger.warning(
+            "The model returns the result of arithmetic on its loss, but trains on the loss "
+            "as it was before. To train on the result, pass it to poptorch.identity_loss."
+        )
 
 
-def _filled_attributes(
-    weights: DeviceCopy, before: list[dict[str, Any]]
-) -> list[tuple[dict[str, Any], str, Any]]:
-    """Attributes that were None or absent, and in which `forward` has left tensors."""
-    return [
-        (attributes, name, old.get(name, ABSENT))
-        for (_, attributes), old in zip(weights.attributes, before, strict=True)
-        for name, value in attributes.items()
-        if old.get(name) is None and tensors_in(value)
-    ]
+class _Snapshot:
+    """A snapshot remembers one submodule's attributes as they were before the pass."""
+
+    def __init__(self, owner: nn.Module, attributes: dict[str, Any]) -> None:
+        self.owner, self.attributes, self._before = owner, attributes, dict(attributes)
+        self._copies = {k: v.clone() for k, v in attributes.items() if isinstance(v, torch.Tensor)}
+
+    def value(self, name: str) -> Any:
+        return self._copies.get(name, self._before.get(name, ABSENT))
+
+    def holds_same_object(self, name: str) -> bool:
+        return self.attributes.get(name) is self._before.get(name)
+
+    def changed_names(self) -> list[str]:
+        names = self._before | self.attributes
+        return [name for name in names if _has_changed(self.value(name), self.attributes.get(name))]
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -147,11 +149,12 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(((first == second) | ((first != first) & (second != second))).all())
 
 
-def _has_changed(attributes: dict[str, Any], name: str, before: Any) -> bool:
-    now = attributes.get(name)
+def _has_changed(before: Any, now: Any) -> bool:
     if isinstance(before, torch.Tensor):
         return not (isinstance(now, torch.Tensor) and _equal(now, before))
-    return now is not before and (isinstance(now, torch.Tensor) or now != before)
+    if isinstance(before, int | float):
+        return now is not before and (isinstance(now, torch.Tensor) or now != before)
+    return (before is None or before is ABSENT) and bool(tensors_in(now))
 
 
 def _check_tables(before: dict[str, Any], after: dict[str, Any]) -> None:
@@ -191,12 +194,12 @@ def _recomputed(module: nn.Module, observed: marks.ObservedMarks, options: Optio
     """The value of `Plan.recompute`."""
     choice = options._Popart.options.get("autoRecomputation", _PIPELINE)
     choice = getattr(choice, "value", choice)
-    layers = {name: layer for name, layer in module.named_modules() if name}
     if choice == _NO_RECOMPUTE:
         return None
     if choice == _NORM_ONLY:
-        names = [name for name, layer in layers.items() if isinstance(layer, _NORMS)]
+        names = [name for name, sub in module.named_modules() if name and isinstance(sub, _NORMS)]
         return tuple(map(glob.escape, names))
     if observed.recompute or choice == _PIPELINE:
         return tuple(map(glob.escape, observed.recompute))
-    return any(next(layer.parameters(), None) is not None for layer in layers.values()) or None
+    has_weights = any(list(layer.parameters()) for layer in module.children())
+    return True if has_weights else None
