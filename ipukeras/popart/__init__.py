@@ -1,4 +1,4 @@
-"""PopART's Python interface: build or load an ONNX graph, and train it on the compiler core."""
+"""This is PopART's Python interface. It builds or loads an ONNX graph, and trains it."""
 
 import importlib
 import importlib.util

@@ -116,7 +116,7 @@ class Builder:
         return self._place(IPU_NUMBER, *arguments)
 
     def pipelineStage(self, *arguments: Any) -> Any:
-        """As `virtualGraph`, for the stage's number."""
+        """Places nodes in a pipeline stage, with the same arguments as `virtualGraph`."""
         return self._place(PIPELINE_STAGE, *arguments)
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""`If`, `Loop` and `Scan`. A body is a function from a list of tensors to another.
+"""These functions run `If`, `Loop` and `Scan`. A body maps a list of tensors to another.
 
 While a session is made, whatever depends on its inputs is on the meta device, and has no value.
 """

@@ -1,4 +1,4 @@
-"""What a session reads and returns: tensor descriptions, anchors and their arrays."""
+"""These classes describe what a session reads and returns: tensors, anchors and their arrays."""
 
 import itertools
 import math
@@ -39,7 +39,7 @@ def element_type(name: str) -> tuple[int, torch.dtype]:
 
 
 class TensorInfo:
-    """The element type, such as "FLOAT" or "INT32", and the shape of one micro-batch."""
+    """Holds the element type, such as "FLOAT" or "INT32", and the shape of one micro-batch."""
 
     def __init__(self, dataType: str, shape: Sequence[int]) -> None:
         self.onnx_type, self.torch_type = element_type(dataType)
@@ -56,7 +56,7 @@ class TensorInfo:
         return TYPE_NAMES[self.torch_type]
 
     def data_type_lcase(self) -> str:
-        """NumPy's name for the type."""
+        """Returns NumPy's name for the type."""
         return str(self.torch_type).removeprefix("torch.")
 
     def __repr__(self) -> str:
@@ -76,7 +76,7 @@ class InputShapeInfo:
 
 
 class AnchorReturnType:
-    """Which of a tensor's values a step returns: "All", "Final", "Sum" or ("EveryN", n)."""
+    """Says which of a tensor's values a step returns: "All", "Final", "Sum" or ("EveryN", n)."""
 
     def __init__(self, kind: str, returnPeriod: int | None = None) -> None:
         self.kind = str(kind).lower()
@@ -110,7 +110,7 @@ class AnchorReturnType:
 
 
 class DataFlow:
-    """The device iterations of one `run`, and the tensors that it returns."""
+    """Holds the device iterations of one `run`, and the tensors that it returns."""
 
     def __init__(
         self,
@@ -143,14 +143,14 @@ class DataFlow:
 
 
 class PyStepIO:
-    """The arrays of one `run`. They are not copied: refilling an input in place is seen."""
+    """Holds the arrays of one `run`. They are not copied, so an input may be refilled in place."""
 
     def __init__(self, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]) -> None:
         self.inputs, self.outputs = dict(inputs), dict(outputs)
 
 
 class PyWeightsIO:
-    """The arrays of `readWeights` and `writeWeights`, by tensor id."""
+    """Holds the arrays of `readWeights` and `writeWeights`, by tensor id."""
 
     def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
         self.weights = dict(weights)

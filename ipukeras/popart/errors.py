@@ -1,4 +1,4 @@
-"""PopART's exception, and the checks that several of its classes share."""
+"""This module holds PopART's exception, and the checks that several of its classes make."""
 
 import difflib
 import numbers
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class popart_exception(RuntimeError):
-    """A mistake in a graph, an option or the data given to a session."""
+    """It reports a mistake in a graph, an option or the data given to a session."""
 
 
 def positive_count(name: str, value: Any) -> int:

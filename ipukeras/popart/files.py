@@ -1,4 +1,4 @@
-"""Reading and writing ONNX models."""
+"""These functions read and write ONNX models."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ MAX_FILE_BYTES = 2**31 - 1
 
 
 def label(source: ModelSource) -> str:
-    """How errors name a model."""
+    """Returns the words by which errors name a model."""
     return f"Model {os.fspath(source)!r}" if isinstance(source, str | os.PathLike) else "The model"
 
 
@@ -67,7 +67,7 @@ def read_model(source: ModelSource) -> ModelProto:
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """With those in the bodies of branches and loops."""
+    """Yields the graph's nodes, with those in the bodies of branches and loops."""
     for node in graph.node:
         yield node
         for attribute in node.attribute:

@@ -1,4 +1,4 @@
-"""A program as a torch module, cut into the segments that the core can recompute."""
+"""A program becomes a torch module, cut into the segments that the core can recompute."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ PRODUCTS = {"Conv", "Gemm", "MatMul"}
 
 
 class Segment(nn.Module):
-    """Consecutive steps. Each value is let go as soon as nothing more reads it."""
+    """Runs consecutive steps. Each value is let go as soon as nothing more reads it."""
 
     def __init__(self, steps: Sequence[Step], read_later: set[str]) -> None:
         super().__init__()
@@ -89,7 +89,7 @@ class GraphModule(nn.Module):
         )
 
     def tensors(self) -> dict[str, Tensor]:
-        """The initializers and constants in use, by id."""
+        """Returns the initializers and constants in use, by id."""
         return {name: getattr(self, attribute) for name, attribute in self.attributes.items()}
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -129,11 +129,11 @@ class GraphObjective(Objective):
         return Result(loss, {}, values | copies)
 
     def users_code(self, batch: Any, denominators: Numbers | None) -> None:
-        """A graph runs none."""
+        """A graph runs no code of the user's."""
 
 
 def _tap(value: Tensor) -> tuple[Tensor, Tensor]:
-    """A stand-in for `value`, and a tensor that the backward pass fills with its gradient."""
+    """Returns a stand-in for `value`, and a tensor that will receive its gradient."""
     gradient = torch.zeros_like(value)
     value = value.view_as(value) if value.requires_grad else value.detach().requires_grad_()
 
@@ -156,7 +156,7 @@ def _running_statistics(steps: list[Step], program: Program) -> dict[str, str]:
 
 
 def _recomputed_spans(steps: list[Step], kind: RecomputationType) -> list[range]:
-    """The runs of steps whose activations are dropped. The inputs of each run are kept."""
+    """Returns the runs of steps whose activations are dropped. The inputs of each run are kept."""
     if kind == RecomputationType.NoRecompute or not steps:
         return []
     if kind == RecomputationType.NormOnly:

@@ -1,4 +1,4 @@
-"""Operators of neural networks: convolution, pooling, normalisation, dropout and losses.
+"""These operators are the layers of networks: convolution, pooling, norms, dropout and losses.
 
 See `operators.py` for how a function's signature maps to an ONNX node.
 """
@@ -35,7 +35,7 @@ def padded(x: Tensor, before: Ints, after: Ints, value: float = 0.0) -> Tensor:
 
 
 class _Window:
-    """A sliding window, with ONNX's defaults and automatic padding worked out."""
+    """Describes a sliding window, with ONNX's defaults and automatic padding worked out."""
 
     def __init__(
         self, x: Tensor, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
@@ -59,7 +59,7 @@ class _Window:
             raise ValueError(f"auto_pad={auto_pad!r} is not one of ONNX's")
 
     def overhang(self, ceil_mode: int) -> list[int]:
-        """How far past the padding the last window reaches. It must start before the padding."""
+        """Returns how far past the padding the last window reaches, if it starts before that."""
         result = []
         for axis, (size, stride) in enumerate(zip(self.sizes, self.strides, strict=True)):
             room = self.before[axis] + size + self.after[axis] - self.spans[axis]
@@ -355,7 +355,7 @@ def nll_loss(
     inputIsLogProbability: int = 0,
     reduction: str = "Mean",
 ) -> Tensor:
-    """Graphcore's loss: classes are on the last axis, and nothing is normalised."""
+    """Computes Graphcore's loss, which has the classes on the last axis and normalises nothing."""
     if labels.is_floating_point() or labels.shape != probabilities.shape[:-1]:
         raise ValueError(f"the labels must be integers of shape {list(probabilities.shape[:-1])}")
     labels = labels.long()

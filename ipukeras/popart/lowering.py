@@ -39,7 +39,7 @@ FIRST_OUTPUT_ONLY = {"LayerNormalization"}
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One node. An empty id stands for an optional tensor that is left out."""
+    """A step runs one node. An empty id stands for an optional tensor that is left out."""
 
     operator: str
     description: str
@@ -67,7 +67,7 @@ class Step:
 
 
 class Program:
-    """A model's steps, with its tensors sorted into inputs, weights and constants."""
+    """A program holds a model's steps, and sorts its tensors into inputs, weights and constants."""
 
     def __init__(
         self, source: files.ModelSource, shapes: InputShapeInfo | None, training: bool
@@ -111,7 +111,7 @@ class Program:
         return TensorInfo(TYPE_NAMES[self.examples[name].dtype], self.examples[name].shape)
 
     def steps_for(self, names: Iterable[str]) -> list[Step]:
-        """The steps that these tensors need, in order."""
+        """Returns the steps that these tensors need, in order."""
         needed, steps = set(names), []
         for step in reversed(self.steps):
             if needed.intersection(step.outputs) - {""}:
@@ -120,7 +120,7 @@ class Program:
         return steps[::-1]
 
     def differentiated(self, loss: str) -> set[str]:
-        """The tensors through which the gradient of `loss` flows."""
+        """Returns the tensors through which the gradient of `loss` flows."""
         reached = {loss}
         for step in reversed(self.steps):
             if step.operator != "Detach" and reached.intersection(step.outputs):
@@ -227,7 +227,7 @@ class Program:
         } - settings
 
     def _frozen_names(self) -> set[str]:
-        """Weights that can be read and written, but that the exported module did not train."""
+        """Returns the weights that the exported module did not train. They can still be written."""
         graph = self.structure.graph
         notes = {entry.key: entry.value for entry in self.structure.metadata_props}
         try:
@@ -249,7 +249,7 @@ class Program:
         return frozen
 
     def _settings(self, node: NodeProto) -> dict[str, str]:
-        """The node's inputs that its function takes as Python values, by keyword."""
+        """Returns the node's inputs that its function takes as Python values, by keyword."""
         if node.domain == GRAPHCORE or node.op_type == "Clip":
             return {}
         schema = onnx.defs.get_schema(node.op_type, self.opsets[""])

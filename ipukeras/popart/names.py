@@ -1,4 +1,4 @@
-"""PopART's logger, and the prefixes that it reserves for an optimizer's scalars."""
+"""This module holds PopART's logger, and the prefixes that PopART reserves for its tensors."""
 
 import logging
 import re
@@ -28,7 +28,7 @@ def getLogger(name: str = "all") -> Logger:
 
 
 def reserved_prefix(function: str) -> str | None:
-    """What a function such as `reservedDefaultLearningRatePrefix` returns."""
+    """Returns the prefix that a function such as `reservedGradientPrefix` gives, if it is one."""
     found = re.fullmatch(r"reserved(Default|Specific)?(\w+)Prefix", function)
     if not found:
         return None

@@ -1,4 +1,4 @@
-"""The table of supported operators, each a torch function.
+"""This table gives a torch function for each supported operator.
 
 A function's positional parameters are the node's tensors. Its keyword-only parameters are
 attributes, or inputs that must be constant; so `axes` arrives alike from the opsets that make it
@@ -201,7 +201,7 @@ def _argmin(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: i
 def _top_k(
     x: Tensor, *, K: Ints = (), k: int = 0, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
-    """Always sorted, with ties in their order."""
+    """Sorts always, and leaves ties in their order."""
     found = x.sort(dim=axis, descending=bool(largest), stable=True)
     return [each.narrow(axis, 0, K[0] if K else k) for each in found]
 

@@ -1,4 +1,4 @@
-"""`builder.aiOnnx` and `builder.aiGraphcore`: one method for each operator."""
+"""`builder.aiOnnx` and `builder.aiGraphcore` have one method for each operator."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ AddNode = Callable[..., list[str]]  # the builder's `_add_node`
 
 
 class OnnxOpset:
-    """ONNX's operators in lower case, such as `conv([x, w], pads=[1, 1, 1, 1])`.
+    """Offers ONNX's operators in lower case, such as `conv([x, w], pads=[1, 1, 1, 1])`.
 
     After the list of ids come, by position or name: `num_outputs`, where the operator can have
     several (it then returns a list); the required attributes; the others, in alphabetical order;
@@ -94,7 +94,7 @@ def _attribute(schema: OpSchema, name: str, value: Any) -> Any:
 
 
 class GraphcoreOpset:
-    """Graphcore's own operators. Each takes a list of ids first."""
+    """Offers Graphcore's own operators. Each takes a list of ids first."""
 
     def __init__(self, add_node: AddNode) -> None:
         self._add_node = add_node
@@ -148,7 +148,7 @@ class GraphcoreOpset:
         return self._add("Detach", args, debugContext)
 
     def gelu(self, args: Sequence[str], debugContext: str = "") -> str:
-        """The tanh approximation."""
+        """Adds a GELU in the tanh approximation."""
         return self._add("Gelu", args, debugContext)
 
     def scale(self, args: Sequence[str], scale: float, debugContext: str = "") -> str:

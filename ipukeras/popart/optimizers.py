@@ -1,4 +1,4 @@
-"""PopART's optimizers: their settings, and the core's rule and state that each stands for."""
+"""PopART's optimizers hold settings, and name the core's rule that each of them stands for."""
 
 import math
 import numbers
@@ -46,7 +46,7 @@ class CombinedSGDRule(rules.ScaledSGDRule):
 
 
 class Optimizer:
-    """Settings as `{key: (value, isConst)}`. Any value may change, whatever `isConst` says."""
+    """Holds settings as `{key: (value, isConst)}`. All may change, whatever `isConst` says."""
 
     rule: ClassVar[Rule]
     defaults: ClassVar[dict[str, float]]
@@ -120,7 +120,7 @@ class ConstSGD(SGD):
 
 
 class Adam(Optimizer):
-    """Adam with decoupled weight decay, which torch calls AdamW."""
+    """PopART's Adam decouples its weight decay, as torch's AdamW does."""
 
     rule = rules.AdamRule()
     defaults: ClassVar = {

@@ -1,4 +1,4 @@
-"""Session options and devices."""
+"""These classes describe a session's options and its device."""
 
 import copy
 import dataclasses
@@ -37,7 +37,7 @@ class SubgraphCopyingStrategy(enum.IntEnum):
 
 
 class AccumulateOuterFragmentSchedule(enum.IntEnum):
-    """For PopTorch scripts, which pass it to `Options._Popart.set`."""
+    """PopTorch scripts pass these values to `Options._Popart.set`."""
 
     Scheduler = 0
     Serial = 1
@@ -75,7 +75,7 @@ HARDWARE_OPTIONS: dict[str, Any] = {
 
 @dataclasses.dataclass
 class SessionOptions:
-    """How a session executes its graph. A session reads these once, when it is made."""
+    """Says how a session executes its graph. A session reads these once, when it is made."""
 
     enableGradientAccumulation: bool = False
     accumulationFactor: int = 1
@@ -131,7 +131,7 @@ def checked_options(options: SessionOptions | None, training: bool) -> SessionOp
 
 @dataclasses.dataclass(frozen=True)
 class DeviceInfo:
-    """The torch device that stands in for any number of IPUs."""
+    """Names the torch device that stands in for any number of IPUs."""
 
     torch_device: str
 
@@ -163,7 +163,7 @@ class VariableRetrievalMode(enum.IntEnum):
 
 @dataclasses.dataclass
 class CommGroup:
-    """Which replicas share something."""
+    """Says which replicas share something."""
 
     type: CommGroupType = CommGroupType.All
     replicaGroupSize: int = 0
@@ -171,7 +171,7 @@ class CommGroup:
 
 @dataclasses.dataclass
 class VariableSettings:
-    """Which replicas share a weight."""
+    """Says which replicas share a weight."""
 
     sharedVariableDomain: CommGroup = dataclasses.field(default_factory=CommGroup)
     retrievalMode: VariableRetrievalMode = VariableRetrievalMode.OnePerGroup

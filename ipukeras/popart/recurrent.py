@@ -1,4 +1,4 @@
-"""`RNN`, `GRU` and `LSTM`, step by step, which also lets them be compiled."""
+"""`RNN`, `GRU` and `LSTM` run step by step, which also lets them be compiled."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,7 +56,7 @@ def _run(
     direction: str,
     layout: int,
 ) -> tuple[Tensor, ...]:
-    """The outputs of all steps, and each last state. A row rests beyond its length."""
+    """Returns all the steps' outputs and each last state. A row's state stops at its length."""
     x = x.transpose(0, 1) if layout else x
     outputs, ends = [], []
     for way in range(len(w)):

@@ -1,4 +1,4 @@
-"""`Resize` and `Upsample`. They work along one axis at a time, with fixed weights."""
+"""`Resize` and `Upsample` work along one axis at a time, with fixed weights."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ _ROUNDINGS: dict[str, Callable[..., Any]] = {
 
 
 def _sources(how: str, size: int, count: int, scale: float, roi: Sequence[float]) -> np.ndarray:
-    """Where each of `count` outputs lies among the `size` inputs."""
+    """Returns where each of `count` outputs lies among the `size` inputs."""
     at, exact = np.arange(count, dtype=np.float64), size * scale
     if how == "tf_crop_and_resize":
         fraction = at / (exact - 1) if count > 1 else at + 0.5
@@ -45,7 +45,7 @@ def _cubic(x: np.ndarray, a: float) -> np.ndarray:
 def _taps(
     sources: np.ndarray, size: int, mode: str, stretch: float, a: float, excludes: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each output, the positions that it reads and their weights."""
+    """Returns the positions that each output reads, and their weights."""
     reach = math.ceil((2 if mode == "cubic" else 1) / stretch)
     places = np.floor(sources)[:, None] + np.arange(1 - reach, reach + 1)
     distances = np.abs(places - sources[:, None]) * stretch

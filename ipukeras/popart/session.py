@@ -1,4 +1,4 @@
-"""What all sessions do: feed the core's runner, fill the anchors, and read and write weights."""
+"""Every session feeds the core's runner, fills the anchors, and reads and writes weights."""
 
 import os
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ Tensors = dict[str, Tensor]
 
 
 class Session:
-    """A graph on a device. There is one copy of the weights, so nothing can be out of date."""
+    """A session runs a graph on a device. It has one copy of the weights, never out of date."""
 
     _module: GraphModule
     _runner: LocalRunner
@@ -63,7 +63,7 @@ class Session:
         self._program = Program(model, shapes, training)
 
     def getInfo(self, id: str) -> TensorInfo:
-        """The type and shape that a tensor has in one micro-batch."""
+        """Returns the type and shape that a tensor has in one micro-batch."""
         return self._program.info(id)
 
     def prepareDevice(self) -> None:
@@ -146,11 +146,11 @@ class Session:
         self._assign(arrays)
 
     def _iterate(self, parts: list[Tensors], iteration: int) -> list[Tensors]:
-        """One device iteration. Returns each part's anchored values."""
+        """Runs one device iteration, and returns each part's anchored values."""
         raise NotImplementedError
 
     def _stored(self) -> Tensors:
-        """The live tensors that `modelToHost` writes, in its order."""
+        """Returns the live tensors that `modelToHost` writes, in its order."""
         live = self._module.tensors()
         return {name: live.get(name, tensor) for name, tensor in self._program.initializers.items()}
 

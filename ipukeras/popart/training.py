@@ -1,4 +1,4 @@
-"""The session that trains."""
+"""This module holds the session that trains."""
 
 import copy
 import dataclasses
@@ -119,7 +119,7 @@ class TrainingSession(Session):
         return copy.deepcopy(optimizer)
 
     def _gradient_source(self, name: str) -> str | None:
-        """The tensor whose gradient the anchor `name` shows, if it shows one."""
+        """Returns the tensor whose gradient the anchor `name` shows, if it shows one."""
         for prefix, sources in [(GRADIENT, self._differentiated), (ACCUM, self._trained)]:
             if name not in self._program.examples and name.startswith(prefix):
                 source = name.removeprefix(prefix)

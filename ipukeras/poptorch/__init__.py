@@ -1,4 +1,4 @@
-"""PopTorch 3.3's interface on stock PyTorch. It drives no IPU. See docs/poptorch.md."""
+"""This is PopTorch 3.3's interface on stock PyTorch. It drives no IPU. See docs/poptorch.md."""
 
 from ipukeras.poptorch import enums, optim, options, poptorch_core, profiling, testing
 from ipukeras.poptorch._errors import Error, RecoverableError, UnrecoverableError

@@ -1,4 +1,4 @@
-"""`python -m ipukeras.poptorch script.py [args]`: runs a script that imports poptorch or popart."""
+"""`python -m ipukeras.poptorch script.py [args]` runs a script that imports poptorch or popart."""
 
 import os
 import runpy

@@ -1,4 +1,4 @@
-"""PopTorch's exceptions, and the argument checks that PopTorch makes with `assert`."""
+"""Holds PopTorch's exceptions, and the argument checks that PopTorch makes with `assert`."""
 
 import numbers
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Error(RuntimeError):
-    """A model or option that cannot be compiled or run."""
+    """It reports a model or an option that cannot be compiled or run."""
 
     def __init__(self, message: str = "", type: str = "poptorch_py_error", location: str = ""):
         super().__init__(message)
@@ -19,13 +19,13 @@ class Error(RuntimeError):
 
 
 class RecoverableError(Error):
-    """An IPU fault that a reset would clear. Scripts may catch it; nothing here raises it."""
+    """A reset would clear this IPU fault. Scripts may catch it; nothing here raises it."""
 
     recovery_action = ""
 
 
 class UnrecoverableError(Error):
-    """An IPU fault that needs an operator. Scripts may catch it; nothing here raises it."""
+    """This IPU fault needs an operator. Scripts may catch it; nothing here raises it."""
 
 
 def require(condition: object, message: str) -> None:

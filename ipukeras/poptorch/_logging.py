@@ -1,4 +1,4 @@
-"""PopTorch's log: standard error, at the level of `POPTORCH_LOG_LEVEL` or `setLogLevel`."""
+"""PopTorch logs to standard error, at the level of `POPTORCH_LOG_LEVEL` or `setLogLevel`."""
 
 import logging
 import os

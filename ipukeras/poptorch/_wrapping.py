@@ -1,4 +1,4 @@
-"""The functions that make executors, and those that ask about hardware."""
+"""These functions make executors, and answer questions about hardware."""
 
 import os
 from collections.abc import Callable
@@ -24,14 +24,14 @@ def trainingModel(
     options: Options | None = None,
     optimizer: torch.optim.Optimizer | None = None,
 ) -> PoplarExecutor:
-    """An executor whose calls train on the loss in `forward`, by default with SGD(lr=0.01)."""
+    """Returns an executor that trains on the loss in `forward`, by default with SGD(lr=0.01)."""
     return PoplarExecutor(_module_of(model), options, training=True, optimizer=optimizer)
 
 
 def inferenceModel(
     model: nn.Module | PoplarExecutor, options: Options | None = None
 ) -> PoplarExecutor:
-    """An executor whose calls run `forward`. It does not call `eval()`."""
+    """Returns an executor whose calls run `forward`. It does not call `eval()`."""
     return PoplarExecutor(_module_of(model), options, training=False)
 
 
@@ -52,7 +52,7 @@ def trainingModelWithLoss(
     options: Options | None = None,
     optimizer: torch.optim.Optimizer | None = None,
 ) -> PoplarExecutor:
-    """An executor that takes (input, target) and returns (output, loss)."""
+    """Returns an executor that takes (input, target) and returns (output, loss)."""
     model = _module_of(model)
     return PoplarExecutor(_ModelWithLoss(model, loss), options, True, optimizer, user_model=model)
 
@@ -64,7 +64,7 @@ def load(
     model: nn.Module | None = None,
     loss: Callable[[Any, Any], torch.Tensor] | None = None,
 ) -> PoplarExecutor:
-    """The compiled executor in a file. No code in the file is run.
+    """Returns the compiled executor in a file. No code in the file is run.
 
     `model` receives the stored weights, and takes the stored module's place. `loss` takes the
     place of the one that `trainingModelWithLoss` was given.
@@ -100,11 +100,11 @@ def load(
 
 
 def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
-    """False, unless `IPUKERAS_PRETEND_IPU=1` is set for a script that exits without hardware."""
+    """Returns False, unless `IPUKERAS_PRETEND_IPU=1` is set for a script that needs hardware."""
     require_int("num_ipus", num_ipus)
     return os.environ.get("IPUKERAS_PRETEND_IPU") == "1"
 
 
 def ipuHardwareVersion() -> int:
-    """0, which means no IPU, or 2 under `IPUKERAS_PRETEND_IPU=1`."""
+    """Returns 0, which means no IPU, or 2 under `IPUKERAS_PRETEND_IPU=1`."""
     return 2 if ipuHardwareIsAvailable() else 0

@@ -1,4 +1,4 @@
-"""Annotations that divide a model into blocks. They do nothing outside an executor or `Model`."""
+"""These marks divide a model into blocks. They do nothing outside an executor or `Model`."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ def _mark(user_id: Any, ipu_id: int | None) -> marks.StageMark:
 
 
 class Block(nn.Module):
-    """A context whose operations form the block `user_id`, placed on IPU `ipu_id`."""
+    """The operations inside this context form the block `user_id`, placed on IPU `ipu_id`."""
 
     def __init__(self, user_id: str | None = None, ipu_id: int | None = None) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class Block(nn.Module):
 
 
 def BlockFunction(user_id: str | None = None, ipu_id: int | None = None) -> Callable[[F], F]:
-    """A decorator that runs a function inside a `Block`."""
+    """Returns a decorator that runs a function inside a `Block`."""
     block = Block(user_id, ipu_id)
 
     def decorate(function: F) -> Any:
@@ -72,7 +72,7 @@ class _Function(nn.Module):
 
 @dataclasses.dataclass(eq=False)
 class _Label:
-    """A marked module's `extra_repr`, so that printing a model shows its blocks."""
+    """Serves as a marked module's `extra_repr`, so that printing a model shows its blocks."""
 
     module: nn.Module
 
@@ -114,7 +114,7 @@ def removeBlocks(module: nn.Module) -> None:
 
 
 def module_repr(module: nn.Module) -> str:
-    """`repr(module)`, with each marked layer preceded by its mark."""
+    """Returns `repr(module)`, with each marked layer preceded by its mark."""
     with contextlib.ExitStack() as undo:
         for layer in (each for each in module.modules() if marks.stage_mark(each)):
             own, title = vars(layer), f"{_Label(layer).text} {type(layer).__name__}"

@@ -1,4 +1,4 @@
-"""PopTorch's enumerations, with PopTorch's values."""
+"""These are PopTorch's enumerations, with PopTorch's values."""
 
 from enum import IntEnum
 
@@ -23,7 +23,7 @@ __all__ = [
 
 
 class OutputMode(IntEnum):
-    """Which micro-batches' results a call returns."""
+    """Says which micro-batches' results a call returns."""
 
     Final = 0
     EveryN = 1
@@ -60,7 +60,7 @@ class SyncPattern(IntEnum):
 
 
 class CommGroupType(IntEnum):
-    """How replicas form groups: neighbours, strides, all in one, or each alone."""
+    """Says how replicas form groups: neighbours, strides, all in one, or each alone."""
 
     All = 0
     Consecutive = 1
@@ -92,7 +92,7 @@ class DataLoaderMode(IntEnum):
 
 
 class SharingStrategy(IntEnum):
-    """How the process of an `AsynchronousDataAccessor` starts and passes tensors."""
+    """Says how the process of an `AsynchronousDataAccessor` starts and passes tensors."""
 
     SharedMemory = 0
     FileSystem = 1

@@ -1,4 +1,4 @@
-"""The names that scripts take from PopTorch's native module."""
+"""Scripts take these names from PopTorch's native module."""
 
 from ipukeras.poptorch._errors import Error, RecoverableError, UnrecoverableError
 from ipukeras.poptorch.options.session_options import validate as _validateOptions

@@ -1,4 +1,4 @@
-"""Named spans in PyTorch's profiler, under PopTorch's names."""
+"""A channel makes named spans in PyTorch's profiler, through PopTorch's interface."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ __all__ = ["Channel"]
 
 
 class Channel:
-    """Spans named `<channel>.<name>`."""
+    """Makes spans named `<channel>.<name>`."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -1,4 +1,4 @@
-"""Comparison of nested results."""
+"""This module compares nested results."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ __all__ = ["allclose"]
 
 
 def allclose(t1: Any, t2: Any) -> bool:
-    """Whether two tensors, or two equally nested structures of tensors, are close."""
+    """Says whether two tensors, or two equally nested structures of tensors, are close."""
     if isinstance(t1, torch.Tensor) and isinstance(t2, torch.Tensor):
         dtype = torch.promote_types(t1.dtype, t2.dtype)
         return t1.shape == t2.shape and torch.allclose(t1.to(dtype), t2.to(dtype), atol=1e-6)

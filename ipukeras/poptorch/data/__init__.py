@@ -1,1 +1,1 @@
-"""Loading batches of the size that an executor takes."""
+"""This package loads batches of the size that an executor takes."""

@@ -1,4 +1,4 @@
-"""`DataLoader`: batches of the size that one call of an executor takes."""
+"""`DataLoader` makes batches of the size that one call of an executor takes."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ from ipukeras.poptorch.options import Options
 
 
 class _ProcessRows(data.Sampler[int]):
-    """This process's contiguous slice of the rows, or of a permutation that all processes share."""
+    """Yields this process's slice of the rows, or of a permutation that all processes agree on."""
 
     def __init__(self, rows: int, options: Options, batch: int, shuffle: bool, drop_last: bool):
         count, index = options.Distributed.numProcesses, options.Distributed.processId
@@ -45,7 +45,7 @@ class _ProcessRows(data.Sampler[int]):
 
 
 class _JoinedBatches:
-    """A batch sampler's micro-batches, joined `count` at a time."""
+    """Yields a batch sampler's micro-batches, joined `count` at a time."""
 
     def __init__(self, micro_batches: Iterable[Iterable[int]], count: int, drop_last: bool) -> None:
         self._micro_batches = micro_batches
@@ -64,7 +64,7 @@ class _JoinedBatches:
 
 
 class _MicroBatches:
-    """A data set whose items are micro-batches, each collated by itself."""
+    """The items of this data set are micro-batches, each collated by itself."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
         self._dataset, self._collate = dataset, collate or data.default_collate
@@ -84,7 +84,7 @@ def _batch_count(items: Any, size: int, drop_last: bool) -> int:
 
 
 class DataLoader(data.DataLoader):
-    """PyTorch's loader, where `batch_size` is the micro-batch.
+    """This is PyTorch's loader, with `batch_size` as the rows of one micro-batch.
 
     Each batch has `combinedBatchSize` rows: `batch_size` x device iterations x gradient
     accumulation x replicas. `mode` moves loading to another process, which `async_options`
@@ -206,7 +206,7 @@ class DataLoader(data.DataLoader):
 
     @property
     def combinedBatchSize(self) -> int | None:
-        """The rows of one batch, or None where the data set or a batch sampler decides."""
+        """Returns the rows of one batch, or None where the data set or a batch sampler decides."""
         return self._combined
 
     @property

@@ -1,4 +1,4 @@
-"""`AsynchronousDataAccessor`: iterates a data set in another process, a few batches ahead."""
+"""`AsynchronousDataAccessor` iterates a data set in another process, a few batches ahead."""
 
 import contextlib
 import dataclasses
@@ -53,7 +53,7 @@ def _rows(batch: Any, rows: slice) -> Any:
 
 
 def rebatch(batches: Iterable[Any], size: int, drop_last: bool) -> Iterator[Any]:
-    """The same rows in batches of `size`, so that only the very last can be short."""
+    """Yields the same rows in batches of `size`, so that only the very last can be short."""
     held: list[Any] = []
     count = 0
     for batch in batches:
@@ -69,7 +69,7 @@ def rebatch(batches: Iterable[Any], size: int, drop_last: bool) -> Iterator[Any]
 
 
 class _Bootstrap:
-    """Unpickled ahead of the data set, whose module may need `import poptorch` to work."""
+    """It is unpickled ahead of the data set, whose module may need `import poptorch` to work."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (aliases.install, ()) if "poptorch" in sys.modules else (tuple, ())
@@ -77,7 +77,7 @@ class _Bootstrap:
 
 @dataclasses.dataclass
 class _Worker:
-    """The other process. It sends (epoch, kind, pickled value) and watches `wanted_epoch`."""
+    """Runs in the other process. It sends (epoch, kind, value) and watches `wanted_epoch`."""
 
     bootstrap: _Bootstrap
     dataset: Any

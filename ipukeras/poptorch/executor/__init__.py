@@ -1,1 +1,1 @@
-"""`PoplarExecutor`, and the steps of one call to it."""
+"""This package holds `PoplarExecutor`, and the steps of one call to it."""

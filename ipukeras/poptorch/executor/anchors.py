@@ -1,4 +1,4 @@
-"""`anchorTensor`: weights, gradients and the loss scale, as each micro-batch saw them."""
+"""`anchorTensor` keeps weights, gradients and the loss scale, as each micro-batch saw them."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -61,7 +61,7 @@ class Anchors:
 
     @contextlib.contextmanager
     def around_step(self, scale: float, order: list[int]) -> Iterator[None]:
-        """`order` lists the step's micro-batches as they are run."""
+        """Records the anchors of one step. `order` lists its micro-batches as they are run."""
         seen: dict[str, list[torch.Tensor]] = {short: [] for short in self._wanted}
         with contextlib.ExitStack() as hooks:
             for short, (prefix, name, _, _) in self._wanted.items():

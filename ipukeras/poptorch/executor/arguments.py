@@ -45,7 +45,7 @@ def _parser(value: Any) -> ICustomArgParser | None:
 
 
 def _children(value: Any) -> dict[Any, Any] | None:
-    """A container's contents by key, or None for anything else."""
+    """Returns a container's contents by key, or None for anything else."""
     if _parsers and (parser := _parser(value)):
         return dict(enumerate(parser.yieldTensors(value)))
     if isinstance(value, tuple | list):
@@ -74,7 +74,7 @@ def _refill(container: Any, children: dict[Any, Any]) -> Any:
 
 
 class Nest:
-    """The shape of a nested value: its containers, its constants and its tensors' types."""
+    """Describes a nested value by its containers, its constants and its tensors' types."""
 
     def __init__(self, value: Any, tensors: list[torch.Tensor], depth: int = 0) -> None:
         """Appends the value's tensors to `tensors`, in the order in which `build` takes them."""
@@ -115,7 +115,7 @@ class Nest:
         )
 
     def holds_objects(self) -> bool:
-        """Whether a constant is more than a plain value."""
+        """Says whether a constant is more than a plain value."""
         if self.children is not None:
             return any(nest.holds_objects() for nest in self.children.values())
         return not isinstance(self.value, int | float | str | bytes | None)
@@ -174,7 +174,7 @@ def _mismatch(what: str, name: str, expected: Any, found: Any) -> Error:
 
 
 class Signature:
-    """The arguments that an executor was compiled for."""
+    """Describes the arguments that an executor was compiled for."""
 
     _defaults: Mapping[str, Any] = types.MappingProxyType({})  # of `forward`, that are inputs
 
@@ -203,7 +203,7 @@ class Signature:
         return named | {name: value for name, value in self._defaults.items() if name not in named}
 
     def tensors(self, args: Sequence, kwargs: Mapping) -> list[torch.Tensor]:
-        """A call's tensors, in order. Raises if the call differs from the compiled one."""
+        """Returns a call's tensors, in order. Raises if the call differs from the compiled one."""
         named = self._bind(args, kwargs)
         if named.keys() != self._nests.keys():
             is_positional = not kwargs and self._given_by_position == len(self._nests)
@@ -219,7 +219,7 @@ class Signature:
         return tensors
 
     def arguments(self, tensors: Iterable[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments of `forward`, around other tensors."""
+        """Returns the arguments of `forward`, with these tensors in place of the compiled ones."""
         remaining = iter(tensors)
         named = [(name, nest.build(remaining)) for name, nest in self._nests.items()]
         count = self._given_by_position

@@ -1,4 +1,4 @@
-"""How one call's rows divide into micro-batches, and how their results join again."""
+"""One call's rows are divided into micro-batches here, and their results are joined again."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ipukeras.poptorch.options import Options
 
 
 def group_of(replica: int, replicas: int, size: int, kind: CommGroupType) -> int:
-    """The group of `size` replicas that holds this one."""
+    """Returns the group of `size` replicas that holds this one."""
     return replica % (replicas // size) if kind == CommGroupType.Orthogonal else replica // size
 
 
@@ -29,13 +29,13 @@ def narrowed(output: torch.Tensor) -> torch.Tensor:
 
 
 def on_device(tensor: torch.Tensor, device: torch.device, copy: bool) -> torch.Tensor:
-    """An input as `forward` sees it. An IPU has no strides, so any `view` of it must work."""
+    """Returns an input as `forward` sees it. An IPU has no strides, so any `view` must work."""
     moved = tensor.to(device, stored_type(tensor), copy=copy)
     return moved.contiguous() if moved.layout is torch.strided else moved
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
-    """Whether elements share memory, so that there is no room for differing values."""
+    """Says whether elements share memory, so that there is no room for differing values."""
     return any(
         size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
@@ -88,7 +88,7 @@ class Layout:
         )
 
     def split(self, tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-        """Each micro-batch's views of the tensors, by iteration, accumulation and replica."""
+        """Returns each micro-batch's views, in order of iteration, accumulation and replica."""
         count = self.input_chunks
         chunks = [tensor.tensor_split(count) if count > 1 else (tensor,) for tensor in tensors]
         groups = [
@@ -131,7 +131,7 @@ class Collector:
 
 
 class OutputTensor(torch.Tensor):
-    """A plain tensor that explains why `backward` is not for it. What is made of it is plain."""
+    """An output explains why `backward` is not for it. Whatever is made of it is a plain tensor."""
 
     __torch_function__ = torch.nn.Parameter.__torch_function__
 

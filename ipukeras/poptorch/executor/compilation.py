@@ -1,4 +1,4 @@
-"""The forward pass that stands for compilation: it checks the model and changes nothing."""
+"""One forward pass stands for compilation. It runs on the device's copy, and checks the model."""
 
 import dataclasses
 import glob
@@ -45,7 +45,7 @@ class Findings:
 def check_forward(
     objective: MarkedLoss, weights: DeviceCopy, part: Part, options: Options, is_training: bool
 ) -> Findings:
-    """Call it with the device's attributes installed, and upload the weights again afterwards."""
+    """Makes the pass. Install the device's attributes first, and upload the weights afterwards."""
     module, strategy = objective.module, options._execution_strategy
     is_pipelined = isinstance(strategy, PipelinedExecution)
     placement, observer = Placement(strategy), CompilationObserver(weights.device)
@@ -191,7 +191,7 @@ def _check_pipeline(stages: int, options: Options, is_training: bool) -> None:
 
 
 def _recomputed(module: nn.Module, observed: marks.ObservedMarks, options: Options) -> Any:
-    """The value of `Plan.recompute`."""
+    """Returns the value of `Plan.recompute`."""
     choice = options._Popart.options.get("autoRecomputation", _PIPELINE)
     choice = getattr(choice, "value", choice)
     if choice == _NO_RECOMPUTE:

@@ -1,4 +1,4 @@
-"""The device's own copy of a module's parameters and buffers, and its lazy return to the host.
+"""The device has its own copy of a module's tensors, which returns to the host when needed.
 
 An executor runs the user's module itself, with the device's attributes put in for the length of a
 call. After training, the host's tensors are watched, so that the first use of one downloads them
@@ -66,7 +66,7 @@ class _WatchedTable(MutableMapping):
 
 
 def _watched_type(kind: type, refresh: Callable[[], None]) -> type:
-    """A subclass for tensors that are out of date, which the user may hold outside the module."""
+    """Makes a subclass for tensors that are out of date, which the user may hold elsewhere."""
 
     class Watched(kind):
         @classmethod
@@ -98,7 +98,7 @@ def _current(owner: nn.Module, table: str, name: str) -> torch.Tensor:
 
 
 def _constant(value: Any, device: torch.device) -> Any:
-    """An attribute as it stands at compilation, out of reach of later changes on the host."""
+    """Returns an attribute as it stands at compilation, safe from later changes on the host."""
     if isinstance(value, torch.Tensor):
         return value.detach().to(device, stored_type(value), copy=True)
     holds_submodules = type(value) is dict and any(isinstance(v, nn.Module) for v in value.values())
@@ -176,11 +176,11 @@ class DeviceCopy:
         return host
 
     def current(self, name: str) -> torch.Tensor:
-        """What the module holds under that name just now: the host's, the device's or a trace's."""
+        """Returns what the module now holds there: the host's tensor, the device's or a trace's."""
         return _current(*self._places[name])
 
     def stand_ins(self) -> dict[int, Callable[[], torch.Tensor]]:
-        """For a `forward` that reaches the host's tensors by some other way than the module."""
+        """Maps the ids of the host's tensors to the device's, for a `forward` that holds them."""
         return {
             host_id: functools.partial(_current, *self._places[name])
             for host_id, name in self.names_by_host_id.items()
@@ -199,7 +199,7 @@ class DeviceCopy:
                 object.__setattr__(owner, "__dict__", attributes)
 
     def entries(self) -> Table:
-        """Every name in the device's tables, those of tied tensors included."""
+        """Returns every name in the device's tables, those of tied tensors included."""
         return {
             prefix + name: tensor
             for _, _, copies, prefix in self._tables
@@ -266,7 +266,7 @@ class DeviceCopy:
                 self.note_training()
 
     def note_training(self) -> None:
-        """The host's tensors are now out of date."""
+        """Notes that the host's tensors are now out of date, and begins to watch them."""
         if self.is_ahead:
             return
         for owner, table, _, _ in self._tables:

@@ -51,7 +51,7 @@ def _family(optimizer: Any) -> _Family:
 
 @dataclasses.dataclass
 class Hyperparameters:
-    """An optimizer's settings at one moment."""
+    """Holds an optimizer's settings at one moment."""
 
     rule: Rule
     extras: dict[str, Any]
@@ -200,7 +200,7 @@ class DeviceOptimizer:
         return [self._weights.tensors[name] for name in dict.fromkeys(names) if name is not None]
 
     def _is_copy(self, given: list[dict[str, Any]], found: list[dict[str, Any]]) -> bool:
-        """Whether these are the present groups with other tensors, as in a deep copy."""
+        """Says whether these are the present groups with other tensors, as in a deep copy."""
         assert self.settings is not None
         ours, theirs = (
             [[weight.shape for weight in group["params"]] for group in groups]
@@ -216,7 +216,7 @@ class DeviceOptimizer:
             )
 
     def _take_host_state(self, optimizer: torch.optim.Optimizer) -> None:
-        """Training that began with `optimizer.step()` goes on."""
+        """Copies the state of steps on the host, so that training goes on from them."""
         assert self.settings is not None
         rule = self.settings.rule
         names = _DEVICE_NAMES
@@ -263,7 +263,7 @@ class DeviceOptimizer:
             }
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        """Where each group of replicas has a row of a weight, it has one of the step count too."""
+        """Returns the state by PopART's names. A grouped weight has a step count for each row."""
         tensors = {}
         for weight, state in self.inner.state.items():
             name = self._names[id(weight)]
@@ -300,7 +300,7 @@ class DeviceOptimizer:
         ]
 
     def write(self, state: Mapping[str, torch.Tensor]) -> None:
-        """Entries that one side lacks are passed over with a warning, unless all of them are."""
+        """Loads state. Entries that one side lacks are skipped with a warning, unless all are."""
         ours, misfits = self._tensors(), self._misfits(state)
         common = ours.keys() & state.keys()
         is_foreign = ours and state.keys() - {_FACTOR} and not common

@@ -1,4 +1,4 @@
-"""The loss scale: `loss_scaling`, times a factor that automatic loss scaling adjusts."""
+"""The loss scale is `loss_scaling`, times a factor that automatic loss scaling adjusts."""
 
 import dataclasses
 import weakref
@@ -24,7 +24,7 @@ _ALL, _PRODUCTS_ONLY, _LISTED = range(3)
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """PopART's `automaticLossScalingSettings`."""
+    """Holds PopART's `automaticLossScalingSettings`."""
 
     binEdgeLocation: float = 0.125
     thresholdUpperCountProportion: float = 1e-7

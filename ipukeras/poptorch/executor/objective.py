@@ -1,4 +1,4 @@
-"""What the core computes for an executor: the module's `forward`, and its marked loss."""
+"""For an executor, the core computes the module's `forward` and its marked loss."""
 
 import contextlib
 import functools
@@ -48,7 +48,7 @@ class MarkedLoss(Objective):
         self._pass: ForwardPass | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """For another rank, whose module has only the device's tensors."""
+        """Returns the state for another rank, whose module has only the device's tensors."""
         weights = types.SimpleNamespace(device=self._weights.device)
         left_out: Any = {"_stand_ins": {}, "_pass": None, "output_nest": Nest(None, [])}
         return vars(self) | left_out | {"_weights": weights}

@@ -11,7 +11,7 @@ from ipukeras.poptorch.options import Options
 
 
 def parallel_plan(plan: Plan, stages: tuple[str, ...], options: Options) -> Plan | None:
-    """None if there are not the processes for it. Without enough for both, replicas come first."""
+    """Returns a plan with a process for each replica and stage, else for each replica, or None."""
     launch, device = Launch.find(), plan.device
     gpus = torch.cuda.device_count() - (device.index or 0) if device.type == "cuda" else 0
     if device.type == "cuda" and device.index is None:
@@ -28,7 +28,7 @@ def parallel_plan(plan: Plan, stages: tuple[str, ...], options: Options) -> Plan
 
 
 class ParallelRunner(GridRunner):
-    """As `SerialRunner`, in which micro-batch i is that of replica i % replicas."""
+    """Runs replicas and stages side by side. Micro-batch i belongs to replica i % replicas."""
 
     replica_buffers: Any = {}  # noqa: RUF012
 

@@ -1,4 +1,4 @@
-"""`PoplarExecutor`: a module with its options, and the life cycle of its compiled session."""
+"""`PoplarExecutor` holds a module with its options, and opens and closes its session."""
 
 import collections
 import datetime
@@ -55,7 +55,7 @@ def registerPostCompileHook(hook: Callable[[], Any]) -> RemovableHandle:
 
 
 def _resolved(given: Options | None, is_training: bool) -> Options:
-    """A private copy of the options, with their defaults filled in."""
+    """Returns a private copy of the options, with their defaults filled in."""
     options = Options() if given is None else require_type("options", given, Options).clone()
     Layout.of(options)
     if not is_training and options.Training.gradient_accumulation != 1:
@@ -74,7 +74,7 @@ def _resolved(given: Options | None, is_training: bool) -> Options:
 
 
 class _Destroyer(Opaque):
-    """`module.destroy`, while the module is wrapped for training."""
+    """Serves as `module.destroy`, while the module is wrapped for training."""
 
     def __init__(self, executor: "PoplarExecutor") -> None:
         self._executor = executor
@@ -87,7 +87,7 @@ class _Destroyer(Opaque):
 
 
 class PoplarExecutor:
-    """Made by `trainingModel` or `inferenceModel`. Attributes that it lacks are the module's."""
+    """`trainingModel` and `inferenceModel` make one. Attributes that it lacks are the module's."""
 
     def __init__(
         self,
@@ -341,7 +341,7 @@ class PoplarExecutor:
 
     @property
     def rng_state(self) -> list[int]:
-        """The device's seed, and the number of steps that have drawn from it."""
+        """Returns the device's seed, and the number of steps that have drawn from it."""
         if self._session is None:
             return list(self._rng_state)
         return [self._session.runner.device_seed, self._session.steps_done]
@@ -360,7 +360,7 @@ class PoplarExecutor:
             setattr(runner.progress, counter, state[1])
 
     def getTensorNames(self) -> list[str]:
-        """The names that `Options.anchorTensor` takes."""
+        """Returns the names that `Options.anchorTensor` takes."""
         require(self._session, "The model has not been compiled: call it, or compile(), first.")
         return tensor_names(self._compiled().weights.tensors, self._training)
 
@@ -373,11 +373,11 @@ class PoplarExecutor:
         return results[short_name]
 
     def getPerfCounters(self) -> dict[str, list[list[float]]]:
-        """The last call's times in seconds, by event, tensor and step."""
+        """Returns the last call's times in seconds, by event, tensor and step."""
         return self._compiled().timing.counters()
 
     def getLatency(self) -> Latency:
-        """The least, greatest and mean seconds from a step's input to its output."""
+        """Returns the least, greatest and mean seconds from a step's input to its output."""
         return self._compiled().timing.latency("input", "output_complete")
 
     def getHostIpuLatency(self) -> Latency:

@@ -1,4 +1,4 @@
-"""`replicaGrouping`: parameters of which each group of replicas has a row to itself."""
+"""`replicaGrouping` gives each group of replicas its own row of a parameter."""
 
 import functools
 
@@ -12,7 +12,7 @@ _METHODS = ("replicaGrouping", "perReplica")
 
 
 class ReplicaGroups:
-    """Lends a module's parameters the method, from wrapping until compilation."""
+    """Gives a module's parameters the method `replicaGrouping`, from wrapping until compilation."""
 
     def __init__(self, module: nn.Module, replicas: int) -> None:
         self.groups: dict[str, list[int]] = {}  # by parameter, each replica's group

@@ -1,4 +1,4 @@
-"""The core's runner, with PopTorch's seed and PopTorch's ways of accumulating gradients."""
+"""This runner adds PopTorch's seed, and its ways of accumulating gradients, to the core's."""
 
 import dataclasses
 

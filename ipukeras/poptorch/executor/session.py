@@ -1,4 +1,4 @@
-"""A compiled executor: PopTorch's options as a plan of the core, and one call as its steps."""
+"""A session is a compiled executor. It turns options into a plan, and a call into steps."""
 
 import contextlib
 import dataclasses
@@ -79,7 +79,7 @@ def _check_options(options: Options, is_training: bool) -> None:
 
 
 class Session:
-    """The trial pass waits for the first real inputs, so a saved executor loads without any."""
+    """A session checks the model at its first inputs, so a saved executor loads without any."""
 
     def __init__(
         self,
@@ -250,7 +250,7 @@ class Session:
         return record.levelno != logging.INFO or self._options._show_compilation_progress_bar
 
     def prepare(self, tensors: list[torch.Tensor]) -> Findings:
-        """Makes the trial pass, once."""
+        """Makes the compilation's pass, once, and returns what it found."""
         if self._findings is not None:
             return self._findings
         objective, device = self._objective, self.weights.device
@@ -348,7 +348,7 @@ class Session:
         ]
 
     def _sent(self, tensors: list[torch.Tensor], changed: list[bool]) -> list[torch.Tensor]:
-        """What the device sees: contiguous tensors, and copies of those that it overwrites."""
+        """Returns contiguous tensors on the device, with copies of those that it overwrites."""
         return [
             on_device(tensor, self.weights.device, copy=is_changed)
             for tensor, is_changed in zip(tensors, changed, strict=True)

@@ -1,4 +1,4 @@
-"""When each micro-batch of the last call went to the device, and when its results came back."""
+"""Records when each micro-batch of the last call went to the device, and when it came back."""
 
 import statistics
 
@@ -14,7 +14,7 @@ class Timing:
         self._returned: list[int] = []
 
     def add(self, times: tuple[float, float, float, float], micro_batches: int) -> None:
-        """The four events of one step, whose micro-batches travel together."""
+        """Records the four events of one step, whose micro-batches travel together."""
         self._times += [times] * micro_batches
 
     def select(self, mode: OutputMode, period: int, replicas: int) -> None:

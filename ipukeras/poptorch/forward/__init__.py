@@ -1,1 +1,1 @@
-"""What happens to the torch calls inside a `forward` on the device."""
+"""This package decides what happens to the torch calls inside a `forward` on the device."""

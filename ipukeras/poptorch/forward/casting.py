@@ -1,4 +1,4 @@
-"""PopTorch's rules for operations whose tensors differ in type, which stock PyTorch refuses."""
+"""PopTorch has rules for operations whose tensors differ in type, which stock PyTorch refuses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -131,7 +131,7 @@ def call_in_half_or_float(func: Function, args: tuple, kwargs: dict[str, Any]) -
 
 
 def with_bool_masks(args: tuple) -> tuple:
-    """For one of `MASKING`, which in torch 2.0 took masks of uint8."""
+    """Converts the mask of one of `MASKING` to bool, since torch 2.0 took masks of uint8."""
     mask = trees.map_tensors(
         lambda item: item.bool() if item.dtype is torch.uint8 else item, args[1:2]
     )
@@ -139,7 +139,7 @@ def with_bool_masks(args: tuple) -> tuple:
 
 
 def without_statistics(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """For one of `TRACKING`, whose running statistics then move only in copies."""
+    """Gives one of `TRACKING` copies of its running statistics, so that they do not move."""
     kept = {name: kwargs[name] for name in ("running_mean", "running_var") if name in kwargs}
     copies, by_name = trees.map_tensors(torch.clone, (args[1:3], kept))
     return (args[0], *copies, *args[3:]), kwargs | by_name
@@ -148,7 +148,7 @@ def without_statistics(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict
 def strided_group_norm(
     input: torch.Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> torch.Tensor:
-    """Channel c is in group c % num_groups."""
+    """Normalises by groups, with channel c in group c % num_groups."""
     order = torch.arange(input.shape[1], device=input.device).view(-1, num_groups).T.flatten()
     scales = trees.map_tensors(lambda each: each[order], (weight, bias))
     result = call_with_casts(F.group_norm, (input[:, order], num_groups, *scales, eps), {})
@@ -156,7 +156,7 @@ def strided_group_norm(
 
 
 def check_recurrent_input(layer: torch.nn.RNNBase, input: torch.Tensor, batch_sizes: Any) -> None:
-    """The layer's own check of shapes, less its demand that input and weights have one type."""
+    """Makes the layer's own check of shapes, without its demand for input of the weights' type."""
     dtype = next(layer.parameters()).dtype
     type(layer).check_input(layer, _cast(input, dtype), batch_sizes)
 
@@ -176,7 +176,7 @@ def _is_ipu(value: Any) -> bool:
 def without_ipu(
     func: Function, args: tuple, kwargs: dict[str, Any], device: torch.device
 ) -> tuple[Function, tuple, dict[str, Any]]:
-    """The same call, with `device` in place of the "ipu" that PopTorch's tensors are on."""
+    """Returns the same call, with `device` in place of the "ipu" that PopTorch's tensors are on."""
     if func is _TO_IPU:
         return torch.Tensor.to, (args[0], device), {}
     return (

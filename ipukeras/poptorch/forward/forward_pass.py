@@ -33,12 +33,12 @@ def current_pass() -> "ForwardPass | None":
 
 
 def isRunningOnIpu() -> bool:
-    """True inside a `forward` that an executor is running."""
+    """Returns True inside a `forward` that an executor is running."""
     return _running.forward_pass is not None
 
 
 def mark_loss(loss: torch.Tensor) -> torch.Tensor:
-    """The identity, which a `ForwardPass` takes for a loss function."""
+    """Returns its argument. A `ForwardPass` takes this call for that of a loss function."""
     if has_torch_function_unary(loss) and isRunningOnIpu():
         return handle_torch_function(mark_loss, (loss,), loss)
     return loss
@@ -65,7 +65,7 @@ class Observer:
 
 
 class _LossOrigin(NamedTuple):
-    """How a tensor derives from marked losses. Holding the tensor keeps its id from reuse."""
+    """Records how a tensor derives from marked losses. It holds the tensor, so its id stays."""
 
     tensor: torch.Tensor
     losses: frozenset[int]
@@ -74,7 +74,7 @@ class _LossOrigin(NamedTuple):
 
 
 class ForwardPass(TorchFunctionMode):
-    """One micro-batch's pass.
+    """Watches the pass of one micro-batch.
 
     `stand_ins` gives, by `id`, a function that returns the tensor to use in place of another.
     `placement` is given only in the pass that a compilation makes. `observers` see each call.
@@ -219,7 +219,7 @@ class ForwardPass(TorchFunctionMode):
         return final
 
     def loss(self) -> torch.Tensor:
-        """The one marked value that feeds no other, summed."""
+        """Returns the one marked value that feeds no other, summed."""
         losses = [self._losses[index] for index in self._final_losses()]
         if not losses:
             raise Error(
@@ -239,7 +239,7 @@ class ForwardPass(TorchFunctionMode):
 
 
 def _upstream_nodes(losses: Sequence[torch.Tensor]) -> dict[Any, int]:
-    """For each autograd node behind the losses, the number of losses that it lies behind."""
+    """Counts, for each autograd node behind the losses, the losses that it lies behind."""
     counts: dict[Any, int] = {}
     for loss in losses:
         seen, due = set(), [loss.grad_fn]

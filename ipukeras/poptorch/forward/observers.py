@@ -1,4 +1,4 @@
-"""What an executor learns, or checks, from the torch calls of a forward pass."""
+"""Observers learn from the torch calls of a forward pass, or check them."""
 
 import math
 from typing import Any
@@ -17,7 +17,7 @@ _UNINITIALISED = functions_named("empty_like new_empty new_empty_strided")
 
 
 class CompilationObserver(Observer):
-    """The trial pass's findings: which tensors are constants, and where float16 is used."""
+    """Finds which tensors are constants, and whether any product is in float16."""
 
     def __init__(self, device: torch.device) -> None:
         self.has_half_products = False
@@ -48,7 +48,7 @@ class CompilationObserver(Observer):
 
 
 def _specials(tensors: list[torch.Tensor]) -> tuple[bool, bool]:
-    """Whether the tensors hold a NaN, and whether they hold an infinity."""
+    """Says whether the tensors hold a NaN, and whether they hold an infinity."""
     floats = [tensor for tensor in tensors if tensor.is_floating_point()]
     return any(t.isnan().any() for t in floats), any(t.isinf().any() for t in floats)
 

@@ -1,4 +1,4 @@
-"""PopTorch's operations and hints, for use inside `forward`. All of them also work on the host."""
+"""These are PopTorch's operations and hints for `forward`. All of them also work on the host."""
 
 import contextlib
 import sys
@@ -146,7 +146,7 @@ def serializedMatMul(
     factor: int = 0,
     keep_precision: bool = False,
 ) -> Tensor:
-    """A matrix product. Splitting it saves memory only on an IPU, so the rest are hints."""
+    """Returns the product. Splitting it saves memory only on an IPU, so the rest are hints."""
     require_type("mode", mode, MatMulSerializationMode)
     require_int("factor", factor, minimum=0)
     require_bool("keep_precision", keep_precision)
@@ -190,7 +190,7 @@ def cond(
     else_body: Callable[..., Any],
     else_inps: list[Tensor],
 ) -> list[Tensor]:
-    """The results of one of two branches, as a list."""
+    """Returns the results of one of two branches, as a list."""
     stay_eager("poptorch.cond branches on data")
     body, inputs = (then_body, then_inps) if condition else (else_body, else_inps)
     return _as_list(body(*trees.map_tensors(torch.clone, _as_list(inputs))))
@@ -202,7 +202,7 @@ def _positions(tensor: Tensor, start: Tensor | int, size: int, step: int) -> Ten
 
 
 def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
-    """`tensor[start : start + size : step]` along `dim`, where `start` is a tensor."""
+    """Returns `tensor[start : start + size : step]` along `dim`, where `start` is a tensor."""
     require_int("size", size)
     require_int("step", abs(step))
     positions = _positions(tensor, start, size if step > 0 else -size, step)
@@ -210,7 +210,7 @@ def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int)
 
 
 def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: int) -> Tensor:
-    """A copy of `input` with `src` in place of `[start : start + size]` along `dim`."""
+    """Returns a copy of `input` with `src` in place of `[start : start + size]` along `dim`."""
     if input.dim() != src.dim():
         raise Error(
             f"input and src tensors must have same dimensionality. ({input.dim()}) vs ({src.dim()})"
@@ -223,7 +223,7 @@ def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: in
 
 
 class CPU:
-    """A callable that runs `layer_to_call` on the host, in the middle of a forward pass."""
+    """Calling it runs `layer_to_call` on the host, in the middle of a forward pass."""
 
     def __init__(self, layer_to_call: Callable[..., Any], ID: str) -> None:
         self._function = layer_to_call
@@ -238,7 +238,7 @@ class CPU:
 
 
 class MultiConv:
-    """A context of convolutions that an IPU would plan together. Its settings are hints."""
+    """An IPU would plan the convolutions inside this context together. Its settings are hints."""
 
     def availableMemoryProportions(self, value: float | Sequence[float]) -> Self:
         for item in _as_list(value):
@@ -284,7 +284,7 @@ class MultiConv:
 
 
 class NameScope(contextlib.nullcontext):
-    """A context that would name its operations in an IPU's profile."""
+    """On an IPU, this context would name its operations in the profile."""
 
     def __init__(self, name: str) -> None:
         super().__init__(self)
@@ -292,7 +292,7 @@ class NameScope(contextlib.nullcontext):
 
 
 class Attribute(contextlib.nullcontext):
-    """A context that would attach PopART attributes, each a dictionary, to its operations."""
+    """On an IPU, this context would attach PopART attributes, each a dict, to its operations."""
 
     def __init__(self, **kwargs: dict[str, Any]) -> None:
         super().__init__(self)

@@ -1,4 +1,4 @@
-"""`custom_op`, served by Python functions in place of compiled IPU operators."""
+"""`custom_op` calls Python functions in place of compiled IPU operators."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

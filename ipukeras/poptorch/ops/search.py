@@ -1,4 +1,4 @@
-"""PopTorch's searching operations: CTC beam search, farthest points and nearest points."""
+"""These operations search: for CTC labellings, for farthest points and for nearest points."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ Tensor = torch.Tensor
 
 
 def _beam_search(steps: np.ndarray, blank: int, width: int) -> list[tuple[float, tuple]]:
-    """The likeliest labellings, best first, each with its log-probability over all alignments."""
+    """Returns the likeliest labellings, best first, with log-probabilities over all alignments."""
     prefixes: list[tuple[int, ...]] = [()]
     # For each prefix: the log-probabilities of ending in a blank, and in its last label.
     in_blank, in_label = np.zeros(1), np.full(1, -math.inf)
@@ -69,7 +69,7 @@ def ctc_beam_search_decoder(
 
 
 def fps(src: Tensor, ptr: Sequence[int], ratio: float = 0.5, random_start: bool = False) -> Tensor:
-    """Indices of a `ratio` of each cloud's points, each the farthest from those before it.
+    """Returns the indices of a `ratio` of each cloud's points, each farthest from those before.
 
     `src` is [points, features], and cloud i has the points from `ptr[i]` to `ptr[i + 1]`.
     """
@@ -99,7 +99,7 @@ def nearest(
     batch_x: Sequence[int] | Tensor | None = None,
     batch_y: Sequence[int] | Tensor | None = None,
 ) -> Tensor:
-    """For each point of `x`, the index of the nearest point of `y` in the same example."""
+    """Returns, for each point of `x`, the index of the nearest point of `y` in its example."""
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
         raise Error(f"nearest needs two tensors, got {type(x)} and {type(y)}.")
     x, y = (points.detach().reshape(len(points), -1).float() for points in (x, y))

@@ -1,4 +1,4 @@
-"""PopTorch's optimizers: PyTorch's, with loss scaling, clipping and accumulator types.
+"""PopTorch's optimizers are PyTorch's, with loss scaling, clipping and accumulator types.
 
 They hold hyperparameters. An executor reads those at `setOptimizer`, and keeps the state itself.
 """
@@ -31,7 +31,7 @@ _MOMENTS = {
 
 
 class VariableAttributes:
-    """Which hyperparameters PopTorch would let change after compilation. Here all of them may."""
+    """Records which hyperparameters PopTorch would let change after compilation. Here all may."""
 
     def __init__(self, variable_attributes: Iterable[str], allowed_attributes: Iterable[str]):
         self._variable = set(variable_attributes)
@@ -66,7 +66,7 @@ def check_extra(name: str, value: Any) -> Any:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """What the five share: the extra arguments, and the device's state in `state_dict`."""
+    """All five optimizers take extra arguments, and give the device's state in `state_dict`."""
 
     extras: ClassVar[dict[str, Any]]  # attributes of the optimizer, with their defaults
     group_extras: ClassVar[dict[str, Any]] = {}  # keys of each parameter group
@@ -98,7 +98,7 @@ class Optimizer(torch.optim.Optimizer):
         return self._read_device()
 
     def state_dict(self) -> dict[str, Any]:
-        """PyTorch's, with the device's `ipu_state` and `ipu_param`: None until compilation."""
+        """Adds the device's `ipu_state` and `ipu_param`, which are None until compilation."""
         return super().state_dict() | self._latest_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -235,7 +235,7 @@ class _HostLAMB(torch.optim.Optimizer):
 
 
 class LAMB(Optimizer, _HostLAMB):
-    """AdamW's step, scaled for each tensor to that tensor's norm, at most `max_weight_norm`."""
+    """LAMB scales AdamW's step for each tensor to that tensor's norm, at most `max_weight_norm`."""
 
     extras: ClassVar = {**_MOMENTS, "bias_correction": True}
     group_extras: ClassVar = {"max_weight_norm": 65500.0}

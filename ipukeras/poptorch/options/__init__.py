@@ -1,4 +1,4 @@
-"""`Options`: how an executor batches, places and rounds. docs/poptorch.md classes them."""
+"""`Options` say how an executor batches, places and rounds. docs/poptorch.md lists them."""
 
 import copy
 import os
@@ -89,7 +89,7 @@ class Options(OptionGroup):
         return self._Popart
 
     def deviceIterations(self, device_iterations: int) -> Self:
-        """The number of updates, or inference steps, that one call makes."""
+        """Sets the number of updates, or inference steps, that one call makes."""
         return self.set(device_iterations=require_int("device_iterations", device_iterations))
 
     def replicationFactor(self, replication_factor: int) -> Self:
@@ -250,11 +250,11 @@ class Options(OptionGroup):
         return self
 
     def clone(self) -> Self:
-        """An independent copy that is not frozen."""
+        """Returns an independent copy that is not frozen."""
         return copy.deepcopy(self)
 
     def toDict(self) -> dict[str, Any]:
-        """Every group's values in one dictionary."""
+        """Returns every group's values in one dictionary."""
         require(
             not self.defaultOutputMode(), "An output mode must be picked: call outputMode() first."
         )

@@ -1,4 +1,4 @@
-"""Options from a file of calls or from JSON. Text is parsed and looked up, never executed."""
+"""Options can come from a file of calls or from JSON. The text is parsed, never executed."""
 
 import ast
 import copy
@@ -59,7 +59,7 @@ class ConfigFileError(ValueError):
 
 
 def _member(owner: Any, name: str) -> Any:
-    """`owner.name`, if that is an option group, a setter, a setting's class or an enum member."""
+    """Returns `owner.name`, if it is a group, a setter, a setting's class or an enum member."""
     if isinstance(owner, dict) and name in owner:
         return owner[name]
     if isinstance(owner, enum.EnumType) and name in owner.__members__:

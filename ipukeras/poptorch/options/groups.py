@@ -1,4 +1,4 @@
-"""The groups inside `Options`: `Training`, `Precision`, `Distributed` and the rest."""
+"""These are the groups inside `Options`: `Training`, `Precision`, `Distributed` and the rest."""
 
 import copy
 import os
@@ -18,7 +18,7 @@ _COUNTS = {
 
 
 class OptionGroup:
-    """Named values that read back as attributes, and can be frozen."""
+    """Holds named values that read back as attributes, and can be frozen."""
 
     _values: dict[str, Any]
     _frozen = False
@@ -86,7 +86,7 @@ class OptionGroup:
 
 
 class _PopartOptions(OptionGroup):
-    """PopART's session options, by key. They are validated at compilation."""
+    """Holds PopART's session options, by key. They are validated at compilation."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -160,7 +160,7 @@ class _TrainingOptions(OptionGroup):
         self._popart = popart_options
 
     def gradientAccumulation(self, gradient_accumulation: int) -> Self:
-        """The number of micro-batches that each replica contributes to one update."""
+        """Sets the number of micro-batches that each replica contributes to one update."""
         self._check_unfrozen()
         count = require_int("gradient_accumulation", gradient_accumulation)
         return self.set(gradient_accumulation=count)
@@ -191,7 +191,7 @@ class _TrainingOptions(OptionGroup):
 
 
 class TensorLocationSettings(OptionGroup):
-    """Where an IPU would keep one kind of tensor."""
+    """Says where an IPU would keep one kind of tensor."""
 
     def minElementsForOffChip(self, min_elements: int) -> Self:
         return self.createOrSet(minElementsForOffChip=require_int("min_elements", min_elements, 0))
@@ -242,7 +242,7 @@ class _TensorLocationOptions(OptionGroup):
 
 
 class _DistributedOptions(OptionGroup):
-    """This process's place among several that train one model."""
+    """Holds this process's place among several that train one model."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The keys of `Options._Popart`, the class of each, and their validation at compilation."""
+"""The keys of `Options._Popart` are listed here, and validated at compilation."""
 
 import enum
 import numbers

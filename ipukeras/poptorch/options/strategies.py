@@ -1,4 +1,4 @@
-"""Stages, phases and execution strategies: where each block of a model is placed.
+"""Stages, phases and execution strategies say where each block of a model is placed.
 
 Placement decides the number of pipeline stages, and with it PopTorch's minimum batch counts and
 default recomputation. It never changes the mathematics.
@@ -12,7 +12,7 @@ from ipukeras.poptorch.enums import AutoStage, Liveness
 
 
 class Stage:
-    """One or more blocks, by their `user_id`, that run on the same IPU."""
+    """A stage is one or more blocks, named by their `user_id`, that run on the same IPU."""
 
     def __init__(self, *block_ids: str) -> None:
         for block_id in block_ids:
@@ -36,7 +36,7 @@ def _as_stage(item: Any) -> Stage:
 
 
 class Phase:
-    """The stages that run together in a phased execution, or the block ids of its one stage."""
+    """A phase holds stages that run together. Given block ids, it makes one stage of them."""
 
     def __init__(self, *stages: Any) -> None:
         if len(stages) == 1 and isinstance(stages[0], list | tuple):
@@ -62,7 +62,7 @@ class Phase:
 
 
 class ExecutionStrategy:
-    """What all strategies share: an ordered list of stages, or a rule that makes them."""
+    """Every strategy has an ordered list of stages, or a rule that makes them."""
 
     execution_mode: int
 
@@ -74,7 +74,7 @@ class ExecutionStrategy:
             require(block_ids.count(block_id) == 1, f"Block {block_id!r} is in several stages.")
 
     def stage(self, block_id: str) -> Stage:
-        """The stage that holds the block."""
+        """Returns the stage that holds the block."""
         for stage in self._stages:
             if block_id in stage.blocks:
                 return stage
@@ -83,7 +83,7 @@ class ExecutionStrategy:
         )
 
     def place(self, block_id: str, ipu_id: int | None, order: int) -> int:
-        """The IPU of a block. `order` counts the other blocks that the model met before it."""
+        """Returns a block's IPU. `order` counts the other blocks that the model met before it."""
         if self._auto_stage is None:
             stage = self.stage(block_id)
             choices = (stage.ipu_id, ipu_id, self._stage_number(stage))
@@ -118,13 +118,13 @@ class _StagedExecution(ExecutionStrategy):
 
 
 class PipelinedExecution(_StagedExecution):
-    """The default. Takes stages, block ids or lists of ids in order, or one `AutoStage`."""
+    """This is the default. It takes stages, block ids or lists of ids, or one `AutoStage`."""
 
     execution_mode = 0
 
 
 class ShardedExecution(_StagedExecution):
-    """As `PipelinedExecution`, but stages do not overlap, so any batch count will do."""
+    """It is like `PipelinedExecution`, but stages do not overlap, so any batch count will do."""
 
     execution_mode = 1
 

@@ -1,1 +1,1 @@
-"""The `.poptorch` file."""
+"""This package reads and writes `.poptorch` files."""

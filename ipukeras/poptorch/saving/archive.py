@@ -1,4 +1,4 @@
-"""The file that `save` writes and `load` reads."""
+"""These functions write the file of `save`, and read it for `load`."""
 
 import os
 from pathlib import Path

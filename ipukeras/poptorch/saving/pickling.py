@@ -1,4 +1,4 @@
-"""Pickles that hold data and the names of known classes, and whose reading calls nothing else."""
+"""These pickles hold data and the names of known classes. Reading one calls nothing else."""
 
 import argparse
 import collections
@@ -181,14 +181,14 @@ class _Reader(pickle._Unpickler):
 
 
 def load(file: IO[bytes], moved: Mapping[str, str]) -> Any:
-    """`moved` maps the names of modules in the file to today's."""
+    """Reads a pickle. `moved` maps the names of modules in the file to today's."""
     reader = _Reader(file)
     reader.moved = moved
     return reader.load()
 
 
 def _is_local(value: Any) -> bool:
-    """Whether it is a class or function that no name leads to."""
+    """Says whether it is a class or function that no name leads to."""
     if not isinstance(value, type | types.FunctionType) or value.__module__ == "builtins":
         return False
     found = sys.modules.get(value.__module__)
@@ -214,7 +214,7 @@ def dump(value: Any, file: IO[bytes]) -> None:
 
 
 def unknown_names(value: Any) -> list[str]:
-    """What the reader left out of `value`."""
+    """Returns the names of what the reader left out of `value`."""
     names = set()
 
     class Finder(pickle.Pickler):

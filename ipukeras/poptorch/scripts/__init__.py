@@ -1,1 +1,1 @@
-"""What lets an unedited script import Graphcore's packages."""
+"""This package lets an unedited script import Graphcore's packages."""

@@ -1,1 +1,1 @@
-"""Horovod, for programs that import it although they run as one process."""
+"""This stands in for Horovod, in programs that import it although they run as one process."""

@@ -1,4 +1,4 @@
-"""`horovod.torch` in a group of one, where every collective gives back what it is given."""
+"""This is `horovod.torch` in a group of one, where every collective returns what it is given."""
 
 import os
 from typing import Any
@@ -28,7 +28,7 @@ def broadcast_object(obj: Any, *_: Any, **__: Any) -> Any:
 
 
 def broadcast_parameters(params: Any, root_rank: int) -> None:
-    """They are rank 0's already."""
+    """Does nothing, since the parameters are rank 0's already."""
 
 
 local_rank, local_size, allgather, broadcast = rank, size, allreduce, allreduce

@@ -1,4 +1,4 @@
-"""PopDist, as a program sees it when `poprun` has not started it: one instance."""
+"""This is PopDist as a program sees it when `poprun` has not started it, with one instance."""
 
 
 def isPopdistEnvSet() -> bool:

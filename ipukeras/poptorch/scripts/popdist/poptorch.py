@@ -1,4 +1,4 @@
-"""`popdist.poptorch`."""
+"""This module stands in for `popdist.poptorch`."""
 
 from typing import Any, NoReturn
 
@@ -21,7 +21,7 @@ class _Fixed(_DistributedOptions):
 
 
 class Options(options.Options):
-    """Those of process 0 of 1."""
+    """These are the options of process 0 of 1."""
 
     def __init__(self, ipus_per_replica: int | None = None) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""Put on the path of a script's child processes, where its modules are `poptorch` and `popart`."""
+"""This folder goes on the path of a script's child processes, so that they import our aliases."""
