@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 Body = Callable[[Sequence[Tensor]], list[Tensor]]
+# Exporters write a huge count for "no limit", and no shape may be built from that.
+MOST_STACKED_TURNS = 2**20
 
 
 def _unknown(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -39,8 +41,8 @@ def loop(most: Tensor | None, goes_on: Tensor | None, *carried: Tensor, body: Bo
         state = results[: len(state)]
         turns.append(results[len(state) :])
         if depends_on_data:
-            has_unknown_length = turns[0] and (most is None or most.is_meta)
-            if has_unknown_length or [each.shape for each in state] != shapes:
+            has_no_limit = most is None or most.is_meta or most > MOST_STACKED_TURNS
+            if (turns[0] and has_no_limit) or [each.shape for each in state] != shapes:
                 raise ValueError(
                     "the shapes that it gives depend on how often the data lets it turn"
                 )

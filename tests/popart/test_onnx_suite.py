@@ -163,8 +163,7 @@ def test_a_learned_first_state_is_trained_though_it_starts_at_zero(tmp_path):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("most", [10, 2**31, 2**63 - 1])
-def test_the_values_of_a_loop_that_the_data_ends_can_be_summed_whatever_its_limit(most):
+def test_a_loop_that_the_data_ends_stacks_its_values_only_if_it_has_a_limit():
     value = helper.make_tensor_value_info
     nodes = [
         helper.make_node("Add", ["so_far", "so_far"], ["next"]),
@@ -181,10 +180,13 @@ def test_the_values_of_a_loop_that_the_data_ends_can_be_summed_whatever_its_limi
         helper.make_node("Loop", ["most", "start", "x"], ["last", "all"], body=body),
         helper.make_node("ReduceSum", ["all"], ["y"], keepdims=0),
     ]
-    constants = {"most": np.array(most), "start": np.array(True), "limit": np.array(20, np.float32)}
+    constants = {"most": np.array(10), "start": np.array(True), "limit": np.array(20, np.float32)}
     inputs = {"x": np.array(3, np.float32)}
     session = inference_session(make_model(nodes, inputs, ["y"], constants), ["y"])
     assert run(session, inputs)["y"] == 6 + 12 + 24
+    constants["most"] = np.array(2**63 - 1)
+    with pytest.raises(popart.popart_exception, match="how often the data lets it turn"):
+        inference_session(make_model(nodes, inputs, ["y"], constants), ["y"])
 
 
 def test_a_loop_that_the_data_ends_trains_a_weight_that_its_body_reads():
