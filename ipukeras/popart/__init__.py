@@ -1,4 +1,4 @@
-"""PopART's Python interface: build or load an ONNX graph, and train it on the compiler core."""
+"""This is PopART's Python interface. It builds or loads an ONNX graph, and trains it."""
 
 import importlib
 import importlib.util
@@ -11,12 +11,6 @@ from ipukeras.popart.dataflow import (
     PyStepIO,
     PyWeightsIO,
     TensorInfo,
-    reservedAccl1Prefix,
-    reservedAccl2Prefix,
-    reservedAcclPrefix,
-    reservedAccumPrefix,
-    reservedGradientPrefix,
-    reservedStepPrefix,
 )
 from ipukeras.popart.errors import popart_exception
 from ipukeras.popart.names import getLogger, reserved_prefix

@@ -1,4 +1,4 @@
-"""`If`, `Loop` and `Scan`. A body is a function from a list of tensors to another.
+"""These functions run `If`, `Loop` and `Scan`. A body maps a list of tensors to another.
 
 While a session is made, whatever depends on its inputs is on the meta device, and has no value.
 """
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 Body = Callable[[Sequence[Tensor]], list[Tensor]]
+# Exporters write a huge count for "no limit", and no shape may be built from that.
+MOST_STACKED_TURNS = 2**20
 
 
 def _unknown(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -27,22 +29,20 @@ def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[T
 def loop(most: Tensor | None, goes_on: Tensor | None, *carried: Tensor, body: Body) -> list[Tensor]:
     """The count of turns may depend on the data, unless it is the length of an output."""
     state, turns = list(carried), list[list[Tensor]]()
-    has_condition, flag = (
-        goes_on is not None,
-        torch.tensor(True, device="cpu") if goes_on is None else goes_on,
-    )
-    is_open = most is not None and most.is_meta
-    while is_open or most is None or len(turns) < most:
-        is_open = is_open or (has_condition and flag.is_meta)
+    has_condition = goes_on is not None
+    flag = torch.tensor(True, device="cpu") if goes_on is None else goes_on
+    depends_on_data = most is not None and most.is_meta
+    while depends_on_data or most is None or len(turns) < most:
+        depends_on_data = depends_on_data or (has_condition and flag.is_meta)
         if has_condition and not (flag.is_meta or flag):
             break
+        shapes = [each.shape for each in state]
         flag, *results = body([torch.tensor(len(turns), device="cpu"), flag, *state])
-        state, shapes = results[: len(state)], [each.shape for each in state]
+        state = results[: len(state)]
         turns.append(results[len(state) :])
-        if is_open:
-            if [each.shape for each in state] != shapes or (
-                turns[0] and (most is None or most.is_meta or most > 2**20)
-            ):
+        if depends_on_data:
+            has_no_limit = most is None or most.is_meta or most > MOST_STACKED_TURNS
+            if (turns[0] and has_no_limit) or [each.shape for each in state] != shapes:
                 raise ValueError(
                     "the shapes that it gives depend on how often the data lets it turn"
                 )
@@ -56,6 +56,12 @@ def _stacked(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     return torch.stack([each.to(device) for each in tensors], axis)
 
 
+def _ways(count: int, axes: Sequence[int], directions: Sequence[int]) -> list[tuple[int, int]]:
+    """Returns the axis of each scanned tensor, and its step: 1 forwards or -1 backwards."""
+    steps = [-1 if backwards else 1 for backwards in directions or [0] * count]
+    return list(zip(axes or [0] * count, steps, strict=True))
+
+
 def scan(
     *tensors: Tensor,
     opset: int,
@@ -67,26 +73,18 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> list[Tensor]:
-    def each_of(settings: Sequence[int], count: int) -> Sequence[int]:
-        return settings or [0] * count
-
     def run(given: Sequence[Tensor]) -> list[Tensor]:
-        state, count = list(given[:-num_scan_inputs]), num_scan_inputs
-        ways = each_of(scan_input_axes, count), each_of(directions or scan_input_directions, count)
-        inputs = zip(given[-count:], *ways, strict=True)
+        state, scanned = list(given[:-num_scan_inputs]), given[-num_scan_inputs:]
+        ways = _ways(len(scanned), scan_input_axes, directions or scan_input_directions)
+        inputs = [x.unbind(axis)[::step] for x, (axis, step) in zip(scanned, ways, strict=True)]
         turns = []
-        for items in zip(
-            *(t.unbind(axis)[:: 1 - 2 * back] for t, axis, back in inputs), strict=True
-        ):
+        for items in zip(*inputs, strict=True):
             results = body([*state, *items])
             state = results[: len(state)]
             turns.append(results[len(state) :])
-        ways = (
-            each_of(scan_output_axes, len(turns[0])),
-            each_of(scan_output_directions, len(turns[0])),
-        )
-        outputs = zip(zip(*turns, strict=True), *ways, strict=True)
-        return [*state, *(_stacked(found[:: 1 - 2 * back], axis) for found, axis, back in outputs)]
+        ways = _ways(len(turns[0]), scan_output_axes, scan_output_directions)
+        outputs = zip(zip(*turns, strict=True), ways, strict=True)
+        return [*state, *(_stacked(found[::step], axis) for found, (axis, step) in outputs)]
 
     if opset >= 9:
         return run(tensors)

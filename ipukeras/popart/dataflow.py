@@ -1,7 +1,9 @@
-"""What a session reads and returns: tensor descriptions, anchors and their arrays."""
+"""These classes describe what a session reads and returns: tensors, anchors and their arrays."""
 
+import itertools
 import math
 import numbers
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -30,30 +32,6 @@ ACCL1, ACCL2, STEP = "Accl1___", "Accl2___", "Step___"
 STATE_PREFIXES = (ACCUM, ACCL, ACCL1, ACCL2, STEP)
 
 
-def reservedGradientPrefix() -> str:
-    return GRADIENT
-
-
-def reservedAccumPrefix() -> str:
-    return ACCUM
-
-
-def reservedAcclPrefix() -> str:
-    return ACCL
-
-
-def reservedAccl1Prefix() -> str:
-    return ACCL1
-
-
-def reservedAccl2Prefix() -> str:
-    return ACCL2
-
-
-def reservedStepPrefix() -> str:
-    return STEP
-
-
 def element_type(name: str) -> tuple[int, torch.dtype]:
     if name not in ELEMENT_TYPES:
         raise popart_exception(f"{name!r} is not a data type. {did_you_mean(name, ELEMENT_TYPES)}")
@@ -61,7 +39,7 @@ def element_type(name: str) -> tuple[int, torch.dtype]:
 
 
 class TensorInfo:
-    """The element type, such as "FLOAT" or "INT32", and the shape of one micro-batch."""
+    """Holds the element type, such as "FLOAT" or "INT32", and the shape of one micro-batch."""
 
     def __init__(self, dataType: str, shape: Sequence[int]) -> None:
         self.onnx_type, self.torch_type = element_type(dataType)
@@ -78,7 +56,7 @@ class TensorInfo:
         return TYPE_NAMES[self.torch_type]
 
     def data_type_lcase(self) -> str:
-        """NumPy's name for the type."""
+        """Returns NumPy's name for the type."""
         return str(self.torch_type).removeprefix("torch.")
 
     def __repr__(self) -> str:
@@ -98,7 +76,7 @@ class InputShapeInfo:
 
 
 class AnchorReturnType:
-    """Which of a tensor's values a step returns: "All", "Final", "Sum" or ("EveryN", n)."""
+    """Says which of a tensor's values a step returns: "All", "Final", "Sum" or ("EveryN", n)."""
 
     def __init__(self, kind: str, returnPeriod: int | None = None) -> None:
         self.kind = str(kind).lower()
@@ -132,7 +110,7 @@ class AnchorReturnType:
 
 
 class DataFlow:
-    """The device iterations of one `run`, and the tensors that it returns."""
+    """Holds the device iterations of one `run`, and the tensors that it returns."""
 
     def __init__(
         self,
@@ -165,14 +143,14 @@ class DataFlow:
 
 
 class PyStepIO:
-    """The arrays of one `run`. They are not copied: refilling an input in place is seen."""
+    """Holds the arrays of one `run`. They are not copied, so an input may be refilled in place."""
 
     def __init__(self, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]) -> None:
         self.inputs, self.outputs = dict(inputs), dict(outputs)
 
 
 class PyWeightsIO:
-    """The arrays of `readWeights` and `writeWeights`, by tensor id."""
+    """Holds the arrays of `readWeights` and `writeWeights`, by tensor id."""
 
     def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
         self.weights = dict(weights)
@@ -195,18 +173,24 @@ def as_tensor(name: str, array: object, info: TensorInfo) -> torch.Tensor:
     return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
 
 
+def _block_sizes(shape: Sequence[int]) -> set[int]:
+    """Returns the number of elements in the last axis, in the last two, and so on."""
+    return set(itertools.accumulate(reversed(shape), operator.mul, initial=1))
+
+
 def split_input(name: str, array: object, info: TensorInfo, axes: Sequence[int]) -> torch.Tensor:
-    """Reads an input as [*axes, *shape]. Leading axes may be merged, with each other or rows."""
+    """Reads an input as [*axes, *shape]. It may be flat, or have neighbouring axes merged."""
     tensor, shape = as_tensor(name, array, info), info.shape()
-    row = [size for size in shape[1:] if size != 1]
-    given = [size for size in tensor.shape if size != 1]
-    # Comparing the rows' own axes catches channels-last images, which have the right count.
-    rows_match = not row or given[-len(row) :] == row
-    if tensor.numel() != math.prod([*axes, *shape]) or not rows_match:
+    row_size = math.prod(shape[1:])
+    # Channels-last images have the right count, but their axes cut across those of a row.
+    cuts = {size for size in _block_sizes(tensor.shape) if size <= row_size}
+    keeps_rows = row_size in cuts and cuts <= _block_sizes(shape[1:])
+    is_flat = tensor.numel() in tensor.shape
+    if tensor.numel() != math.prod([*axes, *shape]) or not (keeps_rows or is_flat):
         raise popart_exception(
             f"Input {name!r} has shape {list(tensor.shape)}, but one step reads "
             f"{[*axes, *shape]}: batchesPerStep, accumulationFactor, replicatedGraphCount, then "
-            "the tensor's shape. Leading axes may be merged."
+            "the tensor's shape. Neighbouring axes may be merged."
         )
     return tensor.reshape([*axes, *shape])
 

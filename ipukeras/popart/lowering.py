@@ -39,7 +39,7 @@ FIRST_OUTPUT_ONLY = {"LayerNormalization"}
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One node. An empty id stands for an optional tensor that is left out."""
+    """A step runs one node. An empty id stands for an optional tensor that is left out."""
 
     operator: str
     description: str
@@ -67,7 +67,7 @@ class Step:
 
 
 class Program:
-    """A model's steps, with its tensors sorted into inputs, weights and constants."""
+    """A program holds a model's steps, and sorts its tensors into inputs, weights and constants."""
 
     def __init__(
         self, source: files.ModelSource, shapes: InputShapeInfo | None, training: bool
@@ -111,7 +111,7 @@ class Program:
         return TensorInfo(TYPE_NAMES[self.examples[name].dtype], self.examples[name].shape)
 
     def steps_for(self, names: Iterable[str]) -> list[Step]:
-        """The steps that these tensors need, in order."""
+        """Returns the steps that these tensors need, in order."""
         needed, steps = set(names), []
         for step in reversed(self.steps):
             if needed.intersection(step.outputs) - {""}:
@@ -120,7 +120,7 @@ class Program:
         return steps[::-1]
 
     def differentiated(self, loss: str) -> set[str]:
-        """The tensors through which the gradient of `loss` flows."""
+        """Returns the tensors through which the gradient of `loss` flows."""
         reached = {loss}
         for step in reversed(self.steps):
             if step.operator != "Detach" and reached.intersection(step.outputs):
@@ -217,7 +217,8 @@ class Program:
         graph = self.structure.graph
         listed = {value.name for value in graph.input}
         settings = {name for node in graph.node for name in self._settings(node).values()}
-        # Other exporters store scale factors and mask values as scalar initializers.
+        # Other exporters store scale factors and mask values as scalar initializers. torch's
+        # even merges a scalar parameter with every literal that has the same value.
         is_ours = self.structure.producer_name == PRODUCER
         return {
             name
@@ -226,8 +227,9 @@ class Program:
         } - settings
 
     def _frozen_names(self) -> set[str]:
-        """Weights that can be read and written, but that the exported module did not train."""
-        graph, notes = self.structure.graph, {p.key: p.value for p in self.structure.metadata_props}
+        """Returns the weights that the exported module did not train. They can still be written."""
+        graph = self.structure.graph
+        notes = {entry.key: entry.value for entry in self.structure.metadata_props}
         try:
             frozen = set(map(str, json.loads(notes.get(FROZEN, "[]"))))
         except (TypeError, ValueError):
@@ -239,17 +241,15 @@ class Program:
             if note.key.endswith("InputSpec.kind")
         }
         frozen |= {name for name, kind in kinds.items() if kind in ("BUFFER", "CONSTANT_TENSOR")}
-        # Exporters store the zeros that a recurrent layer starts from as if they were weights.
-        learned = {value.name for value in graph.input} | kinds.keys()
-        starts = {
-            n for node in graph.node if node.op_type in recurrent.OPERATORS for n in node.input[5:7]
-        }
-        return frozen | {
-            n for n in (starts & self.weights) - learned if not self.initializers[n].any()
-        }
+        # The exporter that notes kinds also stores the zeros that a recurrent layer starts from.
+        for node in graph.node:
+            if kinds and node.op_type in recurrent.OPERATORS:
+                starts = self.weights.intersection(node.input[5:7]) - kinds.keys()
+                frozen |= {name for name in starts if not self.initializers[name].any()}
+        return frozen
 
     def _settings(self, node: NodeProto) -> dict[str, str]:
-        """The node's inputs that its function takes as Python values, by keyword."""
+        """Returns the node's inputs that its function takes as Python values, by keyword."""
         if node.domain == GRAPHCORE or node.op_type == "Clip":
             return {}
         schema = onnx.defs.get_schema(node.op_type, self.opsets[""])
@@ -263,7 +263,8 @@ class Program:
             results = step(self.examples | self.constants)
             self.examples |= {name: result.to("meta") for name, result in results.items()}
             self.constants |= {name: each for name, each in results.items() if not each.is_meta}
-            self.steps += [step] if any(each.is_meta for each in results.values()) else []
+            if any(each.is_meta for each in results.values()):
+                self.steps.append(step)
             return
         with torch.device("meta"):
             examples = step(self.examples)

@@ -1,4 +1,4 @@
-"""`RNN`, `GRU` and `LSTM`, step by step, which also lets them be compiled."""
+"""`RNN`, `GRU` and `LSTM` run step by step, which also lets them be compiled."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,7 +56,7 @@ def _run(
     direction: str,
     layout: int,
 ) -> tuple[Tensor, ...]:
-    """The outputs of all steps, and each last state. A row rests beyond its length."""
+    """Returns all the steps' outputs and each last state. A row's state stops at its length."""
     x = x.transpose(0, 1) if layout else x
     outputs, ends = [], []
     for way in range(len(w)):
@@ -64,7 +64,8 @@ def _run(
         state = [zeros if each is None else each.select(layout, way) for each in starts]
         gates = F.linear(x, w[way], None if bias is None else bias[way]).unbind()
         found = list(gates)
-        for at in range(len(x))[:: -1 if way or direction == "reverse" else 1]:
+        is_reversed = way == 1 or direction == "reverse"
+        for at in reversed(range(len(x))) if is_reversed else range(len(x)):
             new = cell(gates[at], state, way)
             found[at] = new[0]
             if lengths is not None:

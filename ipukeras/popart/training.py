@@ -1,4 +1,4 @@
-"""The session that trains."""
+"""This module holds the session that trains."""
 
 import copy
 import dataclasses
@@ -9,6 +9,7 @@ import torch
 from ipukeras.compiler_core import LocalRunner
 from ipukeras.popart import files
 from ipukeras.popart.dataflow import (
+    ACCL,
     ACCUM,
     GRADIENT,
     TYPE_NAMES,
@@ -101,8 +102,8 @@ class TrainingSession(Session):
         for group, values in groups:
             if values.get("momentum"):
                 for weight in group["params"]:
-                    ratio = values["velocityScaling"] / group["velocityScaling"]
-                    self._optimizer.state[weight]["accl"].mul_(ratio)
+                    ratio = values["velocity_scaling"] / group["velocity_scaling"]
+                    self._optimizer.state[weight][ACCL].mul_(ratio)
             group.update(values)
         self._settings, self._runner.scale.value = new, new.loss_scaling
         self._runner.refresh()
@@ -118,7 +119,7 @@ class TrainingSession(Session):
         return copy.deepcopy(optimizer)
 
     def _gradient_source(self, name: str) -> str | None:
-        """The tensor whose gradient the anchor `name` shows, if it shows one."""
+        """Returns the tensor whose gradient the anchor `name` shows, if it shows one."""
         for prefix, sources in [(GRADIENT, self._differentiated), (ACCUM, self._trained)]:
             if name not in self._program.examples and name.startswith(prefix):
                 source = name.removeprefix(prefix)
@@ -132,8 +133,8 @@ class TrainingSession(Session):
 
     def _make_optimizer(self) -> torch.optim.Optimizer:
         settings, tensors = self._settings, self._module.tensors()
-        shared = [tensors[name] for name in self._trained if name not in settings.specific]
-        groups = [{"params": shared, **settings.group(None)}]
+        ordinary = [tensors[name] for name in self._trained if name not in settings.specific]
+        groups = [{"params": ordinary, **settings.group(None)}]
         groups += [
             {"params": [tensors[name]], **settings.group(name)} for name in settings.specific
         ]

@@ -1,4 +1,4 @@
-"""`DataLoader`: batches of the size that one call of an executor takes."""
+"""`DataLoader` makes batches of the size that one call of an executor takes."""
 
 import itertools
 import math
@@ -17,8 +17,8 @@ from ipukeras.poptorch.executor.batching import Layout
 from ipukeras.poptorch.options import Options
 
 
-class _ProcessShare(data.Sampler[int]):
-    """This process's contiguous slice of the rows, or of a permutation that all processes share."""
+class _ProcessRows(data.Sampler[int]):
+    """Yields this process's slice of the rows, or of a permutation that all processes agree on."""
 
     def __init__(self, rows: int, options: Options, batch: int, shuffle: bool, drop_last: bool):
         count, index = options.Distributed.numProcesses, options.Distributed.processId
@@ -27,25 +27,25 @@ class _ProcessShare(data.Sampler[int]):
         else:
             sizes = [rows // count + (process < rows % count) for process in range(count)]
         self._rows = rows
-        self._share = range(sum(sizes[:index]), sum(sizes[: index + 1]))
+        self._own = range(sum(sizes[:index]), sum(sizes[: index + 1]))
         self._seed = options.random_seed if shuffle else None
         self._epoch = 0
 
     def __iter__(self) -> Iterator[int]:
         if self._seed is None:
-            yield from self._share
+            yield from self._own
             return
         generator = torch.Generator().manual_seed((self._seed + self._epoch) % 2**63)
         self._epoch += 1
         order = torch.randperm(self._rows, generator=generator)
-        yield from order[self._share.start : self._share.stop].tolist()
+        yield from order[self._own.start : self._own.stop].tolist()
 
     def __len__(self) -> int:
-        return len(self._share)
+        return len(self._own)
 
 
 class _JoinedBatches:
-    """A batch sampler's micro-batches, joined `count` at a time."""
+    """Yields a batch sampler's micro-batches, joined `count` at a time."""
 
     def __init__(self, micro_batches: Iterable[Iterable[int]], count: int, drop_last: bool) -> None:
         self._micro_batches = micro_batches
@@ -64,7 +64,7 @@ class _JoinedBatches:
 
 
 class _MicroBatches:
-    """A data set whose items are micro-batches, each collated by itself."""
+    """The items of this data set are micro-batches, each collated by itself."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
         self._dataset, self._collate = dataset, collate or data.default_collate
@@ -84,7 +84,7 @@ def _batch_count(items: Any, size: int, drop_last: bool) -> int:
 
 
 class DataLoader(data.DataLoader):
-    """PyTorch's loader, where `batch_size` is the micro-batch.
+    """This is PyTorch's loader, with `batch_size` as the rows of one micro-batch.
 
     Each batch has `combinedBatchSize` rows: `batch_size` x device iterations x gradient
     accumulation x replicas. `mode` moves loading to another process, which `async_options`
@@ -115,21 +115,23 @@ class DataLoader(data.DataLoader):
         self._combined = (
             None if batch_size is None else require_int("batch_size", batch_size) * pieces
         )
-        is_shared = options.Distributed.numProcesses > 1 and auto_distributed_partitioning
+        is_partitioned = options.Distributed.numProcesses > 1 and auto_distributed_partitioning
 
         if batch_sampler is not None:
             if batch_size not in (1, None) or shuffle:
                 raise ValueError("batch_sampler is mutually exclusive with batch_size and shuffle.")
-            require(not is_shared, "With a batch_sampler, set auto_distributed_partitioning=False.")
+            require(
+                not is_partitioned, "With a batch_sampler, set auto_distributed_partitioning=False."
+            )
             self._combined = None
             kwargs["batch_sampler"] = _JoinedBatches(batch_sampler, pieces, drop_last)
         else:
-            if is_shared:
+            if is_partitioned:
                 require(
                     kwargs.get("sampler") is None,
                     "With a sampler, set auto_distributed_partitioning=False.",
                 )
-                kwargs["sampler"] = self._share(dataset, bool(shuffle), drop_last)
+                kwargs["sampler"] = self._process_rows(dataset, bool(shuffle), drop_last)
                 shuffle = None
             kwargs |= {"batch_size": self._combined, "shuffle": shuffle}
             kwargs["drop_last"] = drop_last and self._combined is not None
@@ -147,7 +149,7 @@ class DataLoader(data.DataLoader):
         if mode != DataLoaderMode.Sync:
             self._start(mode, kwargs, dict(async_options or {}), rebatched_worker_size)
 
-    def _share(self, dataset: Any, shuffle: bool, drop_last: bool) -> _ProcessShare:
+    def _process_rows(self, dataset: Any, shuffle: bool, drop_last: bool) -> _ProcessRows:
         require(
             not isinstance(dataset, data.IterableDataset),
             "auto_distributed_partitioning is not supported for an IterableDataset: turn it off, "
@@ -159,7 +161,7 @@ class DataLoader(data.DataLoader):
             "When using distributed execution you must set poptorch.Options.randomSeed(), so that "
             "all processes shuffle alike.",
         )
-        return _ProcessShare(len(dataset), self._options, self._combined or 1, shuffle, drop_last)
+        return _ProcessRows(len(dataset), self._options, self._combined or 1, shuffle, drop_last)
 
     def _warn_of_remainder(self, size: int, drop_last: bool) -> None:
         rows = self.dataset if isinstance(self.dataset, data.IterableDataset) else self.sampler
@@ -204,7 +206,7 @@ class DataLoader(data.DataLoader):
 
     @property
     def combinedBatchSize(self) -> int | None:
-        """The rows of one batch, or None where the data set or a batch sampler decides."""
+        """Returns the rows of one batch, or None where the data set or a batch sampler decides."""
         return self._combined
 
     @property

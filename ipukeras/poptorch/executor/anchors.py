@@ -1,4 +1,4 @@
-"""`anchorTensor`: weights, gradients and the loss scale, as each micro-batch saw them."""
+"""`anchorTensor` keeps weights, gradients and the loss scale, as each micro-batch saw them."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -14,9 +14,9 @@ _GRADIENT, _UPDATED, _SCALE = "Gradient___", "UpdatedVar___", "finalLossScale"
 
 
 def tensor_names(tensors: Mapping[str, torch.Tensor], is_training: bool) -> list[str]:
-    trained = [name for name, tensor in tensors.items() if is_training and tensor.requires_grad]
+    trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
     derived = [prefix + name for prefix in (_GRADIENT, _UPDATED) for name in trained]
-    return [*tensors, *derived, *[_SCALE] * is_training]
+    return [*tensors, *derived, _SCALE] if is_training else list(tensors)
 
 
 def check_period(what: str, mode: OutputMode, period: int, steps: int) -> None:
@@ -61,7 +61,7 @@ class Anchors:
 
     @contextlib.contextmanager
     def around_step(self, scale: float, order: list[int]) -> Iterator[None]:
-        """`order` lists the step's micro-batches as they are run."""
+        """Records the anchors of one step. `order` lists its micro-batches as they are run."""
         seen: dict[str, list[torch.Tensor]] = {short: [] for short in self._wanted}
         with contextlib.ExitStack() as hooks:
             for short, (prefix, name, _, _) in self._wanted.items():

@@ -45,7 +45,7 @@ def _parser(value: Any) -> ICustomArgParser | None:
 
 
 def _children(value: Any) -> dict[Any, Any] | None:
-    """A container's contents by key, or None for anything else."""
+    """Returns a container's contents by key, or None for anything else."""
     if _parsers and (parser := _parser(value)):
         return dict(enumerate(parser.yieldTensors(value)))
     if isinstance(value, tuple | list):
@@ -74,7 +74,7 @@ def _refill(container: Any, children: dict[Any, Any]) -> Any:
 
 
 class Nest:
-    """The shape of a nested value: its containers, its constants and its tensors' types."""
+    """Describes a nested value by its containers, its constants and its tensors' types."""
 
     def __init__(self, value: Any, tensors: list[torch.Tensor], depth: int = 0) -> None:
         """Appends the value's tensors to `tensors`, in the order in which `build` takes them."""
@@ -115,7 +115,7 @@ class Nest:
         )
 
     def holds_objects(self) -> bool:
-        """Whether a constant is more than a plain value."""
+        """Says whether a constant is more than a plain value."""
         if self.children is not None:
             return any(nest.holds_objects() for nest in self.children.values())
         return not isinstance(self.value, int | float | str | bytes | None)
@@ -174,7 +174,7 @@ def _mismatch(what: str, name: str, expected: Any, found: Any) -> Error:
 
 
 class Signature:
-    """The arguments that an executor was compiled for."""
+    """Describes the arguments that an executor was compiled for."""
 
     _defaults: Mapping[str, Any] = types.MappingProxyType({})  # of `forward`, that are inputs
 
@@ -203,7 +203,7 @@ class Signature:
         return named | {name: value for name, value in self._defaults.items() if name not in named}
 
     def tensors(self, args: Sequence, kwargs: Mapping) -> list[torch.Tensor]:
-        """A call's tensors, in order. Raises if the call differs from the compiled one."""
+        """Returns a call's tensors, in order. Raises if the call differs from the compiled one."""
         named = self._bind(args, kwargs)
         if named.keys() != self._nests.keys():
             is_positional = not kwargs and self._given_by_position == len(self._nests)
@@ -219,7 +219,7 @@ class Signature:
         return tensors
 
     def arguments(self, tensors: Iterable[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments of `forward`, around other tensors."""
+        """Returns the arguments of `forward`, with these tensors in place of the compiled ones."""
         remaining = iter(tensors)
         named = [(name, nest.build(remaining)) for name, nest in self._nests.items()]
         count = self._given_by_position
@@ -247,16 +247,33 @@ def _parameters(
     return list(signature.parameters.values())
 
 
-def concatenated(pieces: Sequence[Any]) -> Any:
-    """Batches of one structure, joined along their rows."""
+def map_columns(function: Callable[[list[Any]], Any], batches: Sequence[Any]) -> Any:
+    """Applies `function` to the list of each column's pieces, and keeps the batches' nesting."""
+    first = batches[0]
+    children = _children(first)
+    if children is None or _is_plain_column(first):
+        return function(list(batches))
+    found = [_children(batch) or {} for batch in batches]
+    columns = {key: map_columns(function, [each[key] for each in found]) for key in children}
+    return _refill(first, columns)
+
+
+def _is_plain_column(value: Any) -> bool:
+    is_sequence = isinstance(value, list | tuple)
+    return is_sequence and all(isinstance(row, str | bytes | int | float) for row in value)
+
+
+def concatenated(batches: Sequence[Any]) -> Any:
+    """Joins batches of one structure along their rows. What has no rows is a constant."""
+    return map_columns(_concatenated_column, batches)
+
+
+def _concatenated_column(pieces: list[Any]) -> Any:
     first = pieces[0]
     if isinstance(first, torch.Tensor):
-        return (torch.cat if first.ndim else torch.stack)(list(pieces))
-    if (children := _children(first)) is None:
-        return np.concatenate(pieces) if isinstance(first, np.ndarray) else first
-    if isinstance(first, list | tuple) and all(
-        isinstance(item, str | int | float) for item in first
-    ):
-        return type(first)(item for piece in pieces for item in piece)
-    found = [_children(piece) or {} for piece in pieces]
-    return _refill(first, {key: concatenated([each[key] for each in found]) for key in children})
+        return torch.cat(pieces) if first.ndim else torch.stack(pieces)
+    if isinstance(first, np.ndarray):
+        return np.concatenate(pieces)
+    if _is_plain_column(first):
+        return type(first)(row for piece in pieces for row in piece)
+    return first

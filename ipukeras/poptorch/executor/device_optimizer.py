@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ipukeras.compiler_core import rules, torch_private
+from ipukeras.compiler_core import Rule, rules, torch_private
 from ipukeras.poptorch import optim
 from ipukeras.poptorch._errors import Error
 from ipukeras.poptorch._logging import logger
@@ -15,8 +15,10 @@ from ipukeras.poptorch.executor.device_copy import DeviceCopy
 from ipukeras.poptorch.executor.loss_scaling import Scale
 from ipukeras.poptorch.optim import update_rules
 
+_Family = tuple[type[torch.optim.Optimizer], type[optim.Optimizer], Rule]
+
 # AdamW comes first, because PyTorch derives it from Adam.
-_FAMILIES: list[tuple[type[torch.optim.Optimizer], type[optim.Optimizer], Any]] = [
+_FAMILIES: list[_Family] = [
     (torch.optim.SGD, optim.SGD, update_rules.SGDRule()),
     (torch.optim.AdamW, optim.AdamW, _adam := update_rules.AdamRule()),
     (torch.optim.Adam, optim.Adam, _adam),
@@ -24,14 +26,20 @@ _FAMILIES: list[tuple[type[torch.optim.Optimizer], type[optim.Optimizer], Any]] 
     (optim.LAMB, optim.LAMB, _lamb := update_rules.LAMBRule()),
     (rules.LAMB, optim.LAMB, _lamb),
 ]
+_COMBINED_SGD = update_rules.CombinedSGDRule()
 _EXTRAS = {name for _, kind, _ in _FAMILIES for name in kind.extras | kind.group_extras}
 _SCHEDULERS_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
-_HOST_NAMES = {"exp_avg": "Accl1", "exp_avg_sq": "Accl2", "square_avg": "Accl1"}
-_HOST_NAMES |= {"grad_avg": "Accl2", "momentum_buffer": "Accl3"}
+_DEVICE_NAMES = {
+    "exp_avg": "Accl1",
+    "exp_avg_sq": "Accl2",
+    "square_avg": "Accl1",
+    "grad_avg": "Accl2",
+    "momentum_buffer": "Accl3",
+}
 _FACTOR = "lossScaleUpdateFactor"
 
 
-def _family(optimizer: Any) -> tuple[type[torch.optim.Optimizer], type[optim.Optimizer], Any]:
+def _family(optimizer: Any) -> _Family:
     for family in _FAMILIES:
         if isinstance(optimizer, family[0]):
             return family
@@ -43,10 +51,9 @@ def _family(optimizer: Any) -> tuple[type[torch.optim.Optimizer], type[optim.Opt
 
 @dataclasses.dataclass
 class Hyperparameters:
-    """An optimizer's settings at one moment."""
+    """Holds an optimizer's settings at one moment."""
 
-    name: str
-    rule: Any
+    rule: Rule
     extras: dict[str, Any]
     groups: list[dict[str, Any]]
 
@@ -81,7 +88,8 @@ def read(optimizer: torch.optim.Optimizer) -> Hyperparameters:
         for name in kind.group_extras:
             optim.check_extra(name, group.get(name, 1))
         groups.append(group)
-    return Hyperparameters(kind.__name__, rule, extras, groups)
+    rule = _COMBINED_SGD if extras.get("use_combined_accum") else rule
+    return Hyperparameters(rule, extras, groups)
 
 
 def _plain(value: Any) -> Any:
@@ -144,27 +152,30 @@ class DeviceOptimizer:
         self._weights, self._scale = weights, scale
         self._names = {id(tensor): name for name, tensor in weights.tensors.items()}
         self._user: torch.optim.Optimizer | None = None
-        self._outline: Any = None
+        self._structure: Any = None
 
     def adopt(self, optimizer: torch.optim.Optimizer, settings: Hyperparameters) -> bool:
         """Takes the settings, and any loaded state. Returns whether more than numbers changed."""
         is_first = self.settings is None
-        groups = [group | {"params": self._twins(group["params"])} for group in settings.groups]
-        is_copy = not is_first and self._mirrors(settings.groups, groups)
-        for group, current in zip(groups, self.inner.param_groups, strict=False) if is_copy else ():
-            group["params"] = current["params"]
+        groups = [
+            group | {"params": self._device_weights(group["params"])} for group in settings.groups
+        ]
+        is_copy = not is_first and self._is_copy(settings.groups, groups)
+        if is_copy:
+            for group, current in zip(groups, self.inner.param_groups, strict=True):
+                group["params"] = current["params"]
         if self.settings is None or self.settings.rule is not settings.rule:
             self.inner.state.clear()
         self._rescale_velocities(groups)
         self.settings = settings
         self.inner.param_groups[:] = groups
         self._scale.loss_scaling = float(settings.extras["loss_scaling"])
-        outline = (
+        structure = (
             settings.rule,
             settings.extras | {"loss_scaling": self._scale.value == 1},
             [(settings.rule.options(group), list(map(id, group["params"]))) for group in groups],
         )
-        has_changed, self._outline = outline != self._outline, outline
+        has_changed, self._structure = structure != self._structure, structure
         if has_changed:
             self._prepare_state()
         if is_first:
@@ -184,12 +195,12 @@ class DeviceOptimizer:
             optimizer._read_device = None if self._is_offline else self.state_dict
         return has_changed
 
-    def _twins(self, hosts: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _device_weights(self, hosts: list[torch.Tensor]) -> list[torch.Tensor]:
         names = [self._weights.names_by_host_id.get(id(host)) for host in hosts]
         return [self._weights.tensors[name] for name in dict.fromkeys(names) if name is not None]
 
-    def _mirrors(self, given: list[dict[str, Any]], found: list[dict[str, Any]]) -> bool:
-        """Whether these are the present groups with other tensors, as in a deep copy."""
+    def _is_copy(self, given: list[dict[str, Any]], found: list[dict[str, Any]]) -> bool:
+        """Says whether these are the present groups with other tensors, as in a deep copy."""
         assert self.settings is not None
         ours, theirs = (
             [[weight.shape for weight in group["params"]] for group in groups]
@@ -205,17 +216,19 @@ class DeviceOptimizer:
             )
 
     def _take_host_state(self, optimizer: torch.optim.Optimizer) -> None:
-        """Training that began with `optimizer.step()` goes on."""
+        """Copies the state of steps on the host, so that training goes on from them."""
         assert self.settings is not None
-        groups = {id(weight): group for weight, group in self._trained()}
-        for host, theirs in optimizer.state.items():
-            for twin in (each for each in self._twins([host]) if id(each) in groups):
-                ours, scale = self.inner.state[twin], groups[id(twin)].get("velocity_scaling", 1)
-                is_sgd = self.settings.name == "SGD"
-                names = {"momentum_buffer": next(iter(ours), "")} if is_sgd else _HOST_NAMES
-                for name, value in theirs.items():
-                    if value is not None and (key := names.get(name, name)) in ours:
-                        ours[key].copy_(torch.as_tensor(value) * scale)
+        rule = self.settings.rule
+        names = _DEVICE_NAMES
+        if isinstance(rule, rules.SGDRule):
+            names = {"momentum_buffer": rule.velocity}
+        scales = {id(weight): group.get("velocity_scaling", 1) for weight, group in self._trained()}
+        for host, host_state in optimizer.state.items():
+            for weight in self._device_weights([host]):
+                state = self.inner.state.get(weight, {})
+                for name, value in host_state.items():
+                    if value is not None and (key := names.get(name, name)) in state:
+                        state[key].copy_(torch.as_tensor(value) * scales[id(weight)])
 
     def _rescale_velocities(self, groups: list[dict[str, Any]]) -> None:
         """A stored velocity includes its scale, so a new scale must not change what it means."""
@@ -225,7 +238,7 @@ class DeviceOptimizer:
             if "velocity_scaling" in group
             for weight in group["params"]
         }
-        for group in groups if before else ():
+        for group in groups:
             scale = group.get("velocity_scaling", 1.0)
             for weight in group["params"]:
                 if (ratio := scale / before.get(id(weight), scale)) != 1:
@@ -250,15 +263,15 @@ class DeviceOptimizer:
             }
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        """Where each group of replicas has a row of a weight, it has one of the step count too."""
-        return {
-            f"{key.capitalize()}___{name}": value.expand(len(weight))
-            if key == "step" and name in self._grouped
-            else value
-            for weight, state in self.inner.state.items()
-            for name in [self._names[id(weight)]]
-            for key, value in state.items()
-        }
+        """Returns the state by PopART's names. A grouped weight has a step count for each row."""
+        tensors = {}
+        for weight, state in self.inner.state.items():
+            name = self._names[id(weight)]
+            for key, value in state.items():
+                if key == "step" and name in self._grouped:
+                    value = value.expand(len(weight))
+                tensors[f"{key.capitalize()}___{name}"] = value
+        return tensors
 
     def state_dict(self) -> dict[str, dict[str, torch.Tensor]]:
         logger.debug("Writing optimiser state tensors from IPU to host.")
@@ -287,11 +300,11 @@ class DeviceOptimizer:
         ]
 
     def write(self, state: Mapping[str, torch.Tensor]) -> None:
-        """Entries that one side lacks are passed over with a warning, unless all of them are."""
+        """Loads state. Entries that one side lacks are skipped with a warning, unless all are."""
         ours, misfits = self._tensors(), self._misfits(state)
-        shared = ours.keys() & state.keys()
-        is_foreign = ours and state.keys() - {_FACTOR} and not shared
-        if is_foreign or shared.intersection(misfits):
+        common = ours.keys() & state.keys()
+        is_foreign = ours and state.keys() - {_FACTOR} and not common
+        if is_foreign or common.intersection(misfits):
             raise Error(
                 "The loaded optimizer state does not fit this model and optimizer: "
                 f"{', '.join(misfits[:5])} are missing, unknown or of another shape."
@@ -303,12 +316,11 @@ class DeviceOptimizer:
                 ", ".join(misfits[:5]),
             )
         logger.debug("Writing optimiser state tensors from host to IPU memory.")
-        for name in shared:
-            is_count = name.startswith("Step___")
-            target, value = (
-                torch.atleast_1d(t)[:1] if is_count else t for t in (ours[name], state[name])
-            )
-            target.copy_(value)
+        for name in common:
+            if name.startswith("Step___"):  # the rows of a grouped weight have one count
+                torch.atleast_1d(ours[name])[:1].copy_(torch.atleast_1d(state[name])[:1])
+            else:
+                ours[name].copy_(state[name])
         if self._scale.is_dynamic:
             self._scale.factor = float(state.get(_FACTOR, 1.0))
 

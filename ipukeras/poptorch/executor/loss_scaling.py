@@ -1,4 +1,4 @@
-"""The loss scale: `loss_scaling`, times a factor that automatic loss scaling adjusts."""
+"""The loss scale is `loss_scaling`, times a factor that automatic loss scaling adjusts."""
 
 import dataclasses
 import weakref
@@ -24,7 +24,7 @@ _ALL, _PRODUCTS_ONLY, _LISTED = range(3)
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """PopART's `automaticLossScalingSettings`."""
+    """Holds PopART's `automaticLossScalingSettings`."""
 
     binEdgeLocation: float = 0.125
     thresholdUpperCountProportion: float = 1e-7
@@ -43,7 +43,7 @@ class Settings:
         return cls(**given) if given.pop("enabled", False) else None
 
 
-class GradientCensus(Observer):
+class GradientCounter(Observer):
     """Counts the elements of one micro-batch's float16 gradients, and the large ones among them."""
 
     def __init__(self, settings: Settings, find_weight: Callable[[str], torch.Tensor]) -> None:

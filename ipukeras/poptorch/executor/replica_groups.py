@@ -1,4 +1,4 @@
-"""`replicaGrouping`: parameters of which each group of replicas has a row to itself."""
+"""`replicaGrouping` gives each group of replicas its own row of a parameter."""
 
 import functools
 
@@ -12,7 +12,7 @@ _METHODS = ("replicaGrouping", "perReplica")
 
 
 class ReplicaGroups:
-    """Lends a module's parameters the method, from wrapping until compilation."""
+    """Gives a module's parameters the method `replicaGrouping`, from wrapping until compilation."""
 
     def __init__(self, module: nn.Module, replicas: int) -> None:
         self.groups: dict[str, list[int]] = {}  # by parameter, each replica's group
@@ -24,7 +24,9 @@ class ReplicaGroups:
             self.lend()
 
     def lend(self) -> None:
-        for name, parameter in () if self._lent else self._module.named_parameters():
+        if self._lent:
+            return
+        for name, parameter in self._module.named_parameters():
             method = _Method(self._group, name, parameter)
             self._lent.append((parameter, method))
             vars(parameter).update(dict.fromkeys(_METHODS, method))

@@ -1,4 +1,4 @@
-"""PopTorch's rules for operations whose tensors differ in type, which stock PyTorch refuses."""
+"""PopTorch has rules for operations whose tensors differ in type, which stock PyTorch refuses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,26 +6,28 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from ipukeras.compiler_core import trees
+
 Function = Callable[..., Any]
 
 
-def _functions(names: str) -> frozenset[Function]:
+def functions_named(names: str) -> frozenset[Function]:
     owners = (F, torch, torch.Tensor)
     return frozenset(
         getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)
     )
 
 
-LOSSES = _functions(
+LOSSES = functions_named(
     """l1_loss mse_loss cross_entropy nll_loss binary_cross_entropy kl_div poisson_nll_loss
     binary_cross_entropy_with_logits hinge_embedding_loss smooth_l1_loss soft_margin_loss ctc_loss
     cosine_embedding_loss margin_ranking_loss triplet_margin_loss"""
 )
-CONVOLUTIONS = _functions(
+CONVOLUTIONS = functions_named(
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution"
 )
-_LINEAR = _functions("linear bilinear")
-_PRODUCTS = _functions(
+_LINEAR = functions_named("linear bilinear")
+_PRODUCTS = functions_named(
     "matmul __matmul__ __rmatmul__ mm bmm mv dot addmm baddbmm addmv einsum tensordot"
 )
 PRODUCTS = CONVOLUTIONS | _LINEAR | _PRODUCTS
@@ -33,30 +35,19 @@ PRODUCTS = CONVOLUTIONS | _LINEAR | _PRODUCTS
 _LAYERS = (
     CONVOLUTIONS
     | _LINEAR
-    | _functions(
+    | functions_named(
         """prelu multi_head_attention_forward scaled_dot_product_attention lstm gru rnn_tanh
         rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"""
     )
 )
-MASKING = _functions(
+MASKING = functions_named(
     "__setitem__ __getitem__ masked_fill masked_fill_ masked_select index_put index_put_"
 )
 TRACKING = frozenset([F.batch_norm, F.instance_norm])
-_NORMS = _functions("batch_norm instance_norm layer_norm group_norm rms_norm")
+_NORMS = functions_named("batch_norm instance_norm layer_norm group_norm rms_norm")
 # The position and name of an argument that an IPU takes as int32, and PyTorch only as int64.
 _INDICES = {F.cross_entropy: (1, "target"), F.nll_loss: (1, "target"), F.one_hot: (0, "input")}
 CASTING = LOSSES | _LAYERS | _NORMS | _PRODUCTS | frozenset(_INDICES)
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """For the arguments and results of torch functions: plain tuples, lists and dicts."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if type(value) in (tuple, list):
-        return type(value)([map_tensors(function, item) for item in value])
-    if type(value) is dict:
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    return value
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -69,7 +60,9 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
-    return map_tensors(lambda item: item.to(dtype) if item.is_floating_point() else item, value)
+    return trees.map_tensors(
+        lambda item: item.to(dtype) if item.is_floating_point() else item, value
+    )
 
 
 def _long(tensor: torch.Tensor) -> torch.Tensor:
@@ -85,7 +78,7 @@ def call_with_casts(func: Function, args: tuple, kwargs: dict[str, Any]) -> Any:
     if func in _INDICES:
         position, name = _INDICES[func]
         args = tuple(
-            map_tensors(_long, arg) if i == position else arg for i, arg in enumerate(args)
+            trees.map_tensors(_long, arg) if i == position else arg for i, arg in enumerate(args)
         )
         kwargs = {key: _long(arg) if key == name else arg for key, arg in kwargs.items()}
     floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
@@ -138,30 +131,32 @@ def call_in_half_or_float(func: Function, args: tuple, kwargs: dict[str, Any]) -
 
 
 def with_bool_masks(args: tuple) -> tuple:
-    """For one of `MASKING`, which in torch 2.0 took masks of uint8."""
-    mask = map_tensors(lambda item: item.bool() if item.dtype is torch.uint8 else item, args[1:2])
+    """Converts the mask of one of `MASKING` to bool, since torch 2.0 took masks of uint8."""
+    mask = trees.map_tensors(
+        lambda item: item.bool() if item.dtype is torch.uint8 else item, args[1:2]
+    )
     return args[0], *mask, *args[2:]
 
 
 def without_statistics(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """For one of `TRACKING`, whose running statistics then move only in copies."""
+    """Gives one of `TRACKING` copies of its running statistics, so that they do not move."""
     kept = {name: kwargs[name] for name in ("running_mean", "running_var") if name in kwargs}
-    copies, by_name = map_tensors(torch.clone, (args[1:3], kept))
+    copies, by_name = trees.map_tensors(torch.clone, (args[1:3], kept))
     return (args[0], *copies, *args[3:]), kwargs | by_name
 
 
 def strided_group_norm(
     input: torch.Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> torch.Tensor:
-    """Channel c is in group c % num_groups."""
+    """Normalises by groups, with channel c in group c % num_groups."""
     order = torch.arange(input.shape[1], device=input.device).view(-1, num_groups).T.flatten()
-    scales = map_tensors(lambda each: each[order], (weight, bias))
+    scales = trees.map_tensors(lambda each: each[order], (weight, bias))
     result = call_with_casts(F.group_norm, (input[:, order], num_groups, *scales, eps), {})
     return result[:, order.argsort()]
 
 
 def check_recurrent_input(layer: torch.nn.RNNBase, input: torch.Tensor, batch_sizes: Any) -> None:
-    """The layer's own check of shapes, less its demand that input and weights have one type."""
+    """Makes the layer's own check of shapes, without its demand for input of the weights' type."""
     dtype = next(layer.parameters()).dtype
     type(layer).check_input(layer, _cast(input, dtype), batch_sizes)
 
@@ -181,7 +176,7 @@ def _is_ipu(value: Any) -> bool:
 def without_ipu(
     func: Function, args: tuple, kwargs: dict[str, Any], device: torch.device
 ) -> tuple[Function, tuple, dict[str, Any]]:
-    """The same call, with `device` in place of the "ipu" that PopTorch's tensors are on."""
+    """Returns the same call, with `device` in place of the "ipu" that PopTorch's tensors are on."""
     if func is _TO_IPU:
         return torch.Tensor.to, (args[0], device), {}
     return (

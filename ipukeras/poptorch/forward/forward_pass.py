@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
+from ipukeras.compiler_core import trees
 from ipukeras.poptorch._errors import Error
 from ipukeras.poptorch.forward import casting
-from ipukeras.poptorch.forward.casting import map_tensors, tensors_in
+from ipukeras.poptorch.forward.casting import tensors_in
 from ipukeras.poptorch.forward.placement import Placement
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "neg", "pow"}
@@ -32,12 +33,12 @@ def current_pass() -> "ForwardPass | None":
 
 
 def isRunningOnIpu() -> bool:
-    """True inside a `forward` that an executor is running."""
+    """Returns True inside a `forward` that an executor is running."""
     return _running.forward_pass is not None
 
 
 def mark_loss(loss: torch.Tensor) -> torch.Tensor:
-    """The identity, which a `ForwardPass` takes for a loss function."""
+    """Returns its argument. A `ForwardPass` takes this call for that of a loss function."""
     if has_torch_function_unary(loss) and isRunningOnIpu():
         return handle_torch_function(mark_loss, (loss,), loss)
     return loss
@@ -63,20 +64,20 @@ class Observer:
         pass
 
 
-class _Descent(NamedTuple):
-    """How a tensor derives from marked losses. Holding the tensor keeps its id from reuse."""
+class _LossOrigin(NamedTuple):
+    """Records how a tensor derives from marked losses. It holds the tensor, so its id stays."""
 
     tensor: torch.Tensor
     losses: frozenset[int]
     is_altered: bool
-    has_more: bool = False  # another trainable term has joined it
+    has_other_term: bool = False  # another trainable term has joined it
 
 
 class ForwardPass(TorchFunctionMode):
-    """One micro-batch's pass.
+    """Watches the pass of one micro-batch.
 
     `stand_ins` gives, by `id`, a function that returns the tensor to use in place of another.
-    `placement` is given only in the trial pass of a compilation. `observers` see each call.
+    `placement` is given only in the pass that a compilation makes. `observers` see each call.
     """
 
     def __init__(
@@ -100,11 +101,11 @@ class ForwardPass(TorchFunctionMode):
         self._observers = observers
         self._losses: list[torch.Tensor] = []
         self._intermediates: set[int] = set()
-        self._descents: dict[int, _Descent] = {}
+        self._origins: dict[int, _LossOrigin] = {}
         self._outer: list[ForwardPass | None] = []
 
     @property
-    def is_trial(self) -> bool:
+    def is_compiling(self) -> bool:
         return self.placement is not None
 
     def __enter__(self) -> Self:
@@ -122,7 +123,7 @@ class ForwardPass(TorchFunctionMode):
             func, args, kwargs = casting.without_ipu(func, args, kwargs, self._device)
         inputs = tensors_in((args, kwargs))
         if any(id(tensor) in self._stand_ins for tensor in inputs):
-            args, kwargs = map_tensors(self._stand_in, (args, kwargs))
+            args, kwargs = trees.map_tensors(self._stand_in, (args, kwargs))
             inputs = tensors_in((args, kwargs))
         if func in casting.MASKING and args:
             args = casting.with_bool_masks(args)
@@ -146,7 +147,7 @@ class ForwardPass(TorchFunctionMode):
         if self._finds_loss and not self.is_finished:
             if is_on_device and (func is mark_loss or func in casting.LOSSES):
                 result = self._mark(result, inputs)
-            elif self._descents:
+            elif self._origins:
                 self._follow(func, inputs, result)
         for observer in observers:
             observer.after(func, inputs, result)
@@ -165,52 +166,61 @@ class ForwardPass(TorchFunctionMode):
                 "every later operation must be inside one."
             )
 
-    def _ancestry(self, tensors: Sequence[torch.Tensor]) -> list[_Descent]:
-        return [self._descents[id(tensor)] for tensor in tensors if id(tensor) in self._descents]
+    def _origins_of(self, tensors: Sequence[torch.Tensor]) -> list[_LossOrigin]:
+        return [self._origins[id(tensor)] for tensor in tensors if id(tensor) in self._origins]
 
     def _mark(self, loss: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
-        for descent in self._ancestry(inputs):
-            self._intermediates |= descent.losses
+        for origin in self._origins_of(inputs):
+            self._intermediates |= origin.losses
         # The model gets a copy, so that `loss += penalty` cannot alter what was marked.
         marked = loss.clone()
         result = marked.clone()
-        self._descents[id(result)] = _Descent(result, frozenset([len(self._losses)]), False)
+        self._origins[id(result)] = _LossOrigin(result, frozenset([len(self._losses)]), False)
         self._losses.append(marked)
         return result
 
     def _follow(self, func: Any, inputs: list[torch.Tensor], result: Any) -> None:
-        if not (ancestry := self._ancestry(inputs)):
+        if not (origins := self._origins_of(inputs)):
             return
         name = getattr(func, "__name__", "")
         operation = name.strip("_")
-        losses = frozenset().union(*(descent.losses for descent in ancestry))
-        is_altered = any(descent.is_altered for descent in ancestry) or (
+        losses = frozenset().union(*(origin.losses for origin in origins))
+        is_altered = any(origin.is_altered for origin in origins) or (
             operation in _ARITHMETIC or operation[1:] in _ARITHMETIC  # as in __radd__ and __iadd__
         )
-        others = [t for t in inputs if t.requires_grad and id(t) not in self._descents]
-        has_more = any(descent.has_more for descent in ancestry) or (is_altered and bool(others))
+        others = [t for t in inputs if t.requires_grad and id(t) not in self._origins]
+        has_other_term = any(origin.has_other_term for origin in origins)
+        has_other_term |= is_altered and bool(others)
         for tensor in inputs[:1] if name == "__setitem__" else tensors_in(result):
-            self._descents[id(tensor)] = _Descent(tensor, losses, is_altered, has_more)
+            self._origins[id(tensor)] = _LossOrigin(tensor, losses, is_altered, has_other_term)
 
     def adds_to_loss(self, outputs: Sequence[torch.Tensor]) -> bool:
-        """Whether an output joins a marked loss with a term that would never be trained on."""
-        return any(descent.has_more for descent in self._ancestry(outputs))
+        """Says whether an output joins the final loss with a term that is not trained on."""
+        altered = self._altered_losses(outputs)
+        return any(origin.has_other_term and origin.tensor.requires_grad for origin in altered)
 
     def alters_loss(self, outputs: Sequence[torch.Tensor]) -> bool:
-        """Whether an output comes from arithmetic on a loss after it was marked."""
-        return any(d.is_altered and d.losses - self._intermediates for d in self._ancestry(outputs))
+        """Says whether an output comes from arithmetic on the final loss."""
+        return bool(self._altered_losses(outputs))
 
-    def _final_losses(self) -> list[torch.Tensor]:
+    def _altered_losses(self, outputs: Sequence[torch.Tensor]) -> list[_LossOrigin]:
+        final = set(self._final_losses())
+        return [
+            each for each in self._origins_of(outputs) if each.is_altered and each.losses & final
+        ]
+
+    def _final_losses(self) -> list[int]:
+        """Returns the positions of the marked losses that feed no other."""
         final = [index for index in range(len(self._losses)) if index not in self._intermediates]
         if len(final) > 1:
             # A loss written into a view reaches the next mark unseen, but autograd knows the way.
             nodes = _upstream_nodes([self._losses[index] for index in final])
             final = [i for i in final if not _feeds_another(self._losses[i], nodes)]
-        return [self._losses[index] for index in final]
+        return final
 
     def loss(self) -> torch.Tensor:
-        """The one marked value that feeds no other, summed."""
-        losses = self._final_losses()
+        """Returns the one marked value that feeds no other, summed."""
+        losses = [self._losses[index] for index in self._final_losses()]
         if not losses:
             raise Error(
                 "Couldn't find a loss in graph: forward must call one of torch's loss functions, "
@@ -225,11 +235,11 @@ class ForwardPass(TorchFunctionMode):
 
     def finish(self) -> None:
         self.is_finished = True
-        self._losses, self._descents = [], {}
+        self._losses, self._origins = [], {}
 
 
 def _upstream_nodes(losses: Sequence[torch.Tensor]) -> dict[Any, int]:
-    """For each autograd node behind the losses, the number of losses that it lies behind."""
+    """Counts, for each autograd node behind the losses, the losses that it lies behind."""
     counts: dict[Any, int] = {}
     for loss in losses:
         seen, due = set(), [loss.grad_fn]

@@ -1,4 +1,4 @@
-"""PopTorch's optimizers: PyTorch's, with loss scaling, clipping and accumulator types.
+"""PopTorch's optimizers are PyTorch's, with loss scaling, clipping and accumulator types.
 
 They hold hyperparameters. An executor reads those at `setOptimizer`, and keeps the state itself.
 """
@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from ipukeras.compiler_core import Rule, widen
 from ipukeras.poptorch._errors import require
 from ipukeras.poptorch._logging import logger
 from ipukeras.poptorch.optim.update_rules import AdamRule, LAMBRule
@@ -32,7 +31,7 @@ _MOMENTS = {
 
 
 class VariableAttributes:
-    """Which hyperparameters PopTorch would let change after compilation. Here all of them may."""
+    """Records which hyperparameters PopTorch would let change after compilation. Here all may."""
 
     def __init__(self, variable_attributes: Iterable[str], allowed_attributes: Iterable[str]):
         self._variable = set(variable_attributes)
@@ -67,7 +66,7 @@ def check_extra(name: str, value: Any) -> Any:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """What the five share: the extra arguments, and the device's state in `state_dict`."""
+    """All five optimizers take extra arguments, and give the device's state in `state_dict`."""
 
     extras: ClassVar[dict[str, Any]]  # attributes of the optimizer, with their defaults
     group_extras: ClassVar[dict[str, Any]] = {}  # keys of each parameter group
@@ -99,7 +98,7 @@ class Optimizer(torch.optim.Optimizer):
         return self._read_device()
 
     def state_dict(self) -> dict[str, Any]:
-        """PyTorch's, with the device's `ipu_state` and `ipu_param`: None until compilation."""
+        """Adds the device's `ipu_state` and `ipu_param`, which are None until compilation."""
         return super().state_dict() | self._latest_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -116,37 +115,11 @@ class Optimizer(torch.optim.Optimizer):
         if "lossScaling_FLOAT" in (ipu_state["ipu_param"] or {}):
             self.loss_scaling = float(ipu_state["ipu_param"]["lossScaling_FLOAT"])
 
-    @torch.no_grad()
-    def _step_by(self, rule: Rule, closure: Callable[[], Any] | None) -> Any:
-        """One update on the host, from the parameters' `grad`."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        for given in self.param_groups:
-            group = given | {"bias_correction": self.bias_correction}  # type: ignore[attr-defined]
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                state = self.state[weight]
-                if not state:
-                    state.update(rule.initial_state(weight, group), step=0)
-                state["step"] += 1
-                scalars, options = rule.scalars(group, state["step"]), rule.options(group)
-                moved, moments = rule.apply(
-                    widen(weight), widen(weight.grad), state, scalars, options
-                )
-                weight.copy_(moved)
-                state.update(moments)
-        return loss
-
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: getattr(self, name) for name in (*self.extras, "variable_attrs")}
-        return (
-            super().__getstate__()
-            | kept
-            | {
-                "_ipu_state": self._latest_state(),
-                "_has_loaded_state": self._has_loaded_state,
-                "_read_device": None,
-            }
-        )
+        state = super().__getstate__()
+        for name in (*self.extras, "variable_attrs", "_has_loaded_state"):
+            state[name] = getattr(self, name)
+        return state | {"_ipu_state": self._latest_state(), "_read_device": None}
 
     def __repr__(self) -> str:
         extras = "".join(f"\n{name}: {getattr(self, name)}" for name in self.extras)
@@ -218,7 +191,9 @@ class AdamW(_AdamArguments, torch.optim.AdamW):
     bias_correction: bool
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        return super().step(closure) if self.bias_correction else self._step_by(AdamRule(), closure)
+        if self.bias_correction:
+            return super().step(closure)
+        return AdamRule().step(self, closure, bias_correction=False)
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
@@ -260,10 +235,11 @@ class _HostLAMB(torch.optim.Optimizer):
 
 
 class LAMB(Optimizer, _HostLAMB):
-    """AdamW's step, scaled for each tensor to that tensor's norm, at most `max_weight_norm`."""
+    """LAMB scales AdamW's step for each tensor to that tensor's norm, at most `max_weight_norm`."""
 
     extras: ClassVar = {**_MOMENTS, "bias_correction": True}
     group_extras: ClassVar = {"max_weight_norm": 65500.0}
+    bias_correction: bool
 
     def __init__(
         self,
@@ -283,4 +259,4 @@ class LAMB(Optimizer, _HostLAMB):
         self._set_up(params, dict(locals()), kwargs)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        return self._step_by(LAMBRule(), closure)
+        return LAMBRule().step(self, closure, bias_correction=self.bias_correction)

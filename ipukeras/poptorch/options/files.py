@@ -1,4 +1,4 @@
-"""Options from a file of calls or from JSON. Text is parsed and looked up, never executed."""
+"""Options can come from a file of calls or from JSON. The text is parsed, never executed."""
 
 import ast
 import copy
@@ -59,7 +59,7 @@ class ConfigFileError(ValueError):
 
 
 def _member(owner: Any, name: str) -> Any:
-    """`owner.name`, if that is an option group, a setter, a setting's class or an enum member."""
+    """Returns `owner.name`, if it is a group, a setter, a setting's class or an enum member."""
     if isinstance(owner, dict) and name in owner:
         return owner[name]
     if isinstance(owner, enum.EnumType) and name in owner.__members__:
@@ -76,8 +76,7 @@ def _root(name: str, options: OptionGroup) -> Any:
     if name == "options":
         return options
     if name == "popart":
-        popart = importlib.import_module("ipukeras.popart")
-        members = {name: getattr(popart, name) for name in popart.__all__}
+        members = vars(importlib.import_module("ipukeras.popart"))
         return {name: kind for name, kind in members.items() if isinstance(kind, enum.EnumType)}
     return _member(_NAMESPACES, name)
 
@@ -143,7 +142,7 @@ def apply_file(options: OptionGroup, path: str) -> None:
     text = _read(path).replace("\r\n", "\n").replace("\r", "\n")
     lines = [(place, line.strip()) for place, line in enumerate(text.split("\n"), 1)]
     calls = [(place, line) for place, line in lines if line and not line.startswith("#")]
-    # A rehearsal on a copy, so that a bad line leaves the options as they were.
+    # The calls are made on a copy first, so that a bad line leaves the options as they were.
     for target in (copy.deepcopy(options), options):
         for count, (place, line) in enumerate(calls, 1):
             try:
@@ -152,10 +151,10 @@ def apply_file(options: OptionGroup, path: str) -> None:
                 detail = error.msg if isinstance(error, SyntaxError) else str(error)
                 if "was never closed" in detail:
                     detail = "unexpected EOF while parsing"
-                note = f"\n(line {place}, counting blank lines and comments)" * (place != count)
+                note = f"\n(line {place}, counting blank lines and comments)"
                 raise ConfigFileError(
                     f"{type(error).__name__} at line {count} of {os.path.basename(path)}: "
-                    f"{detail}\n> options.{line[:200]}{note}"
+                    f"{detail}\n> options.{line[:200]}{note if place != count else ''}"
                 ) from None
 
 

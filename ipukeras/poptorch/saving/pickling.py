@@ -1,4 +1,4 @@
-"""Pickles that hold data and the names of known classes, and whose reading calls nothing else."""
+"""These pickles hold data and the names of known classes. Reading one calls nothing else."""
 
 import argparse
 import collections
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ipukeras.compiler_core import log
 from ipukeras.saving import plain
 
 _CONTAINERS = (
@@ -99,13 +100,11 @@ def _is_known_class(value: Any) -> bool:
     name = _name(value)
     if name.startswith("torch.") and not name.startswith(_IMPORTED):
         return value in (Tensor, torch.Size, torch.device)  # torch.fx and torch.jit hold code
-    bases = {base.__name__ for base in value.__mro__}
     return (
         value in (*_CONTAINERS, np.ndarray)
         or issubclass(value, (nn.Module, torch.optim.Optimizer, enum.Enum, tuple, np.dtype))
         or (dataclasses.is_dataclass(value) and not hasattr(value, "__del__"))
         or name.startswith((*_OURS, "__main__."))
-        or not bases.isdisjoint({"PretrainedConfig", "PreTrainedConfig"})
     )
 
 
@@ -137,6 +136,9 @@ class _Reader(pickle._Unpickler):
             try:
                 found = importlib.import_module(module)
             except ImportError:
+                log.logger.debug(
+                    "A file names %s, which cannot be imported.", module, exc_info=True
+                )
                 return Unknown(full_name)
         for part in name.split("."):
             found = getattr(found, "__dict__", {}).get(part)
@@ -179,14 +181,14 @@ class _Reader(pickle._Unpickler):
 
 
 def load(file: IO[bytes], moved: Mapping[str, str]) -> Any:
-    """`moved` maps the names of modules in the file to today's."""
+    """Reads a pickle. `moved` maps the names of modules in the file to today's."""
     reader = _Reader(file)
     reader.moved = moved
     return reader.load()
 
 
 def _is_local(value: Any) -> bool:
-    """Whether it is a class or function that no name leads to."""
+    """Says whether it is a class or function that no name leads to."""
     if not isinstance(value, type | types.FunctionType) or value.__module__ == "builtins":
         return False
     found = sys.modules.get(value.__module__)
@@ -212,7 +214,7 @@ def dump(value: Any, file: IO[bytes]) -> None:
 
 
 def unknown_names(value: Any) -> list[str]:
-    """What the reader left out of `value`."""
+    """Returns the names of what the reader left out of `value`."""
     names = set()
 
     class Finder(pickle.Pickler):
