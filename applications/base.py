@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, ClassVar, Self
 
 from torch import nn
@@ -27,6 +28,12 @@ class Application(Model):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         """An untrained model of the stored shape, made without the hub or the original files."""
+        model = cls.__new__(cls)
+        Application.__init__(model, cls._build_module(config), copy.deepcopy(config))
+        return model
+
+    @staticmethod
+    def _build_module(config: dict[str, Any]) -> nn.Module:
         raise NotImplementedError
 
     def compile_defaults(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from ipukeras.applications.bert.data.squad import Questions
 from ipukeras.applications.bert.data.tagged import Sentences
 from ipukeras.applications.bert.data.texts import Texts
 from ipukeras.applications.bert.model import Bert
-from ipukeras.applications.bert.pretrained import pretrained_classes, saved_task
+from ipukeras.applications.bert.pretrained import task_and_classes
 from ipukeras.applications.cli import plain
 from ipukeras.applications.common import flags, predictions, runs, version_1
 from ipukeras.applications.common.columns import Unlabelled
@@ -50,12 +50,15 @@ def train(args: Namespace) -> flags.Results:
     examples = examples or _read(
         args, task, args.data, args.split, saved and saved.config.get("columns")
     )
-    classes = _classes(examples, args) if task in recipes.TASKS_WITH_CLASSES and not saved else None
+    classes, pretrained_classes = None, []
+    if task in recipes.TASKS_WITH_CLASSES and not saved:
+        pretrained_classes = task_and_classes(args.weights)[1] if args.weights else []
+        classes = _classes(args, examples, pretrained_classes)
     model = saved or Bert(
         task, args.weights, classes, tokenizer=args.tokenizer, architecture=args.architecture
     )
     _configure(model, args)
-    if classes and classes != (pretrained_classes(args.weights) if args.weights else []):
+    if classes and classes != pretrained_classes:
         model.config["has_own_classes"] = True
     if columns := getattr(examples, "columns", None):
         model.config["columns"] = columns | {"encoding": args.encoding}
@@ -194,7 +197,8 @@ def export(args: Namespace) -> flags.Results:
 
 def _saved_and_task(args: Namespace) -> tuple[Bert | None, str]:
     if not args.checkpoint:
-        return None, args.task or (args.weights and saved_task(args.weights)) or "classification"
+        task = args.task or (args.weights and task_and_classes(args.weights)[0])
+        return None, task or "classification"
     for flag in ("tokenizer", "architecture"):
         if getattr(args, flag, None):
             raise ValueError(f"--checkpoint brings its own {flag}; leave out --{flag}.")
@@ -344,9 +348,8 @@ def _contents(examples: sources.Examples) -> Iterable[Any]:
     return examples.documents
 
 
-def _classes(texts: Texts | Sentences, args: Namespace) -> list[str]:
+def _classes(args: Namespace, texts: Texts | Sentences, own: list[str]) -> list[str]:
     """The checkpoint's own classes if the labels are among them, so that its head still fits."""
-    own = pretrained_classes(args.weights) if args.weights else []
     folded = {name.casefold() for name in own}
     if own and all(name.casefold() in folded for name in texts.classes):
         return own

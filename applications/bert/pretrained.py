@@ -8,27 +8,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import transformers
 
-import ipukeras as ik
 from ipukeras.applications.bert.recipes import TABLE_TASKS, TASKS_WITH_CLASSES
-from ipukeras.applications.common.labels import label_name
+from ipukeras.applications.common.labels import label_name, named_classes, parse_classes
 from ipukeras.applications.common.transformers_models import (
-    damage_named,
-    named_classes,
+    folder_or_id,
+    from_pretrained,
     quiet,
     safe,
 )
 from ipukeras.applications.common.weights import (
+    Checkpoint,
     Source,
     hub_errors,
     local_path,
-    read_archive,
+    read_checkpoint,
 )
 from ipukeras.compiler_core import listed
-from ipukeras.saving import state_dicts
 
 _AUTO_CLASSES = {
     **dict.fromkeys(TABLE_TASKS, "AutoModelForSequenceClassification"),
@@ -63,17 +61,12 @@ def _auto_class(task: str, config: Any) -> Any:
     return getattr(transformers, _AUTO_CLASSES[task])
 
 
-def _folder_or_id(source: Source) -> str:
-    path = local_path(source)
-    return os.fspath(source if path is None else path if path.is_dir() else path.parent)
-
-
 def load_config(source: Source) -> Any:
     path = local_path(source)
     if path and path.is_file() and path.suffix.lower() == ".json":
         location = str(path)
     else:
-        location = _folder_or_id(source)
+        location = folder_or_id(source)
         if path and not Path(location, "config.json").is_file():
             raise FileNotFoundError(
                 f"{location} has no config.json; give a folder written by save_pretrained, a "
@@ -106,7 +99,7 @@ def checked_family(config: Any) -> Any:
 def load_tokenizer(source: Source) -> Any:
     with hub_errors(source), quiet():
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            _folder_or_id(source), trust_remote_code=False
+            folder_or_id(source), trust_remote_code=False
         )
     # Where the files are missing, Transformers makes a tokenizer that knows no word.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
@@ -130,27 +123,19 @@ def new_transformer(task: str, config: Any) -> Any:
 
 
 def load_transformer(
-    task: str, config: Any, source: Source, state: Mapping[str, torch.Tensor] | None
+    task: str, config: Any, source: Source, checkpoint: Checkpoint | None
 ) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that the checkpoint did not supply.
-
-    `state` stands in for the tensors of `source`.
-    """
-    path = local_path(source)
-    options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
-    with hub_errors(source), quiet():
-        if state is None and path and path.is_file():
-            state = state_dicts.unwrapped(read_archive(path), path)
-        if state is not None:
-            with torch.device("meta"):
-                kind: Any = type(new_transformer(task, config))
-            model, report = kind.from_pretrained(None, config=config, state_dict=state, **options)
-        else:
-            with damage_named(source):
-                model, report = _auto_class(task, config).from_pretrained(
-                    _folder_or_id(source), config=config, trust_remote_code=False, **options
-                )
-    new = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+    """Returns the model, and the names of the weights that `source` did not supply."""
+    kind = _auto_class(task, config)
+    options = {"config": config, "ignore_mismatched_sizes": True}
+    if checkpoint:
+        with torch.device("meta"):
+            kind = type(new_transformer(task, config))
+        state = checkpoint.state
+        if checkpoint.config.get("task") == "pretraining":  # `Pretrainer` wraps the model
+            state = {name.removeprefix("transformer."): state[name] for name in state}
+        options["state_dict"] = state
+    model, new = from_pretrained(kind, source, **options)
     encoder = f"{model.base_model_prefix}."
     if absent := [name for name in new if name.startswith(encoder) and ".pooler." not in name]:
         raise ValueError(
@@ -203,12 +188,13 @@ def load(
     tokenizer: Any,
     architecture: Any,
 ) -> Loaded:
-    saved = _saved_model(weights)
+    checkpoint = _checkpoint(weights)
+    saved = checkpoint.config if checkpoint else {}
     if saved:
-        shape = copy.deepcopy(saved.transformer.config)
+        shape = rebuilt_config(saved["architecture"])
     else:
         shape = _architecture(architecture if weights is None else weights)
-    earlier_classes = named_classes(shape)
+    earlier_classes = named_classes(shape.id2label)
     if task in TASKS_WITH_CLASSES:
         set_classes(shape, _class_names(classes, shape), task)
     elif task == "regression":
@@ -219,42 +205,38 @@ def load(
     if weights is None:
         transformer = new_transformer(task, shape)
     else:
-        state = saved.transformer.state_dict() if saved else None
-        transformer, new = load_transformer(task, shape, weights, state)
+        transformer, new = load_transformer(task, shape, weights, checkpoint)
     if task in TASKS_WITH_CLASSES and weights is not None:
         _follow_class_order(transformer, earlier_classes)
     if tokenizer is None and saved:
-        tokenizer = saved.tokenizer if saved.config["tokenizer"] else None
+        tokenizer = rebuilt_tokenizer(saved["tokenizer"]) if saved["tokenizer"] else None
     elif tokenizer is None:
         tokenizer = weights or (architecture if _has_tokenizer(architecture) else None)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(tokenizer)
-    return Loaded(transformer, tokenizer, new, saved.config if saved and saved.task == task else {})
+    return Loaded(transformer, tokenizer, new, saved if saved.get("task") == task else {})
 
 
-def _saved_file(weights: Source | None) -> tuple[Path, Mapping[str, Any]] | None:
-    """The file and its application's configuration, if `Bert.save` wrote `weights`."""
+def _checkpoint(weights: Source | None) -> Checkpoint | None:
+    """Reads `weights` if it is a file or a run's folder. Transformers reads everything else."""
     path = None if weights is None else local_path(weights)
     if path and (path / "model.pt").is_file() and not (path / "config.json").exists():
         path /= "model.pt"
-    if not path or not path.is_file() or path.suffix == ".safetensors":
-        return None
-    application = read_archive(path).get("application")
-    if application and application["name"] != "bert":
-        raise ValueError(f"{path} holds a {application['name']} model, not a BERT one.")
-    return (path, application["config"]) if application else None
+    return read_checkpoint(path, "bert") if path and path.is_file() else None
 
 
-def _saved_model(weights: Source | None) -> Any:
-    saved = _saved_file(weights)
-    return ik.load_model(saved[0]) if saved else None
+def task_and_classes(weights: Source) -> tuple[str | None, list[str]]:
+    """Returns the task that `weights` were fine-tuned for, if they say, and their class names."""
+    checkpoint = _checkpoint(weights)
+    if checkpoint and checkpoint.config:
+        task, config = checkpoint.config["task"], rebuilt_config(checkpoint.config["architecture"])
+    else:
+        config = load_config(weights)
+        task = _published_task(config)
+    return None if task == "pretraining" else task, named_classes(config.id2label)
 
 
-def saved_task(weights: Source) -> str | None:
-    """The task that `weights` were fine-tuned for, if they say."""
-    if saved := _saved_file(weights):
-        return None if saved[1]["task"] == "pretraining" else saved[1]["task"]
-    config = load_config(weights)
+def _published_task(config: Any) -> str | None:
     name = (config.architectures or [""])[0]
     task = next((task for end, task in _TASKS_BY_CLASS_NAME.items() if name.endswith(end)), None)
     if task != "classification":
@@ -263,16 +245,9 @@ def saved_task(weights: Source) -> str | None:
     return "regression" if config.num_labels == 1 else by_type.get(config.problem_type, task)
 
 
-def pretrained_classes(weights: Source) -> list[str]:
-    """The class names that `weights` come with, if any."""
-    if saved := _saved_file(weights):
-        return named_classes(rebuilt_config(saved[1]["architecture"]))
-    return named_classes(load_config(weights))
-
-
 def _follow_class_order(transformer: Any, earlier: list[str]) -> None:
     """Given the checkpoint's classes in another order, each keeps its own row of the head."""
-    names = named_classes(transformer.config)
+    names = named_classes(transformer.config.id2label)
     if names != earlier and sorted(names) == sorted(earlier):
         rows = {name: row for row, name in enumerate(earlier)}
         order = [rows[name] for name in names]
@@ -301,17 +276,9 @@ def _has_tokenizer(architecture: Any) -> bool:
 
 
 def _class_names(classes: int | Sequence[Any] | None, shape: Any) -> list[str]:
-    own = named_classes(shape)
-    if classes is None or isinstance(classes, int | np.integer):
-        count = shape.num_labels if classes is None else int(classes)
-        names = own if count == len(own) else list(map(str, range(count)))
-    elif isinstance(classes, str):
-        raise TypeError(f"classes={classes!r} is one string; give a count or a list of names.")
-    else:
-        names = list(map(label_name, classes))
-    if len(names) < 2 or len(set(names)) < len(names):
-        raise ValueError(f"The classes are {names}; there must be two or more, all different.")
-    return names
+    own = named_classes(shape.id2label)
+    count, names = parse_classes(shape.num_labels if classes is None else classes, label_name)
+    return names or (own if count == len(own) else list(map(str, range(count))))
 
 
 def last_linear(transformer: Any) -> torch.nn.Linear:

@@ -1,9 +1,36 @@
 """Labels as people write them."""
 
+import numbers
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+
+def parse_classes(
+    classes: Any, clean: Callable[[str], str] = str, fewest: int = 2
+) -> tuple[int, list[str] | None]:
+    """Returns the count that a `classes` argument gives, and its names if it has any."""
+    if isinstance(classes, numbers.Integral) and not isinstance(classes, bool):
+        count, names = int(classes), None
+    elif isinstance(classes, Iterable) and not isinstance(classes, str):
+        names = [clean(str(name)) for name in classes]
+        count = len(names)
+    else:
+        raise ValueError(f"classes={classes!r} is neither a count nor a list of names.")
+    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+        raise ValueError(f"classes has a name twice, {repeated[0]!r}; make them all different.")
+    if count < fewest:
+        needed = "one" if fewest == 1 else "two"
+        raise ValueError(f"classes={names or count} gives {count} classes; give {needed} or more.")
+    return count, names
+
+
+def named_classes(id2label: Mapping[Any, Any]) -> list[str]:
+    """Lists the names in Transformers' `id2label`, or none if they are its stand-ins, LABEL_0..."""
+    names = [str(id2label[index]) for index in sorted(id2label, key=int)]
+    return [] if all(name.startswith("LABEL_") for name in names) else names
 
 
 def label_name(label: Any) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,21 +13,31 @@ from torch import Tensor
 from ipukeras.optimizers import is_decayed, led_by_first_group
 
 # The earlier a layer, the more general its features and the more a change disturbs the rest.
-_FACTORS_BY_DEPTH = (0.03, 0.1, 0.3, 1.0)
+_FACTORS_BY_DEPTH = (0.01, 0.03, 0.1, 0.3, 1.0)
+
+T = TypeVar("T")
 
 
-def rate_for(parameters: Iterable[Tensor], share: float) -> float:
-    """AdamW moves a weight by about the rate, and publishers' weights differ tenfold in size."""
-    sizes = [each.detach().float().square().mean() for each in parameters if each.ndim > 1]
-    return float(f"{share * torch.stack(sizes).median().sqrt().item():.1e}")
+def rate_for(parameters: Iterable[Tensor], fraction: float) -> float:
+    """Returns the rate at which AdamW moves a typical weight by `fraction` of its size.
+
+    AdamW moves a weight by about the rate, and publishers' weights differ tenfold in size.
+    """
+    squares = [each.detach().float().square().mean() for each in parameters if each.ndim > 1]
+    typical_size = torch.stack(squares).median().sqrt().item()
+    return float(f"{fraction * typical_size:.1e}")
 
 
-def by_depth(parameters: Sequence[Tensor], rate: float) -> list[tuple[Tensor, float]]:
-    """`rate` for the last quarter of the tensors, and less for each quarter before it."""
-    return [
-        (each, rate * _FACTORS_BY_DEPTH[at * len(_FACTORS_BY_DEPTH) // len(parameters)])
-        for at, each in enumerate(parameters)
-    ]
+def by_depth(stages: Sequence[Sequence[T]], rate: float) -> list[tuple[T, float]]:
+    """Gives the members of the last stage `rate`, and each earlier stage a third of the next's."""
+    pairs = zip(stages, _FACTORS_BY_DEPTH[-len(stages) :], strict=True)
+    return [(member, rate * factor) for stage, factor in pairs for member in stage]
+
+
+def quarters(parameters: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    """Divides a network of unknown shape into four stages, by the order of its tensors."""
+    ends = [math.ceil(len(parameters) * quarter / 4) for quarter in range(5)]
+    return [parameters[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def grouped(rates: Iterable[tuple[Tensor, float]], weight_decay: float) -> list[dict[str, Any]]:

@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 import transformers
+from safetensors import SafetensorError
 
-from ipukeras.applications.common.weights import Source
+from ipukeras.applications.common.weights import Source, hub_errors, local_path
 
 # Through these a stored configuration could name code or other files to load.
 _UNSAFE_KEY_ENDS = ("auto_map", "_implementation", "_file", "_files", "_path", "_internal")
@@ -28,16 +31,26 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-@contextlib.contextmanager
-def damage_named(source: Source) -> Iterator[None]:
-    from safetensors import SafetensorError
-
+def from_pretrained(kind: Any, source: Source, **options: Any) -> tuple[Any, list[str]]:
+    """Loads a model in float32. Also returns the names of the weights that it was not given."""
+    location = None if "state_dict" in options else folder_or_id(source)
+    options |= {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False}
     try:
-        yield
+        with hub_errors(source), quiet():
+            model, report = kind.from_pretrained(location, **options)
     except SafetensorError as error:
         raise ValueError(
             f"The weights in {source} are damaged ({error}); copy them again."
         ) from None
+    misshapen = [entry[0] for entry in report["mismatched_keys"]]
+    return model, sorted({*report["missing_keys"], *misshapen})
+
+
+def folder_or_id(source: Source) -> str:
+    path = local_path(source)
+    if path and path.is_file():
+        path = path.parent
+    return os.fspath(path or source)
 
 
 def safe(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,8 +59,3 @@ def safe(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def stored_config(config: Any) -> dict[str, Any]:
     return safe(json.loads(config.to_json_string(use_diff=False)))
-
-
-def named_classes(shape: Any) -> list[str]:
-    names = [str(shape.id2label[index]) for index in sorted(shape.id2label)]
-    return [] if all(name.startswith("LABEL_") for name in names) else names

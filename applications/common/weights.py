@@ -8,9 +8,11 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ipukeras.saving import formats
+from torch import Tensor
+
+from ipukeras.saving import formats, state_dicts
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "model.pt")
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
@@ -90,12 +92,27 @@ def find_weights(source: Source) -> Path:
     )
 
 
-def read_archive(file: Path) -> Mapping:
-    """The dict in a safetensors or `torch.save` file. No code in the file is run."""
+class Checkpoint(NamedTuple):
+    """A file's tensors come with `config` if an application saved it, or else with an empty one."""
+
+    file: Path
+    state: dict[str, Tensor]
+    config: dict[str, Any]
+
+
+def read_checkpoint(source: Source, application: str) -> Checkpoint:
+    """Reads a safetensors or `torch.save` file for `application`. No code in the file is run."""
+    file = find_weights(source)
     content = formats.read(file)
-    if not isinstance(content, Mapping):
-        raise ValueError(f"{file} holds a {type(content).__name__}, not a dict of weights.")
-    return content
+    state = state_dicts.unwrapped(content, file)
+    saved = content.get("application")
+    if not isinstance(saved, Mapping):
+        return Checkpoint(file, state, {})
+    if (name := saved.get("name")) != application:
+        raise ValueError(
+            f"{file} holds a {name} model; use `ipukeras {name}`, not `{application}`."
+        )
+    return Checkpoint(file, state, dict(saved["config"]))
 
 
 def read_settings(source: Source, name: str) -> dict[str, Any]:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 import os
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,17 +13,21 @@ from PIL import Image
 
 from ipukeras.applications.base import Application
 from ipukeras.applications.common import splits
+from ipukeras.applications.common.labels import parse_classes
 from ipukeras.applications.image.data import datasets
 from ipukeras.applications.image.data.folders import ImageFiles
 from ipukeras.applications.image.data.locate import open_source
 from ipukeras.applications.image.data.mixing import Mixing
 from ipukeras.applications.image.data.preprocessing import Preprocessing
 from ipukeras.applications.image.data.sources import Holdout, Source, clean_name, split_part
+from ipukeras.applications.image.pretrained import Pretrained
 
 PathLike = str | os.PathLike[str]
 
 SMALL_IMAGE_SIZE = 64
 WEIGHT_DECAY = 0.01
+RATE_PER_WEIGHT_SIZE = 1.25e-3
+HIGHEST_HEAD_RATE = 1e-2
 _KEYS_KEPT = 16  # hashes of training images, by which a folder is known again
 
 
@@ -173,56 +174,58 @@ class Classifier(Application):
             )
 
 
-def inherited_settings(stored: Mapping[str, Any], label_smoothing: float | None) -> dict[str, Any]:
-    """What a model takes over from the stored configuration of the one that it starts from."""
+def new_config(
+    found: Pretrained | None,
+    classes: int | Sequence[str] | None,
+    image_size: int | None,
+    label_smoothing: float | None,
+) -> tuple[dict[str, Any], list[int] | None]:
+    """Returns the settings that all classifiers have, and the rows to keep of the pretrained head.
+
+    An argument that is None follows the pretrained weights.
+    """
+    stored = found.config if found else {}
     if label_smoothing is None:
         label_smoothing = stored.get("label_smoothing", 0.1)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing={label_smoothing!r} must be from 0 to 1.")
-    return {
+    preprocessing = (found and found.preprocessing) or Preprocessing()
+    if image_size is not None:
+        preprocessing = dataclasses.replace(preprocessing, image_size=image_size)
+        if image_size <= SMALL_IMAGE_SIZE:  # A small image has no border to spare.
+            preprocessing = dataclasses.replace(preprocessing, crop_fraction=1.0)
+    count, names, head_rows = _choose_classes(classes, found)
+    config = {
+        "classes": count,
+        "class_names": names,
+        "preprocessing": preprocessing.as_dict(),
         "label_smoothing": label_smoothing,
         "validation_fraction": stored.get("validation_fraction", 0.2),
         "split_version": stored.get("split_version", 1 if stored else splits.VERSION),
         "trained_on": stored.get("trained_on", []),
         "label_column": stored.get("label_column"),
     }
+    return config, head_rows
 
 
-def choose_classes(
-    classes: int | Sequence[str] | None, found: Any
+def _choose_classes(
+    classes: int | Sequence[str] | None, found: Pretrained | None
 ) -> tuple[int, list[str] | None, list[int] | None]:
-    """The count, the names if known, and the rows of the pretrained head that serve them."""
-    known_count, known_names = (found.classes, found.class_names) if found else (None, None)
-    if classes is None and found and known_count is None:
-        raise ValueError(f"weights={found.source!r} has no head; give classes, or train it first.")
+    """Returns the count, the names if known, and the rows of the pretrained head that fit them."""
+    known_count = found.class_count() if found else None
     if classes is None:
+        if found and known_count is None:
+            raise ValueError(
+                f"weights={found.source!r} has no head; give classes, or train it first."
+            )
         classes = known_count or datasets.GENERATED_CLASSES
-    if isinstance(classes, str | Path | float):
-        raise ValueError(f"classes={classes!r} must be a count, or a list of names.")
-    names = None
-    if isinstance(classes, int | numbers.Integral):
-        count = int(classes)
-    else:
-        names = [clean_name(str(name)) for name in classes]
-        count = len(names)
-        if repeated := [name for name, times in Counter(names).items() if times > 1]:
-            raise ValueError(f"classes names {repeated[0]!r} more than once.")
-    if count < 2:
-        raise ValueError(f"A classifier needs at least 2 classes, and has {names or count}.")
-    if count != known_count:
+    count, names = parse_classes(classes, clean_name)
+    if found is None or count != known_count:
         return count, names, None
+    known_names = [clean_name(str(name)) for name in found.class_names or ()]
     if not (names and known_names) or datasets.are_wordnet_ids(names):
-        return count, names or known_names, list(range(count))
+        return count, names or known_names or None, list(range(count))
     if set(names) == set(known_names):
         rows = {name: row for row, name in enumerate(known_names)}
         return count, names, [rows[name] for name in names]
     return count, names, None
-
-
-def choose_preprocessing(image_size: int | None, preprocessing: Preprocessing) -> Preprocessing:
-    if image_size is None:
-        return preprocessing
-    preprocessing = dataclasses.replace(preprocessing, image_size=image_size)
-    # A small image has no border to spare.
-    small = image_size <= SMALL_IMAGE_SIZE
-    return dataclasses.replace(preprocessing, crop_fraction=1.0) if small else preprocessing

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 
-from ipukeras.applications.base import Application
 from ipukeras.applications.common import rates
 from ipukeras.applications.image import classifier, networks
-
-_RATE_PER_WEIGHT_SIZE = 1.25e-3
-_HIGHEST_HEAD_RATE = 1e-2
+from ipukeras.applications.image.pretrained import read_pretrained
 
 
 class ImageClassifier(classifier.Classifier):
@@ -41,46 +37,27 @@ class ImageClassifier(classifier.Classifier):
         image_size: int | None = None,
         label_smoothing: float | None = None,
     ) -> None:
-        found = networks.read_pretrained(weights)
-        own_size = found.preprocessing.image_size
-        if image_size not in (None, own_size) and found.description.get("is_of_one_size"):
-            raise ValueError(f"image_size={image_size}, but {weights} takes only {own_size}.")
-        count, names, rows = classifier.choose_classes(classes, found)
-        prepared = classifier.choose_preprocessing(image_size, found.preprocessing)
-        network, head = (
-            networks.Network(found.description, count),
-            networks.head_names(found.description),
-        )
-        state, new = dict(found.state), network.state_dict()
-        for name in head:
-            state[name] = state[name][rows] if rows else torch.zeros_like(new[name])
-        network.load_state_dict(state)
-        body = [each for name, each in network.named_parameters() if name not in head]
-        rate = rates.rate_for(body, _RATE_PER_WEIGHT_SIZE)
-        head_rate = _rate_of_new_head(network, head[0], prepared.image_size)
-        config = {
-            "network": found.description,
-            "classes": count,
-            "class_names": names,
-            "preprocessing": prepared.as_dict(),
-            "head": head,
-            "learning_rate": rate,
-            "head_rate": rate if rows else head_rate,
-            **classifier.inherited_settings(found.config, label_smoothing),
-        }
+        found = read_pretrained(weights, self.name)
+        description = networks.load_tensors(found)
+        config, head_rows = classifier.new_config(found, classes, image_size, label_smoothing)
+        config |= {"network": description, "head": found.head}
+        network = self._build_module(config)
+        found.load_into(network, head_rows)
+        body = [each for name, each in network.named_parameters() if name not in found.head]
+        rate = rates.rate_for(body, classifier.RATE_PER_WEIGHT_SIZE)
+        head_rate = _rate_of_new_head(network, found.head[0], config["preprocessing"]["image_size"])
+        config |= {"learning_rate": rate, "head_rate": rate if head_rows else head_rate}
         super().__init__(network, config)
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        model, network = cls.__new__(cls), networks.Network(config["network"], config["classes"])
-        Application.__init__(model, network, copy.deepcopy(config))
-        return model
+    @staticmethod
+    def _build_module(config: dict[str, Any]) -> networks.Network:
+        return networks.Network(config["network"], config["classes"])
 
     def compile_defaults(self) -> dict[str, Any]:
         named, head = dict(self.module.named_parameters()), self.config["head"]
         body = [each for name, each in named.items() if name not in head]
         # The first of these leads, so the rate that users give is that of the last layers.
-        pairs = rates.by_depth(body, self.config["learning_rate"])[::-1]
+        pairs = rates.by_depth(rates.quarters(body), self.config["learning_rate"])[::-1]
         pairs += [(named[name], self.config["head_rate"]) for name in head]
         optimizer = rates.adamw(pairs, classifier.WEIGHT_DECAY)
         return super().compile_defaults() | {"optimizer": optimizer}
@@ -97,7 +74,7 @@ def _rate_of_new_head(network: networks.Network, weight: str, image_size: int) -
     ):
         try:
             network.eval()(image)
-        except RuntimeError as error:
+        except (RuntimeError, AssertionError) as error:
             raise ValueError(f"The network cannot take image_size={image_size}: {error}") from error
     network.train()
-    return min(_HIGHEST_HEAD_RATE, float(f"{1 / max(*sizes, 1):.0e}"))
+    return min(classifier.HIGHEST_HEAD_RATE, float(f"{1 / max(*sizes, 1):.0e}"))

@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-import copy
+import re
 import warnings
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
-import torch
+from torch import nn
 
-from ipukeras.applications.base import Application
-from ipukeras.applications.image.classifier import (
-    WEIGHT_DECAY,
-    Classifier,
-    PathLike,
-    choose_classes,
-    choose_preprocessing,
-    inherited_settings,
-)
-from ipukeras.applications.image.data.preprocessing import Preprocessing
+from ipukeras.applications.common import rates
+from ipukeras.applications.image import classifier
+from ipukeras.applications.image.pretrained import Pretrained
+from ipukeras.applications.resnet import pretrained
 from ipukeras.applications.resnet.network import build_network
 from ipukeras.applications.resnet.optimizers import make_optimizer
-from ipukeras.applications.resnet.pretrained import Pretrained, read_pretrained
 
-_FRESH_LEARNING_RATE = 1e-3
-# AdamW moves a weight by about the rate, so fine-tuning scales the rate to the weights.
-_RATE_PER_WEIGHT_SCALE = 1.25e-3
-_FRESH_HEAD_RATE = 1e-2
-# The earlier a layer, the more general its features and the more a change disturbs the rest.
-_FINE_TUNING_FACTORS = {"conv1": 0.01, "bn1": 0.01, "layer1": 0.03, "layer2": 0.1, "layer3": 0.3}
+_RATE_FROM_SCRATCH = 1e-3
+_STAGES = (["conv1", "bn1"], ["layer1"], ["layer2"], ["layer3"], ["layer4"])
+_NORM_TENSOR = re.compile(r"(layer\d\.\d+\.)?(bn\d|downsample\.1)\.\w+")
 
 
-class ResNet(Classifier):
+class ResNet(classifier.Classifier):
     """ResNet with torchvision's layer names. Arguments left at None follow the weights.
 
     It has the methods of `ImageClassifier`.
@@ -58,7 +48,7 @@ class ResNet(Classifier):
         self,
         depth: int | None = None,
         *,
-        weights: PathLike | None = None,
+        weights: classifier.PathLike | None = None,
         classes: int | Sequence[str] | None = None,
         norm: str | None = None,
         groups: int | None = None,
@@ -66,72 +56,67 @@ class ResNet(Classifier):
         fixed_statistics: bool | None = None,
         label_smoothing: float | None = None,
     ) -> None:
-        found = None if weights is None else read_pretrained(weights, depth)
-        if found and depth not in (None, found.depth):
-            raise ValueError(
-                f"depth={depth}, but weights={found.source!r} is a ResNet-{found.depth}; "
-                "leave the depth out."
-            )
-        norm = norm or (found.norm if found else "batch")
+        found = None if weights is None else pretrained.read_resnet(weights, depth)
+        stored = found.config if found else {}
+        if found:
+            own_depth = pretrained.depth_of(found)
+            if depth not in (None, own_depth):
+                raise ValueError(
+                    f"depth={depth}, but weights={found.source!r} is a ResNet-{own_depth}; "
+                    "leave the depth out."
+                )
+            depth, norm = own_depth, norm or pretrained.norm_of(found)
+            if fixed_statistics is None:
+                fixed_statistics = norm == "batch" and stored.get("fixed_statistics", True)
+        norm = norm or "batch"
         if groups is not None and norm != "group":
             raise ValueError(f"groups={groups} is for group norm, but norm={norm!r}.")
-        stored = found.config if found else {}
-        if fixed_statistics is None:
-            fixed_statistics = (
-                bool(found) and norm == "batch" and stored.get("fixed_statistics", True)
-            )
-        count, names, head_rows = choose_classes(classes, found)
-        config = {
-            "depth": found.depth if found else 18 if depth is None else depth,
-            "classes": count,
-            "class_names": names,
+        config, head_rows = classifier.new_config(found, classes, image_size, label_smoothing)
+        config |= {
+            "depth": 18 if depth is None else depth,
             "norm": norm,
             "groups": stored.get("groups", 32) if groups is None else groups,
-            "fixed_statistics": fixed_statistics,
-            "preprocessing": choose_preprocessing(
-                image_size, found.preprocessing if found else Preprocessing()
-            ).as_dict(),
-            **_choose_rates(found, new_head=head_rows is None),
-            **inherited_settings(stored, label_smoothing),
+            "fixed_statistics": bool(fixed_statistics),
+            "learning_rate": _RATE_FROM_SCRATCH,
+            "rate_factors": {},
         }
-        network = _network(config)
+        network = self._build_module(config)
         if found:
-            _warn_of_other_norm(found, norm)
+            if norm != pretrained.norm_of(found):
+                _drop_batch_norm(found, network, norm)
             found.load_into(network, head_rows)
+            config |= _fine_tuning_rates(network, has_new_head=head_rows is None)
         super().__init__(network, config)
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        model = cls.__new__(cls)
-        Application.__init__(model, _network(config), copy.deepcopy(config))
-        return model
+    @staticmethod
+    def _build_module(config: dict[str, Any]) -> nn.Module:
+        keys = ("depth", "classes", "norm", "groups", "fixed_statistics")
+        return build_network(**{key: config[key] for key in keys})
 
     def compile_defaults(self) -> dict[str, Any]:
         rate, factors = self.config["learning_rate"], self.config["rate_factors"]
-        optimizer = make_optimizer("adamw", self.module, rate, WEIGHT_DECAY, 0.0, factors)
+        decay = classifier.WEIGHT_DECAY
+        optimizer = make_optimizer("adamw", self.module, rate, decay, 0.0, factors)
         return super().compile_defaults() | {"optimizer": optimizer}
 
 
-def _network(config: dict[str, Any]) -> torch.nn.Module:
-    keys = ("depth", "classes", "norm", "groups", "fixed_statistics")
-    return build_network(**{key: config[key] for key in keys})
+def _fine_tuning_rates(network: nn.Module, has_new_head: bool) -> dict[str, Any]:
+    body = [each for name, each in network.named_parameters() if not name.startswith("fc.")]
+    rate = rates.rate_for(body, classifier.RATE_PER_WEIGHT_SIZE) or _RATE_FROM_SCRATCH
+    factors = dict(rates.by_depth(_STAGES, 1.0))
+    factors["fc"] = classifier.HIGHEST_HEAD_RATE / rate if has_new_head else 1.0
+    return {"learning_rate": rate, "rate_factors": factors}
 
 
-def _choose_rates(found: Pretrained | None, new_head: bool) -> dict[str, Any]:
-    if not found:
-        return {"learning_rate": _FRESH_LEARNING_RATE, "rate_factors": {}}
-    rate = float(f"{_RATE_PER_WEIGHT_SCALE * found.weight_scale:.1e}") or _FRESH_LEARNING_RATE
-    head = _FRESH_HEAD_RATE / rate if new_head else 1.0
-    return {"learning_rate": rate, "rate_factors": _FINE_TUNING_FACTORS | {"fc": head}}
-
-
-def _warn_of_other_norm(found: Pretrained, norm: str) -> None:
-    if norm == found.norm:
-        return
-    if found.norm != "batch":
-        raise ValueError(f"norm={norm!r}, but weights={found.source!r} has {found.norm!r} norm.")
+def _drop_batch_norm(found: Pretrained, network: nn.Module, norm: str) -> None:
+    """Removes from `found` the tensors of batch norm that a network with another `norm` lacks."""
+    if (own := pretrained.norm_of(found)) != "batch":
+        raise ValueError(f"norm={norm!r}, but weights={found.source!r} has {own!r} norm.")
     warnings.warn(
         f"weights={found.source!r} was trained with batch norm. With norm={norm!r} its statistics "
         "are dropped, and it predicts well only after long training.",
         stacklevel=3,
     )
+    for name in found.state.keys() - network.state_dict().keys():
+        if _NORM_TENSOR.fullmatch(name):
+            del found.state[name]

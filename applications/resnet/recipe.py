@@ -12,11 +12,12 @@ import torch
 import ipukeras as ik
 from ipukeras.applications.common import flags
 from ipukeras.applications.image import actions as scoring
+from ipukeras.applications.image.classifier import WEIGHT_DECAY
 from ipukeras.applications.image.data.cifar_mnist import FashionMnist
 from ipukeras.applications.image.data.mixing import Mixing
 from ipukeras.applications.image.data.sources import Source
 from ipukeras.applications.resnet.actions import depth_of
-from ipukeras.applications.resnet.model import WEIGHT_DECAY, ResNet
+from ipukeras.applications.resnet.model import ResNet
 from ipukeras.applications.resnet.network import layers_before
 from ipukeras.applications.resnet.optimizers import make_optimizer
 

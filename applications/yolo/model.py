@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -16,7 +15,8 @@ from PIL import Image
 from ipukeras.applications.base import Application
 from ipukeras.applications.common import rates
 from ipukeras.applications.common.images import image_size, to_rgb
-from ipukeras.applications.common.weights import Source
+from ipukeras.applications.common.labels import parse_classes
+from ipukeras.applications.common.weights import Checkpoint, Source
 from ipukeras.applications.yolo.anchors import STRIDES, cluster_anchors, coco_anchors, coverage
 from ipukeras.applications.yolo.backbone import read_backbone
 from ipukeras.applications.yolo.data import sources
@@ -36,12 +36,7 @@ from ipukeras.applications.yolo.detection import (
 )
 from ipukeras.applications.yolo.metrics import MeanAveragePrecision
 from ipukeras.applications.yolo.network import VARIANTS, Network
-from ipukeras.applications.yolo.pretrained import (
-    Pretrained,
-    build_network,
-    load_pretrained,
-    read_pretrained,
-)
+from ipukeras.applications.yolo.pretrained import build_network, load_pretrained, read_pretrained
 from ipukeras.applications.yolo.preview import DetectionPreview
 from ipukeras.optimizers import decay_groups
 
@@ -68,24 +63,16 @@ KEPT_WHEN_FUSING = (
 
 
 def class_settings(classes: int | Sequence[str], inherited: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(classes, numbers.Integral) and not isinstance(classes, bool):
-        count, names = int(classes), None
-    elif isinstance(classes, Iterable) and not isinstance(classes, str):
-        names = [str(name) for name in classes]
-        count = len(names)
-    else:
-        raise ValueError(f"classes={classes!r} is neither a count nor a list of names.")
-    if not 1 <= count <= MAX_CLASSES:
+    count, names = parse_classes(classes, fewest=1)
+    if count > MAX_CLASSES:
         raise ValueError(f"classes gives {count} classes; give 1 to {MAX_CLASSES:,}.")
-    if names and len(set(names)) < count:
-        raise ValueError(f"classes={names!r} holds a name twice; give each class its own.")
     if count == inherited["class_count"] and names in (None, inherited["class_names"]):
         return {}
     return {"class_count": count, "class_names": names, "category_ids": None}
 
 
 def make_config(
-    pretrained: Pretrained | None, classes: int | Sequence[str] | None, **given: Any
+    pretrained: Checkpoint | None, classes: int | Sequence[str] | None, **given: Any
 ) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
     if pretrained:
@@ -157,6 +144,7 @@ class YOLOv4P5(Application):
     module: Network
     Augmentation = Augmentation
     non_max_suppression = staticmethod(non_max_suppression)
+    _build_module = staticmethod(build_network)
 
     def __init__(
         self,
@@ -184,12 +172,6 @@ class YOLOv4P5(Application):
             network.anchors.copy_(coco_anchors(config["image_size"]))
         super().__init__(network, config)
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        model = cls.__new__(cls)
-        Application.__init__(model, build_network(config), dict(config))
-        return model
-
     def compile_defaults(self) -> dict[str, Any]:
         rate = LEARNING_RATES[self.config["variant"]]
         if self.config["pretrained"]:
@@ -210,7 +192,7 @@ class YOLOv4P5(Application):
         body = list(self.module.get_submodule("backbone.body").parameters())
         pretrained, rate = set(body), LEARNING_RATES[self.config["variant"]]
         new = [(each, rate) for each in parameters if each not in pretrained]
-        old = rates.by_depth(body, self.config["backbone"]["rate"])
+        old = rates.by_depth(rates.quarters(body), self.config["backbone"]["rate"])
         return rates.adamw([*new, *old], WEIGHT_DECAY)
 
     @property  # type: ignore[misc]

@@ -1,28 +1,19 @@
 """Reading pretrained weights: our own files by name, and `yolov4-p5-sd.pt` by position."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ipukeras.applications.common.weights import Source, find_weights, read_archive
+from ipukeras.applications.common.weights import Checkpoint, Source, read_checkpoint
 from ipukeras.applications.yolo.anchors import ANCHORS_PER_LEVEL, LEVELS, STRIDES, coco_anchors
 from ipukeras.applications.yolo.network import VARIANTS, Network
-from ipukeras.saving import state_dicts
 
 ANCHORS = "model.31.anchor_sizes"
 HEAD = "model.31.m."
 COCO_CLASSES = 80
-
-
-@dataclass(frozen=True)
-class Pretrained:
-    file: Path
-    config: dict[str, Any]
-    state: dict[str, Tensor]  # under our names
 
 
 def build_network(config: Mapping[str, Any]) -> Network:
@@ -91,30 +82,25 @@ def _match_layout(
     )
 
 
-def read_pretrained(source: Source) -> Pretrained:
-    file = find_weights(source)
-    archive = read_archive(file)
-    application = archive.get("application")
-    if isinstance(application, Mapping) and application.get("name") != "yolo":
-        raise ValueError(f"{file} holds a {application.get('name')} model, not a yolo one.")
-    stored = state_dicts.unwrapped(archive, file)
-    if isinstance(application, Mapping) and application["config"].get("backbone"):
-        return Pretrained(file, dict(application["config"]), stored)
+def read_pretrained(source: Source) -> Checkpoint:
+    """Reads a file's tensors under our names, with the configuration of the network they fit."""
+    file, stored, saved_config = read_checkpoint(source, "yolo")
+    if saved_config:
+        return Checkpoint(file, stored, saved_config)
     config, state = _match_layout(_learned(stored), file)
     image_size = VARIANTS[config["variant"]].image_size
     config |= {"image_size": image_size, "class_names": None, "category_ids": None}
     if ANCHORS in stored:
         state = stored
-        config |= application["config"] if isinstance(application, Mapping) else {}
     else:
         anchors = _stored_anchors(stored)
         state[ANCHORS] = coco_anchors(image_size) if anchors is None else anchors
         if config["class_count"] == COCO_CLASSES:
             config |= coco_classes()
-    return Pretrained(file, config, state)
+    return Checkpoint(file, state, config)
 
 
-def load_pretrained(network: Network, pretrained: Pretrained, names: list[str] | None) -> None:
+def load_pretrained(network: Network, pretrained: Checkpoint, names: list[str] | None) -> None:
     """Loads everything, but for the head where the number of classes is new."""
     state, old_names = dict(pretrained.state), pretrained.config["class_names"]
     for key in [key for key in state if key.startswith(HEAD)]:

@@ -139,13 +139,23 @@ def as_transformers_does(recipe: dict[str, Any]) -> Preprocessing:
     return Preprocessing(size, fraction, _PIL_FILTERS[processor.resample], mean, std, warp, True)
 
 
-def as_timm_does(recipe: dict[str, Any]) -> Preprocessing:
+def as_timm_does(stated: dict[str, Any]) -> Preprocessing:
+    """Follows timm's `pretrained_cfg`. timm fills in the settings that the file leaves out."""
+    from timm.data import resolve_data_config
+
+    recipe = resolve_data_config(pretrained_cfg=stated)
     channels, height, width = recipe["input_size"]
-    mode = recipe.get("crop_mode") or "center"
+    mode = recipe["crop_mode"]
     if (channels, height) != (3, width) or mode not in ("center", "squash"):
         raise ValueError(
             f"it takes images of {recipe['input_size']} with crop_mode={mode!r}; only square RGB "
             "images are prepared, by 'center' or 'squash'."
         )
-    values = (recipe[name] for name in ("crop_pct", "interpolation", "mean", "std"))
-    return Preprocessing(width, *values, warp=mode == "squash")  # type: ignore[misc]
+    return Preprocessing(
+        width,
+        recipe["crop_pct"],
+        recipe["interpolation"],
+        recipe["mean"],
+        recipe["std"],
+        warp=mode == "squash",
+    )

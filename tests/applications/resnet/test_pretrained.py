@@ -11,7 +11,7 @@ import ipukeras as ik
 from ipukeras.applications import ResNet
 from ipukeras.applications.image.data.preprocessing import Preprocessing
 from ipukeras.applications.resnet.network import build_network
-from ipukeras.applications.resnet.pretrained import read_pretrained
+from ipukeras.applications.resnet.pretrained import read_resnet
 from tests.applications.resnet import samples
 
 
@@ -82,7 +82,7 @@ def test_torchvision_weights_bring_their_preprocessing(monkeypatch, source, dept
     monkeypatch.setattr(
         torchvision.models.WeightsEnum, "get_state_dict", lambda self, **_: {"from": self.url}
     )
-    found, picture = read_pretrained(source, depth), samples.picture((90, 90, 90), size=(301, 250))
+    found, picture = read_resnet(source, depth), samples.picture((90, 90, 90), size=(301, 250))
     assert found.state == {"from": expected.url} and found.class_names[1] == "goldfish"
     assert torch.equal(found.preprocessing.transform()(picture), expected.transforms()(picture))
 
