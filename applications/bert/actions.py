@@ -22,7 +22,7 @@ from ipukeras.applications.bert.data.texts import Texts
 from ipukeras.applications.bert.model import Bert
 from ipukeras.applications.bert.pretrained import task_and_classes
 from ipukeras.applications.cli import plain
-from ipukeras.applications.common import flags, predictions, runs, version_1
+from ipukeras.applications.common import flags, predictions, runs, splits, version_1
 from ipukeras.applications.common.columns import Unlabelled
 from ipukeras.applications.common.report import Report
 from ipukeras.applications.common.tables import splits_inside
@@ -63,7 +63,8 @@ def train(args: Namespace) -> flags.Results:
     if columns := getattr(examples, "columns", None):
         model.config["columns"] = columns | {"encoding": args.encoding}
     _announce(args, model, examples)
-    examples, held_out = _held_out(args, task, examples)
+    record = runs.earlier_split(args)
+    examples, held_out = _held_out(args, task, examples, record)
     data = _rows(model, args, examples, args.seed)
     validation = None if held_out is None else _rows(model, args, held_out)
     batch_size = args.batch_size or recipes.RECIPES[task].batch_size
@@ -88,6 +89,7 @@ def train(args: Namespace) -> flags.Results:
         batch_size=batch_size,
         validation_data=validation,
         contents=_contents(examples),
+        split=record,
         monitor=recipes.RECIPES[task].monitor,
         used=used,
     )
@@ -299,7 +301,7 @@ def _splits_inside(args: Namespace, task: str, path: Path) -> set[str]:
     return splits_inside(path, args.encoding) if is_keyed else set()
 
 
-def _held_out(args: Namespace, task: str, examples: Any) -> tuple[Any, Any]:
+def _held_out(args: Namespace, task: str, examples: Any, record: splits.Record) -> tuple[Any, Any]:
     path, data = args.validation_data, _data_path(args.data)
     like = getattr(examples, "columns", None)
     is_free = path is None and args.validation_split is None
@@ -316,18 +318,18 @@ def _held_out(args: Namespace, task: str, examples: Any) -> tuple[Any, Any]:
         return examples, _read(args, task, path, None, like)
     if args.validation_split is not None:
         fraction = args.validation_split
-        return _split(args, examples, fraction) if fraction else (examples, None)
+        return _split(examples, fraction, record) if fraction else (examples, None)
     try:
         if len(examples) >= FEWEST_TO_HOLD_OUT:
-            return _split(args, examples, VALIDATION_SHARE)
+            return _split(examples, VALIDATION_SHARE, record)
     except ValueError as obstacle:
         runs.note(args, str(obstacle))
     return examples, None
 
 
-def _split(args: Namespace, examples: sources.Examples, fraction: float) -> tuple[Any, Any]:
-    if runs.split_version(args) > 1:
-        return examples.split(fraction)
+def _split(examples: sources.Examples, fraction: float, record: splits.Record) -> tuple[Any, Any]:
+    if record.split_version > 1:
+        return examples.split(fraction, record=record)
     if isinstance(examples, Texts):
         return examples.divided(version_1.held_texts(examples.labels or (), fraction))
     if isinstance(examples, Questions):

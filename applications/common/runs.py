@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import json
+import logging
 import os
 import re
 import reprlib
@@ -140,10 +142,10 @@ def ensure_output(args: argparse.Namespace) -> None:
     note(args, f"Writing to {args.output}; --output chooses another folder.")
 
 
-def split_version(args: argparse.Namespace) -> int:
-    """A run that goes on holds out the rows that it held out before."""
-    record = args.output and not args.overwrite and _read_record(args.output / RECORD_FILE)
-    return record["split_version"] if record else splits.VERSION
+def earlier_split(args: argparse.Namespace) -> splits.Record:
+    """Returns what the run in `--output` held out, or an empty record if the run is new."""
+    earlier = args.output and not args.overwrite and _read_record(args.output / RECORD_FILE)
+    return earlier["split"] if earlier else splits.Record()
 
 
 def train(
@@ -153,6 +155,7 @@ def train(
     *,
     epochs: int,
     contents: Iterable[Any],
+    split: splits.Record,
     monitor: str,
     used: Mapping[str, Any],
     callbacks: Iterable[Any] = (),
@@ -161,7 +164,8 @@ def train(
     """Fits under `--output`, resuming if it can, saves, and returns the last epoch's logs.
 
     `contents` stands for the training rows and their labels, to tell whether they have changed.
-    `monitor` is the score that chooses the best epoch, and `used` what the defaults came to.
+    `split` says which rows were held out, `monitor` is the score that chooses the best epoch, and
+    `used` holds the values that the defaults came to.
     """
     callbacks = [*callbacks, InputWait(), Progress()]
     validates = fit_options.get("validation_data") is not None
@@ -180,8 +184,13 @@ def train(
             settings = settings_of(args) | {"rows": len(data)}
             settings["class_names"] = plain(getattr(model, "class_names", None))
             used = {"epochs": epochs, "batch_size": fit_options["batch_size"], **used}
-            values = _values_used(model, settings, used)
-            record = _begin(output, args, settings, splits.digest(contents), epochs, values)
+            record = {
+                "settings": _values_used(model, settings, used),
+                "flags": {name: value for name, value in settings.items() if value is not None},
+                "contents": splits.digest(contents),
+                **dataclasses.asdict(split),
+            }
+            record = _begin(output, record, epochs, args.overwrite)
         if output and validates:
             best = str(output / BEST_FILE).replace("{", "{{").replace("}", "}}")
             small: dict[str, Any] = {"save_best_only": True, "include_optimizer": False}
@@ -260,18 +269,13 @@ def _event_files(output: Path) -> set[str]:
     return {file.relative_to(output).as_posix() for file in found}
 
 
-def _begin(
-    output: Path,
-    args: argparse.Namespace,
-    settings: dict[str, Any],
-    contents: str,
-    epochs: int,
-    values: dict[str, Any],
-) -> dict[str, Any]:
+def _begin(output: Path, run: dict[str, Any], epochs: int, overwrite: bool) -> dict[str, Any]:
     """Makes `output` this run's folder, unless that would cost another run. Returns its record."""
     earlier = _read_record(output / RECORD_FILE)
     models = [name for name in (MODEL_FILE, *_BACKUP_FILES) if (output / name).is_file()]
-    doubtful = [*([] if earlier else models), *[BEST_FILE] * (output / BEST_FILE).is_file()]
+    doubtful = [] if earlier else list(models)
+    if (output / BEST_FILE).is_file():
+        doubtful.append(BEST_FILE)
     foreign = [name for name in doubtful if not formats.is_sealed_archive(output / name)]
     if earlier is None and (output / RECORD_FILE).exists() and not models:
         foreign.append(RECORD_FILE)
@@ -282,14 +286,11 @@ def _begin(
         )
     record: dict[str, Any] = {
         "epochs": 0,  # that the run's model.pt has had, so 0 until it first finishes
-        "settings": values,
-        "flags": {name: value for name, value in settings.items() if value is not None},
         "keeps_best": True,
-        "contents": contents,
-        "split_version": split_version(args),
         "foreign_logs": earlier["foreign_logs"] if earlier else sorted(_event_files(output)),
+        **run,
     }
-    if args.overwrite:  # model.pt stays until it is replaced
+    if overwrite:  # model.pt stays until it is replaced
         for name in _event_files(output).difference(record["foreign_logs"]).union(_BACKUP_FILES):
             (output / name).unlink(missing_ok=True)
         for base in bases_in(output / "backup"):
@@ -313,13 +314,14 @@ def _write_record(output: Path, record: dict[str, Any]) -> None:
 
 def _read_record(file: Path) -> dict[str, Any] | None:
     try:
-        version_1: dict[str, Any] = {"contents": None, "split_version": 1, "foreign_logs": []}
-        record = version_1 | json.loads(file.read_bytes())
+        record = {"contents": None, "foreign_logs": []} | json.loads(file.read_bytes())
         return record | {
             "epochs": int(record["epochs"]),
             "flags": dict(record.get("flags", record["settings"])),
+            "split": splits.Record.stored_in(record),
         }
     except (OSError, ValueError, KeyError, TypeError):
+        logging.getLogger("ipukeras").debug("%s is no record of a run", file, exc_info=True)
         return None
 
 

@@ -1,13 +1,15 @@
 """The names of a data set's parts, and the choice of rows to hold out where it has none."""
 
+import dataclasses
 import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-# Stored with a run. `version_1.py` has the splits that the runs of version 1 go on with.
+# A run stores the keys that it held out, so the rule in `_choose` may change. The keys may not.
+# Runs of version 1 stored none, and had the rules in `version_1.py`.
 VERSION = 2
 _NAME = re.compile(
     r"(?:(?P<trainval>trainval)|(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|dev)"
@@ -47,21 +49,53 @@ def digest(contents: Iterable[Any]) -> str:
     return total.hexdigest()[:16]
 
 
-def held_out(
-    keys: Sequence[int], fraction: float, classes: Sequence[Hashable] | None = None, seed: int = 0
-) -> list[bool]:
-    """Whether each row is held out. That follows from its key, so about `fraction` of them are.
+@dataclasses.dataclass
+class Record:
+    """It says which rows a run held out. It holds only hashes, so a model's file may store it."""
 
-    So copies stay on one side, and a new row moves no other. Only a class that would have no
-    training row, or data that would have no held-out row, moves one key across.
+    split_version: int = VERSION
+    held_out_keys: list[int] = dataclasses.field(default_factory=list)
+    # The digest of the rows and the fraction that those keys were chosen for.
+    held_out_from: str | None = None
+
+    @classmethod
+    def stored_in(cls, stored: Mapping[str, Any]) -> "Record":
+        """Reads the record in a run.json, or in a model's configuration."""
+        keys = list(map(int, stored.get("held_out_keys", ())))
+        return cls(stored.get("split_version", 1), keys, stored.get("held_out_from"))
+
+
+def held_out(
+    keys: Sequence[int],
+    fraction: float,
+    classes: Sequence[str] | None = None,
+    seed: int = 0,
+    record: Record | None = None,
+) -> list[bool]:
+    """Says of each row whether it is held out, as about `fraction` of them are.
+
+    A `record` of these same rows decides it. Any other is overwritten with the new choice.
     """
     if not 0 < fraction < 1:
         raise ValueError(f"The fraction to hold out is {fraction}; give one between 0 and 1.")
-    ranks = {key: _hashed(b"%d %d" % (seed, key)) / 2**56 for key in keys}
+    rows = list(zip(keys, classes or [""] * len(keys), strict=True))
+    record, request = record or Record(), digest([float(fraction), seed, *sorted(rows)])
+    if record.held_out_from != request:
+        record.held_out_keys, record.held_out_from = _choose(rows, fraction, seed), request
+    held = set(record.held_out_keys)
+    return [key in held for key in keys]
+
+
+def _choose(rows: Sequence[tuple[int, str]], fraction: float, seed: int) -> list[int]:
+    """Chooses by each key alone, so that copies stay on one side and a new row moves no other.
+
+    Only a class that would have no training row, or data that would have no held-out row, moves
+    one key across.
+    """
+    ranks = {key: _hashed(b"%d %d" % (seed, key)) / 2**56 for key, _ in rows}
     keys_of = defaultdict(list)
-    for key, name in zip(keys, classes or [None] * len(keys), strict=True):
-        keys_of[name].append(key)
+    for key, class_name in rows:
+        keys_of[class_name].append(key)
     kept = {max(group, key=ranks.__getitem__) for group in keys_of.values()}
     free = sorted(ranks.keys() - kept, key=ranks.__getitem__)
-    held = {key for key in free if ranks[key] < fraction} or set(free[:1])
-    return [key in held for key in keys]
+    return [key for key in free if ranks[key] < fraction] or free[:1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ipukeras.applications.common import flags, predictions, report, runs
+from ipukeras.applications.common import flags, predictions, report, runs, splits
 from ipukeras.applications.common.images import IMAGE_SUFFIXES, list_images, read_image
 from ipukeras.applications.image.classifier import Classifier
 from ipukeras.applications.image.data.datasets import (
@@ -55,6 +56,13 @@ def source_of(args: argparse.Namespace, model: Classifier | None = None) -> Sour
     if (column or encoding) and not isinstance(source, ImageTables):
         raise ValueError(f"--label-column and --encoding are for tables, and {args.data} is none.")
     return source
+
+
+def resume_split(model: Classifier, args: argparse.Namespace) -> None:
+    """Makes `model` hold out what the run in `--output` did, if this command resumes one."""
+    earlier = runs.earlier_split(args)
+    if earlier != splits.Record():
+        model.config.update(dataclasses.asdict(earlier))
 
 
 def load_split(
@@ -100,7 +108,12 @@ def announce(
     used |= {"image_size": model.preprocessing.image_size}
     used |= {"augmentation": args.augmentation or model.default_augmentation}
     used |= {"learning_rate": args.learning_rate or model.config["learning_rate"]}
-    return {"contents": contents, "used": used, "monitor": "accuracy"}
+    return {
+        "contents": contents,
+        "used": used,
+        "split": model.holdout.record,
+        "monitor": "accuracy",
+    }
 
 
 def score(

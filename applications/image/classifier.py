@@ -51,7 +51,7 @@ class Classifier(Application):
 
     @property
     def holdout(self) -> Holdout:
-        return Holdout(self.config["validation_fraction"], self.config.get("split_version", 1))
+        return Holdout(self.config["validation_fraction"], splits.Record.stored_in(self.config))
 
     def scoring_split(self, source: Source) -> str:
         """The source's val or test, or all of it; but of the training data, the held-out part."""
@@ -112,13 +112,14 @@ class Classifier(Application):
             augmentation = self.default_augmentation if part == "train" else "none"
         transform, mixing = self.preprocessing.transform(augmentation), Mixing(mixup_alpha, cutmix)
         source = data if isinstance(data, Source) else open_source(data, skip_unusable=skip_broken)
-        rows = source.read(part, self.holdout)
-        rows = datasets.without_broken(rows, skip_broken)
+        holdout = self.holdout
+        rows = datasets.without_broken(source.read(part, holdout), skip_broken)
         if not rows.labels:
             raise ValueError(f"{rows.place} has no images for the split {part}.")
         self._adopt_names(source, rows.labels)
         if part == "train" and isinstance(source, ImageFiles) and source.evaluation_split == "all":
             self.config["trained_on"] = sorted(map(source.key, rows.pictures))[:_KEYS_KEPT]
+            self.config.update(dataclasses.asdict(holdout.record))
         labels = datasets.label_indices(rows, self.class_names)
         return datasets.LabelledImages(
             rows.pictures, labels, self.config["classes"], transform, mixing, num_workers
@@ -201,9 +202,9 @@ def new_config(
         "preprocessing": preprocessing.as_dict(),
         "label_smoothing": label_smoothing,
         "validation_fraction": stored.get("validation_fraction", 0.2),
-        "split_version": stored.get("split_version", 1 if stored else splits.VERSION),
         "trained_on": stored.get("trained_on", []),
         "label_column": stored.get("label_column"),
+        **dataclasses.asdict(splits.Record.stored_in(stored) if stored else splits.Record()),
     }
     return config, head_rows
 

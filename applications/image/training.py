@@ -26,6 +26,7 @@ def train(args: Namespace) -> flags.Results:
     classes = source.class_names() if source else None
     options = {"image_size": args.image_size, "label_smoothing": args.label_smoothing}
     model = ImageClassifier(actions.weights_of(args), classes, **options)
+    actions.resume_split(model, args)
     options = {"augmentation": args.augmentation, "validation_fraction": args.validation_fraction}
     data = actions.load_split(model, args, source, args.split or "train", **options)
     # Another split than train may hold the validation images.

@@ -62,21 +62,22 @@ def _without(found: LabelledImages, files: set[Path]) -> LabelledImages:
     return replace(found, samples=[s for s in found.samples if s.file.resolve() not in files])
 
 
-def _held_files(args: Namespace, found: LabelledImages) -> set[Path]:
+def _held_files(args: Namespace, found: LabelledImages, record: splits.Record) -> set[Path]:
     files, fraction = [sample.file.resolve() for sample in found.samples], args.validation_split
     if fraction == 1:
         return set(files)
-    if runs.split_version(args) == 1:
+    if record.split_version == 1:
         return {files[row] for row in version_1.held_scenes(len(files), fraction)}
-    return set(compress(files, splits.held_out(list(map(splits.file_key, files)), fraction)))
+    keys = list(map(splits.file_key, files))
+    return set(compress(files, splits.held_out(keys, fraction, record=record)))
 
 
 def split_off_validation(
-    args: Namespace, source: Source, found: LabelledImages
+    args: Namespace, source: Source, found: LabelledImages, record: splits.Record
 ) -> tuple[LabelledImages, LabelledImages | None]:
     files = {sample.file.resolve() for sample in found.samples}
     if args.validation_split:
-        held = _held_files(args, found)
+        held = _held_files(args, found, record)
         if held in (files, set()):
             raise ValueError(
                 f"--validation-split {args.validation_split} leaves none of the {len(files)} "
@@ -107,7 +108,8 @@ def train(args: Namespace) -> flags.Results:
     found = sources.read_split(source, split, args.skip_unusable)
     if not any((~sample.crowd).any() for sample in found.samples):
         raise ValueError(f"{args.data} has no boxes to learn from; check its label files.")
-    found, held_out = split_off_validation(args, source, found)
+    record = runs.earlier_split(args)
+    found, held_out = split_off_validation(args, source, found, record)
 
     torch.manual_seed(args.seed)
     model = make_model(args, found.class_names or found.class_count)
@@ -143,6 +145,7 @@ def train(args: Namespace) -> flags.Results:
         batch_size=args.batch_size,
         validation_data=validation,
         callbacks=callbacks,
+        split=record,
         monitor="map",
         used={name: model.config[name] for name in ("variant", "norm", "image_size")}
         | {"learning_rate": rate, "format": source.format, "split": split, **asdict(augmentation)},

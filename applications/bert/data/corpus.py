@@ -35,7 +35,9 @@ class Corpus:
                 documents[-1] += filter(None, map(str.strip, _SENTENCE_END.split(line)))
         return cls([document for document in documents if document])
 
-    def split(self, fraction: float, seed: int = 0) -> tuple["Corpus", "Corpus"]:
+    def split(
+        self, fraction: float, seed: int = 0, *, record: splits.Record | None = None
+    ) -> tuple["Corpus", "Corpus"]:
         """Holds out about `fraction` of the passages, by their text."""
         passages = [
             (number, passage)
@@ -45,7 +47,7 @@ class Corpus:
         if len(passages) == 1:
             passages = [(0, [sentence]) for sentence in self.documents[0]]
         keys = [splits.text_key(*passage) for _, passage in passages]
-        chosen = splits.held_out(keys, fraction, seed=seed)
+        chosen = splits.held_out(keys, fraction, seed=seed, record=record)
         if not any(chosen):
             raise ValueError("Nothing can be held out: the text has only one sentence or passage.")
         sides: tuple[list[list[str]], list[list[str]]] = ([], [])

@@ -1,5 +1,6 @@
 """SQuAD 1.1 and 2.0 files, with their answer offsets checked."""
 
+import functools
 import os
 import re
 import warnings
@@ -49,12 +50,13 @@ class Questions:
     def __len__(self) -> int:
         return len(self.questions)
 
-    def split(self, fraction: float, seed: int = 0) -> tuple["Questions", "Questions"]:
+    def split(
+        self, fraction: float, seed: int = 0, *, record: splits.Record | None = None
+    ) -> tuple["Questions", "Questions"]:
         """Holds out about `fraction` of the paragraphs, by their text, with all their questions."""
-        keys = {
-            context: splits.text_key(context) for context in {q.context for q in self.questions}
-        }
-        chosen = splits.held_out([keys[q.context] for q in self.questions], fraction, seed=seed)
+        key_of = functools.cache(splits.text_key)  # many questions share a context
+        keys = [key_of(question.context) for question in self.questions]
+        chosen = splits.held_out(keys, fraction, seed=seed, record=record)
         return self.divided({row for row, is_held in enumerate(chosen) if is_held})
 
     def divided(self, held: set[int]) -> tuple["Questions", "Questions"]:

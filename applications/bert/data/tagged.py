@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -61,20 +62,19 @@ class Sentences:
     def classes(self) -> list[str]:
         return sorted(set(self.each_label()))
 
-    def split(self, fraction: float, seed: int = 0) -> tuple["Sentences", "Sentences"]:
+    def split(
+        self, fraction: float, seed: int = 0, *, record: splits.Record | None = None
+    ) -> tuple["Sentences", "Sentences"]:
         """Holds out about `fraction`, by the words alone."""
-        held = splits.held_out(
-            [splits.text_key(*words) for words in self.words], fraction, None, seed
-        )
+        keys = [splits.text_key(*words) for words in self.words]
+        held = splits.held_out(keys, fraction, seed=seed, record=record)
         if not any(held):
             raise ValueError("No rows can be held out: there is only one sentence.")
-        return self._take(held, False), self._take(held, True)
+        return self._take([not is_held for is_held in held]), self._take(held)
 
-    def _take(self, held: list[bool], side: bool) -> "Sentences":
-        parts: Any = (self.words, self.tags, self.places)
-        return Sentences(
-            *(p and [x for x, h in zip(p, held, strict=True) if h == side] for p in parts)
-        )
+    def _take(self, chosen: list[bool]) -> "Sentences":
+        columns: Any = (self.words, self.tags, self.places)
+        return Sentences(*(column and list(compress(column, chosen)) for column in columns))
 
 
 def words_of(text: str) -> list[str]:

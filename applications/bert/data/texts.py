@@ -83,11 +83,13 @@ class Texts:
         names = set(self.each_label())
         return sorted(names, key=int if all(map(_is_integer, names)) else str)
 
-    def split(self, fraction: float, seed: int = 0) -> tuple["Texts", "Texts"]:
+    def split(
+        self, fraction: float, seed: int = 0, *, record: splits.Record | None = None
+    ) -> tuple["Texts", "Texts"]:
         """Holds out about `fraction`, by the texts alone. Each class keeps a row for training."""
         keys = [splits.text_key(*([t] if isinstance(t, str) else t)) for t in self.texts]
         classes = self.labels if self.task == "classification" else None
-        chosen = splits.held_out(keys, fraction, classes, seed)
+        chosen = splits.held_out(keys, fraction, classes, seed, record)
         return self.divided({row for row, is_held in enumerate(chosen) if is_held})
 
     def divided(self, held: set[int]) -> tuple["Texts", "Texts"]:

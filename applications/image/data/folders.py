@@ -60,11 +60,12 @@ class ImageFiles(Source):
         return Split(pictures, labels, str(self.location if parts[1:] else self._place(parts[0])))
 
     def _held_out(self, rows: list[tuple[Path, str]], holdout: Holdout) -> set[Path]:
-        if holdout.version == 1:
+        if holdout.record.split_version == 1:
             groups = self._classes("train").values()
             return {f for files in groups for f in version_1.held_pictures(files, holdout.fraction)}
         files, names = zip(*rows, strict=True)
-        chosen = splits.held_out(list(map(self.key, files)), holdout.fraction, names)
+        keys = list(map(self.key, files))
+        chosen = splits.held_out(keys, holdout.fraction, names, record=holdout.record)
         return set(itertools.compress(files, chosen))
 
 

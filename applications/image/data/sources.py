@@ -6,7 +6,6 @@ import dataclasses
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,9 +21,10 @@ class Split:
     place: str
 
 
-class Holdout(NamedTuple):
+@dataclasses.dataclass
+class Holdout:
     fraction: float
-    version: int = splits.VERSION
+    record: splits.Record = dataclasses.field(default_factory=splits.Record)
 
 
 class Source:

@@ -25,7 +25,7 @@ def train(args: argparse.Namespace) -> flags.Results:
     recipe.settle(args)
     source = scoring.source_of(args)
     model = recipe.new_model(args, source)
-    model.config["split_version"] = min(model.holdout.version, runs.split_version(args))
+    scoring.resume_split(model, args)
     return _Run(model, args, source).train()
 
 
