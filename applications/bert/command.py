@@ -16,30 +16,15 @@ _DATA_HELP = (
 
 
 def add_actions(actions: Any) -> None:
-    train = flags.add_action(
-        actions, "train", flags.later("bert.actions", "train"), data_help=_DATA_HELP
-    )
-    evaluate = flags.add_action(
+    train, evaluate, predict, export = flags.add_standard_actions(
         actions,
-        "evaluate",
-        flags.later("bert.actions", "evaluate"),
-        data_help=_DATA_HELP,
-        output_help=flags.REPORT_HELP,
+        "bert.actions",
+        data=_DATA_HELP,
+        new_data="a table, a SQuAD file, or a .txt file with one text a line",
+        predictions="a file for the predictions: .csv or .tsv, or else JSON Lines",
+        exported="a .onnx or .pt2 file, or a folder for Transformers' from_pretrained",
     )
-    predict = flags.add_action(
-        actions,
-        "predict",
-        flags.later("bert.actions", "predict"),
-        data_help="a table, a SQuAD file, or a .txt file with one text a line",
-        output_help="a file for the predictions: .csv or .tsv, or else JSON Lines",
-        show=_show_predictions,
-    )
-    export = flags.add_action(
-        actions,
-        "export",
-        flags.later("bert.actions", "export"),
-        output_help="a .onnx or .pt2 file, or a folder for Transformers' from_pretrained",
-    )
+    predict.set_defaults(show=_show_predictions)
     for parser in (train, evaluate, predict, export):
         parser.add_argument(
             "--task",

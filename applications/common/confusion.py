@@ -17,15 +17,18 @@ _INK = np.array([8, 48, 107])
 
 
 def count(
-    labels: Sequence[int], predicted: Sequence[int], class_names: Sequence[str]
+    labels: Sequence[int],
+    predicted: Sequence[int],
+    class_names: Sequence[str],
+    most: int = MAX_DRAWN_CLASSES,
 ) -> tuple[np.ndarray, list[str]]:
     """Counts by true class (rows) and predicted class, and the names of those rows.
 
-    Of more classes than can be drawn, those in the most mistakes are kept, and the rest are merged.
+    Of more than `most` classes, those in the most mistakes are kept, and the rest are merged.
     """
     pairs = np.array([labels, predicted], dtype=np.int64)
     mistakes = np.bincount(pairs[:, pairs[0] != pairs[1]].ravel(), minlength=len(class_names))
-    kept = np.sort(np.argsort(-mistakes, kind="stable")[:MAX_DRAWN_CLASSES])
+    kept = np.sort(np.argsort(-mistakes, kind="stable")[:most])
     names = [class_names[index] for index in kept]
     if len(kept) < len(class_names):
         names.append("(all others)")

@@ -28,8 +28,18 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise FileNotFoundError(f"{path} does not exist.")
     if path.is_dir():
         raise ValueError(f"{path} is a folder; name a file in it.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is over the limit of 2 GiB for one file; split it.")
+    text = decode_file(path, encoding, padding="\0")
+    if not text.strip():
+        raise ValueError(f"{path} is empty.")
+    return text
+
+
+def decode_file(
+    path: Path, encoding: str | None = None, max_bytes: int = MAX_FILE_BYTES, padding: str = ""
+) -> str:
+    """Returns a file's text, which may be empty, without any `padding` characters at its end."""
+    if path.stat().st_size > max_bytes:
+        raise ValueError(f"{path} is over the limit of {max_bytes // 2**20:,} MiB for one file.")
     data = path.read_bytes()
     for signature, kind in _BINARY_FORMATS.items():
         if data.startswith(signature):
@@ -40,12 +50,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             f"{path} is not {encoding or 'Unicode or Windows-1252'} text. Save the whole file as "
             "UTF-8, or name its encoding (--encoding)."
         )
-    text = text.lstrip("\ufeff").rstrip("\x1a\x00")
-    if "\x00" in text:
-        line = text.count("\n", 0, text.index("\x00")) + 1
+    text = text.lstrip("\ufeff").rstrip(f"\x1a{padding}")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{path}, line {line}: holds binary data, where text was expected.")
-    if not text.strip():
-        raise ValueError(f"{path} is empty.")
     return text
 
 

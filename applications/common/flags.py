@@ -15,15 +15,6 @@ Results = dict[str, Any]
 
 PRECISIONS = ("float32", "mixed_bfloat16", "mixed_float16", "bfloat16", "float16")
 IPU_PRECISIONS = {"32.32": "float32", "16.32": "mixed_float16", "16.16": "float16"}
-_PURPOSES = {
-    "train": "train or fine-tune a model",
-    "evaluate": "score a model on labelled data",
-    "predict": "run a model on new data",
-    "export": "write a model for use without ipukeras",
-}
-
-
-REPORT_HELP = "a folder for the report (default: beside the checkpoint)"
 
 
 def number(
@@ -71,10 +62,10 @@ def _words_or(words: Mapping[str, Any], other: Callable[[str], Any] | None = Non
     return parse
 
 
-def later(module: str, function: str) -> Callable[[argparse.Namespace], Results]:
+def later(module: str, function: str) -> Callable[[argparse.Namespace], Any]:
     """An action of `applications.<module>`, which is imported, with torch, only when it runs."""
 
-    def run(args: argparse.Namespace) -> Results:
+    def run(args: argparse.Namespace) -> Any:
         return getattr(importlib.import_module(f"ipukeras.applications.{module}"), function)(args)
 
     return run
@@ -96,53 +87,52 @@ def show_values(results: Mapping[str, Any]) -> None:
             show_line(f"{key}: {value}")
 
 
-def add_action(
+def add_standard_actions(
     actions: Any,
-    name: str,
-    run: Callable[[argparse.Namespace], Results],
+    module: str,
     *,
-    data_help: str = "",
-    output_help: str | None = None,
-    show: Callable[[Results], None] = show_values,
-) -> argparse.ArgumentParser:
-    """Adds train, evaluate, predict or export with the common flags, and returns its parser.
+    data: str,
+    new_data: str,
+    predictions: str,
+    exported: str = "the file to write: .onnx or .pt2",
+) -> list[argparse.ArgumentParser]:
+    """Adds train, evaluate, predict and export with their common flags, and returns their parsers.
 
-    `run(args)` returns the results, which `show` prints unless `--json` is given. `evaluate` and
-    `predict` take `--output` only where `output_help` says what is written there.
+    Each runs the function of its name in `module`. The other arguments are the help of `--data`
+    for labelled and for new data, and that of `--output` in predict and in export.
     """
-    parser = add_bare_action(actions, name, run, _PURPOSES[name], show)
-    if name != "export":
-        parser.add_argument("--data", required=True, help=data_help)
+    train = add_action(actions, "train", module, "train or fine-tune a model")
+    evaluate = add_action(actions, "evaluate", module, "score a model on labelled data")
+    predict = add_action(actions, "predict", module, "run a model on new data")
+    export = add_action(actions, "export", module, "write a model for use without ipukeras")
+    for parser in (train, evaluate, predict):
+        parser.add_argument("--data", required=True, help=new_data if parser is predict else data)
         parser.add_argument("--split", help="the part of --data to use, such as train, val or test")
         parser.add_argument("--batch-size", type=count, help="rows in one step")
-    source = parser.add_mutually_exclusive_group(required=name != "train")
-    source.add_argument("--weights", help="pretrained weights: a hub id, a folder or a file")
-    source.add_argument(
-        "--checkpoint", type=path, help="a model.pt written by train, or the folder that holds it"
+        _add_execution_flags(parser, training=parser is train)
+    for parser in (train, evaluate, predict, export):
+        source = parser.add_mutually_exclusive_group(required=parser is not train)
+        source.add_argument("--weights", help="pretrained weights: a hub id, a folder or a file")
+        source.add_argument(
+            "--checkpoint", type=path, help="a model.pt written by train, or the folder with it"
+        )
+    _add_training_flags(train)
+    evaluate.add_argument(
+        "--output", type=path, help="a folder for the report (default: beside the checkpoint)"
     )
-    if name == "train":
-        _add_training_flags(parser)
-    elif name == "export":
-        output_help = output_help or "the file to write: .onnx or .pt2"
-        parser.add_argument("--output", type=path, required=True, help=output_help)
-    elif output_help:
-        parser.add_argument("--output", type=path, help=output_help)
-    if name != "export":
-        add_execution_flags(parser, training=name == "train")
-    return parser
+    predict.add_argument("--output", type=path, help=predictions)
+    export.add_argument("--output", type=path, required=True, help=exported)
+    return [train, evaluate, predict, export]
 
 
-def add_bare_action(
-    actions: Any,
-    name: str,
-    run: Callable[[argparse.Namespace], Results],
-    purpose: str,
-    show: Callable[[Results], None] = show_values,
-) -> argparse.ArgumentParser:
-    """Adds an action with only the flags that decide what is printed."""
+def add_action(actions: Any, name: str, module: str, purpose: str) -> argparse.ArgumentParser:
+    """Adds an action with only the flags that decide what is printed.
+
+    The parser's default `run(args)` returns the results, and its default `show` prints them.
+    """
     description = f"{purpose[0].upper()}{purpose[1:]}."
     parser = actions.add_parser(name, help=purpose, description=description)
-    parser.set_defaults(run=run, show=show)
+    parser.set_defaults(run=later(module, name.replace("-", "_")), show=show_values)
     group = parser.add_argument_group("reporting")
     group.add_argument("--json", action="store_true", help="end with one JSON object of results")
     group.add_argument(
@@ -177,7 +167,7 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_execution_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
+def _add_execution_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
     """The options of `compile`. A flag left out stays out of `args`."""
     group = parser.add_argument_group("execution", argument_default=argparse.SUPPRESS)
     add = group.add_argument

@@ -124,8 +124,7 @@ class Report:
         numbers = [names.index(name) if name in names else len(names) for name in kept]
         self.picture("confusion_matrix", confusion.draw(matrix, kept, numbers))
         if len(names) <= _MOST_CLASSES_IN_A_MATRIX:
-            whole = np.zeros((len(names), len(names)), np.int64)
-            np.add.at(whole, (np.array(true, np.int64), np.array(predicted, np.int64)), 1)
+            whole, _ = confusion.count(true, predicted, names, most=len(names))
             lines = [[name, *row] for name, row in zip(names, whole.tolist(), strict=True)]
             self.table("confusion_matrix", [["true / predicted", *names], *lines], logged=False)
 

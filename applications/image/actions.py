@@ -139,7 +139,8 @@ def score(
     return scores
 
 
-def evaluate(model: Classifier, args: argparse.Namespace) -> flags.Results:
+def evaluate(args: argparse.Namespace) -> flags.Results:
+    model = args.trained_model(args)
     source = source_of(args, model)
     model.compile(**flags.execution_options(args))
     split = args.split or (model.scoring_split(source) if source else "val")
@@ -148,7 +149,8 @@ def evaluate(model: Classifier, args: argparse.Namespace) -> flags.Results:
     return scores | {"images": len(data), "split": split}
 
 
-def predict(model: Classifier, args: argparse.Namespace) -> flags.Results:
+def predict(args: argparse.Namespace) -> flags.Results:
+    model = args.trained_model(args)
     output = args.output and _predictions_file(args.output, Path(args.data))
     model.compile(**flags.execution_options(args))
     listed, columns = _pictures(args, model)
@@ -185,7 +187,8 @@ def _flat(row: dict[str, Any]) -> dict[str, Any]:
     return predictions.beside({name: row[name] for name in row if name != "top"}, later)
 
 
-def export(model: Classifier, args: argparse.Namespace) -> flags.Results:
+def export(args: argparse.Namespace) -> flags.Results:
+    model = args.trained_model(args)
     size = model.preprocessing.image_size
     model.export(args.output, torch.zeros(2, 3, size, size))
     details = {"class_names": model.class_names, "preprocessing": model.preprocessing.as_dict()}

@@ -11,9 +11,8 @@ _DATA = "a folder with a folder of images per class, or with train/ and val/; or
 
 
 def add_actions(actions: Any) -> None:
-    train = flags.add_action(
-        actions, "train", flags.later("image.training", "train"), data_help=_DATA
-    )
+    parsers = add_classifier_actions(actions, "image.training", _DATA)
+    train, evaluate, _, _ = parsers
     train.set_defaults(epochs=5, batch_size=16)
     add = train.add_argument
     add(
@@ -25,32 +24,27 @@ def add_actions(actions: Any) -> None:
     add("--label-smoothing", type=flags.fraction, help="default: 0.1")
     add_augmentation_flag(train)
     add_data_flags(train, training=True)
-    evaluate = flags.add_action(
-        actions,
-        "evaluate",
-        flags.later("image.training", "evaluate"),
-        data_help=_DATA,
-        output_help=flags.REPORT_HELP,
-    )
     add_data_flags(evaluate, training=False)
-    predict = add_predict(actions, "image.training")
-    export = flags.add_action(actions, "export", flags.later("image.training", "export"))
-    for parser in (train, evaluate, predict, export):
+    for parser in parsers:
         parser.add_argument("--image-size", type=flags.count, help="default: that of the weights")
 
 
-def add_predict(actions: Any, module: str) -> argparse.ArgumentParser:
-    predict = flags.add_action(
+def add_classifier_actions(actions: Any, module: str, data: str) -> list[argparse.ArgumentParser]:
+    """Adds the four actions. `module` has `train`, and the `trained_model` that the others use."""
+    train, evaluate, predict, export = flags.add_standard_actions(
         actions,
-        "predict",
-        flags.later(module, "predict"),
-        data_help="an image, a folder of images, or any data that evaluate takes",
-        output_help="a .csv, .tsv, .jsonl or .json file, or a folder for predictions.json",
-        show=_show_predictions,
+        "image.actions",
+        data=data,
+        new_data="an image, a folder of images, or any data that evaluate takes",
+        predictions="a .csv, .tsv, .jsonl or .json file, or a folder for predictions.json",
     )
+    train.set_defaults(run=flags.later(module, "train"))
+    for parser in (evaluate, predict, export):
+        parser.set_defaults(trained_model=flags.later(module, "trained_model"))
+    predict.set_defaults(show=_show_predictions)
     predict.add_argument("--top-k", type=flags.count, default=1, help="classes per image")
     _add_reading_flags(predict)
-    return predict
+    return [train, evaluate, predict, export]
 
 
 def add_augmentation_flag(group: Any) -> None:

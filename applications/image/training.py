@@ -1,4 +1,4 @@
-"""The actions of `ipukeras image`."""
+"""This is `ipukeras image train`. The other actions are shared with `ipukeras resnet`."""
 
 from __future__ import annotations
 
@@ -51,17 +51,5 @@ def train(args: Namespace) -> flags.Results:
     return runs.held_out_first(results)
 
 
-def _trained(args: Namespace) -> ImageClassifier:
+def trained_model(args: Namespace) -> ImageClassifier:
     return ImageClassifier(actions.weights_of(args), image_size=args.image_size)
-
-
-def evaluate(args: Namespace) -> flags.Results:
-    return actions.evaluate(_trained(args), args)
-
-
-def predict(args: Namespace) -> flags.Results:
-    return actions.predict(_trained(args), args)
-
-
-def export(args: Namespace) -> flags.Results:
-    return actions.export(_trained(args), args)

@@ -12,39 +12,22 @@ _DATA = (
     "a folder with a folder of images per class, or with train/ and val/; the files of CIFAR-10 "
     "or Fashion-MNIST; or cifar10, fashion-mnist, imagenet, generated, synthetic"
 )
+_ACTIONS = "resnet.cnn_trainer.actions"
 _DEPTHS = (18, 34, 50, 101, 152)
 
 
 def add_actions(actions: Any) -> None:
-    train = flags.add_action(
-        actions,
-        "train",
-        flags.later("resnet.cnn_trainer.actions", "train"),
-        data_help=_DATA,
-        show=_show_run,
-    )
+    train, evaluate, predict, export = image.add_classifier_actions(actions, _ACTIONS, _DATA)
+    train.set_defaults(show=_show_run)
+    evaluate.set_defaults(run=flags.later(_ACTIONS, "evaluate"), show=_show_scores)
     _add_network_flags(train, training=True)
     _add_data_flags(train, training=True)
     _add_augmentation_flags(train)
     _add_optimizer_flags(train)
     _add_checkpoint_flags(train)
-
-    evaluate = flags.add_action(
-        actions,
-        "evaluate",
-        flags.later("resnet.actions", "evaluate"),
-        data_help=_DATA,
-        output_help=flags.REPORT_HELP,
-        show=_show_scores,
-    )
-    _add_network_flags(evaluate, training=False)
     _add_data_flags(evaluate, training=False)
-
-    predict = image.add_predict(actions, "resnet.actions")
-    _add_network_flags(predict, training=False)
-
-    export = flags.add_action(actions, "export", flags.later("resnet.actions", "export"))
-    _add_network_flags(export, training=False)
+    for parser in (evaluate, predict, export):
+        _add_network_flags(parser, training=False)
     _add_checkpoint_actions(actions)
 
 
@@ -150,35 +133,20 @@ def _add_averaging_flags(group: Any, strategies: list[str]) -> None:
 
 
 def _add_checkpoint_actions(actions: Any) -> None:
-    def add_action(name: str, module: str, purpose: str, show: Any, takes: str) -> Any:
-        run = flags.later(f"resnet.{module}", name.replace("-", "_"))
-        parser = flags.add_bare_action(actions, name, run, purpose, show)
+    def add_action(name: str, purpose: str, show: Any, takes: str) -> argparse.ArgumentParser:
+        parser = flags.add_action(actions, name, _ACTIONS, purpose)
+        parser.set_defaults(show=show)
         parser.add_argument(
             "--checkpoint-input-path", "--checkpoint", type=flags.path, required=True, help=takes
         )
         return parser
 
-    takes = "a file of --checkpoint-output-dir"
-    for parser in (
-        add_action(
-            "restore", "cnn_trainer.actions", "go on from an epoch's checkpoint", _show_run, takes
-        ),
-        add_action(
-            "validate",
-            "cnn_trainer.actions",
-            "score epochs' checkpoints on their own data",
-            _show_scores,
-            f"{takes}, or that folder",
-        ),
-    ):
+    file = "a file of --checkpoint-output-dir"
+    restore = add_action("restore", "go on from an epoch's checkpoint", _show_run, file)
+    validate = add_action("validate", "score checkpoints", _show_scores, f"{file}, or that folder")
+    average = add_action("weight-avg", "average checkpoints", flags.show_values, "their folder")
+    for parser in (restore, validate):
         parser.add_argument("--data", help="where the data are now, if they have moved")
-    average = add_action(
-        "weight-avg",
-        "cnn_trainer.actions",
-        "average epochs' checkpoints",
-        flags.show_values,
-        "their folder",
-    )
     average.add_argument(
         "--checkpoint-output-path", type=flags.path, required=True, help="a folder for the average"
     )

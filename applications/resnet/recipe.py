@@ -16,7 +16,6 @@ from ipukeras.applications.image.classifier import WEIGHT_DECAY
 from ipukeras.applications.image.data.cifar_mnist import FashionMnist
 from ipukeras.applications.image.data.mixing import Mixing
 from ipukeras.applications.image.data.sources import Source
-from ipukeras.applications.resnet.actions import depth_of
 from ipukeras.applications.resnet.model import ResNet
 from ipukeras.applications.resnet.network import layers_before
 from ipukeras.applications.resnet.optimizers import make_optimizer
@@ -72,6 +71,10 @@ def _settle_batch(args: argparse.Namespace, default: int) -> None:
                 f"--batch-size {args.batch_size} is not the product of the micro-batch, "
                 f"--gradient-accumulation {steps} and the replicas; leave one of them out."
             )
+
+
+def depth_of(args: argparse.Namespace) -> int | None:
+    return int(args.model.removeprefix("resnet")) if args.model else None
 
 
 def total_epochs(args: argparse.Namespace) -> int:

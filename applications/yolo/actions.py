@@ -7,6 +7,7 @@ import math
 import os
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from itertools import compress
 from pathlib import Path
@@ -58,6 +59,12 @@ def inference_model(args: Namespace) -> YOLOv4P5:
     return model
 
 
+def _read(args: Namespace, preferred: Sequence[str]) -> tuple[Source, str, LabelledImages]:
+    source = sources.recognise(args.data, args.format, args.encoding)
+    split = sources.choose_split(source, args.split, preferred)
+    return source, split, sources.read_split(source, split, args.skip_unusable)
+
+
 def _without(found: LabelledImages, files: set[Path]) -> LabelledImages:
     return replace(found, samples=[s for s in found.samples if s.file.resolve() not in files])
 
@@ -103,9 +110,7 @@ def split_off_validation(
 
 
 def train(args: Namespace) -> flags.Results:
-    source = sources.recognise(args.data, args.format, args.encoding)
-    split = sources.choose_split(source, args.split, sources.FOR_TRAINING)
-    found = sources.read_split(source, split, args.skip_unusable)
+    source, split, found = _read(args, sources.FOR_TRAINING)
     if not any((~sample.crowd).any() for sample in found.samples):
         raise ValueError(f"{args.data} has no boxes to learn from; check its label files.")
     record = runs.earlier_split(args)
@@ -161,9 +166,7 @@ def train(args: Namespace) -> flags.Results:
 
 
 def evaluate(args: Namespace) -> flags.Results:
-    source = sources.recognise(args.data, args.format, args.encoding)
-    split = sources.choose_split(source, args.split, sources.FOR_SCORING)
-    found = sources.read_split(source, split, args.skip_unusable)
+    _, split, found = _read(args, sources.FOR_SCORING)
     if not any((~sample.crowd).any() for sample in found.samples):
         raise ValueError(f"The split {split!r} of {args.data} has no boxes to score against.")
     model = inference_model(args)
@@ -176,9 +179,7 @@ def evaluate(args: Namespace) -> flags.Results:
 def images_to_predict(args: Namespace) -> tuple[list[Path], LabelledImages | None]:
     path = Path(args.data).expanduser()
     if args.split or args.format or path.suffix.lower() in (".json", ".yaml", ".yml"):
-        source = sources.recognise(path, args.format, args.encoding)
-        split = sources.choose_split(source, args.split, sources.FOR_SCORING)
-        found = sources.read_split(source, split, args.skip_unusable)
+        _, _, found = _read(args, sources.FOR_SCORING)
         return [sample.file for sample in found.samples], found
     if not args.data or not path.exists():
         raise FileNotFoundError(f"There is no data at {args.data!r}; give an image or a folder.")

@@ -6,7 +6,6 @@ from typing import Any
 
 from ipukeras.applications.common import flags
 
-DATA_HELP = "a folder in VOC, YOLO or COCO form, a YOLO .yaml file or a COCO .json file"
 AUGMENTATIONS = {
     "mosaic": "the probability of joining four images",
     "flip": "the probability of a left-right flip",
@@ -54,25 +53,14 @@ def add_training_flags(train: argparse.ArgumentParser) -> None:
 
 
 def add_actions(actions: Any) -> None:
-    train = flags.add_action(
-        actions, "train", flags.later("yolo.actions", "train"), data_help=DATA_HELP
-    )
-    evaluate = flags.add_action(
+    train, evaluate, predict, export = flags.add_standard_actions(
         actions,
-        "evaluate",
-        flags.later("yolo.actions", "evaluate"),
-        data_help=DATA_HELP,
-        output_help=flags.REPORT_HELP,
+        "yolo.actions",
+        data="a folder in VOC, YOLO or COCO form, a YOLO .yaml file or a COCO .json file",
+        new_data="an image, a folder of images, or with --split a labelled data set",
+        predictions="a folder for predictions.json and the drawn pictures",
     )
-    predict = flags.add_action(
-        actions,
-        "predict",
-        flags.later("yolo.actions", "predict"),
-        data_help="an image, a folder of images, or with --split a labelled data set",
-        output_help="a folder for predictions.json and the drawn pictures",
-        show=show_detections,
-    )
-    export = flags.add_action(actions, "export", flags.later("yolo.actions", "export"))
+    predict.set_defaults(show=show_detections)
     for parser in (train, evaluate, predict, export):
         parser.add_argument(
             "--variant",

@@ -362,4 +362,4 @@ class YOLOv4P5(Application):
         Example:
             model.fit(data, batch_size=4, callbacks=[model.preview_callback("logs", data)])
         """
-        return DetectionPreview(self, log_dir, [sample.file for sample in data.samples])
+        return DetectionPreview(self.detect, log_dir, [sample.file for sample in data.samples])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -18,21 +18,17 @@ PICTURES = 4
 PICTURE_SIDE = 512
 
 
-class Detector(Protocol):
-    def detect(self, images: Sequence[Path]) -> list[list[dict[str, Any]]]: ...
-
-
 class DetectionPreview(Callback):
-    def __init__(self, detector: Detector, log_dir: str | os.PathLike[str], files: Sequence[Path]):
+    def __init__(self, detect: Callable, log_dir: str | os.PathLike[str], files: Sequence[Path]):
         super().__init__()
-        self._detector = detector
+        self._detect = detect
         self._folder = Path(log_dir) / "detections"
         self._files = files[:: max(1, len(files) // PICTURES)][:PICTURES]
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        found = self._detector.detect(self._files)
+        found = self._detect(self._files)
         with SummaryWriter(str(self._folder)) as writer:
             for index, (file, detections) in enumerate(zip(self._files, found, strict=True)):
                 size = image_size(file)

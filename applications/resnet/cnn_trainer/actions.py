@@ -1,9 +1,8 @@
-"""`ipukeras resnet train`, and the actions on its per-epoch checkpoints."""
+"""These are `ipukeras resnet train` and `evaluate`, and the actions on the epochs' checkpoints."""
 
 from __future__ import annotations
 
 import argparse
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from ipukeras.applications.common.report import Report
 from ipukeras.applications.image import actions as scoring
 from ipukeras.applications.image.data.sources import Source, split_part
 from ipukeras.applications.resnet import recipe
-from ipukeras.applications.resnet.actions import print_test_accuracy
 from ipukeras.applications.resnet.cnn_trainer import checkpoints
 from ipukeras.applications.resnet.cnn_trainer.averaging import EpochAveraging
 from ipukeras.applications.resnet.model import ResNet
@@ -27,6 +25,17 @@ def train(args: argparse.Namespace) -> flags.Results:
     model = recipe.new_model(args, source)
     scoring.resume_split(model, args)
     return _Run(model, args, source).train()
+
+
+def trained_model(args: argparse.Namespace) -> ResNet:
+    weights = scoring.weights_of(args)
+    return ResNet(recipe.depth_of(args), weights=weights, image_size=args.image_size)
+
+
+def evaluate(args: argparse.Namespace) -> flags.Results:
+    scores = scoring.evaluate(args)
+    _print_test_accuracy(scores)
+    return scores
 
 
 def restore(args: argparse.Namespace) -> flags.Results:
@@ -49,7 +58,7 @@ def validate(args: argparse.Namespace) -> flags.Results:
         archive = checkpoints.read(file)
         stored = checkpoints.stored_arguments(archive, file, args)
         model = ResNet.from_config(archive["application"]["config"])
-        checkpoints.load_weights(model, archive, file)
+        model.load_weights(file)
         model.compile(**flags.execution_options(stored))
         data = scoring.load_split(model, stored, scoring.source_of(stored), "val")
         each[str(file)] = _score_and_print(model, data, stored, file)
@@ -111,7 +120,7 @@ class _Run:
         runs.say(f"Train accuracy: {logs['accuracy'] * 100:.2f} %")
         results = {"train_accuracy": logs["accuracy"]} | runs.held_out_first(logs)
         if validation:
-            print_test_accuracy(results)
+            _print_test_accuracy(results)
         return results
 
     def _callbacks(self) -> list[Any]:
@@ -137,16 +146,16 @@ class _Run:
         )
         results: flags.Results = {}
         if scores_each:
-            trained = {"model_state_dict": copy.deepcopy(model.module.state_dict())}
+            scored = ResNet.from_config(model.config)  # so that `model` keeps its weights
+            scored.compile(**flags.execution_options(args))
             results["checkpoints"] = {}
             for file in files:
-                checkpoints.load_weights(model, checkpoints.read(file), file)
-                scores = _score_and_print(model, self.validation, args, file)
+                scored.load_weights(file)
+                scores = _score_and_print(scored, self.validation, args, file)
                 results["checkpoints"][str(file)] = scores
-            checkpoints.load_weights(model, trained, files[-1])
         if self.averages and runs.is_first_process():  # It hands the others its weights.
             file = _average(files, args.checkpoint_output_dir or self.folder, args)
-            checkpoints.load_weights(model, checkpoints.read(file), file)
+            model.load_weights(file)
             results["averaged_checkpoint"] = file
             if args.output:
                 model.save(args.output / runs.MODEL_FILE)
@@ -170,8 +179,12 @@ def _validation_data(model: ResNet, args: argparse.Namespace, source: Source | N
 def _score_and_print(model: ResNet, data: Any, args: argparse.Namespace, file: Path) -> Any:
     runs.say(f"Checkpoint {file}")
     scores = scoring.score(model, data, args)
-    print_test_accuracy(scores)
+    _print_test_accuracy(scores)
     return scores
+
+
+def _print_test_accuracy(scores: flags.Results) -> None:
+    runs.say(f"Accuracy on test set: {scores['accuracy'] * 100:.2f}%")
 
 
 def _decay(args: argparse.Namespace) -> float | None:

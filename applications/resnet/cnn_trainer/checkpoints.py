@@ -17,7 +17,7 @@ from ipukeras.applications.resnet.model import ResNet
 from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import disk, load_optimizer_state
-from ipukeras.saving import archives, formats, plain, state_dicts
+from ipukeras.saving import archives, formats, plain
 
 Archive = dict[str, Any]
 
@@ -127,18 +127,9 @@ def stored_arguments(archive: Archive, file: Path, given: argparse.Namespace) ->
     return args
 
 
-def load_weights(model: ResNet, archive: Archive, file: Path) -> None:
-    match = state_dicts.match(model.module, archive["model_state_dict"])
-    if match.problems:
-        raise ValueError(f"The weights in {file} do not fit the network.{match.problems}")
-    model._state.synchronise()
-    match.load()
-    model._state.refresh()
-
-
 def restore(model: ResNet, archive: Archive, file: Path) -> None:
     """Brings a model that was compiled from the stored flags to the end of the stored epoch."""
-    load_weights(model, archive, file)
+    model.load_weights(file)
     load_optimizer_state(model.optimizer, archive["optimizer_state_dict"])
     model._state.compiled("restoring").load_state_dict(plain.restored(archive["progress"]))
     model._state.refresh()

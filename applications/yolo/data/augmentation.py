@@ -53,14 +53,12 @@ def letterbox_frame(width: int, height: int, side: int) -> tuple[int, int, int, 
     return left, top, left + width, top + height
 
 
-def shrink_to_frame(picture: Image.Image, side: int) -> Image.Image:
-    left, top, right, bottom = letterbox_frame(*picture.size, side)
-    return picture.resize((right - left, bottom - top), Image.Resampling.BILINEAR)
-
-
 def letterbox(picture: Image.Image, side: int) -> Image.Image:
+    left, top, right, bottom = letterbox_frame(*picture.size, side)
     square = Image.new("RGB", (side, side), GREY)
-    square.paste(shrink_to_frame(picture, side), letterbox_frame(*picture.size, side)[:2])
+    square.paste(
+        picture.resize((right - left, bottom - top), Image.Resampling.BILINEAR), (left, top)
+    )
     return square
 
 

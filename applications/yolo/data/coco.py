@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ipukeras.applications.common.files import MAX_FILE_BYTES, decode_file
 from ipukeras.applications.common.image_finder import ImageFinder
 from ipukeras.applications.common.splits import split_named
-from ipukeras.applications.yolo.data.folders import LABEL_FOLDERS, Folders, read_label_text
+from ipukeras.applications.yolo.data.folders import LABEL_FOLDERS, Folders
 from ipukeras.applications.yolo.data.labels import (
     UNSPLIT,
     Box,
@@ -22,14 +23,13 @@ from ipukeras.applications.yolo.data.labels import (
     number,
 )
 
-MAX_JSON_BYTES = 2 * 2**30
 # These lie beside COCO's own instances_*.json.
 OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
 
 
 def read_tables(file: Path) -> dict[str, list[dict[str, Any]]]:
     try:
-        content = json.loads(read_label_text(file, MAX_JSON_BYTES))
+        content = json.loads(decode_file(file))
     except json.JSONDecodeError as error:
         raise ValueError(f"{file} is not valid JSON: {error}.") from None
     except RecursionError:
@@ -137,8 +137,8 @@ def split_of(file: Path) -> str:
 
 
 def has_annotations(file: Path) -> bool:
-    """A cheap look, so that only the split asked for is parsed. Large files need none."""
-    if file.name.startswith(("instances", "_annotations")) or file.stat().st_size > 2**24:
+    """Looks for COCO's names or its key, so that only the split asked for need be parsed."""
+    if file.name.startswith(("instances", "_annotations")) or file.stat().st_size > MAX_FILE_BYTES:
         return True
     return b'"annotations"' in file.read_bytes().replace(b"\0", b"")
 

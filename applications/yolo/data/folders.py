@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from ipukeras.applications.common.files import decode_file
 from ipukeras.applications.common.images import IMAGE_SUFFIXES, is_hidden
 from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.labels import UNSPLIT, Problems
-from ipukeras.compiler_core import decode_text
 
 MAX_LABEL_FILE_BYTES = 64 * 2**20
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
@@ -17,18 +17,9 @@ LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml")
 
 
 def read_label_text(
-    file: Path, max_bytes: int = MAX_LABEL_FILE_BYTES, encoding: str | None = None
+    file: Path, encoding: str | None = None, max_bytes: int = MAX_LABEL_FILE_BYTES
 ) -> str:
-    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    if file.stat().st_size > max_bytes:
-        raise ValueError(f"{file} is over the limit of {max_bytes // 2**20:,} MiB.")
-    text = decode_text(file.read_bytes(), encoding)
-    if text is None:
-        raise ValueError(f"{file} is not text in a known encoding; save it as UTF-8.")
-    text = text.lstrip("\ufeff").rstrip("\x1a")
-    if "\0" in text:
-        raise ValueError(f"{file} holds binary data, where text was expected.")
-    return text
+    return decode_file(file, encoding, max_bytes)
 
 
 def lines_of(file: Path, most: int | None = None) -> list[tuple[int, str]]:
