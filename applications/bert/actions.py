@@ -173,18 +173,11 @@ def _predicted(model: Bert, args: Namespace, examples: Any, path: Path) -> list[
 
 
 def export(args: Namespace) -> flags.Results:
-    suffix = args.output.suffix.lower()
-    is_file = suffix in (".onnx", ".pt2")
-    # A folder's name may end in a version, as in bert-v1.5.
-    if not is_file and suffix[1:2].isalpha() and not args.output.is_dir():
-        raise ValueError(
-            f"--output {args.output} must end in .onnx or .pt2, or be a folder for Transformers."
-        )
     model = _with_trained_head(args)
-    results = {"output": args.output} | (
-        {"classes": model.class_names} if model.class_names else {}
-    )
-    if is_file:
+    results: flags.Results = {"output": args.output}
+    if model.class_names:
+        results["classes"] = model.class_names
+    if args.output.suffix.lower() in (".onnx", ".pt2"):
         model.export(args.output)
         tokenizer = json.loads(model.tokenizer.backend_tokenizer.to_str())
         preprocessing = {"max_length": model.config["max_length"], "tokenizer": tokenizer}
@@ -357,11 +350,6 @@ def _classes(args: Namespace, texts: Texts | Sentences, own: list[str]) -> list[
         return own
     if len(texts.classes) < 2:
         raise ValueError(f"{args.data} has only the class {listed(texts.classes)}; it needs two.")
-    if len(texts.classes) == len(texts.each_label()) > 20:
-        raise ValueError(
-            f"{args.data}: no two rows have the same label ({listed(texts.classes, 3)}); name the "
-            "column of classes with --label-column, or for numbers give --task regression."
-        )
     return texts.classes
 
 

@@ -1,6 +1,7 @@
 """A font that has the letters of a name."""
 
 import functools
+import logging
 
 from PIL import ImageFont
 
@@ -12,6 +13,7 @@ def _letters(file: str) -> frozenset[int]:
     try:
         font = ft2font.FT2Font(file)
     except (OSError, RuntimeError):
+        logging.getLogger("ipukeras").debug("Cannot read the font %s", file, exc_info=True)
         return frozenset()
     return frozenset(font.get_charmap() if font.scalable else ())
 

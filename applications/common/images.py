@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -107,9 +108,11 @@ def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         from PIL import ImageCms
 
-        with contextlib.suppress(ImageCms.PyCMSError):  # A bad profile leaves the plain formula.
+        try:
             profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB") or image
+        except ImageCms.PyCMSError:  # A bad profile leaves the plain formula.
+            logging.getLogger("ipukeras").debug("Ignoring a colour profile", exc_info=True)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

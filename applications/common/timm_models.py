@@ -7,8 +7,11 @@ from typing import Any
 
 from ipukeras.applications.common import weights
 
-# A stored description may shape a network, but not name files or models to load.
-_LOADING_WORDS = ("pretrained", "checkpoint", "cache", "path", "file")
+# A stored description may shape a network, but not use timm's arguments that name files to load.
+_LOADING_ARGUMENTS = (
+    *("pretrained", "pretrained_cfg", "pretrained_cfg_overlay"),
+    *("checkpoint_path", "cache_dir"),
+)
 
 
 def load(source: weights.Source, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -41,5 +44,5 @@ def _check(description: dict[str, Any]) -> None:
     if not timm.is_model(name := description["name"]) or ":" in name:
         raise ValueError(f"This timm has no architecture {name!r}; upgrade timm.")
     for key in description["options"]:
-        if any(word in key for word in _LOADING_WORDS):
+        if key in _LOADING_ARGUMENTS:
             raise ValueError(f"The model's settings hold {key!r}, which would load other files.")

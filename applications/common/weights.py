@@ -39,12 +39,13 @@ def local_path(source: Source) -> Path | None:
 @contextlib.contextmanager
 def hub_errors(source: Source) -> Iterator[None]:
     """Turns a failed download of `source` into one message that says how to do without the hub."""
+    from huggingface_hub import errors
+
     remote = local_path(source) is None
     try:
         yield
-    except Exception as error:
-        from_network = type(error).__module__.startswith(("http", "huggingface_hub"))
-        if not remote or not (isinstance(error, OSError) or from_network):
+    except (OSError, errors.HTTPError, errors.HFValidationError, errors.XetDownloadError) as error:
+        if not remote:
             raise
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(". ")
         raise OSError(

@@ -224,9 +224,9 @@ def _choose_classes(
     if found is None or count != known_count:
         return count, names, None
     known_names = [clean_name(str(name)) for name in found.class_names or ()]
-    if not (names and known_names) or datasets.are_wordnet_ids(names):
-        return count, names or known_names or None, list(range(count))
-    if set(names) == set(known_names):
+    if names and set(names) == set(known_names):
         rows = {name: row for row, name in enumerate(known_names)}
         return count, names, [rows[name] for name in names]
+    if not (names and known_names) or datasets.are_wordnet_ids_of(names, known_names):
+        return count, names or known_names or None, list(range(count))
     return count, names, None

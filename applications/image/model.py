@@ -45,8 +45,11 @@ class ImageClassifier(classifier.Classifier):
         found.load_into(network, head_rows)
         body = [each for name, each in network.named_parameters() if name not in found.head]
         rate = rates.rate_for(body, classifier.RATE_PER_WEIGHT_SIZE)
-        head_rate = _rate_of_new_head(network, found.head[0], config["preprocessing"]["image_size"])
-        config |= {"learning_rate": rate, "head_rate": rate if head_rows else head_rate}
+        config |= {"learning_rate": rate, "head_rate": rate}
+        if head_rows is None or image_size is not None:
+            size = _size_of_features(network, found.head[0], config["preprocessing"]["image_size"])
+            if head_rows is None:  # At this rate, an update moves a logit by about 1.
+                config["head_rate"] = min(classifier.HIGHEST_HEAD_RATE, float(f"{1 / size:.0e}"))
         super().__init__(network, config)
 
     @staticmethod
@@ -63,8 +66,11 @@ class ImageClassifier(classifier.Classifier):
         return super().compile_defaults() | {"optimizer": optimizer}
 
 
-def _rate_of_new_head(network: networks.Network, weight: str, image_size: int) -> float:
-    """The rate at which an update moves a logit by about 1. It also tries the image size."""
+def _size_of_features(network: networks.Network, weight: str, image_size: int) -> float:
+    """Returns the L1 norm, at least 1, of the head's input for noise. It also tries `image_size`.
+
+    The pass is in eval mode, and on a network that no user holds yet.
+    """
     sizes: list[float] = []
     layer = network.get_submodule(weight.rpartition(".")[0])
     image = torch.randn(1, 3, image_size, image_size, generator=torch.Generator().manual_seed(0))
@@ -77,4 +83,4 @@ def _rate_of_new_head(network: networks.Network, weight: str, image_size: int) -
         except (RuntimeError, AssertionError) as error:
             raise ValueError(f"The network cannot take image_size={image_size}: {error}") from error
     network.train()
-    return min(classifier.HIGHEST_HEAD_RATE, float(f"{1 / max(*sizes, 1):.0e}"))
+    return max(*sizes, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from typing import Any, Self
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from ipukeras.applications.common import timm_models, transformers_models
 from ipukeras.applications.image.pretrained import Pretrained
+from ipukeras.compiler_core import listed
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 
@@ -119,9 +121,12 @@ def _load_transformers(found: Pretrained) -> dict[str, Any]:
         with torch.no_grad():  # `body` is thrown away; only its tensors are kept
             description["width"] = _pooled(body(pixel_values=image)).shape[1]
     found.state = body.state_dict(prefix="body.")
-    if len(missing) > len(found.state) / 4:
-        raise ValueError(f"its weights do not fit its config.json; they lack {missing[0]}.")
-    for name in head_names(description):
-        if name.removeprefix("body.") in missing:
-            del found.state[name]
+    head = [name.removeprefix("body.") for name in head_names(description)]
+    lacking = [name for name in missing if name not in head]
+    if {name for name, _ in body.named_parameters()} <= {*lacking, *head}:
+        raise ValueError(f"its weights do not fit its config.json; they lack {lacking[0]}.")
+    if lacking:
+        warnings.warn(f"{found.source} lacks {listed(lacking, 3)}, which start anew.", stacklevel=4)
+    for name in set(head).intersection(missing):
+        del found.state[f"body.{name}"]
     return description

@@ -71,7 +71,7 @@ def _add_augmentation_flags(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     image.add_augmentation_flag(group)
     add("--label-smoothing", type=flags.fraction, help="default: 0.1; with --optimizer, 0")
-    add("--mixup-alpha", type=flags.fraction, default=0.0, help="0 turns mixup off")
+    add("--mixup-alpha", type=flags.number(float, 0), default=0.0, help="0 turns mixup off")
     add("--cutmix-lambda-low", type=flags.fraction, default=0.0, help="least share left in place")
     add("--cutmix-lambda-high", type=flags.fraction, default=0.0, help="0 turns cutmix off")
     add("--half-res-training", action="store_true", help="train --epochs at half the image size")

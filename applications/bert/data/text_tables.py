@@ -17,7 +17,6 @@ from ipukeras.applications.common.tables import Row, clean_cell, place
 from ipukeras.compiler_core import listed
 
 SUFFIXES = (*tables.SUFFIXES, ".txt")
-_NO_LABEL = ("-", "--", "?", "\u2013", "\u2014")
 _PLURALS = ("labels", "tags", "categories", "classes", "topics", "genres", "emotions")
 
 
@@ -165,8 +164,7 @@ def _task_of(table: Table, column: int) -> str:
 
 def _faults(table: Table, texts: list[int], label: int | None, task: str | None) -> dict[int, str]:
     faults = {}
-    names = set() if label is None else {row.cells[label] for row in table.rows} - {""}
-    marks = [name for name in names if not any(map(str.isalnum, name))]
+    is_snli = label is not None and table.names[label : label + 1] == ["gold_label"]
     for at, (_, cells) in enumerate(table.rows):
         given = "" if label is None else cells[label]
         if task == "regression" and given and as_number(given) is None:
@@ -177,13 +175,8 @@ def _faults(table: Table, texts: list[int], label: int | None, task: str | None)
             value = getattr(cells[column], "value", None)
             if isinstance(value, dict) or (isinstance(value, list) and column != label):
                 faults[at] = f"{table.title(column)} holds a list or object"
-        if (
-            label is not None
-            and [cells[label]] == marks
-            and len(names) > 2
-            and marks[0] in _NO_LABEL
-        ):
-            faults[at] = f"the label {marks[0]!r} stands for none, as it does in SNLI"
+        if is_snli and given == "-":
+            faults[at] = "the label '-' stands for none, as SNLI and MultiNLI define it"
     return faults
 
 

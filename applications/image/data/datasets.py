@@ -175,16 +175,21 @@ def _fault(file: Path) -> str | None:
     return None
 
 
-def are_wordnet_ids(names: Sequence[str]) -> bool:
-    """ImageNet's folders have such names; sorted, they are in the order of a model's outputs."""
-    return all(re.fullmatch(r"n\d{8}", name) for name in names)
+def are_wordnet_ids_of(names: Sequence[str], class_names: Sequence[str]) -> bool:
+    """Tells whether `names` are ImageNet's folders, for a model that has words for its classes.
+
+    Sorted, such ids are in the order of the model's outputs.
+    """
+    is_id = re.compile(r"n\d{8}").fullmatch
+    has_words = not all(map(is_id, class_names))
+    return has_words and len(names) == len(class_names) and all(map(is_id, names))
 
 
 def label_indices(split: Split, class_names: Sequence[str]) -> list[int]:
     """Numbers each row by its class's name, never by its folder's place in this split."""
     present = sorted(set(split.labels))
-    if len(present) == len(class_names) and are_wordnet_ids(present):
-        class_names = class_names if are_wordnet_ids(class_names) else present
+    if are_wordnet_ids_of(present, class_names):
+        class_names = present
     exact, folded = defaultdict(list), defaultdict(list)
     for number, known in enumerate(class_names):
         exact[known].append(number)
@@ -195,9 +200,8 @@ def label_indices(split: Split, class_names: Sequence[str]) -> list[int]:
         if len(matches) != 1:
             raise ValueError(
                 f"{split.place} has the class {name!r}, which is not one of the model's "
-                f"{len(class_names)} classes ({listed(class_names)}). "
-                " Rename or remove it, or train a model on "
-                "data that have it (in Python, with classes_in(data) as its classes)."
+                f"{len(class_names)} classes ({listed(class_names)}). Rename or remove it, or "
+                "train a model on data that have it (in Python, with classes_in(data) as classes)."
             )
         numbers[name] = matches[0]
     return [numbers[name] for name in split.labels]

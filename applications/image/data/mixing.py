@@ -20,8 +20,8 @@ class Mixing:
     group_size: int | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.mixup_alpha <= 1:
-            raise ValueError(f"mixup_alpha={self.mixup_alpha} must be from 0 to 1.")
+        if not self.mixup_alpha >= 0:
+            raise ValueError(f"mixup_alpha={self.mixup_alpha} must be at least 0.")
         low, high = self.cutmix
         if not 0 <= low <= high <= 1:
             raise ValueError(f"The cutmix range {self.cutmix} needs 0 <= low <= high <= 1.")

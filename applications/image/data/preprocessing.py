@@ -53,8 +53,8 @@ class Preprocessing:
             raise ValueError(
                 f"image_size={self.image_size!r} must be a whole number from 8 to {MAX_IMAGE_SIZE}."
             )
-        if not isinstance(self.crop_fraction, int | float) or not 0.25 <= self.crop_fraction <= 1:
-            raise ValueError(f"crop_fraction={self.crop_fraction!r} must be from 0.25 to 1.")
+        if not isinstance(self.crop_fraction, int | float) or not 0.25 <= self.crop_fraction <= 4:
+            raise ValueError(f"crop_fraction={self.crop_fraction!r} must be from 0.25 to 4.")
         if self.interpolation not in _INTERPOLATIONS:
             raise ValueError(f"interpolation={self.interpolation!r} is none of {_INTERPOLATIONS}.")
         for name in ("mean", "std"):
@@ -124,7 +124,7 @@ def as_transformers_does(recipe: dict[str, Any]) -> Preprocessing:
         raise ValueError("do_resize is false, but the images of a batch need one size.")
     size, warp = side(processor.size)
     fraction = 1.0
-    if family == "ConvNext":
+    if isinstance(processor, transformers.ConvNextImageProcessor):
         warp = size >= _WARPED_FROM
         fraction = 1.0 if warp else processor.crop_pct
     if getattr(processor, "do_center_crop", False):

@@ -25,8 +25,8 @@ def test_classification_from_training_to_export(run, tmp_path, checkpoint):
     assert "the data itself" in run(
         "predict --checkpoint out --data new.txt --output new.txt", fails=True
     )
-    run("export --checkpoint out --output shared")
-    assert run("evaluate --weights shared --data test.csv")["accuracy"] == 1
+    run("export --checkpoint out --output shared.final")
+    assert run("evaluate --weights shared.final --data test.csv")["accuracy"] == 1
     assert "not pretraining" in run(
         "evaluate --checkpoint out --data new.txt --task pretraining", fails=True
     )
@@ -103,7 +103,6 @@ def test_an_interrupted_run_resumes_exactly(run, tmp_path, monkeypatch):
     ("words", "message"),
     [
         ("evaluate --data train.csv", "no trained head for classification"),
-        ("export --output model.pt", "must end in .onnx or .pt2, or be a folder"),
         ("train --data absent.csv", "absent.csv does not exist"),
         ("train --data train.csv --label-column kind", "no column 'kind'; its columns are 'text'"),
         ("train --data train.csv --layers-per-ipu 1,2", "covers 3 layers, but the model has 2"),
@@ -119,6 +118,11 @@ def test_mistakes_give_one_line(run, tmp_path, checkpoint, words, message):
     samples.write_table(tmp_path / "train.csv", 9)
     error = run(words, "--weights", checkpoint, fails=True)
     assert message in error and error.count("\n") == 1
+
+
+def test_every_class_may_have_one_example(run, tmp_path, checkpoint):
+    (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"fox {n},c{n}\n" for n in range(30)))
+    assert run("train --data a.csv --epochs 1 --weights", checkpoint)["rows"] == 30
 
 
 def test_an_unreachable_hub_says_how_to_give_a_folder(run, tmp_path, monkeypatch):

@@ -189,7 +189,8 @@ def test_banking77(shared_data):
     assert len(texts.split(0.05)[0].classes) == len(texts.classes) == 77
 
 
-def test_a_dash_for_no_label_is_refused_but_signs_may_be_classes(tmp_path):
+def test_a_dash_is_a_class_except_in_snlis_column(tmp_path):
     with pytest.raises(ValueError, match="line 4: the label '-' stands for none"):
-        read(tmp_path, "text,label\na,yes\nb,no\nc,-\n")
+        read(tmp_path, "text,gold_label\na,yes\nb,no\nc,-\n")
+    assert read(tmp_path, "text,label\na,yes\nb,no\nc,?\n").classes == ["?", "no", "yes"]
     assert read(tmp_path, "text,label\na,+\nb,0\nc,-\n").classes == ["+", "-", "0"]

@@ -14,6 +14,7 @@ import ipukeras as ik
 from ipukeras.applications import ImageClassifier
 from ipukeras.applications.common import fonts
 from ipukeras.applications.image.data.locate import open_source
+from ipukeras.applications.image.data.preprocessing import as_timm_does
 from ipukeras.applications.image.data.sources import Holdout
 from tests.applications.resnet import samples
 
@@ -72,6 +73,49 @@ def test_a_classifier_predicts_as_in_its_own_library(save, name, tmp_path):
         )
     )
     assert dict(model.classify(PHOTO, top_k=3)[0]) == pytest.approx(expected, abs=2e-3)
+
+
+def test_timms_arguments_may_shape_the_network_but_load_nothing(tmp_path):
+    network, _ = save_timm(tmp_path, "test_vit3")
+    settings = json.loads((tmp_path / "config.json").read_text())
+
+    def load(arguments, **options):
+        arguments = settings.get("model_args", {}) | arguments
+        (tmp_path / "config.json").write_text(json.dumps(settings | {"model_args": arguments}))
+        return ImageClassifier(tmp_path, **options).module.eval()
+
+    x = torch.randn(1, 3, 160, 160)
+    torch.testing.assert_close(load({"drop_path_rate": 0.1})(x), network(x))
+    assert load({"dynamic_img_size": True}, image_size=64)(x[..., :64, :64]).shape == (1, 3)
+    with pytest.raises(ValueError, match="cannot take image_size=64"):
+        load({}, image_size=64)
+    with pytest.raises(ValueError, match="'checkpoint_path', which would load other files"):
+        load({"checkpoint_path": "other.pt"})
+
+
+def test_a_crop_larger_than_the_scaled_picture_is_padded_as_in_timm():
+    stated = {"input_size": [3, 64, 64], "crop_pct": 1.15, "crop_mode": "squash"}
+    theirs = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=stated))
+    torch.testing.assert_close(as_timm_does(stated).transform()(PHOTO), theirs(PHOTO))
+
+
+def test_weights_that_the_file_lacks_are_named(tmp_path):
+    network, _ = save_transformers(tmp_path)
+    state = network.state_dict()
+    network.save_pretrained(tmp_path, state_dict={k: state[k] for k in state if "cls" not in k})
+    with pytest.warns(UserWarning, match=r"lacks 'vit\.embeddings\.cls_token'"):
+        ImageClassifier(tmp_path)
+    network.save_pretrained(tmp_path, state_dict={"other": torch.ones(1)})
+    with pytest.raises(ValueError, match="do not fit its config"):
+        ImageClassifier(tmp_path)
+
+
+def test_a_trained_classifier_is_built_without_running_it(tmp_path):
+    save_timm(tmp_path)
+    calls = []
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda *given: calls.append(1)):
+        ImageClassifier(tmp_path)
+    assert not calls
 
 
 def test_the_same_classes_in_another_order_keep_their_rows(tmp_path):

@@ -22,9 +22,10 @@ def test_labels_are_mixed_in_the_proportions_of_the_pixels(seed):
     assert torch.equal(images, one_channel_each(rows, size=7 + seed)[0])
 
 
-def test_mixup_takes_the_smaller_share_from_the_row_before():
+@pytest.mark.parametrize("alpha", [1.0, 4.0])
+def test_mixup_takes_the_smaller_share_from_the_row_before(alpha):
     images, labels = one_channel_each(8)
-    _, targets = Mixing(mixup_alpha=1.0)(images, labels, 8)
+    _, targets = Mixing(mixup_alpha=alpha)(images, labels, 8)
     own, logits = targets.diagonal(), torch.randn(8, 8)
     assert (own >= 0.5).all() and len(own.unique()) == 8
     losses = [

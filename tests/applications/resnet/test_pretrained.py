@@ -140,6 +140,15 @@ def test_known_classes_keep_their_rows_in_any_order(narrow, tmp_path):
     assert not ResNet(weights=tmp_path / "model.pt", classes=list("xyz")).module.fc.weight.any()
 
 
+def test_wordnet_ids_are_matched_by_name_where_the_model_has_them(narrow, tmp_path):
+    ids = [f"n0000000{number}" for number in range(6)]
+    first = ResNet(classes=ids[:3], image_size=16)
+    first.save(file := tmp_path / "model.pt")
+    reordered = ResNet(weights=file, classes=ids[2::-1])
+    assert torch.equal(reordered.module.fc.weight, first.module.fc.weight.flip(0))
+    assert not ResNet(weights=file, classes=ids[3:]).module.fc.weight.any()
+
+
 def test_batch_norm_weights_start_a_group_norm_network_with_a_warning(narrow, tmp_path):
     torch.save(state := trained_state(), tmp_path / "w.pt")
     with pytest.warns(UserWarning, match="statistics"):
