@@ -1,4 +1,4 @@
-"""Ready-made models. Each is an ordinary `Model`, compiled with sound defaults."""
+"""Offers ready-made models. Each is an ordinary `Model`, compiled with sound defaults."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def __dir__() -> list[str]:
 
 
 def rebuild(application: dict[str, Any]) -> Application:
-    """The untrained model that a saved `Model.application` describes. Downloads nothing."""
+    """Builds the untrained model that a saved `Model.application` describes, with no download."""
     name = application.get("name")
     if name not in _CLASS_NAMES:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""What every application shares: a stored configuration, and defaults for `compile`."""
+"""Defines what every application shares: a stored configuration, and defaults for `compile`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _DEFAULT: Any = object()
 
 
 class Application(Model):
-    """A `Model` that starts compiled, and that `load_model` rebuilds from `config` alone."""
+    """This `Model` starts compiled, and `load_model` rebuilds it from `config` alone."""
 
     name: ClassVar[str]
 
@@ -27,7 +27,7 @@ class Application(Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        """An untrained model of the stored shape, made without the hub or the original files."""
+        """Builds an untrained model of the stored shape, without the hub or the original files."""
         model = cls.__new__(cls)
         Application.__init__(model, cls._build_module(config), copy.deepcopy(config))
         return model
@@ -37,7 +37,7 @@ class Application(Model):
         raise NotImplementedError
 
     def compile_defaults(self) -> dict[str, Any]:
-        """The arguments of `compile` that apply wherever the caller gives none."""
+        """Returns the arguments of `compile` that apply wherever the caller gives none."""
         raise NotImplementedError
 
     def compile(
@@ -47,7 +47,7 @@ class Application(Model):
         metrics: Any = _DEFAULT,
         **options: Any,
     ) -> None:
-        """`Model.compile`, with this application's defaults for the arguments left out."""
+        """Calls `Model.compile`, with this application's defaults for the arguments left out."""
         defaults = self.compile_defaults()
         if optimizer is not _DEFAULT and not isinstance(optimizer, str):
             # The caller's own optimizer brings its own rate.

@@ -1,4 +1,4 @@
-"""The `ipukeras` command. Nothing here imports torch, so that `--help` is instant."""
+"""Runs the `ipukeras` command. Nothing here imports torch, so that `--help` is instant."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def build_parser(application: str | None) -> Parser:
-    """The whole command, with the actions of `application` filled in."""
+    """Builds the whole command, with the actions of `application` filled in."""
     parser = Parser(prog="ipukeras", description="Train, evaluate and run ready-made models.")
     parser.add_argument("--version", action="store_true", help="print the version")
     applications = parser.add_subparsers(dest="application", title="applications")
@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def is_first_process() -> bool:
-    """Under `torchrun` every process runs the command, and only one may print and write."""
+    """Tells whether this process prints and writes. Under `torchrun`, only one does."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -128,7 +128,7 @@ def _report(results: Mapping[str, Any], args: argparse.Namespace) -> None:
 
 
 def plain(value: Any) -> Any:
-    """`value` as strict JSON holds it: paths as text, arrays as lists, NaN as null."""
+    """Returns `value` as strict JSON holds it: paths as text, arrays as lists, NaN as null."""
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if hasattr(value, "tolist"):

@@ -1,1 +1,1 @@
-"""BERT-family encoders for classification, question answering and pretraining."""
+"""Trains BERT-family encoders for classification, question answering and pretraining."""

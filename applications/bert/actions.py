@@ -1,6 +1,5 @@
-"""What `ipukeras bert train`, `evaluate`, `predict` and `export` do."""
+"""Carries out `ipukeras bert train`, `evaluate`, `predict` and `export`."""
 
-import contextlib
 import json
 import math
 import os
@@ -28,7 +27,7 @@ from ipukeras.applications.common.report import Report
 from ipukeras.applications.common.tables import splits_inside
 from ipukeras.compiler_core import listed
 
-VALIDATION_SHARE = 0.05
+VALIDATION_FRACTION = 0.05
 # With fewer examples, a held-out score would say nothing and cost a part of the little there is.
 FEWEST_TO_HOLD_OUT = 100
 _TABLE_FLAGS = ("text_columns", "label_column", "header", "skip_unusable")
@@ -47,9 +46,8 @@ def train(args: Namespace) -> flags.Results:
         options = _reading(args, "classification")
         examples = sources.read_for_any_task(_data_path(args.data), args.split, **options)
         task = "token-classification" if examples is None else examples.task
-    examples = examples or _read(
-        args, task, args.data, args.split, saved and saved.config.get("columns")
-    )
+    if examples is None:
+        examples = _read(args, task, args.data, args.split, saved and saved.config.get("columns"))
     classes, pretrained_classes = None, []
     if task in recipes.TASKS_WITH_CLASSES and not saved:
         pretrained_classes = task_and_classes(args.weights)[1] if args.weights else []
@@ -62,18 +60,18 @@ def train(args: Namespace) -> flags.Results:
         model.config["has_own_classes"] = True
     if columns := getattr(examples, "columns", None):
         model.config["columns"] = columns | {"encoding": args.encoding}
-    _announce(args, model, examples)
+    _describe_data(args, model, examples)
     record = runs.earlier_split(args)
     examples, held_out = _held_out(args, task, examples, record)
     data = _rows(model, args, examples, args.seed)
     validation = None if held_out is None else _rows(model, args, held_out)
-    batch_size = args.batch_size or recipes.RECIPES[task].batch_size
+    batch_size = _batch_size(model, args)
     updates_per_epoch = math.ceil(len(data) / batch_size)
     epochs = args.epochs or recipes.default_epochs(task, updates_per_epoch)
     if task == "regression" and not saved:
         model.fit_targets(data)  # type: ignore[arg-type]
     schedule = model.schedule(epochs * updates_per_epoch, args.learning_rate)
-    _compile(model, args, learning_rate=schedule)
+    model.compile(learning_rate=schedule, **flags.execution_options(args), **_stages(args))
     held = f", with {len(validation):,} held out" if validation else ""
     runs.note(args, f"Training on {len(data):,} rows{held}, for {epochs} epoch(s).")
     runs.ensure_output(args)
@@ -99,7 +97,7 @@ def train(args: Namespace) -> flags.Results:
     return runs.held_out_first(results) | {"rows": len(data)}
 
 
-def _announce(args: Namespace, model: Bert, examples: Any) -> None:
+def _describe_data(args: Namespace, model: Bert, examples: Any) -> None:
     """Shows what was read."""
     line = f"Read {len(examples):,} examples for {model.task}"
     if columns := getattr(examples, "columns", None):
@@ -116,14 +114,15 @@ def _announce(args: Namespace, model: Bert, examples: Any) -> None:
 
 def evaluate(args: Namespace) -> flags.Results:
     model = _trained_model(args)
-    *firsts, last = _scored(args, model.task)
-    like, examples = model.config.get("columns"), None
-    for path, split in firsts:
-        with contextlib.suppress(Unlabelled):  # as a competition's test file is
-            examples = _read(args, model.task, path, split, like)
-    path, split = firsts[0] if examples else last
+    candidates = _scoring_files(args, model.task)
+    for path, split in candidates:
+        try:
+            examples = _read(args, model.task, path, split, model.config.get("columns"))
+            break
+        except Unlabelled:  # as a competition's test file is
+            if (path, split) == candidates[-1]:
+                raise
     runs.note(args, f"Scoring {path}.")
-    examples = examples or _read(args, model.task, path, split, like)
     data, start = _rows(model, args, examples), time.perf_counter()
     report = Report.of_evaluation(args)
     scores = reporting.score(model, args, data, report, _batch_size(model, args), **_stages(args))
@@ -133,7 +132,7 @@ def evaluate(args: Namespace) -> flags.Results:
 
 def predict(args: Namespace) -> flags.Results:
     model = _trained_model(args)
-    path, split = _scored(args, model.task)[0]
+    path, split = _scoring_files(args, model.task)[0]
     if args.output:
         predictions.require_new(args.output, path)
     task = "classification" if model.task == "pretraining" else model.task
@@ -148,7 +147,7 @@ def predict(args: Namespace) -> flags.Results:
             given = [row | {"text": text} for row, text in zip(given, examples.texts, strict=True)]
     elif isinstance(examples, Sentences):
         given = [{name: row[name] for name in row if name != "tokens"} for row in given]
-    rows = plain(list(map(predictions.beside, given, found)))
+    rows = plain(list(map(predictions.with_results, given, found)))
     if not args.output:
         return {"rows": len(rows), "predictions": rows}
     if runs.is_first_process():
@@ -221,7 +220,7 @@ def _with_trained_head(args: Namespace) -> Bert:
 def _trained_model(args: Namespace) -> Bert:
     model = _with_trained_head(args)
     _configure(model, args)
-    _compile(model, args)
+    model.compile(**flags.execution_options(args), **_stages(args))
     return model
 
 
@@ -235,27 +234,24 @@ def _stages(args: Namespace) -> dict[str, Any]:
     return {"layers_per_ipu": counts} if counts else {}
 
 
-def _compile(model: Bert, args: Namespace, **options: Any) -> None:
-    model.compile(**flags.execution_options(args), **_stages(args), **options)
-
-
 def _batch_size(model: Bert, args: Namespace) -> int:
     return args.batch_size or recipes.RECIPES[model.task].batch_size
 
 
 def _reading(args: Namespace, task: str) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in _TABLE_FLAGS if getattr(args, name) is not None}
-    allowed = _TABLE_FLAGS if task in recipes.TABLE_TASKS else ()
-    for name in given.keys() - {*allowed, *["label_column"] * (task == "token-classification")}:
-        flag = name.replace("_", "-")
-        raise ValueError(f"--{flag} is for --task classification, not {task}; leave it out.")
+    for name in given:
+        is_for_tags = name == "label_column" and task == "token-classification"
+        if not (task in recipes.TABLE_TASKS or is_for_tags):
+            flag = name.replace("_", "-")
+            raise ValueError(f"--{flag} is for --task classification, not {task}; leave it out.")
     return given | {"encoding": args.encoding}
 
 
 def _read(
     args: Namespace, task: str, path: Any, split: str | None = None, like: Any = None, **more: Any
 ) -> Any:
-    """`like` says how the model's own table was read."""
+    """Reads the examples at `path`. `like` holds the columns of the model's own training table."""
     path, options = _data_path(path), _reading(args, task) | more
     if like and task in recipes.TABLE_TASKS:
         options["like"] = like
@@ -275,18 +271,18 @@ def _data_path(path: Any) -> Path:
     return Path(path).expanduser()
 
 
-def _scored(args: Namespace, task: str) -> list[tuple[Path, str | None]]:
-    """The file and split asked for, or else the held-out ones: test, then val."""
+def _scoring_files(args: Namespace, task: str) -> list[tuple[Path, str | None]]:
+    """Returns the file and split asked for, or else the held-out ones: test, then val."""
     path = _data_path(args.data)
     found: list[tuple[Path, str | None]] = []
-    for split in ("test", "val") if args.split is None else ():
-        if path.is_dir() and (file := sources.split_path(path, task, split)):
+    preferred = ("test", "val") if args.split is None else ()
+    for name in preferred:
+        if path.is_dir() and (file := sources.split_path(path, task, name)):
             found.append((file, None))
-        elif split in _splits_inside(args, task, path):
-            found.append((path, split))
-    return found or [
-        (sources.locate(path, task, args.split), None if path.is_dir() else args.split)
-    ]
+        elif name in _splits_inside(args, task, path):
+            found.append((path, name))
+    split = None if path.is_dir() else args.split
+    return found or [(sources.locate(path, task, args.split), split)]
 
 
 def _splits_inside(args: Namespace, task: str, path: Path) -> set[str]:
@@ -314,7 +310,7 @@ def _held_out(args: Namespace, task: str, examples: Any, record: splits.Record) 
         return _split(examples, fraction, record) if fraction else (examples, None)
     try:
         if len(examples) >= FEWEST_TO_HOLD_OUT:
-            return _split(examples, VALIDATION_SHARE, record)
+            return _split(examples, VALIDATION_FRACTION, record)
     except ValueError as obstacle:
         runs.note(args, str(obstacle))
     return examples, None
@@ -344,7 +340,7 @@ def _contents(examples: sources.Examples) -> Iterable[Any]:
 
 
 def _classes(args: Namespace, texts: Texts | Sentences, own: list[str]) -> list[str]:
-    """The checkpoint's own classes if the labels are among them, so that its head still fits."""
+    """Returns the checkpoint's `own` classes if they cover the labels, and else the data's."""
     folded = {name.casefold() for name in own}
     if own and all(name.casefold() in folded for name in texts.classes):
         return own

@@ -1,4 +1,4 @@
-"""The loss of answer spans, answers decoded from logits, and SQuAD's scores."""
+"""Computes the loss of answer spans, decodes answers from logits, and scores them as SQuAD does."""
 
 import math
 import re
@@ -19,7 +19,7 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class SpanLoss:
-    """The mean of the start's and the end's cross-entropy, over the tokens that are not padding.
+    """Averages the start's and the end's cross-entropy, over the tokens that are not padding.
 
     Leaving padding out makes a row's loss the same in every batch.
     """
@@ -43,7 +43,7 @@ class SpanLoss:
 
 
 class Candidate(NamedTuple):
-    """A window's best span, with the summed logits of it and of [CLS]."""
+    """Holds a window's best span, with the summed logits of it and of [CLS]."""
 
     row: int
     start: int
@@ -55,7 +55,7 @@ class Candidate(NamedTuple):
 def best_span(
     data: QuestionRows, row: int, starts: np.ndarray, ends: np.ndarray, max_answer_length: int
 ) -> Candidate:
-    """The best of all the window's spans that lie in the context and are short enough."""
+    """Finds the best of all the window's spans that lie in the context and are short enough."""
     window = data.windows[row]
     null_score = float(starts[0]) + float(ends[0])
     inside = slice(window.position, window.position + window.stop - window.first)
@@ -72,7 +72,7 @@ def best_span(
 def choose_answers(
     data: QuestionRows, candidates: Iterable[Candidate], null_threshold: float | None
 ) -> dict[int, dict[str, Any]]:
-    """Each question's best span over its windows. With a threshold, the answer may be empty.
+    """Chooses each question's best span over its windows. With a threshold, it may be empty.
 
     The evidence for no answer is the lowest of the windows', since most windows rightly hold none.
     """
@@ -96,12 +96,12 @@ def choose_answers(
 
 
 def threshold_in_force(given: float | None, no_answer: bool) -> float | None:
-    """A threshold that was given always holds. None means that every question gets an answer."""
+    """Returns the threshold of no answer. None means that every question gets an answer."""
     return 0.0 if given is None and no_answer else given
 
 
 def answer_scores(predicted: str, answers: Sequence[str]) -> tuple[float, float]:
-    """Exact match and F1 against the closest answer, as SQuAD 2.0 defines them."""
+    """Returns exact match and F1 against the closest answer, as SQuAD 2.0 defines them."""
     words = _words(predicted)
     references = [found for found in map(_words, answers) if found] or [[]]
     return float(words in references), max(_f1(words, reference) for reference in references)
@@ -122,7 +122,7 @@ def _f1(words: list[str], reference: list[str]) -> float:
 
 
 class SquadScores(Metric):
-    """`exact_match` and `f1` over questions, as fractions."""
+    """Computes `exact_match` and `f1` over questions, as fractions."""
 
     higher_is_better = True
     full_state_update = False

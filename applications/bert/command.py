@@ -1,4 +1,4 @@
-"""The flags of `ipukeras bert`. The work is in `actions`, imported only when one runs."""
+"""Defines the flags of `ipukeras bert`. The work is in `actions`, which is imported later."""
 
 import argparse
 import json
@@ -44,7 +44,7 @@ def add_actions(actions: Any) -> None:
         "--validation-split",
         type=flags.fraction,
         metavar="FRACTION",
-        help="the share of --data to hold out instead; 0 for none (default: 0.05)",
+        help="the fraction of --data to hold out instead; 0 for none (default: 0.05)",
     )
 
 

@@ -1,4 +1,4 @@
-"""`Bert`: a BERT-family encoder with a task's head, tokenizer, loss and scores."""
+"""Defines `Bert`, a BERT-family encoder with a task's head, tokenizer, loss and scores."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ from ipukeras.applications.bert.data.windows import QuestionRows
 from ipukeras.applications.bert.pretraining import Pretrainer, PretrainingAccuracy
 from ipukeras.applications.bert.text_results import TextResults, check_range
 from ipukeras.applications.common.transformers_models import quiet, stored_config
-from ipukeras.applications.common.weights import Source
+from ipukeras.applications.common.weights import PathOrHubId
 from ipukeras.compiler_core import disk
 from ipukeras.engine.launch import on_rank_zero
 
@@ -32,7 +32,7 @@ _SHORTEST_ROW = 8
 
 
 class StandardisedError:
-    """The mean squared error, in units of the targets' spread."""
+    """Computes the mean squared error, in units of the targets' spread."""
 
     def __init__(self, scale: float) -> None:
         self.scale = scale
@@ -67,7 +67,7 @@ class Bert(TextResults):
     def __init__(
         self,
         task: str = "classification",
-        weights: Source | None = None,
+        weights: PathOrHubId | None = None,
         classes: int | Sequence[Any] | None = None,
         *,
         max_length: int | None = None,
@@ -172,17 +172,14 @@ class Bert(TextResults):
 
     @property  # type: ignore[misc]
     def class_names(self) -> list[str] | None:
-        """The class names in the order of the logits; None for the other tasks."""
+        """Lists the class names in the order of the logits, or is None for a task without any."""
         names = self.transformer.config.id2label
-        return (
-            [names[i] for i in range(len(names))]
-            if self.task in recipes.TASKS_WITH_CLASSES
-            else None
-        )
+        has_classes = self.task in recipes.TASKS_WITH_CLASSES
+        return [names[i] for i in range(len(names))] if has_classes else None
 
     @property
     def tokenizer(self) -> Any:
-        """The Transformers tokenizer; for a model that was given none, BERT-base's from the hub."""
+        """Returns the tokenizer. A model that was given none gets BERT-base's from the hub."""
         if self._tokenizer is None:
             if self.config["tokenizer"]:
                 self._tokenizer = pretrained.rebuilt_tokenizer(self.config["tokenizer"])
@@ -235,7 +232,7 @@ class Bert(TextResults):
     def compile(
         self, *args: Any, layers_per_ipu: int | Sequence[int] | None = None, **options: Any
     ) -> None:
-        """`Model.compile` with this task's defaults, and stages by their counts of layers."""
+        """Calls `Model.compile` with the task's defaults. Stages may be given as layer counts."""
         if layers_per_ipu is not None:
             if options.get("pipeline") is not None:
                 raise ValueError("layers_per_ipu and pipeline both set the stages; give only one.")
@@ -249,11 +246,9 @@ class Bert(TextResults):
         return recipes.peak_learning_rate(self.task, self.transformer.config.hidden_size)
 
     def _optimizer_for(self, parameters: Sequence[torch.Tensor]) -> torch.optim.Optimizer:
-        head = (
-            list(pretrained.last_linear(self.transformer).parameters())
-            if self.config["new_head"]
-            else []
-        )
+        head = []
+        if self.config["new_head"]:
+            head = list(pretrained.last_linear(self.transformer).parameters())
         body = [p for p in parameters if not any(p is other for other in head)]
         rate = self._peak_rate() / 2
         head_rate = rate * recipes.NEW_HEAD_RATE_FACTOR * self.config.get("target_scale", 1.0)
@@ -298,7 +293,7 @@ class Bert(TextResults):
             model.compile(learning_rate=model.schedule(updates=600))
         """
         peak = self._peak_rate() if peak is None else peak
-        return ik.schedules.LinearDecay(peak, warmup_steps=recipes.WARMUP_SHARE).over(updates)
+        return ik.schedules.LinearDecay(peak, warmup_steps=recipes.WARMUP_FRACTION).over(updates)
 
     def load_data(
         self,
@@ -336,9 +331,8 @@ class Bert(TextResults):
         layout = RowFormat(self._tokens, length, pad_to_multiple_of)
         if isinstance(examples, Texts):
             # Classes that we named are in alphabetical order, which says nothing of their numbers.
-            return TextRows(
-                examples, self.class_names or (), layout, not self.config.get("has_own_classes")
-            )
+            by_number = not self.config.get("has_own_classes")
+            return TextRows(examples, self.class_names or (), layout, by_number)
         if isinstance(examples, Sentences):
             return TaggedRows(examples, self.class_names or (), layout)
         if isinstance(examples, Corpus):
@@ -349,25 +343,27 @@ class Bert(TextResults):
     read = staticmethod(sources.read)
 
     def fit(self, x: Any = None, *args: Any, **options: Any) -> Any:
-        """`Model.fit`. The model remembers a table's columns, and questions without answers."""
+        """Calls `Model.fit`, and remembers a table's columns and whether answers may be empty."""
         if "validation_data" in options:
-            options["validation_data"] = self._ready(options["validation_data"], "validation_data")
+            options["validation_data"] = self._prepared(
+                options["validation_data"], "validation_data"
+            )
         if isinstance(x, QuestionRows) and x.labelled:
             has_none = any(question.answers == () for question in x.questions)
             self.config["no_answer"] = self._scores.no_answer = x.no_answer or has_none
         if isinstance(x, TextRows) and x.texts.columns:
             self.config["columns"] = (self.config.get("columns") or {}) | x.texts.columns
-        return super().fit(self._ready(x), *args, **options)
+        return super().fit(self._prepared(x), *args, **options)
 
     def evaluate(self, x: Any = None, *args: Any, **options: Any) -> Any:
-        return super().evaluate(self._ready(x), *args, **options)
+        return super().evaluate(self._prepared(x), *args, **options)
 
     def predict(self, x: Any, *args: Any, **options: Any) -> Any:
-        """The logits. `classify`, `answer` and `fill_masks` take text and give readable results."""
-        return super().predict(self._ready(x), *args, **options)
+        """Returns logits. `classify`, `answer` and `fill_masks` give readable results for text."""
+        return super().predict(self._prepared(x), *args, **options)
 
     def export(self, path: Any, x: Any = None) -> None:
-        """`Model.export`; the file takes the tokenizer's outputs, of any length."""
+        """Calls `Model.export`. The file takes the tokenizer's outputs, of any length."""
         if x is None:
             layout = RowFormat(self._tokens, self.config["max_length"])
             ids = self._tokens.ordinary_ids

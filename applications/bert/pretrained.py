@@ -1,4 +1,4 @@
-"""Transformers models and tokenizers: from `Bert`'s arguments, or rebuilt from plain data."""
+"""Loads Transformers models and tokenizers, or rebuilds them from plain data."""
 
 import copy
 import json
@@ -21,7 +21,7 @@ from ipukeras.applications.common.transformers_models import (
 )
 from ipukeras.applications.common.weights import (
     Checkpoint,
-    Source,
+    PathOrHubId,
     hub_errors,
     local_path,
     read_checkpoint,
@@ -61,7 +61,7 @@ def _auto_class(task: str, config: Any) -> Any:
     return getattr(transformers, _AUTO_CLASSES[task])
 
 
-def load_config(source: Source) -> Any:
+def load_config(source: PathOrHubId) -> Any:
     path = local_path(source)
     if path and path.is_file() and path.suffix.lower() == ".json":
         location = str(path)
@@ -96,7 +96,7 @@ def checked_family(config: Any) -> Any:
     return config
 
 
-def load_tokenizer(source: Source) -> Any:
+def load_tokenizer(source: PathOrHubId) -> Any:
     with hub_errors(source), quiet():
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder_or_id(source), trust_remote_code=False
@@ -123,7 +123,7 @@ def new_transformer(task: str, config: Any) -> Any:
 
 
 def load_transformer(
-    task: str, config: Any, source: Source, checkpoint: Checkpoint | None
+    task: str, config: Any, source: PathOrHubId, checkpoint: Checkpoint | None
 ) -> tuple[Any, list[str]]:
     """Returns the model, and the names of the weights that `source` did not supply."""
     kind = _auto_class(task, config)
@@ -150,7 +150,7 @@ def rebuilt_config(stored: Mapping[str, Any]) -> Any:
 
 
 def stored_tokenizer(tokenizer: Any) -> dict[str, str]:
-    """The tokenizer's two files as JSON text, free of this machine's paths."""
+    """Returns the tokenizer's two files as JSON text, without any paths."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         files = {name: json.loads(Path(folder, name).read_bytes()) for name in _TOKENIZER_FILES}
@@ -165,8 +165,9 @@ def rebuilt_tokenizer(stored: Mapping[str, str]) -> Any:
 
 
 def longest_row(transformer: Any) -> int:
-    """The most tokens that the model has positions for."""
-    positions = getattr(getattr(transformer.base_model, "embeddings", 0), "position_embeddings", 0)
+    """Returns the most tokens that the model has positions for."""
+    embeddings = getattr(transformer.base_model, "embeddings", None)
+    positions = getattr(embeddings, "position_embeddings", None)
     # RoBERTa and MPNet number their positions from after the padding token's id.
     reserved = getattr(positions, "padding_idx", None)
     most = getattr(transformer.config, "max_position_embeddings", _USUAL_POSITIONS)
@@ -183,7 +184,7 @@ class Loaded(NamedTuple):
 
 def load(
     task: str,
-    weights: Source | None,
+    weights: PathOrHubId | None,
     classes: int | Sequence[Any] | None,
     tokenizer: Any,
     architecture: Any,
@@ -217,7 +218,7 @@ def load(
     return Loaded(transformer, tokenizer, new, saved if saved.get("task") == task else {})
 
 
-def _checkpoint(weights: Source | None) -> Checkpoint | None:
+def _checkpoint(weights: PathOrHubId | None) -> Checkpoint | None:
     """Reads `weights` if it is a file or a run's folder. Transformers reads everything else."""
     path = None if weights is None else local_path(weights)
     if path and (path / "model.pt").is_file() and not (path / "config.json").exists():
@@ -225,7 +226,7 @@ def _checkpoint(weights: Source | None) -> Checkpoint | None:
     return read_checkpoint(path, "bert") if path and path.is_file() else None
 
 
-def task_and_classes(weights: Source) -> tuple[str | None, list[str]]:
+def task_and_classes(weights: PathOrHubId) -> tuple[str | None, list[str]]:
     """Returns the task that `weights` were fine-tuned for, if they say, and their class names."""
     checkpoint = _checkpoint(weights)
     if checkpoint and checkpoint.config:
@@ -246,7 +247,7 @@ def _published_task(config: Any) -> str | None:
 
 
 def _follow_class_order(transformer: Any, earlier: list[str]) -> None:
-    """Given the checkpoint's classes in another order, each keeps its own row of the head."""
+    """Reorders the head's rows, if the classes are the checkpoint's in another order."""
     names = named_classes(transformer.config.id2label)
     if names != earlier and sorted(names) == sorted(earlier):
         rows = {name: row for row, name in enumerate(earlier)}
@@ -265,7 +266,7 @@ def _architecture(source: Any) -> Any:
 
 
 def _has_tokenizer(architecture: Any) -> bool:
-    """Whether `architecture` is a hub id, or lies beside a vocabulary."""
+    """Tells whether `architecture` is a hub id, or lies beside a vocabulary."""
     if not isinstance(architecture, str | os.PathLike):
         return False
     path = local_path(architecture)

@@ -1,4 +1,4 @@
-"""The pretraining module, which predicts only the hidden tokens, and its accuracies."""
+"""Defines the pretraining module, which predicts only the hidden tokens, and its accuracies."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from ipukeras.applications.bert.data.masking import IGNORED
 
 
 class _KeepsMasked:
-    """An encoder's `forward` that, while it has `positions`, returns only the states there.
+    """Stands in for an encoder's `forward`, and returns only the states at any `positions`.
 
     Every family names its head differently, but all feed it the encoder's output.
     """
@@ -94,7 +94,7 @@ def _summed_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class PretrainingAccuracy(Metric):
-    """`masked_token_accuracy` and, where there are pairs, `next_sentence_accuracy`."""
+    """Computes `masked_token_accuracy` and, where there are pairs, `next_sentence_accuracy`."""
 
     higher_is_better = True
     full_state_update = False

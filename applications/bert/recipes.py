@@ -1,4 +1,4 @@
-"""Each task's default settings. Nothing here imports torch."""
+"""Holds each task's default settings. Nothing here imports torch."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -24,7 +24,7 @@ RECIPES = {
 }
 TASKS = tuple(RECIPES)
 DEFAULT_TOKENIZER = "google-bert/bert-base-uncased"
-WARMUP_SHARE = 0.1
+WARMUP_FRACTION = 0.1
 WEIGHT_DECAY = 0.01
 # A new classifier starts from noise: at the encoder's rate it would take most of the run to learn.
 NEW_HEAD_RATE_FACTOR = 30
@@ -34,9 +34,9 @@ MOST_EPOCHS = 20
 
 
 def peak_learning_rate(task: str, hidden_size: int) -> float:
-    """Narrow encoders bear, and need, higher rates than the 3e-5 to 5e-5 usual for BERT-base."""
+    """Returns a rate that rises, for narrow encoders, above the 3e-5 to 5e-5 of BERT-base."""
     if task == "pretraining":
-        return 1e-3  # LAMB moves each tensor by this share of its norm, whatever the width.
+        return 1e-3  # LAMB moves each tensor by this fraction of its norm, whatever the width.
     return min(5e-4, 3.75e-5 * (768 / hidden_size) ** 2)
 
 
@@ -45,7 +45,7 @@ def default_epochs(task: str, updates_per_epoch: int) -> int:
 
 
 def stage_starts(layers: Sequence[str], layers_per_ipu: int | Sequence[int]) -> list[str]:
-    """The layers that begin stages 2, 3, ...
+    """Names the layers that begin stages 2, 3, ...
 
     The embeddings join the first stage, which may have no layer, and the head joins the last.
     """

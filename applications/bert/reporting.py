@@ -1,4 +1,4 @@
-"""Each task's report: its table by class, its confusions and its worst mistakes."""
+"""Writes each task's report: its table by class, its confusions and its worst mistakes."""
 
 from argparse import Namespace
 from collections import Counter
@@ -23,11 +23,11 @@ def score(
     batch_size: int,
     **options: Any,
 ) -> flags.Results:
-    """`options` are for `compile`, which is called again where there is a report to write."""
+    """Evaluates, and writes any report. For that, the model is compiled again with `options`."""
     if into is None or model.task not in _REPORTS:
         return runs.evaluate(model, args, data, batch_size)
     order = np.argsort(data.lengths, kind="stable").tolist()
-    ready = model._ready(data)
+    ready = model._prepared(data)
     scores, outputs = scores_and_outputs(
         model, args, ready, order, batch_size=batch_size, **options
     )
@@ -46,8 +46,8 @@ def _classification(into: Report, model: Bert, data: Any, logits: list[Tensor]) 
 
 
 def _multi_label(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> None:
-    names, shares = model.class_names or [], torch.stack(logits).sigmoid().numpy()
-    true, found = np.zeros(shares.shape, bool), shares > 0.5
+    names, probabilities = model.class_names or [], torch.stack(logits).sigmoid().numpy()
+    true, found = np.zeros(probabilities.shape, bool), probabilities > 0.5
     for row, labels in zip(true, data.labels, strict=True):
         row[labels] = True
     into.by_class(names, (true & found).sum(0), true.sum(0), found.sum(0))
@@ -56,9 +56,8 @@ def _multi_label(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> 
         marked = ([names[at] for at in np.flatnonzero(each[row])] for each in (true, found))
         return [data.texts.texts[row], *marked]
 
-    _worst(
-        into, ["input", "labels", "predicted"], (abs(shares - true) * (true != found)).sum(1), line
-    )
+    errors = (abs(probabilities - true) * (true != found)).sum(1)
+    _worst(into, ["input", "labels", "predicted"], errors, line)
 
 
 def _regression(into: Report, model: Bert, data: Any, outputs: list[Tensor]) -> None:
@@ -71,23 +70,18 @@ def _regression(into: Report, model: Bert, data: Any, outputs: list[Tensor]) -> 
     axes.axline((true.mean(), true.mean()), slope=1, color="grey")
     axes.set(xlabel="label", ylabel="predicted")
     into.figure("predicted_against_labels", figure)
-    header = ["input", "label", "predicted"]
-    _worst(
-        into, header, abs(true - found), lambda row: [data.texts.texts[row], true[row], found[row]]
-    )
+    lines = list(zip(data.texts.texts, true, found, strict=True))
+    _worst(into, ["input", "label", "predicted"], abs(true - found), lines.__getitem__)
 
 
 def _tags(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> None:
     names, sentences = model.class_names or [], data.sentences
     predicted = tagging.tags_of(data, logits, names)
     number = {name: at for at, name in enumerate(names)}
-    given, guessed = (
-        [number[t] for tags in each for t in tags] for each in (sentences.tags, predicted)
-    )
-    into.confusion(given, guessed, names)
-    true, found = (
-        [set(tagging.entities(tags)) for tags in each] for each in (sentences.tags, predicted)
-    )
+    given = [number[tag] for tags in sentences.tags for tag in tags]
+    into.confusion(given, [number[tag] for tags in predicted for tag in tags], names)
+    true = [set(tagging.entities(tags)) for tags in sentences.tags]
+    found = [set(tagging.entities(tags)) for tags in predicted]
     hits = [a & b for a, b in zip(true, found, strict=True)]
     counts = [Counter(kind for each in sets for kind, _, _ in each) for sets in (hits, true, found)]
     kinds = sorted(counts[1] + counts[2])
@@ -95,18 +89,14 @@ def _tags(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> None:
 
     def line(row: int) -> list[Any]:
         words = sentences.words[row]
-        alone = (true[row] - found[row], found[row] - true[row])
-        shown = (
-            [f"{' '.join(words[a:z])} ({kind})" for kind, a, z in sorted(each)] for each in alone
-        )
-        return [" ".join(words), *shown]
 
-    _worst(
-        into,
-        ["input", "missed", "extra"],
-        [len(a ^ b) for a, b in zip(true, found, strict=True)],
-        line,
-    )
+        def quoted(entities: set[tuple[str, int, int]]) -> list[str]:
+            return [f"{' '.join(words[a:z])} ({kind})" for kind, a, z in sorted(entities)]
+
+        return [" ".join(words), quoted(true[row] - found[row]), quoted(found[row] - true[row])]
+
+    errors = [len(a ^ b) for a, b in zip(true, found, strict=True)]
+    _worst(into, ["input", "missed", "extra"], errors, line)
 
 
 def _answers(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> None:

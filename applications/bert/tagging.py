@@ -1,4 +1,4 @@
-"""From a tag for each word to entities, and their scores."""
+"""Finds the entities in a sentence's tags, and scores them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from ipukeras.applications.bert.data.tagged import IGNORED, TaggedRows
 
 
 def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Each one's type, first word and end, by CoNLL's rule. A tag without a prefix stands alone."""
+    """Lists each entity's type, start and end, by CoNLL's rule. A tag without a prefix is one."""
     found: list[tuple[str, int, int]] = []
     is_open = False
     for at, tag in enumerate(tags):
@@ -25,7 +25,7 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
 
 
 def tags_of(data: TaggedRows, logits: Iterable[Any], names: Sequence[str]) -> list[list[str]]:
-    """Each sentence's tags, from each row's logits."""
+    """Returns each sentence's tags, from each row's logits."""
     tags: list[list[str]] = [[] for _ in data.sentences.words]
     for index, row in enumerate(logits):
         tags[data.pieces[index][0]] += [names[n] for n in row[data.first_tokens(index)].argmax(-1)]

@@ -1,4 +1,4 @@
-"""The methods of `Bert` that take text, and give labels, tags, answers or words."""
+"""Defines the methods of `Bert` that take text, and give labels, tags, answers or words."""
 
 import abc
 import functools
@@ -41,7 +41,7 @@ class TextResults(Application):
         if self.task != task:
             raise ValueError(f"{what} is for the task {task}, but this model's is {self.task}.")
 
-    def _ready(self, data: Any, argument: str = "x") -> Any:
+    def _prepared(self, data: Any, argument: str = "x") -> Any:
         sources.require_tokenized(data, argument)
         plan = self._state.compiled("using the model").planner.requested
         # Each new shape is traced again for a pipeline, and compiled again.
@@ -49,9 +49,9 @@ class TextResults(Application):
         return data.with_few_widths() if is_traced and isinstance(data, TokenRows) else data
 
     def _outputs(self, data: TokenRows, batch_size: int) -> Iterator[tuple[list[int], Any]]:
-        """Each batch's row numbers and outputs; unlike `predict`, with rows sorted by length."""
+        """Yields each batch's row numbers and outputs. Unlike `predict`, it sorts by length."""
         check_range("batch_size", batch_size, 1, math.inf)
-        data = self._ready(data)
+        data = self._prepared(data)
         order = np.argsort(data.lengths, kind="stable").tolist()
         for start in range(0, len(order), batch_size):
             rows = order[start : start + batch_size]
@@ -92,7 +92,7 @@ class TextResults(Application):
             return [{"value": row.item()} for row in logits]
         if self.task == "classification":
             best = (row.softmax(0).max(0) for row in logits)
-            return [{"label": classes[at], "probability": share.item()} for share, at in best]
+            return [{"label": classes[at], "probability": value.item()} for value, at in best]
         chosen = [row.argsort(descending=True)[: int((row > 0).sum())] for row in logits]
         return [
             {
@@ -176,7 +176,7 @@ class TextResults(Application):
         return self._answers(data, logits)
 
     def _answers(self, data: QuestionRows, logits: Iterable[Any]) -> list[dict[str, Any]]:
-        """From each row's number, with its logits of starts and of ends."""
+        """Chooses the answers, given each row's number and its logits of starts and of ends."""
         longest = self.config["max_answer_length"]
         spans = [
             answering.best_span(data, row, starts, ends, longest) for row, starts, ends in logits
@@ -205,7 +205,7 @@ class TextResults(Application):
         """
         self._require("pretraining", "fill_masks")
         check_range("batch_size", batch_size, 1, math.inf)
-        data = self._ready(self._unlabelled(texts, pad_to_multiple_of))
+        data = self._prepared(self._unlabelled(texts, pad_to_multiple_of))
         results = []
         for start in range(0, len(data), batch_size):
             rows = [data[row] for row in range(start, min(start + batch_size, len(data)))]

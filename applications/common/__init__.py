@@ -1,1 +1,1 @@
-"""What the three applications share."""
+"""Holds what the applications share."""

@@ -1,4 +1,4 @@
-"""A table's header, and which of its columns hold the texts and the labels."""
+"""Finds a table's header, and which of its columns hold the texts and the labels."""
 
 import warnings
 from collections import Counter
@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ipukeras.applications.common.files import plain_name
-from ipukeras.applications.common.tables import Row, place
+from ipukeras.applications.common.files import normalised_name
+from ipukeras.applications.common.tables import Row, place, value_of
 from ipukeras.compiler_core import listed
 
-# In order of preference, as `plain_name` spells them.
+# In order of preference, as `normalised_name` spells them.
 _LABEL_NAMES = (
     *("label", "labels", "goldlabel", "labeltext", "labelname", "category", "class", "intent"),
     *("target", "sentiment", "topic", "tag", "isduplicate", "quality", "y"),
@@ -39,7 +39,7 @@ class Unlabelled(ValueError):
 
 
 class Table:
-    """The rows below any title and header, with the column names if there are any."""
+    """Holds the rows below any title and header, with the column names if there are any."""
 
     def __init__(
         self, path: Path, rows: list[Row], header: bool | None, given: Sequence[str | int]
@@ -49,23 +49,8 @@ class Table:
         if not rows:
             raise ValueError(f"{path} has no rows.")
         self.width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
-        start = None if header is False else self._known_header(rows, given)
-        if start is None:
-            # Titles fill one cell.
-            filled = (sum(map(bool, row.cells)) for row in rows[:_MOST_TITLE_ROWS])
-            start = next((i for i, count in enumerate(filled) if count >= min(2, self.width)), 0)
-            start = 0 if rows[0].line == 0 else start
-            named = any(not str(name).isdecimal() for name in given)
-            has_header = (
-                (named or (rows[0].line > 0 and _looks_like_header(rows[start:])))
-                if header is None
-                else header
-            )
-            # Without a header below it, a row of the table's width is no title.
-            wide = (i for i, row in enumerate(rows[:start]) if len(row.cells) == self.width)
-            start = start if has_header else next(wide, start)
-        else:
-            has_header = True
+        known = None if header is False else self._known_header(rows, given)
+        start, has_header = self._first_row(rows, header, given) if known is None else (known, True)
         self.rows = rows[start + has_header :]
         if has_header:
             self.names = rows[start].cells
@@ -77,16 +62,31 @@ class Table:
         for _, cells in self.rows:
             cells += [""] * (self.width - len(cells))
 
+    def _first_row(
+        self, rows: list[Row], header: bool | None, given: Sequence[str | int]
+    ) -> tuple[int, bool]:
+        """Finds the first row below the titles, which fill one cell, and whether it is a header."""
+        filled = (sum(map(bool, row.cells)) for row in rows[:_MOST_TITLE_ROWS])
+        start = next((i for i, count in enumerate(filled) if count >= min(2, self.width)), 0)
+        if header is None:
+            gives_names = any(not str(name).isdecimal() for name in given)
+            header = gives_names or (rows[0].line > 0 and _looks_like_header(rows[start:]))
+        if header:
+            return start, True
+        # Without a header below it, a row of the table's width is no title.
+        wide = (i for i, row in enumerate(rows[:start]) if len(row.cells) == self.width)
+        return next(wide, start), False
+
     def _known_header(self, rows: list[Row], given: Sequence[str | int]) -> int | None:
         if rows[0].line == 0:
             return 0
-        wanted = {plain_name(str(name)) for name in given if not str(name).isdecimal()}
+        wanted = {normalised_name(str(name)) for name in given if not str(name).isdecimal()}
         texts = {*_TEXT_NAMES, *(name for pair in _PAIR_NAMES for name in pair)}
         for index, row in enumerate(rows[:_MOST_TITLE_ROWS]):
-            names = set(map(plain_name, row.cells))
-            if wanted <= names if wanted else names & texts and names & set(_LABEL_NAMES):
-                return index
-            if self.width == 1 and names & texts and index < 3:
+            names = set(map(normalised_name, row.cells))
+            has_usual_names = names & texts and names & set(_LABEL_NAMES)
+            is_header = wanted <= names if wanted else has_usual_names
+            if is_header or (self.width == 1 and names & texts and index < 3):
                 return index
         return None
 
@@ -96,7 +96,11 @@ class Table:
         return f"column {self.names[column]!r}" if named else f"column {column + 1}"
 
     def _find(self, name: str) -> int | None:
-        found = [i for i, other in enumerate(self.names) if plain_name(other) == plain_name(name)]
+        found = [
+            i
+            for i, other in enumerate(self.names)
+            if normalised_name(other) == normalised_name(name)
+        ]
         if len(found) > 1:
             raise ValueError(
                 f"{self.path}: columns {found[0] + 1} and {found[1] + 1} are both named {name!r}; "
@@ -117,22 +121,25 @@ class Table:
         return f"it has no header and {self.width} column(s), numbered from 1"
 
     def named_texts(self) -> list[int]:
-        present = set(map(plain_name, self.names))
+        present = set(map(normalised_name, self.names))
         for names in (*_PAIR_NAMES, *([name] for name in _TEXT_NAMES)):
             if present.issuperset(names):
                 return [self.column(name) for name in names]
         return []
 
     def named_label(self, texts: list[int]) -> int | None:
-        """A column named "label" is the one; of others that differ, the user must choose."""
+        """Finds the label column by its name. Of several that differ, the user must choose."""
         columns = {name: self._find(name) for name in _LABEL_NAMES}
         found = {name: at for name, at in columns.items() if at is not None and at not in texts}
         if not found:
             return None
         (name, first), *others = found.items()
-        for _, other in [] if "label" in name else others:
+        if "label" in name:
+            return first
+        for _, other in others:
             pairs = {(row.cells[first], row.cells[other]) for row in self.rows}
-            if {len(set(side)) for side in zip(*pairs, strict=True)} != {len(pairs)}:
+            are_one_to_one = all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
+            if not are_one_to_one:
                 raise ValueError(
                     f"{self.path}: both {self.title(first)} and {self.title(other)} could hold "
                     "the labels. Name one with --label-column."
@@ -148,10 +155,10 @@ class Table:
         return sum(len(v.split()) + len(v.encode()) / 12 for v in values) / max(len(values), 1)
 
     def likely_label(self, texts: list[int], required: bool) -> int | None:
-        """The one column whose values repeat; in a tiny table of two, the shorter."""
+        """Guesses that the labels are in the one column, besides the texts, whose values repeat."""
         others = [i for i in range(self.width) if i not in texts and self._values(i)]
         if self.names:
-            others = [i for i in others if plain_name(self.names[i]) not in _ROW_NUMBER_NAMES]
+            others = [i for i in others if normalised_name(self.names[i]) not in _ROW_NUMBER_NAMES]
         repeating = [i for i in others if 1 < len(set(self._values(i))) <= len(self.rows) / 2]
         if not texts and others:
             longest = max(others, key=self._mean_words)
@@ -180,20 +187,20 @@ class Table:
         )
 
     def record(self, row: Row) -> dict[str, Any]:
-        """The row's values by column."""
+        """Returns the row's values by column."""
         found: dict[str, Any] = {}
         for at, cell in enumerate(row.cells[: self.width]):
             name = self.names[at] if self.names else ""
-            found[name if name and name not in found else f"column_{at + 1}"] = getattr(
-                cell, "value", cell
-            )
+            if not name or name in found:
+                name = f"column_{at + 1}"
+            found[name] = value_of(cell)
         return found
 
     def keep_usable(self, needed: Sequence[int], skip: bool, faults: dict[int, str]) -> None:
         """Refuses, or leaves out, the rows that lack a `needed` cell, and those of `faults`."""
         last = self.rows[-1]
-        first_cell = plain_name(next(filter(None, last.cells), ""))
-        earlier = (plain_name(cell) for row in self.rows[:-1] for cell in row.cells)
+        first_cell = normalised_name(next(filter(None, last.cells), ""))
+        earlier = (normalised_name(cell) for row in self.rows[:-1] for cell in row.cells)
         if needed and first_cell in _TOTALS and len(self.rows) > 2 and first_cell not in earlier:
             faults[len(self.rows) - 1] = "looks like a spreadsheet's total"
         for at, (_, cells) in enumerate(self.rows):
@@ -222,7 +229,7 @@ def _has_letters(value: str) -> bool:
 
 
 def _looks_like_header(rows: list[Row]) -> bool:
-    """Names are short, are no numbers, and do not come again below."""
+    """Guesses that short cells, which are no numbers and do not recur below, are a header."""
     first, rest = rows[0].cells, rows[1:]
     if len(first) == 1:
         return False

@@ -1,4 +1,4 @@
-"""A confusion matrix, counted and drawn."""
+"""Counts and draws a confusion matrix."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def count(
     class_names: Sequence[str],
     most: int = MAX_DRAWN_CLASSES,
 ) -> tuple[np.ndarray, list[str]]:
-    """Counts by true class (rows) and predicted class, and the names of those rows.
+    """Returns counts by true class (rows) and predicted class, and the names of those rows.
 
     Of more than `most` classes, those in the most mistakes are kept, and the rest are merged.
     """
@@ -40,7 +40,7 @@ def count(
 
 
 def draw(matrix: np.ndarray, names: Sequence[str], numbers: Sequence[int] = ()) -> Image.Image:
-    """Each cell shows its count, and is shaded by its share of the row."""
+    """Draws the matrix. Each cell shows its count, and is shaded by its fraction of the row."""
     side = _CELL * len(names)
     font = ImageFont.load_default(12)
     picture = Image.new("RGB", (_MARGIN + side, _MARGIN + side), "white")
@@ -53,14 +53,14 @@ def draw(matrix: np.ndarray, names: Sequence[str], numbers: Sequence[int] = ()) 
         picture.paste(label.rotate(-90, expand=True), (_MARGIN + index * _CELL, 0))
     pen = ImageDraw.Draw(picture)
     pen.text((8, 8), "rows: true class\ncolumns: predicted class", "black", font)
-    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
-    for (row, column), share in np.ndenumerate(shares):
+    fractions = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    for (row, column), fraction in np.ndenumerate(fractions):
         left, top = _MARGIN + column * _CELL, _MARGIN + row * _CELL
-        shade = tuple(int(value) for value in 255 + share * (_INK - 255))
+        shade = tuple(int(value) for value in 255 + fraction * (_INK - 255))
         pen.rectangle((left, top, left + _CELL, top + _CELL), shade, "lightgrey")
         if matrix[row, column]:
             centre = (left + _CELL / 2, top + _CELL / 2)
             pen.text(
-                centre, str(matrix[row, column]), "white" if share > 0.5 else "black", font, "mm"
+                centre, str(matrix[row, column]), "white" if fraction > 0.5 else "black", font, "mm"
             )
     return picture

@@ -1,4 +1,4 @@
-"""Users' text and JSON files, in whatever encoding they were saved."""
+"""Reads users' text and JSON files, in whatever encoding they were saved."""
 
 import json
 import re
@@ -23,7 +23,7 @@ LINE_END = re.compile(r"\r{0,3}\n|\r")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """The file's text with its line ends untouched."""
+    """Returns the file's text with its line ends untouched."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     if path.is_dir():
@@ -58,7 +58,7 @@ def decode_file(
 
 
 def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each top-level value with its line: one for a JSON file, many for JSON Lines."""
+    """Yields each top-level value with its line: one for a JSON file, many for JSON Lines."""
     decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeated_keys)
     gap = re.compile(r"[\s\ufeff]*")
     position, line, counted = 0, 1, 0
@@ -87,13 +87,13 @@ def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def plain_name(name: str) -> str:
-    """A column or key name without case, spaces and punctuation."""
+def normalised_name(name: str) -> str:
+    """Returns a column or key name without case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def by_plain_name(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {plain_name(key): value for key, value in record.items()}
+def by_normalised_name(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {normalised_name(key): value for key, value in record.items()}
 
 
 def whole_characters(text: str) -> str:
@@ -117,7 +117,7 @@ def words_of_splits(path: Path) -> set[str]:
 
 
 def find_split(folder: Path, split: str, suffixes: Sequence[str], is_corpus: bool) -> Path | None:
-    """The folder's file for a split: `train.csv`, `dev-v2.0.json`, `wiki.test.txt`.
+    """Finds the folder's file for a split: `train.csv`, `dev-v2.0.json`, `wiki.test.txt`.
 
     A corpus's split may be a subfolder.
     """

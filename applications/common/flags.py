@@ -1,4 +1,4 @@
-"""The flags that all applications share. Nothing here imports torch."""
+"""Defines the flags that all applications share. Nothing here imports torch."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ IPU_PRECISIONS = {"32.32": "float32", "16.32": "mixed_float16", "16.16": "float1
 def number(
     kind: type[int] | type[float], low: float, high: float = math.inf
 ) -> Callable[[str], Any]:
-    """A flag's type: a finite number from `low` to `high`, both included."""
+    """Makes the type of a flag that takes a finite number from `low` to `high`, both included."""
 
     def parse(text: str) -> float:
         try:
@@ -41,7 +41,7 @@ fraction = number(float, 0, 1)
 
 
 def path(text: str) -> Path:
-    """A flag's type: a path, which an unset shell variable must not turn into this folder."""
+    """Parses a path, which an unset shell variable must not turn into the current folder."""
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(text).expanduser()
@@ -62,8 +62,8 @@ def _words_or(words: Mapping[str, Any], other: Callable[[str], Any] | None = Non
     return parse
 
 
-def later(module: str, function: str) -> Callable[[argparse.Namespace], Any]:
-    """An action of `applications.<module>`, which is imported, with torch, only when it runs."""
+def lazy_function(module: str, function: str) -> Callable[[argparse.Namespace], Any]:
+    """Wraps a function of `applications.<module>`, to import that, and torch, only when it runs."""
 
     def run(args: argparse.Namespace) -> Any:
         return getattr(importlib.import_module(f"ipukeras.applications.{module}"), function)(args)
@@ -132,7 +132,7 @@ def add_action(actions: Any, name: str, module: str, purpose: str) -> argparse.A
     """
     description = f"{purpose[0].upper()}{purpose[1:]}."
     parser = actions.add_parser(name, help=purpose, description=description)
-    parser.set_defaults(run=later(module, name.replace("-", "_")), show=show_values)
+    parser.set_defaults(run=lazy_function(module, name.replace("-", "_")), show=show_values)
     group = parser.add_argument_group("reporting")
     group.add_argument("--json", action="store_true", help="end with one JSON object of results")
     group.add_argument(
@@ -168,7 +168,7 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_execution_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
-    """The options of `compile`. A flag left out stays out of `args`."""
+    """Adds the options of `compile`. A flag left out stays out of `args`."""
     group = parser.add_argument_group("execution", argument_default=argparse.SUPPRESS)
     add = group.add_argument
     add(
@@ -234,7 +234,7 @@ def _add_execution_flags(parser: argparse.ArgumentParser, *, training: bool) -> 
 
 
 def execution_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The execution flags that were given, as arguments of `compile`."""
+    """Returns the execution flags that were given, as arguments of `compile`."""
     options = {name: getattr(args, name) for name in having(Role.FLAG) if hasattr(args, name)}
     if "recompute" in options:
         options["recompute"] = _module_names(options["recompute"]) or True

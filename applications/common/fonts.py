@@ -1,4 +1,4 @@
-"""A font that has the letters of a name."""
+"""Finds a font that has the letters of a name."""
 
 import functools
 import logging
@@ -32,7 +32,7 @@ def _file_for(text: str) -> str | None:
 
 
 def drawable(name: str, number: int, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
-    """A class's name and its font. Where no font has its letters, its number stands in."""
+    """Returns a class's name and its font. Where no font has its letters, its number stands in."""
     name = " ".join(name.split())
     name = name if _file_for(name) else f"#{number}"
     return name, ImageFont.truetype(_file_for(name) or "", size)

@@ -1,4 +1,4 @@
-"""Finding the image that a label file names."""
+"""Finds the image that a label file names."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Images as people save them, read as upright 8-bit RGB."""
+"""Reads images, however they were saved, as upright 8-bit RGB."""
 
 from __future__ import annotations
 
@@ -31,16 +31,16 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _OVERSHOOT = 1.5  # resampling leaves values a little above white
-_LITTER = {"__macosx", "@eadir", "__pycache__", "$recycle.bin", "thumbs.db", "desktop.ini"}
+_SYSTEM_FILES = {"__macosx", "@eadir", "__pycache__", "$recycle.bin", "thumbs.db", "desktop.ini"}
 
 
 def is_hidden(path: Path) -> bool:
-    """Whether `path` is something that a system or an editor left behind."""
-    return path.name.startswith(".") or path.name.lower() in _LITTER
+    """Tells whether `path` is something that a system or an editor left behind."""
+    return path.name.startswith(".") or path.name.lower() in _SYSTEM_FILES
 
 
 def list_images(folder: Path) -> list[Path]:
-    """Every image under `folder`, sorted, whatever the case of its extension; none hidden."""
+    """Lists the visible images under `folder` in order, whatever the case of their extensions."""
     found: list[Path] = []
     pending = [(Path(folder), frozenset[Path]())]
     while pending:
@@ -59,7 +59,7 @@ def list_images(folder: Path) -> list[Path]:
 
 
 def image_size(file: str | os.PathLike[str]) -> tuple[int, int]:
-    """The (width, height) that `read_image` gives."""
+    """Returns the (width, height) that `read_image` gives."""
     with _opened(file) as image:
         if image.format != "JPEG":  # Other formats may keep or apply their rotation in loading.
             image.load()
@@ -67,7 +67,7 @@ def image_size(file: str | os.PathLike[str]) -> tuple[int, int]:
 
 
 def exif_orientation(file: str | os.PathLike[str]) -> int:
-    """The EXIF orientation, 1 to 8; 1 means that the pixels are stored upright."""
+    """Returns the EXIF orientation, 1 to 8; 1 means that the pixels are stored upright."""
     with _opened(file) as image:
         return _orientation(image)
 
@@ -81,21 +81,21 @@ def check_image(file: str | os.PathLike[str]) -> None:
             _to_8_bits(image)
 
 
-def read_image(file: str | os.PathLike[str], enough: int | None = None) -> Image.Image:
-    """The picture as a viewer shows it. A broken or oversized file raises a `ValueError`.
+def read_image(file: str | os.PathLike[str], min_side: int | None = None) -> Image.Image:
+    """Reads the picture as a viewer shows it. A broken or oversized file raises a `ValueError`.
 
-    Given `enough`, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size, which is much faster, as long
-    as both sides keep that many pixels.
+    Given `min_side`, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size, which is much faster, as
+    long as both sides keep that many pixels.
     """
     with _opened(file) as image:
-        if enough:
-            image.draft(None, (enough, enough))
+        if min_side:
+            image.draft(None, (min_side, min_side))
         image.load()
         return to_rgb(image)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """A copy of `image`: upright, 8-bit, RGB, with transparent parts on white."""
+    """Returns a copy of `image`: upright, 8-bit, RGB, with transparent parts on white."""
     image.load()
     # `ImageOps.exif_transpose` also writes the tags anew, which fails on many cameras' odd ones.
     turn = _TURNS.get(_orientation(image))
@@ -120,7 +120,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """By the type's whole range, so that all pictures share a scale. Pillow would clip at 255."""
+    """Scales by the type's whole range, which all pictures share. Pillow would clip at 255."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
     top = 1 if image.mode == "F" else 65535
     if values.max() > top * _OVERSHOOT:

@@ -1,4 +1,4 @@
-"""Labels as people write them."""
+"""Reads labels and lists of classes, however they are written."""
 
 import numbers
 import re
@@ -34,7 +34,7 @@ def named_classes(id2label: Mapping[Any, Any]) -> list[str]:
 
 
 def label_name(label: Any) -> str:
-    """One spelling for what spreadsheets rewrite: 1.0 or 1E+00 for 1, TRUE, split accents."""
+    """Undoes what spreadsheets do to a label: 1.0 or 1E+00 for 1, TRUE, and split accents."""
     name = unicodedata.normalize("NFC", str(label)).strip()
     if name.lower() in ("true", "false"):
         return name.lower()
@@ -47,7 +47,7 @@ def label_name(label: Any) -> str:
 
 
 def check_spelling(names: Sequence[str], places: Sequence[str]) -> None:
-    """Refuses two labels that are surely one class."""
+    """Refuses two labels that differ only in case, width or outer punctuation."""
     spellings: dict[str, str] = {}
     for name, where in zip(names, places, strict=True):
         plain = unicodedata.normalize("NFKC", name).strip(".,;:!?\"' ") or name

@@ -1,4 +1,4 @@
-"""Rows of results as a table or as JSON Lines."""
+"""Writes rows of results as a table or as JSON Lines."""
 
 import csv
 import io
@@ -20,8 +20,8 @@ def require_new(output: Path, data: Path) -> None:
     disk.require_writable(output)
 
 
-def beside(given: Row, results: Row) -> dict[str, Any]:
-    """An input's columns, then its results. A column of a result's name becomes `input_NAME`."""
+def with_results(given: Row, results: Row) -> dict[str, Any]:
+    """Joins an input's columns and its results. A column of a result's name becomes input_NAME."""
     row: dict[str, Any] = {}
     for name, value in given.items():
         if name in results:
@@ -45,7 +45,7 @@ def as_table(lines: Iterable[Iterable[Any]], delimiter: str = ",") -> str:
 
 
 def write(file: Path, rows: Sequence[Row]) -> None:
-    """One line for each row: CSV or TSV by the suffix, and otherwise JSON Lines."""
+    """Writes one line for each row: CSV or TSV by the suffix, and otherwise JSON Lines."""
     if delimiter := DELIMITERS.get(file.suffix.lower()):
         names = list(dict.fromkeys(name for row in rows for name in row))
         text = as_table([names, *(map(row.get, names) for row in rows)], delimiter)

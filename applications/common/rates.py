@@ -1,4 +1,4 @@
-"""Learning rates for fine-tuning a pretrained network of any shape."""
+"""Chooses learning rates for fine-tuning a pretrained network of any shape."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def quarters(parameters: Sequence[Tensor]) -> list[Sequence[Tensor]]:
 
 
 def grouped(rates: Iterable[tuple[Tensor, float]], weight_decay: float) -> list[dict[str, Any]]:
-    """An optimizer's groups, in order of first use. Biases and norms are spared the decay."""
+    """Makes an optimizer's groups, in order of first use. Biases and norms get no decay."""
     groups: dict[tuple[float, float], dict[str, Any]] = {}
     for parameter, rate in rates:
         decay = weight_decay if is_decayed(parameter) else 0.0
@@ -51,5 +51,5 @@ def grouped(rates: Iterable[tuple[Tensor, float]], weight_decay: float) -> list[
 
 
 def adamw(rates: Iterable[tuple[Tensor, float]], weight_decay: float) -> torch.optim.Optimizer:
-    """A schedule sets the first tensor's rate, and the others keep their ratios to it."""
+    """Makes an AdamW. A schedule sets the first tensor's rate; the others keep their ratios."""
     return led_by_first_group(torch.optim.AdamW(grouped(rates, weight_decay), fused=True))

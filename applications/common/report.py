@@ -1,4 +1,4 @@
-"""What people look at after a run: tables and pictures, as files and in TensorBoard."""
+"""Writes a run's report: tables and pictures, as files and in TensorBoard."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Report:
 
     @classmethod
     def of_evaluation(cls, args: argparse.Namespace) -> Report | None:
-        """In `--output`, or else in the folder of the run that made the checkpoint."""
+        """Opens a report in `--output`, or else in the run that made the checkpoint."""
         run = args.checkpoint and runs.checkpoint_file(args.checkpoint).parent
         if args.output:
             report = cls(args.output, "report", args.output)
@@ -82,7 +82,7 @@ class Report:
                 log(writer)
 
     def table(self, name: str, lines: Sequence[Sequence[Any]], logged: bool = True) -> None:
-        """The first line is the header."""
+        """Writes a table, whose first line is the header."""
         shown = [f"| {' | '.join(map(_as_markdown, line))} |" for line in lines[:_MOST_ROWS_SHOWN]]
         text = "\n".join([shown[0], "|---" * len(lines[0]) + "|", *shown[1:]])
         # With the mark, spreadsheets read it as UTF-8.
@@ -129,27 +129,27 @@ class Report:
             self.table("confusion_matrix", [["true / predicted", *names], *lines], logged=False)
 
     def by_class(self, names: Sequence[str], hits: Any, labelled: Any, predicted: Any) -> None:
-        """From three counts for each class."""
+        """Writes each class's precision, recall and F1, given its three counts."""
         lines: list[list[Any]] = [["number", "class", "count", "precision", "recall", "f1"]]
         counts = (np.asarray(each).tolist() for each in (hits, labelled, predicted))
         for number, (name, hit, true, found) in enumerate(zip(names, *counts, strict=True)):
-            shares = ((hit, found), (hit, true), (2 * hit, true + found))
-            lines.append([number, name, true, *(round(a / b, 4) if b else None for a, b in shares)])
+            ratios = ((hit, found), (hit, true), (2 * hit, true + found))
+            lines.append([number, name, true, *(round(a / b, 4) if b else None for a, b in ratios)])
         self.table("classes", lines)
 
     def classification(
         self, inputs: Sequence[Any], labels: Sequence[int], logits: Any, names: list[str]
     ) -> list[tuple[int, int]]:
-        """Returns the worst mistakes' rows and predicted classes."""
-        shares, true = torch.as_tensor(logits).double().softmax(1).numpy(), np.array(labels)
-        found = shares.argmax(1)
+        """Writes a classifier's tables. Returns the worst mistakes' rows and predicted classes."""
+        probabilities, true = torch.as_tensor(logits).double().softmax(1).numpy(), np.array(labels)
+        found = probabilities.argmax(1)
         self.confusion(labels, found.tolist(), names)
         counted = (true[true == found], true, found)
         self.by_class(names, *(np.bincount(each, minlength=len(names)) for each in counted))
-        order = shares[np.arange(len(true)), true].argsort(kind="stable")
+        order = probabilities[np.arange(len(true)), true].argsort(kind="stable")
         worst = order[(true != found)[order]][:MOST_MISTAKES].tolist()
         lines = [
-            [inputs[row], names[true[row]], names[found[row]], round(shares[row].max(), 4)]
+            [inputs[row], names[true[row]], names[found[row]], round(probabilities[row].max(), 4)]
             for row in worst
         ]
         self.table("mistakes", [["input", "label", "predicted", "probability"], *lines])
@@ -163,7 +163,7 @@ def _as_markdown(value: Any) -> str:
 
 
 def captioned(picture: Image.Image, lines: Mapping[str, tuple[str, int]]) -> Image.Image:
-    """A tile, with lines such as "label: NAME" under the picture. A name comes with its number."""
+    """Puts lines such as "label: NAME" under a picture. Each name comes with its class number."""
     tile, picture = Image.new("RGB", (TILE, TILE + 16 * len(lines) + 6), "white"), picture.copy()
     picture.thumbnail((TILE - 4, TILE - 4))
     tile.paste(picture, (2, TILE - 2 - picture.height))

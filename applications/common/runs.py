@@ -1,4 +1,4 @@
-"""A command's training run: its output folder, its backup and its results."""
+"""Manages a command's training run: its output folder, its backup and its results."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ EXECUTION_SETTINGS = (
 
 
 class InputWait(BuiltinCallback):
-    """Logs the share of each epoch's training time that was spent waiting for data."""
+    """Logs the fraction of each epoch's training time that was spent waiting for data."""
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if logs is not None and self._fit_loop.seconds > 0:
@@ -61,12 +61,12 @@ class InputWait(BuiltinCallback):
 
 
 def is_headline(name: str) -> bool:
-    """A detector's seven terms are left to TensorBoard."""
+    """Tells whether a log is printed. A detector's seven terms are left to TensorBoard."""
     return not re.fullmatch(r"(val_)?((box|class)_p\d|objectness)", name)
 
 
 class Progress(ik.callbacks.ProgbarLogger):
-    """The command prints an evaluation's scores itself."""
+    """Shows no scores of an evaluation, since the command prints them itself."""
 
     def _format_logs(self, logs: Logs | None) -> list[str]:
         shown = {name: value for name, value in (logs or {}).items() if is_headline(name)}
@@ -91,7 +91,7 @@ def note_classes(args: argparse.Namespace, names: Sequence[str], labels: Iterabl
 
 
 def write_details(export: Path, details: Mapping[str, Any]) -> Path:
-    """Beside an exported file, what a program needs to feed it and to read its outputs."""
+    """Writes, beside an exported file, what a program needs to feed it and to read its outputs."""
     file = export.with_name(f"{export.name}.json")
     if is_first_process():
         disk.write_text(file, json.dumps(plain(details), indent=1, ensure_ascii=False))
@@ -111,7 +111,7 @@ def say(line: str) -> None:
 
 
 def checkpoint_file(path: Path) -> Path:
-    """The file that `--checkpoint` names, directly or by its output folder."""
+    """Finds the file that `--checkpoint` names, directly or by its output folder."""
     file = path / MODEL_FILE if path.is_dir() else path
     if not file.is_file():
         raise FileNotFoundError(f"There is no checkpoint at {file}; give a model.pt from `train`.")
@@ -119,7 +119,7 @@ def checkpoint_file(path: Path) -> Path:
 
 
 def load_checkpoint(path: Path, name: str) -> Any:
-    """The application `name` as `train` saved it."""
+    """Loads the application `name` as `train` saved it."""
     file = checkpoint_file(path)
     model = ik.load_model(file)
     held = model.application["name"] if model.application else None
@@ -129,7 +129,7 @@ def load_checkpoint(path: Path, name: str) -> Any:
 
 
 def ensure_output(args: argparse.Namespace) -> None:
-    """Without `--output`, the model goes to a new folder, such as runs/bert-3."""
+    """Makes a new folder for the run, such as runs/bert-3, if `--output` was not given."""
     if args.output is not None:
         return
     for number in itertools.count(1):
@@ -193,8 +193,8 @@ def train(
             record = _begin(output, record, epochs, args.overwrite)
         if output and validates:
             best = str(output / BEST_FILE).replace("{", "{{").replace("}", "}}")
-            small: dict[str, Any] = {"save_best_only": True, "include_optimizer": False}
-            callbacks.append(ik.callbacks.ModelCheckpoint(best, **watched | small))
+            best_only = {"save_best_only": True, "include_optimizer": False, **watched}
+            callbacks.append(ik.callbacks.ModelCheckpoint(best, **best_only))
         if output:
             # The backup is kept at the end, so that the same command finds its work done.
             every = args.backup_every or "epoch"
@@ -242,7 +242,7 @@ def held_out_first(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def settings_of(args: argparse.Namespace) -> dict[str, Any]:
-    """The flags that tell one run from another, as plain data."""
+    """Returns the flags that tell one run from another, as plain data."""
     settings = {key: value for key, value in vars(args).items() if key not in _FREE_SETTINGS}
     for key in ("data", "weights"):  # A shell's completion may add a slash.
         if isinstance(settings.get(key), str):
@@ -273,10 +273,10 @@ def _begin(output: Path, run: dict[str, Any], epochs: int, overwrite: bool) -> d
     """Makes `output` this run's folder, unless that would cost another run. Returns its record."""
     earlier = _read_record(output / RECORD_FILE)
     models = [name for name in (MODEL_FILE, *_BACKUP_FILES) if (output / name).is_file()]
-    doubtful = [] if earlier else list(models)
+    unverified = [] if earlier else list(models)
     if (output / BEST_FILE).is_file():
-        doubtful.append(BEST_FILE)
-    foreign = [name for name in doubtful if not formats.is_sealed_archive(output / name)]
+        unverified.append(BEST_FILE)
+    foreign = [name for name in unverified if not formats.is_sealed_archive(output / name)]
     if earlier is None and (output / RECORD_FILE).exists() and not models:
         foreign.append(RECORD_FILE)
     if foreign:
@@ -298,7 +298,7 @@ def _begin(output: Path, run: dict[str, Any], epochs: int, overwrite: bool) -> d
         if earlier and earlier.get("keeps_best"):
             (output / BEST_FILE).unlink(missing_ok=True)
     elif models:
-        if obstacle := _obstacle(earlier, record, epochs, models != [MODEL_FILE]):
+        if obstacle := _why_not_resumable(earlier, record, epochs, models != [MODEL_FILE]):
             raise FileExistsError(
                 f"--output {output} holds {obstacle}. Choose another folder, or add --overwrite."
             )
@@ -325,7 +325,7 @@ def _read_record(file: Path) -> dict[str, Any] | None:
         return None
 
 
-def _obstacle(
+def _why_not_resumable(
     earlier: dict[str, Any] | None, record: dict[str, Any], epochs: int, backed_up: bool
 ) -> str | None:
     if earlier is None:

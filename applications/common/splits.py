@@ -1,4 +1,4 @@
-"""The names of a data set's parts, and the choice of rows to hold out where it has none."""
+"""Recognises the names of a data set's splits, and chooses rows to hold out where it has none."""
 
 import dataclasses
 import hashlib
@@ -19,7 +19,7 @@ _SAMPLED_BYTES = 2**16
 
 
 def split_named(name: str) -> str | None:
-    """The split that a name such as "Training", "dev" or "val2017" stands for."""
+    """Returns the split that a name such as "Training", "dev" or "val2017" stands for."""
     found = _NAME.fullmatch(name.lower())
     return found and found.lastgroup
 
@@ -29,12 +29,12 @@ def _hashed(data: bytes) -> int:
 
 
 def text_key(*texts: str) -> int:
-    """Equal for texts that differ only in case and spacing."""
+    """Returns a hash that is equal for texts that differ only in case and spacing."""
     return _hashed(ascii([text.casefold().split() for text in texts]).encode())
 
 
 def file_key(file: str | os.PathLike[str]) -> int:
-    """Equal for copies of a file, whatever their names."""
+    """Returns a hash that is equal for copies of a file, whatever their names."""
     if not os.path.isfile(file):  # reported where it is read
         return 0
     with open(file, "rb") as stream:
@@ -42,7 +42,7 @@ def file_key(file: str | os.PathLike[str]) -> int:
 
 
 def digest(contents: Iterable[Any]) -> str:
-    """Of plain values, to tell whether a run's data has changed."""
+    """Hashes plain values, to tell whether a run's data has changed."""
     total = hashlib.sha256()
     for item in contents:
         total.update(ascii(item).encode())
@@ -51,7 +51,7 @@ def digest(contents: Iterable[Any]) -> str:
 
 @dataclasses.dataclass
 class Record:
-    """It says which rows a run held out. It holds only hashes, so a model's file may store it."""
+    """Says which rows a run held out. It holds only hashes, so a model's file may store it."""
 
     split_version: int = VERSION
     held_out_keys: list[int] = dataclasses.field(default_factory=list)

@@ -1,4 +1,4 @@
-"""CSV, TSV, JSON Lines and Parquet files as numbered rows of strings."""
+"""Reads CSV, TSV, JSON Lines and Parquet files as numbered rows of strings."""
 
 import csv
 import io
@@ -13,7 +13,7 @@ from ipukeras.applications.common.files import (
     LINE_END,
     MAX_FILE_BYTES,
     json_values,
-    plain_name,
+    normalised_name,
     read_text,
     whole_characters,
 )
@@ -42,7 +42,7 @@ def is_json(path: Path, text: str) -> bool:
 def read_rows(
     path: Path, encoding: str | None = None, split: str | None = None
 ) -> tuple[list[Row], bool | None]:
-    """The rows, and whether the first is a header, if the format says."""
+    """Returns the rows, and whether the first is a header, if the format says."""
     if path.suffix.lower() == ".parquet":
         return _with_header(path, _parquet_records(path)), True
     text = read_text(path, encoding)
@@ -73,14 +73,14 @@ def _splits_of(value: Any) -> dict[Any, list[Any]]:
 
 
 def splits_inside(path: Path, encoding: str | None = None) -> set[str]:
-    """Of a JSON file such as {"train": [...], "val": [...]}."""
+    """Names the splits of a JSON file such as {"train": [...], "val": [...]}."""
     if path.suffix.lower() != ".json" or not path.is_file():
         return set()
     return set(_splits_of(next(json_values(path, read_text(path, encoding)))[1]))
 
 
 def _parquet_records(path: Path) -> list[tuple[int, Any]]:
-    """Hugging Face's class numbers get the names that the file holds for them."""
+    """Reads the records, with the names that the file has for Hugging Face's class numbers."""
     import pyarrow
     from pyarrow import parquet
 
@@ -108,7 +108,7 @@ def _parquet_records(path: Path) -> list[tuple[int, Any]]:
 
 
 def _with_header(path: Path, records: list[tuple[int, Any]]) -> list[Row]:
-    """A header of the keys, then one row for each record."""
+    """Makes a header of the keys, then one row for each record."""
     columns: dict[str, str] = {}
     for line, record in records:
         if not isinstance(record, dict):
@@ -116,7 +116,7 @@ def _with_header(path: Path, records: list[tuple[int, Any]]) -> list[Row]:
                 f'{place(path, line)}: expected an object such as {{"text": ..., "label": ...}}.'
             )
         for key in record:
-            columns.setdefault(plain_name(key), key)
+            columns.setdefault(normalised_name(key), key)
         if len(columns) > MAX_KEYS:
             raise ValueError(
                 f"{place(path, line)}: the records so far have more than {MAX_KEYS:,} different "
@@ -124,16 +124,20 @@ def _with_header(path: Path, records: list[tuple[int, Any]]) -> list[Row]:
             )
     rows = [Row(0, list(columns.values()))]
     for line, record in records:
-        cells = {plain_name(key): _json_cell(value) for key, value in record.items()}
+        cells = {normalised_name(key): _json_cell(value) for key, value in record.items()}
         if any(cells.values()):
             rows.append(Row(line, [cells.get(name, "") for name in columns]))
     return rows
 
 
 class Typed(str):
-    """A cell that was no text in its file, such as a number or a list."""
+    """Stands for a cell that was no text in its file, such as a number or a list."""
 
     value: Any
+
+
+def value_of(cell: str) -> Any:
+    return cell.value if isinstance(cell, Typed) else cell
 
 
 def _json_cell(value: Any) -> str:
@@ -146,18 +150,18 @@ def _json_cell(value: Any) -> str:
 
 
 def place(path: Path, line: int) -> str:
-    """Negative numbers count the records of a JSON array, whose lines are unknown."""
+    """Names a row for a message. Negative numbers count records, whose lines are unknown."""
     return f"{path}, line {line}" if line >= 0 else f"{path}, record {-line}"
 
 
 def delimited_rows(path: Path, text: str) -> list[Row]:
-    """The rows that are not empty, split at the delimiter that fits the file best."""
+    """Returns the rows that are not empty, split at the delimiter that fits the file best."""
     text = LINE_END.sub("\n", text)
     if hint := re.match(r'"?sep=(.)"?[,;\t]*(?=\n)', text, re.IGNORECASE):
         delimiter, text = hint[1], text[hint.end() :]
     else:
-        fits = {mark: _fit(text, mark, csv.QUOTE_MINIMAL) for mark in DELIMITERS}
-        fits["\t"] = max(fits["\t"], _fit(text, "\t", csv.QUOTE_NONE))
+        fits = {mark: _regularity(text, mark, csv.QUOTE_MINIMAL) for mark in DELIMITERS}
+        fits["\t"] = max(fits["\t"], _regularity(text, "\t", csv.QUOTE_NONE))
         delimiter = max(fits, key=fits.__getitem__)
         if fits[delimiter] <= 0.5:
             delimiter = "\t" if path.suffix.lower() in (".tsv", ".tab", ".txt") else ","
@@ -173,8 +177,8 @@ def delimited_rows(path: Path, text: str) -> list[Row]:
     return _parse(path, text, delimiter)
 
 
-def _fit(text: str, delimiter: str, quoting: Any) -> float:
-    """The share of the first rows that have the commonest width, if that is at least two."""
+def _regularity(text: str, delimiter: str, quoting: Any) -> float:
+    """Returns the fraction of the first rows that have the commonest width above one."""
     lines = io.StringIO(text[: 2**17 - 1])
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
     rows = [cells for cells in islice(reader, _SAMPLED_ROWS) if any(map(str.strip, cells))]

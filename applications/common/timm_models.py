@@ -1,4 +1,4 @@
-"""timm's networks: pretrained, or rebuilt from a stored description."""
+"""Loads timm's pretrained networks, or rebuilds them from a stored description."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ _LOADING_ARGUMENTS = (
 )
 
 
-def load(source: weights.Source, **options: Any) -> tuple[Any, dict[str, Any]]:
-    """The pretrained network, and the description from which `build` makes its like."""
+def load(source: weights.PathOrHubId, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns the pretrained network, and the description from which `build` makes another."""
     import timm
 
     settings = weights.read_settings(source, "config.json")

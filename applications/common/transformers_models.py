@@ -1,4 +1,4 @@
-"""Loading Transformers' models quietly, and storing their settings safely."""
+"""Loads Transformers' models quietly, and stores their settings safely."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from ipukeras.applications.common.weights import Source, hub_errors, local_path
+from ipukeras.applications.common.weights import PathOrHubId, hub_errors, local_path
 
 # Through these a stored configuration could name code or other files to load.
 _UNSAFE_KEY_ENDS = ("auto_map", "_implementation", "_file", "_files", "_path", "_internal")
@@ -18,7 +18,7 @@ _UNSAFE_KEY_ENDS = ("auto_map", "_implementation", "_file", "_files", "_path", "
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Without Transformers' progress bars and its table of the head's new weights."""
+    """Hides Transformers' progress bars and its table of the head's new weights."""
     logging = transformers.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -31,7 +31,7 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def from_pretrained(kind: Any, source: Source, **options: Any) -> tuple[Any, list[str]]:
+def from_pretrained(kind: Any, source: PathOrHubId, **options: Any) -> tuple[Any, list[str]]:
     """Loads a model in float32. Also returns the names of the weights that it was not given."""
     location = None if "state_dict" in options else folder_or_id(source)
     options |= {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False}
@@ -46,7 +46,7 @@ def from_pretrained(kind: Any, source: Source, **options: Any) -> tuple[Any, lis
     return model, sorted({*report["missing_keys"], *misshapen})
 
 
-def folder_or_id(source: Source) -> str:
+def folder_or_id(source: PathOrHubId) -> str:
     path = local_path(source)
     if path and path.is_file():
         path = path.parent

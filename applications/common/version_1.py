@@ -1,4 +1,4 @@
-"""The rows that the stored runs and models of format version 1 held out. They must stay unseen."""
+"""Repeats the splits of format version 1, whose runs and models stored no held-out keys."""
 
 import hashlib
 import math
@@ -12,7 +12,7 @@ import numpy as np
 
 
 def held_pictures(files: Sequence[Path], fraction: float) -> set[Path]:
-    """Of one class."""
+    """Chooses among the files of one class."""
 
     def rank(file: Path) -> bytes:
         name = unicodedata.normalize("NFC", file.stem)

@@ -1,4 +1,4 @@
-"""Finding and reading pretrained weights: a file, a folder or a model on the hub."""
+"""Finds and reads pretrained weights: a file, a folder or a model on the hub."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from ipukeras.saving import formats, state_dicts
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "model.pt")
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
-Source = str | os.PathLike[str]
+PathOrHubId = str | os.PathLike[str]
 
 
-def local_path(source: Source) -> Path | None:
-    """`source` as a path that exists, or None for a hub id. Anything else raises."""
+def local_path(source: PathOrHubId) -> Path | None:
+    """Returns `source` as a path that exists, or None for a hub id. Anything else raises."""
     path = Path(source).expanduser()
     if os.fspath(source) and path.exists():
         return path
@@ -37,7 +37,7 @@ def local_path(source: Source) -> Path | None:
 
 
 @contextlib.contextmanager
-def hub_errors(source: Source) -> Iterator[None]:
+def hub_errors(source: PathOrHubId) -> Iterator[None]:
     """Turns a failed download of `source` into one message that says how to do without the hub."""
     from huggingface_hub import errors
 
@@ -56,8 +56,8 @@ def hub_errors(source: Source) -> Iterator[None]:
         ) from error
 
 
-def find_file(source: Source, names: Sequence[str]) -> Path | None:
-    """The first of `names` that the folder or hub model `source` has."""
+def find_file(source: PathOrHubId, names: Sequence[str]) -> Path | None:
+    """Finds the first of `names` that the folder or hub model `source` has."""
     if folder := local_path(source):
         return next((folder / name for name in names if (folder / name).is_file()), None)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -77,8 +77,8 @@ def find_file(source: Source, names: Sequence[str]) -> Path | None:
     return None
 
 
-def find_weights(source: Source) -> Path:
-    """The weights file that `source` names or holds, downloaded if need be."""
+def find_weights(source: PathOrHubId) -> Path:
+    """Finds the weights file that `source` names or holds, downloaded if need be."""
     path = local_path(source)
     if path and path.is_file():
         return path
@@ -94,14 +94,14 @@ def find_weights(source: Source) -> Path:
 
 
 class Checkpoint(NamedTuple):
-    """A file's tensors come with `config` if an application saved it, or else with an empty one."""
+    """Holds a file's tensors. `config` is empty unless an application saved the file."""
 
     file: Path
     state: dict[str, Tensor]
     config: dict[str, Any]
 
 
-def read_checkpoint(source: Source, application: str) -> Checkpoint:
+def read_checkpoint(source: PathOrHubId, application: str) -> Checkpoint:
     """Reads a safetensors or `torch.save` file for `application`. No code in the file is run."""
     file = find_weights(source)
     content = formats.read(file)
@@ -116,8 +116,8 @@ def read_checkpoint(source: Source, application: str) -> Checkpoint:
     return Checkpoint(file, state, dict(saved["config"]))
 
 
-def read_settings(source: Source, name: str) -> dict[str, Any]:
-    """A JSON file of the folder or hub model, such as config.json. Empty if there is none."""
+def read_settings(source: PathOrHubId, name: str) -> dict[str, Any]:
+    """Reads a JSON file of the folder or hub model. The result is empty if there is none."""
     file = find_file(source, [name])
     try:
         return dict(json.loads(file.read_bytes())) if file else {}

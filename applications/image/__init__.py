@@ -1,1 +1,1 @@
-"""Image classification with any pretrained network. ResNet builds on it."""
+"""Classifies images with any pretrained network. ResNet builds on this package."""

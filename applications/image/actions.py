@@ -1,4 +1,4 @@
-"""What `evaluate`, `predict` and `export` do, for `ipukeras image` and `ipukeras resnet`."""
+"""Carries out `evaluate`, `predict` and `export`, for `ipukeras image` and `ipukeras resnet`."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def weights_of(args: argparse.Namespace) -> Any:
 
 
 def source_of(args: argparse.Namespace, model: Classifier | None = None) -> Source | None:
-    """None for the data that are made up. A table is read as `model` remembers."""
+    """Opens `--data`, reading a table as `model` remembers. Returns None for generated data."""
     if args.data in GENERATED:
         return None
     if getattr(args, "iterations", None):
@@ -82,7 +82,7 @@ def load_split(
     )
 
 
-def announce(
+def describe_data(
     model: Classifier, args: argparse.Namespace, source: Source | None, data: Any, validation: Any
 ) -> dict[str, Any]:
     """Shows what was read. Returns the arguments of `runs.train` that describe the data."""
@@ -95,10 +95,7 @@ def announce(
     if isinstance(source, ImageTables):
         model.config["label_column"] = source.label_column
         column = f", column {source.label_column!r}" if source.label_column else ""
-        runs.note(
-            args,
-            f"The labels are from {source.files['train']}{column}.",
-        )
+        runs.note(args, f"The labels are from {source.files['train']}{column}.")
     if source:
         runs.note_classes(args, names, (names[label] for label in data.labels))
     contents: list[Any] = [list(data.labels)]
@@ -127,9 +124,8 @@ def score(
     are_files, names = not isinstance(data.pictures, np.ndarray), model.class_names
     inputs = list(map(str, data.pictures)) if are_files else order
     tiles = []
-    for row, found in into.classification(inputs, data.labels, torch.stack(logits), names)[
-        : report.MOST_PICTURES
-    ]:
+    mistakes = into.classification(inputs, data.labels, torch.stack(logits), names)
+    for row, found in mistakes[: report.MOST_PICTURES]:
         given, label = data.pictures[row], data.labels[row]
         picture = read_image(given, report.TILE) if are_files else Image.fromarray(given)
         lines = {"label": (names[label], label), "predicted": (names[found], found)}
@@ -155,9 +151,8 @@ def predict(args: argparse.Namespace) -> flags.Results:
     model.compile(**flags.execution_options(args))
     listed, columns = _pictures(args, model)
     # Each picture's label stands for its row, which says what is left after the broken ones.
-    kept = without_broken(
-        Split(listed, list(map(str, range(len(listed)))), args.data), args.skip_broken
-    )
+    row_numbers = [str(row) for row in range(len(listed))]
+    kept = without_broken(Split(listed, row_numbers, args.data), args.skip_broken)
     if not kept.labels:
         raise ValueError(f"There are no images in {args.data}.")
     with contextlib.redirect_stdout(sys.stderr):  # The predictions alone go down a pipe.
@@ -165,13 +160,10 @@ def predict(args: argparse.Namespace) -> flags.Results:
         ranked = model.classify(kept.pictures, args.top_k, **options)
     rows = []
     for row, classes in zip(map(int, kept.labels), ranked, strict=True):
-        top = [{"class": name, "probability": share} for name, share in classes]
+        top = [{"class": name, "probability": value} for name, value in classes]
         image = str(listed[row]) if isinstance(listed[row], Path) else row
-        rows.append(
-            predictions.beside(
-                columns[row] if columns else {}, {"image": image, **top[0], "top": top}
-            )
-        )
+        results = {"image": image, **top[0], "top": top}
+        rows.append(predictions.with_results(columns[row] if columns else {}, results))
     if output and runs.is_first_process():
         if output.suffix.lower() == ".json":
             disk.write_text(output, json.dumps(rows, indent=1))
@@ -184,7 +176,7 @@ def predict(args: argparse.Namespace) -> flags.Results:
 def _flat(row: dict[str, Any]) -> dict[str, Any]:
     others = enumerate(row["top"][1:], 2)
     later = {f"{name}_{rank}": value for rank, item in others for name, value in item.items()}
-    return predictions.beside({name: row[name] for name in row if name != "top"}, later)
+    return predictions.with_results({name: row[name] for name in row if name != "top"}, later)
 
 
 def export(args: argparse.Namespace) -> flags.Results:
@@ -196,7 +188,7 @@ def export(args: argparse.Namespace) -> flags.Results:
 
 
 def _pictures(args: argparse.Namespace, model: Classifier) -> tuple[Any, list[dict[str, Any]]]:
-    """With their rows, if a table lists them."""
+    """Returns the pictures to predict, and their rows if a table lists them."""
     path = Path(args.data).expanduser()
     if path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES:
         if args.split:

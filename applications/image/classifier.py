@@ -1,4 +1,4 @@
-"""What the image classifiers share: their data, their class names and their predictions."""
+"""Defines what the image classifiers share: their data, their class names and their predictions."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Classifier(Application):
 
     @property  # type: ignore[misc]
     def class_names(self) -> list[str]:
-        """In the order of the outputs. A model that was given a count alone has their numbers."""
+        """Lists the names in the order of the outputs. Numbers stand in where there are none."""
         return list(self.config["class_names"] or map(str, range(self.config["classes"])))
 
     @property
@@ -54,7 +54,7 @@ class Classifier(Application):
         return Holdout(self.config["validation_fraction"], splits.Record.stored_in(self.config))
 
     def scoring_split(self, source: Source) -> str:
-        """The source's val or test, or all of it; but of the training data, the held-out part."""
+        """Chooses val or test, or else all rows. Of the training data, it is the held-out part."""
         if isinstance(source, ImageFiles) and source.evaluation_split == "all":
             keys = map(source.key, source.read("all", self.holdout).pictures)
             if not set(self.config.get("trained_on", ())).isdisjoint(keys):
@@ -154,14 +154,14 @@ class Classifier(Application):
         rows = datasets.Images(images, self.preprocessing.transform())
         logits = torch.from_numpy(self.predict(rows, batch_size=batch_size, verbose=verbose))
         names = self.class_names
-        shares, indices = logits.float().softmax(1).topk(min(top_k, len(names)))
+        probabilities, indices = logits.float().softmax(1).topk(min(top_k, len(names)))
         return [
-            [(names[index], share) for index, share in zip(*row, strict=True)]
-            for row in zip(indices.tolist(), shares.tolist(), strict=True)
+            [(names[index], value) for index, value in zip(*row, strict=True)]
+            for row in zip(indices.tolist(), probabilities.tolist(), strict=True)
         ]
 
     def _adopt_names(self, source: Source, labels: list[str]) -> None:
-        """A model that has only a count of classes takes their names from its first data."""
+        """Gives a model that has only a count of classes their names, from its first data."""
         if self.config["class_names"]:
             return
         names = source.class_names()

@@ -1,4 +1,4 @@
-"""The flags of `ipukeras image`, some of which `ipukeras resnet` shares. No torch is imported."""
+"""Defines the flags of `ipukeras image`, and those that `resnet` shares. It imports no torch."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ def add_classifier_actions(actions: Any, module: str, data: str) -> list[argpars
         new_data="an image, a folder of images, or any data that evaluate takes",
         predictions="a .csv, .tsv, .jsonl or .json file, or a folder for predictions.json",
     )
-    train.set_defaults(run=flags.later(module, "train"))
+    train.set_defaults(run=flags.lazy_function(module, "train"))
     for parser in (evaluate, predict, export):
-        parser.set_defaults(trained_model=flags.later(module, "trained_model"))
+        parser.set_defaults(trained_model=flags.lazy_function(module, "trained_model"))
     predict.set_defaults(show=_show_predictions)
     predict.add_argument("--top-k", type=flags.count, default=1, help="classes per image")
     _add_reading_flags(predict)
@@ -68,7 +68,7 @@ def _add_reading_flags(group: Any) -> None:
 
 
 def add_data_flags(parser: argparse.ArgumentParser, *, training: bool) -> Any:
-    """Returns their group."""
+    """Adds the flags that say how the data are read, and returns their group."""
     group = parser.add_argument_group("data")
     add = group.add_argument
     _add_reading_flags(group)
@@ -83,7 +83,7 @@ def add_data_flags(parser: argparse.ArgumentParser, *, training: bool) -> Any:
         add(
             "--validation-fraction",
             type=flags.fraction,
-            metavar="SHARE",
+            metavar="FRACTION",
             help="held out where there is no val or test (default: 0.2)",
         )
     return group

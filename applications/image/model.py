@@ -1,4 +1,4 @@
-"""`ImageClassifier`: any pretrained timm or Transformers network, fine-tuned on images."""
+"""Defines `ImageClassifier`, which fine-tunes any pretrained timm or Transformers network."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A timm or Transformers network as a classifier, from a hub id, a folder or a file of ours."""
+"""Builds a timm or Transformers network as a classifier, and has its library load the tensors."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Network(nn.Module):
         self.train()
 
     def train(self, mode: bool = True) -> Self:
-        """Batch norm keeps its pretrained statistics, so small batches and few updates do."""
+        """Leaves batch norm with its pretrained statistics, which suits small batches."""
         super().train(mode)
         for module in self.modules():
             if isinstance(module, _BATCH_NORMS):
@@ -70,7 +70,7 @@ def _auto_class(config: Any) -> Any:
 
 
 def head_names(description: dict[str, Any]) -> list[str]:
-    """The tensors that have a row for each class."""
+    """Names the tensors that have a row for each class."""
     with torch.device("meta"):
         two, three = (Network(description, count).state_dict() for count in (2, 3))
     return [name for name in two if two[name].shape != three[name].shape]

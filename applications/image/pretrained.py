@@ -1,4 +1,4 @@
-"""This reads what is known of a pretrained image network, for `ImageClassifier` and `ResNet`."""
+"""Reads what is known of a pretrained image network, for `ImageClassifier` and `ResNet`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ipukeras.saving import state_dicts
 
 @dataclasses.dataclass
 class Pretrained:
-    """It holds a network's tensors, and what its files say of its inputs and its classes."""
+    """Holds a network's tensors, and what its files say of its inputs and its classes."""
 
     source: str
     state: dict[str, Tensor] = dataclasses.field(default_factory=dict)
@@ -58,7 +58,7 @@ class Pretrained:
         match.load()
 
 
-def read_pretrained(source: weights.Source, application: str) -> Pretrained:
+def read_pretrained(source: weights.PathOrHubId, application: str) -> Pretrained:
     """Reads a hub id, a folder or a file.
 
     The tensors of a timm or Transformers model are left to the caller, whose network decides how
@@ -77,8 +77,8 @@ def read_pretrained(source: weights.Source, application: str) -> Pretrained:
     return found
 
 
-def _read_published(source: weights.Source) -> Pretrained | None:
-    """Takes the preprocessing and class names from timm's or Transformers' files, if there are."""
+def _read_published(source: weights.PathOrHubId) -> Pretrained | None:
+    """Reads the preprocessing and class names in timm's or Transformers' files, if it has them."""
     settings = weights.read_settings(source, "config.json")
     found = Pretrained(os.fspath(source), settings=settings)
     try:

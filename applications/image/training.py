@@ -1,4 +1,4 @@
-"""This is `ipukeras image train`. The other actions are shared with `ipukeras resnet`."""
+"""Carries out `ipukeras image train`. The other actions are shared with `ipukeras resnet`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ipukeras.applications.common.report import Report
 from ipukeras.applications.image import actions
 from ipukeras.applications.image.model import ImageClassifier
 
-_WARMUP_SHARE = 0.1
+_WARMUP_FRACTION = 0.1
 
 
 def train(args: Namespace) -> flags.Results:
@@ -29,19 +29,18 @@ def train(args: Namespace) -> flags.Results:
     actions.resume_split(model, args)
     options = {"augmentation": args.augmentation, "validation_fraction": args.validation_fraction}
     data = actions.load_split(model, args, source, args.split or "train", **options)
+    validation = None
     # Another split than train may hold the validation images.
-    validates = (
-        source and args.split in (None, "train") and source.read("val", model.holdout).labels
-    )
-    validation = actions.load_split(model, args, source, "val") if validates else None
+    if source and args.split in (None, "train") and source.read("val", model.holdout).labels:
+        validation = actions.load_split(model, args, source, "val")
     rate = args.learning_rate or model.config["learning_rate"]
     updates = args.epochs * math.ceil(len(data) / args.batch_size)
-    schedule = ik.schedules.CosineDecay(rate, warmup_steps=_WARMUP_SHARE).over(updates)
+    schedule = ik.schedules.CosineDecay(rate, warmup_steps=_WARMUP_FRACTION).over(updates)
     model.compile(learning_rate=schedule, **flags.execution_options(args))
     body = [name for name, _ in model.module.named_parameters() if name not in model.config["head"]]
     for glob in args.freeze or ():
         model.freeze(*(body if glob == "backbone" else [glob]))
-    options = actions.announce(model, args, source, data, validation)
+    options = actions.describe_data(model, args, source, data, validation)
     runs.ensure_output(args)
     options |= {"epochs": args.epochs, "batch_size": args.batch_size, "validation_data": validation}
     results = runs.train(model, args, data, **options)

@@ -1,1 +1,1 @@
-"""ResNet 18 to 152, for image classification."""
+"""Classifies images with ResNet 18 to 152."""

@@ -1,4 +1,4 @@
-"""The flags of `ipukeras resnet`. Nothing here imports torch."""
+"""Defines the flags of `ipukeras resnet`. Nothing here imports torch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DEPTHS = (18, 34, 50, 101, 152)
 def add_actions(actions: Any) -> None:
     train, evaluate, predict, export = image.add_classifier_actions(actions, _ACTIONS, _DATA)
     train.set_defaults(show=_show_run)
-    evaluate.set_defaults(run=flags.later(_ACTIONS, "evaluate"), show=_show_scores)
+    evaluate.set_defaults(run=flags.lazy_function(_ACTIONS, "evaluate"), show=_show_scores)
     _add_network_flags(train, training=True)
     _add_data_flags(train, training=True)
     _add_augmentation_flags(train)
@@ -72,7 +72,9 @@ def _add_augmentation_flags(parser: argparse.ArgumentParser) -> None:
     image.add_augmentation_flag(group)
     add("--label-smoothing", type=flags.fraction, help="default: 0.1; with --optimizer, 0")
     add("--mixup-alpha", type=flags.number(float, 0), default=0.0, help="0 turns mixup off")
-    add("--cutmix-lambda-low", type=flags.fraction, default=0.0, help="least share left in place")
+    add(
+        "--cutmix-lambda-low", type=flags.fraction, default=0.0, help="least fraction left in place"
+    )
     add("--cutmix-lambda-high", type=flags.fraction, default=0.0, help="0 turns cutmix off")
     add("--half-res-training", action="store_true", help="train --epochs at half the image size")
     add("--fine-tune-epoch", type=flags.count, metavar="N", help="further epochs, at full size")

@@ -1,4 +1,4 @@
-"""The ResNet application."""
+"""Defines the ResNet application."""
 
 from __future__ import annotations
 

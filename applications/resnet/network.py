@@ -1,4 +1,4 @@
-"""torchvision's ResNet, with a choice of norm."""
+"""Builds torchvision's ResNet, with a choice of norm."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _NARROWEST = 64
 
 
 class BatchNorm(nn.BatchNorm2d):
-    """Batch norm that can train on its stored statistics.
+    """This batch norm can train on its stored statistics.
 
     It always does where a batch has none: on one row of a 1x1 feature map. Small images reach that
     size, and an epoch's last batch can be a single row.
@@ -48,7 +48,7 @@ def check_depth(depth: int) -> None:
 def build_network(
     depth: int, classes: int, norm: str, groups: int, fixed_statistics: bool = False
 ) -> resnet.ResNet:
-    """A new network, in which every residual block starts as the identity."""
+    """Builds a new network, in which every residual block starts as the identity."""
     check_depth(depth)
     block = resnet.Bottleneck if depth >= FIRST_BOTTLENECK_DEPTH else resnet.BasicBlock
     network = resnet.ResNet(
@@ -79,7 +79,7 @@ def _norm_layer(norm: str, groups: int, fixed_statistics: bool) -> Callable[[int
 
 
 def layers_before(network: nn.Module, first: str) -> list[str]:
-    """The names of the layers with weights that run before the module `first`."""
+    """Names the names of the layers with weights that run before the module `first`."""
     first = first.replace("/", ".")
     names: list[str] = []
     for name, module in network.named_modules():

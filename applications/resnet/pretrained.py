@@ -1,4 +1,4 @@
-"""This gives the tensors of timm's, Transformers' and torchvision's ResNets torchvision's names."""
+"""Reads pretrained ResNets of timm, Transformers and torchvision, under torchvision's names."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PLAIN_TRANSFORMERS = {
 }
 
 
-def read_resnet(source: weights.Source, depth: int | None) -> Pretrained:
+def read_resnet(source: weights.PathOrHubId, depth: int | None) -> Pretrained:
     """Reads a pretrained ResNet. `depth` chooses among torchvision's; the others have their own."""
     match = _TORCHVISION.fullmatch(source) if isinstance(source, str) else None
     if match and not Path(source).exists():

@@ -1,4 +1,4 @@
-"""From the flags of `train` to a compiled model, its data and its callbacks."""
+"""Turns the flags of `train` into a compiled model, its data and its callbacks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 import ipukeras as ik
 from ipukeras.applications.common import flags
-from ipukeras.applications.image import actions as scoring
+from ipukeras.applications.image import actions as image_actions
 from ipukeras.applications.image.classifier import WEIGHT_DECAY
 from ipukeras.applications.image.data.cifar_mnist import FashionMnist
 from ipukeras.applications.image.data.mixing import Mixing
@@ -21,7 +21,7 @@ from ipukeras.applications.resnet.network import layers_before
 from ipukeras.applications.resnet.optimizers import make_optimizer
 
 _FASHION_IMAGE_SIZE = 32
-_WARMUP_SHARE = 0.1
+_WARMUP_FRACTION = 0.1
 _TRAINER_LEARNING_RATE = 0.01
 _TRAINER_WEIGHT_DECAY = 1e-4
 # A flag, and what it has no meaning without.
@@ -31,21 +31,21 @@ _NEEDS = {
 }
 
 
-def settle(args: argparse.Namespace) -> None:
+def fill_defaults(args: argparse.Namespace) -> None:
     """Fills in the flags whose defaults depend on others, and refuses those that conflict."""
     for flag, needed in _NEEDS.items():
         if getattr(args, flag) is not None and getattr(args, needed) is None:
-            raise ValueError(f"{_spelt(flag)} needs {_spelt(needed)}.")
+            raise ValueError(f"{_as_flag(flag)} needs {_as_flag(needed)}.")
     if args.momentum is not None and args.optimizer == "adamw":
         raise ValueError("--momentum is for SGD and RMSprop; AdamW has its own.")
     check_averaging(args)
-    if args.data in scoring.GENERATED:
+    if args.data in image_actions.GENERATED:
         for flag in ("augmentation", "half_res_training", "split", "validation_fraction"):
             if getattr(args, flag):
-                raise ValueError(f"{_spelt(flag)} does not apply to {args.data} data.")
+                raise ValueError(f"{_as_flag(flag)} does not apply to {args.data} data.")
     fine_tunes = args.weights is not None or args.checkpoint is not None
     args.epochs = args.epochs or (5 if fine_tunes else 10)
-    _settle_batch(args, 16 if fine_tunes else 64)
+    _choose_batch_size(args, 16 if fine_tunes else 64)
 
 
 def check_averaging(args: argparse.Namespace) -> None:
@@ -55,11 +55,11 @@ def check_averaging(args: argparse.Namespace) -> None:
         raise ValueError("--weight-avg-exp-decay needs --weight-avg-strategy exponential.")
 
 
-def _spelt(flag: str) -> str:
+def _as_flag(flag: str) -> str:
     return f"--{flag.replace('_', '-')}"
 
 
-def _settle_batch(args: argparse.Namespace, default: int) -> None:
+def _choose_batch_size(args: argparse.Namespace, default: int) -> None:
     micro, steps = getattr(args, "micro_batch_size", None), args.gradient_accumulation
     parts = (steps or 1) * getattr(args, "replicas", 1)
     if args.batch_size is None:
@@ -83,7 +83,7 @@ def total_epochs(args: argparse.Namespace) -> int:
 
 def new_model(args: argparse.Namespace, source: Source | None) -> ResNet:
     torch.manual_seed(args.seed)
-    weights = scoring.weights_of(args)
+    weights = image_actions.weights_of(args)
     small = isinstance(source, FashionMnist) and weights is None
     return ResNet(
         depth_of(args),
@@ -99,7 +99,7 @@ def new_model(args: argparse.Namespace, source: Source | None) -> ResNet:
 
 def training_data(model: ResNet, args: argparse.Namespace, source: Source | None) -> Any:
     augmentation = args.augmentation or model.default_augmentation
-    data = scoring.load_split(
+    data = image_actions.load_split(
         model,
         args,
         source,
@@ -121,7 +121,7 @@ def training_data(model: ResNet, args: argparse.Namespace, source: Source | None
 
 
 def compile_for_training(model: ResNet, args: argparse.Namespace, rows: int) -> dict[str, Any]:
-    """Returns what the defaults came to."""
+    """Compiles the model from the flags, and returns the values that the defaults came to."""
     if args.optimizer:
         rate, decay, factors = _TRAINER_LEARNING_RATE, _TRAINER_WEIGHT_DECAY, {}
     else:
@@ -157,7 +157,7 @@ def _schedule(args: argparse.Namespace, rate: float, updates: int) -> Any:
     if name == "constant":
         return rate
     kind = ik.schedules.CosineDecay if name == "cosine" else ik.schedules.LinearDecay
-    return kind(rate, warmup_steps=_WARMUP_SHARE).over(updates)
+    return kind(rate, warmup_steps=_WARMUP_FRACTION).over(updates)
 
 
 def fine_tuning_callbacks(model: ResNet, args: argparse.Namespace) -> list[Any]:

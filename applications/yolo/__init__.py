@@ -1,1 +1,1 @@
-"""YOLOv4-P5: object detection."""
+"""Detects objects with YOLOv4-P5."""

@@ -1,4 +1,4 @@
-"""What `ipukeras yolo train`, `evaluate`, `predict` and `export` do."""
+"""Carries out `ipukeras yolo train`, `evaluate`, `predict` and `export`."""
 
 import contextlib
 import io
@@ -29,13 +29,13 @@ from ipukeras.applications.common.report import Report
 from ipukeras.applications.yolo import reporting
 from ipukeras.applications.yolo.data import sources
 from ipukeras.applications.yolo.data.augmentation import GREY, Augmentation
-from ipukeras.applications.yolo.data.labels import LabelledImages, Problems, Source, as_labelled
+from ipukeras.applications.yolo.data.labels import Annotations, Problems, Source, as_labelled
 from ipukeras.applications.yolo.detection import draw_detections
 from ipukeras.applications.yolo.model import ENOUGH_COVERAGE, YOLOv4P5
 from ipukeras.compiler_core import disk
 
-WARMUP_SHARE = 0.05
-FINAL_RATE_SHARE = 0.02
+WARMUP_FRACTION = 0.05
+FINAL_RATE_FRACTION = 0.02
 PREDICTIONS_FILE = "predictions.json"
 COCO_RESULTS_FILE = "coco_results.json"
 _RESULTS_START = b'{"format_version": 1, "images": '
@@ -59,17 +59,17 @@ def inference_model(args: Namespace) -> YOLOv4P5:
     return model
 
 
-def _read(args: Namespace, preferred: Sequence[str]) -> tuple[Source, str, LabelledImages]:
+def _read(args: Namespace, preferred: Sequence[str]) -> tuple[Source, str, Annotations]:
     source = sources.recognise(args.data, args.format, args.encoding)
     split = sources.choose_split(source, args.split, preferred)
     return source, split, sources.read_split(source, split, args.skip_unusable)
 
 
-def _without(found: LabelledImages, files: set[Path]) -> LabelledImages:
+def _without(found: Annotations, files: set[Path]) -> Annotations:
     return replace(found, samples=[s for s in found.samples if s.file.resolve() not in files])
 
 
-def _held_files(args: Namespace, found: LabelledImages, record: splits.Record) -> set[Path]:
+def _held_files(args: Namespace, found: Annotations, record: splits.Record) -> set[Path]:
     files, fraction = [sample.file.resolve() for sample in found.samples], args.validation_split
     if fraction == 1:
         return set(files)
@@ -80,15 +80,15 @@ def _held_files(args: Namespace, found: LabelledImages, record: splits.Record) -
 
 
 def split_off_validation(
-    args: Namespace, source: Source, found: LabelledImages, record: splits.Record
-) -> tuple[LabelledImages, LabelledImages | None]:
+    args: Namespace, source: Source, found: Annotations, record: splits.Record
+) -> tuple[Annotations, Annotations | None]:
     files = {sample.file.resolve() for sample in found.samples}
     if args.validation_split:
         held = _held_files(args, found, record)
         if held in (files, set()):
             raise ValueError(
                 f"--validation-split {args.validation_split} leaves none of the {len(files)} "
-                "images on one side; give a smaller share, or more images."
+                "images on one side; give a smaller fraction, or more images."
             )
         return _without(found, held), _without(found, files - held)
     if args.validation_data is not None:
@@ -121,8 +121,8 @@ def train(args: Namespace) -> flags.Results:
     model.config["category_ids"] = found.category_ids or model.config["category_ids"]
     given = {field.name: getattr(args, field.name) for field in fields(Augmentation)}
     augmentation = Augmentation(**{name: x for name, x in given.items() if x is not None})
-    data = model._data_of(found, augmentation, args.workers)
-    validation = model._data_of(held_out, False, args.workers) if held_out else None
+    data = model._dataset(found, augmentation, args.workers)
+    validation = model._dataset(held_out, False, args.workers) if held_out else None
     runs.note(
         args,
         f"Training on {len(data)} images of {len(model.class_names)} classes ({source.format}, "
@@ -130,18 +130,27 @@ def train(args: Namespace) -> flags.Results:
     )
     names = model.class_names
     runs.note_classes(args, names, (names[n] for s in data.samples for n in s.labels[~s.crowd]))
-    if not args.keep_anchors and (share := model.fit_anchors(data)) < ENOUGH_COVERAGE:
-        runs.note(args, f"{1 - share:.1%} of the boxes fit no anchor; try a larger --image-size.")
+    if not args.keep_anchors and (fraction := model.fit_anchors(data)) < ENOUGH_COVERAGE:
+        runs.note(
+            args, f"{1 - fraction:.1%} of the boxes fit no anchor; try a larger --image-size."
+        )
 
     rate = args.learning_rate
     rate = model.compile_defaults()["learning_rate"] if rate is None else rate
     updates = args.epochs * math.ceil(len(data) / args.batch_size)
-    schedule = ik.schedules.CosineDecay(rate, None, FINAL_RATE_SHARE, WARMUP_SHARE).over(updates)
+    schedule = ik.schedules.CosineDecay(rate, None, FINAL_RATE_FRACTION, WARMUP_FRACTION).over(
+        updates
+    )
     model.compile(learning_rate=schedule, **flags.execution_options(args))
     callbacks = []
     runs.ensure_output(args)
     if validation:
         callbacks.append(model.preview_callback(args.output / "logs", validation))
+    used = {name: model.config[name] for name in ("variant", "norm", "image_size")}
+    used |= {"learning_rate": rate, "format": source.format, "split": split, **asdict(augmentation)}
+    contents = (
+        (splits.file_key(s.file), s.boxes.tolist(), s.labels.tolist()) for s in data.samples
+    )
     results = runs.train(
         model,
         args,
@@ -152,11 +161,8 @@ def train(args: Namespace) -> flags.Results:
         callbacks=callbacks,
         split=record,
         monitor="map",
-        used={name: model.config[name] for name in ("variant", "norm", "image_size")}
-        | {"learning_rate": rate, "format": source.format, "split": split, **asdict(augmentation)},
-        contents=(
-            (splits.file_key(s.file), s.boxes.tolist(), s.labels.tolist()) for s in data.samples
-        ),
+        used=used,
+        contents=contents,
     )
     report = Report.of_training(args, model.history)
     reporting.training_batch(report, data, names)
@@ -170,13 +176,13 @@ def evaluate(args: Namespace) -> flags.Results:
     if not any((~sample.crowd).any() for sample in found.samples):
         raise ValueError(f"The split {split!r} of {args.data} has no boxes to score against.")
     model = inference_model(args)
-    data = model._data_of(found, False, args.workers)
+    data = model._dataset(found, False, args.workers)
     logs = reporting.score(model, args, data, Report.of_evaluation(args))
     scores = {name: logs[name] for name in ("map", "map_50", "loss")}
     return scores | {"split": split, "images": len(data)}
 
 
-def images_to_predict(args: Namespace) -> tuple[list[Path], LabelledImages | None]:
+def images_to_predict(args: Namespace) -> tuple[list[Path], Annotations | None]:
     path = Path(args.data).expanduser()
     if args.split or args.format or path.suffix.lower() in (".json", ".yaml", ".yml"):
         _, _, found = _read(args, sources.FOR_SCORING)
@@ -194,8 +200,8 @@ def images_to_predict(args: Namespace) -> tuple[list[Path], LabelledImages | Non
     return files, None
 
 
-def coco_results(found: LabelledImages, predictions: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The list that pycocotools's `loadRes` reads, with the data's own ids."""
+def coco_results(found: Annotations, predictions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Makes the list that pycocotools's `loadRes` reads, with the data's own ids."""
     category_ids = found.category_ids or []
     ids = dict(zip(found.class_names or (), category_ids, strict=True))
     results = []
@@ -215,7 +221,7 @@ def _is_foreign(picture: Path) -> bool:
 
 
 def draw_pictures(predictions: list[dict[str, Any]], folder: Path) -> None:
-    """A name gets a number if any file but an earlier run's drawing has it."""
+    """Draws each image's detections. A name gets a number if a file of the user's has it."""
     taken: set[str] = set()
     copies: Counter[str] = Counter()
     for entry in predictions:
@@ -232,7 +238,7 @@ def draw_pictures(predictions: list[dict[str, Any]], folder: Path) -> None:
 
 
 def _require_own_results(output: Path) -> None:
-    """Ours begin in one way, and the COCO results come with them."""
+    """Refuses to replace results that we did not write. Ours begin with `_RESULTS_START`."""
     results = output / PREDICTIONS_FILE
     if results.is_file():
         with results.open("rb") as file:
@@ -254,7 +260,7 @@ def predict(args: Namespace) -> flags.Results:
         return _predict(args, files, found)
 
 
-def _predict(args: Namespace, files: list[Path], found: LabelledImages | None) -> flags.Results:
+def _predict(args: Namespace, files: list[Path], found: Annotations | None) -> flags.Results:
     if args.output:
         pictures = (args.output / "pictures").resolve()
         if any(file.resolve().parent == pictures for file in files):
@@ -266,7 +272,7 @@ def _predict(args: Namespace, files: list[Path], found: LabelledImages | None) -
     if found and is_coco:
         if not model.config["class_names"] and found.class_count == model.config["class_count"]:
             model.config["class_names"] = found.class_names
-        model._data_of(found, False, 0)  # Refuses classes that the model does not know.
+        model._dataset(found, False, 0)  # Refuses classes that the model does not know.
     detections = model.detect(
         files,
         score_threshold=args.score_threshold,
@@ -274,12 +280,12 @@ def _predict(args: Namespace, files: list[Path], found: LabelledImages | None) -
         max_detections=args.max_detections,
         batch_size=args.batch_size,
     )
-    predictions = [
-        {"file": str(file), "width": width, "height": height, "detections": in_image}
-        for file, (width, height), in_image in zip(
-            files, map(image_size, files), detections, strict=True
+    predictions = []
+    for file, boxes in zip(files, detections, strict=True):
+        width, height = image_size(file)
+        predictions.append(
+            {"file": str(file), "width": width, "height": height, "detections": boxes}
         )
-    ]
     results = {"images": len(files), "predictions": predictions}
     if not args.output or not runs.is_first_process():
         return results

@@ -1,4 +1,4 @@
-"""Anchors: the box sizes that the network's predictions are relative to."""
+"""Fits and matches anchors, the box sizes that the network's predictions are relative to."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ COCO_ANCHORS = (
 
 
 def whole_pixels(sizes: Tensor) -> Tensor:
-    """Anchors are integers, so that casting a module to 16 bits cannot round them."""
+    """Makes anchors integers, so that casting a module to 16 bits cannot round them."""
     return sizes.round().clamp(min=1).long()
 
 
@@ -27,18 +27,18 @@ def coco_anchors(image_size: int = COCO_IMAGE_SIZE) -> Tensor:
 
 
 def matches(sizes: Tensor, anchors: Tensor) -> Tensor:
-    """Which of `anchors` (A, 2) can predict each of `sizes` (..., 2): booleans (..., A)."""
+    """Tells which of `anchors` (A, 2) can predict each of `sizes` (..., 2): booleans (..., A)."""
     sizes = sizes.unsqueeze(-2)
     return ((sizes < anchors * LARGEST_RATIO) & (anchors < sizes * LARGEST_RATIO)).all(-1)
 
 
 def coverage(sizes: Tensor, anchors: Tensor) -> float:
-    """The share of `sizes` (N, 2) that some anchor can predict."""
+    """Returns the fraction of `sizes` (N, 2) that some anchor can predict."""
     return matches(sizes, anchors.reshape(-1, 2)).any(-1).double().mean().item()
 
 
 def cluster_anchors(sizes: Tensor) -> Tensor:
-    """Anchors (3, 4, 2) for box `sizes` (N, 2), by k-means on their logarithms.
+    """Finds anchors (3, 4, 2) for box `sizes` (N, 2), by k-means on their logarithms.
 
     Logarithms, because matching goes by ratios. Nothing is random, so a resumed run finds the
     same anchors.

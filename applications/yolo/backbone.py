@@ -1,4 +1,4 @@
-"""A pretrained timm network in place of YOLO's own backbone."""
+"""Puts a pretrained timm network in place of YOLO's own backbone."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.applications.common import rates, timm_models
-from ipukeras.applications.common.weights import Source
+from ipukeras.applications.common.weights import PathOrHubId
 from ipukeras.applications.yolo.anchors import STRIDES
 from ipukeras.applications.yolo.blocks import Conv
 
 _RATE_PER_WEIGHT_SIZE = 2e-3
 
 
-def read_backbone(source: Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Its description for the model's configuration, and its weights."""
+def read_backbone(source: PathOrHubId) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Returns a backbone's description, for the model's configuration, and its weights."""
     try:
         body, description = timm_models.load(source, features_only=True)
     except RuntimeError as error:
@@ -32,14 +32,14 @@ def read_backbone(source: Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _with_fixed_norms(body: nn.Module) -> nn.Module:
-    """A detector's batches are too small to estimate statistics from."""
+    """Freezes the batch norms, since a detector's batches are too small for their statistics."""
     from timm.layers import freeze_batch_norm_2d
 
     return freeze_batch_norm_2d(body)
 
 
 class Backbone(nn.Module):
-    """From images of 0 to 1 to feature maps of the strides 8, 16 and 32, and of `widths`."""
+    """Takes images of 0 to 1 to feature maps of the strides 8, 16 and 32, and of `widths`."""
 
     mean: Tensor
     std: Tensor

@@ -1,4 +1,4 @@
-"""The building blocks of YOLOv4-P5.
+"""Defines the building blocks of YOLOv4-P5.
 
 Attributes are named, and created in the order, of the published checkpoint's keys, because that
 file is loaded by position.
@@ -13,13 +13,13 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 
 def gate(sigmoid: Tensor) -> Tensor:
-    """tanh(softplus(x)) from sigmoid(x) = p: it is m / (1 - m), where m = p - p² / 2."""
+    """Computes tanh(softplus(x)) from p = sigmoid(x). It is m / (1 - m), where m = p - p² / 2."""
     m = torch.addcmul(sigmoid, sigmoid, sigmoid, value=-0.5)
     return m.div_(1 - m)
 
 
 class Mish(torch.autograd.Function):
-    """x tanh(log(1 + exp x)), from one transcendental function instead of three.
+    """Computes x tanh(log(1 + exp x)), from one transcendental function instead of three.
 
     With torch's own CPU kernels the activation takes half of a small network's training step.
     """
@@ -61,7 +61,7 @@ def bare_conv(inputs: int, outputs: int) -> nn.Conv2d:
 
 
 class Conv(nn.Module):
-    """Convolution, norm and Mish."""
+    """Applies a convolution, a norm and Mish."""
 
     def __init__(self, inputs: int, outputs: int, norm: str, kernel: int = 1, stride: int = 1):
         super().__init__()
@@ -97,7 +97,7 @@ def join(norm: nn.Module, main: Tensor, shortcut: Tensor) -> Tensor:
 
 
 class BackboneCSP(nn.Module):
-    """A cross-stage partial block: half of the channels bypass the residual bottlenecks."""
+    """In this cross-stage partial block, half of the channels bypass the residual bottlenecks."""
 
     def __init__(self, channels: int, depth: int, norm: str):
         super().__init__()
@@ -130,7 +130,7 @@ class NeckCSP(nn.Module):
 
 
 class PyramidPooling(nn.Module):
-    """Spatial pyramid pooling over windows of 5, 9 and 13, from 2 x `channels` to `channels`."""
+    """Pools over windows of 5, 9 and 13, and takes 2 x `channels` to `channels`."""
 
     def __init__(self, channels: int, norm: str):
         super().__init__()

@@ -1,4 +1,4 @@
-"""All that needs pycocotools. It is imported only when a detector is scored."""
+"""Holds all that needs pycocotools. It is imported only when a detector is scored."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The flags of `ipukeras yolo`. Nothing here imports torch."""
+"""Defines the flags of `ipukeras yolo`. Nothing here imports torch."""
 
 import argparse
 from collections import Counter
@@ -11,8 +11,8 @@ AUGMENTATIONS = {
     "flip": "the probability of a left-right flip",
     "vertical-flip": "the probability of an upside-down flip",
     "scale": "the largest relative change of size",
-    "translate": "the largest shift, as a share of the side",
-    "hue": "the largest turn, as a share of the colour circle",
+    "translate": "the largest shift, as a fraction of the side",
+    "hue": "the largest turn, as a fraction of the colour circle",
     "saturation": "the largest relative change of saturation",
     "brightness": "the largest relative change of brightness",
 }
@@ -45,7 +45,7 @@ def add_training_flags(train: argparse.ArgumentParser) -> None:
         "--validation-split",
         type=flags.fraction,
         metavar="FRACTION",
-        help="validate on this share of the training images instead; 0 for no validation",
+        help="validate on this fraction of the training images instead; 0 for no validation",
     )
     group = train.add_argument_group("augmentation (each from 0, which is off, to 1)")
     for name, meaning in AUGMENTATIONS.items():

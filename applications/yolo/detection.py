@@ -1,4 +1,4 @@
-"""From the network's rows to boxes: non-maximum suppression, and drawing."""
+"""Turns the network's rows into boxes by non-maximum suppression, and draws them."""
 
 import colorsys
 from collections.abc import Mapping, Sequence
@@ -71,7 +71,7 @@ def class_colour(label: int) -> tuple[int, ...]:
 
 
 def draw_detections(picture: Image.Image, detections: Sequence[Mapping[str, Any]]) -> Image.Image:
-    """A copy of `picture` with each detection's box, class name and score."""
+    """Returns a copy of `picture` with each detection's box, class name and score."""
     picture = picture.copy()
     pen = ImageDraw.Draw(picture)
     line = max(1, max(picture.size) // 320)

@@ -1,4 +1,4 @@
-"""The detection loss, as sums with their own denominators.
+"""Computes the detection loss, as sums with their own denominators.
 
 Every box has a slot for each anchor and each of its three cells, and a mask says which slots are
 positives. So no shape depends on the data, and the step can be compiled.
@@ -26,7 +26,7 @@ Targets = Mapping[str, Tensor]
 
 
 class Slots(NamedTuple):
-    """For M boxes, A anchors and 3 cells: the centre's, and its two nearer neighbours."""
+    """Has a slot for M boxes, A anchors and 3 cells: the centre's and its nearer neighbours."""
 
     positive: Tensor  # (B, M, A, 3)
     cell: Tensor  # (B, M, 1, 3, 2): column and row, always inside the grid
@@ -66,13 +66,13 @@ def assign(targets: Targets, anchors: Tensor, stride: int, height: int, width: i
 def decode_boxes(
     logits: Tensor, cell: Tensor, anchor: Tensor, stride: int
 ) -> tuple[Tensor, Tensor]:
-    """Centres and sizes in pixels, from the first four of the last axis of `logits`."""
+    """Returns centres and sizes in pixels, from the first four of the last axis of `logits`."""
     doubled = 2 * logits[..., :4].sigmoid()
     return (doubled[..., :2] - 0.5 + cell) * stride, doubled[..., 2:].square() * anchor
 
 
 def complete_iou(centre: Tensor, size: Tensor, true_centre: Tensor, true_size: Tensor) -> Tensor:
-    """CIoU (Zheng et al., arXiv:1911.08287) of boxes given by centres and sizes (..., 2).
+    """Computes the CIoU (Zheng et al., arXiv:1911.08287) of boxes as centres and sizes (..., 2).
 
     torchvision's indexes by a mask, so it cannot be captured, and it is NaN for padding.
     """
@@ -94,12 +94,12 @@ def complete_iou(centre: Tensor, size: Tensor, true_centre: Tensor, true_size: T
 
 
 def rows_at(values: Tensor, index: Tensor) -> Tensor:
-    """Of `values` (B, cells, C), the cells `index` (B, slots)."""
+    """Takes the cells `index` (B, slots) out of `values` (B, cells, C)."""
     return values.gather(1, index.unsqueeze(2).expand(-1, -1, values.shape[2]))
 
 
 def class_losses_at(logits: Tensor, index: Tensor, labels: Tensor) -> Tensor:
-    """Each slot's binary cross-entropy, averaged over classes: softplus, less the true logit.
+    """Returns each slot's binary cross-entropy, averaged over classes: softplus less true logit.
 
     No tensor is larger than `logits`, however many boxes an image has.
     """
@@ -115,7 +115,7 @@ def class_losses_at(logits: Tensor, index: Tensor, labels: Tensor) -> Tensor:
 def level_sums(
     logits: Tensor, targets: Targets, anchors: Tensor, stride: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Box and class losses summed over positives, and objectness summed over images."""
+    """Sums the box and class losses over positives, and objectness over images."""
     images, anchor_count, height, width, channels = logits.shape
     logits = at_least_float32(logits).reshape(images, -1, channels)
     positive, cell = assign(targets, anchors, stride, height, width)
@@ -142,7 +142,7 @@ def level_sums(
 
 
 def loss_sums(levels: Sequence[Tensor], targets: Targets, anchors: Tensor) -> dict[str, Tensor]:
-    """The weighted sum of each term, for three levels of logits (B, A, H, W, 5 + classes)."""
+    """Returns each term's weighted sum, for three levels of logits (B, A, H, W, 5 + classes)."""
     sums, objectness = {}, []
     for level, name in enumerate(LEVELS):
         box, classes, cells = level_sums(levels[level], targets, anchors[level], STRIDES[level])
@@ -153,7 +153,7 @@ def loss_sums(levels: Sequence[Tensor], targets: Targets, anchors: Tensor) -> di
 
 
 def loss_denominators(images: Tensor, targets: Targets, anchors: Tensor) -> dict[str, Tensor]:
-    """What each sum is divided by: its level's positives, or the images for objectness."""
+    """Counts what each sum is divided by: its level's positives, or the images for objectness."""
     device = targets["boxes"].device
     height, width = images.shape[-2:]
     counts = {}

@@ -1,4 +1,4 @@
-"""Mean average precision, by the official COCO scorer."""
+"""Computes mean average precision, by the official COCO scorer."""
 
 import contextlib
 import io
@@ -24,7 +24,7 @@ class Scored(NamedTuple):
 
 
 class MeanAveragePrecision(Metric):
-    """`map` (IoU 0.50 to 0.95) and `map_50`, over the classes that have labelled boxes.
+    """Computes `map` (IoU 0.50 to 0.95) and `map_50`, over the classes that have labelled boxes.
 
     Boxes are compared on the network's square: scaling an axis changes no IoU.
     """

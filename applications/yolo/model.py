@@ -1,4 +1,4 @@
-"""The YOLOv4-P5 application."""
+"""Defines the YOLOv4-P5 application."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ipukeras.applications.base import Application
 from ipukeras.applications.common import rates
 from ipukeras.applications.common.images import image_size, to_rgb
 from ipukeras.applications.common.labels import parse_classes
-from ipukeras.applications.common.weights import Checkpoint, Source
+from ipukeras.applications.common.weights import Checkpoint, PathOrHubId
 from ipukeras.applications.yolo.anchors import STRIDES, cluster_anchors, coco_anchors, coverage
 from ipukeras.applications.yolo.backbone import read_backbone
 from ipukeras.applications.yolo.data import sources
@@ -27,7 +27,7 @@ from ipukeras.applications.yolo.data.augmentation import (
     move_boxes,
 )
 from ipukeras.applications.yolo.data.datasets import DetectionData, as_tensor, read_shrunk, relabel
-from ipukeras.applications.yolo.data.labels import MAX_CLASSES, LabelledImages
+from ipukeras.applications.yolo.data.labels import MAX_CLASSES, Annotations
 from ipukeras.applications.yolo.detection import (
     IOU_THRESHOLD,
     MAX_DETECTIONS,
@@ -50,7 +50,7 @@ FINE_TUNING_FACTOR = 0.25
 FUSED_LEARNING_RATE = 5e-5
 WEIGHT_DECAY = 0.05
 LARGEST_IMAGE_SIZE = 8192
-# Pretrained anchors are kept while they can predict this share of the new boxes.
+# Pretrained anchors are kept while they can predict this fraction of the new boxes.
 ENOUGH_COVERAGE = 0.98
 KEPT_WHEN_FUSING = (
     "precision",
@@ -104,7 +104,7 @@ def adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
 
 
 def open_picture(picture: Picture, side: int) -> tuple[Image.Image, tuple[int, int]]:
-    """The picture on the network's square, and its own upright size."""
+    """Returns the picture on the network's square, and its own upright size."""
     if isinstance(picture, np.ndarray):
         if picture.dtype != np.uint8 or picture.shape[2:] not in ((), (3,), (4,)):
             raise ValueError(
@@ -148,10 +148,10 @@ class YOLOv4P5(Application):
 
     def __init__(
         self,
-        weights: Source | None = None,
+        weights: PathOrHubId | None = None,
         classes: int | Sequence[str] | None = None,
         *,
-        backbone: Source | None = None,
+        backbone: PathOrHubId | None = None,
         variant: str | None = None,
         norm: str | None = None,
         image_size: int | None = None,
@@ -185,7 +185,7 @@ class YOLOv4P5(Application):
 
     @property
     def iou_threshold(self) -> float:
-        """Scaled-YOLOv4's suits its long runs. A short run leaves more double boxes."""
+        """Returns Scaled-YOLOv4's threshold, or less for short runs, which leave double boxes."""
         return 0.5 if self.config.get("backbone") else IOU_THRESHOLD
 
     def _adamw(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
@@ -197,7 +197,7 @@ class YOLOv4P5(Application):
 
     @property  # type: ignore[misc]
     def class_names(self) -> list[str]:
-        """Numbers stand in where the classes have no names."""
+        """Lists the class names. Numbers stand in where the classes have none."""
         return list(self.config["class_names"] or map(str, range(self.config["class_count"])))
 
     @staticmethod
@@ -251,9 +251,9 @@ class YOLOv4P5(Application):
         """
         source = sources.recognise(path, format, encoding)
         split = sources.choose_split(source, split, sources.FOR_TRAINING)
-        return self._data_of(sources.read_split(source, split, skip_unusable), augment, num_workers)
+        return self._dataset(sources.read_split(source, split, skip_unusable), augment, num_workers)
 
-    def _data_of(self, found: LabelledImages, augment: Augment, num_workers: int) -> DetectionData:
+    def _dataset(self, found: Annotations, augment: Augment, num_workers: int) -> DetectionData:
         config = self.config
         samples = relabel(found, config["class_names"], config["class_count"])
         if found.category_ids and not config["category_ids"]:

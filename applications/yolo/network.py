@@ -1,4 +1,4 @@
-"""The YOLOv4-P5 network (Wang, Bochkovskiy and Liao, arXiv:2011.08036)."""
+"""Defines the YOLOv4-P5 network (Wang, Bochkovskiy and Liao, arXiv:2011.08036)."""
 
 import math
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ REUSED = frozenset(source for sources in SOURCES.values() for source in sources)
 
 
 class Head(nn.Module):
-    """One convolution per level, giving logits (B, anchors, H, W, 5 + classes)."""
+    """Has one convolution per level, giving logits (B, anchors, H, W, 5 + classes)."""
 
     anchor_sizes: Tensor
 
@@ -100,7 +100,7 @@ def backbone_and_neck(variant: Variant, norm: str) -> list[nn.Module]:
 
 
 def decode(logits: Tensor, anchors: Tensor, stride: int) -> Tensor:
-    """One level's logits as rows (B, anchors x H x W, 5 + classes) of pixels and probabilities."""
+    """Decodes a level's logits to rows (B, anchors x H x W, 5 + classes) of pixels and scores."""
     logits = loss.at_least_float32(logits)
     rows, columns = (torch.arange(cells, device=logits.device) for cells in logits.shape[2:4])
     cell = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1)
@@ -143,7 +143,7 @@ class Network(nn.Module):
 
     @property
     def anchors(self) -> Tensor:
-        """Widths and heights in pixels, (levels, anchors, 2)."""
+        """Returns the anchors' widths and heights in pixels, of shape (levels, anchors, 2)."""
         head = self.model[-1]
         assert isinstance(head, Head)
         return head.anchor_sizes
@@ -176,14 +176,11 @@ class Network(nn.Module):
         kept: dict[int, Tensor] = {}
         first = 0
         if backbone := getattr(self, "backbone", None):  # version 1's files have no such attribute
-            (kept[6], kept[8], x), first = backbone(x), BACKBONE_LAYERS
+            kept[6], kept[8], x = backbone(x)
+            first = BACKBONE_LAYERS
         for index in range(first, len(self.model)):
-            layer = self.model[index]
-            x = (
-                layer(*(kept[source] for source in SOURCES[index]))
-                if index in SOURCES
-                else layer(x)
-            )
+            inputs = [kept[source] for source in SOURCES[index]] if index in SOURCES else [x]
+            x = self.model[index](*inputs)
             if index in REUSED:
                 kept[index] = x
         return x
@@ -192,14 +189,14 @@ class Network(nn.Module):
         return loss.loss_denominators(images, targets, self.anchors)
 
     def mean_loss(self, images: Tensor, targets: loss.Targets) -> Tensor:
-        """One batch's loss as a scalar, for a loop of your own or PopTorch's `trainingModel`."""
+        """Returns a batch's loss as a scalar, for your own loop or PopTorch's `trainingModel`."""
         sums, counts = self(images, targets)["loss"], self.loss_denominators(images, targets)
         return torch.stack([sums[term] / counts[term].clamp(min=1) for term in sums]).sum()
 
     def output_shape(
         self, image_size: tuple[int, int], batch_size: int = 1
     ) -> dict[str, tuple[int, ...]]:
-        """The shapes of the logits "p3", "p4" and "p5" for images of (height, width)."""
+        """Returns the shapes of the logits "p3", "p4" and "p5" for images of (height, width)."""
         height, width = image_size
         return {
             name: (batch_size, ANCHORS_PER_LEVEL, height // step, width // step, 5 + self.classes)

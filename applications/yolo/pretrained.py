@@ -1,4 +1,4 @@
-"""Reading pretrained weights: our own files by name, and `yolov4-p5-sd.pt` by position."""
+"""Reads pretrained weights: our own files by name, and `yolov4-p5-sd.pt` by position."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras.applications.common.weights import Checkpoint, Source, read_checkpoint
+from ipukeras.applications.common.weights import Checkpoint, PathOrHubId, read_checkpoint
 from ipukeras.applications.yolo.anchors import ANCHORS_PER_LEVEL, LEVELS, STRIDES, coco_anchors
 from ipukeras.applications.yolo.network import VARIANTS, Network
 
@@ -33,12 +33,12 @@ def coco_classes() -> dict[str, Any]:
 
 
 def _learned(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without anchors, and without batch norm's counters, which some files leave out."""
+    """Leaves out the anchors, and batch norm's counters, which some files lack."""
     return {key: value for key, value in state.items() if "anchor" not in key and value.ndim}
 
 
 def _stored_anchors(state: Mapping[str, Tensor]) -> Tensor | None:
-    """The original keeps its anchors twice, in cells and in pixels; agreement proves both."""
+    """Finds the anchors, which the original keeps in cells and in pixels, if the two agree."""
     shape = (len(LEVELS), ANCHORS_PER_LEVEL, 2)
     stored = [
         value.float().reshape(shape)
@@ -56,7 +56,7 @@ def _stored_anchors(state: Mapping[str, Tensor]) -> Tensor | None:
 def _match_layout(
     tensors: dict[str, Tensor], file: Path
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The network that `tensors` belong to, and the tensors under our names."""
+    """Finds the network that `tensors` belong to, and the tensors under our names."""
     values = list(tensors.values()) or [torch.empty(0)]
     stem = tensors.get("model.0.conv.weight", values[0])
     last = tensors.get(f"{HEAD}2.bias", values[-1])
@@ -82,7 +82,7 @@ def _match_layout(
     )
 
 
-def read_pretrained(source: Source) -> Checkpoint:
+def read_pretrained(source: PathOrHubId) -> Checkpoint:
     """Reads a file's tensors under our names, with the configuration of the network they fit."""
     file, stored, saved_config = read_checkpoint(source, "yolo")
     if saved_config:

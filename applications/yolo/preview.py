@@ -1,4 +1,4 @@
-"""Detections on validation images, in TensorBoard."""
+"""Shows detections on validation images, in TensorBoard."""
 
 from __future__ import annotations
 

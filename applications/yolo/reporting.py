@@ -1,4 +1,4 @@
-"""A detector's report: curves of precision and recall, its confusions, and its worst images."""
+"""Writes a detector's report: curves of precision and recall, confusions and the worst images."""
 
 import random
 from argparse import Namespace
@@ -28,7 +28,7 @@ def _drawn(image: Tensor, rows: Iterable[dict[str, Any]], names: Sequence[str]) 
 
 
 def training_batch(into: report.Report, data: DetectionData, names: Sequence[str]) -> None:
-    """The pictures as the network gets them, with their labels."""
+    """Draws the pictures as the network gets them, with their labels."""
     tiles = []
     for row in random.sample(range(len(data)), min(_PICTURES, len(data))):
         image, targets = data[row]
@@ -38,7 +38,7 @@ def training_batch(into: report.Report, data: DetectionData, names: Sequence[str
 
 
 def _pairs(found: Tensor, labelled: Tensor, background: int) -> list[tuple[int, int]]:
-    """The true and the predicted class of each box, matched at an IoU of 0.5, the surest first."""
+    """Pairs each box's true and predicted class, matching the surest first at an IoU of 0.5."""
     overlaps = box_iou(found[:, :4].double(), labelled[:, :4])
     overlaps += (found[:, 5:] == labelled[:, 5]) * (overlaps >= 0.5)  # its own class comes first
     pairs, free = [], torch.ones(len(labelled), dtype=torch.bool)
@@ -67,9 +67,8 @@ def _curves(precision: dict[int, np.ndarray], names: Sequence[str]) -> Any:
         fonts.append(FontProperties(fname=str(font.path)))
     mean = np.mean([each[0] for each in precision.values()], 0)
     axes.plot(recall, mean, "k", linewidth=2, label=f"{mean.mean():.3f} all classes")
-    for text, font_file in zip(
-        figure.legend(loc="outside right upper").get_texts(), fonts, strict=False
-    ):
+    legend = figure.legend(loc="outside right upper")
+    for text, font_file in zip(legend.get_texts(), fonts, strict=False):
         text.set(fontproperties=font_file, parse_math=False)
     return figure
 
@@ -77,7 +76,7 @@ def _curves(precision: dict[int, np.ndarray], names: Sequence[str]) -> Any:
 def score(
     model: YOLOv4P5, args: Namespace, data: DetectionData, into: report.Report | None
 ) -> flags.Results:
-    """Compiles the model again, so save it first."""
+    """Evaluates, and writes any report. It compiles the model again, so save it first."""
     kept: list[Scored] = []
     metric = MeanAveragePrecision(model.iou_threshold, lambda scored: kept.append(scored))
     model.compile(metrics=[metric], **flags.execution_options(args))
@@ -102,26 +101,16 @@ def _describe(into: report.Report, scored: Scored, data: DetectionData, names: l
     into.table("classes", [["number", "class", "boxes", "ap_50", "ap"], *lines])
     if precision:
         into.figure("precision_recall", _curves(precision, names))
-    faults = [
-        (
-            sum(b == none for _, b in pairs),
-            sum(a == none for a, _ in pairs),
-            sum(a != b for a, b in pairs),
-        )
-        for pairs in by_image
-    ]
-    worst = [
-        row for row in sorted(range(len(faults)), key=lambda row: -faults[row][2]) if faults[row][2]
-    ]
-    lines = [[str(data.samples[row].file), *faults[row]] for row in worst[: report.MOST_MISTAKES]]
-    into.table("mistakes", [["image", "missed", "extra", "all_mistakes"], *lines])
-    tiles = [
-        _drawn(
-            data[row][0],
-            ({"box": r[:4], "score": r[4], "label": int(r[5])} for r in sure[row].tolist()),
-            names,
-        )
-        for row in worst[:_PICTURES]
-    ]
+    missed = [sum(found == none for _, found in pairs) for pairs in by_image]
+    extra = [sum(true == none for true, _ in pairs) for pairs in by_image]
+    wrong = [sum(true != found for true, found in pairs) for pairs in by_image]
+    worst = sorted(np.flatnonzero(wrong).tolist(), key=lambda row: -wrong[row])
+    lines = [[str(data.samples[row].file), missed[row], extra[row], wrong[row]] for row in worst]
+    header = ["image", "missed", "extra", "all_mistakes"]
+    into.table("mistakes", [header, *lines[: report.MOST_MISTAKES]])
+    tiles = []
+    for row in worst[:_PICTURES]:
+        boxes = ({"box": r[:4], "score": r[4], "label": int(r[5])} for r in sure[row].tolist())
+        tiles.append(_drawn(data[row][0], boxes, names))
     if tiles:
         into.picture("mistakes", report.grid(tiles))

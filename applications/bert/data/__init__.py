@@ -1,1 +1,1 @@
-"""Texts, questions and corpora: reading them, and making rows of tokens."""
+"""Reads texts, questions and corpora, and makes rows of tokens from them."""

@@ -1,4 +1,4 @@
-"""Batches of rows of about one length, so that little of a batch is padding."""
+"""Makes batches of rows of about one length, so that little of a batch is padding."""
 
 import copy
 import math
@@ -14,6 +14,7 @@ from ipukeras.compiler_core import MOST_SHAPES
 
 # Rows are sorted within pools of this many batches: tight lengths, yet new batches every epoch.
 POOL_BATCHES = 50
+IGNORED = -100  # the target of a position that takes no part in the loss
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def padded(rows: Sequence[np.ndarray], width: int, fill: int) -> torch.Tensor:
 
 
 class TokenRows(torch.utils.data.Dataset):
-    """A data set that `fit` and `evaluate` batch by length."""
+    """`fit` and `evaluate` batch this data set by the lengths of its rows."""
 
     format: RowFormat
     lengths: np.ndarray
@@ -59,7 +60,7 @@ class TokenRows(torch.utils.data.Dataset):
         raise NotImplementedError
 
     def with_few_widths(self) -> Self:
-        """The same rows, padded so that nearly all batches have one of a few widths."""
+        """Returns the same rows, padded so that nearly all batches have one of a few widths."""
         if self.format.pad_to_multiple_of is not None:
             return self
         step = 8 * math.ceil(np.quantile(self.lengths, 0.99) / MOST_SHAPES / 8)
@@ -70,7 +71,7 @@ class TokenRows(torch.utils.data.Dataset):
     def group_rows(
         self, order: np.ndarray, batch_size: int, rng: np.random.Generator
     ) -> list[list[int]]:
-        """`order` in full batches of similar lengths, shuffled, then any rows left over."""
+        """Makes shuffled, full batches of similar lengths, and a last one of any other rows."""
         order = np.asarray(order)
         full = len(order) // batch_size
         batches: list[list[int]] = []

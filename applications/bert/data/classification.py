@@ -1,4 +1,4 @@
-"""Texts and pairs of texts as rows for a classifier."""
+"""Turns texts and pairs of texts into rows for a classifier."""
 
 import warnings
 from collections.abc import Sequence
@@ -25,9 +25,8 @@ class TextRows(TokenRows):
         columns: Any = zip(*texts.texts, strict=True) if pairs else [texts.texts]
         specials = format.tokens.special_count(pairs)
         room = format.max_length - specials
-        whole = list(
-            zip(*(format.tokens.first_ids(column, room) for column in columns), strict=True)
-        )
+        ids = [format.tokens.first_ids(column, room) for column in columns]
+        whole = list(zip(*ids, strict=True))
         if too_long := sum(sum(map(len, segments)) > room for segments in whole):
             warnings.warn(
                 f"{too_long} of {len(whole)} texts are cut short at max_length="
@@ -54,7 +53,7 @@ class TextRows(TokenRows):
 
 
 def _truncated(segments: tuple[np.ndarray, ...], room: int) -> tuple[np.ndarray, ...]:
-    """Of a pair, the longer text is cut first."""
+    """Cuts the texts of a row to `room` tokens. Of a pair, the longer text is cut first."""
     if len(segments) == 1:
         return (segments[0][:room],)
     first, second = segments

@@ -1,6 +1,5 @@
-"""Plain text for pretraining, as documents made of sentences."""
+"""Reads plain text for pretraining, as documents made of sentences."""
 
-import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -20,12 +19,12 @@ class Corpus:
     documents: Sequence[Sequence[str]]
 
     def __len__(self) -> int:
-        """The number of sentences."""
+        """Counts the sentences."""
         return sum(map(len, self.documents))
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Corpus":
-        """Empty lines end documents; line ends and full stops end sentences."""
+        """Splits texts into documents at empty lines, and into sentences at line ends and stops."""
         documents: list[list[str]] = []
         for text in texts:
             documents.append([])
@@ -50,15 +49,19 @@ class Corpus:
         chosen = splits.held_out(keys, fraction, seed=seed, record=record)
         if not any(chosen):
             raise ValueError("Nothing can be held out: the text has only one sentence or passage.")
-        sides: tuple[list[list[str]], list[list[str]]] = ([], [])
-        runs = itertools.groupby(zip(passages, chosen, strict=True), lambda e: (e[0][0], e[1]))
-        for (_, is_held), run in runs:
-            sides[is_held].append([sentence for (_, passage), _ in run for sentence in passage])
-        return Corpus(sides[0]), Corpus(sides[1])
+        # Neighbouring passages of a document stay one document, if they are on the same side.
+        sides: dict[bool, list[list[str]]] = {False: [], True: []}
+        previous = None
+        for (number, passage), is_held in zip(passages, chosen, strict=True):
+            if (number, is_held) != previous:
+                sides[is_held].append([])
+            sides[is_held][-1] += passage
+            previous = number, is_held
+        return Corpus(sides[False]), Corpus(sides[True])
 
 
 def _passages(document: Sequence[str]) -> Iterator[Sequence[str]]:
-    """Their ends follow from the sentences there, so an edit changes no other passage."""
+    """Cuts a document after sentences chosen by their hash, so an edit changes no other passage."""
     start = 0
     for stop, sentence in enumerate(document, 1):
         if stop == len(document) or splits.text_key(sentence) % _PASSAGE_SENTENCES == 0:

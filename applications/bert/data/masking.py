@@ -1,4 +1,4 @@
-"""Plain text as rows for pretraining: pairs of passages, with some tokens hidden."""
+"""Turns plain text into rows for pretraining: pairs of passages, with some tokens hidden."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ipukeras.applications.bert.data.batching import RowFormat, TokenRows, padded
+from ipukeras.applications.bert.data.batching import IGNORED, RowFormat, TokenRows, padded
 from ipukeras.applications.bert.data.corpus import Corpus
 
-IGNORED = -100
 IS_NEXT, IS_RANDOM = 0, 1
-MASKED_SHARE = 0.15
+MASKED_FRACTION = 0.15
 _TRIES_FOR_ANOTHER_DOCUMENT = 10
 
 
 def masked_count(length: int) -> int:
-    return max(1, round(MASKED_SHARE * length))
+    return max(1, round(MASKED_FRACTION * length))
 
 
 class MaskedRows(TokenRows):
@@ -59,7 +58,7 @@ class MaskedRows(TokenRows):
             first = stop
 
     def _run_end(self, first: int, room: int) -> int:
-        """The end of the sentences from `first` that fit `room`, within their document."""
+        """Returns the end of the sentences from `first` that fit `room`, within their document."""
         fitting = np.searchsorted(self._starts, self._starts[first] + room, "right") - 1
         document_end = np.searchsorted(self._documents, self._documents[first], "right")
         return int(max(first + 1, min(fitting, document_end)))
@@ -102,8 +101,8 @@ class MaskedRows(TokenRows):
             if self._documents[other] != self._documents[first]:
                 break
         # Whole sentences, about as long as those they replace, so that the form gives nothing away.
-        stranger = self._passage(other, self._run_end(other, len(sequel)))
-        return [opening, stranger[: self._room - len(opening)]], IS_RANDOM
+        other_passage = self._passage(other, self._run_end(other, len(sequel)))
+        return [opening, other_passage[: self._room - len(opening)]], IS_RANDOM
 
     def collate(self, rows: Sequence[Any]) -> dict[str, torch.Tensor]:
         batch = self.format.stack([row["inputs"] for row in rows])

@@ -1,4 +1,4 @@
-"""A task's examples, from a file, a folder of splits or a list."""
+"""Reads a task's examples, from a file, a folder of splits or a list."""
 
 import os
 from collections.abc import Sequence
@@ -28,12 +28,12 @@ _READERS: dict[str, tuple[type, Any, Sequence[str]]] = {
 
 
 def split_path(folder: Path, task: str, split: str) -> Path | None:
-    """The split's file in `folder`; for pretraining, a subfolder will do."""
+    """Finds the split's file in `folder`; for pretraining, a subfolder will do."""
     return find_split(folder, split, _READERS[task][2], is_corpus=task == "pretraining")
 
 
 def locate(path: str | os.PathLike[str], task: str, split: str | None) -> Path:
-    """What to read. Without a split, a folder stands for its training data."""
+    """Finds the path to read. Without a split, a folder stands for its training data."""
     path = Path(path).expanduser()
     if not path.is_dir():
         if split is not None and path.exists() and not splits_inside(path):
@@ -81,7 +81,7 @@ def read(
 
 
 def read_for_any_task(path: Path, split: str | None, **options: Any) -> Texts | None:
-    """A table's texts, for the task that their labels set. None if the file holds tagged words."""
+    """Reads a table for the task that its labels set. Returns None if it holds tagged words."""
     holds_conll = path.is_dir() and visible_files(path, tagged.CONLL_SUFFIXES)
     file = locate(path, "token-classification" if holds_conll else "classification", split)
     if not options.get("text_columns") and tagged.holds_tags(file, options.get("encoding"), split):

@@ -1,4 +1,4 @@
-"""SQuAD 1.1 and 2.0 files, with their answer offsets checked."""
+"""Reads SQuAD 1.1 and 2.0 files, and checks their answers' offsets."""
 
 import functools
 import os
@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from ipukeras.applications.common import splits
 from ipukeras.applications.common.files import (
-    by_plain_name,
+    by_normalised_name,
     json_values,
-    plain_name,
+    normalised_name,
     read_text,
     whole_characters,
 )
@@ -81,7 +81,7 @@ def read_squad(
     no_answer = False
     for line, value in json_values(path, read_text(path, encoding)):
         if isinstance(value, dict):
-            no_answer |= str(by_plain_name(value).get("version", "")).lstrip("vV")[:1] == "2"
+            no_answer |= str(by_normalised_name(value).get("version", "")).lstrip("vV")[:1] == "2"
         for where, record in _records(value, f"{path}, line {line}", str(path)):
             name = str(len(questions) + 1 if record.get("id") is None else record["id"])
             where = f"{path}, question {name!r}" if "id" in record else where
@@ -110,9 +110,9 @@ def read_squad(
 
 
 def _records(value: Any, where: str, file: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """One flat record a question, with its context and title."""
-    if isinstance(value, dict) and "data" in by_plain_name(value):
-        value = _field(by_plain_name(value), "data", list, file)
+    """Yields one flat record for each question, with its context and title."""
+    if isinstance(value, dict) and "data" in by_normalised_name(value):
+        value = _field(by_normalised_name(value), "data", list, file)
     if isinstance(value, list):
         entries = [(f"{file}, data[{index}]", entry) for index, entry in enumerate(value)]
     else:
@@ -137,7 +137,7 @@ def _records(value: Any, where: str, file: str) -> Iterator[tuple[str, dict[str,
 def _object(value: Any, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{where}: expected a JSON object in SQuAD's layout, not {_kind(value)}.")
-    return by_plain_name(value)
+    return by_normalised_name(value)
 
 
 def _kind(value: Any) -> str:
@@ -146,9 +146,9 @@ def _kind(value: Any) -> str:
 
 
 def _field(record: dict[str, Any], name: str, kind: type, where: str) -> Any:
-    if plain_name(name) not in record:
+    if normalised_name(name) not in record:
         raise ValueError(f"{where}: {name!r} is missing; SQuAD's layout needs it.")
-    value = record[plain_name(name)]
+    value = record[normalised_name(name)]
     if not isinstance(value, kind):
         raise ValueError(f"{where}: {name!r} must be {_kind(kind())}, not {_kind(value)}.")
     return value
@@ -162,7 +162,7 @@ def _answers(record: dict[str, Any], where: str) -> list[Answer]:
     if _is_impossible(record):
         return []
     if isinstance(record.get("answers"), dict):
-        columns = by_plain_name(record["answers"])
+        columns = by_normalised_name(record["answers"])
         texts, starts = (
             value if isinstance(value, list) else [value]
             for value in (columns.get("text"), columns.get("answerstart"))
@@ -188,7 +188,7 @@ def _answers(record: dict[str, Any], where: str) -> list[Answer]:
 
 
 def _located(answer: Answer, context: str, where: str) -> Answer:
-    """The answer as the context has it, without outer spaces."""
+    """Finds the answer as the context has it, without outer spaces."""
     text = answer.text.strip()
     start = answer.start + answer.text.index(text)
     if context.startswith(text, start):
@@ -213,7 +213,7 @@ def _located(answer: Answer, context: str, where: str) -> Answer:
 
 
 def _miscounts(before: str) -> tuple[int, ...]:
-    """The length of `before` as other tools count it: other line ends, UTF-16 units, bytes."""
+    """Measures `before` as other tools do: with other line ends, in UTF-16 units or in bytes."""
     unix = before.replace("\r\n", "\n")
     units = len(before.encode("utf-16-le")) // 2
     return len(before), len(unix), len(unix) + unix.count("\n"), units, len(before.encode())

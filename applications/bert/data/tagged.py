@@ -1,4 +1,4 @@
-"""Sentences with a tag for each word: CoNLL, JSON Lines and Parquet files, and their rows."""
+"""Reads sentences with a tag for each word from CoNLL, JSON Lines and Parquet, and makes rows."""
 
 import os
 import re
@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ipukeras.applications.bert.data.batching import RowFormat, TokenRows, padded
+from ipukeras.applications.bert.data.batching import IGNORED, RowFormat, TokenRows, padded
 from ipukeras.applications.common import splits, tables
 from ipukeras.applications.common.columns import Unlabelled
-from ipukeras.applications.common.files import LINE_END, plain_name, read_text
+from ipukeras.applications.common.files import LINE_END, normalised_name, read_text
 from ipukeras.applications.common.labels import check_spelling
 from ipukeras.compiler_core import listed
 
 CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
 SUFFIXES = (*CONLL_SUFFIXES, ".txt", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
-IGNORED = -100
 _WORD_NAMES = ("tokens", "words")
 _TAG_NAMES = ("nertags", "tags", "labels", "ner", "label")
 _TAGGED_LINE = re.compile(r"\S+(\s+\S+)*\s+(O|[BIESLU]-\S+)")
@@ -27,7 +26,7 @@ _TAGGED_LINE = re.compile(r"\S+(\s+\S+)*\s+(O|[BIESLU]-\S+)")
 
 @dataclass(frozen=True)
 class Sentences:
-    """Lists of words, with a tag for each unless `tags` is None."""
+    """Holds lists of words, with a tag for each unless `tags` is None."""
 
     words: Sequence[Sequence[str]]
     tags: Sequence[Sequence[str]] | None = None
@@ -78,7 +77,7 @@ class Sentences:
 
 
 def words_of(text: str) -> list[str]:
-    """Punctuation stands apart, as it does in tagged corpora."""
+    """Splits a text into words. Punctuation stands apart, as it does in tagged corpora."""
     return re.findall(r"[^\s.,;:!?()\[\]\"]+(?:[.,:]\d+)*|\S", text)
 
 
@@ -97,7 +96,7 @@ def _is_conll(path: Path, text: str) -> bool:
 
 
 def _lined_text(path: Path, encoding: str | None) -> str | None:
-    """None for a table of records."""
+    """Returns the text of a file of lines, or None for a table of records."""
     if path.suffix.lower() == ".parquet":
         return None
     text = read_text(path, encoding)
@@ -105,7 +104,7 @@ def _lined_text(path: Path, encoding: str | None) -> str | None:
 
 
 def _column(names: list[str], choices: Sequence[str]) -> int | None:
-    plain = list(map(plain_name, names))
+    plain = list(map(normalised_name, names))
     return next((plain.index(name) for name in choices if name in plain), None)
 
 
@@ -114,7 +113,7 @@ def holds_tags(path: Path, encoding: str | None, split: str | None) -> bool:
         return _is_conll(path, text)
     rows, has_header = tables.read_rows(path, encoding, split)
     at = _column(rows[0].cells, _WORD_NAMES) if has_header and rows[1:] else None
-    return at is not None and isinstance(getattr(rows[1].cells[at], "value", None), list)
+    return at is not None and isinstance(tables.value_of(rows[1].cells[at]), list)
 
 
 def read_sentences(
@@ -125,7 +124,7 @@ def read_sentences(
     labelled: bool = True,
     label_column: str | None = None,
 ) -> Sentences:
-    """A CoNLL line has the word first and the tag last, or in the column of that number."""
+    """Reads a file. A CoNLL line has the word first, and the tag last or in `label_column`."""
     path = Path(path)
     if (text := _lined_text(path, encoding)) is None:
         found = _from_table(
@@ -172,22 +171,20 @@ def _from_table(
     def lists(choices: Sequence[str], lacking: type[ValueError]) -> list[Any]:
         if (at := _column(names, choices)) is None:
             raise lacking(f"{path} has no column {choices[0]!r}; its columns are {listed(names)}.")
-        values = [getattr(row.cells[at], "value", row.cells[at]) for row in rows]
+        values = [tables.value_of(row.cells[at]) for row in rows]
         for row, value in zip(rows, values, strict=True):
-            if not isinstance(value, list | str) or (
-                labelled and (isinstance(value, str) or None in value)
-            ):
+            is_full_list = isinstance(value, list) and None not in value
+            if not (is_full_list if labelled else isinstance(value, list | str)):
                 raise ValueError(f"{tables.place(path, row.line)}: {names[at]!r} is no full list.")
         return values
 
-    words = lists((*_WORD_NAMES, *([] if labelled else ["text"])), ValueError)
-    tags = lists([plain_name(column)] if column else _TAG_NAMES, Unlabelled) if labelled else None
-    records = [
-        {n: getattr(c, "value", c) for n, c in zip(names, row.cells, strict=True)} for row in rows
-    ]
-    return Sentences(
-        words, tags, [tables.place(path, row.line) for row in rows], None if labelled else records
-    )
+    places = [tables.place(path, row.line) for row in rows]
+    if labelled:
+        words = lists(_WORD_NAMES, ValueError)
+        tags = lists([normalised_name(column)] if column else _TAG_NAMES, Unlabelled)
+        return Sentences(words, tags, places)
+    records = [dict(zip(names, map(tables.value_of, row.cells), strict=True)) for row in rows]
+    return Sentences(lists((*_WORD_NAMES, "text"), ValueError), None, places, records)
 
 
 class TaggedRows(TokenRows):
@@ -208,9 +205,9 @@ class TaggedRows(TokenRows):
         self.pieces: list[tuple[int, list[np.ndarray], list[int]]] = []  # sentence, words and tags
         for row, words in enumerate(sentences.words):
             tags = sentences.tags[row] if sentences.tags else []
-            if strange := [tag for tag in tags if tag not in numbers]:
+            if unknown_tags := [tag for tag in tags if tag not in numbers]:
                 raise ValueError(
-                    f"{sentences.place(row)}: the tag {strange[0]!r} is not among the model's "
+                    f"{sentences.place(row)}: the tag {unknown_tags[0]!r} is not among the model's "
                     f"({listed(classes)}). Correct it, or train with a tag of that name."
                 )
             used = room

@@ -1,4 +1,4 @@
-"""Reading texts from a table: which columns hold them, and what task their labels set."""
+"""Reads texts from a table, and finds which columns hold them and what task their labels set."""
 
 import os
 import re
@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ipukeras.applications.bert.data.texts import Texts, as_number, several
+from ipukeras.applications.bert.data.texts import Texts, as_number, split_labels
 from ipukeras.applications.common import tables
 from ipukeras.applications.common.columns import Table, Unlabelled
-from ipukeras.applications.common.files import LINE_END, plain_name, read_text
+from ipukeras.applications.common.files import LINE_END, normalised_name, read_text
 from ipukeras.applications.common.labels import check_spelling, label_name
-from ipukeras.applications.common.tables import Row, clean_cell, place
+from ipukeras.applications.common.tables import Row, clean_cell, place, value_of
 from ipukeras.compiler_core import listed
 
 SUFFIXES = (*tables.SUFFIXES, ".txt")
@@ -76,23 +76,23 @@ def read_texts(
 def _as_before(
     like: Mapping[str, Any], rows: list[Row], texts: Any, label: Any, header: bool | None
 ) -> tuple[Any, Any, bool | None]:
-    """The columns of `like`, where none are given and this table has them."""
+    """Returns the columns of `like`, where none are given and this table has them."""
     if not like["names"]:
         fits = rows and len(rows[-1].cells) == like["width"] and header is not True
-        if fits and not texts and plain_name(rows[0].cells[like["texts"][0] - 1]) != "text":
+        if fits and not texts and normalised_name(rows[0].cells[like["texts"][0] - 1]) != "text":
             return like["texts"], label or like["label"], False
         return texts, label, header
-    names = {plain_name(cell) for row in rows[:20] for cell in row.cells}
-    if not texts and all(plain_name(str(name)) in names for name in like["texts"]):
+    names = {normalised_name(cell) for row in rows[:20] for cell in row.cells}
+    if not texts and all(normalised_name(str(name)) in names for name in like["texts"]):
         texts = like["texts"]
-    if label is None and plain_name(str(like["label"])) in names:
+    if label is None and normalised_name(str(like["label"])) in names:
         label = like["label"]
     return texts, label, header
 
 
 def _require_like(like: Mapping[str, Any], table: Table, texts: list[int]) -> None:
-    passed_over = set(map(plain_name, like["names"])) - {""}
-    if table.names and any(plain_name(table.names[at]) in passed_over for at in texts):
+    passed_over = set(map(normalised_name, like["names"])) - {""}
+    if table.names and any(normalised_name(table.names[at]) in passed_over for at in texts):
         raise ValueError(
             f"{table.path} lacks {listed(like['texts'])}, which the model was trained on. To read "
             f"{_titles(table, texts)} instead, give --text-columns."
@@ -107,13 +107,12 @@ def _columns(
     table: Table, text_columns: Any, label_column: Any, labelled: bool
 ) -> tuple[list[int], int | None]:
     texts = [table.column(name) for name in text_columns] if text_columns else table.named_texts()
-    label = None
-    if label_column is not None:
-        label = table.column(label_column)
-    elif labelled or not texts:
+    label = None if label_column is None else table.column(label_column)
+    must_find_label = labelled or not texts  # the texts are told from the other columns
+    if label is None and must_find_label:
         label = table.named_label(texts)
     guessed = not texts or (label is None and labelled)
-    if label is None and (labelled or not texts):
+    if label is None and must_find_label:
         label = table.likely_label(texts, required=labelled)
     texts = texts or table.likely_texts(label)
     if label in texts:
@@ -132,19 +131,19 @@ def _columns(
 
 
 def _label(cell: str) -> Any:
-    value = getattr(cell, "value", None)
+    value = value_of(cell)
     return value if isinstance(value, list) else cell
 
 
 def _task_of(table: Table, column: int) -> str:
-    """What the labels ask for. Where they could mean two things, the user must say."""
+    """Returns the task that the labels ask for. Where they could mean two, the user must say."""
     labels = [_label(row.cells[column]) for row in table.rows if row.cells[column]]
     if lists := [label for label in labels if isinstance(label, list)]:
         return "multi-label" if max(map(len, lists)) > 1 else "classification"
-    is_plural = bool(table.names) and plain_name(table.names[column]) in _PLURALS
+    is_plural = bool(table.names) and normalised_name(table.names[column]) in _PLURALS
     names = set(map(label_name, labels))
-    joined = [parts for parts in map(several, set(labels)) if len(parts) > 1]
-    uses = Counter(part for label in set(labels) for part in several(label))
+    joined = [parts for parts in map(split_labels, set(labels)) if len(parts) > 1]
+    uses = Counter(part for label in set(labels) for part in split_labels(label))
     recur = any(all(uses[part] > 1 for part in parts) for parts in joined)
     if recur and is_plural:
         return "multi-label"
@@ -158,7 +157,7 @@ def _task_of(table: Table, column: int) -> str:
         choice = "one class (--task classification) or several labels (--task multi-label)"
     else:
         return "classification"
-    example = next(label for label in labels if len(several(label)) > 1)
+    example = next(label for label in labels if len(split_labels(label)) > 1)
     raise ValueError(f"{table.path}: a label such as {example!r:.60} may be {choice}; say which.")
 
 
@@ -172,7 +171,7 @@ def _faults(table: Table, texts: list[int], label: int | None, task: str | None)
         if task == "multi-label" and not given and not any(map(str.isalnum, cells[texts[0]])):
             faults[at] = "has neither words nor labels"
         for column in (*texts, *([] if label is None else [label])):
-            value = getattr(cells[column], "value", None)
+            value = value_of(cells[column])
             if isinstance(value, dict) or (isinstance(value, list) and column != label):
                 faults[at] = f"{table.title(column)} holds a list or object"
         if is_snli and given == "-":
@@ -183,11 +182,11 @@ def _faults(table: Table, texts: list[int], label: int | None, task: str | None)
 def _extracted(
     table: Table, texts: list[int], label: int | None, task: str | None, skip: bool
 ) -> Texts:
-    """Without labels an empty text is kept, so that predictions have a line for every row."""
-    needed = [] if label is None else texts if task == "multi-label" else [*texts, label]
-    if label is not None and task is None:
-        task = _task_of(table, label)
-        needed = texts if task == "multi-label" else needed
+    """Takes the texts out of a table. Without labels, empty ones stay for their predictions."""
+    needed = []
+    if label is not None:
+        task = task or _task_of(table, label)
+        needed = texts if task == "multi-label" else [*texts, label]
     table.keep_usable(needed, skip, _faults(table, texts, label, task))
 
     def name(at: int) -> str | int:

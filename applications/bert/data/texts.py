@@ -1,4 +1,4 @@
-"""Texts with a class, several labels or a number each."""
+"""Holds texts with a class, several labels or a number each."""
 
 import math
 import re
@@ -16,7 +16,7 @@ Text = str | tuple[str, str]
 
 @dataclass(frozen=True)
 class Texts:
-    """Texts or pairs of texts, with what `task` learns of each unless `labels` is None.
+    """Holds texts or pairs of texts, with what `task` learns of each unless `labels` is None.
 
     `columns` says where in a table they were, and `records` holds that table's whole rows.
     """
@@ -60,7 +60,7 @@ class Texts:
                 raise ValueError(f"{self._place(row)}: the label {label!r:.60} is no number.")
             return value
         if self.task == "multi-label":
-            return tuple(sorted(set(map(label_name, several(label)))))
+            return tuple(sorted(set(map(label_name, split_labels(label)))))
         if isinstance(label, list) and len(label) != 1:
             raise ValueError(
                 f"{self._place(row)}: has {len(label)} labels; for several to a text, give --task "
@@ -69,7 +69,7 @@ class Texts:
         return label_name(label[0] if isinstance(label, list) else label)
 
     def each_label(self) -> list[str]:
-        """Every use of a class."""
+        """Lists every use of a class."""
         if self.task == "multi-label":
             return [name for names in self.labels or () for name in names]
         return [] if self.task == "regression" else list(self.labels or ())
@@ -79,7 +79,7 @@ class Texts:
 
     @property
     def classes(self) -> list[str]:
-        """The distinct labels, sorted; whole numbers by value."""
+        """Lists the distinct labels in order. Whole numbers are ordered by their value."""
         names = set(self.each_label())
         return sorted(names, key=int if all(map(_is_integer, names)) else str)
 
@@ -106,7 +106,7 @@ class Texts:
         )
 
     def class_indices(self, classes: Sequence[str], by_number: bool = True) -> list[Any]:
-        """Each label's place in `classes`: by name, by name in any case, or as a number."""
+        """Finds each label's place in `classes`: by name, by name in any case, or as a number."""
         assert self.labels is not None
         known: dict[str, int] = {}
         if by_number and not any(map(_is_integer, classes)):
@@ -128,7 +128,7 @@ class Texts:
 
 
 def as_number(label: Any) -> float | None:
-    """A decimal comma is allowed."""
+    """Returns a label as a finite number, or None. A decimal comma is allowed."""
     try:
         value = float(
             unicodedata.normalize("NFKC", label).replace(",", ".")
@@ -140,8 +140,8 @@ def as_number(label: Any) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def several(label: Any) -> list[Any]:
-    """A list, or labels between commas, semicolons or bars, with or without a list's brackets."""
+def split_labels(label: Any) -> list[Any]:
+    """Splits a label at commas, semicolons or bars, ignoring a list's brackets. A list stays."""
     if not isinstance(label, str):
         return list(label) if isinstance(label, Iterable) else [label]
     parts = re.split("[,;|]", label.removeprefix("[").removesuffix("]"))

@@ -1,4 +1,4 @@
-"""Text to token ids, and token ids to a model's row, with any checkpoint's special tokens."""
+"""Turns text into token ids, and those into a model's row, with any checkpoint's special tokens."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ class Tokens:
         self.first_start = [entry[0] for entry in self._single].index(0)
 
     def _layout(self, *texts: str) -> list[tuple[int | None, int, int]]:
-        """A row as (segment or None, special token's id, type id), one entry for a segment."""
+        """Describes a row as (segment or None, special token's id, type id) for each part."""
         row = self._backend.encode(*texts)
         layout: list[tuple[int | None, int, int]] = []
         for entry in zip(row.sequence_ids, row.ids, row.type_ids, strict=True):
@@ -47,7 +47,7 @@ class Tokens:
         return len(self._pair) - 2 if pair else len(self._single) - 1
 
     def encode(self, texts: Sequence[str]) -> Iterator[Any]:
-        """Each text's `ids` and character `offsets`, without special tokens."""
+        """Yields each text's `ids` and character `offsets`, without special tokens."""
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             part = list(map(whole_characters, texts[start : start + _TEXTS_AT_ONCE]))
             yield from self._backend.encode_batch(part, add_special_tokens=False)
@@ -56,7 +56,7 @@ class Tokens:
         return [np.array(encoding.ids, np.int32) for encoding in self.encode(texts)]
 
     def first_ids(self, texts: Sequence[str], count: int) -> list[np.ndarray]:
-        """Over `count` ids of each text that has so many. A long one is not tokenized whole."""
+        """Returns over `count` ids of each text that has so many, without tokenizing all of it."""
         characters = _CHARACTERS_PER_TOKEN * (count + _LONGEST_WORD)
         found = self.ids([text[:characters] for text in texts])
         for row, text in enumerate(texts):
@@ -67,11 +67,11 @@ class Tokens:
         return found
 
     def second_start(self, first_length: int) -> int:
-        """Where the second segment of a pair begins in its row."""
+        """Returns where the second segment of a pair begins in its row."""
         return [entry[0] for entry in self._pair].index(1) - 1 + first_length
 
     def row(self, *segments: Ids) -> dict[str, np.ndarray]:
-        """The model's inputs for one segment or a pair, unpadded."""
+        """Returns the model's inputs for one segment or a pair, unpadded."""
         layout = self._pair if len(segments) == 2 else self._single
         parts = [[token] if index is None else segments[index] for index, token, _ in layout]
         ids = np.concatenate(parts).astype(np.int64)

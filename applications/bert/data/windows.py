@@ -1,4 +1,4 @@
-"""Questions as rows: each is the question and one window of its context."""
+"""Turns questions into rows, each of which is the question and one window of its context."""
 
 import hashlib
 import weakref
@@ -30,7 +30,7 @@ class Window(NamedTuple):
 
 
 def window_bounds(length: int, room: int, overlap: int) -> Iterator[tuple[int, int]]:
-    """Windows that cover all `length` tokens, whatever the overlap asked for."""
+    """Yields windows that cover all `length` tokens, whatever the overlap asked for."""
     # A long question can leave less room than the overlap; the window must still move on.
     step = room - overlap if overlap <= room * 3 // 4 else max(room // 4, 1)
     first = 0
@@ -105,7 +105,7 @@ class QuestionRows(TokenRows):
             yield Window(index, first, stop, position, start, end)
 
     def characters(self, row: int, start: int, end: int) -> tuple[int, int]:
-        """Where in the context the row's tokens `start` to `end`, inclusive, stand."""
+        """Returns where in the context the row's tokens `start` to `end`, inclusive, stand."""
         window = self.windows[row]
         context = self.questions[window.question].context
         offsets, shift = self._contexts[context][1], window.first - window.position
@@ -134,7 +134,7 @@ class QuestionRows(TokenRows):
 
 
 def _answer_tokens(question: Question, offsets: np.ndarray) -> tuple[int, int] | None:
-    """The first and last token of the first answer."""
+    """Finds the first and last token of the first answer."""
     if not question.answers:
         return None
     text, start = question.answers[0]

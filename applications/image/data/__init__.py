@@ -1,1 +1,1 @@
-"""Labelled images: finding, reading and preparing them."""
+"""Finds, reads and prepares labelled images."""

@@ -1,4 +1,4 @@
-"""CIFAR-10 and Fashion-MNIST, from the files that their authors publish."""
+"""Reads CIFAR-10 and Fashion-MNIST, from the files that their authors publish."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError, struct.erro
 
 
 class _Archive(Source):
-    """Ten classes, with a training and a test split; the test split also serves as val."""
+    """Has ten classes, with a training and a test split; the test split also serves as val."""
 
     splits = ("train", "test")
     classes: tuple[str, ...]
@@ -63,7 +63,7 @@ class _Archive(Source):
 
 
 class Cifar10(_Archive):
-    """The Python or the binary version, unpacked or not."""
+    """Reads the Python or the binary version, unpacked or not."""
 
     name = "cifar10"
     classes = CIFAR_CLASSES
@@ -144,7 +144,7 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 
 class FashionMnist(_Archive):
-    """The four IDX files, gzipped or not."""
+    """Reads the four IDX files, gzipped or not."""
 
     name = "fashion-mnist"
     classes: tuple[str, ...] = FASHION_CLASSES

@@ -1,4 +1,4 @@
-"""Data sets for `fit`, `evaluate` and `predict`."""
+"""Defines data sets for `fit`, `evaluate` and `predict`."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _SHARED_BYTES_PER_WORKER = 2**27
 
 
 class Images(torch.utils.data.Dataset):
-    """Pictures (files, PIL images or uint8 arrays) as the network's inputs."""
+    """Serves pictures (files, PIL images or uint8 arrays) as the network's inputs."""
 
     def __init__(self, pictures: Any, transform: Transform, num_workers: int | None = None) -> None:
         self.pictures = pictures
@@ -43,7 +43,7 @@ class Images(torch.utils.data.Dataset):
 
     @property
     def num_workers(self) -> int:
-        """The processes that decode the next batches while the model takes its step."""
+        """Counts the processes that decode the next batches while the model takes its step."""
         return _default_workers(len(self)) if self._num_workers is None else self._num_workers
 
     def __len__(self) -> int:
@@ -59,7 +59,7 @@ class Images(torch.utils.data.Dataset):
 
 
 class LabelledImages(Images):
-    """Rows of (image, class index). A mixed batch has class probabilities instead."""
+    """Serves rows of (image, class index). A mixed batch has class probabilities instead."""
 
     collate_by_replica = True  # Rows may be mixed with any others, so each replica decodes its own.
 
@@ -93,7 +93,7 @@ class LabelledImages(Images):
 
 
 class GeneratedImages(torch.utils.data.Dataset):
-    """Meaningless rows, to measure speed without a disk or a decoder.
+    """Serves meaningless rows, to measure speed without a disk or a decoder.
 
     Without `device`, one random image is repeated on the host. With it, every batch is drawn from
     a normal distribution on that device, so that no image is transferred.
@@ -132,7 +132,7 @@ class GeneratedImages(torch.utils.data.Dataset):
 
 
 def _default_workers(rows: int) -> int:
-    """None where they would not earn their start, or could fail."""
+    """Counts the loader processes to start. It is 0 where they would not pay, or could fail."""
     methods = multiprocessing.get_all_start_methods()
     method = multiprocessing.get_start_method(allow_none=True) or methods[0]
     # A process that is not forked runs the user's script again, unless that has a __main__ guard.

@@ -1,4 +1,4 @@
-"""Image folders: one folder per class, directly or under train/, val/ and test/."""
+"""Reads image folders: one folder per class, directly or under train/, val/ and test/."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ipukeras.applications.image.data.sources import (
 
 
 class ImageFiles(Source):
-    """Files by split and class. Where there is no val or test, some of train is held out."""
+    """Lists files by split and class. Where there is no val or test, some of train is held out."""
 
     def __init__(self, location: Path, name: str | None = None) -> None:
         self.location = location
@@ -94,7 +94,7 @@ class ImageFolders(ImageFiles):
 
 
 def _splits_of(folders: list[Path]) -> dict[Path, str | None]:
-    """A name such as seg_train counts where another folder is named like that for another split."""
+    """Names each folder's split. A name such as seg_train counts if another is like seg_test."""
     words = {f: words_of_splits(f) & {"train", "val", "test"} for f in folders}
     by_word = {f: next(iter(found)) for f, found in words.items() if len(found) == 1}
     is_set = "train" in by_word.values() and len(set(by_word.values())) == len(by_word) > 1
@@ -102,7 +102,7 @@ def _splits_of(folders: list[Path]) -> dict[Path, str | None]:
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    """A folder of pictures of trains is a class; a split holds folders."""
+    """Finds each split's folder. It must hold folders: one with pictures of trains is a class."""
     found: dict[str, Path] = {}
     for folder, split in _splits_of([e for e in _visible(root) if e.is_dir()]).items():
         if split and _visible(folder) == [folder / folder.name]:  # as archives unpack
@@ -142,6 +142,6 @@ def _list_classes(folder: Path) -> dict[str, list[Path]]:
 
 
 def _grandchildren(folder: Path) -> list[Path]:
-    """The visible folders two levels below `folder`."""
+    """Lists the visible folders two levels below `folder`."""
     children = [entry for entry in _visible(folder) if entry.is_dir()]
     return [entry for child in children for entry in _visible(child) if entry.is_dir()]

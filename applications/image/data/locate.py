@@ -1,4 +1,4 @@
-"""From what the user calls the data to its source."""
+"""Finds the source of the data that the user names."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _PUBLISHED: dict[str, tuple[type[Cifar10] | type[FashionMnist], str]] = {
 def open_source(
     data: str | os.PathLike[str], data_dir: str | os.PathLike[str] | None = None, **reading: Any
 ) -> Source:
-    """`data` is a path, or a name whose files are in `data_dir`, a usual place, or the network.
+    """Opens a path, or a named data set in `data_dir`, in a usual place or on the network.
 
     `reading` is for `ImageTables`.
     """

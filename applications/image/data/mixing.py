@@ -1,4 +1,4 @@
-"""Mixup and cutmix: images, and their labels in the same proportions."""
+"""Mixes images, and their labels in the same proportions, by mixup and cutmix."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 @dataclasses.dataclass(frozen=True)
 class Mixing:
-    """`cutmix` is the range of the share of an image that stays its own.
+    """`cutmix` is the range of the fraction of an image that stays its own.
 
     Rows are mixed within runs of `group_size`, or of the whole batch.
     """
@@ -42,7 +42,7 @@ class Mixing:
     def __call__(
         self, images: torch.Tensor, labels: torch.Tensor, classes: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Mixed images and class probabilities; or the arguments, if nothing is to be mixed."""
+        """Returns mixed images and class probabilities, or the arguments if mixing is off."""
         if self.fewest_rows == 1:
             return images, labels
         targets = torch.nn.functional.one_hot(labels, classes).to(images)
@@ -54,8 +54,8 @@ class Mixing:
     def _mix(self, images: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self.mixup_alpha:
             beta = torch.distributions.Beta(float(self.mixup_alpha), float(self.mixup_alpha))
-            share = beta.sample((len(images),)).to(images)
-            own = torch.maximum(share, 1 - share)
+            fraction = beta.sample((len(images),)).to(images)
+            own = torch.maximum(fraction, 1 - fraction)
             images = torch.lerp(images.roll(1, 0), images, own.view(-1, 1, 1, 1))
             targets = torch.lerp(targets.roll(1, 0), targets, own.view(-1, 1))
         if self.uses_cutmix:
@@ -68,7 +68,7 @@ class Mixing:
         return images, targets
 
 
-def _random_span(length: int, share: float) -> slice:
-    size = round(length * share)
+def _random_span(length: int, fraction: float) -> slice:
+    size = round(length * fraction)
     start = int(torch.randint(length - size + 1, ()))
     return slice(start, start + size)

@@ -1,4 +1,4 @@
-"""From a picture to the network's input, with or without augmentation."""
+"""Turns a picture into the network's input, with or without augmentation."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 
 @dataclasses.dataclass(frozen=True)
 class Transform:
-    """From an RGB picture to a float tensor of shape (3, image_size, image_size)."""
+    """Turns an RGB picture into a float tensor of shape (3, image_size, image_size)."""
 
     steps: Callable[[Image.Image], torch.Tensor]
     image_size: int
@@ -34,7 +34,7 @@ class Transform:
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """Scale the shorter side to `image_size / crop_fraction`, crop the centre, normalise.
+    """Scales the shorter side to `image_size / crop_fraction`, crops the centre and normalises.
 
     With `warp`, both sides are scaled to that length. With `floor_crop`, an odd margin always
     leaves the smaller part on the left and at the top.
@@ -77,10 +77,9 @@ class Preprocessing:
             # The margin keeps 224 / (224 / 232) from rounding down to 231.
             shorter_side = int(size / self.crop_fraction + 1e-6)
             resize = transforms.Resize([shorter_side] * (2 if self.warp else 1), method)
-            crop = (
-                functools.partial(_centre, size) if self.floor_crop else transforms.CenterCrop(size)
-            )
-            steps = [*([] if self.warp else [_trim]), resize, crop]
+            steps = [resize] if self.warp else [_trim, resize]
+            floor_crop = functools.partial(_centre, size)
+            steps.append(floor_crop if self.floor_crop else transforms.CenterCrop(size))
         if augmentation == "shift":
             steps.append(transforms.RandomCrop(size, max(size // 16, 1), padding_mode="edge"))
         if augmentation != "none":
@@ -107,7 +106,7 @@ def _trim(image: Image.Image) -> Image.Image:
 
 
 def as_transformers_does(recipe: dict[str, Any]) -> Preprocessing:
-    """The processor's class fills in the settings that the file leaves out."""
+    """Follows a preprocessor_config.json. Its class fills in the settings that it leaves out."""
     import transformers
 
     name = recipe.get("image_processor_type") or recipe.get("feature_extractor_type") or "ConvNext"
@@ -130,12 +129,9 @@ def as_transformers_does(recipe: dict[str, Any]) -> Preprocessing:
     if getattr(processor, "do_center_crop", False):
         cropped = side(processor.crop_size)[0]
         size, fraction = cropped, fraction * cropped / size
-    normalises = processor.do_normalize
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
     scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
-    mean, std = (
-        tuple(np.broadcast_to(values if normalises else neutral, 3) / scale)
-        for values, neutral in ((processor.image_mean, 0), (processor.image_std, 1))
-    )
+    mean, std = np.broadcast_to(mean, 3) / scale, np.broadcast_to(std, 3) / scale
     return Preprocessing(size, fraction, _PIL_FILTERS[processor.resample], mean, std, warp, True)
 
 

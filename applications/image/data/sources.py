@@ -1,4 +1,4 @@
-"""Labelled pictures, wherever they are kept."""
+"""Defines a source of labelled pictures, wherever they are kept."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ipukeras.applications.common import splits
 
 @dataclasses.dataclass
 class Split:
-    """Files, or an array of shape (rows, height, width[, 3]), and the name of each row's class."""
+    """Holds files, or an array of shape (rows, height, width[, 3]), and each row's class name."""
 
     pictures: Sequence[Path] | np.ndarray
     labels: list[str]
@@ -28,7 +28,7 @@ class Holdout:
 
 
 class Source:
-    """A data set with named splits. Nothing is decoded until a split is asked for."""
+    """Stands for a data set with named splits. Nothing is decoded until a split is asked for."""
 
     name: str
     """As it appears in the names of checkpoints."""
@@ -37,11 +37,11 @@ class Source:
     """Those of train, val and test that it has of its own."""
 
     def class_names(self) -> list[str]:
-        """The training classes, in the order of the network's outputs."""
+        """Lists the training classes, in the order of the network's outputs."""
         raise NotImplementedError
 
     def read(self, split: str, holdout: Holdout) -> Split:
-        """`split` is train, val, test or all; `holdout` applies if there is no val or test."""
+        """Reads train, val, test or all. `holdout` applies if there is no val or test."""
         raise NotImplementedError
 
     @property
@@ -50,17 +50,17 @@ class Source:
 
 
 def split_named(name: str) -> str | None:
-    """train, val or test."""
+    """Returns train, val or test if `name` stands for one of them."""
     return None if (split := splits.split_named(name)) == "trainval" else split
 
 
 def split_part(split: str) -> str:
-    """train, val, test or all, from any of their spellings."""
+    """Returns train, val, test or all, from any of their spellings."""
     if part := "all" if split == "all" else split_named(split):
         return part
     raise ValueError(f"split={split!r} is not known; choose train, val, test or all.")
 
 
 def clean_name(name: str) -> str:
-    """One spelling of a name that macOS and other systems store differently."""
+    """Returns one spelling of a name that macOS and other systems store differently."""
     return unicodedata.normalize("NFC", name)

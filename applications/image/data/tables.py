@@ -1,4 +1,4 @@
-"""Images that a table names: train.csv, with a column of files and one of labels."""
+"""Reads images that a table names: train.csv, with a column of files and one of labels."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ROWS_TRIED = 20
 
 
 def tables_in(folder: Path) -> dict[str, Path]:
-    """By split. A labels.csv or metadata.csv counts as the training table."""
+    """Finds each split's table. A labels.csv or metadata.csv counts as the training table."""
     found = {name: find_split(folder, name, _SUFFIXES, False) for name in ("train", "val", "test")}
     others = [
         f for f in visible_files(folder, _SUFFIXES) if f.stem.lower() in ("labels", "metadata")
@@ -47,7 +47,7 @@ class ImageTables(ImageFiles):
 
     @functools.cached_property
     def splits(self) -> tuple[str, ...]:  # type: ignore[override]
-        """A test table without labels is only for `predict`."""
+        """Names the labelled splits. A test table without labels is only for `predict`."""
         found = []
         for name in self.files:
             try:
@@ -65,9 +65,8 @@ class ImageTables(ImageFiles):
         find = ImageFinder(self._images, file, named)
 
         def count(column: int) -> int:
-            return sum(
-                _found(find, row.cells[column])[0] is not None for row in table.rows[:_ROWS_TRIED]
-            )
+            cells = (row.cells[column] for row in table.rows[:_ROWS_TRIED])
+            return sum(not _fault(find, cell) for cell in cells)
 
         column = max(range(table.width), key=count)
         if not count(column):
@@ -81,13 +80,13 @@ class ImageTables(ImageFiles):
             return False
 
     def _usable(self, table: Table, needed: list[int], find: ImageFinder) -> list[Path]:
-        found = [_found(find, row.cells[needed[0]]) for row in table.rows]
-        faults = {at: fault for at, (_, fault) in enumerate(found) if fault}
+        cells = enumerate(row.cells[needed[0]] for row in table.rows)
+        faults = {at: fault for at, cell in cells if (fault := _fault(find, cell))}
         table.keep_usable(needed, self._skip, faults)
         return [find(row.cells[needed[0]]) for row in table.rows]
 
     def listed(self, split: str) -> tuple[list[Path], list[dict[str, Any]]]:
-        """The table's images in its order, and its rows."""
+        """Returns the table's images in its order, and its rows."""
         table, column, find = self._opened(split)
         return self._usable(table, [column], find), list(map(table.record, table.rows))
 
@@ -97,12 +96,10 @@ class ImageTables(ImageFiles):
             lacks_column = self.label_column and self.label_column not in table.names
             if split == "test" and table.names and lacks_column:
                 raise Unlabelled(f"{table.path} has no column {self.label_column!r}.")
-            label = (
-                table.column(self.label_column)
-                if self.label_column
-                else table.named_label([column])
-            )
-            label = table.likely_label([column], True) if label is None else label
+            if self.label_column:
+                label: int | None = table.column(self.label_column)
+            elif (label := table.named_label([column])) is None:
+                label = table.likely_label([column], required=True)
             assert label is not None
             if split == "train" and table.names:
                 self.label_column = table.names[label] or self.label_column
@@ -123,8 +120,9 @@ class NoImagesNamed(ValueError):
     pass
 
 
-def _found(find: ImageFinder, written: str) -> tuple[Path | None, str]:
+def _fault(find: ImageFinder, written: str) -> str | None:
     try:
-        return find(written), ""
+        find(written)
     except ValueError as error:
-        return None, str(error)
+        return str(error)
+    return None

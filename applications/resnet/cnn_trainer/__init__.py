@@ -1,1 +1,1 @@
-"""What stands for Graphcore's CNN trainer: a checkpoint per epoch, and the actions on those."""
+"""Stands in for Graphcore's CNN trainer, with a checkpoint per epoch and the actions on those."""

@@ -1,4 +1,4 @@
-"""These are `ipukeras resnet train` and `evaluate`, and the actions on the epochs' checkpoints."""
+"""Carries out `ipukeras resnet train` and `evaluate`, and the actions on epochs' checkpoints."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from ipukeras.applications.common import flags, runs
 from ipukeras.applications.common.report import Report
-from ipukeras.applications.image import actions as scoring
+from ipukeras.applications.image import actions as image_actions
 from ipukeras.applications.image.data.sources import Source, split_part
 from ipukeras.applications.resnet import recipe
 from ipukeras.applications.resnet.cnn_trainer import checkpoints
@@ -20,20 +20,20 @@ _EXPONENTIAL_DECAY = 0.99
 
 
 def train(args: argparse.Namespace) -> flags.Results:
-    recipe.settle(args)
-    source = scoring.source_of(args)
+    recipe.fill_defaults(args)
+    source = image_actions.source_of(args)
     model = recipe.new_model(args, source)
-    scoring.resume_split(model, args)
+    image_actions.resume_split(model, args)
     return _Run(model, args, source).train()
 
 
 def trained_model(args: argparse.Namespace) -> ResNet:
-    weights = scoring.weights_of(args)
+    weights = image_actions.weights_of(args)
     return ResNet(recipe.depth_of(args), weights=weights, image_size=args.image_size)
 
 
 def evaluate(args: argparse.Namespace) -> flags.Results:
-    scores = scoring.evaluate(args)
+    scores = image_actions.evaluate(args)
     _print_test_accuracy(scores)
     return scores
 
@@ -43,7 +43,7 @@ def restore(args: argparse.Namespace) -> flags.Results:
     archive = checkpoints.read(file)
     stored = checkpoints.stored_arguments(archive, file, args)
     model = ResNet.from_config(archive["application"]["config"])
-    run = _Run(model, stored, scoring.source_of(stored), checkpoints.stem_of(file))
+    run = _Run(model, stored, image_actions.source_of(stored), checkpoints.stem_of(file))
     checkpoints.restore(model, archive, file)
     # The last epoch's checkpoint leaves nothing to train.
     earlier = {"loss": archive["loss"], "accuracy": archive["train_accuracy"] / 100}
@@ -60,7 +60,7 @@ def validate(args: argparse.Namespace) -> flags.Results:
         model = ResNet.from_config(archive["application"]["config"])
         model.load_weights(file)
         model.compile(**flags.execution_options(stored))
-        data = scoring.load_split(model, stored, scoring.source_of(stored), "val")
+        data = image_actions.load_split(model, stored, image_actions.source_of(stored), "val")
         each[str(file)] = _score_and_print(model, data, stored, file)
         results = each[str(file)] | {"images": len(data), "checkpoint": file}
     return results | {"checkpoints": each}
@@ -73,7 +73,7 @@ def weight_avg(args: argparse.Namespace) -> flags.Results:
 
 
 class _Run:
-    """A compiled model with its data. `stem` is the MODEL_DATA of its checkpoints' names."""
+    """Holds a compiled model with its data. `stem` is the MODEL_DATA of its checkpoints' names."""
 
     def __init__(
         self,
@@ -91,9 +91,7 @@ class _Run:
         self.averages = args.weight_avg_strategy != "none"
         written = args.checkpoint_output_dir
         self.folder: Path | None = args.checkpoint_input_dir or written
-        self.reads_own = bool(
-            self.folder and written and self.folder.resolve() == written.resolve()
-        )
+        self.reads_own = written and self.folder and self.folder.resolve() == written.resolve()
 
     def train(self, initial_epoch: int = 0, earlier: flags.Results | None = None) -> flags.Results:
         model, args, validation = self.model, self.args, self.validation
@@ -101,7 +99,7 @@ class _Run:
         if validation and (frequency := _VALIDATION_FREQUENCY.get(args.validation_mode)):
             options |= {"validation_data": validation, "validation_freq": frequency}
         callbacks = self._callbacks()
-        options |= scoring.announce(model, args, self.source, self.data, validation)
+        options |= image_actions.describe_data(model, args, self.source, self.data, validation)
         options["used"] |= self.used
         if self.source and not args.checkpoint_output_dir:
             runs.ensure_output(args)
@@ -114,7 +112,7 @@ class _Run:
         logs |= self._use_checkpoints()
         report = Report.of_training(args, model.history) if args.output else None
         if validation and (report or "val_accuracy" not in logs):
-            scores = scoring.score(model, validation, args, report)
+            scores = image_actions.score(model, validation, args, report)
             logs = {f"val_{key}": value for key, value in scores.items()} | logs
         # Scripts read the last line of each kind, so these follow all progress lines.
         runs.say(f"Train accuracy: {logs['accuracy'] * 100:.2f} %")
@@ -141,9 +139,8 @@ class _Run:
         scores_each = bool(self.validation and args.checkpoint_input_dir)
         if not (self.folder and (scores_each or self.averages)):
             return {}
-        files = checkpoints.find(
-            self.folder, run=(self.stem, self.epochs) if self.reads_own else None
-        )
+        run = (self.stem, self.epochs) if self.reads_own else None
+        files = checkpoints.find(self.folder, run=run)
         results: flags.Results = {}
         if scores_each:
             scored = ResNet.from_config(model.config)  # so that `model` keeps its weights
@@ -163,7 +160,7 @@ class _Run:
 
 
 def _validation_data(model: ResNet, args: argparse.Namespace, source: Source | None) -> Any:
-    """Also settles `--validation-mode`, whose default depends on the data."""
+    """Loads the validation data, and fills in `--validation-mode`, whose default follows them."""
     if args.validation_mode is None:
         args.validation_mode = "each" if source else "after"
         if args.split and split_part(args.split) != "train":
@@ -173,12 +170,12 @@ def _validation_data(model: ResNet, args: argparse.Namespace, source: Source | N
             args.validation_mode = "none"
     if args.validation_mode == "none":
         return None
-    return scoring.load_split(model, args, source, "val")
+    return image_actions.load_split(model, args, source, "val")
 
 
 def _score_and_print(model: ResNet, data: Any, args: argparse.Namespace, file: Path) -> Any:
     runs.say(f"Checkpoint {file}")
-    scores = scoring.score(model, data, args)
+    scores = image_actions.score(model, data, args)
     _print_test_accuracy(scores)
     return scores
 
@@ -194,4 +191,5 @@ def _decay(args: argparse.Namespace) -> float | None:
 
 
 def _average(files: list[Path], folder: Path, args: argparse.Namespace) -> Path:
-    return checkpoints.average(files[-(args.weight_avg_n or 0) :], folder, _decay(args))
+    last = files[-args.weight_avg_n :] if args.weight_avg_n else files
+    return checkpoints.average(last, folder, _decay(args))

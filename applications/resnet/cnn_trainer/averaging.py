@@ -1,4 +1,4 @@
-"""The CNN trainer's weight averaging, for a run that keeps no checkpoints to average."""
+"""Averages weights as the CNN trainer does, in a run that keeps no checkpoints to average."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The CNN trainer's checkpoints: one `save` archive per epoch, named MODEL_DATA_EPOCH.pt."""
+"""Keeps the CNN trainer's checkpoints: a `save` archive per epoch, named MODEL_DATA_EPOCH.pt."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _FREE = (
 
 
 class EpochCheckpoints(BuiltinCallback):
-    """`data` is where the data are, in a form that holds from any working folder."""
+    """Saves each epoch. `data` is the data's place, in a form that holds from any folder."""
 
     def __init__(self, args: argparse.Namespace, data: str, stem: str) -> None:
         self.folder: Path = args.checkpoint_output_dir
@@ -71,27 +71,26 @@ class EpochCheckpoints(BuiltinCallback):
 
 
 def stem_of(file: Path) -> str | None:
-    """The MODEL_DATA of a checkpoint's name."""
+    """Returns the MODEL_DATA of a checkpoint's name."""
     name = _NAME.fullmatch(file.name)
     return name["stem"] if name else None
 
 
 def _listed(folder: Path) -> list[tuple[re.Match[str], Path]]:
-    """By epoch, with an average after its last epoch."""
+    """Lists the checkpoints by epoch, with an average after its last epoch."""
     files = (file for file in folder.iterdir() if not is_hidden(file))
     named = [(name, file) for file in files if (name := _NAME.fullmatch(file.name))]
     return sorted(named, key=lambda pair: (int(pair[0]["epoch"]), bool(pair[0]["averaged"])))
 
 
 def find(folder: Path, *, averaged: bool = False, run: tuple[str, int] | None = None) -> list[Path]:
-    """One run's checkpoints, oldest first. `run` picks them by MODEL_DATA and last epoch."""
+    """Lists one run's checkpoints, oldest first. `run` picks them by MODEL_DATA and last epoch."""
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is no folder; give a --checkpoint-output-dir.")
     found = [pair for pair in _listed(folder) if averaged or not pair[0]["averaged"]]
     if run:
-        found = [
-            (n, file) for n, file in found if n["stem"] == run[0] and int(n["epoch"]) <= run[1]
-        ]
+        stem, last_epoch = run
+        found = [(n, f) for n, f in found if n["stem"] == stem and int(n["epoch"]) <= last_epoch]
     if not found:
         raise FileNotFoundError(f"{folder} has no checkpoint named like resnet18_cifar10_1.pt.")
     if len(stems := sorted({name["stem"] for name, _ in found})) > 1:
@@ -115,7 +114,7 @@ def read(file: Path) -> Archive:
 
 
 def stored_arguments(archive: Archive, file: Path, given: argparse.Namespace) -> argparse.Namespace:
-    """The flags of the run that wrote `file`. Those that it predates have their defaults."""
+    """Returns the flags of the run that wrote `file`. Any newer flags have their defaults."""
     stored = archive["args"]
     args = build_parser("resnet").parse_args(["resnet", "train", "--data", "stored"])
     vars(args).update(stored, verbose=given.verbose, data=given.data or stored["data"])
@@ -147,8 +146,8 @@ def average(files: Sequence[Path], folder: Path, decay: float | None) -> Path:
         values = {key: state[key].double() for key in state if not key.endswith(_STATISTICS)}
         if total and _shapes(total) != _shapes(values):
             raise ValueError(f"{file} holds another network than {files[0]}.")
-        share = 1 / count if decay is None else 1 - decay
-        total = {key: total[key].lerp(values[key], share) for key in total} or values
+        fraction = 1 / count if decay is None else 1 - decay
+        total = {key: total[key].lerp(values[key], fraction) for key in total} if total else values
     state.update({key: value.to(state[key].dtype) for key, value in total.items()})
     result = folder / f"{files[-1].stem}_averaged.pt"
     formats.write_archive(result, archive)

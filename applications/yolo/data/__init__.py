@@ -1,1 +1,1 @@
-"""Images with boxes: finding, reading and augmenting them."""
+"""Finds, reads and augments images with boxes."""

@@ -1,4 +1,4 @@
-"""Putting pictures and their boxes on the network's square: letterboxing and random changes."""
+"""Puts pictures and their boxes on the network's square, with or without random changes."""
 
 import math
 import random
@@ -12,17 +12,17 @@ from PIL import Image
 GREY = (114, 114, 114)
 MOSAIC_TILES = 4
 # A box that cropping leaves smaller than this no longer shows its object.
-LEAST_VISIBLE_SHARE = 0.2
+LEAST_VISIBLE_FRACTION = 0.2
 LEAST_SIDE_PIXELS = 2
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """How training pictures are varied. Each value is from 0 (off) to 1.
+    """Says how training pictures are varied. Each value is from 0 (off) to 1.
 
     `mosaic`, `flip` and `vertical_flip` are probabilities. `scale`, `saturation` and `brightness`
-    are the largest relative changes, `translate` is the largest shift as a share of the image's
-    side, and `hue` the largest turn as a share of the colour circle.
+    are the largest relative changes, `translate` is the largest shift as a fraction of the image's
+    side, and `hue` the largest turn as a fraction of the colour circle.
     """
 
     mosaic: float = 0.5
@@ -47,7 +47,7 @@ class Scene(NamedTuple):
 
 
 def letterbox_frame(width: int, height: int, side: int) -> tuple[int, int, int, int]:
-    """Where a picture lies (x1, y1, x2, y2) when scaled to fit a square, and centred on it."""
+    """Returns where a picture lies (x1, y1, x2, y2), when it is scaled and centred on a square."""
     width, height = (max(1, round(n * side / max(width, height))) for n in (width, height))
     left, top = (side - width) // 2, (side - height) // 2
     return left, top, left + width, top + height
@@ -63,7 +63,7 @@ def letterbox(picture: Image.Image, side: int) -> Image.Image:
 
 
 def move_boxes(boxes: np.ndarray, source: Sequence[float], target: Sequence[float]) -> np.ndarray:
-    """Boxes (N, 4) under the shift and scaling that takes rectangle `source` to `target`."""
+    """Moves boxes (N, 4) by the shift and scaling that takes rectangle `source` to `target`."""
     old, new = (np.asarray(corners, np.float64).reshape(2, 2) for corners in (source, target))
     moved = (boxes.reshape(-1, 2, 2) - old[0]) * ((new[1] - new[0]) / (old[1] - old[0])) + new[0]
     return moved.reshape(-1, 4)
@@ -93,7 +93,7 @@ def paste(square: Image.Image, scene: Scene, left: int, top: int) -> tuple[np.nd
     whole = scene.boxes + [left, top] * 2
     boxes = whole.clip(0, square.width)
     sizes, whole_sizes = boxes[:, 2:] - boxes[:, :2], whole[:, 2:] - whole[:, :2]
-    visible = sizes.prod(1) >= LEAST_VISIBLE_SHARE * whole_sizes.prod(1)
+    visible = sizes.prod(1) >= LEAST_VISIBLE_FRACTION * whole_sizes.prod(1)
     visible &= (sizes >= np.minimum(LEAST_SIDE_PIXELS, whole_sizes)).all(1)
     return boxes[visible], scene.labels[visible]
 
@@ -109,7 +109,7 @@ def jitter_colour(picture: Image.Image, options: Augmentation) -> Image.Image:
 
 
 def augment(scenes: Sequence[Scene], side: int, options: Augmentation) -> Scene:
-    """One scene near the middle of a square, or a mosaic of four that meet at a random point."""
+    """Puts one scene near the middle of a square, or four that meet at a random point."""
     scenes = [flip_and_scale(scene, options) for scene in scenes]
     sizes = [scene.picture.size for scene in scenes]
     if len(scenes) == 1:

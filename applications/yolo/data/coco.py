@@ -1,4 +1,4 @@
-"""COCO: one JSON file per split, with boxes of `[x, y, width, height]` in pixels."""
+"""Reads COCO: one JSON file per split, with boxes of `[x, y, width, height]` in pixels."""
 
 import json
 import re
@@ -14,8 +14,8 @@ from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.folders import LABEL_FOLDERS, Folders
 from ipukeras.applications.yolo.data.labels import (
     UNSPLIT,
+    Annotations,
     Box,
-    LabelledImages,
     Problems,
     Source,
     clean_name,
@@ -44,7 +44,7 @@ def read_tables(file: Path) -> dict[str, list[dict[str, Any]]]:
 
 
 def identifier(row: dict[str, Any], key: str) -> int | str:
-    """An id in one spelling, whether it was written as 3, 3.0 or "3"."""
+    """Returns an id in one spelling, whether it was written as 3, 3.0 or "3"."""
     value = row.get(key)
     if isinstance(value, str):
         return int(value) if re.fullmatch(r"0|-?[1-9]\d{0,30}", value) else value
@@ -56,7 +56,7 @@ def identifier(row: dict[str, Any], key: str) -> int | str:
 
 
 def by_id(file: Path, key: str, rows: list[dict[str, Any]]) -> dict[int | str, dict[str, Any]]:
-    """In the order of their ids, which is the order in which the scorer breaks ties."""
+    """Indexes rows by id, in the order of the ids, which is how the scorer breaks ties."""
     found = {}
     for index, row in enumerate(rows):
         try:
@@ -69,7 +69,7 @@ def by_id(file: Path, key: str, rows: list[dict[str, Any]]) -> dict[int | str, d
 
 
 def class_names(categories: dict[int | str, dict[str, Any]]) -> list[str]:
-    """A category without a name goes by its id, and equal names are told apart by theirs."""
+    """Names the categories. An id stands in for a missing name, and tells equal ones apart."""
     written = {key: row.get("name") for key, row in categories.items()}
     names = {
         key: ("" if name is None else clean_name(str(name))) or str(key)
@@ -91,7 +91,7 @@ def read_box(place: str, row: dict[str, Any], labels: dict[int | str, int]) -> B
     return Box(place, (x, y, x + width, y + height), labels[category], crowd)
 
 
-def read_split(file: Path, images: list[Path], problems: Problems) -> LabelledImages:
+def read_split(file: Path, images: list[Path], problems: Problems) -> Annotations:
     tables = read_tables(file)
     categories = by_id(file, "categories", tables["categories"])
     # Roboflow lists the parent of all classes as one more, which has no boxes.
@@ -128,7 +128,7 @@ def read_split(file: Path, images: list[Path], problems: Problems) -> LabelledIm
                 )
             )
     category_ids = [row["id"] for row in categories.values()]
-    return LabelledImages(samples, class_names(categories), len(categories), category_ids)
+    return Annotations(samples, class_names(categories), len(categories), category_ids)
 
 
 def split_of(file: Path) -> str:

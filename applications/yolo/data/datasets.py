@@ -1,4 +1,4 @@
-"""The data set that `fit` and `evaluate` read."""
+"""Defines the data set that `fit` and `evaluate` read."""
 
 import random
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from ipukeras.applications.yolo.data.augmentation import (
     letterbox_frame,
     move_boxes,
 )
-from ipukeras.applications.yolo.data.labels import LabelledImages, Sample, clean_name, some_of
+from ipukeras.applications.yolo.data.labels import Annotations, Sample, clean_name, some_of
 
 CACHE_BYTES = 512 * 2**20
 
@@ -31,14 +31,14 @@ def as_tensor(picture: Image.Image) -> Tensor:
 
 
 def read_shrunk(file: Path, size: tuple[int, int], side: int) -> Image.Image:
-    """The picture of upright `size` at the scale of the square, without decoding all of a photo."""
+    """Reads a picture of upright `size` at the square's scale, without decoding all of it."""
     left, top, right, bottom = letterbox_frame(*size, side)
-    picture = read_image(file, enough=2 * side)
+    picture = read_image(file, min_side=2 * side)
     return picture.resize((right - left, bottom - top), Image.Resampling.BILINEAR)
 
 
-def relabel(found: LabelledImages, names: Sequence[str] | None, count: int) -> list[Sample]:
-    """The samples with a model's class numbers: by name, where both sides have names."""
+def relabel(found: Annotations, names: Sequence[str] | None, count: int) -> list[Sample]:
+    """Returns the samples with a model's class numbers: by name, where both sides have names."""
     used = np.unique(np.concatenate([sample.labels for sample in found.samples])).tolist()
     if names is None or found.class_names is None:
         if used and used[-1] >= count:
@@ -51,16 +51,16 @@ def relabel(found: LabelledImages, names: Sequence[str] | None, count: int) -> l
     new = np.array([known.get(name, -1) for name in found.class_names], np.int64)
     if unknown := [label for label in used if new[label] < 0]:
         example = next(sample.file for sample in found.samples if unknown[0] in sample.labels)
-        strangers = some_of([found.class_names[label] for label in unknown])
+        shown = some_of([found.class_names[label] for label in unknown])
         raise ValueError(
-            f"The model does not know the classes {strangers} (first in the labels of {example}); "
+            f"The model does not know the classes {shown} (first in the labels of {example}); "
             f"it knows {some_of(names)}. Correct the labels, or train on these classes."
         )
     return [replace(sample, labels=new[sample.labels]) for sample in found.samples]
 
 
 class DetectionData(Dataset):
-    """Rows of a uint8 image (3, side, side) and its targets, all of one shape.
+    """Serves rows of a uint8 image (3, side, side) and its targets, all of one shape.
 
     The targets are "boxes" (M, 4) in the square's pixels, "labels" (M,) with -1 as padding,
     "crowd" and "difficult" (M,), and "frame" (4,), the part of the square that the picture covers.
@@ -96,16 +96,13 @@ class DetectionData(Dataset):
         if self.augmentation:
             is_mosaic = random.random() < self.augmentation.mosaic
             indices = self._mosaic_with(index) if is_mosaic else [index]
-            picture, boxes, labels = augment(
-                list(map(self._scene, indices)), side, self.augmentation
-            )
+            scenes = list(map(self._scene, indices))
+            picture, boxes, labels = augment(scenes, side, self.augmentation)
             crowd, frame = np.zeros(len(labels), bool), (0, 0, side, side)
             difficult = crowd
         else:
-            picture, frame = (
-                letterbox(self._picture(index), side),
-                letterbox_frame(*sample.size, side),
-            )
+            picture = letterbox(self._picture(index), side)
+            frame = letterbox_frame(*sample.size, side)
             boxes = move_boxes(sample.boxes, (0, 0, *sample.size), frame)
             labels, crowd, difficult = sample.labels, sample.crowd, sample.crowd & sample.difficult
         padding = (0, self.max_boxes - len(labels))
@@ -118,7 +115,7 @@ class DetectionData(Dataset):
         }
 
     def box_sizes(self) -> Tensor:
-        """The width and height (N, 2) of every box to learn, on the network's square."""
+        """Returns the width and height (N, 2) of every box to learn, on the network's square."""
         sizes = [
             (sample.boxes[:, 2:] - sample.boxes[:, :2])[~sample.crowd] / max(sample.size)
             for sample in self.samples

@@ -1,4 +1,4 @@
-"""Finding a data set's files, whatever their case, and pairing images with label files."""
+"""Finds a data set's files, whatever their case, and pairs images with label files."""
 
 import itertools
 import os
@@ -23,7 +23,7 @@ def read_label_text(
 
 
 def lines_of(file: Path, most: int | None = None) -> list[tuple[int, str]]:
-    """The lines that are neither blank nor comments, stripped, with their numbers."""
+    """Returns the lines that are neither blank nor comments, stripped, with their numbers."""
     lines = enumerate((line.strip() for line in read_label_text(file).splitlines()), 1)
     filled = ((number, line) for number, line in lines if line and not line.startswith("#"))
     found = list(itertools.islice(filled, most and most + 1))
@@ -47,7 +47,7 @@ class Folders:
         return self._listings[folder]
 
     def child(self, folder: Path, *names: str) -> Path | None:
-        """The first of `names` in `folder`; its case matters only where two names differ by it."""
+        """Finds the first of `names` in `folder`. Case matters only to tell two names apart."""
         if folder not in self._by_name:
             entries = self.entries(folder)
             self._by_name[folder] = {entry.name.lower(): entry for entry in entries}
@@ -59,7 +59,7 @@ class Folders:
         return [entry for entry in self.entries(folder) if entry.suffix.lower() in suffixes]
 
     def label_folders(self, image_folder: Path) -> list[Path]:
-        """Where labels may be: the twin of the nearest "images" folder, or beside the images."""
+        """Lists where labels may be: beside the nearest "images" folder, or beside the images."""
         for parent in (image_folder, *image_folder.parents):
             if parent.name.lower() in IMAGE_FOLDERS:
                 twins = filter(None, (self.child(parent.parent, name) for name in LABEL_FOLDERS))
@@ -75,7 +75,7 @@ class Folders:
     def pair(
         self, images: Sequence[Path], suffix: str, problems: Problems
     ) -> list[tuple[Path, Path | None]]:
-        """Each image with its label file. One without is empty, unless a label is left over."""
+        """Pairs each image with its labels. One without is empty, unless a file is left over."""
         pairs = [(image, self.label_file(image, suffix)) for image in images]
         unlabelled = [image for image, label in pairs if label is None]
         folders = {image.parent for image in images}
@@ -100,13 +100,13 @@ class Folders:
 
 
 def is_about_the_set(file: Path) -> bool:
-    """Whether a text file's name says that it holds no image's labels."""
+    """Tells whether a text file's name says that it holds no image's labels."""
     first_word = file.stem.lower().split(".")[0]
     return first_word in ("classes", "labels", "readme", "license") or bool(split_named(file.stem))
 
 
 def absolute(path: Path) -> Path:
-    """Links are kept, since a linked image has its label beside the link."""
+    """Makes a path absolute. Links are kept, since a linked image has its label beside the link."""
     return Path(os.path.abspath(path))
 
 

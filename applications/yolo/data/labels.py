@@ -1,4 +1,4 @@
-"""What the three label formats are read into, and the checks that they share."""
+"""Defines what the three label formats are read into, and the checks that they share."""
 
 import math
 import reprlib
@@ -26,7 +26,7 @@ class LabelWarning(UserWarning):
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One image and its labels."""
+    """Holds one image and its labels."""
 
     file: Path
     size: tuple[int, int]  # width and height, upright
@@ -39,7 +39,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class LabelledImages:
+class Annotations:
     samples: list[Sample]
     class_names: list[str] | None  # None where the files hold only numbers
     class_count: int
@@ -96,19 +96,19 @@ class Problems:
 
 @dataclass(frozen=True)
 class Source:
-    """A recognised data set: a reader for each of its splits."""
+    """Holds a recognised data set: a reader for each of its splits."""
 
     format: str
-    splits: dict[str, Callable[[Problems], LabelledImages]]
+    splits: dict[str, Callable[[Problems], Annotations]]
 
 
 def clean_name(written: str) -> str:
-    """A class name in one spelling, so that names which look the same are the same class."""
+    """Gives a class name one spelling, so that names which look the same are the same class."""
     return " ".join(unicodedata.normalize("NFC", written).replace("\0", "").split())
 
 
 def number(value: Any, what: str) -> float:
-    """A finite number from JSON or from text, where a decimal comma is allowed."""
+    """Reads a finite number from JSON or from text, where a decimal comma is allowed."""
     try:
         result = float(value.replace(",", ".") if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):
@@ -131,7 +131,7 @@ def turn_upright(boxes: np.ndarray, orientation: int, size: tuple[int, int]) -> 
 
 
 def as_labelled(sample: Sample, box: Sequence[float]) -> list[float]:
-    """An upright box in the pixels that the sample's labels were given in."""
+    """Returns an upright box in the pixels that the sample's labels were given in."""
     if sample.ignored_orientation == 1:
         return list(box)
     inverse = {6: 8, 8: 6}.get(sample.ignored_orientation, sample.ignored_orientation)

@@ -1,4 +1,4 @@
-"""Recognising a data set's format, and reading one of its splits."""
+"""Recognises a data set's format, and reads one of its splits."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from ipukeras.applications.yolo.data import coco, voc, yolo_text
 from ipukeras.applications.yolo.data.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folders, absolute
 from ipukeras.applications.yolo.data.labels import (
     MAX_CLASSES,
-    LabelledImages,
+    Annotations,
     Problems,
     Source,
 )
@@ -46,17 +46,17 @@ def _recognise_folder(root: Path, folders: Folders, formats: Sequence[str]) -> l
 def recognise(
     path: str | os.PathLike[str], format: str | None = None, encoding: str | None = None
 ) -> Source:
-    """The data set in a folder, or the one that a YOLO .yaml or a COCO .json file describes."""
+    """Finds the data set in a folder, or the one that a YOLO .yaml or COCO .json describes."""
     if format not in (None, *FORMATS):
         raise ValueError(f"format={format!r} is unknown; use one of {', '.join(FORMATS)}.")
     root, folders = absolute(Path(path).expanduser()), Folders(encoding)
     if not os.fspath(path) or not root.exists():
         raise FileNotFoundError(f"There is no data at {os.fspath(path)!r}; give a folder or file.")
     formats = [format] if format else list(FORMATS)
-    is_folder = root.is_dir()
-    tried = (
-        _recognise_folder(root, folders, formats) if is_folder else [_recognise_file(root, folders)]
-    )
+    if root.is_dir():
+        tried = _recognise_folder(root, folders, formats)
+    else:
+        tried = [_recognise_file(root, folders)]
     found = [source for source in tried if source and source.format in formats]
     if len(found) > 1:
         raise ValueError(
@@ -72,7 +72,7 @@ def recognise(
 
 
 def choose_split(source: Source, split: str | None, preferred: Sequence[str]) -> str:
-    """`split` as the source spells it; by default the first of `preferred`, or the only one."""
+    """Spells `split` as the source does. By default it is the first preferred, or only, one."""
     if split is None and len(source.splits) == 1:
         return next(iter(source.splits))
     for name in preferred if split is None else (split, split_named(split)):
@@ -85,7 +85,7 @@ def choose_split(source: Source, split: str | None, preferred: Sequence[str]) ->
     )
 
 
-def read_split(source: Source, split: str, skip_unusable: bool = False) -> LabelledImages:
+def read_split(source: Source, split: str, skip_unusable: bool = False) -> Annotations:
     problems = Problems()
     found = source.splits[split](problems)
     problems.report(skip_unusable)

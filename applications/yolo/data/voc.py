@@ -1,4 +1,4 @@
-"""Pascal VOC: an XML file per image, with corners that count from 1."""
+"""Reads Pascal VOC: an XML file per image, with corners that count from 1."""
 
 import re
 from functools import partial
@@ -13,8 +13,8 @@ from ipukeras.applications.yolo.data.folders import (
     split_by_folder,
 )
 from ipukeras.applications.yolo.data.labels import (
+    Annotations,
     Box,
-    LabelledImages,
     Problems,
     Source,
     clean_name,
@@ -24,7 +24,7 @@ from ipukeras.applications.yolo.data.labels import (
 
 
 def parse(file: Path) -> ElementTree.Element:
-    """The <annotation> element, with tags in lower case and without namespaces."""
+    """Returns the <annotation> element, with tags in lower case and without namespaces."""
     with file.open("rb") as stream:
         declared = re.match(
             rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)""", stream.read(99), re.I
@@ -61,7 +61,7 @@ def read_box(place: str, element: ElementTree.Element, labels: dict[str, int]) -
 
 
 def class_names(images: list[Path], folders: Folders) -> list[str]:
-    """Taken over all splits, so that a class missing from one shifts no number."""
+    """Collects the names over all splits, so that a class missing from one shifts no number."""
     names = set()
     for file in filter(None, (folders.label_file(image, ".xml") for image in images)):
         with Problems().at():  # Reported with the split that holds the file.
@@ -87,7 +87,7 @@ def listed_images(listing: Path, images: list[Path], problems: Problems) -> list
 
 def read_split(
     split: Path | list[Path], everything: list[Path], folders: Folders, problems: Problems
-) -> LabelledImages:
+) -> Annotations:
     images = listed_images(split, everything, problems) if isinstance(split, Path) else split
     names = class_names(everything, folders)
     labels = {name: label for label, name in enumerate(names)}
@@ -108,7 +108,7 @@ def read_split(
                     image, boxes, problems, stated_size=(width, height), stated_in=str(file)
                 )
             )
-    return LabelledImages(samples, names, len(names))
+    return Annotations(samples, names, len(names))
 
 
 def recognise(root: Path, images: list[Path], folders: Folders) -> Source | None:

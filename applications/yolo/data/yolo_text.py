@@ -1,4 +1,4 @@
-"""YOLO: a text file per image, with lines of `class cx cy w h` in fractions of the image."""
+"""Reads YOLO: a text file per image, with lines of `class cx cy w h` in fractions of the image."""
 
 import re
 from collections import Counter
@@ -18,8 +18,8 @@ from ipukeras.applications.yolo.data.folders import (
 from ipukeras.applications.yolo.data.labels import (
     MAX_BOXES_PER_IMAGE,
     MAX_CLASSES,
+    Annotations,
     Box,
-    LabelledImages,
     Problems,
     Source,
     clean_name,
@@ -67,7 +67,7 @@ def read_boxes(
 
 
 def count_classes(images: list[Path], folders: Folders) -> int:
-    """Taken over all splits, where no file names the classes."""
+    """Counts the classes over all splits, for data in which no file names them."""
     labels, unreported = {0}, Problems()
     for image in images:
         with unreported.at():
@@ -133,7 +133,7 @@ def locate(written: str, bases: list[Path]) -> Path | None:
 def configured_images(
     file: Path, config: dict[str, Any], key: str, problems: Problems
 ) -> list[Path]:
-    """The images of a split that `file` gives as folders, or as files that list images."""
+    """Lists the images of a split that `file` gives as folders, or as files that list images."""
     top = config.get("path")
     # `path` is often another machine's.
     bases = [file.parent / top, file.parent] if isinstance(top, str) else [file.parent]
@@ -186,18 +186,20 @@ def recognise(
     elif labelled:
         names = names_from_text(root, labelled, folders)
 
-    def read_split(split: str | list[Path], problems: Problems) -> LabelledImages:
+    def read_split(split: str | list[Path], problems: Problems) -> Annotations:
         if isinstance(split, str):
             assert config_file
             split = configured_images(config_file, config, split, problems)
         # A split may number the classes in its own order.
-        own = (split and not config_file and names_from_text(root, split[0], folders)) or names
+        own = names
+        if split and not config_file:
+            own = names_from_text(root, split[0], folders) or names
         samples, limit = [], len(own) if own else MAX_CLASSES
         for image, file in folders.pair(split, ".txt", problems):
             with problems.at():
                 boxes = read_boxes(file, limit, problems, "kpt_shape" in config)
                 samples.append(make_sample(image, boxes, problems, fractions=True))
-        return LabelledImages(samples, own, len(own) if own else count_classes(images, folders))
+        return Annotations(samples, own, len(own) if own else count_classes(images, folders))
 
     splits = configured or split_by_folder(images, root)
     return Source("yolo", {name: partial(read_split, split) for name, split in splits.items()})

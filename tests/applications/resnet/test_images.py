@@ -50,7 +50,7 @@ def test_a_large_jpeg_is_decoded_no_larger_than_needed(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.fromarray(np.rot90(GREY.repeat(32, 0).repeat(32, 1))).save(tmp_path / "a.jpg", exif=exif)
-    reduced = np.asarray(read_image(tmp_path / "a.jpg", enough=40), int)[..., 0]
+    reduced = np.asarray(read_image(tmp_path / "a.jpg", min_side=40), int)[..., 0]
     assert np.abs(reduced - GREY.repeat(8, 0).repeat(8, 1)).max() <= 2
 
 
