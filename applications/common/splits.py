@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-# A run stores the keys that it held out, so the rule in `_choose` may change. The keys may not.
-# Runs of version 1 stored none, and had the rules in `version_1.py`.
+# A run stores the keys that it held out, so the ways of making keys must never change. Runs from
+# before that stored none: those of version 1 need `version_1.py`, and those of version 2 `_choose`.
 VERSION = 2
 _NAME = re.compile(
     r"(?:(?P<trainval>trainval)|(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|dev)"

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor, nn
 
 from ipukeras.applications.common import timm_models, transformers_models
-from ipukeras.applications.image.pretrained import Pretrained
+from ipukeras.applications.image.pretrained import TIMM_KEYS, Pretrained
 from ipukeras.compiler_core import listed
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
@@ -86,7 +86,7 @@ def load_tensors(found: Pretrained) -> dict[str, Any]:
             "config.json, or a model.pt from `ipukeras image train`."
         )
     else:
-        load = _load_timm if "architecture" in found.settings else _load_transformers
+        load = _load_timm if found.settings.keys() & TIMM_KEYS else _load_transformers
         try:
             description = load(found)
         except (LookupError, AttributeError, RuntimeError, ValueError) as error:

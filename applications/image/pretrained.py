@@ -19,6 +19,8 @@ from ipukeras.applications.image.data.preprocessing import (
 )
 from ipukeras.saving import state_dicts
 
+TIMM_KEYS = {"architecture", "pretrained_cfg"}  # of a config.json
+
 
 @dataclasses.dataclass
 class Pretrained:
@@ -82,7 +84,7 @@ def _read_published(source: weights.PathOrHubId) -> Pretrained | None:
     settings = weights.read_settings(source, "config.json")
     found = Pretrained(os.fspath(source), settings=settings)
     try:
-        if settings.keys() & {"architecture", "pretrained_cfg"}:
+        if settings.keys() & TIMM_KEYS:
             recipe = settings.get("pretrained_cfg", settings)  # older files are flat
             found.preprocessing = as_timm_does(recipe)
             found.class_names = settings.get("label_names") or recipe.get("label_names")
