@@ -1,6 +1,5 @@
-"""What `ipukeras bert train`, `evaluate`, `predict` and `export` do."""
+"""Carries out `ipukeras bert train`, `evaluate`, `predict` and `export`."""
 
-import contextlib
 import json
 import math
 import os
@@ -20,15 +19,15 @@ from ipukeras.applications.bert.data.squad import Questions
 from ipukeras.applications.bert.data.tagged import Sentences
 from ipukeras.applications.bert.data.texts import Texts
 from ipukeras.applications.bert.model import Bert
-from ipukeras.applications.bert.pretrained import pretrained_classes, saved_task
+from ipukeras.applications.bert.pretrained import task_and_classes
 from ipukeras.applications.cli import plain
-from ipukeras.applications.common import flags, predictions, runs, version_1
+from ipukeras.applications.common import flags, predictions, runs, splits, version_1
 from ipukeras.applications.common.columns import Unlabelled
 from ipukeras.applications.common.report import Report
 from ipukeras.applications.common.tables import splits_inside
 from ipukeras.compiler_core import listed
 
-VALIDATION_SHARE = 0.05
+VALIDATION_FRACTION = 0.05
 # With fewer examples, a held-out score would say nothing and cost a part of the little there is.
 FEWEST_TO_HOLD_OUT = 100
 _TABLE_FLAGS = ("text_columns", "label_column", "header", "skip_unusable")
@@ -47,29 +46,32 @@ def train(args: Namespace) -> flags.Results:
         options = _reading(args, "classification")
         examples = sources.read_for_any_task(_data_path(args.data), args.split, **options)
         task = "token-classification" if examples is None else examples.task
-    examples = examples or _read(
-        args, task, args.data, args.split, saved and saved.config.get("columns")
-    )
-    classes = _classes(examples, args) if task in recipes.TASKS_WITH_CLASSES and not saved else None
+    if examples is None:
+        examples = _read(args, task, args.data, args.split, saved and saved.config.get("columns"))
+    classes, pretrained_classes = None, []
+    if task in recipes.TASKS_WITH_CLASSES and not saved:
+        pretrained_classes = task_and_classes(args.weights)[1] if args.weights else []
+        classes = _classes(args, examples, pretrained_classes)
     model = saved or Bert(
         task, args.weights, classes, tokenizer=args.tokenizer, architecture=args.architecture
     )
     _configure(model, args)
-    if classes and classes != (pretrained_classes(args.weights) if args.weights else []):
+    if classes and classes != pretrained_classes:
         model.config["has_own_classes"] = True
     if columns := getattr(examples, "columns", None):
         model.config["columns"] = columns | {"encoding": args.encoding}
-    _announce(args, model, examples)
-    examples, held_out = _held_out(args, task, examples)
+    _describe_data(args, model, examples)
+    record = runs.earlier_split(args)
+    examples, held_out = _held_out(args, task, examples, record)
     data = _rows(model, args, examples, args.seed)
     validation = None if held_out is None else _rows(model, args, held_out)
-    batch_size = args.batch_size or recipes.RECIPES[task].batch_size
+    batch_size = _batch_size(model, args)
     updates_per_epoch = math.ceil(len(data) / batch_size)
     epochs = args.epochs or recipes.default_epochs(task, updates_per_epoch)
     if task == "regression" and not saved:
         model.fit_targets(data)  # type: ignore[arg-type]
     schedule = model.schedule(epochs * updates_per_epoch, args.learning_rate)
-    _compile(model, args, learning_rate=schedule)
+    model.compile(learning_rate=schedule, **flags.execution_options(args), **_stages(args))
     held = f", with {len(validation):,} held out" if validation else ""
     runs.note(args, f"Training on {len(data):,} rows{held}, for {epochs} epoch(s).")
     runs.ensure_output(args)
@@ -85,6 +87,7 @@ def train(args: Namespace) -> flags.Results:
         batch_size=batch_size,
         validation_data=validation,
         contents=_contents(examples),
+        split=record,
         monitor=recipes.RECIPES[task].monitor,
         used=used,
     )
@@ -94,7 +97,7 @@ def train(args: Namespace) -> flags.Results:
     return runs.held_out_first(results) | {"rows": len(data)}
 
 
-def _announce(args: Namespace, model: Bert, examples: Any) -> None:
+def _describe_data(args: Namespace, model: Bert, examples: Any) -> None:
     """Shows what was read."""
     line = f"Read {len(examples):,} examples for {model.task}"
     if columns := getattr(examples, "columns", None):
@@ -111,14 +114,15 @@ def _announce(args: Namespace, model: Bert, examples: Any) -> None:
 
 def evaluate(args: Namespace) -> flags.Results:
     model = _trained_model(args)
-    *firsts, last = _scored(args, model.task)
-    like, examples = model.config.get("columns"), None
-    for path, split in firsts:
-        with contextlib.suppress(Unlabelled):  # as a competition's test file is
-            examples = _read(args, model.task, path, split, like)
-    path, split = firsts[0] if examples else last
+    candidates = _scoring_files(args, model.task)
+    for path, split in candidates:
+        try:
+            examples = _read(args, model.task, path, split, model.config.get("columns"))
+            break
+        except Unlabelled:  # as a competition's test file is
+            if (path, split) == candidates[-1]:
+                raise
     runs.note(args, f"Scoring {path}.")
-    examples = examples or _read(args, model.task, path, split, like)
     data, start = _rows(model, args, examples), time.perf_counter()
     report = Report.of_evaluation(args)
     scores = reporting.score(model, args, data, report, _batch_size(model, args), **_stages(args))
@@ -128,7 +132,7 @@ def evaluate(args: Namespace) -> flags.Results:
 
 def predict(args: Namespace) -> flags.Results:
     model = _trained_model(args)
-    path, split = _scored(args, model.task)[0]
+    path, split = _scoring_files(args, model.task)[0]
     if args.output:
         predictions.require_new(args.output, path)
     task = "classification" if model.task == "pretraining" else model.task
@@ -143,7 +147,7 @@ def predict(args: Namespace) -> flags.Results:
             given = [row | {"text": text} for row, text in zip(given, examples.texts, strict=True)]
     elif isinstance(examples, Sentences):
         given = [{name: row[name] for name in row if name != "tokens"} for row in given]
-    rows = plain(list(map(predictions.beside, given, found)))
+    rows = plain(list(map(predictions.with_results, given, found)))
     if not args.output:
         return {"rows": len(rows), "predictions": rows}
     if runs.is_first_process():
@@ -168,18 +172,11 @@ def _predicted(model: Bert, args: Namespace, examples: Any, path: Path) -> list[
 
 
 def export(args: Namespace) -> flags.Results:
-    suffix = args.output.suffix.lower()
-    is_file = suffix in (".onnx", ".pt2")
-    # A folder's name may end in a version, as in bert-v1.5.
-    if not is_file and suffix[1:2].isalpha() and not args.output.is_dir():
-        raise ValueError(
-            f"--output {args.output} must end in .onnx or .pt2, or be a folder for Transformers."
-        )
     model = _with_trained_head(args)
-    results = {"output": args.output} | (
-        {"classes": model.class_names} if model.class_names else {}
-    )
-    if is_file:
+    results: flags.Results = {"output": args.output}
+    if model.class_names:
+        results["classes"] = model.class_names
+    if args.output.suffix.lower() in (".onnx", ".pt2"):
         model.export(args.output)
         tokenizer = json.loads(model.tokenizer.backend_tokenizer.to_str())
         preprocessing = {"max_length": model.config["max_length"], "tokenizer": tokenizer}
@@ -194,7 +191,8 @@ def export(args: Namespace) -> flags.Results:
 
 def _saved_and_task(args: Namespace) -> tuple[Bert | None, str]:
     if not args.checkpoint:
-        return None, args.task or (args.weights and saved_task(args.weights)) or "classification"
+        task = args.task or (args.weights and task_and_classes(args.weights)[0])
+        return None, task or "classification"
     for flag in ("tokenizer", "architecture"):
         if getattr(args, flag, None):
             raise ValueError(f"--checkpoint brings its own {flag}; leave out --{flag}.")
@@ -222,7 +220,7 @@ def _with_trained_head(args: Namespace) -> Bert:
 def _trained_model(args: Namespace) -> Bert:
     model = _with_trained_head(args)
     _configure(model, args)
-    _compile(model, args)
+    model.compile(**flags.execution_options(args), **_stages(args))
     return model
 
 
@@ -236,27 +234,24 @@ def _stages(args: Namespace) -> dict[str, Any]:
     return {"layers_per_ipu": counts} if counts else {}
 
 
-def _compile(model: Bert, args: Namespace, **options: Any) -> None:
-    model.compile(**flags.execution_options(args), **_stages(args), **options)
-
-
 def _batch_size(model: Bert, args: Namespace) -> int:
     return args.batch_size or recipes.RECIPES[model.task].batch_size
 
 
 def _reading(args: Namespace, task: str) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in _TABLE_FLAGS if getattr(args, name) is not None}
-    allowed = _TABLE_FLAGS if task in recipes.TABLE_TASKS else ()
-    for name in given.keys() - {*allowed, *["label_column"] * (task == "token-classification")}:
-        flag = name.replace("_", "-")
-        raise ValueError(f"--{flag} is for --task classification, not {task}; leave it out.")
+    for name in given:
+        is_for_tags = name == "label_column" and task == "token-classification"
+        if not (task in recipes.TABLE_TASKS or is_for_tags):
+            flag = name.replace("_", "-")
+            raise ValueError(f"--{flag} is for --task classification, not {task}; leave it out.")
     return given | {"encoding": args.encoding}
 
 
 def _read(
     args: Namespace, task: str, path: Any, split: str | None = None, like: Any = None, **more: Any
 ) -> Any:
-    """`like` says how the model's own table was read."""
+    """Reads the examples at `path`. `like` holds the columns of the model's own training table."""
     path, options = _data_path(path), _reading(args, task) | more
     if like and task in recipes.TABLE_TASKS:
         options["like"] = like
@@ -276,18 +271,18 @@ def _data_path(path: Any) -> Path:
     return Path(path).expanduser()
 
 
-def _scored(args: Namespace, task: str) -> list[tuple[Path, str | None]]:
-    """The file and split asked for, or else the held-out ones: test, then val."""
+def _scoring_files(args: Namespace, task: str) -> list[tuple[Path, str | None]]:
+    """Returns the file and split asked for, or else the held-out ones: test, then val."""
     path = _data_path(args.data)
     found: list[tuple[Path, str | None]] = []
-    for split in ("test", "val") if args.split is None else ():
-        if path.is_dir() and (file := sources.split_path(path, task, split)):
+    preferred = ("test", "val") if args.split is None else ()
+    for name in preferred:
+        if path.is_dir() and (file := sources.split_path(path, task, name)):
             found.append((file, None))
-        elif split in _splits_inside(args, task, path):
-            found.append((path, split))
-    return found or [
-        (sources.locate(path, task, args.split), None if path.is_dir() else args.split)
-    ]
+        elif name in _splits_inside(args, task, path):
+            found.append((path, name))
+    split = None if path.is_dir() else args.split
+    return found or [(sources.locate(path, task, args.split), split)]
 
 
 def _splits_inside(args: Namespace, task: str, path: Path) -> set[str]:
@@ -295,7 +290,7 @@ def _splits_inside(args: Namespace, task: str, path: Path) -> set[str]:
     return splits_inside(path, args.encoding) if is_keyed else set()
 
 
-def _held_out(args: Namespace, task: str, examples: Any) -> tuple[Any, Any]:
+def _held_out(args: Namespace, task: str, examples: Any, record: splits.Record) -> tuple[Any, Any]:
     path, data = args.validation_data, _data_path(args.data)
     like = getattr(examples, "columns", None)
     is_free = path is None and args.validation_split is None
@@ -312,18 +307,18 @@ def _held_out(args: Namespace, task: str, examples: Any) -> tuple[Any, Any]:
         return examples, _read(args, task, path, None, like)
     if args.validation_split is not None:
         fraction = args.validation_split
-        return _split(args, examples, fraction) if fraction else (examples, None)
+        return _split(examples, fraction, record) if fraction else (examples, None)
     try:
         if len(examples) >= FEWEST_TO_HOLD_OUT:
-            return _split(args, examples, VALIDATION_SHARE)
+            return _split(examples, VALIDATION_FRACTION, record)
     except ValueError as obstacle:
         runs.note(args, str(obstacle))
     return examples, None
 
 
-def _split(args: Namespace, examples: sources.Examples, fraction: float) -> tuple[Any, Any]:
-    if runs.split_version(args) > 1:
-        return examples.split(fraction)
+def _split(examples: sources.Examples, fraction: float, record: splits.Record) -> tuple[Any, Any]:
+    if record.split_version > 1:
+        return examples.split(fraction, record=record)
     if isinstance(examples, Texts):
         return examples.divided(version_1.held_texts(examples.labels or (), fraction))
     if isinstance(examples, Questions):
@@ -344,19 +339,13 @@ def _contents(examples: sources.Examples) -> Iterable[Any]:
     return examples.documents
 
 
-def _classes(texts: Texts | Sentences, args: Namespace) -> list[str]:
-    """The checkpoint's own classes if the labels are among them, so that its head still fits."""
-    own = pretrained_classes(args.weights) if args.weights else []
+def _classes(args: Namespace, texts: Texts | Sentences, own: list[str]) -> list[str]:
+    """Returns the checkpoint's `own` classes if they cover the labels, and else the data's."""
     folded = {name.casefold() for name in own}
     if own and all(name.casefold() in folded for name in texts.classes):
         return own
     if len(texts.classes) < 2:
         raise ValueError(f"{args.data} has only the class {listed(texts.classes)}; it needs two.")
-    if len(texts.classes) == len(texts.each_label()) > 20:
-        raise ValueError(
-            f"{args.data}: no two rows have the same label ({listed(texts.classes, 3)}); name the "
-            "column of classes with --label-column, or for numbers give --task regression."
-        )
     return texts.classes
 
 

@@ -1,4 +1,4 @@
-"""Users' text and JSON files, in whatever encoding they were saved."""
+"""Reads users' text and JSON files, in whatever encoding they were saved."""
 
 import json
 import re
@@ -23,13 +23,23 @@ LINE_END = re.compile(r"\r{0,3}\n|\r")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """The file's text with its line ends untouched."""
+    """Returns the file's text with its line ends untouched."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     if path.is_dir():
         raise ValueError(f"{path} is a folder; name a file in it.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is over the limit of 2 GiB for one file; split it.")
+    text = decode_file(path, encoding, padding="\0")
+    if not text.strip():
+        raise ValueError(f"{path} is empty.")
+    return text
+
+
+def decode_file(
+    path: Path, encoding: str | None = None, max_bytes: int = MAX_FILE_BYTES, padding: str = ""
+) -> str:
+    """Returns a file's text, which may be empty, without any `padding` characters at its end."""
+    if path.stat().st_size > max_bytes:
+        raise ValueError(f"{path} is over the limit of {max_bytes // 2**20:,} MiB for one file.")
     data = path.read_bytes()
     for signature, kind in _BINARY_FORMATS.items():
         if data.startswith(signature):
@@ -40,17 +50,15 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             f"{path} is not {encoding or 'Unicode or Windows-1252'} text. Save the whole file as "
             "UTF-8, or name its encoding (--encoding)."
         )
-    text = text.lstrip("\ufeff").rstrip("\x1a\x00")
-    if "\x00" in text:
-        line = text.count("\n", 0, text.index("\x00")) + 1
+    text = text.lstrip("\ufeff").rstrip(f"\x1a{padding}")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{path}, line {line}: holds binary data, where text was expected.")
-    if not text.strip():
-        raise ValueError(f"{path} is empty.")
     return text
 
 
 def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each top-level value with its line: one for a JSON file, many for JSON Lines."""
+    """Yields each top-level value with its line: one for a JSON file, many for JSON Lines."""
     decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeated_keys)
     gap = re.compile(r"[\s\ufeff]*")
     position, line, counted = 0, 1, 0
@@ -79,13 +87,13 @@ def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def plain_name(name: str) -> str:
-    """A column or key name without case, spaces and punctuation."""
+def normalised_name(name: str) -> str:
+    """Returns a column or key name without case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def by_plain_name(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {plain_name(key): value for key, value in record.items()}
+def by_normalised_name(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {normalised_name(key): value for key, value in record.items()}
 
 
 def whole_characters(text: str) -> str:
@@ -109,7 +117,7 @@ def words_of_splits(path: Path) -> set[str]:
 
 
 def find_split(folder: Path, split: str, suffixes: Sequence[str], is_corpus: bool) -> Path | None:
-    """The folder's file for a split: `train.csv`, `dev-v2.0.json`, `wiki.test.txt`.
+    """Finds the folder's file for a split: `train.csv`, `dev-v2.0.json`, `wiki.test.txt`.
 
     A corpus's split may be a subfolder.
     """

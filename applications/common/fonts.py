@@ -1,6 +1,7 @@
-"""A font that has the letters of a name."""
+"""Finds a font that has the letters of a name."""
 
 import functools
+import logging
 
 from PIL import ImageFont
 
@@ -12,6 +13,7 @@ def _letters(file: str) -> frozenset[int]:
     try:
         font = ft2font.FT2Font(file)
     except (OSError, RuntimeError):
+        logging.getLogger("ipukeras").debug("Cannot read the font %s", file, exc_info=True)
         return frozenset()
     return frozenset(font.get_charmap() if font.scalable else ())
 
@@ -30,7 +32,7 @@ def _file_for(text: str) -> str | None:
 
 
 def drawable(name: str, number: int, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
-    """A class's name and its font. Where no font has its letters, its number stands in."""
+    """Returns a class's name and its font. Where no font has its letters, its number stands in."""
     name = " ".join(name.split())
     name = name if _file_for(name) else f"#{number}"
     return name, ImageFont.truetype(_file_for(name) or "", size)

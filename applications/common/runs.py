@@ -1,11 +1,13 @@
-"""A command's training run: its output folder, its backup and its results."""
+"""Manages a command's training run: its output folder, its backup and its results."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import json
+import logging
 import os
 import re
 import reprlib
@@ -51,7 +53,7 @@ EXECUTION_SETTINGS = (
 
 
 class InputWait(BuiltinCallback):
-    """Logs the share of each epoch's training time that was spent waiting for data."""
+    """Logs the fraction of each epoch's training time that was spent waiting for data."""
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if logs is not None and self._fit_loop.seconds > 0:
@@ -59,12 +61,12 @@ class InputWait(BuiltinCallback):
 
 
 def is_headline(name: str) -> bool:
-    """A detector's seven terms are left to TensorBoard."""
+    """Tells whether a log is printed. A detector's seven terms are left to TensorBoard."""
     return not re.fullmatch(r"(val_)?((box|class)_p\d|objectness)", name)
 
 
 class Progress(ik.callbacks.ProgbarLogger):
-    """The command prints an evaluation's scores itself."""
+    """Shows no scores of an evaluation, since the command prints them itself."""
 
     def _format_logs(self, logs: Logs | None) -> list[str]:
         shown = {name: value for name, value in (logs or {}).items() if is_headline(name)}
@@ -89,7 +91,7 @@ def note_classes(args: argparse.Namespace, names: Sequence[str], labels: Iterabl
 
 
 def write_details(export: Path, details: Mapping[str, Any]) -> Path:
-    """Beside an exported file, what a program needs to feed it and to read its outputs."""
+    """Writes, beside an exported file, what a program needs to feed it and to read its outputs."""
     file = export.with_name(f"{export.name}.json")
     if is_first_process():
         disk.write_text(file, json.dumps(plain(details), indent=1, ensure_ascii=False))
@@ -109,7 +111,7 @@ def say(line: str) -> None:
 
 
 def checkpoint_file(path: Path) -> Path:
-    """The file that `--checkpoint` names, directly or by its output folder."""
+    """Finds the file that `--checkpoint` names, directly or by its output folder."""
     file = path / MODEL_FILE if path.is_dir() else path
     if not file.is_file():
         raise FileNotFoundError(f"There is no checkpoint at {file}; give a model.pt from `train`.")
@@ -117,7 +119,7 @@ def checkpoint_file(path: Path) -> Path:
 
 
 def load_checkpoint(path: Path, name: str) -> Any:
-    """The application `name` as `train` saved it."""
+    """Loads the application `name` as `train` saved it."""
     file = checkpoint_file(path)
     model = ik.load_model(file)
     held = model.application["name"] if model.application else None
@@ -127,7 +129,7 @@ def load_checkpoint(path: Path, name: str) -> Any:
 
 
 def ensure_output(args: argparse.Namespace) -> None:
-    """Without `--output`, the model goes to a new folder, such as runs/bert-3."""
+    """Makes a new folder for the run, such as runs/bert-3, if `--output` was not given."""
     if args.output is not None:
         return
     for number in itertools.count(1):
@@ -140,10 +142,10 @@ def ensure_output(args: argparse.Namespace) -> None:
     note(args, f"Writing to {args.output}; --output chooses another folder.")
 
 
-def split_version(args: argparse.Namespace) -> int:
-    """A run that goes on holds out the rows that it held out before."""
-    record = args.output and not args.overwrite and _read_record(args.output / RECORD_FILE)
-    return record["split_version"] if record else splits.VERSION
+def earlier_split(args: argparse.Namespace) -> splits.Record:
+    """Returns what the run in `--output` held out, or an empty record if the run is new."""
+    earlier = args.output and not args.overwrite and _read_record(args.output / RECORD_FILE)
+    return earlier["split"] if earlier else splits.Record()
 
 
 def train(
@@ -153,6 +155,7 @@ def train(
     *,
     epochs: int,
     contents: Iterable[Any],
+    split: splits.Record,
     monitor: str,
     used: Mapping[str, Any],
     callbacks: Iterable[Any] = (),
@@ -161,7 +164,8 @@ def train(
     """Fits under `--output`, resuming if it can, saves, and returns the last epoch's logs.
 
     `contents` stands for the training rows and their labels, to tell whether they have changed.
-    `monitor` is the score that chooses the best epoch, and `used` what the defaults came to.
+    `split` says which rows were held out, `monitor` is the score that chooses the best epoch, and
+    `used` holds the values that the defaults came to.
     """
     callbacks = [*callbacks, InputWait(), Progress()]
     validates = fit_options.get("validation_data") is not None
@@ -180,12 +184,17 @@ def train(
             settings = settings_of(args) | {"rows": len(data)}
             settings["class_names"] = plain(getattr(model, "class_names", None))
             used = {"epochs": epochs, "batch_size": fit_options["batch_size"], **used}
-            values = _values_used(model, settings, used)
-            record = _begin(output, args, settings, splits.digest(contents), epochs, values)
+            record = {
+                "settings": _values_used(model, settings, used),
+                "flags": {name: value for name, value in settings.items() if value is not None},
+                "contents": splits.digest(contents),
+                **dataclasses.asdict(split),
+            }
+            record = _begin(output, record, epochs, args.overwrite)
         if output and validates:
             best = str(output / BEST_FILE).replace("{", "{{").replace("}", "}}")
-            small: dict[str, Any] = {"save_best_only": True, "include_optimizer": False}
-            callbacks.append(ik.callbacks.ModelCheckpoint(best, **watched | small))
+            best_only = {"save_best_only": True, "include_optimizer": False, **watched}
+            callbacks.append(ik.callbacks.ModelCheckpoint(best, **best_only))
         if output:
             # The backup is kept at the end, so that the same command finds its work done.
             every = args.backup_every or "epoch"
@@ -233,7 +242,7 @@ def held_out_first(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def settings_of(args: argparse.Namespace) -> dict[str, Any]:
-    """The flags that tell one run from another, as plain data."""
+    """Returns the flags that tell one run from another, as plain data."""
     settings = {key: value for key, value in vars(args).items() if key not in _FREE_SETTINGS}
     for key in ("data", "weights"):  # A shell's completion may add a slash.
         if isinstance(settings.get(key), str):
@@ -260,19 +269,14 @@ def _event_files(output: Path) -> set[str]:
     return {file.relative_to(output).as_posix() for file in found}
 
 
-def _begin(
-    output: Path,
-    args: argparse.Namespace,
-    settings: dict[str, Any],
-    contents: str,
-    epochs: int,
-    values: dict[str, Any],
-) -> dict[str, Any]:
+def _begin(output: Path, run: dict[str, Any], epochs: int, overwrite: bool) -> dict[str, Any]:
     """Makes `output` this run's folder, unless that would cost another run. Returns its record."""
     earlier = _read_record(output / RECORD_FILE)
     models = [name for name in (MODEL_FILE, *_BACKUP_FILES) if (output / name).is_file()]
-    doubtful = [*([] if earlier else models), *[BEST_FILE] * (output / BEST_FILE).is_file()]
-    foreign = [name for name in doubtful if not formats.is_sealed_archive(output / name)]
+    unverified = [] if earlier else list(models)
+    if (output / BEST_FILE).is_file():
+        unverified.append(BEST_FILE)
+    foreign = [name for name in unverified if not formats.is_sealed_archive(output / name)]
     if earlier is None and (output / RECORD_FILE).exists() and not models:
         foreign.append(RECORD_FILE)
     if foreign:
@@ -282,14 +286,11 @@ def _begin(
         )
     record: dict[str, Any] = {
         "epochs": 0,  # that the run's model.pt has had, so 0 until it first finishes
-        "settings": values,
-        "flags": {name: value for name, value in settings.items() if value is not None},
         "keeps_best": True,
-        "contents": contents,
-        "split_version": split_version(args),
         "foreign_logs": earlier["foreign_logs"] if earlier else sorted(_event_files(output)),
+        **run,
     }
-    if args.overwrite:  # model.pt stays until it is replaced
+    if overwrite:  # model.pt stays until it is replaced
         for name in _event_files(output).difference(record["foreign_logs"]).union(_BACKUP_FILES):
             (output / name).unlink(missing_ok=True)
         for base in bases_in(output / "backup"):
@@ -297,7 +298,7 @@ def _begin(
         if earlier and earlier.get("keeps_best"):
             (output / BEST_FILE).unlink(missing_ok=True)
     elif models:
-        if obstacle := _obstacle(earlier, record, epochs, models != [MODEL_FILE]):
+        if obstacle := _why_not_resumable(earlier, record, epochs, models != [MODEL_FILE]):
             raise FileExistsError(
                 f"--output {output} holds {obstacle}. Choose another folder, or add --overwrite."
             )
@@ -313,17 +314,18 @@ def _write_record(output: Path, record: dict[str, Any]) -> None:
 
 def _read_record(file: Path) -> dict[str, Any] | None:
     try:
-        version_1: dict[str, Any] = {"contents": None, "split_version": 1, "foreign_logs": []}
-        record = version_1 | json.loads(file.read_bytes())
+        record = {"contents": None, "foreign_logs": []} | json.loads(file.read_bytes())
         return record | {
             "epochs": int(record["epochs"]),
             "flags": dict(record.get("flags", record["settings"])),
+            "split": splits.Record.stored_in(record),
         }
     except (OSError, ValueError, KeyError, TypeError):
+        logging.getLogger("ipukeras").debug("%s is no record of a run", file, exc_info=True)
         return None
 
 
-def _obstacle(
+def _why_not_resumable(
     earlier: dict[str, Any] | None, record: dict[str, Any], epochs: int, backed_up: bool
 ) -> str | None:
     if earlier is None:

@@ -1,4 +1,4 @@
-"""Finding and reading pretrained weights: a file, a folder or a model on the hub."""
+"""Finds and reads pretrained weights: a file, a folder or a model on the hub."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ipukeras.saving import formats
+from torch import Tensor
+
+from ipukeras.saving import formats, state_dicts
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "model.pt")
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
-Source = str | os.PathLike[str]
+PathOrHubId = str | os.PathLike[str]
 
 
-def local_path(source: Source) -> Path | None:
-    """`source` as a path that exists, or None for a hub id. Anything else raises."""
+def local_path(source: PathOrHubId) -> Path | None:
+    """Returns `source` as a path that exists, or None for a hub id. Anything else raises."""
     path = Path(source).expanduser()
     if os.fspath(source) and path.exists():
         return path
@@ -35,14 +37,15 @@ def local_path(source: Source) -> Path | None:
 
 
 @contextlib.contextmanager
-def hub_errors(source: Source) -> Iterator[None]:
+def hub_errors(source: PathOrHubId) -> Iterator[None]:
     """Turns a failed download of `source` into one message that says how to do without the hub."""
+    from huggingface_hub import errors
+
     remote = local_path(source) is None
     try:
         yield
-    except Exception as error:
-        from_network = type(error).__module__.startswith(("http", "huggingface_hub"))
-        if not remote or not (isinstance(error, OSError) or from_network):
+    except (OSError, errors.HTTPError, errors.HFValidationError, errors.XetDownloadError) as error:
+        if not remote:
             raise
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(". ")
         raise OSError(
@@ -53,8 +56,8 @@ def hub_errors(source: Source) -> Iterator[None]:
         ) from error
 
 
-def find_file(source: Source, names: Sequence[str]) -> Path | None:
-    """The first of `names` that the folder or hub model `source` has."""
+def find_file(source: PathOrHubId, names: Sequence[str]) -> Path | None:
+    """Finds the first of `names` that the folder or hub model `source` has."""
     if folder := local_path(source):
         return next((folder / name for name in names if (folder / name).is_file()), None)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -74,8 +77,8 @@ def find_file(source: Source, names: Sequence[str]) -> Path | None:
     return None
 
 
-def find_weights(source: Source) -> Path:
-    """The weights file that `source` names or holds, downloaded if need be."""
+def find_weights(source: PathOrHubId) -> Path:
+    """Finds the weights file that `source` names or holds, downloaded if need be."""
     path = local_path(source)
     if path and path.is_file():
         return path
@@ -90,16 +93,31 @@ def find_weights(source: Source) -> Path:
     )
 
 
-def read_archive(file: Path) -> Mapping:
-    """The dict in a safetensors or `torch.save` file. No code in the file is run."""
+class Checkpoint(NamedTuple):
+    """Holds a file's tensors. `config` is empty unless an application saved the file."""
+
+    file: Path
+    state: dict[str, Tensor]
+    config: dict[str, Any]
+
+
+def read_checkpoint(source: PathOrHubId, application: str) -> Checkpoint:
+    """Reads a safetensors or `torch.save` file for `application`. No code in the file is run."""
+    file = find_weights(source)
     content = formats.read(file)
-    if not isinstance(content, Mapping):
-        raise ValueError(f"{file} holds a {type(content).__name__}, not a dict of weights.")
-    return content
+    state = state_dicts.unwrapped(content, file)
+    saved = content.get("application")
+    if not isinstance(saved, Mapping):
+        return Checkpoint(file, state, {})
+    if (name := saved.get("name")) != application:
+        raise ValueError(
+            f"{file} holds a {name} model; use `ipukeras {name}`, not `{application}`."
+        )
+    return Checkpoint(file, state, dict(saved["config"]))
 
 
-def read_settings(source: Source, name: str) -> dict[str, Any]:
-    """A JSON file of the folder or hub model, such as config.json. Empty if there is none."""
+def read_settings(source: PathOrHubId, name: str) -> dict[str, Any]:
+    """Reads a JSON file of the folder or hub model. The result is empty if there is none."""
     file = find_file(source, [name])
     try:
         return dict(json.loads(file.read_bytes())) if file else {}

@@ -1,9 +1,10 @@
-"""What `evaluate`, `predict` and `export` do, for `ipukeras image` and `ipukeras resnet`."""
+"""Carries out `evaluate`, `predict` and `export`, for `ipukeras image` and `ipukeras resnet`."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ipukeras.applications.common import flags, predictions, report, runs
+from ipukeras.applications.common import flags, predictions, report, runs, splits
 from ipukeras.applications.common.images import IMAGE_SUFFIXES, list_images, read_image
 from ipukeras.applications.image.classifier import Classifier
 from ipukeras.applications.image.data.datasets import (
@@ -39,7 +40,7 @@ def weights_of(args: argparse.Namespace) -> Any:
 
 
 def source_of(args: argparse.Namespace, model: Classifier | None = None) -> Source | None:
-    """None for the data that are made up. A table is read as `model` remembers."""
+    """Opens `--data`, reading a table as `model` remembers. Returns None for generated data."""
     if args.data in GENERATED:
         return None
     if getattr(args, "iterations", None):
@@ -55,6 +56,13 @@ def source_of(args: argparse.Namespace, model: Classifier | None = None) -> Sour
     if (column or encoding) and not isinstance(source, ImageTables):
         raise ValueError(f"--label-column and --encoding are for tables, and {args.data} is none.")
     return source
+
+
+def resume_split(model: Classifier, args: argparse.Namespace) -> None:
+    """Makes `model` hold out what the run in `--output` did, if this command resumes one."""
+    earlier = runs.earlier_split(args)
+    if earlier != splits.Record():
+        model.config.update(dataclasses.asdict(earlier))
 
 
 def load_split(
@@ -74,7 +82,7 @@ def load_split(
     )
 
 
-def announce(
+def describe_data(
     model: Classifier, args: argparse.Namespace, source: Source | None, data: Any, validation: Any
 ) -> dict[str, Any]:
     """Shows what was read. Returns the arguments of `runs.train` that describe the data."""
@@ -87,10 +95,7 @@ def announce(
     if isinstance(source, ImageTables):
         model.config["label_column"] = source.label_column
         column = f", column {source.label_column!r}" if source.label_column else ""
-        runs.note(
-            args,
-            f"The labels are from {source.files['train']}{column}.",
-        )
+        runs.note(args, f"The labels are from {source.files['train']}{column}.")
     if source:
         runs.note_classes(args, names, (names[label] for label in data.labels))
     contents: list[Any] = [list(data.labels)]
@@ -100,7 +105,12 @@ def announce(
     used |= {"image_size": model.preprocessing.image_size}
     used |= {"augmentation": args.augmentation or model.default_augmentation}
     used |= {"learning_rate": args.learning_rate or model.config["learning_rate"]}
-    return {"contents": contents, "used": used, "monitor": "accuracy"}
+    return {
+        "contents": contents,
+        "used": used,
+        "split": model.holdout.record,
+        "monitor": "accuracy",
+    }
 
 
 def score(
@@ -114,9 +124,8 @@ def score(
     are_files, names = not isinstance(data.pictures, np.ndarray), model.class_names
     inputs = list(map(str, data.pictures)) if are_files else order
     tiles = []
-    for row, found in into.classification(inputs, data.labels, torch.stack(logits), names)[
-        : report.MOST_PICTURES
-    ]:
+    mistakes = into.classification(inputs, data.labels, torch.stack(logits), names)
+    for row, found in mistakes[: report.MOST_PICTURES]:
         given, label = data.pictures[row], data.labels[row]
         picture = read_image(given, report.TILE) if are_files else Image.fromarray(given)
         lines = {"label": (names[label], label), "predicted": (names[found], found)}
@@ -126,7 +135,8 @@ def score(
     return scores
 
 
-def evaluate(model: Classifier, args: argparse.Namespace) -> flags.Results:
+def evaluate(args: argparse.Namespace) -> flags.Results:
+    model = args.trained_model(args)
     source = source_of(args, model)
     model.compile(**flags.execution_options(args))
     split = args.split or (model.scoring_split(source) if source else "val")
@@ -135,14 +145,14 @@ def evaluate(model: Classifier, args: argparse.Namespace) -> flags.Results:
     return scores | {"images": len(data), "split": split}
 
 
-def predict(model: Classifier, args: argparse.Namespace) -> flags.Results:
+def predict(args: argparse.Namespace) -> flags.Results:
+    model = args.trained_model(args)
     output = args.output and _predictions_file(args.output, Path(args.data))
     model.compile(**flags.execution_options(args))
     listed, columns = _pictures(args, model)
     # Each picture's label stands for its row, which says what is left after the broken ones.
-    kept = without_broken(
-        Split(listed, list(map(str, range(len(listed)))), args.data), args.skip_broken
-    )
+    row_numbers = [str(row) for row in range(len(listed))]
+    kept = without_broken(Split(listed, row_numbers, args.data), args.skip_broken)
     if not kept.labels:
         raise ValueError(f"There are no images in {args.data}.")
     with contextlib.redirect_stdout(sys.stderr):  # The predictions alone go down a pipe.
@@ -150,13 +160,10 @@ def predict(model: Classifier, args: argparse.Namespace) -> flags.Results:
         ranked = model.classify(kept.pictures, args.top_k, **options)
     rows = []
     for row, classes in zip(map(int, kept.labels), ranked, strict=True):
-        top = [{"class": name, "probability": share} for name, share in classes]
+        top = [{"class": name, "probability": value} for name, value in classes]
         image = str(listed[row]) if isinstance(listed[row], Path) else row
-        rows.append(
-            predictions.beside(
-                columns[row] if columns else {}, {"image": image, **top[0], "top": top}
-            )
-        )
+        results = {"image": image, **top[0], "top": top}
+        rows.append(predictions.with_results(columns[row] if columns else {}, results))
     if output and runs.is_first_process():
         if output.suffix.lower() == ".json":
             disk.write_text(output, json.dumps(rows, indent=1))
@@ -169,10 +176,11 @@ def predict(model: Classifier, args: argparse.Namespace) -> flags.Results:
 def _flat(row: dict[str, Any]) -> dict[str, Any]:
     others = enumerate(row["top"][1:], 2)
     later = {f"{name}_{rank}": value for rank, item in others for name, value in item.items()}
-    return predictions.beside({name: row[name] for name in row if name != "top"}, later)
+    return predictions.with_results({name: row[name] for name in row if name != "top"}, later)
 
 
-def export(model: Classifier, args: argparse.Namespace) -> flags.Results:
+def export(args: argparse.Namespace) -> flags.Results:
+    model = args.trained_model(args)
     size = model.preprocessing.image_size
     model.export(args.output, torch.zeros(2, 3, size, size))
     details = {"class_names": model.class_names, "preprocessing": model.preprocessing.as_dict()}
@@ -180,7 +188,7 @@ def export(model: Classifier, args: argparse.Namespace) -> flags.Results:
 
 
 def _pictures(args: argparse.Namespace, model: Classifier) -> tuple[Any, list[dict[str, Any]]]:
-    """With their rows, if a table lists them."""
+    """Returns the pictures to predict, and their rows if a table lists them."""
     path = Path(args.data).expanduser()
     if path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES:
         if args.split:

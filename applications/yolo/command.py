@@ -1,4 +1,4 @@
-"""The flags of `ipukeras yolo`. Nothing here imports torch."""
+"""Defines the flags of `ipukeras yolo`. Nothing here imports torch."""
 
 import argparse
 from collections import Counter
@@ -6,14 +6,13 @@ from typing import Any
 
 from ipukeras.applications.common import flags
 
-DATA_HELP = "a folder in VOC, YOLO or COCO form, a YOLO .yaml file or a COCO .json file"
 AUGMENTATIONS = {
     "mosaic": "the probability of joining four images",
     "flip": "the probability of a left-right flip",
     "vertical-flip": "the probability of an upside-down flip",
     "scale": "the largest relative change of size",
-    "translate": "the largest shift, as a share of the side",
-    "hue": "the largest turn, as a share of the colour circle",
+    "translate": "the largest shift, as a fraction of the side",
+    "hue": "the largest turn, as a fraction of the colour circle",
     "saturation": "the largest relative change of saturation",
     "brightness": "the largest relative change of brightness",
 }
@@ -46,7 +45,7 @@ def add_training_flags(train: argparse.ArgumentParser) -> None:
         "--validation-split",
         type=flags.fraction,
         metavar="FRACTION",
-        help="validate on this share of the training images instead; 0 for no validation",
+        help="validate on this fraction of the training images instead; 0 for no validation",
     )
     group = train.add_argument_group("augmentation (each from 0, which is off, to 1)")
     for name, meaning in AUGMENTATIONS.items():
@@ -54,25 +53,14 @@ def add_training_flags(train: argparse.ArgumentParser) -> None:
 
 
 def add_actions(actions: Any) -> None:
-    train = flags.add_action(
-        actions, "train", flags.later("yolo.actions", "train"), data_help=DATA_HELP
-    )
-    evaluate = flags.add_action(
+    train, evaluate, predict, export = flags.add_standard_actions(
         actions,
-        "evaluate",
-        flags.later("yolo.actions", "evaluate"),
-        data_help=DATA_HELP,
-        output_help=flags.REPORT_HELP,
+        "yolo.actions",
+        data="a folder in VOC, YOLO or COCO form, a YOLO .yaml file or a COCO .json file",
+        new_data="an image, a folder of images, or with --split a labelled data set",
+        predictions="a folder for predictions.json and the drawn pictures",
     )
-    predict = flags.add_action(
-        actions,
-        "predict",
-        flags.later("yolo.actions", "predict"),
-        data_help="an image, a folder of images, or with --split a labelled data set",
-        output_help="a folder for predictions.json and the drawn pictures",
-        show=show_detections,
-    )
-    export = flags.add_action(actions, "export", flags.later("yolo.actions", "export"))
+    predict.set_defaults(show=show_detections)
     for parser in (train, evaluate, predict, export):
         parser.add_argument(
             "--variant",

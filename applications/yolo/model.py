@@ -1,8 +1,7 @@
-"""The YOLOv4-P5 application."""
+"""Defines the YOLOv4-P5 application."""
 
 from __future__ import annotations
 
-import numbers
 import os
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -16,7 +15,8 @@ from PIL import Image
 from ipukeras.applications.base import Application
 from ipukeras.applications.common import rates
 from ipukeras.applications.common.images import image_size, to_rgb
-from ipukeras.applications.common.weights import Source
+from ipukeras.applications.common.labels import parse_classes
+from ipukeras.applications.common.weights import Checkpoint, PathOrHubId
 from ipukeras.applications.yolo.anchors import STRIDES, cluster_anchors, coco_anchors, coverage
 from ipukeras.applications.yolo.backbone import read_backbone
 from ipukeras.applications.yolo.data import sources
@@ -27,7 +27,7 @@ from ipukeras.applications.yolo.data.augmentation import (
     move_boxes,
 )
 from ipukeras.applications.yolo.data.datasets import DetectionData, as_tensor, read_shrunk, relabel
-from ipukeras.applications.yolo.data.labels import MAX_CLASSES, LabelledImages
+from ipukeras.applications.yolo.data.labels import MAX_CLASSES, Annotations
 from ipukeras.applications.yolo.detection import (
     IOU_THRESHOLD,
     MAX_DETECTIONS,
@@ -36,12 +36,7 @@ from ipukeras.applications.yolo.detection import (
 )
 from ipukeras.applications.yolo.metrics import MeanAveragePrecision
 from ipukeras.applications.yolo.network import VARIANTS, Network
-from ipukeras.applications.yolo.pretrained import (
-    Pretrained,
-    build_network,
-    load_pretrained,
-    read_pretrained,
-)
+from ipukeras.applications.yolo.pretrained import build_network, load_pretrained, read_pretrained
 from ipukeras.applications.yolo.preview import DetectionPreview
 from ipukeras.optimizers import decay_groups
 
@@ -55,7 +50,7 @@ FINE_TUNING_FACTOR = 0.25
 FUSED_LEARNING_RATE = 5e-5
 WEIGHT_DECAY = 0.05
 LARGEST_IMAGE_SIZE = 8192
-# Pretrained anchors are kept while they can predict this share of the new boxes.
+# Pretrained anchors are kept while they can predict this fraction of the new boxes.
 ENOUGH_COVERAGE = 0.98
 KEPT_WHEN_FUSING = (
     "precision",
@@ -68,24 +63,16 @@ KEPT_WHEN_FUSING = (
 
 
 def class_settings(classes: int | Sequence[str], inherited: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(classes, numbers.Integral) and not isinstance(classes, bool):
-        count, names = int(classes), None
-    elif isinstance(classes, Iterable) and not isinstance(classes, str):
-        names = [str(name) for name in classes]
-        count = len(names)
-    else:
-        raise ValueError(f"classes={classes!r} is neither a count nor a list of names.")
-    if not 1 <= count <= MAX_CLASSES:
+    count, names = parse_classes(classes, fewest=1)
+    if count > MAX_CLASSES:
         raise ValueError(f"classes gives {count} classes; give 1 to {MAX_CLASSES:,}.")
-    if names and len(set(names)) < count:
-        raise ValueError(f"classes={names!r} holds a name twice; give each class its own.")
     if count == inherited["class_count"] and names in (None, inherited["class_names"]):
         return {}
     return {"class_count": count, "class_names": names, "category_ids": None}
 
 
 def make_config(
-    pretrained: Pretrained | None, classes: int | Sequence[str] | None, **given: Any
+    pretrained: Checkpoint | None, classes: int | Sequence[str] | None, **given: Any
 ) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
     if pretrained:
@@ -117,7 +104,7 @@ def adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
 
 
 def open_picture(picture: Picture, side: int) -> tuple[Image.Image, tuple[int, int]]:
-    """The picture on the network's square, and its own upright size."""
+    """Returns the picture on the network's square, and its own upright size."""
     if isinstance(picture, np.ndarray):
         if picture.dtype != np.uint8 or picture.shape[2:] not in ((), (3,), (4,)):
             raise ValueError(
@@ -157,13 +144,14 @@ class YOLOv4P5(Application):
     module: Network
     Augmentation = Augmentation
     non_max_suppression = staticmethod(non_max_suppression)
+    _build_module = staticmethod(build_network)
 
     def __init__(
         self,
-        weights: Source | None = None,
+        weights: PathOrHubId | None = None,
         classes: int | Sequence[str] | None = None,
         *,
-        backbone: Source | None = None,
+        backbone: PathOrHubId | None = None,
         variant: str | None = None,
         norm: str | None = None,
         image_size: int | None = None,
@@ -184,12 +172,6 @@ class YOLOv4P5(Application):
             network.anchors.copy_(coco_anchors(config["image_size"]))
         super().__init__(network, config)
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        model = cls.__new__(cls)
-        Application.__init__(model, build_network(config), dict(config))
-        return model
-
     def compile_defaults(self) -> dict[str, Any]:
         rate = LEARNING_RATES[self.config["variant"]]
         if self.config["pretrained"]:
@@ -203,19 +185,19 @@ class YOLOv4P5(Application):
 
     @property
     def iou_threshold(self) -> float:
-        """Scaled-YOLOv4's suits its long runs. A short run leaves more double boxes."""
+        """Returns Scaled-YOLOv4's threshold, or less for short runs, which leave double boxes."""
         return 0.5 if self.config.get("backbone") else IOU_THRESHOLD
 
     def _adamw(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
         body = list(self.module.get_submodule("backbone.body").parameters())
         pretrained, rate = set(body), LEARNING_RATES[self.config["variant"]]
         new = [(each, rate) for each in parameters if each not in pretrained]
-        old = rates.by_depth(body, self.config["backbone"]["rate"])
+        old = rates.by_depth(rates.quarters(body), self.config["backbone"]["rate"])
         return rates.adamw([*new, *old], WEIGHT_DECAY)
 
     @property  # type: ignore[misc]
     def class_names(self) -> list[str]:
-        """Numbers stand in where the classes have no names."""
+        """Lists the class names. Numbers stand in where the classes have none."""
         return list(self.config["class_names"] or map(str, range(self.config["class_count"])))
 
     @staticmethod
@@ -269,9 +251,9 @@ class YOLOv4P5(Application):
         """
         source = sources.recognise(path, format, encoding)
         split = sources.choose_split(source, split, sources.FOR_TRAINING)
-        return self._data_of(sources.read_split(source, split, skip_unusable), augment, num_workers)
+        return self._dataset(sources.read_split(source, split, skip_unusable), augment, num_workers)
 
-    def _data_of(self, found: LabelledImages, augment: Augment, num_workers: int) -> DetectionData:
+    def _dataset(self, found: Annotations, augment: Augment, num_workers: int) -> DetectionData:
         config = self.config
         samples = relabel(found, config["class_names"], config["class_count"])
         if found.category_ids and not config["category_ids"]:
@@ -380,4 +362,4 @@ class YOLOv4P5(Application):
         Example:
             model.fit(data, batch_size=4, callbacks=[model.preview_callback("logs", data)])
         """
-        return DetectionPreview(self, log_dir, [sample.file for sample in data.samples])
+        return DetectionPreview(self.detect, log_dir, [sample.file for sample in data.samples])

@@ -1,4 +1,4 @@
-"""Data sets for `fit`, `evaluate` and `predict`."""
+"""Defines data sets for `fit`, `evaluate` and `predict`."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _SHARED_BYTES_PER_WORKER = 2**27
 
 
 class Images(torch.utils.data.Dataset):
-    """Pictures (files, PIL images or uint8 arrays) as the network's inputs."""
+    """Serves pictures (files, PIL images or uint8 arrays) as the network's inputs."""
 
     def __init__(self, pictures: Any, transform: Transform, num_workers: int | None = None) -> None:
         self.pictures = pictures
@@ -43,7 +43,7 @@ class Images(torch.utils.data.Dataset):
 
     @property
     def num_workers(self) -> int:
-        """The processes that decode the next batches while the model takes its step."""
+        """Counts the processes that decode the next batches while the model takes its step."""
         return _default_workers(len(self)) if self._num_workers is None else self._num_workers
 
     def __len__(self) -> int:
@@ -59,7 +59,7 @@ class Images(torch.utils.data.Dataset):
 
 
 class LabelledImages(Images):
-    """Rows of (image, class index). A mixed batch has class probabilities instead."""
+    """Serves rows of (image, class index). A mixed batch has class probabilities instead."""
 
     collate_by_replica = True  # Rows may be mixed with any others, so each replica decodes its own.
 
@@ -93,7 +93,7 @@ class LabelledImages(Images):
 
 
 class GeneratedImages(torch.utils.data.Dataset):
-    """Meaningless rows, to measure speed without a disk or a decoder.
+    """Serves meaningless rows, to measure speed without a disk or a decoder.
 
     Without `device`, one random image is repeated on the host. With it, every batch is drawn from
     a normal distribution on that device, so that no image is transferred.
@@ -132,7 +132,7 @@ class GeneratedImages(torch.utils.data.Dataset):
 
 
 def _default_workers(rows: int) -> int:
-    """None where they would not earn their start, or could fail."""
+    """Counts the loader processes to start. It is 0 where they would not pay, or could fail."""
     methods = multiprocessing.get_all_start_methods()
     method = multiprocessing.get_start_method(allow_none=True) or methods[0]
     # A process that is not forked runs the user's script again, unless that has a __main__ guard.
@@ -175,16 +175,21 @@ def _fault(file: Path) -> str | None:
     return None
 
 
-def are_wordnet_ids(names: Sequence[str]) -> bool:
-    """ImageNet's folders have such names; sorted, they are in the order of a model's outputs."""
-    return all(re.fullmatch(r"n\d{8}", name) for name in names)
+def are_wordnet_ids_of(names: Sequence[str], class_names: Sequence[str]) -> bool:
+    """Tells whether `names` are ImageNet's folders, for a model that has words for its classes.
+
+    Sorted, such ids are in the order of the model's outputs.
+    """
+    is_id = re.compile(r"n\d{8}").fullmatch
+    has_words = not all(map(is_id, class_names))
+    return has_words and len(names) == len(class_names) and all(map(is_id, names))
 
 
 def label_indices(split: Split, class_names: Sequence[str]) -> list[int]:
     """Numbers each row by its class's name, never by its folder's place in this split."""
     present = sorted(set(split.labels))
-    if len(present) == len(class_names) and are_wordnet_ids(present):
-        class_names = class_names if are_wordnet_ids(class_names) else present
+    if are_wordnet_ids_of(present, class_names):
+        class_names = present
     exact, folded = defaultdict(list), defaultdict(list)
     for number, known in enumerate(class_names):
         exact[known].append(number)
@@ -195,9 +200,8 @@ def label_indices(split: Split, class_names: Sequence[str]) -> list[int]:
         if len(matches) != 1:
             raise ValueError(
                 f"{split.place} has the class {name!r}, which is not one of the model's "
-                f"{len(class_names)} classes ({listed(class_names)}). "
-                " Rename or remove it, or train a model on "
-                "data that have it (in Python, with classes_in(data) as its classes)."
+                f"{len(class_names)} classes ({listed(class_names)}). Rename or remove it, or "
+                "train a model on data that have it (in Python, with classes_in(data) as classes)."
             )
         numbers[name] = matches[0]
     return [numbers[name] for name in split.labels]

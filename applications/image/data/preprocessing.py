@@ -1,4 +1,4 @@
-"""From a picture to the network's input, with or without augmentation."""
+"""Turns a picture into the network's input, with or without augmentation."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 
 @dataclasses.dataclass(frozen=True)
 class Transform:
-    """From an RGB picture to a float tensor of shape (3, image_size, image_size)."""
+    """Turns an RGB picture into a float tensor of shape (3, image_size, image_size)."""
 
     steps: Callable[[Image.Image], torch.Tensor]
     image_size: int
@@ -34,7 +34,7 @@ class Transform:
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """Scale the shorter side to `image_size / crop_fraction`, crop the centre, normalise.
+    """Scales the shorter side to `image_size / crop_fraction`, crops the centre and normalises.
 
     With `warp`, both sides are scaled to that length. With `floor_crop`, an odd margin always
     leaves the smaller part on the left and at the top.
@@ -53,8 +53,8 @@ class Preprocessing:
             raise ValueError(
                 f"image_size={self.image_size!r} must be a whole number from 8 to {MAX_IMAGE_SIZE}."
             )
-        if not isinstance(self.crop_fraction, int | float) or not 0.25 <= self.crop_fraction <= 1:
-            raise ValueError(f"crop_fraction={self.crop_fraction!r} must be from 0.25 to 1.")
+        if not isinstance(self.crop_fraction, int | float) or not 0.25 <= self.crop_fraction <= 4:
+            raise ValueError(f"crop_fraction={self.crop_fraction!r} must be from 0.25 to 4.")
         if self.interpolation not in _INTERPOLATIONS:
             raise ValueError(f"interpolation={self.interpolation!r} is none of {_INTERPOLATIONS}.")
         for name in ("mean", "std"):
@@ -77,10 +77,9 @@ class Preprocessing:
             # The margin keeps 224 / (224 / 232) from rounding down to 231.
             shorter_side = int(size / self.crop_fraction + 1e-6)
             resize = transforms.Resize([shorter_side] * (2 if self.warp else 1), method)
-            crop = (
-                functools.partial(_centre, size) if self.floor_crop else transforms.CenterCrop(size)
-            )
-            steps = [*([] if self.warp else [_trim]), resize, crop]
+            steps = [resize] if self.warp else [_trim, resize]
+            floor_crop = functools.partial(_centre, size)
+            steps.append(floor_crop if self.floor_crop else transforms.CenterCrop(size))
         if augmentation == "shift":
             steps.append(transforms.RandomCrop(size, max(size // 16, 1), padding_mode="edge"))
         if augmentation != "none":
@@ -107,7 +106,7 @@ def _trim(image: Image.Image) -> Image.Image:
 
 
 def as_transformers_does(recipe: dict[str, Any]) -> Preprocessing:
-    """The processor's class fills in the settings that the file leaves out."""
+    """Follows a preprocessor_config.json. Its class fills in the settings that it leaves out."""
     import transformers
 
     name = recipe.get("image_processor_type") or recipe.get("feature_extractor_type") or "ConvNext"
@@ -124,28 +123,35 @@ def as_transformers_does(recipe: dict[str, Any]) -> Preprocessing:
         raise ValueError("do_resize is false, but the images of a batch need one size.")
     size, warp = side(processor.size)
     fraction = 1.0
-    if family == "ConvNext":
+    if isinstance(processor, transformers.ConvNextImageProcessor):
         warp = size >= _WARPED_FROM
         fraction = 1.0 if warp else processor.crop_pct
     if getattr(processor, "do_center_crop", False):
         cropped = side(processor.crop_size)[0]
         size, fraction = cropped, fraction * cropped / size
-    normalises = processor.do_normalize
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
     scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
-    mean, std = (
-        tuple(np.broadcast_to(values if normalises else neutral, 3) / scale)
-        for values, neutral in ((processor.image_mean, 0), (processor.image_std, 1))
-    )
+    mean, std = np.broadcast_to(mean, 3) / scale, np.broadcast_to(std, 3) / scale
     return Preprocessing(size, fraction, _PIL_FILTERS[processor.resample], mean, std, warp, True)
 
 
-def as_timm_does(recipe: dict[str, Any]) -> Preprocessing:
+def as_timm_does(stated: dict[str, Any]) -> Preprocessing:
+    """Follows timm's `pretrained_cfg`. timm fills in the settings that the file leaves out."""
+    from timm.data import resolve_data_config
+
+    recipe = resolve_data_config(pretrained_cfg=stated)
     channels, height, width = recipe["input_size"]
-    mode = recipe.get("crop_mode") or "center"
+    mode = recipe["crop_mode"]
     if (channels, height) != (3, width) or mode not in ("center", "squash"):
         raise ValueError(
             f"it takes images of {recipe['input_size']} with crop_mode={mode!r}; only square RGB "
             "images are prepared, by 'center' or 'squash'."
         )
-    values = (recipe[name] for name in ("crop_pct", "interpolation", "mean", "std"))
-    return Preprocessing(width, *values, warp=mode == "squash")  # type: ignore[misc]
+    return Preprocessing(
+        width,
+        recipe["crop_pct"],
+        recipe["interpolation"],
+        recipe["mean"],
+        recipe["std"],
+        warp=mode == "squash",
+    )

@@ -1,4 +1,4 @@
-"""COCO: one JSON file per split, with boxes of `[x, y, width, height]` in pixels."""
+"""Reads COCO: one JSON file per split, with boxes of `[x, y, width, height]` in pixels."""
 
 import json
 import re
@@ -8,13 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ipukeras.applications.common.files import MAX_FILE_BYTES, decode_file
 from ipukeras.applications.common.image_finder import ImageFinder
 from ipukeras.applications.common.splits import split_named
-from ipukeras.applications.yolo.data.folders import LABEL_FOLDERS, Folders, read_label_text
+from ipukeras.applications.yolo.data.folders import LABEL_FOLDERS, Folders
 from ipukeras.applications.yolo.data.labels import (
     UNSPLIT,
+    Annotations,
     Box,
-    LabelledImages,
     Problems,
     Source,
     clean_name,
@@ -22,14 +23,13 @@ from ipukeras.applications.yolo.data.labels import (
     number,
 )
 
-MAX_JSON_BYTES = 2 * 2**30
 # These lie beside COCO's own instances_*.json.
 OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
 
 
 def read_tables(file: Path) -> dict[str, list[dict[str, Any]]]:
     try:
-        content = json.loads(read_label_text(file, MAX_JSON_BYTES))
+        content = json.loads(decode_file(file))
     except json.JSONDecodeError as error:
         raise ValueError(f"{file} is not valid JSON: {error}.") from None
     except RecursionError:
@@ -44,7 +44,7 @@ def read_tables(file: Path) -> dict[str, list[dict[str, Any]]]:
 
 
 def identifier(row: dict[str, Any], key: str) -> int | str:
-    """An id in one spelling, whether it was written as 3, 3.0 or "3"."""
+    """Returns an id in one spelling, whether it was written as 3, 3.0 or "3"."""
     value = row.get(key)
     if isinstance(value, str):
         return int(value) if re.fullmatch(r"0|-?[1-9]\d{0,30}", value) else value
@@ -56,7 +56,7 @@ def identifier(row: dict[str, Any], key: str) -> int | str:
 
 
 def by_id(file: Path, key: str, rows: list[dict[str, Any]]) -> dict[int | str, dict[str, Any]]:
-    """In the order of their ids, which is the order in which the scorer breaks ties."""
+    """Indexes rows by id, in the order of the ids, which is how the scorer breaks ties."""
     found = {}
     for index, row in enumerate(rows):
         try:
@@ -69,7 +69,7 @@ def by_id(file: Path, key: str, rows: list[dict[str, Any]]) -> dict[int | str, d
 
 
 def class_names(categories: dict[int | str, dict[str, Any]]) -> list[str]:
-    """A category without a name goes by its id, and equal names are told apart by theirs."""
+    """Names the categories. An id stands in for a missing name, and tells equal ones apart."""
     written = {key: row.get("name") for key, row in categories.items()}
     names = {
         key: ("" if name is None else clean_name(str(name))) or str(key)
@@ -91,7 +91,7 @@ def read_box(place: str, row: dict[str, Any], labels: dict[int | str, int]) -> B
     return Box(place, (x, y, x + width, y + height), labels[category], crowd)
 
 
-def read_split(file: Path, images: list[Path], problems: Problems) -> LabelledImages:
+def read_split(file: Path, images: list[Path], problems: Problems) -> Annotations:
     tables = read_tables(file)
     categories = by_id(file, "categories", tables["categories"])
     # Roboflow lists the parent of all classes as one more, which has no boxes.
@@ -128,7 +128,7 @@ def read_split(file: Path, images: list[Path], problems: Problems) -> LabelledIm
                 )
             )
     category_ids = [row["id"] for row in categories.values()]
-    return LabelledImages(samples, class_names(categories), len(categories), category_ids)
+    return Annotations(samples, class_names(categories), len(categories), category_ids)
 
 
 def split_of(file: Path) -> str:
@@ -137,8 +137,8 @@ def split_of(file: Path) -> str:
 
 
 def has_annotations(file: Path) -> bool:
-    """A cheap look, so that only the split asked for is parsed. Large files need none."""
-    if file.name.startswith(("instances", "_annotations")) or file.stat().st_size > 2**24:
+    """Looks for COCO's names or its key, so that only the split asked for need be parsed."""
+    if file.name.startswith(("instances", "_annotations")) or file.stat().st_size > MAX_FILE_BYTES:
         return True
     return b'"annotations"' in file.read_bytes().replace(b"\0", b"")
 

@@ -1,4 +1,4 @@
-"""Finding a data set's files, whatever their case, and pairing images with label files."""
+"""Finds a data set's files, whatever their case, and pairs images with label files."""
 
 import itertools
 import os
@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from ipukeras.applications.common.files import decode_file
 from ipukeras.applications.common.images import IMAGE_SUFFIXES, is_hidden
 from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.labels import UNSPLIT, Problems
-from ipukeras.compiler_core import decode_text
 
 MAX_LABEL_FILE_BYTES = 64 * 2**20
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
@@ -17,22 +17,13 @@ LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml")
 
 
 def read_label_text(
-    file: Path, max_bytes: int = MAX_LABEL_FILE_BYTES, encoding: str | None = None
+    file: Path, encoding: str | None = None, max_bytes: int = MAX_LABEL_FILE_BYTES
 ) -> str:
-    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    if file.stat().st_size > max_bytes:
-        raise ValueError(f"{file} is over the limit of {max_bytes // 2**20:,} MiB.")
-    text = decode_text(file.read_bytes(), encoding)
-    if text is None:
-        raise ValueError(f"{file} is not text in a known encoding; save it as UTF-8.")
-    text = text.lstrip("\ufeff").rstrip("\x1a")
-    if "\0" in text:
-        raise ValueError(f"{file} holds binary data, where text was expected.")
-    return text
+    return decode_file(file, encoding, max_bytes)
 
 
 def lines_of(file: Path, most: int | None = None) -> list[tuple[int, str]]:
-    """The lines that are neither blank nor comments, stripped, with their numbers."""
+    """Returns the lines that are neither blank nor comments, stripped, with their numbers."""
     lines = enumerate((line.strip() for line in read_label_text(file).splitlines()), 1)
     filled = ((number, line) for number, line in lines if line and not line.startswith("#"))
     found = list(itertools.islice(filled, most and most + 1))
@@ -56,7 +47,7 @@ class Folders:
         return self._listings[folder]
 
     def child(self, folder: Path, *names: str) -> Path | None:
-        """The first of `names` in `folder`; its case matters only where two names differ by it."""
+        """Finds the first of `names` in `folder`. Case matters only to tell two names apart."""
         if folder not in self._by_name:
             entries = self.entries(folder)
             self._by_name[folder] = {entry.name.lower(): entry for entry in entries}
@@ -68,7 +59,7 @@ class Folders:
         return [entry for entry in self.entries(folder) if entry.suffix.lower() in suffixes]
 
     def label_folders(self, image_folder: Path) -> list[Path]:
-        """Where labels may be: the twin of the nearest "images" folder, or beside the images."""
+        """Lists where labels may be: beside the nearest "images" folder, or beside the images."""
         for parent in (image_folder, *image_folder.parents):
             if parent.name.lower() in IMAGE_FOLDERS:
                 twins = filter(None, (self.child(parent.parent, name) for name in LABEL_FOLDERS))
@@ -84,7 +75,7 @@ class Folders:
     def pair(
         self, images: Sequence[Path], suffix: str, problems: Problems
     ) -> list[tuple[Path, Path | None]]:
-        """Each image with its label file. One without is empty, unless a label is left over."""
+        """Pairs each image with its labels. One without is empty, unless a file is left over."""
         pairs = [(image, self.label_file(image, suffix)) for image in images]
         unlabelled = [image for image, label in pairs if label is None]
         folders = {image.parent for image in images}
@@ -109,13 +100,13 @@ class Folders:
 
 
 def is_about_the_set(file: Path) -> bool:
-    """Whether a text file's name says that it holds no image's labels."""
+    """Tells whether a text file's name says that it holds no image's labels."""
     first_word = file.stem.lower().split(".")[0]
     return first_word in ("classes", "labels", "readme", "license") or bool(split_named(file.stem))
 
 
 def absolute(path: Path) -> Path:
-    """Links are kept, since a linked image has its label beside the link."""
+    """Makes a path absolute. Links are kept, since a linked image has its label beside the link."""
     return Path(os.path.abspath(path))
 
 

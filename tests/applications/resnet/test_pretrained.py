@@ -11,7 +11,7 @@ import ipukeras as ik
 from ipukeras.applications import ResNet
 from ipukeras.applications.image.data.preprocessing import Preprocessing
 from ipukeras.applications.resnet.network import build_network
-from ipukeras.applications.resnet.pretrained import read_pretrained
+from ipukeras.applications.resnet.pretrained import read_resnet
 from tests.applications.resnet import samples
 
 
@@ -82,7 +82,7 @@ def test_torchvision_weights_bring_their_preprocessing(monkeypatch, source, dept
     monkeypatch.setattr(
         torchvision.models.WeightsEnum, "get_state_dict", lambda self, **_: {"from": self.url}
     )
-    found, picture = read_pretrained(source, depth), samples.picture((90, 90, 90), size=(301, 250))
+    found, picture = read_resnet(source, depth), samples.picture((90, 90, 90), size=(301, 250))
     assert found.state == {"from": expected.url} and found.class_names[1] == "goldfish"
     assert torch.equal(found.preprocessing.transform()(picture), expected.transforms()(picture))
 
@@ -138,6 +138,15 @@ def test_known_classes_keep_their_rows_in_any_order(narrow, tmp_path):
     assert torch.equal(second.module.fc.weight, first.module.fc.weight[[2, 0, 1]])
     assert second.module.bn1.num_groups == 4 and second.preprocessing.image_size == 16
     assert not ResNet(weights=tmp_path / "model.pt", classes=list("xyz")).module.fc.weight.any()
+
+
+def test_wordnet_ids_are_matched_by_name_where_the_model_has_them(narrow, tmp_path):
+    ids = [f"n0000000{number}" for number in range(6)]
+    first = ResNet(classes=ids[:3], image_size=16)
+    first.save(file := tmp_path / "model.pt")
+    reordered = ResNet(weights=file, classes=ids[2::-1])
+    assert torch.equal(reordered.module.fc.weight, first.module.fc.weight.flip(0))
+    assert not ResNet(weights=file, classes=ids[3:]).module.fc.weight.any()
 
 
 def test_batch_norm_weights_start_a_group_norm_network_with_a_warning(narrow, tmp_path):
