@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ipukeras.compiler_core.introspection import reach, rng
 from ipukeras.compiler_core.introspection.reach import Binding, Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
-from ipukeras.compiler_core.utils import log, torch_private, trees
+from ipukeras.compiler_core.utils import torch_private, trees
 
 T = TypeVar("T")
 _MOST_ARRAY_BYTES = 2**20  # a larger NumPy array is taken for data, and is shared
@@ -34,10 +34,6 @@ class _WriteGuard(torch_private.TorchDispatchMode):
         storages = (tensor.untyped_storage() for tensor in tensors if _has_own_memory(tensor))
         self._unwritten = {id(storage): storage for storage in storages}
         self._saved: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -143,7 +139,8 @@ class Copies:
         if kind is types.BuiltinMethodType and id(given.__self__) in self._copies:
             return getattr(self.of(given.__self__), given.__name__)
         if kind is functools.partial:
-            partial = kind(self.of(given.func), *self.of(given.args), **self.of(given.keywords))
+            keywords = {name: self.of(each) for name, each in given.keywords.items()}
+            partial = kind(self.of(given.func), *self.of(given.args), **keywords)
             vars(partial).update(vars(given))
             return partial
         return value
@@ -174,5 +171,5 @@ def disposable(*roots: Any, has_values: bool = True) -> Iterator[Copies]:
             guard = _WriteGuard(shared)
             stack.callback(guard.restore)
             stack.enter_context(guard)
-        log.logger.debug("running a disposable copy of %s", type(roots[0]).__name__)
+            stack.enter_context(torch_private.without_compiling())
         yield copies

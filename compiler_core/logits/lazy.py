@@ -20,6 +20,7 @@ from ipukeras.compiler_core.logits.head_call import HeadCall, Logits
 from ipukeras.compiler_core.utils import torch_private, trees
 
 _LEAST_CLASSES = 1024
+_MOST_EXPANSION = 4  # of a layer within a block, which is no head
 _METADATA = {
     *("shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "requires_grad"),
     *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex"),
@@ -136,12 +137,13 @@ def find_heads(module: nn.Module) -> list[nn.Linear]:
     A wrong choice costs only time. A layer under a hook is left out, since FSDP's hooks take its
     weight away again.
     """
-    layers = [layer for layer in module.modules() if type(layer).forward is nn.Linear.forward]
-    widest = max((layer.out_features for layer in layers), default=0)  # type: ignore[type-var]
-    heads: list[Any] = [
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
+    widest = max([_LEAST_CLASSES, *(layer.out_features for layer in layers)])
+    heads = [
         layer
         for layer in layers
-        if layer.out_features == widest >= _LEAST_CLASSES and widest > 4 * layer.in_features  # type: ignore[operator]
+        if type(layer).forward is nn.Linear.forward
+        and layer.out_features == widest > _MOST_EXPANSION * layer.in_features
     ]
     hooked = [part for part in module.modules() if heads and torch_private.has_hooks(part)]
     under_hooks = {layer for part in hooked if part is not module for layer in part.modules()}

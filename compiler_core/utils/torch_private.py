@@ -405,6 +405,12 @@ def is_compiled(layer: nn.Module) -> bool:
     return isinstance(layer, kinds) or layer._compiled_call_impl is not None
 
 
+def without_compiling() -> contextlib.AbstractContextManager[Any]:
+    """Has what the user has compiled run as Python, where it can be watched and costs no build."""
+    is_loaded = "torch._dynamo" in sys.modules  # or else nothing is compiled
+    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
+
+
 def is_batch_norm(layer: nn.Module) -> bool:
     """The batch norms have no public base class."""
     return isinstance(layer, nn.modules.batchnorm._BatchNorm)

@@ -91,6 +91,7 @@ def evaluate(
             custom_step.test(setup, Scope(batch, running_metrics, place))
             return
         report, parts = setup.main.splitter(setup.evaluation).infer(runner, batch, EVALUATION)
+        preparation.require_logits_in_training(setup, batch)
         diagnosis.require_finite_rows(f"{place} of the {name}", report.loss, batch)
         running_metrics.add(report, batch, parts)
 

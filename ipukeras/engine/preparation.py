@@ -84,28 +84,27 @@ def inspect(
     is_unseen = not is_run and isinstance(objective, Scoring) and objective.is_watching
     if setup.inspected.get(objective) == subject and not is_unseen:
         return
-    questions = _questions(setup, objective, batch)
+    questions, is_watched = _questions(setup, objective, batch), False
     if isinstance(objective, Scoring) and objective.has_open_outputs:
-        is_eager = is_run and runner.starts_eagerly(TRAINING if objective.trains else EVALUATION)
-        objective.is_watching = is_eager and _can_watch(setup, runner, objective)
-        questions = questions._replace(outputs=questions.outputs or not objective.is_watching)
+        # A watched pass runs no compiled function, so a resumed run must not add one.
+        is_first = not (objective.trains and runner.progress.batches_trained)
+        is_watched = is_run and is_first and _can_watch(setup, runner, objective)
+        is_eager = runner.starts_eagerly(TRAINING if objective.trains else EVALUATION)
+        questions = questions._replace(outputs=questions.outputs or not (is_watched and is_eager))
     facts: ModuleFacts | None = ModuleFacts()
     if any(questions):
         with setup.modes.caches.on() if questions.cache else contextlib.nullcontext():
             facts = inspector.ask(runner, objective, batch, questions)
     if facts is not None:
-        _adopt(setup, runner, objective, batch, facts, is_known=any(questions))
+        _adopt(setup, runner, objective, batch, facts)
     if facts is not None or objective.name:  # a function's rows may be other than the batch's
         setup.inspected[objective] = subject
+    if isinstance(objective, Scoring):
+        objective.is_watching = is_watched
 
 
 def _adopt(
-    setup: TrainingSetup,
-    runner: Runner,
-    objective: Prediction,
-    batch: Batch,
-    facts: ModuleFacts,
-    is_known: bool,
+    setup: TrainingSetup, runner: Runner, objective: Prediction, batch: Batch, facts: ModuleFacts
 ) -> None:
     if facts.unheld:
         raise ValueError(
@@ -116,18 +115,29 @@ def _adopt(
     if facts.reads_cache:
         setup.modes.caches.keep_on()
     setup.modes.sort_sleepers(facts.learners, facts.teachers)
-    objective.facts = facts
-    if isinstance(objective, Scoring) and is_known:
+    if isinstance(objective, Scoring):
         objective.adopt(facts)
     if objective is setup.evaluation:  # an output that training lacks too is a mistake
-        with setup.modes.training() if facts.absent else contextlib.nullcontext():
-            trained = facts.absent and inspector.ask(runner, setup.training, batch, Questions(True))
+        trained = facts.absent and _training_outputs(setup, batch)
         setup.evaluation.absent = facts.absent if trained and not trained.absent else ()
+
+
+def _training_outputs(setup: TrainingSetup, batch: Batch) -> ModuleFacts | None:
+    with setup.modes.training():
+        return inspector.ask(setup.runner, setup.training, batch, Questions(outputs=True))
+
+
+def require_logits_in_training(setup: TrainingSetup, batch: Batch) -> None:
+    """A loss that takes logits may be given probabilities only if eval mode alone makes them."""
+    is_open = setup.evaluation.facts.probabilities and setup.training not in setup.inspected
+    if is_open and setup.evaluation.misread_outputs():
+        setup.training.require_logits(_training_outputs(setup, batch) or ModuleFacts())
+        setup.inspected[setup.training] = None  # so that only this question is closed
 
 
 def watch_again(setup: TrainingSetup, objective: Scoring) -> None:
     """Has the next eager pass look at the outputs, which the user may have changed since."""
-    if objective in setup.inspected and objective.has_open_outputs:
+    if setup.inspected.get(objective) and objective.has_open_outputs:
         objective.is_watching = _can_watch(setup, setup.runner, objective)
 
 

@@ -10,6 +10,11 @@ from ipukeras.compiler_core import log, torch_private
 from ipukeras.engine.learning_rate import LearningRate
 
 _MOST_TRIED = 20_000  # updates of a torch scheduler, which cannot skip ahead
+_VANISHING = 1e-9  # of the greatest rate: a hundredth of what float32 can tell from nothing
+_BY_EPOCH = (
+    "To step it once an epoch, pass it to fit as "
+    "ipukeras.callbacks.LearningRateScheduler(scheduler); otherwise give its lengths in updates."
+)
 
 
 def _rates_ahead(rate: LearningRate, updates: int) -> list[float]:
@@ -36,17 +41,21 @@ def require_learning(
         left = scheduler.total_steps - scheduler.last_epoch
         if left < last + steps:
             raise ValueError(
-                f"The scheduler ends after {left} of this run's {last + steps} updates. To step it "
-                "once an epoch, pass it to fit as ipukeras.callbacks.LearningRateScheduler"
-                "(scheduler); otherwise give its lengths in updates."
+                f"The scheduler ends after {left} of this run's {last + steps} updates. {_BY_EPOCH}"
             )
     if function is not None:
         is_zero = not any(map(function, range(done + last, done + last + steps)))
         has_ended = is_zero and any(map(function, range(steps)))
     elif scheduler is not None and last + steps <= _MOST_TRIED:
         rates, groups = _rates_ahead(rate, last + steps), rate.optimizer.param_groups
-        has_begun = any(rates) or any(group.get("initial_lr") for group in groups)
-        has_ended = len(rates) == last + steps and not any(rates[last:]) and has_begun
+        greatest = max([0, *rates, *(float(group.get("initial_lr", 0)) for group in groups)])
+        ending = max(rates[last:], default=greatest)
+        if steps > 1 and 0 < ending <= _VANISHING * greatest:  # so updates and epochs differ
+            raise ValueError(
+                f"learning_rate is stepped after each update, and would fall from {greatest:g} to "
+                f"{ending:g} by update {done + last}, where no weight moves any more. {_BY_EPOCH}"
+            )
+        has_ended = greatest > 0 and ending == 0
     else:
         return
     if has_ended:

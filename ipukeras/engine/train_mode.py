@@ -85,7 +85,7 @@ class TrainMode:
                 flags = {layer: is_awake and self._as_trained[layer] for layer in part.modules()}
                 self._training_flags.update(flags)
                 _set_flags(flags)
-        self.reassert()
+                self.reassert()
 
     def reassert(self) -> None:
         """Undoes a callback's blanket `eval()` or `train()`."""

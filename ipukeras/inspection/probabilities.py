@@ -3,9 +3,10 @@
 A probability comes from a sigmoid or a softmax, through functions that keep it from 0 to 1.
 """
 
+import contextlib
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ _ARITHMETIC |= {"div": operator.truediv, "truediv": operator.truediv}
 
 
 def can_be_watched(module: nn.Module) -> bool:
-    """A watcher would turn off the fused attention of eval mode, and make compiled code anew."""
+    """A watcher would turn off the fused attention of eval mode, and compiled layers."""
     return not any(
         (isinstance(layer, nn.MultiheadAttention) and not layer.training)
         or torch_private.is_compiled(layer)
@@ -48,6 +49,11 @@ class ProbabilityWatcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._ranges = WeakIdKeyDictionary()  # each with the version that it holds for
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with torch_private.without_compiling(), self:
+            yield
 
     def is_probability(self, value: Any) -> bool:
         found = self._range_of(value) if isinstance(value, Tensor) else None

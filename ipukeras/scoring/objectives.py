@@ -210,7 +210,7 @@ class Scoring(Prediction):
 
     def observe(self, batch: Batch) -> tuple[Any, ModuleFacts]:
         watcher = ProbabilityWatcher()
-        with watcher if self.logits_readers else contextlib.nullcontext():
+        with watcher.watching() if self.logits_readers else contextlib.nullcontext():
             output = self.forward(batch)
         keys = [head.key for head in self.heads]
         found: dict[Key, Any] = {keys[0]: output} if isinstance(output, Tensor) else {}
@@ -251,7 +251,22 @@ class Scoring(Prediction):
                 f"The targets are one-hot along axis {facts.one_hot_axis}, but the loss reads "
                 f"classes on another. Pass class_axis={facts.one_hot_axis} to compile."
             )
+        if self.trains:
+            self.require_logits(facts)
         self.facts, self.is_watching = facts, False
+
+    def misread_outputs(self, facts: ModuleFacts | None = None) -> list[Key]:
+        """Returns those that are probabilities, and go to a loss of torch's that takes logits."""
+        of_torch = [h for h in self.heads if isinstance(h.loss, losses.TorchLoss | losses.Mean)]
+        keys = [head.key for head in of_torch if head.loss.applies_activation]
+        return [key for key in keys if key in (facts or self.facts).probabilities]
+
+    def require_logits(self, facts: ModuleFacts) -> None:
+        if self.misread_outputs(facts):
+            raise ValueError(
+                "The module ends in a sigmoid or softmax, so it gives probabilities, but the loss "
+                "takes logits. Remove that last step, or give the loss by its name."
+            )
 
     def as_read_by(self, reader: Any, output: Any, target: Any, key: Key) -> Any:
         """Makes logits of probabilities again, for a loss or a metric that takes those."""
@@ -259,11 +274,6 @@ class Scoring(Prediction):
         takes_logits = reader.applies_activation if is_loss else reader.reads_logits
         if key not in self.facts.probabilities or not takes_logits:
             return output
-        if self.trains and isinstance(reader, losses.TorchLoss | losses.Mean):
-            raise ValueError(
-                "The module ends in a sigmoid or softmax, so it gives probabilities, but the loss "
-                "takes logits. Remove that last step, or give the loss by its name."
-            )
         reading = getattr(reader, "convention", getattr(reader, "loss", reader))
         axis = getattr(reading, "class_axis", getattr(reading, "axis", 1))
         is_binary = reading.is_binary or target_checks.is_binary(output, axis)

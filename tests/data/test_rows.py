@@ -70,7 +70,7 @@ def test_validation_split_takes_the_last_rows_of_a_data_set(wrap):
     )
     assert found == fit(twin, x, y, batch_size=8, validation_split=0.2)
     in_order = wrap(list(zip(x, torch.arange(40) // 14, strict=True)))
-    with pytest.raises(ValueError, match="class 2 seems to occur only there"):
+    with pytest.raises(ValueError, match="class 2 occurs only there"):
         fit(twin, in_order, validation_split=0.3)
 
 

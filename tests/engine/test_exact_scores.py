@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ipukeras as ik
-from ipukeras import metrics
+from ipukeras.scoring import metrics
 from tests.support.training import assert_same, compiled, fit, mlp, plain_loop, sgd, table
 
 

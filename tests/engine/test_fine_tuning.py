@@ -17,6 +17,7 @@ from torch.nn import functional as F
 import ipukeras as ik
 from ipukeras.compiler_core import torch_private
 from ipukeras.compiler_core.logits import lazy, pieces
+from ipukeras.engine.built_in_step import BuiltInStep
 from tests.support import grids
 from tests.support.language_models import WORDS, lora, padded, ragged, tiny
 from tests.support.training import assert_same, compiled, fit, mlp, plain_loop, sgd, table
@@ -36,6 +37,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(lazy, "_LEAST_CLASSES", 0)
+    monkeypatch.setattr(lazy, "_MOST_EXPANSION", 1)
     monkeypatch.setattr(pieces, "MOST_LOGITS", 7 * WORDS)
 
 
@@ -89,7 +91,8 @@ class LargestLogits(torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and result.ndim > 1 and result.shape[-1] == WORDS:
+        is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
+        if is_float and result.ndim > 1 and result.shape[-1] == WORDS:
             self.rows = max(self.rows, math.prod(result.shape[:-1]))
         return result
 
@@ -102,7 +105,7 @@ class LargestLogits(torch_private.TorchDispatchMode):
         ("BertForMaskedLM", {}, True),
         ("T5ForConditionalGeneration", {}, True),
         ("Gemma2ForCausalLM", {}, False),  # it caps its logits
-        ("MixtralForCausalLM", {"output_router_logits": True}, False),
+        ("MixtralForCausalLM", {"output_router_logits": True}, True),
     ],
 )
 def test_the_loss_is_in_pieces_where_that_is_the_same(family, options, is_in_pieces, monkeypatch):
@@ -111,6 +114,7 @@ def test_the_loss_is_in_pieces_where_that_is_the_same(family, options, is_in_pie
     whole = compiled(expected, sgd, None, ["accuracy", "perplexity"], class_axis=-1)
     scores = whole.evaluate(x, verbose=0)
     monkeypatch.setattr(lazy, "_LEAST_CLASSES", 0)
+    monkeypatch.setattr(lazy, "_MOST_EXPANSION", 1)
     monkeypatch.setattr(pieces, "MOST_LOGITS", 7 * WORDS)
     model = compiled(module, sgd, None, ["accuracy", "perplexity"], class_axis=-1)
     with LargestLogits() as largest:
@@ -157,18 +161,18 @@ def test_generate_in_a_hook_is_in_eval_mode_and_leaves_the_runs_numbers():
 
 def run_example(name, argument, monkeypatch):
     """Its namespace, and for each `fit` the module at its start and the batches that it got."""
-    fits, update, start = [], ik.engine.training_setup.TrainingSetup.update, ik.Model.fit
+    fits, update, start = [], BuiltInStep.run, ik.Model.fit
 
     def noting_start(model, *args, **options):
         fits.append((copy.deepcopy(model.module), []))
         return start(model, *args, **options)
 
-    def noting_batch(setup, batch, objective):
-        fits[-1][1].append(batch)
-        return update(setup, batch, objective)
+    def noting_batch(step, scope):
+        fits[-1][1].append(scope.batch)
+        return update(step, scope)
 
     monkeypatch.setattr(ik.Model, "fit", noting_start)
-    monkeypatch.setattr(ik.engine.training_setup.TrainingSetup, "update", noting_batch)
+    monkeypatch.setattr(BuiltInStep, "run", noting_batch)
     monkeypatch.setattr(sys, "argv", [name, argument])
     assert len((EXAMPLES / name).read_text().splitlines()) < 40
     return runpy.run_path(str(EXAMPLES / name)), fits

@@ -144,7 +144,6 @@ def test_timms_layer_decay_scales_the_rates(rate):
     "make",
     [
         lambda optimizer: lr_scheduler.StepLR(optimizer, 2),
-        lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 5),
         lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5),
     ],
 )

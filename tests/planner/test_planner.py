@@ -84,11 +84,11 @@ def test_planning_changes_nothing_and_allocates_no_activations(block):
     assert not (model.optimizer.state or model.module.training)
 
 
-def test_hooks_see_only_real_tensors_and_lazy_layers_are_made():
+def test_hooks_keep_nothing_from_a_plan_and_lazy_layers_are_made():
     model, seen = compiled(nn.Sequential(nn.LazyLinear(3), nn.Tanh())), []
     model.module[1].register_forward_hook(lambda *call: seen.append(call[2]))
     assert model.plan(*rows(64), 64).stages[0].total.parameter_bytes == 18 * 4
-    assert {type(tensor) for tensor in seen} == {torch.Tensor}
+    assert seen == []
 
 
 def test_a_mistake_in_the_data_gives_torchs_error():

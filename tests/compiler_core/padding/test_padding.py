@@ -19,11 +19,12 @@ SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "v
 
 @pytest.fixture
 def attempts(monkeypatch):
-    """Whether each packed pass got to its end."""
+    """Whether each real packed pass got to its end, or a copy's pass failed before it."""
     found, run = [], attempt.Unpadded._attempt
 
     def noted(*arguments):
-        found.append((result := run(*arguments)) is not None)
+        result, is_real = run(*arguments), arguments[-1] is arguments[0]._embeddings
+        found.extend([result is not None] if is_real or result is None else [])
         return result
 
     monkeypatch.setattr(attempt.Unpadded, "_attempt", noted)
