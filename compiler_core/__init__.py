@@ -1,9 +1,9 @@
 """The compiler core: one training step, run eagerly or compiled. It is internal.
 
-The front ends import from this file alone.
+The front ends import from this file alone, and only the names that it imports itself.
 """
 
-from ipukeras.compiler_core import marks, precision, rules
+from ipukeras.compiler_core import lazy_layers, marks, precision, rules
 from ipukeras.compiler_core.distributed.process_groups import Launch, WorkerLost
 from ipukeras.compiler_core.distributed.remote_batches import Remote
 from ipukeras.compiler_core.distributed.remote_reading import can_be_sent
@@ -11,7 +11,7 @@ from ipukeras.compiler_core.distributed.runner import GridRunner
 from ipukeras.compiler_core.distributed.selection import make_runner, replanned, with_replicas
 from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
-from ipukeras.compiler_core.introspection import lazy_layers, meta, reach, rng, submodules
+from ipukeras.compiler_core.introspection import meta, reach, rng, submodules
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
 from ipukeras.compiler_core.introspection.libraries import LIBRARIES, Library
@@ -43,7 +43,7 @@ from ipukeras.compiler_core.precision import Float32Products, widen
 from ipukeras.compiler_core.rules import LAMB, Group, Rule, Scalars, State
 from ipukeras.compiler_core.runners.base import RemoteReplicas, Runner
 from ipukeras.compiler_core.runners.local import LocalRunner
-from ipukeras.compiler_core.step import REHEARSAL, TRAINING, on_device
+from ipukeras.compiler_core.step import REHEARSAL, TRAINING, on_device, summed
 from ipukeras.compiler_core.updater import load_optimizer_state
 from ipukeras.compiler_core.utils import disk, log, mapped, torch_private, trees, waits
 from ipukeras.compiler_core.utils.allocator import keeping_memory, pinned, uploaded
@@ -59,100 +59,7 @@ from ipukeras.compiler_core.utils.log import say, warn
 from ipukeras.compiler_core.utils.text import decode_text, listed, printable
 from ipukeras.compiler_core.utils.torch_private import (
     TENSOR_TABLES,
-    has_hooks,
     has_values,
     tensor_version,
 )
 from ipukeras.compiler_core.utils.trees import Rows
-
-__all__ = [
-    "BEFORE",
-    "HALF_TYPES",
-    "LAMB",
-    "LIBRARIES",
-    "MOST_SHAPES",
-    "REHEARSAL",
-    "TENSOR_TABLES",
-    "TRAINING",
-    "CompileError",
-    "DamagedFileError",
-    "DynamicLossScale",
-    "Estimator",
-    "Float32Products",
-    "Footprint",
-    "Forward",
-    "Gradients",
-    "GridRunner",
-    "Group",
-    "Kernels",
-    "Launch",
-    "Library",
-    "LocalRunner",
-    "LossScale",
-    "Number",
-    "Numbers",
-    "Objective",
-    "Opaque",
-    "Outline",
-    "PathLike",
-    "Plan",
-    "Remote",
-    "RemoteReplicas",
-    "Report",
-    "Result",
-    "Rows",
-    "Rule",
-    "Runner",
-    "Scalars",
-    "Search",
-    "State",
-    "Unsplittable",
-    "WorkerLost",
-    "add_numbers",
-    "balance",
-    "batch_norms",
-    "can_be_sent",
-    "check_stage_names",
-    "checked_labels",
-    "decode_text",
-    "disk",
-    "disposable",
-    "forwards_replaced",
-    "has_hooks",
-    "has_values",
-    "keeping_memory",
-    "lazy_layers",
-    "listed",
-    "load_optimizer_state",
-    "log",
-    "make_runner",
-    "mapped",
-    "marks",
-    "matching",
-    "meta",
-    "on_device",
-    "pinned",
-    "plain_pass",
-    "precision",
-    "printable",
-    "reach",
-    "replacing",
-    "replanned",
-    "require_count",
-    "require_one_of",
-    "rng",
-    "rules",
-    "say",
-    "share",
-    "submodules",
-    "suggestion",
-    "tensor_version",
-    "torch_private",
-    "trees",
-    "uploaded",
-    "waits",
-    "warn",
-    "why_eager",
-    "widen",
-    "with_replicas",
-]

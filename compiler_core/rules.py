@@ -268,7 +268,7 @@ class LAMBRule(_MomentsRule):
 
 
 class LAMB(torch.optim.Optimizer):
-    """AdamW's direction, scaled for each tensor to that tensor's norm (You et al., 2019).
+    """Scales AdamW's step for each tensor to that tensor's norm (You et al., 2019).
 
     Args:
         params: The parameters, or groups of them.

@@ -1,5 +1,6 @@
 """What speeds up an eager pass on the CPU: our kernels, channels last, and no work on padding."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,9 +57,10 @@ class Shortcuts:
         context = self._context
 
         def forward(batch: Any, denominators: Numbers) -> Result:
+            call = functools.partial(context.call, denominators=denominators)
             if self._unpadded is None:
-                return context.call(objective, batch, denominators)
-            return self._unpadded.run(kind, context.call, objective, batch, denominators)
+                return call(objective, batch)
+            return self._unpadded.run(kind, call, objective, batch)
 
         def run(batch: Any, entries: Sequence[nn.Module]) -> MicroBatchResult:
             arguments: Any = (batch, denominators, *rest, forward)

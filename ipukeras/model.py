@@ -53,7 +53,7 @@ def _require_repeatable(source: data.Source, steps: int | None, argument: str) -
         )
 
 
-def _as_keras_returns(logs: Logs, return_dict: bool) -> Any:
+def _scores_to_return(logs: Logs, return_dict: bool) -> Any:
     if return_dict:
         return logs
     return next(iter(logs.values())) if len(logs) == 1 else list(logs.values())
@@ -380,7 +380,7 @@ class Model(Steps):
         given = data.prepared(Batch(x, y, sample_weight), collate_fn, num_workers)
         feed = self._feed(setup, given, batch_size, steps, False)
         logs = eval_loop.evaluate(setup, feed, self._callbacks(callbacks, verbose, feed))
-        return _as_keras_returns(logs, return_dict)
+        return _scores_to_return(logs, return_dict)
 
     @on_the_grid
     def predict(
@@ -475,7 +475,7 @@ class Model(Steps):
             except Exception as error:
                 diagnosis.explain(error, self.module, scope.place, batch)
             setup.runner.synchronise()
-        return _as_keras_returns(scope.metrics.logs(), return_dict)
+        return _scores_to_return(scope.metrics.logs(), return_dict)
 
     @on_the_grid
     def test_on_batch(
@@ -495,7 +495,7 @@ class Model(Steps):
         setup = self._state.compiled("test_on_batch")
         feed = self._one_batch(setup, Batch(x, y, sample_weight))
         logs = eval_loop.evaluate(setup, feed, self._callbacks(None, 0, feed))
-        return _as_keras_returns(logs, return_dict)
+        return _scores_to_return(logs, return_dict)
 
     @on_the_grid
     def predict_on_batch(self, x: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from ipukeras.compiler_core import disk
+from ipukeras.compiler_core import disk, log
 
 TRAIN, VALIDATION = "train", "validation"
 AGAINST_UPDATES = "_vs_iterations"
@@ -93,7 +93,7 @@ class EventFiles:
     def _forget_deleted(self) -> None:
         """A folder that was deleted in mid-run is made again by its next writer."""
         for part in [part for part in self._writers if not (self.folder / part).is_dir()]:
-            with contextlib.suppress(Exception):  # its thread has failed, or is about to
+            with log.tolerating("a writer whose thread has failed cannot be closed"):
                 self._writers.pop(part).close()
 
     def flush(self) -> None:

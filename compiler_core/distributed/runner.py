@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ipukeras.compiler_core import lazy_layers
 from ipukeras.compiler_core.distributed import (
     dispatch,
     launcher,
@@ -24,7 +25,6 @@ from ipukeras.compiler_core.distributed.rpc import Session
 from ipukeras.compiler_core.distributed.split_cache import Entry, SplitCache
 from ipukeras.compiler_core.distributed.state_sync import StateSync
 from ipukeras.compiler_core.distributed.topology import Grid
-from ipukeras.compiler_core.introspection import lazy_layers
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.jit.build import IndexOutOfRange, bad_index
 from ipukeras.compiler_core.jit.index_checks import ClampedIndices

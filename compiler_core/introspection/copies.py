@@ -9,7 +9,7 @@ import copy
 import functools
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from ipukeras.compiler_core.introspection.reach import Binding, Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
 from ipukeras.compiler_core.utils import torch_private, trees
 
-T = TypeVar("T")
 _MOST_ARRAY_BYTES = 2**20  # a larger NumPy array is taken for data, and is shared
 
 
@@ -60,7 +59,8 @@ def _has_own_memory(tensor: Tensor) -> bool:
 
 def _copy_of_tensor(tensor: Tensor, is_cloned: bool) -> Tensor:
     if nn.parameter.is_lazy(tensor):
-        return type(tensor)(tensor.requires_grad, tensor.data.device, tensor.data.dtype)  # type: ignore[call-overload]
+        kind: Any = type(tensor)
+        return kind(tensor.requires_grad, tensor.data.device, tensor.data.dtype)
     values = tensor.data.clone() if is_cloned else tensor.data
     values = values if type(values) is type(tensor) else values.as_subclass(type(tensor))
     return values.requires_grad_(tensor.requires_grad and tensor.is_leaf)
@@ -124,28 +124,27 @@ class Copies:
         for container in sorted(containers, key=lambda each: id(each) not in attributes):
             reach.set_members(self.of(container), map(self.of, reach.members_of(container)))
 
-    def of(self, value: T) -> T:
+    def of(self, value: Any) -> Any:
         """Returns what stands for `value` among the copies."""
-        given: Any = value
-        if id(given) in self._copies:
-            return self._copies[id(given)]
-        kind: Any = type(given)
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        kind: Any = type(value)
         if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
-            members = list(map(self.of, given))
-            is_shared = all(new is old for new, old in zip(members, given, strict=True))
-            return given if is_shared else tuple.__new__(kind, members)
-        if kind is types.MethodType and id(given.__self__) in self._copies:
-            return kind(given.__func__, self.of(given.__self__))
-        if kind is types.BuiltinMethodType and id(given.__self__) in self._copies:
-            return getattr(self.of(given.__self__), given.__name__)
+            members = list(map(self.of, value))
+            is_shared = all(new is old for new, old in zip(members, value, strict=True))
+            return value if is_shared else tuple.__new__(kind, members)
+        if kind is types.MethodType and id(value.__self__) in self._copies:
+            return kind(value.__func__, self.of(value.__self__))
+        if kind is types.BuiltinMethodType and id(value.__self__) in self._copies:
+            return getattr(self.of(value.__self__), value.__name__)
         if kind is functools.partial:
-            keywords = {name: self.of(each) for name, each in given.keywords.items()}
-            partial = kind(self.of(given.func), *self.of(given.args), **keywords)
-            vars(partial).update(vars(given))
+            keywords = {name: self.of(each) for name, each in value.keywords.items()}
+            partial = kind(self.of(value.func), *self.of(value.args), **keywords)
+            vars(partial).update(vars(value))
             return partial
         return value
 
-    def original_of(self, value: T) -> T:
+    def original_of(self, value: Any) -> Any:
         """Returns what `value` is a copy of, or else `value` itself."""
         return self._originals.get(id(value), value)
 

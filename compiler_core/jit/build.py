@@ -1,6 +1,5 @@
 """Compiles a captured graph with Inductor, through a disk cache, and calls the result."""
 
-import contextlib
 import functools
 import hashlib
 import io
@@ -21,7 +20,7 @@ from ipukeras.compiler_core.jit.passes.aliases import relax_views
 from ipukeras.compiler_core.kernels import cache
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
-from ipukeras.compiler_core.utils import torch_private, trees, waits
+from ipukeras.compiler_core.utils import log, torch_private, trees, waits
 from ipukeras.compiler_core.utils.errors import CompileError
 
 _loaded: dict[Path, Code] = {}
@@ -107,7 +106,7 @@ class Build:
     @property
     def is_cached(self) -> bool:
         if self._entry.path not in _loaded and (stored := self._entry.read()):
-            with contextlib.suppress(Exception):  # it is simply built again
+            with log.tolerating("a cached program cannot be loaded, so it is built again"):
                 built = torch.load(io.BytesIO(stored), weights_only=True)
                 _loaded[self._entry.path] = _load(*built)
         return self._entry.path in _loaded

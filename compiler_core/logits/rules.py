@@ -56,7 +56,7 @@ def _view(func: Any, x: Logits, *args: Any, **kwargs: Any) -> Logits | None:
 
 
 @_rule("__getitem__")
-def _index(func: Any, x: Logits, index: Any) -> Logits | None:
+def _index(func: Any, x: Logits, index: Any) -> Logits | Tensor | None:
     if _is_plain(index, torch.bool, x) and 0 < index.ndim <= x.axis:
         return x._replace(rows=x.rows[index], axis=x.axis - index.ndim + 1)
     parts = index if isinstance(index, tuple) else (index,)

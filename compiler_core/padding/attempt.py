@@ -17,14 +17,13 @@ from ipukeras.compiler_core.introspection.reach import Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
-from ipukeras.compiler_core.objective import Numbers, Objective, Result
 from ipukeras.compiler_core.padding import arithmetic, attention, layout  # noqa: F401
 from ipukeras.compiler_core.padding.packed import Packed, Packing, Tokens, rows_of
 from ipukeras.compiler_core.utils import log, trees
 
 # Below this share of the positions, or this many multiplications, packing costs what it saves.
 _LEAST_SHARE, _LEAST_PRODUCTS = 0.1, 2**28
-Call = Callable[[Objective, Any, Numbers], Result]
+Forward = Callable[[Any, Any], Any]  # of an objective and a batch
 
 
 def find_padding(batch: Any) -> tuple[Tensor, Tensor] | None:
@@ -50,64 +49,46 @@ class Unpadded:
         self._embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding)]
         tables = {id(layer.weight) for layer in self._embeddings}
         self._products = sum(w.numel() for w in tensors.parameters if id(w) not in tables)
-        self._reaches: dict[Objective, Reach] = {}
+        self._reaches: dict[Any, Reach] = {}
         self.saved = 0.0  # the share of the newest pass's positions that it left out
 
-    def run(
-        self, kind: str, call: Call, objective: Objective, batch: Any, denominators: Numbers
-    ) -> Result:
-        """Returns `call(objective, batch, denominators)`, without the padding where that pays."""
+    def run(self, kind: str, forward: Forward, objective: Any, batch: Any) -> Any:
+        """Returns `forward(objective, batch)`, without the padding where that pays."""
         name, choices, self.saved = f"packed in {kind}", self._kernels.choices, 0.0
         found = find_padding(batch) if self._embeddings and choices.get(name, 1) else None
         if found is None or not self._pays(found[1]):
-            return call(objective, batch, denominators)
+            return forward(objective, batch)
         if name not in choices:
-            choices[name] = int(self._works_on_copy(call, objective, batch, denominators, *found))
+            choices[name] = int(self._works_on_copy(forward, objective, (batch, *found)))
         if choices[name]:
             if objective not in self._reaches:
                 self._reaches[objective] = Reach(objective)
             snapshot = Snapshot.of(self._reaches[objective], objective.module)
-            result = self._attempt(call, objective, batch, denominators, *found, self._embeddings)
+            result = self._attempt(forward, objective, (batch, *found), self._embeddings)
             if result is not None:
                 self.saved = float((~found[1]).float().mean())
                 return result
             snapshot.restore()
             choices[name] = 0
-        return call(objective, batch, denominators)
+        return forward(objective, batch)
 
     def _pays(self, kept: Tensor) -> bool:
         padded, positions = int((~kept).sum()), kept.numel()
         is_enough = padded * self._products >= _LEAST_PRODUCTS
         return is_enough and _LEAST_SHARE * positions <= padded < positions
 
-    def _works_on_copy(
-        self,
-        call: Call,
-        objective: Objective,
-        batch: Any,
-        denominators: Numbers,
-        ids: Tensor,
-        kept: Tensor,
-    ) -> bool:
+    def _works_on_copy(self, forward: Forward, objective: Any, padded: Any) -> bool:
         """Tries the row with the most padding and a neighbour, if the batch can be cut."""
-        start = max(int(kept.sum(1).argmin()) - 1, 0)
+        start = max(int(padded[2].sum(1).argmin()) - 1, 0)
         with contextlib.suppress(ValueError):
-            batch, ids, kept = trees.take_rows((batch, ids, kept), start, start + 2)
+            padded = trees.take_rows(padded, start, start + 2)
         with disposable(objective) as copies:
             embeddings = list(map(copies.of, self._embeddings))
-            given = copies.of(objective), batch, denominators, ids, kept, embeddings
-            return self._attempt(call, *given) is not None
+            return self._attempt(forward, copies.of(objective), padded, embeddings) is not None
 
-    def _attempt(
-        self,
-        call: Call,
-        objective: Objective,
-        batch: Any,
-        denominators: Numbers,
-        ids: Tensor,
-        kept: Tensor,
-        embeddings: list[nn.Embedding],
-    ) -> Result | None:
+    def _attempt(self, forward: Forward, objective: Any, padded: Any, embeddings: list[Any]) -> Any:
+        """`padded` holds the batch, its ids, and which of those are real. None: it gave up."""
+        batch, ids, kept = padded
         packing, result = Packing(), None
         tokens = Tokens(kept, packing)
 
@@ -121,7 +102,7 @@ class Unpadded:
         with log.tolerating("the pass needs its padding"), contextlib.ExitStack() as hooks:
             for layer in embeddings:
                 hooks.enter_context(layer.register_forward_hook(pack))
-            result = call(objective, trees.map_tensors(torch.clone, batch), denominators)
+            result = forward(objective, trees.map_tensors(torch.clone, batch))
         if packing.has_failed:
             return None
         if packing.has_leaked():

@@ -172,7 +172,7 @@ def fused_adam(group: dict[str, Any], *tensors: list[Tensor]) -> None:
 
     `tensors` are the weights, gradients, both moments, greatest moments and step counters.
     """
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     *others, greatest, steps = tensors
     beta1, beta2 = map(float, group["betas"])
     torch._foreach_add_(steps, 1)
@@ -268,8 +268,8 @@ def without_overrides(function: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 def without_memory(kind: Any, shape: Sequence[int], like: Tensor, **options: Any) -> Any:
     """An instance of a subclass of `Tensor` that only describes one."""
-    described = {"dtype": like.dtype, "device": like.device, "requires_grad": like.requires_grad}
-    return Tensor._make_wrapper_subclass(kind, shape, **described | options)
+    options = {"dtype": like.dtype, "requires_grad": like.requires_grad} | options
+    return Tensor._make_wrapper_subclass(kind, shape, device=like.device, **options)
 
 
 def has_cpp_compiler() -> bool:

@@ -11,26 +11,13 @@ from ipukeras.integrations.timm import rate_scales
 from ipukeras.integrations.torchmetrics import MetricObject, is_metric_object
 from ipukeras.integrations.transformers import (
     as_collator,
+    names_a_download,
     rebuilt_module,
     weights_files,
 )
 
-__all__ = [
-    "Adapter",
-    "MetricObject",
-    "adapter_for",
-    "as_collator",
-    "inner_adapter",
-    "is_dict_of_splits",
-    "is_metric_object",
-    "pretrained_parts",
-    "rate_scales",
-    "rebuilt_module",
-    "takes_target_first",
-    "text_labels",
-    "weights_files",
-]
-
+# A stored module may have its reader import these, which only define layers.
+LAYER_MODULES = ("torchvision.models.", "transformers.models.", "transformers.activations")
 _ADAPTERS = (peft.PeftAdapter, transformers.TransformersAdapter, keras.KerasAdapter, Adapter)
 LIBRARIES.append(transformers.TransformersLayers())
 

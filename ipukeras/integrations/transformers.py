@@ -141,6 +141,12 @@ def rebuilt_module(content: Mapping[str, Any], path: Path) -> nn.Module | None:
     return module.eval()
 
 
+def names_a_download(attributes: Any) -> bool:
+    """Whether a configuration with these attributes would fetch a kernel from the hub."""
+    kernel = attributes.get("_attn_implementation_internal") if isinstance(attributes, dict) else ""
+    return "/" in str(kernel)
+
+
 def weights_files(path: Path) -> list[Path]:
     """Returns the files of weights in a folder of `save_pretrained`, or else `path` itself."""
     if path.is_dir():

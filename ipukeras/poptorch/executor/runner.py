@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from ipukeras.compiler_core import Gradients, LocalRunner, rng, widen
+from ipukeras.compiler_core import Gradients, LocalRunner, rng, summed, widen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class SerialRunner(LocalRunner):
                 factor = count if how.is_running_mean else 1
                 total = [None if so_far is None else widen(so_far) * factor for so_far in total]
         else:
-            total = super().combine(total, gradients, done, count)
+            total = summed(total, gradients, done, count)
         if is_last and how.processes > 1:
             self._reduce_over_processes([gradient for gradient in total if gradient is not None])
         return total

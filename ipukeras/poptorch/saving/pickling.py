@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ipukeras import integrations
 from ipukeras.compiler_core import log
 from ipukeras.saving import plain
 
@@ -36,8 +37,8 @@ _REBUILDERS = {
 _OURS = ("ipukeras.poptorch.", "ipukeras.compiler_core.marks")
 # Importing runs code too, so any other module must have been imported by the script.
 _IMPORTED = (
-    *("torch.nn.", "torch.optim.", "torchvision.models.", "transformers.models."),
-    *("transformers.activations", "ipukeras.applications.", "ipukeras.popart.options"),
+    *("torch.nn.", "torch.optim.", "ipukeras.applications.", "ipukeras.popart.options"),
+    *integrations.LAYER_MODULES,
 )
 
 
@@ -163,8 +164,7 @@ class _Reader(pickle._Unpickler):
         target, state = self.stack[-2:]
         if isinstance(target, type | enum.Enum) or not _is_known_class(type(target)):
             raise pickle.UnpicklingError("it tries to change a class or a function")
-        # Transformers would fetch an attention kernel of such a name from the hub.
-        if isinstance(state, dict) and "/" in str(state.get("_attn_implementation_internal")):
+        if integrations.names_a_download(state):
             raise pickle.UnpicklingError("it names an attention kernel to download")
         pickle._Unpickler.load_build(self)  # type: ignore[attr-defined]
 
