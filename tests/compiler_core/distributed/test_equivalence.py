@@ -177,7 +177,7 @@ def test_replicas_draw_the_dropout_masks_of_the_folded_grid():
     model, folded = compiled(module, **REPLICAS), compiled(module, **REPLICAS)
     runner = runner_of(folded)
     alone = LocalRunner(runner.module, runner.objective, runner.optimizer, runner.plan)
-    folded._state.setup.runner = alone
+    folded._state.setup.main.runner = alone
     for each in (model, folded):
         fit(each, x, y)
     assert_same(model.module, folded.module)

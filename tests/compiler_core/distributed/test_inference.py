@@ -80,7 +80,7 @@ def test_training_may_choose_other_stages_than_an_earlier_evaluation():
     module, (x, y) = Skips(), rows(24)
     model = compiled(module, pipeline=["middle"])
     model.evaluate(x, y, verbose=0)
-    configuration = model._state.setup
-    configuration.planner.requested = dataclasses.replace(configuration.plan, pipeline=("last",))
+    setup = model._state.setup
+    setup.main.planner.requested = dataclasses.replace(setup.plan, pipeline=("last",))
     fit(model, x, y)
     assert_same(model.module, plain_loop(module, x, y))
