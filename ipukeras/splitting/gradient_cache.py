@@ -47,7 +47,7 @@ class Replay(NamedTuple):
 class _Forward(Objective):
     """Its outputs are those of the seam's calls."""
 
-    takes_shortcuts = is_first_passesd = True
+    takes_shortcuts = is_rehearsed = True
 
     def __init__(self, inner: Scoring, seam: Seam) -> None:
         super().__init__(inner.module)
