@@ -26,7 +26,7 @@ LIMIT = "2 processes that exchange nothing"
 
 
 def contenders(batch_size: int) -> dict[str, dict[str, Any]]:
-    """In the order of their turns: the machine drifts, so the grids are next to the baseline."""
+    """In the order of their turns: the machine drifts, so the meshes are next to the baseline."""
     split = {"micro_batch_size": batch_size // MICRO_BATCHES}
     return {
         LIMIT: {},

@@ -26,7 +26,7 @@ from benchmarks.processes import peak_mebibytes
 from benchmarks.timing import ratios, spread
 
 WIDTH, TOKENS, ROWS, CLASSES = 1024, 16, 4, 1000  # rows for each rank
-RIVALS = {"replicas": "DDP", "optimizer": "DDP", "weights": "FSDP2"}
+BASELINES = {"replicas": "DDP", "optimizer": "DDP", "weights": "FSDP2"}
 
 
 def network(layers: int) -> nn.Sequential:
@@ -73,7 +73,7 @@ def _fit(name: str, options: argparse.Namespace, times: list[float]) -> None:
 def _as_rank(options: argparse.Namespace) -> None:
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of torch
     before, times = peak_mebibytes(), list[float]()
-    (_fit if options.contender in RIVALS else _by_hand)(options.contender, options, times)
+    (_fit if options.contender in BASELINES else _by_hand)(options.contender, options, times)
     gaps = [after - start for start, after in itertools.pairwise(times[1:])]
     found = [peak_mebibytes() - before, gaps, time.perf_counter() - times[-1] if times else 0]
     Path(options.folder, f"{os.environ['RANK']}.json").write_text(json.dumps(found))
@@ -100,7 +100,7 @@ def _run(name: str, options: argparse.Namespace) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("modes", nargs="*", default=list(RIVALS))
+    parser.add_argument("modes", nargs="*", default=list(BASELINES))
     for name, default in {"ranks": 4, "layers": 17, "updates": 5, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     for name in ("contender", "folder"):
@@ -109,14 +109,15 @@ def main() -> None:
     if options.contender:
         return _as_rank(options)
     seconds: dict[str, list[float]] = {
-        n: [] for mode in options.modes for n in (mode, RIVALS[mode])
+        n: [] for mode in options.modes for n in (mode, BASELINES[mode])
     }
     print("| | Seconds an update | After the last | Growth of each rank, MiB |\n|---|---|---|---|")
     for number in range(options.rounds):
         for name in list(seconds)[:: -1 if number % 2 else 1]:
             seconds[name].append(_run(name, options))
     for mode in options.modes:
-        print(f"{mode} / {RIVALS[mode]}: {spread(ratios(seconds[mode], seconds[RIVALS[mode]]))}")
+        baseline = BASELINES[mode]
+        print(f"{mode} / {baseline}: {spread(ratios(seconds[mode], seconds[baseline]))}")
 
 
 if __name__ == "__main__":

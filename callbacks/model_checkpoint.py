@@ -142,34 +142,35 @@ class ModelCheckpoint(Monitoring):
             path = Path(self.filepath.format())
             claim = path.with_name(f"{path.name}.claim") if self.save_pretrained else path
             self._fit_loop.resources.enter_context(disk.claimed(claim))
-        self._rival: tuple[Path, float | None] | None = None  # another run's file, and its score
+        # Another run's file, and its score.
+        self._earlier_best: tuple[Path, float | None] | None = None
         if self.save_best_only and not self._fields:
             self._meet_earlier_file(Path(self.filepath.format()))
 
     def _meet_earlier_file(self, path: Path) -> None:
         if path.is_file() or any(path.glob("*.safetensors")):
-            self._rival = path, self._fit_loop.backups().score_in(path, self.monitor)
+            self._earlier_best = path, self._fit_loop.backups().score_in(path, self.monitor)
 
     def _makes_way(self, value: float) -> bool:
         """A file whose score cannot be compared is kept under another name."""
-        if self._rival is None:
+        if self._earlier_best is None:
             return True
-        path, score = self._rival
+        path, score = self._earlier_best
         if score is not None and score != value and not self._beats(value, score):
             return False
         if score is None and path.exists():
             names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
             kept = path.rename(next(name for name in names if not name.exists()))
             say(f"{path} had no score to compare with this run's, and is kept as {kept}")
-        self._rival = None
+        self._earlier_best = None
         return True
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        has_stayed = self._rival and self._rival[1] is not None and not self.keep_best
-        if self._rival and has_stayed and self._fit_loop.steps_done:
+        has_stayed = self._earlier_best and self._earlier_best[1] is not None and not self.keep_best
+        if self._earlier_best and has_stayed and self._fit_loop.steps_done:
             say(
-                f"{self._rival[0]} stays as it was: no epoch beat its {self.monitor} of "
-                f"{self._rival[1]:.5g}"
+                f"{self._earlier_best[0]} stays as it was: no epoch beat its {self.monitor} of "
+                f"{self._earlier_best[1]:.5g}"
             )
 
     def _unknown_field(self, field: str, known: Any) -> ValueError:
@@ -207,17 +208,17 @@ class ModelCheckpoint(Monitoring):
             if (best := self._current(epoch, logs)) is None:
                 return
             if self.keep_best:
-                self._rival = None
+                self._earlier_best = None
                 self._meet_earlier_file(Path(path))
             is_full = len(self._kept) >= (self.keep_best or math.inf)
-            rival = (
+            to_beat = (
                 self.best
                 if self.save_best_only
                 else self._kept[-1][0]
                 if is_full
                 else self._threshold
             )
-            if not (self._beats(best, rival) and self._makes_way(best)):
+            if not (self._beats(best, to_beat) and self._makes_way(best)):
                 self._say(f"Epoch {epoch + 1}: {self.monitor} did not improve from {self.best}")
                 return
             reason = f"{self.monitor} improved to {best:.5g}, "
@@ -261,4 +262,4 @@ class ModelCheckpoint(Monitoring):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self._kept = state["best"], list(state.get("kept", ()))
         if self.best is not None:  # the file is this run's own
-            self._rival = None
+            self._earlier_best = None

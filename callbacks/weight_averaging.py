@@ -111,17 +111,17 @@ class WeightAveraging(BuiltinCallback):
             return
         run.synchronise()
         self._samples, self._sampled_at = self._samples + 1, run.steps_done
-        share = 1 / self._samples if self.decay is None else 1 - self.decay
+        fraction = 1 / self._samples if self.decay is None else 1 - self.decay
         for name, tensor in self._tensors().items():
-            # In 16 bits, a small share of a small difference would round to nothing.
+            # In 16 bits, a small fraction of a small difference would round to nothing.
             value = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
             average = self._average.get(name)
             if average is None or average.shape != value.shape:
                 self._average[name] = value.clone()
             elif isinstance(tensor, nn.Parameter):
-                self._average[name] = average.to(value).lerp_(value, share)
+                self._average[name] = average.to(value).lerp_(value, fraction)
             else:  # a buffer may be a mask that holds infinities
-                mixed = average.to(value).lerp(value, share)
+                mixed = average.to(value).lerp(value, fraction)
                 self._average[name] = torch.where(mixed.isnan(), value, mixed)
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ from ipukeras.compiler_core import lazy_layers, marks, precision, rules
 from ipukeras.compiler_core.distributed.process_groups import Launch, WorkerLost
 from ipukeras.compiler_core.distributed.remote_batches import Remote
 from ipukeras.compiler_core.distributed.remote_reading import can_be_sent
-from ipukeras.compiler_core.distributed.runner import GridRunner
+from ipukeras.compiler_core.distributed.runner import MeshRunner
 from ipukeras.compiler_core.distributed.selection import make_runner, replanned, with_replicas
 from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
@@ -35,7 +35,7 @@ from ipukeras.compiler_core.objective import (
     Report,
     Result,
     add_numbers,
-    share,
+    safe_divide,
 )
 from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan

@@ -68,7 +68,7 @@ class Objective:
         return []
 
 
-def share(total: Tensor, denominator: Number) -> Tensor:
+def safe_divide(total: Tensor, denominator: Number) -> Tensor:
     """`total / denominator`, where an empty term is zero."""
     if isinstance(denominator, Tensor):
         return total / torch.where(denominator == 0, 1, denominator).to(total.dtype)

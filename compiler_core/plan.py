@@ -150,7 +150,7 @@ class Plan:
 
     def micro_batches(self, rows: int) -> list[tuple[int, int]]:
         """Where each micro-batch of a batch starts and stops. Only the last ones may be short."""
-        if (size := self.micro_batch_size) is not None:  # whatever the grid, so all learn the same
+        if (size := self.micro_batch_size) is not None:  # whatever the mesh, so all learn the same
             starts = list(range(0, rows, size))
             if self.avoids_single_rows and rows > size and rows % size == 1:
                 starts[-1:] = [rows - 2] if size > 2 else []

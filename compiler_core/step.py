@@ -1,6 +1,6 @@
 """The training step. `update` is the whole of it, and `Step` runs that eagerly.
 
-The compiled tier traces the same `update`, and each rank of a grid calls it with its peers.
+The compiled tier traces the same `update`, and each rank of a mesh calls it with its peers.
 """
 
 import contextlib

@@ -20,7 +20,7 @@ from ipukeras.engine import eval_loop, planning, training_data, validation
 from ipukeras.engine.built_in_step import Scope
 from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.fit_loop import FitLoop
-from ipukeras.engine.launch import on_rank_zero, on_the_grid
+from ipukeras.engine.launch import on_rank_zero, on_the_mesh
 from ipukeras.engine.owner import Owner
 from ipukeras.engine.run_length import ONE_EPOCH, run_length
 from ipukeras.engine.state import ModelState
@@ -222,7 +222,7 @@ class Model(Steps):
         if not (value and self.trainable and not self._state.modes.was_trainable):
             self._state.modes.set_frozen((), frozen=not value)
 
-    @on_the_grid
+    @on_the_mesh
     def fit(
         self,
         x: Any = None,
@@ -341,7 +341,7 @@ class Model(Steps):
             fit.release()
         return fit.history
 
-    @on_the_grid
+    @on_the_mesh
     def evaluate(
         self,
         x: Any = None,
@@ -382,7 +382,7 @@ class Model(Steps):
         logs = eval_loop.evaluate(setup, feed, self._callbacks(callbacks, verbose, feed))
         return _scores_to_return(logs, return_dict)
 
-    @on_the_grid
+    @on_the_mesh
     def predict(
         self,
         x: Any,
@@ -438,7 +438,7 @@ class Model(Steps):
     def _one_batch(self, setup: TrainingSetup, given: Batch) -> Feed:
         return Feed(training_data.one_batch(given, training_data.make_normaliser(setup)), None)
 
-    @on_the_grid
+    @on_the_mesh
     def train_on_batch(
         self,
         x: Any,
@@ -477,7 +477,7 @@ class Model(Steps):
             setup.runner.synchronise()
         return _scores_to_return(scope.metrics.logs(), return_dict)
 
-    @on_the_grid
+    @on_the_mesh
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
@@ -497,7 +497,7 @@ class Model(Steps):
         logs = eval_loop.evaluate(setup, feed, self._callbacks(None, 0, feed))
         return _scores_to_return(logs, return_dict)
 
-    @on_the_grid
+    @on_the_mesh
     def predict_on_batch(self, x: Any) -> Any:
         """Runs one batch, as `predict` does.
 

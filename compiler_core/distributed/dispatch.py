@@ -9,33 +9,33 @@ from torch import Tensor
 from ipukeras.compiler_core.distributed import pipeline_stage, remote_batches
 from ipukeras.compiler_core.distributed.messages import Reply, StepRequest
 from ipukeras.compiler_core.distributed.split_cache import Entry
-from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.objective import Report
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.utils import trees
 
 
 def divide(
-    request: StepRequest, parts: Sequence[Any], entries: Sequence[Entry], grid: Grid, plan: Plan
+    request: StepRequest, parts: Sequence[Any], entries: Sequence[Entry], mesh: Mesh, plan: Plan
 ) -> list[StepRequest]:
     """For each rank. In a pipeline, `entries` hold the split step of each part."""
     requests = []
-    for replica in range(grid.replicas):
-        numbers = grid.share(replica, len(parts))
+    for replica in range(mesh.replicas):
+        numbers = mesh.share(replica, len(parts))
         theirs = [trees.flatten(parts[n])[0] if entries else parts[n] for n in numbers]
         common = dataclasses.replace(request, numbers=numbers)
-        if plan.shard == "weights" and len(numbers) < len(grid.share(0, len(parts))):
+        if plan.shard == "weights" and len(numbers) < len(mesh.share(0, len(parts))):
             common.fillers = remote_batches.for_replica((theirs or parts)[-1:], replica)
         if entries:
             common.programs = [entries[number].key for number in numbers]
             common.passes = [pipeline_stage.FORWARD] * len(numbers)
-        for at in range(grid.stages):
+        for at in range(mesh.stages):
             requests.append(dataclasses.replace(common))
             if at == 0:
                 requests[-1].parts = remote_batches.for_replica(theirs, replica)
             if entries and numbers and request.action != "infer":
                 requests[-1].passes = pipeline_stage.schedule(
-                    plan.pipeline_schedule, grid.stages, len(numbers)
+                    plan.pipeline_schedule, mesh.stages, len(numbers)
                 )[at]
     return requests
 

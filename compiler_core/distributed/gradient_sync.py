@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, Transfer, wait
-from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.precision import widen
 from ipukeras.compiler_core.utils import torch_private
 from ipukeras.compiler_core.utils.tensor_layout import TensorLayout, as_bytes
@@ -53,12 +53,12 @@ class StepStatus(NamedTuple):
 
 class GradientSync:
     def __init__(
-        self, groups: ProcessGroups, grid: Grid, catalogue: Catalogue, held: Mapping[int, Tensor]
+        self, groups: ProcessGroups, mesh: Mesh, catalogue: Catalogue, held: Mapping[int, Tensor]
     ) -> None:
-        self._groups, self._grid, self._catalogue, self._held = groups, grid, catalogue, held
-        self._replica, self._stage = grid.place(groups.rank)
-        peers = [grid.rank(replica, self._stage) for replica in range(grid.replicas)]
-        stages = [grid.rank(self._replica, stage) for stage in range(grid.stages)]
+        self._groups, self._mesh, self._catalogue, self._held = groups, mesh, catalogue, held
+        self._replica, self._stage = mesh.place(groups.rank)
+        peers = [mesh.rank(replica, self._stage) for replica in range(mesh.replicas)]
+        stages = [mesh.rank(self._replica, stage) for stage in range(mesh.stages)]
         self.early: list[int] = []  # what to send during the next backward pass, in order
         if len(peers) > 1:
             self._replicas = groups.group("replicas", peers, adds=True)
@@ -84,7 +84,7 @@ class GradientSync:
         """Whether this rank's gradient goes into the norm. Replicas share that work."""
         if index in self._catalogue.owners or index in self._catalogue.cut:
             return self.stands_for(index)
-        return self.updates(index) and index % self._grid.replicas == self._replica
+        return self.updates(index) and index % self._mesh.replicas == self._replica
 
     def agree(
         self, has_failed: bool, loss: float, gradients: Mapping[int, Tensor], others: Iterable[int]
@@ -98,7 +98,7 @@ class GradientSync:
         wait(self._groups.everyone.all_reduce(votes))
         found = (set(row[:-1].nonzero()[0].tolist()) for row in numbers)
         status = StepStatus(bool(numbers[0, -1]), float(numbers[1, -1]), *found)
-        if self._grid.stages == 1 and not status.has_failed:
+        if self._mesh.stages == 1 and not status.has_failed:
             catalogue, held = self._catalogue, self._held
             dense = status.touched - status.sparse - catalogue.tables - catalogue.cut.keys()
             large = (
@@ -119,11 +119,11 @@ class GradientSync:
         totals = {}
         for index in sorted(status.unsent & self._held.keys()):
             gradient = gradients.pop(index, None)
-            if self._grid.replicas > 1 or len(self._catalogue.holders[index]) > 1:
+            if self._mesh.replicas > 1 or len(self._catalogue.holders[index]) > 1:
                 gradient = self._sum_over_stages(index, self._dense(index, gradient))
             if gradient is not None and self.updates(index):
                 totals[index] = gradient
-        if self._grid.replicas > 1:
+        if self._mesh.replicas > 1:
             self._sum_over_replicas(totals)
         for index in status.touched & sums.keys():
             totals[index] = totals[index].add_(sums[index]) if index in totals else sums[index]
@@ -154,7 +154,7 @@ class GradientSync:
         return gradient
 
     def _rank_of(self, stage: int) -> int:
-        return self._grid.rank(self._replica, stage)
+        return self._mesh.rank(self._replica, stage)
 
     def _sum_over_replicas(self, gradients: dict[int, Tensor]) -> None:
         rows = {i: self._rows_in_use(g) for i, g in gradients.items() if self._is_table(i, g)}

@@ -69,7 +69,7 @@ class _Workers:
     """Processes that we started. They meet through a file, so no port is opened for that."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.folder = tempfile.mkdtemp(prefix="ipukeras-grid-")
+        self.folder = tempfile.mkdtemp(prefix="ipukeras-mesh-")
         self.store = distributed.FileStore(os.path.join(self.folder, "store"), -1)
         self.processes: list[subprocess.Popen[bytes]] = []
         self.ending: str | None = None  # of the first that died

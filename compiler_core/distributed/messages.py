@@ -99,7 +99,7 @@ class StepRequest:
 
 
 class Failure:
-    """An exception that left the ranks in step, so that the grid can go on."""
+    """An exception that left the ranks in step, so that the mesh can go on."""
 
     def __init__(self, error: BaseException) -> None:
         self.error: BaseException | None = error

@@ -25,7 +25,7 @@ class CalledOff(Exception):
     """Some rank failed in this step, so none may update."""
 
 
-class GridPeers(Peers):
+class MeshPeers(Peers):
     """`indices` are those of the optimizer's weights. The replicas join their `buffers`."""
 
     def __init__(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.distributed.process_groups import Group, ProcessGroups, wait
-from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.gradients import added
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
@@ -175,18 +175,18 @@ class Link:
             group, rank = self._target
             self._leaving.append([group.send(as_bytes(f), rank) for f in flats if f.numel()])
 
-    def settle(self, leaving: int = 0) -> None:
+    def wait_for_sends(self, leaving: int = 0) -> None:
         """Waits until no more than `leaving` micro-batches are on their way out."""
         while len(self._leaving) > leaving:
             wait(*self._leaving.popleft())
 
 
-def connect(groups: ProcessGroups, grid: Grid) -> list[Link]:
+def connect(groups: ProcessGroups, mesh: Mesh) -> list[Link]:
     """The links of this rank, for the forward and the backward pass."""
-    _, stage = grid.place(groups.rank)
+    _, stage = mesh.place(groups.rank)
 
     def towards(offset: int) -> list[Any]:
-        if not 0 <= stage + offset < grid.stages:
+        if not 0 <= stage + offset < mesh.stages:
             return [None, None]
         pair = sorted((groups.rank, groups.rank + offset))
         links = [(groups.group(way, pair), groups.rank + offset) for way in ("forward", "backward")]
@@ -210,7 +210,7 @@ class MicroBatch(NamedTuple):
 class Flow:
     """One step of one stage.
 
-    After an error it goes on sending zeros, so that the other stages finish and the grid lives on.
+    After an error it goes on sending zeros, so that the other stages finish and the mesh lives on.
     """
 
     def __init__(
@@ -251,7 +251,7 @@ class Flow:
             if waiting[direction] and device.type == "cpu":
                 link.expect(waiting[direction][0].loaded.program.pieces[direction].receives, device)
             if direction == BACKWARD:  # so the next stage has this micro-batch's activations
-                self._links[FORWARD].settle(len(waiting[BACKWARD]) - len(waiting[FORWARD]))
+                self._links[FORWARD].wait_for_sends(len(waiting[BACKWARD]) - len(waiting[FORWARD]))
             self._guarded(self._compute, batch, direction, values, kernels)
             link.send(self._leaving(piece, values))
             if direction == BACKWARD and len(batch.loaded.program.pieces) > POSTPONED:
@@ -259,10 +259,10 @@ class Flow:
             if direction == BACKWARD or not trains:
                 self._guarded(self._finish, batch, values)
                 del self._in_flight[batch.number]
-                link.settle(leaving=2)
+                link.wait_for_sends(leaving=2)
             del values
         for link in self._links:
-            link.settle()
+            link.wait_for_sends()
 
     def _guarded(self, work: Any, *arguments: Any) -> None:
         if self.error is None:

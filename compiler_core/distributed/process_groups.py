@@ -40,7 +40,7 @@ def _patience() -> datetime.timedelta:
 
 
 class WorkerLost(RuntimeError, ConnectionError):
-    """Another process of the grid has ended, or cannot be reached."""
+    """Another process of the mesh has ended, or cannot be reached."""
 
 
 class Launch(NamedTuple):
@@ -98,7 +98,7 @@ def wait(*transfers: Transfer) -> None:
 
 
 class Group:
-    """Peers are named by their rank in the whole grid. Tensors must be contiguous."""
+    """Peers are named by their rank in the whole mesh. Tensors must be contiguous."""
 
     def __init__(self, backend: Any, ranks: Sequence[int]) -> None:
         self.backend, self.ranks = backend, list(ranks)

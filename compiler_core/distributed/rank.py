@@ -24,11 +24,11 @@ from ipukeras.compiler_core.distributed.messages import (
     Settings,
     StepRequest,
 )
-from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff, GridPeers
+from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff, MeshPeers
 from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost
 from ipukeras.compiler_core.distributed.remote_batches import Held, Reader
 from ipukeras.compiler_core.distributed.sharded_module import ShardedModule
-from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.jit.compiled_step import CompiledStep
 from ipukeras.compiler_core.jit.policy import JitPolicy
 from ipukeras.compiler_core.kernels.selection import Kernels
@@ -42,7 +42,7 @@ from ipukeras.compiler_core.utils import allocator, trees
 
 
 def _recoverable(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For requests that involve no other rank. Any other exception ends the grid."""
+    """For requests that involve no other rank. Any other exception ends the mesh."""
 
     @functools.wraps(method)
     def guarded(*arguments: Any) -> Any:
@@ -86,15 +86,15 @@ class Rank:
     def refresh(self) -> None:
         self._compiled = None
 
-    def hold(self, grid: Grid, catalogue: Catalogue, given: dict[int, Tensor | Blank]) -> None:
+    def hold(self, mesh: Mesh, catalogue: Catalogue, given: dict[int, Tensor | Blank]) -> None:
         device, self._sharded = self.groups.device, None
         held = {i: t.made_on(device) if isinstance(t, Blank) else t for i, t in given.items()}
         if catalogue.is_apart:
             held |= {i: _copy_on(t, device) for i, t in given.items() if not isinstance(t, Blank)}
-        self._grid, self._catalogue, self._held = grid, catalogue, held
-        self._replica, self._stage = grid.place(self.groups.rank)
-        self._sync = GradientSync(self.groups, grid, catalogue, held)
-        self._links = pipeline_stage.connect(self.groups, grid)
+        self._mesh, self._catalogue, self._held = mesh, catalogue, held
+        self._replica, self._stage = mesh.place(self.groups.rank)
+        self._sync = GradientSync(self.groups, mesh, catalogue, held)
+        self._links = pipeline_stage.connect(self.groups, mesh)
         self._indices = {id(tensor): index for index, tensor in held.items()}
         self._objectives.clear()
         self._unreported.clear()
@@ -158,7 +158,7 @@ class Rank:
         self._own_plan = self.plan = dataclasses.replace(
             plan, replicas=1, pipeline=None, device=device
         )
-        if self._grid.stages > 1 or self._catalogue.cut:
+        if self._mesh.stages > 1 or self._catalogue.cut:
             self.plan = dataclasses.replace(self.plan, recompute=None)
         settings.apply()
         for index, tensor in self._held.items():
@@ -223,11 +223,11 @@ class Rank:
         compiled, reply = self._begin(request), Reply({})
         step, trains = compiled.step, request.action != "infer"
         weights = step.updater.weights if trains and step.updater else []
-        joins_buffers = request.action == "train" and self._grid.replicas > 1
+        joins_buffers = request.action == "train" and self._mesh.replicas > 1
         buffers = {i: t for i, t in self._held.items() if i in self._catalogue.buffers}
         indices = [self._indices.get(id(weight), -1) for weight in weights]
         joined = buffers if joins_buffers else {}
-        peers = GridPeers(self._sync, indices, self._held, joined, self._catalogue.cut)
+        peers = MeshPeers(self._sync, indices, self._held, joined, self._catalogue.cut)
         results = peers.guarded(self._results(request, compiled, peers, reply))
         passes = Passes(results, request.count + bool(request.fillers), peers.overlap.combine)
         try:
@@ -244,7 +244,7 @@ class Rank:
         except BrokenOff as error:
             raise error.__cause__ or error from None
         if report := reply.report or peers.report:
-            if self._grid.stages == 1:
+            if self._mesh.stages == 1:
                 reply.outputs = {number: report.outputs[number] for number in request.numbers}
             reply.report = dataclasses.replace(report, outputs=[])
         self._unreported.update(buffers)
@@ -269,7 +269,7 @@ class Rank:
             self._compiled = CompiledStep(step, self.jit, fuses_update=False)
         return self._compiled
 
-    def _train(self, step: Step, passes: Passes, peers: GridPeers) -> Report | None:
+    def _train(self, step: Step, passes: Passes, peers: MeshPeers) -> Report | None:
         report = None
         try:
             report = step.train(passes, peers)
@@ -283,7 +283,7 @@ class Rank:
         return report
 
     def _results(
-        self, request: StepRequest, compiled: CompiledStep, peers: GridPeers, reply: Reply
+        self, request: StepRequest, compiled: CompiledStep, peers: MeshPeers, reply: Reply
     ) -> Iterator[tuple[int, MicroBatchResult]]:
         step, parts = compiled.step, [None] * request.count
         if request.parts:
@@ -292,7 +292,7 @@ class Rank:
         if self._catalogue.cut:
             yield from self._sharded_results(request, step, parts, peers)
             return
-        if self._grid.stages == 1:
+        if self._mesh.stages == 1:
             run = (
                 step.run_micro_batch if request.action == "gradients" else compiled.run_micro_batch
             )
@@ -315,7 +315,7 @@ class Rank:
         yield 0, MicroBatchResult(flow.report.loss, dict(flow.report.sums), {}, None, [])
 
     def _sharded_results(
-        self, request: StepRequest, step: Step, parts: Sequence[Any], peers: GridPeers
+        self, request: StepRequest, step: Step, parts: Sequence[Any], peers: MeshPeers
     ) -> Iterator[tuple[int, MicroBatchResult]]:
         kind, counts = request.kind, request.denominators
         trained = None if request.action == "infer" else list(peers.indices)

@@ -29,7 +29,7 @@ class Reading:
     def __init__(self, session: Session, readers: Sequence[Reader], data: Any) -> None:
         """All `readers` refer to `data`, which is pickled only once."""
         self._session = weakref.ref(session)
-        self._heads = [session.grid.rank(replica, 0) for replica in range(len(readers))]
+        self._heads = [session.mesh.rank(replica, 0) for replica in range(len(readers))]
         self.number = session.pool.new_number()
         self.problem: str | None = None
         weakref.finalize(self, session.finished_readings.append, self.number)

@@ -11,15 +11,15 @@ from ipukeras.compiler_core.distributed.messages import Failure, Reply, Settings
 from ipukeras.compiler_core.distributed.rank import Rank
 from ipukeras.compiler_core.distributed.split_cache import Entry
 from ipukeras.compiler_core.distributed.state_sync import StateSync
-from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.runners.base import OwnData, SplitCheck
 
 
 class Session:
-    def __init__(self, pool: WorkerPool, grid: Grid) -> None:
-        self.pool, self.grid = pool, grid
+    def __init__(self, pool: WorkerPool, mesh: Mesh) -> None:
+        self.pool, self.mesh = pool, mesh
         self.own = Rank(pool.groups)  # rank 0's
         self.state_sync: StateSync | None = None  # whose tensors the ranks hold
         self._number = pool.new_number()
@@ -37,21 +37,21 @@ class Session:
         for rank, reply in sorted(replies.items()):
             failure = reply.failure if isinstance(reply, Reply) else reply
             if isinstance(failure, Failure):
-                raise failure.raised_by(self.grid.describe(rank))
+                raise failure.raised_by(self.mesh.describe(rank))
         return replies
 
     def _call_all(self, common: Request, first: int = 0) -> None:
-        self.call(dict.fromkeys(range(first, self.grid.size), common))
+        self.call(dict.fromkeys(range(first, self.mesh.size), common))
 
     def _stage(self, rank: int) -> int:
-        return self.grid.place(rank)[1]
+        return self.mesh.place(rank)[1]
 
     def hand_out(self, state_sync: StateSync, optimizer: tuple[bytes, bytes] | None) -> None:
         """Gives each rank its stage's tensors, and an optimizer for them."""
         self.state_sync = self._configured = self._objective = None
         catalogue = state_sync.catalogue()
-        held = [state_sync.held_by(rank) for rank in range(self.grid.size)]
-        self.call({r: request(Rank.hold, self.grid, catalogue, own) for r, own in enumerate(held)})
+        held = [state_sync.held_by(rank) for rank in range(self.mesh.size)]
+        self.call({r: request(Rank.hold, self.mesh, catalogue, own) for r, own in enumerate(held)})
         self.own.optimizer = None if state_sync.is_apart else state_sync.optimizer
         if optimizer is not None:
             first = 0 if state_sync.is_apart else 1
@@ -79,7 +79,7 @@ class Session:
             if self.state_sync.cut:
                 copier = serialization.copier(objective, self.state_sync.indices)
                 theirs, own = (request(Rank.adopt_sharded, each) for each in (pickled, copier))
-            self.call(dict.fromkeys(range(self.grid.size), theirs) | {0: own})
+            self.call(dict.fromkeys(range(self.mesh.size), theirs) | {0: own})
             self._objective = kind, pickled
 
     def send_programs(self, entries: Iterable[Entry], kept: set[int]) -> None:
@@ -90,9 +90,9 @@ class Session:
             self._programs &= kept
             requests = [
                 request(Rank.adopt_programs, {key: each[at] for key, each in new.items()}, kept)
-                for at in range(self.grid.stages)
+                for at in range(self.mesh.stages)
             ]
-            self.call({rank: requests[self._stage(rank)] for rank in range(self.grid.size)})
+            self.call({rank: requests[self._stage(rank)] for rank in range(self.mesh.size)})
             self._programs |= new.keys()
 
     def step(self, requests: Sequence[StepRequest]) -> dict[int, Reply]:
@@ -109,13 +109,13 @@ class Session:
             loop = request(lockstep.follow, data, position, check)
             pool.start_loop(self._number, loop, functools.partial(lockstep.end, self.own))
         pool.loop = self._number, data.key, position + 1
-        others = range(1, self.grid.size)
+        others = range(1, self.mesh.size)
         return self._checked(
             pool.beside(lambda: {0: lockstep.update(self.own, own, check, settings)}, others)
         )
 
     def restore_choices(self, choices: Mapping[int, Any]) -> None:
-        ours = {rank: own for rank, own in choices.items() if rank < self.grid.size}
+        ours = {rank: own for rank, own in choices.items() if rank < self.mesh.size}
         self.call({rank: request(Rank.restore_choices, own) for rank, own in ours.items()})
 
     def fetch(self) -> None:

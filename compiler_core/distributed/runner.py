@@ -1,4 +1,4 @@
-"""The runner of a grid, as the front end sees it on rank 0."""
+"""The runner of a mesh, as the front end sees it on rank 0."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ from ipukeras.compiler_core.distributed.remote_reading import Reading
 from ipukeras.compiler_core.distributed.rpc import Session
 from ipukeras.compiler_core.distributed.split_cache import Entry, SplitCache
 from ipukeras.compiler_core.distributed.state_sync import StateSync
-from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.jit.build import IndexOutOfRange, bad_index
 from ipukeras.compiler_core.jit.index_checks import ClampedIndices
@@ -40,7 +40,7 @@ from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.allocator import uploaded
 
 
-class GridRunner(Runner):
+class MeshRunner(Runner):
     """Spreads each step over `plan.replicas` x `plan.stages` processes, of which this is one.
 
     The others start with the first step or, given `launch`, are those of torchrun. The caller's
@@ -59,7 +59,7 @@ class GridRunner(Runner):
     ) -> None:
         super().__init__(module, objective, optimizer, plan, scale)
         self.launch = launch
-        self._whole: Step | None = None  # for the whole module, as if there were no grid
+        self._whole: Step | None = None  # for the whole module, as if there were no mesh
         self._session: Session | None = None
         self._state_sync: StateSync | None = None
         self._splits = SplitCache(self.kernels)
@@ -74,8 +74,8 @@ class GridRunner(Runner):
         self._is_leading = False
 
     @property
-    def grid(self) -> Grid:
-        return Grid(self.plan.replicas, self.plan.stages)
+    def mesh(self) -> Mesh:
+        return Mesh(self.plan.replicas, self.plan.stages)
 
     @property
     def _device(self) -> torch.device:
@@ -108,7 +108,7 @@ class GridRunner(Runner):
 
     def rows_of_replicas(self, rows: int) -> list[tuple[int, int]]:
         edges = [*(start for start, _ in self.plan.micro_batches(rows)), rows]
-        shares = [self.grid.share(n, len(edges) - 1) for n in range(self.plan.replicas)]
+        shares = [self.mesh.share(n, len(edges) - 1) for n in range(self.plan.replicas)]
         return [(edges[share.start], edges[share.stop]) for share in shares]
 
     def start_reading(self, readers: Sequence[remote_batches.Reader], data: Any) -> Reading:
@@ -196,13 +196,13 @@ class GridRunner(Runner):
         self.give_back_threads()
 
     def state_dict(self) -> dict[str, Any]:
-        ranks = {"shape": list(self.grid), "choices": dict(self._choices)}
+        ranks = {"shape": list(self.mesh), "choices": dict(self._choices)}
         return {**super().state_dict(), "grid": ranks}
 
     def load_state_dict(self, state: dict[str, Any], exact: bool = True) -> None:
         super().load_state_dict(state, exact)
         self._synchronised_at = self.progress.batches_trained
-        if exact and state.get("grid", {}).get("shape") == list(self.grid):
+        if exact and state.get("grid", {}).get("shape") == list(self.mesh):
             self._choices, self._must_restore_choices = dict(state["grid"]["choices"]), True
 
     def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any], data: Any = None) -> Any:
@@ -287,7 +287,7 @@ class GridRunner(Runner):
     ) -> tuple[Report, dict[int, Reply]]:
         request = self._common_request(action, parts, objective, kind)
         state_sync, entries = self._prepare(request, parts, objective)
-        theirs = dispatch.divide(request, parts, entries, self.grid, self.plan)
+        theirs = dispatch.divide(request, parts, entries, self.mesh, self.plan)
         try:
             with self._minding_the_pool():
                 session = self._ready_for(request, objective, state_sync, entries)
@@ -397,8 +397,8 @@ class GridRunner(Runner):
 
     def _up_to_date(self, state_sync: StateSync) -> Session:
         """Starts the other ranks if need be, and tells them what has changed."""
-        grid, session = self.grid, self._session
-        must_start = session is None or session.grid != grid
+        mesh, session = self.mesh, self._session
+        must_start = session is None or session.mesh != mesh
         must_hand_out = must_start or session is None or session.state_sync is not state_sync
         optimizer = state_sync.pickled_optimizer() if must_hand_out and self.optimizer else None
         if must_start or session is None:
@@ -407,14 +407,14 @@ class GridRunner(Runner):
             ranks = (
                 launcher.joined(self.launch, device)
                 if self.launch
-                else launcher.started(grid.size, device)
+                else launcher.started(mesh.size, device)
             )
-            session = self._session = Session(ranks, grid)
+            session = self._session = Session(ranks, mesh)
             session.own.jit, session.own.kernels = self.jit, self.kernels
             self._must_restore_choices = True
         if self._threads is None and self.launch is None:
             self._threads, self._has_sent = torch.get_num_threads(), False
-            torch.set_num_threads(max(self._threads // grid.size, 1))
+            torch.set_num_threads(max(self._threads // mesh.size, 1))
         if must_hand_out:
             session.hand_out(state_sync, optimizer)
         if must_hand_out or not self._has_sent:

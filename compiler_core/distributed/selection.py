@@ -6,7 +6,7 @@ import os
 import torch
 
 from ipukeras.compiler_core.distributed.process_groups import Launch
-from ipukeras.compiler_core.distributed.runner import GridRunner
+from ipukeras.compiler_core.distributed.runner import MeshRunner
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.runners.base import Runner
@@ -56,9 +56,9 @@ def make_runner(
 ) -> Runner:
     size, launch = plan.replicas * plan.stages, Launch.find()
     if size > 1 and (launch or (reason := _why_folded(plan)) is None):
-        return GridRunner(objective.module, objective, optimizer, plan, launch=launch)
+        return MeshRunner(objective.module, objective, optimizer, plan, launch=launch)
     if size > 1:
-        say(f"the {size} places of the grid take turns in this process, as {reason}")
+        say(f"the {size} places of the mesh take turns in this process, as {reason}")
     runner = LocalRunner(objective.module, objective, optimizer, plan)
     runner.rebinds_buffers = True
     return runner
@@ -66,7 +66,7 @@ def make_runner(
 
 def replanned(runner: Runner, plan: Plan) -> Runner:
     """The runner itself if it can run `plan`, or else one that takes over from it."""
-    if isinstance(runner, GridRunner) == (plan.replicas * plan.stages > 1):
+    if isinstance(runner, MeshRunner) == (plan.replicas * plan.stages > 1):
         runner.plan = plan
     elif plan != runner.plan:
         runner.close()

@@ -51,7 +51,7 @@ class SplitCache:
         self, objective: Objective, slots: ModuleTensors, plan: Plan, trained: Sequence[int] | None
     ) -> Callable[[Any, Callable[[Any], Any]], Entry]:
         """A function of one step's micro-batches, as `tracing.trace` takes them."""
-        options = dataclasses.replace(plan, seed=None), self._kernels.settled()
+        options = dataclasses.replace(plan, seed=None), self._kernels.traits()
         state, checked = (objective, options, trained, describe(slots)), set()
 
         def find(arguments: Any, on_device: Callable[[Any], Any]) -> Entry:

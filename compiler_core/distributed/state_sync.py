@@ -19,7 +19,7 @@ from ipukeras.compiler_core.distributed.messages import (
     Blank,
     Changes,
 )
-from ipukeras.compiler_core.distributed.topology import Grid, rows_of_shard
+from ipukeras.compiler_core.distributed.topology import Mesh, rows_of_shard
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.pipeline.splitting import Split
@@ -59,21 +59,21 @@ class StateSync:
     def __init__(
         self, slots: ModuleTensors, optimizer: torch.optim.Optimizer | None, plan: Plan
     ) -> None:
-        grid = Grid(plan.replicas, plan.stages)
-        self.module_tensors, self.optimizer, self.grid = slots, optimizer, grid
+        mesh = Mesh(plan.replicas, plan.stages)
+        self.module_tensors, self.optimizer, self.mesh = slots, optimizer, mesh
         groups = [group["params"] for group in optimizer.param_groups] if optimizer else []
         every = (*slots.parameters, *slots.buffers, *(w for group in groups for w in group))
         self.tensors = list({id(tensor): tensor for tensor in every}.values())
         self.indices = {id(tensor): index for index, tensor in enumerate(self.tensors)}
         self.signature = (
-            (grid, plan.pipeline, plan.shard),
+            (mesh, plan.pipeline, plan.shard),
             [(id(t), t.shape, t.dtype, t.is_contiguous(), t.device) for t in self.tensors],
             [[id(weight) for weight in group] for group in groups],
             self._norms(),
         )
         self.is_apart = plan.sharded_on is not None  # from rank 0's own, like any other rank's
         self._joins_norms = plan.replica_buffers == "shared"
-        everything = range(len(self.tensors) if grid.stages == 1 else 0)
+        everything = range(len(self.tensors) if mesh.stages == 1 else 0)
         self.holders: dict[int, tuple[int, ...]] = dict.fromkeys(everything, (0,))
         self._changed: set[int] = set()  # in place, by a stage's forward pass
         self._prints: dict[int, tuple[Any, Any]] = {}
@@ -95,7 +95,7 @@ class StateSync:
             self.optimizer.param_groups if self.optimizer and self._shard == "optimizer" else []
         )
         weights = {self.indices[id(w)]: w for group in groups for w in group["params"]}
-        loads: dict[Any, list[int]] = collections.defaultdict(lambda: [0] * self.grid.replicas)
+        loads: dict[Any, list[int]] = collections.defaultdict(lambda: [0] * self.mesh.replicas)
         owners = {}
         for index in sorted(
             weights.keys() & self.holders.keys(), key=lambda i: (-weights[i].numel(), i)
@@ -157,7 +157,7 @@ class StateSync:
         """Of a weight, or of a tensor of its state, what the rank holds."""
         if self.cut.get(index) != tensor.shape:
             return tensor.detach()
-        return tensor.detach()[rows_of_shard(len(tensor), self.grid.replicas, rank)]
+        return tensor.detach()[rows_of_shard(len(tensor), self.mesh.replicas, rank)]
 
     def _is_sent_later(self, index: int) -> bool:
         weight = self.tensors[index]
@@ -165,7 +165,7 @@ class StateSync:
 
     def held_by(self, rank: int) -> dict[int, Tensor | Blank]:
         held: dict[int, Tensor | Blank] = {}
-        for index in sorted(i for i, at in self.holders.items() if self.grid.place(rank)[1] in at):
+        for index in sorted(i for i, at in self.holders.items() if self.mesh.place(rank)[1] in at):
             tensor = held[index] = self.tensors[index]
             if not (rank or self.is_apart):
                 mapped.recall(tensor)
@@ -220,7 +220,7 @@ class StateSync:
 
     def _shared(self) -> list[int]:
         """The tensors that some other rank holds."""
-        are_all = self.grid.replicas > 1 or self.is_apart
+        are_all = self.mesh.replicas > 1 or self.is_apart
         return [index for index, stages in self.holders.items() if are_all or stages != (0,)]
 
     def note_values_sent(self) -> None:
@@ -238,8 +238,8 @@ class StateSync:
             if now == (value, state):
                 continue
             stages, size = self.holders[index], size + 3 * self.tensors[index].nbytes
-            for rank in range(0 if self.is_apart else 1, self.grid.size):
-                replica, stage = self.grid.place(rank)
+            for rank in range(0 if self.is_apart else 1, self.mesh.size):
+                replica, stage = self.mesh.place(rank)
                 part = functools.partial(self._part, index=index, rank=rank)
                 if now[0] != value and stage in stages:
                     theirs = changes.setdefault(rank, Changes({}, {}))
@@ -255,7 +255,7 @@ class StateSync:
 
     def givers(self) -> list[int]:
         """The ranks that have something which the caller has not."""
-        ranks = self.grid.size if self._shard else self.grid.stages
+        ranks = self.mesh.size if self._shard else self.mesh.stages
         return list(range(0 if self.is_apart else 1, ranks))
 
     def take(self, changes: Changes, rank: int) -> None:

@@ -11,7 +11,7 @@ from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.utils.errors import suggestion
 
 
-class Grid(NamedTuple):
+class Mesh(NamedTuple):
     """The stages of a replica have neighbouring ranks."""
 
     replicas: int

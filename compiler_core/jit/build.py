@@ -95,7 +95,7 @@ class Build:
         details = (
             self.captured.graph.code,
             [(t.shape, t.stride(), t.dtype, t.device) for t in self.captured.examples],
-            (self._kernels.settled(), torch.get_num_threads(), backends.mkldnn.enabled),
+            (self._kernels.traits(), torch.get_num_threads(), backends.mkldnn.enabled),
             (torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()),
             bool(backends.cudnn.enabled),
             (backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision),

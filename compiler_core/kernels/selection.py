@@ -32,7 +32,7 @@ class Kernels:
     def has(self, trait: str) -> bool:
         return bool(self.choices.setdefault(trait, int(_traits()[trait])))
 
-    def settled(self) -> Mapping[str, bool]:
+    def traits(self) -> Mapping[str, bool]:
         return {trait: self.has(trait) for trait in _traits()}
 
     def widens(self, dtype: torch.dtype, device: torch.device) -> bool:

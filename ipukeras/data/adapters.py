@@ -148,11 +148,11 @@ def _slice(data: Batch, rows: slice) -> Batch:
 
 
 def split_off_tail(
-    data: Batch, share: float, normaliser: Normaliser, has_classes: bool
+    data: Batch, fraction: float, normaliser: Normaliser, has_classes: bool
 ) -> tuple[Batch, Batch]:
     """Keras's `validation_split`: the last rows, taken before shuffling."""
-    if not 0 < share < 1:
-        raise ValueError(f"validation_split={share!r} must be at least 0 and less than 1.")
+    if not 0 < fraction < 1:
+        raise ValueError(f"validation_split={fraction!r} must be at least 0 and less than 1.")
     has_arrays = _holds_arrays(data)
     if not (has_arrays or (is_indexed(data.x) and not hasattr(data.x, "on_epoch_end"))):
         raise ValueError(
@@ -161,9 +161,9 @@ def split_off_tail(
         )
     data = normaliser.arrange(data) if has_arrays else data
     rows = sources.common_length(data) if has_arrays else len(data.x)
-    cut = math.floor(rows * (1 - share) + 1e-9)
+    cut = math.floor(rows * (1 - fraction) + 1e-9)
     if not 0 < cut < rows:
-        raise ValueError(f"validation_split={share} of {rows} rows leaves one side empty.")
+        raise ValueError(f"validation_split={fraction} of {rows} rows leaves one side empty.")
     if not has_arrays:
         if has_classes:
             with sources.all_generators_seeded(0):

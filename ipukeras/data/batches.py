@@ -253,7 +253,7 @@ class Normaliser:
         self._lists = RowLists()
 
     def arrange(self, batch: Batch) -> Batch:
-        """Settles the nesting. It works on a whole data set as on a batch."""
+        """Decides the nesting. It works on a whole data set as on a batch."""
         if isinstance(batch.x, Tensor) and isinstance(batch.y, Tensor) and batch.weight is None:
             return batch
         names, x, number = ("x", "y", "sample_weight"), batch.x, self.categories.of_labels

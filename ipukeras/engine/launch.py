@@ -18,7 +18,7 @@ def _shared(result: Any) -> Any:
     return copy
 
 
-def on_the_grid(method: Method) -> Method:
+def on_the_mesh(method: Method) -> Method:
     """For a method of `Model` that runs steps. Under torchrun every rank gets rank 0's result."""
 
     @functools.wraps(method)

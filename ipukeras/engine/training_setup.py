@@ -182,7 +182,7 @@ class TrainingSetup(Opaque):
         try:
             return runner.lead(call, shared, data)
         finally:
-            if self.runner is not runner:  # PopTorch's marks have asked for a grid meanwhile
+            if self.runner is not runner:  # PopTorch's marks have asked for a mesh meanwhile
                 self.runner.give_back_threads()
 
     @property

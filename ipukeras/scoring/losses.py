@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ipukeras.compiler_core import Number, Numbers, has_values, require_one_of, share, trees
+from ipukeras.compiler_core import Number, Numbers, has_values, require_one_of, safe_divide, trees
 from ipukeras.logged import log_weighted
 from ipukeras.scoring import target_checks
 from ipukeras.scoring.reductions import ROWS, SUM, Reduction
@@ -354,7 +354,7 @@ class Mean(Loss):
     def _reduced(self, value: Tensor, x: Any, target: Any) -> Tensor:
         guess = self.guess(target)
         if guess.kind == "labels" and value.ndim and value.numel() == target.numel():
-            return share(value.sum(), guess.denominator(x, target))
+            return safe_divide(value.sum(), guess.denominator(x, target))
         return value.mean() if self.divides else value.sum()
 
     def total(
@@ -375,7 +375,7 @@ class Mean(Loss):
             }
         for name, term in terms.items():
             if name != SINGLE:
-                log_weighted(name, share(term.detach() * factor, count), count)
+                log_weighted(name, safe_divide(term.detach() * factor, count), count)
         total = total_of(terms)
         return (total * factor).to(total.dtype)
 

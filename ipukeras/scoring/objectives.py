@@ -17,7 +17,7 @@ from ipukeras.compiler_core import (
     Result,
     Rows,
     has_values,
-    share,
+    safe_divide,
     trees,
     uploaded,
     widen,
@@ -459,7 +459,9 @@ class Scoring(Prediction):
                 if name not in denominators:
                     raise _mismatch(sums, denominators)
                 count = denominators[name] if head.loss.divides else 1
-                part = share(total, count) if isinstance(count, Tensor) else total / (count or 1)
+                part = (
+                    safe_divide(total, count) if isinstance(count, Tensor) else total / (count or 1)
+                )
                 if isinstance(head.weight, Tensor):
                     part = part * head.weight.reshape(())
                     sums[f"{name}/weighted"] = (total * head.weight.reshape(())).detach()
@@ -470,7 +472,7 @@ class Scoring(Prediction):
         if self._extra_term and heads is not self.computed:
             total = self._adapter.extra_loss(loss.new_zeros(())) * batch.rows
             sums[self._extra_term] = total.detach()
-            loss = loss + share(total, denominators[self._extra_term])
+            loss = loss + safe_divide(total, denominators[self._extra_term])
         if not set(denominators) <= set(sums):
             raise _mismatch(sums, denominators)
         return loss, sums

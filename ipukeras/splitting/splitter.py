@@ -35,7 +35,7 @@ _MOST_ROUNDS = 6  # of trials on one batch
 _SPLIT = "The batch is to be split, by micro_batch_size, memory_limit, replicas or pipeline, but"
 
 
-def _shares(counts: Tensor) -> Tensor:
+def _fractions(counts: Tensor) -> Tensor:
     counts = counts.double().cpu()
     return (counts / counts.sum()).nan_to_num(0, 0, 0)
 
@@ -173,10 +173,10 @@ class Splitter:
             possible = reductions.candidates(batch.x, y, losses.ignored_label(loss.function))
             if candidates[0] not in possible:  # the batches have another structure now
                 return math.inf, found[1]
-            best = _shares(candidates[0].of_rows(batch.x, y))
+            best = _fractions(candidates[0].of_rows(batch.x, y))
             for candidate in (each for each in candidates[1:] if each in possible):
                 if candidate.leaf < 0 or not isinstance(leaves[candidate.leaf], Remote):
-                    gaps = _shares(candidate.of_rows(batch.x, y)) - best
+                    gaps = _fractions(candidate.of_rows(batch.x, y)) - best
                     found = max(found, (gaps.abs().sum().item(), gaps), key=lambda pair: pair[0])
         return found
 
@@ -268,9 +268,11 @@ class Splitter:
         ):
             misfits = {}
             for candidate in candidates if loss.divides else [SUM]:
-                rows = _shares(candidate.of_rows(x, y))
-                shares = [rows[span.start : span.stop].sum().item() for span in trial.spans[1:]]
-                misfits[candidate] = trial.misfit(samples, [1, 1] if candidate == SUM else shares)
+                rows = _fractions(candidate.of_rows(x, y))
+                fractions = [rows[span.start : span.stop].sum().item() for span in trial.spans[1:]]
+                misfits[candidate] = trial.misfit(
+                    samples, [1, 1] if candidate == SUM else fractions
+                )
             # Of those that only rounding tells apart, the likelier stays first.
             least = 3 * min(misfits.values()) + 0.03
             fitting = [candidate for candidate, misfit in misfits.items() if misfit <= 1]

@@ -181,19 +181,19 @@ class Trial:
                 samples.append(sample)
         return found
 
-    def misfit(self, samples: Sequence[Sample | None], shares: Sequence[float]) -> float:
+    def misfit(self, samples: Sequence[Sample | None], fractions: Sequence[float]) -> float:
         """How far the parts, so weighted, are from the whole. Up to 1 is rounding."""
-        whole, parts = samples[0], [p for p in zip(shares, samples[1:], strict=True) if p[0]]
+        whole, parts = samples[0], [p for p in zip(fractions, samples[1:], strict=True) if p[0]]
         if whole is None or not parts:
             return math.inf
         value, gradient, size = whole.value, whole.gradient.clone(), 1e-12
         lengths = torch.full((len(gradient),), 1e-12, dtype=torch.float64)
-        for share, part in parts:
+        for fraction, part in parts:
             if part is None:
                 return math.inf
-            value, size = value - share * part.value, size + abs(share * part.value)
-            gradient -= share * part.gradient
-            lengths += abs(share) * part.gradient.norm(dim=1)
+            value, size = value - fraction * part.value, size + abs(fraction * part.value)
+            gradient -= fraction * part.gradient
+            lengths += abs(fraction) * part.gradient.norm(dim=1)
         length, gaps = lengths.norm().item(), gradient.norm(dim=1)
         errors = (
             abs(value) / (size + 1e-2 * min(length, 1)),  # terms that cancel leave their rounding

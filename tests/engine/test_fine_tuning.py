@@ -18,7 +18,7 @@ import ipukeras as ik
 from ipukeras.compiler_core import torch_private
 from ipukeras.compiler_core.logits import lazy, pieces
 from ipukeras.engine.built_in_step import BuiltInStep
-from tests.support import grids
+from tests.support import meshes
 from tests.support.language_models import WORDS, lora, padded, ragged, tiny
 from tests.support.training import assert_same, compiled, fit, mlp, plain_loop, sgd, table
 
@@ -42,7 +42,7 @@ def small_pieces(monkeypatch):
 
 
 def trained(module, loss, options, *data):
-    model = grids.compiled(module, sgd, loss, **{"micro_batch_size": None} | options)
+    model = meshes.compiled(module, sgd, loss, **{"micro_batch_size": None} | options)
     fit(model, *data, batch_size=5)
     return model.module
 

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 import ipukeras as ik
 from ipukeras.compiler_core.distributed import launcher
-from tests.support import grids, own_steps
+from tests.support import meshes, own_steps
 from tests.support.files import points
 from tests.support.own_steps import BATCH, GAN, KINDS, data, epoch_means
 from tests.support.training import assert_same, compiled, fit, mlp, normed, plain_loop, sgd, table
@@ -35,7 +35,7 @@ WAYS = {
 
 def with_workers(options):
     if options.get("replicas") or options.get("pipeline"):
-        grids.KEPT[2] = launcher.started(2, torch.device("cpu"))
+        meshes.KEPT[2] = launcher.started(2, torch.device("cpu"))
     return EAGER | options
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import ipukeras as ik
 from ipukeras.compiler_core import rng
-from tests.support import grids
+from tests.support import meshes
 from tests.support.own_steps import Towers
 from tests.support.training import assert_same, compiled, fit, mlp, notices, plain_loop, sgd, table
 
@@ -167,7 +167,7 @@ def test_clip_is_cached_at_its_towers():
 def test_a_module_that_compares_rows_keeps_every_option(options, captures):
     x, y, module = torch.randn(22, 5), torch.randn(22, 3), Towers()
     expected = plain_loop(module, sgd, lambda m, at: m(x[at], y[at]), 22, 12, epochs=2)
-    model = grids.compiled(module, sgd, None, **{"micro_batch_size": None, **options})
+    model = meshes.compiled(module, sgd, None, **{"micro_batch_size": None, **options})
     fit(model, x, y, batch_size=12, epochs=2)
     tolerance = 2e-2 if "precision" in options else 1e-5
     assert_same(model.module, expected, tolerance)
@@ -206,7 +206,7 @@ def test_both_passes_draw_the_same_numbers_and_buffers_change_once(options, capt
         return module.score(*map(torch.cat, zip(*outputs, strict=True)))
 
     expected = plain_loop(module, sgd, loss_of, 12, 12)
-    model = grids.compiled(module, sgd, None, **options)
+    model = meshes.compiled(module, sgd, None, **options)
     fit(model, x, batch_size=12)
     assert_same(model.module, expected)
 

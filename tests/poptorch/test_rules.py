@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from ipukeras import popart, poptorch
 from ipukeras.compiler_core import Launch
 from ipukeras.poptorch.executor import parallel, session
-from tests.support import grids
+from tests.support import meshes
 from tests.support.onnx_graphs import inference_session, options, run
 
 
@@ -238,10 +238,10 @@ def test_hooks_run_and_the_hosts_state_goes_on(make):
             optimizer.step()
     executor = poptorch.trainingModel(ours, optimizer=pairs[0][1])
     executor(x), executor(x)
-    grids.assert_same(ours, pairs[1][0])
+    meshes.assert_same(ours, pairs[1][0])
 
 
-class Staged(grids.Skips):
+class Staged(meshes.Skips):
     def forward(self, x, y):
         output = super().forward(x)
         return output, F.cross_entropy(output, y)
@@ -258,7 +258,7 @@ def trained(replicas, is_staged, shards):
     optimizer = poptorch.optim.LAMB(module.parameters(), 0.01, eps=0.1, loss_scaling=4)
     executor, outputs = poptorch.trainingModel(module, settings, optimizer), []
     for rate in (0.02, 0.005, None):
-        outputs.append(executor(*grids.rows(24 * replicas))[0].detach())
+        outputs.append(executor(*meshes.rows(24 * replicas))[0].detach())
         optimizer.param_groups[0]["lr"] = rate or 0
         executor.setOptimizer(optimizer)
     return executor._session.runner, (
@@ -284,7 +284,7 @@ def test_processes_give_what_taking_turns_does(mesh, monkeypatch):
             return parallel.parallel_plan(*given)
 
     monkeypatch.setattr(session, "parallel_plan", as_if_launched)
-    grids.KEPT[2] = grids.launcher.started(2, torch.device("cpu"))
+    meshes.KEPT[2] = meshes.launcher.started(2, torch.device("cpu"))
     runner, found = trained(*mesh)
     assert len(runner.process_ids) == 1 and bool(runner.plan.shard) == mesh[2]
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

@@ -78,7 +78,7 @@ def test_plain_torch_opens_both_files():
     assert zipfile.ZipFile("model.pt").testzip() is None
 
 
-def test_a_grid_checkpoints_what_one_process_does():
+def test_a_mesh_checkpoints_what_one_process_does():
     def run(name, **options):
         module = network()
         module[3].p = 0.0  # a pipeline draws other masks
@@ -93,10 +93,10 @@ def test_a_grid_checkpoints_what_one_process_does():
         bare.load_state_dict(torch.load(f"{name}.pt")["model_state_dict"], strict=True)
         return bare.state_dict(), state(model), history.history
 
-    on_a_grid = run("grid", replicas=2, pipeline=["3"], recompute=["0"])
-    torch.testing.assert_close(on_a_grid, run("alone"), rtol=1e-4, atol=1e-5)
-    assert events("grid/train").Tags() == events("alone/train").Tags()
-    assert ik.load_model("grid.pt", network())._state.setup.plan.stages == 1
+    on_a_mesh = run("mesh", replicas=2, pipeline=["3"], recompute=["0"])
+    torch.testing.assert_close(on_a_mesh, run("alone"), rtol=1e-4, atol=1e-5)
+    assert events("mesh/train").Tags() == events("alone/train").Tags()
+    assert ik.load_model("mesh.pt", network())._state.setup.plan.stages == 1
 
 
 @pytest.mark.parametrize("wrap", [lambda m: torch.compile(m, backend="eager"), nn.DataParallel])

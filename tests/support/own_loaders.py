@@ -16,7 +16,7 @@ from ipukeras import poptorch
 from ipukeras.callbacks import LambdaCallback
 from ipukeras.compiler_core.distributed import lockstep, rank
 from ipukeras.data.distributed_samplers import OwnRows
-from tests.support.grids import SGD, Skips, assert_same, rows
+from tests.support.meshes import SGD, Skips, assert_same, rows
 
 RANK, SIZE = int(os.environ["RANK"]), 4
 

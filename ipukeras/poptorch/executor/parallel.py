@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ipukeras.compiler_core import GridRunner, Launch, Objective, Plan, Report, Rule
+from ipukeras.compiler_core import Launch, MeshRunner, Objective, Plan, Report, Rule
 from ipukeras.poptorch.options import Options
 
 
@@ -27,7 +27,7 @@ def parallel_plan(plan: Plan, stages: tuple[str, ...], options: Options) -> Plan
     return None
 
 
-class ParallelRunner(GridRunner):
+class ParallelRunner(MeshRunner):
     """Runs replicas and stages side by side. Micro-batch i belongs to replica i % replicas."""
 
     replica_buffers: Any = {}  # noqa: RUF012

@@ -1,13 +1,13 @@
 import pytest
 
 from ipukeras.compiler_core.distributed import launcher
-from tests.support import grids
+from tests.support import meshes
 
 
 @pytest.fixture(scope="session", autouse=True)
 def kept_workers():
     yield
-    grids.KEPT.clear()
+    meshes.KEPT.clear()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import ipukeras as ik
 from ipukeras.compiler_core.distributed.launcher import request
 from ipukeras.compiler_core.distributed.rank import Rank
 from ipukeras.compiler_core.distributed.rpc import Session
-from tests.support.grids import (
+from tests.support.meshes import (
     BOTH,
     REPLICAS,
     STAGES,
@@ -25,7 +25,7 @@ from tests.support.grids import (
 )
 
 ADAM = functools.partial(torch.optim.Adam, lr=0.01, eps=1e-3)
-GRIDS = pytest.mark.parametrize("options", [REPLICAS, BOTH], ids=str)
+MESHES = pytest.mark.parametrize("options", [REPLICAS, BOTH], ids=str)
 
 
 class Meddler(ik.callbacks.Callback):
@@ -48,7 +48,7 @@ class Meddler(ik.callbacks.Callback):
             self.model.stop_training = True
 
 
-@GRIDS
+@MESHES
 def test_a_callback_sees_and_changes_the_whole_model(options):
     module, (x, y) = Skips(), rows(80)
     models = [compiled(module, ADAM, **each) for each in (options, {})]
@@ -61,7 +61,7 @@ def test_a_callback_sees_and_changes_the_whole_model(options):
     torch.testing.assert_close(*(model.optimizer.state_dict()["state"] for model in models))
 
 
-@GRIDS
+@MESHES
 def test_nothing_is_sent_again_when_nothing_has_changed(options, monkeypatch):
     model, (x, y) = compiled(Skips(), ADAM, **options), rows(24)
     fit(model, x, y)
@@ -73,7 +73,7 @@ def test_nothing_is_sent_again_when_nothing_has_changed(options, monkeypatch):
     assert {each.method for each in requests} - {Rank.give} == {Rank.step}
 
 
-@GRIDS
+@MESHES
 def test_a_torch_scheduler_moves_the_rate_and_momentum_everywhere(options):
     module, (x, y), modules = Skips(), rows(48), []
     for each in (options, {}):
@@ -87,7 +87,7 @@ def test_a_torch_scheduler_moves_the_rate_and_momentum_everywhere(options):
     assert_same(*modules)
 
 
-@GRIDS
+@MESHES
 def test_an_overflow_on_one_replica_is_one_skip_for_all(options):
     module, (x, y) = Skips(), rows(24)
     spoiled = x[:8].clone()
@@ -127,7 +127,7 @@ def test_only_activations_and_their_gradients_pass_with_each_micro_batch(precisi
         ]
 
 
-def test_a_file_from_one_grid_goes_on_in_any_other(tmp_path):
+def test_a_file_from_one_mesh_goes_on_in_any_other(tmp_path):
     module, (x, y) = Skips(), rows(24)
     unbroken = compiled(module, ADAM)
     fit(unbroken, x, y, epochs=4)
@@ -156,7 +156,7 @@ class Crash(ik.callbacks.Callback):
             raise ZeroDivisionError
 
 
-def test_resume_on_the_same_grid_is_exact(tmp_path):
+def test_resume_on_the_same_mesh_is_exact(tmp_path):
     module = Skips(lambda width: nn.Sequential(nn.BatchNorm1d(width), nn.Dropout(0.2)))
 
     def run(folder, *callbacks):

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from ipukeras.compiler_core.utils.log import logger
-from tests.support.grids import BOTH, REPLICAS, Skips, assert_same, compiled, fit, plain_loop, rows
+from tests.support.meshes import BOTH, REPLICAS, Skips, assert_same, compiled, fit, plain_loop, rows
 
 
 class Logged(torch.utils.data.Dataset):

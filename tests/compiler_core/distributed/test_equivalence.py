@@ -1,4 +1,4 @@
-"""Every grid learns what a plain loop learns from the same micro-batches."""
+"""Every mesh learns what a plain loop learns from the same micro-batches."""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import ipukeras as ik
 from ipukeras.compiler_core import LocalRunner
-from tests.support.grids import (
+from tests.support.meshes import (
     BOTH,
     REPLICAS,
     SGD,
@@ -26,10 +26,10 @@ from tests.support.grids import (
     runner_of,
 )
 
-GRIDS = pytest.mark.parametrize(("replicas", "stages"), [(2, 1), (1, 2), (2, 2)])
+MESHES = pytest.mark.parametrize(("replicas", "stages"), [(2, 1), (1, 2), (2, 2)])
 
 
-def grid(replicas, stages, start):
+def mesh(replicas, stages, start):
     return {"replicas": replicas, "pipeline": [start] if stages > 1 else None}
 
 
@@ -47,10 +47,10 @@ def resnet():
     return module, x, y, optimizer, plain_loop(module, x, y, optimizer=optimizer)
 
 
-@GRIDS
+@MESHES
 def test_resnet18(resnet, replicas, stages):
     module, x, y, optimizer, expected = resnet
-    model = compiled(module, optimizer, **grid(replicas, stages, "layer3"))
+    model = compiled(module, optimizer, **mesh(replicas, stages, "layer3"))
     fit(model, x, y)
     assert_same(model.module, expected)
     assert not torch.allclose(expected.conv1.weight, module.conv1.weight, atol=1e-4)
@@ -85,7 +85,7 @@ def bert():
 )
 def test_bert_with_its_decoder_tied_to_its_embedding(bert, replicas, stages, schedule, tmp_path):
     module, x, expected = bert
-    options = grid(replicas, stages, "bert.encoder.layer.1")
+    options = mesh(replicas, stages, "bert.encoder.layer.1")
     model = compiled(module, loss=None, pipeline_schedule=schedule, **options)
     fit(model, x)
     assert_same(model.module, expected)
@@ -154,7 +154,7 @@ def test_embeddings_of_which_a_batch_uses_few_rows(words, sparse, options):
 
 @pytest.mark.parametrize("options", [REPLICAS, {"pipeline": ["decoder"]}], ids=str)
 @pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16", "float16", "bfloat16"])
-def test_every_precision_equals_the_folded_grid(precision, options):
+def test_every_precision_equals_the_folded_mesh(precision, options):
     module, (x, y) = Tied(), ids(24)
     common = {"precision": precision, "loss_scaling": 64.0, "stochastic_rounding": False}
     model, folded = compiled(module, **common, **options), compiled(module, **common)
@@ -172,7 +172,7 @@ def test_stochastic_rounding_keeps_the_copies_of_a_weight_equal():
     assert (model.predict(x, verbose=0) == alone.predict(x, verbose=0)).all()
 
 
-def test_replicas_draw_the_dropout_masks_of_the_folded_grid():
+def test_replicas_draw_the_dropout_masks_of_the_folded_mesh():
     module, (x, y) = Skips(lambda width: nn.Dropout(0.5)), rows(28)
     model, folded = compiled(module, **REPLICAS), compiled(module, **REPLICAS)
     runner = runner_of(folded)

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torchmetrics.classification import MulticlassF1Score
 from torchmetrics.functional.classification import multiclass_f1_score
 
-from tests.support.grids import (
+from tests.support.meshes import (
     BOTH,
     CLASSES,
     REPLICAS,

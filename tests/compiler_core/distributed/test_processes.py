@@ -19,8 +19,8 @@ from torch import nn
 import ipukeras as ik
 from ipukeras.compiler_core import WorkerLost
 from ipukeras.compiler_core.distributed import launcher, process_groups
-from tests.support import grids
-from tests.support.grids import (
+from tests.support import meshes
+from tests.support.meshes import (
     BOTH,
     LOOPBACK,
     REPLICAS,
@@ -76,7 +76,7 @@ class Factorising(Skips):
         return logits + torch.linalg.cholesky(50 - x[:, 5:, None])[:, 0]
 
 
-def test_an_operator_that_fails_in_a_later_stage_leaves_the_grid_in_step():
+def test_an_operator_that_fails_in_a_later_stage_leaves_the_mesh_in_step():
     module, (x, y) = Factorising(), rows(24)
     model, spoiled = compiled(module, **STAGES), x.clone()
     spoiled[13, 5] = 100
@@ -140,7 +140,7 @@ def test_a_killed_worker_ends_fit_with_the_backup_whole_and_new_ones_end_with_th
     (worker,) = runner_of(model).process_ids
     model.evaluate(x, y, verbose=0)
     assert runner_of(model).process_ids == [worker] and is_running(worker)
-    del model, backup, grids.KEPT[2]
+    del model, backup, meshes.KEPT[2]
     gc.collect()
     assert not is_running(worker)
 
@@ -189,7 +189,7 @@ def test_a_script_without_a_guard_runs_once_and_its_death_ends_a_busy_worker(tmp
 UNDER_TORCHRUN = """
 import json, os, torch, ipukeras as ik
 from tests.support import own_loaders
-from tests.support.grids import LOOPBACK, SGD, STAGES, Skips, fit, listening, rows
+from tests.support.meshes import LOOPBACK, SGD, STAGES, Skips, fit, listening, rows
 
 rank, found = int(os.environ["RANK"]), {"epochs": []}
 for name, options in {"replicas": {}, "stages": STAGES, "shards": {"shard": "weights"}}.items():

@@ -9,10 +9,10 @@ from torch import nn
 
 import ipukeras as ik
 from ipukeras import poptorch
-from tests.support import grids
-from tests.support.grids import STAGES, Skips, assert_same, fit, plain_loop, rows, runner_of
+from tests.support import meshes
+from tests.support.meshes import STAGES, Skips, assert_same, fit, plain_loop, rows, runner_of
 
-compiled = functools.partial(grids.compiled, keeps_workers=False)
+compiled = functools.partial(meshes.compiled, keeps_workers=False)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_what_cannot_be_copied_to_a_replica(no_workers):
         fit(model, *rows(12))
 
 
-def test_a_grid_must_fill_the_group_of_torchrun(monkeypatch):
+def test_a_mesh_must_fill_the_group_of_torchrun(monkeypatch):
     launch = {"RANK": "0", "WORLD_SIZE": "6", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     for name, value in launch.items():
         monkeypatch.setenv(name, value)
@@ -122,7 +122,7 @@ def begun():
 )
 def test_poptorchs_marks_stand_for_the_options(make, recompute):
     module, (x, y) = make(), rows(24)
-    grids.compiled(module, replicas=2, pipeline=1)  # keeps two workers
+    meshes.compiled(module, replicas=2, pipeline=1)  # keeps two workers
     model = compiled(module)
     fit(model, x, y)
     runner = runner_of(model)

@@ -7,7 +7,7 @@ import torch
 
 from ipukeras.compiler_core.distributed import pipeline_stage, serialization
 from ipukeras.compiler_core.distributed.state_sync import fingerprint
-from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.distributed.topology import Mesh
 
 TYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64)
 
@@ -37,7 +37,7 @@ def test_a_fingerprint_notices_a_change_through_data(change):
 def test_replicas_take_every_micro_batch_once_in_even_runs():
     for replicas in range(1, 7):
         for count in range(1, 20):
-            shares = [Grid(replicas, 1).share(replica, count) for replica in range(replicas)]
+            shares = [Mesh(replicas, 1).share(replica, count) for replica in range(replicas)]
             assert [number for share in shares for number in share] == list(range(count))
             assert len(shares[0]) - len(shares[-1]) in (0, 1)
 

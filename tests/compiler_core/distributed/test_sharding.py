@@ -13,7 +13,8 @@ from ipukeras.compiler_core import mapped
 from ipukeras.compiler_core.distributed import gradient_sync
 from ipukeras.compiler_core.kernels import products
 from tests.support import files
-from tests.support.grids import (
+from tests.support.language_models import lora, padded, ragged, tiny
+from tests.support.meshes import (
     CLASSES,
     REPLICAS,
     STAGES,
@@ -27,7 +28,6 @@ from tests.support.grids import (
     rows,
     runner_of,
 )
-from tests.support.language_models import lora, padded, ragged, tiny
 
 MODES = ["optimizer", "weights"]
 ADAM = functools.partial(torch.optim.AdamW, lr=0.02, eps=0.03)
@@ -126,7 +126,7 @@ def test_language_models_with_ignored_labels(make):
 
 
 @pytest.mark.parametrize("shard", MODES)
-def test_a_resume_is_exact_and_files_open_on_other_grids(shard, tmp_path):
+def test_a_resume_is_exact_and_files_open_on_other_meshes(shard, tmp_path):
     module, data = Skips(), rows(26)
 
     def run(*callbacks, **options):

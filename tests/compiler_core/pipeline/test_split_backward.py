@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ipukeras.compiler_core.distributed.pipeline_stage import BACKWARD, POSTPONED
-from tests.support.grids import assert_same, compiled, fit, plain_loop, runner_of
+from tests.support.meshes import assert_same, compiled, fit, plain_loop, runner_of
 
 
 def last_stage(model):

@@ -1,4 +1,4 @@
-"""Small networks, and the plain PyTorch loop that grids are compared with."""
+"""Small networks, and the plain PyTorch loop that meshes are compared with."""
 
 import copy
 import functools
@@ -12,7 +12,7 @@ from torch.nn import functional
 import ipukeras as ik
 from ipukeras.compiler_core.distributed import launcher
 
-KEPT = {}  # workers by the size of their grid, since starting one takes seconds
+KEPT = {}  # workers by the size of their mesh, since starting one takes seconds
 SGD = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
 CLASSES = 5
 
