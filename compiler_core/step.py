@@ -220,12 +220,12 @@ class Step:
             if self.progress.updates == updates:
                 self._restore_buffers(others)
 
-    def gradients(self, passes: Passes, peers: Peers = ALONE) -> dict[str, Tensor]:
+    def gradients(self, passes: Passes) -> dict[str, Tensor]:
         """The unscaled gradients of the module's parameters, by name. Nothing is changed."""
         assert self.updater is not None
         others, tensors = self._save_buffers(), self.tensors
         try:
-            _, gradients = peers.all_reduce(*accumulate(passes))
+            _, gradients = accumulate(passes)
         finally:
             self._restore_buffers(others)
         names = dict(zip(map(id, tensors.parameters), tensors.parameter_names, strict=True))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ipukeras.compiler_core.distributed import pipeline_stage, remote_batches
+from ipukeras.compiler_core.distributed import remote_batches
 from ipukeras.compiler_core.distributed.messages import Reply, StepRequest
 from ipukeras.compiler_core.distributed.split_cache import Entry
 from ipukeras.compiler_core.distributed.topology import Mesh
@@ -28,15 +28,10 @@ def divide(
             common.fillers = remote_batches.for_replica((theirs or parts)[-1:], replica)
         if entries:
             common.programs = [entries[number].key for number in numbers]
-            common.passes = [pipeline_stage.FORWARD] * len(numbers)
         for at in range(mesh.stages):
             requests.append(dataclasses.replace(common))
             if at == 0:
                 requests[-1].parts = remote_batches.for_replica(theirs, replica)
-            if entries and numbers and request.action != "infer":
-                requests[-1].passes = pipeline_stage.schedule(
-                    plan.pipeline_schedule, mesh.stages, len(numbers)
-                )[at]
     return requests
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import traceback
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.distributed import serialization
 from ipukeras.compiler_core.objective import Report
+from ipukeras.compiler_core.step import TRAINING
 
 MOST_BYTES = 2**26  # of the tensors in one message, unless a single one is larger
 OPTIMIZER, OPTIMIZER_STATE = "optimizer", "optimizer state"  # keys of objects that a rank has
@@ -80,7 +81,6 @@ class Changes(NamedTuple):
 class StepRequest:
     """One rank's share of a step."""
 
-    action: Literal["train", "infer", "gradients"]
     kind: str
     count: int  # of the whole step's micro-batches
     denominators: dict[str, float]
@@ -91,11 +91,13 @@ class StepRequest:
     kernels: dict[str, int]
     numbers: range = range(0)  # of this replica's micro-batches
     parts: list[Any] = dataclasses.field(default_factory=list)  # on its first stage
-    fillers: list[Any] = dataclasses.field(
-        default_factory=list
-    )  # passes that only keep FSDP in step
+    # These are micro-batches that count for nothing, and only keep FSDP's ranks in step.
+    fillers: list[Any] = dataclasses.field(default_factory=list)
     programs: list[int] = dataclasses.field(default_factory=list)  # of a stage, for each of them
-    passes: list[int] = dataclasses.field(default_factory=list)
+
+    @property
+    def trains(self) -> bool:
+        return self.kind == TRAINING
 
 
 class Failure:
@@ -128,6 +130,5 @@ class Reply:
     choices: dict[str, Any]  # of tiers and kernels, which an exact resume needs
     report: Report | None = None  # with this rank's part of the sums
     outputs: dict[int, Any] = dataclasses.field(default_factory=dict)  # by micro-batch
-    gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     failure: Failure | None = None
     targets: list[Any] = dataclasses.field(default_factory=list)  # of batches that it read itself

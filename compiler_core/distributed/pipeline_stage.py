@@ -1,9 +1,11 @@
-"""Runs one stage's pieces for the micro-batches of a step, in the order of torch's schedule."""
+"""Runs one stage's pieces for the micro-batches of a step.
+
+torch's `PipelineStage` is not used, because it needs micro-batches of one shape, the default
+process group, and a receive buffer for each micro-batch of the step.
+"""
 
 import collections
 import contextlib
-import functools
-import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -34,24 +36,11 @@ _OPERATIONS_PER_LAYER = 10  # the policy reckons the cost of a capture by layers
 _OPERATIONS_PER_CALL = 3
 
 
-@functools.lru_cache(maxsize=1024)
-def schedule(name: str, stages: int, count: int) -> list[list[int]]:
-    """For each stage, the order of its passes over `count` micro-batches.
-
-    Only the order is torch's, because its `PipelineStage` needs micro-batches of one shape, the
-    default process group, and a receive buffer for each micro-batch of the step.
-    """
-    from torch.distributed import pipelining
-
+def schedule(name: str, stages: int, stage: int, count: int) -> list[int]:
+    """Returns the order of one stage's forward and backward passes over `count` micro-batches."""
     # 1F1B needs as many micro-batches as stages, and with fewer GPipe keeps no more in flight.
-    kind = (
-        pipelining.Schedule1F1B if name == "1f1b" and count >= stages else pipelining.ScheduleGPipe
-    )
-    stand_in: Any = types.SimpleNamespace(num_stages=stages)
-    order = kind(stand_in, count).pipeline_order or {}
-    passes = {"FORWARD": FORWARD, "FULL_BACKWARD": BACKWARD}
-    names = [[a.computation_type.name for a in order[stage] if a] for stage in range(stages)]
-    return [[passes[name] for name in row if name in passes] for row in names]
+    ahead = stages - stage if name == "1f1b" and count >= stages else count
+    return [FORWARD] * ahead + [BACKWARD, FORWARD] * (count - ahead) + [BACKWARD] * ahead
 
 
 class _Builds(Build):

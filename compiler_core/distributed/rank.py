@@ -221,9 +221,9 @@ class Rank:
 
     def step(self, request: StepRequest) -> Reply:
         compiled, reply = self._begin(request), Reply({})
-        step, trains = compiled.step, request.action != "infer"
-        weights = step.updater.weights if trains and step.updater else []
-        joins_buffers = request.action == "train" and self._mesh.replicas > 1
+        step = compiled.step
+        weights = step.updater.weights if request.trains and step.updater else []
+        joins_buffers = request.trains and self._mesh.replicas > 1
         buffers = {i: t for i, t in self._held.items() if i in self._catalogue.buffers}
         indices = [self._indices.get(id(weight), -1) for weight in weights]
         joined = buffers if joins_buffers else {}
@@ -231,14 +231,10 @@ class Rank:
         results = peers.guarded(self._results(request, compiled, peers, reply))
         passes = Passes(results, request.count + bool(request.fillers), peers.overlap.combine)
         try:
-            if request.action == "train":
+            if request.trains:
                 reply.report = self._train(step, passes, peers)
-            elif request.action == "infer":
+            else:
                 reply.report = step.infer(passes, request.kind)
-            elif (gradients := step.gradients(passes, peers)) and (
-                self.plan.shard or not self._replica
-            ):
-                reply.gradients = gradients
         except CalledOff:
             pass
         except BrokenOff as error:
@@ -293,17 +289,14 @@ class Rank:
             yield from self._sharded_results(request, step, parts, peers)
             return
         if self._mesh.stages == 1:
-            run = (
-                step.run_micro_batch if request.action == "gradients" else compiled.run_micro_batch
+            run, numbers = compiled.run_micro_batch, request.numbers
+            passes = step.passes(
+                parts, self.objective, request.kind, run, numbers, request.denominators
             )
-            results = iter(
-                step.passes(
-                    parts, self.objective, request.kind, run, request.numbers, request.denominators
-                ).results
-            )
+            results = iter(passes.results)
             try:
-                for number in request.numbers:
-                    if number == request.numbers[-1] and request.action == "train":
+                for number in numbers:
+                    if number == numbers[-1] and request.trains:
                         step.watching = peers.overlap.watching
                     yield next(results)
             finally:
@@ -318,7 +311,7 @@ class Rank:
         self, request: StepRequest, step: Step, parts: Sequence[Any], peers: MeshPeers
     ) -> Iterator[tuple[int, MicroBatchResult]]:
         kind, counts = request.kind, request.denominators
-        trained = None if request.action == "infer" else list(peers.indices)
+        trained = list(peers.indices) if request.trains else None
         # It is kept only if no pass fails, since that leaves FSDP in mid-step.
         sharded, self._sharded = self._sharded_module(), None
 
@@ -351,8 +344,12 @@ class Rank:
             )
             for number, key in zip(request.numbers, request.programs, strict=True)
         ]
+        order = [pipeline_stage.FORWARD] * len(batches)
+        if request.trains:
+            name, stages = self.plan.pipeline_schedule, self._mesh.stages
+            order = pipeline_stage.schedule(name, stages, self._stage, len(batches))
         try:
-            flow.run(batches, request.passes, request.kind, self.jit, self.kernels)
+            flow.run(batches, order, request.kind, self.jit, self.kernels)
         except WorkerLost:
             raise
         except Exception as error:

@@ -18,7 +18,7 @@ from ipukeras.compiler_core.distributed import (
     namespaces,
     remote_batches,
 )
-from ipukeras.compiler_core.distributed.messages import Failure, Reply, StepRequest
+from ipukeras.compiler_core.distributed.messages import Failure, StepRequest
 from ipukeras.compiler_core.distributed.process_groups import Launch
 from ipukeras.compiler_core.distributed.remote_reading import Reading
 from ipukeras.compiler_core.distributed.rpc import Session
@@ -130,14 +130,14 @@ class MeshRunner(Runner):
         self._expected[kind] = micro_batches and -(-micro_batches // self.plan.replicas)
 
     def train(self, parts: Sequence[Any]) -> Report:
-        report, _ = self._step("train", parts, self.objective, TRAINING)
+        report = self._step(parts, self.objective, TRAINING)
         self.progress.advance(report)
         return report
 
     def train_in_lockstep(
         self, own: Any, data: OwnData, position: int, check: SplitCheck
     ) -> tuple[Report, list[Any]] | None:
-        settings = self._common_request("train", [], self.objective, TRAINING)
+        settings = self._common_request([], self.objective, TRAINING)
         state_sync, _ = self._prepare(settings, [own], self.objective)
         try:
             with self._minding_the_pool():
@@ -158,31 +158,9 @@ class MeshRunner(Runner):
     def infer(
         self, parts: Sequence[Any], objective: Objective | None = None, kind: str = "inference"
     ) -> Report:
-        report, _ = self._step("infer", parts, objective or self.objective, kind)
+        report = self._step(parts, objective or self.objective, kind)
         self.progress.batches_inferred += 1
         return report
-
-    def gradients(self, parts: Sequence[Any]) -> dict[str, Tensor]:
-        report, replies = self._step("gradients", parts, self.objective, TRAINING)
-        pieces: dict[str, list[Tensor]] = {}
-        for _, reply in sorted(replies.items()):
-            for name, gradient in reply.gradients.items():
-                pieces.setdefault(name, []).append(gradient)
-        cut = set(map(str, self._state_sync.cut if self._state_sync else ()))
-        found = {
-            n: torch.cat([g.cpu() for g in each]) if n in cut else each[0]
-            for n, each in pieces.items()
-        }
-        if self.plan.stages == 1 and not cut:
-            return found
-        if report.loss != report.loss:
-            self._look_for_error(parts, self.objective)
-        names = self._whole_step().tensors.parameter_names
-        return {
-            names[index]: found[str(index)]
-            for index in sorted(map(int, found))
-            if index < len(names)
-        }
 
     def synchronise(self) -> None:
         if self._is_ahead and self._session is not None:
@@ -259,7 +237,7 @@ class MeshRunner(Runner):
             self._find_splits(request, parts, objective, state_sync) if self.plan.stages > 1 else []
         )
         if not entries and id(objective) not in self._pickled:
-            if request.action != "infer":
+            if request.trains:
                 state_sync.refuse_tensor_hooks()
             self._pickled[id(objective)] = state_sync.pickled_objective(objective)
         self._place(state_sync, entries)
@@ -277,15 +255,13 @@ class MeshRunner(Runner):
             session.send_programs(entries, self._splits.keys() | {e.key for e in entries})
         else:
             session.send_objective(request.kind, objective, self._pickled[id(objective)])
-        if request.action == "train" and self.optimizer is not None:
+        if request.trains and self.optimizer is not None:
             self._is_ahead = True
             torch_private.note_optimizer_step(self.optimizer)  # a copy of it may make the step
         return session
 
-    def _step(
-        self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
-    ) -> tuple[Report, dict[int, Reply]]:
-        request = self._common_request(action, parts, objective, kind)
+    def _step(self, parts: Sequence[Any], objective: Objective, kind: str) -> Report:
+        request = self._common_request(parts, objective, kind)
         state_sync, entries = self._prepare(request, parts, objective)
         theirs = dispatch.divide(request, parts, entries, self.mesh, self.plan)
         try:
@@ -297,26 +273,23 @@ class MeshRunner(Runner):
             self._look_for_error(parts, objective)
             raise bad_index() from None
         self._choices = {rank: reply.choices for rank, reply in replies.items() if rank}
-        if action == "infer" and any(entry.split.changed for entry in entries):
+        if not request.trains and any(entry.split.changed for entry in entries):
             self._is_ahead = True
             self.synchronise()
-        return dispatch.join(replies, request, entries), replies
+        return dispatch.join(replies, request, entries)
 
-    def _common_request(
-        self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
-    ) -> StepRequest:
+    def _common_request(self, parts: Sequence[Any], objective: Objective, kind: str) -> StepRequest:
         denominators: dict[str, float] = {}
         for part in parts:
             add_numbers(
                 denominators, objective.denominators(objective.for_counting(part, self._moved))
             )
-        groups = self.optimizer.param_groups if self.optimizer and action == "train" else []
+        groups = self.optimizer.param_groups if self.optimizer and kind == TRAINING else []
         return StepRequest(
-            action,
             kind,
             len(parts),
             denominators,
-            self.scale.value if action != "infer" and self.scale.is_used else None,
+            self.scale.value if kind == TRAINING and self.scale.is_used else None,
             (self.progress.batches_trained, self.progress.batches_inferred),
             [
                 {k: v for k, v in group.items() if k not in ("params", "param_names")}
@@ -357,7 +330,7 @@ class MeshRunner(Runner):
         state_sync: StateSync,
     ) -> list[Entry]:
         whole, trained = self._whole_step(), None
-        if request.action != "infer" and whole.updater is not None:
+        if request.trains and whole.updater is not None:
             trained = [state_sync.indices[id(weight)] for weight in whole.updater.weights]
             if max(trained, default=0) >= len(whole.tensors.parameters):
                 raise ValueError(

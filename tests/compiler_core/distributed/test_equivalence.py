@@ -269,13 +269,18 @@ def test_replicas_take_branches_on_data_and_optimizers_of_the_users_own():
     assert_same(model.module, plain_loop(module, x, y, 8, optimizer=Signs))
 
 
-@pytest.mark.parametrize("options", [REPLICAS, BOTH], ids=str)
-def test_gradients_by_name(options):
-    module, (x, y) = Skips(nn.LayerNorm), rows(12)
-    runner = runner_of(compiled(module, **options))
-    found = runner.gradients(runner.split(ik.data.Batch(x, y)))
-    functional.cross_entropy(module(x), y).backward()
-    torch.testing.assert_close(found, {name: w.grad for name, w in module.named_parameters()})
+@pytest.mark.parametrize("options", [REPLICAS, BOTH, REPLICAS | {"shard": "weights"}], ids=str)
+def test_the_gradients_for_histograms_are_those_of_the_trained_weights(options):
+    module, (x, y), found = Skips(nn.LayerNorm), rows(12), {}
+    model = compiled(module, **options)
+    look = ik.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: found.update(model._state.fit.gradients())
+    )
+    fit(model, x, y, callbacks=[look])
+    expected = plain_loop(module, x, y)
+    assert_same(model.module, expected)
+    functional.cross_entropy(expected(x), y).backward()
+    torch.testing.assert_close(found, {name: w.grad for name, w in expected.named_parameters()})
 
 
 @pytest.mark.slow

@@ -46,7 +46,8 @@ def test_replicas_take_every_micro_batch_once_in_even_runs():
 def test_schedules_keep_as_many_micro_batches_in_flight_as_is_documented(name):
     for stages in range(2, 6):
         for count in range(1, 12):
-            for number, passes in enumerate(pipeline_stage.schedule(name, stages, count)):
+            for number in range(stages):
+                passes = pipeline_stage.schedule(name, stages, number, count)
                 in_flight = torch.tensor([1 - 2 * each for each in passes]).cumsum(0)
                 assert (len(passes), in_flight.min(), in_flight[-1]) == (2 * count, 0, 0)
                 is_bounded = name == "1f1b" and count >= stages

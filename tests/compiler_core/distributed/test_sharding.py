@@ -26,7 +26,6 @@ from tests.support.meshes import (
     ids,
     plain_loop,
     rows,
-    runner_of,
 )
 
 MODES = ["optimizer", "weights"]
@@ -155,9 +154,7 @@ def test_a_resume_is_exact_and_files_open_on_other_meshes(shard, tmp_path):
 def test_callbacks_see_and_change_the_whole_model(shard):
     def meddle(model, seen):
         def change(epoch, logs):
-            seen.append(
-                runner_of(model).gradients(runner_of(model).split(ik.data.Batch(*rows(10))))
-            )
+            seen.append(model._state.fit.gradients())
             model.module.head.weight.data.mul_(0.5)
             (model.unfreeze if epoch else model.freeze)("first")
 
