@@ -33,14 +33,21 @@ class _Node:
     """Some logits, and how torch would have made them."""
 
     logits: Logits
-    compute: Callable[[], Tensor]
+    compute: Callable[..., Tensor]  # of the parent's values, if there is one
+    parent: "_Node | None"
     family: list["weakref.ref[LazyLogits]"]  # all that come from the same call of the head
     real: Tensor | None = None
 
     def values(self) -> Tensor:
         if self.real is None:
-            self.real = self.compute()
+            self.real = self.compute(self.parent.values()) if self.parent else self.compute()
         return self.real
+
+    def with_own_graph(self) -> Tensor:
+        """Computes the values again, since another backward pass may free the graph of `real`."""
+        if self.real is not None and torch_private.tensor_version(self.real):  # changed in place
+            return self.real
+        return self.compute(self.parent.with_own_graph()) if self.parent else self.compute()
 
     def make_real(self) -> Tensor:
         """The whole family is made at once, before any of it can be changed in place."""
@@ -103,11 +110,11 @@ class LazyLogits(Tensor):
         if not isinstance(result, Logits):
             return result
 
-        def compute() -> Tensor:
+        def compute(parent: Tensor) -> Tensor:
             with torch.set_grad_enabled(has_gradients):
-                return func(node.values(), *args, **kwargs)
+                return func(parent, *args, **kwargs)
 
-        return LazyLogits.of(_Node(result, compute, node.family))
+        return LazyLogits.of(_Node(result, compute, node, node.family))
 
 
 def _made_real(tree: Any) -> Any:
@@ -128,7 +135,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         node = context.node
-        return None, *pieces.gradients_of(node.make_real(), node.logits.call.head, gradient)
+        return None, *pieces.gradients_of(node.with_own_graph(), node.logits.call.head, gradient)
 
 
 def find_heads(module: nn.Module) -> list[nn.Linear]:
@@ -161,7 +168,7 @@ def lazily(heads: Sequence[nn.Linear], on_computed: Callable[[], None]) -> Itera
             return nn.Linear.forward(head, input)
         call = HeadCall(head, input)
         calls.append((call, []))
-        return LazyLogits.of(_Node(Logits.of(call), call.compute, calls[-1][1]))
+        return LazyLogits.of(_Node(Logits.of(call), call.compute, None, calls[-1][1]))
 
     own = [head for head in heads if "forward" not in vars(head)]
     with forwards_replaced({head: functools.partial(forward, head) for head in own}):

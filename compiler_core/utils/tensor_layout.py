@@ -1,5 +1,6 @@
 """How a dense tensor lies in memory, and its bytes."""
 
+import zlib
 from typing import NamedTuple
 
 import torch
@@ -40,6 +41,11 @@ class TensorLayout(NamedTuple):
     def unflatten(self, flat: Tensor) -> Tensor:
         stored = flat.view([self.shape[axis] for axis in self.order])
         return stored.permute([self.order.index(axis) for axis in range(len(self.order))])
+
+
+def checksum(tensor: Tensor) -> int:
+    """Returns the CRC-32 of its values, which files may keep."""
+    return zlib.crc32(as_bytes(tensor.detach().to_dense().contiguous()).cpu().numpy().data)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Which weights are still the pretrained base's, so that no copy and no file needs them."""
 
 import functools
-import zlib
 from collections.abc import Container
 
 import torch
 from torch import Tensor, nn
+
+from ipukeras.compiler_core import checksum
 
 Digests = dict[str, str]  # by the names of the module's state dict
 
@@ -15,7 +16,7 @@ def digest(weight: Tensor, like: str | None = None) -> str:
     kind = like.partition(" ")[0] if like else str(weight.dtype).removeprefix("torch.")
     dtype = getattr(torch, kind, None)
     values = weight.detach().to("cpu", dtype if isinstance(dtype, torch.dtype) else None)
-    return f"{kind} {zlib.crc32(values.contiguous().view(-1).view(torch.uint8).numpy().data):08x}"
+    return f"{kind} {checksum(values):08x}"
 
 
 class FrozenWeights:

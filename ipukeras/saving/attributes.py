@@ -2,14 +2,12 @@
 
 import collections
 import contextlib
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import trees
+from ipukeras.compiler_core import checksum, trees
 from ipukeras.engine.owner import Owner
 from ipukeras.saving import plain
 
@@ -36,8 +34,7 @@ def _values(owner: Owner) -> dict[str, Any]:
 
 def _digest(value: Any) -> Any:
     tensors, structure = trees.flatten(value)
-    flat = (tensor.to_dense().reshape(-1).contiguous().view(torch.uint8) for tensor in tensors)
-    return repr(structure), [zlib.crc32(each.numpy().data) for each in flat]
+    return repr(structure), list(map(checksum, tensors))
 
 
 class ChangedValues:

@@ -229,7 +229,9 @@ class FitBackups:
             )
         groups = compile_arguments.groups_of(setup.optimizer, setup.module)
         stored = compile_arguments.stored_groups(content["compile"]["optimizer"])
-        if list(groups) != list(stored) or any(g != stored[k][: len(g)] for k, g in groups.items()):
+        if list(groups) != list(stored) or not all(
+            map(self._agree, groups.values(), stored.values())
+        ):
             reasons.append("the optimizer has other groups of parameters")
         # After an error in a notebook, the model that made the backup is still there.
         is_same_model = (
@@ -241,6 +243,13 @@ class FitBackups:
             changes = resume_checks.changes(state["origin"], self._origin)
             reasons += ["other layers are frozen" if n == "frozen" else changes[n] for n in changes]
         return reasons
+
+    def _agree(self, groups: compile_arguments.Groups, stored: compile_arguments.Groups) -> bool:
+        """A run keeps the weights that its `weight_decay` spared, though a later rule may differ."""
+        stored = stored[: len(groups)]  # a callback has added the others
+        if self._fit.setup.arguments["weight_decay"] is None or any(None in g for g in stored):
+            return groups == stored
+        return len(groups) == len(stored) and set().union(*groups) == set().union(*stored)
 
     def _apply(self, content: Mapping[str, Any], match: state_dicts.Match, is_exact: bool) -> None:
         state, setup = content["resume"], self._fit.setup
@@ -288,6 +297,9 @@ class FitBackups:
         named = compile_arguments.parameters_named(self._model.module)
         for key, groups in compile_arguments.stored_groups(described).items():
             each = optimizers.each_of(optimizer)[key]
+            for group, names in zip(each.param_groups, groups, strict=False):
+                if None not in names:
+                    group["params"] = [named[name] for name in names]
             for names in groups[len(each.param_groups) :]:  # added by a callback
                 each.add_param_group({"params": [named[name] for name in names]})
         load_optimizer_state(optimizer, content["optimizer_state_dict"])

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import types
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from ipukeras import optimizers
-from ipukeras.compiler_core import log, reach, trees
+from ipukeras.compiler_core import checksum, log, reach, trees
 from ipukeras.data import sources
 from ipukeras.data.batches import is_array, to_tensor
 from ipukeras.engine.compile_options import Role, having
@@ -34,7 +33,7 @@ def _summary(array: Any) -> Summary:
     rows = array[:: array.nbytes // _MOST_BYTES + 1] if array.ndim else array[None]
     tensor = (to_tensor(rows) if isinstance(rows, np.ndarray) else rows).detach().cpu().to_dense()
     if not (tensor.is_floating_point() or tensor.is_complex()):
-        return zlib.crc32(tensor.contiguous().numpy().data)
+        return checksum(tensor)
     sums = []
     for block in tensor.flatten().tensor_split(_BLOCKS):
         values = (block.abs() if block.is_complex() else block).double().nan_to_num(0.0, 0.0, 0.0)

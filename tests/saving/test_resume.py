@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import ipukeras as ik
 from ipukeras import callbacks as cb
-from ipukeras.engine import interrupts
+from ipukeras.engine import interrupts, parameter_groups
+from tests.support import training
 from tests.support.files import (
     Augmented,
     Crash,
@@ -393,3 +394,23 @@ def test_a_second_ctrl_c_exits_at_once(signals, monkeypatch, echo_seconds, is_ba
     assert Path("backup/backup.pt").exists() == is_backed_up
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
+def test_a_backup_keeps_the_weights_that_its_decay_spared(monkeypatch):
+    class Stop(ik.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs):
+            if epoch == 1:
+                raise KeyboardInterrupt
+
+    def run(*callbacks):
+        torch.manual_seed(0)
+        model = training.compiled(training.mlp(), "adamw", weight_decay=0.5, learning_rate=0.1)
+        training.fit(model, *training.table(), epochs=3, callbacks=callbacks)
+        return model.module
+
+    with monkeypatch.context() as patch:
+        patch.setattr(parameter_groups, "_is_spared", lambda layer, weight: len(weight) == 3)
+        expected = run()
+        with pytest.raises(KeyboardInterrupt):
+            run(ik.callbacks.BackupAndRestore("backup"), Stop())
+    training.assert_same(run(ik.callbacks.BackupAndRestore("backup")), expected, 0)
