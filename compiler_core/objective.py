@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils.allocator import uploaded
 
 Number = Tensor | float
 Numbers = dict[str, Number]
@@ -46,6 +47,14 @@ class Objective:
     def for_counting(self, batch: Any, move: Callable[[Tensor], Tensor]) -> Any:
         """The batch, with whatever `denominators` may read moved to the device."""
         return trees.map_tensors(move, batch)
+
+    def count(self, parts: Sequence[Any], device: torch.device) -> dict[str, float]:
+        """Returns the sum of the denominators of `parts`, which may yet have to go to `device`."""
+        totals: dict[str, float] = {}
+        for part in parts:
+            moved = self.for_counting(part, lambda tensor: uploaded(tensor, device))
+            add_numbers(totals, self.denominators(moved))
+        return totals
 
     def __call__(self, batch: Any, denominators: Numbers) -> Result:
         """`denominators` are those of the whole update."""

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import enum
 import functools
+import gc
 import logging
 import random
 import sys
@@ -194,11 +195,14 @@ class Reach:
             if not is_ours or isinstance(binding.get(), wrapped):
                 yield self._bind(binding)
         for name in () if is_ours else names_in(function.__code__):
-            if name in function.__globals__:
-                yield self._bind(Binding(function.__globals__, name))
-            if not name.startswith("__"):  # such as `__dict__`, which no pass rebinds
-                self._names.add(name)
-                yield from (self._bind(Binding(o, name)) for o in self._unmentioned.pop(name, ()))
+            yield from self._mention(name, function)
+
+    def _mention(self, name: str, function: types.FunctionType) -> Iterator[Any]:
+        if name in function.__globals__:
+            yield self._bind(Binding(function.__globals__, name))
+        if not name.startswith("__"):  # such as `__dict__`, which no pass rebinds
+            self._names.add(name)
+            yield from (self._bind(Binding(o, name)) for o in self._unmentioned.pop(name, ()))
 
     def _open_namespace(self, namespace: type | types.ModuleType) -> Iterator[Any]:
         is_class = isinstance(namespace, type)
@@ -217,3 +221,32 @@ class Reach:
             self._bound.add(key)
             self.bindings.append(binding)
         return binding.get()
+
+
+class WideReach(Reach):
+    """Goes further than a copy could, for callers that only read what it finds.
+
+    It enters objects that own a resource or keep their state in C, and a sample of the members of
+    long containers. It also follows names in strings, and the methods that Python or torch call.
+    """
+
+    def __init__(self, *roots: Any) -> None:
+        self.foreign: list[Any] = []  # the objects whose class is no framework's
+        super().__init__(*roots)
+
+    def _open(self, value: Any) -> Iterator[Any]:
+        kind = type(value)
+        if issubclass(kind, type):
+            bases = [base for base in value.__mro__ if is_framework(base.__module__)]
+            inherited = {name for base in bases for name in vars(base)}
+            self._names.update(n for n in vars(value) if n in inherited or n.startswith("__"))
+        yield from super()._open(value)
+        if kind is types.FunctionType and not is_framework(value.__globals__.get("__name__")):
+            for text in value.__code__.co_consts:
+                yield from self._mention(text, value) if isinstance(text, str) else ()
+        elif issubclass(kind, (tuple, *CONTAINERS)):
+            members = value if issubclass(kind, tuple) else members_of(value)
+            yield from members[:: len(members) // 64] if len(members) > MOST_MEMBERS else ()
+        elif not (issubclass(kind, type | types.ModuleType) or is_framework(kind.__module__)):
+            self.foreign.append(value)
+            yield from (getattr(value, "__dict__", None), *gc.get_referents(value))

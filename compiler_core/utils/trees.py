@@ -118,3 +118,15 @@ def take_rows(tree: Any, start: int, stop: int) -> Any:
         return Rows(leaf[start:stop]) if isinstance(leaf, Rows) else leaf[start:stop]
 
     return map_leaves(take, tree)
+
+
+def select_rows(tree: Any, rows: list[int]) -> Any:
+    """Returns these rows of every tensor and `Rows` that is as long as the first."""
+    count = count_rows(tree)
+
+    def select(leaf: Any) -> Any:
+        if isinstance(leaf, Rows) and len(leaf) == count:
+            return Rows(leaf[row] for row in rows)
+        return leaf[rows] if isinstance(leaf, Tensor) and leaf.shape[:1] == (count,) else leaf
+
+    return map_leaves(select, tree)

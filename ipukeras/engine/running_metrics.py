@@ -61,13 +61,16 @@ class RunningMetrics:
         for each in self._observers:
             each.metric.reset()
 
-    def add(self, report: Report, batch: Batch, parts: Sequence[Batch]) -> None:
+    def add(
+        self, report: Report, batch: Batch, parts: Sequence[Batch], whole: Batch | None = None
+    ) -> None:
+        """If `batch` has only rank 0's rows, `whole` may have the targets of all."""
         if report.denominators and not self.denominators:
             self._term_weights = self.scoring.term_weights(batch)
         for totals, numbers in ((self.sums, report.sums), (self.denominators, report.denominators)):
             for name, number in numbers.items():
                 totals[name] = totals.get(name, 0.0) + number
-        self._batches += 1
+        self._batches, batch = self._batches + 1, whole or batch
         for _, key, observer in self._present(self._observers) if self._observers else ():
             outputs = [each[self.scoring.shown.index(key)] for each in report.outputs]
             pairs = list(zip(outputs, parts, strict=True))
