@@ -1,37 +1,45 @@
 """Divides a step among the ranks, and joins their replies."""
 
+import bisect
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ipukeras.compiler_core.distributed import remote_batches
 from ipukeras.compiler_core.distributed.messages import Reply, StepRequest
 from ipukeras.compiler_core.distributed.split_cache import Entry
 from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.objective import Report
-from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.runners.base import HeldPart
 from ipukeras.compiler_core.utils import trees
 
 
 def divide(
-    request: StepRequest, parts: Sequence[Any], entries: Sequence[Entry], mesh: Mesh, plan: Plan
+    request: StepRequest, parts: Sequence[Any], entries: Sequence[Entry], mesh: Mesh, filler: Any
 ) -> list[StepRequest]:
-    """For each rank. In a pipeline, `entries` hold the split step of each part."""
+    """Returns the request for each rank. In a pipeline, `entries` hold each part's split step.
+
+    A replica that has fewer parts than another runs `filler` in their place, unless that is None.
+    """
+    are_held = isinstance(parts[0], HeldPart)
+    if are_held:
+        owners = [part.replica for part in parts]
+        edges = [bisect.bisect_left(owners, replica) for replica in range(mesh.replicas + 1)]
+        runs = [range(*pair) for pair in itertools.pairwise(edges)]
+    else:
+        runs = [mesh.micro_batches_of(replica, len(parts)) for replica in range(mesh.replicas)]
     requests = []
-    for replica in range(mesh.replicas):
-        numbers = mesh.share(replica, len(parts))
-        theirs = [trees.flatten(parts[n])[0] if entries else parts[n] for n in numbers]
-        common = dataclasses.replace(request, numbers=numbers)
-        if plan.shard == "weights" and len(numbers) < len(mesh.share(0, len(parts))):
-            common.fillers = remote_batches.for_replica((theirs or parts)[-1:], replica)
+    for numbers in runs:
+        later = dataclasses.replace(request, numbers=numbers, parts=[])
+        if filler is not None:
+            later.fillers = [filler] * (max(map(len, runs)) - len(numbers))
         if entries:
-            common.programs = [entries[number].key for number in numbers]
-        for at in range(mesh.stages):
-            requests.append(dataclasses.replace(common))
-            if at == 0:
-                requests[-1].parts = remote_batches.for_replica(theirs, replica)
+            later.programs = [entries[number].key for number in numbers]
+        theirs = [trees.flatten(parts[n])[0] if entries else parts[n] for n in numbers]
+        first = dataclasses.replace(later, parts=None if are_held else theirs)
+        requests += [first, *[later] * (mesh.stages - 1)]
     return requests
 
 

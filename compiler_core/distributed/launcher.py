@@ -13,7 +13,7 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
@@ -63,6 +63,7 @@ class Return(NamedTuple):
     """Ends a call of the script, under torchrun."""
 
     outcome: Any
+    is_optional: bool  # see `ScriptCall`
 
 
 class _Workers:
@@ -155,8 +156,7 @@ class WorkerPool:
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._is_broken, self._loss = False, ""
-        self.loop: Any = None  # names the loop that the others are in, where they take no requests
-        self._end_loop: Callable[[], None] = lambda: None
+        self.is_led = False  # whether rank 0 of torchrun is within a call of the script
         if workers is not None:
             weakref.finalize(self, workers.stop)
             workers.watch(groups.abort)
@@ -174,57 +174,32 @@ class WorkerPool:
 
     def call(self, session: int, requests: Mapping[int, Request], own: Any) -> dict[int, Any]:
         """Asks these ranks, all at once. `own` is rank 0's `Rank`."""
-        with self._lock:
-            others = self._ask(session, requests)
-            return self.beside(
-                lambda: {0: requests[0].answer(own)} if 0 in requests else {}, others
-            )
-
-    def _ask(self, session: int, requests: Mapping[int, Request]) -> list[int]:
-        self._leave_loop()
         others = sorted(requests.keys() - {0})
-        ended = tuple(self.ended) if len(others) == self.groups.size - 1 else ()
-        common = ended, self._paths()
-        packets = {r: serialization.pack(Envelope(session, requests[r], *common)) for r in others}
-        del self.ended[: len(ended)]
-        with self._ending_on_failure():
-            self._post(packets)
-        return others
-
-    def beside(self, work: Callable[[], dict[int, Any]], others: Sequence[int]) -> dict[int, Any]:
-        """Does rank 0's work, and adds the replies of the `others` to its own."""
-        with self._ending_on_failure():
-            replies = work()
-            packets = [self.groups.everyone.collect(rank) for rank in others]
-        return replies | dict(zip(others, map(serialization.unpack, packets), strict=True))
-
-    def start_loop(self, session: int, loop: Request, end: Callable[[], None]) -> None:
-        """The others stay in it until the next request, before which `end` is called."""
-        self._ask(session, dict.fromkeys(range(1, self.groups.size), loop))
-        self.loop, self._end_loop = loop, end
-
-    def _leave_loop(self) -> None:
-        if self.loop is not None:
-            self.loop, end, self._end_loop = None, self._end_loop, lambda: None
-            self.beside(lambda: end() or {}, range(1, self.groups.size))
+        with self._lock:
+            ended = tuple(self.ended) if len(others) == self.groups.size - 1 else ()
+            envelopes = {r: Envelope(session, requests[r], ended, self._paths()) for r in others}
+            packets = {rank: serialization.pack(each) for rank, each in envelopes.items()}
+            del self.ended[: len(ended)]
+            with self.ending_on_failure():
+                self._post(packets)
+                replies = {0: requests[0].answer(own)} if 0 in requests else {}
+                packets = {rank: self.groups.everyone.collect(rank) for rank in others}
+        return replies | {rank: serialization.unpack(each) for rank, each in packets.items()}
 
     def _paths(self) -> tuple[str, list[str]] | None:
         with contextlib.suppress(FileNotFoundError):  # the folder has been removed
             return (os.getcwd(), sys.path) if self._workers else None
         return None
 
-    def let_return(self, outcome: Any) -> None:
-        self._leave_loop()
-        packet = serialization.pack(Return(outcome))
-        with self._ending_on_failure():
-            self._post(dict.fromkeys(range(1, self.groups.size), packet))
+    def let_return(self, end: Return) -> None:
+        self._post(dict.fromkeys(range(1, self.groups.size), serialization.pack(end)))
 
     def _post(self, packets: Mapping[int, serialization.Packet]) -> None:
         group = self.groups.everyone
         wait(*[each for rank, packet in packets.items() for each in group.post(packet, rank)])
 
     @contextlib.contextmanager
-    def _ending_on_failure(self) -> Iterator[None]:
+    def ending_on_failure(self) -> Iterator[None]:
         """After anything unforeseen the ranks no longer agree on what comes next."""
         try:
             if not self.is_whole:

@@ -1,6 +1,5 @@
 """What rank 0 asks of a rank, and what comes back."""
 
-import contextlib
 import dataclasses
 import traceback
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor
 from ipukeras.compiler_core.distributed import serialization
 from ipukeras.compiler_core.objective import Report
 from ipukeras.compiler_core.step import TRAINING
+from ipukeras.compiler_core.utils import log
 
 MOST_BYTES = 2**26  # of the tensors in one message, unless a single one is larger
 OPTIMIZER, OPTIMIZER_STATE = "optimizer", "optimizer state"  # keys of objects that a rank has
@@ -90,7 +90,7 @@ class StepRequest:
     expected: dict[str, int | None]  # for `JitPolicy.expect`
     kernels: dict[str, int]
     numbers: range = range(0)  # of this replica's micro-batches
-    parts: list[Any] = dataclasses.field(default_factory=list)  # on its first stage
+    parts: list[Any] | None = None  # for its first stage, unless that has read them itself
     # These are micro-batches that count for nothing, and only keep FSDP's ranks in step.
     fillers: list[Any] = dataclasses.field(default_factory=list)
     programs: list[int] = dataclasses.field(default_factory=list)  # of a stage, for each of them
@@ -108,14 +108,11 @@ class Failure:
         self.text = "".join(traceback.format_exception(error)).rstrip()
 
     def __getstate__(self) -> dict[str, Any]:
-        pickled = None
-        with contextlib.suppress(Exception):
-            pickled = serialization.dumps(self.error, {})
-        return {"pickled": pickled, "text": self.text}
+        return {"pickled": serialization.sendable(self.error), "text": self.text}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.error, self.text = None, state["text"]
-        with contextlib.suppress(Exception):  # many exceptions cannot be made from their `args`
+        with log.tolerating("another rank's exception cannot be rebuilt, so only its text is kept"):
             self.error = serialization.loads(state["pickled"], lambda key: None)
 
     def raised_by(self, place: str) -> BaseException:
@@ -131,4 +128,3 @@ class Reply:
     report: Report | None = None  # with this rank's part of the sums
     outputs: dict[int, Any] = dataclasses.field(default_factory=dict)  # by micro-batch
     failure: Failure | None = None
-    targets: list[Any] = dataclasses.field(default_factory=list)  # of batches that it read itself

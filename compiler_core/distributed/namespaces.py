@@ -4,88 +4,90 @@ A worker imports those afresh, so it would otherwise compute with their defaults
 """
 
 import contextlib
+import functools
 import importlib
+import math
 import pickle
 import sys
 import types
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from ipukeras.compiler_core.distributed import serialization
-from ipukeras.compiler_core.utils.modules import is_framework, is_users
+from ipukeras.compiler_core.introspection.reach import ABSENT, Binding, WideReach
+from ipukeras.compiler_core.utils import log
 
-_MOST_BYTES = 2**20  # of one value; a larger one is taken for data, which no script sets there
-_SCALARS = (bool, int, float, str, type(None))
-# By (module, class or "", attribute), the pickled value.
-Settings = dict[tuple[str, str, str], bytes]
-_own: dict[tuple[Any, str], Any] = {}  # what rank 0's values have replaced
+Place = tuple[str, ...]  # the names of a module, of any classes within it, and of an attribute
+_own: dict[Place, Any] = {}  # the values that rank 0's have replaced
 
 
-def _reachable(met: Iterable[str]) -> list[str]:
-    """The user's modules with all that they import, and libraries with the modules that they do."""
-    found, pending = set(), [(name, True) for name in met]
-    while pending:
-        name, is_open = pending.pop()
-        is_imported = getattr(sys.modules.get(name), "__spec__", None) and name != "__main__"
-        if name in found or not is_imported or is_framework(name):
-            continue
-        found.add(name)
-        for value in list(vars(sys.modules[name]).values()) if is_open else ():
-            if isinstance(value, types.ModuleType):
-                pending.append((value.__name__, is_users(value.__name__)))
-            elif isinstance(value, type | types.FunctionType) and is_users(value.__module__):
-                pending.append((value.__module__, True))
-    return sorted(found.intersection(filter(serialization.is_importable, found)))
+def _binding_at(place: Place) -> Binding:
+    module, *classes, name = place
+    owner: Any = importlib.import_module(module)
+    return Binding(functools.reduce(getattr, classes, owner) if classes else vars(owner), name)
 
 
-def _attributes(name: str) -> Iterator[tuple[str, str, Any]]:
-    """Of an installed library only numbers and text: the rest is its registries and caches."""
-    module = sys.modules[name]
-    classes = {
-        n: v for n, v in vars(module).items() if isinstance(v, type) and v.__module__ == name
-    }
-    for owner, namespace in {"": module, **classes}.items():
-        for attribute, value in list(vars(namespace).items()):
-            is_code = isinstance(value, types.ModuleType) or hasattr(type(value), "__get__")
-            is_patched = isinstance(value, types.FunctionType) and value.__name__ != attribute
-            is_setting = type(value) in _SCALARS or (is_users(name) and (is_patched or not is_code))
-            if is_setting and not attribute.endswith("__") and attribute.isidentifier():
-                yield owner, attribute, value
-
-
-def _pickled(value: Any) -> bytes | None:
-    """None for what is too large to be a setting."""
-    if (
-        type(value) in _SCALARS and type(value) is not str
-    ):  # most are, and a pickler is slow to make
-        return pickle.dumps(value)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            data = serialization.dumps(value, {}, _MOST_BYTES)
-    except Exception:  # such as a lock or an open file, of which each process has its own
+def _place_of(binding: Binding) -> Place | None:
+    """Returns None unless another process finds the binding by importing its module."""
+    owner = binding.owner
+    if isinstance(owner, dict):
+        module, classes = owner.get("__name__"), []
+    elif isinstance(owner, type):
+        module, classes = owner.__module__, owner.__qualname__.split(".")
+    else:
         return None
-    return data if len(data) <= _MOST_BYTES else None
+    if not (module in sys.modules and serialization.is_importable(module)):
+        return None
+    with contextlib.suppress(AttributeError):  # a class that a function has made
+        if _binding_at(place := (module, *classes, binding.name)).owner is owner:
+            return place
+    return None
 
 
-def gather(met: Iterable[str]) -> Settings:
-    return {
-        (name, owner, attribute): data
-        for name in _reachable(met)
-        for owner, attribute, value in _attributes(name)
-        if (data := _pickled(value)) is not None
-    }
+def _may_be_set(name: str, value: Any) -> bool:
+    """Returns whether a script may have put `value` there, or changed it."""
+    if isinstance(value, types.FunctionType | type):
+        if not serialization.is_importable(str(value.__module__)):
+            return True
+        is_generated = isinstance(value, type) and _place_of(Binding(value, "")) is None
+        return value.__name__ != name and not (is_generated or name.startswith("__"))
+    is_code = isinstance(value, types.ModuleType) or hasattr(type(value), "__get__")
+    # These tell what this process has registered or opened, which another must do for itself.
+    is_local = (name.startswith("_") and isinstance(value, set)) or hasattr(type(value), "__del__")
+    return not (is_code or is_local or name.startswith("__") or value is ABSENT)
 
 
-def apply(settings: Settings) -> None:
-    """A value that is equal already stays the object that it is."""
-    for (name, owner, attribute), data in settings.items():
-        module = importlib.import_module(name)
-        namespace = getattr(module, owner) if owner else module
-        if attribute not in vars(namespace) or _pickled(vars(namespace)[attribute]) != data:
-            if attribute in vars(namespace):
-                _own.setdefault((namespace, attribute), vars(namespace)[attribute])
-            setattr(namespace, attribute, serialization.loads(data, lambda key: None))
+def _pickled(value: Any, held: Mapping[int, Hashable]) -> bytes | None:
+    if type(value) in (bool, int, float, str):  # most are, and a pickler is slow to make
+        return pickle.dumps(value)
+    with warnings.catch_warnings(action="ignore"):
+        return serialization.sendable(value, held)
+
+
+def dumps(value: Any, held: Mapping[int, Hashable], most_bytes: float = math.inf) -> bytes:
+    """Pickles `value` with the globals and class attributes that its code mentions.
+
+    Each process keeps its own of those that cannot be sent, such as a lock or an open file.
+    """
+    pickled, settings = serialization.dumps(value, held, most_bytes), {}
+    for binding in WideReach(value).bindings:
+        place = _may_be_set(binding.name, binding.get()) and _place_of(binding)
+        if place and (data := _pickled(binding.get(), held)) is not None:
+            settings[place] = data
+    return pickle.dumps((settings, pickled))
+
+
+def loads(sent: bytes, find: Callable[[Any], Any]) -> Any:
+    """Undoes `dumps`. A global or attribute that is equal already stays the object that it is."""
+    settings, pickled = pickle.loads(sent)
+    for place, data in settings.items():
+        with log.tolerating(f"{'.'.join(place)} cannot be given rank 0's value"):
+            binding = _binding_at(place)
+            if (own := binding.get()) is ABSENT or _pickled(own, {}) != data:
+                binding.set(serialization.loads(data, find))
+                _own.setdefault(place, binding.get() if own is ABSENT else own)
+    return serialization.loads(pickled, find)
 
 
 @contextlib.contextmanager
@@ -93,9 +95,10 @@ def swapped() -> Iterator[None]:
     """Exchanges rank 0's values and this rank's own, which may be such as its `RANK`."""
 
     def swap() -> None:
-        for (namespace, attribute), value in list(_own.items()):
-            _own[namespace, attribute] = vars(namespace).get(attribute, value)
-            setattr(namespace, attribute, value)
+        for place, value in list(_own.items()):
+            binding = _binding_at(place)
+            _own[place] = binding.get()
+            binding.set(value)
 
     swap()
     try:

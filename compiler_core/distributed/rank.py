@@ -4,14 +4,14 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.distributed import namespaces, pipeline_stage, serialization
+from ipukeras.compiler_core.distributed import namespaces, pipeline_stage
+from ipukeras.compiler_core.distributed.cursor import Cursor
 from ipukeras.compiler_core.distributed.gradient_sync import Catalogue, GradientSync
 from ipukeras.compiler_core.distributed.messages import (
     MOST_BYTES,
@@ -26,7 +26,6 @@ from ipukeras.compiler_core.distributed.messages import (
 )
 from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff, MeshPeers
 from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost
-from ipukeras.compiler_core.distributed.remote_batches import Held, Reader
 from ipukeras.compiler_core.distributed.sharded_module import ShardedModule
 from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.jit.compiled_step import CompiledStep
@@ -37,6 +36,7 @@ from ipukeras.compiler_core.micro_batch import MicroBatchResult
 from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.pipeline.stage_program import StageProgram
 from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.runners.base import Describe, HeldPart, split
 from ipukeras.compiler_core.step import Passes, Progress, Step
 from ipukeras.compiler_core.utils import allocator, trees
 
@@ -80,8 +80,9 @@ class Rank:
         self._sharded: ShardedModule | None = None
         self._make_objective: Any = None  # for that
         self._unreported: set[int] = set()  # changed since rank 0 last asked
-        self._readers: dict[int, Reader] = {}
-        self._read: dict[int, Sequence[Tensor]] = {}  # the last of each reader
+        self.own_data: Any = None  # what this rank's script has passed, under torchrun
+        self._cursors: dict[str, Cursor] = {}  # by the kind of step
+        self._parts: list[Any] = []  # of the share that was split last
 
     def refresh(self) -> None:
         self._compiled = None
@@ -108,12 +109,12 @@ class Rank:
 
     @_recoverable
     def adopt_optimizer(self, kind: bytes, attributes: bytes) -> None:
-        made_of = serialization.loads(kind, self._held.get)
+        made_of = namespaces.loads(kind, self._held.get)
         optimizer = made_of.__new__(made_of)
         ours: dict[Any, Any] = dict(self._held)
         ours |= {OPTIMIZER: optimizer, OPTIMIZER_STATE: collections.defaultdict(dict)}
         optimizer.__setstate__(
-            serialization.loads(attributes, lambda key: ours.get(key, torch.empty(0)))
+            namespaces.loads(attributes, lambda key: ours.get(key, torch.empty(0)))
         )
         for group in optimizer.param_groups:
             indices = [self._indices.get(id(weight), -1) for weight in group["params"]]
@@ -123,28 +124,27 @@ class Rank:
 
     @_recoverable
     def adopt_objective(self, kind: str, objective: bytes | Objective) -> None:
-        """It holds the module, which is built around the tensors that we have."""
+        """Takes the objective, whose module is built round the tensors that this rank holds.
+
+        A stage lacks the other stages' tensors, and uses the objective only to count with.
+        """
         pickled = b""
         if isinstance(objective, bytes):
             # Unpickling also resets the globals of classes from the script, so it is never skipped.
-            pickled, (settings, data) = objective, pickle.loads(objective)
-            namespaces.apply(settings)
-            objective = serialization.loads(data, self._held.__getitem__)
+            pickled, objective = objective, namespaces.loads(objective, self._held.get)
             assert isinstance(objective, Objective)
         key = kind, objective.name
         if not pickled or self._objectives.get(key, (None,))[0] != pickled:
             self._objectives[key] = pickled, objective
         self.objective = self._objectives[key][1]
-        self.module = self.objective.module
-        self.refresh()
+        if self._mesh.stages == 1:
+            self.module = self.objective.module
+            self.refresh()
 
-    @_recoverable
     def adopt_sharded(self, objective: bytes | Callable[..., Objective]) -> None:
-        """As `adopt_objective`. Rank 0 is given a function that makes a copy."""
+        """Takes the objective under shard="weights". Rank 0 gets a function that makes a copy."""
         if isinstance(objective, bytes):
-            settings, data = pickle.loads(objective)
-            namespaces.apply(settings)
-            objective = functools.partial(serialization.loads, data)
+            objective = functools.partial(namespaces.loads, objective)
         self._make_objective, self._sharded = objective, None
 
     @_recoverable
@@ -155,6 +155,7 @@ class Rank:
     @_recoverable
     def configure(self, plan: Plan, settings: Settings, trainable: set[int]) -> None:
         self._sharded, device = None, self.groups.device
+        self._replicas_plan = dataclasses.replace(plan, replicas=1)  # it splits a share
         self._own_plan = self.plan = dataclasses.replace(
             plan, replicas=1, pipeline=None, device=device
         )
@@ -193,25 +194,40 @@ class Rank:
         return changes
 
     @_recoverable
-    def adopt_reader(self, reading: int, pickled_data: bytes, pickled_reader: bytes) -> None:
-        data = serialization.loads(pickled_data, lambda key: None)
-        self._readers[reading] = serialization.loads(pickled_reader, lambda key: data)
+    def adopt_reader(self, kind: str, pickled: bytes) -> None:
+        reader = namespaces.loads(pickled, lambda key: None)
+        if kind in self._cursors:
+            self._cursors[kind].close()
+        self._cursors[kind] = Cursor(reader, self.own_data, self._replica)
 
-    @_recoverable
-    def read(self, reading: int) -> Any:
-        self._read[reading], told = next(self._readers[reading])
-        return told
+    def split_share(
+        self, kind: str, position: int, describe: Describe, share: Any = None
+    ) -> list[HeldPart] | Failure:
+        """Reads the share, unless it is given. Its micro-batches stay here for the next step."""
+        # This may involve the other ranks, so a failure in it is not one to recover from.
+        objective = self._sharded_module().objective if self._catalogue.cut else self.objective
+        try:
+            share = self._cursors[kind].at(position) if share is None else share
+            self._parts = [] if share is None else split(share, self._replicas_plan)
+            counts = [objective.count([part], self.plan.device) for part in self._parts]
+            return [
+                HeldPart(self._replica, denominators, *describe(objective, part))
+                for part, denominators in zip(self._parts, counts, strict=True)
+            ]
+        except Exception as error:
+            return Failure(error)
 
-    def drop_readers(self, readings: list[int]) -> None:
-        for reading in readings:
-            self._readers.pop(reading, None)
-            self._read.pop(reading, None)
+    def held_parts(self) -> list[Any]:
+        return self._parts
 
-    def _kept(self, leaf: Any) -> Any:
-        return self._read[leaf.reading][leaf.leaf][leaf.rows] if isinstance(leaf, Held) else leaf
+    def read_ahead(self) -> None:
+        for cursor in self._cursors.values():
+            cursor.read_ahead()
 
-    def current_objective(self) -> Objective:
-        return self._sharded_module().objective if self._catalogue.cut else self.objective
+    def stop_reading(self) -> None:
+        for cursor in self._cursors.values():
+            cursor.close()
+        self.own_data, self._cursors, self._parts = None, {}, []
 
     def _sharded_module(self) -> ShardedModule:
         if self._sharded is None:
@@ -229,7 +245,7 @@ class Rank:
         joined = buffers if joins_buffers else {}
         peers = MeshPeers(self._sync, indices, self._held, joined, self._catalogue.cut)
         results = peers.guarded(self._results(request, compiled, peers, reply))
-        passes = Passes(results, request.count + bool(request.fillers), peers.overlap.combine)
+        passes = Passes(results, request.count + len(request.fillers), peers.overlap.combine)
         try:
             if request.trains:
                 reply.report = self._train(step, passes, peers)
@@ -281,10 +297,11 @@ class Rank:
     def _results(
         self, request: StepRequest, compiled: CompiledStep, peers: MeshPeers, reply: Reply
     ) -> Iterator[tuple[int, MicroBatchResult]]:
-        step, parts = compiled.step, [None] * request.count
-        if request.parts:
-            own = trees.map_leaves(self._kept, request.parts)
-            parts[request.numbers.start : request.numbers.stop] = own
+        step = compiled.step
+        parts: list[Any] = [None] * request.count
+        own = self._parts if request.parts is None else request.parts
+        for number, part in zip(request.numbers, own, strict=False):  # a later stage has none
+            parts[number] = trees.flatten(part)[0] if self._mesh.stages > 1 else part
         if self._catalogue.cut:
             yield from self._sharded_results(request, step, parts, peers)
             return
@@ -323,7 +340,7 @@ class Rank:
         for number in request.numbers:
             yield number, run(parts[number], number)
             peers.used_shards |= sharded.used
-        for filler in trees.map_leaves(self._kept, request.fillers):
+        for filler in request.fillers:
             buffers = step.tensors.copy_buffers()
             shards = run(filler, 0, step.scalar(0)).gradients  # of the other ranks' rows
             step.tensors.set_buffers(buffers)

@@ -1,11 +1,10 @@
 """One model's use of a pool: what its ranks have been sent, and what they still need."""
 
-import functools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ipukeras.compiler_core.distributed import lockstep, serialization
+from ipukeras.compiler_core.distributed import namespaces, serialization
 from ipukeras.compiler_core.distributed.launcher import Request, WorkerPool, request
 from ipukeras.compiler_core.distributed.messages import Failure, Reply, Settings, StepRequest
 from ipukeras.compiler_core.distributed.rank import Rank
@@ -14,7 +13,7 @@ from ipukeras.compiler_core.distributed.state_sync import StateSync
 from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.runners.base import OwnData, SplitCheck
+from ipukeras.compiler_core.runners.base import Describe, HeldPart, Reader
 
 
 class Session:
@@ -26,14 +25,12 @@ class Session:
         self._configured: Any = None
         self._objective: tuple[str, bytes] | None = None
         self._programs: set[int] = set()
-        self.finished_readings: list[int] = []  # finalizers add to it, since they must not send
+        self._readers: dict[str, Reader] = {}  # that the replicas have, by the kind of step
         weakref.finalize(self, pool.ended.append, self._number)
 
     def call(self, requests: Mapping[int, Request]) -> dict[int, Any]:
         """Raises the first rank's failure, if any had one."""
-        return self._checked(self.pool.call(self._number, requests, self.own))
-
-    def _checked(self, replies: dict[int, Any]) -> dict[int, Any]:
+        replies = self.pool.call(self._number, requests, self.own)
         for rank, reply in sorted(replies.items()):
             failure = reply.failure if isinstance(reply, Reply) else reply
             if isinstance(failure, Failure):
@@ -96,23 +93,33 @@ class Session:
             self._programs |= new.keys()
 
     def step(self, requests: Sequence[StepRequest]) -> dict[int, Reply]:
-        if finished := list(self.finished_readings):
-            self._call_all(request(Rank.drop_readers, finished))
-            del self.finished_readings[: len(finished)]
         return self.call({rank: request(Rank.step, own) for rank, own in enumerate(requests)})
 
-    def step_in_lockstep(
-        self, own: Any, data: OwnData, position: int, check: SplitCheck, settings: StepRequest
-    ) -> dict[int, Any]:
-        pool = self.pool
-        if pool.loop != (self._number, data.key, position):
-            loop = request(lockstep.follow, data, position, check)
-            pool.start_loop(self._number, loop, functools.partial(lockstep.end, self.own))
-        pool.loop = self._number, data.key, position + 1
-        others = range(1, self.mesh.size)
-        return self._checked(
-            pool.beside(lambda: {0: lockstep.update(self.own, own, check, settings)}, others)
-        )
+    def _call_replicas(self, common: Request, own: Request | None) -> list[Any]:
+        """Asks the first stage of each replica. Rank 0 gets `own`, if that is not None."""
+        others = [self.mesh.rank(replica, 0) for replica in range(1, self.mesh.replicas)]
+        replies = self.call(dict.fromkeys(others, common) | ({0: own} if own else {}))
+        return [replies[rank] for rank in sorted(replies)]
+
+    def split_shares(
+        self, own: Any, reader: Reader, position: int, kind: str, describe: Describe
+    ) -> list[HeldPart]:
+        if self._readers.get(kind) is not reader:
+            pickled = namespaces.dumps(reader, {}, serialization.MOST_DATA_BYTES)
+            self._call_replicas(request(Rank.adopt_reader, kind, pickled), None)
+            self._readers[kind] = reader
+        theirs = request(Rank.split_share, kind, position, describe)
+        ours = request(Rank.split_share, kind, position, describe, own)
+        return [part for parts in self._call_replicas(theirs, ours) for part in parts]
+
+    def held_parts(self) -> list[Any]:
+        """Fetches the micro-batches that the newest `split_shares` has left on the replicas."""
+        asking = request(Rank.held_parts)
+        return [part for parts in self._call_replicas(asking, asking) for part in parts]
+
+    def stop_reading(self) -> None:
+        self._readers.clear()
+        self.own.stop_reading()
 
     def restore_choices(self, choices: Mapping[int, Any]) -> None:
         ours = {rank: own for rank, own in choices.items() if rank < self.mesh.size}

@@ -2,25 +2,15 @@
 
 import contextlib
 import dataclasses
-import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ipukeras.compiler_core import lazy_layers
-from ipukeras.compiler_core.distributed import (
-    dispatch,
-    launcher,
-    lockstep,
-    namespaces,
-    remote_batches,
-)
-from ipukeras.compiler_core.distributed.messages import Failure, StepRequest
+from ipukeras.compiler_core.distributed import calls, dispatch, launcher
+from ipukeras.compiler_core.distributed.messages import StepRequest
 from ipukeras.compiler_core.distributed.process_groups import Launch
-from ipukeras.compiler_core.distributed.remote_reading import Reading
 from ipukeras.compiler_core.distributed.rpc import Session
 from ipukeras.compiler_core.distributed.split_cache import Entry, SplitCache
 from ipukeras.compiler_core.distributed.state_sync import StateSync
@@ -33,11 +23,18 @@ from ipukeras.compiler_core.memory.stage_balance import balanced_stages
 from ipukeras.compiler_core.objective import Objective, Report, add_numbers
 from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.runners.base import OwnData, RemoteReplicas, Runner, SplitCheck
+from ipukeras.compiler_core.runners.base import (
+    Describe,
+    HeldPart,
+    Reader,
+    ReadingError,
+    Runner,
+    ScriptCall,
+    split,
+)
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import TRAINING, Step
 from ipukeras.compiler_core.utils import torch_private, trees
-from ipukeras.compiler_core.utils.allocator import uploaded
 
 
 class MeshRunner(Runner):
@@ -47,6 +44,8 @@ class MeshRunner(Runner):
     module holds the later stages' weights only after `synchronise`, and changes made to it reach
     the other ranks after `refresh`.
     """
+
+    is_mesh = True
 
     def __init__(
         self,
@@ -58,7 +57,8 @@ class MeshRunner(Runner):
         launch: Launch | None = None,
     ) -> None:
         super().__init__(module, objective, optimizer, plan, scale)
-        self.launch = launch
+        self.launch, self.is_launched = launch, launch is not None
+        self.is_follower = launch is not None and launch.rank > 0
         self._whole: Step | None = None  # for the whole module, as if there were no mesh
         self._session: Session | None = None
         self._state_sync: StateSync | None = None
@@ -82,38 +82,9 @@ class MeshRunner(Runner):
         return self.plan.sharded_on or self.plan.device
 
     @property
-    def is_launched(self) -> bool:
-        return self.launch is not None
-
-    @property
     def process_ids(self) -> list[int]:
         """Of the workers that we started, by rank."""
         return self._session.pool.process_ids if self._session else []
-
-    @property
-    def is_follower(self) -> bool:
-        return self.launch is not None and self.launch.rank > 0
-
-    @property
-    def is_running(self) -> bool:
-        return self._session is not None
-
-    @property
-    def share_this_machine(self) -> bool:
-        return self.launch is None
-
-    @property
-    def remote_replicas(self) -> RemoteReplicas | None:
-        return self if self.plan.replicas > 1 else None
-
-    def rows_of_replicas(self, rows: int) -> list[tuple[int, int]]:
-        edges = [*(start for start, _ in self.plan.micro_batches(rows)), rows]
-        shares = [self.mesh.share(n, len(edges) - 1) for n in range(self.plan.replicas)]
-        return [(edges[share.start], edges[share.stop]) for share in shares]
-
-    def start_reading(self, readers: Sequence[remote_batches.Reader], data: Any) -> Reading:
-        assert self._session is not None
-        return Reading(self._session, readers, data)
 
     def refresh(self) -> None:
         self._whole = None
@@ -134,26 +105,27 @@ class MeshRunner(Runner):
         self.progress.advance(report)
         return report
 
-    def train_in_lockstep(
-        self, own: Any, data: OwnData, position: int, check: SplitCheck
-    ) -> tuple[Report, list[Any]] | None:
-        settings = self._common_request([], self.objective, TRAINING)
-        state_sync, _ = self._prepare(settings, [own], self.objective)
-        try:
-            with self._minding_the_pool():
-                session = self._ready_for(settings, self.objective, state_sync, [])
-                replies = session.step_in_lockstep(own, data, position, check, settings)
-        except IndexOutOfRange:  # which the whole batch will name
-            return None
-        if replies[0] is None:
-            return None
-        self._expected = {}
-        self._choices = {rank: reply.choices for rank, reply in replies.items() if rank}
-        targets = [each for _, reply in sorted(replies.items()) for each in reply.targets]
-        settings.count, settings.denominators = len(targets), replies[0].report.denominators
-        report = dispatch.join(replies, settings, [])
-        self.progress.advance(report)
-        return report, targets
+    def split_shares(
+        self,
+        own: Any,
+        reader: Reader,
+        position: int,
+        objective: Objective,
+        kind: str,
+        describe: Describe,
+    ) -> list[HeldPart]:
+        # Rank 0's own rows show whether the step is refused, before any worker starts.
+        parts = split(own, dataclasses.replace(self.plan, replicas=1))
+        state_sync, _ = self._prepare(parts, objective, kind)
+        with self._minding_the_pool():
+            session = self._up_to_date(state_sync)
+            try:
+                session.send_objective(kind, objective, self._pickled_objective(objective))
+                return session.split_shares(own, reader, position, kind, describe)
+            except Exception as error:
+                if session.pool.is_whole:
+                    raise ReadingError(error) from None
+                raise
 
     def infer(
         self, parts: Sequence[Any], objective: Objective | None = None, kind: str = "inference"
@@ -183,28 +155,29 @@ class MeshRunner(Runner):
         if exact and state.get("grid", {}).get("shape") == list(self.mesh):
             self._choices, self._must_restore_choices = dict(state["grid"]["choices"]), True
 
-    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any], data: Any = None) -> Any:
+    def lead(self, work: Callable[[], Any], call: ScriptCall) -> Any:
         if self._is_leading:  # from a callback
-            return call()
-        joined = launcher.joined(self.launch, self._device) if self.launch else None
-        if joined and self.is_follower:
-            return _follow(joined, data)
+            return work()
+        if self.launch is None:
+            return self._lead(work)
+        pool = launcher.joined(self.launch, self._device)
+        if self.is_follower:
+            return calls.follow(pool.groups, call)
+        return calls.lead(pool, lambda: self._lead(work), call)
+
+    def _lead(self, work: Callable[[], Any]) -> Any:
         if self._session and not (self._session.pool.is_whole or self._is_ahead):
             self._session = None  # nothing was lost with it
         self._is_leading = True
         try:
-            result = call()
+            result = work()
             self.synchronise()
-        except BaseException as error:
-            if joined and joined.is_whole:
-                joined.let_return(Failure(error))
-            raise
+            return result
         finally:
             self._is_leading = False
             self.give_back_threads()
-        if joined:
-            joined.let_return(shared(result))
-        return result
+            if self._session is not None:
+                self._session.stop_reading()
 
     def give_back_threads(self) -> None:
         if self._threads is not None:
@@ -227,48 +200,48 @@ class MeshRunner(Runner):
             raise
 
     def _prepare(
-        self, request: StepRequest, parts: Sequence[Any], objective: Objective
+        self, parts: Sequence[Any], objective: Objective, kind: str
     ) -> tuple[StateSync, list[Entry]]:
-        """All that may refuse a step before any rank is asked."""
-        if self._state_sync is None or isinstance(self.plan.pipeline, int):
-            self._settle(objective, remote_batches.made_real(parts[0]))
-        state_sync = self._look_for_changes()
-        entries = (
-            self._find_splits(request, parts, objective, state_sync) if self.plan.stages > 1 else []
-        )
-        if not entries and id(objective) not in self._pickled:
-            if request.trains:
+        """Does all that may refuse a step, before any rank is asked."""
+        if isinstance(self.plan.pipeline, int):  # `fit` has not yet had the stages balanced
+            rows = trees.count_rows(parts[0])
+            alone = dataclasses.replace(self.plan, replicas=1, micro_batch_size=rows)
+            names = balanced_stages(objective, alone, parts[0], self.kernels)
+            self.plan = dataclasses.replace(self.plan, pipeline=names)
+            self.refresh()
+        state_sync, entries = self._look_for_changes(), []
+        if self.plan.stages > 1:
+            entries = self._find_splits(parts, objective, kind, state_sync)
+        elif id(objective) not in self._pickled:
+            if kind == TRAINING:
                 state_sync.refuse_tensor_hooks()
-            self._pickled[id(objective)] = state_sync.pickled_objective(objective)
+            self._pickled_objective(objective)
         self._place(state_sync, entries)
         return state_sync, entries
 
-    def _ready_for(
-        self,
-        request: StepRequest,
-        objective: Objective,
-        state_sync: StateSync,
-        entries: list[Entry],
-    ) -> Session:
-        session = self._up_to_date(state_sync)
-        if entries:
-            session.send_programs(entries, self._splits.keys() | {e.key for e in entries})
-        else:
-            session.send_objective(request.kind, objective, self._pickled[id(objective)])
-        if request.trains and self.optimizer is not None:
-            self._is_ahead = True
-            torch_private.note_optimizer_step(self.optimizer)  # a copy of it may make the step
-        return session
+    def _pickled_objective(self, objective: Objective) -> bytes:
+        if id(objective) not in self._pickled:
+            pickled = self._look_for_changes().dumps(objective, "The module or its loss")
+            self._pickled[id(objective)] = pickled
+        return self._pickled[id(objective)]
 
     def _step(self, parts: Sequence[Any], objective: Objective, kind: str) -> Report:
         request = self._common_request(parts, objective, kind)
-        state_sync, entries = self._prepare(request, parts, objective)
-        theirs = dispatch.divide(request, parts, entries, self.mesh, self.plan)
+        state_sync, entries = self._prepare(parts, objective, kind)
         try:
             with self._minding_the_pool():
-                session = self._ready_for(request, objective, state_sync, entries)
+                session = self._up_to_date(state_sync)
+                if entries:
+                    session.send_programs(entries, self._splits.keys() | {e.key for e in entries})
+                else:
+                    session.send_objective(kind, objective, self._pickled_objective(objective))
+                if request.trains and self.optimizer is not None:
+                    self._is_ahead = True
+                    torch_private.note_optimizer_step(self.optimizer)  # a copy may make the step
+                at_hand = session.own.held_parts() if isinstance(parts[0], HeldPart) else parts
+                filler = at_hand[-1] if self.plan.shard == "weights" else None
                 self._expected = {}
-                replies = session.step(theirs)
+                replies = session.step(dispatch.divide(request, parts, entries, self.mesh, filler))
         except IndexOutOfRange:
             self._look_for_error(parts, objective)
             raise bad_index() from None
@@ -278,17 +251,20 @@ class MeshRunner(Runner):
             self.synchronise()
         return dispatch.join(replies, request, entries)
 
-    def _common_request(self, parts: Sequence[Any], objective: Objective, kind: str) -> StepRequest:
-        denominators: dict[str, float] = {}
+    def _denominators(self, parts: Sequence[Any], objective: Objective) -> dict[str, float]:
+        if not isinstance(parts[0], HeldPart):
+            return objective.count(parts, self.plan.device)
+        totals: dict[str, float] = {}
         for part in parts:
-            add_numbers(
-                denominators, objective.denominators(objective.for_counting(part, self._moved))
-            )
+            add_numbers(totals, part.denominators)
+        return totals
+
+    def _common_request(self, parts: Sequence[Any], objective: Objective, kind: str) -> StepRequest:
         groups = self.optimizer.param_groups if self.optimizer and kind == TRAINING else []
         return StepRequest(
             kind,
             len(parts),
-            denominators,
+            self._denominators(parts, objective),
             self.scale.value if kind == TRAINING and self.scale.is_used else None,
             (self.progress.batches_trained, self.progress.batches_inferred),
             [
@@ -304,14 +280,6 @@ class MeshRunner(Runner):
             self._whole = Step(self.module, self.optimizer, self.plan, self.kernels, self.progress)
         return self._whole
 
-    def _moved(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, remote_batches.Remote):
-            return tensor.on(self.plan.device)
-        return uploaded(tensor, self.plan.device)
-
-    def _on_device(self, batch: Any) -> Any:
-        return batch if self.plan.device.type == "cpu" else trees.map_tensors(self._moved, batch)
-
     def _look_for_changes(self) -> StateSync:
         if self._state_sync is None or not self._has_looked:
             state_sync = StateSync(self._whole_step().tensors, self.optimizer, self.plan)
@@ -323,14 +291,10 @@ class MeshRunner(Runner):
         return self._state_sync
 
     def _find_splits(
-        self,
-        request: StepRequest,
-        parts: Sequence[Any],
-        objective: Objective,
-        state_sync: StateSync,
+        self, parts: Sequence[Any], objective: Objective, kind: str, state_sync: StateSync
     ) -> list[Entry]:
         whole, trained = self._whole_step(), None
-        if request.trains and whole.updater is not None:
+        if kind == TRAINING and whole.updater is not None:
             trained = [state_sync.indices[id(weight)] for weight in whole.updater.weights]
             if max(trained, default=0) >= len(whole.tensors.parameters):
                 raise ValueError(
@@ -338,27 +302,15 @@ class MeshRunner(Runner):
                     "so it belongs to no stage. Make it an attribute of the module."
                 )
         number = torch.zeros((), dtype=torch.float64, device=self.plan.device)
-        numbers = (
-            dict.fromkeys(request.denominators, number),
-            None if request.scale is None else number,
-        )
-        entries, find = [], self._splits.finder(objective, whole.tensors, self.plan, trained)
-        for part in parts:
-            try:
-                entries.append(find((part, *numbers), self._on_device))
-            except Unsplittable:
-                self._look_for_error([part], objective)
-                raise
-        return entries
-
-    def _settle(self, objective: Objective, part: Any) -> None:
-        """Makes lazy layers and balances the stages, for a model that `fit` has not prepared."""
-        alone = dataclasses.replace(self.plan, replicas=1, micro_batch_size=trees.count_rows(part))
-        lazy_layers.materialise(objective, lambda each: each.score(self._on_device(part)))
-        if isinstance(self.plan.pipeline, int):
-            names = balanced_stages(objective, alone, part, self.kernels)
-            self.plan = dataclasses.replace(self.plan, pipeline=names)
-        self.refresh()
+        denominators = dict.fromkeys(self._denominators(parts[:1], objective), number)
+        scale = number if kind == TRAINING and self.scale.is_used else None
+        find = self._splits.finder(objective, whole.tensors, self.plan, trained)
+        batches = [part.outline if isinstance(part, HeldPart) else part for part in parts]
+        try:
+            return [find((batch, denominators, scale)) for batch in batches]
+        except Unsplittable:
+            self._look_for_error(parts, objective)
+            raise
 
     def _place(self, state_sync: StateSync, entries: list[Entry]) -> None:
         holders = state_sync.holders_for({entry.key: entry.split for entry in entries}.values())
@@ -401,27 +353,13 @@ class MeshRunner(Runner):
     def _look_for_error(self, parts: Sequence[Any], objective: Objective) -> None:
         """Runs a copy of the module, since a trace hides or garbles the errors of a bad batch."""
         self.synchronise()
+        if self._session is not None and isinstance(parts[0], HeldPart):
+            parts = self._session.held_parts()
         plan = dataclasses.replace(self.plan, replicas=1, jit_compile=False)
         safely = contextlib.nullcontext() if plan.device.type == "cpu" else ClampedIndices()
         try:
             with disposable(objective) as copies, safely:
                 alone = LocalRunner(copies.of(self.module), copies.of(objective), None, plan)
-                alone.infer(remote_batches.made_real(parts))
+                alone.infer(parts)
         except Exception as error:
             raise error from None
-
-
-def _follow(ranks: launcher.WorkerPool, data: Any) -> Any:
-    from ipukeras.compiler_core.distributed.worker import serve
-
-    with contextlib.ExitStack() as stack:
-        # torchrun passes signals to every rank, and rank 0 needs the others to make its backup.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if threading.current_thread() is threading.main_thread():
-                stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
-        stack.enter_context(namespaces.swapped())
-        stack.enter_context(lockstep.script.offering(data))
-        outcome = serve(ranks.groups)
-    if isinstance(outcome, Failure):
-        raise outcome.raised_by("rank 0")
-    return outcome

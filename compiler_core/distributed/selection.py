@@ -66,7 +66,7 @@ def make_runner(
 
 def replanned(runner: Runner, plan: Plan) -> Runner:
     """The runner itself if it can run `plan`, or else one that takes over from it."""
-    if isinstance(runner, MeshRunner) == (plan.replicas * plan.stages > 1):
+    if runner.is_mesh == (plan.replicas * plan.stages > 1):
         runner.plan = plan
     elif plan != runner.plan:
         runner.close()

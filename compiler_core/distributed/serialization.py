@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ipukeras.compiler_core.introspection.reach import Opaque
+from ipukeras.compiler_core.utils import log
 from ipukeras.compiler_core.utils.tensor_layout import TensorLayout, as_bytes
 
+MOST_DATA_BYTES = 2**28  # of a data set or a value, of which every rank would get a copy
 _MOST_BYTES_INLINE = 2**16  # a larger tensor is a message of its own, which spares two copies
 
 
@@ -46,7 +48,8 @@ def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
 @functools.cache
 def is_importable(name: str) -> bool:
     """A module that was loaded from a file by its path cannot be imported by its name."""
-    return any(finder.find_spec(name.partition(".")[0], None) for finder in sys.meta_path)
+    package = name.partition(".")[0]
+    return name != "__main__" and any(each.find_spec(package, None) for each in sys.meta_path)
 
 
 @functools.cache
@@ -58,7 +61,8 @@ def _copy_unless_importable(name: str) -> None:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided:
+        is_plain = type(value) in (Tensor, nn.Parameter)
+        if is_plain and value.layout is torch.strided and not value.is_meta:
             data = pickle.PickleBuffer(as_bytes(value).cpu().numpy().data)
             kind = (value.device.type, type(value) is nn.Parameter, value.requires_grad)
             attributes = vars(value) or None
@@ -80,12 +84,6 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, (type, types.FunctionType)):
             _copy_unless_importable(str(value.__module__))
         return super().reducer_override(value)
-
-
-def _homes(value: Any) -> list[str]:
-    if isinstance(value, types.ModuleType):
-        return [value.__name__]
-    return [str(each.__module__) for each in getattr(value, "__mro__", [value])]
 
 
 class Packet(NamedTuple):
@@ -112,32 +110,29 @@ def unpack(packet: Packet) -> Any:
     return pickle.loads(packet.header, buffers=[tensor.numpy() for tensor in packet.large])
 
 
-def dumps(
-    value: Any,
-    held: Mapping[int, Hashable],
-    most_bytes: float = math.inf,
-    met: set[str] | None = None,
-) -> bytes:
-    """Pickles `value`, but for the objects whose ids are in `held`: the receiver has its own.
-
-    `met` gets the names of the Python modules that the receiver will import.
-    """
-
+def dumps(value: Any, held: Mapping[int, Hashable], most_bytes: float = math.inf) -> bytes:
+    """Pickles `value`, but for the objects whose ids are in `held`: the receiver has its own."""
     is_limited = most_bytes < math.inf
 
     class Pickler(_Pickler):
         def persistent_id(self, value: Any) -> Hashable:
             # Checked in advance, since a memory-mapped array would be read whole.
-            size = value.nbytes if isinstance(value, Tensor | np.ndarray) and is_limited else 0
-            if is_limited and data.tell() + size > most_bytes:
+            is_counted = is_limited and id(value) not in held
+            size = value.nbytes if is_counted and isinstance(value, Tensor | np.ndarray) else 0
+            if is_counted and data.tell() + size > most_bytes:
                 raise OverflowError(f"it holds more than {most_bytes} bytes")
-            if met is not None and isinstance(value, type | types.FunctionType | types.ModuleType):
-                met.update(_homes(value))
             return held.get(id(value))
 
     data = io.BytesIO()
     Pickler(data, 5).dump(value)
     return data.getvalue()
+
+
+def sendable(value: Any, held: Mapping[int, Hashable] | None = None) -> bytes | None:
+    """Pickles `value` as `dumps` does. Returns None if that fails, or if it is too large."""
+    with log.tolerating(f"a {type(value).__name__} cannot be sent to the other ranks"):
+        return dumps(value, held or {}, MOST_DATA_BYTES)
+    return None
 
 
 def loads(data: bytes, find: Callable[[Any], Any]) -> Any:

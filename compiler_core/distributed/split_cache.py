@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.distributed.state_sync import fingerprint
@@ -49,12 +50,12 @@ class SplitCache:
 
     def finder(
         self, objective: Objective, slots: ModuleTensors, plan: Plan, trained: Sequence[int] | None
-    ) -> Callable[[Any, Callable[[Any], Any]], Entry]:
-        """A function of one step's micro-batches, as `tracing.trace` takes them."""
+    ) -> Callable[[Any], Entry]:
+        """Returns a function that finds the entry for the arguments of one micro-batch."""
         options = dataclasses.replace(plan, seed=None), self._kernels.traits()
         state, checked = (objective, options, trained, describe(slots)), set()
 
-        def find(arguments: Any, on_device: Callable[[Any], Any]) -> Entry:
+        def find(arguments: Any) -> Entry:
             tensors, structure = trees.flatten(arguments)
             key = structure, [(t.shape, t.dtype) for t in tensors], state
             try:
@@ -66,7 +67,7 @@ class SplitCache:
                     del self._entries[at]
                     break
             else:
-                entry = self._trace(objective, slots, plan, on_device(arguments), trained)
+                entry = self._trace(objective, slots, plan, arguments, trained)
             checked.add(entry.key)
             self._entries = [*self._entries[1 - _MOST_SPLITS :], (key, entry)]
             return entry
@@ -81,6 +82,11 @@ class SplitCache:
         arguments: Any,
         trained: Sequence[int] | None,
     ) -> Entry:
+        # A trace needs no values, so those that another replica holds are not fetched.
+        arguments = trees.map_tensors(
+            lambda t: torch.zeros_like(t, device=plan.device) if t.is_meta else t.to(plan.device),
+            arguments,
+        )
         within = dataclasses.replace(plan, recompute=recomputed_within_stages(slots.module, plan))
         within = dataclasses.replace(within, device=plan.sharded_on or plan.device)
         context = StepContext(slots, within, self._kernels)

@@ -2,15 +2,14 @@
 
 import collections
 import functools
-import pickle
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
-from ipukeras.compiler_core.distributed import namespaces, serialization
+from ipukeras.compiler_core.distributed import namespaces
 from ipukeras.compiler_core.distributed.gradient_sync import Catalogue, Norm
 from ipukeras.compiler_core.distributed.messages import (
     MOST_BYTES,
@@ -21,7 +20,6 @@ from ipukeras.compiler_core.distributed.messages import (
 )
 from ipukeras.compiler_core.distributed.topology import Mesh, rows_of_shard
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.pipeline.splitting import Split
 from ipukeras.compiler_core.pipeline.tracing import unsplittable
 from ipukeras.compiler_core.plan import Plan
@@ -30,20 +28,10 @@ from ipukeras.compiler_core.utils.tensor_layout import as_bytes
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
-
+# These update each number of a weight by itself, so they also work on some of its rows.
 _ELEMENTWISE = {
-    getattr(torch.optim, name)
-    for name in (
-        "SGD",
-        "Adam",
-        "AdamW",
-        "RMSprop",
-        "Adagrad",
-        "Adadelta",
-        "Adamax",
-        "NAdam",
-        "RAdam",
-    )
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta),
 }
 
 
@@ -178,21 +166,10 @@ class StateSync:
     def trainable(self) -> set[int]:
         return {index for index, tensor in enumerate(self.tensors) if tensor.requires_grad}
 
-    def pickled_objective(self, objective: Objective) -> bytes:
-        """With the settings in the namespaces of its classes and functions."""
-        met: set[str] = set()
-        pickled = self.dumps(objective, "The module or its loss", met=met)
-        return pickle.dumps((namespaces.gather(met), pickled))
-
-    def dumps(
-        self,
-        value: Any,
-        what: str,
-        others: Mapping[int, Hashable] | None = None,
-        met: set[str] | None = None,
-    ) -> bytes:
+    def dumps(self, value: Any, what: str, others: Mapping[int, Hashable] | None = None) -> bytes:
+        """Pickles `value` without these tensors. `what` names it in the error, if that fails."""
         try:
-            return serialization.dumps(value, {**self.indices, **(others or {})}, met=met)
+            return namespaces.dumps(value, {**self.indices, **(others or {})})
         except Exception as error:
             raise ValueError(
                 f"{what} cannot be sent to the other processes: {error}. Keep open files, locks "
@@ -207,9 +184,8 @@ class StateSync:
         if getattr(attributes.get("step"), "__wrapped__", None) is type(optimizer).step:
             del attributes["step"]  # a scheduler's spy
         ours = {id(optimizer): OPTIMIZER, id(optimizer.state): OPTIMIZER_STATE}
-        return self.dumps(type(optimizer), "The optimizer"), self.dumps(
-            attributes, "The optimizer", ours
-        )
+        kind = self.dumps(type(optimizer), "The optimizer")
+        return kind, self.dumps(attributes, "The optimizer", ours)
 
     def _state(self, index: int) -> dict[str, Any]:
         return self.optimizer.state.get(self.tensors[index], {}) if self.optimizer else {}

@@ -33,7 +33,7 @@ class Mesh(NamedTuple):
         places = (("replica", replica, self.replicas), ("stage", stage, self.stages))
         return ", ".join(f"{name} {at + 1} of {count}" for name, at, count in places if count > 1)
 
-    def share(self, replica: int, count: int) -> range:
+    def micro_batches_of(self, replica: int, count: int) -> range:
         """The replica's micro-batches. Unbroken runs let batch-norm statistics be joined."""
         each, extra = divmod(count, self.replicas)
         start = replica * each + min(replica, extra)

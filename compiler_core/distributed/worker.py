@@ -1,7 +1,5 @@
-"""What every rank but 0 does: it answers requests."""
+"""The program of a worker that we start: it answers requests until rank 0 is gone."""
 
-import functools
-import logging
 import os
 import shutil
 import signal
@@ -14,38 +12,10 @@ from typing import Any
 import torch
 from torch import distributed
 
-from ipukeras.compiler_core.distributed import serialization
-from ipukeras.compiler_core.distributed.launcher import Return
-from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost, wait
-from ipukeras.compiler_core.distributed.rank import Rank
-from ipukeras.compiler_core.utils import log
-from ipukeras.compiler_core.utils.allocator import keeping_memory
+from ipukeras.compiler_core.distributed.calls import serve
+from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost
 
 _SECONDS_OF_GRACE = 20
-_ranks: dict[int, Rank] = {}
-
-
-@keeping_memory()
-def serve(groups: ProcessGroups) -> Any:
-    """Answers rank 0 until it sends the outcome of the script's call, which is returned."""
-    level = log.logger.level
-    collect = functools.partial(groups.everyone.collect, 0, is_idle=groups.is_local)
-    log.logger.setLevel(logging.WARNING)  # rank 0 says the same
-    try:
-        while not isinstance(sent := serialization.unpack(collect()), Return):
-            if sent.paths is not None:
-                os.chdir(sent.paths[0])
-                sys.path[:] = sent.paths[1]
-            for session in sent.ended:
-                _ranks.pop(session, None)
-            if sent.session not in _ranks:
-                _ranks[sent.session] = Rank(groups)
-            reply = sent.request.answer(_ranks[sent.session])
-            wait(*groups.everyone.post(serialization.pack(reply), 0))
-            del sent, reply  # either may hold a copy of the weights
-        return sent.outcome
-    finally:
-        log.logger.setLevel(level)
 
 
 def _leave(folder: str) -> None:

@@ -1,10 +1,10 @@
 """What a front end sees of a runner, whether that works in one process or in many."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection.reach import Opaque
 from ipukeras.compiler_core.jit.policy import JitPolicy
@@ -15,49 +15,54 @@ from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.step import Progress
 from ipukeras.compiler_core.utils import trees
 
+Describe = Callable[[Any, Any], tuple[Any, Any]]  # of an objective and a part; see `HeldPart`
 
-class RemoteReplicas(Protocol):
-    """Replicas in other processes, each of which can read its own rows of a data set."""
 
-    plan: Plan
-
-    @property
-    def is_running(self) -> bool: ...
+class Reader(Protocol):
+    """Reads a replica's share of each batch of one pass. It is pickled and sent to the replicas."""
 
     @property
-    def share_this_machine(self) -> bool: ...
+    def uses_own_data(self) -> bool:
+        """Whether it reads what each rank's own script has passed, as under torchrun."""
 
-    def rows_of_replicas(self, rows: int) -> list[tuple[int, int]]:
-        """Where each replica's part of a batch starts and stops."""
-
-    def start_reading(self, readers: Sequence[Any], data: Any) -> Any:
-        """A `distributed.remote_reading.Reading`."""
+    def shares(self, own_data: Any, replica: int, start: int) -> Iterator[Any]:
+        """Yields the shares from position `start` on, with None where the replica has no rows."""
 
 
-class OwnData(Protocol):
-    """A pass in which each rank of torchrun reads the loader that its own script has made."""
-
-    @property
-    def key(self) -> Hashable:
-        """Tells one reading of a pass from another."""
-
-    def batches(self, loader: Any, rank: int) -> Iterator[Any]: ...
+class ReadingError(Exception):
+    """A replica could not read or count its share. The one argument is the error that it met."""
 
 
-class SplitCheck(Protocol):
-    """Stands in for the look at a whole batch that no rank then has."""
+class HeldPart(NamedTuple):
+    """Stands for a micro-batch that stays on the replica which has read it."""
 
-    def counts(self, objective: Any, part: Any) -> Any: ...
+    replica: int
+    denominators: dict[str, float]
+    outline: Any  # the micro-batch, in which a tensor that has rows may be on the meta device
+    notes: Any  # whatever else the front end has asked about it
 
-    def holds(self, counts: Sequence[Any]) -> bool:
-        """Whether micro-batches with these counts add up as the objective has it."""
 
-    def kept(self, part: Any) -> Any:
-        """What rank 0 needs of a micro-batch, for the metrics."""
+class ScriptCall(NamedTuple):
+    """Says what the ranks of torchrun exchange in a call that all their scripts make."""
+
+    for_others: Callable[[Any], Any]  # makes of rank 0's result what the other ranks return
+    tensors: Callable[[], Mapping[str, Tensor]] = dict  # they end the call with rank 0's values
+    own_data: Any = None  # what this rank's script has passed
+    is_optional: bool = False  # whether rank 0 may be the only one to make the call
+
+
+def split(batch: Any, plan: Plan) -> list[Any]:
+    """Returns the micro-batches of `batch`, in order."""
+    spans = plan.micro_batches(trees.count_rows(batch) or 1)
+    return [batch] if len(spans) == 1 else [trees.take_rows(batch, *span) for span in spans]
 
 
 class Runner(Opaque):
     """Makes updates and forward passes. It leaves the module's train and eval flags alone."""
+
+    is_mesh = False  # whether it works in several processes
+    is_launched = False  # whether those are torchrun's
+    is_follower = False  # whether this process is one of torchrun's other than the first
 
     def __init__(
         self,
@@ -76,31 +81,28 @@ class Runner(Opaque):
     def scale(self) -> LossScale:
         return self.progress.scale
 
-    @property
-    def is_follower(self) -> bool:
-        """Whether this process is one of torchrun's other than the first."""
-        return False
-
-    @property
-    def is_launched(self) -> bool:
-        """Whether this process and others of torchrun's make one run."""
-        return False
-
-    @property
-    def remote_replicas(self) -> RemoteReplicas | None:
-        return None
-
     def starts_eagerly(self, kind: str) -> bool:
         """Whether the next pass of `kind` is sure to run eagerly, in this process."""
         return False
 
     def split(self, batch: Any) -> list[Any]:
-        """The micro-batches of `batch`, in order."""
-        plan = self.plan
-        if plan.micro_batch_size is None and plan.replicas == 1 and plan.pipeline is None:
-            return [batch]
-        spans = plan.micro_batches(trees.count_rows(batch) or 1)
-        return [batch] if len(spans) == 1 else [trees.take_rows(batch, *span) for span in spans]
+        """Returns the micro-batches of `batch`, in order."""
+        return split(batch, self.plan)
+
+    def split_shares(
+        self,
+        own: Any,
+        reader: Reader,
+        position: int,
+        objective: Objective,
+        kind: str,
+        describe: Describe,
+    ) -> list[HeldPart]:
+        """Has every other replica read its share at `position`, and all of them split theirs.
+
+        `own` is this process's share. The parts can be given to the next `train` or `infer`.
+        """
+        raise NotImplementedError
 
     def refresh(self) -> None:
         """Call this whenever other code may have changed the module, the optimizer or `plan`.
@@ -116,15 +118,6 @@ class Runner(Opaque):
     def train(self, parts: Sequence[Any]) -> Report:
         """One update from these micro-batches. One that is not applied changes nothing."""
         raise NotImplementedError
-
-    def train_in_lockstep(
-        self, own: Any, data: OwnData, position: int, check: SplitCheck
-    ) -> tuple[Report, list[Any]] | None:
-        """One update from each rank's batch at that position, of which `own` is this one's.
-
-        It gives what `check` has kept of the micro-batches too. None asks for the whole batch.
-        """
-        return None
 
     def most_at_once(self, batch: Any) -> int:
         """How many batches like this one `train_many` would now take."""
@@ -147,13 +140,13 @@ class Runner(Opaque):
     def synchronise(self) -> None:
         """Brings the caller's module and optimizer up to date, if the work is done elsewhere."""
 
-    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any], data: Any = None) -> Any:
-        """Makes one call of the front end's, such as `fit`.
+    def lead(self, work: Callable[[], Any], call: ScriptCall) -> Any:
+        """Does the work of one call of the front end's, such as `fit`.
 
-        Under torchrun only rank 0 makes it. The others serve it meanwhile, and return `shared` of
-        its result, or raise what it raises. `data` is what this rank's own call was given.
+        Under torchrun only rank 0 does it. The others serve it meanwhile, and then return its
+        result or raise its error.
         """
-        return call()
+        return work()
 
     def give_back_threads(self) -> None:
         """Undoes any sharing out of torch's threads among processes."""

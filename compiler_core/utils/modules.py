@@ -1,4 +1,4 @@
-"""Tells the user's own Python modules from installed ones."""
+"""Tells the Python modules that keep nothing of a run from all others."""
 
 import functools
 import sys
@@ -6,13 +6,6 @@ import sys
 
 @functools.cache
 def is_framework(name: str | None) -> bool:
-    """Python itself, torch, NumPy or ipukeras."""
+    """Returns whether the module is a part of Python itself, torch, NumPy or ipukeras."""
     package = str(name).partition(".")[0]
     return package in {"torch", "numpy", "ipukeras", *sys.stdlib_module_names} - {"__main__"}
-
-
-@functools.cache
-def is_users(name: str) -> bool:
-    file = getattr(sys.modules.get(str(name).partition(".")[0]), "__file__", None) or ""
-    is_installed = name != "__main__" and ("site-packages" in file or "dist-packages" in file)
-    return not (is_framework(name) or is_installed)

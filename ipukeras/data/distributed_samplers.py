@@ -2,14 +2,16 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from ipukeras.compiler_core import Outline, Plan, rng, say
+from ipukeras.compiler_core import Outline, Plan, WideReach, rng, say
 from ipukeras.data.batches import Batch, Normaliser
+from ipukeras.data.shares import Share, SharedSource
 from ipukeras.data.sources import (
     LoaderSource,
     Source,
@@ -18,8 +20,8 @@ from ipukeras.data.sources import (
     wrapped_in,
 )
 
-# Members of one list or array: between epochs, and between batches.
-_MOST_WATCHED = 2**22, 2**8
+# A list or an array with more members is only sampled for changes.
+_MOST_WATCHED_BETWEEN_EPOCHS, _MOST_WATCHED_BETWEEN_BATCHES = 2**22, 2**8
 
 
 class _AllRanks:
@@ -78,17 +80,17 @@ def _seeded(batches: Iterator[Batch], seed: int, first: int = 0) -> Iterator[Bat
         yield batch
 
 
-class OwnPass(NamedTuple):
-    """How any rank reads its own loader."""
+class _LoaderReader(NamedTuple):
+    """Reads one pass over the loader that a rank's own script has made."""
 
-    key: int
     number: int
     seed: int
     shape: tuple[int, int | None]  # the loader's batches and their size, the same on every rank
     normaliser: Normaliser
     must_repeat: bool
+    uses_own_data: bool = True
 
-    def batches(self, loader: Any, rank: int) -> Iterator[Batch]:
+    def shares(self, loader: Any, rank: int, start: int) -> Iterator[Batch]:
         sampler = _sampler_in(loader) if isinstance(loader, DataLoader) else None
         if sampler is None or (sampler.rank, len(loader), loader.batch_size) != (rank, *self.shape):
             raise ValueError(
@@ -100,27 +102,28 @@ class OwnPass(NamedTuple):
             vars(loader)["generator"] = None
         source = LoaderSource(loader, None, rng.mix(self.seed, rank), self.normaliser)
         source.must_repeat = self.must_repeat
-        yield from _seeded(source.batches(self.number), rng.mix(source.seed, self.number))
+        batches = _seeded(source.batches(self.number), rng.mix(source.seed, self.number))
+        yield from itertools.islice(batches, start, None)
 
 
-class OwnRows(LoaderSource):
-    """Rank 0's batches, while the other ranks read theirs.
+class SharedLoader(LoaderSource, SharedSource):
+    """Rank 0's loader, while each other rank reads its own.
 
     A short last batch comes whole, and so does every batch from `whole_from` on.
     """
 
-    _keys = itertools.count()
-    _has_parted = False  # this process's data from the others', which outlasts a fit
+    has_diverged = False  # whether this process's data differs from the others', for any later fit
 
     def __init__(self, own: LoaderSource, everyone: LoaderSource) -> None:
         super().__init__(own.loader, everyone.steps, own.seed, own.normaliser)
         self._everyone, self.batch_size = everyone.loader, everyone.batch_size
-        self.ranks = _sampler_in(own.loader).num_replicas
+        self._ranks = _sampler_in(own.loader).num_replicas
         self._full_batches = len(self._everyone.sampler) // self._everyone.batch_size
-        self.whole_from = (0, 0) if self._has_parted else None  # a pass, and a position in it
+        self.whole_from = (0, 0) if self.has_diverged else None  # a pass, and a position in it
         self._unread = 0, 0
+        self._watched: WideReach | None = None
 
-    def is_share(self, pass_number: int, position: int) -> bool:
+    def _is_shared(self, pass_number: int, position: int) -> bool:
         is_early = self.whole_from is None or (pass_number, position) < self.whole_from
         return is_early and position < self._full_batches
 
@@ -133,36 +136,41 @@ class OwnRows(LoaderSource):
         if self.whole_from is not None:
             yield
             return
-        most, loader = _MOST_WATCHED["batch" in hook], self.loader
-        readers = loader.dataset, loader.collate_fn, loader.worker_init_fn
-        before = Outline(readers, most)
+        loader, is_frequent = self.loader, "batch" in hook
+        functions = loader.collate_fn, loader.worker_init_fn
+        if self._watched is None or not is_frequent:
+            self._watched = WideReach(loader.dataset, *functions)
+        most = _MOST_WATCHED_BETWEEN_BATCHES if is_frequent else _MOST_WATCHED_BETWEEN_EPOCHS
+        before = Outline.of(self._watched, most)
         yield
-        if not before.matches(Outline(readers, most)):
+        is_replaced = functions != (loader.collate_fn, loader.worker_init_fn)
+        if is_replaced or not before.matches(Outline.of(self._watched, most)):
             say(f"a callback has changed the data in {hook}, so rank 0 now reads for all ranks")
-            OwnRows._has_parted, (number, position) = True, self._unread
+            SharedLoader.has_diverged = True
+            number, position = self._unread
             # A loader's workers keep their copy until the pass ends.
             self.whole_from = (number + 1, 0) if position and loader.num_workers else self._unread
 
-    def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
-        shape = len(self.loader), self.loader.batch_size
-        reading = self.seed, shape, self.normaliser, self.must_repeat
-        self.own_pass = OwnPass(next(self._keys), pass_number, *reading)
-        own, position = itertools.islice(self.own_pass.batches(self.loader, 0), start, None), start
-        while self.is_share(pass_number, position):
+    def batches(self, pass_number: int, start: int = 0) -> Iterator[Any]:
+        shape, rows = (len(self.loader), self.loader.batch_size), self._everyone.batch_size
+        reader = _LoaderReader(pass_number, self.seed, shape, self.normaliser, self.must_repeat)
+        own, position = reader.shares(self.loader, 0, start), start
+        while self._is_shared(pass_number, position):
             if (batch := next(own, None)) is None:
                 return
+            self._unread = pass_number, position + 1
+            read = functools.partial(self._whole, pass_number, position)
+            yield Share(batch, rows, read, self, reader, position)
             position += 1
-            self._unread = pass_number, position
-            yield batch
         del own  # with its workers
         self._unread = pass_number + 1, 0
         # Workers draw from one stream, so they must always start at the same batch.
         first = position
-        while first and self.loader.num_workers and not self.is_share(pass_number, first - 1):
+        while first and self.loader.num_workers and not self._is_shared(pass_number, first - 1):
             first -= 1
         yield from itertools.islice(self._wholes(pass_number, first), position - first, None)
 
-    def whole(self, pass_number: int, position: int) -> Batch:
+    def _whole(self, pass_number: int, position: int) -> Batch:
         return next(self._wholes(pass_number, position, position + 1))
 
     def _wholes(self, pass_number: int, start: int, stop: int | None = None) -> Iterator[Batch]:
@@ -170,7 +178,7 @@ class OwnRows(LoaderSource):
         tell_epoch(self._everyone, pass_number)
         loader, groups = copy.copy(self._everyone), self._everyone.batch_sampler
         by_rank = [
-            [row for rank in range(self.ranks) for row in rows[rank :: self.ranks]]
+            [row for rank in range(self._ranks) for row in rows[rank :: self._ranks]]
             for rows in itertools.islice(groups, start, stop)
         ]
         workers = min(loader.num_workers, len(by_rank))
@@ -180,18 +188,7 @@ class OwnRows(LoaderSource):
         def read() -> Iterator[Batch]:
             yield from map(self.normaliser, loader if by_rank else ())
 
-        return _seeded(read(), rng.mix(self.seed, self.ranks, pass_number), start)
-
-
-class Share(NamedTuple):
-    """The place of a batch that holds only rank 0's rows."""
-
-    source: OwnRows
-    pass_number: int
-    position: int
-
-    def whole(self) -> Batch:
-        return self.source.whole(self.pass_number, self.position)
+        return _seeded(read(), rng.mix(self.seed, self._ranks, pass_number), start)
 
 
 def on_each_rank(source: Source, plan: Plan) -> Source:
@@ -203,5 +200,5 @@ def on_each_rank(source: Source, plan: Plan) -> Source:
     sampler, size = _sampler_in(source.loader), source.loader.batch_size
     fits = (sampler.num_replicas, sampler.rank, plan.stages) == (plan.replicas, 0, 1)
     if fits and size and not (size % (plan.micro_batch_size or size) or source.is_stateful):
-        return OwnRows(source, everyone)
+        return SharedLoader(source, everyone)
     return everyone

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ipukeras.compiler_core import on_device, pinned, rng, trees
 from ipukeras.data.batches import Batch
-from ipukeras.data.distributed_samplers import OwnRows, Share
+from ipukeras.data.distributed_samplers import SharedLoader
+from ipukeras.data.shares import Share
 from ipukeras.data.sources import LoaderSource, Source
 
 
@@ -26,6 +27,7 @@ class Feed:
         self.position = 0  # batches of this pass that have been used
         self._batches: Iterator[Batch] | None = None
         self._next: Batch | None = None
+        self.share: Share | None = None  # set if the newest batch has only rank 0's rows
         self._ahead: collections.deque[Batch | Exception | None] = collections.deque()
         # For a stream that is backed up: how this pass began, and where its loader stands.
         self._generators: Any = None
@@ -49,7 +51,8 @@ class Feed:
             found = self._ahead.popleft() if self._ahead else next(self._batches, None)
             if isinstance(found, Exception):
                 raise found
-            self._next = found
+            self.share = found if isinstance(found, Share) else None
+            self._next = self.share.own if self.share else found
             if self._next is None:
                 self._note_loader()
                 self._check_end_of_pass(used_in_epoch)
@@ -57,13 +60,6 @@ class Feed:
                     return None
                 self._begin_pass()
         return self._next
-
-    def share(self) -> Share | None:
-        """Unless the next batch is whole."""
-        place = self.pass_number, self.position
-        if isinstance(self.source, OwnRows) and self.source.is_share(*place):
-            return Share(self.source, *place)
-        return None
 
     def _check_end_of_pass(self, used_in_epoch: int) -> None:
         if self.limit is not None and not self.source.is_repeatable and self.position:
@@ -159,14 +155,14 @@ class Feed:
             has_begun = self.position or self._batches is not None
             state["generators"] = self._generators if has_begun else self._generator_states()
             state["loader"] = self._loader_state
-        if isinstance(self.source, OwnRows):
+        if isinstance(self.source, SharedLoader):
             state["whole_from"] = self.source.whole_from
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A stream is replayed up to its place, from the generators with which its pass began."""
         place, source = (state["pass_number"], state["position"]), self.source
-        if isinstance(source, OwnRows):
+        if isinstance(source, SharedLoader):
             source.whole_from = (stored := state.get("whole_from")) and tuple(stored)
         if place == (self.pass_number, self.position):
             return

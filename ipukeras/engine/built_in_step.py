@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ipukeras.compiler_core import DynamicLossScale, LocalRunner, Report, disposable
+from ipukeras.compiler_core import TRAINING, DynamicLossScale, LocalRunner, Report, disposable
 from ipukeras.data import Batch
-from ipukeras.data.distributed_samplers import Share
+from ipukeras.data.shares import Share, Split
 from ipukeras.diagnosis import non_finite_error
 from ipukeras.engine import preparation
 from ipukeras.engine.running_metrics import RunningMetrics
@@ -24,7 +24,7 @@ class Scope:
     metrics: RunningMetrics
     place: str  # for messages
     locate: Callable[[int], int | None] = lambda row: None  # a row of the batch, in the data
-    share: Share | None = None  # if the batch is only this rank's part of one
+    share: Share | None = None  # set if the batch has only rank 0's rows
     report: Report | None = None  # of the newest update
     logs: dict[str, float] = dataclasses.field(default_factory=dict)  # of this batch alone
     counts: bool = True  # in the epoch's logs
@@ -42,6 +42,11 @@ def gradients_on_copy(trainer: Trainer, objective: Scoring, batch: Batch) -> dic
         runner.progress = dataclasses.replace(trainer.progress, schedule=None)
         runner.kernels = copies.of(kernels)
         return copies.of(splitter).gradients(runner, batch)
+
+
+def _may_skip(trainer: Trainer) -> bool:
+    scale = trainer.runner.scale
+    return isinstance(scale, DynamicLossScale) and not scale.is_exhausted
 
 
 class BuiltInStep:
@@ -72,16 +77,30 @@ class BuiltInStep:
     def run(self, scope: Scope) -> None:
         """Makes the update, and adds its scores to the metrics. Raises if it is not finite."""
         trainer, objective, batch = self.setup.main, self.setup.training, scope.batch
-        done = scope.share and self._update_in_lockstep(batch, scope.share)
-        if scope.share and not (done and done[0].applied):
-            batch = scope.share.whole()
-            trainer.newest = objective, batch
-        report, parts = done or self.update(trainer, objective, batch)
+        split = scope.share and self._split_shares(scope.share)
+        if split:
+            trainer.runner.objective, trainer.newest = objective, None
+            report, parts = trainer.runner.train(split.parts), split.outlines
+        else:
+            batch = scope.share.whole() if scope.share else batch
+            report, parts = self.update(trainer, objective, batch)
         scope.report, scope.logs = report, {"loss": report.loss}
         if report.applied or report.counts:
-            scope.metrics.add(report, scope.batch if done else batch, parts)
-        if not report.applied:
+            scope.metrics.add(report, batch, parts, split.outline if split else None)
+        if not (report.applied or _may_skip(trainer)):
+            batch = scope.share.whole() if scope.share and split else batch
+            trainer.newest = objective, batch
             self.require_skippable(trainer, report, batch, scope)
+
+    def _split_shares(self, share: Share) -> Split | None:
+        """Splits the batch on the replicas that have read it. Returns None if it must be whole."""
+        trainer = self.setup.main
+        if share.reader.uses_own_data and trainer.runner.plan.stages > 1:  # by PopTorch's marks
+            share.source.read_for_all()
+            return None
+        split = trainer.splitter(self.setup.training).split_shares(trainer.runner, share, TRAINING)
+        is_outgrown = split and split.outline and trainer.planner.is_outgrown(split.outline)
+        return None if is_outgrown else split
 
     def update(
         self, trainer: Trainer, objective: Scoring, batch: Batch
@@ -96,21 +115,13 @@ class BuiltInStep:
         runner.objective = objective
         return runner.train([batch]), [batch]
 
-    def _update_in_lockstep(self, own: Batch, share: Share) -> tuple[Report, list[Batch]] | None:
-        """Updates from every rank's own batch. None asks for the whole."""
-        trainer = self.setup.main
-        if trainer.runner.plan.stages > 1:  # by marks inside `forward`
-            share.source.read_for_all()
-            return None
-        return trainer.splitter(self.setup.training).train_in_lockstep(trainer.runner, own, share)
-
     @staticmethod
     def require_skippable(trainer: Trainer, report: Report, batch: Batch, scope: Scope) -> None:
         """Raises for an update that was not applied, unless the loss scale expects such."""
+        if _may_skip(trainer):
+            return
         scale, skips = trainer.runner.scale, 0
         if isinstance(scale, DynamicLossScale):
-            if not scale.is_exhausted:
-                return
             skips = scale.skipped_in_a_row
         elif trainer.newest is not None:
             # A compiled step cannot raise, so an eager pass gets the chance to name a bad label.

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -55,10 +56,11 @@ def _results(
         before_batch(number)
         try:
             if number == 0:
+                like = feed.share.stand_in() if feed.share else batch
                 if not (is_own and lazy_layers.is_lazy(setup.module)):
-                    preparation.inspect(setup, runner, objective, batch)
+                    preparation.inspect(setup, runner, objective, like)
                 runner.refresh()
-                runner.expect(kind, feed.steps and feed.steps * len(runner.split(batch)) * rounds)
+                runner.expect(kind, feed.steps and feed.steps * len(runner.split(like)) * rounds)
             call = functools.partial(run, batch, f"batch {number + 1}")
             result = _with_gradients_if_asked(setup, objective, call)
         except Exception as error:
@@ -90,10 +92,17 @@ def evaluate(
         if setup.owner.own("test_step"):
             custom_step.test(setup, Scope(batch, running_metrics, place))
             return
-        report, parts = setup.main.splitter(setup.evaluation).infer(runner, batch, EVALUATION)
+        splitter, share = setup.main.splitter(setup.evaluation), feed.share
+        if split := share and splitter.split_shares(runner, share, EVALUATION):
+            report, parts = runner.infer(split.parts, setup.evaluation, EVALUATION), split.outlines
+        else:
+            batch = share.whole() if share else batch
+            report, parts = splitter.infer(runner, batch, EVALUATION)
+        if share and split and not math.isfinite(report.loss):  # the bad row may be any replica's
+            batch = share.whole()
         preparation.require_logits_in_training(setup, batch)
         diagnosis.require_finite_rows(f"{place} of the {name}", report.loss, batch)
-        running_metrics.add(report, batch, parts)
+        running_metrics.add(report, batch, parts, split.outline if split else None)
 
     try:
         with setup.modes.evaluating(), keeping_memory(setup.is_limited):
@@ -126,11 +135,6 @@ def _shapes_for_other_rows(setup: TrainingSetup, part: Batch) -> tuple[int, Shap
     """Runs a copy of the module on another number of rows than `part` has."""
     count = 3 if part.rows == 2 else 2
 
-    def repeated(leaf: Any) -> Any:
-        if isinstance(leaf, trees.Rows):
-            return trees.Rows([leaf[0]] * count)
-        return leaf[[0] * count] if isinstance(leaf, Tensor) and leaf.ndim else leaf
-
     def shapes(copy: Prediction, batch: Batch) -> Shapes:
         data = custom_step.as_data(batch, setup.plan.device)
         step = getattr(copy, "custom_step", None)
@@ -140,7 +144,7 @@ def _shapes_for_other_rows(setup: TrainingSetup, part: Batch) -> tuple[int, Shap
     objective = copy.copy(setup.prediction)
     vars(objective)["custom_step"] = setup.owner.own("predict_step")
     with log.tolerating(f"a copy of the module fails on {count} rows"):
-        rows = trees.map_leaves(repeated, trees.take_rows(part, 0, 1))
+        rows = trees.select_rows(part, [0] * count)
         return count, on_copy(setup.runner, objective, rows, shapes)
     return count, []
 
@@ -161,8 +165,14 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
         if setup.owner.own("predict_step"):
             parts[:], outputs = [batch], [custom_step.predict(setup, batch)]
         else:
-            parts[:] = runner.split(batch)
-            found = runner.infer(parts, setup.prediction, PREDICTION).outputs
+            share, held = feed.share, None
+            if split := share and share.split(runner, setup.prediction, PREDICTION):
+                # The first part keeps its values, for `_shapes_for_other_rows`.
+                first, *others = split.outlines
+                parts[:], held = [trees.take_rows(batch, 0, first.rows), *others], split.parts
+            else:
+                parts[:] = runner.split(share.whole() if share else batch)
+            found = runner.infer(held or parts, setup.prediction, PREDICTION).outputs
             outputs = list(map(_without_loss, found))
         for part, output in zip(parts, outputs, strict=True):
             predictions.add(lists.mark(_to_numpy(output), part.rows, ()), part.rows)

@@ -23,7 +23,8 @@ from ipukeras.compiler_core import (
     waits,
 )
 from ipukeras.data import Batch, Feed
-from ipukeras.data.distributed_samplers import OwnRows, Share
+from ipukeras.data.distributed_samplers import SharedLoader
+from ipukeras.data.shares import Share
 from ipukeras.diagnosis import NonFiniteError
 from ipukeras.engine import eval_loop, schedule_checks
 from ipukeras.engine.built_in_step import Scope, gradients_on_copy
@@ -64,7 +65,7 @@ class FitLoop(Opaque):
         self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
         self.report: Report | None = None
         self.last_batch: Any = None
-        self._share: Share | None = None  # if that was only this rank's part of a batch
+        self._share: Share | None = None  # set if that batch had only rank 0's rows
         self.has_failed = False  # true in `on_train_end` after an error or an interrupt
         given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
         self.history = next((each for each in given if isinstance(each, History)), History())
@@ -72,7 +73,7 @@ class FitLoop(Opaque):
             given.append(self.history)
         params = {"verbose": verbose, "epochs": epochs.stop, "steps": feed.steps}
         self.callbacks = CallbackList(given, model, params, self)
-        if isinstance(feed.source, OwnRows):
+        if isinstance(feed.source, SharedLoader):
             self.callbacks.watching = feed.source.watching
         self._interrupts = Interrupts(self.callbacks.catches_termination)
         self._is_between_updates = True
@@ -285,17 +286,17 @@ class FitLoop(Opaque):
         """While a GPU works. Never past a callback, which might change the data."""
         if batches < 1 or not (self._is_prepared and self._step.can_repeat):
             return contextlib.nullcontext()
-        if self.setup.plan.device.type == "cpu" or self.setup.runner.remote_replicas:
+        if self.setup.plan.device.type == "cpu" or self.feed.share:
             return contextlib.nullcontext()
         return waits.meanwhile(lambda: self.feed.read_ahead(self.batch, int(batches)))
 
     def _update(self, batch: Batch) -> None:
-        self.last_batch, self._share = batch, self.feed.share()
+        self.last_batch, self._share = batch, self.feed.share
         place = f"epoch {self.epoch + 1}, batch {self.batch + 1}"
         scope = Scope(batch, self.running_metrics, place, self._locate, self._share)
         try:
             if not self._is_prepared:
-                self._prepare(self._whole_batch())
+                self._prepare(self._share.stand_in() if self._share else batch)
             began, self._is_between_updates = time.perf_counter(), False
             self._step.run(scope)
         except NonFiniteError as error:
@@ -311,12 +312,9 @@ class FitLoop(Opaque):
         self.recent_losses.append(scope.logs)
         self.feed.advance()
         self.batch += 1
-        self.rows += batch.rows * (self._share.source.ranks if self._share else 1)
+        self.rows += self._share.rows if self._share else batch.rows
         self.seconds += time.perf_counter() - began
         self._is_between_updates = True
-
-    def _whole_batch(self) -> Batch:
-        return self._share.whole() if self._share else self.last_batch
 
     def _seconds_compiling(self) -> float:
         return sum(each.runner.jit.seconds_compiling for each in self.setup.trainers.values())
@@ -405,7 +403,7 @@ class FitLoop(Opaque):
         if self.last_batch is None:
             return {}
         self._take_back_model()
-        updates = self._step.newest_updates(self._whole_batch())
+        updates = self._step.newest_updates(self._share.whole() if self._share else self.last_batch)
         return {n: g for update in updates for n, g in gradients_on_copy(*update).items()}
 
     def call_copy(

@@ -1,32 +1,59 @@
-"""Which of torchrun's ranks carry out a method of `Model`."""
+"""Which of torchrun's ranks carry out a method of `Model`, and what the others get of it."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import torch
+from torch import Tensor
+
 from ipukeras.callbacks import History
+from ipukeras.compiler_core import ScriptCall, log, meta
+from ipukeras.engine.training_setup import TrainingSetup
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _shared(result: Any) -> Any:
+def _without_model(result: Any) -> Any:
     if not isinstance(result, History):
         return result
-    copy = History()  # without its model
+    copy = History()
     copy.load_state_dict(result.state_dict())
     copy.set_params(result.params)
     return copy
 
 
+def _trained_tensors(setup: TrainingSetup) -> dict[str, Tensor]:
+    """Returns all that training may change, under names that are the same on every rank."""
+    modules = {"module": setup.module, **setup.owner.modules()}
+    modules |= {f"loss {number}": loss for number, loss in enumerate(setup.loss_modules)}
+    found: dict[str, Tensor] = {}
+    for prefix, module in modules.items():
+        found |= dict(module.named_parameters(prefix)) | dict(module.named_buffers(prefix))
+    known = set(found.values())
+    held = [weight for group in setup.optimizer.param_groups for weight in group["params"]]
+    others = [weight for weight in held if weight not in known]
+    return found | {f"optimizer {number}": weight for number, weight in enumerate(others)}
+
+
+def _lead(setup: TrainingSetup, work: Callable[[], Any], data: Any, is_optional: bool) -> Any:
+    runner, tensors = setup.runner, functools.partial(_trained_tensors, setup)
+    try:
+        return runner.lead(work, ScriptCall(_without_model, tensors, data, is_optional))
+    finally:
+        if setup.runner is not runner:  # PopTorch's marks have asked for a mesh meanwhile
+            setup.runner.give_back_threads()
+
+
 def on_the_mesh(method: Method) -> Method:
-    """For a method of `Model` that runs steps. Under torchrun every rank gets rank 0's result."""
+    """Marks a method that runs steps. Every rank ends it with rank 0's result and weights."""
 
     @functools.wraps(method)
     def led(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if model._state.setup is None:
-            return method(model, *args, **kwargs)
-        data = args[0] if args else kwargs.get("x")
-        result = model._state.setup.lead(lambda: method(model, *args, **kwargs), _shared, data)
+        work, setup = functools.partial(method, model, *args, **kwargs), model._state.setup
+        if setup is None:
+            return work()
+        result = _lead(setup, work, args[0] if args else kwargs.get("x"), is_optional=False)
         if isinstance(result, History):
             model.history = result
         return result
@@ -34,8 +61,28 @@ def on_the_mesh(method: Method) -> Method:
     return cast(Method, led)
 
 
+def for_every_rank(method: Method) -> Method:
+    """Marks a method that loads weights. Rank 0 may call it alone, or all ranks may."""
+
+    @functools.wraps(method)
+    def load(model: Any, *args: Any, **kwargs: Any) -> None:
+        work, setup = functools.partial(method, model, *args, **kwargs), model._state.setup
+        if setup is None or not setup.runner.is_launched:
+            work()
+        elif not torch.distributed.is_initialized():
+            _lead(setup, work, None, is_optional=True)
+        # The others may be waiting at a barrier of the script's own, so rank 0 must not wait too.
+        elif not setup.runner.is_follower:
+            work()
+        elif not meta.is_meta(setup.module):
+            with log.tolerating("this rank cannot read the weights, so the next call brings them"):
+                work()
+
+    return cast(Method, load)
+
+
 def on_rank_zero(method: Method) -> Method:
-    """For a method of `Model` that uses a file. Under torchrun the other ranks skip it."""
+    """Marks a method that writes a file. Under torchrun the other ranks skip it."""
 
     @functools.wraps(method)
     def alone(model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ipukeras import data, integrations
-from ipukeras.compiler_core import warn
+from ipukeras.compiler_core import Plan, warn
 from ipukeras.data import Batch, Normaliser, adapters
 from ipukeras.data.batches import Columns
 from ipukeras.data.categories import Categories
 from ipukeras.data.distributed_samplers import for_all_ranks, on_each_rank
-from ipukeras.data.replica_shards import spread
+from ipukeras.data.shares import shared_dataset
 from ipukeras.data.sources import StreamSource, common_length
 from ipukeras.data.tokens import Padding
 from ipukeras.engine.devices import float_type
@@ -70,9 +70,14 @@ def held_out_sets(given: Any, x: Any, split: float, *reading: Any) -> dict[str, 
 
 def for_ranks(setup: TrainingSetup, source: data.Source, trains: bool = False) -> data.Source:
     """Lets each rank read its own rows, where the step does not need them all in this process."""
-    has_custom_step = any(name.endswith("_step") for name in setup.owner.overridden)
-    if setup.runner.is_launched:
-        needs_whole = setup.owner.own("train_step") or setup.arguments["memory_limit"] is not None
+    runner, given = setup.runner, setup.arguments
+    if runner.is_launched:
+        needs_whole = setup.owner.own("train_step") or given["memory_limit"] is not None
         reads_own = trains and not needs_whole
         source = on_each_rank(source, setup.plan) if reads_own else for_all_ranks(source)
-    return source if has_custom_step else spread(source, setup.runner)
+    has_custom_step = any(name.endswith("_step") for name in setup.owner.overridden)
+    if has_custom_step or not (runner.is_mesh and setup.plan.replicas > 1):
+        return source
+    # The planner's later choices must not move rows between shares, or a resume would differ.
+    plan = Plan(micro_batch_size=given["micro_batch_size"], replicas=setup.plan.replicas)
+    return shared_dataset(source, plan, runner.is_launched)

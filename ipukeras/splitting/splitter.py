@@ -1,5 +1,6 @@
 """Decides, by trials, how the parts of a batch add up to its loss, and runs them so."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,31 +9,22 @@ import torch
 from torch import Tensor
 
 from ipukeras import integrations
-from ipukeras.compiler_core import (
-    LocalRunner,
-    Remote,
-    Report,
-    Rows,
-    Runner,
-    listed,
-    log,
-    say,
-    trees,
-)
+from ipukeras.compiler_core import LocalRunner, Report, Runner, listed, log, say, trees
 from ipukeras.data import Batch
-from ipukeras.data.distributed_samplers import Share
+from ipukeras.data.shares import Share, Split
 from ipukeras.scoring import losses, reductions
 from ipukeras.scoring.function_loss import FunctionLoss
 from ipukeras.scoring.objectives import Scoring
 from ipukeras.scoring.reductions import ROWS, SUM, Reduction
 from ipukeras.splitting.gradient_cache import GradientCache
-from ipukeras.splitting.rival_check import RivalCheck
 from ipukeras.splitting.seam import Call
 from ipukeras.splitting.trial import Trial
 
 _FEW_ROWS, _MOST_ROWS = 9, 33  # of a trial, which should need no more memory than a micro-batch
 _MOST_ROUNDS = 6  # of trials on one batch
 _SPLIT = "The batch is to be split, by micro_batch_size, memory_limit, replicas or pipeline, but"
+
+Counts = list[dict[Reduction, Tensor]]  # for each loss, each candidate's count of every row
 
 
 def _fractions(counts: Tensor) -> Tensor:
@@ -53,13 +45,16 @@ def _twins_at_the_ends(batch: Batch) -> Tensor:
 
 def _spread_over(batch: Batch, order: Tensor, count: int) -> Batch:
     rows = order.argsort(stable=True)[torch.linspace(0, len(order) - 1, count).round().long()]
+    return trees.select_rows(trees.take_rows(batch, 0, batch.rows), rows.tolist())
 
-    def take(leaf: Any) -> Any:
-        if isinstance(leaf, Rows):
-            return Rows(leaf[row] for row in rows.tolist())
-        return leaf[rows] if isinstance(leaf, Tensor) and leaf.ndim else leaf
 
-    return trees.map_leaves(take, trees.take_rows(batch, 0, batch.rows))
+def _row_counts(candidates: list[list[Reduction]], objective: Scoring, batch: Batch) -> Counts:
+    """Returns what each row adds to the denominator, under each candidate that can apply."""
+    found = []
+    for (_, loss, y), of_loss in zip(objective.opaque_heads(batch), candidates, strict=False):
+        possible = reductions.candidates(batch.x, y, losses.ignored_label(loss.function))
+        found.append({each: each.of_rows(batch.x, y).cpu() for each in of_loss if each in possible})
+    return found
 
 
 class Splitter:
@@ -73,9 +68,7 @@ class Splitter:
         self.cache: GradientCache | None = None
         self.is_due = True
         self._batches = 0  # that needed an answer
-        self._candidates: list[
-            list[Reduction]
-        ] = []  # for each loss, all that fit; the best is first
+        self._candidates: list[list[Reduction]] = []  # all that fit each loss, the best first
         self._spread = 0.0  # the greatest difference between candidates that a trial has been given
         self._is_coupled = False
 
@@ -86,20 +79,25 @@ class Splitter:
             return self.cache.train(runner, batch, parts), [batch]
         return runner.train(parts), parts
 
-    def train_in_lockstep(
-        self, runner: Runner, own: Batch, share: Share
-    ) -> tuple[Report, list[Batch]] | None:
-        """None where the whole batch must be seen, for a trial or because the loss couples rows."""
-        is_opaque, runner.objective = bool(self.objective.opaque_losses), self.objective
-        if is_opaque and self._is_coupled:
+    def split_shares(self, runner: Runner, share: Share, kind: str) -> Split | None:
+        """Splits a batch on the replicas. Returns None if it must be whole, as for a trial."""
+        if not self.objective.opaque_losses:
+            return share.split(runner, self.objective, kind)
+        if self._is_coupled:
             share.source.read_for_all()
-        if is_opaque and (self._is_coupled or self._is_trial_due):
+        if self._is_coupled or self._is_trial_due:
             return None
-        candidates = self._candidates if is_opaque else []
-        check = RivalCheck(candidates, self._tolerance, bool(self.objective.shown))
-        if result := runner.train_in_lockstep(own, share.source.own_pass, share.position, check):
-            self._batches += is_opaque
-        return result
+        note = functools.partial(_row_counts, self._candidates)
+        if (split := share.split(runner, self.objective, kind, note)) is None:
+            return None
+        try:
+            counts = trees.map_leaves(lambda *t: torch.cat(t), *(p.notes for p in split.parts))
+        except ValueError:  # the shares differ in their structure
+            return None
+        if self._widest_gap(counts)[0] > self._tolerance:
+            return None
+        self._batches += 1
+        return split
 
     @property
     def _is_trial_due(self) -> bool:
@@ -164,21 +162,21 @@ class Splitter:
             self.is_due = True
 
     def _disagreement(self, batch: Batch) -> tuple[float, Tensor]:
-        """How far two candidates differ on this batch, and by how much on each row."""
-        found = 0.0, _twins_at_the_ends(batch)
-        for (_, loss, y), candidates in zip(
-            self.objective.opaque_heads(batch), self._candidates, strict=False
-        ):
-            leaves = reductions.leaves(batch.x, y)
-            possible = reductions.candidates(batch.x, y, losses.ignored_label(loss.function))
-            if candidates[0] not in possible:  # the batches have another structure now
-                return math.inf, found[1]
-            best = _fractions(candidates[0].of_rows(batch.x, y))
-            for candidate in (each for each in candidates[1:] if each in possible):
-                if candidate.leaf < 0 or not isinstance(leaves[candidate.leaf], Remote):
-                    gaps = _fractions(candidate.of_rows(batch.x, y)) - best
-                    found = max(found, (gaps.abs().sum().item(), gaps), key=lambda pair: pair[0])
-        return found
+        """Returns how far two candidates differ on this batch, and an order for its rows."""
+        size, gaps = self._widest_gap(_row_counts(self._candidates, self.objective, batch))
+        return size, _twins_at_the_ends(batch) if gaps is None else gaps
+
+    def _widest_gap(self, counts: Counts) -> tuple[float, Tensor | None]:
+        """Returns how far a candidate strays from the best, and by how much on each row."""
+        widest, widest_gaps = 0.0, None
+        for candidates, of_loss in zip(self._candidates, counts, strict=False):
+            if candidates[0] not in of_loss:  # the batches have another structure now
+                return math.inf, widest_gaps
+            best = _fractions(of_loss[candidates[0]])
+            for gaps in (_fractions(each) - best for each in of_loss.values()):
+                if (size := gaps.abs().sum().item()) > widest:
+                    widest, widest_gaps = size, gaps
+        return widest, widest_gaps
 
     def _trials(self, runner: Runner, batch: Batch, size: int, order: Tensor) -> Iterator[Trial]:
         """Each way of dealing out the random numbers. There is none if the loss always fails."""
@@ -229,10 +227,8 @@ class Splitter:
             order = self._disagreement(batch)[1]
         self.is_due = False
         for done in range(rounds):
-            count, found = (
-                sum(map(len, self._candidates)),
-                self._verdict(runner, batch, size, order),
-            )
+            count = sum(map(len, self._candidates))
+            found = self._verdict(runner, batch, size, order)
             self._is_coupled = not all(found)
             self._candidates = [[ROWS] for _ in heads] if self._is_coupled else found
             self._spread, order = self._disagreement(batch)
@@ -308,12 +304,11 @@ class Splitter:
             loss.reduction = candidates[0]
 
     def state_dict(self) -> dict[str, Any]:
+        seam = self.cache.seam if self.cache else []
         return {
             "counts": [self.is_due, self._batches, self._spread, self._is_coupled],
             "rivals": [list(map(list, candidates)) for candidates in self._candidates],
-            "seam": [[call.layer, list(call.folds)] for call in self.cache.seam]
-            if self.cache
-            else [],
+            "seam": [[call.layer, list(call.folds)] for call in seam],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

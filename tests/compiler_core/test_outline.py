@@ -7,9 +7,18 @@ import pytest
 import torch
 from torchvision import transforms
 
-from ipukeras.compiler_core import Outline
+from ipukeras.compiler_core import Outline, WideReach
 
 SETTINGS = {"crop": 8}
+
+
+class Store:
+    """It owns a resource, so no copy would be made of it."""
+
+    mode = "rgb"
+
+    def __del__(self):
+        pass
 
 
 class Images:
@@ -23,9 +32,10 @@ class Images:
             torch.ones(3),
             pd.DataFrame({"label": [0, 1], "text": ["a", "b"]}),
         )
+        self.store, self.rows = Store(), [{"label": 0} for _ in range(5000)]
 
     def __getitem__(self, row):
-        return [SETTINGS["crop"] for _ in range(2)]
+        return [SETTINGS["crop"] for _ in range(self.size)]
 
 
 @pytest.mark.parametrize(
@@ -40,14 +50,17 @@ class Images:
         lambda data, patch: data.transform.transforms.pop(),
         lambda data, patch: setattr(data.transform.transforms[0], "p", 0.1),
         lambda data, patch: setattr(data.options.args[0], "rate", 0.25),
+        lambda data, patch: setattr(data.store, "mode", "grey"),
+        lambda data, patch: [row.update(label=1) for row in data.rows],
         lambda data, patch: patch.setattr(Images, "size", 5),
         lambda data, patch: patch.setitem(SETTINGS, "crop", 9),
         lambda data, patch: patch.setitem(globals(), "SETTINGS", {"crop": 9}),
     ],
 )
 def test_a_change_is_noticed_and_a_reading_is_not(change, monkeypatch):
-    before = Outline(data := Images(), 10_000)
+    found = WideReach(data := Images())
+    before = Outline.of(found, 10_000)
     data[0], data.transform(torch.ones(1, 2, 2)), setattr(data.options.args[0], "rate", 1 / 2)
-    assert before.matches(Outline(data, 10_000))
+    assert before.matches(Outline.of(found, 10_000))
     change(data, monkeypatch)
-    assert not before.matches(Outline(data, 10_000))
+    assert not before.matches(Outline.of(found, 10_000))

@@ -14,8 +14,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 import ipukeras as ik
 from ipukeras import poptorch
 from ipukeras.callbacks import LambdaCallback
-from ipukeras.compiler_core.distributed import lockstep, rank
-from ipukeras.data.distributed_samplers import OwnRows
+from ipukeras.data.distributed_samplers import SharedLoader
 from tests.support.meshes import SGD, Skips, assert_same, rows
 
 RANK, SIZE = int(os.environ["RANK"]), 4
@@ -59,27 +58,17 @@ def halving(optimizer):
     return torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
 
 
-def equals_a_plain_loop_without_a_request_for_each_update(shard, patch):
+def equals_a_plain_loop_while_each_rank_reads_its_own_rows(shard):
     module, (x, y) = Skips(), rows(47)
-    data, calls = Noted(x, y), []
-    for owner, name in ((lockstep, "follow"), (lockstep, "update"), (rank.Rank, "step")):
-        real = getattr(owner, name)
-
-        @functools.wraps(real)
-        def noted(*given, real=real):
-            calls.append(real.__name__)
-            return real(*given)
-
-        patch.setattr(owner, name, noted)
+    data = Noted(x, y)
     options = {"scheduler": halving, "metrics": ["accuracy", "f1"], "shard": shard}
     model = model_of(module, micro_batch_size=SIZE, **options)
     history = model.fit(loader_of(data), epochs=2, verbose=0).history
-    if RANK:  # five full batches in each epoch, and a request only for the short sixth
-        assert [calls.count(name) for name in ("follow", "update", "step")] == [2, 12, 12]
+    if RANK:
         own = [each[SIZE:] for epoch in (0, 1) for each in updates(47, epoch)[:5]]
         assert data.read[:20] + data.read[24:44] == torch.cat(own).tolist()
-        return
-    assert len(data.read) == 2 * (20 + 7) + 2 * SIZE  # and one whole batch, to look at the module
+    else:  # five full batches in each epoch, and all of the short sixth
+        assert len(data.read) == 2 * (20 + 7)
     optimizer = SGD(module.parameters())
     scheduler = halving(optimizer)
     for epoch in range(2):
@@ -123,8 +112,7 @@ def a_loss_of_ones_own_is_exact_when_only_the_other_rank_gets_padding():
         own_loss(module(ids), labels).backward()
         optimizer.step(), optimizer.zero_grad()
     assert int(os.environ["RANK"]) == RANK  # though this module's settings went with the loss
-    if not RANK:
-        assert_same(model.module, module)
+    assert_same(model.module, module)
 
 
 class Break(ik.callbacks.Callback):
@@ -143,7 +131,7 @@ def a_resume_draws_the_same_augmentations(louder=False):
     def run(folder, is_armed=False):
         model = model_of(module, precision="mixed_float16")
         callbacks = [ik.callbacks.BackupAndRestore(folder, save_freq=2), Break(is_armed)]
-        OwnRows._has_parted, data.noise = False, 0.1
+        SharedLoader.has_diverged, data.noise = False, 0.1
         if louder:
             callbacks += [
                 LambdaCallback(on_epoch_begin=lambda n, _: setattr(data, "noise", n + 0.1))
@@ -175,7 +163,7 @@ def a_callbacks_change_to_the_data_counts_for_every_row(hook, change, workers=0,
     """One process is the reference, whose loader has the rows of both ranks."""
     module, (x, y), trained = Skips(), rows(28), []
     for replicas in (2, 1):
-        OwnRows._has_parted, Shifted.shift = False, 0.0
+        SharedLoader.has_diverged, Shifted.shift = False, 0.0
         data = Shifted(x.clone(), y, workers)
         loader = loader_of(data, False, num_workers=workers)
         if replicas == 1:
@@ -185,9 +173,8 @@ def a_callbacks_change_to_the_data_counts_for_every_row(hook, change, workers=0,
         model.fit(loader, epochs=2, callbacks=[LambdaCallback(**hooks)], verbose=0, **options)
         model.fit(loader, verbose=0)
         trained.append(model.module)
-    OwnRows._has_parted = False
-    if not RANK:
-        assert_same(*trained)
+    SharedLoader.has_diverged = False
+    assert_same(*trained)
 
 
 def a_callback_that_leaves_the_data_alone_leaves_each_rank_its_reading():
@@ -212,8 +199,7 @@ def a_loss_that_compares_rows_is_exact():
     for batch in updates(44, 0):
         contrastive(module(x[batch]), None).backward()
         optimizer.step(), optimizer.zero_grad()
-    if not RANK:
-        assert_same(model.module, module)
+    assert_same(model.module, module)
 
 
 class Marked(nn.Sequential):
@@ -232,9 +218,8 @@ def marks_inside_forward_make_stages_of_the_ranks():
     for batch in updates(28, 0):
         functional.cross_entropy(module(x[batch]), y[batch]).backward()
         optimizer.step(), optimizer.zero_grad()
-    if not RANK:
-        assert model._state.compiled("a test").plan.stages == 2
-        assert_same(model.module, module)
+    assert RANK or model._state.compiled("a test").plan.stages == 2
+    assert_same(model.module, module)
 
 
 def errors_of_the_other_rank_end_the_call_on_both():
@@ -251,8 +236,7 @@ def errors_of_the_other_rank_end_the_call_on_both():
 def check():
     for shard in (None, "optimizer", "weights"):
         torch.manual_seed(0)
-        with pytest.MonkeyPatch.context() as patch:
-            equals_a_plain_loop_without_a_request_for_each_update(shard, patch)
+        equals_a_plain_loop_while_each_rank_reads_its_own_rows(shard)
     torch.manual_seed(0)
     a_loss_of_ones_own_is_exact_when_only_the_other_rank_gets_padding()
     a_resume_draws_the_same_augmentations()

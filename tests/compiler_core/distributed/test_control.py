@@ -1,10 +1,13 @@
 """What callbacks, schedules and files do on rank 0 reaches every rank."""
 
 import functools
+import importlib
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.utils.data import Subset, TensorDataset
 
 import ipukeras as ik
 from ipukeras.compiler_core.distributed.launcher import request
@@ -20,6 +23,7 @@ from tests.support.meshes import (
     compiled,
     fit,
     ids,
+    plain_loop,
     rows,
     runner_of,
 )
@@ -168,3 +172,43 @@ def test_resume_on_the_same_mesh_is_exact(tmp_path):
     with pytest.raises(ZeroDivisionError):
         run("broken", Crash())
     assert_same(run("broken"), run("unbroken"), 0)
+
+
+PACKAGE = """
+import torch
+SCALES = [1.0]
+
+class Scaled(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * Helper().scale
+
+class Helper:
+    def __init__(self):
+        self.scale = SCALES[0]
+"""
+
+
+def test_a_setting_reaches_the_replicas_wherever_its_module_is_installed(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "scaled_package.py").write_text(PACKAGE)
+    monkeypatch.syspath_prepend(folder)
+    package = importlib.import_module("scaled_package")
+    package.SCALES[0] = 3.0
+    module, (x, y) = package.Scaled(6, 5), rows(24)
+    model = compiled(module, **REPLICAS)
+    fit(model, x, y)
+    assert_same(model.module, plain_loop(module, x, y))
+
+
+class Counting(Skips):
+    def forward(self, x):
+        self.calls.append(len(x))
+        return super().forward(x)
+
+
+def test_rank_0s_module_runs_once_for_each_of_its_own_micro_batches():
+    module, (x, y) = Counting(), rows(24)
+    module.calls = []
+    model = compiled(module, loss=lambda *pair: functional.cross_entropy(*pair), **REPLICAS)
+    fit(model, Subset(TensorDataset(x, y), range(24)))
+    assert model.module.calls == [4, 4] * 2

@@ -188,17 +188,19 @@ def test_a_script_without_a_guard_runs_once_and_its_death_ends_a_busy_worker(tmp
 
 UNDER_TORCHRUN = """
 import json, os, torch, ipukeras as ik
-from tests.support import own_loaders
+from tests.support import own_loaders, trained_everywhere
 from tests.support.meshes import LOOPBACK, SGD, STAGES, Skips, fit, listening, rows
 
 rank, found = int(os.environ["RANK"]), {"epochs": []}
-for name, options in {"replicas": {}, "stages": STAGES, "shards": {"shard": "weights"}}.items():
+meshes = {"replicas": {}, "stages": STAGES, "shards": {"shard": "weights"}}
+for name, options in (meshes | {"divided": {"shard": "optimizer"}}).items():
     torch.manual_seed(rank)  # rank 0's weights are the ones that count
     model = ik.Model(Skips())
     options |= {"micro_batch_size": 4, "jit_compile": False, "device": "cpu"}
     model.compile(SGD, "crossentropy", **options)
     note = ik.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: found["epochs"].append(epoch))
     history = fit(model, *rows(28), callbacks=[note]).history
+    torch.save(model.module.state_dict(), f"module-{name}-{rank}.pt")
     found[name] = history, model.predict(rows(3)[0], verbose=0).tolist()
     model.save_weights(f"{name}-{rank}.safetensors")
 data = torch.utils.data.TensorDataset(*rows(15))
@@ -208,6 +210,7 @@ for each in (loader, data):
     found.setdefault("sampled", []).append(model.predict(each, verbose=0).round(4).tolist())
 torch.testing.assert_close(*map(torch.tensor, found["sampled"]), atol=2e-4, rtol=0)
 own_loaders.check()
+trained_everywhere.check()
 try:
     model.fit(rows(28)[0], verbose=0)
 except ValueError as error:
@@ -252,11 +255,14 @@ def test_two_torchrun_nodes(tmp_path):
             node.terminate()
 
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
-    assert (first.pop("epochs"), second.pop("epochs")) == ([0, 0, 0], [])
+    assert (first.pop("epochs"), second.pop("epochs")) == ([0, 0, 0, 0], [])
     assert first == second and "needs targets" in first["error"]
     torch.manual_seed(0)
     expected = plain_loop(Skips(), *rows(28))
-    for name in ("replicas", "stages", "shards"):
+    for name in ("replicas", "stages", "shards", "divided"):
+        ours, theirs = (torch.load(tmp_path / f"module-{name}-{rank}.pt") for rank in range(2))
+        torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+        torch.testing.assert_close(theirs, expected.state_dict(), atol=1e-5, rtol=1e-5)
         assert [path.name for path in tmp_path.glob(f"{name}*")] == [f"{name}-0.safetensors"]
         model = ik.Model(Skips())
         model.load_weights(tmp_path / f"{name}-0.safetensors")

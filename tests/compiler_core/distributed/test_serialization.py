@@ -37,9 +37,11 @@ def test_a_fingerprint_notices_a_change_through_data(change):
 def test_replicas_take_every_micro_batch_once_in_even_runs():
     for replicas in range(1, 7):
         for count in range(1, 20):
-            shares = [Mesh(replicas, 1).share(replica, count) for replica in range(replicas)]
-            assert [number for share in shares for number in share] == list(range(count))
-            assert len(shares[0]) - len(shares[-1]) in (0, 1)
+            runs = [
+                Mesh(replicas, 1).micro_batches_of(replica, count) for replica in range(replicas)
+            ]
+            assert [number for run in runs for number in run] == list(range(count))
+            assert len(runs[0]) - len(runs[-1]) in (0, 1)
 
 
 @pytest.mark.parametrize("name", ["1f1b", "gpipe"])
