@@ -5,10 +5,9 @@ The front ends import from this file alone, and only the names that it imports i
 
 from ipukeras.compiler_core import lazy_layers, marks, precision, rules
 from ipukeras.compiler_core.distributed.process_groups import Launch, WorkerLost
-from ipukeras.compiler_core.distributed.remote_batches import Remote
-from ipukeras.compiler_core.distributed.remote_reading import can_be_sent
 from ipukeras.compiler_core.distributed.runner import MeshRunner
 from ipukeras.compiler_core.distributed.selection import make_runner, replanned, with_replicas
+from ipukeras.compiler_core.distributed.serialization import sendable
 from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.introspection import meta, reach, rng, submodules
@@ -16,7 +15,7 @@ from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
 from ipukeras.compiler_core.introspection.libraries import LIBRARIES, Library
 from ipukeras.compiler_core.introspection.outline import Outline
-from ipukeras.compiler_core.introspection.reach import Opaque
+from ipukeras.compiler_core.introspection.reach import Opaque, WideReach
 from ipukeras.compiler_core.introspection.submodules import matching
 from ipukeras.compiler_core.jit.compiled_step import why_eager
 from ipukeras.compiler_core.jit.policy import MOST_SHAPES
@@ -41,7 +40,7 @@ from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.precision import Float32Products, widen
 from ipukeras.compiler_core.rules import LAMB, Group, Rule, Scalars, State
-from ipukeras.compiler_core.runners.base import RemoteReplicas, Runner
+from ipukeras.compiler_core.runners.base import HeldPart, Reader, ReadingError, Runner, ScriptCall
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import REHEARSAL, TRAINING, on_device, summed
 from ipukeras.compiler_core.updater import load_optimizer_state

@@ -20,7 +20,7 @@ from ipukeras.engine import eval_loop, planning, training_data, validation
 from ipukeras.engine.built_in_step import Scope
 from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.fit_loop import FitLoop
-from ipukeras.engine.launch import on_rank_zero, on_the_mesh
+from ipukeras.engine.launch import for_every_rank, on_rank_zero, on_the_mesh
 from ipukeras.engine.owner import Owner
 from ipukeras.engine.run_length import ONE_EPOCH, run_length
 from ipukeras.engine.state import ModelState
@@ -633,7 +633,7 @@ class Model(Steps):
         """
         pretrained.save_folder(self._state, disk.as_path("folder", folder))
 
-    @on_rank_zero
+    @for_every_rank
     def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:
         """Reads weights into the module. No code in the file is run.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import Opaque, can_be_sent
+from ipukeras.compiler_core import Opaque, sendable
 from ipukeras.data import Batch
 from ipukeras.data.batches import unpack
 from ipukeras.engine import custom_step
@@ -135,5 +135,5 @@ class Steps(Opaque):
             return super()._for_replicas()
         # A step may also hold what no loss needs, such as an open file or a simulator.
         own = self._state.owner.attributes().items()
-        sent = {n: v for n, v in own if isinstance(v, nn.Module | Tensor) or can_be_sent(v)}
+        sent = {n: v for n, v in own if isinstance(v, nn.Module | Tensor) or sendable(v)}
         return type(self), {"module": self.module, "_scorings": self._scorings, **sent}

@@ -1,7 +1,7 @@
 """All that `compile` chooses: the objectives, the plan, and a trainer for each optimizer."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -175,15 +175,6 @@ class TrainingSetup(Opaque):
     def close(self) -> None:
         for trainer in {self.main, *self.trainers.values()}:
             trainer.runner.close()
-
-    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any], data: Any = None) -> Any:
-        """Makes one call of `Model`'s that runs steps, as `Runner.lead` describes."""
-        runner = self.runner
-        try:
-            return runner.lead(call, shared, data)
-        finally:
-            if self.runner is not runner:  # PopTorch's marks have asked for a mesh meanwhile
-                self.runner.give_back_threads()
 
     @property
     def loss_modules(self) -> list[nn.Module]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import integrations
-from ipukeras.compiler_core import Remote, Runner, log, trees
+from ipukeras.compiler_core import Runner, log, trees
 from ipukeras.data import Batch
 from ipukeras.inspection import language_models
 from ipukeras.inspection.facts import ModuleFacts
@@ -82,11 +82,6 @@ def _with_gradients(questions: Questions, copy: Inspected, loss: Tensor) -> Modu
     )
 
 
-def _without_reading(tensor: Tensor) -> Tensor:
-    """Rows that are on other replicas are not worth reading again."""
-    return torch.zeros(tensor.shape, dtype=tensor.dtype) if isinstance(tensor, Remote) else tensor
-
-
 def ask(runner: Runner, objective: Any, batch: Batch, questions: Questions) -> ModuleFacts | None:
     """Runs a copy on two rows. Returns None if it fails, and the real pass will then say how."""
     adapter = integrations.inner_adapter(objective.module)
@@ -95,6 +90,5 @@ def ask(runner: Runner, objective: Any, batch: Batch, questions: Questions) -> M
     for rows in (min(batch.rows, 2), None):  # some modules need their batches whole
         with log.tolerating(f"a copy of the module fails on {rows or 'all'} rows"):
             part = trees.take_rows(batch, 0, rows) if rows else runner.split(batch)[0]
-            part = trees.map_tensors(_without_reading, part)
             return on_copy(runner, objective, part, lambda *given: _answer(questions, *given))
     return None

@@ -19,6 +19,7 @@ from ipukeras.compiler_core import (
     Launch,
     Plan,
     Report,
+    ScriptCall,
     Unsplittable,
     log,
     rng,
@@ -205,7 +206,8 @@ class Session:
 
     def _run_on_ranks(self, tensors: list[torch.Tensor], findings: Findings) -> list[torch.Tensor]:
         """Under torchrun, every rank's script goes on from rank 0's results."""
-        result = self.runner.lead(lambda: self._steps(tensors, findings), self._for_other_ranks)
+        call = ScriptCall(self._for_other_ranks)
+        result = self.runner.lead(lambda: self._steps(tensors, findings), call)
         if not self.runner.is_follower:
             return result
         outputs, weights, state = result
