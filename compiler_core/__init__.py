@@ -40,7 +40,14 @@ from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.precision import Float32Products, widen
 from ipukeras.compiler_core.rules import LAMB, Group, Rule, Scalars, State
-from ipukeras.compiler_core.runners.base import HeldPart, Reader, ReadingError, Runner, ScriptCall
+from ipukeras.compiler_core.runners.base import (
+    HeldPart,
+    Reader,
+    Reading,
+    ReadingError,
+    Runner,
+    ScriptCall,
+)
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import REHEARSAL, TRAINING, on_device, summed
 from ipukeras.compiler_core.updater import load_optimizer_state

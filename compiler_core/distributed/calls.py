@@ -1,4 +1,4 @@
-"""One call such as `fit`, which rank 0 leads while every other rank answers its requests."""
+"""Carries out one call such as `fit`: rank 0 leads it, and the other ranks answer its requests."""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""A replica's place in a pass over data, of which it reads its own share of each batch."""
+"""Keeps a replica's place in a pass over data, of which it reads its share of each batch."""
 
 import contextlib
 import signal

@@ -1,4 +1,4 @@
-"""What the ranks tell each other between the backward passes and the update."""
+"""Exchanges what the ranks need of each other between the backward passes and the update."""
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ _LEAST_TABLE_BYTES = 2**22
 
 
 class Norm(NamedTuple):
-    """The indices of a batch-norm layer's buffers. Without `momentum` it keeps a plain mean."""
+    """Holds the indices of a batch norm's buffers. Without `momentum` they keep a plain mean."""
 
     mean: int
     variance: int
@@ -29,7 +29,7 @@ class Norm(NamedTuple):
 
 
 class Catalogue(NamedTuple):
-    """The model's tensors, by index: its parameters, its buffers, the optimizer's other weights."""
+    """Describes the parameters, the buffers and the optimizer's other weights, by index."""
 
     size: int
     buffers: range
@@ -42,7 +42,7 @@ class Catalogue(NamedTuple):
 
 
 class StepStatus(NamedTuple):
-    """The same on every rank."""
+    """Holds what all ranks have agreed on about one step."""
 
     has_failed: bool
     loss: float
@@ -69,19 +69,19 @@ class GradientSync:
         return index in self._held and self._catalogue.holders[index][0] == self._stage
 
     def steps(self, index: int) -> bool:
-        """Whether this rank's optimizer does, where `updates` speaks of its whole stage."""
+        """Returns whether this rank's optimizer updates it. `updates` speaks of the whole stage."""
         return (
             self.updates(index)
             and self._catalogue.owners.get(index, self._replica) == self._replica
         )
 
     def stands_for(self, index: int) -> bool:
-        """Whether this rank's copy is the one that counts for the caller."""
+        """Returns whether this rank's copy is the one that counts for the caller."""
         is_first = self._catalogue.owners.get(index, 0) == self._replica
         return self.updates(index) and (is_first or index in self._catalogue.cut)
 
     def measures(self, index: int) -> bool:
-        """Whether this rank's gradient goes into the norm. Replicas share that work."""
+        """Returns whether this rank's gradient goes into the norm. Replicas divide that work."""
         if index in self._catalogue.owners or index in self._catalogue.cut:
             return self.stands_for(index)
         return self.updates(index) and index % self._mesh.replicas == self._replica
@@ -89,7 +89,7 @@ class GradientSync:
     def agree(
         self, has_failed: bool, loss: float, gradients: Mapping[int, Tensor], others: Iterable[int]
     ) -> StepStatus:
-        """`others` are buffers that have changed, and weights whose gradients are already sums."""
+        """Pools the ranks' news. `others` are changed buffers, and weights already summed."""
         votes = torch.zeros(3, self._catalogue.size + 1, dtype=torch.float64, device="cpu")
         numbers = votes.numpy()
         numbers[:2, -1] = has_failed, loss
@@ -108,14 +108,14 @@ class GradientSync:
         return status
 
     def start(self, index: int, gradient: Tensor | None) -> tuple[Tensor, Transfer]:
-        """The tensor that will hold the sum over the replicas."""
+        """Starts a sum over the replicas, and returns the tensor that will hold it."""
         total = self._dense(index, gradient)
         return total, self._replicas.all_reduce(TensorLayout.of(total).flat(total))
 
     def all_reduce(
         self, gradients: dict[int, Tensor], status: StepStatus, sums: Mapping[int, Tensor]
     ) -> dict[int, Tensor]:
-        """Over stages and replicas, for the weights that this stage updates. `sums` are added."""
+        """Returns the whole gradients of the weights that this stage updates, with `sums` added."""
         totals = {}
         for index in sorted(status.unsent & self._held.keys()):
             gradient = gradients.pop(index, None)
@@ -133,7 +133,7 @@ class GradientSync:
         }
 
     def _dense(self, index: int, gradient: Tensor | None) -> Tensor:
-        """Laid out like the weight, so that the ranks' memories agree."""
+        """Lays the gradient out like the weight, so that the ranks' memories agree."""
         weight = self._held[index]
         if gradient is not None and not gradient.is_sparse and gradient.stride() == weight.stride():
             return gradient
@@ -175,19 +175,19 @@ class GradientSync:
         return index in self._catalogue.tables and gradient.nbytes >= _LEAST_TABLE_BYTES
 
     def _rows_in_use(self, gradient: Tensor) -> Tensor:
-        """A batch looks up few rows of a vocabulary, and the others need not travel."""
+        """Returns the rows of an embedding that some replica has used. No other need travel."""
         uses = gradient.contiguous().view(torch.uint8).amax(1).int()  # as bytes, in one pass
         wait(self._replicas.all_reduce(uses))
         return uses.nonzero()[:, 0]
 
     def norm(self, own: Tensor) -> Tensor:
-        """The joint norm, from that of the gradients that each rank `measures`."""
+        """Returns the joint norm, from that of the gradients that each rank `measures`."""
         square = own.detach().double().cpu().square().reshape(1)
         wait(self._groups.everyone.all_reduce(square))
         return square.sqrt()[0]
 
-    def share_weights(self, status: StepStatus) -> None:
-        """After the update: from the replica and the stage that made it."""
+    def spread_weights(self, status: StepStatus) -> None:
+        """Sends each updated weight from the rank that made the update to its other holders."""
         owned = filter(self.updates, sorted(status.touched & self._catalogue.owners.keys()))
         owners = self._catalogue.owners
         wait(*[self._replicas.broadcast(as_bytes(self._held[i]), owners[i]) for i in owned])
@@ -224,7 +224,7 @@ class GradientSync:
 
 
 def _factors(start: int, counts: Sequence[int], momentum: float | None) -> list[float]:
-    """How much of each replica's change to a running statistic is left at the end."""
+    """Returns how much of each replica's change to a running statistic is left at the end."""
     if momentum is None:
         return [(start + count) / (start + sum(counts)) for count in counts]
     return [(1 - momentum) ** sum(counts[after:]) for after in range(1, len(counts) + 1)]

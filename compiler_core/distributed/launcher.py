@@ -1,4 +1,4 @@
-"""Rank 0's side of a group of processes: starting them, asking them, and ending them."""
+"""Starts, asks and ends the other processes, on behalf of rank 0."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ Arguments = ParamSpec("Arguments")
 
 
 class Request(NamedTuple):
-    """A call of one of `Rank`'s methods. Make it with `request`."""
+    """Stands for a call of one of `Rank`'s methods. Make it with `request`."""
 
     method: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -51,7 +51,7 @@ def request(
 
 
 class Envelope(NamedTuple):
-    """A request for the `Rank` of `session`. `ended` sessions are forgotten."""
+    """Carries a request to the `Rank` of `session`, and names the sessions that have `ended`."""
 
     session: int
     request: Request
@@ -67,7 +67,7 @@ class Return(NamedTuple):
 
 
 class _Workers:
-    """Processes that we started. They meet through a file, so no port is opened for that."""
+    """Holds the processes that we start. They meet through a file, so that needs no port."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.folder = tempfile.mkdtemp(prefix="ipukeras-mesh-")
@@ -104,9 +104,8 @@ class _Workers:
 
     def have_lost_one(self) -> bool:
         with self._lock:
-            ended = [
-                (p.returncode, n) for n, p in enumerate(self.processes, 1) if p.poll() is not None
-            ]
+            codes = [process.poll() for process in self.processes]
+            ended = [(code, rank) for rank, code in enumerate(codes, 1) if code is not None]
             if ended and self.ending is None and not self._stopped.is_set():
                 self.ending = self._describe(*min(ended))  # the others only followed a kill
             return bool(ended)
@@ -120,7 +119,7 @@ class _Workers:
         return f"Worker {rank} ended with exit code {code}."
 
     def watch(self, abort: Callable[[], None]) -> None:
-        """One death ends them all, so that rank 0 never waits for a worker that is busy."""
+        """Ends all workers when one dies, so that rank 0 never waits for one that is busy."""
 
         def run() -> None:
             while not self._stopped.wait(4 * _POLL_SECONDS):
@@ -148,7 +147,7 @@ class _Workers:
 
 
 class WorkerPool:
-    """The other ranks. Several models may share them, each in a session of its own."""
+    """Reaches the other ranks. Several models may use them, each in a session of its own."""
 
     def __init__(self, groups: ProcessGroups, workers: _Workers | None = None) -> None:
         self.groups, self._workers = groups, workers
@@ -200,7 +199,7 @@ class WorkerPool:
 
     @contextlib.contextmanager
     def ending_on_failure(self) -> Iterator[None]:
-        """After anything unforeseen the ranks no longer agree on what comes next."""
+        """Ends the pool at any error, after which the ranks may disagree on what comes next."""
         try:
             if not self.is_whole:
                 raise WorkerLost("the group has ended")
@@ -233,16 +232,15 @@ _running: weakref.WeakValueDictionary[Any, WorkerPool] = weakref.WeakValueDictio
 
 
 def started(size: int, device: torch.device) -> WorkerPool:
-    """Workers on this machine. They end once nothing refers to the pool."""
+    """Returns workers on this machine. They end once nothing refers to the pool."""
     key = (os.getpid(), size, device)
     if (pool := _running.get(key)) is not None and pool.is_whole:
         return pool
     workers = _Workers(size, device)
     try:
         workers.start()
-        pool = _running[key] = WorkerPool(
-            ProcessGroups(workers.store, 0, size, device, workers.folder), workers
-        )
+        groups = ProcessGroups(workers.store, 0, size, device, workers.folder)
+        pool = _running[key] = WorkerPool(groups, workers)
     except WorkerLost as error:
         raise WorkerLost(_explained(error, workers)) from None
     except BaseException:
@@ -252,7 +250,7 @@ def started(size: int, device: torch.device) -> WorkerPool:
 
 
 def _attempt(store: distributed.Store, launch: Launch) -> str:
-    """A new name for all ranks. The store outlives a restart, which each node counts alone."""
+    """Agrees on a new name for this attempt, since the store outlives a restart."""
     own, deadline = uuid.uuid4().hex, time.monotonic() + _SECONDS_TO_JOIN
     if launch.rank:
         store.set(f"hello {launch.rank}", own)
@@ -270,7 +268,7 @@ def _attempt(store: distributed.Store, launch: Launch) -> str:
 
 @functools.cache
 def joined(launch: Launch, device: torch.device) -> WorkerPool:
-    """The ranks that torchrun started. Each of them must call this."""
+    """Returns the ranks that torchrun started. Each of them must call this."""
     store = distributed.PrefixStore(f"ipukeras {device.type}", launch.store())
     ours = distributed.PrefixStore(_attempt(store, launch), store)
     return WorkerPool(ProcessGroups(ours, launch.rank, launch.size, device))

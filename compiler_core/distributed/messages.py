@@ -1,4 +1,4 @@
-"""What rank 0 asks of a rank, and what comes back."""
+"""Defines what rank 0 asks of a rank, and what comes back."""
 
 import dataclasses
 import traceback
@@ -17,7 +17,7 @@ OPTIMIZER, OPTIMIZER_STATE = "optimizer", "optimizer state"  # keys of objects t
 
 
 class Settings(NamedTuple):
-    """Those of torch's global settings that change what a step computes, or how fast."""
+    """Holds those of torch's global settings that change what a step computes, or how fast."""
 
     threads: int
     default_dtype: torch.dtype
@@ -58,7 +58,7 @@ class Settings(NamedTuple):
 
 
 class Blank(NamedTuple):
-    """A parameter whose values follow in pieces, so that rank 0 never reads all at once."""
+    """Announces a parameter whose values follow in pieces, so that few are in memory at once."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -71,7 +71,7 @@ class Blank(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """What the caller has done to the tensors that a rank holds, by index."""
+    """Holds new values of a rank's tensors and of their optimizer state, by index."""
 
     values: dict[int, Tensor]
     states: dict[int, dict[str, Any]]  # the optimizer's
@@ -79,7 +79,7 @@ class Changes(NamedTuple):
 
 @dataclasses.dataclass
 class StepRequest:
-    """One rank's share of a step."""
+    """Tells one rank what to do in a step."""
 
     kind: str
     count: int  # of the whole step's micro-batches
@@ -101,7 +101,7 @@ class StepRequest:
 
 
 class Failure:
-    """An exception that left the ranks in step, so that the mesh can go on."""
+    """Carries an exception that left the ranks in step, so that the mesh can go on."""
 
     def __init__(self, error: BaseException) -> None:
         self.error: BaseException | None = error

@@ -1,4 +1,4 @@
-"""The other ranks, as `step.update` meets them in one step."""
+"""Stands for the other ranks, as `step.update` meets them in one step."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TypeVar

@@ -44,7 +44,7 @@ def schedule(name: str, stages: int, stage: int, count: int) -> list[int]:
 
 
 class _Builds(Build):
-    """The pieces of a stage, which are compiled together or not at all."""
+    """Builds the pieces of a stage, which are compiled together or not at all."""
 
     def __init__(self, pieces: Sequence[Piece], plan: Plan, kernels: Kernels) -> None:
         self._builds = [Build(self._capture(piece, plan), plan, kernels) for piece in pieces]
@@ -80,7 +80,7 @@ class _Builds(Build):
 
 
 class Loaded:
-    """A stage's program on its own rank, where it may come to be compiled."""
+    """Runs a stage's program on its own rank, where it may come to be compiled."""
 
     def __init__(self, program: StageProgram) -> None:
         self.program = program
@@ -136,7 +136,7 @@ class Loaded:
 
 
 class Link:
-    """One direction of traffic through a stage. Each pair of ranks has a group for each."""
+    """Carries one direction of traffic through a stage. Each pair of ranks has a group for each."""
 
     def __init__(self, source: tuple[Group, int] | None, target: tuple[Group, int] | None) -> None:
         self._source, self._target = source, target
@@ -171,7 +171,7 @@ class Link:
 
 
 def connect(groups: ProcessGroups, mesh: Mesh) -> list[Link]:
-    """The links of this rank, for the forward and the backward pass."""
+    """Returns the links of this rank, for the forward and the backward pass."""
     _, stage = mesh.place(groups.rank)
 
     def towards(offset: int) -> list[Any]:
@@ -197,7 +197,7 @@ class MicroBatch(NamedTuple):
 
 
 class Flow:
-    """One step of one stage.
+    """Runs one step of one stage.
 
     After an error it goes on sending zeros, so that the other stages finish and the mesh lives on.
     """

@@ -1,7 +1,7 @@
-"""The process groups of one rank.
+"""Holds the process groups of one rank.
 
-None is torch's default group. If there were one, torchmetrics and other libraries would take the
-script for one of several, and wait for the others.
+None is torch's default group. If there were one, libraries of metrics would take the script for one
+of several, and wait for the others.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ _INTERFACE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 
 
 def _patience() -> datetime.timedelta:
-    """How long a rank waits for another. A first step includes its compilation."""
+    """Returns how long a rank waits for another. A first step includes its compilation."""
     given = os.environ.get("IPUKERAS_TIMEOUT") or "1800"
     if not (given.isdecimal() and int(given)):
         raise ValueError(f"IPUKERAS_TIMEOUT={given!r} must be a whole number of seconds.")
@@ -44,7 +44,7 @@ class WorkerLost(RuntimeError, ConnectionError):
 
 
 class Launch(NamedTuple):
-    """This process's place in a group that `torchrun` or Slurm's `srun` started."""
+    """Gives this process's place in a group that `torchrun` or Slurm's `srun` started."""
 
     rank: int
     size: int
@@ -64,7 +64,7 @@ class Launch(NamedTuple):
         return cls(rank, size, local % max(torch.cuda.device_count(), 1)) if size > 1 else None
 
     def store(self) -> distributed.Store:
-        """Where the ranks meet. Under `srun` that is the first node, on a port of the job's own."""
+        """Returns where the ranks meet. Under `srun` that is a port of the job's first node."""
         given, settings = os.environ, {"RANK": str(self.rank), "WORLD_SIZE": str(self.size)}
         if "MASTER_ADDR" not in given:
             first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", given["SLURM_STEP_NODELIST"])
@@ -82,9 +82,8 @@ def _talking() -> Iterator[None]:
         yield
     except (RuntimeError, ConnectionError, TimeoutError) as error:
         is_late = re.search("timed? ?out", str(error), re.IGNORECASE)
-        late = (
-            f"a rank was stuck for {_patience().total_seconds():.0f} s, which IPUKERAS_TIMEOUT sets"
-        )
+        seconds = _patience().total_seconds()
+        late = f"a rank was stuck for {seconds:.0f} s, which IPUKERAS_TIMEOUT sets"
         raise WorkerLost(late if is_late else str(error)) from error
 
 
@@ -108,13 +107,11 @@ class Group:
     def share_memory(self, folder: Path) -> None:
         """From now on `all_reduce` goes through files in `folder`, once it is waited for."""
         place, seconds = self.backend.rank(), self._patience.total_seconds()
-        self._sums = SharedSums(
-            folder,
-            place,
-            len(self.ranks),
-            seconds,
-            lambda: wait(self.all_reduce(torch.zeros(1, device="cpu"))),
-        )
+
+        def meet() -> None:
+            wait(self.all_reduce(torch.zeros(1, device="cpu")))
+
+        self._sums = SharedSums(folder, place, len(self.ranks), seconds, meet)
 
     def _transfer(self, work: Any, is_idle: bool = False) -> Transfer:
         # Gloo would give a send or a receive only as long as it was given to connect.
@@ -137,7 +134,7 @@ class Group:
             return self.backend.allreduce(tensor, timeout=self._patience).wait
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Transfer:
-        """`source` counts within this group."""
+        """Starts a broadcast from `source`, which counts within this group."""
         with _talking():
             return self.backend.broadcast(tensor, source, self._patience).wait
 
@@ -242,7 +239,7 @@ class ProcessGroups:
         return torch_private.process_group(self.for_weights.backend, self.store, self.device)
 
     def as_default(self) -> contextlib.AbstractContextManager[Any]:
-        """Within, all the ranks are torch's default group."""
+        """Returns a context in which all the ranks are torch's default group."""
         return torch_private.as_default_group(self._for_torch, self.store)
 
     def abort(self) -> None:

@@ -1,4 +1,4 @@
-"""One rank: the tensors that it holds, and its share of each step."""
+"""Holds one rank's tensors, and does its part of each step."""
 
 import collections
 import contextlib
@@ -36,13 +36,13 @@ from ipukeras.compiler_core.micro_batch import MicroBatchResult
 from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.pipeline.stage_program import StageProgram
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.runners.base import Describe, HeldPart, split
+from ipukeras.compiler_core.runners.base import HeldPart, split
 from ipukeras.compiler_core.step import Passes, Progress, Step
 from ipukeras.compiler_core.utils import allocator, trees
 
 
 def _recoverable(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For requests that involve no other rank. Any other exception ends the mesh."""
+    """Marks a request that involves no other rank. An error in any other ends the mesh."""
 
     @functools.wraps(method)
     def guarded(*arguments: Any) -> Any:
@@ -60,7 +60,7 @@ def _copy_on(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class Rank:
-    """Its public methods are rank 0's requests.
+    """Answers rank 0, whose requests are calls of these public methods.
 
     A replica has the whole module. For a stage, and where the weights are divided, `module` only
     holds this rank's tensors.
@@ -183,7 +183,7 @@ class Rank:
         self.refresh()
 
     def give(self) -> Changes:
-        """Some of what has changed here. Ask until there is nothing."""
+        """Returns some of what has changed here. Ask until there is nothing."""
         changes, size = Changes({}, {}), 0
         states = self.optimizer.state if self.optimizer else {}
         while self._unreported and size < MOST_BYTES:
@@ -201,7 +201,7 @@ class Rank:
         self._cursors[kind] = Cursor(reader, self.own_data, self._replica)
 
     def split_share(
-        self, kind: str, position: int, describe: Describe, share: Any = None
+        self, kind: str, position: int, describe: Callable[..., Any], share: Any = None
     ) -> list[HeldPart] | Failure:
         """Reads the share, unless it is given. Its micro-batches stay here for the next step."""
         # This may involve the other ranks, so a failure in it is not one to recover from.
@@ -290,7 +290,7 @@ class Rank:
                 raise
             peers.failure = Failure(error)  # the optimizer's
         assert peers.status is not None
-        self._sync.share_weights(peers.status)
+        self._sync.spread_weights(peers.status)
         self._unreported |= peers.status.touched
         return report
 

@@ -1,4 +1,4 @@
-"""One model's use of a pool: what its ranks have been sent, and what they still need."""
+"""Tracks one model's use of a pool: what its ranks have been sent, and what they still need."""
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ from ipukeras.compiler_core.distributed.state_sync import StateSync
 from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.runners.base import Describe, HeldPart, Reader
+from ipukeras.compiler_core.runners.base import HeldPart, Reader, Reading
 
 
 class Session:
@@ -101,9 +101,8 @@ class Session:
         replies = self.call(dict.fromkeys(others, common) | ({0: own} if own else {}))
         return [replies[rank] for rank in sorted(replies)]
 
-    def split_shares(
-        self, own: Any, reader: Reader, position: int, kind: str, describe: Describe
-    ) -> list[HeldPart]:
+    def split_shares(self, reading: Reading, kind: str) -> list[HeldPart]:
+        own, reader, position, describe = reading
         if self._readers.get(kind) is not reader:
             pickled = namespaces.dumps(reader, {}, serialization.MOST_DATA_BYTES)
             self._call_replicas(request(Rank.adopt_reader, kind, pickled), None)

@@ -1,4 +1,4 @@
-"""The runner of a mesh, as the front end sees it on rank 0."""
+"""Runs steps on a mesh of processes, for the front end on rank 0."""
 
 import contextlib
 import dataclasses
@@ -24,9 +24,8 @@ from ipukeras.compiler_core.objective import Objective, Report, add_numbers
 from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.runners.base import (
-    Describe,
     HeldPart,
-    Reader,
+    Reading,
     ReadingError,
     Runner,
     ScriptCall,
@@ -83,7 +82,7 @@ class MeshRunner(Runner):
 
     @property
     def process_ids(self) -> list[int]:
-        """Of the workers that we started, by rank."""
+        """Lists the workers that we started, by rank."""
         return self._session.pool.process_ids if self._session else []
 
     def refresh(self) -> None:
@@ -105,23 +104,15 @@ class MeshRunner(Runner):
         self.progress.advance(report)
         return report
 
-    def split_shares(
-        self,
-        own: Any,
-        reader: Reader,
-        position: int,
-        objective: Objective,
-        kind: str,
-        describe: Describe,
-    ) -> list[HeldPart]:
+    def split_shares(self, reading: Reading, objective: Objective, kind: str) -> list[HeldPart]:
         # Rank 0's own rows show whether the step is refused, before any worker starts.
-        parts = split(own, dataclasses.replace(self.plan, replicas=1))
+        parts = split(reading.own, dataclasses.replace(self.plan, replicas=1))
         state_sync, _ = self._prepare(parts, objective, kind)
         with self._minding_the_pool():
             session = self._up_to_date(state_sync)
             try:
                 session.send_objective(kind, objective, self._pickled_objective(objective))
-                return session.split_shares(own, reader, position, kind, describe)
+                return session.split_shares(reading, kind)
             except Exception as error:
                 if session.pool.is_whole:
                     raise ReadingError(error) from None
@@ -147,7 +138,7 @@ class MeshRunner(Runner):
 
     def state_dict(self) -> dict[str, Any]:
         ranks = {"shape": list(self.mesh), "choices": dict(self._choices)}
-        return {**super().state_dict(), "grid": ranks}
+        return {**super().state_dict(), "grid": ranks}  # the key that stored files have
 
     def load_state_dict(self, state: dict[str, Any], exact: bool = True) -> None:
         super().load_state_dict(state, exact)
@@ -261,16 +252,14 @@ class MeshRunner(Runner):
 
     def _common_request(self, parts: Sequence[Any], objective: Objective, kind: str) -> StepRequest:
         groups = self.optimizer.param_groups if self.optimizer and kind == TRAINING else []
+        settings = [{k: g[k] for k in g if k not in ("params", "param_names")} for g in groups]
         return StepRequest(
             kind,
             len(parts),
             self._denominators(parts, objective),
             self.scale.value if kind == TRAINING and self.scale.is_used else None,
             (self.progress.batches_trained, self.progress.batches_inferred),
-            [
-                {k: v for k, v in group.items() if k not in ("params", "param_names")}
-                for group in groups
-            ],
+            settings,
             self._expected,
             self.kernels.choices,
         )

@@ -15,7 +15,7 @@ from ipukeras.compiler_core.utils.log import say
 
 
 def with_replicas(plan: Plan, given: int | None, is_meta: bool = False) -> Plan:
-    """`replicas=None` is one, or under torchrun as many as fill its group.
+    """Returns `plan` with its replicas. None means one, or as many as fill torchrun's group.
 
     A module that `is_meta` may be too large for the first GPU, so it never goes there whole.
     """
@@ -65,7 +65,7 @@ def make_runner(
 
 
 def replanned(runner: Runner, plan: Plan) -> Runner:
-    """The runner itself if it can run `plan`, or else one that takes over from it."""
+    """Returns the runner itself if it can run `plan`, or else one that takes over from it."""
     if runner.is_mesh == (plan.replicas * plan.stages > 1):
         runner.plan = plan
     elif plan != runner.plan:

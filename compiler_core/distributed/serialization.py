@@ -1,4 +1,4 @@
-"""Objects and tensors in the form in which they pass between ranks."""
+"""Turns objects and tensors into the form in which they pass between ranks, and back."""
 
 import functools
 import io
@@ -47,7 +47,7 @@ def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
 
 @functools.cache
 def is_importable(name: str) -> bool:
-    """A module that was loaded from a file by its path cannot be imported by its name."""
+    """Returns False for the script, and for a module that was loaded from a file by its path."""
     package = name.partition(".")[0]
     return name != "__main__" and any(each.find_spec(package, None) for each in sys.meta_path)
 
@@ -65,15 +65,8 @@ class _Pickler(cloudpickle.Pickler):
         if is_plain and value.layout is torch.strided and not value.is_meta:
             data = pickle.PickleBuffer(as_bytes(value).cpu().numpy().data)
             kind = (value.device.type, type(value) is nn.Parameter, value.requires_grad)
-            attributes = vars(value) or None
-            return (
-                _tensor,
-                (data, TensorLayout.of(value), *kind),
-                attributes,
-                None,
-                None,
-                _set_attributes,
-            )
+            arguments = data, TensorLayout.of(value), *kind
+            return _tensor, arguments, vars(value) or None, None, None, _set_attributes
         if isinstance(value, torch.device):
             return torch.device, (value.type,)
         if isinstance(value, Opaque):
@@ -144,7 +137,7 @@ def loads(data: bytes, find: Callable[[Any], Any]) -> Any:
 
 
 def copier(value: Any, held: Mapping[int, Hashable]) -> Callable[[Callable[[Any], Any]], Any]:
-    """`loads` within this process, where unpickling a class would rebind its methods."""
+    """Returns a `loads` for this process, where unpickling a class would rebind its methods."""
     classes: dict[int, type] = {}
 
     class Pickler(_Pickler):

@@ -1,9 +1,10 @@
-"""A replica's passes under `shard="weights"`: torch's FSDP2, on a copy of the user's module.
+"""Runs a replica's passes under `shard="weights"`, with FSDP2 on a copy of the user's module.
 
 FSDP needs every rank to make the same calls in the same order. So a rank that has no micro-batch
 left repeats one with no weight, and the ranks check that they agree before each block.
 """
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,7 +29,7 @@ _END = -1  # of the forward pass, in place of a block's number
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of lists of layers. Each is gathered only while it runs."""
+    """Yields the outermost members of lists of layers. Each is gathered only while it runs."""
     for child in module.children():
         is_member = isinstance(module, nn.ModuleList | nn.Sequential)
         is_list = isinstance(child, nn.ModuleList | nn.ModuleDict | nn.ParameterList)
@@ -43,7 +44,7 @@ def _without_views(layer: nn.Module, inputs: Any, output: Any) -> Any:
 
 
 class _InPlace:
-    """FSDP's two collectives for gloo, whose own make whole copies and send twice the gradients."""
+    """Replaces FSDP's collectives for gloo, whose own copy and send twice the gradients."""
 
     def __init__(self, group: Group, rank: int) -> None:
         self._group, self._rank = group, rank
@@ -95,7 +96,7 @@ class ShardedModule:
         }
         self.objective = make((dict(held) | wholes).__getitem__)
         self._root: Any = _Root(self.objective.module)
-        self._used: set[int] = set()
+        self.used: set[int] = set()  # the divided weights that the newest pass reached here
         self._watched: dict[int, Tensor] = {}
         with groups.as_default() as group:
             self._weights = self._shard(wholes, group)
@@ -113,10 +114,7 @@ class ShardedModule:
         )
         self._slots = [(slot, at) for slot, at in found if at is not None]
         ignored: Any = {weight for weight in tensors.parameters if id(weight) not in indices}
-        names = [(n, w) for n, w in root.named_parameters(remove_duplicate=False)]
-        uses = {id(weight): 0 for _, weight in names}
-        for _, weight in names:
-            uses[id(weight)] += 1
+        uses = collections.Counter(id(w) for _, w in root.named_parameters(remove_duplicate=False))
 
         def stands_alone(block: nn.Module) -> bool:  # a tied weight is left to the root
             own = [id(w) for _, w in block.named_parameters(remove_duplicate=False)]
@@ -158,7 +156,7 @@ class ShardedModule:
             whole = slot.table[slot.name]
             if at not in self._watched and whole.requires_grad and whole is not self._weights[at]:
                 self._watched[at] = whole
-                whole.register_post_accumulate_grad_hook(lambda _, at=at: self._used.add(at))
+                whole.register_post_accumulate_grad_hook(lambda _, at=at: self.used.add(at))
 
     def _start_from_zeros(self, indices: set[int], layer: Any, inputs: Any, output: Any) -> None:
         """An older FSDP sends only the gradients that exist, which may differ among the ranks."""
@@ -209,12 +207,12 @@ class ShardedModule:
     def run_micro_batch(
         self, arguments: Any, seed: int | None, trained: list[int] | None
     ) -> MicroBatchResult:
-        """The gradients are those of the `trained` indices. After an error, make a new one."""
+        """Runs both passes, for the `trained` indices. After an error, make a new module."""
         batch, denominators, scale = arguments
         every = {at: t for at, t in (dict(self._held) | self._weights).items() if t.requires_grad}
         weights = None if trained is None else list(every.values())
         self._has_stopped = False
-        self._used.clear()
+        self.used.clear()
         ours = (
             eager.using(self._kernels) if self._device.type == "cpu" else contextlib.nullcontext()
         )
@@ -235,8 +233,3 @@ class ShardedModule:
         for at in self._weights.keys() & found.keys():
             found[at] = None if (whole := found[at]) is None else whole.to_local()  # type: ignore[attr-defined]
         return result._replace(gradients=[found.get(at) for at in trained or ()])
-
-    @property
-    def used(self) -> set[int]:
-        """The divided weights that the newest pass reached on this rank."""
-        return self._used

@@ -77,7 +77,7 @@ class SharedSums:
                 self._add_up(pieces)
 
     def _add_up(self, pieces: Sequence[Tensor]) -> None:
-        """Each process adds its share of all the windows, in the order of the ranks."""
+        """Has each process add its stretch of all the windows, in the order of the ranks."""
         sizes = [len(piece) for piece in pieces]
         *windows, result = (each.view(pieces[0].dtype)[: sum(sizes)] for each in self._windows)
         torch.cat(list(pieces), out=windows[self._place])

@@ -1,4 +1,4 @@
-"""Rank 0's store of split steps: one for each shape of micro-batch and state of the module."""
+"""Keeps rank 0's split steps: one for each shape of micro-batch and state of the module."""
 
 import dataclasses
 import itertools

@@ -36,13 +36,13 @@ _ELEMENTWISE = {
 
 
 def fingerprint(tensor: Tensor) -> Any:
-    """Of the values, because a change through `.data` leaves a tensor's version as it was."""
+    """Hashes the values, since a change through `.data` leaves a tensor's version as it was."""
     raw = as_bytes(tensor.detach().to_dense()).cpu().numpy()
     return xxhash.xxh3_64_intdigest(raw.data)
 
 
 class StateSync:
-    """The tensors as they stand now. Make a new one when `signature` differs."""
+    """Knows the tensors as they stand now. Make a new one when `signature` differs."""
 
     def __init__(
         self, slots: ModuleTensors, optimizer: torch.optim.Optimizer | None, plan: Plan
@@ -79,15 +79,13 @@ class StateSync:
 
     def _deal_out(self) -> dict[int, int]:
         """Within each stage, the next largest weight goes to the replica that has least."""
-        groups = (
-            self.optimizer.param_groups if self.optimizer and self._shard == "optimizer" else []
-        )
-        weights = {self.indices[id(w)]: w for group in groups for w in group["params"]}
+        if self.optimizer is None or self._shard != "optimizer":
+            return {}
+        weights = {self.indices[id(w)]: w for g in self.optimizer.param_groups for w in g["params"]}
         loads: dict[Any, list[int]] = collections.defaultdict(lambda: [0] * self.mesh.replicas)
         owners = {}
-        for index in sorted(
-            weights.keys() & self.holders.keys(), key=lambda i: (-weights[i].numel(), i)
-        ):
+        held = weights.keys() & self.holders.keys()
+        for index in sorted(held, key=lambda i: (-weights[i].numel(), i)):
             load = loads[self.holders[index][0], weights[index].requires_grad]
             owners[index] = load.index(min(load))
             load[owners[index]] += weights[index].numel()
@@ -104,7 +102,7 @@ class StateSync:
         return norms
 
     def holders_for(self, splits: Iterable[Split]) -> dict[int, tuple[int, ...]]:
-        """A stage holds whatever any of its programs has used."""
+        """Returns the stages that hold each tensor: those of which any program has used it."""
         holders, changed = dict(self.holders), set(self._changed)
         for split in splits:
             changed |= split.changed
@@ -114,10 +112,8 @@ class StateSync:
                         holders[index] = tuple(sorted((*holders.get(index, ()), stage)))
         for index in sorted(changed):
             if len(holders[index]) > 1:
-                name = (self.module_tensors.parameter_names + self.module_tensors.buffer_names)[
-                    index
-                ]
-                raise unsplittable(f"{name} is changed in place, and several stages use it")
+                names = self.module_tensors.parameter_names + self.module_tensors.buffer_names
+                raise unsplittable(f"{names[index]} is changed in place, and several stages use it")
         self._changed = changed
         return holders
 
@@ -132,9 +128,7 @@ class StateSync:
         return Catalogue(*common, self._owners, self.cut, self.is_apart)
 
     def refuse_tensor_hooks(self) -> None:
-        for name, weight in zip(
-            self.module_tensors.parameter_names, self.module_tensors.parameters, strict=True
-        ):
+        for name, weight in self.module_tensors.module.named_parameters():
             if torch_private.has_hooks(weight):
                 raise ValueError(
                     f"replicas: {name} has a gradient hook, which cannot be copied to another "
@@ -142,7 +136,7 @@ class StateSync:
                 )
 
     def _part(self, tensor: Tensor, index: int, rank: int) -> Tensor:
-        """Of a weight, or of a tensor of its state, what the rank holds."""
+        """Returns what the rank holds of a weight, or of a tensor of its state."""
         if self.cut.get(index) != tensor.shape:
             return tensor.detach()
         return tensor.detach()[rows_of_shard(len(tensor), self.mesh.replicas, rank)]
@@ -158,9 +152,8 @@ class StateSync:
             if not (rank or self.is_apart):
                 mapped.recall(tensor)
             elif self._is_sent_later(index):
-                held[index] = Blank(
-                    self._part(tensor, index, rank).shape, tensor.dtype, vars(tensor)
-                )
+                shape = self._part(tensor, index, rank).shape
+                held[index] = Blank(shape, tensor.dtype, vars(tensor))
         return held
 
     def trainable(self) -> set[int]:
@@ -177,7 +170,7 @@ class StateSync:
             ) from error
 
     def pickled_optimizer(self) -> tuple[bytes, bytes]:
-        """Pickling the optimizer itself would drop its hooks, and attributes of a subclass."""
+        """Pickles its class and its attributes apart, since torch would drop hooks and extras."""
         optimizer = self.optimizer
         assert optimizer is not None
         attributes = dict(vars(optimizer))
@@ -195,17 +188,17 @@ class StateSync:
         return fingerprint(self.tensors[index]), (structure, list(map(fingerprint, tensors)))
 
     def _shared(self) -> list[int]:
-        """The tensors that some other rank holds."""
+        """Returns the tensors that some other rank holds."""
         are_all = self.mesh.replicas > 1 or self.is_apart
         return [index for index, stages in self.holders.items() if are_all or stages != (0,)]
 
     def note_values_sent(self) -> None:
-        """They went without their optimizer state."""
+        """Notes that the ranks have the tensors' values, but not yet their optimizer state."""
         sent = [index for index in self._shared() if not self._is_sent_later(index)]
         self._prints = {index: (fingerprint(self.tensors[index]), None) for index in sent}
 
     def changes(self) -> Iterator[dict[int, Changes]]:
-        """For each rank, what the caller has changed since we last looked, a message at a time."""
+        """Yields, a message at a time, what the caller has changed for each rank."""
         changes: dict[int, Changes] = {}
         size = 0
         for index in self._shared():
@@ -230,7 +223,7 @@ class StateSync:
         yield changes
 
     def givers(self) -> list[int]:
-        """The ranks that have something which the caller has not."""
+        """Returns the ranks that have something which the caller has not."""
         ranks = self.mesh.size if self._shard else self.mesh.stages
         return list(range(0 if self.is_apart else 1, ranks))
 
@@ -244,7 +237,7 @@ class StateSync:
             self.optimizer.state[self.tensors[index]] = kept
 
     def _kept(self, value: Any, before: Any, index: int, rank: int) -> Any:
-        """Another rank's optimizer state, on disk."""
+        """Returns a copy, on disk, of a value of another rank's optimizer state."""
         if not (isinstance(value, Tensor) and value.ndim and value.layout is torch.strided):
             return trees.map_tensors(Tensor.clone, value)
         shape = self.cut.get(index, value.shape)

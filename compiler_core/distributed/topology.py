@@ -1,4 +1,4 @@
-"""Which rank does what, and which names can begin a stage."""
+"""Says which rank does what, and which names can begin a stage."""
 
 import glob
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ipukeras.compiler_core.utils.errors import suggestion
 
 
 class Mesh(NamedTuple):
-    """The stages of a replica have neighbouring ranks."""
+    """Arranges the ranks as replicas x stages. A replica's stages have neighbouring ranks."""
 
     replicas: int
     stages: int
@@ -25,7 +25,7 @@ class Mesh(NamedTuple):
         return replica * self.stages + stage
 
     def place(self, rank: int) -> tuple[int, int]:
-        """The replica and the stage."""
+        """Returns the replica and the stage."""
         return divmod(rank, self.stages)
 
     def describe(self, rank: int) -> str:
@@ -34,14 +34,14 @@ class Mesh(NamedTuple):
         return ", ".join(f"{name} {at + 1} of {count}" for name, at, count in places if count > 1)
 
     def micro_batches_of(self, replica: int, count: int) -> range:
-        """The replica's micro-batches. Unbroken runs let batch-norm statistics be joined."""
+        """Returns an unbroken run of them, which lets batch-norm statistics be joined."""
         each, extra = divmod(count, self.replicas)
         start = replica * each + min(replica, extra)
         return range(start, start + each + (replica < extra))
 
 
 def rows_of_shard(rows: int, replicas: int, replica: int) -> slice:
-    """Of a weight, as FSDP cuts it: the last shards may be short or empty."""
+    """Returns a replica's rows of a weight, as FSDP cuts it. The last may have few or none."""
     size = -(-rows // replicas)
     return slice(min(replica * size, rows), min((replica + 1) * size, rows))
 
@@ -57,7 +57,7 @@ def check_stage_names(module: nn.Module, names: Sequence[str]) -> None:
 
 
 def recomputed_within_stages(module: nn.Module, plan: Plan) -> tuple[str, ...] | None:
-    """`plan.recompute`, with each block that spans two stages opened up."""
+    """Returns `plan.recompute`, with each block that spans two stages opened up."""
     assert isinstance(plan.pipeline, tuple)
     names = submodules.select(module, plan.recompute)
     for start in plan.pipeline:

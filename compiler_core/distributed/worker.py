@@ -1,4 +1,4 @@
-"""The program of a worker that we start: it answers requests until rank 0 is gone."""
+"""Runs a worker that we have started, which answers requests until rank 0 is gone."""
 
 import os
 import shutil

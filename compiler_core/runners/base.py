@@ -1,4 +1,4 @@
-"""What a front end sees of a runner, whether that works in one process or in many."""
+"""Defines what a front end sees of a runner, whether that works in one process or in many."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -15,18 +15,25 @@ from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.step import Progress
 from ipukeras.compiler_core.utils import trees
 
-Describe = Callable[[Any, Any], tuple[Any, Any]]  # of an objective and a part; see `HeldPart`
-
 
 class Reader(Protocol):
     """Reads a replica's share of each batch of one pass. It is pickled and sent to the replicas."""
 
     @property
     def uses_own_data(self) -> bool:
-        """Whether it reads what each rank's own script has passed, as under torchrun."""
+        """Says whether it reads what each rank's own script has passed, as under torchrun."""
 
     def shares(self, own_data: Any, replica: int, start: int) -> Iterator[Any]:
         """Yields the shares from position `start` on, with None where the replica has no rows."""
+
+
+class Reading(NamedTuple):
+    """Says which batch the replicas are to read their shares of."""
+
+    own: Any  # rank 0's share, which it has read already
+    reader: Reader
+    position: int
+    describe: Callable[[Any, Any], tuple[Any, Any]]  # gives a micro-batch's outline and notes
 
 
 class ReadingError(Exception):
@@ -82,26 +89,15 @@ class Runner(Opaque):
         return self.progress.scale
 
     def starts_eagerly(self, kind: str) -> bool:
-        """Whether the next pass of `kind` is sure to run eagerly, in this process."""
+        """Returns whether the next pass of `kind` is sure to run eagerly, in this process."""
         return False
 
     def split(self, batch: Any) -> list[Any]:
         """Returns the micro-batches of `batch`, in order."""
         return split(batch, self.plan)
 
-    def split_shares(
-        self,
-        own: Any,
-        reader: Reader,
-        position: int,
-        objective: Objective,
-        kind: str,
-        describe: Describe,
-    ) -> list[HeldPart]:
-        """Has every other replica read its share at `position`, and all of them split theirs.
-
-        `own` is this process's share. The parts can be given to the next `train` or `infer`.
-        """
+    def split_shares(self, reading: Reading, objective: Objective, kind: str) -> list[HeldPart]:
+        """Has each replica read and split its share. `train` or `infer` takes the parts."""
         raise NotImplementedError
 
     def refresh(self) -> None:
@@ -116,15 +112,15 @@ class Runner(Opaque):
         self.jit.expect(kind, micro_batches)
 
     def train(self, parts: Sequence[Any]) -> Report:
-        """One update from these micro-batches. One that is not applied changes nothing."""
+        """Makes one update from these micro-batches. One that is not applied changes nothing."""
         raise NotImplementedError
 
     def most_at_once(self, batch: Any) -> int:
-        """How many batches like this one `train_many` would now take."""
+        """Returns how many batches like this one `train_many` would now take."""
         return 1
 
     def train_many(self, block: Any) -> list[Report]:
-        """Updates from several such batches joined along their rows, without leaving native code.
+        """Makes updates from such batches, joined along their rows, without leaving native code.
 
         It stops short of the first that would not be applied. It asks `progress.schedule` for the
         rates in advance, so that must be a function of the count alone.
@@ -134,7 +130,7 @@ class Runner(Opaque):
     def infer(
         self, parts: Sequence[Any], objective: Objective | None = None, kind: str = "inference"
     ) -> Report:
-        """Forward passes without gradients. Use one `kind` for each objective."""
+        """Makes forward passes without gradients. Use one `kind` for each objective."""
         raise NotImplementedError
 
     def synchronise(self) -> None:
@@ -155,7 +151,7 @@ class Runner(Opaque):
         """Synchronises, and gives up any processes."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data: all that an exact resume needs besides the module and the optimizer."""
+        """Returns all that an exact resume needs besides the module and the optimizer."""
         return {
             "batches_trained": self.progress.batches_trained,
             "batches_inferred": self.progress.batches_inferred,

@@ -25,7 +25,7 @@ _MOST_WATCHED_BETWEEN_EPOCHS, _MOST_WATCHED_BETWEEN_BATCHES = 2**22, 2**8
 
 
 class _AllRanks:
-    """The ranks' rows in turn, without the repeats that make their shares equal."""
+    """Yields the ranks' rows in turn, without the repeats that make their shares equal."""
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
@@ -52,7 +52,7 @@ def _sampler_in(loader: Any) -> Any:
 
 
 def for_all_ranks(source: Source) -> Source:
-    """As under DDP, a step then has the loader's `batch_size` from each rank."""
+    """Returns a source of whole batches, which have the loader's `batch_size` from each rank."""
     if not isinstance(source, LoaderSource):
         return source
     if (sampler := _sampler_in(source.loader)) is None or sampler.num_replicas == 1:
@@ -71,7 +71,7 @@ def for_all_ranks(source: Source) -> Source:
 
 
 def _seeded(batches: Iterator[Batch], seed: int, first: int = 0) -> Iterator[Batch]:
-    """Each batch has its seed, so a resume draws the same."""
+    """Reads each batch under a seed of its own, so that a resume draws the same numbers."""
     for position in itertools.count(first):
         with all_generators_seeded(rng.mix(seed, position)):
             batch = next(batches, None)
@@ -107,7 +107,7 @@ class _LoaderReader(NamedTuple):
 
 
 class SharedLoader(LoaderSource, SharedSource):
-    """Rank 0's loader, while each other rank reads its own.
+    """Reads rank 0's loader, while each other rank reads its own.
 
     A short last batch comes whole, and so does every batch from `whole_from` on.
     """
@@ -174,7 +174,7 @@ class SharedLoader(LoaderSource, SharedSource):
         return next(self._wholes(pass_number, position, position + 1))
 
     def _wholes(self, pass_number: int, start: int, stop: int | None = None) -> Iterator[Batch]:
-        """Every rank's rows, read here."""
+        """Reads every rank's rows in this process."""
         tell_epoch(self._everyone, pass_number)
         loader, groups = copy.copy(self._everyone), self._everyone.batch_sampler
         by_rank = [
@@ -192,7 +192,7 @@ class SharedLoader(LoaderSource, SharedSource):
 
 
 def on_each_rank(source: Source, plan: Plan) -> Source:
-    """For training. Each rank reads its own loader, where that has just its replica's rows."""
+    """Lets each rank read its own loader, if that has just its replica's rows."""
     everyone = for_all_ranks(source)
     if everyone is source:
         return source

@@ -1,4 +1,4 @@
-"""A position in a source, which lasts across epochs and can be stored."""
+"""Keeps a position in a source, which lasts across epochs and can be stored."""
 
 import collections
 import itertools
@@ -40,7 +40,7 @@ class Feed:
         return self.limit or self.source.steps
 
     def peek(self, used_in_epoch: int) -> Batch | None:
-        """The next batch, or None at the end of the epoch. It stays next until `advance`."""
+        """Returns the next batch, or None at the epoch's end. It stays next until `advance`."""
         if self.limit is not None and used_in_epoch >= self.limit:
             return None
         while self._next is None:
@@ -94,12 +94,9 @@ class Feed:
         A stream that is backed up is never ahead, since its state would be that of a later batch.
         """
         count = count if self.limit is None else min(count, self.limit - used_in_epoch - 1)
-        while (
-            self._batches
-            and self._next
-            and len(self._ahead) < count
-            and not self.source.must_repeat
-        ):
+        if self.source.must_repeat or not (self._batches and self._next):
+            return
+        while len(self._ahead) < count:
             if self._ahead and not isinstance(self._ahead[-1], Batch):
                 return
             try:
@@ -108,7 +105,7 @@ class Feed:
                 self._ahead.append(error)
 
     def block(self, used_in_epoch: int, most: int, device: torch.device) -> Batch | None:
-        """The next few batches of this epoch as one, if they are alike. Follow with `skip`."""
+        """Returns the epoch's next few batches as one, if they are alike. Follow with `skip`."""
         if self.limit is not None:
             most = min(most, self.limit - used_in_epoch)
         block = self.source.block(self.pass_number, self.position, most)
@@ -163,7 +160,8 @@ class Feed:
         """A stream is replayed up to its place, from the generators with which its pass began."""
         place, source = (state["pass_number"], state["position"]), self.source
         if isinstance(source, SharedLoader):
-            source.whole_from = (stored := state.get("whole_from")) and tuple(stored)
+            stored = state.get("whole_from")
+            source.whole_from = tuple(stored) if stored else None
         if place == (self.pass_number, self.position):
             return
         self.close()

@@ -1,4 +1,4 @@
-"""Batches of which each replica reads its own rows, which are called its share."""
+"""Lets each replica read its own rows of a batch, which are called its share."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,6 +13,7 @@ from ipukeras.compiler_core import (
     Objective,
     Plan,
     Reader,
+    Reading,
     ReadingError,
     Runner,
     rng,
@@ -41,7 +42,7 @@ class SharedSource(Source):
 
 
 class Split(NamedTuple):
-    """A batch as micro-batches that stay on the replicas."""
+    """Stands for a batch whose micro-batches stay on the replicas."""
 
     parts: list[HeldPart]
     outline: Batch | None  # those of the parts as one, unless their shapes differ
@@ -52,7 +53,7 @@ class Split(NamedTuple):
 
 
 class Share(NamedTuple):
-    """Rank 0's rows of a batch, with the ways to reach the others."""
+    """Holds rank 0's rows of a batch, and the ways to reach the others."""
 
     own: Batch
     rows: int  # of the whole batch
@@ -71,10 +72,9 @@ class Share(NamedTuple):
         """Has each replica read and split its share. Returns None if the batch must be whole."""
         keeps_targets = bool(getattr(objective, "shown", None))  # for metrics that run on rank 0
         describe = functools.partial(_described, keeps_targets, note)
+        reading = Reading(self.own, self.reader, self.position, describe)
         try:
-            parts = runner.split_shares(
-                self.own, self.reader, self.position, objective, kind, describe
-            )
+            parts = runner.split_shares(reading, objective, kind)
         except ReadingError as error:
             self.source.take_over(error.args[0])
             return None
@@ -146,7 +146,7 @@ class _DatasetReader(NamedTuple):
 
 
 class SharedDataset(DatasetSource, SharedSource):
-    """A map-style data set, which is sent to the replicas at the start of each pass."""
+    """Reads a map-style data set, which is sent to the replicas at the start of each pass."""
 
     needs_like_shares = True  # since its rows would have been padded or listed together
 

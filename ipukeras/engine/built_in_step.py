@@ -1,4 +1,4 @@
-"""The training step that `fit` and `train_on_batch` call, unless a subclass has its own."""
+"""Holds the step that `fit` and `train_on_batch` call, unless a subclass has its own."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from ipukeras.scoring.objectives import Scoring
 
 @dataclasses.dataclass(slots=True)
 class Scope:
-    """One call of a step: what it is given, and what it leaves."""
+    """Holds what one call of a step is given, and what it leaves."""
 
     batch: Batch
     metrics: RunningMetrics
@@ -60,7 +60,7 @@ class BuiltInStep:
 
     @property
     def count(self) -> int:
-        """The calls of this step since `compile`, skipped updates included."""
+        """Counts the calls of this step since `compile`, skipped updates included."""
         return self.setup.main.progress.batches_trained
 
     def begin_fit(self, done: int, length: int | None) -> None:

@@ -1,10 +1,11 @@
-"""The loop of `evaluate` and `predict`, and of validation."""
+"""Holds the loop of `evaluate` and `predict`, and of validation."""
 
+import contextlib
 import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -22,13 +23,11 @@ from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.inspection.trial import on_copy
 from ipukeras.scoring.objectives import Prediction
 
-T = TypeVar("T")
-
 
 def _with_gradients_if_asked(
-    setup: TrainingSetup, objective: Prediction, run: Callable[[], T]
-) -> T:
-    """A gradient penalty, or forces from an energy, need autograd outside training too."""
+    setup: TrainingSetup, objective: Prediction, run: Callable[[], None]
+) -> None:
+    """Calls `run` again with autograd on, if it asks for that, as a gradient penalty does."""
     try:
         return run()
     except RuntimeError as error:
@@ -37,36 +36,54 @@ def _with_gradients_if_asked(
         log.logger.debug("the module needs gradients outside training", exc_info=True)
     objective.differentiates = True
     setup.runner.refresh()
-    return run()
+    run()
 
 
-def _results(
+def _is_watched(callbacks: CallbackList, mode: str) -> bool:
+    return callbacks.overrides(f"on_{mode}_batch_begin", f"on_{mode}_batch_end")
+
+
+@contextlib.contextmanager
+def _evaluating(setup: TrainingSetup) -> Iterator[None]:
+    try:
+        with setup.modes.evaluating(), keeping_memory(setup.is_limited):
+            yield
+    finally:
+        setup.runner.refresh()
+
+
+def _run_batches(
     setup: TrainingSetup,
     feed: Feed,
+    callbacks: CallbackList,
     kind: str,
-    run: Callable[[Batch, str], T],
-    before_batch: Callable[[int], None],
-    rounds: int,
-) -> Iterator[tuple[int, Batch, T]]:
-    """`run` takes a batch, and its place for messages."""
+    run: Callable[[Batch, str], None],
+    rounds: int = 1,
+) -> Iterator[int]:
+    """Calls `run` with each batch and its place for messages, and yields the batch's number."""
     runner, number = setup.runner, 0
-    objective = setup.evaluation if kind == EVALUATION else setup.prediction
-    is_own = setup.owner.own("test_step" if kind == EVALUATION else "predict_step")
+    objective, mode = (
+        (setup.evaluation, "test") if kind == EVALUATION else (setup.prediction, "predict")
+    )
+    is_watched = _is_watched(callbacks, mode)
     while (batch := feed.peek(number)) is not None:
-        before_batch(number)
+        callbacks.call(f"on_{mode}_batch_begin", number, {})
+        if is_watched:
+            runner.refresh()
         try:
             if number == 0:
                 like = feed.share.stand_in() if feed.share else batch
-                if not (is_own and lazy_layers.is_lazy(setup.module)):
+                if not (setup.owner.own(f"{mode}_step") and lazy_layers.is_lazy(setup.module)):
                     preparation.inspect(setup, runner, objective, like)
                 runner.refresh()
-                runner.expect(kind, feed.steps and feed.steps * len(runner.split(like)) * rounds)
+                parts = len(runner.plan.micro_batches(like.rows))
+                runner.expect(kind, feed.steps and feed.steps * parts * rounds)
             call = functools.partial(run, batch, f"batch {number + 1}")
-            result = _with_gradients_if_asked(setup, objective, call)
+            _with_gradients_if_asked(setup, objective, call)
         except Exception as error:
             diagnosis.explain(error, runner.module, f"batch {number + 1} of the {kind}", batch)
         feed.advance()
-        yield number, batch, result
+        yield number
         number += 1
 
 
@@ -78,17 +95,12 @@ def evaluate(
     between_batches: Callable[[], None] = lambda: None,
     name: str = "data",
 ) -> Logs:
-    """`rounds` is how often this data will be gone through, for weighing a compilation."""
+    """Scores the data. It will be gone through `rounds` times, which may pay for compiling."""
     running_metrics, runner = setup.running_metrics(is_training=False), setup.runner
-    is_watched = any(map(callbacks.overrides, ("on_test_batch_begin", "on_test_batch_end")))
-
-    def before_batch(number: int) -> None:
-        between_batches()
-        callbacks.call("on_test_batch_begin", number, {})
-        if is_watched:
-            runner.refresh()
+    is_watched = _is_watched(callbacks, "test")
 
     def score(batch: Batch, place: str) -> None:
+        between_batches()
         if setup.owner.own("test_step"):
             custom_step.test(setup, Scope(batch, running_metrics, place))
             return
@@ -104,17 +116,14 @@ def evaluate(
         diagnosis.require_finite_rows(f"{place} of the {name}", report.loss, batch)
         running_metrics.add(report, batch, parts, split.outline if split else None)
 
-    try:
-        with setup.modes.evaluating(), keeping_memory(setup.is_limited):
-            callbacks.call("on_test_begin", {})
-            preparation.watch_again(setup, setup.evaluation)
-            for number, _, _ in _results(setup, feed, EVALUATION, score, before_batch, rounds):
-                logs = running_metrics.logs(cheap=not is_watched, is_final=False)
-                callbacks.call("on_test_batch_end", number, logs)
-            logs = running_metrics.logs()
-            callbacks.call("on_test_end", logs)
-    finally:
-        runner.refresh()
+    with _evaluating(setup):
+        callbacks.call("on_test_begin", {})
+        preparation.watch_again(setup, setup.evaluation)
+        for number in _run_batches(setup, feed, callbacks, EVALUATION, score, rounds):
+            logs = running_metrics.logs(cheap=not is_watched, is_final=False)
+            callbacks.call("on_test_batch_end", number, logs)
+        logs = running_metrics.logs()
+        callbacks.call("on_test_end", logs)
     return logs
 
 
@@ -154,12 +163,7 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
     runner, lists, parts = setup.runner, RowLists(), list[Batch]()
     total = None if feed.limit else feed.source.rows
     predictions = Predictions(total, lambda: _shapes_for_other_rows(setup, parts[0]))
-    is_watched = any(map(callbacks.overrides, ("on_predict_batch_begin", "on_predict_batch_end")))
-
-    def before_batch(number: int) -> None:
-        callbacks.call("on_predict_batch_begin", number, {})
-        if is_watched:
-            runner.refresh()
+    is_watched = _is_watched(callbacks, "predict")
 
     def run(batch: Batch, place: str) -> None:
         if setup.owner.own("predict_step"):
@@ -177,14 +181,11 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
         for part, output in zip(parts, outputs, strict=True):
             predictions.add(lists.mark(_to_numpy(output), part.rows, ()), part.rows)
 
-    try:
-        with setup.modes.evaluating(), keeping_memory(setup.is_limited):
-            callbacks.call("on_predict_begin", {})
-            for number, _, _ in _results(setup, feed, PREDICTION, run, before_batch, 1):
-                logs = {"outputs": predictions.joined(last=len(parts))} if is_watched else {}
-                callbacks.call("on_predict_batch_end", number, logs)
-            joined = predictions.joined()
-            callbacks.call("on_predict_end", {})
-    finally:
-        runner.refresh()
+    with _evaluating(setup):
+        callbacks.call("on_predict_begin", {})
+        for number in _run_batches(setup, feed, callbacks, PREDICTION, run):
+            logs = {"outputs": predictions.joined(last=len(parts))} if is_watched else {}
+            callbacks.call("on_predict_batch_end", number, logs)
+        joined = predictions.joined()
+        callbacks.call("on_predict_end", {})
     return joined

@@ -1,4 +1,4 @@
-"""The one loop of `fit`, for every way of executing a step."""
+"""Holds the one loop of `fit`, for every way of executing a step."""
 
 import contextlib
 import math
@@ -39,7 +39,7 @@ _SECONDS_PER_EXECUTION = 0.1  # under "auto": often enough for a progress bar
 
 
 class FitLoop(Opaque):
-    """One call of `fit`. Built-in callbacks see it as a `callbacks.protocols.Run`."""
+    """Carries out one call of `fit`. Built-in callbacks see it as a `callbacks.protocols.Run`."""
 
     def __init__(
         self,
@@ -199,7 +199,7 @@ class FitLoop(Opaque):
 
     @property
     def _runs_users_code(self) -> bool:
-        """Whether the user's code runs between updates, where it may change anything."""
+        """Says whether the user's code runs between updates, where it may change anything."""
         return self._step.runs_users_code or self.callbacks.runs_users_code
 
     @property
@@ -208,9 +208,8 @@ class FitLoop(Opaque):
         if self._updates is None or steps is None:
             return math.inf
         # A loader may give more batches than its length says.
-        return (
-            self._updates - self.epoch * steps - self.batch if self._updates % steps else math.inf
-        )
+        left = self._updates - self.epoch * steps - self.batch
+        return left if self._updates % steps else math.inf
 
     def _peek(self) -> Batch | None:
         if self._updates_left <= 0:
@@ -229,8 +228,9 @@ class FitLoop(Opaque):
         steps = self.feed.steps
         ahead = steps and self._updates and self._updates - steps * self.epoch - self.batch
         for trainer in () if self._has_told_horizon else self.setup.trainers.values():
+            parts = len(trainer.runner.plan.micro_batches(batch.rows))
             for kind in (TRAINING, REHEARSAL):
-                trainer.runner.expect(kind, ahead and ahead * len(trainer.runner.split(batch)))
+                trainer.runner.expect(kind, ahead and ahead * parts)
 
     def _check_schedule(self) -> None:
         setup, given = self.setup, self.callbacks.callbacks
@@ -248,7 +248,7 @@ class FitLoop(Opaque):
                 schedule_checks.require_stepped(setup.rate)
 
     def _run_execution(self) -> None:
-        """Updates, until a callback needs control. The feed must have a batch."""
+        """Makes updates until a callback needs control. The feed must have a batch."""
         callbacks, setup = self.callbacks, self.setup
         hands_over = callbacks.batch_hooks_touch_model
         callbacks.call("on_train_batch_begin", self.batch, {})
@@ -257,9 +257,8 @@ class FitLoop(Opaque):
         most, deadline = setup.steps_per_execution, math.inf
         if most == "auto":
             most, deadline = math.inf, time.perf_counter() + _SECONDS_PER_EXECUTION
-        end = self.batch + min(
-            most, callbacks.updates_until_needed() or math.inf, self._updates_left
-        )
+        until_needed = callbacks.updates_until_needed() or math.inf
+        end = self.batch + min(most, until_needed, self._updates_left)
         self.recent_losses = []
         is_on_cpu, compiling = setup.plan.device.type == "cpu", self._seconds_compiling()
         while (batch := self._peek()) is not None:
@@ -275,15 +274,12 @@ class FitLoop(Opaque):
         if hands_over:
             setup.runner.synchronise()
         if callbacks.has_batch_hooks:
-            logs = {
-                **self.running_metrics.logs(not hands_over, is_final=False),
-                **setup.scale_logs(),
-            }
-            callbacks.call("on_train_batch_end", self.batch - 1, logs)
+            logs = self.running_metrics.logs(cheap=not hands_over, is_final=False)
+            callbacks.call("on_train_batch_end", self.batch - 1, logs | setup.scale_logs())
         self._interrupts.deliver()
 
     def _reading_ahead(self, batches: float) -> contextlib.AbstractContextManager[None]:
-        """While a GPU works. Never past a callback, which might change the data."""
+        """Reads while a GPU works, but never past a callback, which might change the data."""
         if batches < 1 or not (self._is_prepared and self._step.can_repeat):
             return contextlib.nullcontext()
         if self.setup.plan.device.type == "cpu" or self.feed.share:
@@ -320,7 +316,7 @@ class FitLoop(Opaque):
         return sum(each.runner.jit.seconds_compiling for each in self.setup.trainers.values())
 
     def _update_many(self, batch: Batch, most: float) -> bool:
-        """Several updates in one native call, starting with `batch`. False if there were none."""
+        """Makes several updates in one native call, from `batch` on. Returns False if none."""
         setup = self.setup
         # A torch scheduler cannot tell its rates in advance.
         if most < 2 or not self._is_prepared or setup.rate.scheduler or not self._step.can_repeat:
@@ -330,7 +326,8 @@ class FitLoop(Opaque):
         if most < 2 or (block := self.feed.block(self.batch, most, setup.plan.device)) is None:
             return False
         self._is_between_updates = False
-        with self._reading_ahead(min(left - 1, 2 * most - 1) * (not self.feed.source.has_blocks)):
+        ahead = 0 if self.feed.source.has_blocks else min(left - 1, 2 * most - 1)
+        with self._reading_ahead(ahead):
             reports = setup.runner.train_many(block)
         if reports:
             for report in reports:
@@ -464,7 +461,7 @@ class FitLoop(Opaque):
         }
 
     def load_state_dict(self, state: dict[str, Any], has_tiers: bool) -> None:
-        """Load the configuration's and the callbacks' first: they hold the seed and the logs."""
+        """Goes on from a backup. Load the setup's and the callbacks' state first."""
         self.epoch, self.batch = state["epoch"], state["batch"]
         self._is_in_epoch, self._first_step = state["is_in_epoch"], state["first_step"]
         self.groups_before_epoch = state["groups_before_epoch"]

@@ -1,4 +1,4 @@
-"""Which of torchrun's ranks carry out a method of `Model`, and what the others get of it."""
+"""Decides which of torchrun's ranks carry out a method of `Model`, and what the others get."""
 
 import functools
 from collections.abc import Callable

@@ -33,7 +33,7 @@ def _fractions(counts: Tensor) -> Tensor:
 
 
 def _twins_at_the_ends(batch: Batch) -> Tensor:
-    """An order with two rows of one label far apart, since some losses need such a pair."""
+    """Returns an order with two rows of one label far apart, since some losses need a pair."""
     order = torch.zeros(batch.rows)
     for leaf in reductions.leaves(batch.x, batch.y):
         if isinstance(leaf, Tensor) and leaf.shape == order.shape and not leaf.is_floating_point():
@@ -58,7 +58,7 @@ def _row_counts(candidates: list[list[Reduction]], objective: Scoring, batch: Ba
 
 
 class Splitter:
-    """For one objective. A trial that finds rows coupled stands for good.
+    """Splits one objective's batches. A trial that finds rows coupled stands for good.
 
     Any other is repeated: now and then, and on a batch that can tell the candidates apart.
     """
@@ -73,7 +73,7 @@ class Splitter:
         self._is_coupled = False
 
     def train(self, runner: Runner, batch: Batch) -> tuple[Report, list[Batch]]:
-        """The report, and the parts that its outputs belong to."""
+        """Makes an update. Returns the report, and the parts that its outputs belong to."""
         parts, runner.objective = self._split(runner, batch), self.objective
         if self.cache and self._needs_cache(parts):
             return self.cache.train(runner, batch, parts), [batch]
@@ -179,7 +179,7 @@ class Splitter:
         return widest, widest_gaps
 
     def _trials(self, runner: Runner, batch: Batch, size: int, order: Tensor) -> Iterator[Trial]:
-        """Each way of dealing out the random numbers. There is none if the loss always fails."""
+        """Yields a trial for each way of dealing out random numbers, if the loss runs at all."""
         rows = min(batch.rows, 2 * size + 1, max(size, _FEW_ROWS), _MOST_ROWS)
         module = self.objective.module
         cuts = [(lambda: _spread_over(batch, order, rows), max((rows - 1) // 2, 1))]
