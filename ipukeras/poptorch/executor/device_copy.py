@@ -21,6 +21,7 @@ from ipukeras.poptorch.executor.batching import is_expanded, stored_type
 from ipukeras.poptorch.forward.casting import check_recurrent_input, tensors_in
 
 Table = dict[str, torch.Tensor | None]
+Finder = Callable[[], torch.Tensor]
 
 # Reading these says nothing about a tensor's values, so `zero_grad` and the like download nothing.
 _METADATA = ("grad", "shape", "dtype", "device", "requires_grad", "is_leaf")
@@ -124,13 +125,14 @@ class DeviceCopy:
         self.is_ahead = False  # the host has not read this copy's training
         self.is_behind = False  # this copy has not read another executor's training
         self.tensors: dict[str, torch.Tensor] = {}  # a tied tensor has its first name
-        self.names_by_host_id: dict[int, str] = {}
+        self.names: dict[torch.Tensor, str] = {}  # by the host's tensor
+        # Each gives what the module now holds there: the host's tensor, the device's or a trace's.
+        self.finders: dict[str, Finder] = {}
         self.modes: dict[str, bool] = {}
         self.attributes: list[tuple[nn.Module, dict[str, Any]]] = []
         self.device, self._download, self._rows = device, download, rows
-        self._places: dict[str, tuple[nn.Module, str, str]] = {}
+        self._is_installed = False
         self._tables: list[tuple[nn.Module, str, Table, str]] = []
-        self._hosts: list[torch.Tensor] = []  # held, so that their ids stay theirs
         self._watched_types: dict[type, type] = {}
         self._watched: list[tuple[torch.Tensor, type]] = []
         for path, owner in module.named_modules():
@@ -149,7 +151,7 @@ class DeviceCopy:
     def _copy_table(self, prefix: str, owner: nn.Module, table: str) -> Table:
         copies: Table = {}
         for name, host in vars(owner)[table].items():
-            if host is not None and id(host) not in self.names_by_host_id:
+            if host is not None and host not in self.names:
                 if nn.parameter.is_lazy(host):
                     raise Error(f"{prefix}{name} has no shape yet: run the model once on the host.")
                 tensor = self._as_on_device(prefix + name, host.detach())
@@ -158,43 +160,29 @@ class DeviceCopy:
                     tensor = nn.Parameter(tensor, host.requires_grad)
                     torch_private.copy_gradient_hooks(host, tensor)
                 self.tensors[prefix + name] = tensor
-                self._places[prefix + name] = (owner, table, name)
-                self._note_host(prefix + name, host)
-            copies[name] = None if host is None else self.tensors[self.names_by_host_id[id(host)]]
+                self.finders[prefix + name] = functools.partial(_current, owner, table, name)
+                self.names[host] = prefix + name
+            copies[name] = None if host is None else self.tensors[self.names[host]]
         if copies:
             self._tables.append((owner, table, copies, prefix))
         return copies
-
-    def _note_host(self, name: str, host: torch.Tensor) -> None:
-        if id(host) not in self.names_by_host_id:
-            self.names_by_host_id[id(host)] = name
-            self._hosts.append(host)
 
     def _as_on_device(self, name: str, host: torch.Tensor) -> torch.Tensor:
         if groups := self._rows.get(name):
             return host[[groups.index(group) for group in range(max(groups) + 1)]]
         return host
 
-    def current(self, name: str) -> torch.Tensor:
-        """Returns what the module now holds there: the host's tensor, the device's or a trace's."""
-        return _current(*self._places[name])
-
-    def stand_ins(self) -> dict[int, Callable[[], torch.Tensor]]:
-        """Maps the ids of the host's tensors to the device's, for a `forward` that holds them."""
-        return {
-            host_id: functools.partial(_current, *self._places[name])
-            for host_id, name in self.names_by_host_id.items()
-        }
-
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """Gives every submodule the attributes that it was compiled with."""
         hosts = [(owner, vars(owner)) for owner, _ in self.attributes]
+        self._is_installed = True
         try:
             for owner, attributes in self.attributes:
                 object.__setattr__(owner, "__dict__", attributes)
             yield
         finally:
+            self._is_installed = False
             for owner, attributes in hosts:
                 object.__setattr__(owner, "__dict__", attributes)
 
@@ -207,9 +195,8 @@ class DeviceCopy:
         }
 
     def _copies_of_same_weights(self) -> list["DeviceCopy"]:
-        mine = self.names_by_host_id.keys()
         others = [other for other in _device_copies if other is not self]
-        return [other for other in others if not mine.isdisjoint(other.names_by_host_id)]
+        return [other for other in others if not self.names.keys().isdisjoint(other.names)]
 
     def catch_up(self) -> bool:
         """Takes in whatever another executor has taught these weights, and says if it did."""
@@ -221,7 +208,8 @@ class DeviceCopy:
         return was_behind
 
     def refresh_host(self) -> None:
-        if self.is_ahead:
+        # During a call, only the compiler touches the host's tensors, and it needs no values.
+        if self.is_ahead and not self._is_installed:
             self._download()
             self._end_watch()
 
@@ -233,8 +221,9 @@ class DeviceCopy:
             self.is_behind = False
         with self._unwatched():
             for name in self.tensors if names is None else names:
-                self._note_host(name, self.current(name))
-                host, tensor = self._as_on_device(name, self.current(name)), self.tensors[name]
+                host, tensor = self.finders[name](), self.tensors[name]
+                self.names.setdefault(host, name)
+                host = self._as_on_device(name, host)
                 if host.shape != tensor.shape:
                     raise Error(
                         f"Shape mismatch for {name}: expected {tensor.shape} but got {host.shape}. "
@@ -247,7 +236,7 @@ class DeviceCopy:
         was_ahead = self.is_ahead
         self._end_watch()
         for name, tensor in self.tensors.items():
-            host = self.current(name)
+            host = self.finders[name]()
             if host.layout is torch.strided and is_expanded(host):
                 host.data = host.clone(memory_format=torch.contiguous_format)
             host.copy_(tensor[self._rows[name]] if name in self._rows else tensor)

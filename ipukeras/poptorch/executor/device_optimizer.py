@@ -196,7 +196,7 @@ class DeviceOptimizer:
         return has_changed
 
     def _device_weights(self, hosts: list[torch.Tensor]) -> list[torch.Tensor]:
-        names = [self._weights.names_by_host_id.get(id(host)) for host in hosts]
+        names = [self._weights.names.get(host) for host in hosts]
         return [self._weights.tensors[name] for name in dict.fromkeys(names) if name is not None]
 
     def _is_copy(self, given: list[dict[str, Any]], found: list[dict[str, Any]]) -> bool:
@@ -210,7 +210,7 @@ class DeviceOptimizer:
 
     def _warn_of_unused(self, settings: Hyperparameters) -> None:
         hosts = [host for group in settings.groups for host in group["params"]]
-        if count := sum(id(host) not in self._weights.names_by_host_id for host in hosts):
+        if count := sum(host not in self._weights.names for host in hosts):
             logger.warning(
                 "%d of the optimizer's tensors are not in the model: not trained.", count
             )

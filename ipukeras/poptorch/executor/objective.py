@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -41,17 +40,18 @@ class MarkedLoss(Objective):
         # Attributes that `forward` changes, with the values that were compiled in.
         self.constants: list[tuple[dict[str, Any], str, Any]] = []
         self.counter: GradientCounter | None = None
-        self._weights, self._signature, self._is_training = weights, signature, is_training
+        self._device, self._signature, self._is_training = weights.device, signature, is_training
         self._scaling, self._checks_floats = scaling, checks_floats
-        self._stand_ins = weights.stand_ins()
+        self._finders = weights.finders
+        # For a `forward` that holds the host's tensors. Not by id, since a trace runs on copies.
+        self._stand_ins = {host: self._finders[name] for host, name in weights.names.items()}
         self._buffers = list(weights.buffers.values())
         self._pass: ForwardPass | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the state for another rank, whose module has only the device's tensors."""
-        weights = types.SimpleNamespace(device=self._weights.device)
-        left_out: Any = {"_stand_ins": {}, "_pass": None, "output_nest": Nest(None, [])}
-        return vars(self) | left_out | {"_weights": weights}
+        left_out: Any = {"_finders": {}, "_stand_ins": {}, "_pass": None}
+        return vars(self) | left_out | {"output_nest": Nest(None, [])}
 
     def __call__(self, batch: Part, denominators: Any) -> Result:
         checks = [FloatingPointCheck()] if self._checks_floats else []
@@ -76,9 +76,12 @@ class MarkedLoss(Objective):
         if self._scaling:
             self.counter = GradientCounter(self._scaling, self._named_weight)
             observers = [*observers, self.counter]
-        stand_ins = self._stand_ins | self._group_slices(rows) if rows else self._stand_ins
+        stand_ins = {id(host): find for host, find in self._stand_ins.items()}
+        for name, row in rows.items():
+            whole = self._finders[name]()
+            stand_ins[id(whole)] = functools.partial(_same, whole.index_select(0, row)[0])
         self._pass = ForwardPass(
-            self._weights.device,
+            self._device,
             stand_ins,
             self._is_training,
             placement,
@@ -113,16 +116,9 @@ class MarkedLoss(Objective):
             self.counter.close()
 
     def _named_weight(self, name: str) -> torch.Tensor:
-        if name not in self._weights.tensors:
+        if name not in self._finders:
             raise Error(f"toTrackTensors names {name!r}, which is not a parameter of the model.")
-        return self._weights.current(name)
-
-    def _group_slices(self, rows: dict[str, torch.Tensor]) -> dict[int, Callable[[], torch.Tensor]]:
-        wholes = {name: self._weights.current(name) for name in rows}
-        return {
-            id(whole): functools.partial(_same, whole.index_select(0, rows[name])[0])
-            for name, whole in wholes.items()
-        }
+        return self._finders[name]()
 
     def _products(self) -> contextlib.AbstractContextManager[Any]:
         if self.widens_products:
@@ -137,9 +133,8 @@ class MarkedLoss(Objective):
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
         assert self._pass is not None
-        device = self._weights.device
         # A script written for an IPU makes its tensors without naming a device.
-        with contextlib.nullcontext() if device.type == "cpu" else device, self._pass:
+        with contextlib.nullcontext() if self._device.type == "cpu" else self._device, self._pass:
             yield
 
     @contextlib.contextmanager

@@ -285,6 +285,26 @@ def test_an_executor_that_compiles_midway_keeps_its_state(request):
     assert len(runs) == 4
 
 
+@pytest.mark.parametrize("reads_list, first_captured", [(True, 0), (False, 2)])
+def test_a_module_that_lists_its_tensors_is_captured(request, reads_list, first_captured):
+    def forward(self, x, y):
+        weight, mean = self.held if reads_list else (self.norm.weight, self.norm.running_mean)
+        output = self.norm(x * mean.clone().cos())[:, :2] * weight[:2]
+        return F.mse_loss(output, y)
+
+    norm = nn.BatchNorm1d(3)
+    model, twin = with_twin(Calls(forward, norm=norm, held=[norm.weight, norm.running_mean]))
+    executor = poptorch.trainingModel(model, batching(iterations=2))
+    for call in range(first_captured + 1):
+        runs = request.getfixturevalue("captured_runs") if call == first_captured else None
+        x, y = rows(8)
+        executor(x, y)
+        for piece in zip(x.split(4), y.split(4), strict=True):
+            plain_step(twin, twin(*piece))
+    assert_same_state(model, twin)
+    assert len(runs) == 2
+
+
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_the_captured_step_follows_a_schedule_as_the_eager_one_does(captured_runs, accumulation):
     body = nn.Sequential(nn.Linear(3, 2, bias=False), nn.BatchNorm1d(2))
