@@ -5,11 +5,12 @@ call. After training, the host's tensors are watched, so that the first use of o
 all. The download ends the watch, and leaves the module exactly as it was built.
 """
 
+import collections
 import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,25 +31,16 @@ _METADATA_GETTERS = [getattr(torch.Tensor, name).__get__ for name in _METADATA]
 _device_copies: "weakref.WeakSet[DeviceCopy]" = weakref.WeakSet()
 
 
-class _WatchedTable(MutableMapping):
+class _WatchedTable(collections.UserDict):
     """Stands in for a module's table of parameters or buffers while they are out of date."""
 
     def __init__(self, table: Table, refresh: Callable[[], None]) -> None:
-        self.table = table
+        self.data = table
         self._refresh = refresh
 
     def _fresh(self) -> Table:
         self._refresh()
-        return self.table
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.table
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.table)
-
-    def __len__(self) -> int:
-        return len(self.table)
+        return self.data
 
     def __getitem__(self, name: str) -> torch.Tensor | None:
         return self._fresh()[name]
@@ -59,7 +51,7 @@ class _WatchedTable(MutableMapping):
     def __delitem__(self, name: str) -> None:
         del self._fresh()[name]
 
-    def copy(self) -> Table:
+    def copy(self) -> Any:
         return self._fresh().copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -219,17 +211,18 @@ class DeviceCopy:
         if names is None:
             self._end_watch()
             self.is_behind = False
-        with self._unwatched():
-            for name in self.tensors if names is None else names:
-                host, tensor = self.finders[name](), self.tensors[name]
-                self.names.setdefault(host, name)
-                host = self._as_on_device(name, host)
-                if host.shape != tensor.shape:
-                    raise Error(
-                        f"Shape mismatch for {name}: expected {tensor.shape} but got {host.shape}. "
-                        "Call destroy(), so that the next call compiles again."
-                    )
-                tensor.copy_(host)
+        else:  # the other tensors' training must not be lost
+            self.refresh_host()
+        for name in self.tensors if names is None else names:
+            host, tensor = self.finders[name](), self.tensors[name]
+            self.names.setdefault(host, name)
+            host = self._as_on_device(name, host)
+            if host.shape != tensor.shape:
+                raise Error(
+                    f"Shape mismatch for {name}: expected {tensor.shape} but got {host.shape}. "
+                    "Call destroy(), so that the next call compiles again."
+                )
+            tensor.copy_(host)
 
     @torch.no_grad()
     def download(self) -> None:
@@ -243,16 +236,6 @@ class DeviceCopy:
         if was_ahead:
             for other in self._copies_of_same_weights():
                 other.is_behind = True
-
-    @contextlib.contextmanager
-    def _unwatched(self) -> Iterator[None]:
-        was_ahead = self.is_ahead
-        self._end_watch()
-        try:
-            yield
-        finally:
-            if was_ahead:
-                self.note_training()
 
     def note_training(self) -> None:
         """Notes that the host's tensors are now out of date, and begins to watch them."""
@@ -274,7 +257,7 @@ class DeviceCopy:
             return
         self.is_ahead = False
         for owner, table, _, _ in self._tables:
-            vars(owner)[table] = vars(owner)[table].table
+            vars(owner)[table] = vars(owner)[table].data
         for tensor, kind in self._watched:
             tensor.__class__ = kind
         self._watched = []

@@ -308,7 +308,6 @@ class PoplarExecutor:
         names = self._options._Popart.options.get("updatableNamedBuffers")
         if not names:
             raise Error("No buffers marked as updatable: call Options.updatableNamedBuffers first.")
-        self.copyWeightsToHostIfNeeded()
         session.upload(list(names))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
