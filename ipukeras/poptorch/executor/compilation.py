@@ -113,12 +113,13 @@ def check_forward(
 
 def _check_loss(forward_pass: ForwardPass, outputs: list[torch.Tensor]) -> None:
     forward_pass.loss()
-    if forward_pass.adds_to_loss(outputs):
+    altered = forward_pass.altered_losses(outputs)
+    if any(origin.has_other_term and origin.tensor.requires_grad for origin in altered):
         raise Error(
             "The model returns its loss combined with another term, which would not be trained "
             "on. Pass the result to poptorch.identity_loss, or detach that term."
         )
-    if forward_pass.alters_loss(outputs):
+    if altered:
         logger.warning(
             "The model returns the result of arithmetic on its loss, but trains on the loss "
             "as it was before. To train on the result, pass it to poptorch.identity_loss."

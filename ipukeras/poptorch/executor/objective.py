@@ -96,10 +96,7 @@ class MarkedLoss(Objective):
         nest = Nest(result, outputs)
         if all(map(torch_private.has_values, outputs)):
             self.output_nest = nest
-        for position, output in enumerate(outputs):
-            while find := stand_ins.get(id(output)):
-                output = outputs[position] = find()
-        return self._pass, outputs
+        return self._pass, list(map(self._pass.stand_in, outputs))
 
     def users_code(self, batch: Part, denominators: Any) -> Any:
         args, kwargs = self._signature.arguments(batch[0])

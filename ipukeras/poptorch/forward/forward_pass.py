@@ -64,7 +64,7 @@ class Observer:
         pass
 
 
-class _LossOrigin(NamedTuple):
+class LossOrigin(NamedTuple):
     """Records how a tensor derives from marked losses. It holds the tensor, so its id stays."""
 
     tensor: torch.Tensor
@@ -92,6 +92,7 @@ class ForwardPass(TorchFunctionMode):
         super().__init__()
         self._strides_groups = strides_groups
         self.placement = placement
+        self.is_compiling = placement is not None
         self.is_finished = False  # from then on, it only sees recomputation
         self.convolution_count = 0
         self.is_in_multi_conv = False
@@ -101,12 +102,8 @@ class ForwardPass(TorchFunctionMode):
         self._observers = observers
         self._losses: list[torch.Tensor] = []
         self._intermediates: set[int] = set()
-        self._origins: dict[int, _LossOrigin] = {}
+        self._origins: dict[int, LossOrigin] = {}
         self._outer: list[ForwardPass | None] = []
-
-    @property
-    def is_compiling(self) -> bool:
-        return self.placement is not None
 
     def __enter__(self) -> Self:
         self._outer.append(_running.forward_pass)
@@ -123,7 +120,7 @@ class ForwardPass(TorchFunctionMode):
             func, args, kwargs = casting.without_ipu(func, args, kwargs, self._device)
         inputs = tensors_in((args, kwargs))
         if any(id(tensor) in self._stand_ins for tensor in inputs):
-            args, kwargs = trees.map_tensors(self._stand_in, (args, kwargs))
+            args, kwargs = trees.map_tensors(self.stand_in, (args, kwargs))
             inputs = tensors_in((args, kwargs))
         if func in casting.MASKING and args:
             args = casting.with_bool_masks(args)
@@ -153,7 +150,7 @@ class ForwardPass(TorchFunctionMode):
             observer.after(func, inputs, result)
         return result
 
-    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         while (find := self._stand_ins.get(id(tensor))) is not None:
             tensor = find()
         return tensor
@@ -166,7 +163,7 @@ class ForwardPass(TorchFunctionMode):
                 "every later operation must be inside one."
             )
 
-    def _origins_of(self, tensors: Sequence[torch.Tensor]) -> list[_LossOrigin]:
+    def _origins_of(self, tensors: Sequence[torch.Tensor]) -> list[LossOrigin]:
         return [self._origins[id(tensor)] for tensor in tensors if id(tensor) in self._origins]
 
     def _mark(self, loss: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
@@ -175,7 +172,7 @@ class ForwardPass(TorchFunctionMode):
         # The model gets a copy, so that `loss += penalty` cannot alter what was marked.
         marked = loss.clone()
         result = marked.clone()
-        self._origins[id(result)] = _LossOrigin(result, frozenset([len(self._losses)]), False)
+        self._origins[id(result)] = LossOrigin(result, frozenset([len(self._losses)]), False)
         self._losses.append(marked)
         return result
 
@@ -192,18 +189,10 @@ class ForwardPass(TorchFunctionMode):
         has_other_term = any(origin.has_other_term for origin in origins)
         has_other_term |= is_altered and bool(others)
         for tensor in inputs[:1] if name == "__setitem__" else tensors_in(result):
-            self._origins[id(tensor)] = _LossOrigin(tensor, losses, is_altered, has_other_term)
+            self._origins[id(tensor)] = LossOrigin(tensor, losses, is_altered, has_other_term)
 
-    def adds_to_loss(self, outputs: Sequence[torch.Tensor]) -> bool:
-        """Says whether an output joins the final loss with a term that is not trained on."""
-        altered = self._altered_losses(outputs)
-        return any(origin.has_other_term and origin.tensor.requires_grad for origin in altered)
-
-    def alters_loss(self, outputs: Sequence[torch.Tensor]) -> bool:
-        """Says whether an output comes from arithmetic on the final loss."""
-        return bool(self._altered_losses(outputs))
-
-    def _altered_losses(self, outputs: Sequence[torch.Tensor]) -> list[_LossOrigin]:
+    def altered_losses(self, outputs: Sequence[torch.Tensor]) -> list[LossOrigin]:
+        """Returns the origins of the outputs that come from arithmetic on the final loss."""
         final = set(self._final_losses())
         return [
             each for each in self._origins_of(outputs) if each.is_altered and each.losses & final
@@ -214,8 +203,8 @@ class ForwardPass(TorchFunctionMode):
         final = [index for index in range(len(self._losses)) if index not in self._intermediates]
         if len(final) > 1:
             # A loss written into a view reaches the next mark unseen, but autograd knows the way.
-            nodes = _upstream_nodes([self._losses[index] for index in final])
-            final = [i for i in final if not _feeds_another(self._losses[i], nodes)]
+            behind = _nodes_behind([self._losses[index] for index in final])
+            final = [index for index in final if self._losses[index].grad_fn not in behind]
         return final
 
     def loss(self) -> torch.Tensor:
@@ -238,18 +227,13 @@ class ForwardPass(TorchFunctionMode):
         self._losses, self._origins = [], {}
 
 
-def _upstream_nodes(losses: Sequence[torch.Tensor]) -> dict[Any, int]:
-    """Counts, for each autograd node behind the losses, the losses that it lies behind."""
-    counts: dict[Any, int] = {}
-    for loss in losses:
-        seen, due = set(), [loss.grad_fn]
-        while due:
-            if (node := due.pop()) is not None and node not in seen:
-                seen.add(node)
-                counts[node] = counts.get(node, 0) + 1
-                due.extend(earlier for earlier, _ in node.next_functions)
-    return counts
-
-
-def _feeds_another(loss: torch.Tensor, nodes: dict[Any, int]) -> bool:
-    return loss.grad_fn is not None and nodes[loss.grad_fn] > 1
+def _nodes_behind(losses: Sequence[torch.Tensor]) -> set[Any]:
+    """Returns the autograd nodes that lead to any of the losses' own."""
+    behind = set()
+    due = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
+    while due:
+        for node, _ in due.pop().next_functions:
+            if node is not None and node not in behind:
+                behind.add(node)
+                due.append(node)
+    return behind
