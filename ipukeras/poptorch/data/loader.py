@@ -1,7 +1,5 @@
 """`DataLoader` makes batches of the size that one call of an executor takes."""
 
-import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -44,23 +42,15 @@ class _ProcessRows(data.Sampler[int]):
         return len(self._own)
 
 
-class _JoinedBatches:
-    """Yields a batch sampler's micro-batches, joined `count` at a time."""
+class _JoinedBatches(data.BatchSampler):
+    """Yields a batch sampler's micro-batches, joined `batch_size` at a time."""
 
-    def __init__(self, micro_batches: Iterable[Iterable[int]], count: int, drop_last: bool) -> None:
-        self._micro_batches = micro_batches
-        self._count = count
-        self._drop_last = drop_last
+    sampler: Any
 
-    def __iter__(self) -> Iterator[list[list[int]]]:
+    def __iter__(self) -> Iterator[list[Any]]:
         # Copied as they come: some samplers yield the same list again and again.
-        remaining = map(list, self._micro_batches)
-        while group := list(itertools.islice(remaining, self._count)):
-            if len(group) == self._count or not self._drop_last:
-                yield group
-
-    def __len__(self) -> int:
-        return _batch_count(self._micro_batches, self._count, self._drop_last)
+        copies: Any = map(list, self.sampler)
+        return iter(data.BatchSampler(copies, self.batch_size, self.drop_last))
 
 
 class _MicroBatches:
@@ -79,8 +69,13 @@ class _MicroBatches:
         return self._collate(fetch(rows) if fetch else [self._dataset[row] for row in rows])
 
 
-def _batch_count(items: Any, size: int, drop_last: bool) -> int:
-    return len(items) // size if drop_last else math.ceil(len(items) / size)
+def _worker_size(given: int | None, combined: int) -> int:
+    size = combined if given is None else require_int("rebatched_worker_size", given)
+    require(
+        size <= combined,
+        f"The rebatched_worker_size ({size}) must be <= to the combined batch size ({combined}).",
+    )
+    return size
 
 
 class DataLoader(data.DataLoader):
@@ -104,7 +99,7 @@ class DataLoader(data.DataLoader):
         mode: DataLoaderMode = DataLoaderMode.Sync,
         async_options: Mapping[str, Any] | None = None,
         rebatched_worker_size: int | None = None,
-        batch_sampler: Iterable[Iterable[int]] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
         **kwargs: Any,
     ) -> None:
         self._joining: data.DataLoader | None = None
@@ -124,7 +119,7 @@ class DataLoader(data.DataLoader):
                 not is_partitioned, "With a batch_sampler, set auto_distributed_partitioning=False."
             )
             self._combined = None
-            kwargs["batch_sampler"] = _JoinedBatches(batch_sampler, pieces, drop_last)
+            kwargs["batch_sampler"] = _JoinedBatches(batch_sampler, pieces, bool(drop_last))
         else:
             if is_partitioned:
                 require(
@@ -139,15 +134,21 @@ class DataLoader(data.DataLoader):
         kwargs["persistent_workers"] = num_workers > 0 and persistent_workers in (None, True)
         super().__init__(dataset, **kwargs)
         options._freeze()
-        self._read: Any = dataset
+        source: Any = dataset
         if batch_sampler is not None:
-            self._read = _MicroBatches(dataset, kwargs.get("collate_fn"))
+            source = _MicroBatches(dataset, kwargs.get("collate_fn"))
             kwargs["collate_fn"] = concatenated
-            self._joining = data.DataLoader(self._read, **kwargs)
+            self._joining = data.DataLoader(source, **kwargs)
         if self._combined is not None:
             self._warn_of_remainder(self._combined, drop_last)
+        async_options = dict(async_options or {})
+        if mode == DataLoaderMode.AsyncRebatched and self._combined is not None:
+            async_options |= {"rebatched_size": self._combined, "drop_last": kwargs["drop_last"]}
+            size = _worker_size(rebatched_worker_size, self._combined)
+            kwargs |= {"batch_size": size, "drop_last": False}
         if mode != DataLoaderMode.Sync:
-            self._start(mode, kwargs, dict(async_options or {}), rebatched_worker_size)
+            loader = data.DataLoader(source, **kwargs)
+            self._accessor = AsynchronousDataAccessor(loader, **async_options)
 
     def _process_rows(self, dataset: Any, shuffle: bool, drop_last: bool) -> _ProcessRows:
         require(
@@ -184,25 +185,6 @@ class DataLoader(data.DataLoader):
                 size,
                 count % size,
             )
-
-    def _start(
-        self,
-        mode: DataLoaderMode,
-        kwargs: dict[str, Any],
-        async_options: dict[str, Any],
-        worker_size: int | None,
-    ) -> None:
-        if mode == DataLoaderMode.AsyncRebatched and self._combined is not None:
-            size = self._combined if worker_size is None else worker_size
-            require(
-                require_int("rebatched_worker_size", size) <= self._combined,
-                f"The rebatched_worker_size ({size}) must be <= to the combined batch size "
-                f"({self._combined}).",
-            )
-            async_options |= {"rebatched_size": self._combined, "drop_last": kwargs["drop_last"]}
-            kwargs = kwargs | {"batch_size": size, "drop_last": False}
-        loader = data.DataLoader(self._read, **kwargs)
-        self._accessor = AsynchronousDataAccessor(loader, **async_options)
 
     @property
     def combinedBatchSize(self) -> int | None:
