@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ipukeras.compiler_core import Opaque
 from ipukeras.poptorch import optim
 from ipukeras.poptorch._errors import Error, require, require_type
 from ipukeras.poptorch._logging import logger
@@ -21,7 +20,7 @@ from ipukeras.poptorch.executor import device_optimizer
 from ipukeras.poptorch.executor.anchors import tensor_names
 from ipukeras.poptorch.executor.arguments import Signature
 from ipukeras.poptorch.executor.batching import Layout
-from ipukeras.poptorch.executor.replica_groups import ReplicaGroups
+from ipukeras.poptorch.executor.replica_groups import LentMethod, ReplicaGroups
 from ipukeras.poptorch.executor.session import Session
 from ipukeras.poptorch.options import Options
 from ipukeras.poptorch.saving import archive
@@ -73,19 +72,6 @@ def _resolved(given: Options | None, is_training: bool) -> Options:
     return options
 
 
-class _Destroyer(Opaque):
-    """Serves as `module.destroy`, while the module is wrapped for training."""
-
-    def __init__(self, executor: "PoplarExecutor") -> None:
-        self._executor = executor
-
-    def __call__(self) -> None:
-        self._executor.destroy()
-
-    def __reduce__(self) -> tuple[type, tuple]:
-        return tuple, ()  # a copy of the module is not wrapped
-
-
 class PoplarExecutor:
     """`trainingModel` and `inferenceModel` make one. Attributes that it lacks are the module's."""
 
@@ -133,7 +119,7 @@ class PoplarExecutor:
             _being_trained[id(self._user_model)] = self._user_model
             self._is_wrapped = True
             if not getattr(self._user_model, "destroy", None):
-                vars(self._user_model)["destroy"] = _Destroyer(self)
+                vars(self._user_model)["destroy"] = LentMethod(self.destroy)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_user_model" not in vars(self):
@@ -258,7 +244,7 @@ class PoplarExecutor:
         self._groups.take_back()
         if self._is_wrapped:
             del _being_trained[id(self._user_model)]
-            if isinstance(vars(self._user_model).get("destroy"), _Destroyer):
+            if isinstance(vars(self._user_model).get("destroy"), LentMethod):
                 del vars(self._user_model)["destroy"]
         self._session, self._is_attached, self._is_wrapped = None, False, False
 

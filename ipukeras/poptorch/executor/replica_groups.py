@@ -1,14 +1,30 @@
 """`replicaGrouping` gives each group of replicas its own row of a parameter."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
+from ipukeras.compiler_core import Opaque
 from ipukeras.poptorch._errors import require_int, require_type
 from ipukeras.poptorch.enums import CommGroupType, VariableRetrievalMode
 from ipukeras.poptorch.executor.batching import group_of
 
 _METHODS = ("replicaGrouping", "perReplica")
+
+
+class LentMethod(Opaque):
+    """An executor puts this on the user's module or parameter, whose copies must not have it."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return tuple, ()
 
 
 class ReplicaGroups:
@@ -18,7 +34,7 @@ class ReplicaGroups:
         self.groups: dict[str, list[int]] = {}  # by parameter, each replica's group
         self.host_rows: dict[str, list[int]] = {}  # those that the host keeps once a replica
         self._replicas = replicas
-        self._lent: list[tuple[nn.Parameter, _Method]] = []
+        self._lent: list[tuple[nn.Parameter, LentMethod]] = []
         self._module = module
         if replicas > 1:  # else it waits until a parameter is reached through the executor
             self.lend()
@@ -27,7 +43,7 @@ class ReplicaGroups:
         if self._lent:
             return
         for name, parameter in self._module.named_parameters():
-            method = _Method(self._group, name, parameter)
+            method = LentMethod(functools.partial(self._group, name, parameter))
             self._lent.append((parameter, method))
             vars(parameter).update(dict.fromkeys(_METHODS, method))
 
@@ -66,8 +82,3 @@ class ReplicaGroups:
                 if vars(parameter).get(name) is method:
                     del vars(parameter)[name]
         self._lent = []
-
-
-class _Method(functools.partial):
-    def __reduce__(self) -> tuple[type, tuple]:
-        return tuple, ()  # a saved parameter must not drag the executor along
