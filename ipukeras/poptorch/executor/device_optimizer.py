@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ipukeras.compiler_core import Rule, rules, torch_private
+from ipukeras.compiler_core import Group, Rule, rules, torch_private
 from ipukeras.poptorch import optim
 from ipukeras.poptorch._errors import Error
 from ipukeras.poptorch._logging import logger
@@ -96,6 +96,19 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, torch.Tensor) else value
 
 
+def _is_copy(present: list[Group], given: list[Group], found: list[Group]) -> bool:
+    """Says whether `given` are the present groups with other tensors, as in a deep copy."""
+    ours, theirs = (
+        [[weight.shape for weight in group["params"]] for group in groups]
+        for groups in (present, given)
+    )
+    return ours == theirs and not any(group["params"] for group in found)
+
+
+def _velocity_scales(groups: list[Group]) -> dict[torch.Tensor, float]:
+    return {w: group.get("velocity_scaling", 1.0) for group in groups for w in group["params"]}
+
+
 class AttributeCheck:
     """Warns, once each, of what the user has put on an optimizer and the device will not use."""
 
@@ -150,24 +163,23 @@ class DeviceOptimizer:
         self.inner = torch.optim.Optimizer([{"params": []}], {})
         self.settings: Hyperparameters | None = None
         self._weights, self._scale = weights, scale
-        self._names = {id(tensor): name for name, tensor in weights.tensors.items()}
+        self._names = {tensor: name for name, tensor in weights.tensors.items()}
         self._user: torch.optim.Optimizer | None = None
         self._structure: Any = None
 
     def adopt(self, optimizer: torch.optim.Optimizer, settings: Hyperparameters) -> bool:
         """Takes the settings, and any loaded state. Returns whether more than numbers changed."""
-        is_first = self.settings is None
+        previous, self.settings = self.settings, settings
         groups = [
             group | {"params": self._device_weights(group["params"])} for group in settings.groups
         ]
-        is_copy = not is_first and self._is_copy(settings.groups, groups)
+        is_copy = previous is not None and _is_copy(previous.groups, settings.groups, groups)
         if is_copy:
             for group, current in zip(groups, self.inner.param_groups, strict=True):
                 group["params"] = current["params"]
-        if self.settings is None or self.settings.rule is not settings.rule:
+        if previous and previous.rule is not settings.rule:
             self.inner.state.clear()
         self._rescale_velocities(groups)
-        self.settings = settings
         self.inner.param_groups[:] = groups
         self._scale.loss_scaling = float(settings.extras["loss_scaling"])
         structure = (
@@ -177,9 +189,9 @@ class DeviceOptimizer:
         )
         has_changed, self._structure = structure != self._structure, structure
         if has_changed:
-            self._prepare_state()
-        if is_first:
-            self._take_host_state(optimizer)
+            self._prepare_state(settings.rule)
+        if not previous:
+            self._take_host_state(optimizer, settings.rule)
         if has_changed and not is_copy:
             self._warn_of_unused(settings)
         if optimizer is not self._user:
@@ -189,7 +201,7 @@ class DeviceOptimizer:
         if isinstance(optimizer, optim.Optimizer):
             # At compilation, state left by an earlier executor carries on too, if it fits.
             state = optimizer._ipu_state["ipu_state"]
-            if optimizer._has_loaded_state or (is_first and state and not self._misfits(state)):
+            if optimizer._has_loaded_state or (not previous and state and not self._misfits(state)):
                 self.write(state)
             optimizer._has_loaded_state = False
             optimizer._read_device = None if self._is_offline else self.state_dict
@@ -199,15 +211,6 @@ class DeviceOptimizer:
         names = [self._weights.names.get(host) for host in hosts]
         return [self._weights.tensors[name] for name in dict.fromkeys(names) if name is not None]
 
-    def _is_copy(self, given: list[dict[str, Any]], found: list[dict[str, Any]]) -> bool:
-        """Says whether these are the present groups with other tensors, as in a deep copy."""
-        assert self.settings is not None
-        ours, theirs = (
-            [[weight.shape for weight in group["params"]] for group in groups]
-            for groups in (self.settings.groups, given)
-        )
-        return ours == theirs and not any(group["params"] for group in found)
-
     def _warn_of_unused(self, settings: Hyperparameters) -> None:
         hosts = [host for group in settings.groups for host in group["params"]]
         if count := sum(host not in self._weights.names for host in hosts):
@@ -215,43 +218,32 @@ class DeviceOptimizer:
                 "%d of the optimizer's tensors are not in the model: not trained.", count
             )
 
-    def _take_host_state(self, optimizer: torch.optim.Optimizer) -> None:
+    def _take_host_state(self, optimizer: torch.optim.Optimizer, rule: Rule) -> None:
         """Copies the state of steps on the host, so that training goes on from them."""
-        assert self.settings is not None
-        rule = self.settings.rule
         names = _DEVICE_NAMES
         if isinstance(rule, rules.SGDRule):
             names = {"momentum_buffer": rule.velocity}
-        scales = {id(weight): group.get("velocity_scaling", 1) for weight, group in self._trained()}
+        scales = _velocity_scales(self.inner.param_groups)
         for host, host_state in optimizer.state.items():
             for weight in self._device_weights([host]):
                 state = self.inner.state.get(weight, {})
                 for name, value in host_state.items():
                     if value is not None and (key := names.get(name, name)) in state:
-                        state[key].copy_(torch.as_tensor(value) * scales[id(weight)])
+                        state[key].copy_(torch.as_tensor(value) * scales[weight])
 
     def _rescale_velocities(self, groups: list[dict[str, Any]]) -> None:
         """A stored velocity includes its scale, so a new scale must not change what it means."""
-        before = {
-            id(weight): group["velocity_scaling"]
-            for group in self.inner.param_groups
-            if "velocity_scaling" in group
-            for weight in group["params"]
-        }
-        for group in groups:
-            scale = group.get("velocity_scaling", 1.0)
-            for weight in group["params"]:
-                if (ratio := scale / before.get(id(weight), scale)) != 1:
-                    for velocity in self.inner.state.get(weight, {}).values():
-                        velocity *= ratio
+        before = _velocity_scales(self.inner.param_groups)
+        for weight, scale in _velocity_scales(groups).items():
+            if (ratio := scale / before.get(weight, scale)) != 1:
+                for velocity in self.inner.state.get(weight, {}).values():
+                    velocity *= ratio
 
     def _trained(self) -> list[tuple[torch.Tensor, dict[str, Any]]]:
         groups = self.inner.param_groups
         return [(w, group) for group in groups for w in group["params"] if w.requires_grad]
 
-    def _prepare_state(self) -> None:
-        assert self.settings is not None
-        rule = self.settings.rule
+    def _prepare_state(self, rule: Rule) -> None:
         for weight, group in self._trained():
             old = self.inner.state.pop(weight, {})
             state = rule.initial_state(weight.detach(), group)
@@ -266,7 +258,7 @@ class DeviceOptimizer:
         """Returns the state by PopART's names. A grouped weight has a step count for each row."""
         tensors = {}
         for weight, state in self.inner.state.items():
-            name = self._names[id(weight)]
+            name = self._names[weight]
             for key, value in state.items():
                 if key == "step" and name in self._grouped:
                     value = value.expand(len(weight))
@@ -281,7 +273,7 @@ class DeviceOptimizer:
         if self._scale.is_dynamic:
             state[_FACTOR] = torch.tensor(self._scale.factor)
         numbers = {"lossScaling_FLOAT": self._scale.loss_scaling} | {
-            f"learningRate___specific___{self._names[id(weight)]}": group["lr"]
+            f"learningRate___specific___{self._names[weight]}": group["lr"]
             for weight, group in self._trained()
         }
         return {
