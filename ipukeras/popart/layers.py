@@ -5,6 +5,7 @@ See `operators.py` for how a function's signature maps to an ONNX node.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,18 +35,29 @@ def padded(x: Tensor, before: Ints, after: Ints, value: float = 0.0) -> Tensor:
     return F.pad(x, sides, value=value) if any(sides) else x
 
 
-class _Window:
-    """Describes a sliding window, with ONNX's defaults and automatic padding worked out."""
+class Window:
+    """Describes a sliding window, with ONNX's defaults and automatic padding worked out.
+
+    An operator's `**sliding` stands for these keywords.
+    """
 
     def __init__(
-        self, x: Tensor, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
+        self,
+        x: Tensor,
+        *,
+        kernel_shape: Ints,
+        auto_pad: str = "NOTSET",
+        ceil_mode: int = 0,
+        dilations: Ints = (),
+        pads: Ints = (),
+        strides: Ints = (),
     ) -> None:
         self.rank = rank = x.ndim - 2
         if rank not in (1, 2, 3):
             raise ValueError(f"it takes 1 to 3 spatial axes, not {rank}")
-        self.sizes, self.kernel = x.shape[2:], list(kernel)
+        self.sizes, self.kernel, self._ceil_mode = x.shape[2:], list(kernel_shape), ceil_mode
         self.strides, self.dilations = list(strides or [1] * rank), list(dilations or [1] * rank)
-        self.spans = [(k - 1) * d + 1 for k, d in zip(kernel, self.dilations, strict=True)]
+        self.spans = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
         pads = list(pads or [0] * 2 * rank)
         self.before, self.after = pads[:rank], pads[rank:]
         if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
@@ -58,13 +70,13 @@ class _Window:
         elif auto_pad not in ("NOTSET", "VALID"):
             raise ValueError(f"auto_pad={auto_pad!r} is not one of ONNX's")
 
-    def overhang(self, ceil_mode: int) -> list[int]:
+    def overhang(self) -> list[int]:
         """Returns how far past the padding the last window reaches, if it starts before that."""
         result = []
         for axis, (size, stride) in enumerate(zip(self.sizes, self.strides, strict=True)):
             room = self.before[axis] + size + self.after[axis] - self.spans[axis]
             last_start = math.ceil(room / stride) * stride
-            counts = ceil_mode and last_start < self.before[axis] + size
+            counts = self._ceil_mode and last_start < self.before[axis] + size
             result.append(last_start - room if counts else 0)
         return result
 
@@ -74,16 +86,13 @@ def conv(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **sliding: Any,
 ) -> Tensor:
     if kernel_shape and list(kernel_shape) != list(weight.shape[2:]):
         raise ValueError(f"kernel_shape={kernel_shape} is not the weight's")
-    window = _Window(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    window = Window(x, kernel_shape=weight.shape[2:], **sliding)
     padding = window.before
     if window.before != window.after:
         x, padding = padded(x, window.before, window.after), [0] * window.rank
@@ -97,15 +106,13 @@ def conv_transpose(
     bias: Tensor | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),  # The weight tells.
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **sliding: Any,
 ) -> Tensor:
-    window = _Window(x, weight.shape[2:], strides, dilations, pads, "NOTSET")
+    window = Window(x, kernel_shape=weight.shape[2:], **sliding)
     convolve = getattr(F, f"conv_transpose{window.rank}d")
     y = convolve(x, weight, None, window.strides, 0, 0, group, window.dilations)
     extra, before, after = list(output_padding or [0] * window.rank), window.before, window.after
@@ -120,22 +127,11 @@ def conv_transpose(
     return y if bias is None else y + bias.view(-1, *[1] * window.rank)
 
 
-def max_pool(
-    x: Tensor,
-    *,
-    outputs: int,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    storage_order: int = 0,
-    strides: Ints = (),
-) -> Tensor | tuple[Tensor, Tensor]:
-    window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    after = [a + b for a, b in zip(window.after, window.overhang(ceil_mode), strict=True)]
+def max_pool(x: Tensor, *, outputs: int, storage_order: int = 0, **sliding: Any) -> Any:
+    window = Window(x, **sliding)
+    after = [a + b for a, b in zip(window.after, window.overhang(), strict=True)]
     padding, wide = window.before, x
-    is_wide = any(2 * p > k for p, k in zip(padding, kernel_shape, strict=True))
+    is_wide = any(2 * p > k for p, k in zip(padding, window.kernel, strict=True))
     if padding != after or is_wide or outputs > 1:
         wide, padding = padded(x, window.before, after, -math.inf), [0] * window.rank
     pool = getattr(F, f"max_pool{window.rank}d")
@@ -148,26 +144,17 @@ def max_pool(
     return found[0], places.gather(2, found[1].flatten(2)).view_as(found[1])
 
 
-def max_unpool(
-    x: Tensor,
-    places: Tensor,
-    *,
-    kernel_shape: Ints,
-    output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    window = _Window(x, kernel_shape, strides, (), pads, "NOTSET")
+def max_unpool(x: Tensor, places: Tensor, *, output_shape: Ints = (), **sliding: Any) -> Tensor:
+    window = Window(x, **sliding)
     full = (np.subtract(window.sizes, 1) * window.strides + window.kernel).tolist()
     shape = [*x.shape[:2], *(np.subtract(full, window.before) - window.after).tolist()]
     y = x.new_zeros(math.prod(shape)).scatter(0, places.flatten(), x.flatten()).view(shape)
     return padded(y, [0] * x.ndim, np.subtract(output_shape or shape, shape).tolist())
 
 
-def _window_means(x: Tensor, window: _Window, ceil_mode: int, fill: float) -> Tensor:
-    x = padded(
-        padded(x, window.before, window.after, fill), [0] * window.rank, window.overhang(ceil_mode)
-    )
+def _window_means(x: Tensor, window: Window, fill: float) -> Tensor:
+    x = padded(x, window.before, window.after, fill)
+    x = padded(x, [0] * window.rank, window.overhang())
     if set(window.dilations) == {1}:
         return getattr(F, f"avg_pool{window.rank}d")(x, window.kernel, window.strides)
     weight = x.new_full((x.shape[1], 1, *window.kernel), 1 / math.prod(window.kernel))
@@ -175,37 +162,17 @@ def _window_means(x: Tensor, window: _Window, ceil_mode: int, fill: float) -> Te
     return convolve(x, weight, None, window.strides, 0, window.dilations, x.shape[1])
 
 
-def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    means = _window_means(x, window, ceil_mode, 0)
-    if not any([*window.before, *window.after, *window.overhang(ceil_mode)]):
+def average_pool(x: Tensor, *, count_include_pad: int = 0, **sliding: Any) -> Tensor:
+    window = Window(x, **sliding)
+    means = _window_means(x, window, 0)
+    if not any([*window.before, *window.after, *window.overhang()]):
         return means
-    return means / _window_means(torch.ones_like(x[:1, :1]), window, ceil_mode, count_include_pad)
+    return means / _window_means(torch.ones_like(x[:1, :1]), window, count_include_pad)
 
 
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return (_window_means(x.abs() ** p, window, ceil_mode, 0) * math.prod(kernel_shape)) ** (1 / p)
+def lp_pool(x: Tensor, *, p: int = 2, **sliding: Any) -> Tensor:
+    window = Window(x, **sliding)
+    return (_window_means(x.abs() ** p, window, 0) * math.prod(window.kernel)) ** (1 / p)
 
 
 def local_response_norm(

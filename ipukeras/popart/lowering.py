@@ -18,7 +18,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from torch import Tensor
 
 from ipukeras.export import FROZEN, PRODUCER
-from ipukeras.popart import control_flow, files, recurrent
+from ipukeras.popart import control_flow, files, layers, recurrent
 from ipukeras.popart.dataflow import (
     STATE_PREFIXES,
     TORCH_TYPES,
@@ -373,8 +373,9 @@ def _keyword(attribute: str) -> str:
 
 @functools.cache
 def _keywords(function: Callable[..., Any]) -> frozenset[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return frozenset(item.name for item in parameters if item.kind is item.KEYWORD_ONLY)
+    parameters = inspect.signature(function).parameters
+    own = frozenset(name for name, item in parameters.items() if item.kind is item.KEYWORD_ONLY)
+    return own | _keywords(layers.Window) if "sliding" in parameters else own
 
 
 def _refuse_unsupported(model: ModelProto, label: str) -> None:
