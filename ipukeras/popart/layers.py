@@ -254,26 +254,18 @@ def dropout(
     return x, torch.ones_like(x, dtype=torch.bool if opset >= 10 else x.dtype)
 
 
-def log_softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
-    return _normalise(torch.log_softmax, x, opset, axis)
+def first_greatest(x: Tensor, axis: int) -> Tensor:
+    return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
 
 
-def softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
-    return _normalise(torch.softmax, x, opset, axis)
+def normalising(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    def normalise(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
+        if opset >= 13:
+            return function(x, -1 if axis is None else axis)
+        # Older opsets normalise over `axis` and all later axes together.
+        return function(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)
 
-
-def hardmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
-    def first_greatest(x: Tensor, axis: int) -> Tensor:
-        return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
-
-    return _normalise(first_greatest, x, opset, axis)
-
-
-def _normalise(function: Callable[..., Tensor], x: Tensor, opset: int, axis: int | None) -> Tensor:
-    if opset >= 13:
-        return function(x, -1 if axis is None else axis)
-    # Older opsets normalise over `axis` and all later axes together.
-    return function(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)
+    return normalise
 
 
 def likelihood_loss(

@@ -373,7 +373,8 @@ def _keyword(attribute: str) -> str:
 
 @functools.cache
 def _keywords(function: Callable[..., Any]) -> frozenset[str]:
-    parameters = inspect.signature(function).parameters
+    # torch's own functions have no signature, and get no attributes.
+    parameters = {} if inspect.isbuiltin(function) else inspect.signature(function).parameters
     own = frozenset(name for name, item in parameters.items() if item.kind is item.KEYWORD_ONLY)
     return own | _keywords(layers.Window) if "sliding" in parameters else own
 
