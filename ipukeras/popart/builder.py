@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
+from onnx import NodeProto, TensorProto, TypeProto, helper
 
 from ipukeras.popart import files
 from ipukeras.popart.dataflow import TensorInfo
@@ -18,7 +18,6 @@ from ipukeras.popart.opsets import GraphcoreOpset, OnnxOpset
 from ipukeras.popart.options import VariableSettings
 
 DEFAULT_OPSET = 10
-ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 
 
 class Builder:
@@ -119,24 +118,16 @@ class Builder:
         """Places nodes in a pipeline stage, with the same arguments as `virtualGraph`."""
         return self._place(PIPELINE_STAGE, *arguments)
 
-    @contextlib.contextmanager
-    def nameScope(self, name: str) -> Iterator[None]:
-        self._scopes.append(name)
-        try:
-            yield
-        finally:
-            self._scopes.pop()
+    def nameScope(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self._within([name], {})
 
     def getModelProto(self) -> bytes:
         return self._model.SerializeToString()
 
     def saveModelProto(self, filename: str | os.PathLike[str]) -> None:
-        structure = ModelProto()
-        structure.CopyFrom(self._model)
-        structure.graph.ClearField("initializer")
         tensors = self._model.graph.initializer
         arrays = {tensor.name: files.to_array(tensor, "The model") for tensor in tensors}
-        files.write_model(filename, structure, arrays)
+        files.write_model(filename, self._model, arrays)
 
     def _add_node(
         self,
@@ -196,7 +187,7 @@ class Builder:
             return onnx.shape_inference.infer_node_outputs(
                 schema, node, types, constants, opset_imports=list(self._model.opset_import)
             )
-        except ONNX_ERRORS as error:
+        except files.ONNX_ERRORS as error:
             inputs = ", ".join(f"{name!r} {self.getTensorShape(name)}" for name in types)
             raise popart_exception(f"{node.op_type} cannot take {inputs}: {error}") from error
 
@@ -237,7 +228,7 @@ class Builder:
         if not isinstance(number, int | np.integer) or number < 0 or len(targets) > 1:
             raise popart_exception(f"{arguments} must be a tensor id and a number, 0 or more.")
         if not targets:
-            return self._placing(attribute, int(number))
+            return self._within([], {attribute: int(number)})
         for name in [targets[0]] if isinstance(targets[0], str) else targets[0]:
             self._type(name)
             if name not in self._producers:
@@ -248,12 +239,13 @@ class Builder:
         return None
 
     @contextlib.contextmanager
-    def _placing(self, attribute: str, number: int) -> Iterator[None]:
-        outer, self._placement = self._placement, self._placement | {attribute: number}
+    def _within(self, scopes: list[str], placement: dict[str, int]) -> Iterator[None]:
+        outer = self._scopes, self._placement
+        self._scopes, self._placement = self._scopes + scopes, self._placement | placement
         try:
             yield
         finally:
-            self._placement = outer
+            self._scopes, self._placement = outer
 
 
 def _graphcore_types(node: NodeProto, types: dict[str, TypeProto]) -> dict[str, TypeProto]:

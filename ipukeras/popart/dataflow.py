@@ -49,6 +49,10 @@ class TensorInfo:
             raise popart_exception(f"shape={shape!r} must be a list of sizes, none negative.")
         self._shape = [int(size) for size in shape]
 
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "TensorInfo":
+        return cls(TYPE_NAMES[tensor.dtype], tensor.shape)
+
     def shape(self) -> list[int]:
         return list(self._shape)
 

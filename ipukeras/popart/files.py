@@ -18,6 +18,7 @@ ModelSource = bytes | str | os.PathLike[str] | ModelProto
 
 # Protobuf's limit on one message. Larger models keep their weights in a second file.
 MAX_FILE_BYTES = 2**31 - 1
+ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 
 
 def label(source: ModelSource) -> str:
@@ -140,11 +141,12 @@ def to_proto(name: str, array: np.ndarray) -> TensorProto:
 def write_model(
     path: str | os.PathLike[str], structure: ModelProto, initializers: Mapping[str, np.ndarray]
 ) -> None:
-    """Writes a model that has no initializers of its own with these ones, in their order."""
+    """Writes a model with these initializers, in their order, in place of any of its own."""
     path = disk.as_path("fn", path)
     model = ModelProto()
     model.CopyFrom(structure)
-    size = structure.ByteSize() + sum(
+    model.graph.ClearField("initializer")
+    size = model.ByteSize() + sum(
         array.nbytes + len(name) + 128 for name, array in initializers.items()
     )
     external = size > MAX_FILE_BYTES

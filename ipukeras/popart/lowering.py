@@ -35,6 +35,7 @@ MAX_CONSTANT_BYTES = 2 * 2**30
 # Operators, and the position of the input of which they read only the shape or the type.
 READS_NO_VALUES = {"Shape": 0, "Size": 0, "CastLike": 1}
 FIRST_OUTPUT_ONLY = {"LayerNormalization"}
+_FAILURES = (ArithmeticError, AssertionError, IndexError, RuntimeError, TypeError, ValueError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,19 +52,15 @@ class Step:
     def __call__(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         try:
             results = self.function(*(values[name] if name else None for name in self.inputs))
-        except (ArithmeticError, AssertionError, IndexError, TypeError, ValueError) as error:
-            raise self._failure(values, error) from error
-        except RuntimeError as error:
+        except _FAILURES as error:
             # Subclasses are signals, such as running out of memory or of what can be traced.
-            if type(error) is not RuntimeError:
+            if isinstance(error, RuntimeError) and type(error) is not RuntimeError:
                 raise
-            raise self._failure(values, error) from error
+            shapes = [f"{name!r} {list(values[name].shape)}" for name in self.inputs if name]
+            inputs = ", ".join(shapes) or "its settings"
+            raise popart_exception(f"{self.description} fails on {inputs}: {error}") from error
         results = [results] if isinstance(results, Tensor) else results
         return {name: value for name, value in zip(self.outputs, results, strict=False) if name}
-
-    def _failure(self, values: dict[str, Tensor], error: Exception) -> popart_exception:
-        inputs = ", ".join(f"{name!r} {list(values[name].shape)}" for name in self.inputs if name)
-        return popart_exception(f"{self.description} fails on {inputs or 'its settings'}: {error}")
 
 
 class Program:
@@ -77,7 +74,8 @@ class Program:
         for node in files.all_nodes(model.graph):
             if node.domain == "ai.onnx":
                 node.ClearField("domain")
-        self.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
+        versions = {entry.domain: entry.version for entry in model.opset_import}
+        self.opset: Any = versions.get("", versions.get("ai.onnx"))
         _refuse_unsupported(model, self.label)
         self.initializers = {
             tensor.name: self._tensor(tensor) for tensor in model.graph.initializer
@@ -108,7 +106,7 @@ class Program:
             raise popart_exception(
                 f"{self.label} has no tensor {name!r}. {did_you_mean(name, self.examples)}"
             )
-        return TensorInfo(TYPE_NAMES[self.examples[name].dtype], self.examples[name].shape)
+        return TensorInfo.of(self.examples[name])
 
     def steps_for(self, names: Iterable[str]) -> list[Step]:
         """Returns the steps that these tensors need, in order."""
@@ -154,15 +152,11 @@ class Program:
         listed = {value.name for value in graph.input}
         for name, tensor in self.initializers.items():
             if name not in listed:
-                onnx_type = TensorInfo(TYPE_NAMES[tensor.dtype], ()).onnx_type
+                onnx_type = TensorInfo.of(tensor).onnx_type
                 graph.input.append(helper.make_tensor_value_info(name, onnx_type, tensor.shape))
         try:
             onnx.checker.check_model(skeleton, full_check=True)
-        except (
-            onnx.checker.ValidationError,
-            onnx.shape_inference.InferenceError,
-            ValueError,
-        ) as error:
+        except (*files.ONNX_ERRORS, ValueError) as error:
             raise popart_exception(f"{self.label} is not valid ONNX: {error}") from error
 
     def _take_optimizer_state(self) -> dict[str, Tensor]:
@@ -252,7 +246,7 @@ class Program:
         """Returns the node's inputs that its function takes as Python values, by keyword."""
         if node.domain == GRAPHCORE or node.op_type == "Clip":
             return {}
-        schema = onnx.defs.get_schema(node.op_type, self.opsets[""])
+        schema = onnx.defs.get_schema(node.op_type, self.opset)
         keywords = _keywords(OPERATORS[""][node.op_type])
         pairs = zip(schema.inputs, node.input, strict=False)
         return {formal.name: name for formal, name in pairs if formal.name in keywords}
@@ -337,7 +331,7 @@ class Program:
             if name:
                 options[keyword] = constants[name].tolist()
         context = {
-            "opset": self.opsets.get(""),
+            "opset": self.opset,
             "outputs": len(node.output),
             "training": self.training,
             "dtype": examples[node.input[0]].dtype if any(node.input[:1]) else None,
@@ -361,10 +355,6 @@ def _read_from_outside(graph: onnx.GraphProto) -> set[str]:
     made = {name for node in graph.node for name in node.output} | {""}
     made |= {value.name for value in (*graph.input, *graph.initializer)}
     return read.union(*map(_read_from_outside, inner)) - made
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
 
 
 def _keyword(attribute: str) -> str:

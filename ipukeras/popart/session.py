@@ -12,7 +12,6 @@ from ipukeras.compiler_core import LocalRunner, Plan
 from ipukeras.popart import files
 from ipukeras.popart.dataflow import (
     STATE_PREFIXES,
-    TYPE_NAMES,
     DataFlow,
     InputShapeInfo,
     PyStepIO,
@@ -212,7 +211,7 @@ class Session:
 def _stored_info(name: str, stored: Tensors) -> TensorInfo:
     if name not in stored:
         raise popart_exception(f"{name!r} is not a weight. {did_you_mean(name, stored)}")
-    return TensorInfo(TYPE_NAMES[stored[name].dtype], stored[name].shape)
+    return TensorInfo.of(stored[name])
 
 
 class InferenceSession(Session):

@@ -8,15 +8,7 @@ import torch
 
 from ipukeras.compiler_core import LocalRunner
 from ipukeras.popart import files
-from ipukeras.popart.dataflow import (
-    ACCL,
-    ACCUM,
-    GRADIENT,
-    TYPE_NAMES,
-    DataFlow,
-    InputShapeInfo,
-    TensorInfo,
-)
+from ipukeras.popart.dataflow import ACCL, ACCUM, GRADIENT, DataFlow, InputShapeInfo, TensorInfo
 from ipukeras.popart.errors import did_you_mean, popart_exception
 from ipukeras.popart.graph import GraphModule, GraphObjective
 from ipukeras.popart.optimizers import Optimizer
@@ -72,7 +64,7 @@ class TrainingSession(Session):
 
     def getInfo(self, id: str) -> TensorInfo:
         if id not in self._program.examples and (state := self._state().get(id)) is not None:
-            return TensorInfo(TYPE_NAMES[state.dtype], state.shape)
+            return TensorInfo.of(state)
         return super().getInfo(self._gradient_source(id) or id)
 
     def setRandomSeed(self, seedValue: int) -> None:
