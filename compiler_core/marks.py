@@ -7,11 +7,12 @@ Marks made inside `forward` exist only while it runs, and reach whoever is in `l
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
+
+from ipukeras.compiler_core.introspection.submodules import is_layer, outermost
 
 _ATTRIBUTE = "_ipukeras_stage_mark"
 
@@ -27,8 +28,8 @@ class StageMark:
 class Listener:
     """Receives the marks of a forward pass, in order. Override what you need."""
 
-    def enter_block(self, mark: StageMark, module_name: str | None) -> None:
-        """A block begins: at the submodule `module_name`, or inside a `forward` if None."""
+    def enter_block(self, mark: StageMark) -> None:
+        """A block begins: at a marked submodule, or inside a `forward`."""
 
     def leave_block(self) -> None:
         """A `with` block ends. Other blocks last until the next one begins."""
@@ -36,9 +37,8 @@ class Listener:
     def restart_numbering(self) -> None:
         """The next unnamed block is the first again."""
 
-    def checkpoint(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """These tensors are to be stored, not recomputed. Returns them, or stand-ins."""
-        return tensors
+    def checkpoint(self) -> None:
+        """A tensor is to be stored here, not recomputed."""
 
 
 class _Current(threading.local):
@@ -59,9 +59,9 @@ def set_stage_mark(module: nn.Module, mark: StageMark | None) -> None:
         module.__dict__[_ATTRIBUTE] = mark
 
 
-def enter_block(mark: StageMark, module_name: str | None = None) -> None:
+def enter_block(mark: StageMark) -> None:
     for listener in _current.listeners:
-        listener.enter_block(mark, module_name)
+        listener.enter_block(mark)
 
 
 def leave_block() -> None:
@@ -74,24 +74,21 @@ def restart_numbering() -> None:
         listener.restart_numbering()
 
 
-def checkpoint(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+def checkpoint() -> None:
     for listener in _current.listeners:
-        tensors = listener.checkpoint(tensors)
-    return tensors
+        listener.checkpoint()
 
 
 @contextlib.contextmanager
 def listen(module: nn.Module, listener: Listener) -> Iterator[None]:
     """Sends `listener` the marks that this thread's calls of `module` meet, of both kinds."""
-
-    def announce(mark: StageMark, name: str) -> Callable[..., None]:
-        return lambda *_: listener.enter_block(mark, name)
-
     with contextlib.ExitStack() as stack:
-        for name, submodule in module.named_modules():
+        for submodule in module.modules():
             if mark := stage_mark(submodule):
-                hook = announce(mark, name)
-                stack.enter_context(submodule.register_forward_pre_hook(hook, prepend=True))
+                hook = submodule.register_forward_pre_hook(
+                    lambda *_, mark=mark: listener.enter_block(mark), prepend=True
+                )
+                stack.enter_context(hook)
         stack.callback(setattr, _current, "listeners", _current.listeners)
         _current.listeners += (listener,)
         yield
@@ -123,7 +120,7 @@ def marked_stages(module: nn.Module) -> list[str]:
         mark = stage_mark(submodule)
         if mark and counter.begins_stage(mark) and has_layers:
             names.append(name)
-        has_layers = has_layers or next(submodule.children(), None) is None
+        has_layers = has_layers or is_layer(submodule)
     return names
 
 
@@ -152,16 +149,15 @@ class _Observer(Listener):
         self._stage_is_due = False
         self._has_layers = False
 
-    def enter_block(self, mark: StageMark, module_name: str | None) -> None:
+    def enter_block(self, mark: StageMark) -> None:
         if self._counter.begins_stage(mark) and self._has_layers:
             self._stage_is_due = True
             if self._stores_stage_inputs:
-                self.checkpoint(())
+                self.checkpoint()
 
-    def checkpoint(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def checkpoint(self) -> None:
         self.has_checkpoints = True
         self.holding_checkpoints.update(self._running)
-        return tensors
 
     def enter_module(self, name: str) -> None:
         if self._stage_is_due and name not in self.stages:
@@ -198,10 +194,7 @@ def observe_marks(
             stack.enter_context(leave)
         with listen(module, observer):
             forward()
-    recompute: list[str] = []
-    for name in observer.called if observer.has_checkpoints else ():
-        is_layer = next(submodules[name].children(), None) is None
-        is_covered = any(name.startswith(f"{outer}.") for outer in recompute)
-        if not (is_layer or is_covered or name in observer.holding_checkpoints):
-            recompute.append(name)
+    called = observer.called if observer.has_checkpoints else ()
+    blocks = [name for name in called if not is_layer(submodules[name])]
+    recompute = outermost(name for name in blocks if name not in observer.holding_checkpoints)
     return ObservedMarks(tuple(observer.stages), tuple(recompute))

@@ -13,7 +13,7 @@ class Placement(marks.Listener):
         self._next_id = 0
         self._first_seen: dict[str, tuple[int | None, int]] = {}
 
-    def enter_block(self, mark: marks.StageMark, module_name: str | None) -> None:
+    def enter_block(self, mark: marks.StageMark) -> None:
         block_id = mark.name
         if block_id is None:
             block_id = str(self._next_id)
