@@ -50,10 +50,8 @@ def _operator_name(node: fx.Node) -> str:
 
 
 def _layouts(nodes: Sequence[fx.Node]) -> dict[str, TensorLayout]:
-    for node in nodes:
-        value = node.meta.get("val")
-        if not isinstance(value, Tensor) or value.layout is not torch.strided:
-            raise unsplittable("a value that is not a dense tensor would have to pass between them")
+    if not all(map(_is_dense, nodes)):
+        raise unsplittable("a value that is not a dense tensor would have to pass between them")
     return {node.name: TensorLayout.of(node.meta["val"]) for node in nodes}
 
 
@@ -68,7 +66,6 @@ class _Splitter:
         self.held, self.key, self.constants = inputs[:held], inputs[key], inputs[key + 1 :]
         self.batch = inputs[held + 1 : held + 1 + batch_length]
         self.numbers = inputs[held + 1 + batch_length : key]
-        self.everywhere = set(inputs) - set(self.batch)
         self.place = Placement(self.graph, inputs[held], stages, trains)
         self.programs = [StageProgram() for _ in range(stages)]
         self.results: list[set[fx.Node]] = [set() for _ in range(stages)]
@@ -108,15 +105,12 @@ class _Splitter:
             found = self._result(value) if isinstance(value, fx.Node) else (self.programs[0], value)
             found[0].sums[term] = found[1]
         outputs, gradients = self.captured.tensors[2]
-        nodes = list(tensors)
-        gradient_count = sum(structure[0] is Tensor for structure in gradients[2])
-        output_count = len(nodes) - gradient_count
-        for position, node in enumerate(nodes[:output_count]):
+        output_count = len(tensors) - sum(structure[0] is Tensor for structure in gradients[2])
+        for position, node in enumerate(tensors[:output_count]):
             program, name = self._result(node)
             program.outputs[position] = name
-        for index, node in zip(
-            trained, trees.unflatten(iter(nodes[output_count:]), gradients), strict=True
-        ):
+        gradient_nodes = trees.unflatten(iter(tensors[output_count:]), gradients)
+        for index, node in zip(trained, gradient_nodes, strict=True):
             if node is not None:
                 self._take_gradient(index, node)
         return outputs
@@ -242,6 +236,5 @@ def split(
     """`captured` comes from `tracing.trace`. Its first `batch_length` arguments are the batch."""
     if captured.graph.graph.find_nodes(op="get_attr"):
         raise unsplittable("it calls a compiled function, or an operator that takes a function")
-    return _Splitter(captured, slots, batch_length, stages, trained is not None).split(
-        trained or ()
-    )
+    splitter = _Splitter(captured, slots, batch_length, stages, trains=trained is not None)
+    return splitter.split(trained or ())

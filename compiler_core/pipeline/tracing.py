@@ -6,7 +6,7 @@ module's own autograd functions) it does in a pipeline too.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -95,24 +95,17 @@ class _Marked(Objective):
             while len(self.boundaries) < stage:
                 self.boundaries.append(_Boundary.apply(self.anchor, self.beacon))
 
-    def _enter(self, name: str) -> None:
+    def _enter(self, name: str, *_: Any) -> None:
         if name not in self.met:
             self.met.append(name)
             self._advance_to(self.starts.index(name) + 1)
 
-    @contextlib.contextmanager
-    def _hooked(self) -> Iterator[None]:
-        def announce(name: str) -> Callable[..., None]:
-            return lambda *_: self._enter(name)
-
-        with contextlib.ExitStack() as stack:
-            for name in self.starts:
-                for entrance in _entrances(self.module.get_submodule(name)):
-                    stack.enter_context(entrance.register_forward_pre_hook(announce(name)))
-            yield
-
     def __call__(self, batch: Any, denominators: Numbers) -> Result:
-        with self._hooked():
+        with contextlib.ExitStack() as hooks:
+            for name in self.starts:
+                enter = functools.partial(self._enter, name)
+                for entrance in _entrances(self.module.get_submodule(name)):
+                    hooks.enter_context(entrance.register_forward_pre_hook(enter))
             result = self.inner(batch, denominators)
         self._advance_to(len(self.starts))
         if not self.trains:

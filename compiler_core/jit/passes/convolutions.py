@@ -9,13 +9,7 @@ from torch import fx
 
 from ipukeras.compiler_core.jit.passes.editing import add, aten, calls, replace, value
 from ipukeras.compiler_core.kernels import convolutions
-from ipukeras.compiler_core.kernels.convolutions import (
-    TO_FIRST,
-    TO_LAST,
-    Geometry,
-    convolve,
-    convolve_backward,
-)
+from ipukeras.compiler_core.kernels.convolutions import TO_FIRST, TO_LAST, Geometry
 from ipukeras.compiler_core.utils import torch_private
 
 POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
@@ -38,15 +32,19 @@ def _first(node: fx.Node) -> fx.Node:
     return add(node.graph, aten.permute.default, node, TO_FIRST)
 
 
+def _geometry(images: fx.Node, filters: fx.Node, *settings: Any, is_backward: bool) -> Geometry:
+    geometry = Geometry.of(*settings)
+    kernel = convolutions.choose(geometry, value(images), value(filters), is_backward)
+    return geometry._replace(kernel=kernel)
+
+
 def _rewrite_forward(node: Any) -> None:
     images, filters, bias, stride, padding, dilation, is_transposed, _, groups = node.args
     if is_transposed:
         return
-    images, geometry = _last(images), Geometry.of(groups, stride, padding, dilation)
-    geometry = geometry._replace(
-        kernel=convolutions.choose(geometry, value(images), value(filters), False)
-    )
-    result = add(node.graph, convolve, images, filters, *geometry)
+    images = _last(images)
+    geometry = _geometry(images, filters, groups, stride, padding, dilation, is_backward=False)
+    result = add(node.graph, convolutions.convolve, images, filters, *geometry)
     if bias is not None:  # on its own, it fuses with what follows
         result = add(node.graph, aten.add.Tensor, result, bias)
     replace(node, _first(result))
@@ -57,14 +55,12 @@ def _rewrite_backward(node: Any) -> None:
     if is_transposed:
         return
     graph, (_, groups, wanted) = node.graph, rest
-    geometry = Geometry.of(groups, stride, padding, dilation)
     gradient, images = _last(gradient), _last(images)
     results = {2: add(graph, aten.sum.dim_IntList, gradient, [0, 1, 2])}
     if any(wanted[:2]):
-        geometry = geometry._replace(
-            kernel=convolutions.choose(geometry, value(images), value(filters), True)
-        )
-        both = add(graph, convolve_backward, gradient, images, filters, *geometry, *wanted[:2])
+        geometry = _geometry(images, filters, groups, stride, padding, dilation, is_backward=True)
+        arguments = gradient, images, filters, *geometry, *wanted[:2]
+        both = add(graph, convolutions.convolve_backward, *arguments)
         results.update({at: add(graph, operator.getitem, both, at) for at in (0, 1)})
     for user in list(node.users):
         if user.users:

@@ -29,8 +29,3 @@ def calls(graph: fx.Graph, *targets: Any) -> list[fx.Node]:
 def replace(node: fx.Node, new: fx.Node) -> None:
     node.replace_all_uses_with(new)
     node.graph.erase_node(node)
-
-
-def sample(like: Tensor) -> Tensor:
-    """A real tensor to time a kernel on."""
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype).fill_(0.5)
