@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ipukeras import data
 from ipukeras.compiler_core import HALF_TYPES, disk, lazy_layers, torch_private, trees
 from ipukeras.engine.devices import float_type
+from ipukeras.saving import plain
 
 __all__ = ["export_module"]
 
@@ -48,22 +49,18 @@ def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> No
     disk.require_writable(path)
     arguments = _example_arguments(x, float_type(module))
     module = _portable(module)
+    is_onnx = path.suffix.lower() == ".onnx"
     with warnings.catch_warnings():
         # torch's recurrent layers set off this warning of torch's, and come to no harm.
         warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
-        _write(module, path, arguments)
-
-
-def _write(module: nn.Module, path: Path, arguments: Arguments) -> None:
-    is_onnx = path.suffix.lower() == ".onnx"
-    with _for_serving(module, copies_outputs=is_onnx):
-        arguments, output = _try_out(module, *arguments)
-        program = _trace(module, *arguments)
-    with disk.written_aside(path) as aside:
-        if is_onnx:
-            _save_onnx(program, _input_names(module, arguments), output, aside)
-        else:
-            _save_pt2(program, arguments, aside)
+        with _for_serving(module, copies_outputs=is_onnx):
+            arguments, output = _try_out(module, *arguments)
+            program = _trace(module, *arguments)
+        with disk.written_aside(path) as aside:
+            if is_onnx:
+                _save_onnx(program, _input_names(module, arguments), output, aside)
+            else:
+                _save_pt2(program, arguments, aside)
 
 
 def _save_pt2(program: torch.export.ExportedProgram, arguments: Arguments, path: Path) -> None:
@@ -88,9 +85,8 @@ def _check_format(path: Path) -> None:
 
 def _is_portable(tensor: Tensor) -> bool:
     """Not so a view of a larger tensor, which would be stored with all of that."""
-    is_whole = tensor.layout is not torch.strided or (
-        tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-    )
+    is_sparse = tensor.layout is not torch.strided
+    is_whole = is_sparse or (tensor.is_contiguous() and plain.fills_its_storage(tensor))
     return tensor.is_cpu and tensor.dtype not in HALF_TYPES and is_whole
 
 
