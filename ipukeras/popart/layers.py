@@ -269,19 +269,7 @@ def normalising(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tens
 
 
 def likelihood_loss(
-    log_probabilities: Tensor,
-    labels: Tensor,
-    weight: Tensor | None = None,
-    *,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-) -> Tensor:
-    return F.nll_loss(
-        log_probabilities, labels.long(), weight, ignore_index=ignore_index, reduction=reduction
-    )
-
-
-def cross_entropy_loss(
+    to_logs: Callable[[Tensor], Tensor],
     scores: Tensor,
     labels: Tensor,
     weight: Tensor | None = None,
@@ -289,8 +277,9 @@ def cross_entropy_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> tuple[Tensor, Tensor]:
-    logs = scores.log_softmax(1)
-    loss = likelihood_loss(logs, labels, weight, ignore_index=ignore_index, reduction=reduction)
+    """Returns the loss, and the log-probabilities that `to_logs` makes of the scores."""
+    logs = to_logs(scores)
+    loss = F.nll_loss(logs, labels.long(), weight, ignore_index=ignore_index, reduction=reduction)
     return loss, logs
 
 

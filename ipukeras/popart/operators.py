@@ -335,7 +335,7 @@ ONNX_OPERATORS: dict[str, Callable[..., Any]] = {
     "Min": _variadic(torch.minimum),
     "Mish": F.mish,
     "Mod": lambda a, b, *, fmod=0: a.fmod(b) if fmod else a.remainder(b),
-    "NegativeLogLikelihoodLoss": layers.likelihood_loss,
+    "NegativeLogLikelihoodLoss": functools.partial(layers.likelihood_loss, lambda x: x),
     "Not": torch.logical_not,
     "OneHot": _one_hot,
     "Or": torch.logical_or,
@@ -365,7 +365,9 @@ ONNX_OPERATORS: dict[str, Callable[..., Any]] = {
     "Size": lambda x: torch.tensor(x.numel()),
     "Slice": _slice,
     "Softmax": layers.normalising(torch.softmax),
-    "SoftmaxCrossEntropyLoss": layers.cross_entropy_loss,
+    "SoftmaxCrossEntropyLoss": functools.partial(
+        layers.likelihood_loss, lambda x: x.log_softmax(1)
+    ),
     "Softplus": F.softplus,
     "Softsign": F.softsign,
     "SpaceToDepth": _space_to_depth,
