@@ -80,17 +80,18 @@ def load(
         options.connectionType(ConnectionType.Always)
     if edit_opts_fn is not None:
         edit_opts_fn(options)
-    module, user_model, optimizer = contents["model"]
+    stored, stored_inner, optimizer = contents["model"]
     require(
-        loss is None or module is not user_model,
+        loss is None or stored is not stored_inner,
         f"loss= has no use: {filename} is not from trainingModelWithLoss.",
     )
-    stored = module
-    needed = [optimizer, user_model] if model is None else [optimizer]
-    module = user_model = user_model if model is None else model
+    module = user_model = stored_inner if model is None else model
+    needed = [optimizer, stored_inner] if model is None else [optimizer]
     if isinstance(stored, _ModelWithLoss):
-        needed += [stored.loss] if loss is None else []
-        module = _ModelWithLoss(user_model, stored.loss if loss is None else loss)
+        if loss is None:
+            loss = stored.loss
+            needed.append(loss)
+        module = _ModelWithLoss(user_model, loss)
     advice = "Import it before loading, or pass your own: poptorch.load(file, model=..., loss=...)."
     archive.require_known(filename, needed, advice)
     archive.move_weights(stored, module, optimizer)

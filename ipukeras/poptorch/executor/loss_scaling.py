@@ -67,11 +67,8 @@ class GradientCounter(Observer):
                 self._track(tensor)
 
     def _track(self, tensor: torch.Tensor) -> None:
-        if (
-            tensor.dtype is not torch.float16
-            or not tensor.requires_grad
-            or id(tensor) in self._seen
-        ):
+        has_half_gradient = tensor.dtype is torch.float16 and tensor.requires_grad
+        if not has_half_gradient or id(tensor) in self._seen:
             return
         self._seen[id(tensor)] = tensor
         self.tracked += 1

@@ -44,6 +44,7 @@ MASKING = functions_named(
     "__setitem__ __getitem__ masked_fill masked_fill_ masked_select index_put index_put_"
 )
 TRACKING = frozenset([F.batch_norm, F.instance_norm])
+_STATISTICS = ("running_mean", "running_var")  # their second and third arguments
 _NORMS = functions_named("batch_norm instance_norm layer_norm group_norm rms_norm")
 # The position and name of an argument that an IPU takes as int32, and PyTorch only as int64.
 _INDICES = {F.cross_entropy: (1, "target"), F.nll_loss: (1, "target"), F.one_hot: (0, "input")}
@@ -100,12 +101,10 @@ def _normalise(func: Function, args: tuple, kwargs: dict, floats: list[torch.Ten
     """Normalises in the widest type, and keeps the types of the activation and the statistics."""
     wide_args, wide_kwargs = _cast((args, kwargs), _common_type(floats))
     result = func(*wide_args, **wide_kwargs)
-    if func in (F.batch_norm, F.instance_norm):
-        names = ("running_mean", "running_var")
-        given = [*args[1:3], *map(kwargs.get, names)]
-        for statistic, wide in zip(
-            given, [*wide_args[1:3], *map(wide_kwargs.get, names)], strict=True
-        ):
+    if func in TRACKING:
+        given = [*args[1:3], *map(kwargs.get, _STATISTICS)]
+        widened = [*wide_args[1:3], *map(wide_kwargs.get, _STATISTICS)]
+        for statistic, wide in zip(given, widened, strict=True):
             if statistic is not None and statistic is not wide:
                 statistic.copy_(wide)
     return result.to(floats[0].dtype)
@@ -140,7 +139,7 @@ def with_bool_masks(args: tuple) -> tuple:
 
 def without_statistics(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
     """Gives one of `TRACKING` copies of its running statistics, so that they do not move."""
-    kept = {name: kwargs[name] for name in ("running_mean", "running_var") if name in kwargs}
+    kept = {name: kwargs[name] for name in _STATISTICS if name in kwargs}
     copies, by_name = trees.map_tensors(torch.clone, (args[1:3], kept))
     return (args[0], *copies, *args[3:]), kwargs | by_name
 

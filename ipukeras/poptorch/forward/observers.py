@@ -13,6 +13,7 @@ from ipukeras.poptorch.forward.forward_pass import Observer
 _COMPARISONS = functions_named(
     "gt ge lt le __gt__ __ge__ __lt__ __le__ gt_ ge_ lt_ le_ greater greater_equal less less_equal"
 )
+_RUNTIME_ERROR = "poplar_application_runtime_error"  # the `type` of an IPU's own faults
 _UNINITIALISED = functions_named("empty_like new_empty new_empty_strided")
 
 
@@ -64,16 +65,10 @@ class FloatingPointCheck(Observer):
 
     def after(self, func: Any, inputs: list[torch.Tensor], result: Any) -> None:
         if self._had_nan and func in _COMPARISONS:
-            raise Error(
-                "Floating point exception: a comparison with NaN.",
-                type="poplar_application_runtime_error",
-            )
+            raise Error("Floating point exception: a comparison with NaN.", _RUNTIME_ERROR)
         if not inputs or self._had_nan or func in _UNINITIALISED:
             return
         has_nan, has_infinity = _specials(tensors_in(result))
         if has_nan or (has_infinity and not self._had_infinity):
             name, value = getattr(func, "__name__", func), "NaN" if has_nan else "infinity"
-            raise Error(
-                f"Floating point exception: {name} gave {value}.",
-                type="poplar_application_runtime_error",
-            )
+            raise Error(f"Floating point exception: {name} gave {value}.", _RUNTIME_ERROR)
