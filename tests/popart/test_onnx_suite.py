@@ -32,7 +32,7 @@ def outputs_of(case):
         value.name: np.asarray(array) for value, array in zip(model.graph.input, given, strict=True)
     }
     program = lowering.Program.__new__(lowering.Program)
-    program.opsets = {"": model.opset_import[0].version}
+    program.opset = model.opset_import[0].version
     for node in model.graph.node:
         fixed = node.input[:1] if node.op_type == "Loop" else program._settings(node).values()
         for name in inputs.keys() & set(fixed):

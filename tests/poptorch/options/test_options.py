@@ -66,8 +66,8 @@ def test_the_page_classes_every_setter():
     setters = {
         prefix + name
         for prefix, group in groups.items()
-        for name, member in vars(type(group)).items()
-        if callable(member) and not name.startswith("_")
+        for name in vars(type(group))
+        if not name.startswith("_") and callable(getattr(type(group), name))
     }
     others = {"clone", "toDict", "defaultOutputMode", "defaultAnchorMode", "loadFromFile"}
     classes = documented("Setters")
