@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.compiler_core import TENSOR_TABLES, torch_private
+from ipukeras.compiler_core import TENSOR_TABLES, torch_private, trees
 from ipukeras.poptorch._errors import Error
 from ipukeras.poptorch.executor.batching import is_expanded, stored_type
 from ipukeras.poptorch.forward.casting import check_recurrent_input, tensors_in
@@ -58,14 +58,14 @@ class _WatchedTable(collections.UserDict):
         return dict, (self.copy(),)
 
 
-def _watched_type(kind: type, refresh: Callable[[], None]) -> type:
+def _watched_type(kind: type, up_to_date: Callable[[Any], Any]) -> type:
     """Makes a subclass for tensors that are out of date, which the user may hold elsewhere."""
 
     class Watched(kind):
         @classmethod
         def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             if func not in _METADATA_GETTERS:
-                refresh()
+                args, kwargs = up_to_date((args, kwargs))
             watched = [item for item in tensors_in((args, kwargs)) if type(item) is cls]
             for tensor in watched:
                 tensor.__class__ = kind
@@ -76,12 +76,10 @@ def _watched_type(kind: type, refresh: Callable[[], None]) -> type:
                     tensor.__class__ = cls
 
         def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-            refresh()
-            return copy.deepcopy(self, memo)
+            return copy.deepcopy(up_to_date(self), memo)
 
         def __reduce_ex__(self, protocol: Any) -> Any:
-            refresh()
-            return self.__reduce_ex__(protocol)
+            return up_to_date(self).__reduce_ex__(protocol)
 
     return Watched
 
@@ -200,10 +198,16 @@ class DeviceCopy:
         return was_behind
 
     def refresh_host(self) -> None:
-        # During a call, only the compiler touches the host's tensors, and it needs no values.
-        if self.is_ahead and not self._is_installed:
+        if self.is_ahead:
             self._download()
             self._end_watch()
+
+    def _up_to_date(self, tree: Any) -> Any:
+        """Serves a use of the host's tensors. During a call, the device's take their place."""
+        if not self._is_installed:
+            self.refresh_host()
+            return tree
+        return trees.map_tensors(lambda t: self.tensors.get(self.names.get(t, ""), t), tree)
 
     @torch.no_grad()
     def upload(self, names: list[str] | None = None) -> None:
@@ -246,7 +250,7 @@ class DeviceCopy:
                 if tensor is not None and type(tensor) not in self._watched_types.values():
                     kind = type(tensor)
                     if kind not in self._watched_types:
-                        self._watched_types[kind] = _watched_type(kind, self.refresh_host)
+                        self._watched_types[kind] = _watched_type(kind, self._up_to_date)
                     self._watched.append((tensor, kind))
                     tensor.__class__ = self._watched_types[kind]
             vars(owner)[table] = _WatchedTable(vars(owner)[table], self.refresh_host)

@@ -285,6 +285,17 @@ def test_an_executor_that_compiles_midway_keeps_its_state(request):
     assert len(runs) == 4
 
 
+def test_a_gradient_hook_that_holds_its_weight_reads_the_trained_one():
+    model, twin = with_twin(Regression())
+    for weight in (model.body.weight, twin.body.weight):
+        weight.register_hook(lambda gradient, weight=weight: gradient + 10 * weight.detach())
+    executor = poptorch.trainingModel(model)
+    for _ in range(3):
+        executor(*(batch := rows(4)))
+        plain_step(twin, twin(*batch)[1])
+    assert_same_state(model, twin)
+
+
 @pytest.mark.parametrize("reads_list, first_captured", [(True, 0), (False, 2)])
 def test_a_module_that_lists_its_tensors_is_captured(request, reads_list, first_captured):
     def forward(self, x, y):
