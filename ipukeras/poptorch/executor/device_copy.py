@@ -5,22 +5,24 @@ call. After training, the host's tensors are watched, so that the first use of o
 all. The download ends the watch, and leaves the module exactly as it was built.
 """
 
+import collections
 import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from ipukeras.compiler_core import TENSOR_TABLES, torch_private
+from ipukeras.compiler_core import TENSOR_TABLES, torch_private, trees
 from ipukeras.poptorch._errors import Error
 from ipukeras.poptorch.executor.batching import is_expanded, stored_type
 from ipukeras.poptorch.forward.casting import check_recurrent_input, tensors_in
 
 Table = dict[str, torch.Tensor | None]
+Finder = Callable[[], torch.Tensor]
 
 # Reading these says nothing about a tensor's values, so `zero_grad` and the like download nothing.
 _METADATA = ("grad", "shape", "dtype", "device", "requires_grad", "is_leaf")
@@ -29,25 +31,16 @@ _METADATA_GETTERS = [getattr(torch.Tensor, name).__get__ for name in _METADATA]
 _device_copies: "weakref.WeakSet[DeviceCopy]" = weakref.WeakSet()
 
 
-class _WatchedTable(MutableMapping):
+class _WatchedTable(collections.UserDict):
     """Stands in for a module's table of parameters or buffers while they are out of date."""
 
     def __init__(self, table: Table, refresh: Callable[[], None]) -> None:
-        self.table = table
+        self.data = table
         self._refresh = refresh
 
     def _fresh(self) -> Table:
         self._refresh()
-        return self.table
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.table
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.table)
-
-    def __len__(self) -> int:
-        return len(self.table)
+        return self.data
 
     def __getitem__(self, name: str) -> torch.Tensor | None:
         return self._fresh()[name]
@@ -58,21 +51,21 @@ class _WatchedTable(MutableMapping):
     def __delitem__(self, name: str) -> None:
         del self._fresh()[name]
 
-    def copy(self) -> Table:
+    def copy(self) -> Any:
         return self._fresh().copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self.copy(),)
 
 
-def _watched_type(kind: type, refresh: Callable[[], None]) -> type:
+def _watched_type(kind: type, up_to_date: Callable[[Any], Any]) -> type:
     """Makes a subclass for tensors that are out of date, which the user may hold elsewhere."""
 
     class Watched(kind):
         @classmethod
         def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             if func not in _METADATA_GETTERS:
-                refresh()
+                args, kwargs = up_to_date((args, kwargs))
             watched = [item for item in tensors_in((args, kwargs)) if type(item) is cls]
             for tensor in watched:
                 tensor.__class__ = kind
@@ -83,12 +76,10 @@ def _watched_type(kind: type, refresh: Callable[[], None]) -> type:
                     tensor.__class__ = cls
 
         def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-            refresh()
-            return copy.deepcopy(self, memo)
+            return copy.deepcopy(up_to_date(self), memo)
 
         def __reduce_ex__(self, protocol: Any) -> Any:
-            refresh()
-            return self.__reduce_ex__(protocol)
+            return up_to_date(self).__reduce_ex__(protocol)
 
     return Watched
 
@@ -124,13 +115,14 @@ class DeviceCopy:
         self.is_ahead = False  # the host has not read this copy's training
         self.is_behind = False  # this copy has not read another executor's training
         self.tensors: dict[str, torch.Tensor] = {}  # a tied tensor has its first name
-        self.names_by_host_id: dict[int, str] = {}
+        self.names: dict[torch.Tensor, str] = {}  # by the host's tensor
+        # Each gives what the module now holds there: the host's tensor, the device's or a trace's.
+        self.finders: dict[str, Finder] = {}
         self.modes: dict[str, bool] = {}
         self.attributes: list[tuple[nn.Module, dict[str, Any]]] = []
         self.device, self._download, self._rows = device, download, rows
-        self._places: dict[str, tuple[nn.Module, str, str]] = {}
+        self._is_installed = False
         self._tables: list[tuple[nn.Module, str, Table, str]] = []
-        self._hosts: list[torch.Tensor] = []  # held, so that their ids stay theirs
         self._watched_types: dict[type, type] = {}
         self._watched: list[tuple[torch.Tensor, type]] = []
         for path, owner in module.named_modules():
@@ -149,7 +141,7 @@ class DeviceCopy:
     def _copy_table(self, prefix: str, owner: nn.Module, table: str) -> Table:
         copies: Table = {}
         for name, host in vars(owner)[table].items():
-            if host is not None and id(host) not in self.names_by_host_id:
+            if host is not None and host not in self.names:
                 if nn.parameter.is_lazy(host):
                     raise Error(f"{prefix}{name} has no shape yet: run the model once on the host.")
                 tensor = self._as_on_device(prefix + name, host.detach())
@@ -158,43 +150,29 @@ class DeviceCopy:
                     tensor = nn.Parameter(tensor, host.requires_grad)
                     torch_private.copy_gradient_hooks(host, tensor)
                 self.tensors[prefix + name] = tensor
-                self._places[prefix + name] = (owner, table, name)
-                self._note_host(prefix + name, host)
-            copies[name] = None if host is None else self.tensors[self.names_by_host_id[id(host)]]
+                self.finders[prefix + name] = functools.partial(_current, owner, table, name)
+                self.names[host] = prefix + name
+            copies[name] = None if host is None else self.tensors[self.names[host]]
         if copies:
             self._tables.append((owner, table, copies, prefix))
         return copies
-
-    def _note_host(self, name: str, host: torch.Tensor) -> None:
-        if id(host) not in self.names_by_host_id:
-            self.names_by_host_id[id(host)] = name
-            self._hosts.append(host)
 
     def _as_on_device(self, name: str, host: torch.Tensor) -> torch.Tensor:
         if groups := self._rows.get(name):
             return host[[groups.index(group) for group in range(max(groups) + 1)]]
         return host
 
-    def current(self, name: str) -> torch.Tensor:
-        """Returns what the module now holds there: the host's tensor, the device's or a trace's."""
-        return _current(*self._places[name])
-
-    def stand_ins(self) -> dict[int, Callable[[], torch.Tensor]]:
-        """Maps the ids of the host's tensors to the device's, for a `forward` that holds them."""
-        return {
-            host_id: functools.partial(_current, *self._places[name])
-            for host_id, name in self.names_by_host_id.items()
-        }
-
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """Gives every submodule the attributes that it was compiled with."""
         hosts = [(owner, vars(owner)) for owner, _ in self.attributes]
+        self._is_installed = True
         try:
             for owner, attributes in self.attributes:
                 object.__setattr__(owner, "__dict__", attributes)
             yield
         finally:
+            self._is_installed = False
             for owner, attributes in hosts:
                 object.__setattr__(owner, "__dict__", attributes)
 
@@ -207,9 +185,8 @@ class DeviceCopy:
         }
 
     def _copies_of_same_weights(self) -> list["DeviceCopy"]:
-        mine = self.names_by_host_id.keys()
         others = [other for other in _device_copies if other is not self]
-        return [other for other in others if not mine.isdisjoint(other.names_by_host_id)]
+        return [other for other in others if not self.names.keys().isdisjoint(other.names)]
 
     def catch_up(self) -> bool:
         """Takes in whatever another executor has taught these weights, and says if it did."""
@@ -225,45 +202,44 @@ class DeviceCopy:
             self._download()
             self._end_watch()
 
+    def _up_to_date(self, tree: Any) -> Any:
+        """Serves a use of the host's tensors. During a call, the device's take their place."""
+        if not self._is_installed:
+            self.refresh_host()
+            return tree
+        return trees.map_tensors(lambda t: self.tensors.get(self.names.get(t, ""), t), tree)
+
     @torch.no_grad()
     def upload(self, names: list[str] | None = None) -> None:
         """Overwrites the device's tensors, all of them by default, with the host's."""
         if names is None:
             self._end_watch()
             self.is_behind = False
-        with self._unwatched():
-            for name in self.tensors if names is None else names:
-                self._note_host(name, self.current(name))
-                host, tensor = self._as_on_device(name, self.current(name)), self.tensors[name]
-                if host.shape != tensor.shape:
-                    raise Error(
-                        f"Shape mismatch for {name}: expected {tensor.shape} but got {host.shape}. "
-                        "Call destroy(), so that the next call compiles again."
-                    )
-                tensor.copy_(host)
+        else:  # the other tensors' training must not be lost
+            self.refresh_host()
+        for name in self.tensors if names is None else names:
+            host, tensor = self.finders[name](), self.tensors[name]
+            self.names.setdefault(host, name)
+            host = self._as_on_device(name, host)
+            if host.shape != tensor.shape:
+                raise Error(
+                    f"Shape mismatch for {name}: expected {tensor.shape} but got {host.shape}. "
+                    "Call destroy(), so that the next call compiles again."
+                )
+            tensor.copy_(host)
 
     @torch.no_grad()
     def download(self) -> None:
         was_ahead = self.is_ahead
         self._end_watch()
         for name, tensor in self.tensors.items():
-            host = self.current(name)
+            host = self.finders[name]()
             if host.layout is torch.strided and is_expanded(host):
                 host.data = host.clone(memory_format=torch.contiguous_format)
             host.copy_(tensor[self._rows[name]] if name in self._rows else tensor)
         if was_ahead:
             for other in self._copies_of_same_weights():
                 other.is_behind = True
-
-    @contextlib.contextmanager
-    def _unwatched(self) -> Iterator[None]:
-        was_ahead = self.is_ahead
-        self._end_watch()
-        try:
-            yield
-        finally:
-            if was_ahead:
-                self.note_training()
 
     def note_training(self) -> None:
         """Notes that the host's tensors are now out of date, and begins to watch them."""
@@ -274,7 +250,7 @@ class DeviceCopy:
                 if tensor is not None and type(tensor) not in self._watched_types.values():
                     kind = type(tensor)
                     if kind not in self._watched_types:
-                        self._watched_types[kind] = _watched_type(kind, self.refresh_host)
+                        self._watched_types[kind] = _watched_type(kind, self._up_to_date)
                     self._watched.append((tensor, kind))
                     tensor.__class__ = self._watched_types[kind]
             vars(owner)[table] = _WatchedTable(vars(owner)[table], self.refresh_host)
@@ -285,7 +261,7 @@ class DeviceCopy:
             return
         self.is_ahead = False
         for owner, table, _, _ in self._tables:
-            vars(owner)[table] = vars(owner)[table].table
+            vars(owner)[table] = vars(owner)[table].data
         for tensor, kind in self._watched:
             tensor.__class__ = kind
         self._watched = []
