@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import data
-from ipukeras.compiler_core import HALF_TYPES, disk, lazy_layers, torch_private, trees
+from ipukeras.compiler_core import HALF_TYPES, disk, disposable, lazy_layers, torch_private, trees
 from ipukeras.engine.devices import float_type
 from ipukeras.saving import plain
 
@@ -53,9 +53,10 @@ def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> No
     with warnings.catch_warnings():
         # torch's recurrent layers set off this warning of torch's, and come to no harm.
         warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
-        with _for_serving(module, copies_outputs=is_onnx):
-            arguments, output = _try_out(module, *arguments)
-            program = _trace(module, *arguments)
+        with disposable(module) as copies:
+            arguments, output = _try_out(_for_serving(copies.of(module), is_onnx), *arguments)
+        with disposable(module, has_values=False) as copies:
+            program = _trace(_for_serving(copies.of(module), is_onnx), *arguments)
         with disk.written_aside(path) as aside:
             if is_onnx:
                 _save_onnx(program, _input_names(module, arguments), output, aside)
@@ -163,24 +164,17 @@ def _plain(output: Any) -> Any:
     return output if isinstance(output, Tensor | int | float | torch.SymInt) else None
 
 
-@contextlib.contextmanager
-def _for_serving(module: nn.Module, copies_outputs: bool) -> Iterator[None]:
+def _for_serving(module: nn.Module, copies_outputs: bool) -> nn.Module:
     """ONNX has one name for each value, so an input that is handed back must be a copy."""
 
     def simplify(_module: nn.Module, _inputs: Any, output: Any) -> Any:
         output = _plain(output)
         return trees.map_tensors(torch.clone, output) if copies_outputs else output
 
-    flags = [(layer, layer.training) for layer in module.modules()]
     # A hook, unlike a wrapper, keeps the names of the arguments and of the weights.
-    hook = module.register_forward_hook(simplify)
-    try:
-        module.eval()
-        yield
-    finally:
-        hook.remove()
-        for layer, training in flags:
-            layer.training = training
+    module.register_forward_hook(simplify)
+    module.eval()
+    return module
 
 
 def _free_axes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.export.ShapesCollection:
@@ -208,7 +202,7 @@ def _try_out(
     def call(keywords: dict[str, Any]) -> tuple[Arguments, Any]:
         # On copies, which the module may overwrite.
         positional, named = trees.map_tensors(torch.clone, (args, keywords))
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad():
             return (args, keywords), module(*positional, **named)
 
     labels = inspect.signature(module.forward).parameters.get("labels")

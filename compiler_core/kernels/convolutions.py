@@ -43,9 +43,16 @@ class Geometry(NamedTuple):
         return self[0:2], self[2:4], self[4:6]
 
 
+def _kernel_now(chosen: int, images: Tensor, filters: Tensor) -> int:
+    """Returns the kernel that the shapes chose, unless the values rule it out."""
+    if not torch_private.has_values(images):
+        return _TORCH
+    return _TORCH if chosen in winograd.TILES and winograd.has_summing_filter(filters) else chosen
+
+
 def forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
     geometry = Geometry(*numbers)
-    kernel = geometry.kernel if torch_private.has_values(images) else _TORCH
+    kernel = _kernel_now(geometry.kernel, images, filters)
     if kernel in _BY_PAIRS:
         return _BY_PAIRS[kernel].forward(images.contiguous(), filters, geometry.pairs)
     if kernel in winograd.TILES:
@@ -58,7 +65,7 @@ def forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
 
 def backward(gradient: Tensor, images: Tensor, filters: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     geometry, wanted = Geometry(*rest[:-2]), list(rest[-2:])
-    if geometry.kernel != _TORCH and torch_private.has_values(images):
+    if _kernel_now(geometry.kernel, images, filters) != _TORCH:
         tensors = gradient.contiguous(), images.contiguous(), filters
         if geometry.kernel in _BY_PAIRS:
             results = _BY_PAIRS[geometry.kernel].backward(*tensors, geometry.pairs, wanted)

@@ -12,6 +12,7 @@ from ipukeras.compiler_core.kernels import gemm, native
 
 TILES = (2, 4)
 _CHUNK_BYTES = 4 * 2**20  # of planes: they should stay in the cache until they are used
+_CHANNELS_SEEN = 8
 _LEAST_TILES = 256  # for the products to be efficient
 
 
@@ -25,6 +26,16 @@ def applies(images: Tensor, filters: Tensor, padding: int) -> bool:
     fits = taps == [3, 3] and padding <= 1 and min(images.shape[1:3]) + 2 * padding >= 6
     fills_vectors = channels % 16 == 0 and outputs % 16 == 0
     return fits and fills_vectors and images.dtype is torch.float32
+
+
+def has_summing_filter(filters: Tensor) -> bool:
+    """Whether all the taps of some filter may have one sign, so that it counts or sums.
+
+    Its results have exact zeros and signs, which the subtractions of this method would lose.
+    """
+    # A filter whose first channels have both signs needs no further look.
+    least, most = filters[:, :_CHANNELS_SEEN].flatten(1).aminmax(dim=1)
+    return bool(((least >= 0) | (most <= 0)).any())
 
 
 class _Tiling:

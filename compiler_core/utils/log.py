@@ -19,7 +19,7 @@ class _AboveTheBar(logging.Handler):
 
 
 logger.addHandler(_AboveTheBar())
-logger.setLevel(logging.INFO)
+logger.setLevel(logger.level or logging.INFO)  # the user may have set one before this import
 logger.propagate = False
 
 

@@ -268,7 +268,8 @@ def without_overrides(function: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 def without_memory(kind: Any, shape: Sequence[int], like: Tensor, **options: Any) -> Any:
     """An instance of a subclass of `Tensor` that only describes one."""
-    options = {"dtype": like.dtype, "requires_grad": like.requires_grad} | options
+    options.setdefault("dtype", like.dtype)
+    options.setdefault("requires_grad", like.requires_grad)
     return Tensor._make_wrapper_subclass(kind, shape, device=like.device, **options)
 
 

@@ -245,7 +245,7 @@ class FitBackups:
         return reasons
 
     def _agree(self, groups: compile_arguments.Groups, stored: compile_arguments.Groups) -> bool:
-        """A run keeps the weights that its `weight_decay` spared, though a later rule may differ."""
+        """A run goes on sparing the same weights from decay, though a later rule may differ."""
         stored = stored[: len(groups)]  # a callback has added the others
         if self._fit.setup.arguments["weight_decay"] is None or any(None in g for g in stored):
             return groups == stored

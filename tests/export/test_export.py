@@ -295,3 +295,16 @@ def test_files_hold_no_source_paths_or_rows_and_keep_the_inputs_names(tmp_path):
         secrets = [b"test_export.py", b"site-packages", b"- self.origin", rows[7].numpy().tobytes()]
         assert [each for each in secrets if each in content] == []
     assert [each.name for each in onnx.load(tmp_path / name).graph.input] == ["userAge"]
+
+
+def test_the_module_itself_is_not_called(tmp_path):
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    module = Counting(3, 2)
+    export_module(module, tmp_path / "model.pt2", torch.randn(4, 3))
+    assert module.calls == 0 and module.training and not module._forward_hooks

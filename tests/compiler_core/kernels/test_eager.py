@@ -10,6 +10,7 @@ import torchvision
 from torch import nn
 from torch.nn import functional
 
+import ipukeras as ik
 from ipukeras.compiler_core.kernels import gemm, native
 from tests.support.training import assert_same, compiled, fit, plain_loop, sgd
 
@@ -167,3 +168,14 @@ def test_norms_keep_their_digits_under_a_large_mean(norm):
     loss = compiled(module, loss="mse").train_on_batch(x, exact(x.double()).detach().float())
     assert loss < 1e-10
     torch.testing.assert_close(list(module.buffers()), list(exact.buffers()), check_dtype=False)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_filter_that_sums_keeps_exact_zeros_and_its_sign(sign, routines):
+    layer, x = nn.Conv2d(32, 32, 3, padding=1, bias=False), torch.rand(2, 32, 16, 16)
+    x[:, :, 3:10, 2:9] = 0
+    ik.Model(layer).predict(x, verbose=0)
+    assert "winograd" in routines
+    layer.weight.data[7] = sign * torch.rand(32, 3, 3)
+    found = torch.from_numpy(ik.Model(layer).predict(x, verbose=0))
+    assert torch.equal(found[:, 7].sign(), layer(x)[:, 7].sign())
