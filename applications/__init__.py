@@ -1,7 +1,5 @@
 """Offers ready-made models. Each is an ordinary `Model`, compiled with sound defaults."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +27,7 @@ def __dir__() -> list[str]:
     return list(__all__)
 
 
-def rebuild(application: dict[str, Any]) -> Application:
+def rebuild(application: dict[str, Any]) -> "Application":
     """Builds the untrained model that a saved `Model.application` describes, with no download."""
     name = application.get("name")
     if name not in _CLASS_NAMES:

@@ -1,7 +1,5 @@
 """Defines what every application shares: a stored configuration, and defaults for `compile`."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any, ClassVar, Self
 

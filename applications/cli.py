@@ -1,7 +1,5 @@
 """Runs the `ipukeras` command. Nothing here imports torch, so that `--help` is instant."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import io

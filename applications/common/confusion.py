@@ -1,7 +1,5 @@
 """Counts and draws a confusion matrix."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Defines the flags that all applications share. Nothing here imports torch."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import math

@@ -1,7 +1,5 @@
 """Reads images, however they were saved, as upright 8-bit RGB."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import logging

@@ -1,7 +1,5 @@
 """Chooses learning rates for fine-tuning a pretrained network of any shape."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Sequence

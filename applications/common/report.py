@@ -1,14 +1,12 @@
 """Writes a run's report: tables and pictures, as files and in TensorBoard."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -47,7 +45,7 @@ class Report:
             disk.write_text(mark, "")
 
     @classmethod
-    def of_training(cls, args: argparse.Namespace, history: History | None) -> Report:
+    def of_training(cls, args: argparse.Namespace, history: History | None) -> Self:
         step = history.epoch[-1] if history and history.epoch else 0
         report = cls(args.output, "report", args.output / "logs/validation", step)
         if history and history.history:
@@ -56,7 +54,7 @@ class Report:
         return report
 
     @classmethod
-    def of_evaluation(cls, args: argparse.Namespace) -> Report | None:
+    def of_evaluation(cls, args: argparse.Namespace) -> Self | None:
         """Opens a report in `--output`, or else in the run that made the checkpoint."""
         run = args.checkpoint and runs.checkpoint_file(args.checkpoint).parent
         if args.output:

@@ -1,7 +1,5 @@
 """Manages a command's training run: its output folder, its backup and its results."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses
@@ -16,9 +14,10 @@ import time
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipukeras as ik
+from ipukeras.applications.base import Application
 from ipukeras.applications.cli import is_first_process, plain
 from ipukeras.applications.common import splits
 from ipukeras.callbacks.builtin import BuiltinCallback
@@ -27,9 +26,6 @@ from ipukeras.compiler_core import disk, printable
 from ipukeras.engine.compile_options import Role, having
 from ipukeras.saving import formats
 from ipukeras.saving.backups import bases_in
-
-if TYPE_CHECKING:
-    from ipukeras.applications.base import Application
 
 MODEL_FILE = "model.pt"
 BEST_FILE = "best.pt"

@@ -1,7 +1,5 @@
 """Loads timm's pretrained networks, or rebuilds them from a stored description."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

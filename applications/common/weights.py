@@ -1,7 +1,5 @@
 """Finds and reads pretrained weights: a file, a folder or a model on the hub."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Carries out `evaluate`, `predict` and `export`, for `ipukeras image` and `ipukeras resnet`."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses

@@ -1,7 +1,5 @@
 """Defines what the image classifiers share: their data, their class names and their predictions."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Defines the flags of `ipukeras image`, and those that `resnet` shares. It imports no torch."""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Defines `ImageClassifier`, which fine-tunes any pretrained timm or Transformers network."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

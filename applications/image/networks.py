@@ -1,7 +1,5 @@
 """Builds a timm or Transformers network as a classifier, and has its library load the tensors."""
 
-from __future__ import annotations
-
 import inspect
 import warnings
 from typing import Any, Self

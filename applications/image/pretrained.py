@@ -1,7 +1,5 @@
 """Reads what is known of a pretrained image network, for `ImageClassifier` and `ResNet`."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Sequence

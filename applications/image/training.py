@@ -1,7 +1,5 @@
 """Carries out `ipukeras image train`. The other actions are shared with `ipukeras resnet`."""
 
-from __future__ import annotations
-
 import math
 from argparse import Namespace
 

@@ -1,7 +1,5 @@
 """Defines the flags of `ipukeras resnet`. Nothing here imports torch."""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Defines the ResNet application."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Builds torchvision's ResNet, with a choice of norm."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

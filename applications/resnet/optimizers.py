@@ -1,7 +1,5 @@
 """ResNet offers these optimizers by name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 

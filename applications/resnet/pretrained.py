@@ -1,7 +1,5 @@
 """Reads pretrained ResNets of timm, Transformers and torchvision, under torchvision's names."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from pathlib import Path

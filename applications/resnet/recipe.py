@@ -1,7 +1,5 @@
 """Turns the flags of `train` into a compiled model, its data and its callbacks."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import math

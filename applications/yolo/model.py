@@ -1,7 +1,5 @@
 """Defines the YOLOv4-P5 application."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Sequence
 from itertools import islice

@@ -1,7 +1,5 @@
 """Shows detections on validation images, in TensorBoard."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Reads CIFAR-10 and Fashion-MNIST, from the files that their authors publish."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import math
@@ -11,7 +9,7 @@ import struct
 import tarfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -72,7 +70,7 @@ class Cifar10(_Archive):
         self.location = location
 
     @classmethod
-    def find(cls, path: Path) -> Cifar10 | None:
+    def find(cls, path: Path) -> Self | None:
         for place in (path / name for name in _CIFAR_PLACES):
             if place.is_file() and place.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
                 return cls(place)
@@ -157,7 +155,7 @@ class FashionMnist(_Archive):
             self.name, self.classes = "mnist", tuple("0123456789")
 
     @classmethod
-    def find(cls, path: Path) -> FashionMnist | None:
+    def find(cls, path: Path) -> Self | None:
         for place in (path, path / "raw", path / "FashionMNIST/raw"):
             if place.is_dir() and any(place.glob("t*-images[-.]idx3-ubyte*")):
                 return cls(place)

@@ -1,7 +1,5 @@
 """Defines data sets for `fit`, `evaluate` and `predict`."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import re

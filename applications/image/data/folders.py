@@ -1,7 +1,5 @@
 """Reads image folders: one folder per class, directly or under train/, val/ and test/."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import warnings

@@ -1,7 +1,5 @@
 """Finds the source of the data that the user names."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

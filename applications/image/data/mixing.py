@@ -1,7 +1,5 @@
 """Mixes images, and their labels in the same proportions, by mixup and cutmix."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 

@@ -1,7 +1,5 @@
 """Turns a picture into the network's input, with or without augmentation."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import re

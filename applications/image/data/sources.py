@@ -1,7 +1,5 @@
 """Defines a source of labelled pictures, wherever they are kept."""
 
-from __future__ import annotations
-
 import dataclasses
 import unicodedata
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Reads images that a table names: train.csv, with a column of files and one of labels."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from pathlib import Path

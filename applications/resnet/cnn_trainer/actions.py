@@ -1,7 +1,5 @@
 """Carries out `ipukeras resnet train` and `evaluate`, and the actions on epochs' checkpoints."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 from typing import Any

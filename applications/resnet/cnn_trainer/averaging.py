@@ -1,7 +1,5 @@
 """Averages weights as the CNN trainer does, in a run that keeps no checkpoints to average."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Keeps the CNN trainer's checkpoints: a `save` archive per epoch, named MODEL_DATA_EPOCH.pt."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from collections.abc import Sequence
