@@ -49,8 +49,8 @@ def add_actions(actions: Any) -> None:
 
 
 def _add_data_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_reading_flags(parser, default=None)
     add = parser.add_argument_group("text").add_argument
-    add("--encoding", help="of the files, if neither Unicode nor Windows-1252")
     add("--max-length", "--sequence-length", type=flags.count, help="most tokens in a row")
     add(
         "--pad-to-multiple-of",
@@ -74,12 +74,6 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
         help="the text's column, or the two of a pair: names, or numbers from 1",
     )
     add("--label-column", metavar="COLUMN", help="a name, or a number from 1")
-    add(
-        "--skip-unusable",
-        action="store_true",
-        default=None,
-        help="leave out rows that lack a text or a label",
-    )
     add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
     add = parser.add_argument_group("question answering").add_argument
     add(

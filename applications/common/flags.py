@@ -143,6 +143,14 @@ def add_action(actions: Any, name: str, module: str, purpose: str) -> argparse.A
     return parser
 
 
+def add_reading_flags(group: Any, *aliases: str, **options: Any) -> None:
+    """Adds `--encoding` and `--skip-unusable`. The other arguments are for the latter."""
+    add = group.add_argument
+    add("--encoding", help="of tables, texts and class names, if neither Unicode nor Windows-1252")
+    meaning = "warn of unusable rows, labels and images and leave them out, instead of stopping"
+    add("--skip-unusable", *aliases, action="store_true", help=meaning, **options)
+
+
 def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -219,6 +227,7 @@ def _add_execution_flags(parser: argparse.ArgumentParser, *, training: bool) -> 
     )
     add(
         "--stochastic-rounding",
+        "--enable-stochastic-rounding",
         action=argparse.BooleanOptionalAction,
         help="default: on where weights are 16-bit",
     )

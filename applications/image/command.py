@@ -9,22 +9,8 @@ _DATA = "a folder with a folder of images per class, or with train/ and val/; or
 
 
 def add_actions(actions: Any) -> None:
-    parsers = add_classifier_actions(actions, "image.training", _DATA)
-    train, evaluate, _, _ = parsers
+    train, *_ = add_classifier_actions(actions, "image.training", _DATA)
     train.set_defaults(epochs=5, batch_size=16)
-    add = train.add_argument
-    add(
-        "--freeze",
-        nargs="+",
-        metavar="GLOB",
-        help="modules not to train; backbone: all but the head",
-    )
-    add("--label-smoothing", type=flags.fraction, help="default: 0.1")
-    add_augmentation_flag(train)
-    add_data_flags(train, training=True)
-    add_data_flags(evaluate, training=False)
-    for parser in parsers:
-        parser.add_argument("--image-size", type=flags.count, help="default: that of the weights")
 
 
 def add_classifier_actions(actions: Any, module: str, data: str) -> list[argparse.ArgumentParser]:
@@ -41,50 +27,38 @@ def add_classifier_actions(actions: Any, module: str, data: str) -> list[argpars
         parser.set_defaults(trained_model=flags.lazy_function(module, "trained_model"))
     predict.set_defaults(show=_show_predictions)
     predict.add_argument("--top-k", type=flags.count, default=1, help="classes per image")
-    _add_reading_flags(predict)
+    for parser in (train, evaluate, predict, export):
+        parser.add_argument("--image-size", type=flags.count, help="default: the weights', or 224")
+    for parser in (train, evaluate, predict):
+        flags.add_reading_flags(parser, "--skip-broken", dest="skip_broken")
+    for parser in (train, evaluate):
+        add = parser.add_argument
+        add("--label-column", metavar="COLUMN", help="of a table: a name, or a number from 1")
+        add(
+            "--workers",
+            "--dataloader-worker",
+            type=flags.number(int, 0),
+            help="loader processes (default: by the cores and the data)",
+        )
+    _add_training_flags(train)
     return [train, evaluate, predict, export]
 
 
-def add_augmentation_flag(group: Any) -> None:
-    group.add_argument(
+def _add_training_flags(train: argparse.ArgumentParser) -> None:
+    add = train.add_argument
+    add("--freeze", nargs="+", metavar="GLOB", help="modules to freeze; backbone: all but the head")
+    add("--label-smoothing", type=flags.fraction, help="default: 0.1")
+    add(
         "--augmentation",
         choices=["none", "shift", "crop", "strong"],
         help="default: crop; shift up to 64 pixels",
     )
-
-
-def _add_reading_flags(group: Any) -> None:
-    add = group.add_argument
     add(
-        "--skip-unusable",
-        "--skip-broken",
-        dest="skip_broken",
-        action="store_true",
-        help="leave out unreadable images and rows",
+        "--validation-fraction",
+        type=flags.fraction,
+        metavar="FRACTION",
+        help="held out where there is no val or test (default: 0.2)",
     )
-    add("--encoding", help="of a table, if neither Unicode nor Windows-1252")
-
-
-def add_data_flags(parser: argparse.ArgumentParser, *, training: bool) -> Any:
-    """Adds the flags that say how the data are read, and returns their group."""
-    group = parser.add_argument_group("data")
-    add = group.add_argument
-    _add_reading_flags(group)
-    add("--label-column", metavar="COLUMN", help="of a table: a name, or a number from 1")
-    add(
-        "--workers",
-        "--dataloader-worker",
-        type=flags.number(int, 0),
-        help="loader processes (default: by the cores and the data)",
-    )
-    if training:
-        add(
-            "--validation-fraction",
-            type=flags.fraction,
-            metavar="FRACTION",
-            help="held out where there is no val or test (default: 0.2)",
-        )
-    return group
 
 
 def _show_predictions(results: flags.Results) -> None:

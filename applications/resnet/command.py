@@ -18,29 +18,32 @@ def add_actions(actions: Any) -> None:
     train, evaluate, predict, export = image.add_classifier_actions(actions, _ACTIONS, _DATA)
     train.set_defaults(show=_show_run)
     evaluate.set_defaults(run=flags.lazy_function(_ACTIONS, "evaluate"), show=_show_scores)
-    _add_network_flags(train, training=True)
-    _add_data_flags(train, training=True)
+    for parser in (train, evaluate, predict, export):
+        parser.add_argument(
+            "--model",
+            "--depth",
+            type=lambda text: f"resnet{text}" if text.isdecimal() else text.lower(),
+            choices=[f"resnet{depth}" for depth in _DEPTHS],
+            help="or the depth alone (default: that of the weights, or resnet18)",
+        )
+    for parser in (train, evaluate):
+        add = parser.add_argument
+        add("--data-dir", "--imagenet-data-path", type=flags.path, help="where named data are kept")
+        add("--iterations", type=flags.count, help="steps in an epoch of generated data (100)")
+    train.add_argument(
+        "--validation-mode",
+        choices=["each", "during", "after", "none"],
+        help="each epoch (the default), every fourth, after the last, or never",
+    )
+    _add_norm_flags(train)
     _add_augmentation_flags(train)
     _add_optimizer_flags(train)
     _add_checkpoint_flags(train)
-    _add_data_flags(evaluate, training=False)
-    for parser in (evaluate, predict, export):
-        _add_network_flags(parser, training=False)
     _add_checkpoint_actions(actions)
 
 
-def _add_network_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
-    add = parser.add_argument_group("network (default: as in the weights)").add_argument
-    add(
-        "--model",
-        "--depth",
-        type=lambda text: f"resnet{text}" if text.isdecimal() else text.lower(),
-        choices=[f"resnet{depth}" for depth in _DEPTHS],
-        help="or the depth alone (default: resnet18)",
-    )
-    add("--image-size", type=flags.count, help="pixels per side (default: 224; Fashion-MNIST: 32)")
-    if not training:
-        return
+def _add_norm_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("norm (default: as in the weights)").add_argument
     add("--norm-type", "--norm", choices=["batch", "group", "none"], help="default: batch")
     add("--norm-num-groups", type=flags.count, metavar="N", help="of group norm (default: 32)")
     add(
@@ -48,27 +51,10 @@ def _add_network_flags(parser: argparse.ArgumentParser, *, training: bool) -> No
         action=argparse.BooleanOptionalAction,
         help="train with batch norm's stored statistics (default: on for pretrained weights)",
     )
-    add("--freeze", nargs="+", metavar="GLOB", help="modules not to train; backbone: all but fc")
-
-
-def _add_data_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
-    add = image.add_data_flags(parser, training=training).add_argument
-    add("--data-dir", "--imagenet-data-path", type=flags.path, help="where named data are kept")
-    add("--iterations", type=flags.count, help="steps per epoch of generated or synthetic (100)")
-    if not training:
-        return
-    add(
-        "--validation-mode",
-        choices=["each", "during", "after", "none"],
-        help="each epoch (the default), every fourth, after the last, or never",
-    )
 
 
 def _add_augmentation_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("augmentation")
-    add = group.add_argument
-    image.add_augmentation_flag(group)
-    add("--label-smoothing", type=flags.fraction, help="default: 0.1; with --optimizer, 0")
+    add = parser.add_argument_group("mixing and resolution").add_argument
     add("--mixup-alpha", type=flags.number(float, 0), default=0.0, help="0 turns mixup off")
     add(
         "--cutmix-lambda-low", type=flags.fraction, default=0.0, help="least fraction left in place"
@@ -85,7 +71,7 @@ def _add_optimizer_flags(parser: argparse.ArgumentParser) -> None:
         "--optimizer",
         choices=["adamw", "sgd", "sgd_combined", "rmsprop", "rmsprop_tf"],
         help="default: AdamW, tuned to the weights. Naming one selects the CNN trainer's "
-        "defaults: a constant rate of 0.01, no momentum, decay 0.0001",
+        "defaults: a constant rate of 0.01, no momentum, decay 0.0001, no label smoothing",
     )
     add("--lr-schedule", choices=["cosine", "linear", "constant"], help="default: cosine")
     add("--momentum", type=flags.fraction, help="of SGD and RMSprop (default: 0)")
@@ -95,13 +81,6 @@ def _add_optimizer_flags(parser: argparse.ArgumentParser) -> None:
         type=flags.count,
         metavar="N",
         help="micro-batches per replica and update; the batch is their product",
-    )
-    add(
-        "--enable-stochastic-rounding",
-        dest="stochastic_rounding",
-        action="store_true",
-        default=argparse.SUPPRESS,
-        help="the same as --stochastic-rounding",
     )
 
 

@@ -74,14 +74,7 @@ def add_actions(actions: Any) -> None:
         parser.add_argument(
             "--format", choices=["voc", "yolo", "coco"], help="where --data holds several"
         )
-        parser.add_argument(
-            "--encoding", help="of the class names, if neither Unicode nor Windows-1252"
-        )
-        parser.add_argument(
-            "--skip-unusable",
-            action="store_true",
-            help="warn of unusable labels and images and leave them out, instead of stopping",
-        )
+        flags.add_reading_flags(parser)
     for parser in (train, evaluate):
         parser.add_argument(
             "--workers", type=flags.number(int, 0), default=0, help="processes that read images"
