@@ -82,8 +82,10 @@ def _show_warning(message: Warning | str, *place: Any, **details: Any) -> None:
 def _run(args: argparse.Namespace) -> int:
     try:
         results = args.run(args)
-        if is_first_process():
-            _report(results, args)
+        if is_first_process() and args.json:
+            print(json.dumps(plain(results), allow_nan=False), flush=True)
+        elif is_first_process():
+            args.show(results)
     except KeyboardInterrupt:
         print(f"Interrupted.{_how_to_resume(args)}", file=sys.stderr)
         return 130
@@ -102,9 +104,9 @@ def _run(args: argparse.Namespace) -> int:
 def _how_to_resume(args: argparse.Namespace) -> str:
     if args.action != "train" or not args.output:
         return ""
-    change = " without --overwrite" if args.overwrite else ""
-    change = f" with --output {args.output}" if getattr(args, "output_is_ours", False) else change
-    return f" The same command{change} resumes."
+    if getattr(args, "output_is_ours", False):
+        return f" The same command with --output {args.output} resumes."
+    return f" The same command{' without --overwrite' if args.overwrite else ''} resumes."
 
 
 def _one_line(error: BaseException | str) -> str:
@@ -118,26 +120,17 @@ def _one_line(error: BaseException | str) -> str:
     return printable(" ".join(lines)) or type(error).__name__
 
 
-def _report(results: Mapping[str, Any], args: argparse.Namespace) -> None:
-    if args.json:
-        print(json.dumps(plain(results), allow_nan=False), flush=True)
-    else:
-        args.show(results)
-
-
 def plain(value: Any) -> Any:
-    """Returns `value` as strict JSON holds it: paths as text, arrays as lists, NaN as null."""
+    """Returns `value` as strict JSON holds it: arrays as lists, NaN as null, objects as text."""
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if hasattr(value, "tolist"):
         return plain(value.tolist())
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    return value
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 if __name__ == "__main__":

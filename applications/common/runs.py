@@ -114,6 +114,10 @@ def checkpoint_file(path: Path) -> Path:
     return file
 
 
+def weights_of(args: argparse.Namespace) -> Any:
+    return args.weights if args.checkpoint is None else checkpoint_file(args.checkpoint)
+
+
 def load_checkpoint(path: Path, name: str) -> Any:
     """Loads the application `name` as `train` saved it."""
     file = checkpoint_file(path)
@@ -167,18 +171,17 @@ def train(
     validates = fit_options.get("validation_data") is not None
     watched: dict[str, Any] = {"monitor": f"val_{monitor}"}
     watched["mode"] = "min" if monitor == "loss" else "max"
-    if patience := getattr(args, "patience", None):
+    if args.patience:
         if not validates:
             raise ValueError("--patience needs validation data, and this run has none.")
-        callbacks.append(ik.callbacks.EarlyStopping(patience=patience, **watched))
+        callbacks.append(ik.callbacks.EarlyStopping(patience=args.patience, **watched))
     output: Path | None = args.output
     with contextlib.ExitStack() as claims:
         if output and output.exists() and not output.is_dir():
             raise NotADirectoryError(f"--output {output} is a file; give a folder.")
         if output and is_first_process():
             claims.enter_context(disk.claimed(output / RECORD_FILE))
-            settings = settings_of(args) | {"rows": len(data)}
-            settings["class_names"] = plain(getattr(model, "class_names", None))
+            settings = settings_of(args) | {"rows": len(data), "class_names": model.class_names}
             used = {"epochs": epochs, "batch_size": fit_options["batch_size"], **used}
             record = {
                 "settings": _values_used(model, settings, used),
@@ -217,17 +220,11 @@ def train(
     return results
 
 
-def _values_used(
-    model: Application, settings: Mapping[str, Any], used: Mapping[str, Any]
-) -> dict[str, Any]:
+def _values_used(model: Application, *settings: Mapping[str, Any]) -> dict[str, Any]:
     given = model._state.compiled("train").arguments
     options = {name: given[name] for name in having(Role.FLAG)}
-    return {
-        name: value
-        for each in (options, settings, used)
-        for name, value in json.loads(json.dumps(plain(each), default=str)).items()
-        if value is not None
-    }
+    items = (item for each in (options, *settings) for item in plain(each).items())
+    return {name: value for name, value in items if value is not None}
 
 
 def held_out_first(results: dict[str, Any]) -> dict[str, Any]:
@@ -243,7 +240,7 @@ def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     for key in ("data", "weights"):  # A shell's completion may add a slash.
         if isinstance(settings.get(key), str):
             settings[key] = os.path.normpath(settings[key])
-    return json.loads(json.dumps(plain(settings), default=str))
+    return plain(settings)
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any], free: Container[str]) -> list[str]:

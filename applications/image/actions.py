@@ -33,10 +33,6 @@ ITERATIONS = 100
 _PREDICTION_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
 
 
-def weights_of(args: argparse.Namespace) -> Any:
-    return args.weights if args.checkpoint is None else runs.checkpoint_file(args.checkpoint)
-
-
 def source_of(args: argparse.Namespace, model: Classifier | None = None) -> Source | None:
     """Opens `--data`, reading a table as `model` remembers. Returns None for generated data."""
     if args.data in GENERATED:

@@ -23,7 +23,7 @@ def train(args: Namespace) -> flags.Results:
     source = actions.source_of(args)
     classes = source.class_names() if source else None
     options = {"image_size": args.image_size, "label_smoothing": args.label_smoothing}
-    model = ImageClassifier(actions.weights_of(args), classes, **options)
+    model = ImageClassifier(runs.weights_of(args), classes, **options)
     actions.resume_split(model, args)
     options = {"augmentation": args.augmentation, "validation_fraction": args.validation_fraction}
     data = actions.load_split(model, args, source, args.split or "train", **options)
@@ -49,4 +49,4 @@ def train(args: Namespace) -> flags.Results:
 
 
 def trained_model(args: Namespace) -> ImageClassifier:
-    return ImageClassifier(actions.weights_of(args), image_size=args.image_size)
+    return ImageClassifier(runs.weights_of(args), image_size=args.image_size)

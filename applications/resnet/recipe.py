@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import ipukeras as ik
-from ipukeras.applications.common import flags
+from ipukeras.applications.common import flags, runs
 from ipukeras.applications.image import actions as image_actions
 from ipukeras.applications.image.classifier import WEIGHT_DECAY
 from ipukeras.applications.image.data.cifar_mnist import FashionMnist
@@ -81,7 +81,7 @@ def total_epochs(args: argparse.Namespace) -> int:
 
 def new_model(args: argparse.Namespace, source: Source | None) -> ResNet:
     torch.manual_seed(args.seed)
-    weights = image_actions.weights_of(args)
+    weights = runs.weights_of(args)
     small = isinstance(source, FashionMnist) and weights is None
     return ResNet(
         depth_of(args),

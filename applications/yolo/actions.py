@@ -44,7 +44,7 @@ _SIGNATURE = b"detections drawn by ipukeras"
 
 def make_model(args: Namespace, classes: list[str] | int | None = None) -> YOLOv4P5:
     return YOLOv4P5(
-        runs.checkpoint_file(args.checkpoint) if args.checkpoint else args.weights,
+        runs.weights_of(args),
         classes,
         backbone=getattr(args, "backbone", None),
         variant=args.variant,

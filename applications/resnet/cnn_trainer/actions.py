@@ -26,8 +26,7 @@ def train(args: argparse.Namespace) -> flags.Results:
 
 
 def trained_model(args: argparse.Namespace) -> ResNet:
-    weights = image_actions.weights_of(args)
-    return ResNet(recipe.depth_of(args), weights=weights, image_size=args.image_size)
+    return ResNet(recipe.depth_of(args), weights=runs.weights_of(args), image_size=args.image_size)
 
 
 def evaluate(args: argparse.Namespace) -> flags.Results:
