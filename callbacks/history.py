@@ -1,8 +1,10 @@
 """The record of a `fit`."""
 
 import copy
+import math
 import numbers
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ipukeras.callbacks.builtin import BuiltinCallback
@@ -55,6 +57,13 @@ class History(BuiltinCallback):
         """
         from matplotlib import pyplot
 
+        figure = self._draw(pyplot.figure, names)
+        if path is not None:
+            with disk.written_aside(disk.as_path("path", path)) as draft:
+                figure.savefig(draft)
+        return figure
+
+    def _draw(self, make_figure: Callable[..., Any], names: Sequence[str]) -> Any:
         curves = {n: v for n, v in self.history.items() if isinstance(v[0], numbers.Real)}
         for name in names:
             require_one_of("names", name, curves)
@@ -67,21 +76,16 @@ class History(BuiltinCallback):
             panel = name if name in names else max(owners, key=len, default=name)
             if panel in names or not names:
                 panels.setdefault(panel, []).append(name)
-        size = (4 * min(len(panels), 3), 3 * -(-len(panels) // 3))
-        figure = pyplot.figure(figsize=size, layout="constrained")
+        rows, columns = math.ceil(len(panels) / 3), min(len(panels), 3)
+        figure = make_figure(figsize=(4 * columns, 3 * rows), layout="constrained")
         for number, (title, members) in enumerate(panels.items(), 1):
-            axes = figure.add_subplot(
-                size[1] // 3, size[0] // 4, number, title=title, xlabel="epoch"
-            )
+            axes = figure.add_subplot(rows, columns, number, title=title, xlabel="epoch")
             for name in members:
                 epochs = self.val_epoch if name.startswith("val_") else self.epoch
                 count = len(curves[name])
                 epochs = (epochs if len(epochs) >= count else self.epoch)[-count:]
                 axes.plot([epoch + 1 for epoch in epochs], curves[name], ".-", label=name)
             axes.legend()
-        if path is not None:
-            with disk.written_aside(disk.as_path("path", path)) as draft:
-                figure.savefig(draft)
         return figure
 
     def state_dict(self) -> dict[str, Any]:

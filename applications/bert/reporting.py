@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from ipukeras.applications.bert import answering, tagging
 from ipukeras.applications.bert.data.batching import TokenRows
 from ipukeras.applications.bert.model import Bert
 from ipukeras.applications.common import flags, runs
-from ipukeras.applications.common.report import MOST_MISTAKES, Report, scores_and_outputs
+from ipukeras.applications.common.report import Report, scores_and_outputs
 
 
 def score(
@@ -35,12 +36,6 @@ def score(
     return scores
 
 
-def _worst(into: Report, header: list[str], faults: Any, line: Any) -> None:
-    faults = np.asarray(faults)
-    rows = [row for row in np.argsort(-faults, kind="stable")[:MOST_MISTAKES] if faults[row] > 0]
-    into.table("mistakes", [header, *map(line, rows)])
-
-
 def _classification(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> None:
     into.classification(data.texts.texts, data.labels, torch.stack(logits), model.class_names or [])
 
@@ -57,12 +52,10 @@ def _multi_label(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> 
         return [data.texts.texts[row], *marked]
 
     errors = (abs(probabilities - true) * (true != found)).sum(1)
-    _worst(into, ["input", "labels", "predicted"], errors, line)
+    into.mistakes(["input", "labels", "predicted"], errors, line)
 
 
 def _regression(into: Report, model: Bert, data: Any, outputs: list[Tensor]) -> None:
-    from matplotlib.figure import Figure
-
     true, found = np.array(data.labels), torch.cat(outputs).double().numpy()
     figure = Figure((4.5, 4.5), layout="constrained")
     axes: Any = figure.subplots()
@@ -71,7 +64,7 @@ def _regression(into: Report, model: Bert, data: Any, outputs: list[Tensor]) -> 
     axes.set(xlabel="label", ylabel="predicted")
     into.figure("predicted_against_labels", figure)
     lines = list(zip(data.texts.texts, true, found, strict=True))
-    _worst(into, ["input", "label", "predicted"], abs(true - found), lines.__getitem__)
+    into.mistakes(["input", "label", "predicted"], abs(true - found), lines.__getitem__)
 
 
 def _tags(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> None:
@@ -96,7 +89,7 @@ def _tags(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> None:
         return [" ".join(words), quoted(true[row] - found[row]), quoted(found[row] - true[row])]
 
     errors = [len(a ^ b) for a, b in zip(true, found, strict=True)]
-    _worst(into, ["input", "missed", "extra"], errors, line)
+    into.mistakes(["input", "missed", "extra"], errors, line)
 
 
 def _answers(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> None:
@@ -106,7 +99,7 @@ def _answers(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> None
         for entry, found in zip(data.questions, given, strict=True)
     ]
     faults = [1 - answering.answer_scores(found, right)[1] for _, right, found in lines]
-    _worst(into, ["question", "answers", "predicted"], faults, lines.__getitem__)
+    into.mistakes(["question", "answers", "predicted"], faults, lines.__getitem__)
 
 
 _REPORTS = {

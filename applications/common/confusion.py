@@ -37,13 +37,13 @@ def count(
     return matrix, names
 
 
-def draw(matrix: np.ndarray, names: Sequence[str], numbers: Sequence[int] = ()) -> Image.Image:
+def draw(matrix: np.ndarray, names: Sequence[str], numbers: Sequence[int]) -> Image.Image:
     """Draws the matrix. Each cell shows its count, and is shaded by its fraction of the row."""
     side = _CELL * len(names)
     font = ImageFont.load_default(12)
     picture = Image.new("RGB", (_MARGIN + side, _MARGIN + side), "white")
     for index, name in enumerate(names):
-        name, own_font = drawable(name, numbers[index] if numbers else index, 12)
+        name, own_font = drawable(name, numbers[index], 12)
         name = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
         label = Image.new("RGB", (_MARGIN, _CELL), "white")
         ImageDraw.Draw(label).text((_MARGIN - 8, _CELL / 2), name, "black", own_font, "rm")
@@ -58,7 +58,6 @@ def draw(matrix: np.ndarray, names: Sequence[str], numbers: Sequence[int] = ()) 
         pen.rectangle((left, top, left + _CELL, top + _CELL), shade, "lightgrey")
         if matrix[row, column]:
             centre = (left + _CELL / 2, top + _CELL / 2)
-            pen.text(
-                centre, str(matrix[row, column]), "white" if fraction > 0.5 else "black", font, "mm"
-            )
+            colour = "white" if fraction > 0.5 else "black"
+            pen.text(centre, str(matrix[row, column]), colour, font, "mm")
     return picture

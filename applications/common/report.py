@@ -3,6 +3,7 @@
 import argparse
 import io
 import itertools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 from torchmetrics import Metric
 
@@ -19,9 +21,9 @@ from ipukeras.applications.common.fonts import drawable
 from ipukeras.callbacks import History
 from ipukeras.compiler_core import disk
 
-MOST_MISTAKES = 100
 MOST_PICTURES = 16
 TILE = 256
+_MOST_MISTAKES = 100
 _MOST_ROWS_SHOWN = 200
 _MOST_CLASSES_IN_A_MATRIX = 1000
 _MARK = ".ipukeras-report"  # lists the files of ours in a folder
@@ -103,19 +105,28 @@ class Report:
         self.picture(name, Image.open(data))
 
     def curves(self, history: History) -> None:
-        from matplotlib.figure import Figure
+        # A validation score is drawn in the panel of its training score, if there is one.
+        beside = {"input_wait", *(f"val_{name}" for name in history.history)}
+        names = [name for name in history.history if runs.is_headline(name) and name not in beside]
+        self.figure("curves", history._draw(Figure, names))
 
-        names = [name.removeprefix("val_") for name in history.history if runs.is_headline(name)]
-        names = [name for name in dict.fromkeys(names) if name != "input_wait"]
-        figure = Figure((4 * len(names), 3), layout="constrained")
-        for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
-            axes.set(title=name, xlabel="epoch")
-            for key, epochs in ((name, history.epoch), (f"val_{name}", history.val_epoch)):
-                if values := history.history.get(key):
-                    known = epochs if len(epochs) >= len(values) else history.epoch
-                    axes.plot(np.add(known[-len(values) :], 1), values, ".-", label=key)
-            axes.legend()
-        self.figure("curves", figure)
+    def sheet(self, name: str, tiles: Sequence[Image.Image]) -> None:
+        """Writes pictures side by side, four to a row, if there are any."""
+        if not tiles:
+            return
+        width, height = (max(tile.size[axis] for tile in tiles) for axis in (0, 1))
+        columns, rows = min(4, len(tiles)), math.ceil(len(tiles) / 4)
+        sheet = Image.new("RGB", (columns * width, rows * height), "white")
+        for at, tile in enumerate(tiles):
+            sheet.paste(tile, (at % columns * width, at // columns * height))
+        self.picture(name, sheet)
+
+    def mistakes(self, header: list[str], faults: Any, line: Callable[[int], Any]) -> list[int]:
+        """Writes the `line` of the rows whose `faults` are largest, and returns those rows."""
+        order = np.argsort(-np.asarray(faults), kind="stable").tolist()
+        worst = [row for row in order[:_MOST_MISTAKES] if faults[row] > 0]
+        self.table("mistakes", [header, *map(line, worst)])
+        return worst
 
     def confusion(self, true: Sequence[int], predicted: Sequence[int], names: list[str]) -> None:
         matrix, kept = confusion.count(true, predicted, names)
@@ -139,18 +150,18 @@ class Report:
         self, inputs: Sequence[Any], labels: Sequence[int], logits: Any, names: list[str]
     ) -> list[tuple[int, int]]:
         """Writes a classifier's tables. Returns the worst mistakes' rows and predicted classes."""
-        probabilities, true = torch.as_tensor(logits).double().softmax(1).numpy(), np.array(labels)
-        found = probabilities.argmax(1)
+        log_probabilities = torch.as_tensor(logits).double().log_softmax(1).numpy()
+        true, found = np.array(labels), log_probabilities.argmax(1)
         self.confusion(labels, found.tolist(), names)
         counted = (true[true == found], true, found)
         self.by_class(names, *(np.bincount(each, minlength=len(names)) for each in counted))
-        order = probabilities[np.arange(len(true)), true].argsort(kind="stable")
-        worst = order[(true != found)[order]][:MOST_MISTAKES].tolist()
-        lines = [
-            [inputs[row], names[true[row]], names[found[row]], round(probabilities[row].max(), 4)]
-            for row in worst
-        ]
-        self.table("mistakes", [["input", "label", "predicted", "probability"], *lines])
+
+        def line(row: int) -> list[Any]:
+            probability = round(math.exp(log_probabilities[row].max()), 4)
+            return [inputs[row], names[true[row]], names[found[row]], probability]
+
+        faults = (true != found) * -log_probabilities[np.arange(len(true)), true]
+        worst = self.mistakes(["input", "label", "predicted", "probability"], faults, line)
         return [(row, int(found[row])) for row in worst]
 
 
@@ -169,15 +180,6 @@ def captioned(picture: Image.Image, lines: Mapping[str, tuple[str, int]]) -> Ima
         name, font = drawable(name, number, 13)
         ImageDraw.Draw(tile).text((2, TILE + 16 * at), f"{role}: {name}", "black", font)
     return tile
-
-
-def grid(tiles: Sequence[Image.Image]) -> Image.Image:
-    width, height = (max(tile.size[axis] for tile in tiles) for axis in (0, 1))
-    columns = min(4, len(tiles))
-    sheet = Image.new("RGB", (columns * width, -(-len(tiles) // columns) * height), "white")
-    for at, tile in enumerate(tiles):
-        sheet.paste(tile, (at % columns * width, at // columns * height))
-    return sheet
 
 
 class _Recorder(Metric):

@@ -124,8 +124,7 @@ def score(
         picture = read_image(given, report.TILE) if are_files else Image.fromarray(given)
         lines = {"label": (names[label], label), "predicted": (names[found], found)}
         tiles.append(report.captioned(picture, lines))
-    if tiles:
-        into.picture("mistakes", report.grid(tiles))
+    into.sheet("mistakes", tiles)
     return scores
 
 

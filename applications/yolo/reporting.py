@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from PIL import Image
 from torch import Tensor
 from torchvision.ops import box_iou
@@ -34,7 +36,7 @@ def training_batch(into: report.Report, data: DetectionData, names: Sequence[str
         image, targets = data[row]
         pairs = zip(targets["boxes"].tolist(), targets["labels"].tolist(), strict=True)
         tiles.append(_drawn(image, ({"box": box, "label": label} for box, label in pairs), names))
-    into.picture("training_batch", report.grid(tiles))
+    into.sheet("training_batch", tiles)
 
 
 def _pairs(found: Tensor, labelled: Tensor, background: int) -> list[tuple[int, int]]:
@@ -54,9 +56,6 @@ def _pairs(found: Tensor, labelled: Tensor, background: int) -> list[tuple[int, 
 
 
 def _curves(precision: dict[int, np.ndarray], names: Sequence[str]) -> Any:
-    from matplotlib.figure import Figure
-    from matplotlib.font_manager import FontProperties
-
     figure = Figure((7, 4.5), layout="constrained")
     axes: Any = figure.subplots()
     axes.set(title="At an IoU of 0.5", xlabel="recall", ylabel="precision", ylim=(0, 1.02))
@@ -101,16 +100,15 @@ def _describe(into: report.Report, scored: Scored, data: DetectionData, names: l
     into.table("classes", [["number", "class", "boxes", "ap_50", "ap"], *lines])
     if precision:
         into.figure("precision_recall", _curves(precision, names))
-    missed = [sum(found == none for _, found in pairs) for pairs in by_image]
-    extra = [sum(true == none for true, _ in pairs) for pairs in by_image]
     wrong = [sum(true != found for true, found in pairs) for pairs in by_image]
-    worst = sorted(np.flatnonzero(wrong).tolist(), key=lambda row: -wrong[row])
-    lines = [[str(data.samples[row].file), missed[row], extra[row], wrong[row]] for row in worst]
-    header = ["image", "missed", "extra", "all_mistakes"]
-    into.table("mistakes", [header, *lines[: report.MOST_MISTAKES]])
+
+    def line(row: int) -> list[Any]:
+        true, found = zip(*by_image[row], strict=True)
+        return [str(data.samples[row].file), found.count(none), true.count(none), wrong[row]]
+
+    worst = into.mistakes(["image", "missed", "extra", "all_mistakes"], wrong, line)
     tiles = []
     for row in worst[:_PICTURES]:
         boxes = ({"box": r[:4], "score": r[4], "label": int(r[5])} for r in sure[row].tolist())
         tiles.append(_drawn(data[row][0], boxes, names))
-    if tiles:
-        into.picture("mistakes", report.grid(tiles))
+    into.sheet("mistakes", tiles)
