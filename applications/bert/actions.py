@@ -71,7 +71,7 @@ def train(args: Namespace) -> flags.Results:
     if task == "regression" and not saved:
         model.fit_targets(data)  # type: ignore[arg-type]
     schedule = model.schedule(epochs * updates_per_epoch, args.learning_rate)
-    model.compile(learning_rate=schedule, **flags.execution_options(args), **_stages(args))
+    model.compile(learning_rate=schedule, **flags.execution_options(args))
     held = f", with {len(validation):,} held out" if validation else ""
     runs.note(args, f"Training on {len(data):,} rows{held}, for {epochs} epoch(s).")
     runs.ensure_output(args)
@@ -93,7 +93,7 @@ def train(args: Namespace) -> flags.Results:
     )
     report = Report.of_training(args, model.history)
     if validation and task != "pretraining":
-        reporting.score(model, args, validation, report, batch_size, **_stages(args))
+        reporting.score(model, args, validation, report, batch_size)
     return runs.held_out_first(results) | {"rows": len(data)}
 
 
@@ -125,7 +125,7 @@ def evaluate(args: Namespace) -> flags.Results:
     runs.note(args, f"Scoring {path}.")
     data, start = _rows(model, args, examples), time.perf_counter()
     report = Report.of_evaluation(args)
-    scores = reporting.score(model, args, data, report, _batch_size(model, args), **_stages(args))
+    scores = reporting.score(model, args, data, report, _batch_size(model, args))
     count = {"questions": len(examples)} if isinstance(examples, Questions) else {}
     return scores | count | {"rows": len(data), "seconds": time.perf_counter() - start}
 
@@ -220,18 +220,13 @@ def _with_trained_head(args: Namespace) -> Bert:
 def _trained_model(args: Namespace) -> Bert:
     model = _with_trained_head(args)
     _configure(model, args)
-    model.compile(**flags.execution_options(args), **_stages(args))
+    model.compile(**flags.execution_options(args))
     return model
 
 
 def _configure(model: Bert, args: Namespace) -> None:
     names = ("max_length", "overlap", "max_answer_length", "null_threshold")
     model.configure(**{name: getattr(args, name) for name in names})
-
-
-def _stages(args: Namespace) -> dict[str, Any]:
-    counts = [count for word in args.layers_per_ipu or () for count in word]
-    return {"layers_per_ipu": counts} if counts else {}
 
 
 def _batch_size(model: Bert, args: Namespace) -> int:

@@ -17,21 +17,13 @@ from ipukeras.applications.common.report import Report, scores_and_outputs
 
 
 def score(
-    model: Bert,
-    args: Namespace,
-    data: TokenRows,
-    into: Report | None,
-    batch_size: int,
-    **options: Any,
+    model: Bert, args: Namespace, data: TokenRows, into: Report | None, batch_size: int
 ) -> flags.Results:
-    """Evaluates, and writes any report. For that, the model is compiled again with `options`."""
+    """Evaluates, and writes any report. For that, the model is compiled again."""
     if into is None or model.task not in _REPORTS:
         return runs.evaluate(model, args, data, batch_size)
     order = np.argsort(data.lengths, kind="stable").tolist()
-    ready = model._prepared(data)
-    scores, outputs = scores_and_outputs(
-        model, args, ready, order, batch_size=batch_size, **options
-    )
+    scores, outputs = scores_and_outputs(model, args, model._prepared(data), order, batch_size)
     _REPORTS[model.task](into, model, data, outputs)
     return scores
 

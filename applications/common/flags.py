@@ -250,6 +250,8 @@ def execution_options(args: argparse.Namespace) -> dict[str, Any]:
         options["pipeline"] = int(names[0]) if len(names) == 1 and names[0].isdecimal() else names
     if options.get("memory_limit", "").isdecimal():
         options["memory_limit"] = int(options["memory_limit"])
+    if words := getattr(args, "layers_per_ipu", None):  # BERT's way to give a pipeline
+        options["layers_per_ipu"] = [count for counts in words for count in counts]
     return options
 
 

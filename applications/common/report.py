@@ -204,17 +204,16 @@ class _Recorder(Metric):
 
 
 def scores_and_outputs(
-    model: Application, args: argparse.Namespace, data: Any, order: Sequence[int], **options: Any
+    model: Application, args: argparse.Namespace, data: Any, order: Sequence[int], batch_size: Any
 ) -> tuple[flags.Results, list[torch.Tensor]]:
     """Evaluates the rows in `order`, and returns their outputs in the data's own order.
 
-    The model is compiled again, with `options`, so save it first.
+    The model is compiled again, so save it first.
     """
     kept: dict[int, torch.Tensor] = {}
     recorder = _Recorder(lambda rows: kept.update(zip(order, rows, strict=False)))
-    batch_size = options.pop("batch_size")
     metrics = [*model.compile_defaults()["metrics"], recorder]
-    model.compile(metrics=metrics, **flags.execution_options(args), **options)
+    model.compile(metrics=metrics, **flags.execution_options(args))
     if list(order) != list(range(len(data))):
         data = torch.utils.data.DataLoader(data, batch_size, sampler=order, collate_fn=data.collate)
         batch_size = None

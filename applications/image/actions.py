@@ -114,7 +114,7 @@ def score(
     if into is None or not isinstance(data, LabelledImages):
         return runs.evaluate(model, args, data, batch_size)
     order = range(len(data))
-    scores, logits = report.scores_and_outputs(model, args, data, order, batch_size=batch_size)
+    scores, logits = report.scores_and_outputs(model, args, data, order, batch_size)
     are_files, names = not isinstance(data.pictures, np.ndarray), model.class_names
     inputs = list(map(str, data.pictures)) if are_files else order
     tiles = []
