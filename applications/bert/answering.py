@@ -70,12 +70,15 @@ def best_span(
 
 
 def choose_answers(
-    data: QuestionRows, candidates: Iterable[Candidate], null_threshold: float | None
+    data: QuestionRows, candidates: Iterable[Candidate], config: Mapping[str, Any]
 ) -> dict[int, dict[str, Any]]:
     """Chooses each question's best span over its windows. With a threshold, it may be empty.
 
     The evidence for no answer is the lowest of the windows', since most windows rightly hold none.
     """
+    null_threshold = config["null_threshold"]  # None means that every question gets an answer
+    if null_threshold is None and (config["no_answer"] or data.no_answer):
+        null_threshold = 0.0
     best: dict[int, Candidate] = {}
     null: dict[int, float] = {}
     for candidate in sorted(candidates):
@@ -93,11 +96,6 @@ def choose_answers(
         text = "" if start is None else data.questions[index].context[start:end]
         answers[index] = {"answer": text, "start": start, "end": end, "score": margin}
     return answers
-
-
-def threshold_in_force(given: float | None, no_answer: bool) -> float | None:
-    """Returns the threshold of no answer. None means that every question gets an answer."""
-    return 0.0 if given is None and no_answer else given
 
 
 def answer_scores(predicted: str, answers: Sequence[str]) -> tuple[float, float]:
@@ -130,11 +128,10 @@ class SquadScores(Metric):
     candidates: list[Tensor]
     fingerprints: list[Tensor]
 
-    def __init__(self, max_answer_length: int, null_threshold: float | None) -> None:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        """`config` is the model's own, so that the scores follow any later change to it."""
         super().__init__()
-        self.no_answer = False  # whether the model has learned to give none
-        self.max_answer_length = max_answer_length
-        self.null_threshold = null_threshold
+        self.config = config
         self.add_state("candidates", default=[], dist_reduce_fx=None)
         self.add_state("fingerprints", default=[], dist_reduce_fx=None)
 
@@ -142,10 +139,10 @@ class SquadScores(Metric):
         starts, ends = (
             output[key].cpu().double().numpy() for key in ("start_logits", "end_logits")
         )
-        fingerprints = target["data"].tolist()
+        fingerprints, longest = target["data"].tolist(), self.config["max_answer_length"]
         data = {number: QuestionRows.with_fingerprint(number) for number in set(fingerprints)}
         found = [
-            best_span(data[fingerprints[i]], row, starts[i], ends[i], self.max_answer_length)
+            best_span(data[fingerprints[i]], row, starts[i], ends[i], longest)
             for i, row in enumerate(target["row"].tolist())
         ]
         self.candidates.append(target["row"].new_tensor(found, dtype=torch.float64))
@@ -160,8 +157,7 @@ class SquadScores(Metric):
                 Candidate(int(row), int(start), int(end), *scores)
                 for row, start, end, *scores in candidates[fingerprints == fingerprint].tolist()
             ]
-            threshold = threshold_in_force(self.null_threshold, self.no_answer or data.no_answer)
-            for index, chosen in choose_answers(data, spans, threshold).items():
+            for index, chosen in choose_answers(data, spans, self.config).items():
                 answers = [answer.text for answer in data.questions[index].answers or ()]
                 scored.append((*answer_scores(chosen["answer"], answers), bool(answers)))
         exact, f1, answerable = torch.tensor(scored, dtype=torch.float64).T

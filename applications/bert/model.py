@@ -114,8 +114,6 @@ class Bert(TextResults):
         if self.task == "pretraining":
             family = transformer.config.model_type
             module = Pretrainer(transformer, family in pretrained.NEXT_SENTENCE_FAMILIES)
-        self._scores = SquadScores(config["max_answer_length"], config["null_threshold"])
-        self._scores.no_answer = config["no_answer"]
         # All flags agree, so that `fit` trains every layer and `module(x)` is repeatable.
         super().__init__(module.eval(), config)
 
@@ -167,8 +165,6 @@ class Bert(TextResults):
         if math.isnan(config["null_threshold"] or 0):
             raise ValueError("null_threshold is NaN; give a number, such as 0.")
         self.config.update(changes)
-        self._scores.max_answer_length = config["max_answer_length"]
-        self._scores.null_threshold = config["null_threshold"]
 
     @property  # type: ignore[misc]
     def class_names(self) -> list[str] | None:
@@ -217,7 +213,7 @@ class Bert(TextResults):
                 "metrics": [tagging.EntityScores(self.class_names or ())],
                 "class_axis": -1,
             },
-            "question-answering": {"loss": SpanLoss(), "metrics": [self._scores]},
+            "question-answering": {"loss": SpanLoss(), "metrics": [SquadScores(self.config)]},
             "pretraining": {"loss": None, "metrics": [PretrainingAccuracy()]},
         }
         # Without warm-up and decay, the peak rate would be too high.
@@ -350,7 +346,7 @@ class Bert(TextResults):
             )
         if isinstance(x, QuestionRows) and x.labelled:
             has_none = any(question.answers == () for question in x.questions)
-            self.config["no_answer"] = self._scores.no_answer = x.no_answer or has_none
+            self.config["no_answer"] = x.no_answer or has_none
         if isinstance(x, TextRows) and x.texts.columns:
             self.config["columns"] = (self.config.get("columns") or {}) | x.texts.columns
         return super().fit(self._prepared(x), *args, **options)

@@ -181,9 +181,7 @@ class TextResults(Application):
         spans = [
             answering.best_span(data, row, starts, ends, longest) for row, starts, ends in logits
         ]
-        no_answer = self.config["no_answer"] or data.no_answer
-        threshold = answering.threshold_in_force(self.config["null_threshold"], no_answer)
-        answers = answering.choose_answers(data, spans, threshold)
+        answers = answering.choose_answers(data, spans, self.config)
         return [answers[index] for index in range(len(data.questions))]
 
     def fill_masks(

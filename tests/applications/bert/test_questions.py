@@ -152,7 +152,8 @@ def test_scores_are_those_of_torchmetrics():
 
 def oracle_scores(data, threshold):
     """Scores of logits that point at the labels, with the windows in a shuffled order."""
-    metric = answering.SquadScores(30, threshold)
+    config = {"max_answer_length": 30, "null_threshold": threshold, "no_answer": False}
+    metric = answering.SquadScores(config)
     for rows in data.group_rows(np.arange(len(data)), 7, np.random.default_rng(0)):
         inputs, target = data.collate([data[row] for row in rows])
         width = inputs["input_ids"].shape[1]
