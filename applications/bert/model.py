@@ -12,19 +12,13 @@ import torch
 import ipukeras as ik
 from ipukeras.applications.bert import pretrained, recipes, tagging
 from ipukeras.applications.bert.answering import SpanLoss, SquadScores
-from ipukeras.applications.bert.data import sources
-from ipukeras.applications.bert.data.batching import RowFormat, TokenRows
 from ipukeras.applications.bert.data.classification import TextRows
-from ipukeras.applications.bert.data.corpus import Corpus
-from ipukeras.applications.bert.data.masking import MaskedRows
-from ipukeras.applications.bert.data.tagged import Sentences, TaggedRows
-from ipukeras.applications.bert.data.texts import Texts
 from ipukeras.applications.bert.data.windows import QuestionRows
 from ipukeras.applications.bert.pretraining import Pretrainer, PretrainingAccuracy
-from ipukeras.applications.bert.text_results import TextResults, check_range
+from ipukeras.applications.bert.text_model import TextModel
 from ipukeras.applications.common.transformers_models import quiet, stored_config
 from ipukeras.applications.common.weights import PathOrHubId
-from ipukeras.compiler_core import disk
+from ipukeras.compiler_core import disk, require_count
 from ipukeras.engine.launch import on_rank_zero
 
 CONFIG_VERSION = 1
@@ -41,7 +35,7 @@ class StandardisedError:
         return ((output.flatten() - target.flatten()) / self.scale).square().mean()
 
 
-class Bert(TextResults):
+class Bert(TextModel):
     """A BERT-family model with a task's head, tokenizer, loss and scores, already compiled.
 
     Args:
@@ -109,7 +103,6 @@ class Bert(TextResults):
     def _assemble(self, transformer: Any, config: dict[str, Any]) -> None:
         self.transformer = transformer
         self.task: str = config["task"]
-        self._tokenizer: Any = None
         module = transformer
         if self.task == "pretraining":
             family = transformer.config.model_type
@@ -159,9 +152,11 @@ class Bert(TextResults):
             changes["max_length"] = max_length
         config = self.config | changes
         longest = pretrained.longest_row(self.transformer)
-        check_range("max_length", config["max_length"], _SHORTEST_ROW, longest)
-        check_range("overlap", config["overlap"] or 0, 0, math.inf)
-        check_range("max_answer_length", config["max_answer_length"], 1, math.inf)
+        require_count("max_length", config["max_length"], _SHORTEST_ROW)
+        if config["max_length"] > longest:
+            raise ValueError(f"max_length={config['max_length']} is over this model's {longest}.")
+        require_count("overlap", config["overlap"] or 0, least=0)
+        require_count("max_answer_length", config["max_answer_length"])
         if math.isnan(config["null_threshold"] or 0):
             raise ValueError("null_threshold is NaN; give a number, such as 0.")
         self.config.update(changes)
@@ -172,30 +167,6 @@ class Bert(TextResults):
         names = self.transformer.config.id2label
         has_classes = self.task in recipes.TASKS_WITH_CLASSES
         return [names[i] for i in range(len(names))] if has_classes else None
-
-    @property
-    def tokenizer(self) -> Any:
-        """Returns the tokenizer. A model that was given none gets BERT-base's from the hub."""
-        if self._tokenizer is None:
-            if self.config["tokenizer"]:
-                self._tokenizer = pretrained.rebuilt_tokenizer(self.config["tokenizer"])
-            else:
-                self._adopt(pretrained.load_tokenizer(recipes.DEFAULT_TOKENIZER))
-        return self._tokenizer
-
-    def _adopt(self, tokenizer: Any) -> None:
-        if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.pad_token_id is None:
-            raise ValueError(
-                f"The tokenizer is a {type(tokenizer).__name__}; give one with a tokenizer.json "
-                "and a padding token."
-            )
-        if len(tokenizer) > (size := self.transformer.config.vocab_size):
-            raise ValueError(
-                f"The tokenizer has {len(tokenizer)} tokens but the model only {size}; give the "
-                "model's own tokenizer (--tokenizer)."
-            )
-        self._tokenizer = tokenizer
-        self.config["tokenizer"] = pretrained.stored_tokenizer(tokenizer)
 
     def compile_defaults(self) -> dict[str, Any]:
         scoring: dict[str, dict[str, Any]] = {
@@ -291,59 +262,10 @@ class Bert(TextResults):
         peak = self._peak_rate() if peak is None else peak
         return ik.schedules.LinearDecay(peak, warmup_steps=recipes.WARMUP_FRACTION).over(updates)
 
-    def load_data(
-        self,
-        source: Any,
-        split: str | None = None,
-        *,
-        labels: Sequence[Any] | None = None,
-        pad_to_multiple_of: int | None = None,
-        seed: int = 0,
-        **reading: Any,
-    ) -> TokenRows:
-        """Makes a data set for `fit`, `evaluate` and `predict`, batched by length.
-
-        Args:
-            source: A file, a folder, what `read` returned, or a list of texts, of (question,
-                context) pairs or of documents.
-            split: Which of a folder's files to read.
-            labels: For a list of texts, the label or the tags of each.
-            pad_to_multiple_of: More padding, for fewer shapes, as by default only a pipeline or
-                `jit_compile=True` has.
-            seed: Fixes pretraining's masks.
-            reading: The options of `read`.
-
-        Example:
-            model.fit(model.load_data(training), validation_data=model.load_data(held_out))
-        """
-        if isinstance(source, str | os.PathLike):
-            if self.task in recipes.TABLE_TASKS:
-                reading.setdefault("like", self.config.get("columns"))
-            source = self.read(source, self.task, split, **reading)
-        elif reading or split:
-            raise ValueError(f"{next(iter(reading), 'split')}= is for files, but none was given.")
-        examples = sources.as_examples(source, self.task, labels)
-        length = self.config["max_length"]
-        layout = RowFormat(self._tokens, length, pad_to_multiple_of)
-        if isinstance(examples, Texts):
-            # Classes that we named are in alphabetical order, which says nothing of their numbers.
-            by_number = not self.config.get("has_own_classes")
-            return TextRows(examples, self.class_names or (), layout, by_number)
-        if isinstance(examples, Sentences):
-            return TaggedRows(examples, self.class_names or (), layout)
-        if isinstance(examples, Corpus):
-            return MaskedRows(examples, layout, bool(self.module.next_sentence), seed)
-        overlap = self.config["overlap"]
-        return QuestionRows(examples, layout, min(128, length // 3) if overlap is None else overlap)
-
-    read = staticmethod(sources.read)
-
     def fit(self, x: Any = None, *args: Any, **options: Any) -> Any:
         """Calls `Model.fit`, and remembers a table's columns and whether answers may be empty."""
-        if "validation_data" in options:
-            options["validation_data"] = self._prepared(
-                options["validation_data"], "validation_data"
-            )
+        if (validation := options.get("validation_data")) is not None:
+            options["validation_data"] = self._prepared(validation, "validation_data")
         if isinstance(x, QuestionRows) and x.labelled:
             has_none = any(question.answers == () for question in x.questions)
             self.config["no_answer"] = x.no_answer or has_none
@@ -361,9 +283,8 @@ class Bert(TextResults):
     def export(self, path: Any, x: Any = None) -> None:
         """Calls `Model.export`. The file takes the tokenizer's outputs, of any length."""
         if x is None:
-            layout = RowFormat(self._tokens, self.config["max_length"])
             ids = self._tokens.ordinary_ids
-            x = layout.stack([self._tokens.row(ids[:3]), self._tokens.row(ids[:2])])
+            x = self._format().stack([self._tokens.row(ids[:3]), self._tokens.row(ids[:2])])
         super().export(path, x)
 
     @on_rank_zero

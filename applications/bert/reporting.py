@@ -85,7 +85,7 @@ def _tags(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> None:
 
 
 def _answers(into: Report, model: Bert, data: Any, logits: list[Tensor]) -> None:
-    given = model._answers(data, ((row, *both.numpy()) for row, both in enumerate(logits)))
+    given = model._answers(data, (both.numpy() for both in logits))
     lines: list[list[Any]] = [
         [entry.question, [answer.text for answer in entry.answers], found["answer"]]
         for entry, found in zip(data.questions, given, strict=True)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ipukeras.applications.bert.data.tokens import Tokens
-from ipukeras.compiler_core import MOST_SHAPES
+from ipukeras.compiler_core import MOST_SHAPES, require_count
 
 # Rows are sorted within pools of this many batches: tight lengths, yet new batches every epoch.
 POOL_BATCHES = 50
@@ -24,9 +24,8 @@ class RowFormat:
     pad_to_multiple_of: int | None = None  # None leaves it to `with_few_widths`
 
     def __post_init__(self) -> None:
-        step = self.pad_to_multiple_of
-        if step is not None and (not isinstance(step, int) or step < 1):
-            raise ValueError(f"pad_to_multiple_of={step!r} must be 1 or more.")
+        if self.pad_to_multiple_of is not None:
+            require_count("pad_to_multiple_of", self.pad_to_multiple_of)
 
     def width(self, length: int) -> int:
         step = self.pad_to_multiple_of or 1

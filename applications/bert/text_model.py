@@ -1,36 +1,56 @@
-"""Defines the methods of `Bert` that take text, and give labels, tags, answers or words."""
+"""Defines the methods of `Bert` that take text, and give rows, labels, tags, answers or words."""
 
-import abc
 import functools
-import math
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ipukeras.applications.base import Application
-from ipukeras.applications.bert import answering, recipes, tagging
+from ipukeras.applications.bert import answering, pretrained, recipes, tagging
 from ipukeras.applications.bert.data import sources
 from ipukeras.applications.bert.data.batching import RowFormat, TokenRows, padded
 from ipukeras.applications.bert.data.classification import TextRows
+from ipukeras.applications.bert.data.corpus import Corpus
+from ipukeras.applications.bert.data.masking import MaskedRows
 from ipukeras.applications.bert.data.squad import Question, Questions
 from ipukeras.applications.bert.data.tagged import Sentences, TaggedRows
 from ipukeras.applications.bert.data.texts import Text, Texts
 from ipukeras.applications.bert.data.tokens import Tokens
 from ipukeras.applications.bert.data.windows import QuestionRows
+from ipukeras.compiler_core import require_count
 
 
-class TextResults(Application):
+class TextModel(Application):
     task: str
     transformer: Any
+    _tokenizer: Any = None
 
     @property
-    @abc.abstractmethod
-    def tokenizer(self) -> Any: ...
+    def tokenizer(self) -> Any:
+        """Returns the tokenizer. A model that was given none gets BERT-base's from the hub."""
+        if self._tokenizer is None:
+            if self.config["tokenizer"]:
+                self._tokenizer = pretrained.rebuilt_tokenizer(self.config["tokenizer"])
+            else:
+                self._adopt(pretrained.load_tokenizer(recipes.DEFAULT_TOKENIZER))
+        return self._tokenizer
 
-    @abc.abstractmethod
-    def load_data(self, source: Any, *, pad_to_multiple_of: int | None = None) -> TokenRows: ...
+    def _adopt(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.pad_token_id is None:
+            raise ValueError(
+                f"The tokenizer is a {type(tokenizer).__name__}; give one with a tokenizer.json "
+                "and a padding token."
+            )
+        if len(tokenizer) > (size := self.transformer.config.vocab_size):
+            raise ValueError(
+                f"The tokenizer has {len(tokenizer)} tokens but the model only {size}; give the "
+                "model's own tokenizer (--tokenizer)."
+            )
+        self._tokenizer = tokenizer
+        self.config["tokenizer"] = pretrained.stored_tokenizer(tokenizer)
 
     @functools.cached_property
     def _tokens(self) -> Tokens:
@@ -48,21 +68,73 @@ class TextResults(Application):
         is_traced = plan.stages > 1 or plan.jit_compile is True
         return data.with_few_widths() if is_traced and isinstance(data, TokenRows) else data
 
-    def _outputs(self, data: TokenRows, batch_size: int) -> Iterator[tuple[list[int], Any]]:
-        """Yields each batch's row numbers and outputs. Unlike `predict`, it sorts by length."""
-        check_range("batch_size", batch_size, 1, math.inf)
+    def _format(self, pad_to_multiple_of: int | None = None) -> RowFormat:
+        return RowFormat(self._tokens, self.config["max_length"], pad_to_multiple_of)
+
+    def load_data(
+        self,
+        source: Any,
+        split: str | None = None,
+        *,
+        labels: Sequence[Any] | None = None,
+        pad_to_multiple_of: int | None = None,
+        seed: int = 0,
+        **reading: Any,
+    ) -> TokenRows:
+        """Makes a data set for `fit`, `evaluate` and `predict`, batched by length.
+
+        Args:
+            source: A file, a folder, what `read` returned, or a list of texts, of (question,
+                context) pairs or of documents.
+            split: Which of a folder's files to read.
+            labels: For a list of texts, the label or the tags of each.
+            pad_to_multiple_of: More padding, for fewer shapes, as by default only a pipeline or
+                `jit_compile=True` has.
+            seed: Fixes pretraining's masks.
+            reading: The options of `read`.
+
+        Example:
+            model.fit(model.load_data(training), validation_data=model.load_data(held_out))
+        """
+        if isinstance(source, str | os.PathLike):
+            if self.task in recipes.TABLE_TASKS:
+                reading.setdefault("like", self.config.get("columns"))
+            source = self.read(source, self.task, split, **reading)
+        elif reading or split:
+            raise ValueError(f"{next(iter(reading), 'split')}= is for files, but none was given.")
+        examples = sources.as_examples(source, self.task, labels)
+        layout = self._format(pad_to_multiple_of)
+        if isinstance(examples, Texts):
+            # Classes that we named are in alphabetical order, which says nothing of their numbers.
+            by_number = not self.config.get("has_own_classes")
+            return TextRows(examples, self.class_names or (), layout, by_number)
+        if isinstance(examples, Sentences):
+            return TaggedRows(examples, self.class_names or (), layout)
+        if isinstance(examples, Corpus):
+            return MaskedRows(examples, layout, bool(self.module.next_sentence), seed)
+        overlap, usual = self.config["overlap"], min(128, layout.max_length // 3)
+        return QuestionRows(examples, layout, usual if overlap is None else overlap)
+
+    read = staticmethod(sources.read)
+
+    def _logits(self, data: TokenRows, batch_size: int) -> list[np.ndarray]:
+        """Returns each row's logits. Unlike `predict`, it makes batches of similar lengths."""
+        require_count("batch_size", batch_size)
         data = self._prepared(data)
+        found: dict[int, np.ndarray] = {}
         order = np.argsort(data.lengths, kind="stable").tolist()
         for start in range(0, len(order), batch_size):
             rows = order[start : start + batch_size]
             batch = data.collate([data[row] for row in rows])
-            yield rows, self.predict_on_batch(batch[0] if isinstance(batch, tuple) else batch)
+            output = self.predict_on_batch(batch[0] if isinstance(batch, tuple) else batch)
+            if isinstance(data, QuestionRows):
+                output["logits"] = np.stack([output["start_logits"], output["end_logits"]], 1)
+            found.update(zip(rows, output["logits"], strict=True))
+        return [found[row] for row in range(len(data))]
 
-    def _unlabelled(
-        self, texts: Texts | Sequence[Text], pad_to_multiple_of: int | None
-    ) -> TextRows:
-        layout = RowFormat(self._tokens, self.config["max_length"], pad_to_multiple_of)
-        return TextRows(Texts(texts.texts if isinstance(texts, Texts) else texts), (), layout)
+    def _unlabelled(self, texts: Any, pad_to_multiple_of: int | None) -> TextRows:
+        texts = texts.texts if isinstance(texts, Texts) else texts
+        return TextRows(Texts(texts), (), self._format(pad_to_multiple_of))
 
     def classify(
         self,
@@ -102,12 +174,6 @@ class TextResults(Application):
             for row, places in zip(logits, chosen, strict=True)
         ]
 
-    def _logits(self, data: TokenRows, batch_size: int) -> list[np.ndarray]:
-        found: dict[int, np.ndarray] = {}
-        for rows, output in self._outputs(data, batch_size):
-            found.update(zip(rows, output["logits"], strict=True))
-        return [found[row] for row in range(len(data))]
-
     def tag(
         self,
         sentences: Sentences | Sequence[str | Sequence[str]],
@@ -127,10 +193,8 @@ class TextResults(Application):
         """
         self._require("token-classification", "tag")
         words = sentences.words if isinstance(sentences, Sentences) else sentences
-        data = self.load_data(
-            sources.as_examples(words, self.task), pad_to_multiple_of=pad_to_multiple_of
-        )
-        assert isinstance(data, TaggedRows)
+        examples = sources.as_examples(words, self.task)
+        data: Any = self.load_data(examples, pad_to_multiple_of=pad_to_multiple_of)
         found = tagging.tags_of(data, self._logits(data, batch_size), self.class_names or ())
         return [
             {
@@ -166,20 +230,15 @@ class TextResults(Application):
         """
         self._require("question-answering", "answer")
         examples = sources.as_examples(questions, self.task)
-        data = self.load_data(examples, pad_to_multiple_of=pad_to_multiple_of)
-        assert isinstance(data, QuestionRows)
-        logits = (
-            each
-            for rows, output in self._outputs(data, batch_size)
-            for each in zip(rows, output["start_logits"], output["end_logits"], strict=True)
-        )
-        return self._answers(data, logits)
+        data: Any = self.load_data(examples, pad_to_multiple_of=pad_to_multiple_of)
+        return self._answers(data, self._logits(data, batch_size))
 
     def _answers(self, data: QuestionRows, logits: Iterable[Any]) -> list[dict[str, Any]]:
-        """Chooses the answers, given each row's number and its logits of starts and of ends."""
+        """Chooses the answers, given each row's logits of starts and of ends."""
         longest = self.config["max_answer_length"]
         spans = [
-            answering.best_span(data, row, starts, ends, longest) for row, starts, ends in logits
+            answering.best_span(data, row, starts, ends, longest)
+            for row, (starts, ends) in enumerate(logits)
         ]
         answers = answering.choose_answers(data, spans, self.config)
         return [answers[index] for index in range(len(data.questions))]
@@ -202,7 +261,7 @@ class TextResults(Application):
             print(Bert("pretraining", tiny).fill_masks(["I live in [MASK]."]))
         """
         self._require("pretraining", "fill_masks")
-        check_range("batch_size", batch_size, 1, math.inf)
+        require_count("batch_size", batch_size)
         data = self._prepared(self._unlabelled(texts, pad_to_multiple_of))
         results = []
         for start in range(0, len(data), batch_size):
@@ -213,9 +272,3 @@ class TextResults(Application):
             for ids, mask in zip(output["token_logits"].argmax(-1).tolist(), masks, strict=True):
                 results.append([self.tokenizer.decode([i]).strip() for i in ids[: len(mask)]])
         return results
-
-
-def check_range(name: str, value: Any, low: int, high: float) -> None:
-    if not isinstance(value, int) or not low <= value <= high:
-        span = f"of at least {low}" if high == math.inf else f"from {low} to this model's {high}"
-        raise ValueError(f"{name}={value!r} must be a whole number {span}.")
