@@ -6,13 +6,17 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 
 from ipukeras.applications.bert.recipes import TABLE_TASKS, TASKS_WITH_CLASSES
-from ipukeras.applications.common.labels import label_name, named_classes, parse_classes
+from ipukeras.applications.common.labels import (
+    label_name,
+    named_classes,
+    parse_classes,
+)
 from ipukeras.applications.common.transformers_models import (
     folder_or_id,
     from_pretrained,
@@ -28,19 +32,14 @@ from ipukeras.applications.common.weights import (
 )
 from ipukeras.compiler_core import listed
 
-_AUTO_CLASSES = {
-    **dict.fromkeys(TABLE_TASKS, "AutoModelForSequenceClassification"),
-    "token-classification": "AutoModelForTokenClassification",
-    "question-answering": "AutoModelForQuestionAnswering",
-    "pretraining": "AutoModelForMaskedLM",
+_CLASS_ENDINGS = {
+    **dict.fromkeys(TABLE_TASKS, "ForSequenceClassification"),
+    "token-classification": "ForTokenClassification",
+    "question-answering": "ForQuestionAnswering",
+    "pretraining": "ForMaskedLM",
 }
 # The families whose pretraining model has a next-sentence head beside the masked-token one.
 NEXT_SENTENCE_FAMILIES = ("bert", "albert", "mobilebert", "megatron-bert", "ernie")
-_TASKS_BY_CLASS_NAME = {
-    "ForSequenceClassification": "classification",
-    "ForTokenClassification": "token-classification",
-    "ForQuestionAnswering": "question-answering",
-}
 _PROBLEM_TYPES = {
     "classification": "single_label_classification",
     "multi-label": "multi_label_classification",
@@ -58,7 +57,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 def _auto_class(task: str, config: Any) -> Any:
     if task == "pretraining" and config.model_type in NEXT_SENTENCE_FAMILIES:
         return transformers.AutoModelForPreTraining
-    return getattr(transformers, _AUTO_CLASSES[task])
+    return getattr(transformers, f"AutoModel{_CLASS_ENDINGS[task]}")
 
 
 def load_config(source: PathOrHubId) -> Any:
@@ -174,30 +173,23 @@ def longest_row(transformer: Any) -> int:
     return most - (0 if reserved is None else reserved + 1)
 
 
-class Loaded(NamedTuple):
-    transformer: Any
-    tokenizer: Any
-    new_weights: list[str]
-    settings: Mapping[str, Any]
-    """The configuration that `Bert.save` stored with the weights, if for the same task."""
-
-
 def load(
     task: str,
     weights: PathOrHubId | None,
     classes: int | Sequence[Any] | None,
     tokenizer: Any,
     architecture: Any,
-) -> Loaded:
+) -> tuple[Any, Any, list[str], Mapping[str, Any]]:
+    """Returns the model, its tokenizer, its new weights, and any settings saved for this task."""
     checkpoint = _checkpoint(weights)
     saved = checkpoint.config if checkpoint else {}
-    if saved:
-        shape = rebuilt_config(saved["architecture"])
-    else:
-        shape = _architecture(architecture if weights is None else weights)
+    shape = _architecture(architecture if weights is None else weights, saved)
     earlier_classes = named_classes(shape.id2label)
     if task in TASKS_WITH_CLASSES:
-        set_classes(shape, _class_names(classes, shape), task)
+        count, names = parse_classes(shape.num_labels if classes is None else classes, label_name)
+        if not names and count == len(earlier_classes):
+            names = earlier_classes
+        set_classes(shape, names or list(map(str, range(count))), task)
     elif task == "regression":
         set_classes(shape, ["LABEL_0"], task)
     elif task == "question-answering":
@@ -215,7 +207,7 @@ def load(
         tokenizer = weights or (architecture if _has_tokenizer(architecture) else None)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(tokenizer)
-    return Loaded(transformer, tokenizer, new, saved if saved.get("task") == task else {})
+    return transformer, tokenizer, new, saved if saved.get("task") == task else {}
 
 
 def _checkpoint(weights: PathOrHubId | None) -> Checkpoint | None:
@@ -229,17 +221,15 @@ def _checkpoint(weights: PathOrHubId | None) -> Checkpoint | None:
 def task_and_classes(weights: PathOrHubId) -> tuple[str | None, list[str]]:
     """Returns the task that `weights` were fine-tuned for, if they say, and their class names."""
     checkpoint = _checkpoint(weights)
-    if checkpoint and checkpoint.config:
-        task, config = checkpoint.config["task"], rebuilt_config(checkpoint.config["architecture"])
-    else:
-        config = load_config(weights)
-        task = _published_task(config)
+    saved = checkpoint.config if checkpoint else {}
+    config = _architecture(weights, saved)
+    task = saved.get("task") or _published_task(config)
     return None if task == "pretraining" else task, named_classes(config.id2label)
 
 
 def _published_task(config: Any) -> str | None:
     name = (config.architectures or [""])[0]
-    task = next((task for end, task in _TASKS_BY_CLASS_NAME.items() if name.endswith(end)), None)
+    task = next((task for task, ending in _CLASS_ENDINGS.items() if name.endswith(ending)), None)
     if task != "classification":
         return task
     by_type = {kind: task for task, kind in _PROBLEM_TYPES.items()}
@@ -257,7 +247,9 @@ def _follow_class_order(transformer: Any, earlier: list[str]) -> None:
                 parameter.copy_(parameter[order])
 
 
-def _architecture(source: Any) -> Any:
+def _architecture(source: Any, saved: Mapping[str, Any]) -> Any:
+    if saved:
+        return rebuilt_config(saved["architecture"])
     if source is None:
         return transformers.BertConfig()
     if isinstance(source, str | os.PathLike):
@@ -269,17 +261,10 @@ def _has_tokenizer(architecture: Any) -> bool:
     """Tells whether `architecture` is a hub id, or lies beside a vocabulary."""
     if not isinstance(architecture, str | os.PathLike):
         return False
-    path = local_path(architecture)
-    if path is None:
+    if local_path(architecture) is None:
         return True
-    folder = path if path.is_dir() else path.parent
+    folder = Path(folder_or_id(architecture))
     return any((folder / name).is_file() for name in ("tokenizer.json", "vocab.txt"))
-
-
-def _class_names(classes: int | Sequence[Any] | None, shape: Any) -> list[str]:
-    own = named_classes(shape.id2label)
-    count, names = parse_classes(shape.num_labels if classes is None else classes, label_name)
-    return names or (own if count == len(own) else list(map(str, range(count))))
 
 
 def last_linear(transformer: Any) -> torch.nn.Linear:
