@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 
 import numpy as np
@@ -32,28 +32,23 @@ _OVERSHOOT = 1.5  # resampling leaves values a little above white
 _SYSTEM_FILES = {"__macosx", "@eadir", "__pycache__", "$recycle.bin", "thumbs.db", "desktop.ini"}
 
 
-def is_hidden(path: Path) -> bool:
-    """Tells whether `path` is something that a system or an editor left behind."""
-    return path.name.startswith(".") or path.name.lower() in _SYSTEM_FILES
+def visible_entries(folder: Path) -> list[Path]:
+    """Lists a folder in order, without what a system or an editor left behind."""
+    entries = (entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    return sorted(entry for entry in entries if entry.name.lower() not in _SYSTEM_FILES)
 
 
-def list_images(folder: Path) -> list[Path]:
+def list_images(folder: Path, ancestors: Set[Path] = frozenset()) -> list[Path]:
     """Lists the visible images under `folder` in order, whatever the case of their extensions."""
-    found: list[Path] = []
-    pending = [(Path(folder), frozenset[Path]())]
-    while pending:
-        current, ancestors = pending.pop()
-        real = current.resolve()
-        if real in ancestors:  # A link back to a parent.
-            continue
-        for entry in current.iterdir():
-            if is_hidden(entry):
-                continue
-            if entry.is_dir():
-                pending.append((entry, ancestors | {real}))
-            elif entry.suffix.lower() in IMAGE_SUFFIXES:
-                found.append(entry)
-    return sorted(found)
+    if (real := folder.resolve()) in ancestors:  # A link back to a parent.
+        return []
+    found = []
+    for entry in visible_entries(folder):
+        if entry.is_dir():
+            found += list_images(entry, ancestors | {real})
+        elif entry.suffix.lower() in IMAGE_SUFFIXES:
+            found.append(entry)
+    return found
 
 
 def image_size(file: str | os.PathLike[str]) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ipukeras.applications.common import splits, version_1
 from ipukeras.applications.common.files import words_of_splits
-from ipukeras.applications.common.images import IMAGE_SUFFIXES, is_hidden, list_images
+from ipukeras.applications.common.images import IMAGE_SUFFIXES, list_images, visible_entries
 from ipukeras.applications.image.data.sources import (
     Holdout,
     Source,
@@ -72,7 +72,7 @@ class ImageFolders(ImageFiles):
         super().__init__(root, name)
         self._listed: dict[str, dict[str, list[Path]]] = {}
         self._folders = split_folders(root)
-        folders = [entry for entry in _visible(root) if entry.is_dir()]
+        folders = _subfolders(root)
         if not self._folders and len(folders) > 1 and all(_splits_of(folders).values()):
             raise ValueError(
                 f"{folders[0]} has no folders; sort its images into one per class, or list them "
@@ -102,24 +102,24 @@ def _splits_of(folders: list[Path]) -> dict[Path, str | None]:
 def split_folders(root: Path) -> dict[str, Path]:
     """Finds each split's folder. It must hold folders: one with pictures of trains is a class."""
     found: dict[str, Path] = {}
-    for folder, split in _splits_of([e for e in _visible(root) if e.is_dir()]).items():
-        if split and _visible(folder) == [folder / folder.name]:  # as archives unpack
+    for folder, split in _splits_of(_subfolders(root)).items():
+        if split and visible_entries(folder) == [folder / folder.name]:  # as archives unpack
             folder = folder / folder.name
-        if split and folder.is_dir() and any(child.is_dir() for child in _visible(folder)):
+        if split and folder.is_dir() and _subfolders(folder):
             if split in found:
                 raise ValueError(f"Both {found[split]} and {folder} are a {split} split.")
             found[split] = folder
     return found
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if not is_hidden(entry))
+def _subfolders(folder: Path) -> list[Path]:
+    return [entry for entry in visible_entries(folder) if entry.is_dir()]
 
 
 def _list_classes(folder: Path) -> dict[str, list[Path]]:
     classes: dict[str, list[Path]] = {}
     loose = []
-    for entry in _visible(folder):
+    for entry in visible_entries(folder):
         if entry.is_dir():
             if files := list_images(entry):
                 classes.setdefault(clean_name(entry.name), []).extend(files)
@@ -129,7 +129,8 @@ def _list_classes(folder: Path) -> dict[str, list[Path]]:
         raise ValueError(
             f"{folder} has no folders of images; make one per class, as in {folder / 'cat/1.jpg'}."
         )
-    if len(classes) == 1 and any(split_named(child.name) for child in _grandchildren(folder)):
+    grandchildren = (entry for child in _subfolders(folder) for entry in _subfolders(child))
+    if len(classes) == 1 and any(split_named(entry.name) for entry in grandchildren):
         inner = folder / next(iter(classes))
         raise ValueError(f"{folder} has its splits one level down; give {inner} as the data.")
     if loose:
@@ -137,9 +138,3 @@ def _list_classes(folder: Path) -> dict[str, list[Path]]:
             f"Left out {len(loose)} image(s) in no class folder, such as {loose[0]}.", stacklevel=2
         )
     return dict(sorted(classes.items()))
-
-
-def _grandchildren(folder: Path) -> list[Path]:
-    """Lists the visible folders two levels below `folder`."""
-    children = [entry for entry in _visible(folder) if entry.is_dir()]
-    return [entry for child in children for entry in _visible(child) if entry.is_dir()]

@@ -10,7 +10,6 @@ import torch
 
 from ipukeras.applications.cli import build_parser
 from ipukeras.applications.common import runs
-from ipukeras.applications.common.images import is_hidden
 from ipukeras.applications.resnet.model import ResNet
 from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
@@ -76,8 +75,7 @@ def stem_of(file: Path) -> str | None:
 
 def _listed(folder: Path) -> list[tuple[re.Match[str], Path]]:
     """Lists the checkpoints by epoch, with an average after its last epoch."""
-    files = (file for file in folder.iterdir() if not is_hidden(file))
-    named = [(name, file) for file in files if (name := _NAME.fullmatch(file.name))]
+    named = [(name, file) for file in folder.iterdir() if (name := _NAME.fullmatch(file.name))]
     return sorted(named, key=lambda pair: (int(pair[0]["epoch"]), bool(pair[0]["averaged"])))
 
 

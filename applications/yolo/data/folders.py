@@ -1,5 +1,6 @@
 """Finds a data set's files, whatever their case, and pairs images with label files."""
 
+import functools
 import itertools
 import os
 from collections import defaultdict
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ipukeras.applications.common.files import decode_file
-from ipukeras.applications.common.images import IMAGE_SUFFIXES, is_hidden
+from ipukeras.applications.common.images import IMAGE_SUFFIXES, visible_entries
 from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.labels import UNSPLIT, Problems
 
@@ -37,22 +38,16 @@ class Folders:
 
     def __init__(self, encoding: str | None = None) -> None:
         self.encoding = encoding
-        self._listings: dict[Path, list[Path]] = {}
-        self._by_name: dict[Path, dict[str, Path]] = {}
+        self.entries = functools.cache(lambda path: visible_entries(path) if path.is_dir() else [])
+        self._by_name = functools.cache(self._index)
 
-    def entries(self, folder: Path) -> list[Path]:
-        if folder not in self._listings:
-            found = sorted(folder.iterdir()) if folder.is_dir() else []
-            self._listings[folder] = [entry for entry in found if not is_hidden(entry)]
-        return self._listings[folder]
+    def _index(self, folder: Path) -> dict[str, Path]:
+        in_lower_case = {entry.name.lower(): entry for entry in self.entries(folder)}
+        return in_lower_case | {entry.name: entry for entry in self.entries(folder)}
 
     def child(self, folder: Path, *names: str) -> Path | None:
         """Finds the first of `names` in `folder`. Case matters only to tell two names apart."""
-        if folder not in self._by_name:
-            entries = self.entries(folder)
-            self._by_name[folder] = {entry.name.lower(): entry for entry in entries}
-            self._by_name[folder] |= {entry.name: entry for entry in entries}
-        known = self._by_name[folder]
+        known = self._by_name(folder)
         return next(filter(None, (known.get(n) or known.get(n.lower()) for n in names)), None)
 
     def with_suffix(self, folder: Path, *suffixes: str) -> list[Path]:
