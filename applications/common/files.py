@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,15 @@ def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"the key {key!r} appears twice, with different values.")
         record[key] = value
     return record
+
+
+def fault_of(read: Callable[[Any], Any], item: Any) -> str | None:
+    """Says why `read` refuses `item`, or returns None if it does not."""
+    try:
+        read(item)
+    except (ValueError, OSError) as error:
+        return str(error)
+    return None
 
 
 def normalised_name(name: str) -> str:

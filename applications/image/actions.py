@@ -89,7 +89,7 @@ def describe_data(
     if isinstance(source, ImageTables):
         model.config["label_column"] = source.label_column
         column = f", column {source.label_column!r}" if source.label_column else ""
-        runs.note(args, f"The labels are from {source.files['train']}{column}.")
+        runs.note(args, f"The labels are from {source.places['train']}{column}.")
     if source:
         runs.note_classes(args, names, (names[label] for label in data.labels))
     contents: list[Any] = [list(data.labels)]
@@ -190,7 +190,7 @@ def _pictures(args: argparse.Namespace, model: Classifier) -> tuple[Any, list[di
     if (source := source_of(args, model)) is None:
         raise ValueError(f"{args.data} data are for measuring speed with train and evaluate.")
     part = args.split and split_part(args.split)
-    if isinstance(source, ImageTables) and (part in source.files or (path.is_file() and not part)):
+    if isinstance(source, ImageTables) and (part in source.places or (path.is_file() and not part)):
         return source.listed(part or "train")
     if isinstance(source, ImageFolders | ImageTables) and not part:
         return list_images(source.location), []

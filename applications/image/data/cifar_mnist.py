@@ -8,20 +8,18 @@ import re
 import struct
 import tarfile
 import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from torchvision.datasets import FashionMNIST
 
 from ipukeras.applications.image.data.sources import Holdout, Source, Split
 
 CIFAR_CLASSES = (
     *("airplane", "automobile", "bird", "cat", "deer"),
     *("dog", "frog", "horse", "ship", "truck"),
-)
-FASHION_CLASSES = (
-    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
-    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
 MAX_FILE_BYTES = 2**30
 _CIFAR_FILE = re.compile(r"(data_batch_\d+|test_batch)(\.bin)?")
@@ -37,27 +35,29 @@ class _Archive(Source):
     """Has ten classes, with a training and a test split; the test split also serves as val."""
 
     splits = ("train", "test")
-    classes: tuple[str, ...]
+    classes: Sequence[str]
+
+    def __init__(self, location: Path) -> None:
+        self.location = location
 
     def class_names(self) -> list[str]:
         return list(self.classes)
 
     def read(self, split: str, holdout: Holdout) -> Split:
-        parts = [self._read(part) for part in self.splits if split in ("all", part)]
-        parts = parts or [self._read("test")]
-        pictures, labels = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        parts = [part for part in self.splits if split in ("all", part)] or ["test"]
+        batches = (batch for part in parts for batch in self._batches(part))
+        pictures, labels = map(np.concatenate, zip(*batches, strict=True))
         return Split(pictures, [self.classes[label] for label in labels], str(self.location))
 
-    def _read(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+    def _batches(self, split: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         raise NotImplementedError
 
     def _check(self, place: object, pictures: np.ndarray, labels: np.ndarray) -> None:
         if labels.shape != (len(pictures),):
             raise ValueError(f"{place} has {labels.size} labels for {len(pictures)} images.")
         if len(wrong := np.flatnonzero((labels < 0) | (labels >= len(self.classes)))):
-            raise ValueError(
-                f"{place}, row {wrong[0] + 1}: label {labels[wrong[0]]} is not 0 to 9."
-            )
+            row = wrong[0]
+            raise ValueError(f"{place}, row {row + 1}: label {labels[row]} is not 0 to 9.")
 
 
 class Cifar10(_Archive):
@@ -66,28 +66,22 @@ class Cifar10(_Archive):
     name = "cifar10"
     classes = CIFAR_CLASSES
 
-    def __init__(self, location: Path) -> None:
-        self.location = location
-
     @classmethod
     def find(cls, path: Path) -> Self | None:
         for place in (path / name for name in _CIFAR_PLACES):
-            if place.is_file() and place.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
-                return cls(place)
-            if place.is_dir() and any(_CIFAR_FILE.fullmatch(f.name) for f in place.iterdir()):
+            is_packed = place.is_file() and place.name.lower().endswith((".tar.gz", ".tgz", ".tar"))
+            if is_packed or any(_CIFAR_FILE.fullmatch(file.name) for file in place.glob("*")):
                 return cls(place)
         return None
 
-    def _read(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+    def _batches(self, split: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         prefix = "data_batch" if split == "train" else "test_batch"
         files = self._files(prefix)
         if not files:
             raise ValueError(f"{self.location} has no {prefix} file, as CIFAR-10 would.")
-        # A folder with both versions holds every image twice.
-        names = sorted(name for name in files if f"{name}.bin" not in files)
-        batches = [self._batch(self.location / name, files[name]) for name in names]
-        pictures, labels = (np.concatenate(arrays) for arrays in zip(*batches, strict=True))
-        return pictures, labels
+        for name in sorted(files):
+            if f"{name}.bin" not in files:  # A folder with both versions holds every image twice.
+                yield self._batch(self.location / name, files[name])
 
     def _files(self, prefix: str) -> dict[str, bytes]:
         def wanted(name: str) -> bool:
@@ -145,7 +139,7 @@ class FashionMnist(_Archive):
     """Reads the four IDX files, gzipped or not."""
 
     name = "fashion-mnist"
-    classes: tuple[str, ...] = FASHION_CLASSES
+    classes = FashionMNIST.classes
 
     def __init__(self, location: Path) -> None:
         self.location = location
@@ -157,15 +151,15 @@ class FashionMnist(_Archive):
     @classmethod
     def find(cls, path: Path) -> Self | None:
         for place in (path, path / "raw", path / "FashionMNIST/raw"):
-            if place.is_dir() and any(place.glob("t*-images[-.]idx3-ubyte*")):
+            if any(place.glob("t*-images[-.]idx3-ubyte*")):
                 return cls(place)
         return None
 
-    def _read(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+    def _batches(self, split: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         prefix = "train" if split == "train" else "t10k"
         pictures, labels = self._array(f"{prefix}-images", 3), self._array(f"{prefix}-labels", 1)
         self._check(self.location / f"{prefix}-labels", pictures, labels)
-        return pictures, labels
+        yield pictures, labels
 
     def _array(self, stem: str, axes: int) -> np.ndarray:
         file = min(self.location.glob(f"{stem}[-.]idx{axes}-ubyte*"), default=None)

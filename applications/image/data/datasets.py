@@ -1,5 +1,6 @@
 """Defines data sets for `fit`, `evaluate` and `predict`."""
 
+import functools
 import multiprocessing
 import os
 import re
@@ -8,13 +9,13 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from ipukeras.applications.common.files import fault_of
 from ipukeras.applications.common.images import check_image, read_image, to_rgb
 from ipukeras.applications.image.data.mixing import Mixing
 from ipukeras.applications.image.data.preprocessing import Transform
@@ -152,7 +153,7 @@ def without_broken(split: Split, skip: bool) -> Split:
     ):
         return split
     with ThreadPoolExecutor() as pool:
-        faults = list(pool.map(_fault, split.pictures))
+        faults = list(pool.map(functools.partial(fault_of, check_image), split.pictures))
     found = [fault for fault in faults if fault]
     if found and not skip:
         others = f" {len(found) - 1} more cannot be read." if len(found) > 1 else ""
@@ -163,14 +164,6 @@ def without_broken(split: Split, skip: bool) -> Split:
         warnings.warn(f"Left out: {fault}", stacklevel=2)
     kept = [row for row, fault in enumerate(faults) if not fault]
     return Split([split.pictures[n] for n in kept], [split.labels[n] for n in kept], split.place)
-
-
-def _fault(file: Path) -> str | None:
-    try:
-        check_image(file)
-    except (ValueError, OSError) as error:
-        return str(error)
-    return None
 
 
 def are_wordnet_ids_of(names: Sequence[str], class_names: Sequence[str]) -> bool:

@@ -20,15 +20,14 @@ from ipukeras.applications.image.data.sources import (
 class ImageFiles(Source):
     """Lists files by split and class. Where there is no val or test, some of train is held out."""
 
-    def __init__(self, location: Path, name: str | None = None) -> None:
-        self.location = location
+    def __init__(self, location: Path, places: dict[str, Path], name: str | None = None) -> None:
+        """`places` has each split's folder or table."""
+        self.location, self.places = location, places
         self.name = name or location.resolve().name
         self.key = functools.cache(splits.file_key)
+        self._classes = functools.cache(self._list_classes)
 
-    def _classes(self, split: str) -> dict[str, list[Path]]:
-        raise NotImplementedError
-
-    def _place(self, split: str) -> Path:
+    def _list_classes(self, split: str) -> dict[str, list[Path]]:
         raise NotImplementedError
 
     def class_names(self) -> list[str]:
@@ -55,7 +54,7 @@ class ImageFiles(Source):
             held = self._held_out(rows, holdout) if holdout.fraction else set()
             rows = [row for row in rows if (row[0] in held) == (split == "val")]
         pictures, labels = [file for file, _ in rows], [name for _, name in rows]
-        return Split(pictures, labels, str(self.location if parts[1:] else self._place(parts[0])))
+        return Split(pictures, labels, str(self.location if parts[1:] else self.places[parts[0]]))
 
     def _held_out(self, rows: list[tuple[Path, str]], holdout: Holdout) -> set[Path]:
         if holdout.record.split_version == 1:
@@ -69,26 +68,39 @@ class ImageFiles(Source):
 
 class ImageFolders(ImageFiles):
     def __init__(self, root: Path, name: str | None = None) -> None:
-        super().__init__(root, name)
-        self._listed: dict[str, dict[str, list[Path]]] = {}
-        self._folders = split_folders(root)
+        found = split_folders(root)
+        super().__init__(root, found or {"train": root}, name)
         folders = _subfolders(root)
-        if not self._folders and len(folders) > 1 and all(_splits_of(folders).values()):
+        if not found and len(folders) > 1 and all(_splits_of(folders).values()):
             raise ValueError(
                 f"{folders[0]} has no folders; sort its images into one per class, or list them "
                 "with their labels in a train.csv."
             )
-        self.splits = tuple(self._folders)
+        self.splits = tuple(found)
 
-    def _place(self, split: str) -> Path:
-        if self._folders and split not in self._folders:
+    def _list_classes(self, split: str) -> dict[str, list[Path]]:
+        if (folder := self.places.get(split)) is None:
             raise ValueError(f"{self.location} has no {split}/ with a folder per class.")
-        return self._folders.get(split, self.location)
-
-    def _classes(self, split: str) -> dict[str, list[Path]]:
-        if split not in self._listed:
-            self._listed[split] = _list_classes(self._place(split))
-        return self._listed[split]
+        classes: dict[str, list[Path]] = {}
+        loose = []
+        for entry in visible_entries(folder):
+            if entry.is_dir():
+                if files := list_images(entry):
+                    classes.setdefault(clean_name(entry.name), []).extend(files)
+            elif entry.suffix.lower() in IMAGE_SUFFIXES:
+                loose.append(entry)
+        if not classes:
+            raise ValueError(
+                f"{folder} has no folders of images; make one per class, as in {folder}/cat/1.jpg."
+            )
+        grandchildren = (entry for child in _subfolders(folder) for entry in _subfolders(child))
+        if len(classes) == 1 and any(split_named(entry.name) for entry in grandchildren):
+            inner = folder / next(iter(classes))
+            raise ValueError(f"{folder} has its splits one level down; give {inner} as the data.")
+        if loose:
+            message = f"Left out {len(loose)} image(s) in no class folder, such as {loose[0]}."
+            warnings.warn(message, stacklevel=2)
+        return dict(sorted(classes.items()))
 
 
 def _splits_of(folders: list[Path]) -> dict[Path, str | None]:
@@ -114,27 +126,3 @@ def split_folders(root: Path) -> dict[str, Path]:
 
 def _subfolders(folder: Path) -> list[Path]:
     return [entry for entry in visible_entries(folder) if entry.is_dir()]
-
-
-def _list_classes(folder: Path) -> dict[str, list[Path]]:
-    classes: dict[str, list[Path]] = {}
-    loose = []
-    for entry in visible_entries(folder):
-        if entry.is_dir():
-            if files := list_images(entry):
-                classes.setdefault(clean_name(entry.name), []).extend(files)
-        elif entry.suffix.lower() in IMAGE_SUFFIXES:
-            loose.append(entry)
-    if not classes:
-        raise ValueError(
-            f"{folder} has no folders of images; make one per class, as in {folder / 'cat/1.jpg'}."
-        )
-    grandchildren = (entry for child in _subfolders(folder) for entry in _subfolders(child))
-    if len(classes) == 1 and any(split_named(entry.name) for entry in grandchildren):
-        inner = folder / next(iter(classes))
-        raise ValueError(f"{folder} has its splits one level down; give {inner} as the data.")
-    if loose:
-        warnings.warn(
-            f"Left out {len(loose)} image(s) in no class folder, such as {loose[0]}.", stacklevel=2
-        )
-    return dict(sorted(classes.items()))

@@ -7,7 +7,7 @@ from typing import Any
 
 from ipukeras.applications.common import tables
 from ipukeras.applications.common.columns import Table, Unlabelled
-from ipukeras.applications.common.files import find_split, visible_files
+from ipukeras.applications.common.files import fault_of, find_split, visible_files
 from ipukeras.applications.common.image_finder import ImageFinder
 from ipukeras.applications.common.images import list_images
 from ipukeras.applications.common.labels import check_spelling, label_name
@@ -37,17 +37,16 @@ class ImageTables(ImageFiles):
         encoding: str | None = None,
         skip_unusable: bool = False,
     ) -> None:
-        super().__init__(location)
-        self.files = tables_in(location) if location.is_dir() else {"train": location}
+        places = tables_in(location) if location.is_dir() else {"train": location}
+        super().__init__(location, places)
         self.label_column, self._encoding, self._skip = label_column, encoding, skip_unusable
         self._images = list_images(location if location.is_dir() else location.parent)
-        self._tables: dict[str, dict[str, list[Path]]] = {}
 
     @functools.cached_property
     def splits(self) -> tuple[str, ...]:  # type: ignore[override]
         """Names the labelled splits. A test table without labels is only for `predict`."""
         found = []
-        for name in self.files:
+        for name in self.places:
             try:
                 self._classes(name)
                 found.append(name)
@@ -57,14 +56,14 @@ class ImageTables(ImageFiles):
         return tuple(found)
 
     def _opened(self, split: str) -> tuple[Table, int, ImageFinder]:
-        file = self.files[split]
+        file = self.places[split]
         table = Table(file, *tables.read_rows(file, self._encoding), [])
         named = next((name for name in ("val", "test") if name in file.stem.lower()), "train")
         find = ImageFinder(self._images, file, named)
 
         def count(column: int) -> int:
             cells = (row.cells[column] for row in table.rows[:_ROWS_TRIED])
-            return sum(not _fault(find, cell) for cell in cells)
+            return sum(not fault_of(find, cell) for cell in cells)
 
         column = max(range(table.width), key=count)
         if not count(column):
@@ -79,7 +78,7 @@ class ImageTables(ImageFiles):
 
     def _usable(self, table: Table, needed: list[int], find: ImageFinder) -> list[Path]:
         cells = enumerate(row.cells[needed[0]] for row in table.rows)
-        faults = {at: fault for at, cell in cells if (fault := _fault(find, cell))}
+        faults = {at: fault for at, cell in cells if (fault := fault_of(find, cell))}
         table.keep_usable(needed, self._skip, faults)
         return [find(row.cells[needed[0]]) for row in table.rows]
 
@@ -88,39 +87,26 @@ class ImageTables(ImageFiles):
         table, column, find = self._opened(split)
         return self._usable(table, [column], find), list(map(table.record, table.rows))
 
-    def _classes(self, split: str) -> dict[str, list[Path]]:
-        if split not in self._tables:
-            table, column, find = self._opened(split)
-            lacks_column = self.label_column and self.label_column not in table.names
-            if split == "test" and table.names and lacks_column:
-                raise Unlabelled(f"{table.path} has no column {self.label_column!r}.")
-            if self.label_column:
-                label: int | None = table.column(self.label_column)
-            elif (label := table.named_label([column])) is None:
-                label = table.likely_label([column], required=True)
-            assert label is not None
-            if split == "train" and table.names:
-                self.label_column = table.names[label] or self.label_column
-            files = self._usable(table, [column, label], find)
-            names = [label_name(row.cells[label]) for row in table.rows]
-            check_spelling(names, [tables.place(table.path, row.line) for row in table.rows])
-            classes = defaultdict(list)
-            for file, name in zip(files, names, strict=True):
-                classes[name].append(file)
-            self._tables[split] = dict(sorted(classes.items()))
-        return self._tables[split]
-
-    def _place(self, split: str) -> Path:
-        return self.files[split]
+    def _list_classes(self, split: str) -> dict[str, list[Path]]:
+        table, column, find = self._opened(split)
+        lacks_column = self.label_column and self.label_column not in table.names
+        if split == "test" and table.names and lacks_column:
+            raise Unlabelled(f"{table.path} has no column {self.label_column!r}.")
+        if self.label_column:
+            label: int | None = table.column(self.label_column)
+        elif (label := table.named_label([column])) is None:
+            label = table.likely_label([column], required=True)
+        assert label is not None
+        if split == "train" and table.names:
+            self.label_column = table.names[label] or self.label_column
+        files = self._usable(table, [column, label], find)
+        names = [label_name(row.cells[label]) for row in table.rows]
+        check_spelling(names, [tables.place(table.path, row.line) for row in table.rows])
+        classes = defaultdict(list)
+        for file, name in zip(files, names, strict=True):
+            classes[name].append(file)
+        return dict(sorted(classes.items()))
 
 
 class NoImagesNamed(ValueError):
     pass
-
-
-def _fault(find: ImageFinder, written: str) -> str | None:
-    try:
-        find(written)
-    except ValueError as error:
-        return str(error)
-    return None
