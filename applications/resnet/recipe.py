@@ -113,8 +113,7 @@ def training_data(model: ResNet, args: argparse.Namespace, source: Source | None
     if args.half_res_training:
         full = model.preprocessing
         half = dataclasses.replace(full, image_size=full.image_size // 2)
-        data.use_transform(half.transform(augmentation), from_epoch=0)
-        data.use_transform(full.transform(augmentation), from_epoch=args.epochs)
+        data.transforms = {0: half.transform(augmentation), args.epochs: data.transform}
     return data
 
 

@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from ipukeras.applications.common.files import fault_of
-from ipukeras.applications.common.images import check_image, read_image, to_rgb
+from ipukeras.applications.common.images import check_image
 from ipukeras.applications.image.data.mixing import Mixing
 from ipukeras.applications.image.data.preprocessing import Transform
 from ipukeras.applications.image.data.sources import Split
@@ -25,8 +24,6 @@ from ipukeras.compiler_core import listed
 # Checking more files than this would delay every start by minutes.
 MAX_CHECKED_FILES = 20_000
 GENERATED_CLASSES = 1000
-# A photograph is decoded at no less than this many times the input's size, for the small crops.
-_DECODING_MARGIN = 3
 _ROWS_PER_WORKER = 64
 _MOST_WORKERS = 32
 _SHARED_BYTES_PER_WORKER = 2**27
@@ -49,12 +46,7 @@ class Images(torch.utils.data.Dataset):
         return len(self.pictures)
 
     def __getitem__(self, row: int) -> Any:
-        picture = self.pictures[row]
-        if isinstance(picture, str | os.PathLike):
-            return self.transform(read_image(picture, _DECODING_MARGIN * self.transform.image_size))
-        if not isinstance(picture, Image.Image):
-            picture = Image.fromarray(np.asarray(picture))
-        return self.transform(to_rgb(picture))
+        return self.transform(self.pictures[row])
 
 
 class LabelledImages(Images):
@@ -75,7 +67,7 @@ class LabelledImages(Images):
         self.labels = labels
         self.classes = classes
         self.mixing = mixing
-        self._transforms = {0: transform}
+        self.transforms = {0: transform}  # by the epoch from which each applies
 
     def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
         return super().__getitem__(row), self.labels[row]
@@ -84,11 +76,8 @@ class LabelledImages(Images):
         images, labels = zip(*rows, strict=True)
         return self.mixing(torch.stack(images), torch.tensor(labels), self.classes)
 
-    def use_transform(self, transform: Transform, from_epoch: int) -> None:
-        self._transforms[from_epoch] = transform
-
     def set_epoch(self, epoch: int) -> None:
-        self.transform = self._transforms[max(n for n in self._transforms if n <= epoch)]
+        self.transform = self.transforms[max(n for n in self.transforms if n <= epoch)]
 
 
 class GeneratedImages(torch.utils.data.Dataset):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,23 +12,18 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
+from ipukeras.applications.common.images import read_image, to_rgb
+from ipukeras.compiler_core import require_one_of
+
 AUGMENTATIONS = ("none", "shift", "crop", "strong")
 MAX_IMAGE_SIZE = 4096
 _MAX_ASPECT_RATIO = 16
 _PIL_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _WARPED_FROM = 384  # pixels, in ConvNeXt's processor, which ResNets use
-_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
+# A photograph is decoded at no less than this many times the input's size, for the small crops.
+_DECODING_MARGIN = 3
 
-
-@dataclasses.dataclass(frozen=True)
-class Transform:
-    """Turns an RGB picture into a float tensor of shape (3, image_size, image_size)."""
-
-    steps: Callable[[Image.Image], torch.Tensor]
-    image_size: int
-
-    def __call__(self, picture: Image.Image) -> torch.Tensor:
-        return self.steps(picture)
+Transform = Callable[[Any], torch.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +49,7 @@ class Preprocessing:
             )
         if not isinstance(self.crop_fraction, int | float) or not 0.25 <= self.crop_fraction <= 4:
             raise ValueError(f"crop_fraction={self.crop_fraction!r} must be from 0.25 to 4.")
-        if self.interpolation not in _INTERPOLATIONS:
-            raise ValueError(f"interpolation={self.interpolation!r} is none of {_INTERPOLATIONS}.")
+        require_one_of("interpolation", self.interpolation, _PIL_FILTERS.values())
         for name in ("mean", "std"):
             object.__setattr__(self, name, tuple(float(value) for value in getattr(self, name)))
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
@@ -64,18 +59,18 @@ class Preprocessing:
         return dataclasses.asdict(self) | {"mean": list(self.mean), "std": list(self.std)}
 
     def transform(self, augmentation: str = "none") -> Transform:
-        if augmentation not in AUGMENTATIONS:
-            raise ValueError(f"augmentation={augmentation!r} is none of {AUGMENTATIONS}.")
+        """Returns what turns a file, a PIL image or an array into floats (3, size, size)."""
+        require_one_of("augmentation", augmentation, AUGMENTATIONS)
         size, method = self.image_size, transforms.InterpolationMode(self.interpolation)
-        steps: list[Any]
+        steps: list[Any] = [functools.partial(_opened, _DECODING_MARGIN * size)]
         if augmentation in ("crop", "strong"):
             smallest_area = 0.08 if augmentation == "strong" else 0.35
-            steps = [transforms.RandomResizedCrop(size, (smallest_area, 1), interpolation=method)]
+            steps += [transforms.RandomResizedCrop(size, (smallest_area, 1), interpolation=method)]
         else:
             # The margin keeps 224 / (224 / 232) from rounding down to 231.
             shorter_side = int(size / self.crop_fraction + 1e-6)
             resize = transforms.Resize([shorter_side] * (2 if self.warp else 1), method)
-            steps = [resize] if self.warp else [_trim, resize]
+            steps += [resize] if self.warp else [_trim, resize]
             floor_crop = functools.partial(_centre, size)
             steps.append(floor_crop if self.floor_crop else transforms.CenterCrop(size))
         if augmentation == "shift":
@@ -87,7 +82,13 @@ class Preprocessing:
         steps += [transforms.ToTensor(), transforms.Normalize(self.mean, self.std)]
         if augmentation == "strong":
             steps.append(transforms.RandomErasing(p=0.1))
-        return Transform(transforms.Compose(steps), size)
+        return transforms.Compose(steps)
+
+
+def _opened(min_side: int, given: Any) -> Image.Image:
+    if isinstance(given, str | os.PathLike):
+        return read_image(given, min_side)
+    return to_rgb(given if isinstance(given, Image.Image) else Image.fromarray(np.asarray(given)))
 
 
 def _centre(size: int, image: Image.Image) -> Image.Image:

@@ -14,7 +14,7 @@ import ipukeras as ik
 from ipukeras.applications import ResNet
 from ipukeras.applications.common import confusion
 from ipukeras.applications.common.images import read_image
-from ipukeras.applications.image.data import datasets
+from ipukeras.applications.image.data import preprocessing
 from ipukeras.applications.image.data.preprocessing import AUGMENTATIONS, Preprocessing
 from ipukeras.applications.resnet.optimizers import TensorFlowRMSprop
 from tests.applications.resnet import samples
@@ -113,7 +113,7 @@ def test_other_processes_decode_and_give_the_same_weights(tmp_path, monkeypatch)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**30))
     folder, states, read = samples.write_classes(tmp_path, 22), [], []
     monkeypatch.setattr(
-        datasets, "read_image", lambda *given: read.append(given) or read_image(*given)
+        preprocessing, "read_image", lambda *given: read.append(given) or read_image(*given)
     )
     for workers, read_here in ((None, 0), (0, 66)):
         torch.manual_seed(0)
