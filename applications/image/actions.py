@@ -52,11 +52,14 @@ def source_of(args: argparse.Namespace, model: Classifier | None = None) -> Sour
     return source
 
 
-def resume_split(model: Classifier, args: argparse.Namespace) -> None:
-    """Makes `model` hold out what the run in `--output` did, if this command resumes one."""
-    earlier = runs.earlier_split(args)
-    if earlier != splits.Record():
+def training_data(
+    model: Classifier, args: argparse.Namespace, source: Source | None, augmentation: str | None
+) -> Any:
+    """Loads the rows to train on. A run that resumes holds out what it did before."""
+    if (earlier := runs.earlier_split(args)) != splits.Record():
         model.config.update(dataclasses.asdict(earlier))
+    options = {"augmentation": augmentation, "validation_fraction": args.validation_fraction}
+    return load_split(model, args, source, args.split or "train", **options)
 
 
 def load_split(

@@ -24,9 +24,7 @@ def train(args: Namespace) -> flags.Results:
     classes = source.class_names() if source else None
     options = {"image_size": args.image_size, "label_smoothing": args.label_smoothing}
     model = ImageClassifier(runs.weights_of(args), classes, **options)
-    actions.resume_split(model, args)
-    options = {"augmentation": args.augmentation, "validation_fraction": args.validation_fraction}
-    data = actions.load_split(model, args, source, args.split or "train", **options)
+    data = actions.training_data(model, args, source, args.augmentation)
     validation = None
     # Another split than train may hold the validation images.
     if source and args.split in (None, "train") and source.read("val", model.holdout).labels:

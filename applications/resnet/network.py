@@ -77,7 +77,7 @@ def _norm_layer(norm: str, groups: int, fixed_statistics: bool) -> Callable[[int
 
 
 def layers_before(network: nn.Module, first: str) -> list[str]:
-    """Names the names of the layers with weights that run before the module `first`."""
+    """Names the layers with weights that run before the module `first`."""
     first = first.replace("/", ".")
     names: list[str] = []
     for name, module in network.named_modules():

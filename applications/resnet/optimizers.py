@@ -16,13 +16,12 @@ def make_optimizer(
     network: nn.Module,
     learning_rate: float,
     weight_decay: float,
-    momentum: float = 0.0,
-    rate_factors: Mapping[str, float] | None = None,
+    momentum: float,
+    factors: Mapping[str, float],
 ) -> torch.optim.Optimizer:
-    """`rate_factors` scale the rates of top-level layers. Biases and norms are spared the decay."""
+    """`factors` scale the rates of top-level layers. Biases and norms are spared the decay."""
     # A schedule sets the first group's rate, so that group must be one with the plain rate.
     named = sorted(network.named_parameters(), key=lambda item: not item[0].startswith("layer4"))
-    factors = rate_factors or {}
     pairs = [(each, learning_rate * factors.get(key.partition(".")[0], 1.0)) for key, each in named]
     if name == "adamw":
         return rates.adamw(pairs, weight_decay)

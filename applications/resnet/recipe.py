@@ -97,14 +97,7 @@ def new_model(args: argparse.Namespace, source: Source | None) -> ResNet:
 
 def training_data(model: ResNet, args: argparse.Namespace, source: Source | None) -> Any:
     augmentation = args.augmentation or model.default_augmentation
-    data = image_actions.load_split(
-        model,
-        args,
-        source,
-        args.split or "train",
-        augmentation=augmentation,
-        validation_fraction=args.validation_fraction,
-    )
+    data = image_actions.training_data(model, args, source, augmentation)
     data.mixing = Mixing(
         args.mixup_alpha,
         (args.cutmix_lambda_low, args.cutmix_lambda_high),
@@ -119,22 +112,14 @@ def training_data(model: ResNet, args: argparse.Namespace, source: Source | None
 
 def compile_for_training(model: ResNet, args: argparse.Namespace, rows: int) -> dict[str, Any]:
     """Compiles the model from the flags, and returns the values that the defaults came to."""
+    rate, decay, factors = model.config["learning_rate"], WEIGHT_DECAY, model.config["rate_factors"]
     if args.optimizer:
         rate, decay, factors = _TRAINER_LEARNING_RATE, _TRAINER_WEIGHT_DECAY, {}
-    else:
-        rate, decay = model.config["learning_rate"], WEIGHT_DECAY
-        factors = model.config["rate_factors"]
-    rate = _given(args.learning_rate, rate)
+    rate, decay = _given(args.learning_rate, rate), _given(args.weight_decay, decay)
     if not rate:
         raise ValueError("--learning-rate 0 would train nothing.")
-    optimizer = make_optimizer(
-        args.optimizer or "adamw",
-        model.module,
-        rate,
-        _given(args.weight_decay, decay),
-        args.momentum or 0.0,
-        factors,
-    )
+    name = args.optimizer or "adamw"
+    optimizer = make_optimizer(name, model.module, rate, decay, args.momentum or 0.0, factors)
     schedule = _schedule(args, rate, total_epochs(args) * math.ceil(rows / args.batch_size))
     model.compile(optimizer, learning_rate=schedule, **flags.execution_options(args))
     for glob in args.freeze or ():
@@ -143,9 +128,9 @@ def compile_for_training(model: ResNet, args: argparse.Namespace, rows: int) -> 
         "model": f"resnet{model.config['depth']}",
         "norm_type": model.config["norm"],
         "fixed_statistics": model.config["fixed_statistics"],
-        "optimizer": args.optimizer or "adamw",
+        "optimizer": name,
         "learning_rate": rate,
-        "weight_decay": _given(args.weight_decay, decay),
+        "weight_decay": decay,
     }
 
 

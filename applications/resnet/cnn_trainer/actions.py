@@ -20,9 +20,7 @@ _EXPONENTIAL_DECAY = 0.99
 def train(args: argparse.Namespace) -> flags.Results:
     recipe.fill_defaults(args)
     source = image_actions.source_of(args)
-    model = recipe.new_model(args, source)
-    image_actions.resume_split(model, args)
-    return _Run(model, args, source).train()
+    return _Run(recipe.new_model(args, source), args, source).train()
 
 
 def trained_model(args: argparse.Namespace) -> ResNet:
