@@ -8,11 +8,59 @@ from typing import Any
 
 from ipukeras.applications.bert.recipes import TASKS
 from ipukeras.applications.common import flags
+from ipukeras.applications.common.flags import choice, count, switch, value
 
 _DATA_HELP = (
     "a CSV, TSV, JSON Lines or Parquet table, a CoNLL or SQuAD file, or plain text; "
     "or a folder with files named train, val and test"
 )
+
+
+def _counts(text: str) -> list[int]:
+    return [flags.number(int, 0)(word) for word in text.strip("[]").replace(",", " ").split()]
+
+
+_MODEL = {
+    "--task": choice(TASKS, "default: the checkpoint's; in train, what the labels ask for"),
+    "--tokenizer": value(str, "a folder or hub id, if not that of --weights"),
+}
+_HELD_OUT = {
+    "--validation-data": value(flags.path, "a file to score each epoch"),
+    "--validation-split FRACTION": value(
+        flags.fraction, "the fraction of --data to hold out instead; 0 for none (default: 0.05)"
+    ),
+}
+_TEXT = {
+    "--max-length/--sequence-length": value(count, "most tokens in a row"),
+    "--pad-to-multiple-of TOKENS": value(
+        count, "more padding but fewer shapes (default: only in a pipeline or with --jit-compile)"
+    ),
+    "--layers-per-ipu COUNT": value(
+        _counts,
+        "a pipeline, by the encoder layers in each stage; one number: in every stage",
+        nargs="+",
+    ),
+}
+_TABLES = {
+    "--text-columns/--text-column COLUMN": value(
+        str, "the text's column, or the two of a pair: names, or numbers from 1", nargs="+"
+    ),
+    "--label-column COLUMN": value(str, "a name, or a number from 1"),
+    "--skip-unusable": switch("leave out rows that lack a text or a label", default=None),
+    "--header": switch("whether a row names the columns", action=argparse.BooleanOptionalAction),
+}
+_QUESTIONS = {
+    "--overlap/--doc-stride TOKENS": value(
+        flags.number(int, 0),
+        "shared by neighbouring windows (default: a third of --max-length, at most 128)",
+    ),
+    "--max-answer-length TOKENS": value(count, "default: 30"),
+    "--null-threshold MARGIN": value(
+        flags.number(float, -math.inf),
+        "by which no answer must outscore the best span (default: 0 for SQuAD 2.0, "
+        "and otherwise every question is answered)",
+    ),
+}
 
 
 def add_actions(actions: Any) -> None:
@@ -26,75 +74,16 @@ def add_actions(actions: Any) -> None:
     )
     predict.set_defaults(show=_show_predictions)
     for parser in (train, evaluate, predict, export):
-        parser.add_argument(
-            "--task",
-            choices=TASKS,
-            help="default: the checkpoint's; in train, what the labels ask for",
-        )
-        parser.add_argument("--tokenizer", help="a folder or hub id, if not that of --weights")
+        flags.add(parser, _MODEL)
     for parser in (train, evaluate, predict):
-        _add_data_flags(parser)
+        flags.add(parser.add_argument_group("text"), _TEXT)
+        flags.add(parser.add_argument_group("tables"), _TABLES)
+        flags.add(parser.add_argument_group("question answering"), _QUESTIONS)
     train.add_argument(
         "--architecture",
         help="start from random weights shaped by this config.json, folder or hub id",
     )
-    held_out = train.add_mutually_exclusive_group()
-    held_out.add_argument("--validation-data", type=flags.path, help="a file to score each epoch")
-    held_out.add_argument(
-        "--validation-split",
-        type=flags.fraction,
-        metavar="FRACTION",
-        help="the fraction of --data to hold out instead; 0 for none (default: 0.05)",
-    )
-
-
-def _add_data_flags(parser: argparse.ArgumentParser) -> None:
-    flags.add_reading_flags(parser, default=None)
-    add = parser.add_argument_group("text").add_argument
-    add("--max-length", "--sequence-length", type=flags.count, help="most tokens in a row")
-    add(
-        "--pad-to-multiple-of",
-        type=flags.count,
-        metavar="TOKENS",
-        help="more padding but fewer shapes (default: only in a pipeline or with --jit-compile)",
-    )
-    add(
-        "--layers-per-ipu",
-        type=_counts,
-        nargs="+",
-        metavar="COUNT",
-        help="a pipeline, by the encoder layers in each stage; one number: in every stage",
-    )
-    add = parser.add_argument_group("tables").add_argument
-    add(
-        "--text-columns",
-        "--text-column",
-        nargs="+",
-        metavar="COLUMN",
-        help="the text's column, or the two of a pair: names, or numbers from 1",
-    )
-    add("--label-column", metavar="COLUMN", help="a name, or a number from 1")
-    add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
-    add = parser.add_argument_group("question answering").add_argument
-    add(
-        "--overlap",
-        "--doc-stride",
-        type=flags.number(int, 0),
-        metavar="TOKENS",
-        help="shared by neighbouring windows (default: a third of --max-length, at most 128)",
-    )
-    add("--max-answer-length", type=flags.count, metavar="TOKENS", help="default: 30")
-    add(
-        "--null-threshold",
-        type=flags.number(float, -math.inf),
-        metavar="MARGIN",
-        help="by which no answer must outscore the best span (default: 0 for SQuAD 2.0, "
-        "and otherwise every question is answered)",
-    )
-
-
-def _counts(text: str) -> list[int]:
-    return [flags.number(int, 0)(word) for word in text.strip("[]").replace(",", " ").split()]
+    flags.add(train.add_mutually_exclusive_group(), _HELD_OUT)
 
 
 def _show_predictions(results: flags.Results) -> None:

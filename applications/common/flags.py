@@ -3,13 +3,14 @@
 import argparse
 import importlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ipukeras.engine.compile_options import Role, having
 
 Results = dict[str, Any]
+Flag = dict[str, Any]  # the keywords of `add_argument`
 
 PRECISIONS = ("float32", "mixed_bfloat16", "mixed_float16", "bfloat16", "float16")
 IPU_PRECISIONS = {"32.32": "float32", "16.32": "mixed_float16", "16.16": "float16"}
@@ -35,6 +36,7 @@ def number(
 
 
 count = number(int, 1)
+amount = number(float, 0)
 fraction = number(float, 0, 1)
 
 
@@ -85,6 +87,100 @@ def show_values(results: Mapping[str, Any]) -> None:
             show_line(f"{key}: {value}")
 
 
+def value(kind: Callable[[str], Any], meaning: str, **options: Any) -> Flag:
+    return {"type": kind, "help": meaning, **options}
+
+
+def choice(choices: Sequence[str], meaning: str, **options: Any) -> Flag:
+    return {"choices": choices, "help": meaning, **options}
+
+
+def switch(meaning: str, **options: Any) -> Flag:
+    return {"action": "store_true", "help": meaning, **options}
+
+
+def add(parser: Any, table: Mapping[str, Flag]) -> None:
+    """Adds flags to a parser or a group. A key is written as "--name/--other-name METAVAR"."""
+    for usage, flag in table.items():
+        names, _, metavar = usage.partition(" ")
+        parser.add_argument(*names.split("/"), **flag).metavar = metavar or None
+
+
+_REPORTING = {
+    "--json": switch("end with one JSON object of results"),
+    "--verbose": value(
+        _words_or({"auto": "auto", "0": 0, "1": 1, "2": 2}),
+        "0: results only; 1: a progress bar; 2: a line per epoch",
+        default="auto",
+    ),
+    "--debug": switch("show the traceback of an error"),
+}
+_READING = {
+    "--split": value(str, "the part of --data to use, such as train, val or test"),
+    "--encoding": value(str, "of tables, texts and class names, if not Unicode or Windows-1252"),
+    "--batch-size": value(count, "rows in one step"),
+}
+_MODEL = {
+    "--weights": value(str, "pretrained weights: a hub id, a folder or a file"),
+    "--checkpoint": value(path, "a model.pt written by train, or the folder with it"),
+}
+_TRAINING = {
+    "--output": value(
+        path,
+        "the folder for model.pt, the backup and the logs; the same command again resumes "
+        "(default: a new folder in runs/)",
+    ),
+    "--overwrite": switch("start afresh, replacing an earlier run"),
+    "--epochs/--epoch": value(count, "passes over the data"),
+    "--learning-rate/--lr": value(amount, "the peak learning rate"),
+    "--patience EPOCHS": value(count, "stop after so many without a better score"),
+    "--backup-every UPDATES": value(count, "updates between backups (default: one per epoch)"),
+}
+# These two tables hold the options of `compile`. A flag left out stays out of `args`.
+_EXECUTION = {
+    "--precision": value(
+        _words_or({name: name for name in PRECISIONS} | IPU_PRECISIONS),
+        f"{', '.join(PRECISIONS)}; or compute.weights bits: {', '.join(IPU_PRECISIONS)}",
+    ),
+    "--micro-batch-size": value(count, "most rows in one forward pass"),
+    "--replicas": value(count, "copies of the model that share each batch"),
+    "--pipeline/--pipeline-splits MODULE": value(
+        str, "the modules that begin stages 2, 3, ..., or a number of stages", nargs="+"
+    ),
+    "--shard": choice(["optimizer", "weights"], "what the replicas divide among them"),
+    "--pipeline-schedule": choice(["1f1b", "gpipe"], "the order of a pipeline's passes"),
+    "--steps-per-execution/--device-iterations STEPS": value(
+        _words_or({"auto": "auto"}, count), "most steps between returns to Python"
+    ),
+    "--jit-compile auto|true|false": value(
+        _words_or({"auto": "auto", "true": True, "false": False}),
+        "compile the step (default: auto, where it pays)",
+        nargs="?",
+        const=True,
+    ),
+    "--no-jit-compile": switch("--jit-compile false", dest="jit_compile", action="store_false"),
+    "--device": value(str, "auto, cpu, cuda, cuda:1, ..."),
+}
+_EXECUTION_OF_TRAINING = {
+    "--recompute GLOB": value(
+        str, "modules whose activations are recomputed; alone, the repeated blocks", nargs="*"
+    ),
+    "--memory-limit SIZE": value(str, "of tensors per device, such as 900MiB"),
+    "--loss-scaling auto|none|SCALE": value(
+        _words_or({"auto": "auto", "none": None}, amount), "default: dynamic under float16"
+    ),
+    "--stochastic-rounding/--enable-stochastic-rounding": switch(
+        "default: on where weights are 16-bit", action=argparse.BooleanOptionalAction
+    ),
+    "--clip-norm": value(amount, "largest joint L2 norm of the gradients"),
+    "--seed": value(
+        number(int, 0, 2**32 - 1),
+        "fixes new weights, shuffling and augmentation (default: 0)",
+        default=0,
+    ),
+}
+
+
 def add_standard_actions(
     actions: Any,
     module: str,
@@ -105,16 +201,12 @@ def add_standard_actions(
     export = add_action(actions, "export", module, "write a model for use without ipukeras")
     for parser in (train, evaluate, predict):
         parser.add_argument("--data", required=True, help=new_data if parser is predict else data)
-        parser.add_argument("--split", help="the part of --data to use, such as train, val or test")
-        parser.add_argument("--batch-size", type=count, help="rows in one step")
-        _add_execution_flags(parser, training=parser is train)
+        add(parser, _READING)
+        group = parser.add_argument_group("execution", argument_default=argparse.SUPPRESS)
+        add(group, _EXECUTION | _EXECUTION_OF_TRAINING if parser is train else _EXECUTION)
     for parser in (train, evaluate, predict, export):
-        source = parser.add_mutually_exclusive_group(required=parser is not train)
-        source.add_argument("--weights", help="pretrained weights: a hub id, a folder or a file")
-        source.add_argument(
-            "--checkpoint", type=path, help="a model.pt written by train, or the folder with it"
-        )
-    _add_training_flags(train)
+        add(parser.add_mutually_exclusive_group(required=parser is not train), _MODEL)
+    add(train, _TRAINING)
     evaluate.add_argument(
         "--output", type=path, help="a folder for the report (default: beside the checkpoint)"
     )
@@ -131,113 +223,8 @@ def add_action(actions: Any, name: str, module: str, purpose: str) -> argparse.A
     description = f"{purpose[0].upper()}{purpose[1:]}."
     parser = actions.add_parser(name, help=purpose, description=description)
     parser.set_defaults(run=lazy_function(module, name.replace("-", "_")), show=show_values)
-    group = parser.add_argument_group("reporting")
-    group.add_argument("--json", action="store_true", help="end with one JSON object of results")
-    group.add_argument(
-        "--verbose",
-        type=_words_or({"auto": "auto", "0": 0, "1": 1, "2": 2}),
-        default="auto",
-        help="0: results only; 1: a progress bar; 2: a line per epoch",
-    )
-    group.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    add(parser.add_argument_group("reporting"), _REPORTING)
     return parser
-
-
-def add_reading_flags(group: Any, *aliases: str, **options: Any) -> None:
-    """Adds `--encoding` and `--skip-unusable`. The other arguments are for the latter."""
-    add = group.add_argument
-    add("--encoding", help="of tables, texts and class names, if neither Unicode nor Windows-1252")
-    meaning = "warn of unusable rows, labels and images and leave them out, instead of stopping"
-    add("--skip-unusable", *aliases, action="store_true", help=meaning, **options)
-
-
-def _add_training_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--output",
-        type=path,
-        help="the folder for model.pt, the backup and the logs; the same command again resumes "
-        "(default: a new folder in runs/)",
-    )
-    add("--overwrite", action="store_true", help="start afresh, replacing an earlier run")
-    add("--epochs", "--epoch", type=count, help="passes over the data")
-    add("--learning-rate", "--lr", type=number(float, 0), help="the peak learning rate")
-    add(
-        "--patience", type=count, metavar="EPOCHS", help="stop after so many without a better score"
-    )
-    add(
-        "--backup-every",
-        type=count,
-        metavar="UPDATES",
-        help="updates between backups (default: one backup per epoch)",
-    )
-
-
-def _add_execution_flags(parser: argparse.ArgumentParser, *, training: bool) -> None:
-    """Adds the options of `compile`. A flag left out stays out of `args`."""
-    group = parser.add_argument_group("execution", argument_default=argparse.SUPPRESS)
-    add = group.add_argument
-    add(
-        "--precision",
-        type=_words_or({name: name for name in PRECISIONS} | IPU_PRECISIONS),
-        help=f"{', '.join(PRECISIONS)}; or compute.weights bits: {', '.join(IPU_PRECISIONS)}",
-    )
-    add("--micro-batch-size", type=count, help="most rows in one forward pass")
-    add("--replicas", type=count, help="copies of the model that share each batch")
-    add(
-        "--pipeline",
-        "--pipeline-splits",
-        nargs="+",
-        metavar="MODULE",
-        help="the modules that begin stages 2, 3, ..., or a number of stages",
-    )
-    add("--shard", choices=("optimizer", "weights"), help="what the replicas divide among them")
-    add("--pipeline-schedule", choices=["1f1b", "gpipe"], help="the order of a pipeline's passes")
-    add(
-        "--steps-per-execution",
-        "--device-iterations",
-        type=_words_or({"auto": "auto"}, count),
-        metavar="STEPS",
-        help="most steps between returns to Python",
-    )
-    add(
-        "--jit-compile",
-        type=_words_or({"auto": "auto", "true": True, "false": False}),
-        nargs="?",
-        const=True,
-        metavar="auto|true|false",
-        help="compile the step (default: auto, where it pays)",
-    )
-    add("--no-jit-compile", dest="jit_compile", action="store_false", help="--jit-compile false")
-    add("--device", help="auto, cpu, cuda, cuda:1, ...")
-    if not training:
-        return
-    add(
-        "--recompute",
-        nargs="*",
-        metavar="GLOB",
-        help="modules whose activations are recomputed; alone, the repeated blocks",
-    )
-    add("--memory-limit", metavar="SIZE", help="of tensors per device, such as 900MiB")
-    add(
-        "--loss-scaling",
-        type=_words_or({"auto": "auto", "none": None}, number(float, 0)),
-        metavar="auto|none|SCALE",
-        help="default: dynamic under float16",
-    )
-    add(
-        "--stochastic-rounding",
-        "--enable-stochastic-rounding",
-        action=argparse.BooleanOptionalAction,
-        help="default: on where weights are 16-bit",
-    )
-    add("--clip-norm", type=number(float, 0), help="largest joint L2 norm of the gradients")
-    add(
-        "--seed",
-        type=number(int, 0, 2**32 - 1),
-        default=0,
-        help="fixes new weights, shuffling and augmentation (default: 0)",
-    )
 
 
 def execution_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -4,8 +4,31 @@ import argparse
 from typing import Any
 
 from ipukeras.applications.common import flags
+from ipukeras.applications.common.flags import choice, count, fraction, switch, value
 
 _DATA = "a folder with a folder of images per class, or with train/ and val/; or a table of files"
+_NETWORK = {"--image-size": value(count, "pixels per side (default: that of the weights, or 224)")}
+_READING = {
+    "--skip-unusable/--skip-broken": switch(
+        "leave out unreadable images and rows", dest="skip_broken"
+    ),
+}
+_LABELLED_DATA = {
+    "--label-column COLUMN": value(str, "of a table: a name, or a number from 1"),
+    "--workers/--dataloader-worker": value(
+        flags.number(int, 0), "loader processes (default: by the cores and the data)"
+    ),
+}
+_TRAINING = {
+    "--freeze GLOB": value(str, "modules not to train; backbone: all but the head", nargs="+"),
+    "--label-smoothing": value(fraction, "default: 0.1"),
+    "--augmentation": choice(
+        ["none", "shift", "crop", "strong"], "default: crop; shift up to 64 pixels"
+    ),
+    "--validation-fraction FRACTION": value(
+        fraction, "held out where there is no val or test (default: 0.2)"
+    ),
+}
 
 
 def add_actions(actions: Any) -> None:
@@ -26,39 +49,12 @@ def add_classifier_actions(actions: Any, module: str, data: str) -> list[argpars
     for parser in (evaluate, predict, export):
         parser.set_defaults(trained_model=flags.lazy_function(module, "trained_model"))
     predict.set_defaults(show=_show_predictions)
-    predict.add_argument("--top-k", type=flags.count, default=1, help="classes per image")
-    for parser in (train, evaluate, predict, export):
-        parser.add_argument("--image-size", type=flags.count, help="default: the weights', or 224")
-    for parser in (train, evaluate, predict):
-        flags.add_reading_flags(parser, "--skip-broken", dest="skip_broken")
-    for parser in (train, evaluate):
-        add = parser.add_argument
-        add("--label-column", metavar="COLUMN", help="of a table: a name, or a number from 1")
-        add(
-            "--workers",
-            "--dataloader-worker",
-            type=flags.number(int, 0),
-            help="loader processes (default: by the cores and the data)",
-        )
-    _add_training_flags(train)
+    flags.add(train, _NETWORK | _READING | _LABELLED_DATA | _TRAINING)
+    flags.add(evaluate, _NETWORK | _READING | _LABELLED_DATA)
+    flags.add(predict, _NETWORK | _READING)
+    predict.add_argument("--top-k", type=count, default=1, help="classes per image")
+    flags.add(export, _NETWORK)
     return [train, evaluate, predict, export]
-
-
-def _add_training_flags(train: argparse.ArgumentParser) -> None:
-    add = train.add_argument
-    add("--freeze", nargs="+", metavar="GLOB", help="modules to freeze; backbone: all but the head")
-    add("--label-smoothing", type=flags.fraction, help="default: 0.1")
-    add(
-        "--augmentation",
-        choices=["none", "shift", "crop", "strong"],
-        help="default: crop; shift up to 64 pixels",
-    )
-    add(
-        "--validation-fraction",
-        type=flags.fraction,
-        metavar="FRACTION",
-        help="held out where there is no val or test (default: 0.2)",
-    )
 
 
 def _show_predictions(results: flags.Results) -> None:

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from ipukeras.applications.common import flags
+from ipukeras.applications.common.flags import choice, count, fraction, path, switch, value
 from ipukeras.applications.image import command as image
 
 _DATA = (
@@ -11,113 +12,94 @@ _DATA = (
     "or Fashion-MNIST; or cifar10, fashion-mnist, imagenet, generated, synthetic"
 )
 _ACTIONS = "resnet.cnn_trainer.actions"
-_DEPTHS = (18, 34, 50, 101, 152)
+_MODEL = {
+    "--model/--depth": choice(
+        [f"resnet{depth}" for depth in (18, 34, 50, 101, 152)],
+        "or the depth alone (default: that of the weights, or resnet18)",
+        type=lambda text: f"resnet{text}" if text.isdecimal() else text.lower(),
+    ),
+}
+_NAMED_DATA = {
+    "--data-dir/--imagenet-data-path": value(path, "where named data are kept"),
+    "--iterations": value(count, "steps per epoch of generated or synthetic (100)"),
+}
+_VALIDATION = {
+    "--validation-mode": choice(
+        ["each", "during", "after", "none"],
+        "each epoch (the default), every fourth, after the last, or never",
+    ),
+}
+_NORM = {
+    "--norm-type/--norm": choice(["batch", "group", "none"], "default: batch"),
+    "--norm-num-groups N": value(count, "of group norm (default: 32)"),
+    "--fixed-statistics": switch(
+        "train with batch norm's stored statistics (default: on for pretrained weights)",
+        action=argparse.BooleanOptionalAction,
+    ),
+}
+_MIXING = {
+    "--mixup-alpha": value(flags.amount, "0 turns mixup off", default=0.0),
+    "--cutmix-lambda-low": value(fraction, "least fraction left in place", default=0.0),
+    "--cutmix-lambda-high": value(fraction, "0 turns cutmix off", default=0.0),
+    "--half-res-training": switch("train --epochs at half the image size"),
+    "--fine-tune-epoch N": value(count, "further epochs, at full size"),
+    "--fine-tune-first-trainable-layer LAYER": value(str, "those freeze the layers before"),
+}
+_OPTIMIZER = {
+    "--optimizer": choice(
+        ["adamw", "sgd", "sgd_combined", "rmsprop", "rmsprop_tf"],
+        "default: AdamW, tuned to the weights. Naming one selects the CNN trainer's "
+        "defaults: a constant rate of 0.01, no momentum, decay 0.0001, no label smoothing",
+    ),
+    "--lr-schedule": choice(["cosine", "linear", "constant"], "default: cosine"),
+    "--momentum": value(fraction, "of SGD and RMSprop (default: 0)"),
+    "--weight-decay": value(flags.amount, "spares biases and norms (0.01)"),
+    "--gradient-accumulation N": value(
+        count, "micro-batches per replica and update; the batch is their product"
+    ),
+}
+_CHECKPOINTS = {
+    "--checkpoint-output-dir": value(path, "for MODEL_DATA_EPOCH.pt"),
+    "--checkpoint-input-dir": value(path, "checkpoints to average and validate"),
+}
 
 
 def add_actions(actions: Any) -> None:
     train, evaluate, predict, export = image.add_classifier_actions(actions, _ACTIONS, _DATA)
     train.set_defaults(show=_show_run)
     evaluate.set_defaults(run=flags.lazy_function(_ACTIONS, "evaluate"), show=_show_scores)
-    for parser in (train, evaluate, predict, export):
-        parser.add_argument(
-            "--model",
-            "--depth",
-            type=lambda text: f"resnet{text}" if text.isdecimal() else text.lower(),
-            choices=[f"resnet{depth}" for depth in _DEPTHS],
-            help="or the depth alone (default: that of the weights, or resnet18)",
-        )
-    for parser in (train, evaluate):
-        add = parser.add_argument
-        add("--data-dir", "--imagenet-data-path", type=flags.path, help="where named data are kept")
-        add("--iterations", type=flags.count, help="steps in an epoch of generated data (100)")
-    train.add_argument(
-        "--validation-mode",
-        choices=["each", "during", "after", "none"],
-        help="each epoch (the default), every fourth, after the last, or never",
-    )
-    _add_norm_flags(train)
-    _add_augmentation_flags(train)
-    _add_optimizer_flags(train)
-    _add_checkpoint_flags(train)
+    flags.add(train, _MODEL | _NAMED_DATA | _VALIDATION)
+    flags.add(train.add_argument_group("norm (default: as in the weights)"), _NORM)
+    flags.add(train.add_argument_group("mixing and resolution"), _MIXING)
+    flags.add(train.add_argument_group("optimizer"), _OPTIMIZER)
+    checkpoints = train.add_argument_group("a checkpoint per epoch, and weight averaging")
+    flags.add(checkpoints, _CHECKPOINTS | _averaging(["none", "mean", "exponential"]))
+    flags.add(evaluate, _MODEL | _NAMED_DATA)
+    flags.add(predict, _MODEL)
+    flags.add(export, _MODEL)
     _add_checkpoint_actions(actions)
 
 
-def _add_norm_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("norm (default: as in the weights)").add_argument
-    add("--norm-type", "--norm", choices=["batch", "group", "none"], help="default: batch")
-    add("--norm-num-groups", type=flags.count, metavar="N", help="of group norm (default: 32)")
-    add(
-        "--fixed-statistics",
-        action=argparse.BooleanOptionalAction,
-        help="train with batch norm's stored statistics (default: on for pretrained weights)",
-    )
-
-
-def _add_augmentation_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("mixing and resolution").add_argument
-    add("--mixup-alpha", type=flags.number(float, 0), default=0.0, help="0 turns mixup off")
-    add(
-        "--cutmix-lambda-low", type=flags.fraction, default=0.0, help="least fraction left in place"
-    )
-    add("--cutmix-lambda-high", type=flags.fraction, default=0.0, help="0 turns cutmix off")
-    add("--half-res-training", action="store_true", help="train --epochs at half the image size")
-    add("--fine-tune-epoch", type=flags.count, metavar="N", help="further epochs, at full size")
-    add("--fine-tune-first-trainable-layer", metavar="LAYER", help="those freeze the layers before")
-
-
-def _add_optimizer_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("optimizer").add_argument
-    add(
-        "--optimizer",
-        choices=["adamw", "sgd", "sgd_combined", "rmsprop", "rmsprop_tf"],
-        help="default: AdamW, tuned to the weights. Naming one selects the CNN trainer's "
-        "defaults: a constant rate of 0.01, no momentum, decay 0.0001, no label smoothing",
-    )
-    add("--lr-schedule", choices=["cosine", "linear", "constant"], help="default: cosine")
-    add("--momentum", type=flags.fraction, help="of SGD and RMSprop (default: 0)")
-    add("--weight-decay", type=flags.number(float, 0), help="spares biases and norms (0.01)")
-    add(
-        "--gradient-accumulation",
-        type=flags.count,
-        metavar="N",
-        help="micro-batches per replica and update; the batch is their product",
-    )
-
-
-def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("a checkpoint per epoch, and weight averaging")
-    add = group.add_argument
-    add("--checkpoint-output-dir", type=flags.path, help="for MODEL_DATA_EPOCH.pt")
-    add("--checkpoint-input-dir", type=flags.path, help="checkpoints to average and validate")
-    _add_averaging_flags(group, ["none", "mean", "exponential"])
-
-
-def _add_averaging_flags(group: Any, strategies: list[str]) -> None:
-    add = group.add_argument
-    add(
-        "--weight-avg-strategy",
-        "--weight-averaging",
-        choices=strategies,
-        default=strategies[0],
-        help=f"over the epochs' weights (default: {strategies[0]})",
-    )
-    add(
-        "--weight-avg-N",
-        dest="weight_avg_n",
-        type=lambda text: None if text == "-1" else flags.count(text),
-        metavar="N",
-        help="the last N epochs (default: -1, all)",
-    )
-    add("--weight-avg-exp-decay", type=flags.fraction, metavar="DECAY", help="default: 0.99")
+def _averaging(strategies: list[str]) -> dict[str, flags.Flag]:
+    return {
+        "--weight-avg-strategy/--weight-averaging": choice(
+            strategies, "over the epochs' weights (default: %(default)s)", default=strategies[0]
+        ),
+        "--weight-avg-N N": value(
+            lambda text: None if text == "-1" else count(text),
+            "the last N epochs (default: -1, all)",
+            dest="weight_avg_n",
+        ),
+        "--weight-avg-exp-decay DECAY": value(fraction, "default: 0.99"),
+    }
 
 
 def _add_checkpoint_actions(actions: Any) -> None:
     def add_action(name: str, purpose: str, show: Any, takes: str) -> argparse.ArgumentParser:
         parser = flags.add_action(actions, name, _ACTIONS, purpose)
         parser.set_defaults(show=show)
-        parser.add_argument(
-            "--checkpoint-input-path", "--checkpoint", type=flags.path, required=True, help=takes
-        )
+        source = value(path, takes, required=True)
+        flags.add(parser, {"--checkpoint-input-path/--checkpoint": source})
         return parser
 
     file = "a file of --checkpoint-output-dir"
@@ -126,10 +108,8 @@ def _add_checkpoint_actions(actions: Any) -> None:
     average = add_action("weight-avg", "average checkpoints", flags.show_values, "their folder")
     for parser in (restore, validate):
         parser.add_argument("--data", help="where the data are now, if they have moved")
-    average.add_argument(
-        "--checkpoint-output-path", type=flags.path, required=True, help="a folder for the average"
-    )
-    _add_averaging_flags(average, ["mean", "exponential"])
+    target = value(path, "a folder for the average", required=True)
+    flags.add(average, {"--checkpoint-output-path": target} | _averaging(["mean", "exponential"]))
 
 
 def _show_run(results: flags.Results) -> None:
