@@ -9,8 +9,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from ipukeras.callbacks.builtin import BuiltinCallback
-from ipukeras.callbacks.frequency import Frequency
+from ipukeras.callbacks.periodic import Periodic
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, say
 
@@ -42,7 +41,7 @@ class _Finished:
                 self._path.parent.rmdir()
 
 
-class BackupAndRestore(BuiltinCallback):
+class BackupAndRestore(Periodic):
     """Backs up the whole run, also on Ctrl-C or SIGTERM, and resumes it exactly.
 
     Args:
@@ -69,8 +68,7 @@ class BackupAndRestore(BuiltinCallback):
         self.backup_dir = disk.as_path("backup_dir", backup_dir)
         self.save_freq = save_freq
         self.double_checkpoint, self.delete_checkpoint = double_checkpoint, delete_checkpoint
-        self._frequency = Frequency("save_freq", save_freq)
-        self._watches_batches = self._frequency.updates is not None
+        self._set_period("save_freq", save_freq)
         self._newest = self.backup_dir / "backup.pt"
         self._previous = self.backup_dir / "previous.pt"
         self._has_begun = self._made_folder = False
@@ -130,15 +128,12 @@ class BackupAndRestore(BuiltinCallback):
         self._backups.write(self._newest, self._previous if keeps else None)
         self._is_newest_sound = self._has_written = True
 
-    def _updates_until_needed(self) -> int | None:
-        return self._frequency.updates_until_due(self._fit_loop.steps_done)
-
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if self._frequency.is_due(self._fit_loop.steps_done):
+        if self._is_due():
             self._write()
 
     def _between_epochs(self) -> None:
-        is_due = self._frequency.updates is None or self._is_finished()
+        is_due = self._period is None or self._is_finished()
         if is_due and not self._fit_loop.is_interrupted:  # which is about to make one
             self._write()
 

@@ -9,8 +9,8 @@ import string
 from pathlib import Path
 from typing import Any
 
-from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.monitor import Monitoring, is_unscored
+from ipukeras.callbacks.periodic import Periodic
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, require_count, say
 
@@ -26,7 +26,7 @@ class _Names(string.Formatter):
         ) if is_text else value, field_name
 
 
-class ModelCheckpoint(Monitoring):
+class ModelCheckpoint(Monitoring, Periodic):
     """Saves the model or its weights during training.
 
     With `save_best_only` and a fixed name, the score is stored in the file, and a worse model never
@@ -80,8 +80,7 @@ class ModelCheckpoint(Monitoring):
         self.verbose, self.save_freq = verbose, save_freq
         self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
         self.best = self._threshold = initial_value_threshold
-        self._frequency = Frequency("save_freq", save_freq)
-        self._watches_batches = self._frequency.updates is not None
+        self._set_period("save_freq", save_freq)
         self._fields = self._parse_fields()
         needed = {*self._fields, *([monitor] if self._is_scored else [])} - {"epoch", "batch"}
         self._only_reads_logs = needed <= {"loss"}
@@ -178,12 +177,9 @@ class ModelCheckpoint(Monitoring):
             f"{', '.join(map(repr, ['epoch', 'batch', *known]))}."
         )
 
-    def _updates_until_needed(self) -> int | None:
-        return self._frequency.updates_until_due(self._fit_loop.steps_done)
-
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self._batches_in_epoch = batch + 1
-        if self._frequency.is_due(self._fit_loop.steps_done):
+        if self._is_due():
             self._fit_loop.synchronise()
             with self._fit_loop.showing_weights():
                 self._save(self._fit_loop.epoch, logs or {})
@@ -192,7 +188,7 @@ class ModelCheckpoint(Monitoring):
         self._batches_in_epoch = self._fit_loop.batch
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        if self._frequency.updates is None:
+        if self._period is None:
             self._save(epoch, logs or {})
 
     def _save(self, epoch: int, logs: Logs) -> None:

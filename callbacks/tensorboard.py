@@ -15,8 +15,7 @@ from ipukeras.callbacks._tensorboard.event_files import (
 )
 from ipukeras.callbacks._tensorboard.layer_graph import LayerGraph
 from ipukeras.callbacks._tensorboard.profiling import Profiling
-from ipukeras.callbacks.builtin import BuiltinCallback
-from ipukeras.callbacks.frequency import Frequency
+from ipukeras.callbacks.periodic import Periodic
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, require_count, say
 
@@ -26,7 +25,7 @@ def _verbatim(text: str) -> str:
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
-class TensorBoard(BuiltinCallback):
+class TensorBoard(Periodic):
     """Writes curves, histograms, the graph and profiles, after the points that are already there.
 
     Args:
@@ -76,7 +75,7 @@ class TensorBoard(BuiltinCallback):
         self.write_graph, self.write_images = write_graph, write_images
         self.write_steps_per_second = write_steps_per_second
         self.embeddings_freq, self.embeddings_metadata = embeddings_freq, embeddings_metadata
-        self._frequency = Frequency("update_freq", update_freq)
+        self._set_period("update_freq", update_freq)
         self._profiling = Profiling(profile_batch, self.log_dir / "profile")
         self._files = EventFiles(self.log_dir)
         self._is_fitting = self._is_resumed = self._has_graph = False
@@ -88,8 +87,8 @@ class TensorBoard(BuiltinCallback):
         """The `torch.utils.tensorboard.SummaryWriter` of `train/`, for your own images and text."""
         return self._files.writer(TRAIN)
 
-    @property
-    def _step(self) -> int:
+    def _updates_done(self) -> int:
+        """Counts on from the curves that are already there."""
         return self._fit_loop.step + self._step_offset
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
@@ -129,11 +128,8 @@ class TensorBoard(BuiltinCallback):
         self._files.writer("").file_writer.add_summary(hparams(plain | self.hparams, {})[1])
 
     def _updates_until_needed(self) -> int | None:
-        limits = [
-            self._frequency.updates_until_due(self._step),
-            self._profiling.updates_until_needed(self._fit_loop.steps_done),
-        ]
-        return min(filter(None, limits), default=None)
+        for_profile = self._profiling.updates_until_needed(self._fit_loop.steps_done)
+        return min(filter(None, [super()._updates_until_needed(), for_profile]), default=None)
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         self._profiling.before_updates(self._fit_loop.steps_done)
@@ -143,11 +139,12 @@ class TensorBoard(BuiltinCallback):
         if self.write_graph and not self._has_graph:
             self._has_graph = True
             self._add_graph()
-        recent = self._fit_loop.recent_losses if self._frequency.updates else ()
-        for step, losses in enumerate(recent, self._step - len(recent) + 1):
+        done = self._updates_done()
+        recent = self._fit_loop.recent_losses if self._period else ()
+        for step, losses in enumerate(recent, done - len(recent) + 1):
             self._add_scalars(TRAIN, "step_{}", losses, step)
-        if self._frequency.is_due(self._step):
-            self._add_scalars(TRAIN, "batch_{}", self._gauges(batch + 1) | (logs or {}), self._step)
+        if self._is_due():
+            self._add_scalars(TRAIN, "batch_{}", self._gauges(batch + 1) | (logs or {}), done)
 
     def _on_epoch_trained(self) -> None:
         # Now, before any callback changes the rate or shows other weights.
@@ -166,12 +163,13 @@ class TensorBoard(BuiltinCallback):
                 tensor_summaries.add_picture(self.writer, f"images/{name}", weight, step)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        step, items = epoch + self._epoch_offset, (logs or {}).items()
+        step, done = epoch + self._epoch_offset, self._updates_done()
+        items = (logs or {}).items()
         held_out = {name[4:]: value for name, value in items if name.startswith("val_")}
         trained = {name: value for name, value in items if not name.startswith("val_")}
         self._add_scalars(TRAIN, "epoch_{}", self._epoch_gauges | trained, step)
         self._add_scalars(VALIDATION, "epoch_{}", held_out, step)
-        self._add_scalars(VALIDATION, "evaluation_{}" + AGAINST_UPDATES, held_out, self._step)
+        self._add_scalars(VALIDATION, "evaluation_{}" + AGAINST_UPDATES, held_out, done)
         if self.embeddings_freq and epoch % self.embeddings_freq == 0:
             self._embeddings.add(self.writer, step)
         self._files.flush()

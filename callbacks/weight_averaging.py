@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.callbacks.builtin import BuiltinCallback
-from ipukeras.callbacks.frequency import Frequency
+from ipukeras.callbacks.periodic import Periodic
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import require_count, torch_private
 
@@ -23,7 +22,7 @@ def _estimate_spectral_norms(module: nn.Module) -> None:
                 estimate()
 
 
-class WeightAveraging(BuiltinCallback):
+class WeightAveraging(Periodic):
     """Validates, checkpoints and finishes with averaged weights (SWA or EMA).
 
     The average covers parameters and floating-point buffers, in at least float32. It costs one copy
@@ -55,8 +54,7 @@ class WeightAveraging(BuiltinCallback):
         if update_freq == "auto":
             update_freq = "epoch" if decay is None else 1
         self.decay, self.update_freq, self.start_from_epoch = decay, update_freq, start_from_epoch
-        self._frequency = Frequency("update_freq", update_freq)
-        self._watches_batches = self._frequency.updates is not None
+        self._set_period("update_freq", update_freq)
         self._reset()
 
     def _reset(self) -> None:
@@ -91,17 +89,17 @@ class WeightAveraging(BuiltinCallback):
     def _updates_until_needed(self) -> int | None:
         if self._fit_loop.epoch < self.start_from_epoch:
             return None
-        return self._frequency.updates_until_due(self._fit_loop.steps_done)
+        return super()._updates_until_needed()
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if self._frequency.is_due(self._fit_loop.steps_done):
+        if self._is_due():
             self._sample()
 
     def _on_epoch_trained(self) -> None:
         if self._at_rest:  # a forward pass may change a frozen weight
             self._fit_loop.synchronise()
             self._at_rest &= self._fit_loop.weights_at_rest()
-        if self._frequency.updates is None:
+        if self._period is None:
             self._sample()
 
     @torch.no_grad()
