@@ -1,8 +1,6 @@
 """Saves the model as training goes."""
 
-import contextlib
 import itertools
-import math
 import os
 import re
 import string
@@ -20,10 +18,9 @@ class _Names(string.Formatter):
 
     def get_field(self, field_name: str, args: Any, kwargs: Any) -> tuple[Any, str]:
         value = kwargs[field_name]
-        is_text = isinstance(value, str | os.PathLike)
-        return re.sub(
-            r"[/\\\0-\x1f]|^\.\.?$", "_", os.fspath(value)
-        ) if is_text else value, field_name
+        if isinstance(value, str | os.PathLike):
+            value = re.sub(r"[/\\\0-\x1f]|^\.\.?$", "_", os.fspath(value))
+        return value, field_name
 
 
 class ModelCheckpoint(Monitoring, Periodic):
@@ -93,9 +90,8 @@ class ModelCheckpoint(Monitoring, Periodic):
             disk.require_archive_name(Path(self.filepath))
         if keep_best is not None:
             require_count("keep_best", keep_best)
-            if "epoch" not in self._fields or (
-                self._watches_batches and "batch" not in self._fields
-            ):
+            numbered = {"epoch", "batch"} if self._watches_batches else {"epoch"}
+            if not numbered.issubset(self._fields):
                 raise ValueError(
                     f"keep_best needs a new name for each file, but filepath={self.filepath!r} "
                     "lacks {epoch}, or with a save_freq {batch}."
@@ -134,18 +130,22 @@ class ModelCheckpoint(Monitoring, Periodic):
             for field in self._fields:
                 if field.startswith("val_"):
                     raise self._unknown_field(field, known)
+        self._rival: tuple[Path, float | None] | None = None  # another run's file, and its score
         if self._fields:
             start = next(iter(string.Formatter().parse(self.filepath)))[0]
             disk.require_writable_folder(Path(f"{start}name").parent)
-        else:
-            path = Path(self.filepath.format())
-            claim = path.with_name(f"{path.name}.claim") if self.save_pretrained else path
-            self._fit_loop.resources.enter_context(disk.claimed(claim))
-        self._rival: tuple[Path, float | None] | None = None  # another run's file, and its score
-        if self.save_best_only and not self._fields:
-            self._meet_earlier_file(Path(self.filepath.format()))
+            return
+        path = self._path({})
+        claim = path.with_name(f"{path.name}.claim") if self.save_pretrained else path
+        self._fit_loop.resources.enter_context(disk.claimed(claim))
+        if self.save_best_only:
+            self._meet_earlier_file(path)
+
+    def _path(self, values: Logs) -> Path:
+        return Path(_Names().vformat(self.filepath, (), values))
 
     def _meet_earlier_file(self, path: Path) -> None:
+        self._rival = None
         if path.is_file() or any(path.glob("*.safetensors")):
             self._rival = path, self._fit_loop.backups().score_in(path, self.monitor)
 
@@ -164,12 +164,9 @@ class ModelCheckpoint(Monitoring, Periodic):
         return True
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        has_stayed = self._rival and self._rival[1] is not None and not self.keep_best
-        if self._rival and has_stayed and self._fit_loop.steps_done:
-            say(
-                f"{self._rival[0]} stays as it was: no epoch beat its {self.monitor} of "
-                f"{self._rival[1]:.5g}"
-            )
+        path, score = self._rival or (None, None)
+        if score is not None and not self.keep_best and self._fit_loop.steps_done:
+            say(f"{path} stays as it was: no epoch beat its {self.monitor} of {score:.5g}")
 
     def _unknown_field(self, field: str, known: Any) -> ValueError:
         return ValueError(
@@ -198,54 +195,44 @@ class ModelCheckpoint(Monitoring, Periodic):
                 if is_unscored(logs) or self._awaits_validation(field, epoch):
                     return
                 raise self._unknown_field(field, logs)
-        path, best, reason = _Names().vformat(self.filepath, (), values), self.best, ""
-        if self._is_scored:
-            if (best := self._current(epoch, logs)) is None:
-                return
-            if self.keep_best:
-                self._rival = None
-                self._meet_earlier_file(Path(path))
-            is_full = len(self._kept) >= (self.keep_best or math.inf)
-            rival = (
-                self.best
-                if self.save_best_only
-                else self._kept[-1][0]
-                if is_full
-                else self._threshold
-            )
-            if not (self._beats(best, rival) and self._makes_way(best)):
-                self._say(f"Epoch {epoch + 1}: {self.monitor} did not improve from {self.best}")
-                return
-            reason = f"{self.monitor} improved to {best:.5g}, "
-        self._say(f"Epoch {epoch + 1}: {reason}saving to {path}")
-        with contextlib.ExitStack() as stack:
-            if self._is_scored and best is not None:
-                stack.enter_context(self._fit_loop.backups().scored(self.monitor, best))
-            self._write(path)
-        if self.keep_best is not None and best is not None:
-            self._keep(best, {field: values[field] for field in self._fields})
-        self.best = self._kept[0][0] if self._kept else best
+        if not self._is_scored:
+            self._write(self._path(values), f"Epoch {epoch + 1}:")
+        elif (score := self._current(epoch, logs)) is not None:
+            self._save_if_better(epoch, score, {field: values[field] for field in self._fields})
 
-    def _write(self, path: str) -> None:
+    def _save_if_better(self, epoch: int, score: float, fields: Logs) -> None:
+        path, to_beat = self._path(fields), self.best
+        if self.keep_best:
+            self._meet_earlier_file(path)
+            if not self.save_best_only:
+                is_full = len(self._kept) >= self.keep_best
+                to_beat = self._kept[-1][0] if is_full else self._threshold
+        if not (self._beats(score, to_beat) and self._makes_way(score)):
+            self._say(f"Epoch {epoch + 1}: {self.monitor} did not improve from {self.best}")
+            return
+        with self._fit_loop.backups().scored(self.monitor, score):
+            self._write(path, f"Epoch {epoch + 1}: {self.monitor} improved to {score:.5g},")
+        if self.keep_best:
+            self._keep(score, fields)
+        self.best = self._kept[0][0] if self._kept else score
+
+    def _write(self, path: Path, reason: str) -> None:
+        self._say(f"{reason} saving to {path}")
         options = {"trainable_only": True} if self.trainable_only else {}
         if self.save_pretrained:
-            self.model.save_pretrained(path)
+            self.model.save_pretrained(str(path))
         elif self.save_weights_only:
-            self.model.save_weights(path, **options)
+            self.model.save_weights(str(path), **options)
         else:
-            self.model.save(
-                path, **options, **{} if self.include_optimizer else {"include_optimizer": False}
-            )
+            options |= {} if self.include_optimizer else {"include_optimizer": False}
+            self.model.save(str(path), **options)
 
-    def _keep(self, score: float, fields: dict[str, Any]) -> None:
-        def name(entry: tuple[float, dict[str, Any]]) -> Path:
-            return Path(_Names().vformat(self.filepath, (), entry[1]))
-
-        kept = [entry for entry in self._kept if name(entry) != name((score, fields))]
-        kept = sorted([*kept, (score, fields)], key=lambda e: -e[0] if self._rises() else e[0])
+    def _keep(self, score: float, fields: Logs) -> None:
+        kept = [entry for entry in self._kept if self._path(entry[1]) != self._path(fields)]
+        kept = sorted([*kept, (score, fields)], key=lambda entry: entry[0], reverse=self._rises())
         self._kept = kept[: self.keep_best]
-        for entry in kept[self.keep_best :]:
-            self._fit_loop.backups().remove(name(entry))
+        for _, dropped in kept[self.keep_best :]:
+            self._fit_loop.backups().remove(self._path(dropped))
 
     def _say(self, message: str) -> None:
         if self.verbose:
