@@ -106,7 +106,8 @@ class CSVLogger(BuiltinCallback):
         self._columns = columns
         for row in (dict(zip(columns, cells, strict=False)) for cells in table[1:]):
             epoch = row.get("epoch", "").strip()
-            self._lines += [] if epoch.isdecimal() and int(epoch) >= stop else [json.dumps(row)]
+            if not epoch.isdecimal() or int(epoch) < stop:
+                self._lines.append(json.dumps(row))
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         row = {_cell(name): _cell(value) for name, value in (logs or {}).items()}
@@ -118,8 +119,7 @@ class CSVLogger(BuiltinCallback):
             self._add(self._encoded([row]))
             return
         header = {name: name for name in self._columns}
-        with disk.replacing(self.filename) as draft:
-            draft.write_bytes(self._encoded([header, *map(json.loads, self._lines)]))
+        disk.write_bytes(self.filename, self._encoded([header, *map(json.loads, self._lines)]))
         self._is_file_current = True
 
     def _encoded(self, rows: Iterable[dict[str, str]]) -> bytes:

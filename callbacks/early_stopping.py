@@ -13,9 +13,9 @@ _STATE = ("best", "best_epoch", "best_weights", "stopped_epoch", "wait")
 
 
 def _copied(value: Any) -> Any:
-    return (
-        value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-    )
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    return copy.deepcopy(value)
 
 
 class EarlyStopping(Monitoring):

@@ -11,10 +11,10 @@ from torch import nn
 from ipukeras.compiler_core import rng
 
 
-def _generate(layer: Any, streams: list[Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not streams:
+def _generate(layer: Any, rewinds: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not rewinds:
         devices = {torch.device("cpu"), *(weight.device for weight in layer.parameters())}
-        streams += [(d, [each.get_state() for each in rng.generators(d)]) for d in devices]
+        rewinds += [rng.bookmark(each) for device in devices for each in rng.generators(device)]
     flags = [(part, part.training) for part in layer.modules()]
     try:
         return type(layer).generate(layer.eval(), *args, **kwargs)
@@ -30,15 +30,14 @@ def generators_in(module: nn.Module) -> list[nn.Module]:
 @contextlib.contextmanager
 def undisturbing(layers: list[nn.Module]) -> Iterator[None]:
     """`generate` runs in eval mode. At the end, torch's generators are as it first found them."""
-    streams: list[Any] = []
+    rewinds: list[Any] = []
     layers = [layer for layer in layers if "generate" not in vars(layer)]
     try:
         for layer in layers:
-            vars(layer)["generate"] = functools.partial(_generate, layer, streams)
+            vars(layer)["generate"] = functools.partial(_generate, layer, rewinds)
         yield
     finally:
         for layer in layers:
             vars(layer).pop("generate", None)
-        for device, states in streams:
-            for generator, state in zip(rng.generators(device), states, strict=True):
-                generator.set_state(state)
+        for rewind in rewinds:
+            rewind()

@@ -41,7 +41,8 @@ class History(BuiltinCallback):
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self.epoch.append(epoch)
-        self.val_epoch += [epoch] if any(name.startswith("val_") for name in logs or ()) else []
+        if any(name.startswith("val_") for name in logs or ()):
+            self.val_epoch.append(epoch)
         for name, value in (logs or {}).items():
             self.history.setdefault(name, []).append(value)
 

@@ -21,9 +21,7 @@ def require_free_rate(callback: BuiltinCallback) -> None:
 def _takes_rate(schedule: Callable[..., float]) -> bool:
     try:
         inspect.signature(schedule).bind(0, 0.0)
-    except TypeError:
-        return False
-    except ValueError:  # a built-in function without a signature
+    except (TypeError, ValueError):  # the latter for a built-in function without a signature
         return False
     return True
 

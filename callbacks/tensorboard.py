@@ -64,8 +64,7 @@ class TensorBoard(Periodic):
         *,
         hparams: Mapping[str, Any] | None = None,
     ) -> None:
-        given = (hparams or {}).items()
-        self.hparams = {str(n): v if isinstance(v, int | float) else str(v) for n, v in given}
+        self.hparams = {str(name): value for name, value in (hparams or {}).items()}
         require_count("histogram_freq", histogram_freq, least=0)
         require_count("embeddings_freq", embeddings_freq, least=0)
         if embeddings_metadata is not None and not embeddings_freq:
@@ -121,11 +120,10 @@ class TensorBoard(Periodic):
         """In the folder itself, so that the tab finds the scores of both runs under it."""
         from torch.utils.tensorboard.summary import hparams
 
-        options = {"learning_rate": self.model.learning_rate} | {
-            n: v for n, v in options.items() if v is not None
-        }
-        plain = {n: v if isinstance(v, int | float) else str(v) for n, v in options.items()}
-        self._files.writer("").file_writer.add_summary(hparams(plain | self.hparams, {})[1])
+        given = {name: value for name, value in options.items() if value is not None}
+        settings = {"learning_rate": self.model.learning_rate} | given | self.hparams
+        plain = {n: v if isinstance(v, int | float) else str(v) for n, v in settings.items()}
+        self._files.writer("").file_writer.add_summary(hparams(plain, {})[1])
 
     def _updates_until_needed(self) -> int | None:
         for_profile = self._profiling.updates_until_needed(self._fit_loop.steps_done)

@@ -36,12 +36,8 @@ def _records(file: Path) -> Iterator[tuple[int, int, Any]]:
             start, (length,) = stream.tell() - 12, struct.unpack_from("<Q", head)
             if (end := start + length + 16) > size:  # its writer was killed
                 return
-            is_short = length <= _LONGEST_SCALAR
-            yield (
-                start,
-                end,
-                Event.FromString(stream.read(length if is_short else _step_bytes(stream))),
-            )
+            wanted = length if length <= _LONGEST_SCALAR else _step_bytes(stream)
+            yield start, end, Event.FromString(stream.read(wanted))
             stream.seek(end)
 
 

@@ -80,28 +80,18 @@ class Embeddings:
                 f"embeddings_metadata names {min(unknown)!r}, but the embeddings are "
                 f"{', '.join(map(repr, self._layers))}."
             )
-        self._labels = {
-            name: _read_labels(
-                disk.as_path("embeddings_metadata", file), name, self._layers[name].num_embeddings
-            )
-            for name, file in metadata.items()
-        }
+        self._labels = {}
+        for name, given in metadata.items():
+            file = disk.as_path("embeddings_metadata", given)
+            self._labels[name] = _read_labels(file, name, self._layers[name].num_embeddings)
 
     def add(self, writer: Any, step: int) -> None:
         """A writer lists only its own embeddings, so those of earlier ones are put back."""
         listing = Path(writer.get_logdir(), "projector_config.pbtxt")
         earlier = listing.read_text("utf-8") if listing.exists() else ""
-        self._add(writer, step)
-        entries = re.findall(r"(?ms)^embeddings \{.*?^\}\n", earlier + listing.read_text("utf-8"))
-        disk.write_text(listing, "".join(dict.fromkeys(entries)))
-
-    def _add(self, writer: Any, step: int) -> None:
         for name, layer in self._layers.items():
             labels, header = self._labels.get(name, (None, None))
-            writer.add_embedding(
-                _real(layer.weight),
-                labels,
-                global_step=step,
-                tag=name or "embedding",
-                metadata_header=header,
-            )
+            tag, vectors = name or "embedding", _real(layer.weight)
+            writer.add_embedding(vectors, labels, global_step=step, tag=tag, metadata_header=header)
+        entries = re.findall(r"(?ms)^embeddings \{.*?^\}\n", earlier + listing.read_text("utf-8"))
+        disk.write_text(listing, "".join(dict.fromkeys(entries)))
