@@ -4,6 +4,7 @@ import json
 import re
 import reprlib
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,9 +51,7 @@ def identifier(row: dict[str, Any], key: str) -> int | str:
         return int(value) if re.fullmatch(r"0|-?[1-9]\d{0,30}", value) else value
     if type(value) is int or (isinstance(value, float) and value.is_integer()):
         return int(value)
-    raise ValueError(
-        f'"{key}" is missing' if value is None else f'"{key}" is {reprlib.repr(value)}'
-    )
+    raise ValueError(f'"{key}" is {"missing" if value is None else reprlib.repr(value)}')
 
 
 def by_id(file: Path, key: str, rows: list[dict[str, Any]]) -> dict[int | str, dict[str, Any]]:
@@ -70,11 +69,10 @@ def by_id(file: Path, key: str, rows: list[dict[str, Any]]) -> dict[int | str, d
 
 def class_names(categories: dict[int | str, dict[str, Any]]) -> list[str]:
     """Names the categories. An id stands in for a missing name, and tells equal ones apart."""
-    written = {key: row.get("name") for key, row in categories.items()}
-    names = {
-        key: ("" if name is None else clean_name(str(name))) or str(key)
-        for key, name in written.items()
-    }
+    names = {}
+    for key, row in categories.items():
+        written = "" if row.get("name") is None else str(row["name"])
+        names[key] = clean_name(written) or str(key)
     uses = Counter(names.values())
     return [name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()]
 
@@ -115,18 +113,10 @@ def read_split(file: Path, images: list[Path], problems: Problems) -> Annotation
     find, samples = ImageFinder(images, file, split_of(file)), []
     for image_id, row in pictures.items():
         with problems.at(f"{file}, image {image_id}"):
-            width, height = (number(row.get(key) or 0, f'"{key}"') for key in ("width", "height"))
+            size = tuple(number(row.get(key) or 0, f'"{key}"') for key in ("width", "height"))
             image = find(row.get("file_name"))
-            samples.append(
-                make_sample(
-                    image,
-                    boxes[image_id],
-                    problems,
-                    stated_size=(width, height),
-                    stated_in="it",
-                    image_id=row["id"],
-                )
-            )
+            sample = make_sample(image, boxes[image_id], problems, stated_size=size)
+            samples.append(replace(sample, image_id=row["id"]))
     category_ids = [row["id"] for row in categories.values()]
     return Annotations(samples, class_names(categories), len(categories), category_ids)
 
@@ -148,19 +138,16 @@ def recognise(
 ) -> Source | None:
     if file:
         return Source("coco", {split_of(file): partial(read_split, file, images)})
-    below = (
-        e for e in folders.entries(root) if e.name.lower() in LABEL_FOLDERS or split_named(e.name)
-    )
+    entries = folders.entries(root)
+    below = [e for e in entries if e.name.lower() in LABEL_FOLDERS or split_named(e.name)]
     files = [
         file
         for folder in (root, *below)
         for file in folders.with_suffix(folder, ".json")
         if not file.name.startswith(OTHER_TASKS) and has_annotations(file)
     ]
-    uses = Counter(split_of(file) for file in files)
-    splits = {
-        split_of(file) if uses[split_of(file)] == 1 else file.relative_to(root).as_posix(): file
-        for file in files
-    }
-    readers = {name: partial(read_split, file, images) for name, file in splits.items()}
-    return Source("coco", dict(readers)) if readers else None
+    uses, source = Counter(map(split_of, files)), Source("coco", {})
+    for file in files:
+        name = split_of(file) if uses[split_of(file)] == 1 else file.relative_to(root).as_posix()
+        source.splits[name] = partial(read_split, file, images)
+    return source if files else None

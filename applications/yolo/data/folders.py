@@ -16,11 +16,7 @@ MAX_LABEL_FILE_BYTES = 64 * 2**20
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
 LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml")
 
-
-def read_label_text(
-    file: Path, encoding: str | None = None, max_bytes: int = MAX_LABEL_FILE_BYTES
-) -> str:
-    return decode_file(file, encoding, max_bytes)
+read_label_text = functools.partial(decode_file, max_bytes=MAX_LABEL_FILE_BYTES)
 
 
 def lines_of(file: Path, most: int | None = None) -> list[tuple[int, str]]:

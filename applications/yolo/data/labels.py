@@ -33,9 +33,9 @@ class Sample:
     boxes: np.ndarray  # (N, 4): x1, y1, x2, y2 in upright pixels, from 0
     labels: np.ndarray  # (N,)
     crowd: np.ndarray  # (N,): regions that are neither learned nor scored
-    image_id: int | str | None = None
     difficult: np.ndarray | bool = False  # (N,): those of the regions that are one object each
     ignored_orientation: int = 1  # the EXIF orientation, if the labels' own pixels are not upright
+    image_id: int | str | None = None  # of COCO
 
 
 @dataclass(frozen=True)
@@ -144,9 +144,8 @@ def make_sample(
     problems: Problems,
     *,
     fractions: bool = False,
-    stated_size: tuple[float, float] = (0, 0),
-    stated_in: str = "",
-    image_id: int | str | None = None,
+    stated_size: tuple[float, ...] = (0, 0),
+    stated_in: str = "it",
 ) -> Sample:
     """Checks an image, and puts its boxes (in pixels or `fractions`) inside its upright view."""
     if len(boxes) > MAX_BOXES_PER_IMAGE:
@@ -172,9 +171,7 @@ def make_sample(
     corners = corners.clip(0, size * 2)
     kept = (corners[:, 2] > corners[:, 0]) & (corners[:, 3] > corners[:, 1])
     problems.empty_boxes += [box.place for box, keep in zip(boxes, kept, strict=True) if not keep]
-    labels = np.array([box.label for box in boxes], np.int64)
-    crowd = np.array([box.crowd for box in boxes], bool)
+    labels = np.array([box.label for box in boxes], np.int64)[kept]
+    crowd = np.array([box.crowd for box in boxes], bool)[kept]
     difficult = np.array([box.difficult for box in boxes], bool)[kept]
-    return Sample(
-        file, size, corners[kept], labels[kept], crowd[kept], image_id, difficult, ignored
-    )
+    return Sample(file, size, corners[kept], labels, crowd, difficult, ignored)

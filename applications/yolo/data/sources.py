@@ -14,6 +14,7 @@ from ipukeras.applications.yolo.data.labels import (
     Problems,
     Source,
 )
+from ipukeras.compiler_core import require_one_of
 
 FORMATS = {"voc": voc.recognise, "yolo": yolo_text.recognise, "coco": coco.recognise}
 FOR_TRAINING = ("train", "trainval")
@@ -47,8 +48,8 @@ def recognise(
     path: str | os.PathLike[str], format: str | None = None, encoding: str | None = None
 ) -> Source:
     """Finds the data set in a folder, or the one that a YOLO .yaml or COCO .json describes."""
-    if format not in (None, *FORMATS):
-        raise ValueError(f"format={format!r} is unknown; use one of {', '.join(FORMATS)}.")
+    if format is not None:
+        require_one_of("format", format, FORMATS)
     root, folders = absolute(Path(path).expanduser()), Folders(encoding)
     if not os.fspath(path) or not root.exists():
         raise FileNotFoundError(f"There is no data at {os.fspath(path)!r}; give a folder or file.")

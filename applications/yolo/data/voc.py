@@ -22,13 +22,13 @@ from ipukeras.applications.yolo.data.labels import (
     number,
 )
 
+_OTHER_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)""", re.IGNORECASE)
+
 
 def parse(file: Path) -> ElementTree.Element:
     """Returns the <annotation> element, with tags in lower case and without namespaces."""
     with file.open("rb") as stream:
-        declared = re.match(
-            rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)""", stream.read(99), re.I
-        )
+        declared = _OTHER_ENCODING.match(stream.read(99))
     data = read_label_text(file, encoding=declared[1].decode() if declared else None)
     if "<!ENTITY" in data:
         raise ValueError(f"{file} declares XML entities, which are not read")
@@ -99,15 +99,10 @@ def read_split(
             for index, element in enumerate(root.findall("object"), 1):
                 with problems.at(place := f"{file}, object {index}"):
                     boxes.append(read_box(place, element, labels))
-            width, height = (
-                number(text(root, f"size/{tag}") or 0, f"{file}: <{tag}>")
-                for tag in ("width", "height")
-            )
-            samples.append(
-                make_sample(
-                    image, boxes, problems, stated_size=(width, height), stated_in=str(file)
-                )
-            )
+            stated = {tag: text(root, f"size/{tag}") or 0 for tag in ("width", "height")}
+            size = tuple(number(value, f"{file}: <{tag}>") for tag, value in stated.items())
+            sample = make_sample(image, boxes, problems, stated_size=size, stated_in=str(file))
+            samples.append(sample)
     return Annotations(samples, names, len(names))
 
 

@@ -32,7 +32,7 @@ NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "l
 LARGEST_FRACTION = 2.0
 
 
-def read_box(place: str, line: str, class_count: int, has_keypoints: bool = False) -> Box:
+def read_box(place: str, line: str, class_count: int, has_keypoints: bool) -> Box:
     line = line.partition("#")[0].strip(" \t,;")
     words = re.split(r",?[\s;]+", line)
     words = words if len(words) > 1 else line.split(",")
