@@ -42,15 +42,9 @@ _RESULTS_START = b'{"format_version": 1, "images": '
 _SIGNATURE = b"detections drawn by ipukeras"
 
 
-def make_model(args: Namespace, classes: list[str] | int | None = None) -> YOLOv4P5:
-    return YOLOv4P5(
-        runs.weights_of(args),
-        classes,
-        backbone=getattr(args, "backbone", None),
-        variant=args.variant,
-        norm=getattr(args, "norm", None),
-        image_size=args.image_size,
-    )
+def make_model(args: Namespace, **options: Any) -> YOLOv4P5:
+    weights = runs.weights_of(args)
+    return YOLOv4P5(weights, variant=args.variant, image_size=args.image_size, **options)
 
 
 def inference_model(args: Namespace) -> YOLOv4P5:
@@ -91,19 +85,18 @@ def split_off_validation(
                 "images on one side; give a smaller fraction, or more images."
             )
         return _without(found, held), _without(found, files - held)
+    name = "val" if args.validation_split is None and "val" in source.splits else None
     if args.validation_data is not None:
         source = sources.recognise(args.validation_data, args.format, args.encoding)
         name = sources.choose_split(source, None, sources.FOR_SCORING)
-    elif args.validation_split is None and "val" in source.splits:
-        name = "val"
-    else:
-        name = None
-    given = sources.read_split(source, name, args.skip_unusable) if name else None
-    unseen = given and _without(given, files)
-    if given and unseen and (seen := len(given.samples) - len(unseen.samples)):
-        runs.note(args, f"{seen} validation image(s) are training images too, and are not scored.")
-    if unseen and unseen.samples:
-        return found, unseen
+    if name:
+        given = sources.read_split(source, name, args.skip_unusable)
+        unseen = _without(given, files)
+        if seen := len(given.samples) - len(unseen.samples):
+            message = f"{seen} validation image(s) are training images too, and are not scored."
+            runs.note(args, message)
+        if unseen.samples:
+            return found, unseen
     if args.validation_split is None:
         runs.note(args, "No images are held out; --validation-split 0.1 would score each epoch.")
     return found, None
@@ -117,18 +110,16 @@ def train(args: Namespace) -> flags.Results:
     found, held_out = split_off_validation(args, source, found, record)
 
     torch.manual_seed(args.seed)
-    model = make_model(args, found.class_names or found.class_count)
+    classes = found.class_names or found.class_count
+    model = make_model(args, classes=classes, backbone=args.backbone, norm=args.norm)
     model.config["category_ids"] = found.category_ids or model.config["category_ids"]
     given = {field.name: getattr(args, field.name) for field in fields(Augmentation)}
     augmentation = Augmentation(**{name: x for name, x in given.items() if x is not None})
     data = model._dataset(found, augmentation, args.workers)
     validation = model._dataset(held_out, False, args.workers) if held_out else None
-    runs.note(
-        args,
-        f"Training on {len(data)} images of {len(model.class_names)} classes ({source.format}, "
-        f"split {split}), at {data.image_size} pixels.",
-    )
     names = model.class_names
+    origin = f"({source.format}, split {split}), at {data.image_size} pixels"
+    runs.note(args, f"Training on {len(data)} images of {len(names)} classes {origin}.")
     runs.note_classes(args, names, (names[n] for s in data.samples for n in s.labels[~s.crowd]))
     if not args.keep_anchors and (fraction := model.fit_anchors(data)) < ENOUGH_COVERAGE:
         runs.note(
@@ -138,14 +129,10 @@ def train(args: Namespace) -> flags.Results:
     rate = args.learning_rate
     rate = model.compile_defaults()["learning_rate"] if rate is None else rate
     updates = args.epochs * math.ceil(len(data) / args.batch_size)
-    schedule = ik.schedules.CosineDecay(rate, None, FINAL_RATE_FRACTION, WARMUP_FRACTION).over(
-        updates
-    )
-    model.compile(learning_rate=schedule, **flags.execution_options(args))
-    callbacks = []
+    schedule = ik.schedules.CosineDecay(rate, None, FINAL_RATE_FRACTION, WARMUP_FRACTION)
+    model.compile(learning_rate=schedule.over(updates), **flags.execution_options(args))
     runs.ensure_output(args)
-    if validation:
-        callbacks.append(model.preview_callback(args.output / "logs", validation))
+    callbacks = [model.preview_callback(args.output / "logs", validation)] if validation else []
     used = {name: model.config[name] for name in ("variant", "norm", "image_size")}
     used |= {"learning_rate": rate, "format": source.format, "split": split, **asdict(augmentation)}
     contents = (
@@ -183,10 +170,11 @@ def evaluate(args: Namespace) -> flags.Results:
 
 
 def images_to_predict(args: Namespace) -> tuple[list[Path], Annotations | None]:
+    """Returns the files, and their labels if they are a COCO split."""
     path = Path(args.data).expanduser()
     if args.split or args.format or path.suffix.lower() in (".json", ".yaml", ".yml"):
-        _, _, found = _read(args, sources.FOR_SCORING)
-        return [sample.file for sample in found.samples], found
+        source, _, found = _read(args, sources.FOR_SCORING)
+        return [sample.file for sample in found.samples], found if source.format == "coco" else None
     if not args.data or not path.exists():
         raise FileNotFoundError(f"There is no data at {args.data!r}; give an image or a folder.")
     files, problems = [], Problems()
@@ -252,27 +240,32 @@ def _require_own_results(output: Path) -> None:
 
 
 def predict(args: Namespace) -> flags.Results:
-    files, found = images_to_predict(args)
+    files, coco = images_to_predict(args)
+    pictures = args.output and (args.output / "pictures").resolve()
+    if pictures and any(file.resolve().parent == pictures for file in files):
+        raise ValueError(
+            f"--data includes {pictures}, where pictures are drawn; choose another --output."
+        )
     if not (args.output and runs.is_first_process()):
-        return _predict(args, files, found)
+        return _detected(args, files, coco)
     with disk.claimed(args.output / PREDICTIONS_FILE):
         _require_own_results(args.output)
-        return _predict(args, files, found)
+        results = _detected(args, files, coco)
+        if not args.no_pictures:
+            draw_pictures(results["predictions"], args.output / "pictures")
+        disk.write_text(args.output / PREDICTIONS_FILE, json.dumps({"format_version": 1} | results))
+        if coco:
+            for_scorer = coco_results(coco, results["predictions"])
+            disk.write_text(args.output / COCO_RESULTS_FILE, json.dumps(for_scorer))
+    return results | {"output": args.output}
 
 
-def _predict(args: Namespace, files: list[Path], found: Annotations | None) -> flags.Results:
-    if args.output:
-        pictures = (args.output / "pictures").resolve()
-        if any(file.resolve().parent == pictures for file in files):
-            raise ValueError(
-                f"--data includes {pictures}, where pictures are drawn; choose another --output."
-            )
+def _detected(args: Namespace, files: list[Path], coco: Annotations | None) -> flags.Results:
     model = inference_model(args)
-    is_coco = found is not None and found.category_ids is not None
-    if found and is_coco:
-        if not model.config["class_names"] and found.class_count == model.config["class_count"]:
-            model.config["class_names"] = found.class_names
-        model._dataset(found, False, 0)  # Refuses classes that the model does not know.
+    if coco:
+        if not model.config["class_names"] and coco.class_count == model.config["class_count"]:
+            model.config["class_names"] = coco.class_names
+        model._dataset(coco, False, 0)  # Refuses classes that the model does not know.
     detections = model.detect(
         files,
         score_threshold=args.score_threshold,
@@ -280,23 +273,12 @@ def _predict(args: Namespace, files: list[Path], found: Annotations | None) -> f
         max_detections=args.max_detections,
         batch_size=args.batch_size,
     )
-    predictions = []
-    for file, boxes in zip(files, detections, strict=True):
-        width, height = image_size(file)
-        predictions.append(
-            {"file": str(file), "width": width, "height": height, "detections": boxes}
-        )
-    results = {"images": len(files), "predictions": predictions}
-    if not args.output or not runs.is_first_process():
-        return results
-    if not args.no_pictures:
-        draw_pictures(predictions, args.output / "pictures")
-    disk.write_text(args.output / PREDICTIONS_FILE, json.dumps({"format_version": 1} | results))
-    if found and is_coco:
-        disk.write_text(
-            args.output / COCO_RESULTS_FILE, json.dumps(coco_results(found, predictions))
-        )
-    return results | {"output": args.output}
+    sizes = map(image_size, files)
+    predictions = [
+        {"file": str(file), "width": width, "height": height, "detections": boxes}
+        for file, (width, height), boxes in zip(files, sizes, detections, strict=True)
+    ]
+    return {"images": len(files), "predictions": predictions}
 
 
 def export(args: Namespace) -> flags.Results:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ipukeras.applications.common.fonts import drawable
 from ipukeras.applications.yolo.loss import at_least_float32
+from ipukeras.compiler_core import require_count
 
 SCORE_THRESHOLD = 0.4
 IOU_THRESHOLD = 0.65
@@ -43,8 +44,7 @@ def non_max_suppression(
     for name, value in [("score_threshold", score_threshold), ("iou_threshold", iou_threshold)]:
         if not 0 <= value <= 1:
             raise ValueError(f"{name}={value!r} is out of range; give a fraction from 0 to 1.")
-    if max_detections < 1:
-        raise ValueError(f"max_detections={max_detections!r} is too few; give at least 1.")
+    require_count("max_detections", max_detections)
     if not isinstance(predictions, Tensor):
         predictions = torch.cat([torch.as_tensor(level) for level in predictions], 1)
     predictions = at_least_float32(predictions.detach())

@@ -79,8 +79,7 @@ class MeanAveragePrecision(Metric):
 
         precision = scorer.eval["precision"]
         if self._keep:
-            by_class = {
-                int(c): precision[:, :, k, 0, 0] for k, c in enumerate(scorer.params.catIds)
-            }
+            labels = map(int, scorer.params.catIds)
+            by_class = {label: precision[:, :, at, 0, 0] for at, label in enumerate(labels)}
             self._keep(Scored(list(self.found), list(self.labelled), by_class))
         return {"map": mean(precision), "map_50": mean(precision[0])}

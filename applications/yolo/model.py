@@ -36,6 +36,7 @@ from ipukeras.applications.yolo.metrics import MeanAveragePrecision
 from ipukeras.applications.yolo.network import VARIANTS, Network
 from ipukeras.applications.yolo.pretrained import build_network, load_pretrained, read_pretrained
 from ipukeras.applications.yolo.preview import DetectionPreview
+from ipukeras.compiler_core import require_count
 from ipukeras.optimizers import decay_groups
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -94,11 +95,6 @@ def make_config(
             f"{LARGEST_IMAGE_SIZE}; try 256 or 640."
         )
     return config
-
-
-def adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-    groups = decay_groups(list(parameters), WEIGHT_DECAY)
-    return torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY)
 
 
 def open_picture(picture: Picture, side: int) -> tuple[Image.Image, tuple[int, int]]:
@@ -175,7 +171,7 @@ class YOLOv4P5(Application):
         if self.config["pretrained"]:
             rate *= FINE_TUNING_FACTOR
         return {
-            "optimizer": self._adamw if self.module.backbone else adamw,
+            "optimizer": self._adamw,
             "learning_rate": FUSED_LEARNING_RATE if self.config["fused"] else rate,
             "metrics": [MeanAveragePrecision(self.iou_threshold)],
             "clip_norm": 10.0,
@@ -187,6 +183,9 @@ class YOLOv4P5(Application):
         return 0.5 if self.config.get("backbone") else IOU_THRESHOLD
 
     def _adamw(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+        if not self.module.backbone:
+            groups = decay_groups(list(parameters), WEIGHT_DECAY)
+            return torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY)
         body = list(self.module.get_submodule("backbone.body").parameters())
         pretrained, rate = set(body), LEARNING_RATES[self.config["variant"]]
         new = [(each, rate) for each in parameters if each not in pretrained]
@@ -320,8 +319,7 @@ class YOLOv4P5(Application):
         Example:
             print(model.detect("rose.jpg"))
         """
-        if batch_size < 1:
-            raise ValueError(f"batch_size={batch_size!r} is too small; give at least 1.")
+        require_count("batch_size", batch_size)
         is_single = isinstance(images, str | os.PathLike | Image.Image) or (
             isinstance(images, np.ndarray) and images.ndim < 4
         )

@@ -129,8 +129,6 @@ class Network(nn.Module):
             raise ValueError(f"variant={variant!r} is unknown; use one of {', '.join(VARIANTS)}.")
         if norm not in NORMS:
             raise ValueError(f"norm={norm!r} is unknown; use one of {', '.join(NORMS)}.")
-        if classes < 1:
-            raise ValueError(f"classes={classes!r} is too few; a detector needs at least 1.")
         self.classes = classes
         scale = VARIANTS[variant]
         widths = tuple(scale.stem_width * stride for stride in STRIDES)
