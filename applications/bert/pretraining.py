@@ -66,7 +66,11 @@ class Pretrainer(nn.Module):
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
         if token_type_ids is not None:
             inputs["token_type_ids"] = token_type_ids
-        output = self._run(inputs, masked_positions)
+        self._encode.positions = masked_positions
+        try:
+            output = self.transformer(**inputs)
+        finally:
+            self._encode.positions = None
         logits = {"token_logits": output[0]}
         if self.next_sentence:
             logits["next_sentence_logits"] = output[1]
@@ -79,13 +83,6 @@ class Pretrainer(nn.Module):
             result["next_sentence"] = output[1].argmax(-1)
             result["next_sentence_label"] = next_sentence_label.clone()
         return result
-
-    def _run(self, inputs: Mapping[str, Tensor | None], positions: Tensor | None) -> Any:
-        self._encode.positions = positions
-        try:
-            return self.transformer(**inputs)
-        finally:
-            self._encode.positions = None
 
 
 def _summed_loss(logits: Tensor, labels: Tensor) -> Tensor:

@@ -57,6 +57,7 @@ class Table:
             self.width = len(self.names)
             # Files joined end to end repeat their header.
             self.rows = [row for row in self.rows if row.cells != self.names]
+        self.keys = list(map(normalised_name, self.names))
         if not self.rows:
             raise ValueError(f"{path} has a header but no rows.")
         for _, cells in self.rows:
@@ -90,17 +91,13 @@ class Table:
                 return index
         return None
 
-    def title(self, column: int | None) -> str:
-        assert column is not None
+    def title(self, column: int) -> str:
         named = self.names and self.names[column]
         return f"column {self.names[column]!r}" if named else f"column {column + 1}"
 
     def _find(self, name: str) -> int | None:
-        found = [
-            i
-            for i, other in enumerate(self.names)
-            if normalised_name(other) == normalised_name(name)
-        ]
+        wanted = normalised_name(name)
+        found = [at for at, key in enumerate(self.keys) if key == wanted]
         if len(found) > 1:
             raise ValueError(
                 f"{self.path}: columns {found[0] + 1} and {found[1] + 1} are both named {name!r}; "
@@ -121,9 +118,8 @@ class Table:
         return f"it has no header and {self.width} column(s), numbered from 1"
 
     def named_texts(self) -> list[int]:
-        present = set(map(normalised_name, self.names))
         for names in (*_PAIR_NAMES, *([name] for name in _TEXT_NAMES)):
-            if present.issuperset(names):
+            if set(names).issubset(self.keys):
                 return [self.column(name) for name in names]
         return []
 
@@ -158,7 +154,7 @@ class Table:
         """Guesses that the labels are in the one column, besides the texts, whose values repeat."""
         others = [i for i in range(self.width) if i not in texts and self._values(i)]
         if self.names:
-            others = [i for i in others if normalised_name(self.names[i]) not in _ROW_NUMBER_NAMES]
+            others = [i for i in others if self.keys[i] not in _ROW_NUMBER_NAMES]
         repeating = [i for i in others if 1 < len(set(self._values(i))) <= len(self.rows) / 2]
         if not texts and others:
             longest = max(others, key=self._mean_words)

@@ -154,12 +154,8 @@ def _field(record: dict[str, Any], name: str, kind: type, where: str) -> Any:
     return value
 
 
-def _is_impossible(record: dict[str, Any]) -> bool:
-    return str(record.get("isimpossible")).strip().lower() in ("true", "1", "yes")
-
-
 def _answers(record: dict[str, Any], where: str) -> list[Answer]:
-    if _is_impossible(record):
+    if str(record.get("isimpossible")).strip().lower() in ("true", "1", "yes"):
         return []
     if isinstance(record.get("answers"), dict):
         columns = by_normalised_name(record["answers"])

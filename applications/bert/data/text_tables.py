@@ -61,7 +61,12 @@ def read_texts(
     table = Table(path, rows, header, given)
     texts, label = _columns(table, text_columns, label_column, labelled)
     if like and not text_columns:
-        _require_like(like, table, texts)
+        passed_over = set(map(normalised_name, like["names"])) - {""}
+        if table.names and any(table.keys[at] in passed_over for at in texts):
+            raise ValueError(
+                f"{path} lacks {listed(like['texts'])}, which the model was trained on. To read "
+                f"{_titles(table, texts)} instead, give --text-columns."
+            )
     if like and len(texts) != len(like["texts"]):
         raise ValueError(
             f"{path}: the model takes {'pairs of texts' if takes_pairs else 'single texts'}, and "
@@ -90,15 +95,6 @@ def _as_before(
     return texts, label, header
 
 
-def _require_like(like: Mapping[str, Any], table: Table, texts: list[int]) -> None:
-    passed_over = set(map(normalised_name, like["names"])) - {""}
-    if table.names and any(normalised_name(table.names[at]) in passed_over for at in texts):
-        raise ValueError(
-            f"{table.path} lacks {listed(like['texts'])}, which the model was trained on. To read "
-            f"{_titles(table, texts)} instead, give --text-columns."
-        )
-
-
 def _titles(table: Table, columns: list[int]) -> str:
     return " and ".join(map(table.title, columns))
 
@@ -115,19 +111,20 @@ def _columns(
     if label is None and must_find_label:
         label = table.likely_label(texts, required=labelled)
     texts = texts or table.likely_texts(label)
-    if label in texts:
+    if label is not None and label in texts:
         raise ValueError(
             f"{table.path}: {table.title(label)} cannot be both the text and the label."
         )
+    label = label if labelled else None
     if guessed and table.width > 1:
         warnings.warn(
             f"{table.path}: taking the text from {_titles(table, texts)}"
-            + (f" and the label from {table.title(label)}" if labelled else "")
+            + ("" if label is None else f" and the label from {table.title(label)}")
             + f", from line {abs(table.rows[0].line)} on. If that is wrong, give --text-columns, "
             "--label-column and --header or --no-header.",
             stacklevel=3,
         )
-    return texts, label if labelled else None
+    return texts, label
 
 
 def _label(cell: str) -> Any:
@@ -140,7 +137,7 @@ def _task_of(table: Table, column: int) -> str:
     labels = [_label(row.cells[column]) for row in table.rows if row.cells[column]]
     if lists := [label for label in labels if isinstance(label, list)]:
         return "multi-label" if max(map(len, lists)) > 1 else "classification"
-    is_plural = bool(table.names) and normalised_name(table.names[column]) in _PLURALS
+    is_plural = bool(table.names) and table.keys[column] in _PLURALS
     names = set(map(label_name, labels))
     joined = [parts for parts in map(split_labels, set(labels)) if len(parts) > 1]
     uses = Counter(part for label in set(labels) for part in split_labels(label))

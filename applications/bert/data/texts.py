@@ -129,12 +129,10 @@ class Texts:
 
 def as_number(label: Any) -> float | None:
     """Returns a label as a finite number, or None. A decimal comma is allowed."""
+    if isinstance(label, str):
+        label = unicodedata.normalize("NFKC", label).replace(",", ".")
     try:
-        value = float(
-            unicodedata.normalize("NFKC", label).replace(",", ".")
-            if isinstance(label, str)
-            else label
-        )
+        value = float(label)
     except (TypeError, ValueError, OverflowError):
         return None
     return value if math.isfinite(value) else None
