@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+import ipukeras as ik
 from ipukeras.applications.bert import recipes, reporting
 from ipukeras.applications.bert.data import sources
 from ipukeras.applications.bert.data.batching import TokenRows
@@ -105,9 +106,8 @@ def _describe_data(args: Namespace, model: Bert, examples: Any) -> None:
         line += f" and the label from column {columns['label']!r}"
     runs.note(args, f"{line}.")
     if model.task == "regression":
-        runs.note(
-            args, f"The labels run from {min(examples.labels):g} to {max(examples.labels):g}."
-        )
+        low, high = min(examples.labels), max(examples.labels)
+        runs.note(args, f"The labels run from {low:g} to {high:g}.")
     elif model.class_names:
         runs.note_classes(args, examples.classes, examples.each_label())
 
@@ -180,10 +180,9 @@ def export(args: Namespace) -> flags.Results:
         model.export(args.output)
         tokenizer = json.loads(model.tokenizer.backend_tokenizer.to_str())
         preprocessing = {"max_length": model.config["max_length"], "tokenizer": tokenizer}
-        details = {"task": model.task, "class_names": model.class_names}
-        results["details"] = runs.write_details(
-            args.output, details | {"preprocessing": preprocessing}
-        )
+        details: dict[str, Any] = {"task": model.task, "class_names": model.class_names}
+        details["preprocessing"] = preprocessing
+        results["details"] = runs.write_details(args.output, details)
     else:
         model.save_pretrained(args.output)
     return results
@@ -196,7 +195,11 @@ def _saved_and_task(args: Namespace) -> tuple[Bert | None, str]:
     for flag in ("tokenizer", "architecture"):
         if getattr(args, flag, None):
             raise ValueError(f"--checkpoint brings its own {flag}; leave out --{flag}.")
-    model = runs.load_checkpoint(args.checkpoint, "bert")
+    file = runs.checkpoint_file(args.checkpoint)
+    model = ik.load_model(file)
+    if not isinstance(model, Bert):
+        held = model.application["name"] if model.application else None
+        raise ValueError(f"{file} holds a {held} model; use `ipukeras {held}`, not `bert`.")
     if args.task not in (None, model.task):
         raise ValueError(
             f"{args.checkpoint} is for {model.task}, not {args.task}. To train its encoder for "

@@ -118,16 +118,6 @@ def weights_of(args: argparse.Namespace) -> Any:
     return args.weights if args.checkpoint is None else checkpoint_file(args.checkpoint)
 
 
-def load_checkpoint(path: Path, name: str) -> Any:
-    """Loads the application `name` as `train` saved it."""
-    file = checkpoint_file(path)
-    model = ik.load_model(file)
-    held = model.application["name"] if model.application else None
-    if held != name:
-        raise ValueError(f"{file} holds a {held} model; use `ipukeras {held}`, not `{name}`.")
-    return model
-
-
 def ensure_output(args: argparse.Namespace) -> None:
     """Makes a new folder for the run, such as runs/bert-3, if `--output` was not given."""
     if args.output is not None:

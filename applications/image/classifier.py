@@ -19,6 +19,7 @@ from ipukeras.applications.image.data.mixing import Mixing
 from ipukeras.applications.image.data.preprocessing import Preprocessing
 from ipukeras.applications.image.data.sources import Holdout, Source, clean_name, split_part
 from ipukeras.applications.image.pretrained import Pretrained
+from ipukeras.compiler_core import require_count
 
 PathLike = str | os.PathLike[str]
 
@@ -141,8 +142,7 @@ class Classifier(Application):
         Example:
             print(model.classify("rose.jpg", top_k=2))
         """
-        if top_k < 1:
-            raise ValueError(f"top_k={top_k} must be at least 1.")
+        require_count("top_k", top_k)
         if isinstance(images, str | os.PathLike | Image.Image):
             images = [images]
         if isinstance(images, np.ndarray) and images.ndim == 3 and images.shape[-1] in (3, 4):

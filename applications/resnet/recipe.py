@@ -22,25 +22,21 @@ _FASHION_IMAGE_SIZE = 32
 _WARMUP_FRACTION = 0.1
 _TRAINER_LEARNING_RATE = 0.01
 _TRAINER_WEIGHT_DECAY = 1e-4
-# A flag, and what it has no meaning without.
-_NEEDS = {
-    "fine_tune_first_trainable_layer": "fine_tune_epoch",
-    "momentum": "optimizer",
-}
 
 
 def fill_defaults(args: argparse.Namespace) -> None:
     """Fills in the flags whose defaults depend on others, and refuses those that conflict."""
-    for flag, needed in _NEEDS.items():
-        if getattr(args, flag) is not None and getattr(args, needed) is None:
-            raise ValueError(f"{_as_flag(flag)} needs {_as_flag(needed)}.")
+    if args.fine_tune_first_trainable_layer is not None and not args.fine_tune_epoch:
+        raise ValueError("--fine-tune-first-trainable-layer needs --fine-tune-epoch.")
+    if args.momentum is not None and not args.optimizer:
+        raise ValueError("--momentum needs --optimizer.")
     if args.momentum is not None and args.optimizer == "adamw":
         raise ValueError("--momentum is for SGD and RMSprop; AdamW has its own.")
     check_averaging(args)
     if args.data in image_actions.GENERATED:
         for flag in ("augmentation", "half_res_training", "split", "validation_fraction"):
             if getattr(args, flag):
-                raise ValueError(f"{_as_flag(flag)} does not apply to {args.data} data.")
+                raise ValueError(f"--{flag.replace('_', '-')} does not apply to {args.data} data.")
     fine_tunes = args.weights is not None or args.checkpoint is not None
     args.epochs = args.epochs or (5 if fine_tunes else 10)
     _choose_batch_size(args, 16 if fine_tunes else 64)
@@ -51,10 +47,6 @@ def check_averaging(args: argparse.Namespace) -> None:
         raise ValueError("--weight-avg-N needs --weight-avg-strategy mean or exponential.")
     if args.weight_avg_exp_decay is not None and args.weight_avg_strategy != "exponential":
         raise ValueError("--weight-avg-exp-decay needs --weight-avg-strategy exponential.")
-
-
-def _as_flag(flag: str) -> str:
-    return f"--{flag.replace('_', '-')}"
 
 
 def _choose_batch_size(args: argparse.Namespace, default: int) -> None:

@@ -14,16 +14,15 @@ from ipukeras.applications.common.labels import check_spelling, label_name
 from ipukeras.applications.image.data.folders import ImageFiles
 
 _SUFFIXES = tuple(suffix for suffix in tables.SUFFIXES if suffix != ".json")
+_TRAINING_STEMS = ("labels", "metadata")
 _ROWS_TRIED = 20
 
 
 def tables_in(folder: Path) -> dict[str, Path]:
     """Finds each split's table. A labels.csv or metadata.csv counts as the training table."""
     found = {name: find_split(folder, name, _SUFFIXES, False) for name in ("train", "val", "test")}
-    others = [
-        f for f in visible_files(folder, _SUFFIXES) if f.stem.lower() in ("labels", "metadata")
-    ]
-    found["train"] = found["train"] or next(iter(others), None)
+    others = (f for f in visible_files(folder, _SUFFIXES) if f.stem.lower() in _TRAINING_STEMS)
+    found["train"] = found["train"] or next(others, None)
     return {name: file for name, file in found.items() if file} if found["train"] else {}
 
 

@@ -136,11 +136,13 @@ def average(files: Sequence[Path], folder: Path, decay: float | None) -> Path:
     All else in it, batch norm's statistics included, is the last file's.
     """
     total: dict[str, torch.Tensor] = {}
+    shapes = []
     for count, file in enumerate(files, 1):
         archive = read(file)
         state = archive["model_state_dict"]
         values = {key: state[key].double() for key in state if not key.endswith(_STATISTICS)}
-        if total and _shapes(total) != _shapes(values):
+        shapes.append({key: value.shape for key, value in values.items()})
+        if shapes[-1] != shapes[0]:
             raise ValueError(f"{file} holds another network than {files[0]}.")
         fraction = 1 / count if decay is None else 1 - decay
         total = {key: total[key].lerp(values[key], fraction) for key in total} if total else values
@@ -148,7 +150,3 @@ def average(files: Sequence[Path], folder: Path, decay: float | None) -> Path:
     result = folder / f"{files[-1].stem}_averaged.pt"
     formats.write_archive(result, archive)
     return result
-
-
-def _shapes(state: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
-    return {key: value.shape for key, value in state.items()}
