@@ -130,7 +130,8 @@ class ModelCheckpoint(Monitoring, Periodic):
             for field in self._fields:
                 if field.startswith("val_"):
                     raise self._unknown_field(field, known)
-        self._rival: tuple[Path, float | None] | None = None  # another run's file, and its score
+        # Another run's file, and its score.
+        self._earlier_best: tuple[Path, float | None] | None = None
         if self._fields:
             start = next(iter(string.Formatter().parse(self.filepath)))[0]
             disk.require_writable_folder(Path(f"{start}name").parent)
@@ -145,26 +146,26 @@ class ModelCheckpoint(Monitoring, Periodic):
         return Path(_Names().vformat(self.filepath, (), values))
 
     def _meet_earlier_file(self, path: Path) -> None:
-        self._rival = None
+        self._earlier_best = None
         if path.is_file() or any(path.glob("*.safetensors")):
-            self._rival = path, self._fit_loop.backups().score_in(path, self.monitor)
+            self._earlier_best = path, self._fit_loop.backups().score_in(path, self.monitor)
 
     def _makes_way(self, value: float) -> bool:
         """A file whose score cannot be compared is kept under another name."""
-        if self._rival is None:
+        if self._earlier_best is None:
             return True
-        path, score = self._rival
+        path, score = self._earlier_best
         if score is not None and score != value and not self._beats(value, score):
             return False
         if score is None and path.exists():
             names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
             kept = path.rename(next(name for name in names if not name.exists()))
             say(f"{path} had no score to compare with this run's, and is kept as {kept}")
-        self._rival = None
+        self._earlier_best = None
         return True
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        path, score = self._rival or (None, None)
+        path, score = self._earlier_best or (None, None)
         if score is not None and not self.keep_best and self._fit_loop.steps_done:
             say(f"{path} stays as it was: no epoch beat its {self.monitor} of {score:.5g}")
 
@@ -244,4 +245,4 @@ class ModelCheckpoint(Monitoring, Periodic):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self._kept = state["best"], list(state.get("kept", ()))
         if self.best is not None:  # the file is this run's own
-            self._rival = None
+            self._earlier_best = None

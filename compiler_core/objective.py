@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils.allocator import uploaded
 
 Number = Tensor | float
 Numbers = dict[str, Number]
@@ -47,6 +48,14 @@ class Objective:
         """The batch, with whatever `denominators` may read moved to the device."""
         return trees.map_tensors(move, batch)
 
+    def count(self, parts: Sequence[Any], device: torch.device) -> dict[str, float]:
+        """Returns the sum of the denominators of `parts`, which may yet have to go to `device`."""
+        totals: dict[str, float] = {}
+        for part in parts:
+            moved = self.for_counting(part, lambda tensor: uploaded(tensor, device))
+            add_numbers(totals, self.denominators(moved))
+        return totals
+
     def __call__(self, batch: Any, denominators: Numbers) -> Result:
         """`denominators` are those of the whole update."""
         raise NotImplementedError
@@ -68,7 +77,7 @@ class Objective:
         return []
 
 
-def share(total: Tensor, denominator: Number) -> Tensor:
+def safe_divide(total: Tensor, denominator: Number) -> Tensor:
     """`total / denominator`, where an empty term is zero."""
     if isinstance(denominator, Tensor):
         return total / torch.where(denominator == 0, 1, denominator).to(total.dtype)

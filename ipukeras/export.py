@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import data
-from ipukeras.compiler_core import HALF_TYPES, disk, lazy_layers, torch_private, trees
+from ipukeras.compiler_core import HALF_TYPES, disk, disposable, lazy_layers, torch_private, trees
 from ipukeras.engine.devices import float_type
+from ipukeras.saving import plain
 
 __all__ = ["export_module"]
 
@@ -48,22 +49,19 @@ def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> No
     disk.require_writable(path)
     arguments = _example_arguments(x, float_type(module))
     module = _portable(module)
+    is_onnx = path.suffix.lower() == ".onnx"
     with warnings.catch_warnings():
         # torch's recurrent layers set off this warning of torch's, and come to no harm.
         warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
-        _write(module, path, arguments)
-
-
-def _write(module: nn.Module, path: Path, arguments: Arguments) -> None:
-    is_onnx = path.suffix.lower() == ".onnx"
-    with _for_serving(module, copies_outputs=is_onnx):
-        arguments, output = _try_out(module, *arguments)
-        program = _trace(module, *arguments)
-    with disk.written_aside(path) as aside:
-        if is_onnx:
-            _save_onnx(program, _input_names(module, arguments), output, aside)
-        else:
-            _save_pt2(program, arguments, aside)
+        with disposable(module) as copies:
+            arguments, output = _try_out(_for_serving(copies.of(module), is_onnx), *arguments)
+        with disposable(module, has_values=False) as copies:
+            program = _trace(_for_serving(copies.of(module), is_onnx), *arguments)
+        with disk.written_aside(path) as aside:
+            if is_onnx:
+                _save_onnx(program, _input_names(module, arguments), output, aside)
+            else:
+                _save_pt2(program, arguments, aside)
 
 
 def _save_pt2(program: torch.export.ExportedProgram, arguments: Arguments, path: Path) -> None:
@@ -88,9 +86,8 @@ def _check_format(path: Path) -> None:
 
 def _is_portable(tensor: Tensor) -> bool:
     """Not so a view of a larger tensor, which would be stored with all of that."""
-    is_whole = tensor.layout is not torch.strided or (
-        tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-    )
+    is_sparse = tensor.layout is not torch.strided
+    is_whole = is_sparse or (tensor.is_contiguous() and plain.fills_its_storage(tensor))
     return tensor.is_cpu and tensor.dtype not in HALF_TYPES and is_whole
 
 
@@ -167,24 +164,17 @@ def _plain(output: Any) -> Any:
     return output if isinstance(output, Tensor | int | float | torch.SymInt) else None
 
 
-@contextlib.contextmanager
-def _for_serving(module: nn.Module, copies_outputs: bool) -> Iterator[None]:
+def _for_serving(module: nn.Module, copies_outputs: bool) -> nn.Module:
     """ONNX has one name for each value, so an input that is handed back must be a copy."""
 
     def simplify(_module: nn.Module, _inputs: Any, output: Any) -> Any:
         output = _plain(output)
         return trees.map_tensors(torch.clone, output) if copies_outputs else output
 
-    flags = [(layer, layer.training) for layer in module.modules()]
     # A hook, unlike a wrapper, keeps the names of the arguments and of the weights.
-    hook = module.register_forward_hook(simplify)
-    try:
-        module.eval()
-        yield
-    finally:
-        hook.remove()
-        for layer, training in flags:
-            layer.training = training
+    module.register_forward_hook(simplify)
+    module.eval()
+    return module
 
 
 def _free_axes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.export.ShapesCollection:
@@ -212,7 +202,7 @@ def _try_out(
     def call(keywords: dict[str, Any]) -> tuple[Arguments, Any]:
         # On copies, which the module may overwrite.
         positional, named = trees.map_tensors(torch.clone, (args, keywords))
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad():
             return (args, keywords), module(*positional, **named)
 
     labels = inspect.signature(module.forward).parameters.get("labels")

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import Opaque, can_be_sent
+from ipukeras.compiler_core import Opaque, sendable
 from ipukeras.data import Batch
 from ipukeras.data.batches import unpack
 from ipukeras.engine import custom_step
-from ipukeras.engine.launch import on_the_grid
+from ipukeras.engine.launch import on_the_mesh
 from ipukeras.engine.owner import built_in
 from ipukeras.engine.state import ModelState
 from ipukeras.scoring.objectives import Prediction, Scoring
@@ -111,7 +111,7 @@ class Steps(Opaque):
         setup = self._state.compiled("compute_metrics")
         return custom_step.compute_metrics(setup, Batch(x, y, sample_weight), y_pred)
 
-    @on_the_grid
+    @on_the_mesh
     def minimize(self, function: Callable[[Any], Any], data: Any, optimizer: Any = None) -> Tensor:
         """Makes one update inside `train_step`, with every option that `compile` set.
 
@@ -135,5 +135,5 @@ class Steps(Opaque):
             return super()._for_replicas()
         # A step may also hold what no loss needs, such as an open file or a simulator.
         own = self._state.owner.attributes().items()
-        sent = {n: v for n, v in own if isinstance(v, nn.Module | Tensor) or can_be_sent(v)}
+        sent = {n: v for n, v in own if isinstance(v, nn.Module | Tensor) or sendable(v)}
         return type(self), {"module": self.module, "_scorings": self._scorings, **sent}

@@ -1,4 +1,4 @@
-"""Rank 0's side of a group of processes: starting them, asking them, and ending them."""
+"""Starts, asks and ends the other processes, on behalf of rank 0."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
@@ -33,7 +33,7 @@ Arguments = ParamSpec("Arguments")
 
 
 class Request(NamedTuple):
-    """A call of one of `Rank`'s methods. Make it with `request`."""
+    """Stands for a call of one of `Rank`'s methods. Make it with `request`."""
 
     method: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -51,7 +51,7 @@ def request(
 
 
 class Envelope(NamedTuple):
-    """A request for the `Rank` of `session`. `ended` sessions are forgotten."""
+    """Carries a request to the `Rank` of `session`, and names the sessions that have `ended`."""
 
     session: int
     request: Request
@@ -63,13 +63,14 @@ class Return(NamedTuple):
     """Ends a call of the script, under torchrun."""
 
     outcome: Any
+    is_optional: bool  # see `ScriptCall`
 
 
 class _Workers:
-    """Processes that we started. They meet through a file, so no port is opened for that."""
+    """Holds the processes that we start. They meet through a file, so that needs no port."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.folder = tempfile.mkdtemp(prefix="ipukeras-grid-")
+        self.folder = tempfile.mkdtemp(prefix="ipukeras-mesh-")
         self.store = distributed.FileStore(os.path.join(self.folder, "store"), -1)
         self.processes: list[subprocess.Popen[bytes]] = []
         self.ending: str | None = None  # of the first that died
@@ -103,9 +104,8 @@ class _Workers:
 
     def have_lost_one(self) -> bool:
         with self._lock:
-            ended = [
-                (p.returncode, n) for n, p in enumerate(self.processes, 1) if p.poll() is not None
-            ]
+            codes = [process.poll() for process in self.processes]
+            ended = [(code, rank) for rank, code in enumerate(codes, 1) if code is not None]
             if ended and self.ending is None and not self._stopped.is_set():
                 self.ending = self._describe(*min(ended))  # the others only followed a kill
             return bool(ended)
@@ -119,7 +119,7 @@ class _Workers:
         return f"Worker {rank} ended with exit code {code}."
 
     def watch(self, abort: Callable[[], None]) -> None:
-        """One death ends them all, so that rank 0 never waits for a worker that is busy."""
+        """Ends all workers when one dies, so that rank 0 never waits for one that is busy."""
 
         def run() -> None:
             while not self._stopped.wait(4 * _POLL_SECONDS):
@@ -147,7 +147,7 @@ class _Workers:
 
 
 class WorkerPool:
-    """The other ranks. Several models may share them, each in a session of its own."""
+    """Reaches the other ranks. Several models may use them, each in a session of its own."""
 
     def __init__(self, groups: ProcessGroups, workers: _Workers | None = None) -> None:
         self.groups, self._workers = groups, workers
@@ -155,8 +155,7 @@ class WorkerPool:
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._is_broken, self._loss = False, ""
-        self.loop: Any = None  # names the loop that the others are in, where they take no requests
-        self._end_loop: Callable[[], None] = lambda: None
+        self.is_led = False  # whether rank 0 of torchrun is within a call of the script
         if workers is not None:
             weakref.finalize(self, workers.stop)
             workers.watch(groups.abort)
@@ -174,58 +173,33 @@ class WorkerPool:
 
     def call(self, session: int, requests: Mapping[int, Request], own: Any) -> dict[int, Any]:
         """Asks these ranks, all at once. `own` is rank 0's `Rank`."""
-        with self._lock:
-            others = self._ask(session, requests)
-            return self.beside(
-                lambda: {0: requests[0].answer(own)} if 0 in requests else {}, others
-            )
-
-    def _ask(self, session: int, requests: Mapping[int, Request]) -> list[int]:
-        self._leave_loop()
         others = sorted(requests.keys() - {0})
-        ended = tuple(self.ended) if len(others) == self.groups.size - 1 else ()
-        common = ended, self._paths()
-        packets = {r: serialization.pack(Envelope(session, requests[r], *common)) for r in others}
-        del self.ended[: len(ended)]
-        with self._ending_on_failure():
-            self._post(packets)
-        return others
-
-    def beside(self, work: Callable[[], dict[int, Any]], others: Sequence[int]) -> dict[int, Any]:
-        """Does rank 0's work, and adds the replies of the `others` to its own."""
-        with self._ending_on_failure():
-            replies = work()
-            packets = [self.groups.everyone.collect(rank) for rank in others]
-        return replies | dict(zip(others, map(serialization.unpack, packets), strict=True))
-
-    def start_loop(self, session: int, loop: Request, end: Callable[[], None]) -> None:
-        """The others stay in it until the next request, before which `end` is called."""
-        self._ask(session, dict.fromkeys(range(1, self.groups.size), loop))
-        self.loop, self._end_loop = loop, end
-
-    def _leave_loop(self) -> None:
-        if self.loop is not None:
-            self.loop, end, self._end_loop = None, self._end_loop, lambda: None
-            self.beside(lambda: end() or {}, range(1, self.groups.size))
+        with self._lock:
+            ended = tuple(self.ended) if len(others) == self.groups.size - 1 else ()
+            envelopes = {r: Envelope(session, requests[r], ended, self._paths()) for r in others}
+            packets = {rank: serialization.pack(each) for rank, each in envelopes.items()}
+            del self.ended[: len(ended)]
+            with self.ending_on_failure():
+                self._post(packets)
+                replies = {0: requests[0].answer(own)} if 0 in requests else {}
+                packets = {rank: self.groups.everyone.collect(rank) for rank in others}
+        return replies | {rank: serialization.unpack(each) for rank, each in packets.items()}
 
     def _paths(self) -> tuple[str, list[str]] | None:
         with contextlib.suppress(FileNotFoundError):  # the folder has been removed
             return (os.getcwd(), sys.path) if self._workers else None
         return None
 
-    def let_return(self, outcome: Any) -> None:
-        self._leave_loop()
-        packet = serialization.pack(Return(outcome))
-        with self._ending_on_failure():
-            self._post(dict.fromkeys(range(1, self.groups.size), packet))
+    def let_return(self, end: Return) -> None:
+        self._post(dict.fromkeys(range(1, self.groups.size), serialization.pack(end)))
 
     def _post(self, packets: Mapping[int, serialization.Packet]) -> None:
         group = self.groups.everyone
         wait(*[each for rank, packet in packets.items() for each in group.post(packet, rank)])
 
     @contextlib.contextmanager
-    def _ending_on_failure(self) -> Iterator[None]:
-        """After anything unforeseen the ranks no longer agree on what comes next."""
+    def ending_on_failure(self) -> Iterator[None]:
+        """Ends the pool at any error, after which the ranks may disagree on what comes next."""
         try:
             if not self.is_whole:
                 raise WorkerLost("the group has ended")
@@ -258,16 +232,15 @@ _running: weakref.WeakValueDictionary[Any, WorkerPool] = weakref.WeakValueDictio
 
 
 def started(size: int, device: torch.device) -> WorkerPool:
-    """Workers on this machine. They end once nothing refers to the pool."""
+    """Returns workers on this machine. They end once nothing refers to the pool."""
     key = (os.getpid(), size, device)
     if (pool := _running.get(key)) is not None and pool.is_whole:
         return pool
     workers = _Workers(size, device)
     try:
         workers.start()
-        pool = _running[key] = WorkerPool(
-            ProcessGroups(workers.store, 0, size, device, workers.folder), workers
-        )
+        groups = ProcessGroups(workers.store, 0, size, device, workers.folder)
+        pool = _running[key] = WorkerPool(groups, workers)
     except WorkerLost as error:
         raise WorkerLost(_explained(error, workers)) from None
     except BaseException:
@@ -277,7 +250,7 @@ def started(size: int, device: torch.device) -> WorkerPool:
 
 
 def _attempt(store: distributed.Store, launch: Launch) -> str:
-    """A new name for all ranks. The store outlives a restart, which each node counts alone."""
+    """Agrees on a new name for this attempt, since the store outlives a restart."""
     own, deadline = uuid.uuid4().hex, time.monotonic() + _SECONDS_TO_JOIN
     if launch.rank:
         store.set(f"hello {launch.rank}", own)
@@ -295,7 +268,7 @@ def _attempt(store: distributed.Store, launch: Launch) -> str:
 
 @functools.cache
 def joined(launch: Launch, device: torch.device) -> WorkerPool:
-    """The ranks that torchrun started. Each of them must call this."""
+    """Returns the ranks that torchrun started. Each of them must call this."""
     store = distributed.PrefixStore(f"ipukeras {device.type}", launch.store())
     ours = distributed.PrefixStore(_attempt(store, launch), store)
     return WorkerPool(ProcessGroups(ours, launch.rank, launch.size, device))

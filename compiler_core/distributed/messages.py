@@ -1,22 +1,23 @@
-"""What rank 0 asks of a rank, and what comes back."""
+"""Defines what rank 0 asks of a rank, and what comes back."""
 
-import contextlib
 import dataclasses
 import traceback
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.distributed import serialization
 from ipukeras.compiler_core.objective import Report
+from ipukeras.compiler_core.step import TRAINING
+from ipukeras.compiler_core.utils import log
 
 MOST_BYTES = 2**26  # of the tensors in one message, unless a single one is larger
 OPTIMIZER, OPTIMIZER_STATE = "optimizer", "optimizer state"  # keys of objects that a rank has
 
 
 class Settings(NamedTuple):
-    """Those of torch's global settings that change what a step computes, or how fast."""
+    """Holds those of torch's global settings that change what a step computes, or how fast."""
 
     threads: int
     default_dtype: torch.dtype
@@ -57,7 +58,7 @@ class Settings(NamedTuple):
 
 
 class Blank(NamedTuple):
-    """A parameter whose values follow in pieces, so that rank 0 never reads all at once."""
+    """Announces a parameter whose values follow in pieces, so that few are in memory at once."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -70,7 +71,7 @@ class Blank(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """What the caller has done to the tensors that a rank holds, by index."""
+    """Holds new values of a rank's tensors and of their optimizer state, by index."""
 
     values: dict[int, Tensor]
     states: dict[int, dict[str, Any]]  # the optimizer's
@@ -78,9 +79,8 @@ class Changes(NamedTuple):
 
 @dataclasses.dataclass
 class StepRequest:
-    """One rank's share of a step."""
+    """Tells one rank what to do in a step."""
 
-    action: Literal["train", "infer", "gradients"]
     kind: str
     count: int  # of the whole step's micro-batches
     denominators: dict[str, float]
@@ -90,30 +90,29 @@ class StepRequest:
     expected: dict[str, int | None]  # for `JitPolicy.expect`
     kernels: dict[str, int]
     numbers: range = range(0)  # of this replica's micro-batches
-    parts: list[Any] = dataclasses.field(default_factory=list)  # on its first stage
-    fillers: list[Any] = dataclasses.field(
-        default_factory=list
-    )  # passes that only keep FSDP in step
+    parts: list[Any] | None = None  # for its first stage, unless that has read them itself
+    # These are micro-batches that count for nothing, and only keep FSDP's ranks in step.
+    fillers: list[Any] = dataclasses.field(default_factory=list)
     programs: list[int] = dataclasses.field(default_factory=list)  # of a stage, for each of them
-    passes: list[int] = dataclasses.field(default_factory=list)
+
+    @property
+    def trains(self) -> bool:
+        return self.kind == TRAINING
 
 
 class Failure:
-    """An exception that left the ranks in step, so that the grid can go on."""
+    """Carries an exception that left the ranks in step, so that the mesh can go on."""
 
     def __init__(self, error: BaseException) -> None:
         self.error: BaseException | None = error
         self.text = "".join(traceback.format_exception(error)).rstrip()
 
     def __getstate__(self) -> dict[str, Any]:
-        pickled = None
-        with contextlib.suppress(Exception):
-            pickled = serialization.dumps(self.error, {})
-        return {"pickled": pickled, "text": self.text}
+        return {"pickled": serialization.sendable(self.error), "text": self.text}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.error, self.text = None, state["text"]
-        with contextlib.suppress(Exception):  # many exceptions cannot be made from their `args`
+        with log.tolerating("another rank's exception cannot be rebuilt, so only its text is kept"):
             self.error = serialization.loads(state["pickled"], lambda key: None)
 
     def raised_by(self, place: str) -> BaseException:
@@ -128,6 +127,4 @@ class Reply:
     choices: dict[str, Any]  # of tiers and kernels, which an exact resume needs
     report: Report | None = None  # with this rank's part of the sums
     outputs: dict[int, Any] = dataclasses.field(default_factory=dict)  # by micro-batch
-    gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     failure: Failure | None = None
-    targets: list[Any] = dataclasses.field(default_factory=list)  # of batches that it read itself

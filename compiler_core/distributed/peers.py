@@ -1,4 +1,4 @@
-"""The other ranks, as `step.update` meets them in one step."""
+"""Stands for the other ranks, as `step.update` meets them in one step."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -25,7 +25,7 @@ class CalledOff(Exception):
     """Some rank failed in this step, so none may update."""
 
 
-class GridPeers(Peers):
+class MeshPeers(Peers):
     """`indices` are those of the optimizer's weights. The replicas join their `buffers`."""
 
     def __init__(

@@ -1,9 +1,11 @@
-"""Runs one stage's pieces for the micro-batches of a step, in the order of torch's schedule."""
+"""Runs one stage's pieces for the micro-batches of a step.
+
+torch's `PipelineStage` is not used, because it needs micro-batches of one shape, the default
+process group, and a receive buffer for each micro-batch of the step.
+"""
 
 import collections
 import contextlib
-import functools
-import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.distributed.process_groups import Group, ProcessGroups, wait
-from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.gradients import added
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
@@ -34,28 +36,15 @@ _OPERATIONS_PER_LAYER = 10  # the policy reckons the cost of a capture by layers
 _OPERATIONS_PER_CALL = 3
 
 
-@functools.lru_cache(maxsize=1024)
-def schedule(name: str, stages: int, count: int) -> list[list[int]]:
-    """For each stage, the order of its passes over `count` micro-batches.
-
-    Only the order is torch's, because its `PipelineStage` needs micro-batches of one shape, the
-    default process group, and a receive buffer for each micro-batch of the step.
-    """
-    from torch.distributed import pipelining
-
+def schedule(name: str, stages: int, stage: int, count: int) -> list[int]:
+    """Returns the order of one stage's forward and backward passes over `count` micro-batches."""
     # 1F1B needs as many micro-batches as stages, and with fewer GPipe keeps no more in flight.
-    kind = (
-        pipelining.Schedule1F1B if name == "1f1b" and count >= stages else pipelining.ScheduleGPipe
-    )
-    stand_in: Any = types.SimpleNamespace(num_stages=stages)
-    order = kind(stand_in, count).pipeline_order or {}
-    passes = {"FORWARD": FORWARD, "FULL_BACKWARD": BACKWARD}
-    names = [[a.computation_type.name for a in order[stage] if a] for stage in range(stages)]
-    return [[passes[name] for name in row if name in passes] for row in names]
+    ahead = stages - stage if name == "1f1b" and count >= stages else count
+    return [FORWARD] * ahead + [BACKWARD, FORWARD] * (count - ahead) + [BACKWARD] * ahead
 
 
 class _Builds(Build):
-    """The pieces of a stage, which are compiled together or not at all."""
+    """Builds the pieces of a stage, which are compiled together or not at all."""
 
     def __init__(self, pieces: Sequence[Piece], plan: Plan, kernels: Kernels) -> None:
         self._builds = [Build(self._capture(piece, plan), plan, kernels) for piece in pieces]
@@ -91,7 +80,7 @@ class _Builds(Build):
 
 
 class Loaded:
-    """A stage's program on its own rank, where it may come to be compiled."""
+    """Runs a stage's program on its own rank, where it may come to be compiled."""
 
     def __init__(self, program: StageProgram) -> None:
         self.program = program
@@ -147,7 +136,7 @@ class Loaded:
 
 
 class Link:
-    """One direction of traffic through a stage. Each pair of ranks has a group for each."""
+    """Carries one direction of traffic through a stage. Each pair of ranks has a group for each."""
 
     def __init__(self, source: tuple[Group, int] | None, target: tuple[Group, int] | None) -> None:
         self._source, self._target = source, target
@@ -175,18 +164,18 @@ class Link:
             group, rank = self._target
             self._leaving.append([group.send(as_bytes(f), rank) for f in flats if f.numel()])
 
-    def settle(self, leaving: int = 0) -> None:
+    def wait_for_sends(self, leaving: int = 0) -> None:
         """Waits until no more than `leaving` micro-batches are on their way out."""
         while len(self._leaving) > leaving:
             wait(*self._leaving.popleft())
 
 
-def connect(groups: ProcessGroups, grid: Grid) -> list[Link]:
-    """The links of this rank, for the forward and the backward pass."""
-    _, stage = grid.place(groups.rank)
+def connect(groups: ProcessGroups, mesh: Mesh) -> list[Link]:
+    """Returns the links of this rank, for the forward and the backward pass."""
+    _, stage = mesh.place(groups.rank)
 
     def towards(offset: int) -> list[Any]:
-        if not 0 <= stage + offset < grid.stages:
+        if not 0 <= stage + offset < mesh.stages:
             return [None, None]
         pair = sorted((groups.rank, groups.rank + offset))
         links = [(groups.group(way, pair), groups.rank + offset) for way in ("forward", "backward")]
@@ -208,9 +197,9 @@ class MicroBatch(NamedTuple):
 
 
 class Flow:
-    """One step of one stage.
+    """Runs one step of one stage.
 
-    After an error it goes on sending zeros, so that the other stages finish and the grid lives on.
+    After an error it goes on sending zeros, so that the other stages finish and the mesh lives on.
     """
 
     def __init__(
@@ -251,7 +240,7 @@ class Flow:
             if waiting[direction] and device.type == "cpu":
                 link.expect(waiting[direction][0].loaded.program.pieces[direction].receives, device)
             if direction == BACKWARD:  # so the next stage has this micro-batch's activations
-                self._links[FORWARD].settle(len(waiting[BACKWARD]) - len(waiting[FORWARD]))
+                self._links[FORWARD].wait_for_sends(len(waiting[BACKWARD]) - len(waiting[FORWARD]))
             self._guarded(self._compute, batch, direction, values, kernels)
             link.send(self._leaving(piece, values))
             if direction == BACKWARD and len(batch.loaded.program.pieces) > POSTPONED:
@@ -259,10 +248,10 @@ class Flow:
             if direction == BACKWARD or not trains:
                 self._guarded(self._finish, batch, values)
                 del self._in_flight[batch.number]
-                link.settle(leaving=2)
+                link.wait_for_sends(leaving=2)
             del values
         for link in self._links:
-            link.settle()
+            link.wait_for_sends()
 
     def _guarded(self, work: Any, *arguments: Any) -> None:
         if self.error is None:

@@ -1,17 +1,17 @@
-"""One rank: the tensors that it holds, and its share of each step."""
+"""Holds one rank's tensors, and does its part of each step."""
 
 import collections
 import contextlib
 import dataclasses
 import functools
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.distributed import namespaces, pipeline_stage, serialization
+from ipukeras.compiler_core.distributed import namespaces, pipeline_stage
+from ipukeras.compiler_core.distributed.cursor import Cursor
 from ipukeras.compiler_core.distributed.gradient_sync import Catalogue, GradientSync
 from ipukeras.compiler_core.distributed.messages import (
     MOST_BYTES,
@@ -24,11 +24,10 @@ from ipukeras.compiler_core.distributed.messages import (
     Settings,
     StepRequest,
 )
-from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff, GridPeers
+from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff, MeshPeers
 from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost
-from ipukeras.compiler_core.distributed.remote_batches import Held, Reader
 from ipukeras.compiler_core.distributed.sharded_module import ShardedModule
-from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.jit.compiled_step import CompiledStep
 from ipukeras.compiler_core.jit.policy import JitPolicy
 from ipukeras.compiler_core.kernels.selection import Kernels
@@ -37,12 +36,13 @@ from ipukeras.compiler_core.micro_batch import MicroBatchResult
 from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.pipeline.stage_program import StageProgram
 from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.runners.base import HeldPart, split
 from ipukeras.compiler_core.step import Passes, Progress, Step
 from ipukeras.compiler_core.utils import allocator, trees
 
 
 def _recoverable(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For requests that involve no other rank. Any other exception ends the grid."""
+    """Marks a request that involves no other rank. An error in any other ends the mesh."""
 
     @functools.wraps(method)
     def guarded(*arguments: Any) -> Any:
@@ -60,7 +60,7 @@ def _copy_on(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class Rank:
-    """Its public methods are rank 0's requests.
+    """Answers rank 0, whose requests are calls of these public methods.
 
     A replica has the whole module. For a stage, and where the weights are divided, `module` only
     holds this rank's tensors.
@@ -80,21 +80,22 @@ class Rank:
         self._sharded: ShardedModule | None = None
         self._make_objective: Any = None  # for that
         self._unreported: set[int] = set()  # changed since rank 0 last asked
-        self._readers: dict[int, Reader] = {}
-        self._read: dict[int, Sequence[Tensor]] = {}  # the last of each reader
+        self.own_data: Any = None  # what this rank's script has passed, under torchrun
+        self._cursors: dict[str, Cursor] = {}  # by the kind of step
+        self._parts: list[Any] = []  # of the share that was split last
 
     def refresh(self) -> None:
         self._compiled = None
 
-    def hold(self, grid: Grid, catalogue: Catalogue, given: dict[int, Tensor | Blank]) -> None:
+    def hold(self, mesh: Mesh, catalogue: Catalogue, given: dict[int, Tensor | Blank]) -> None:
         device, self._sharded = self.groups.device, None
         held = {i: t.made_on(device) if isinstance(t, Blank) else t for i, t in given.items()}
         if catalogue.is_apart:
             held |= {i: _copy_on(t, device) for i, t in given.items() if not isinstance(t, Blank)}
-        self._grid, self._catalogue, self._held = grid, catalogue, held
-        self._replica, self._stage = grid.place(self.groups.rank)
-        self._sync = GradientSync(self.groups, grid, catalogue, held)
-        self._links = pipeline_stage.connect(self.groups, grid)
+        self._mesh, self._catalogue, self._held = mesh, catalogue, held
+        self._replica, self._stage = mesh.place(self.groups.rank)
+        self._sync = GradientSync(self.groups, mesh, catalogue, held)
+        self._links = pipeline_stage.connect(self.groups, mesh)
         self._indices = {id(tensor): index for index, tensor in held.items()}
         self._objectives.clear()
         self._unreported.clear()
@@ -108,12 +109,12 @@ class Rank:
 
     @_recoverable
     def adopt_optimizer(self, kind: bytes, attributes: bytes) -> None:
-        made_of = serialization.loads(kind, self._held.get)
+        made_of = namespaces.loads(kind, self._held.get)
         optimizer = made_of.__new__(made_of)
         ours: dict[Any, Any] = dict(self._held)
         ours |= {OPTIMIZER: optimizer, OPTIMIZER_STATE: collections.defaultdict(dict)}
         optimizer.__setstate__(
-            serialization.loads(attributes, lambda key: ours.get(key, torch.empty(0)))
+            namespaces.loads(attributes, lambda key: ours.get(key, torch.empty(0)))
         )
         for group in optimizer.param_groups:
             indices = [self._indices.get(id(weight), -1) for weight in group["params"]]
@@ -123,28 +124,27 @@ class Rank:
 
     @_recoverable
     def adopt_objective(self, kind: str, objective: bytes | Objective) -> None:
-        """It holds the module, which is built around the tensors that we have."""
+        """Takes the objective, whose module is built round the tensors that this rank holds.
+
+        A stage lacks the other stages' tensors, and uses the objective only to count with.
+        """
         pickled = b""
         if isinstance(objective, bytes):
             # Unpickling also resets the globals of classes from the script, so it is never skipped.
-            pickled, (settings, data) = objective, pickle.loads(objective)
-            namespaces.apply(settings)
-            objective = serialization.loads(data, self._held.__getitem__)
+            pickled, objective = objective, namespaces.loads(objective, self._held.get)
             assert isinstance(objective, Objective)
         key = kind, objective.name
         if not pickled or self._objectives.get(key, (None,))[0] != pickled:
             self._objectives[key] = pickled, objective
         self.objective = self._objectives[key][1]
-        self.module = self.objective.module
-        self.refresh()
+        if self._mesh.stages == 1:
+            self.module = self.objective.module
+            self.refresh()
 
-    @_recoverable
     def adopt_sharded(self, objective: bytes | Callable[..., Objective]) -> None:
-        """As `adopt_objective`. Rank 0 is given a function that makes a copy."""
+        """Takes the objective under shard="weights". Rank 0 gets a function that makes a copy."""
         if isinstance(objective, bytes):
-            settings, data = pickle.loads(objective)
-            namespaces.apply(settings)
-            objective = functools.partial(serialization.loads, data)
+            objective = functools.partial(namespaces.loads, objective)
         self._make_objective, self._sharded = objective, None
 
     @_recoverable
@@ -155,10 +155,11 @@ class Rank:
     @_recoverable
     def configure(self, plan: Plan, settings: Settings, trainable: set[int]) -> None:
         self._sharded, device = None, self.groups.device
+        self._replicas_plan = dataclasses.replace(plan, replicas=1)  # it splits a share
         self._own_plan = self.plan = dataclasses.replace(
             plan, replicas=1, pipeline=None, device=device
         )
-        if self._grid.stages > 1 or self._catalogue.cut:
+        if self._mesh.stages > 1 or self._catalogue.cut:
             self.plan = dataclasses.replace(self.plan, recompute=None)
         settings.apply()
         for index, tensor in self._held.items():
@@ -182,7 +183,7 @@ class Rank:
         self.refresh()
 
     def give(self) -> Changes:
-        """Some of what has changed here. Ask until there is nothing."""
+        """Returns some of what has changed here. Ask until there is nothing."""
         changes, size = Changes({}, {}), 0
         states = self.optimizer.state if self.optimizer else {}
         while self._unreported and size < MOST_BYTES:
@@ -193,25 +194,40 @@ class Rank:
         return changes
 
     @_recoverable
-    def adopt_reader(self, reading: int, pickled_data: bytes, pickled_reader: bytes) -> None:
-        data = serialization.loads(pickled_data, lambda key: None)
-        self._readers[reading] = serialization.loads(pickled_reader, lambda key: data)
+    def adopt_reader(self, kind: str, pickled: bytes) -> None:
+        reader = namespaces.loads(pickled, lambda key: None)
+        if kind in self._cursors:
+            self._cursors[kind].close()
+        self._cursors[kind] = Cursor(reader, self.own_data, self._replica)
 
-    @_recoverable
-    def read(self, reading: int) -> Any:
-        self._read[reading], told = next(self._readers[reading])
-        return told
+    def split_share(
+        self, kind: str, position: int, describe: Callable[..., Any], share: Any = None
+    ) -> list[HeldPart] | Failure:
+        """Reads the share, unless it is given. Its micro-batches stay here for the next step."""
+        # This may involve the other ranks, so a failure in it is not one to recover from.
+        objective = self._sharded_module().objective if self._catalogue.cut else self.objective
+        try:
+            share = self._cursors[kind].at(position) if share is None else share
+            self._parts = [] if share is None else split(share, self._replicas_plan)
+            counts = [objective.count([part], self.plan.device) for part in self._parts]
+            return [
+                HeldPart(self._replica, denominators, *describe(objective, part))
+                for part, denominators in zip(self._parts, counts, strict=True)
+            ]
+        except Exception as error:
+            return Failure(error)
 
-    def drop_readers(self, readings: list[int]) -> None:
-        for reading in readings:
-            self._readers.pop(reading, None)
-            self._read.pop(reading, None)
+    def held_parts(self) -> list[Any]:
+        return self._parts
 
-    def _kept(self, leaf: Any) -> Any:
-        return self._read[leaf.reading][leaf.leaf][leaf.rows] if isinstance(leaf, Held) else leaf
+    def read_ahead(self) -> None:
+        for cursor in self._cursors.values():
+            cursor.read_ahead()
 
-    def current_objective(self) -> Objective:
-        return self._sharded_module().objective if self._catalogue.cut else self.objective
+    def stop_reading(self) -> None:
+        for cursor in self._cursors.values():
+            cursor.close()
+        self.own_data, self._cursors, self._parts = None, {}, []
 
     def _sharded_module(self) -> ShardedModule:
         if self._sharded is None:
@@ -221,30 +237,26 @@ class Rank:
 
     def step(self, request: StepRequest) -> Reply:
         compiled, reply = self._begin(request), Reply({})
-        step, trains = compiled.step, request.action != "infer"
-        weights = step.updater.weights if trains and step.updater else []
-        joins_buffers = request.action == "train" and self._grid.replicas > 1
+        step = compiled.step
+        weights = step.updater.weights if request.trains and step.updater else []
+        joins_buffers = request.trains and self._mesh.replicas > 1
         buffers = {i: t for i, t in self._held.items() if i in self._catalogue.buffers}
         indices = [self._indices.get(id(weight), -1) for weight in weights]
         joined = buffers if joins_buffers else {}
-        peers = GridPeers(self._sync, indices, self._held, joined, self._catalogue.cut)
+        peers = MeshPeers(self._sync, indices, self._held, joined, self._catalogue.cut)
         results = peers.guarded(self._results(request, compiled, peers, reply))
-        passes = Passes(results, request.count + bool(request.fillers), peers.overlap.combine)
+        passes = Passes(results, request.count + len(request.fillers), peers.overlap.combine)
         try:
-            if request.action == "train":
+            if request.trains:
                 reply.report = self._train(step, passes, peers)
-            elif request.action == "infer":
+            else:
                 reply.report = step.infer(passes, request.kind)
-            elif (gradients := step.gradients(passes, peers)) and (
-                self.plan.shard or not self._replica
-            ):
-                reply.gradients = gradients
         except CalledOff:
             pass
         except BrokenOff as error:
             raise error.__cause__ or error from None
         if report := reply.report or peers.report:
-            if self._grid.stages == 1:
+            if self._mesh.stages == 1:
                 reply.outputs = {number: report.outputs[number] for number in request.numbers}
             reply.report = dataclasses.replace(report, outputs=[])
         self._unreported.update(buffers)
@@ -269,7 +281,7 @@ class Rank:
             self._compiled = CompiledStep(step, self.jit, fuses_update=False)
         return self._compiled
 
-    def _train(self, step: Step, passes: Passes, peers: GridPeers) -> Report | None:
+    def _train(self, step: Step, passes: Passes, peers: MeshPeers) -> Report | None:
         report = None
         try:
             report = step.train(passes, peers)
@@ -278,32 +290,30 @@ class Rank:
                 raise
             peers.failure = Failure(error)  # the optimizer's
         assert peers.status is not None
-        self._sync.share_weights(peers.status)
+        self._sync.spread_weights(peers.status)
         self._unreported |= peers.status.touched
         return report
 
     def _results(
-        self, request: StepRequest, compiled: CompiledStep, peers: GridPeers, reply: Reply
+        self, request: StepRequest, compiled: CompiledStep, peers: MeshPeers, reply: Reply
     ) -> Iterator[tuple[int, MicroBatchResult]]:
-        step, parts = compiled.step, [None] * request.count
-        if request.parts:
-            own = trees.map_leaves(self._kept, request.parts)
-            parts[request.numbers.start : request.numbers.stop] = own
+        step = compiled.step
+        parts: list[Any] = [None] * request.count
+        own = self._parts if request.parts is None else request.parts
+        for number, part in zip(request.numbers, own, strict=False):  # a later stage has none
+            parts[number] = trees.flatten(part)[0] if self._mesh.stages > 1 else part
         if self._catalogue.cut:
             yield from self._sharded_results(request, step, parts, peers)
             return
-        if self._grid.stages == 1:
-            run = (
-                step.run_micro_batch if request.action == "gradients" else compiled.run_micro_batch
+        if self._mesh.stages == 1:
+            run, numbers = compiled.run_micro_batch, request.numbers
+            passes = step.passes(
+                parts, self.objective, request.kind, run, numbers, request.denominators
             )
-            results = iter(
-                step.passes(
-                    parts, self.objective, request.kind, run, request.numbers, request.denominators
-                ).results
-            )
+            results = iter(passes.results)
             try:
-                for number in request.numbers:
-                    if number == request.numbers[-1] and request.action == "train":
+                for number in numbers:
+                    if number == numbers[-1] and request.trains:
                         step.watching = peers.overlap.watching
                     yield next(results)
             finally:
@@ -315,10 +325,10 @@ class Rank:
         yield 0, MicroBatchResult(flow.report.loss, dict(flow.report.sums), {}, None, [])
 
     def _sharded_results(
-        self, request: StepRequest, step: Step, parts: Sequence[Any], peers: GridPeers
+        self, request: StepRequest, step: Step, parts: Sequence[Any], peers: MeshPeers
     ) -> Iterator[tuple[int, MicroBatchResult]]:
         kind, counts = request.kind, request.denominators
-        trained = None if request.action == "infer" else list(peers.indices)
+        trained = list(peers.indices) if request.trains else None
         # It is kept only if no pass fails, since that leaves FSDP in mid-step.
         sharded, self._sharded = self._sharded_module(), None
 
@@ -330,7 +340,7 @@ class Rank:
         for number in request.numbers:
             yield number, run(parts[number], number)
             peers.used_shards |= sharded.used
-        for filler in trees.map_leaves(self._kept, request.fillers):
+        for filler in request.fillers:
             buffers = step.tensors.copy_buffers()
             shards = run(filler, 0, step.scalar(0)).gradients  # of the other ranks' rows
             step.tensors.set_buffers(buffers)
@@ -351,8 +361,12 @@ class Rank:
             )
             for number, key in zip(request.numbers, request.programs, strict=True)
         ]
+        order = [pipeline_stage.FORWARD] * len(batches)
+        if request.trains:
+            name, stages = self.plan.pipeline_schedule, self._mesh.stages
+            order = pipeline_stage.schedule(name, stages, self._stage, len(batches))
         try:
-            flow.run(batches, request.passes, request.kind, self.jit, self.kernels)
+            flow.run(batches, order, request.kind, self.jit, self.kernels)
         except WorkerLost:
             raise
         except Exception as error:

@@ -1,30 +1,20 @@
-"""The runner of a grid, as the front end sees it on rank 0."""
+"""Runs steps on a mesh of processes, for the front end on rank 0."""
 
 import contextlib
 import dataclasses
-import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ipukeras.compiler_core import lazy_layers
-from ipukeras.compiler_core.distributed import (
-    dispatch,
-    launcher,
-    lockstep,
-    namespaces,
-    remote_batches,
-)
-from ipukeras.compiler_core.distributed.messages import Failure, Reply, StepRequest
+from ipukeras.compiler_core.distributed import calls, dispatch, launcher
+from ipukeras.compiler_core.distributed.messages import StepRequest
 from ipukeras.compiler_core.distributed.process_groups import Launch
-from ipukeras.compiler_core.distributed.remote_reading import Reading
 from ipukeras.compiler_core.distributed.rpc import Session
 from ipukeras.compiler_core.distributed.split_cache import Entry, SplitCache
 from ipukeras.compiler_core.distributed.state_sync import StateSync
-from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.jit.build import IndexOutOfRange, bad_index
 from ipukeras.compiler_core.jit.index_checks import ClampedIndices
@@ -33,20 +23,28 @@ from ipukeras.compiler_core.memory.stage_balance import balanced_stages
 from ipukeras.compiler_core.objective import Objective, Report, add_numbers
 from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.runners.base import OwnData, RemoteReplicas, Runner, SplitCheck
+from ipukeras.compiler_core.runners.base import (
+    HeldPart,
+    Reading,
+    ReadingError,
+    Runner,
+    ScriptCall,
+    split,
+)
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import TRAINING, Step
 from ipukeras.compiler_core.utils import torch_private, trees
-from ipukeras.compiler_core.utils.allocator import uploaded
 
 
-class GridRunner(Runner):
+class MeshRunner(Runner):
     """Spreads each step over `plan.replicas` x `plan.stages` processes, of which this is one.
 
     The others start with the first step or, given `launch`, are those of torchrun. The caller's
     module holds the later stages' weights only after `synchronise`, and changes made to it reach
     the other ranks after `refresh`.
     """
+
+    is_mesh = True
 
     def __init__(
         self,
@@ -58,8 +56,9 @@ class GridRunner(Runner):
         launch: Launch | None = None,
     ) -> None:
         super().__init__(module, objective, optimizer, plan, scale)
-        self.launch = launch
-        self._whole: Step | None = None  # for the whole module, as if there were no grid
+        self.launch, self.is_launched = launch, launch is not None
+        self.is_follower = launch is not None and launch.rank > 0
+        self._whole: Step | None = None  # for the whole module, as if there were no mesh
         self._session: Session | None = None
         self._state_sync: StateSync | None = None
         self._splits = SplitCache(self.kernels)
@@ -74,46 +73,17 @@ class GridRunner(Runner):
         self._is_leading = False
 
     @property
-    def grid(self) -> Grid:
-        return Grid(self.plan.replicas, self.plan.stages)
+    def mesh(self) -> Mesh:
+        return Mesh(self.plan.replicas, self.plan.stages)
 
     @property
     def _device(self) -> torch.device:
         return self.plan.sharded_on or self.plan.device
 
     @property
-    def is_launched(self) -> bool:
-        return self.launch is not None
-
-    @property
     def process_ids(self) -> list[int]:
-        """Of the workers that we started, by rank."""
+        """Lists the workers that we started, by rank."""
         return self._session.pool.process_ids if self._session else []
-
-    @property
-    def is_follower(self) -> bool:
-        return self.launch is not None and self.launch.rank > 0
-
-    @property
-    def is_running(self) -> bool:
-        return self._session is not None
-
-    @property
-    def share_this_machine(self) -> bool:
-        return self.launch is None
-
-    @property
-    def remote_replicas(self) -> RemoteReplicas | None:
-        return self if self.plan.replicas > 1 else None
-
-    def rows_of_replicas(self, rows: int) -> list[tuple[int, int]]:
-        edges = [*(start for start, _ in self.plan.micro_batches(rows)), rows]
-        shares = [self.grid.share(n, len(edges) - 1) for n in range(self.plan.replicas)]
-        return [(edges[share.start], edges[share.stop]) for share in shares]
-
-    def start_reading(self, readers: Sequence[remote_batches.Reader], data: Any) -> Reading:
-        assert self._session is not None
-        return Reading(self._session, readers, data)
 
     def refresh(self) -> None:
         self._whole = None
@@ -130,59 +100,30 @@ class GridRunner(Runner):
         self._expected[kind] = micro_batches and -(-micro_batches // self.plan.replicas)
 
     def train(self, parts: Sequence[Any]) -> Report:
-        report, _ = self._step("train", parts, self.objective, TRAINING)
+        report = self._step(parts, self.objective, TRAINING)
         self.progress.advance(report)
         return report
 
-    def train_in_lockstep(
-        self, own: Any, data: OwnData, position: int, check: SplitCheck
-    ) -> tuple[Report, list[Any]] | None:
-        settings = self._common_request("train", [], self.objective, TRAINING)
-        state_sync, _ = self._prepare(settings, [own], self.objective)
-        try:
-            with self._minding_the_pool():
-                session = self._ready_for(settings, self.objective, state_sync, [])
-                replies = session.step_in_lockstep(own, data, position, check, settings)
-        except IndexOutOfRange:  # which the whole batch will name
-            return None
-        if replies[0] is None:
-            return None
-        self._expected = {}
-        self._choices = {rank: reply.choices for rank, reply in replies.items() if rank}
-        targets = [each for _, reply in sorted(replies.items()) for each in reply.targets]
-        settings.count, settings.denominators = len(targets), replies[0].report.denominators
-        report = dispatch.join(replies, settings, [])
-        self.progress.advance(report)
-        return report, targets
+    def split_shares(self, reading: Reading, objective: Objective, kind: str) -> list[HeldPart]:
+        # Rank 0's own rows show whether the step is refused, before any worker starts.
+        parts = split(reading.own, dataclasses.replace(self.plan, replicas=1))
+        state_sync, _ = self._prepare(parts, objective, kind)
+        with self._minding_the_pool():
+            session = self._up_to_date(state_sync)
+            try:
+                session.send_objective(kind, objective, self._pickled_objective(objective))
+                return session.split_shares(reading, kind)
+            except Exception as error:
+                if session.pool.is_whole:
+                    raise ReadingError(error) from None
+                raise
 
     def infer(
         self, parts: Sequence[Any], objective: Objective | None = None, kind: str = "inference"
     ) -> Report:
-        report, _ = self._step("infer", parts, objective or self.objective, kind)
+        report = self._step(parts, objective or self.objective, kind)
         self.progress.batches_inferred += 1
         return report
-
-    def gradients(self, parts: Sequence[Any]) -> dict[str, Tensor]:
-        report, replies = self._step("gradients", parts, self.objective, TRAINING)
-        pieces: dict[str, list[Tensor]] = {}
-        for _, reply in sorted(replies.items()):
-            for name, gradient in reply.gradients.items():
-                pieces.setdefault(name, []).append(gradient)
-        cut = set(map(str, self._state_sync.cut if self._state_sync else ()))
-        found = {
-            n: torch.cat([g.cpu() for g in each]) if n in cut else each[0]
-            for n, each in pieces.items()
-        }
-        if self.plan.stages == 1 and not cut:
-            return found
-        if report.loss != report.loss:
-            self._look_for_error(parts, self.objective)
-        names = self._whole_step().tensors.parameter_names
-        return {
-            names[index]: found[str(index)]
-            for index in sorted(map(int, found))
-            if index < len(names)
-        }
 
     def synchronise(self) -> None:
         if self._is_ahead and self._session is not None:
@@ -196,37 +137,38 @@ class GridRunner(Runner):
         self.give_back_threads()
 
     def state_dict(self) -> dict[str, Any]:
-        ranks = {"shape": list(self.grid), "choices": dict(self._choices)}
-        return {**super().state_dict(), "grid": ranks}
+        ranks = {"shape": list(self.mesh), "choices": dict(self._choices)}
+        return {**super().state_dict(), "grid": ranks}  # the key that stored files have
 
     def load_state_dict(self, state: dict[str, Any], exact: bool = True) -> None:
         super().load_state_dict(state, exact)
         self._synchronised_at = self.progress.batches_trained
-        if exact and state.get("grid", {}).get("shape") == list(self.grid):
+        if exact and state.get("grid", {}).get("shape") == list(self.mesh):
             self._choices, self._must_restore_choices = dict(state["grid"]["choices"]), True
 
-    def lead(self, call: Callable[[], Any], shared: Callable[[Any], Any], data: Any = None) -> Any:
+    def lead(self, work: Callable[[], Any], call: ScriptCall) -> Any:
         if self._is_leading:  # from a callback
-            return call()
-        joined = launcher.joined(self.launch, self._device) if self.launch else None
-        if joined and self.is_follower:
-            return _follow(joined, data)
+            return work()
+        if self.launch is None:
+            return self._lead(work)
+        pool = launcher.joined(self.launch, self._device)
+        if self.is_follower:
+            return calls.follow(pool.groups, call)
+        return calls.lead(pool, lambda: self._lead(work), call)
+
+    def _lead(self, work: Callable[[], Any]) -> Any:
         if self._session and not (self._session.pool.is_whole or self._is_ahead):
             self._session = None  # nothing was lost with it
         self._is_leading = True
         try:
-            result = call()
+            result = work()
             self.synchronise()
-        except BaseException as error:
-            if joined and joined.is_whole:
-                joined.let_return(Failure(error))
-            raise
+            return result
         finally:
             self._is_leading = False
             self.give_back_threads()
-        if joined:
-            joined.let_return(shared(result))
-        return result
+            if self._session is not None:
+                self._session.stop_reading()
 
     def give_back_threads(self) -> None:
         if self._threads is not None:
@@ -249,79 +191,75 @@ class GridRunner(Runner):
             raise
 
     def _prepare(
-        self, request: StepRequest, parts: Sequence[Any], objective: Objective
+        self, parts: Sequence[Any], objective: Objective, kind: str
     ) -> tuple[StateSync, list[Entry]]:
-        """All that may refuse a step before any rank is asked."""
-        if self._state_sync is None or isinstance(self.plan.pipeline, int):
-            self._settle(objective, remote_batches.made_real(parts[0]))
-        state_sync = self._look_for_changes()
-        entries = (
-            self._find_splits(request, parts, objective, state_sync) if self.plan.stages > 1 else []
-        )
-        if not entries and id(objective) not in self._pickled:
-            if request.action != "infer":
+        """Does all that may refuse a step, before any rank is asked."""
+        if isinstance(self.plan.pipeline, int):  # `fit` has not yet had the stages balanced
+            rows = trees.count_rows(parts[0])
+            alone = dataclasses.replace(self.plan, replicas=1, micro_batch_size=rows)
+            names = balanced_stages(objective, alone, parts[0], self.kernels)
+            self.plan = dataclasses.replace(self.plan, pipeline=names)
+            self.refresh()
+        state_sync, entries = self._look_for_changes(), []
+        if self.plan.stages > 1:
+            entries = self._find_splits(parts, objective, kind, state_sync)
+        elif id(objective) not in self._pickled:
+            if kind == TRAINING:
                 state_sync.refuse_tensor_hooks()
-            self._pickled[id(objective)] = state_sync.pickled_objective(objective)
+            self._pickled_objective(objective)
         self._place(state_sync, entries)
         return state_sync, entries
 
-    def _ready_for(
-        self,
-        request: StepRequest,
-        objective: Objective,
-        state_sync: StateSync,
-        entries: list[Entry],
-    ) -> Session:
-        session = self._up_to_date(state_sync)
-        if entries:
-            session.send_programs(entries, self._splits.keys() | {e.key for e in entries})
-        else:
-            session.send_objective(request.kind, objective, self._pickled[id(objective)])
-        if request.action == "train" and self.optimizer is not None:
-            self._is_ahead = True
-            torch_private.note_optimizer_step(self.optimizer)  # a copy of it may make the step
-        return session
+    def _pickled_objective(self, objective: Objective) -> bytes:
+        if id(objective) not in self._pickled:
+            pickled = self._look_for_changes().dumps(objective, "The module or its loss")
+            self._pickled[id(objective)] = pickled
+        return self._pickled[id(objective)]
 
-    def _step(
-        self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
-    ) -> tuple[Report, dict[int, Reply]]:
-        request = self._common_request(action, parts, objective, kind)
-        state_sync, entries = self._prepare(request, parts, objective)
-        theirs = dispatch.divide(request, parts, entries, self.grid, self.plan)
+    def _step(self, parts: Sequence[Any], objective: Objective, kind: str) -> Report:
+        request = self._common_request(parts, objective, kind)
+        state_sync, entries = self._prepare(parts, objective, kind)
         try:
             with self._minding_the_pool():
-                session = self._ready_for(request, objective, state_sync, entries)
+                session = self._up_to_date(state_sync)
+                if entries:
+                    session.send_programs(entries, self._splits.keys() | {e.key for e in entries})
+                else:
+                    session.send_objective(kind, objective, self._pickled_objective(objective))
+                if request.trains and self.optimizer is not None:
+                    self._is_ahead = True
+                    torch_private.note_optimizer_step(self.optimizer)  # a copy may make the step
+                at_hand = session.own.held_parts() if isinstance(parts[0], HeldPart) else parts
+                filler = at_hand[-1] if self.plan.shard == "weights" else None
                 self._expected = {}
-                replies = session.step(theirs)
+                replies = session.step(dispatch.divide(request, parts, entries, self.mesh, filler))
         except IndexOutOfRange:
             self._look_for_error(parts, objective)
             raise bad_index() from None
         self._choices = {rank: reply.choices for rank, reply in replies.items() if rank}
-        if action == "infer" and any(entry.split.changed for entry in entries):
+        if not request.trains and any(entry.split.changed for entry in entries):
             self._is_ahead = True
             self.synchronise()
-        return dispatch.join(replies, request, entries), replies
+        return dispatch.join(replies, request, entries)
 
-    def _common_request(
-        self, action: Any, parts: Sequence[Any], objective: Objective, kind: str
-    ) -> StepRequest:
-        denominators: dict[str, float] = {}
+    def _denominators(self, parts: Sequence[Any], objective: Objective) -> dict[str, float]:
+        if not isinstance(parts[0], HeldPart):
+            return objective.count(parts, self.plan.device)
+        totals: dict[str, float] = {}
         for part in parts:
-            add_numbers(
-                denominators, objective.denominators(objective.for_counting(part, self._moved))
-            )
-        groups = self.optimizer.param_groups if self.optimizer and action == "train" else []
+            add_numbers(totals, part.denominators)
+        return totals
+
+    def _common_request(self, parts: Sequence[Any], objective: Objective, kind: str) -> StepRequest:
+        groups = self.optimizer.param_groups if self.optimizer and kind == TRAINING else []
+        settings = [{k: g[k] for k in g if k not in ("params", "param_names")} for g in groups]
         return StepRequest(
-            action,
             kind,
             len(parts),
-            denominators,
-            self.scale.value if action != "infer" and self.scale.is_used else None,
+            self._denominators(parts, objective),
+            self.scale.value if kind == TRAINING and self.scale.is_used else None,
             (self.progress.batches_trained, self.progress.batches_inferred),
-            [
-                {k: v for k, v in group.items() if k not in ("params", "param_names")}
-                for group in groups
-            ],
+            settings,
             self._expected,
             self.kernels.choices,
         )
@@ -330,14 +268,6 @@ class GridRunner(Runner):
         if self._whole is None:
             self._whole = Step(self.module, self.optimizer, self.plan, self.kernels, self.progress)
         return self._whole
-
-    def _moved(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, remote_batches.Remote):
-            return tensor.on(self.plan.device)
-        return uploaded(tensor, self.plan.device)
-
-    def _on_device(self, batch: Any) -> Any:
-        return batch if self.plan.device.type == "cpu" else trees.map_tensors(self._moved, batch)
 
     def _look_for_changes(self) -> StateSync:
         if self._state_sync is None or not self._has_looked:
@@ -350,14 +280,10 @@ class GridRunner(Runner):
         return self._state_sync
 
     def _find_splits(
-        self,
-        request: StepRequest,
-        parts: Sequence[Any],
-        objective: Objective,
-        state_sync: StateSync,
+        self, parts: Sequence[Any], objective: Objective, kind: str, state_sync: StateSync
     ) -> list[Entry]:
         whole, trained = self._whole_step(), None
-        if request.action != "infer" and whole.updater is not None:
+        if kind == TRAINING and whole.updater is not None:
             trained = [state_sync.indices[id(weight)] for weight in whole.updater.weights]
             if max(trained, default=0) >= len(whole.tensors.parameters):
                 raise ValueError(
@@ -365,27 +291,15 @@ class GridRunner(Runner):
                     "so it belongs to no stage. Make it an attribute of the module."
                 )
         number = torch.zeros((), dtype=torch.float64, device=self.plan.device)
-        numbers = (
-            dict.fromkeys(request.denominators, number),
-            None if request.scale is None else number,
-        )
-        entries, find = [], self._splits.finder(objective, whole.tensors, self.plan, trained)
-        for part in parts:
-            try:
-                entries.append(find((part, *numbers), self._on_device))
-            except Unsplittable:
-                self._look_for_error([part], objective)
-                raise
-        return entries
-
-    def _settle(self, objective: Objective, part: Any) -> None:
-        """Makes lazy layers and balances the stages, for a model that `fit` has not prepared."""
-        alone = dataclasses.replace(self.plan, replicas=1, micro_batch_size=trees.count_rows(part))
-        lazy_layers.materialise(objective, lambda each: each.score(self._on_device(part)))
-        if isinstance(self.plan.pipeline, int):
-            names = balanced_stages(objective, alone, part, self.kernels)
-            self.plan = dataclasses.replace(self.plan, pipeline=names)
-        self.refresh()
+        denominators = dict.fromkeys(self._denominators(parts[:1], objective), number)
+        scale = number if kind == TRAINING and self.scale.is_used else None
+        find = self._splits.finder(objective, whole.tensors, self.plan, trained)
+        batches = [part.outline if isinstance(part, HeldPart) else part for part in parts]
+        try:
+            return [find((batch, denominators, scale)) for batch in batches]
+        except Unsplittable:
+            self._look_for_error(parts, objective)
+            raise
 
     def _place(self, state_sync: StateSync, entries: list[Entry]) -> None:
         holders = state_sync.holders_for({entry.key: entry.split for entry in entries}.values())
@@ -397,8 +311,8 @@ class GridRunner(Runner):
 
     def _up_to_date(self, state_sync: StateSync) -> Session:
         """Starts the other ranks if need be, and tells them what has changed."""
-        grid, session = self.grid, self._session
-        must_start = session is None or session.grid != grid
+        mesh, session = self.mesh, self._session
+        must_start = session is None or session.mesh != mesh
         must_hand_out = must_start or session is None or session.state_sync is not state_sync
         optimizer = state_sync.pickled_optimizer() if must_hand_out and self.optimizer else None
         if must_start or session is None:
@@ -407,14 +321,14 @@ class GridRunner(Runner):
             ranks = (
                 launcher.joined(self.launch, device)
                 if self.launch
-                else launcher.started(grid.size, device)
+                else launcher.started(mesh.size, device)
             )
-            session = self._session = Session(ranks, grid)
+            session = self._session = Session(ranks, mesh)
             session.own.jit, session.own.kernels = self.jit, self.kernels
             self._must_restore_choices = True
         if self._threads is None and self.launch is None:
             self._threads, self._has_sent = torch.get_num_threads(), False
-            torch.set_num_threads(max(self._threads // grid.size, 1))
+            torch.set_num_threads(max(self._threads // mesh.size, 1))
         if must_hand_out:
             session.hand_out(state_sync, optimizer)
         if must_hand_out or not self._has_sent:
@@ -428,27 +342,13 @@ class GridRunner(Runner):
     def _look_for_error(self, parts: Sequence[Any], objective: Objective) -> None:
         """Runs a copy of the module, since a trace hides or garbles the errors of a bad batch."""
         self.synchronise()
+        if self._session is not None and isinstance(parts[0], HeldPart):
+            parts = self._session.held_parts()
         plan = dataclasses.replace(self.plan, replicas=1, jit_compile=False)
         safely = contextlib.nullcontext() if plan.device.type == "cpu" else ClampedIndices()
         try:
             with disposable(objective) as copies, safely:
                 alone = LocalRunner(copies.of(self.module), copies.of(objective), None, plan)
-                alone.infer(remote_batches.made_real(parts))
+                alone.infer(parts)
         except Exception as error:
             raise error from None
-
-
-def _follow(ranks: launcher.WorkerPool, data: Any) -> Any:
-    from ipukeras.compiler_core.distributed.worker import serve
-
-    with contextlib.ExitStack() as stack:
-        # torchrun passes signals to every rank, and rank 0 needs the others to make its backup.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if threading.current_thread() is threading.main_thread():
-                stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
-        stack.enter_context(namespaces.swapped())
-        stack.enter_context(lockstep.script.offering(data))
-        outcome = serve(ranks.groups)
-    if isinstance(outcome, Failure):
-        raise outcome.raised_by("rank 0")
-    return outcome

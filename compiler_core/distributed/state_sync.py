@@ -2,15 +2,14 @@
 
 import collections
 import functools
-import pickle
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
-from ipukeras.compiler_core.distributed import namespaces, serialization
+from ipukeras.compiler_core.distributed import namespaces
 from ipukeras.compiler_core.distributed.gradient_sync import Catalogue, Norm
 from ipukeras.compiler_core.distributed.messages import (
     MOST_BYTES,
@@ -19,9 +18,8 @@ from ipukeras.compiler_core.distributed.messages import (
     Blank,
     Changes,
 )
-from ipukeras.compiler_core.distributed.topology import Grid, rows_of_shard
+from ipukeras.compiler_core.distributed.topology import Mesh, rows_of_shard
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.pipeline.splitting import Split
 from ipukeras.compiler_core.pipeline.tracing import unsplittable
 from ipukeras.compiler_core.plan import Plan
@@ -30,50 +28,40 @@ from ipukeras.compiler_core.utils.tensor_layout import as_bytes
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
-
+# These update each number of a weight by itself, so they also work on some of its rows.
 _ELEMENTWISE = {
-    getattr(torch.optim, name)
-    for name in (
-        "SGD",
-        "Adam",
-        "AdamW",
-        "RMSprop",
-        "Adagrad",
-        "Adadelta",
-        "Adamax",
-        "NAdam",
-        "RAdam",
-    )
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta),
 }
 
 
 def fingerprint(tensor: Tensor) -> Any:
-    """Of the values, because a change through `.data` leaves a tensor's version as it was."""
+    """Hashes the values, since a change through `.data` leaves a tensor's version as it was."""
     raw = as_bytes(tensor.detach().to_dense()).cpu().numpy()
     return xxhash.xxh3_64_intdigest(raw.data)
 
 
 class StateSync:
-    """The tensors as they stand now. Make a new one when `signature` differs."""
+    """Knows the tensors as they stand now. Make a new one when `signature` differs."""
 
     def __init__(
         self, slots: ModuleTensors, optimizer: torch.optim.Optimizer | None, plan: Plan
     ) -> None:
-        grid = Grid(plan.replicas, plan.stages)
-        self.module_tensors, self.optimizer, self.grid = slots, optimizer, grid
+        mesh = Mesh(plan.replicas, plan.stages)
+        self.module_tensors, self.optimizer, self.mesh = slots, optimizer, mesh
         groups = [group["params"] for group in optimizer.param_groups] if optimizer else []
         every = (*slots.parameters, *slots.buffers, *(w for group in groups for w in group))
         self.tensors = list({id(tensor): tensor for tensor in every}.values())
         self.indices = {id(tensor): index for index, tensor in enumerate(self.tensors)}
         self.signature = (
-            (grid, plan.pipeline, plan.shard),
+            (mesh, plan.pipeline, plan.shard),
             [(id(t), t.shape, t.dtype, t.is_contiguous(), t.device) for t in self.tensors],
             [[id(weight) for weight in group] for group in groups],
             self._norms(),
         )
         self.is_apart = plan.sharded_on is not None  # from rank 0's own, like any other rank's
         self._joins_norms = plan.replica_buffers == "shared"
-        everything = range(len(self.tensors) if grid.stages == 1 else 0)
+        everything = range(len(self.tensors) if mesh.stages == 1 else 0)
         self.holders: dict[int, tuple[int, ...]] = dict.fromkeys(everything, (0,))
         self._changed: set[int] = set()  # in place, by a stage's forward pass
         self._prints: dict[int, tuple[Any, Any]] = {}
@@ -91,15 +79,13 @@ class StateSync:
 
     def _deal_out(self) -> dict[int, int]:
         """Within each stage, the next largest weight goes to the replica that has least."""
-        groups = (
-            self.optimizer.param_groups if self.optimizer and self._shard == "optimizer" else []
-        )
-        weights = {self.indices[id(w)]: w for group in groups for w in group["params"]}
-        loads: dict[Any, list[int]] = collections.defaultdict(lambda: [0] * self.grid.replicas)
+        if self.optimizer is None or self._shard != "optimizer":
+            return {}
+        weights = {self.indices[id(w)]: w for g in self.optimizer.param_groups for w in g["params"]}
+        loads: dict[Any, list[int]] = collections.defaultdict(lambda: [0] * self.mesh.replicas)
         owners = {}
-        for index in sorted(
-            weights.keys() & self.holders.keys(), key=lambda i: (-weights[i].numel(), i)
-        ):
+        held = weights.keys() & self.holders.keys()
+        for index in sorted(held, key=lambda i: (-weights[i].numel(), i)):
             load = loads[self.holders[index][0], weights[index].requires_grad]
             owners[index] = load.index(min(load))
             load[owners[index]] += weights[index].numel()
@@ -116,7 +102,7 @@ class StateSync:
         return norms
 
     def holders_for(self, splits: Iterable[Split]) -> dict[int, tuple[int, ...]]:
-        """A stage holds whatever any of its programs has used."""
+        """Returns the stages that hold each tensor: those of which any program has used it."""
         holders, changed = dict(self.holders), set(self._changed)
         for split in splits:
             changed |= split.changed
@@ -126,10 +112,8 @@ class StateSync:
                         holders[index] = tuple(sorted((*holders.get(index, ()), stage)))
         for index in sorted(changed):
             if len(holders[index]) > 1:
-                name = (self.module_tensors.parameter_names + self.module_tensors.buffer_names)[
-                    index
-                ]
-                raise unsplittable(f"{name} is changed in place, and several stages use it")
+                names = self.module_tensors.parameter_names + self.module_tensors.buffer_names
+                raise unsplittable(f"{names[index]} is changed in place, and several stages use it")
         self._changed = changed
         return holders
 
@@ -144,9 +128,7 @@ class StateSync:
         return Catalogue(*common, self._owners, self.cut, self.is_apart)
 
     def refuse_tensor_hooks(self) -> None:
-        for name, weight in zip(
-            self.module_tensors.parameter_names, self.module_tensors.parameters, strict=True
-        ):
+        for name, weight in self.module_tensors.module.named_parameters():
             if torch_private.has_hooks(weight):
                 raise ValueError(
                     f"replicas: {name} has a gradient hook, which cannot be copied to another "
@@ -154,10 +136,10 @@ class StateSync:
                 )
 
     def _part(self, tensor: Tensor, index: int, rank: int) -> Tensor:
-        """Of a weight, or of a tensor of its state, what the rank holds."""
+        """Returns what the rank holds of a weight, or of a tensor of its state."""
         if self.cut.get(index) != tensor.shape:
             return tensor.detach()
-        return tensor.detach()[rows_of_shard(len(tensor), self.grid.replicas, rank)]
+        return tensor.detach()[rows_of_shard(len(tensor), self.mesh.replicas, rank)]
 
     def _is_sent_later(self, index: int) -> bool:
         weight = self.tensors[index]
@@ -165,34 +147,22 @@ class StateSync:
 
     def held_by(self, rank: int) -> dict[int, Tensor | Blank]:
         held: dict[int, Tensor | Blank] = {}
-        for index in sorted(i for i, at in self.holders.items() if self.grid.place(rank)[1] in at):
+        for index in sorted(i for i, at in self.holders.items() if self.mesh.place(rank)[1] in at):
             tensor = held[index] = self.tensors[index]
             if not (rank or self.is_apart):
                 mapped.recall(tensor)
             elif self._is_sent_later(index):
-                held[index] = Blank(
-                    self._part(tensor, index, rank).shape, tensor.dtype, vars(tensor)
-                )
+                shape = self._part(tensor, index, rank).shape
+                held[index] = Blank(shape, tensor.dtype, vars(tensor))
         return held
 
     def trainable(self) -> set[int]:
         return {index for index, tensor in enumerate(self.tensors) if tensor.requires_grad}
 
-    def pickled_objective(self, objective: Objective) -> bytes:
-        """With the settings in the namespaces of its classes and functions."""
-        met: set[str] = set()
-        pickled = self.dumps(objective, "The module or its loss", met=met)
-        return pickle.dumps((namespaces.gather(met), pickled))
-
-    def dumps(
-        self,
-        value: Any,
-        what: str,
-        others: Mapping[int, Hashable] | None = None,
-        met: set[str] | None = None,
-    ) -> bytes:
+    def dumps(self, value: Any, what: str, others: Mapping[int, Hashable] | None = None) -> bytes:
+        """Pickles `value` without these tensors. `what` names it in the error, if that fails."""
         try:
-            return serialization.dumps(value, {**self.indices, **(others or {})}, met=met)
+            return namespaces.dumps(value, {**self.indices, **(others or {})})
         except Exception as error:
             raise ValueError(
                 f"{what} cannot be sent to the other processes: {error}. Keep open files, locks "
@@ -200,16 +170,15 @@ class StateSync:
             ) from error
 
     def pickled_optimizer(self) -> tuple[bytes, bytes]:
-        """Pickling the optimizer itself would drop its hooks, and attributes of a subclass."""
+        """Pickles its class and its attributes apart, since torch would drop hooks and extras."""
         optimizer = self.optimizer
         assert optimizer is not None
         attributes = dict(vars(optimizer))
         if getattr(attributes.get("step"), "__wrapped__", None) is type(optimizer).step:
             del attributes["step"]  # a scheduler's spy
         ours = {id(optimizer): OPTIMIZER, id(optimizer.state): OPTIMIZER_STATE}
-        return self.dumps(type(optimizer), "The optimizer"), self.dumps(
-            attributes, "The optimizer", ours
-        )
+        kind = self.dumps(type(optimizer), "The optimizer")
+        return kind, self.dumps(attributes, "The optimizer", ours)
 
     def _state(self, index: int) -> dict[str, Any]:
         return self.optimizer.state.get(self.tensors[index], {}) if self.optimizer else {}
@@ -219,17 +188,17 @@ class StateSync:
         return fingerprint(self.tensors[index]), (structure, list(map(fingerprint, tensors)))
 
     def _shared(self) -> list[int]:
-        """The tensors that some other rank holds."""
-        are_all = self.grid.replicas > 1 or self.is_apart
+        """Returns the tensors that some other rank holds."""
+        are_all = self.mesh.replicas > 1 or self.is_apart
         return [index for index, stages in self.holders.items() if are_all or stages != (0,)]
 
     def note_values_sent(self) -> None:
-        """They went without their optimizer state."""
+        """Notes that the ranks have the tensors' values, but not yet their optimizer state."""
         sent = [index for index in self._shared() if not self._is_sent_later(index)]
         self._prints = {index: (fingerprint(self.tensors[index]), None) for index in sent}
 
     def changes(self) -> Iterator[dict[int, Changes]]:
-        """For each rank, what the caller has changed since we last looked, a message at a time."""
+        """Yields, a message at a time, what the caller has changed for each rank."""
         changes: dict[int, Changes] = {}
         size = 0
         for index in self._shared():
@@ -238,8 +207,8 @@ class StateSync:
             if now == (value, state):
                 continue
             stages, size = self.holders[index], size + 3 * self.tensors[index].nbytes
-            for rank in range(0 if self.is_apart else 1, self.grid.size):
-                replica, stage = self.grid.place(rank)
+            for rank in range(0 if self.is_apart else 1, self.mesh.size):
+                replica, stage = self.mesh.place(rank)
                 part = functools.partial(self._part, index=index, rank=rank)
                 if now[0] != value and stage in stages:
                     theirs = changes.setdefault(rank, Changes({}, {}))
@@ -254,8 +223,8 @@ class StateSync:
         yield changes
 
     def givers(self) -> list[int]:
-        """The ranks that have something which the caller has not."""
-        ranks = self.grid.size if self._shard else self.grid.stages
+        """Returns the ranks that have something which the caller has not."""
+        ranks = self.mesh.size if self._shard else self.mesh.stages
         return list(range(0 if self.is_apart else 1, ranks))
 
     def take(self, changes: Changes, rank: int) -> None:
@@ -268,7 +237,7 @@ class StateSync:
             self.optimizer.state[self.tensors[index]] = kept
 
     def _kept(self, value: Any, before: Any, index: int, rank: int) -> Any:
-        """Another rank's optimizer state, on disk."""
+        """Returns a copy, on disk, of a value of another rank's optimizer state."""
         if not (isinstance(value, Tensor) and value.ndim and value.layout is torch.strided):
             return trees.map_tensors(Tensor.clone, value)
         shape = self.cut.get(index, value.shape)

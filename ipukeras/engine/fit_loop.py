@@ -1,4 +1,4 @@
-"""The one loop of `fit`, for every way of executing a step."""
+"""Holds the one loop of `fit`, for every way of executing a step."""
 
 import contextlib
 import math
@@ -23,7 +23,8 @@ from ipukeras.compiler_core import (
     waits,
 )
 from ipukeras.data import Batch, Feed
-from ipukeras.data.distributed_samplers import OwnRows, Share
+from ipukeras.data.distributed_samplers import SharedLoader
+from ipukeras.data.shares import Share
 from ipukeras.diagnosis import NonFiniteError
 from ipukeras.engine import eval_loop, schedule_checks
 from ipukeras.engine.built_in_step import Scope, gradients_on_copy
@@ -38,7 +39,7 @@ _SECONDS_PER_EXECUTION = 0.1  # under "auto": often enough for a progress bar
 
 
 class FitLoop(Opaque):
-    """One call of `fit`. Built-in callbacks see it as a `callbacks.protocols.Run`."""
+    """Carries out one call of `fit`. Built-in callbacks see it as a `callbacks.protocols.Run`."""
 
     def __init__(
         self,
@@ -64,7 +65,7 @@ class FitLoop(Opaque):
         self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
         self.report: Report | None = None
         self.last_batch: Any = None
-        self._share: Share | None = None  # if that was only this rank's part of a batch
+        self._share: Share | None = None  # set if that batch had only rank 0's rows
         self.has_failed = False  # true in `on_train_end` after an error or an interrupt
         given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
         self.history = next((each for each in given if isinstance(each, History)), History())
@@ -72,7 +73,7 @@ class FitLoop(Opaque):
             given.append(self.history)
         params = {"verbose": verbose, "epochs": epochs.stop, "steps": feed.steps}
         self.callbacks = CallbackList(given, model, params, self)
-        if isinstance(feed.source, OwnRows):
+        if isinstance(feed.source, SharedLoader):
             self.callbacks.watching = feed.source.watching
         self._interrupts = Interrupts(self.callbacks.catches_termination)
         self._is_between_updates = True
@@ -198,7 +199,7 @@ class FitLoop(Opaque):
 
     @property
     def _runs_users_code(self) -> bool:
-        """Whether the user's code runs between updates, where it may change anything."""
+        """Says whether the user's code runs between updates, where it may change anything."""
         return self._step.runs_users_code or self.callbacks.runs_users_code
 
     @property
@@ -207,9 +208,8 @@ class FitLoop(Opaque):
         if self._updates is None or steps is None:
             return math.inf
         # A loader may give more batches than its length says.
-        return (
-            self._updates - self.epoch * steps - self.batch if self._updates % steps else math.inf
-        )
+        left = self._updates - self.epoch * steps - self.batch
+        return left if self._updates % steps else math.inf
 
     def _peek(self) -> Batch | None:
         if self._updates_left <= 0:
@@ -228,8 +228,9 @@ class FitLoop(Opaque):
         steps = self.feed.steps
         ahead = steps and self._updates and self._updates - steps * self.epoch - self.batch
         for trainer in () if self._has_told_horizon else self.setup.trainers.values():
+            parts = len(trainer.runner.plan.micro_batches(batch.rows))
             for kind in (TRAINING, REHEARSAL):
-                trainer.runner.expect(kind, ahead and ahead * len(trainer.runner.split(batch)))
+                trainer.runner.expect(kind, ahead and ahead * parts)
 
     def _check_schedule(self) -> None:
         setup, given = self.setup, self.callbacks.callbacks
@@ -247,7 +248,7 @@ class FitLoop(Opaque):
                 schedule_checks.require_stepped(setup.rate)
 
     def _run_execution(self) -> None:
-        """Updates, until a callback needs control. The feed must have a batch."""
+        """Makes updates until a callback needs control. The feed must have a batch."""
         callbacks, setup = self.callbacks, self.setup
         hands_over = callbacks.batch_hooks_touch_model
         callbacks.call("on_train_batch_begin", self.batch, {})
@@ -256,9 +257,8 @@ class FitLoop(Opaque):
         most, deadline = setup.steps_per_execution, math.inf
         if most == "auto":
             most, deadline = math.inf, time.perf_counter() + _SECONDS_PER_EXECUTION
-        end = self.batch + min(
-            most, callbacks.updates_until_needed() or math.inf, self._updates_left
-        )
+        until_needed = callbacks.updates_until_needed() or math.inf
+        end = self.batch + min(most, until_needed, self._updates_left)
         self.recent_losses = []
         is_on_cpu, compiling = setup.plan.device.type == "cpu", self._seconds_compiling()
         while (batch := self._peek()) is not None:
@@ -274,28 +274,25 @@ class FitLoop(Opaque):
         if hands_over:
             setup.runner.synchronise()
         if callbacks.has_batch_hooks:
-            logs = {
-                **self.running_metrics.logs(not hands_over, is_final=False),
-                **setup.scale_logs(),
-            }
-            callbacks.call("on_train_batch_end", self.batch - 1, logs)
+            logs = self.running_metrics.logs(cheap=not hands_over, is_final=False)
+            callbacks.call("on_train_batch_end", self.batch - 1, logs | setup.scale_logs())
         self._interrupts.deliver()
 
     def _reading_ahead(self, batches: float) -> contextlib.AbstractContextManager[None]:
-        """While a GPU works. Never past a callback, which might change the data."""
+        """Reads while a GPU works, but never past a callback, which might change the data."""
         if batches < 1 or not (self._is_prepared and self._step.can_repeat):
             return contextlib.nullcontext()
-        if self.setup.plan.device.type == "cpu" or self.setup.runner.remote_replicas:
+        if self.setup.plan.device.type == "cpu" or self.feed.share:
             return contextlib.nullcontext()
         return waits.meanwhile(lambda: self.feed.read_ahead(self.batch, int(batches)))
 
     def _update(self, batch: Batch) -> None:
-        self.last_batch, self._share = batch, self.feed.share()
+        self.last_batch, self._share = batch, self.feed.share
         place = f"epoch {self.epoch + 1}, batch {self.batch + 1}"
         scope = Scope(batch, self.running_metrics, place, self._locate, self._share)
         try:
             if not self._is_prepared:
-                self._prepare(self._whole_batch())
+                self._prepare(self._share.stand_in() if self._share else batch)
             began, self._is_between_updates = time.perf_counter(), False
             self._step.run(scope)
         except NonFiniteError as error:
@@ -311,18 +308,15 @@ class FitLoop(Opaque):
         self.recent_losses.append(scope.logs)
         self.feed.advance()
         self.batch += 1
-        self.rows += batch.rows * (self._share.source.ranks if self._share else 1)
+        self.rows += self._share.rows if self._share else batch.rows
         self.seconds += time.perf_counter() - began
         self._is_between_updates = True
-
-    def _whole_batch(self) -> Batch:
-        return self._share.whole() if self._share else self.last_batch
 
     def _seconds_compiling(self) -> float:
         return sum(each.runner.jit.seconds_compiling for each in self.setup.trainers.values())
 
     def _update_many(self, batch: Batch, most: float) -> bool:
-        """Several updates in one native call, starting with `batch`. False if there were none."""
+        """Makes several updates in one native call, from `batch` on. Returns False if none."""
         setup = self.setup
         # A torch scheduler cannot tell its rates in advance.
         if most < 2 or not self._is_prepared or setup.rate.scheduler or not self._step.can_repeat:
@@ -332,7 +326,8 @@ class FitLoop(Opaque):
         if most < 2 or (block := self.feed.block(self.batch, most, setup.plan.device)) is None:
             return False
         self._is_between_updates = False
-        with self._reading_ahead(min(left - 1, 2 * most - 1) * (not self.feed.source.has_blocks)):
+        ahead = 0 if self.feed.source.has_blocks else min(left - 1, 2 * most - 1)
+        with self._reading_ahead(ahead):
             reports = setup.runner.train_many(block)
         if reports:
             for report in reports:
@@ -405,7 +400,7 @@ class FitLoop(Opaque):
         if self.last_batch is None:
             return {}
         self._take_back_model()
-        updates = self._step.newest_updates(self._whole_batch())
+        updates = self._step.newest_updates(self._share.whole() if self._share else self.last_batch)
         return {n: g for update in updates for n, g in gradients_on_copy(*update).items()}
 
     def call_copy(
@@ -466,7 +461,7 @@ class FitLoop(Opaque):
         }
 
     def load_state_dict(self, state: dict[str, Any], has_tiers: bool) -> None:
-        """Load the configuration's and the callbacks' first: they hold the seed and the logs."""
+        """Goes on from a backup. Load the setup's and the callbacks' state first."""
         self.epoch, self.batch = state["epoch"], state["batch"]
         self._is_in_epoch, self._first_step = state["is_in_epoch"], state["first_step"]
         self.groups_before_epoch = state["groups_before_epoch"]

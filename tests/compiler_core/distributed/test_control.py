@@ -1,16 +1,19 @@
 """What callbacks, schedules and files do on rank 0 reaches every rank."""
 
 import functools
+import importlib
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.utils.data import Subset, TensorDataset
 
 import ipukeras as ik
 from ipukeras.compiler_core.distributed.launcher import request
 from ipukeras.compiler_core.distributed.rank import Rank
 from ipukeras.compiler_core.distributed.rpc import Session
-from tests.support.grids import (
+from tests.support.meshes import (
     BOTH,
     REPLICAS,
     STAGES,
@@ -20,12 +23,13 @@ from tests.support.grids import (
     compiled,
     fit,
     ids,
+    plain_loop,
     rows,
     runner_of,
 )
 
 ADAM = functools.partial(torch.optim.Adam, lr=0.01, eps=1e-3)
-GRIDS = pytest.mark.parametrize("options", [REPLICAS, BOTH], ids=str)
+MESHES = pytest.mark.parametrize("options", [REPLICAS, BOTH], ids=str)
 
 
 class Meddler(ik.callbacks.Callback):
@@ -48,7 +52,7 @@ class Meddler(ik.callbacks.Callback):
             self.model.stop_training = True
 
 
-@GRIDS
+@MESHES
 def test_a_callback_sees_and_changes_the_whole_model(options):
     module, (x, y) = Skips(), rows(80)
     models = [compiled(module, ADAM, **each) for each in (options, {})]
@@ -61,7 +65,7 @@ def test_a_callback_sees_and_changes_the_whole_model(options):
     torch.testing.assert_close(*(model.optimizer.state_dict()["state"] for model in models))
 
 
-@GRIDS
+@MESHES
 def test_nothing_is_sent_again_when_nothing_has_changed(options, monkeypatch):
     model, (x, y) = compiled(Skips(), ADAM, **options), rows(24)
     fit(model, x, y)
@@ -73,7 +77,7 @@ def test_nothing_is_sent_again_when_nothing_has_changed(options, monkeypatch):
     assert {each.method for each in requests} - {Rank.give} == {Rank.step}
 
 
-@GRIDS
+@MESHES
 def test_a_torch_scheduler_moves_the_rate_and_momentum_everywhere(options):
     module, (x, y), modules = Skips(), rows(48), []
     for each in (options, {}):
@@ -87,7 +91,7 @@ def test_a_torch_scheduler_moves_the_rate_and_momentum_everywhere(options):
     assert_same(*modules)
 
 
-@GRIDS
+@MESHES
 def test_an_overflow_on_one_replica_is_one_skip_for_all(options):
     module, (x, y) = Skips(), rows(24)
     spoiled = x[:8].clone()
@@ -127,7 +131,7 @@ def test_only_activations_and_their_gradients_pass_with_each_micro_batch(precisi
         ]
 
 
-def test_a_file_from_one_grid_goes_on_in_any_other(tmp_path):
+def test_a_file_from_one_mesh_goes_on_in_any_other(tmp_path):
     module, (x, y) = Skips(), rows(24)
     unbroken = compiled(module, ADAM)
     fit(unbroken, x, y, epochs=4)
@@ -156,7 +160,7 @@ class Crash(ik.callbacks.Callback):
             raise ZeroDivisionError
 
 
-def test_resume_on_the_same_grid_is_exact(tmp_path):
+def test_resume_on_the_same_mesh_is_exact(tmp_path):
     module = Skips(lambda width: nn.Sequential(nn.BatchNorm1d(width), nn.Dropout(0.2)))
 
     def run(folder, *callbacks):
@@ -168,3 +172,43 @@ def test_resume_on_the_same_grid_is_exact(tmp_path):
     with pytest.raises(ZeroDivisionError):
         run("broken", Crash())
     assert_same(run("broken"), run("unbroken"), 0)
+
+
+PACKAGE = """
+import torch
+SCALES = [1.0]
+
+class Scaled(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * Helper().scale
+
+class Helper:
+    def __init__(self):
+        self.scale = SCALES[0]
+"""
+
+
+def test_a_setting_reaches_the_replicas_wherever_its_module_is_installed(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "scaled_package.py").write_text(PACKAGE)
+    monkeypatch.syspath_prepend(folder)
+    package = importlib.import_module("scaled_package")
+    package.SCALES[0] = 3.0
+    module, (x, y) = package.Scaled(6, 5), rows(24)
+    model = compiled(module, **REPLICAS)
+    fit(model, x, y)
+    assert_same(model.module, plain_loop(module, x, y))
+
+
+class Counting(Skips):
+    def forward(self, x):
+        self.calls.append(len(x))
+        return super().forward(x)
+
+
+def test_rank_0s_module_runs_once_for_each_of_its_own_micro_batches():
+    module, (x, y) = Counting(), rows(24)
+    module.calls = []
+    model = compiled(module, loss=lambda *pair: functional.cross_entropy(*pair), **REPLICAS)
+    fit(model, Subset(TensorDataset(x, y), range(24)))
+    assert model.module.calls == [4, 4] * 2

@@ -7,7 +7,7 @@ import torch
 
 from ipukeras.compiler_core.distributed import pipeline_stage, serialization
 from ipukeras.compiler_core.distributed.state_sync import fingerprint
-from ipukeras.compiler_core.distributed.topology import Grid
+from ipukeras.compiler_core.distributed.topology import Mesh
 
 TYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64)
 
@@ -37,16 +37,19 @@ def test_a_fingerprint_notices_a_change_through_data(change):
 def test_replicas_take_every_micro_batch_once_in_even_runs():
     for replicas in range(1, 7):
         for count in range(1, 20):
-            shares = [Grid(replicas, 1).share(replica, count) for replica in range(replicas)]
-            assert [number for share in shares for number in share] == list(range(count))
-            assert len(shares[0]) - len(shares[-1]) in (0, 1)
+            runs = [
+                Mesh(replicas, 1).micro_batches_of(replica, count) for replica in range(replicas)
+            ]
+            assert [number for run in runs for number in run] == list(range(count))
+            assert len(runs[0]) - len(runs[-1]) in (0, 1)
 
 
 @pytest.mark.parametrize("name", ["1f1b", "gpipe"])
 def test_schedules_keep_as_many_micro_batches_in_flight_as_is_documented(name):
     for stages in range(2, 6):
         for count in range(1, 12):
-            for number, passes in enumerate(pipeline_stage.schedule(name, stages, count)):
+            for number in range(stages):
+                passes = pipeline_stage.schedule(name, stages, number, count)
                 in_flight = torch.tensor([1 - 2 * each for each in passes]).cumsum(0)
                 assert (len(passes), in_flight.min(), in_flight[-1]) == (2 * count, 0, 0)
                 is_bounded = name == "1f1b" and count >= stages
