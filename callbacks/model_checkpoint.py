@@ -1,16 +1,14 @@
 """Saves the model as training goes."""
 
-import contextlib
 import itertools
-import math
 import os
 import re
 import string
 from pathlib import Path
 from typing import Any
 
-from ipukeras.callbacks.frequency import Frequency
 from ipukeras.callbacks.monitor import Monitoring, is_unscored
+from ipukeras.callbacks.periodic import Periodic
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, require_count, say
 
@@ -20,13 +18,12 @@ class _Names(string.Formatter):
 
     def get_field(self, field_name: str, args: Any, kwargs: Any) -> tuple[Any, str]:
         value = kwargs[field_name]
-        is_text = isinstance(value, str | os.PathLike)
-        return re.sub(
-            r"[/\\\0-\x1f]|^\.\.?$", "_", os.fspath(value)
-        ) if is_text else value, field_name
+        if isinstance(value, str | os.PathLike):
+            value = re.sub(r"[/\\\0-\x1f]|^\.\.?$", "_", os.fspath(value))
+        return value, field_name
 
 
-class ModelCheckpoint(Monitoring):
+class ModelCheckpoint(Monitoring, Periodic):
     """Saves the model or its weights during training.
 
     With `save_best_only` and a fixed name, the score is stored in the file, and a worse model never
@@ -80,8 +77,7 @@ class ModelCheckpoint(Monitoring):
         self.verbose, self.save_freq = verbose, save_freq
         self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
         self.best = self._threshold = initial_value_threshold
-        self._frequency = Frequency("save_freq", save_freq)
-        self._watches_batches = self._frequency.updates is not None
+        self._set_period("save_freq", save_freq)
         self._fields = self._parse_fields()
         needed = {*self._fields, *([monitor] if self._is_scored else [])} - {"epoch", "batch"}
         self._only_reads_logs = needed <= {"loss"}
@@ -94,9 +90,8 @@ class ModelCheckpoint(Monitoring):
             disk.require_archive_name(Path(self.filepath))
         if keep_best is not None:
             require_count("keep_best", keep_best)
-            if "epoch" not in self._fields or (
-                self._watches_batches and "batch" not in self._fields
-            ):
+            numbered = {"epoch", "batch"} if self._watches_batches else {"epoch"}
+            if not numbered.issubset(self._fields):
                 raise ValueError(
                     f"keep_best needs a new name for each file, but filepath={self.filepath!r} "
                     "lacks {epoch}, or with a save_freq {batch}."
@@ -135,19 +130,23 @@ class ModelCheckpoint(Monitoring):
             for field in self._fields:
                 if field.startswith("val_"):
                     raise self._unknown_field(field, known)
+        # Another run's file, and its score.
+        self._earlier_best: tuple[Path, float | None] | None = None
         if self._fields:
             start = next(iter(string.Formatter().parse(self.filepath)))[0]
             disk.require_writable_folder(Path(f"{start}name").parent)
-        else:
-            path = Path(self.filepath.format())
-            claim = path.with_name(f"{path.name}.claim") if self.save_pretrained else path
-            self._fit_loop.resources.enter_context(disk.claimed(claim))
-        # Another run's file, and its score.
-        self._earlier_best: tuple[Path, float | None] | None = None
-        if self.save_best_only and not self._fields:
-            self._meet_earlier_file(Path(self.filepath.format()))
+            return
+        path = self._path({})
+        claim = path.with_name(f"{path.name}.claim") if self.save_pretrained else path
+        self._fit_loop.resources.enter_context(disk.claimed(claim))
+        if self.save_best_only:
+            self._meet_earlier_file(path)
+
+    def _path(self, values: Logs) -> Path:
+        return Path(_Names().vformat(self.filepath, (), values))
 
     def _meet_earlier_file(self, path: Path) -> None:
+        self._earlier_best = None
         if path.is_file() or any(path.glob("*.safetensors")):
             self._earlier_best = path, self._fit_loop.backups().score_in(path, self.monitor)
 
@@ -166,12 +165,9 @@ class ModelCheckpoint(Monitoring):
         return True
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        has_stayed = self._earlier_best and self._earlier_best[1] is not None and not self.keep_best
-        if self._earlier_best and has_stayed and self._fit_loop.steps_done:
-            say(
-                f"{self._earlier_best[0]} stays as it was: no epoch beat its {self.monitor} of "
-                f"{self._earlier_best[1]:.5g}"
-            )
+        path, score = self._earlier_best or (None, None)
+        if score is not None and not self.keep_best and self._fit_loop.steps_done:
+            say(f"{path} stays as it was: no epoch beat its {self.monitor} of {score:.5g}")
 
     def _unknown_field(self, field: str, known: Any) -> ValueError:
         return ValueError(
@@ -179,12 +175,9 @@ class ModelCheckpoint(Monitoring):
             f"{', '.join(map(repr, ['epoch', 'batch', *known]))}."
         )
 
-    def _updates_until_needed(self) -> int | None:
-        return self._frequency.updates_until_due(self._fit_loop.steps_done)
-
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self._batches_in_epoch = batch + 1
-        if self._frequency.is_due(self._fit_loop.steps_done):
+        if self._is_due():
             self._fit_loop.synchronise()
             with self._fit_loop.showing_weights():
                 self._save(self._fit_loop.epoch, logs or {})
@@ -193,7 +186,7 @@ class ModelCheckpoint(Monitoring):
         self._batches_in_epoch = self._fit_loop.batch
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        if self._frequency.updates is None:
+        if self._period is None:
             self._save(epoch, logs or {})
 
     def _save(self, epoch: int, logs: Logs) -> None:
@@ -203,54 +196,44 @@ class ModelCheckpoint(Monitoring):
                 if is_unscored(logs) or self._awaits_validation(field, epoch):
                     return
                 raise self._unknown_field(field, logs)
-        path, best, reason = _Names().vformat(self.filepath, (), values), self.best, ""
-        if self._is_scored:
-            if (best := self._current(epoch, logs)) is None:
-                return
-            if self.keep_best:
-                self._earlier_best = None
-                self._meet_earlier_file(Path(path))
-            is_full = len(self._kept) >= (self.keep_best or math.inf)
-            to_beat = (
-                self.best
-                if self.save_best_only
-                else self._kept[-1][0]
-                if is_full
-                else self._threshold
-            )
-            if not (self._beats(best, to_beat) and self._makes_way(best)):
-                self._say(f"Epoch {epoch + 1}: {self.monitor} did not improve from {self.best}")
-                return
-            reason = f"{self.monitor} improved to {best:.5g}, "
-        self._say(f"Epoch {epoch + 1}: {reason}saving to {path}")
-        with contextlib.ExitStack() as stack:
-            if self._is_scored and best is not None:
-                stack.enter_context(self._fit_loop.backups().scored(self.monitor, best))
-            self._write(path)
-        if self.keep_best is not None and best is not None:
-            self._keep(best, {field: values[field] for field in self._fields})
-        self.best = self._kept[0][0] if self._kept else best
+        if not self._is_scored:
+            self._write(self._path(values), f"Epoch {epoch + 1}:")
+        elif (score := self._current(epoch, logs)) is not None:
+            self._save_if_better(epoch, score, {field: values[field] for field in self._fields})
 
-    def _write(self, path: str) -> None:
+    def _save_if_better(self, epoch: int, score: float, fields: Logs) -> None:
+        path, to_beat = self._path(fields), self.best
+        if self.keep_best:
+            self._meet_earlier_file(path)
+            if not self.save_best_only:
+                is_full = len(self._kept) >= self.keep_best
+                to_beat = self._kept[-1][0] if is_full else self._threshold
+        if not (self._beats(score, to_beat) and self._makes_way(score)):
+            self._say(f"Epoch {epoch + 1}: {self.monitor} did not improve from {self.best}")
+            return
+        with self._fit_loop.backups().scored(self.monitor, score):
+            self._write(path, f"Epoch {epoch + 1}: {self.monitor} improved to {score:.5g},")
+        if self.keep_best:
+            self._keep(score, fields)
+        self.best = self._kept[0][0] if self._kept else score
+
+    def _write(self, path: Path, reason: str) -> None:
+        self._say(f"{reason} saving to {path}")
         options = {"trainable_only": True} if self.trainable_only else {}
         if self.save_pretrained:
-            self.model.save_pretrained(path)
+            self.model.save_pretrained(str(path))
         elif self.save_weights_only:
-            self.model.save_weights(path, **options)
+            self.model.save_weights(str(path), **options)
         else:
-            self.model.save(
-                path, **options, **{} if self.include_optimizer else {"include_optimizer": False}
-            )
+            options |= {} if self.include_optimizer else {"include_optimizer": False}
+            self.model.save(str(path), **options)
 
-    def _keep(self, score: float, fields: dict[str, Any]) -> None:
-        def name(entry: tuple[float, dict[str, Any]]) -> Path:
-            return Path(_Names().vformat(self.filepath, (), entry[1]))
-
-        kept = [entry for entry in self._kept if name(entry) != name((score, fields))]
-        kept = sorted([*kept, (score, fields)], key=lambda e: -e[0] if self._rises() else e[0])
+    def _keep(self, score: float, fields: Logs) -> None:
+        kept = [entry for entry in self._kept if self._path(entry[1]) != self._path(fields)]
+        kept = sorted([*kept, (score, fields)], key=lambda entry: entry[0], reverse=self._rises())
         self._kept = kept[: self.keep_best]
-        for entry in kept[self.keep_best :]:
-            self._fit_loop.backups().remove(name(entry))
+        for _, dropped in kept[self.keep_best :]:
+            self._fit_loop.backups().remove(self._path(dropped))
 
     def _say(self, message: str) -> None:
         if self.verbose:

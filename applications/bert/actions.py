@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+import ipukeras as ik
 from ipukeras.applications.bert import recipes, reporting
 from ipukeras.applications.bert.data import sources
 from ipukeras.applications.bert.data.batching import TokenRows
@@ -71,7 +72,7 @@ def train(args: Namespace) -> flags.Results:
     if task == "regression" and not saved:
         model.fit_targets(data)  # type: ignore[arg-type]
     schedule = model.schedule(epochs * updates_per_epoch, args.learning_rate)
-    model.compile(learning_rate=schedule, **flags.execution_options(args), **_stages(args))
+    model.compile(learning_rate=schedule, **flags.execution_options(args))
     held = f", with {len(validation):,} held out" if validation else ""
     runs.note(args, f"Training on {len(data):,} rows{held}, for {epochs} epoch(s).")
     runs.ensure_output(args)
@@ -93,7 +94,7 @@ def train(args: Namespace) -> flags.Results:
     )
     report = Report.of_training(args, model.history)
     if validation and task != "pretraining":
-        reporting.score(model, args, validation, report, batch_size, **_stages(args))
+        reporting.score(model, args, validation, report, batch_size)
     return runs.held_out_first(results) | {"rows": len(data)}
 
 
@@ -105,9 +106,8 @@ def _describe_data(args: Namespace, model: Bert, examples: Any) -> None:
         line += f" and the label from column {columns['label']!r}"
     runs.note(args, f"{line}.")
     if model.task == "regression":
-        runs.note(
-            args, f"The labels run from {min(examples.labels):g} to {max(examples.labels):g}."
-        )
+        low, high = min(examples.labels), max(examples.labels)
+        runs.note(args, f"The labels run from {low:g} to {high:g}.")
     elif model.class_names:
         runs.note_classes(args, examples.classes, examples.each_label())
 
@@ -125,7 +125,7 @@ def evaluate(args: Namespace) -> flags.Results:
     runs.note(args, f"Scoring {path}.")
     data, start = _rows(model, args, examples), time.perf_counter()
     report = Report.of_evaluation(args)
-    scores = reporting.score(model, args, data, report, _batch_size(model, args), **_stages(args))
+    scores = reporting.score(model, args, data, report, _batch_size(model, args))
     count = {"questions": len(examples)} if isinstance(examples, Questions) else {}
     return scores | count | {"rows": len(data), "seconds": time.perf_counter() - start}
 
@@ -180,10 +180,9 @@ def export(args: Namespace) -> flags.Results:
         model.export(args.output)
         tokenizer = json.loads(model.tokenizer.backend_tokenizer.to_str())
         preprocessing = {"max_length": model.config["max_length"], "tokenizer": tokenizer}
-        details = {"task": model.task, "class_names": model.class_names}
-        results["details"] = runs.write_details(
-            args.output, details | {"preprocessing": preprocessing}
-        )
+        details: dict[str, Any] = {"task": model.task, "class_names": model.class_names}
+        details["preprocessing"] = preprocessing
+        results["details"] = runs.write_details(args.output, details)
     else:
         model.save_pretrained(args.output)
     return results
@@ -196,7 +195,11 @@ def _saved_and_task(args: Namespace) -> tuple[Bert | None, str]:
     for flag in ("tokenizer", "architecture"):
         if getattr(args, flag, None):
             raise ValueError(f"--checkpoint brings its own {flag}; leave out --{flag}.")
-    model = runs.load_checkpoint(args.checkpoint, "bert")
+    file = runs.checkpoint_file(args.checkpoint)
+    model = ik.load_model(file)
+    if not isinstance(model, Bert):
+        held = model.application["name"] if model.application else None
+        raise ValueError(f"{file} holds a {held} model; use `ipukeras {held}`, not `bert`.")
     if args.task not in (None, model.task):
         raise ValueError(
             f"{args.checkpoint} is for {model.task}, not {args.task}. To train its encoder for "
@@ -220,18 +223,13 @@ def _with_trained_head(args: Namespace) -> Bert:
 def _trained_model(args: Namespace) -> Bert:
     model = _with_trained_head(args)
     _configure(model, args)
-    model.compile(**flags.execution_options(args), **_stages(args))
+    model.compile(**flags.execution_options(args))
     return model
 
 
 def _configure(model: Bert, args: Namespace) -> None:
     names = ("max_length", "overlap", "max_answer_length", "null_threshold")
     model.configure(**{name: getattr(args, name) for name in names})
-
-
-def _stages(args: Namespace) -> dict[str, Any]:
-    counts = [count for word in args.layers_per_ipu or () for count in word]
-    return {"layers_per_ipu": counts} if counts else {}
 
 
 def _batch_size(model: Bert, args: Namespace) -> int:

@@ -1,7 +1,5 @@
 """Manages a command's training run: its output folder, its backup and its results."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses
@@ -16,9 +14,10 @@ import time
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipukeras as ik
+from ipukeras.applications.base import Application
 from ipukeras.applications.cli import is_first_process, plain
 from ipukeras.applications.common import splits
 from ipukeras.callbacks.builtin import BuiltinCallback
@@ -27,9 +26,6 @@ from ipukeras.compiler_core import disk, printable
 from ipukeras.engine.compile_options import Role, having
 from ipukeras.saving import formats
 from ipukeras.saving.backups import bases_in
-
-if TYPE_CHECKING:
-    from ipukeras.applications.base import Application
 
 MODEL_FILE = "model.pt"
 BEST_FILE = "best.pt"
@@ -118,14 +114,8 @@ def checkpoint_file(path: Path) -> Path:
     return file
 
 
-def load_checkpoint(path: Path, name: str) -> Any:
-    """Loads the application `name` as `train` saved it."""
-    file = checkpoint_file(path)
-    model = ik.load_model(file)
-    held = model.application["name"] if model.application else None
-    if held != name:
-        raise ValueError(f"{file} holds a {held} model; use `ipukeras {held}`, not `{name}`.")
-    return model
+def weights_of(args: argparse.Namespace) -> Any:
+    return args.weights if args.checkpoint is None else checkpoint_file(args.checkpoint)
 
 
 def ensure_output(args: argparse.Namespace) -> None:
@@ -171,18 +161,17 @@ def train(
     validates = fit_options.get("validation_data") is not None
     watched: dict[str, Any] = {"monitor": f"val_{monitor}"}
     watched["mode"] = "min" if monitor == "loss" else "max"
-    if patience := getattr(args, "patience", None):
+    if args.patience:
         if not validates:
             raise ValueError("--patience needs validation data, and this run has none.")
-        callbacks.append(ik.callbacks.EarlyStopping(patience=patience, **watched))
+        callbacks.append(ik.callbacks.EarlyStopping(patience=args.patience, **watched))
     output: Path | None = args.output
     with contextlib.ExitStack() as claims:
         if output and output.exists() and not output.is_dir():
             raise NotADirectoryError(f"--output {output} is a file; give a folder.")
         if output and is_first_process():
             claims.enter_context(disk.claimed(output / RECORD_FILE))
-            settings = settings_of(args) | {"rows": len(data)}
-            settings["class_names"] = plain(getattr(model, "class_names", None))
+            settings = settings_of(args) | {"rows": len(data), "class_names": model.class_names}
             used = {"epochs": epochs, "batch_size": fit_options["batch_size"], **used}
             record = {
                 "settings": _values_used(model, settings, used),
@@ -221,17 +210,11 @@ def train(
     return results
 
 
-def _values_used(
-    model: Application, settings: Mapping[str, Any], used: Mapping[str, Any]
-) -> dict[str, Any]:
+def _values_used(model: Application, *settings: Mapping[str, Any]) -> dict[str, Any]:
     given = model._state.compiled("train").arguments
     options = {name: given[name] for name in having(Role.FLAG)}
-    return {
-        name: value
-        for each in (options, settings, used)
-        for name, value in json.loads(json.dumps(plain(each), default=str)).items()
-        if value is not None
-    }
+    items = (item for each in (options, *settings) for item in plain(each).items())
+    return {name: value for name, value in items if value is not None}
 
 
 def held_out_first(results: dict[str, Any]) -> dict[str, Any]:
@@ -247,7 +230,7 @@ def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     for key in ("data", "weights"):  # A shell's completion may add a slash.
         if isinstance(settings.get(key), str):
             settings[key] = os.path.normpath(settings[key])
-    return json.loads(json.dumps(plain(settings), default=str))
+    return plain(settings)
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any], free: Container[str]) -> list[str]:

@@ -1,7 +1,5 @@
 """Carries out `evaluate`, `predict` and `export`, for `ipukeras image` and `ipukeras resnet`."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses
@@ -35,10 +33,6 @@ ITERATIONS = 100
 _PREDICTION_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
 
 
-def weights_of(args: argparse.Namespace) -> Any:
-    return args.weights if args.checkpoint is None else runs.checkpoint_file(args.checkpoint)
-
-
 def source_of(args: argparse.Namespace, model: Classifier | None = None) -> Source | None:
     """Opens `--data`, reading a table as `model` remembers. Returns None for generated data."""
     if args.data in GENERATED:
@@ -58,11 +52,14 @@ def source_of(args: argparse.Namespace, model: Classifier | None = None) -> Sour
     return source
 
 
-def resume_split(model: Classifier, args: argparse.Namespace) -> None:
-    """Makes `model` hold out what the run in `--output` did, if this command resumes one."""
-    earlier = runs.earlier_split(args)
-    if earlier != splits.Record():
+def training_data(
+    model: Classifier, args: argparse.Namespace, source: Source | None, augmentation: str | None
+) -> Any:
+    """Loads the rows to train on. A run that resumes holds out what it did before."""
+    if (earlier := runs.earlier_split(args)) != splits.Record():
         model.config.update(dataclasses.asdict(earlier))
+    options = {"augmentation": augmentation, "validation_fraction": args.validation_fraction}
+    return load_split(model, args, source, args.split or "train", **options)
 
 
 def load_split(
@@ -95,7 +92,7 @@ def describe_data(
     if isinstance(source, ImageTables):
         model.config["label_column"] = source.label_column
         column = f", column {source.label_column!r}" if source.label_column else ""
-        runs.note(args, f"The labels are from {source.files['train']}{column}.")
+        runs.note(args, f"The labels are from {source.places['train']}{column}.")
     if source:
         runs.note_classes(args, names, (names[label] for label in data.labels))
     contents: list[Any] = [list(data.labels)]
@@ -120,7 +117,7 @@ def score(
     if into is None or not isinstance(data, LabelledImages):
         return runs.evaluate(model, args, data, batch_size)
     order = range(len(data))
-    scores, logits = report.scores_and_outputs(model, args, data, order, batch_size=batch_size)
+    scores, logits = report.scores_and_outputs(model, args, data, order, batch_size)
     are_files, names = not isinstance(data.pictures, np.ndarray), model.class_names
     inputs = list(map(str, data.pictures)) if are_files else order
     tiles = []
@@ -130,8 +127,7 @@ def score(
         picture = read_image(given, report.TILE) if are_files else Image.fromarray(given)
         lines = {"label": (names[label], label), "predicted": (names[found], found)}
         tiles.append(report.captioned(picture, lines))
-    if tiles:
-        into.picture("mistakes", report.grid(tiles))
+    into.sheet("mistakes", tiles)
     return scores
 
 
@@ -197,7 +193,7 @@ def _pictures(args: argparse.Namespace, model: Classifier) -> tuple[Any, list[di
     if (source := source_of(args, model)) is None:
         raise ValueError(f"{args.data} data are for measuring speed with train and evaluate.")
     part = args.split and split_part(args.split)
-    if isinstance(source, ImageTables) and (part in source.files or (path.is_file() and not part)):
+    if isinstance(source, ImageTables) and (part in source.places or (path.is_file() and not part)):
         return source.listed(part or "train")
     if isinstance(source, ImageFolders | ImageTables) and not part:
         return list_images(source.location), []

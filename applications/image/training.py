@@ -1,7 +1,5 @@
 """Carries out `ipukeras image train`. The other actions are shared with `ipukeras resnet`."""
 
-from __future__ import annotations
-
 import math
 from argparse import Namespace
 
@@ -25,10 +23,8 @@ def train(args: Namespace) -> flags.Results:
     source = actions.source_of(args)
     classes = source.class_names() if source else None
     options = {"image_size": args.image_size, "label_smoothing": args.label_smoothing}
-    model = ImageClassifier(actions.weights_of(args), classes, **options)
-    actions.resume_split(model, args)
-    options = {"augmentation": args.augmentation, "validation_fraction": args.validation_fraction}
-    data = actions.load_split(model, args, source, args.split or "train", **options)
+    model = ImageClassifier(runs.weights_of(args), classes, **options)
+    data = actions.training_data(model, args, source, args.augmentation)
     validation = None
     # Another split than train may hold the validation images.
     if source and args.split in (None, "train") and source.read("val", model.holdout).labels:
@@ -51,4 +47,4 @@ def train(args: Namespace) -> flags.Results:
 
 
 def trained_model(args: Namespace) -> ImageClassifier:
-    return ImageClassifier(actions.weights_of(args), image_size=args.image_size)
+    return ImageClassifier(runs.weights_of(args), image_size=args.image_size)

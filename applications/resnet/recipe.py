@@ -1,7 +1,5 @@
 """Turns the flags of `train` into a compiled model, its data and its callbacks."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import math
@@ -10,7 +8,7 @@ from typing import Any
 import torch
 
 import ipukeras as ik
-from ipukeras.applications.common import flags
+from ipukeras.applications.common import flags, runs
 from ipukeras.applications.image import actions as image_actions
 from ipukeras.applications.image.classifier import WEIGHT_DECAY
 from ipukeras.applications.image.data.cifar_mnist import FashionMnist
@@ -24,25 +22,21 @@ _FASHION_IMAGE_SIZE = 32
 _WARMUP_FRACTION = 0.1
 _TRAINER_LEARNING_RATE = 0.01
 _TRAINER_WEIGHT_DECAY = 1e-4
-# A flag, and what it has no meaning without.
-_NEEDS = {
-    "fine_tune_first_trainable_layer": "fine_tune_epoch",
-    "momentum": "optimizer",
-}
 
 
 def fill_defaults(args: argparse.Namespace) -> None:
     """Fills in the flags whose defaults depend on others, and refuses those that conflict."""
-    for flag, needed in _NEEDS.items():
-        if getattr(args, flag) is not None and getattr(args, needed) is None:
-            raise ValueError(f"{_as_flag(flag)} needs {_as_flag(needed)}.")
+    if args.fine_tune_first_trainable_layer is not None and not args.fine_tune_epoch:
+        raise ValueError("--fine-tune-first-trainable-layer needs --fine-tune-epoch.")
+    if args.momentum is not None and not args.optimizer:
+        raise ValueError("--momentum needs --optimizer.")
     if args.momentum is not None and args.optimizer == "adamw":
         raise ValueError("--momentum is for SGD and RMSprop; AdamW has its own.")
     check_averaging(args)
     if args.data in image_actions.GENERATED:
         for flag in ("augmentation", "half_res_training", "split", "validation_fraction"):
             if getattr(args, flag):
-                raise ValueError(f"{_as_flag(flag)} does not apply to {args.data} data.")
+                raise ValueError(f"--{flag.replace('_', '-')} does not apply to {args.data} data.")
     fine_tunes = args.weights is not None or args.checkpoint is not None
     args.epochs = args.epochs or (5 if fine_tunes else 10)
     _choose_batch_size(args, 16 if fine_tunes else 64)
@@ -53,10 +47,6 @@ def check_averaging(args: argparse.Namespace) -> None:
         raise ValueError("--weight-avg-N needs --weight-avg-strategy mean or exponential.")
     if args.weight_avg_exp_decay is not None and args.weight_avg_strategy != "exponential":
         raise ValueError("--weight-avg-exp-decay needs --weight-avg-strategy exponential.")
-
-
-def _as_flag(flag: str) -> str:
-    return f"--{flag.replace('_', '-')}"
 
 
 def _choose_batch_size(args: argparse.Namespace, default: int) -> None:
@@ -83,7 +73,7 @@ def total_epochs(args: argparse.Namespace) -> int:
 
 def new_model(args: argparse.Namespace, source: Source | None) -> ResNet:
     torch.manual_seed(args.seed)
-    weights = image_actions.weights_of(args)
+    weights = runs.weights_of(args)
     small = isinstance(source, FashionMnist) and weights is None
     return ResNet(
         depth_of(args),
@@ -99,14 +89,7 @@ def new_model(args: argparse.Namespace, source: Source | None) -> ResNet:
 
 def training_data(model: ResNet, args: argparse.Namespace, source: Source | None) -> Any:
     augmentation = args.augmentation or model.default_augmentation
-    data = image_actions.load_split(
-        model,
-        args,
-        source,
-        args.split or "train",
-        augmentation=augmentation,
-        validation_fraction=args.validation_fraction,
-    )
+    data = image_actions.training_data(model, args, source, augmentation)
     data.mixing = Mixing(
         args.mixup_alpha,
         (args.cutmix_lambda_low, args.cutmix_lambda_high),
@@ -115,29 +98,20 @@ def training_data(model: ResNet, args: argparse.Namespace, source: Source | None
     if args.half_res_training:
         full = model.preprocessing
         half = dataclasses.replace(full, image_size=full.image_size // 2)
-        data.use_transform(half.transform(augmentation), from_epoch=0)
-        data.use_transform(full.transform(augmentation), from_epoch=args.epochs)
+        data.transforms = {0: half.transform(augmentation), args.epochs: data.transform}
     return data
 
 
 def compile_for_training(model: ResNet, args: argparse.Namespace, rows: int) -> dict[str, Any]:
     """Compiles the model from the flags, and returns the values that the defaults came to."""
+    rate, decay, factors = model.config["learning_rate"], WEIGHT_DECAY, model.config["rate_factors"]
     if args.optimizer:
         rate, decay, factors = _TRAINER_LEARNING_RATE, _TRAINER_WEIGHT_DECAY, {}
-    else:
-        rate, decay = model.config["learning_rate"], WEIGHT_DECAY
-        factors = model.config["rate_factors"]
-    rate = _given(args.learning_rate, rate)
+    rate, decay = _given(args.learning_rate, rate), _given(args.weight_decay, decay)
     if not rate:
         raise ValueError("--learning-rate 0 would train nothing.")
-    optimizer = make_optimizer(
-        args.optimizer or "adamw",
-        model.module,
-        rate,
-        _given(args.weight_decay, decay),
-        args.momentum or 0.0,
-        factors,
-    )
+    name = args.optimizer or "adamw"
+    optimizer = make_optimizer(name, model.module, rate, decay, args.momentum or 0.0, factors)
     schedule = _schedule(args, rate, total_epochs(args) * math.ceil(rows / args.batch_size))
     model.compile(optimizer, learning_rate=schedule, **flags.execution_options(args))
     for glob in args.freeze or ():
@@ -146,9 +120,9 @@ def compile_for_training(model: ResNet, args: argparse.Namespace, rows: int) -> 
         "model": f"resnet{model.config['depth']}",
         "norm_type": model.config["norm"],
         "fixed_statistics": model.config["fixed_statistics"],
-        "optimizer": args.optimizer or "adamw",
+        "optimizer": name,
         "learning_rate": rate,
-        "weight_decay": _given(args.weight_decay, decay),
+        "weight_decay": decay,
     }
 
 

@@ -1,7 +1,6 @@
 """Defines data sets for `fit`, `evaluate` and `predict`."""
 
-from __future__ import annotations
-
+import functools
 import multiprocessing
 import os
 import re
@@ -10,14 +9,13 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
-from ipukeras.applications.common.images import check_image, read_image, to_rgb
+from ipukeras.applications.common.files import fault_of
+from ipukeras.applications.common.images import check_image
 from ipukeras.applications.image.data.mixing import Mixing
 from ipukeras.applications.image.data.preprocessing import Transform
 from ipukeras.applications.image.data.sources import Split
@@ -26,8 +24,6 @@ from ipukeras.compiler_core import listed
 # Checking more files than this would delay every start by minutes.
 MAX_CHECKED_FILES = 20_000
 GENERATED_CLASSES = 1000
-# A photograph is decoded at no less than this many times the input's size, for the small crops.
-_DECODING_MARGIN = 3
 _ROWS_PER_WORKER = 64
 _MOST_WORKERS = 32
 _SHARED_BYTES_PER_WORKER = 2**27
@@ -50,12 +46,7 @@ class Images(torch.utils.data.Dataset):
         return len(self.pictures)
 
     def __getitem__(self, row: int) -> Any:
-        picture = self.pictures[row]
-        if isinstance(picture, str | os.PathLike):
-            return self.transform(read_image(picture, _DECODING_MARGIN * self.transform.image_size))
-        if not isinstance(picture, Image.Image):
-            picture = Image.fromarray(np.asarray(picture))
-        return self.transform(to_rgb(picture))
+        return self.transform(self.pictures[row])
 
 
 class LabelledImages(Images):
@@ -76,7 +67,7 @@ class LabelledImages(Images):
         self.labels = labels
         self.classes = classes
         self.mixing = mixing
-        self._transforms = {0: transform}
+        self.transforms = {0: transform}  # by the epoch from which each applies
 
     def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
         return super().__getitem__(row), self.labels[row]
@@ -85,11 +76,8 @@ class LabelledImages(Images):
         images, labels = zip(*rows, strict=True)
         return self.mixing(torch.stack(images), torch.tensor(labels), self.classes)
 
-    def use_transform(self, transform: Transform, from_epoch: int) -> None:
-        self._transforms[from_epoch] = transform
-
     def set_epoch(self, epoch: int) -> None:
-        self.transform = self._transforms[max(n for n in self._transforms if n <= epoch)]
+        self.transform = self.transforms[max(n for n in self.transforms if n <= epoch)]
 
 
 class GeneratedImages(torch.utils.data.Dataset):
@@ -154,7 +142,7 @@ def without_broken(split: Split, skip: bool) -> Split:
     ):
         return split
     with ThreadPoolExecutor() as pool:
-        faults = list(pool.map(_fault, split.pictures))
+        faults = list(pool.map(functools.partial(fault_of, check_image), split.pictures))
     found = [fault for fault in faults if fault]
     if found and not skip:
         others = f" {len(found) - 1} more cannot be read." if len(found) > 1 else ""
@@ -165,14 +153,6 @@ def without_broken(split: Split, skip: bool) -> Split:
         warnings.warn(f"Left out: {fault}", stacklevel=2)
     kept = [row for row, fault in enumerate(faults) if not fault]
     return Split([split.pictures[n] for n in kept], [split.labels[n] for n in kept], split.place)
-
-
-def _fault(file: Path) -> str | None:
-    try:
-        check_image(file)
-    except (ValueError, OSError) as error:
-        return str(error)
-    return None
 
 
 def are_wordnet_ids_of(names: Sequence[str], class_names: Sequence[str]) -> bool:

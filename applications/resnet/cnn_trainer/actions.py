@@ -1,7 +1,5 @@
 """Carries out `ipukeras resnet train` and `evaluate`, and the actions on epochs' checkpoints."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 from typing import Any
@@ -22,14 +20,11 @@ _EXPONENTIAL_DECAY = 0.99
 def train(args: argparse.Namespace) -> flags.Results:
     recipe.fill_defaults(args)
     source = image_actions.source_of(args)
-    model = recipe.new_model(args, source)
-    image_actions.resume_split(model, args)
-    return _Run(model, args, source).train()
+    return _Run(recipe.new_model(args, source), args, source).train()
 
 
 def trained_model(args: argparse.Namespace) -> ResNet:
-    weights = image_actions.weights_of(args)
-    return ResNet(recipe.depth_of(args), weights=weights, image_size=args.image_size)
+    return ResNet(recipe.depth_of(args), weights=runs.weights_of(args), image_size=args.image_size)
 
 
 def evaluate(args: argparse.Namespace) -> flags.Results:

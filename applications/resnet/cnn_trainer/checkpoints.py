@@ -1,7 +1,5 @@
 """Keeps the CNN trainer's checkpoints: a `save` archive per epoch, named MODEL_DATA_EPOCH.pt."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from collections.abc import Sequence
@@ -12,7 +10,6 @@ import torch
 
 from ipukeras.applications.cli import build_parser
 from ipukeras.applications.common import runs
-from ipukeras.applications.common.images import is_hidden
 from ipukeras.applications.resnet.model import ResNet
 from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
@@ -78,8 +75,7 @@ def stem_of(file: Path) -> str | None:
 
 def _listed(folder: Path) -> list[tuple[re.Match[str], Path]]:
     """Lists the checkpoints by epoch, with an average after its last epoch."""
-    files = (file for file in folder.iterdir() if not is_hidden(file))
-    named = [(name, file) for file in files if (name := _NAME.fullmatch(file.name))]
+    named = [(name, file) for file in folder.iterdir() if (name := _NAME.fullmatch(file.name))]
     return sorted(named, key=lambda pair: (int(pair[0]["epoch"]), bool(pair[0]["averaged"])))
 
 
@@ -140,11 +136,13 @@ def average(files: Sequence[Path], folder: Path, decay: float | None) -> Path:
     All else in it, batch norm's statistics included, is the last file's.
     """
     total: dict[str, torch.Tensor] = {}
+    shapes = []
     for count, file in enumerate(files, 1):
         archive = read(file)
         state = archive["model_state_dict"]
         values = {key: state[key].double() for key in state if not key.endswith(_STATISTICS)}
-        if total and _shapes(total) != _shapes(values):
+        shapes.append({key: value.shape for key, value in values.items()})
+        if shapes[-1] != shapes[0]:
             raise ValueError(f"{file} holds another network than {files[0]}.")
         fraction = 1 / count if decay is None else 1 - decay
         total = {key: total[key].lerp(values[key], fraction) for key in total} if total else values
@@ -152,7 +150,3 @@ def average(files: Sequence[Path], folder: Path, decay: float | None) -> Path:
     result = folder / f"{files[-1].stem}_averaged.pt"
     formats.write_archive(result, archive)
     return result
-
-
-def _shapes(state: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
-    return {key: value.shape for key, value in state.items()}
