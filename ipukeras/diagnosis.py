@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor, nn
 
@@ -134,9 +134,7 @@ def _note(module: nn.Module, batch: Batch, error: Exception) -> str | None:
         )
     if isinstance(error, TypeError) and "forward()" in message:
         return _call_hint(batch)
-    leaves: list[Any] = []
-    trees.map_leaves(leaves.append, batch.x)
-    lists = [leaf for leaf in leaves if isinstance(leaf, Rows) and leaf]
+    lists = [leaf for leaf in trees.leaves(batch.x) if isinstance(leaf, Rows) and leaf]
     is_about_list = "Rows" in message or "list indices" in message
     return _rows_hint(lists[0]) if lists and is_about_list else None
 

@@ -52,12 +52,11 @@ def source_of(args: argparse.Namespace, model: Classifier | None = None) -> Sour
     return source
 
 
-def training_data(
-    model: Classifier, args: argparse.Namespace, source: Source | None, augmentation: str | None
-) -> Any:
+def training_data(model: Classifier, args: argparse.Namespace, source: Source | None) -> Any:
     """Loads the rows to train on. A run that resumes holds out what it did before."""
     if (earlier := runs.earlier_split(args)) != splits.Record():
         model.config.update(dataclasses.asdict(earlier))
+    augmentation = args.augmentation or model.default_augmentation
     options = {"augmentation": augmentation, "validation_fraction": args.validation_fraction}
     return load_split(model, args, source, args.split or "train", **options)
 

@@ -24,7 +24,7 @@ def train(args: Namespace) -> flags.Results:
     classes = source.class_names() if source else None
     options = {"image_size": args.image_size, "label_smoothing": args.label_smoothing}
     model = ImageClassifier(runs.weights_of(args), classes, **options)
-    data = actions.training_data(model, args, source, args.augmentation)
+    data = actions.training_data(model, args, source)
     validation = None
     # Another split than train may hold the validation images.
     if source and args.split in (None, "train") and source.read("val", model.holdout).labels:

@@ -89,7 +89,7 @@ def new_model(args: argparse.Namespace, source: Source | None) -> ResNet:
 
 def training_data(model: ResNet, args: argparse.Namespace, source: Source | None) -> Any:
     augmentation = args.augmentation or model.default_augmentation
-    data = image_actions.training_data(model, args, source, augmentation)
+    data = image_actions.training_data(model, args, source)
     data.mixing = Mixing(
         args.mixup_alpha,
         (args.cutmix_lambda_low, args.cutmix_lambda_high),

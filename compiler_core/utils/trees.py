@@ -80,6 +80,13 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return _assemble(type(tree), parts[0], children)
 
 
+def leaves(tree: Any) -> list[Any]:
+    """Returns all that `map_leaves` would visit, in its order."""
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, Tensor):
         return function(tree)

@@ -5,14 +5,3 @@ from ipukeras.data.batches import Batch, Normaliser
 from ipukeras.data.feed import Feed
 from ipukeras.data.rows import prepared
 from ipukeras.data.sources import Source
-
-__all__ = [
-    "Batch",
-    "Feed",
-    "Normaliser",
-    "Source",
-    "adapt",
-    "adapt_validation",
-    "prepared",
-    "split_off_tail",
-]

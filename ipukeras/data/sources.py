@@ -91,12 +91,9 @@ def _take(leaf: Any, index: np.ndarray) -> Any:
 def common_length(data: Batch) -> int:
     lengths: dict[int, str] = {}
     for name, part in zip(("x", "y", "sample_weight"), data, strict=True):
-
-        def note(leaf: Any, name: str = name) -> None:
+        for leaf in trees.leaves(part):
             if isinstance(leaf, Rows) or (is_array(leaf) and leaf.ndim):
                 lengths.setdefault(len(leaf), name)
-
-        trees.map_leaves(note, part)
     if len(lengths) > 1:
         found = " but ".join(f"{name} has {length} rows" for length, name in lengths.items())
         raise ValueError(f"The arrays differ in length: {found}. All need the same first axis.")
@@ -110,8 +107,7 @@ class ArraySource(IndexedSource):
         super().__init__(common_length(data), *arguments)
         self.data = data
         self._is_flat = all(part is None or is_array(part) for part in data)
-        leaves: list[Any] = []
-        trees.map_leaves(leaves.append, data)
+        leaves = trees.leaves(data)
         self.has_blocks = all(each is None or (is_array(each) and each.ndim) for each in leaves)
         self._shuffled: tuple[tuple[int, int], np.ndarray] | None = None
 

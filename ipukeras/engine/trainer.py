@@ -39,9 +39,7 @@ class Trainer:
         self.newest: tuple[Scoring, Batch] | None = None  # of the newest update
         self.has_read_marks = False
         self._splitters: dict[str, Splitter] = {}
-        self._unclaimed: dict[
-            str, Any
-        ] = {}  # a backup's state of splitters that are yet to be made
+        self._unclaimed: dict[str, Any] = {}  # a backup's state of splitters not yet made
 
     def splitter(self, objective: Scoring) -> Splitter:
         name = objective.name or ("training" if objective.trains else "evaluation")

@@ -53,9 +53,8 @@ def _value(function: Callable[..., Any], *pair: Tensor) -> tuple[Tensor | None, 
     ):
         with watcher:
             found = copies.of(function)(output, target)
-        leaves: list[Any] = []
-        trees.map_leaves(leaves.append, found)
-        means = [torch.as_tensor(each).double().mean() for each in leaves if each is not None]
+        values = [each for each in trees.leaves(found) if each is not None]
+        means = [torch.as_tensor(each).double().mean() for each in values]
         value = torch.tensor(list(map(float, means)))
     return value, watcher.has_seen_it
 

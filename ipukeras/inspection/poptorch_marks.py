@@ -47,7 +47,6 @@ def observe(runner: Runner, objective: Objective, batch: Any) -> dict[str, Any]:
     def marks_of(copy: Objective, rows: Any) -> marks.ObservedMarks:
         return marks.observe_marks(copy.module, lambda: copy.score(rows))
 
-    found = on_copy(
-        runner, objective, trees.take_rows(batch, 0, 2), marks_of
-    )  # two, for batch norm
+    two_rows = trees.take_rows(batch, 0, 2)  # batch norm refuses one
+    found = on_copy(runner, objective, two_rows, marks_of)
     return {"pipeline": found.stages, "recompute": tuple(map(glob.escape, found.recompute))}

@@ -39,14 +39,11 @@ class Decision(NamedTuple):
 def _demand(optimizer: torch.optim.Optimizer, batch: Batch) -> Demand:
     groups = optimizer.param_groups
     sizes = [int(weight.requires_grad) for group in groups for weight in group["params"]]
-
-    def note(leaf: Any) -> None:
+    for leaf in trees.leaves(batch):
         if isinstance(leaf, Tensor):
             sizes.extend(leaf.shape)
         elif isinstance(leaf, trees.Rows):
             sizes.extend((len(leaf), max((t.numel() for t in trees.flatten(leaf)[0]), default=0)))
-
-    trees.map_leaves(note, batch)
     return sizes
 
 

@@ -42,9 +42,7 @@ def _summary(array: Any) -> Summary:
 
 
 def _summaries(tree: Any) -> list[Summary]:
-    leaves: list[Any] = []
-    trees.map_leaves(leaves.append, tree)
-    return [_summary(leaf) for leaf in leaves if is_array(leaf)]
+    return [_summary(leaf) for leaf in trees.leaves(tree) if is_array(leaf)]
 
 
 def _agree(then: Summary | None, now: Summary | None) -> bool:

@@ -25,7 +25,7 @@ class Reduction(NamedTuple):
         """What each row adds to the denominator."""
         if self.leaf < 0:
             return torch.ones(rows_in(x, target), dtype=torch.int64)
-        values = leaves(x, target)[self.leaf]
+        values = trees.leaves((target, x))[self.leaf]
         values = values[..., 1:] if self.is_shifted else values
         if self.kind != "weights":
             values = values != self.ignored if self.kind == "labels" else ~values.isnan()
@@ -43,16 +43,10 @@ def rows_in(x: Any, target: Any) -> int:
     return trees.count_rows((target, x)) or 1
 
 
-def leaves(x: Any, target: Any) -> list[Any]:
-    found: list[Any] = []
-    trees.map_leaves(found.append, (target, x))
-    return found
-
-
 def candidates(x: Any, target: Any, ignored: int) -> list[Reduction]:
     """`ignored` is the label that the loss is known to pass over."""
     found, rows = [ROWS, SUM], (rows_in(x, target),)
-    for at, leaf in enumerate(leaves(x, target)):
+    for at, leaf in enumerate(trees.leaves((target, x))):
         if not (
             isinstance(leaf, Tensor) and leaf.shape[:1] == rows and leaf.layout is torch.strided
         ):

@@ -35,7 +35,7 @@ def _fractions(counts: Tensor) -> Tensor:
 def _twins_at_the_ends(batch: Batch) -> Tensor:
     """Returns an order with two rows of one label far apart, since some losses need a pair."""
     order = torch.zeros(batch.rows)
-    for leaf in reductions.leaves(batch.x, batch.y):
+    for leaf in trees.leaves((batch.y, batch.x)):
         if isinstance(leaf, Tensor) and leaf.shape == order.shape and not leaf.is_floating_point():
             twins = (leaf == leaf.long().mode().values).nonzero()[:, 0].tolist()
             order[twins[0]], order[twins[-1]] = -1, 1

@@ -15,14 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ipukeras.compiler_core import (
-    HALF_TYPES,
-    Runner,
-    log,
-    rng,
-    torch_private,
-    trees,
-)
+from ipukeras.compiler_core import HALF_TYPES, Runner, log, rng, torch_private, trees
 from ipukeras.data import Batch
 from ipukeras.inspection.trial import on_copy
 from ipukeras.scoring.objectives import Scoring

@@ -193,6 +193,18 @@ def test_a_report_leaves_a_folder_of_the_users_alone(ipukeras, tmp_path):
     assert len(read("out/report-2/classes.csv")) == 3
 
 
+@pytest.mark.parametrize("split", ["train", "all"])
+def test_any_split_is_augmented_for_training(split, ipukeras, tmp_path):
+    save_timm(tmp_path / "weights")
+    samples.write_classes(tmp_path / "data", 5)
+    line = f"image train --data data --weights weights --epochs 1 --image-size 32 --split {split}"
+    default, shift, none = (
+        ipukeras(f"{line} --output {name} {flag}").loss
+        for name, flag in [("a", ""), ("b", "--augmentation shift"), ("c", "--augmentation none")]
+    )
+    assert default == shift != none
+
+
 @pytest.mark.parametrize(
     "folders", [("training_set", "test_set"), ("seg_train/seg_train", "seg_test/seg_test")]
 )
