@@ -37,9 +37,8 @@ def load_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]
     swapped = [(w, w.data) for w in weights if w.dtype in HALF_TYPES or (on_disk and not w.is_cpu)]
     try:
         for weight, data in swapped:
-            weight.data = widen(data.new_zeros((), device="cpu" if on_disk else None)).expand_as(
-                data
-            )
+            zero = widen(data.new_zeros((), device="cpu" if on_disk else None))
+            weight.data = zero.expand_as(data)
         optimizer.load_state_dict(copy.deepcopy(saved, on_disk))
     finally:
         for weight, data in swapped:
@@ -86,10 +85,11 @@ class Updater:
     def group(self, position: int) -> Group:
         return self.optimizer.param_groups[self.group_numbers[position]]
 
-    def counter(self, position: int) -> Tensor | int:
-        """Of the steps that the weight has had."""
-        state = self.optimizer.state.get(self.weights[position], {})
-        return state.get("step", int(any(value is not None for value in state.values())))
+    def steps_done(self) -> list[int]:
+        """Returns how many steps each weight has had."""
+        states = [self.optimizer.state.get(weight, {}) for weight in self.weights]
+        counts = [s.get("step", any(value is not None for value in s.values())) for s in states]
+        return list(map(int, waits.read(counts)))
 
     def state(self, position: int) -> State:
         """The weight's state, with what is missing made afresh but not yet stored."""
@@ -153,7 +153,7 @@ class Updater:
         if rule is None or (rule.matches_step and (is_sparse or not self._has_halves)):
             self._call_optimizer(gradients)
             return
-        done = list(map(int, waits.read(list(map(self.counter, range(len(gradients)))))))
+        done = self.steps_done()
         for position, gradient in enumerate(gradients):
             if gradient is not None:
                 state = self.state(position)
@@ -206,45 +206,3 @@ class Updater:
                 weight.grad = None
             for weight, data in halves:
                 weight.data = data
-
-
-class CapturedUpdate:
-    """The host's side of an update that runs inside a program.
-
-    Weights of one group that have had equally many steps form a cohort, with one row of scalars.
-    """
-
-    def __init__(self, updater: Updater) -> None:
-        assert updater.rule is not None
-        self.updater, self.rule = updater, updater.rule
-        positions = range(len(updater.weights))
-        self.states = [updater.state(position) for position in positions]
-        # Fused optimizers count on the device, so the counts are read once and then kept here.
-        self._done = list(map(int, waits.read([updater.counter(at) for at in positions])))
-        self._applied = 0
-        cohorts: dict[tuple[int, int], list[int]] = {}
-        for position in positions:
-            key = (updater.group_numbers[position], self._done[position])
-            cohorts.setdefault(key, []).append(position)
-        self.cohorts = list(cohorts.values())
-        self._counters: list[Tensor] | None = None
-
-    def adopt(self, cohorts: list[list[int]]) -> bool:
-        """Takes over the cohorts of an earlier capture, if they still hold."""
-        if any(len({self._done[position] for position in cohort}) > 1 for cohort in cohorts):
-            return False
-        self.cohorts = cohorts
-        return True
-
-    def scalars(self, cohort: Sequence[int], ahead: int = 0) -> dict[str, float]:
-        """For the update that follows `ahead` others."""
-        step = self._done[cohort[0]] + self._applied + ahead + 1
-        return self.rule.scalars(self.updater.group(cohort[0]), step)
-
-    def note_applied(self, updates: int) -> None:
-        if self._counters is None:
-            stored = [self.updater.store(p, self.states[p]) for c in self.cohorts for p in c]
-            self._counters = [counter for counter in stored if counter is not None]
-            torch_private.note_optimizer_step(self.updater.optimizer)
-        torch_private.add_to_each(self._counters, updates)
-        self._applied += updates

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection.reach import Generator
 from ipukeras.compiler_core.kernels import hashing
-from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.allocator import uploaded
 
 aten = torch.ops.aten
@@ -211,7 +211,6 @@ class KeyedRandom(torch_private.TorchDispatchMode):
         super().__init__()
         self.key = key
         self.count = self.site = 0  # of all random operators so far, and of the keyed ones
-        self.draws = False
         self._kept: dict[int, Any] = {}
 
     @property
@@ -238,21 +237,14 @@ class KeyedRandom(torch_private.TorchDispatchMode):
         if kwargs.get("generator") is not None:
             raise RuntimeError("it draws from a torch.Generator of its own")
         self.count += 1
-        self.draws = True
         if (keyed := _keyed(self._bits, self.key.device, op, args, kwargs)) is not None:
             return keyed
         if self.count not in self._kept:
             result = op(*args, **kwargs)
-            self._kept[self.count] = _cloned(result)
+            self._kept[self.count] = trees.map_tensors(Tensor.clone, result)
             return result
-        kept = _cloned(self._kept[self.count])
+        kept = trees.map_tensors(Tensor.clone, self._kept[self.count])
         return args[0].copy_(kept) if op.name().split(".")[0].endswith("_") else kept
-
-
-def _cloned(result: Any) -> Any:
-    if isinstance(result, Tensor):
-        return result.clone()
-    return tuple(_cloned(item) for item in result) if isinstance(result, tuple) else result
 
 
 class Bookmark:

@@ -59,11 +59,8 @@ def bad_index() -> IndexError:
 
 def obstacle(device: torch.device) -> str | None:
     """Why nothing can be compiled here."""
-    if sys.platform == "win32" or device.type not in ("cpu", "cuda"):
-        return (
-            f"there is no compiled tier on {'Windows' if sys.platform == 'win32' else device.type}"
-        )
-    return None
+    place = "Windows" if sys.platform == "win32" else device.type
+    return None if place in ("cpu", "cuda") else f"there is no compiled tier on {place}"
 
 
 @functools.cache
@@ -84,9 +81,8 @@ class Build:
 
     def __init__(self, captured: Captured, plan: Plan, kernels: Kernels) -> None:
         self.captured, self.device, self._kernels = captured, plan.device, kernels
-        self.size = sum(
-            20 if _COMPOSITE.search(str(n.target)) else 1 for n in captured.graph.graph.nodes
-        )
+        operators = [str(node.target) for node in captured.graph.graph.nodes]
+        self.size = sum(20 if _COMPOSITE.search(name) else 1 for name in operators)
         self._entry = cache.Entry(self._key(), plan.cache_dir)
         self.digest = self._entry.name
 
@@ -158,22 +154,17 @@ class Program:
         self._width = captured.width
         self.can_repeat = not (captured.returns_tensors or captured.uses_generator)
         graph = captured.graph.graph
-        self._read = [
-            at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node.users
-        ]
-        values = trees.flatten(
-            [n.meta.get("val") for n in graph.nodes if n.users or n.op != "placeholder"]
-        )[0]
-        self._uses_host = any(
-            value.is_cpu for value in values
-        )  # which a CUDA graph would leave out
+        inputs = graph.find_nodes(op="placeholder")
+        self._read = [at for at, node in enumerate(inputs) if node.users]
+        values = [n.meta.get("val") for n in graph.nodes if n.users or n.op != "placeholder"]
+        # A CUDA graph would leave out any work on the host.
+        self._uses_host = any(value.is_cpu for value in trees.flatten(values)[0])
         self.notes: Any = None  # whatever the caller learned during the capture
 
     def record(self, state: list[Tensor], arguments: int) -> None:
         """On CUDA, makes later calls replay a graph. That keeps its memory between calls."""
-        if self._device.type == "cuda" and not (
-            isinstance(self._code, CudaGraph) or self._uses_host
-        ):
+        is_recorded = isinstance(self._code, CudaGraph)
+        if self._device.type == "cuda" and not (is_recorded or self._uses_host):
             changing = range(len(state), len(state) + arguments + 1)
             fixed = [at for at in self._read if at not in changing]
             self._code = CudaGraph(self._code, changing, fixed, self._device)

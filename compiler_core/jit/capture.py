@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +30,12 @@ class Trace(NamedTuple):
     held: list[Tensor]
     arguments: Any
     in_range: Callable[[], Tensor | None]  # whether all indices so far were
+
+    def weights(self, positions: Sequence[int | None]) -> list[Tensor]:
+        """Returns the stand-ins of the optimizer's weights, given where the module holds them."""
+        if None in positions:
+            raise CompileError("the optimizer holds a tensor that is not a parameter of the module")
+        return [self.context.tensors.parameters[at] for at in positions if at is not None]
 
 
 Function = Callable[[Trace], tuple[Any, Any]]  # returns a tree of scalars, and one of tensors
@@ -145,30 +151,16 @@ def capture(
     The graph is true to the user's Python only for as long as its `Guards` hold. With
     `moves`, the tensors are traced as if they were on the plan's device.
     """
-    with disposable(objective, context, has_values=False) as copies:
-        given = copies.of(objective), copies.of(context), held, arguments, moves
-        captured = _capture(function, *given)
-    captured.constants = list(map(copies.original_of, captured.constants))
-    return captured
-
-
-def _capture(
-    function: Function,
-    objective: Objective,
-    context: StepContext,
-    held: list[Tensor],
-    arguments: Any,
-    moves: bool,
-) -> Captured:
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    slots, device = context.tensors, context.plan.device
+    device = context.plan.device
+    state = context.tensors.parameters + context.tensors.buffers + held
     inputs, structure = trees.flatten(arguments)
-    _refuse_odd_tensors(slots.parameters + slots.buffers + held, inputs)
+    _refuse_odd_tensors(state, inputs)
     found: dict[str, Any] = {}
 
     def traced(*flat: Tensor) -> list[Tensor]:
-        stream = iter(flat)
+        stream, slots = iter(flat), copies.of(context.tensors)
         parameters = [
             next(stream).detach().requires_grad_(p.requires_grad) for p in slots.parameters
         ]
@@ -176,24 +168,23 @@ def _capture(
         stand_ins = [next(stream) for _ in held]
         batch = trees.unflatten(stream, structure)
         random = rng.KeyedRandom(next(stream))
-        wires = TraceChecks(random)
+        checks = TraceChecks(random)
         with (
             slots.substituted(parameters, buffers),
             random,
             ClampedIndices() as indices,
-            wires.operators,
-            wires.functions,
+            checks,
+            checks.functions,
         ):
-            scalars, tensors = function(
-                Trace(objective, context, stand_ins, batch, indices.all_in_range)
-            )
-            wires.check()
+            copied = copies.of(objective), copies.of(context)
+            scalars, tensors = function(Trace(*copied, stand_ins, batch, indices.all_in_range))
+            checks.raise_if_tripped()
             if not slots.write_back_buffers() or len(list(slots.module.buffers())) != len(buffers):
                 raise CompileError("it adds a buffer, or changes the shape, type or ties of one")
         in_range = indices.all_in_range()
         numbers, found["scalars"] = trees.flatten((True if in_range is None else in_range, scalars))
         results, found["tensors"] = trees.flatten(tensors)
-        found.update(draws=random.draws, uses_generator=random.uses_generator)
+        found.update(draws=random.count > 0, uses_generator=random.uses_generator)
         found.update(width=len(numbers), returns_tensors=bool(results))
         wide = [number.detach().reshape(()).to(device, torch.float64) for number in numbers]
         vector = torch.stack(wide) if wide else torch.zeros(0, device=device)
@@ -207,22 +198,19 @@ def _capture(
         return torch.empty_strided(tensor.shape, tensor.stride(), **kind)
 
     generators = rng.host_state()
-    mode = torch_private.fake_mode()
-    try:
-        with mode:
-            examples = [example(tensor) for tensor in slots.parameters + slots.buffers + held]
+    with disposable(objective, context, has_values=False) as copies, torch_private.fake_mode():
+        try:
+            examples = [example(tensor) for tensor in state]
             examples += [example(tensor, strides=False) for tensor in inputs]
             examples.append(torch.empty(2, dtype=torch.int32, device=device))
             graph = make_fx(traced)(*examples)
-        has_drawn = repr(rng.host_state()) != repr(generators)
-    except CompileError:
-        raise
-    except Exception as error:
-        raise CompileError(_reason(error)) from error
-    if has_drawn:
-        raise CompileError("it draws random numbers from Python or NumPy")
-    with mode:
+        except CompileError:
+            raise
+        except Exception as error:
+            raise CompileError(_reason(error)) from error
+        if repr(rng.host_state()) != repr(generators):
+            raise CompileError("it draws random numbers from Python or NumPy")
         constants = _lift_constants(graph, functools.partial(example, moved=False))
         examples += [example(constant, moved=False) for constant in constants]
     _tidy(graph)
-    return Captured(graph, examples, constants, **found)
+    return Captured(graph, examples, list(map(copies.original_of, constants)), **found)

@@ -13,13 +13,7 @@ from torch import Tensor
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit import cost
 from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program, bad_index, obstacle
-from ipukeras.compiler_core.jit.capture import (
-    Captured,
-    Function,
-    Trace,
-    capture,
-    refuse_recurrent_layers,
-)
+from ipukeras.compiler_core.jit.capture import Function, Trace, refuse_recurrent_layers
 from ipukeras.compiler_core.jit.executables import make_room
 from ipukeras.compiler_core.jit.guards import Guards, describe, guarded
 from ipukeras.compiler_core.jit.index_checks import ClampedIndices
@@ -42,7 +36,6 @@ _MOST_SECONDS = 0.05
 _MOST_BYTES = {"cpu": 2**22, "cuda": 2**28}
 _LEAST_UPDATES = {"cpu": 0, "cuda": 8}
 _MUCH_PADDING = 0.2  # a program would work on it, and so be slower than the eager step
-_PLAINLY = contextlib.nullcontext()
 
 
 class _Steady(NamedTuple):
@@ -74,6 +67,7 @@ class CompiledStep:
         updater, self._is_on = step.updater, policy.is_on(step.plan.device)
         self._fuses_update = (
             fuses_update
+            and self._is_on
             and updater is not None
             and updater.rule is not None
             and (self.plan.device.type != "cpu" or len(updater.weights) <= _MOST_FUSED_WEIGHTS)
@@ -85,36 +79,32 @@ class CompiledStep:
         return self.step.is_stale or not all(guards.hold() for guards in self.guards)
 
     @contextlib.contextmanager
-    def _counting(self, shape: ShapeRecord) -> Iterator[None]:
+    def _eagerly(self, shape: ShapeRecord | None) -> Iterator[None]:
+        """Spans an eager step, and counts its work if the policy has yet to learn that."""
+        if not (shape and shape.needs_counting):
+            yield
+            return
         with cost.counted(self.step.tensors.module, shape.kind == TRAINING) as work:
             yield
         shape.seconds, shortcuts = work.seconds(self.plan.device), self.step.shortcuts
-        if (
-            self.plan.jit_compile == "auto"
-            and shortcuts
-            and shortcuts.padding_left_out > _MUCH_PADDING
-        ):
+        is_padded = shortcuts and shortcuts.padding_left_out > _MUCH_PADDING
+        if is_padded and self.plan.jit_compile == "auto":
             shape.tier = "never"
-
-    def _eagerly(self, shape: ShapeRecord | None) -> contextlib.AbstractContextManager[None]:
-        return self._counting(shape) if shape and shape.needs_counting else _PLAINLY
 
     def train(self, parts: Sequence[Any], objective: Objective) -> Report:
         step, self.steady = self.step, None
-        if not (self._is_on and self._fuses_update and len(parts) == 1):
+        if not (self._fuses_update and len(parts) == 1):
             self._updates.clear()  # an eager update may replace the optimizer's state
             return step.train(step.passes(parts, objective, TRAINING, self.run_micro_batch))
         batch, scale = on_device(parts[0], self.plan.device), step.progress.scale
         tensors, structure = trees.flatten(batch)
         shape = self.policy.meet(TRAINING, tensors, structure)
-        call = shape and self._find(
-            self._updates, shape, objective, lambda: self._update_program(shape, objective, batch)
-        )
+        call = shape and self._find(self._updates, self._update_program, shape, objective, batch)
         began = time.perf_counter()
         if isinstance(call, WholeUpdate) and shape:
             with contextlib.suppress(IndexOutOfRange):  # the eager step names the bad index
                 report = call(tensors, step.seed(TRAINING, 0), scale.value)
-                if call.can_repeat and not scale.is_dynamic:
+                if call.program.can_repeat and not scale.is_dynamic:
                     self.steady = _Steady(call, shape, tensors, time.perf_counter() - began)
                 step.advance(report)
                 return report
@@ -134,12 +124,8 @@ class CompiledStep:
             return 1
         size = sum(tensor.nbytes for tensor in steady.tensors) or 1
         device = self.plan.device.type
-        return int(
-            min(
-                max(_MOST_SECONDS / steady.seconds, _LEAST_UPDATES[device]),
-                _MOST_BYTES[device] / size,
-            )
-        )
+        by_time = max(_MOST_SECONDS / steady.seconds, _LEAST_UPDATES[device])
+        return int(min(by_time, _MOST_BYTES[device] / size))
 
     def train_many(self, block: Any) -> list[Report]:
         if self.steady is None:
@@ -171,13 +157,8 @@ class CompiledStep:
         if self._is_on:
             tensors, structure = trees.flatten(arguments)
             shape = self.policy.meet(kind, tensors, structure)
-            call = shape and self._find(
-                self._passes,
-                shape,
-                objective,
-                lambda: self._pass_program(shape, objective, arguments, kind),
-            )
-            if call:
+            make = self._pass_program
+            if call := shape and self._find(self._passes, make, shape, objective, arguments):
                 with contextlib.suppress(IndexOutOfRange):
                     return call(tensors, seed)
         with self._eagerly(shape):
@@ -185,17 +166,16 @@ class CompiledStep:
 
     def compile_now(self, parts: Sequence[Any], objective: Objective, kind: str) -> None:
         """Builds the program for these parts without running it, or raises `CompileError`."""
-        step, batch = self.step, on_device(parts[0], self.plan.device)
+        step, arguments = self.step, on_device(parts[0], self.plan.device)
+        is_whole = kind == TRAINING and self._fuses_update and len(parts) == 1
+        if not is_whole:
+            denominators = step.denominators(objective, parts) if len(parts) > 1 else None
+            arguments = step.arguments(arguments, denominators, kind)
+        make = self._update_program if is_whole else self._pass_program
         self.policy.jit_compile = True
         try:
-            if kind == TRAINING and self._is_on and self._fuses_update and len(parts) == 1:
-                if shape := self.policy.meet(kind, *trees.flatten(batch)):
-                    self._update_program(shape, objective, batch)
-                return
-            denominators = step.denominators(objective, parts) if len(parts) > 1 else None
-            arguments = step.arguments(batch, denominators, kind)
             if shape := self.policy.meet(kind, *trees.flatten(arguments)):
-                self._pass_program(shape, objective, arguments, kind)
+                make(shape, objective, arguments)
         finally:
             self.policy.jit_compile = self.plan.jit_compile
 
@@ -208,29 +188,21 @@ class CompiledStep:
         tensors = self.step.tensors
         return [tensor.detach() for tensor in tensors.parameters + tensors.buffers]
 
-    def _weights(self, trace: Trace) -> list[Tensor]:
-        """Returns the stand-ins of the optimizer's weights."""
-        if None in self._positions:
-            raise CompileError("the optimizer holds a tensor that is not a parameter of the module")
-        return [trace.context.tensors.parameters[at] for at in self._positions if at is not None]
-
     def _find(
         self,
         calls: dict[tuple[int, int], Call | None],
+        make: Callable[[ShapeRecord, Objective, Any], Call | None],
         shape: ShapeRecord,
         objective: Objective,
-        make: Callable[[], Call | None],
+        arguments: Any,
     ) -> Call | None:
-        key = (id(shape), id(objective))
+        key, device = (id(shape), id(objective)), self.plan.device
         # On a GPU the tiers draw other masks, and "auto" might give each pass another tier.
-        if objective.is_rehearsed and self.plan.device.type != "cpu":  # noqa: SIM102
-            if self.plan.jit_compile == "auto":
-                return None
-        if (call := calls.get(key)) is None and self.policy.is_candidate(
-            shape, self._layers, self.plan.device
-        ):
-            call = calls[key] = make()
-        return call
+        if objective.is_rehearsed and device.type != "cpu" and self.plan.jit_compile == "auto":
+            return None
+        if calls.get(key) is None and self.policy.is_candidate(shape, self._layers, device):
+            calls[key] = make(shape, objective, arguments)
+        return calls.get(key)
 
     def _program(
         self,
@@ -240,13 +212,9 @@ class CompiledStep:
         function: Function,
         held: list[Tensor],
         arguments: Any,
-        read: tuple[Any, Any],
         fits: Callable[[Program], bool] = lambda program: True,
-    ) -> tuple[Program | None, bool]:
-        """A program for this state of the module, and whether it was captured just now.
-
-        `read` is the part of `arguments` that the objective is given.
-        """
+    ) -> Program | None:
+        """Finds or makes a program for this state of the module."""
         tensors = self.step.tensors
         plan = dataclasses.replace(self.plan, seed=None)  # the seed is an input
         threads = torch.get_num_threads()
@@ -259,14 +227,13 @@ class CompiledStep:
                 cause = "the optimizer or an option changed"
             else:
                 self.guards.append(guards)
-                return program, False
+                return program
 
         def start() -> tuple[Build, str]:
             nonlocal guards
-            trains = shape.kind == TRAINING
-            captured, guards = _guarded(
-                function, objective, self.step.context, held, arguments, trains, read
-            )
+            refuse_recurrent_layers(tensors.module)
+            context, trains = self.step.context, shape.kind == TRAINING
+            captured, guards = guarded(function, objective, context, held, arguments, trains)
             build = Build(captured, self.plan, self.step.kernels)
             return build, guards.digest + build.digest
 
@@ -276,18 +243,14 @@ class CompiledStep:
             shape.programs = [*shape.programs[1 - MOST_STATES :], (guards, details, made)]
             self.guards.append(guards)
             self.step.keeps_buffers = True
-        return made, True
+        return made
 
     def _pass_program(
-        self, shape: ShapeRecord, objective: Objective, arguments: Any, kind: str
+        self, shape: ShapeRecord, objective: Objective, arguments: Any
     ) -> Call | None:
-        def function(trace: Trace) -> tuple[Any, Any]:
-            batch, denominators, scale = trace.arguments
-            weights = self._weights(trace) if kind == TRAINING else None
-            result = micro_step(trace.objective, trace.context, batch, denominators, weights, scale)
-            return result[:3], result[3:]
-
-        program, _ = self._program(shape, objective, None, function, [], arguments, arguments[:2])
+        positions = self._positions if shape.kind == TRAINING else None
+        function = functools.partial(_traced_passes, positions)
+        program = self._program(shape, objective, None, function, [], arguments)
         if program is None:
             return None
 
@@ -298,43 +261,28 @@ class CompiledStep:
         return call
 
     def _update_program(self, shape: ShapeRecord, objective: Objective, batch: Any) -> Call | None:
-        traced = TracedUpdate(self.step, self._weights)
-        host, held = traced.host, traced.held
-        kinds = [(tensor.dtype, tensor.stride()) for tensor in held]
-        is_scaled = self.step.progress.scale.is_used
-        details = (is_scaled, traced.options, host.updater.group_numbers, traced.layout, kinds)
-        arguments = (batch, traced.table(traced.widths))
-        program, is_new = self._program(
-            shape,
-            objective,
-            details,
-            traced,
-            held,
-            arguments,
-            (batch, None),
-            lambda p: host.adopt(p.notes[0]),
-        )
+        host = WholeUpdate(self.step)
+        traced = TracedUpdate(host, self._positions)
+        kinds = [(tensor.dtype, tensor.stride()) for tensor in host.held]
+        details = (host.is_scaled, traced.options, host.updater.group_numbers, host.layout, kinds)
+        arguments = batch, None, host.new_table()
+        program = self._program(shape, objective, details, traced, host.held, arguments, host.adopt)
         if program is None:
             return None
-        if is_new:
-            program.notes = (traced.cohorts_in_use, traced.widths)
-            host.adopt(program.notes[0])
-        program.record(self._state + held, len(trees.flatten(batch)[0]) + 1)
-        return WholeUpdate(program, host, self._state + held, traced.table(program.notes[1]))
+        if program.notes is None:  # it has been captured just now
+            program.notes = traced.cohorts_in_use
+            host.adopt(program)
+        host.state = self._state + host.held
+        program.record(host.state, len(trees.flatten(batch)[0]) + 1)
+        return host
 
 
-def _guarded(
-    function: Function,
-    objective: Objective,
-    context: StepContext,
-    held: list[Tensor],
-    arguments: Any,
-    trains: bool,
-    read: tuple[Any, Any],
-) -> tuple[Captured, Guards]:
-    refuse_recurrent_layers(context.tensors.module)
-    trace = functools.partial(capture, function, objective, context, held, arguments)
-    return guarded(trace, objective, context, trains, *read)
+def _traced_passes(positions: Sequence[int | None] | None, trace: Trace) -> tuple[Any, Any]:
+    """Traces one micro-batch, with the gradients of the parameters at `positions`, if given."""
+    batch, denominators, scale = trace.arguments
+    weights = None if positions is None else trace.weights(positions)
+    result = micro_step(trace.objective, trace.context, batch, denominators, weights, scale)
+    return result[:3], result[3:]
 
 
 def why_eager(objective: Objective, plan: Plan, kernels: Kernels, part: Any) -> str | None:
@@ -346,18 +294,15 @@ def why_eager(objective: Objective, plan: Plan, kernels: Kernels, part: Any) -> 
     if reason := obstacle(plan.device):
         return reason
     context = StepContext(ModuleTensors(objective.module), plan, kernels)
-
-    def function(trace: Trace) -> tuple[Any, Any]:
-        weights = [weight for weight in trace.context.tensors.parameters if weight.requires_grad]
-        result = micro_step(trace.objective, trace.context, trace.arguments, None, weights)
-        return result[:3], result[3:]
-
+    trained = [at for at, weight in enumerate(context.tensors.parameters) if weight.requires_grad]
+    function = functools.partial(_traced_passes, trained)
     try:
         with torch_private.expecting_moved_names():
             if plan.device.type == "cpu" and not torch_private.has_cpp_compiler():
                 return "no C++ compiler was found"
-            arguments = on_device(part, plan.device)
-            _guarded(function, objective, context, [], arguments, True, (arguments, None))
+            refuse_recurrent_layers(objective.module)
+            arguments = on_device(part, plan.device), None, None
+            guarded(function, objective, context, [], arguments, trains=True)
     except FirstStepDiffers:
         return None
     except CompileError as error:

@@ -135,10 +135,8 @@ class CudaGraph(Code):
             self._patience = float("inf")
             say(f"the compiled step runs without a CUDA graph: {str(error).splitlines()[0]}")
             return
-        self._graph, self.is_large = (
-            graph,
-            torch.cuda.memory_reserved() - reserved > _LEAST_POOL_BYTES,
-        )
+        self._graph = graph
+        self.is_large = torch.cuda.memory_reserved() - reserved > _LEAST_POOL_BYTES
         _recorded.add(self)
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:

@@ -5,6 +5,7 @@ TorchDynamo interprets the forward pass and the loss, and gives a condition for 
 
 import copy
 import dataclasses
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Iterable
@@ -17,7 +18,7 @@ from torch import Tensor
 from ipukeras.compiler_core.introspection import reach, rng
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.jit.capture import Captured, refuse_hooks
+from ipukeras.compiler_core.jit.capture import Captured, Function, capture, refuse_hooks
 from ipukeras.compiler_core.micro_batch import StepContext
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
@@ -78,18 +79,13 @@ class Guards:
     """Raises `CompileError` for Python that has effects of its own, or that cannot be followed."""
 
     def __init__(
-        self,
-        objective: Objective,
-        context: StepContext,
-        trains: bool,
-        batch: Any,
-        denominators: Any,
+        self, objective: Objective, context: StepContext, trains: bool, arguments: Any
     ) -> None:
-        self._context, self._tensors = context, context.tensors
+        self._context = context
         plan = context.plan
         if context.widens_weights:  # Dynamo reads without that, and autocast makes the types agree
             plan = dataclasses.replace(plan, precision="mixed_bfloat16")
-        self._given = (objective, plan, trains, batch, denominators)
+        self._given = (objective, plan, trains, arguments[0], arguments[1])
         self._read()
         if self._changes():
             self._fill_caches()
@@ -117,13 +113,11 @@ class Guards:
             (torch.empty if t.ndim else torch.zeros)(t.shape, dtype=t.dtype, device=t.device)
             for t in inputs
         ]
-        pinned = set(map(id, [*self._tensors.parameters, *self._tensors.buffers, *stand_ins]))
+        tensors = self._context.tensors
+        pinned = set(map(id, [*tensors.parameters, *tensors.buffers, *stand_ins]))
         arguments = (*fixed, *trees.unflatten(iter(stand_ins), structure))
-        generators = rng.host_state()
-        try:
+        with rng.preserved([]):
             self._reading = dynamo.read(_forward, arguments, pinned)
-        finally:
-            rng.set_host_state(generators)
         for tensor in stand_ins:  # the guards keep them, and read the values only of scalars
             if tensor.ndim:
                 tensor.untyped_storage().resize_(0)
@@ -142,7 +136,7 @@ class Guards:
 
     def _changes(self) -> list[dynamo.Write]:
         """A trace turns `self.buffer = value` into a change in place, so that is none."""
-        tables = {id(slot.table) for slot in self._tensors.buffer_slots}
+        tables = {id(slot.table) for slot in self._context.tensors.buffer_slots}
         writes = (each for each in self._reading.writes if not self._is_idle(each))
         return [each for each in writes if id(self._owner(each)) not in tables]
 
@@ -157,7 +151,6 @@ class Guards:
         with disposable(self._given[0], self._context) as copies:
             twin = copy.copy(self)
             twin._context, twin._given = copies.of(self._context), copies.of(self._given)
-            twin._tensors = twin._context.tensors
             first = twin._pass()
             twin._read()
             if twin._changes():
@@ -176,7 +169,7 @@ class Guards:
 
     def _pass(self) -> Any:
         """Returns the results and the buffers of a pass, of which only Python's effects remain."""
-        tensors, given = self._tensors, self._given
+        tensors, given = self._context.tensors, self._given
         buffers = tensors.copy_buffers()
         try:
             with rng.preserved([]), rng.seeded(0, given[1].device), self._context.around(given[0]):
@@ -210,17 +203,22 @@ class Guards:
 
 
 def guarded(
-    trace: Callable[[], Captured],
+    function: Function,
     objective: Objective,
     context: StepContext,
+    held: list[Tensor],
+    arguments: Any,
     trains: bool,
-    batch: Any,
-    denominators: Any,
+    moves: bool = False,
 ) -> tuple[Captured, Guards]:
-    """A trace with its guards. Where both fail, the trace's reason is the plainer one."""
+    """A capture with its guards. `arguments` begin with the batch and its denominators.
+
+    Where both fail, the capture's reason is the plainer one.
+    """
     refuse_hooks(context.tensors)
+    trace = functools.partial(capture, function, objective, context, held, arguments, moves)
     try:
-        guards = Guards(objective, context, trains, batch, denominators)
+        guards = Guards(objective, context, trains, arguments)
     except Unreadable:
         trace()
         raise

@@ -54,14 +54,6 @@ class ShapeRecord:
 _STORED = [field.name for field in dataclasses.fields(ShapeRecord)[:-3]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Compilation:
-    kind: str
-    cause: str
-    seconds: float
-    was_cached: bool
-
-
 def _name(signature: Any) -> str:
     """Without the modules of classes, which may move between releases."""
     text = re.sub(r"<class '[\w.]*\.", "", repr(signature))
@@ -82,7 +74,7 @@ def _collecting_rarely() -> Iterator[None]:
 class JitPolicy:
     def __init__(self, jit_compile: bool | str) -> None:
         self.jit_compile = jit_compile
-        self.compilations: list[Compilation] = []
+        self.compilations: list[str] = []  # the cause of each
         self.seconds_compiling = 0.0
         self._by_signature: dict[Any, ShapeRecord] = {}
         self._by_name: dict[str, ShapeRecord] = {}
@@ -121,10 +113,8 @@ class JitPolicy:
         if shape is None:
             if len(self._by_signature) >= _MOST_RECORDS:
                 return None
-            name = _name(signature)
-            shape = self._by_signature[signature] = self._by_name.setdefault(
-                name, ShapeRecord(kind=kind)
-            )
+            shape = self._by_name.setdefault(_name(signature), ShapeRecord(kind))
+            self._by_signature[signature] = shape
             shape.rows = trees.count_rows(tensors) or 0
             sizes = ["x".join(map(str, tensor.shape)) for tensor in tensors if tensor.ndim]
             shape.description = ", ".join(sizes[:3])
@@ -211,7 +201,7 @@ class JitPolicy:
             self.seconds_compiling += seconds
         shape.tier = "compiled"
         shape.graphs += [] if build.digest in shape.graphs else [build.digest]
-        self.compilations.append(Compilation(shape.kind, cause, seconds, was_cached))
+        self.compilations.append(cause)
         done = f"loaded the compiled {shape.kind} step ({cause})" if was_cached else "compiled"
         say(f"{done} in {seconds:.1f} s")
         return program

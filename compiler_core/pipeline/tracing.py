@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ipukeras.compiler_core.jit.capture import Captured, Trace, capture
+from ipukeras.compiler_core.jit.capture import Captured, Trace
 from ipukeras.compiler_core.jit.guards import Guards, guarded
 from ipukeras.compiler_core.micro_batch import StepContext, micro_step
 from ipukeras.compiler_core.objective import Numbers, Objective, Result
@@ -153,9 +153,8 @@ def trace(
         return (result.loss, result.sums), (result.outputs, result.gradients[:-1])
 
     beacon = torch.zeros((), device=plan.device)
-    record = functools.partial(capture, function, objective, context, [beacon], arguments, moves)
     try:
-        captured = guarded(record, objective, context, trains, *arguments[:2])
+        captured = guarded(function, objective, context, [beacon], arguments, trains, moves)
     except CompileError as error:
         raise unsplittable(str(error)) from error
     _check_order(starts, met, trains)

@@ -74,4 +74,4 @@ def notices():
 
 def causes(model):
     """Why each program was made."""
-    return [each.cause for each in model._state.setup.runner.jit.compilations]
+    return list(model._state.setup.runner.jit.compilations)
