@@ -60,10 +60,6 @@ class Objective:
         """`denominators` are those of the whole update."""
         raise NotImplementedError
 
-    def score(self, batch: Any) -> Result:
-        """Of a batch that is not split."""
-        return self(batch, self.denominators(batch))
-
     def users_code(self, batch: Any, denominators: Numbers | None) -> Any:
         """All of a pass whose Python may change under a trace. This is what gets guards."""
         return self(batch, self.denominators(batch) if denominators is None else denominators)
@@ -71,10 +67,6 @@ class Objective:
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         """Entered again around a recomputed block, which runs outside `__call__`."""
         return contextlib.nullcontext()
-
-    def watched(self) -> list[Any]:
-        """Objects besides the module whose state a pass may change."""
-        return []
 
 
 def safe_divide(total: Tensor, denominator: Number) -> Tensor:

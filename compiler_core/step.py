@@ -52,6 +52,8 @@ class Progress:
     updates: int = 0  # applied
     batches_trained: int = 0  # skipped updates included; it keys the random numbers
     batches_inferred: int = 0
+    # Those of the replicas from 1 on, where they take turns and their buffers are "separate".
+    replica_buffers: dict[int, list[Tensor]] = dataclasses.field(default_factory=dict)
 
     def advance_by(self, updates: int) -> None:
         """Counts several applied updates under a fixed loss scale."""
@@ -90,16 +92,12 @@ class Peers:
         return report.loss, gradients
 
     def norm(self, gradients: Gradients) -> Tensor:
-        return joint_norm(gradients)
-
-
-def joint_norm(gradients: Gradients) -> Tensor:
-    values = [g.coalesce().values() if g.is_sparse else g for g in gradients if g is not None]
-    if not values:
-        return torch.zeros(())
-    if torch_private.has_values(values[0]):
-        return torch.linalg.vector_norm(torch.stack(list(torch_private.norm_of_each(values))))
-    return torch.stack([value.square().sum() for value in values]).sum().sqrt()
+        values = [g.coalesce().values() if g.is_sparse else g for g in gradients if g is not None]
+        if not values:
+            return torch.zeros(())
+        if torch_private.has_values(values[0]):
+            return torch.linalg.vector_norm(torch.stack(list(torch_private.norm_of_each(values))))
+        return torch.stack([value.square().sum() for value in values]).sum().sqrt()
 
 
 ALONE = Peers()
@@ -178,8 +176,7 @@ def on_device(batch: Any, device: torch.device) -> Any:
 class Step:
     """The eager tier, for the module and the optimizer as they stand now.
 
-    Replicas and stages are folded: they take their turns. Part i belongs to replica i % replicas,
-    and `replica_buffers` keeps the buffers of those from 1 on, where they are "separate".
+    Replicas and stages are folded: they take their turns. Part i belongs to replica i % replicas.
     """
 
     def __init__(
@@ -192,7 +189,6 @@ class Step:
         rule: Rule | None = None,
         seed: Callable[..., int | None] | None = None,
         combine: Combine = summed,
-        replica_buffers: dict[int, list[Tensor]] | None = None,
     ) -> None:
         self.plan, self.kernels, self.progress = plan, kernels, progress
         self.tensors = ModuleTensors(module)
@@ -207,27 +203,26 @@ class Step:
         self.watching: Callable[[], Any] = contextlib.nullcontext  # spans each eager micro-batch
         self._seed = seed or functools.partial(rng.derived, plan.seed)
         self._combine = combine
-        self._replica_buffers = {} if replica_buffers is None else replica_buffers
 
     def train(self, passes: Passes, peers: Peers = ALONE) -> Report:
         """`update`. Unless that is applied, the buffers go back to what they were."""
         if not self.tensors.buffers:
             return update(self, passes, peers)
-        updates, others = self.progress.updates, self._save_buffers()
+        updates, restore_buffers = self.progress.updates, self._save_buffers()
         try:
             return update(self, passes, peers)
         finally:
             if self.progress.updates == updates:
-                self._restore_buffers(others)
+                restore_buffers()
 
     def gradients(self, passes: Passes) -> dict[str, Tensor]:
         """The unscaled gradients of the module's parameters, by name. Nothing is changed."""
         assert self.updater is not None
-        others, tensors = self._save_buffers(), self.tensors
+        restore_buffers, tensors = self._save_buffers(), self.tensors
         try:
             _, gradients = accumulate(passes)
         finally:
-            self._restore_buffers(others)
+            restore_buffers()
         names = dict(zip(map(id, tensors.parameters), tensors.parameter_names, strict=True))
         return {
             names[id(weight)]: gradient * self.unscale(passes.size)
@@ -239,7 +234,7 @@ class Step:
         """A rehearsal leaves the buffers and the generators as the update itself must find them."""
         with contextlib.ExitStack() as stack:
             if kind == REHEARSAL:
-                stack.callback(self._restore_buffers, self._save_buffers())
+                stack.callback(self._save_buffers())
                 stack.enter_context(rng.Bookmark(self.tensors.module).rewound())
             return accumulate(passes._replace(combine=summed))[0]
 
@@ -334,14 +329,15 @@ class Step:
     def advance(self, report: Report) -> None:
         self.progress.advance(report)
 
-    def _save_buffers(self) -> dict[int, list[Tensor]]:
-        self.tensors.save_buffers()
-        return dict(self._replica_buffers)
+    def _save_buffers(self) -> Callable[[], None]:
+        """Returns a function that puts back the buffers of every replica."""
+        own, others = self.tensors.save_buffers(), self.progress.replica_buffers
 
-    def _restore_buffers(self, others: dict[int, list[Tensor]]) -> None:
-        self.tensors.restore_buffers()
-        self._replica_buffers.clear()
-        self._replica_buffers.update(others)
+        def restore() -> None:
+            self.tensors.set_buffers(own)
+            self.progress.replica_buffers = others
+
+        return restore
 
     def _turns(self, count: int) -> Iterator[int]:
         """The parts' numbers, yielded while the module holds their replica's buffers."""
@@ -352,9 +348,9 @@ class Step:
         start = tensors.copy_buffers()
         ends = {}
         for replica in range(replicas):
-            tensors.set_buffers(self._replica_buffers.get(replica, start))
+            tensors.set_buffers(self.progress.replica_buffers.get(replica, start))
             yield from range(replica, count, replicas)
             ends[replica] = tensors.copy_buffers()
         tensors.set_buffers(ends.pop(0))
         if mode == "separate":
-            self._replica_buffers.update(ends)
+            self.progress.replica_buffers = ends

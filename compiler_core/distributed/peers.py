@@ -12,7 +12,7 @@ from ipukeras.compiler_core.distributed.overlap import Overlap
 from ipukeras.compiler_core.distributed.process_groups import WorkerLost
 from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.objective import Number, Report
-from ipukeras.compiler_core.step import Peers, joint_norm
+from ipukeras.compiler_core.step import Peers
 
 Item = TypeVar("Item")
 
@@ -75,7 +75,7 @@ class MeshPeers(Peers):
 
     def norm(self, gradients: Gradients) -> Tensor:
         pairs = zip(self.indices, gradients, strict=True)
-        norm = self._sync.norm(joint_norm([g for i, g in pairs if self._sync.measures(i)]))
+        norm = self._sync.norm(super().norm([g for i, g in pairs if self._sync.measures(i)]))
         self.has_finished = True
         return norm
 

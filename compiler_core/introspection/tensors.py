@@ -1,7 +1,7 @@
 """A module's parameters and buffers as explicit state that can be swapped, saved and restored."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,14 +17,12 @@ class Slot(NamedTuple):
     position: int  # of its tensor among the distinct ones: tied weights share a position
 
 
-def _gather(
-    module: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]
-) -> tuple[list[Slot], list[Tensor], list[str]]:
+def _gather(module: nn.Module, table_name: str) -> tuple[list[Slot], list[Tensor], list[str]]:
     slots, names = [], []
     tensors: list[Tensor] = []
     positions: dict[int, int] = {}
     for prefix, owner in module.named_modules():
-        table = table_of(owner)
+        table = getattr(owner, table_name)
         for name, tensor in table.items():
             if tensor is None:
                 continue
@@ -54,12 +52,9 @@ class ModuleTensors:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.parameter_slots, self.parameters, self.parameter_names = _gather(
-            module, torch_private.parameter_slots
-        )
-        self.buffer_slots, self.buffers, self.buffer_names = _gather(
-            module, torch_private.buffer_slots
-        )
+        parameters, buffers = torch_private.TENSOR_TABLES
+        self.parameter_slots, self.parameters, self.parameter_names = _gather(module, parameters)
+        self.buffer_slots, self.buffers, self.buffer_names = _gather(module, buffers)
         self._spare: list[Tensor] = []
 
     @contextlib.contextmanager
@@ -124,13 +119,11 @@ class ModuleTensors:
         with torch.no_grad():
             torch_private.copy_each(self.buffers, values)
 
-    def save_buffers(self) -> None:
+    def save_buffers(self) -> list[Tensor]:
+        """As `copy_buffers`, but faster, since each call writes to the same memory."""
         if [spare.shape for spare in self._spare] != [buffer.shape for buffer in self.buffers]:
             self._spare = self.copy_buffers()
-        elif self.buffers:
+        else:
             with torch.no_grad():
                 torch_private.copy_each(self._spare, self.buffers)
-
-    def restore_buffers(self) -> None:
-        if self.buffers:
-            self.set_buffers(self._spare)
+        return self._spare

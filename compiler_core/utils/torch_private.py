@@ -40,16 +40,8 @@ def mps_generator() -> torch.Generator:
     return torch.mps._get_default_mps_generator()
 
 
-def parameter_slots(module: nn.Module) -> dict[str, Any]:
-    """`functional_call` ends its substitution before the backward pass, which recomputes."""
-    return module._parameters
-
-
-def buffer_slots(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-# The keys of those two tables in a module's `__dict__`, for swapping a table whole.
+# Where a module keeps its own tensors. `functional_call` would end its substitution before the
+# backward pass, which recomputes.
 TENSOR_TABLES = ("_parameters", "_buffers")
 
 

@@ -45,7 +45,7 @@ def observe(runner: Runner, objective: Objective, batch: Any) -> dict[str, Any]:
     """Returns `pipeline` and `recompute` as the marks in a copy's forward pass give them."""
 
     def marks_of(copy: Objective, rows: Any) -> marks.ObservedMarks:
-        return marks.observe_marks(copy.module, lambda: copy.score(rows))
+        return marks.observe_marks(copy.module, lambda: copy(rows, copy.denominators(rows)))
 
     found = on_copy(
         runner, objective, trees.take_rows(batch, 0, 2), marks_of

@@ -55,9 +55,8 @@ class TrainingSession(Session):
         )
         objective = GraphObjective(self._module, loss)
         self._optimizer = self._make_optimizer()
-        self._runner = LocalRunner(
-            self._module, objective, self._optimizer, plan, rule=optimizer.rule
-        )
+        self._runner = LocalRunner(self._module, objective, self._optimizer, plan)
+        self._runner.rule = optimizer.rule
         self._restore_state()
         for name in dataFlow.anchors:
             self.getInfo(name)

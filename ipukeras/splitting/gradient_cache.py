@@ -53,9 +53,6 @@ class _Forward(Objective):
         super().__init__(inner.module)
         self.inner, self.seam, self.name = inner, seam, inner.name
 
-    def watched(self) -> list[Any]:
-        return self.inner.watched()
-
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         return self.inner.forward_context()
 

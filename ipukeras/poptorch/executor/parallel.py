@@ -30,8 +30,6 @@ def parallel_plan(plan: Plan, stages: tuple[str, ...], options: Options) -> Plan
 class ParallelRunner(MeshRunner):
     """Runs replicas and stages side by side. Micro-batch i belongs to replica i % replicas."""
 
-    replica_buffers: Any = {}  # noqa: RUF012
-
     @property
     def device_seed(self) -> int:
         return vars(self)["_seed"]

@@ -222,7 +222,7 @@ class Session:
         self.weights.upload(buffer_names)
         if self._is_parallel:
             self.runner.refresh()
-        for copies in self.runner.replica_buffers.values():
+        for copies in self.runner.progress.replica_buffers.values():
             for (name, buffer), copy in zip(self.weights.buffers.items(), copies, strict=True):
                 if buffer_names is None or name in buffer_names:
                     copy.copy_(buffer)
