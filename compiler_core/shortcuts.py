@@ -75,7 +75,7 @@ class Shortcuts:
         if not self._entries or layout in choices:
             return run(batch, self._entries if choices.get(layout) else ())
         # Compiled functions and C++ extensions get tensors without our knowing, and may object.
-        snapshot = Snapshot.of(Reach(objective), objective.module)
+        snapshot = Snapshot(Reach(objective), objective.module)
         with log.tolerating("the pass does not run with channels last"):
             result, choices[layout] = run(trees.map_tensors(Tensor.clone, batch), self._entries), 1
             return result

@@ -24,7 +24,7 @@ _MOST_ARRAY_BYTES = 2**20  # a larger NumPy array is taken for data, and is shar
 
 
 class _WriteGuard(torch_private.TorchDispatchMode):
-    """Saves the memory of each of `tensors` just before an operator first writes to it."""
+    """Saves the memory of each of `tensors` before its first write, and at the end restores it."""
 
     supports_higher_order_operators = True
 
@@ -43,7 +43,8 @@ class _WriteGuard(torch_private.TorchDispatchMode):
                 self._saved.append((storage, storage.clone()))
         return op(*args, **kwargs)
 
-    def restore(self) -> None:
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
         for storage, before in self._saved:
             if storage.nbytes() != before.nbytes():
                 storage.resize_(before.nbytes())
@@ -159,16 +160,16 @@ def disposable(*roots: Any, has_values: bool = True) -> Iterator[Copies]:
     """
     found = Reach(*roots)
     copies = Copies(found, clones_buffers=has_values)
-    scripted = [each for each in found.others if isinstance(each, torch.jit.ScriptModule)]
-    shared = [*found.tensors, *(weight for each in scripted for weight in each.parameters())]
+    uncopied = [each for each in found.others if isinstance(each, nn.Module)]  # as TorchScript is
+    shared = [*found.tensors, *(weight for each in uncopied for weight in each.parameters())]
     with contextlib.ExitStack() as stack:
         stack.enter_context(rng.preserved({tensor.device for tensor in shared}))
-        stack.callback(Snapshot(bindings=found.bindings, layers=scripted).restore)
+        for layer in uncopied:
+            stack.callback(Snapshot(Reach(layer), layer).restore)
         for binding in found.bindings:
+            stack.callback(binding.set, binding.get())
             binding.set(copies.of(binding.get()))
         if has_values:  # a `forward` may write its weight, as `Embedding(max_norm=)` does
-            guard = _WriteGuard(shared)
-            stack.callback(guard.restore)
-            stack.enter_context(guard)
+            stack.enter_context(_WriteGuard(shared))
             stack.enter_context(torch_private.without_compiling())
         yield copies

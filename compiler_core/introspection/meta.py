@@ -39,15 +39,13 @@ def fill(module: nn.Module, on_disk: bool) -> None:
     """The tensors stay the same objects, so ties and optimizers hold."""
     new = {tensor for tensor in _tensors(module).values() if tensor.is_meta}
     for tensor in new:
-        real = (
-            mapped.empty(tensor.shape, tensor.dtype)
-            if on_disk
-            else torch.empty_like(tensor, device="cpu")
-        )
+        if on_disk:
+            real = mapped.empty(tensor.shape, tensor.dtype)
+        else:
+            real = torch.empty_like(tensor, device="cpu")
         real.fill_(_mark(tensor))
-        real = (
-            nn.Parameter(real, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else real
-        )
+        if isinstance(tensor, nn.Parameter):
+            real = nn.Parameter(real, tensor.requires_grad)
         vars(real).update(vars(tensor))
         torch.utils.swap_tensors(tensor, real)
 

@@ -21,8 +21,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.utils.modules import is_framework
-
 MOST_STEPS = 16  # from a layer or a root to the furthest object that is looked into
 MOST_MEMBERS = 2000  # of one container, beyond which they are taken for data
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
@@ -108,6 +106,13 @@ def set_members(container: Any, members: Iterable[Any]) -> None:
         (base.update if base is set else base.extend)(container, members)
 
 
+@functools.cache
+def _is_framework(name: str | None) -> bool:
+    """Returns whether the module is a part of Python itself, torch, NumPy or ipukeras."""
+    package = str(name).partition(".")[0]
+    return package in {"torch", "numpy", "ipukeras", *sys.stdlib_module_names} - {"__main__"}
+
+
 def _is_resource(value: Any) -> bool:
     """Whether it stands for something outside Python, such as a file, a queue or a thread."""
     if isinstance(value, logging.Logger | threading.Thread | enum.Enum | torch.jit.ScriptModule):
@@ -127,7 +132,7 @@ class Reach:
     torch, NumPy and ipukeras is not, since it keeps nothing that belongs to a run.
     """
 
-    def __init__(self, *roots: Any, entry_points: Iterable[str] = _ENTRY_POINTS) -> None:
+    def __init__(self, *roots: Any) -> None:
         self.containers: list[Any] = []  # the `__dict__` of each instance and tensor among them
         self.instances: list[Any] = []
         self.tensors: list[Tensor] = []
@@ -135,7 +140,7 @@ class Reach:
         self.bindings: list[Binding] = []
         self._seen: dict[int, Any] = {}
         self._bound: set[tuple[int, str]] = set()
-        self._names = set(entry_points)
+        self._names = set(_ENTRY_POINTS)
         # The classes and Python modules that have an attribute which no code has mentioned yet.
         self._unmentioned: dict[str, list[Any]] = collections.defaultdict(list)
         pending = collections.deque((root, MOST_STEPS) for root in roots)
@@ -187,7 +192,7 @@ class Reach:
             yield from (getattr(container, "__dict__", None), type(container))
 
     def _open_function(self, function: types.FunctionType) -> Iterator[Any]:
-        is_ours = is_framework(function.__globals__.get("__name__"))
+        is_ours = _is_framework(function.__globals__.get("__name__"))
         for cell in function.__closure__ or ():
             binding = Binding(cell, "cell_contents")
             # A decorator of torch's holds the user's function or layer, beside state of its own.
@@ -206,7 +211,7 @@ class Reach:
 
     def _open_namespace(self, namespace: type | types.ModuleType) -> Iterator[Any]:
         is_class = isinstance(namespace, type)
-        if is_framework(namespace.__module__ if is_class else vars(namespace).get("__name__")):
+        if _is_framework(namespace.__module__ if is_class else vars(namespace).get("__name__")):
             return
         yield from namespace.__bases__ if isinstance(namespace, type) else ()
         owner = namespace if is_class else vars(namespace)
@@ -237,16 +242,16 @@ class WideReach(Reach):
     def _open(self, value: Any) -> Iterator[Any]:
         kind = type(value)
         if issubclass(kind, type):
-            bases = [base for base in value.__mro__ if is_framework(base.__module__)]
+            bases = [base for base in value.__mro__ if _is_framework(base.__module__)]
             inherited = {name for base in bases for name in vars(base)}
             self._names.update(n for n in vars(value) if n in inherited or n.startswith("__"))
         yield from super()._open(value)
-        if kind is types.FunctionType and not is_framework(value.__globals__.get("__name__")):
+        if kind is types.FunctionType and not _is_framework(value.__globals__.get("__name__")):
             for text in value.__code__.co_consts:
                 yield from self._mention(text, value) if isinstance(text, str) else ()
         elif issubclass(kind, (tuple, *CONTAINERS)):
             members = value if issubclass(kind, tuple) else members_of(value)
             yield from members[:: len(members) // 64] if len(members) > MOST_MEMBERS else ()
-        elif not (issubclass(kind, type | types.ModuleType) or is_framework(kind.__module__)):
+        elif not (issubclass(kind, type | types.ModuleType) or _is_framework(kind.__module__)):
             self.foreign.append(value)
             yield from (getattr(value, "__dict__", None), *gc.get_referents(value))

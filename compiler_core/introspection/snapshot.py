@@ -1,14 +1,13 @@
 """Lets a real pass start again, after a shortcut has given up in the middle of it."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from ipukeras.compiler_core.introspection import reach, rng
-from ipukeras.compiler_core.introspection.reach import Binding, Reach
+from ipukeras.compiler_core.introspection.reach import Reach
 
 
 def _are_same(members: list[Any], before: list[Any], are_pairs: bool) -> bool:
@@ -18,30 +17,20 @@ def _are_same(members: list[Any], before: list[Any], are_pairs: bool) -> bool:
 
 
 class Snapshot:
-    """What some names, containers, generators and layers hold now.
+    """What all that was `found` from `module` holds now, and where the CPU's generators stand.
 
-    `restore` touches only what has changed since. Of `layers`, it covers buffers and train flags.
+    `restore` touches only what has changed since. Of the tensors, it covers the module's buffers.
     """
 
-    def __init__(
-        self,
-        bindings: Sequence[Binding] = (),
-        layers: Sequence[nn.Module] = (),
-        containers: Sequence[Any] = (),
-        generators: Sequence[reach.Generator] = (),
-    ) -> None:
-        flags = [Binding(part, "training") for layer in layers for part in layer.modules()]
-        self._flags = [(flag.owner, flag.get()) for flag in flags]
-        self._bindings = [(binding, binding.get()) for binding in bindings]
-        self._members = [(container, reach.members_of(container)) for container in containers]
-        self._buffers = [(each, each.data, each.clone()) for m in layers for each in m.buffers()]
-        self._generators = list(map(rng.bookmark, generators))
-
-    @classmethod
-    def of(cls, found: Reach, module: nn.Module) -> "Snapshot":
-        """Covers all that was `found` from `module`, and the CPU's global generators."""
+    def __init__(self, found: Reach, module: nn.Module) -> None:
+        # TorchScript keeps these flags outside Python, and drops them when it freezes a layer.
+        self._flags = [(m, m.training) for m in module.modules() if hasattr(m, "training")]
+        self._bindings = [(binding, binding.get()) for binding in found.bindings]
+        self._members = [(each, reach.members_of(each)) for each in found.containers]
+        buffers = [each for each in module.buffers() if not nn.parameter.is_lazy(each)]
+        self._buffers = [(each, each.data, each.clone()) for each in buffers]
         own = [each for each in found.others if isinstance(each, reach.Generator)]
-        return cls(found.bindings, [module], found.containers, [*own, *rng.GLOBAL_GENERATORS])
+        self._generators = list(map(rng.bookmark, [*own, *rng.GLOBAL_GENERATORS]))
 
     def restore(self) -> None:
         for binding, value in self._bindings:

@@ -63,7 +63,7 @@ class Unpadded:
         if choices[name]:
             if objective not in self._reaches:
                 self._reaches[objective] = Reach(objective)
-            snapshot = Snapshot.of(self._reaches[objective], objective.module)
+            snapshot = Snapshot(self._reaches[objective], objective.module)
             result = self._attempt(forward, objective, (batch, *found), self._embeddings)
             if result is not None:
                 self.saved = float((~found[1]).float().mean())

@@ -88,7 +88,7 @@ def test_the_next_pass_is_as_if_there_had_been_none(way):
             first = copies.of(module)(x)
             assert copies.of(module).linear.weight.data_ptr() == module.linear.weight.data_ptr()
     else:
-        snapshot = Snapshot.of(Reach(module), module)
+        snapshot = Snapshot(Reach(module), module)
         first = module(x)
         snapshot.restore()
     torch.testing.assert_close(module(x), first, rtol=0, atol=0)
@@ -115,11 +115,15 @@ def test_a_copy_keeps_ties_and_a_closure_reaches_the_copy():
     torch.testing.assert_close(module.state_dict(), before.state_dict(), rtol=0, atol=0)
 
 
+class Finalised(nn.BatchNorm1d):
+    def __del__(self):
+        """A copy would run this too, and might close what the original still uses."""
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_what_cannot_be_copied_is_shared_and_unharmed():
-    module = nn.Sequential(
-        torch.jit.script(nn.BatchNorm1d(3)), nn.utils.weight_norm(nn.Linear(3, 1))
-    )
+@pytest.mark.parametrize("make", [lambda n: torch.jit.script(nn.BatchNorm1d(n)), Finalised])
+def test_what_cannot_be_copied_is_shared_and_unharmed(make):
+    module = nn.Sequential(make(3), nn.utils.weight_norm(nn.Linear(3, 1)))
     with tempfile.NamedTemporaryFile() as module.file:
         with disposable(module) as copies:
             copies.of(module)(torch.randn(4, 3))
@@ -127,3 +131,11 @@ def test_what_cannot_be_copied_is_shared_and_unharmed():
         del copies
         open(module.file.name).close()
     assert module[0].training and not module[0].running_mean.any()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_frozen_script_gets_no_train_flag():
+    frozen = torch.jit.freeze(torch.jit.script(nn.Linear(3, 3)).eval())
+    with disposable(nn.Sequential(frozen)):
+        pass
+    assert not hasattr(frozen, "training")
