@@ -19,7 +19,8 @@ from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.jit.build import IndexOutOfRange, bad_index
 from ipukeras.compiler_core.jit.index_checks import ClampedIndices
 from ipukeras.compiler_core.loss_scaling import LossScale
-from ipukeras.compiler_core.memory.stage_balance import balanced_stages
+from ipukeras.compiler_core.memory.estimator import Estimator
+from ipukeras.compiler_core.memory.stage_balance import balance
 from ipukeras.compiler_core.objective import Objective, Report, add_numbers
 from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import Plan
@@ -197,7 +198,7 @@ class MeshRunner(Runner):
         if isinstance(self.plan.pipeline, int):  # `fit` has not yet had the stages balanced
             rows = trees.count_rows(parts[0])
             alone = dataclasses.replace(self.plan, replicas=1, micro_batch_size=rows)
-            names = balanced_stages(objective, alone, parts[0], self.kernels)
+            names = balance(Estimator(objective, alone, parts[0], self.kernels), alone)
             self.plan = dataclasses.replace(self.plan, pipeline=names)
             self.refresh()
         state_sync, entries = self._look_for_changes(), []

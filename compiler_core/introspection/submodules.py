@@ -3,7 +3,7 @@
 import collections
 import fnmatch
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from torch import nn
 
@@ -154,12 +154,15 @@ def groups(module: nn.Module, names: Sequence[str]) -> list[list[str]]:
     return list({group[0]: group for group in found}.values())
 
 
-def _called(name: str, module: nn.Module) -> list[str]:
-    """A list or dict of modules is never called itself, so it stands for its members."""
-    if not isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+def called(name: str, module: nn.Module, opened: Container[str] = ()) -> list[str]:
+    """Returns `name`, or else what is called within it, if it is among `opened`.
+
+    A list or dict of modules is never called itself, so it always stands for its members.
+    """
+    if name not in opened and not isinstance(module, (nn.ModuleList, nn.ModuleDict)):
         return [name]
     children = module.named_children()
-    return [found for key, child in children for found in _called(_joined(name, key), child)]
+    return [found for key, child in children for found in called(_joined(name, key), child, opened)]
 
 
 def select(module: nn.Module, chosen: Sequence[str | type] | bool | None) -> list[str]:
@@ -178,4 +181,4 @@ def select(module: nn.Module, chosen: Sequence[str | type] | bool | None) -> lis
         names += instances
     if not names:
         raise ValueError("recompute=True found no submodule with weights. Name the ones you mean.")
-    return outermost(found for name in names for found in _called(name, submodules[name]))
+    return outermost(found for name in names for found in called(name, submodules[name]))

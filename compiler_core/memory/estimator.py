@@ -27,15 +27,6 @@ from ipukeras.compiler_core.utils import log, torch_private, trees
 _PROBE_ROWS = (2, 4)
 
 
-def _units(name: str, module: nn.Module, opened: set[str]) -> list[str]:
-    """The largest submodules that are called and are not among `opened`."""
-    is_list = isinstance(module, (nn.ModuleList, nn.ModuleDict))
-    if name and name not in opened and not is_list:
-        return [name]
-    children = [(f"{name}.{key}" if name else key, child) for key, child in module.named_children()]
-    return [unit for inner, child in children for unit in _units(inner, child, opened)]
-
-
 def _gradient_bytes(weight: Tensor) -> int:
     return weight.numel() * max(weight.element_size(), 4)
 
@@ -77,17 +68,14 @@ class Estimator:
         self.rows = trees.count_rows(batch) or 1
         self.module_tensors = ModuleTensors(self.module)
         self.caveats: list[str] = []
-        groups = (
-            optimizer.param_groups if optimizer else [{"params": self.module_tensors.parameters}]
-        )
+        weights = self.module_tensors.parameters
+        groups = optimizer.param_groups if optimizer else [{"params": weights}]
         held = {id(weight) for group in groups for weight in group["params"]}
-        weights = enumerate(self.module_tensors.parameters)
-        self._trained = [at for at, w in weights if w.requires_grad and id(w) in held]
+        self._trained = [at for at, w in enumerate(weights) if w.requires_grad and id(w) in held]
         self._needs_values = False
         # A hook may keep what it sees, so it must see real tensors.
-        if torch_private.has_global_hooks() or any(
-            map(torch_private.has_hooks, self.module.modules())
-        ):
+        has_hooks = any(map(torch_private.has_hooks, self.module.modules()))
+        if has_hooks or torch_private.has_global_hooks():
             self._use_values("has hooks")
         stages = plan.pipeline if isinstance(plan.pipeline, tuple) else ()
         recomputed = submodules.select(self.module, plan.recompute)
@@ -96,7 +84,7 @@ class Estimator:
     def follow(self, names: Sequence[str]) -> None:
         """Cuts the module into blocks so finely that each of `names` is one, or several."""
         opened = {name[:at] for name in names for at, letter in enumerate(name) if letter == "."}
-        self._units = _units("", self.module, opened)
+        self._units = submodules.called("", self.module, {"", *opened})
         self._profiles: dict[Any, Profile] = {}
         self._inventory: Inventory | None = None
 

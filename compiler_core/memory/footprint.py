@@ -149,9 +149,8 @@ class Footprint:
         items = self.items(span)
         gradients = self.inventory.total(items).gradients
         # Accumulating moves a gradient's bytes three times, and the update about eight times.
-        traffic = (
-            3 * (gradients - self._summed_in_place(items)) + 8 * gradients / self.micro_batches
-        )
+        accumulated = gradients - self._summed_in_place(items)
+        traffic = 3 * accumulated + 8 * gradients / self.micro_batches
         return sum(s.forward_cost + s.backward_cost for s in segments) + FLOPS_PER_BYTE * traffic
 
     def idle_share(self) -> float:

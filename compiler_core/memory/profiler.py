@@ -12,10 +12,9 @@ from torch import Tensor
 
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.copies import disposable
-from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.memory.op_counter import Account, OpCounter, size_of
 from ipukeras.compiler_core.micro_batch import StepContext, micro_step
-from ipukeras.compiler_core.objective import Numbers, Objective, Result
+from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.utils import torch_private, trees
 
 BEFORE, AFTER = "(inputs)", "(loss)"
@@ -79,33 +78,23 @@ class _Stretch:
     backward: Account = dataclasses.field(default_factory=Account)
 
 
-class _Profiled(Objective):
-    """Stands in for an objective, and tells the ledger which block is at work."""
+class _Ledger:
+    """Books the operators of `objective`'s passes to the block that is at work."""
 
     def __init__(self, objective: Objective) -> None:
-        super().__init__(objective.module)
-        self.objective, self.counter = objective, OpCounter()
-        self.name, self.defers_logits = objective.name, objective.defers_logits
+        self.module, self.counter = objective.module, OpCounter()
+        self._own_context = objective.backward_context or contextlib.nullcontext
         self.stretches = [_Stretch(BEFORE, forward=self.counter.account)]
         self.kept: list[int] = []
         self._depth = 0
         self._position: int | None = None  # of the backward pass
 
-    def denominators(self, batch: Any) -> Numbers:
-        return self.objective.denominators(batch)
-
-    def __call__(self, batch: Any, denominators: Numbers) -> Result:
-        result = self.objective(batch, denominators)
-        self._depth = 1  # recomputation calls the blocks again
-        return result
-
-    def forward_context(self) -> contextlib.AbstractContextManager[Any]:
-        return self.objective.forward_context()
-
     def backward_context(self) -> contextlib.AbstractContextManager[Any]:
+        """Takes the place of the objective's own."""
+        self._depth = 1  # recomputation calls the blocks again
         self.kept = [stretch.forward.alive for stretch in self.stretches]
         self._reach(len(self.stretches) - 1)
-        return (self.objective.backward_context or contextlib.nullcontext)()
+        return self._own_context()
 
     def _reach(self, position: int) -> None:
         self._position = position if self._position is None else min(position, self._position)
@@ -147,7 +136,6 @@ class _Profiled(Objective):
                 yield
 
     def segments(self) -> tuple[Segment, ...]:
-        kept = self.kept or [0] * len(self.stretches)
         merged: list[list[int]] = []
         for at, stretch in enumerate(self.stretches):
             if stretch.name != AFTER or at == len(self.stretches) - 1:
@@ -155,12 +143,13 @@ class _Profiled(Objective):
             merged[-1].append(at)
         segments = []
         for positions in merged:
-            parts, earlier = [self.stretches[at] for at in positions], sum(kept[: positions[0]])
+            parts = [self.stretches[at] for at in positions]
+            earlier = sum(self.kept[: positions[0]])
             segments.append(
                 Segment(
                     parts[0].name,
                     parts[0].inputs,
-                    sum(kept[at] for at in positions),
+                    sum(self.kept[at] for at in positions),
                     sum(part.forward.flops + part.backward.flops for part in parts),
                     sum(part.forward.cost for part in parts),
                     sum(part.backward.cost for part in parts),
@@ -169,21 +158,6 @@ class _Profiled(Objective):
                 )
             )
         return tuple(segments)
-
-
-def _state(
-    slots: ModuleTensors, device: torch.device, is_real: bool
-) -> tuple[list[Tensor], list[Tensor]]:
-    parameters = [
-        (weight.detach().to(device) if is_real else like(weight, device)).requires_grad_(
-            weight.requires_grad
-        )
-        for weight in slots.parameters
-    ]
-    buffers = [
-        b.detach().to(device, copy=True) if is_real else like(b, device) for b in slots.buffers
-    ]
-    return parameters, buffers
 
 
 def profile_step(
@@ -200,21 +174,26 @@ def profile_step(
     """
     device = context.plan.device
 
-    def stand_in(tensor: Tensor) -> Tensor:
+    def of_module(tensor: Tensor) -> Tensor:
+        return tensor.detach().to(device) if is_real else like(tensor, device)
+
+    def of_batch(tensor: Tensor) -> Tensor:
         if is_real:
             return tensor.to(device, copy=True)
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
 
     mode = contextlib.nullcontext() if is_real else torch_private.fake_mode()
     with disposable(objective, context, has_values=is_real) as copies, repeatable(device), mode:
-        books, context = _Profiled(copies.of(objective)), copies.of(context)
-        parameters, buffers = _state(context.tensors, device, is_real)
-        batch = trees.map_tensors(stand_in, batch)
-        with context.tensors.substituted(parameters, buffers), books.following(units):
-            result = micro_step(books, context, batch, None, [parameters[at] for at in trained])
+        objective, context = copies.of(objective), copies.of(context)
+        ledger, slots = _Ledger(objective), context.tensors
+        objective.backward_context = ledger.backward_context
+        weights = [of_module(w).requires_grad_(w.requires_grad) for w in slots.parameters]
+        buffers, batch = list(map(of_module, slots.buffers)), trees.map_tensors(of_batch, batch)
+        with slots.substituted(weights, buffers), ledger.following(units):
+            result = micro_step(objective, context, batch, None, [weights[at] for at in trained])
     pairs = zip(trained, result.gradients, strict=True)
     learning = frozenset(at for at, gradient in pairs if gradient is not None)
-    return Profile(books.segments(), learning, size_of(trees.flatten(result.outputs)[0]))
+    return Profile(ledger.segments(), learning, size_of(trees.flatten(result.outputs)[0]))
 
 
 def _continued(start: Any, end: Any, steps: float) -> Any:

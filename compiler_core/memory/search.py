@@ -40,14 +40,10 @@ class _Mixtures:
         self._plain = plain
         before, after = plain.profile.segments, thorough.profile.segments
         self._pairs = list(zip(before, after, strict=True))
-        self._places = {
-            group: [
-                at
-                for at, s in enumerate(before)
-                if any(submodules.within(s.name, n) for n in group)
-            ]
-            for group in groups
-        }
+        self._places: dict[Group, list[int]] = {}
+        for group in groups:
+            inside = [any(submodules.within(s.name, name) for name in group) for s in before]
+            self._places[group] = [at for at, is_inside in enumerate(inside) if is_inside]
 
     def cost(self, group: Group) -> float:
         return sum(self._pairs[at][0].forward_cost for at in self._places[group])
@@ -92,12 +88,11 @@ class Search:
         plan, rows = self.plan, self.estimator.rows
         share, largest = -(-rows // plan.replicas), max(b - a for a, b in plan.micro_batches(rows))
         sizes = sorted({-(-share // count) for count in range(1, share + 1)}, reverse=True)
+        sizes = [size for size in sizes if size < largest]
         if batch_norms(self.estimator.module):  # one row has no variance
             sizes = [size for size in sizes if size > 1]
             plan = dataclasses.replace(plan, avoids_single_rows=True)
-        return [
-            dataclasses.replace(plan, micro_batch_size=size) for size in sizes if size < largest
-        ]
+        return [dataclasses.replace(plan, micro_batch_size=size) for size in sizes]
 
     def peak(self, plan: Plan) -> int:
         return self.estimator.footprint(plan).peak()
@@ -114,12 +109,10 @@ class Search:
                 self._groups = [group for group in self._groups if error.name not in group]
         return plan
 
-    def _leanest(self, plan: Plan) -> Plan:
-        return min((plan, self._thorough(plan)), key=self.peak)
-
     def leanest(self) -> Plan:
         """The plan with the lowest peak. Splitting can raise it, by a second set of gradients."""
-        return min(map(self._leanest, (self._splits[0], self._splits[-1])), key=self.peak)
+        whole, smallest = self._splits[0], self._splits[-1]
+        return min(whole, self._thorough(whole), smallest, self._thorough(smallest), key=self.peak)
 
     def _cheapest(self, plan: Plan, limit: int) -> Plan:
         """Some recomputation under `plan` is known to fit."""

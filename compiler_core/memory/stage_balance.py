@@ -4,15 +4,10 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import torch
 
 from ipukeras.compiler_core.introspection import submodules
-from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.memory.estimator import Estimator
 from ipukeras.compiler_core.memory.footprint import Footprint
-from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.plan import Plan
 
 # Costs are estimates, so among splits this close to the fastest, memory decides.
@@ -49,9 +44,8 @@ def balance(estimator: Estimator, plan: Plan, by_memory_alone: bool = False) -> 
     """The names of the modules that begin stages 2 to `plan.stages`."""
     footprint = estimator.footprint(plan)
     if len(_cuts(footprint)) < plan.stages - 1:
-        estimator.follow(
-            [n for n, sub in estimator.module.named_modules() if submodules.is_layer(sub)]
-        )
+        parts = estimator.module.named_modules()
+        estimator.follow([name for name, part in parts if submodules.is_layer(part)])
         footprint = estimator.footprint(plan)
     cuts, segments = _cuts(footprint), footprint.profile.segments
     if len(cuts) < plan.stages - 1:
@@ -68,14 +62,3 @@ def balance(estimator: Estimator, plan: Plan, by_memory_alone: bool = False) -> 
         return footprint.stage_peak(span, stage) if cost(span) <= most else math.inf
 
     return tuple(segments[at].name for at in _least_worst(edges, plan.stages, peak)[1][1:])
-
-
-def balanced_stages(
-    objective: Objective,
-    plan: Plan,
-    batch: Any,
-    kernels: Kernels,
-    optimizer: torch.optim.Optimizer | None = None,
-) -> tuple[str, ...]:
-    """`balance`, for updates on batches like `batch`."""
-    return balance(Estimator(objective, plan, batch, kernels, optimizer), plan)
