@@ -24,6 +24,12 @@ class StageMark:
     name: str | None = None
     device: int | None = None
 
+    def begins_stage_after(self, last: "StageMark") -> bool:
+        """Whether it names another device or, naming none, another block."""
+        if self.device is not None:
+            return self.device != last.device
+        return self.name is None or self.name != last.name
+
 
 class Listener:
     """Receives the marks of a forward pass, in order. Override what you need."""
@@ -94,36 +100,6 @@ def listen(module: nn.Module, listener: Listener) -> Iterator[None]:
         yield
 
 
-class StageCounter:
-    """Says which marks of one forward pass begin a new stage.
-
-    The pass starts on device 0. A mark begins a stage if it names another device or, naming none,
-    another block.
-    """
-
-    def __init__(self) -> None:
-        self._last = StageMark(device=0)
-
-    def begins_stage(self, mark: StageMark) -> bool:
-        last, self._last = self._last, mark
-        if mark.device is not None:
-            return mark.device != last.device
-        return mark.name is None or mark.name != last.name
-
-
-def marked_stages(module: nn.Module) -> list[str]:
-    """Names of the marked submodules that begin stages 2, 3, ..., in order of definition."""
-    counter = StageCounter()
-    names = []
-    has_layers = False  # a mark on the very first layer names stage 1
-    for name, submodule in module.named_modules():
-        mark = stage_mark(submodule)
-        if mark and counter.begins_stage(mark) and has_layers:
-            names.append(name)
-        has_layers = has_layers or is_layer(submodule)
-    return names
-
-
 @dataclasses.dataclass(frozen=True)
 class ObservedMarks:
     """The marks of one forward pass, as names of submodules.
@@ -145,15 +121,16 @@ class _Observer(Listener):
         self.holding_checkpoints: set[str] = set()
         self.has_checkpoints = False
         self._running: list[str] = []
-        self._counter = StageCounter()
+        self._last = StageMark(device=0)  # where a pass starts
         self._stage_is_due = False
-        self._has_layers = False
+        self._has_layers = False  # a mark on the very first layer names stage 1
 
     def enter_block(self, mark: StageMark) -> None:
-        if self._counter.begins_stage(mark) and self._has_layers:
+        if mark.begins_stage_after(self._last) and self._has_layers:
             self._stage_is_due = True
             if self._stores_stage_inputs:
                 self.checkpoint()
+        self._last = mark
 
     def checkpoint(self) -> None:
         self.has_checkpoints = True
@@ -169,6 +146,18 @@ class _Observer(Listener):
     def leave_module(self) -> None:
         self._running.pop()
         self._has_layers = True
+
+
+def marked_stages(module: nn.Module) -> list[str]:
+    """Names of the marked submodules that begin stages 2, 3, ..., in order of definition."""
+    observer = _Observer(stores_stage_inputs=False)
+    for name, submodule in module.named_modules():
+        if mark := stage_mark(submodule):
+            observer.enter_block(mark)
+        observer.enter_module(name)
+        if is_layer(submodule):
+            observer.leave_module()
+    return observer.stages
 
 
 def observe_marks(

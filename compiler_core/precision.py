@@ -65,16 +65,16 @@ def place(module: nn.Module, plan: Plan) -> None:
     """
     if plan.weight_dtype is torch.float16:
         _require_range(module, torch.float16)
-    module.cuda(plan.device) if plan.device.type == "cuda" else module.to(plan.device)
+    move = module.cuda if plan.device.type == "cuda" else module.to
+    move(plan.device)
     for tensor in (*module.buffers(), *(() if plan.is_divided else module.parameters())):
         mapped.recall(tensor)
     if plan.precision is None:
         return
     convertible = HALF_TYPES if plan.precision == "float32" else None
     kept: set[Tensor] = set()
-    for layer in (
-        module.modules() if plan.weight_dtype is torch.float32 and not plan.sharded_on else ()
-    ):
+    keeps_halves = plan.weight_dtype is torch.float32 and not plan.sharded_on
+    for layer in module.modules() if keeps_halves else ():
         if not any(buffer.is_floating_point() for buffer in layer.buffers(recurse=False)):
             kept.update(filter(is_frozen_half, layer.parameters(recurse=False)))
     weights = [weight for weight in module.parameters() if weight not in kept]
@@ -88,22 +88,19 @@ def place(module: nn.Module, plan: Plan) -> None:
 
 
 @contextlib.contextmanager
-def _in_16_bits(device: str, dtype: torch.dtype | None) -> Iterator[None]:
+def autocast(plan: Plan) -> Iterator[None]:
+    if plan.compute_dtype not in HALF_TYPES:
+        yield
+        return
     # The fused inference kernels of nn.Transformer's layers bypass autocast on a CPU.
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         # A cached cast would be missing from a recomputed block's second run.
-        with torch.autocast(device, dtype, cache_enabled=False):
+        with torch.autocast(plan.device.type, plan.compute_dtype, cache_enabled=False):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
-
-
-def autocast(plan: Plan) -> contextlib.AbstractContextManager[Any]:
-    if plan.compute_dtype not in HALF_TYPES:
-        return contextlib.nullcontext()
-    return _in_16_bits(plan.device.type, plan.compute_dtype)
 
 
 def _is_multiplied(slot: Slot) -> bool:

@@ -41,16 +41,14 @@ class Block:
         self.name = names[0]
         self.keys = [name.rpartition(".")[2] for name in names] if len(names) > 1 else []
         self.owner = module.get_submodule(self.name.rpartition(".")[0] if self.keys else self.name)
-        self.scope = nn.ModuleList(module.get_submodule(name) for name in names)
+        self.scope = nn.Sequential(*map(module.get_submodule, names))
         self.may_overwrite = True  # its inputs, until a call has shown otherwise
 
 
 def blocks(module: nn.Module, chosen: Sequence[str | type] | bool | None) -> list[Block]:
     """What `recompute=chosen` stands for."""
-    return [
-        Block(module, names)
-        for names in submodules.groups(module, submodules.select(module, chosen))
-    ]
+    groups = submodules.groups(module, submodules.select(module, chosen))
+    return [Block(module, names) for names in groups]
 
 
 def _rebuilt(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
@@ -126,19 +124,13 @@ def _checkpointed(
     return result
 
 
-def _in_turn(layers: Sequence[Forward], value: Any) -> Any:
-    for layer in layers:
-        value = layer(value)
-    return value
-
-
 def _chain_forward(chain: nn.Module, runs: Sequence[Block], context: Context) -> Forward:
     steps: dict[str, Forward] = dict(submodules.positions(chain))
     for run in runs:
-        layers = [steps[run.keys[0]], *(steps.pop(key) for key in run.keys[1:])]
-        together = functools.partial(_in_turn, layers)
-        steps[run.keys[0]] = functools.partial(_checkpointed, run, together, context)
-    return lambda input: _in_turn(list(steps.values()), input)
+        steps[run.keys[0]] = functools.partial(_checkpointed, run, run.scope.forward, context)
+        for key in run.keys[1:]:
+            del steps[key]
+    return lambda input: functools.reduce(lambda value, step: step(value), steps.values(), input)
 
 
 def recomputing(

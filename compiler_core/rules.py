@@ -57,11 +57,10 @@ class Rule:
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in optimizer.param_groups:
+            options = group | settings
             for weight in group["params"]:
                 if weight.grad is not None:
-                    self._step_weight(
-                        weight, weight.grad, optimizer.state[weight], group | settings
-                    )
+                    self._step_weight(weight, weight.grad, optimizer.state[weight], options)
         return loss
 
     def _step_weight(self, weight: Tensor, gradient: Tensor, stored: State, group: Group) -> None:

@@ -32,8 +32,7 @@ class Shortcuts:
             for library in LIBRARIES
             if (forward := library.faster_forward(layer))
         }
-        # A recomputed block keeps its inputs, and knows nothing of packed ones.
-        self._unpadded = None if context.recomputed else Unpadded(context.tensors, kernels)
+        self.unpadded = Unpadded(context.tensors, kernels)
 
     @staticmethod
     def apply_to(context: StepContext) -> bool:
@@ -45,11 +44,6 @@ class Shortcuts:
             and not any(map(torch_private.is_compiled, module.modules()))
         )
 
-    @property
-    def padding_left_out(self) -> float:
-        """The share of the newest pass's positions that it did no work on."""
-        return self._unpadded.saved if self._unpadded else 0.0
-
     def run(
         self, kind: str, objective: Objective, batch: Any, denominators: Numbers | None, *rest: Any
     ) -> MicroBatchResult:
@@ -58,9 +52,9 @@ class Shortcuts:
 
         def forward(batch: Any, denominators: Numbers) -> Result:
             call = functools.partial(context.call, denominators=denominators)
-            if self._unpadded is None:
+            if context.recomputed:  # a block keeps its inputs, and knows nothing of packed ones
                 return call(objective, batch)
-            return self._unpadded.run(kind, call, objective, batch)
+            return self.unpadded.run(kind, call, objective, batch)
 
         def run(batch: Any, entries: Sequence[nn.Module]) -> MicroBatchResult:
             arguments: Any = (batch, denominators, *rest, forward)

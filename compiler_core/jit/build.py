@@ -146,7 +146,7 @@ class Program:
 
     def __init__(self, code: Code, captured: Captured, device: torch.device) -> None:
         self._code, self._device = code, device
-        constants = self.traced_constants = captured.constants
+        constants = captured.constants
         self.constants: Callable[[], list[Tensor]] = lambda: constants
         self._scalars, self._tensors = captured.scalars, captured.tensors
         self._idle_key = torch.zeros(2, dtype=torch.int32, device=device)

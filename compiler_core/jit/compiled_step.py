@@ -87,7 +87,7 @@ class CompiledStep:
         with cost.counted(self.step.tensors.module, shape.kind == TRAINING) as work:
             yield
         shape.seconds, shortcuts = work.seconds(self.plan.device), self.step.shortcuts
-        is_padded = shortcuts and shortcuts.padding_left_out > _MUCH_PADDING
+        is_padded = shortcuts and shortcuts.unpadded.left_out > _MUCH_PADDING
         if is_padded and self.plan.jit_compile == "auto":
             shape.tier = "never"
 
@@ -239,7 +239,7 @@ class CompiledStep:
 
         made = self.policy.compile(shape, cause, start)
         if made is not None:
-            made.constants = guards.follower(made.traced_constants)
+            made.constants = guards.follower(made.constants())
             shape.programs = [*shape.programs[1 - MOST_STATES :], (guards, details, made)]
             self.guards.append(guards)
             self.step.keeps_buffers = True

@@ -17,15 +17,12 @@ from torch import Tensor, nn
 from ipukeras.compiler_core.introspection.forwards import forwards_replaced
 from ipukeras.compiler_core.logits import pieces, rules
 from ipukeras.compiler_core.logits.head_call import HeadCall, Logits
+from ipukeras.compiler_core.padding import packed
 from ipukeras.compiler_core.utils import torch_private, trees
 
 _LEAST_CLASSES = 1024
 _MOST_EXPANSION = 4  # of a layer within a block, which is no head
-_METADATA = {
-    *("shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "requires_grad"),
-    *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex"),
-    *("element_size", "grad_fn", "__len__", "__hash__"),
-}
+_METADATA = {*packed.METADATA, "grad_fn", "__hash__"}
 
 
 @dataclasses.dataclass(eq=False)

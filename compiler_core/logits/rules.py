@@ -3,6 +3,7 @@
 A rule returns other such logits, a real result, or None if it needs the real logits.
 """
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -12,30 +13,23 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.logits.head_call import Logits
+from ipukeras.compiler_core.padding.packed import Rule, rule
 from ipukeras.compiler_core.utils import torch_private
 from ipukeras.compiler_core.utils.labels import checked_labels
 
-Rule = Callable[..., Logits | Tensor | None]  # (the function, the logits, *its other arguments)
-_RULES: dict[str, Rule] = {}
-
-
-def _rule(names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(names.split(), rule))
-        return rule
-
-    return register
+_RULES: dict[str, Rule] = {}  # each takes the function, the logits, and its other arguments
+_rule = functools.partial(rule, rules=_RULES)
 
 
 def apply(name: str, func: Any, x: Logits, args: Any, kwargs: Any) -> Logits | Tensor | None:
-    if (rule := _RULES.get(name)) is None or "out" in kwargs:
+    if (found := _RULES.get(name)) is None or "out" in kwargs:
         return None
     try:
-        inspect.signature(rule).bind(func, x, *args, **kwargs)
+        inspect.signature(found).bind(func, x, *args, **kwargs)
     except TypeError:  # an argument that the rule does not know
         return None
     x = x._replace(requires_grad=x.requires_grad and torch.is_grad_enabled())
-    return rule(func, x, *args, **kwargs)
+    return found(func, x, *args, **kwargs)
 
 
 def _is_plain(tensor: Any, dtype: torch.dtype, x: Logits) -> bool:
@@ -110,10 +104,8 @@ def _result_type(func: Callable[[Tensor], Tensor], x: Logits) -> torch.dtype:
 def _log_softmax(
     func: Any, x: Logits, dim: Any = None, *, _stacklevel: int = 3, dtype: Any = None
 ) -> Logits | None:
-    if not x.has_classes_on(dim) or dtype not in (
-        None,
-        torch.promote_types(x.dtype, torch.float32),
-    ):
+    widest = torch.promote_types(x.dtype, torch.float32)
+    if not x.has_classes_on(dim) or dtype not in (None, widest):
         return None
     dtype = dtype or _result_type(lambda each: each.log_softmax(1), x)
     return x._replace(is_normalised=True, dtype=dtype)

@@ -50,11 +50,11 @@ class Unpadded:
         tables = {id(layer.weight) for layer in self._embeddings}
         self._products = sum(w.numel() for w in tensors.parameters if id(w) not in tables)
         self._reaches: dict[Any, Reach] = {}
-        self.saved = 0.0  # the share of the newest pass's positions that it left out
+        self.left_out = 0.0  # the share of the newest pass's positions that it did no work on
 
     def run(self, kind: str, forward: Forward, objective: Any, batch: Any) -> Any:
         """Returns `forward(objective, batch)`, without the padding where that pays."""
-        name, choices, self.saved = f"packed in {kind}", self._kernels.choices, 0.0
+        name, choices, self.left_out = f"packed in {kind}", self._kernels.choices, 0.0
         found = find_padding(batch) if self._embeddings and choices.get(name, 1) else None
         if found is None or not self._pays(found[1]):
             return forward(objective, batch)
@@ -66,7 +66,7 @@ class Unpadded:
             snapshot = Snapshot(self._reaches[objective], objective.module)
             result = self._attempt(forward, objective, (batch, *found), self._embeddings)
             if result is not None:
-                self.saved = float((~found[1]).float().mean())
+                self.left_out = float((~found[1]).float().mean())
                 return result
             snapshot.restore()
             choices[name] = 0

@@ -70,9 +70,8 @@ def _unbind(func: Any, x: Packed, dim: int = 0) -> tuple[Tensor, ...]:
 def _cat(func: Any, parts: Any, dim: int = 0) -> Tensor:
     x = next(part for part in parts if isinstance(part, Packed))
     for part in parts:
-        require(
-            not isinstance(part, Packed) or (part.axes == x.axes and part.tokens.equals(x.tokens))
-        )
+        if isinstance(part, Packed):
+            require(part.axes == x.axes and part.tokens.equals(x.tokens))
         require([part.shape[axis] for axis in x.axes] == list(x.tokens.kept.shape))
     rows = [part.rows if isinstance(part, Packed) else x.rows_of(part) for part in parts]
     return x.like(torch.cat(rows, x.row_dim(dim)))

@@ -15,7 +15,7 @@ from ipukeras.compiler_core.utils import torch_private
 
 Rule = Callable[..., Any]  # (the function, *its arguments)
 RULES: dict[Any, Rule] = {}  # by function, or by name for every spelling in torch
-_METADATA = {
+METADATA = {
     *("shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "requires_grad"),
     *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex"),
     *("element_size", "__len__"),
@@ -31,9 +31,9 @@ def require(condition: Any) -> None:
         raise NeedsPadding
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
+def rule(names: str, rules: dict[Any, Rule] = RULES) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), function))
+        rules.update(dict.fromkeys(names.split(), function))
         return function
 
     return register
@@ -96,14 +96,11 @@ class Packed(Tensor):
         tokens.packing.alive += packed.aliases
         return packed
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         kwargs = kwargs or {}
-        if name in _METADATA:
+        if name in METADATA:
             return torch_private.without_overrides(func, *args, **kwargs)
         given = packed_among((*args, *kwargs.values()))
         packing = given[0].tokens.packing

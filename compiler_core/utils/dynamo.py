@@ -152,10 +152,9 @@ def read(
 def _writes(effects: Any) -> Iterator[Write]:
     from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
+    outliving = AttributeMutationExisting, ValueMutationExisting
     for variable in effects._get_modified_vars():
-        if not isinstance(
-            variable.mutation_type, AttributeMutationExisting | ValueMutationExisting
-        ):
+        if not isinstance(variable.mutation_type, outliving):
             continue
         stored = effects.store_attr_mutations.get(variable, {})
         for name, value in stored.items():

@@ -72,10 +72,7 @@ def has_hooks(owner: nn.Module | Tensor | torch.optim.Optimizer) -> bool:
     if isinstance(owner, torch.optim.Optimizer):
         own = owner._optimizer_step_pre_hooks or owner._optimizer_step_post_hooks
         home = vars(sys.modules[torch.optim.Optimizer.__module__])  # if they move, assume some
-        shared = (
-            home.get("_global_optimizer_pre_hooks", 1),
-            home.get("_global_optimizer_post_hooks", 1),
-        )
+        shared = [home.get(f"_global_optimizer_{when}_hooks", 1) for when in ("pre", "post")]
         return bool(own) or any(shared)
     return any(getattr(owner, name) for name in _HOOKS)
 
@@ -436,9 +433,8 @@ def plain_autograd() -> Iterator[None]:
         if not torch.is_inference_mode_enabled():  # in `__torch_dispatch__` autograd is excluded
             stack.enter_context(torch._C._ForceDispatchKeyGuard(included, excluded))
         if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
-            stack.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
-            )
+            plain_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
+            stack.enter_context(plain_hooks)
         yield
 
 
