@@ -64,9 +64,5 @@ from ipukeras.compiler_core.utils.labels import checked_labels
 from ipukeras.compiler_core.utils.log import say, warn
 from ipukeras.compiler_core.utils.tensor_layout import checksum
 from ipukeras.compiler_core.utils.text import decode_text, listed, printable
-from ipukeras.compiler_core.utils.torch_private import (
-    TENSOR_TABLES,
-    has_values,
-    tensor_version,
-)
+from ipukeras.compiler_core.utils.torch_private import has_values, tensor_version
 from ipukeras.compiler_core.utils.trees import Rows

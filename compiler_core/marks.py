@@ -6,6 +6,7 @@ Marks made inside `forward` exist only while it runs, and reach whoever is in `l
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -65,24 +66,14 @@ def set_stage_mark(module: nn.Module, mark: StageMark | None) -> None:
         module.__dict__[_ATTRIBUTE] = mark
 
 
+def listeners() -> tuple[Listener, ...]:
+    """Returns those who must be told of a mark that is made inside `forward` now."""
+    return _current.listeners
+
+
 def enter_block(mark: StageMark) -> None:
-    for listener in _current.listeners:
+    for listener in listeners():
         listener.enter_block(mark)
-
-
-def leave_block() -> None:
-    for listener in _current.listeners:
-        listener.leave_block()
-
-
-def restart_numbering() -> None:
-    for listener in _current.listeners:
-        listener.restart_numbering()
-
-
-def checkpoint() -> None:
-    for listener in _current.listeners:
-        listener.checkpoint()
 
 
 @contextlib.contextmanager
@@ -136,14 +127,14 @@ class _Observer(Listener):
         self.has_checkpoints = True
         self.holding_checkpoints.update(self._running)
 
-    def enter_module(self, name: str) -> None:
+    def enter_module(self, name: str, *_: Any) -> None:
         if self._stage_is_due and name not in self.stages:
             self.stages.append(name)
         self._stage_is_due = False
         self.called[name] = None
         self._running.append(name)
 
-    def leave_module(self) -> None:
+    def leave_module(self, *_: Any) -> None:
         self._running.pop()
         self._has_layers = True
 
@@ -172,15 +163,10 @@ def observe_marks(
     submodules = {name: submodule for name, submodule in module.named_modules() if name}
     with contextlib.ExitStack() as stack:
         for name, submodule in submodules.items():
-            enter = submodule.register_forward_pre_hook(
-                lambda *_, name=name: observer.enter_module(name)
-            )
+            enter, leave = functools.partial(observer.enter_module, name), observer.leave_module
+            stack.enter_context(submodule.register_forward_pre_hook(enter))
             # Ahead of the user's hooks: a checkpoint made by one lies outside the submodule.
-            leave = submodule.register_forward_hook(
-                lambda *_: observer.leave_module(), prepend=True
-            )
-            stack.enter_context(enter)
-            stack.enter_context(leave)
+            stack.enter_context(submodule.register_forward_hook(leave, prepend=True))
         with listen(module, observer):
             forward()
     called = observer.called if observer.has_checkpoints else ()

@@ -151,7 +151,7 @@ def float32_views(slots: ModuleTensors) -> Iterator[None]:
         for slot in halves
         if slots.parameters[slot.position].is_cpu and _sums_in_16_bits(slot.owner)
     }
-    with filled(chosen, [views[slot.position] for slot in chosen]), forwards_replaced(look_ups):
+    with filled(chosen, views), forwards_replaced(look_ups):
         yield
 
 

@@ -112,8 +112,7 @@ def _checkpointed(
         # The second run sees the buffers as the first did, and its changes to them are dropped.
         positional, keywords = inputs.again()
         copies = [buffer.clone() for buffer in buffers]
-        in_slots = [copies[slot.position] for slot in slots.buffer_slots]
-        with filled(slots.buffer_slots, in_slots), bookmark.rewound(), context():
+        with filled(slots.buffer_slots, copies), bookmark.rewound(), context():
             return forward(*positional, **keywords)
 
     # Its arguments tell `checkpoint` whose generator and autocast state to restore.

@@ -216,13 +216,9 @@ class Step:
                 restore_buffers()
 
     def gradients(self, passes: Passes) -> dict[str, Tensor]:
-        """The unscaled gradients of the module's parameters, by name. Nothing is changed."""
+        """The unscaled gradients of a disposable module's parameters, by name. None is applied."""
         assert self.updater is not None
-        restore_buffers, tensors = self._save_buffers(), self.tensors
-        try:
-            _, gradients = accumulate(passes)
-        finally:
-            restore_buffers()
+        tensors, gradients = self.tensors, accumulate(passes)[1]
         names = dict(zip(map(id, tensors.parameters), tensors.parameter_names, strict=True))
         return {
             names[id(weight)]: gradient * self.unscale(passes.size)

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ipukeras.compiler_core.introspection.reach import WideReach
+from ipukeras.compiler_core.introspection.reach import SCALARS, WideReach
 from ipukeras.compiler_core.utils import torch_private
 
 _SAMPLE = 256
-_SCALARS = (bool, int, float, str, bytes)
 
 
 class Outline(NamedTuple):
@@ -49,4 +48,4 @@ class Outline(NamedTuple):
             return False
         pairs = zip(self.objects, other.objects, strict=True)
         replaced = itertools.compress(pairs, map(operator.is_not, self.objects, other.objects))
-        return all(type(a) is type(b) and type(a) in _SCALARS and a == b for a, b in replaced)
+        return all(type(a) is type(b) and type(a) in SCALARS and a == b for a, b in replaced)

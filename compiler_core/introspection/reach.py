@@ -26,7 +26,7 @@ MOST_MEMBERS = 2000  # of one container, beyond which they are taken for data
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 ABSENT = object()
-_SCALARS = (str, int, float, bool, bytes, type(None))
+SCALARS = (str, int, float, bool, bytes, type(None))
 _ENTRY_POINTS = ("forward", "backward", "train", "__call__", "__getattr__", "loss_denominators")
 
 
@@ -146,7 +146,7 @@ class Reach:
         pending = collections.deque((root, MOST_STEPS) for root in roots)
         while pending:
             value, steps = pending.popleft()
-            if steps and type(value) not in _SCALARS and id(value) not in self._seen:
+            if steps and type(value) not in SCALARS and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 steps = MOST_STEPS if isinstance(value, nn.Module) else steps - 1
                 pending.extend((member, steps) for member in self._open(value))

@@ -252,13 +252,10 @@ class Bookmark:
 
     def __init__(self, block: nn.Module) -> None:
         self._mode = _active.mode
+        self.is_keyed = self._mode is not None
         attributes = (value for layer in block.modules() for value in vars(layer).values())
         self._own = [value for value in attributes if isinstance(value, Generator)]
         self._restore = self._here()
-
-    @property
-    def is_keyed(self) -> bool:
-        return self._mode is not None
 
     def _here(self) -> list[Callable[[], Any]]:
         rewinds = list(map(bookmark, [random, np.random, *self._own]))

@@ -35,12 +35,12 @@ def _gather(module: nn.Module, table_name: str) -> tuple[list[Slot], list[Tensor
 
 
 @contextlib.contextmanager
-def filled(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Puts one tensor in each slot for a while."""
+def filled(slots: Sequence[Slot], tensors: list[Tensor] | dict[int, Tensor]) -> Iterator[None]:
+    """Puts in each slot, for a while, the tensor at its position."""
     before = [slot.table[slot.name] for slot in slots]
     try:
-        for slot, tensor in zip(slots, tensors, strict=True):
-            slot.table[slot.name] = tensor
+        for slot in slots:
+            slot.table[slot.name] = tensors[slot.position]
         yield
     finally:
         for slot, tensor in zip(slots, before, strict=True):
@@ -60,11 +60,9 @@ class ModuleTensors:
     @contextlib.contextmanager
     def substituted(self, parameters: list[Tensor], buffers: list[Tensor]) -> Iterator[None]:
         before = self.parameters, self.buffers
-        tensors = [parameters[slot.position] for slot in self.parameter_slots]
-        tensors += [buffers[slot.position] for slot in self.buffer_slots]
         self.parameters, self.buffers = parameters, buffers
         try:
-            with filled(self.parameter_slots + self.buffer_slots, tensors):
+            with filled(self.parameter_slots, parameters), filled(self.buffer_slots, buffers):
                 yield
         finally:
             self.parameters, self.buffers = before

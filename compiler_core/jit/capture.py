@@ -62,11 +62,8 @@ class Captured:
 def refuse_hooks(slots: ModuleTensors) -> None:
     if torch_private.has_global_hooks():
         raise CompileError("a global module hook is registered")
-    owners = [
-        *slots.module.named_modules(),
-        *zip(slots.parameter_names, slots.parameters, strict=True),
-    ]
-    for name, owner in owners:
+    weights = zip(slots.parameter_names, slots.parameters, strict=True)
+    for name, owner in (*slots.module.named_modules(), *weights):
         if torch_private.has_hooks(owner):
             raise CompileError(f"{name or 'the module'} has a hook")
         if isinstance(owner, torch.jit.ScriptModule):

@@ -23,7 +23,7 @@ from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.step import TRAINING, Step, on_device
+from ipukeras.compiler_core.step import REHEARSAL, TRAINING, Step, on_device
 from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers
 
@@ -110,7 +110,7 @@ class CompiledStep:
                 return report
             if self.plan.device.type != "cpu":
                 with ClampedIndices():  # our own checks may yet name a label
-                    step.gradients(step.passes([batch], objective, TRAINING))
+                    step.infer(step.passes([batch], objective, TRAINING), REHEARSAL)
                 raise bad_index()
         self._updates.clear()
         make_room(self.plan.device)

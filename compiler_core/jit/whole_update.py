@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.jit.build import Program
 from ipukeras.compiler_core.jit.capture import Trace
 from ipukeras.compiler_core.micro_batch import micro_step
@@ -109,15 +108,9 @@ class TracedUpdate:
 
     def __init__(self, host: WholeUpdate, positions: Sequence[int | None]) -> None:
         self.plan, self._host, self._positions = host.plan, host, positions
-        self._used: set[int] = set()
         # Read now, since a group may hold tensors.
         self._names = [list(host.scalars(cohort)) for cohort in host.cohorts]
         self.options = list(map(host.rule.options, host.updater.optimizer.param_groups))
-
-    @property
-    def cohorts_in_use(self) -> list[Cohort]:
-        cohorts, used = self._host.cohorts, self._used
-        return [(group, [at for at in members if at in used]) for group, members in cohorts]
 
     def __call__(self, trace: Trace) -> tuple[Any, Any]:
         (batch, _, table), self._trace = trace.arguments, trace
@@ -137,17 +130,19 @@ class TracedUpdate:
     def unscale(self, micro_batches: int) -> Number:
         return self._unscale if self._host.is_scaled else 1
 
-    def apply(self, gradients: Gradients, is_finite: Any) -> Tensor:
+    def apply(self, gradients: list[Any], is_finite: Any) -> Tensor:
         flags = self._alive != 0, is_finite, self._trace.in_range()
         gate = functools.reduce(torch.logical_and, filter(torch.is_tensor, flags))
         updater, weights = self._host.updater, self._trace.weights(self._positions)
         self._gate_buffers(gate)
-        for (group, members), scalars in zip(self._host.cohorts, self._scalars, strict=True):
+        self.cohorts_in_use = [
+            (group, [at for at in members if gradients[at] is not None])
+            for group, members in self._host.cohorts
+        ]
+        for (group, members), scalars in zip(self.cohorts_in_use, self._scalars, strict=True):
             for at in members:
-                if (gradient := gradients[at]) is not None:
-                    self._used.add(at)
-                    state, options = self._states[at], self.options[group]
-                    updater.write(at, weights[at], gradient, state, scalars, gate, options)
+                state, options = self._states[at], self.options[group]
+                updater.write(at, weights[at], gradients[at], state, scalars, gate, options)
         return gate
 
     def advance(self, report: Report) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.copies import disposable
@@ -109,12 +109,12 @@ class _Ledger:
         self.stretches.append(_Stretch(name, size_of(tensors)))
         self.counter.account = self.stretches[-1].forward
 
-    def _enter(self, name: str, arguments: Any) -> None:
+    def _enter(self, name: str, layer: nn.Module, *arguments: Any) -> None:
         if self._depth == 0:
             self._begin(name, arguments)
         self._depth += 1
 
-    def _leave(self, output: Any) -> None:
+    def _leave(self, layer: nn.Module, args: Any, output: Any) -> None:
         self._depth -= 1
         if self._depth == 0:
             self._begin(AFTER, output)
@@ -123,15 +123,10 @@ class _Ledger:
     def following(self, units: Sequence[str]) -> Iterator[None]:
         layers = {self.module.get_submodule(name): name for name in reversed(units)}
         with contextlib.ExitStack() as stack:
-            for layer in layers:
-                enter = layer.register_forward_pre_hook(
-                    lambda m, *given: self._enter(layers[m], given), with_kwargs=True
-                )
-                stack.enter_context(enter)
-                leave = layer.register_forward_hook(
-                    lambda _, __, output: self._leave(output), always_call=True
-                )
-                stack.enter_context(leave)
+            for layer, name in layers.items():
+                enter = functools.partial(self._enter, name)
+                stack.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
+                stack.enter_context(layer.register_forward_hook(self._leave, always_call=True))
             with self.counter:
                 yield
 

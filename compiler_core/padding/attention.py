@@ -66,14 +66,12 @@ def _multi_head(func: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any
 
 
 @rule("matmul bmm mm")
-def _product(func: Any, left: Tensor, right: Tensor) -> Tensor:
+def _product(func: Any, left: Packed, right: Tensor) -> Tensor:
     """By a weight, or one of the two products of attention that is written out."""
     if not isinstance(right, Packed) and right.ndim == 2:
-        assert isinstance(left, Packed)
         require(max(left.axes) < len(left.dims) - 1)
         return left.like(left.rows @ right)
     require(isinstance(left, Packed) and left.ndim == right.ndim)
-    assert isinstance(left, Packed)
     _real(left, -2)
     whole = left.unpacked()
     if isinstance(right, Packed) and right.axes == (0, right.ndim - 1):

@@ -79,7 +79,7 @@ class LocalRunner(Runner):
         return report
 
     def gradients(self, parts: Sequence[Any]) -> dict[str, Tensor]:
-        """Returns the unscaled gradients that `train` would apply, by name, and applies none."""
+        """Returns the unscaled gradients that `train` would apply, by name. It is for a copy."""
         step = self._current().step
         return step.gradients(step.passes(parts, self.objective, TRAINING))
 

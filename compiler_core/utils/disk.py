@@ -122,22 +122,15 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _drafting(path: Path) -> Iterator[str]:
-    """A hidden folder beside `path`. Writers of one path take turns."""
-    target = path.resolve()
-    with _locked("lock", path, -1), naming(path):
-        remove_drafts(target)
-        prefix = f"{_hidden_name('partial', target)}-"
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=prefix) as folder:
-            yield folder
-
-
-@contextlib.contextmanager
 def replacing(path: Path, keep_earlier_as: Path | None = None) -> Iterator[Path]:
     """Yields a file to write, which takes the place of `path` once it is whole and on disk."""
     require_writable(path)
     target = path.resolve()  # a link stays a link
-    with _drafting(path) as folder:
+    prefix = f"{_hidden_name('partial', target)}-"
+    # Writers of one path take turns, each in a hidden folder beside it.
+    with _locked("lock", path, -1), naming(path), contextlib.ExitStack() as stack:
+        remove_drafts(target)
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=target.parent, prefix=prefix))
         draft = Path(folder, "draft")
         draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode

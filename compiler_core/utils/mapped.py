@@ -69,10 +69,9 @@ def copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return empty(tensor.shape, dtype or tensor.dtype).copy_(tensor.detach())
 
 
-def is_mapped(value: object) -> bool:
+def is_mapped(value: Any) -> bool:
     if not (_storages and type(value) in (Tensor, torch.nn.Parameter)):
         return False
-    assert isinstance(value, Tensor)
     return value.layout is torch.strided and value.untyped_storage() in _storages
 
 

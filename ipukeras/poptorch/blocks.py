@@ -33,7 +33,8 @@ class Block(nn.Module):
         marks.enter_block(self._mark)
 
     def __exit__(self, *exception: object) -> None:
-        marks.leave_block()
+        for listener in marks.listeners():
+            listener.leave_block()
 
     @staticmethod
     def start(user_id: str | None = None, ipu_id: int | None = None) -> None:
@@ -43,7 +44,8 @@ class Block(nn.Module):
     @staticmethod
     def useAutoId() -> None:
         """Numbers the following unnamed blocks from "0" again."""
-        marks.restart_numbering()
+        for listener in marks.listeners():
+            listener.restart_numbering()
 
 
 def BlockFunction(user_id: str | None = None, ipu_id: int | None = None) -> Callable[[F], F]:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.compiler_core import TENSOR_TABLES, torch_private, trees
+from ipukeras.compiler_core import torch_private, trees
 from ipukeras.poptorch._errors import Error
 from ipukeras.poptorch.executor.batching import is_expanded, stored_type
 from ipukeras.poptorch.forward.casting import check_recurrent_input, tensors_in
@@ -129,7 +129,7 @@ class DeviceCopy:
             if isinstance(owner, torch.jit.ScriptModule):
                 raise Error(f"{path or 'The model'} is TorchScript: wrap the original module.")
             attributes = {key: _constant(value, device) for key, value in vars(owner).items()}
-            for table in TENSOR_TABLES:
+            for table in torch_private.TENSOR_TABLES:
                 attributes[table] = self._copy_table(f"{path}." if path else "", owner, table)
             attributes["training"] = self.modes[path] = modes.get(path, owner.training)
             if isinstance(owner, nn.RNNBase):

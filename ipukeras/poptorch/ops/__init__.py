@@ -78,7 +78,8 @@ def recomputationCheckpoint(*tensors: Tensor | Sequence[Tensor]) -> Any:
     def keep(item: Any) -> Any:
         if isinstance(item, list | tuple):
             return type(item)(map(keep, item))
-        marks.checkpoint()
+        for listener in marks.listeners():
+            listener.checkpoint()
         return _require_tensor("recomputationCheckpoint", item)
 
     return keep(tensors[0] if len(tensors) == 1 else tensors)
