@@ -17,8 +17,6 @@ def is_lazy(module: nn.Module) -> bool:
 
 def materialise(objective: Objective, forward: Callable[[Any], Any]) -> None:
     """Runs `forward` on a copy of `objective`, and shows each lazy layer its copy's inputs."""
-    if not is_lazy(objective.module):
-        return
     layers = objective.module.modules()
     lazy = [layer for layer in layers if isinstance(layer, nn.modules.lazy.LazyModuleMixin)]
     inputs: dict[Any, Any] = {}  # in calling order, in which a plain loop draws their weights

@@ -119,18 +119,16 @@ class Updater:
 
     def write(
         self,
-        position: int,
         weight: Tensor,
         gradient: Tensor,
         state: State,
         scalars: Scalars,
+        options: Group,
         gate: Tensor | None = None,
-        options: Group | None = None,
     ) -> None:
         """Applies the rule in place, in at least float32, unless `gate` is false."""
         assert self.rule is not None
         wide_state = {name: widen(value) for name, value in state.items()}
-        options = options or self.rule.options(self.group(position))
         new_weight, new_state = self.rule.apply(
             widen(weight), gradient, wide_state, scalars, options
         )
@@ -156,11 +154,11 @@ class Updater:
         done = self.steps_done()
         for position, gradient in enumerate(gradients):
             if gradient is not None:
-                state = self.state(position)
-                scalars = rule.scalars(self.group(position), done[position] + 1)
+                state, group = self.state(position), self.group(position)
+                scalars, options = rule.scalars(group, done[position] + 1), rule.options(group)
                 whole = [self.weights[position], gradient.to_dense(), *state.values()]
                 for weight, part, *rest in _pieces(whole) if rule.is_elementwise else [whole]:
-                    self.write(position, weight, part, dict(zip(state, rest, strict=True)), scalars)
+                    self.write(weight, part, dict(zip(state, rest, strict=True)), scalars, options)
                 if (counter := self.store(position, state)) is not None:
                     counter += 1
         torch_private.note_optimizer_step(self.optimizer)

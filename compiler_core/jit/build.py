@@ -146,8 +146,7 @@ class Program:
 
     def __init__(self, code: Code, captured: Captured, device: torch.device) -> None:
         self._code, self._device = code, device
-        constants = captured.constants
-        self.constants: Callable[[], list[Tensor]] = lambda: constants
+        self.constants: Callable[[], list[Tensor]] = captured.constants.copy
         self._scalars, self._tensors = captured.scalars, captured.tensors
         self._idle_key = torch.zeros(2, dtype=torch.int32, device=device)
         self._draws, self._uses_generator = captured.draws, captured.uses_generator

@@ -142,7 +142,7 @@ class TracedUpdate:
         for (group, members), scalars in zip(self.cohorts_in_use, self._scalars, strict=True):
             for at in members:
                 state, options = self._states[at], self.options[group]
-                updater.write(at, weights[at], gradients[at], state, scalars, gate, options)
+                updater.write(weights[at], gradients[at], state, scalars, options, gate)
         return gate
 
     def advance(self, report: Report) -> None:

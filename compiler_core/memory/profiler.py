@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -131,20 +132,16 @@ class _Ledger:
                 yield
 
     def segments(self) -> tuple[Segment, ...]:
-        merged: list[list[int]] = []
-        for at, stretch in enumerate(self.stretches):
-            if stretch.name != AFTER or at == len(self.stretches) - 1:
-                merged.append([])
-            merged[-1].append(at)
+        last = len(self.stretches) - 1
+        starts = [at for at, each in enumerate(self.stretches) if each.name != AFTER or at == last]
         segments = []
-        for positions in merged:
-            parts = [self.stretches[at] for at in positions]
-            earlier = sum(self.kept[: positions[0]])
+        for start, stop in itertools.pairwise([*starts, last + 1]):
+            parts, earlier = self.stretches[start:stop], sum(self.kept[:start])
             segments.append(
                 Segment(
                     parts[0].name,
                     parts[0].inputs,
-                    sum(self.kept[at] for at in positions),
+                    sum(self.kept[start:stop]),
                     sum(part.forward.flops + part.backward.flops for part in parts),
                     sum(part.forward.cost for part in parts),
                     sum(part.backward.cost for part in parts),

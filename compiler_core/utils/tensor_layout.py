@@ -21,16 +21,13 @@ class TensorLayout(NamedTuple):
             order.sort(key=lambda axis: -strides[axis])
         return cls(tuple(tensor.shape), tensor.dtype, tuple(order))
 
-    @property
-    def _is_in_order(self) -> bool:
-        return self.order == tuple(range(len(self.order)))
-
     def empty(self, device: torch.device | str) -> Tensor:
         return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=device)
 
     def conform(self, tensor: Tensor) -> Tensor:
         """`tensor` itself if it is laid out so, and else a copy that is."""
-        if (tensor if self._is_in_order else tensor.permute(self.order)).is_contiguous():
+        is_in_order = self.order == tuple(range(len(self.order)))
+        if (tensor if is_in_order else tensor.permute(self.order)).is_contiguous():
             return tensor
         return self.empty(tensor.device).copy_(tensor)
 
