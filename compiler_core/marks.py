@@ -6,6 +6,7 @@ Marks made inside `forward` exist only while it runs, and reach whoever is in `l
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,12 @@ class StageMark:
 
     name: str | None = None
     device: int | None = None
+
+    def begins_stage_after(self, last: "StageMark") -> bool:
+        """Whether it names another device or, naming none, another block."""
+        if self.device is not None:
+            return self.device != last.device
+        return self.name is None or self.name != last.name
 
 
 class Listener:
@@ -59,24 +66,14 @@ def set_stage_mark(module: nn.Module, mark: StageMark | None) -> None:
         module.__dict__[_ATTRIBUTE] = mark
 
 
+def listeners() -> tuple[Listener, ...]:
+    """Returns those who must be told of a mark that is made inside `forward` now."""
+    return _current.listeners
+
+
 def enter_block(mark: StageMark) -> None:
-    for listener in _current.listeners:
+    for listener in listeners():
         listener.enter_block(mark)
-
-
-def leave_block() -> None:
-    for listener in _current.listeners:
-        listener.leave_block()
-
-
-def restart_numbering() -> None:
-    for listener in _current.listeners:
-        listener.restart_numbering()
-
-
-def checkpoint() -> None:
-    for listener in _current.listeners:
-        listener.checkpoint()
 
 
 @contextlib.contextmanager
@@ -92,36 +89,6 @@ def listen(module: nn.Module, listener: Listener) -> Iterator[None]:
         stack.callback(setattr, _current, "listeners", _current.listeners)
         _current.listeners += (listener,)
         yield
-
-
-class StageCounter:
-    """Says which marks of one forward pass begin a new stage.
-
-    The pass starts on device 0. A mark begins a stage if it names another device or, naming none,
-    another block.
-    """
-
-    def __init__(self) -> None:
-        self._last = StageMark(device=0)
-
-    def begins_stage(self, mark: StageMark) -> bool:
-        last, self._last = self._last, mark
-        if mark.device is not None:
-            return mark.device != last.device
-        return mark.name is None or mark.name != last.name
-
-
-def marked_stages(module: nn.Module) -> list[str]:
-    """Names of the marked submodules that begin stages 2, 3, ..., in order of definition."""
-    counter = StageCounter()
-    names = []
-    has_layers = False  # a mark on the very first layer names stage 1
-    for name, submodule in module.named_modules():
-        mark = stage_mark(submodule)
-        if mark and counter.begins_stage(mark) and has_layers:
-            names.append(name)
-        has_layers = has_layers or is_layer(submodule)
-    return names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,30 +112,43 @@ class _Observer(Listener):
         self.holding_checkpoints: set[str] = set()
         self.has_checkpoints = False
         self._running: list[str] = []
-        self._counter = StageCounter()
+        self._last = StageMark(device=0)  # where a pass starts
         self._stage_is_due = False
-        self._has_layers = False
+        self._has_layers = False  # a mark on the very first layer names stage 1
 
     def enter_block(self, mark: StageMark) -> None:
-        if self._counter.begins_stage(mark) and self._has_layers:
+        if mark.begins_stage_after(self._last) and self._has_layers:
             self._stage_is_due = True
             if self._stores_stage_inputs:
                 self.checkpoint()
+        self._last = mark
 
     def checkpoint(self) -> None:
         self.has_checkpoints = True
         self.holding_checkpoints.update(self._running)
 
-    def enter_module(self, name: str) -> None:
+    def enter_module(self, name: str, *_: Any) -> None:
         if self._stage_is_due and name not in self.stages:
             self.stages.append(name)
         self._stage_is_due = False
         self.called[name] = None
         self._running.append(name)
 
-    def leave_module(self) -> None:
+    def leave_module(self, *_: Any) -> None:
         self._running.pop()
         self._has_layers = True
+
+
+def marked_stages(module: nn.Module) -> list[str]:
+    """Names of the marked submodules that begin stages 2, 3, ..., in order of definition."""
+    observer = _Observer(stores_stage_inputs=False)
+    for name, submodule in module.named_modules():
+        if mark := stage_mark(submodule):
+            observer.enter_block(mark)
+        observer.enter_module(name)
+        if is_layer(submodule):
+            observer.leave_module()
+    return observer.stages
 
 
 def observe_marks(
@@ -183,15 +163,10 @@ def observe_marks(
     submodules = {name: submodule for name, submodule in module.named_modules() if name}
     with contextlib.ExitStack() as stack:
         for name, submodule in submodules.items():
-            enter = submodule.register_forward_pre_hook(
-                lambda *_, name=name: observer.enter_module(name)
-            )
+            enter, leave = functools.partial(observer.enter_module, name), observer.leave_module
+            stack.enter_context(submodule.register_forward_pre_hook(enter))
             # Ahead of the user's hooks: a checkpoint made by one lies outside the submodule.
-            leave = submodule.register_forward_hook(
-                lambda *_: observer.leave_module(), prepend=True
-            )
-            stack.enter_context(enter)
-            stack.enter_context(leave)
+            stack.enter_context(submodule.register_forward_hook(leave, prepend=True))
         with listen(module, observer):
             forward()
     called = observer.called if observer.has_checkpoints else ()

@@ -45,7 +45,7 @@ def observe(runner: Runner, objective: Objective, batch: Any) -> dict[str, Any]:
     """Returns `pipeline` and `recompute` as the marks in a copy's forward pass give them."""
 
     def marks_of(copy: Objective, rows: Any) -> marks.ObservedMarks:
-        return marks.observe_marks(copy.module, lambda: copy.score(rows))
+        return marks.observe_marks(copy.module, lambda: copy(rows, copy.denominators(rows)))
 
     two_rows = trees.take_rows(batch, 0, 2)  # batch norm refuses one
     found = on_copy(runner, objective, two_rows, marks_of)
