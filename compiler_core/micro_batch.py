@@ -13,13 +13,16 @@ from torch import Tensor
 
 from ipukeras.compiler_core import precision
 from ipukeras.compiler_core.gradients import Gradients
+from ipukeras.compiler_core.introspection.reach import Reach
+from ipukeras.compiler_core.introspection.snapshot import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.logits import lazy
 from ipukeras.compiler_core.objective import Number, Numbers, Objective, Result
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.recompute import blocks, recomputing
-from ipukeras.compiler_core.utils import trees
+from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils.errors import CompileError
 
 Forward = Callable[[Any, Numbers], Result]  # stands in for a call of the objective
 
@@ -55,8 +58,20 @@ class StepContext:
         choice = f"lazy logits in {objective.name!r}, gradients {torch.is_grad_enabled()}"
         if not (self.heads and objective.defers_logits and self._choices.get(choice, 1)):
             return objective(batch, denominators)
-        with lazy.lazily(self.heads, lambda: self._choices.update({choice: 0})):
+        is_first = torch.is_grad_enabled() and choice not in self._choices
+        has_values = all(map(torch_private.has_values, trees.flatten(batch)[0]))
+        snapshot = Snapshot(Reach(objective), objective.module) if is_first and has_values else None
+        if snapshot:
+            self._choices[choice] = 1
+        give_up = functools.partial(self._choices.update, {choice: 0})
+        with contextlib.suppress(lazy.GradientNeeded), lazy.lazily(self.heads, give_up):
             return objective(batch, denominators)
+        give_up()
+        if not has_values:
+            raise CompileError("the pass reads the gradient of its logits")
+        if snapshot:
+            snapshot.restore()
+        return objective(batch, denominators)
 
     @contextlib.contextmanager
     def around(self, objective: Objective) -> Iterator[None]:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ipukeras import data
 from ipukeras.compiler_core import HALF_TYPES, disk, disposable, lazy_layers, torch_private, trees
 from ipukeras.engine.devices import float_type
+from ipukeras.engine.train_mode import in_eval_mode
 from ipukeras.saving import plain
 
 __all__ = ["export_module"]
@@ -50,7 +51,8 @@ def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> No
     arguments = _example_arguments(x, float_type(module))
     module = _portable(module)
     is_onnx = path.suffix.lower() == ".onnx"
-    with warnings.catch_warnings():
+    # Not on a copy, since `eval()` may merge weights, which the file must then hold.
+    with in_eval_mode(module), warnings.catch_warnings():
         # torch's recurrent layers set off this warning of torch's, and come to no harm.
         warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
         with disposable(module) as copies:
@@ -173,7 +175,6 @@ def _for_serving(module: nn.Module, copies_outputs: bool) -> nn.Module:
 
     # A hook, unlike a wrapper, keeps the names of the arguments and of the weights.
     module.register_forward_hook(simplify)
-    module.eval()
     return module
 
 

@@ -15,10 +15,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from ipukeras.compiler_core.distributed import serialization
-from ipukeras.compiler_core.introspection.reach import ABSENT, Binding, WideReach
+from ipukeras.compiler_core.introspection.reach import ABSENT, Binding, WideReach, is_framework
 from ipukeras.compiler_core.utils import log
 
 Place = tuple[str, ...]  # the names of a module, of any classes within it, and of an attribute
+_CODE = types.ModuleType | types.FunctionType | type
+_MOST_UNMENTIONED_BYTES = 2**20
 _own: dict[Place, Any] = {}  # the values that rank 0's have replaced
 
 
@@ -45,8 +47,9 @@ def _place_of(binding: Binding) -> Place | None:
     return None
 
 
-def _may_be_set(name: str, value: Any) -> bool:
+def _may_be_set(place: Place, value: Any) -> bool:
     """Returns whether a script may have put `value` there, or changed it."""
+    name = place[-1]
     if isinstance(value, types.FunctionType | type):
         if not serialization.is_importable(str(value.__module__)):
             return True
@@ -54,37 +57,66 @@ def _may_be_set(name: str, value: Any) -> bool:
         return value.__name__ != name and not (is_generated or name.startswith("__"))
     is_code = isinstance(value, types.ModuleType) or hasattr(type(value), "__get__")
     # These tell what this process has registered or opened, which another must do for itself.
-    is_local = (name.startswith("_") and isinstance(value, set)) or hasattr(type(value), "__del__")
+    is_registry = name.startswith("_") and isinstance(value, set) and not _is_the_scripts(place[0])
+    is_local = is_registry or hasattr(type(value), "__del__")
     return not (is_code or is_local or name.startswith("__") or value is ABSENT)
 
 
-def _pickled(value: Any, held: Mapping[int, Hashable]) -> bytes | None:
+def _pickled(value: Any, held: Mapping[int, Hashable], most_bytes: float) -> bytes | None:
     if type(value) in (bool, int, float, str):  # most are, and a pickler is slow to make
         return pickle.dumps(value)
     with warnings.catch_warnings(action="ignore"):
-        return serialization.sendable(value, held)
+        return serialization.sendable(value, held, most_bytes)
+
+
+def _is_the_scripts(name: str) -> bool:
+    """Returns whether that Python module lies outside the installed packages."""
+    file = getattr(sys.modules.get(name), "__file__", None) or "site-packages"
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return not (is_installed or is_framework(name)) and serialization.is_importable(name)
+
+
+def _whole_namespaces(met: list[Any]) -> Iterator[Binding]:
+    """Yields all names in the script's own modules that are `met`, or that those import."""
+    seen = set()
+    for each in met:
+        name = each.__name__ if isinstance(each, types.ModuleType) else each.__module__
+        if name not in seen and _is_the_scripts(name):
+            seen.add(name)
+            members = vars(sys.modules[name])
+            met += [value for value in members.values() if isinstance(value, _CODE)]
+            classes = [c for c in members.values() if isinstance(c, type) and c.__module__ == name]
+            yield from (Binding(members, key) for key in members)
+            yield from (Binding(kind, key) for kind in classes for key in vars(kind))
 
 
 def dumps(value: Any, held: Mapping[int, Hashable], most_bytes: float = math.inf) -> bytes:
-    """Pickles `value` with the globals and class attributes that its code mentions.
+    """Pickles `value` with the globals and class attributes that its code may read.
 
     Each process keeps its own of those that cannot be sent, such as a lock or an open file.
     """
-    pickled, settings = serialization.dumps(value, held, most_bytes), {}
-    for binding in WideReach(value).bindings:
-        place = _may_be_set(binding.name, binding.get()) and _place_of(binding)
-        if place and (data := _pickled(binding.get(), held)) is not None:
+    pickled, found = serialization.dumps(value, held, most_bytes), WideReach(value)
+    # Code may compute a name, so small values that it does not mention go too.
+    limits = [(each, _MOST_UNMENTIONED_BYTES) for each in _whole_namespaces(found.code)]
+    limits += [(each, serialization.MOST_DATA_BYTES) for each in found.bindings]
+    settings: dict[Any, bytes] = {}
+    for binding, most in limits:
+        place = _place_of(binding)
+        is_wanted = place and place not in settings and _may_be_set(place, binding.get())
+        if is_wanted and (data := _pickled(binding.get(), held, most)) is not None:
             settings[place] = data
-    return pickle.dumps((settings, pickled))
+    # In the order of their imports, since a later module may have kept an earlier one's value.
+    order = {name: number for number, name in enumerate(sys.modules)}
+    return pickle.dumps((sorted(settings.items(), key=lambda item: order[item[0][0]]), pickled))
 
 
 def loads(sent: bytes, find: Callable[[Any], Any]) -> Any:
     """Undoes `dumps`. A global or attribute that is equal already stays the object that it is."""
     settings, pickled = pickle.loads(sent)
-    for place, data in settings.items():
+    for place, data in settings:
         with log.tolerating(f"{'.'.join(place)} cannot be given rank 0's value"):
             binding = _binding_at(place)
-            if (own := binding.get()) is ABSENT or _pickled(own, {}) != data:
+            if (own := binding.get()) is ABSENT or _pickled(own, {}, math.inf) != data:
                 binding.set(serialization.loads(data, find))
                 _own.setdefault(place, binding.get() if own is ABSENT else own)
     return serialization.loads(pickled, find)

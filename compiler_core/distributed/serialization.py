@@ -121,10 +121,12 @@ def dumps(value: Any, held: Mapping[int, Hashable], most_bytes: float = math.inf
     return data.getvalue()
 
 
-def sendable(value: Any, held: Mapping[int, Hashable] | None = None) -> bytes | None:
+def sendable(
+    value: Any, held: Mapping[int, Hashable] | None = None, most_bytes: float = MOST_DATA_BYTES
+) -> bytes | None:
     """Pickles `value` as `dumps` does. Returns None if that fails, or if it is too large."""
     with log.tolerating(f"a {type(value).__name__} cannot be sent to the other ranks"):
-        return dumps(value, held or {}, MOST_DATA_BYTES)
+        return dumps(value, held or {}, most_bytes)
     return None
 
 

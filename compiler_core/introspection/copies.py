@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -36,7 +37,7 @@ class _WriteGuard(torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        names = torch_private.written_arguments(op)
+        names = torch_private.written_arguments(op, undeclared=("running_mean", "running_var"))
         written = [args[at] if at < len(args) else kwargs.get(name) for at, name in names.items()]
         for tensor in filter(_has_own_memory, trees.flatten(written)[0] if written else ()):
             if (storage := self._unwritten.pop(id(tensor.untyped_storage()), None)) is not None:
@@ -51,18 +52,24 @@ class _WriteGuard(torch_private.TorchDispatchMode):
             storage.copy_(before)
 
 
+def _is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def _has_own_memory(tensor: Tensor) -> bool:
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if is_wrapper or nn.parameter.is_lazy(tensor):
+    if _is_wrapper(tensor) or nn.parameter.is_lazy(tensor):
         return False
     return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
 
 
-def _copy_of_tensor(tensor: Tensor, is_cloned: bool) -> Tensor:
+def _copy_of_tensor(tensor: Tensor, is_cloned: bool) -> Tensor | None:
+    """Returns None for one that only stands for another, as lazy logits that were kept do."""
     if nn.parameter.is_lazy(tensor):
         kind: Any = type(tensor)
         return kind(tensor.requires_grad, tensor.data.device, tensor.data.dtype)
     values = tensor.data.clone() if is_cloned else tensor.data
+    if type(values) is not type(tensor) and _is_wrapper(tensor):
+        return None
     values = values if type(values) is type(tensor) else values.as_subclass(type(tensor))
     return values.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
@@ -92,10 +99,12 @@ class Copies:
         self._copies: dict[int, Any] = {}
         self._originals: dict[int, Any] = {}
         layers = [each for each in found.instances if isinstance(each, nn.Module)]
-        # Batch norm writes its statistics without declaring so, which no guard would see.
+        # A library's own kernel may write a buffer, which no guard would see.
         buffers = {id(buffer) for layer in layers for buffer in layer.buffers(recurse=False)}
         for tensor in found.tensors:
-            self._note(tensor, _copy_of_tensor(tensor, clones_buffers and id(tensor) in buffers))
+            copied = _copy_of_tensor(tensor, clones_buffers and id(tensor) in buffers)
+            if copied is not None:
+                self._note(tensor, copied)
         for container in found.containers:
             self._note(container, _empty_like(container))
         for instance in found.instances:
@@ -138,6 +147,8 @@ class Copies:
             return kind(value.__func__, self.of(value.__self__))
         if kind is types.BuiltinMethodType and id(value.__self__) in self._copies:
             return getattr(self.of(value.__self__), value.__name__)
+        if kind is weakref.ref and id(value()) in self._copies:
+            return kind(self.of(value()))
         if kind is functools.partial:
             keywords = {name: self.of(each) for name, each in value.keywords.items()}
             partial = kind(self.of(value.func), *self.of(value.args), **keywords)
@@ -148,6 +159,12 @@ class Copies:
     def original_of(self, value: Any) -> Any:
         """Returns what `value` is a copy of, or else `value` itself."""
         return self._originals.get(id(value), value)
+
+
+def _forget_if_grown(cached: Any, misses: int) -> None:
+    """An `lru_cache` must not keep a tensor that has no values."""
+    if cached.cache_info().misses != misses:
+        cached.cache_clear()
 
 
 @contextlib.contextmanager
@@ -172,4 +189,7 @@ def disposable(*roots: Any, has_values: bool = True) -> Iterator[Copies]:
         if has_values:  # a `forward` may write its weight, as `Embedding(max_norm=)` does
             stack.enter_context(_WriteGuard(shared))
             stack.enter_context(torch_private.without_compiling())
+        for cached in found.others:
+            if type(cached) is reach.CachedFunction and not has_values:
+                stack.callback(_forget_if_grown, cached, cached.cache_info().misses)
         yield copies

@@ -1,6 +1,7 @@
 """Stands in for the `forward` of some submodules during a step, and leaves no trace."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -9,12 +10,23 @@ from torch import nn
 Forward = Callable[..., Any]
 
 
+class _StandIn(functools.partial[Any]):
+    """If the pass copies or saves the layer, the copy gets the layer's `own` forward."""
+
+    own: Forward
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (self.own,)
+
+
 @contextlib.contextmanager
 def forwards_replaced(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
     own = {module: vars(module).get("forward") for module in forwards}
     try:
         for module, forward in forwards.items():
-            vars(module)["forward"] = forward
+            stand_in = _StandIn(forward)
+            stand_in.own = stand_in.__wrapped__ = module.forward  # type: ignore[attr-defined]
+            vars(module)["forward"] = stand_in
         yield
     finally:
         for module, before in own.items():

@@ -25,8 +25,11 @@ MOST_STEPS = 16  # from a layer or a root to the furthest object that is looked 
 MOST_MEMBERS = 2000  # of one container, beyond which they are taken for data
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+CachedFunction = type(functools.cache(len))
 ABSENT = object()
 SCALARS = (str, int, float, bool, bytes, type(None))
+_PLAIN_STANDARD = (types.SimpleNamespace, argparse.Namespace)  # they hold only the user's values
+_PLAIN_STANDARD += (collections.UserDict, collections.UserList)  # type: ignore[assignment]
 _ENTRY_POINTS = ("forward", "backward", "train", "__call__", "__getattr__", "loss_denominators")
 
 
@@ -42,7 +45,7 @@ class Opaque:
 
 
 class Binding(NamedTuple):
-    """A name outside any instance: a global, a class attribute, a slot or a closure's cell."""
+    """A name in something that is not copied: a global, a class attribute, a cell or a default."""
 
     owner: Any  # a dict of globals, or an object that has the attribute
     name: str
@@ -107,7 +110,7 @@ def set_members(container: Any, members: Iterable[Any]) -> None:
 
 
 @functools.cache
-def _is_framework(name: str | None) -> bool:
+def is_framework(name: str | None) -> bool:
     """Returns whether the module is a part of Python itself, torch, NumPy or ipukeras."""
     package = str(name).partition(".")[0]
     return package in {"torch", "numpy", "ipukeras", *sys.stdlib_module_names} - {"__main__"}
@@ -121,8 +124,15 @@ def _is_resource(value: Any) -> bool:
         return not value._holds_users_state
     package = str(type(value).__module__).partition(".")[0]
     is_standard = package in sys.stdlib_module_names and package != "__main__"
-    is_namespace = isinstance(value, types.SimpleNamespace | argparse.Namespace)
-    return (is_standard and not is_namespace) or hasattr(type(value), "__del__")
+    is_closed_by_framework = hasattr(type(value), "__del__") and is_framework(package)
+    return (is_standard and not isinstance(value, _PLAIN_STANDARD)) or is_closed_by_framework
+
+
+def _has_attributes(value: Any) -> bool:
+    """Whether a pass might set one. A framework's empty object is a marker, and must stay."""
+    attributes = getattr(value, "__dict__", None)
+    is_users = isinstance(value, _PLAIN_STANDARD) or not is_framework(type(value).__module__)
+    return bool(attributes or slots_of(value)) or (attributes is not None and is_users)
 
 
 class Reach:
@@ -169,9 +179,14 @@ class Reach:
             yield from (value.func, value.args, value.keywords)
         elif issubclass(kind, property):
             yield from (value.fget, value.fset)
+        elif kind is functools.cached_property:
+            yield value.func
         elif issubclass(kind, Generator) or _is_resource(value):
             self.others.append(value)
-        elif getattr(value, "__dict__", None) or slots_of(value):
+            yield value.__wrapped__ if kind is CachedFunction else None
+        elif hasattr(kind, "__del__"):  # a copy would close what the two share
+            yield from (self._bind(Binding(value, "__dict__")), kind)
+        elif _has_attributes(value):
             self.instances.append(value)
             yield from (getattr(value, "__dict__", None), kind)
             yield from (Binding(value, name).get() for name in slots_of(value))
@@ -192,14 +207,19 @@ class Reach:
             yield from (getattr(container, "__dict__", None), type(container))
 
     def _open_function(self, function: types.FunctionType) -> Iterator[Any]:
-        is_ours = _is_framework(function.__globals__.get("__name__"))
+        is_ours = is_framework(function.__globals__.get("__name__"))
         for cell in function.__closure__ or ():
             binding = Binding(cell, "cell_contents")
             # A decorator of torch's holds the user's function or layer, beside state of its own.
             wrapped = types.FunctionType, types.MethodType, nn.Module
             if not is_ours or isinstance(binding.get(), wrapped):
                 yield self._bind(binding)
-        for name in () if is_ours else names_in(function.__code__):
+        if is_ours:
+            return
+        for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+            if getattr(function, name):
+                yield self._bind(Binding(function, name))
+        for name in names_in(function.__code__):
             yield from self._mention(name, function)
 
     def _mention(self, name: str, function: types.FunctionType) -> Iterator[Any]:
@@ -211,7 +231,7 @@ class Reach:
 
     def _open_namespace(self, namespace: type | types.ModuleType) -> Iterator[Any]:
         is_class = isinstance(namespace, type)
-        if _is_framework(namespace.__module__ if is_class else vars(namespace).get("__name__")):
+        if is_framework(namespace.__module__ if is_class else vars(namespace).get("__name__")):
             return
         yield from namespace.__bases__ if isinstance(namespace, type) else ()
         owner = namespace if is_class else vars(namespace)
@@ -237,21 +257,24 @@ class WideReach(Reach):
 
     def __init__(self, *roots: Any) -> None:
         self.foreign: list[Any] = []  # the objects whose class is no framework's
+        self.code: list[Any] = []  # the functions and classes
         super().__init__(*roots)
 
     def _open(self, value: Any) -> Iterator[Any]:
         kind = type(value)
+        if issubclass(kind, type | types.FunctionType):
+            self.code.append(value)
         if issubclass(kind, type):
-            bases = [base for base in value.__mro__ if _is_framework(base.__module__)]
+            bases = [base for base in value.__mro__ if is_framework(base.__module__)]
             inherited = {name for base in bases for name in vars(base)}
             self._names.update(n for n in vars(value) if n in inherited or n.startswith("__"))
         yield from super()._open(value)
-        if kind is types.FunctionType and not _is_framework(value.__globals__.get("__name__")):
+        if kind is types.FunctionType and not is_framework(value.__globals__.get("__name__")):
             for text in value.__code__.co_consts:
                 yield from self._mention(text, value) if isinstance(text, str) else ()
         elif issubclass(kind, (tuple, *CONTAINERS)):
             members = value if issubclass(kind, tuple) else members_of(value)
             yield from members[:: len(members) // 64] if len(members) > MOST_MEMBERS else ()
-        elif not (issubclass(kind, type | types.ModuleType) or _is_framework(kind.__module__)):
+        elif not (issubclass(kind, type | types.ModuleType) or is_framework(kind.__module__)):
             self.foreign.append(value)
             yield from (getattr(value, "__dict__", None), *gc.get_referents(value))

@@ -4,10 +4,12 @@ import operator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection import reach, rng
 from ipukeras.compiler_core.introspection.reach import Reach
+
+_MOST_NUMBERS = 2**16
 
 
 def _are_same(members: list[Any], before: list[Any], are_pairs: bool) -> bool:
@@ -19,7 +21,8 @@ def _are_same(members: list[Any], before: list[Any], are_pairs: bool) -> bool:
 class Snapshot:
     """What all that was `found` from `module` holds now, and where the CPU's generators stand.
 
-    `restore` touches only what has changed since. Of the tensors, it covers the module's buffers.
+    `restore` touches only what has changed since. Of the tensors, it covers the module's buffers,
+    and small ones that are no weights.
     """
 
     def __init__(self, found: Reach, module: nn.Module) -> None:
@@ -27,7 +30,11 @@ class Snapshot:
         self._flags = [(m, m.training) for m in module.modules() if hasattr(m, "training")]
         self._bindings = [(binding, binding.get()) for binding in found.bindings]
         self._members = [(each, reach.members_of(each)) for each in found.containers]
-        buffers = [each for each in module.buffers() if not nn.parameter.is_lazy(each)]
+        buffers = {each for each in module.buffers() if not nn.parameter.is_lazy(each)}
+        plain = (each for each in found.tensors if type(each) is Tensor and not each.is_inference())
+        buffers.update(
+            each for each in plain if each.layout is torch.strided and each.numel() <= _MOST_NUMBERS
+        )
         self._buffers = [(each, each.data, each.clone()) for each in buffers]
         own = [each for each in found.others if isinstance(each, reach.Generator)]
         self._generators = list(map(rng.bookmark, [*own, *rng.GLOBAL_GENERATORS]))
@@ -42,6 +49,7 @@ class Snapshot:
             layer.training = flag
         with torch.no_grad():
             for buffer, memory, values in self._buffers:
-                buffer.data = memory.resize_as_(values).copy_(values)
+                if not (memory.is_set_to(buffer) and torch.equal(buffer, values)):
+                    buffer.data = memory.resize_as_(values).copy_(values)
         for rewind in self._generators:
             rewind()

@@ -13,29 +13,29 @@ from ipukeras.compiler_core.utils import torch_private
 class HeadCall:
     """Its methods take `rows`, which number the head's input vectors as if they were flattened."""
 
-    def __init__(self, head: nn.Linear, hidden: Tensor) -> None:
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         device = hidden.device.type
         is_cast = torch.is_autocast_enabled(device) and hidden.dtype is not torch.float64
         self.dtype = torch.get_autocast_dtype(device) if is_cast else hidden.dtype
-        self.classes, self.count = head.out_features, hidden.numel() // head.in_features
-        self.is_dense, self.was_computed = not isinstance(hidden, Packed), False
+        self.classes, self.count = len(weight), hidden.numel() // weight.shape[1]
+        self.is_dense = not isinstance(hidden, Packed)
+        self.was_computed = False
+        self.is_bypassed = False  # by a loss in pieces, whose gradient does not pass the logits
         self._has_gradients = torch.is_grad_enabled()
         self.hidden = hidden.clone()  # since the caller may go on to change its own in place
         # The views end `autograd.grad` here. A tied weight would lead it through the whole model.
-        self._weight, self._bias = (
-            each.view_as(each) if each is not None and each.requires_grad else each
-            for each in (head.weight, head.bias)
-        )
+        self._weight = weight.view_as(weight) if weight.requires_grad else weight
+        self._bias = bias.view_as(bias) if bias is not None and bias.requires_grad else bias
         self.head = self.hidden, self._weight, self._bias
         self._swept: tuple[Tensor, Tensor, Tensor] | None = None  # rows, normalisers and best
 
     @staticmethod
-    def suits(head: nn.Linear, hidden: Tensor) -> bool:
+    def suits(hidden: Tensor, weight: Tensor) -> bool:
         """Whether the call is a plain product, which autograd would record in the plain way."""
-        kinds = [type(each) for each in (hidden, head.weight) if torch_private.has_values(each)]
+        kinds = [type(each) for each in (hidden, weight) if torch_private.has_values(each)]
         is_plain = set(kinds) <= {Tensor, nn.Parameter, Packed} and hidden.layout is torch.strided
-        fits = not hidden.is_nested and hidden.ndim > 1 and hidden.shape[-1] == head.in_features
-        is_real = hidden.is_floating_point() and head.weight.is_floating_point()
+        fits = not hidden.is_nested and hidden.ndim > 1 and hidden.shape[-1] == weight.shape[1]
+        is_real = hidden.is_floating_point() and weight.is_floating_point()
         return is_plain and fits and is_real and not torch_private.is_autograd_customised()
 
     def compute(self) -> Tensor:
@@ -57,7 +57,7 @@ class HeadCall:
         if has_gradients:
             given = inputs, self._weight, self._bias, labels, is_counted
             result, normalisers, best = pieces.CrossEntropy.apply(*given)
-            self._swept = rows, normalisers, best
+            self._swept, self.is_bypassed = (rows, normalisers, best), True
             return result
         with torch.no_grad():
             weights = pieces.wide(self._weight[labels].to(self.dtype))

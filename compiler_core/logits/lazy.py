@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ipukeras.compiler_core.introspection.forwards import forwards_replaced
 from ipukeras.compiler_core.logits import pieces, rules
@@ -23,6 +24,11 @@ from ipukeras.compiler_core.utils import torch_private, trees
 _LEAST_CLASSES = 1024
 _MOST_EXPANSION = 4  # of a layer within a block, which is no head
 _METADATA = {*packed.METADATA, "grad_fn", "__hash__"}
+_ABOUT_GRADIENTS = ("grad", "backward", "register_hook", "retain_grad")
+
+
+class GradientNeeded(BaseException):
+    """The pass asks for the gradient of logits that its loss has already passed by."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -86,6 +92,10 @@ class LazyLogits(Tensor):
         kwargs, first = kwargs or {}, args[0] if args else None
         if name in _METADATA and not (isinstance(first, cls) and first.node.real is not None):
             return torch_private.without_overrides(func, *args, **kwargs)
+        if name in _ABOUT_GRADIENTS:
+            given = trees.flatten((args, kwargs))[0]
+            if any(isinstance(each, cls) and each.node.logits.call.is_bypassed for each in given):
+                raise GradientNeeded
         is_only_one = sum(isinstance(each, cls) for each in (*args, *kwargs.values())) == 1
         if isinstance(first, cls) and is_only_one and first.node.real is None:
             result = first._in_pieces(name, func, args[1:], kwargs)
@@ -158,12 +168,19 @@ def find_heads(module: nn.Module) -> list[nn.Linear]:
 def lazily(heads: Sequence[nn.Linear], on_computed: Callable[[], None]) -> Iterator[None]:
     """Within, large results of `heads` are lazy. `on_computed` hears if one was needed whole."""
     calls: list[tuple[HeadCall, list[weakref.ref[LazyLogits]]]] = []
+    trains = torch.is_grad_enabled()
 
     def forward(head: nn.Linear, input: Tensor) -> Tensor:
+        weight, bias = head.weight, head.bias  # once, since a parametrization computes them
         is_large = input.numel() // head.in_features * head.out_features > pieces.MOST_LOGITS // 2
-        if not (is_large and HeadCall.suits(head, input)):
-            return nn.Linear.forward(head, input)
-        call = HeadCall(head, input)
+        if not (is_large and HeadCall.suits(input, weight)):
+            return functional.linear(input, weight, bias)
+        if trains and not (
+            torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
+        ):
+            # Autograd holds neither, so the pass may go on to change them, as a teacher's average.
+            weight, bias = trees.map_tensors(Tensor.clone, (weight, bias))
+        call = HeadCall(input, weight, bias)
         calls.append((call, []))
         return LazyLogits.of(_Node(Logits.of(call), call.compute, None, calls[-1][1]))
 

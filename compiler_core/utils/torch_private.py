@@ -50,10 +50,10 @@ def tensor_version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def written_arguments(operator: Any) -> dict[int, str]:
+def written_arguments(operator: Any, undeclared: Sequence[str] = ()) -> dict[int, str]:
     """The positions and names of what an operator changes in place. Only its schema tells."""
     arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
-    return {at: each.name for at, each in enumerate(arguments) if _is_written(each)}
+    return {at: a.name for at, a in enumerate(arguments) if _is_written(a) or a.name in undeclared}
 
 
 def returns_written(operator: Any) -> bool:
@@ -219,6 +219,10 @@ def _override_operators(kernels: dict[str, Callable[..., Any]], name: str) -> An
     key, core = torch._C._dispatch_key_parse(name), torch._C
     others, own = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL", name)
     others.fallback(torch.library.fallthrough_kernel, name)
+    # Such as `torch.cond`, which dispatch in Python, and know nothing of that fallback.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for higher_order in torch._ops._higher_order_ops.values():
+        higher_order.fallthrough(key)
     keys, including = core.DispatchKeySet(key), core._IncludeDispatchKeyGuard
 
     def outside(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -31,7 +31,7 @@ from ipukeras.engine.built_in_step import BuiltInStep, Scope
 from ipukeras.engine.running_metrics import RunningMetrics
 from ipukeras.engine.trainer import Trainer
 from ipukeras.engine.training_setup import TrainingSetup
-from ipukeras.inspection.trial import Call, weights_behind
+from ipukeras.inspection.trial import Call, graph_behind
 from ipukeras.scoring.function_loss import FunctionLoss, name_of
 from ipukeras.scoring.objectives import Prediction, Scoring
 
@@ -187,7 +187,7 @@ def _update(
 ) -> tuple[Report, list[Batch]]:
     if any(tensor.requires_grad for tensor in trees.flatten(batch)[0]):
         weights = {weight for group in trainer.optimizer.param_groups for weight in group["params"]}
-        if weights & weights_behind(trees.flatten(batch)[0]):
+        if weights & graph_behind(trees.flatten(batch)[0]):
             raise ValueError(
                 "The data was computed from weights that this update trains, and no gradient "
                 "would reach them through it. Compute it inside the function, or detach it."

@@ -26,7 +26,7 @@ from ipukeras.data import Batch, Feed
 from ipukeras.data.distributed_samplers import SharedLoader
 from ipukeras.data.shares import Share
 from ipukeras.diagnosis import NonFiniteError
-from ipukeras.engine import eval_loop, schedule_checks
+from ipukeras.engine import eval_loop, preparation, schedule_checks
 from ipukeras.engine.built_in_step import Scope, gradients_on_copy
 from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.frozen import FrozenWeights
@@ -166,6 +166,8 @@ class FitLoop(Opaque):
             if not self.steps_done or self._runs_users_code:
                 for trainer in self.setup.trainers.values():
                     trainer.recheck_loss_reductions()
+            if preparation.doubt_teachers(self.setup):  # a backbone may be detached for a warm-up
+                self._is_prepared = False
         self._is_in_epoch = True
         self.callbacks.call("on_epoch_begin", self.epoch, {})
         if self.restore_again is not None:
@@ -225,9 +227,15 @@ class FitLoop(Opaque):
         self._is_prepared = True
         self._check_schedule()
         self._step.prepare(batch)
-        steps = self.feed.steps
-        ahead = steps and self._updates and self._updates - steps * self.epoch - self.batch
-        for trainer in () if self._has_told_horizon else self.setup.trainers.values():
+        if not self._has_told_horizon:
+            self._tell_horizon(batch)
+
+    def _tell_horizon(self, batch: Batch) -> None:
+        """Tells the compiler how many micro-batches lie ahead, if that is known."""
+        self._has_told_horizon, steps, ahead = True, self.feed.steps, None
+        if steps and self._updates:
+            ahead = self._updates - steps * self.epoch - self.batch
+        for trainer in self.setup.trainers.values():
             parts = len(trainer.runner.plan.micro_batches(batch.rows))
             for kind in (TRAINING, REHEARSAL):
                 trainer.runner.expect(kind, ahead and ahead * parts)

@@ -141,6 +141,14 @@ def watch_again(setup: TrainingSetup, objective: Scoring) -> None:
         objective.is_watching = _can_watch(setup, setup.runner, objective)
 
 
+def doubt_teachers(setup: TrainingSetup) -> bool:
+    """Has the next batch show again which parts get no gradient. Returns whether any got none."""
+    doubted = [objective for objective in setup.inspected if objective.facts.teachers]
+    for objective in doubted:
+        del setup.inspected[objective]
+    return bool(doubted)
+
+
 def read_marks(setup: TrainingSetup, trainer: Trainer, objective: Scoring, batch: Batch) -> None:
     """Lets PopTorch's marks inside `forward` stand for `pipeline` and `recompute`, if not given."""
     is_open = [name for name in ("pipeline", "recompute") if setup.arguments[name] is None]

@@ -1,12 +1,10 @@
 """Refuses, before the first update, a run that would fail or have whole epochs at a rate of 0."""
 
-import copy
 import warnings
-from typing import Any
 
 from torch.optim import lr_scheduler
 
-from ipukeras.compiler_core import log, torch_private
+from ipukeras.compiler_core import disposable, log, torch_private
 from ipukeras.engine.learning_rate import LearningRate
 
 _MOST_TRIED = 20_000  # updates of a torch scheduler, which cannot skip ahead
@@ -19,14 +17,15 @@ _BY_EPOCH = (
 
 def _rates_ahead(rate: LearningRate, updates: int) -> list[float]:
     """Returns the greatest rate at each of the next updates, from a copy of the scheduler."""
-    optimizer: Any = object.__new__(type(rate.optimizer))
-    groups = [copy.deepcopy({**group, "params": []}) for group in rate.optimizer.param_groups]
-    vars(optimizer).update(vars(rate.optimizer), param_groups=groups)
     rates = []
-    with log.tolerating("a copy of the scheduler fails"), warnings.catch_warnings(action="ignore"):
-        scheduler: Any = copy.deepcopy(rate.scheduler, {id(rate.optimizer): optimizer})
+    with (
+        log.tolerating("a copy of the scheduler fails"),
+        warnings.catch_warnings(action="ignore"),
+        disposable(rate.scheduler) as copies,
+    ):
+        scheduler = copies.of(rate.scheduler)
         for _ in range(updates):
-            rates.append(max(float(group["lr"]) for group in groups))
+            rates.append(max(float(group["lr"]) for group in scheduler.optimizer.param_groups))
             scheduler.step()
     return rates
 

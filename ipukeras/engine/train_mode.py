@@ -24,6 +24,16 @@ def _set_flags(flags: Flags) -> None:
             layer.training = flag
 
 
+@contextlib.contextmanager
+def in_eval_mode(module: nn.Module) -> Iterator[None]:
+    before = _flags(module)
+    try:
+        module.eval()
+        yield
+    finally:
+        _set_flags(before)
+
+
 class TrainMode:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -99,13 +109,8 @@ class TrainMode:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        before = _flags(self.module)
-        try:
-            self.module.eval()
-            with self.caches.off():
-                yield
-        finally:
-            _set_flags(before)
+        with in_eval_mode(self.module), self.caches.off():
+            yield
 
     def set_frozen(self, globs: Sequence[str], frozen: bool) -> None:
         """Globs match modules or parameters. With none, the whole module is meant."""

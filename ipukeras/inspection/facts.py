@@ -15,6 +15,7 @@ class ModuleFacts(NamedTuple):
     # The outputs show these, in the real pass where that can be watched.
     probabilities: tuple[Key, ...] = ()  # outputs that come from a sigmoid or a softmax
     matched_targets: tuple[Key, ...] = ()  # those whose loss needs the target in their shape
+    whole: tuple[Key, ...] = ()  # those that have `logits`, and whose loss takes all their fields
     absent: tuple[Key, ...] = ()  # those that have a loss, but that this pass does not give
     one_hot_axis: int | None = None  # of targets that are not one-hot along the class axis
 

@@ -12,7 +12,7 @@ from ipukeras.compiler_core import Runner, log, trees
 from ipukeras.data import Batch
 from ipukeras.inspection import language_models
 from ipukeras.inspection.facts import ModuleFacts
-from ipukeras.inspection.trial import on_copy, weights_behind
+from ipukeras.inspection.trial import graph_behind, on_copy
 
 
 class Inspected(Protocol):
@@ -59,7 +59,7 @@ def _answer(questions: Questions, copy: Inspected, batch: Batch) -> ModuleFacts:
         facts = facts._replace(reads_cache=language_models.passes_a_cache(calls))
         if questions.need_gradients:
             copy.facts = facts
-            facts = _with_gradients(questions, copy, copy.loss_of(output, batch))
+            facts = _with_gradients(questions, copy, copy.loss_of(output, batch), calls)
     if questions.label_shift and (classes := language_models.next_token_classes(calls)):
         # A head of the wrapper's own, on a decoder's states, has labels of its own too.
         scored = copy.main_output(output)
@@ -68,16 +68,22 @@ def _answer(questions: Questions, copy: Inspected, batch: Batch) -> ModuleFacts:
     return facts
 
 
-def _with_gradients(questions: Questions, copy: Inspected, loss: Tensor) -> ModuleFacts:
-    reached, beside = weights_behind([loss]), copy.weights_beside()
-    learners = tuple(
-        name
-        for name in questions.sleepers
-        if not reached.isdisjoint(copy.module.get_submodule(name).parameters())
-    )
+def _with_gradients(
+    questions: Questions, copy: Inspected, loss: Tensor, calls: list[language_models.ModelCall]
+) -> ModuleFacts:
+    reached, beside = graph_behind([loss]), copy.weights_beside()
+
+    def is_teacher(name: str) -> bool:
+        """A part that was not called may be, by other rows. Checkpoints may hide its weights."""
+        part = copy.module.get_submodule(name)
+        outputs = trees.flatten([call.output for call in calls if call.adapter.module is part])[0]
+        ways = [*part.parameters(), *(output.grad_fn for output in outputs)]
+        return bool(outputs) and reached.isdisjoint(ways)
+
+    teachers = tuple(filter(is_teacher, questions.sleepers))
     return copy.facts._replace(
-        learners=learners,
-        teachers=tuple(name for name in questions.sleepers if name not in learners),
+        learners=tuple(name for name in questions.sleepers if name not in teachers),
+        teachers=teachers,
         unheld=tuple(name for name in questions.unheld if beside[name] in reached),
     )
 

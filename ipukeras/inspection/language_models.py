@@ -22,7 +22,7 @@ class ModelCall(NamedTuple):
     adapter: Adapter
     forward: Callable[..., Any]
     arguments: inspect.BoundArguments
-    logits: Any
+    output: Any
     is_nested: bool  # within the call of another pretrained model
 
 
@@ -65,15 +65,13 @@ def recorded_calls(module: nn.Module) -> Iterator[list[ModelCall]]:
         output = forward(*args, **kwargs)
         running.pop()
         arguments = inspect.signature(forward).bind(*args, **kwargs)
-        calls.append(ModelCall(adapter, forward, arguments, field(output, "logits"), is_nested))
+        calls.append(ModelCall(adapter, forward, arguments, output, is_nested))
         return output
 
-    forwards = {}
-    for adapter in _models_in(module):
-        forward = adapter.module.forward
-        recording = functools.partial(record, adapter, forward)
-        forwards[adapter.module] = functools.wraps(forward)(recording)
-    with forwards_replaced(forwards):
+    recording = {
+        a.module: functools.partial(record, a, a.module.forward) for a in _models_in(module)
+    }
+    with forwards_replaced(recording):
         yield calls
 
 
@@ -89,19 +87,19 @@ def passes_a_cache(calls: list[ModelCall]) -> bool:
 def next_token_classes(calls: list[ModelCall]) -> int | None:
     """Returns the size of the vocabulary, if the outermost model with a loss shifts its labels."""
     for call in reversed(calls):
-        logits = call.logits
+        logits = field(call.output, "logits")
         is_per_token = isinstance(logits, Tensor) and logits.ndim == 3 and min(logits.shape[1:]) > 1
         if is_per_token and _may_shift(call.adapter):
             with log.tolerating("the module's own loss does not take made-up labels"):
-                if (is_shifted := _is_shifted(call)) is not None:
+                if (is_shifted := _is_shifted(call, logits)) is not None:
                     return logits.shape[2] if is_shifted else None
     return None
 
 
-def _is_shifted(call: ModelCall) -> bool | None:
+def _is_shifted(call: ModelCall, logits: Tensor) -> bool | None:
     """Labels every second position, and sees which logits get a gradient. None: it has no loss."""
     arguments = call.arguments
-    labels = call.logits.new_zeros(call.logits.shape[:2], dtype=torch.int64)
+    labels = logits.new_zeros(logits.shape[:2], dtype=torch.int64)
     arguments.arguments.update(call.adapter.shortened(arguments.arguments | {"labels": labels}))
     arguments.arguments["labels"][:, ::2] = -100
     for weight in call.adapter.module.parameters():  # of the copy, so that frozen ones tell too

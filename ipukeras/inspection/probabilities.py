@@ -16,14 +16,26 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ipukeras.compiler_core import tensor_version, torch_private
 
 Range = tuple[float, float]
+_UNIT = 0.0, 1.0  # this very tuple marks values that no arithmetic has touched
 _SLACK = 1e-3  # for the small number that people add before a logarithm
-_ORIGINS = {"sigmoid", "expit", "special_expit", "softmax", "special_softmax"}
+_ORIGINS = {"sigmoid", "expit", "special_expit", "softmax", "special_softmax", "softmin"}
 _SAME_RANGE = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("permute", "transpose", "movedim", "t", "T", "mT", "expand", "expand_as", "repeat", "flip"),
     *("getitem", "select", "narrow", "index_select", "gather", "split", "chunk", "unbind"),
     *("contiguous", "clone", "detach", "float", "double", "half", "bfloat16", "to", "type_as"),
-    *("mean", "amax", "amin", "interpolate", "avg_pool2d", "max_pool2d", "adaptive_avg_pool2d"),
+    *(
+        "ravel",
+        "swapaxes",
+        "swapdims",
+        "moveaxis",
+        "tensor_split",
+        "roll",
+        "tile",
+        "take_along_dim",
+    ),
+    *("type", "cpu", "cuda", "nan_to_num", "mean", "amax", "amin", "median", "interpolate"),
+    *(f"{kind}_pool{n}d" for kind in ("avg", "max", "adaptive_avg", "adaptive_max") for n in "123"),
 }
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _ARITHMETIC |= {"div": operator.truediv, "truediv": operator.truediv}
@@ -55,8 +67,10 @@ class ProbabilityWatcher(TorchFunctionMode):
         with torch_private.without_compiling(), self:
             yield
 
-    def is_probability(self, value: Any) -> bool:
+    def is_probability(self, value: Any, without_arithmetic: bool) -> bool:
         found = self._range_of(value) if isinstance(value, Tensor) else None
+        if without_arithmetic:
+            return found is _UNIT
         return found is not None and found[0] >= -_SLACK and found[1] <= 1 + _SLACK
 
     def _range_of(self, value: Any) -> Range | None:
@@ -68,12 +82,18 @@ class ProbabilityWatcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         name = (func.__self__.__name__ if name == "__get__" else name).strip("_")
-        found = (0.0, 1.0) if name in _ORIGINS else None
-        if found is None and args and self._ranges:
-            found = self._range_after(name, args, kwargs)
+        given = args or tuple(kwargs.values())[:1]
+        found = _UNIT if name in _ORIGINS else None
+        if found is None and given and self._ranges:
+            found = self._range_after(name, given, kwargs)
         result = func(*args, **kwargs)
-        for each in () if found is None else result if type(result) is tuple else (result,):
-            if isinstance(each, Tensor):
+        if found is None:
+            return result
+        if name == "sum":
+            terms = given[0].numel() / max(result.numel(), 1)
+            found = found[0] * terms, found[1] * terms
+        for each in result if isinstance(result, tuple) else (result,):
+            if isinstance(each, Tensor) and each.is_floating_point():
                 self._ranges[each] = found, _version(each)
         return result
 
@@ -84,6 +104,8 @@ class ProbabilityWatcher(TorchFunctionMode):
             return (min(ends), max(ends)) if all(parts) and ends else None
         if (first := self._range_of(args[0])) is None or name in _SAME_RANGE:
             return first
+        if name in ("max", "min", "sum"):  # of one tensor, along axes
+            return None if any(isinstance(each, Tensor) for each in args[1:]) else first
         if name in ("clamp", "clip", "clamp_min", "clamp_max"):
             limits = [each for each in (*args[1:], *kwargs.values()) if each is not None]
             are_within = all(isinstance(n, numbers.Real) and 0 <= float(n) <= 1 for n in limits)

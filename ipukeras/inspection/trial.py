@@ -55,13 +55,11 @@ def on_copy(
     return call.returned
 
 
-def weights_behind(tensors: Iterable[Tensor]) -> set[Tensor]:
-    """Returns the leaves that a backward pass from `tensors` would reach."""
-    pending, seen, found = [tensor.grad_fn for tensor in tensors], set(), set()
+def graph_behind(tensors: Iterable[Tensor]) -> set[Any]:
+    """Returns the nodes and the weights that a backward pass from `tensors` would reach."""
+    pending, found = [tensor.grad_fn for tensor in tensors], set[Any]()
     while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
+        if (node := pending.pop()) is not None and node not in found:
+            found.update((node, getattr(node, "variable", node)))
             pending += [each for each, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                found.add(node.variable)
     return found

@@ -24,7 +24,7 @@ from ipukeras.compiler_core import (
 )
 from ipukeras.data import Batch
 from ipukeras.data.batches import ClassWeights
-from ipukeras.inspection.broadcasting import needs_matched_target
+from ipukeras.inspection.broadcasting import needs_matched_target, runs_on
 from ipukeras.inspection.facts import Key, ModuleFacts
 from ipukeras.inspection.probabilities import ProbabilityWatcher
 from ipukeras.scoring import losses, metrics, target_checks
@@ -50,9 +50,15 @@ def _as_logits(chances: Tensor, is_binary: bool) -> Tensor:
     return logs - (1 - chances).clamp_min(tiny).log() if is_binary else logs
 
 
+def _parameters(module: nn.Module) -> Mapping[str, inspect.Parameter]:
+    with contextlib.suppress(ValueError):  # a traced module's `forward` has no signature
+        return inspect.signature(module.forward).parameters
+    return {}
+
+
 def _unwrapped(module: nn.Module) -> nn.Module:
     """A wrapper that takes only `*args, **kwargs` passes them to its one child."""
-    parameters = inspect.signature(module.forward).parameters.values()
+    parameters = _parameters(module).values()
     passes_on = {each.kind for each in parameters} == {
         inspect.Parameter.VAR_POSITIONAL,
         inspect.Parameter.VAR_KEYWORD,
@@ -73,7 +79,7 @@ class Prediction(Objective):
     def __init__(self, module: nn.Module, owns_loss: bool = False) -> None:
         super().__init__(module)
         inner = _unwrapped(module)
-        parameters = inspect.signature(inner.forward).parameters
+        parameters = _parameters(inner)
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         needs_labels = owns_loss and inner is not module  # so it is the wrapper that reads them
         self._names = list(parameters)
@@ -214,25 +220,39 @@ class Scoring(Prediction):
             output = self.forward(batch)
         keys = [head.key for head in self.heads]
         found: dict[Key, Any] = {keys[0]: output} if isinstance(output, Tensor) else {}
-        for key in () if found else [*keys, *self.logits_readers]:
-            with contextlib.suppress(ValueError):  # it has no such output
-                found[key] = scores(output, key)
+        if not found:
+            for key in (*keys, *self.logits_readers):
+                with contextlib.suppress(ValueError):  # it has no such output
+                    found[key] = scores(output, key)
+        heads = [head for head in self._users_heads() if head.key in found]
+        whole = [head.key for head in heads if self._takes_whole(head, output, batch)]
         matched = [
             head.key
-            for head in self._users_heads()
-            if self._needs_matched_target(head, found.get(head.key), batch)
+            for head in heads
+            if head.key not in whole and self._needs_matched_target(head, found[head.key], batch)
         ]
+        # A scaled sigmoid may be meant as bounded logits, and torch's losses take it as such.
+        strict = self._takers_of_logits()
+        probabilities = [key for key in found if watcher.is_probability(found[key], key in strict)]
         axes = (
             target_checks.other_one_hot_axis(head.loss.axis, found.get(head.key), batch.target)
             for head in self.heads
             if isinstance(head.loss, losses.CrossEntropy | losses.TorchClassLoss)
         )
         return output, self.facts._replace(
-            probabilities=tuple(key for key in found if watcher.is_probability(found[key])),
+            probabilities=tuple(probabilities),
+            whole=tuple(whole),
             matched_targets=tuple(matched),
             absent=tuple(key for key in keys if found.get(key) is None),
             one_hot_axis=next(filter(None, axes), None),
         )
+
+    def _takes_whole(self, head: Head, output: Any, batch: Batch) -> bool:
+        """An output's `logits` stand for it only if the user's function fails on the whole."""
+        whole = output if isinstance(output, Tensor) else pick(output, head.key, "output")
+        if scores(whole, None) is whole:
+            return False
+        return runs_on(head.loss.call, whole, self._target(batch, head))  # type: ignore[attr-defined]
 
     def _needs_matched_target(self, head: Head, output: Any, batch: Batch) -> bool:
         target = self._target(batch, head)
@@ -255,11 +275,16 @@ class Scoring(Prediction):
             self.require_logits(facts)
         self.facts, self.is_watching = facts, False
 
-    def misread_outputs(self, facts: ModuleFacts | None = None) -> list[Key]:
-        """Returns those that are probabilities, and go to a loss of torch's that takes logits."""
+    def _takers_of_logits(self) -> list[Key]:
+        """Returns the outputs that go to a loss of torch's that takes logits."""
         of_torch = [h for h in self.heads if isinstance(h.loss, losses.TorchLoss | losses.Mean)]
-        keys = [head.key for head in of_torch if head.loss.applies_activation]
-        return [key for key in keys if key in (facts or self.facts).probabilities]
+        return [head.key for head in of_torch if head.loss.applies_activation]
+
+    def misread_outputs(self, facts: ModuleFacts | None = None) -> list[Key]:
+        """Returns those of them that are probabilities."""
+        return [
+            key for key in self._takers_of_logits() if key in (facts or self.facts).probabilities
+        ]
 
     def require_logits(self, facts: ModuleFacts) -> None:
         if self.misread_outputs(facts):
@@ -485,7 +510,9 @@ class Scoring(Prediction):
     def _arguments(self, head: Head, output: Any, batch: Batch) -> tuple[Any, Any, Tensor | None]:
         """Returns the output, the target and the sample weights, as that head's loss gets them."""
         target = self._target(batch, head)
-        if not isinstance(head.loss, losses.Computed):
+        if head.key in self.facts.whole:
+            output = pick(output, head.key, "output")
+        elif not isinstance(head.loss, losses.Computed):
             output = output if self.owns_loss else self._scores(output, head.key)
             if self.facts.probabilities:
                 output = self.as_read_by(head.loss, output, target, head.key)

@@ -40,8 +40,7 @@ def intercepted(layers: Mapping[str, nn.Module], handle: Handler) -> Iterator[No
             running.pop()
 
     forwards = {
-        layer: functools.wraps(layer.forward)(functools.partial(call, name, layer.forward))
-        for name, layer in layers.items()
+        layer: functools.partial(call, name, layer.forward) for name, layer in layers.items()
     }
     with forwards_replaced(forwards):
         yield

@@ -23,6 +23,10 @@ from ipukeras.splitting.trial import Trial
 _FEW_ROWS, _MOST_ROWS = 9, 33  # of a trial, which should need no more memory than a micro-batch
 _MOST_ROUNDS = 6  # of trials on one batch
 _SPLIT = "The batch is to be split, by micro_batch_size, memory_limit, replicas or pipeline, but"
+_FAILED_TRIAL = (
+    "This was a trial on a copy of the module, to see how the loss adds up over parts of a batch. "
+    "A named loss, or one with loss_denominators, needs none."
+)
 
 Counts = list[dict[Reduction, Tensor]]  # for each loss, each candidate's count of every row
 
@@ -158,7 +162,8 @@ class Splitter:
         guesses = [(loss.guess(y), y) for _, loss, y in heads if not loss.is_mean_over_labels]
         counts = (guess.of_rows(batch.x, y) for guess, y in guesses if guess.leaf >= 0)
         if any(len(each.unique()) > 1 for each in counts):
-            self._measure(runner, batch, 1, rounds=1)
+            with log.tolerating("the logs cannot weigh the batches by their labels"):
+                self._measure(runner, batch, 1, rounds=1)
             self.is_due = True
 
     def _disagreement(self, batch: Batch) -> tuple[float, Tensor]:
@@ -202,9 +207,15 @@ class Splitter:
                 if best.has_met_views:
                     yield best.with_folds()
                 return
-        # Rows that a function holds beside its data would be broadcast against a single one.
-        if size == 1 and isinstance(self.objective, FunctionLoss):
-            Trial(runner, self.objective, take(), 1, module.training, False).samples  # noqa: B018
+        # The module may need just a micro-batch's rows. If a copy fails on those too, nothing is
+        # known. A single row would hide that a function holds rows beside its data.
+        rows = 2 if size == 1 and isinstance(self.objective, FunctionLoss) else size
+        try:
+            part = trees.take_rows(batch, 0, min(rows, batch.rows))
+            Trial(runner, self.objective, part, 1, module.training, False).samples  # noqa: B018
+        except Exception as error:
+            error.add_note(_FAILED_TRIAL)
+            raise
 
     def _measure(
         self,
@@ -245,7 +256,7 @@ class Splitter:
     def _verdict(
         self, runner: Runner, batch: Batch, size: int, order: Tensor
     ) -> list[list[Reduction]]:
-        """Returns the candidates that remain. If no trial runs, all do, and the step will fail."""
+        """Returns the candidates that remain. If no trial runs, all do."""
         found = self._candidates
         for trial in self._trials(runner, batch, size, order):
             if not all(each[0] and math.isfinite(each[0].value) for each in trial.samples):

@@ -3,12 +3,14 @@
 import collections
 import copy
 import functools
+import gc
 import itertools
 import queue
 import random
 import tempfile
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from torch import nn
 from ipukeras.compiler_core import disposable
 from ipukeras.compiler_core.introspection.reach import Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
+from tests.support.training import compiled
 
 SEEN, calls, settings = [], 0, types.ModuleType("settings")
 settings.step = 0
@@ -139,3 +142,52 @@ def test_a_frozen_script_gets_no_train_flag():
     with disposable(nn.Sequential(frozen)):
         pass
     assert not hasattr(frozen, "training")
+
+
+class Closing:
+    count = 0
+
+    def __del__(self):
+        self.count = "closed"
+
+
+class Empty:
+    pass
+
+
+def test_state_is_found_wherever_python_keeps_it():
+    module, seen = nn.Linear(3, 3), []
+    module.mean = nn.Parameter(torch.zeros(3), requires_grad=False)
+    module.holders = Closing(), Empty(), types.SimpleNamespace(), collections.UserDict()
+    module.itself = weakref.ref(module)
+
+    def hook(layer, args, output, store=seen, *, again=seen):
+        store.append(1)
+        again.append(2)
+        hook.calls += 1
+        layer.itself().was_called = True
+        for holder in layer.holders:
+            holder.count = 1
+        nn.functional.batch_norm(output, layer.mean, torch.ones(3), training=True)
+
+    hook.calls = 0
+    module.register_forward_hook(hook)
+    with disposable(module) as copies:
+        copies.of(module)(torch.randn(4, 3))
+        assert copies.of(seen) == [1, 2] and copies.of(module).was_called
+    del copies
+    gc.collect()
+    assert not (seen or hook.calls or hasattr(module, "was_called") or module.mean.any())
+    assert not any("count" in vars(holder) for holder in module.holders)
+
+
+def test_a_plan_leaves_no_tensor_without_values_in_a_cache():
+    positions = functools.cache(lambda count: torch.arange(count) / count)
+
+    class Positioned(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + positions(3))
+
+    module, x = Positioned(3, 1), torch.randn(4, 3)
+    compiled(module, loss="mse").plan(x, x[:, :1])
+    assert positions(3).tolist() == pytest.approx([0, 1 / 3, 2 / 3])

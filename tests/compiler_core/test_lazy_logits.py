@@ -176,3 +176,61 @@ def test_a_users_module_and_loss_train_as_in_a_plain_loop(
     fit(compiled(module, sgd, loss, **options), KNOWN, labels, epochs=3)
     assert_same(module, expected)
     assert bool(sweeps) != needs_all
+
+
+class Counted(Tied):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, ids):
+        self.calls += 1
+        return super().forward(ids)
+
+
+class Normalised(Tied):
+    def __init__(self):
+        super().__init__()
+        nn.utils.parametrizations.spectral_norm(self.head)
+
+
+class Taught(Tied):
+    """It makes its teacher in the first pass, and moves that on after each call."""
+
+    teacher = None
+
+    def forward(self, ids):
+        if self.teacher is None:
+            vars(self)["teacher"] = copy.deepcopy(self.head).requires_grad_(False)
+            self.add_module("teacher_layer", self.teacher)
+        with torch.no_grad():
+            targets = self.teacher(self.embedding(ids))
+            self.teacher.weight.data.lerp_(self.head.weight.flip(0), 0.5)
+        return super().forward(ids) + targets
+
+
+def hooked_afterwards(logits, _):
+    loss = entropy(logits)
+    logits.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return loss
+
+
+def differentiated_afterwards(logits, _):
+    loss = entropy(logits)
+    return loss + torch.autograd.grad(loss, logits, create_graph=True)[0].square().sum()
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss"),
+    [
+        (Counted, hooked_afterwards),
+        (Counted, differentiated_afterwards),
+        (Normalised, lambda logits, _: entropy(logits)),
+        (Taught, lambda logits, _: entropy(logits)),
+    ],
+)
+def test_what_a_pass_does_after_the_heads_call_is_as_in_torch(kind, loss):
+    module, ids = kind(), KNOWN.flip(1)
+    expected = plain_loop(module, sgd, lambda m, _: loss(m(ids), None), 3, 3, 3)
+    fit(compiled(module, sgd, loss), ids, torch.zeros(3), epochs=3)
+    assert_same(module, expected)

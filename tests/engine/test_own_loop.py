@@ -127,6 +127,17 @@ def test_a_loss_gets_its_target_as_given_unless_that_would_broadcast(
     assert_same(module, expected)
 
 
+@pytest.mark.parametrize("least", [0, 2])
+def test_a_loss_that_masks_its_rows_gets_a_matched_target(least):
+    def loss(output, target):
+        return (output[target > least] - target[target > least]).square().sum()
+
+    module, x, y = mlp(outputs=1), torch.randn(12, 5), torch.linspace(-1, 3, 12)
+    expected = plain_loop(module, sgd, lambda m, _: loss(m(x), y[:, None]), 12, 12)
+    fit(compiled(module, sgd, loss), x, y)
+    assert_same(module, expected)
+
+
 def test_a_metric_gets_its_target_in_the_same_way():
     module, x, y = mlp(outputs=1), torch.randn(12, 5), torch.rand(12)
     metrics = {
@@ -135,6 +146,60 @@ def test_a_metric_gets_its_target_in_the_same_way():
     }
     _, *found = compiled(module, sgd, "mse", metrics).evaluate(x, y, batch_size=5, verbose=0)
     assert found == pytest.approx([(module(x)[:, 0] - y).abs().mean().item()] * 2)
+
+
+def test_a_numpy_metric_that_thresholds_logits_gets_a_matched_target():
+    module, x, y = mlp(outputs=1), torch.randn(12, 5), (torch.rand(12) > 0.5).float()
+    hits = {"hits": lambda o, t: ((o.numpy() > 0) == t.numpy()).mean()}
+    _, found = compiled(module, sgd, "bce", hits).evaluate(x, y, verbose=0)
+    assert found == pytest.approx(((module(x)[:, 0] > 0) == y).float().mean().item())
+
+
+Fields = collections.namedtuple("Fields", "logits features")
+
+
+@pytest.mark.parametrize("options", [{}, {"micro_batch_size": 2}], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "loss", "takes_whole"),
+    [
+        (dict, lambda o, t: F.mse_loss(o["logits"], t) + o["features"].mean(), True),
+        (Fields, lambda o, t: (o[0] - t).square().mean() + o[1].mean(), True),
+        (dict, F.mse_loss, False),
+    ],
+)
+def test_a_loss_gets_the_whole_output_unless_it_fails_on_that(kind, loss, takes_whole, options):
+    module = Ending(lambda logits: kind(logits=logits, features=logits.sin()))
+    x, y = torch.randn(12, 5), torch.randn(12, 2)
+
+    def loss_of(module, at):
+        return loss(module(x[at]) if takes_whole else module(x[at])["logits"], y[at])
+
+    expected = plain_loop(module, sgd, loss_of, 12, 6)
+    fit(compiled(module, sgd, loss, **options), x, y, batch_size=6)
+    assert_same(module, expected)
+
+
+@pytest.mark.parametrize(
+    ("ending", "loss"),
+    [
+        (lambda x: x.sigmoid() * 1.0, nn.CrossEntropyLoss()),  # a scale that may yet rise
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), nn.MSELoss()),
+    ],
+)
+def test_an_unusual_ending_trains_as_in_a_plain_loop(ending, loss):
+    module, x, y = Ending(ending), torch.randn(6, 5), torch.rand(6, 2).softmax(1)
+    expected = plain_loop(module, sgd, lambda m, at: loss(m(x), y), 6, 6)
+    fit(compiled(module, sgd, loss), x, y)
+    assert_same(module, expected)
+
+
+def test_a_loss_is_not_taken_for_a_mean_if_every_trial_fails():
+    module = mlp()
+    real = str(id(module))
+    module.register_forward_pre_hook(lambda layer, _: {real: None}[str(id(layer))])
+    model = compiled(module, sgd, lambda o, t: o.sum(), micro_batch_size=2)
+    with pytest.raises(KeyError, match="trial on a copy"):
+        fit(model, torch.randn(6, 5), torch.zeros(6))
 
 
 class Ending(nn.Linear):
@@ -153,6 +218,10 @@ class Ending(nn.Linear):
         (lambda x: x.softmax(1)[:, 1].clamp(1e-6, 1 - 1e-6), True),
         (lambda x: (x[:, 0].sigmoid() + torch.sigmoid(x[:, 1])) / 2, True),
         (lambda x: 1 - x[:, 0].sigmoid() * 0.99, True),
+        (lambda x: x.sigmoid().swapaxes(0, 1).max(0).values.ravel(), True),
+        (lambda x: torch.squeeze(input=x.sigmoid().sum(1, keepdim=True) / 2), True),
+        (lambda x: x.sigmoid().sum(1), False),
+        (lambda x: torch.max(x[:, 0].sigmoid(), x[:, 1]), False),
         (lambda x: x[:, 0].sigmoid() * 8 - 4, False),
         (lambda x: x.sigmoid().clone().mul_(8)[:, 0], False),
         (lambda x: x[:, 0].sigmoid() * x[:, 1], False),
@@ -222,6 +291,31 @@ def test_a_loaded_part_trains_only_if_it_gets_a_gradient(is_detached, tmp_path):
     assert model.plan(ids).facts.teachers == ("part",) * is_detached
     fit(model, ids)
     assert (model.module.mode, model.module.part.training) == (not is_detached, False)
+
+
+@pytest.mark.parametrize("case", ["warm-up", "unused at first", "checkpoints"])
+def test_a_loaded_part_that_learns_is_not_left_asleep(case, tmp_path):
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.part = transformers.BertModel.from_pretrained(tmp_path)
+            self.head, self.modes = nn.Linear(16, 1), []
+
+        def forward(self, ids):
+            is_first = not self.modes
+            self.modes.append(self.part.training)
+            if is_first and case == "unused at first":
+                return self.head.bias.sum()
+            states = self.part(ids)[0]
+            return self.head(states.detach() if is_first and case == "warm-up" else states).mean()
+
+    tiny("BertModel").save_pretrained(tmp_path)
+    module = Outer()
+    if case == "checkpoints":
+        module.part.gradient_checkpointing_enable({"use_reentrant": True})
+        module.part.embeddings.requires_grad_(False)
+    fit(compiled(module, sgd, None), padded(ragged())["input_ids"], epochs=2)
+    assert module.modes == [case != "warm-up", True]
 
 
 def test_a_tagger_that_starts_at_zero_is_not_taken_for_a_decoder():

@@ -308,3 +308,23 @@ def test_the_module_itself_is_not_called(tmp_path):
     module = Counting(3, 2)
     export_module(module, tmp_path / "model.pt2", torch.randn(4, 3))
     assert module.calls == 0 and module.training and not module._forward_hooks
+
+
+def test_a_layer_that_merges_its_weights_in_eval_mode_is_exported_and_left_whole(tmp_path):
+    class Merging(nn.Linear):
+        is_merged = False
+
+        def train(self, mode=True):
+            if mode == self.is_merged:
+                self.weight.data += -1 if mode else 1
+                self.is_merged = not mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return super().forward(x) + (0 if self.is_merged else x.sum(1, keepdim=True))
+
+    module, x = nn.Sequential(Merging(3, 2)), torch.randn(4, 3)
+    expected = module(x)
+    export_module(module, tmp_path / "model.pt2", x)
+    torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(x), expected)
+    torch.testing.assert_close(module(x), expected)

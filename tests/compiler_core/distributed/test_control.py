@@ -200,6 +200,31 @@ def test_a_setting_reaches_the_replicas_wherever_its_module_is_installed(tmp_pat
     assert_same(model.module, plain_loop(module, x, y))
 
 
+OWN_MODULE = """
+import torch
+import own_settings
+
+class Dispatching(torch.nn.Linear):
+    def forward(self, x, options=own_settings.OPTIONS):
+        return getattr(self, "forward_" + options["way"])(x)
+
+    def forward_scaled(self, x):
+        return super().forward(x) * own_settings.SCALE
+"""
+
+
+def test_a_setting_of_the_scripts_own_reaches_the_replicas_by_any_way(tmp_path, monkeypatch):
+    (tmp_path / "own_settings.py").write_text("SCALE, OPTIONS = 1.0, {'way': 'none'}")
+    (tmp_path / "own_module.py").write_text(OWN_MODULE)
+    monkeypatch.syspath_prepend(tmp_path)
+    package = importlib.import_module("own_module")
+    package.own_settings.SCALE, package.own_settings.OPTIONS["way"] = 3.0, "scaled"
+    module, (x, y) = package.Dispatching(6, 5), rows(24)
+    model = compiled(module, **REPLICAS)
+    fit(model, x, y)
+    assert_same(model.module, plain_loop(module, x, y))
+
+
 class Counting(Skips):
     def forward(self, x):
         self.calls.append(len(x))
