@@ -144,7 +144,8 @@ def accumulate(passes: Passes) -> tuple[Report, Gradients]:
     denominators: Mapping[str, Number] = {}
     with waits.deferring(checks) if passes.defers_checks else contextlib.nullcontext():
         for number, result in passes.results:
-            places += [(losses, ""), *zip(itertools.repeat(report.sums), result.sums)]
+            places.append((losses, ""))
+            places += zip(itertools.repeat(report.sums), result.sums)
             numbers += [result.loss, *result.sums.values()]
             report.outputs[number], denominators = result.outputs, result.denominators
             total = passes.combine(total, result.gradients, done, passes.size)

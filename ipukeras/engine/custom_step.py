@@ -31,7 +31,7 @@ from ipukeras.engine.built_in_step import BuiltInStep, Scope
 from ipukeras.engine.running_metrics import RunningMetrics
 from ipukeras.engine.trainer import Trainer
 from ipukeras.engine.training_setup import TrainingSetup
-from ipukeras.inspection.trial import Call, graph_behind
+from ipukeras.inspection.trial import FunctionPass, graph_behind
 from ipukeras.scoring.function_loss import FunctionLoss, name_of
 from ipukeras.scoring.objectives import Prediction, Scoring
 
@@ -273,7 +273,9 @@ def compute_metrics(setup: TrainingSetup, batch: Batch, output: Any) -> dict[str
 def _infer(setup: TrainingSetup, objective: Prediction, step: Callable[[], Any]) -> Any:
     """Calls `step` as one eager pass, at the model's precision."""
     plan, progress = dataclasses.replace(setup.plan, recompute=None), setup.main.progress
-    call = Call(objective, torch.set_grad_enabled(objective.differentiates)(lambda _: step()))
+    call = FunctionPass(
+        objective, torch.set_grad_enabled(objective.differentiates)(lambda _: step())
+    )
     setup.runner.synchronise()
     with rng.seeded(rng.derived(plan.seed, progress.batches_inferred), plan.device):
         plain_pass(call, plan, setup.runner.kernels, None)

@@ -12,9 +12,7 @@ Shapes = list[tuple[int, ...] | None]  # of an output's leaves
 
 
 def shapes_in(output: Any) -> Shapes:
-    found: Shapes = []
-    trees.map_leaves(lambda leaf: found.append(getattr(leaf, "shape", None)), output)
-    return found
+    return [getattr(leaf, "shape", None) for leaf in trees.leaves(output)]
 
 
 class Predictions:

@@ -66,8 +66,8 @@ def _questions(setup: TrainingSetup, objective: Prediction, batch: Batch) -> Que
     held = {weight for group in setup.optimizer.param_groups for weight in group["params"]}
     held.update(module.parameters())
     beside = objective.weights_beside().items()
-    unheld = [name for name, weight in beside if weight.requires_grad and weight not in held]
-    return Questions(False, label_shift, cache, tuple(modes.sleepers), tuple(unheld))
+    untrained = [name for name, weight in beside if weight.requires_grad and weight not in held]
+    return Questions(False, label_shift, cache, tuple(modes.sleepers), tuple(untrained))
 
 
 def inspect(
@@ -81,8 +81,8 @@ def inspect(
     if lazy_layers.is_lazy(setup.module):
         _materialise(setup, objective, batch)
     subject = list(setup.module.modules()), setup.modes.sleepers
-    is_unseen = not is_run and isinstance(objective, Scoring) and objective.is_watching
-    if setup.inspected.get(objective) == subject and not is_unseen:
+    awaits_a_pass = not is_run and isinstance(objective, Scoring) and objective.is_watching
+    if setup.inspected.get(objective) == subject and not awaits_a_pass:
         return
     questions, is_watched = _questions(setup, objective, batch), False
     if isinstance(objective, Scoring) and objective.has_open_outputs:
@@ -106,11 +106,11 @@ def inspect(
 def _adopt(
     setup: TrainingSetup, runner: Runner, objective: Prediction, batch: Batch, facts: ModuleFacts
 ) -> None:
-    if facts.unheld:
+    if facts.untrained:
         raise ValueError(
-            f"The loss depends on {facts.unheld[0]}, which is outside the module, so no optimizer "
-            "trains it. To train it, put it in the module, as in nn.ModuleDict. Otherwise call it "
-            "under torch.no_grad(), or call its eval() or requires_grad_(False)."
+            f"The loss depends on {facts.untrained[0]}, which is outside the module, so no "
+            "optimizer trains it. To train it, put it in the module, as in nn.ModuleDict. "
+            "Otherwise call it under torch.no_grad(), or call its eval() or requires_grad_(False)."
         )
     if facts.reads_cache:
         setup.modes.caches.keep_on()
@@ -129,15 +129,15 @@ def _training_outputs(setup: TrainingSetup, batch: Batch) -> ModuleFacts | None:
 
 def require_logits_in_training(setup: TrainingSetup, batch: Batch) -> None:
     """A loss that takes logits may be given probabilities only if eval mode alone makes them."""
-    is_open = setup.evaluation.facts.probabilities and setup.training not in setup.inspected
-    if is_open and setup.evaluation.misread_outputs():
+    is_known = setup.has_checked_logits or setup.training in setup.inspected
+    if not is_known and setup.evaluation.misread_outputs():
         setup.training.require_logits(_training_outputs(setup, batch) or ModuleFacts())
-        setup.inspected[setup.training] = None  # so that only this question is closed
+        setup.has_checked_logits = True
 
 
 def watch_again(setup: TrainingSetup, objective: Scoring) -> None:
     """Has the next eager pass look at the outputs, which the user may have changed since."""
-    if setup.inspected.get(objective) and objective.has_open_outputs:
+    if objective in setup.inspected and objective.has_open_outputs:
         objective.is_watching = _can_watch(setup, setup.runner, objective)
 
 

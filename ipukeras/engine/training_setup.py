@@ -110,6 +110,7 @@ class TrainingSetup(Opaque):
             part.to(plan.device)
         self.functions: dict[tuple[Trainer, str], FunctionLoss] = {}  # those of `minimize`
         self.inspected: dict[Prediction, Any] = {}  # what each objective's facts were found for
+        self.has_checked_logits = False  # of training, for the sake of an evaluation
         self.loss_terms: list[str] = []
         self.settings_after_fit: list[dict[str, Any]] = []  # the optimizer's groups
         self.passes = 0  # over training data, which keys its shuffling
@@ -178,7 +179,8 @@ class TrainingSetup(Opaque):
 
     @property
     def loss_modules(self) -> list[nn.Module]:
-        found = dict.fromkeys(e for e in self.training.watched() if isinstance(e, nn.Module))
+        held = (each for head in self.training.heads for each in vars(head.loss).values())
+        found = dict.fromkeys(each for each in held if isinstance(each, nn.Module))
         return [each for each in found if each is not self.module]
 
     def _weights(self) -> list[nn.Parameter]:

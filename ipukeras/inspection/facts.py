@@ -24,7 +24,7 @@ class ModuleFacts(NamedTuple):
     reads_cache: bool = False  # it hands a decoder the keys and values of an earlier call
     learners: tuple[str, ...] = ()  # pretrained parts, given in eval mode, that get a gradient
     teachers: tuple[str, ...] = ()  # and those that get none
-    unheld: tuple[str, ...] = ()  # weights beside the module that get a gradient
+    untrained: tuple[str, ...] = ()  # weights beside the module that get a gradient
 
     def sentences(self) -> list[str]:
         """Returns a line for each fact that makes training differ from that of a plain module."""

@@ -38,11 +38,11 @@ class Questions(NamedTuple):
     label_shift: bool = False
     cache: bool = False
     sleepers: tuple[str, ...] = ()  # do these parts get a gradient?
-    unheld: tuple[str, ...] = ()  # or these weights beside the module?
+    untrained: tuple[str, ...] = ()  # or these weights beside the module?
 
     @property
     def need_gradients(self) -> bool:
-        return bool(self.sleepers or self.unheld)
+        return bool(self.sleepers or self.untrained)
 
 
 def _dropped(tensor: Any) -> Any:
@@ -84,7 +84,7 @@ def _with_gradients(
     return copy.facts._replace(
         learners=tuple(name for name in questions.sleepers if name not in teachers),
         teachers=teachers,
-        unheld=tuple(name for name in questions.unheld if beside[name] in reached),
+        untrained=tuple(name for name in questions.untrained if beside[name] in reached),
     )
 
 

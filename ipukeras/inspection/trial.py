@@ -22,7 +22,7 @@ Tried = TypeVar("Tried", bound=Objective)
 T = TypeVar("T")
 
 
-class Call(Objective):
+class FunctionPass(Objective):
     """Makes a function of the batch into a pass, which keeps what the function returns."""
 
     def __init__(self, objective: Objective, function: Callable[[Any], Any]) -> None:
@@ -49,7 +49,7 @@ def on_copy(
     batch = trees.map_tensors(Tensor.clone, on_device(batch, plan.device))
     with disposable(objective, runner.kernels) as copies:
         copy = copies.of(objective)
-        call = Call(copy, lambda batch: function(copy, batch))
+        call = FunctionPass(copy, lambda batch: function(copy, batch))
         call.defers_logits = defers_logits
         plain_pass(call, plan, copies.of(runner.kernels), batch)
     return call.returned

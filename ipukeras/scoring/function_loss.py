@@ -53,9 +53,6 @@ class FunctionLoss(Scoring):
         self.owner, self.function, self.name = model, function, name
         self._extra_term = None  # the function adds any regularizers itself
 
-    def watched(self) -> list[Any]:
-        return [self.function, *super().watched()]
-
     def forward(self, batch: Batch) -> Any:
         loss = self.function(batch.x)
         if not isinstance(loss, (Tensor, dict)):

@@ -175,11 +175,6 @@ class Scoring(Prediction):
             isinstance(each.metric, (metrics.Additive, metrics.Score)) for each in measured
         )
 
-    def watched(self) -> list[Any]:
-        heads = (*self.heads, *self.computed)
-        found = [each for head in heads for each in (*vars(head.loss).values(), head.weight)]
-        return found if self.owner is None else [*found, vars(self.owner)]
-
     def layers(self) -> dict[str, nn.Module]:
         """Returns the module's layers, and those that a subclass of `Model` keeps beside it."""
         found = {layer: name for name, layer in self.module.named_modules()}

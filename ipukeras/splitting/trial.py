@@ -99,8 +99,9 @@ class Trial:
 
     @contextlib.contextmanager
     def _uncoupled(self, copy: Scoring) -> Iterator[None]:
-        for layer in () if self._trains else copy.layers().values():
-            layer.training = False
+        if not self._trains:
+            for layer in copy.layers().values():
+                layer.training = False
         plainly = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
         is_on_cpu = self._runner.plan.device.type == "cpu"  # a GPU fuses dropout into attention
         with _WithoutBatchStatistics(), contextlib.nullcontext() if is_on_cpu else plainly:
