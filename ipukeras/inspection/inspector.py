@@ -72,18 +72,18 @@ def _with_gradients(
     questions: Questions, copy: Inspected, loss: Tensor, calls: list[language_models.ModelCall]
 ) -> ModuleFacts:
     reached, beside = graph_behind([loss]), copy.weights_beside()
-
-    def is_teacher(name: str) -> bool:
-        """A part that was not called may be, by other rows. Checkpoints may hide its weights."""
+    learners, teachers = [], []
+    for name in questions.sleepers:
         part = copy.module.get_submodule(name)
         outputs = trees.flatten([call.output for call in calls if call.adapter.module is part])[0]
-        ways = [*part.parameters(), *(output.grad_fn for output in outputs)]
-        return bool(outputs) and reached.isdisjoint(ways)
-
-    teachers = tuple(filter(is_teacher, questions.sleepers))
+        # Reentrant checkpoints hide the weights, but not the outputs.
+        if not reached.isdisjoint([*part.parameters(), *(each.grad_fn for each in outputs)]):
+            learners.append(name)
+        elif outputs:  # of a part that these rows do not call, nothing is known
+            teachers.append(name)
     return copy.facts._replace(
-        learners=tuple(name for name in questions.sleepers if name not in teachers),
-        teachers=teachers,
+        learners=tuple(learners),
+        teachers=tuple(teachers),
         untrained=tuple(name for name in questions.untrained if beside[name] in reached),
     )
 
