@@ -181,6 +181,7 @@ class DeviceOptimizer:
             self.inner.state.clear()
         self._rescale_velocities(groups)
         self.inner.param_groups[:] = groups
+        vars(self.inner)["update_rule"] = settings.rule  # where either runner looks for it
         self._scale.loss_scaling = float(settings.extras["loss_scaling"])
         structure = (
             settings.rule,

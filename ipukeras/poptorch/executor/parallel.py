@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ipukeras.compiler_core import Launch, MeshRunner, Objective, Plan, Report, Rule
+from ipukeras.compiler_core import Launch, MeshRunner, Objective, Plan, Report
 from ipukeras.poptorch.options import Options
 
 
@@ -29,25 +29,6 @@ def parallel_plan(plan: Plan, stages: tuple[str, ...], options: Options) -> Plan
 
 class ParallelRunner(MeshRunner):
     """Runs replicas and stages side by side. Micro-batch i belongs to replica i % replicas."""
-
-    @property
-    def device_seed(self) -> int:
-        return vars(self)["_seed"]
-
-    @device_seed.setter
-    def device_seed(self, seed: int) -> None:
-        self._seed, self.plan = seed, dataclasses.replace(self.plan, seed=seed % 2**63)
-        self.refresh()
-
-    @property
-    def rule(self) -> Rule | None:
-        return getattr(self.optimizer, "update_rule", None)
-
-    @rule.setter
-    def rule(self, rule: Rule | None) -> None:
-        if self.optimizer is not None:
-            vars(self.optimizer)["update_rule"] = rule
-            self.start_again()
 
     def synchronise(self) -> None:
         """Replicas of the whole module agree with this one, and comparing them would take long."""

@@ -327,9 +327,7 @@ class PoplarExecutor:
     @property
     def rng_state(self) -> list[int]:
         """Returns the device's seed, and the number of steps that have drawn from it."""
-        if self._session is None:
-            return list(self._rng_state)
-        return [self._session.runner.device_seed, self._session.steps_done]
+        return list(self._rng_state) if self._session is None else self._session.rng_state
 
     @rng_state.setter
     def rng_state(self, state: list[int]) -> None:
@@ -339,10 +337,7 @@ class PoplarExecutor:
         )
         self._rng_state = list(state)
         if self._session is not None:
-            runner = self._session.runner
-            runner.device_seed = state[0]
-            counter = "batches_trained" if self._training else "batches_inferred"
-            setattr(runner.progress, counter, state[1])
+            self._session.rng_state = state
 
     def getTensorNames(self) -> list[str]:
         """Returns the names that `Options.anchorTensor` takes."""

@@ -44,7 +44,7 @@ from ipukeras.poptorch.executor.device_optimizer import DeviceOptimizer, Hyperpa
 from ipukeras.poptorch.executor.objective import MarkedLoss, Part
 from ipukeras.poptorch.executor.parallel import ParallelRunner, parallel_plan
 from ipukeras.poptorch.executor.replica_groups import ReplicaGroups
-from ipukeras.poptorch.executor.runner import Accumulation, SerialRunner
+from ipukeras.poptorch.executor.runner import SerialRunner
 from ipukeras.poptorch.executor.timing import Timing
 from ipukeras.poptorch.options import Options, session_options
 
@@ -114,25 +114,36 @@ class Session:
         strategy = (
             training.meanAccumulationAndReplicationReductionStrategy if self._is_mean else None
         )
-        self._is_running_mean = strategy == MeanReductionStrategy.Running
-        self._processes = options.Distributed.numProcesses if is_training else 1
+        processes = options.Distributed.numProcesses if is_training else 1
         divides_loss = strategy == MeanReductionStrategy.PostAndLoss
-        divisor = self.layout.replicas * self._processes if divides_loss else 1
-        self._scale = loss_scaling.Scale(scaling, divisor, self._processes)
+        divisor = self.layout.replicas * processes if divides_loss else 1
+        self._scale = loss_scaling.Scale(scaling, divisor, processes)
         is_offline = options.connection_type == ConnectionType.Never
         self.optimizer = DeviceOptimizer(self.weights, self._scale, self._groups, is_offline)
         self._objective.strides_groups = bool(settings.get("groupNormStridedChannelGrouping"))
         inner = self.optimizer.inner if is_training else None
         self.runner: Any = SerialRunner(module, self._objective, inner, self._plan(), self._scale)
         self._serial_runner = self.runner
-        self._has_run = False
-        self.runner.fuses_update = self._processes == 1
+        self.runner.is_running_mean = strategy == MeanReductionStrategy.Running
+        self.runner.processes = processes
+        self.runner.fuses_update = processes == 1
         self._findings: Findings | None = None
+        self._has_run = False
         self._is_profiled = False
 
     @property
-    def steps_done(self) -> int:
-        return self.runner.progress.batches_trained + self.runner.progress.batches_inferred
+    def rng_state(self) -> list[int]:
+        progress = self.runner.progress
+        steps_done = progress.batches_trained + progress.batches_inferred
+        return [self._serial_runner.device_seed, steps_done]
+
+    @rng_state.setter
+    def rng_state(self, state: list[int]) -> None:
+        self._serial_runner.device_seed = state[0]
+        counter = "batches_trained" if self._is_training else "batches_inferred"
+        setattr(self.runner.progress, counter, state[1])
+        if self._is_parallel:
+            self._replan(seed=state[0] % 2**63)
 
     @property
     def _is_parallel(self) -> bool:
@@ -158,10 +169,9 @@ class Session:
 
     def set_optimizer(self, optimizer: torch.optim.Optimizer, settings: Hyperparameters) -> None:
         if self.optimizer.adopt(optimizer, settings):
-            self.runner.rule = settings.rule
-            self.runner.accumulation = Accumulation(
-                self._is_running_mean, settings.accumulates_in_half, self._processes
-            )
+            self._serial_runner.accumulates_in_half = settings.accumulates_in_half
+            if self._is_parallel:
+                self.runner.start_again()
             self._replan(clip_norm=settings.clip_norm)
             if settings.accumulates_in_half:
                 self._run_on(self._serial_runner)
@@ -173,15 +183,14 @@ class Session:
         if runner is old:
             return
         old.close()
-        for name in ("progress", "rule", "device_seed", "accumulation"):
-            setattr(runner, name, getattr(old, name))
+        runner.progress = old.progress
         self.runner = runner
         self._replan(clip_norm=old.plan.clip_norm)
 
     def _go_parallel(self, found: Findings) -> None:
         """Gives replicas and stages their own processes, unless something needs them all here."""
         options, serial = self._options, self._serial_runner
-        if self._processes > 1 or not (plan := parallel_plan(serial.plan, found.stages, options)):
+        if serial.processes > 1 or not (plan := parallel_plan(serial.plan, found.stages, options)):
             return
         keeps_buffers_apart = plan.replicas > 1 and not options.broadcast_buffers
         obstacles = {
@@ -189,13 +198,14 @@ class Session:
             "automatic loss scaling": self._scale.is_dynamic,
             "grouped weights": self._groups,
             "buffers for each replica": keeps_buffers_apart and self.weights.buffers,
-            "16-bit accumulation": serial.accumulation.is_half,
+            "16-bit accumulation": serial.accumulates_in_half,
             "inputs that forward changes": any(found.changed_inputs),
             "attributes that forward changes": self._objective.constants,
         }
         if reason := next(filter(obstacles.get, obstacles), None):
             logger.warning("Replicas and stages take turns on one device, because of %s.", reason)
             return
+        plan = dataclasses.replace(plan, seed=serial.device_seed % 2**63)
         given = serial.module, serial.objective, serial.optimizer, plan, self._scale, Launch.find()
         self._run_on(ParallelRunner(*given))
 
@@ -389,7 +399,7 @@ class Session:
         if not mode:
             return tensors
         make: Any = {1: torch.zeros_like, 2: torch.randn_like, 3: torch.rand_like}[mode]
-        with rng.seeded(self.runner.seed(self.steps_done), self.weights.device):
+        with rng.seeded(self._serial_runner.seed(self.rng_state[1]), self.weights.device):
             # Integers may be indices, for which only zero is sure to be valid.
             return [make(t) if t.is_floating_point() else torch.zeros_like(t) for t in tensors]
 
