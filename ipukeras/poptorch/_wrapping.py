@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ipukeras.compiler_core import PathLike
 from ipukeras.poptorch._errors import require, require_int
 from ipukeras.poptorch.enums import ConnectionType
-from ipukeras.poptorch.executor.poplar_executor import Filename, PoplarExecutor
+from ipukeras.poptorch.executor.poplar_executor import PoplarExecutor
 from ipukeras.poptorch.forward.forward_pass import mark_loss
 from ipukeras.poptorch.options import Options
 from ipukeras.poptorch.saving import archive
@@ -58,7 +59,7 @@ def trainingModelWithLoss(
 
 
 def load(
-    filename: Filename,
+    filename: PathLike,
     edit_opts_fn: Callable[[Options], Any] | None = None,
     *,
     model: nn.Module | None = None,

@@ -261,7 +261,7 @@ def trained(replicas, is_staged, shards):
         outputs.append(executor(*meshes.rows(24 * replicas))[0].detach())
         optimizer.param_groups[0]["lr"] = rate or 0
         executor.setOptimizer(optimizer)
-    return executor._session.runner, (
+    return executor._executable.runner, (
         outputs,
         module.state_dict(),
         optimizer.state_dict()["ipu_state"],

@@ -13,12 +13,6 @@ from ipukeras.poptorch.options import Options
 _GRADIENT, _UPDATED, _SCALE = "Gradient___", "UpdatedVar___", "finalLossScale"
 
 
-def tensor_names(tensors: Mapping[str, torch.Tensor], is_training: bool) -> list[str]:
-    trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
-    derived = [prefix + name for prefix in (_GRADIENT, _UPDATED) for name in trained]
-    return [*tensors, *derived, _SCALE] if is_training else list(tensors)
-
-
 def check_period(what: str, mode: OutputMode, period: int, steps: int) -> None:
     if mode == OutputMode.EveryN and steps % period:
         raise Error(
@@ -32,11 +26,13 @@ class Anchors:
         self._tensors, self._layout = tensors, Layout.of(options)
         self._wanted: dict[str, tuple[str, str, OutputMode, int]] = {}
         self._collectors: dict[str, Collector] = {}
-        known = set(tensor_names(tensors, is_training))
+        trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
+        derived = [prefix + name for prefix in (_GRADIENT, _UPDATED) for name in trained]
+        self.names = [*tensors, *derived, _SCALE] if is_training else list(tensors)
         for short, (name, mode, period) in options.anchored_tensors.items():
             prefix = next((p for p in (_GRADIENT, _UPDATED) if name.startswith(p)), "")
             weight = name.removeprefix(prefix)
-            if name not in known:
+            if name not in self.names:
                 raise Error(
                     f"Cannot anchor {name!r}: only parameters, buffers, {_GRADIENT}<parameter>, "
                     f"{_UPDATED}<parameter> and {_SCALE} exist here. See getTensorNames()."

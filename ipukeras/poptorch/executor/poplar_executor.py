@@ -2,7 +2,6 @@
 
 import collections
 import datetime
-import os
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -12,12 +11,12 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ipukeras.compiler_core import PathLike
 from ipukeras.poptorch import optim
 from ipukeras.poptorch._errors import Error, require, require_type
 from ipukeras.poptorch._logging import logger
 from ipukeras.poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode
 from ipukeras.poptorch.executor import device_optimizer
-from ipukeras.poptorch.executor.anchors import tensor_names
 from ipukeras.poptorch.executor.arguments import Signature
 from ipukeras.poptorch.executor.batching import Layout
 from ipukeras.poptorch.executor.replica_groups import LentMethod, ReplicaGroups
@@ -25,7 +24,6 @@ from ipukeras.poptorch.executor.session import Session
 from ipukeras.poptorch.options import Options
 from ipukeras.poptorch.saving import archive
 
-Filename = str | os.PathLike[str]
 Latency = tuple[float, float, float]
 
 _pre_compile_hooks: dict[int, Callable[[], Any]] = collections.OrderedDict()
@@ -75,6 +73,8 @@ def _resolved(given: Options | None, is_training: bool) -> Options:
 class PoplarExecutor:
     """`trainingModel` and `inferenceModel` make one. Attributes that it lacks are the module's."""
 
+    _executable: Session | None = None
+
     def __init__(
         self,
         model: nn.Module,
@@ -91,7 +91,6 @@ class PoplarExecutor:
         self._modes = {"": model.training}  # the submodules' flags are read at compilation
         self._model_was_read = False  # through the property `model`
         self._options = _resolved(options, training)
-        self._session: Session | None = None
         self._was_destroyed = self._is_attached = self._is_wrapped = False
         self._compilation_time = datetime.timedelta()
         seed = self._options.random_seed if self._options.exists("random_seed") else None
@@ -125,22 +124,18 @@ class PoplarExecutor:
         if name.startswith("__") or "_user_model" not in vars(self):
             raise AttributeError(name)
         value = getattr(self.model if name in ("train", "eval") else self._user_model, name)
-        if self._session is None and isinstance(value, nn.Parameter | nn.Module):
+        if self._executable is None and isinstance(value, nn.Parameter | nn.Module):
             self._groups.lend()
         return value
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the trained weights, and compiles at its first call."""
         self.copyWeightsToHostIfNeeded()
-        idle = {"_session": None, "_is_attached": False, "_is_wrapped": False}
+        idle = {"_executable": None, "_is_attached": False, "_is_wrapped": False}
         return vars(self) | idle | {"_rng_state": self.rng_state}
 
     def __repr__(self) -> str:
         return repr(self._user_model)
-
-    @property
-    def _executable(self) -> Session | None:
-        return self._session
 
     @property
     def model(self) -> nn.Module:
@@ -158,7 +153,7 @@ class PoplarExecutor:
             "Trying to run a model on an offline device (ConnectionType.Never): use "
             "model.compile(inputs) instead of model(inputs).",
         )
-        session = self._session or self._compile(args, kwargs)
+        session = self._executable or self._compile(args, kwargs)
         tensors = self._tensors(session.signature, args, kwargs)
         if not self._is_attached:
             self.attachToDevice()
@@ -168,7 +163,7 @@ class PoplarExecutor:
 
     def _tensors(self, signature: Signature, args: tuple, kwargs: Mapping) -> list[torch.Tensor]:
         tensors = signature.tensors(args, kwargs)
-        if self._session is None:
+        if self._executable is None:
             for tensor in tensors:
                 Layout.of(self._options).check(tensor)
             if any(tensor.requires_grad for tensor in tensors):
@@ -181,7 +176,7 @@ class PoplarExecutor:
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Checks the model for these arguments, and builds its step if caching is enabled."""
-        if self._session is not None:
+        if self._executable is not None:
             logger.warning("Call to compile() ignored: the executable is already compiled")
             return
         self._compile(args, kwargs, builds=True)
@@ -219,7 +214,7 @@ class PoplarExecutor:
             if builds and tensors is not None:
                 session.build(tensors)
         self._groups.take_back()
-        self._session, self.rng_state = session, self._rng_state
+        self._executable, self.rng_state = session, self._rng_state
         self._is_attached = self._options.connection_type == ConnectionType.Always
         self._compilation_time = datetime.timedelta(seconds=time.perf_counter() - began)
         for hook in list(_post_compile_hooks.values()):
@@ -227,26 +222,26 @@ class PoplarExecutor:
         return session
 
     def _compiled(self) -> Session:
-        if self._session is None:
+        if self._executable is None:
             raise Error("Model has not been compiled or has been destroyed.")
-        return self._session
+        return self._executable
 
     def isCompiled(self) -> bool:
-        return self._session is not None
+        return self._executable is not None
 
     def destroy(self) -> None:
         """Brings the weights home and frees the device's. A later call compiles again."""
-        if self._session is not None:
+        if self._executable is not None:
             self.copyWeightsToHostIfNeeded()
             self._rng_state = self.rng_state
-            self._session.close()
+            self._executable.close()
             self._was_destroyed = True
         self._groups.take_back()
         if self._is_wrapped:
             del _being_trained[id(self._user_model)]
             if isinstance(vars(self._user_model).get("destroy"), LentMethod):
                 del vars(self._user_model)["destroy"]
-        self._session, self._is_attached, self._is_wrapped = None, False, False
+        self._executable, self._is_attached, self._is_wrapped = None, False, False
 
     def isAttachedToDevice(self) -> bool:
         return self._is_attached
@@ -278,14 +273,14 @@ class PoplarExecutor:
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         """Downloads the weights if training has changed them, and says whether it did."""
-        if self._session is None or not self._session.weights.is_ahead:
+        if self._executable is None or not self._executable.weights.is_ahead:
             return False
-        self._session.weights.refresh_host()
+        self._executable.weights.refresh_host()
         return True
 
     def copyWeightsToDevice(self) -> None:
         """Overwrites the device's weights with the host's, discarding training not yet read."""
-        if self._session is not None or self._was_destroyed:
+        if self._executable is not None or self._was_destroyed:
             self._compiled().upload()
 
     def copyNamedBuffersToDevice(self) -> None:
@@ -298,16 +293,16 @@ class PoplarExecutor:
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         result = self._user_model.load_state_dict(state_dict, strict)
-        if self._session is not None:
-            self._session.upload()
+        if self._executable is not None:
+            self._executable.upload()
         return result
 
     def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Applies the optimizer's present hyperparameters, and keeps the device's state."""
         require(self._training, "Only a trainingModel has an optimizer.")
         settings = self._read_optimizer(optimizer)
-        if self._session is not None:
-            self._session.set_optimizer(optimizer, settings)
+        if self._executable is not None:
+            self._executable.set_optimizer(optimizer, settings)
         self._optimizer = optimizer
 
     def _read_optimizer(self, optimizer: torch.optim.Optimizer) -> device_optimizer.Hyperparameters:
@@ -316,7 +311,7 @@ class PoplarExecutor:
         training, running = self._options.Training, MeanReductionStrategy.Running
         is_running = training.meanAccumulationAndReplicationReductionStrategy == running
         if settings.accumulates_in_half and not is_running:
-            if self._session is not None:
+            if self._executable is not None:
                 raise ValueError(
                     "Invalid optimizer: the new optimizer would require changing the mean "
                     "reduction strategy to Running, but the model is already compiled."
@@ -327,7 +322,7 @@ class PoplarExecutor:
     @property
     def rng_state(self) -> list[int]:
         """Returns the device's seed, and the number of steps that have drawn from it."""
-        return list(self._rng_state) if self._session is None else self._session.rng_state
+        return list(self._rng_state) if self._executable is None else self._executable.rng_state
 
     @rng_state.setter
     def rng_state(self, state: list[int]) -> None:
@@ -336,16 +331,16 @@ class PoplarExecutor:
             f"rng_state must be two integers, as it was read, got {state!r}.",
         )
         self._rng_state = list(state)
-        if self._session is not None:
-            self._session.rng_state = state
+        if self._executable is not None:
+            self._executable.rng_state = state
 
     def getTensorNames(self) -> list[str]:
         """Returns the names that `Options.anchorTensor` takes."""
-        require(self._session, "The model has not been compiled: call it, or compile(), first.")
-        return tensor_names(self._compiled().weights.tensors, self._training)
+        require(self._executable, "The model has not been compiled: call it, or compile(), first.")
+        return list(self._compiled().anchors.names)
 
     def getAnchoredTensor(self, short_name: str) -> torch.Tensor:
-        require(self._session, "The model has not been compiled: call it first.")
+        require(self._executable, "The model has not been compiled: call it first.")
         results = self._compiled().anchors.results
         require(
             short_name in results, f"No tensor with name {short_name} found in {list(results)}."
@@ -370,7 +365,7 @@ class PoplarExecutor:
         return self._compiled().timing.latency("output", "output_complete")
 
     def compilationTime(self) -> datetime.timedelta:
-        if self._session is None:
+        if self._executable is None:
             raise Error(
                 "Model has not been compiled or has been destroyed. Please compile the model "
                 "before obtaining compilation time."
@@ -384,7 +379,7 @@ class PoplarExecutor:
         raise Error("There is no PopART graph: the model runs on PyTorch. Use enableProfiling().")
 
     def save(
-        self, filename: Filename, export_model: bool = True, save_rng_state: bool = True
+        self, filename: PathLike, export_model: bool = True, save_rng_state: bool = True
     ) -> None:
         """Writes what `poptorch.load` needs or, without the model, what `loadExecutable` does."""
         session = self._compiled()
@@ -404,13 +399,13 @@ class PoplarExecutor:
         archive.write(filename, contents)
 
     def compileAndExport(
-        self, filename: Filename, *args: Any, export_model: bool = True, **kwargs: Any
+        self, filename: PathLike, *args: Any, export_model: bool = True, **kwargs: Any
     ) -> None:
-        if self._session is None:
+        if self._executable is None:
             self.compile(*args, **kwargs)
         self.save(filename, export_model)
 
-    def loadExecutable(self, filename: Filename) -> None:
+    def loadExecutable(self, filename: PathLike) -> None:
         """Compiles for a saved executor's arguments. The weights stay the module's."""
         self._restore(archive.read(filename))
 
@@ -421,7 +416,7 @@ class PoplarExecutor:
                 f"The file holds an executor for {'training' if theirs[0] else 'inference'} with "
                 f"{theirs[1]}: wrap the model in the same way, with the same options."
             )
-        if self._session is not None:
+        if self._executable is not None:
             self.destroy()
         self._groups.groups, self._groups.host_rows = contents["groups"]
         self._modes = contents["modes"]

@@ -129,7 +129,6 @@ class Session:
         self.runner.fuses_update = processes == 1
         self._findings: Findings | None = None
         self._has_run = False
-        self._is_profiled = False
 
     @property
     def rng_state(self) -> list[int]:
@@ -314,11 +313,11 @@ class Session:
         findings = self.prepare(tensors)
         if self.weights.catch_up() and self._is_parallel:
             self.runner.refresh()
-        if not self._has_run:
-            self._has_run = True
+        is_first, self._has_run = not self._has_run, True
+        if is_first:
             self._go_parallel(findings)
         try:
-            with self._profiled(), self._on_device():
+            with self._profiled(is_first), self._on_device():
                 outputs = self._run_on_ranks(self._synthetic(tensors), findings)
         finally:
             if self._is_training:
@@ -404,12 +403,11 @@ class Session:
             return [make(t) if t.is_floating_point() else torch.zeros_like(t) for t in tensors]
 
     @contextlib.contextmanager
-    def _profiled(self) -> Iterator[None]:
+    def _profiled(self, is_first: bool) -> Iterator[None]:
         engine = self._settings.get("engineOptions", {})
-        if self._is_profiled or engine.get("autoReport.all") != "true":
+        if not is_first or engine.get("autoReport.all") != "true":
             yield
             return
-        self._is_profiled = True
         folder = Path(engine.get("autoReport.directory", "."), self._options.model_name)
         folder.mkdir(parents=True, exist_ok=True)
         with torch.profiler.profile() as profile:
