@@ -50,7 +50,8 @@ def check_forward(
     is_pipelined = isinstance(strategy, PipelinedExecution)
     placement, observer = Placement(strategy), CompilationObserver(weights.device)
     entries = weights.entries()
-    snapshots = [_Snapshot(owner, attributes) for owner, attributes in weights.attributes]
+    before = _attributes(weights)
+    values = {at: v.clone() if isinstance(v, torch.Tensor) else v for at, v in before.items()}
     inputs = [on_device(tensor, weights.device, copy=True) for tensor in part[0]]
     versions = list(map(tensor_version, inputs))
     results = []
@@ -83,8 +84,11 @@ def check_forward(
     if is_pipelined:
         _check_pipeline(placement.stage_count, options, is_training)
 
-    changes = [(snapshot, name) for snapshot in snapshots for name in snapshot.changed_names()]
-    objective.constants = [(each.attributes, name, each.value(name)) for each, name in changes]
+    after = _attributes(weights)
+    changes = [at for at in before | after if _has_changed(values.get(at, ABSENT), after.get(at))]
+    objective.constants = [
+        (vars(owner), name, values.get((owner, name), ABSENT)) for owner, name in changes
+    ]
     objective.copies_saved = any(tensor_version(tensor) != version for tensor, version in saved)
     changed_inputs = [tensor_version(t) != v for t, v in zip(inputs, versions, strict=True)]
     reason = forward_pass.eager_reason
@@ -103,11 +107,7 @@ def check_forward(
         changed_inputs,
         {position for position, output in enumerate(outputs) if observer.is_constant(output)},
         observed.stages,
-        [
-            (snapshot.owner, name, snapshot.attributes[name].clone())
-            for snapshot, name in changes
-            if snapshot.holds_same_object(name)
-        ],
+        [(*at, after[at].clone()) for at in changes if after.get(at) is before.get(at)],
     )
 
 
@@ -126,22 +126,9 @@ def _check_loss(forward_pass: ForwardPass, outputs: list[torch.Tensor]) -> None:
         )
 
 
-class _Snapshot:
-    """A snapshot remembers one submodule's attributes as they were before the pass."""
-
-    def __init__(self, owner: nn.Module, attributes: dict[str, Any]) -> None:
-        self.owner, self.attributes, self._before = owner, attributes, dict(attributes)
-        self._copies = {k: v.clone() for k, v in attributes.items() if isinstance(v, torch.Tensor)}
-
-    def value(self, name: str) -> Any:
-        return self._copies.get(name, self._before.get(name, ABSENT))
-
-    def holds_same_object(self, name: str) -> bool:
-        return self.attributes.get(name) is self._before.get(name)
-
-    def changed_names(self) -> list[str]:
-        names = self._before | self.attributes
-        return [name for name in names if _has_changed(self.value(name), self.attributes.get(name))]
+def _attributes(weights: DeviceCopy) -> dict[tuple[nn.Module, str], Any]:
+    """Returns what the device's submodules hold now, by owner and name."""
+    return {(owner, name): held[name] for owner, held in weights.attributes for name in held}
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
