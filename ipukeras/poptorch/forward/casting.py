@@ -163,11 +163,6 @@ def check_recurrent_input(layer: torch.nn.RNNBase, input: torch.Tensor, batch_si
 _TO_IPU = torch.Tensor.ipu  # type: ignore[attr-defined]
 
 
-def names_ipu(func: Function, args: tuple, kwargs: dict[str, Any]) -> bool:
-    is_moved = func is _TO_IPU or (func is torch.Tensor.to and any(map(_is_ipu, args[1:])))
-    return is_moved or _is_ipu(kwargs.get("device"))
-
-
 def _is_ipu(value: Any) -> bool:
     return isinstance(value, str | torch.device) and str(value).startswith("ipu")
 
@@ -178,8 +173,6 @@ def without_ipu(
     """Returns the same call, with `device` in place of the "ipu" that PopTorch's tensors are on."""
     if func is _TO_IPU:
         return torch.Tensor.to, (args[0], device), {}
-    return (
-        func,
-        tuple(device if _is_ipu(arg) else arg for arg in args),
-        kwargs | {"device": device} if "device" in kwargs else kwargs,
-    )
+    if func is torch.Tensor.to:
+        args = tuple(device if _is_ipu(arg) else arg for arg in args)
+    return func, args, kwargs | {"device": device} if _is_ipu(kwargs.get("device")) else kwargs

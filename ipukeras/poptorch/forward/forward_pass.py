@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
 from ipukeras.compiler_core import trees
+from ipukeras.inspection.trial import graph_behind
 from ipukeras.poptorch._errors import Error
 from ipukeras.poptorch.forward import casting
 from ipukeras.poptorch.forward.casting import tensors_in
@@ -100,7 +101,7 @@ class ForwardPass(TorchFunctionMode):
         self._device, self._stand_ins = device, stand_ins
         self._finds_loss = finds_loss
         self._observers = observers
-        self._losses: list[torch.Tensor] = []
+        self._losses: list[tuple[torch.Tensor, Any]] = []  # each with the node of the model's copy
         self._intermediates: set[int] = set()
         self._origins: dict[int, LossOrigin] = {}
         self._outer: list[ForwardPass | None] = []
@@ -115,9 +116,7 @@ class ForwardPass(TorchFunctionMode):
         super().__exit__(*exception)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if casting.names_ipu(func, args, kwargs):
-            func, args, kwargs = casting.without_ipu(func, args, kwargs, self._device)
+        func, args, kwargs = casting.without_ipu(func, args, kwargs or {}, self._device)
         inputs = tensors_in((args, kwargs))
         if any(id(tensor) in self._stand_ins for tensor in inputs):
             args, kwargs = trees.map_tensors(self.stand_in, (args, kwargs))
@@ -173,7 +172,7 @@ class ForwardPass(TorchFunctionMode):
         marked = loss.clone()
         result = marked.clone()
         self._origins[id(result)] = LossOrigin(result, frozenset([len(self._losses)]), False)
-        self._losses.append(marked)
+        self._losses.append((marked, result.grad_fn))
         return result
 
     def _follow(self, func: Any, inputs: list[torch.Tensor], result: Any) -> None:
@@ -203,13 +202,13 @@ class ForwardPass(TorchFunctionMode):
         final = [index for index in range(len(self._losses)) if index not in self._intermediates]
         if len(final) > 1:
             # A loss written into a view reaches the next mark unseen, but autograd knows the way.
-            behind = _nodes_behind([self._losses[index] for index in final])
-            final = [index for index in final if self._losses[index].grad_fn not in behind]
+            behind = graph_behind(self._losses[index][0] for index in final)
+            final = [index for index in final if self._losses[index][1] not in behind]
         return final
 
     def loss(self) -> torch.Tensor:
         """Returns the one marked value that feeds no other, summed."""
-        losses = [self._losses[index] for index in self._final_losses()]
+        losses = [self._losses[index][0] for index in self._final_losses()]
         if not losses:
             raise Error(
                 "Couldn't find a loss in graph: forward must call one of torch's loss functions, "
@@ -225,15 +224,3 @@ class ForwardPass(TorchFunctionMode):
     def finish(self) -> None:
         self.is_finished = True
         self._losses, self._origins = [], {}
-
-
-def _nodes_behind(losses: Sequence[torch.Tensor]) -> set[Any]:
-    """Returns the autograd nodes that lead to any of the losses' own."""
-    behind = set()
-    due = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
-    while due:
-        for node, _ in due.pop().next_functions:
-            if node is not None and node not in behind:
-                behind.add(node)
-                due.append(node)
-    return behind
