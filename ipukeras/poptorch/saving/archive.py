@@ -13,15 +13,6 @@ from ipukeras.poptorch.saving import pickling
 
 VERSION = "3.3.0+ipukeras"
 FORMAT_VERSION = 2
-_MOVED_SINCE_VERSION_1 = {
-    "ipukeras.poptorch._arguments": "ipukeras.poptorch.executor.arguments",
-    "ipukeras.poptorch._option_groups": "ipukeras.poptorch.options.groups",
-    "ipukeras.poptorch._session_options": "ipukeras.poptorch.options.session_options",
-    "ipukeras.poptorch.strategies": "ipukeras.poptorch.options.strategies",
-    "ipukeras.poptorch._observers": "ipukeras.poptorch.forward.observers",
-    "ipukeras.poptorch._casting": "ipukeras.poptorch.forward.casting",
-    "ipukeras.applications.yolo.mish": "ipukeras.applications.yolo.blocks",
-}
 _HEADER = b"ipukeras.poptorch\n"
 
 
@@ -37,7 +28,7 @@ def write(filename: str | os.PathLike[str], contents: dict[str, Any]) -> None:
     require(not path.parent.is_file(), f"Cannot save to {path}: {path.parent} is not a directory.")
     with replacing(path) as draft, draft.open("wb") as file:
         file.write(_HEADER)
-        pickling.dump(contents, file)
+        pickling.Writer(file, protocol=4).dump(contents)
 
 
 def read(filename: str | os.PathLike[str]) -> dict[str, Any]:
@@ -48,7 +39,7 @@ def read(filename: str | os.PathLike[str]) -> dict[str, Any]:
             "for an IPU cannot run here: wrap the model again.",
         )
         try:
-            contents = pickling.load(file, _MOVED_SINCE_VERSION_1)
+            contents = pickling.Reader(file).load()
             version, format_version = contents["version"], contents["format_version"]
         except MemoryError:
             raise

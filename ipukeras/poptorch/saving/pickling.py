@@ -10,8 +10,8 @@ import io
 import pickle
 import sys
 import types
-from collections.abc import Callable, Mapping
-from typing import IO, Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -40,6 +40,15 @@ _IMPORTED = (
     *("torch.nn.", "torch.optim.", "ipukeras.applications.", "ipukeras.popart.options"),
     *integrations.LAYER_MODULES,
 )
+_MOVED_SINCE_VERSION_1 = {
+    "ipukeras.poptorch._arguments": "ipukeras.poptorch.executor.arguments",
+    "ipukeras.poptorch._option_groups": "ipukeras.poptorch.options.groups",
+    "ipukeras.poptorch._session_options": "ipukeras.poptorch.options.session_options",
+    "ipukeras.poptorch.strategies": "ipukeras.poptorch.options.strategies",
+    "ipukeras.poptorch._observers": "ipukeras.poptorch.forward.observers",
+    "ipukeras.poptorch._casting": "ipukeras.poptorch.forward.casting",
+    "ipukeras.applications.yolo.mish": "ipukeras.applications.yolo.blocks",
+}
 
 
 class Unknown(nn.Module):
@@ -122,14 +131,13 @@ def _unknown(value: Any) -> Unknown:
     return Unknown(value.stands_for if isinstance(value, Unknown) else _name(value))
 
 
-class _Reader(pickle._Unpickler):
+class Reader(pickle._Unpickler):
     """The unpickler in C would call any class that `find_class` gives it."""
 
     stack: list[Any]
-    moved: Mapping[str, str]
 
     def find_class(self, module: str, name: str) -> Any:
-        module = self.moved.get(module, module)
+        module = _MOVED_SINCE_VERSION_1.get(module, module)
         if (full_name := f"{module}.{name}") in _SUBSTITUTES:
             return _SUBSTITUTES[full_name]
         found: Any = sys.modules.get(module)
@@ -180,13 +188,6 @@ class _Reader(pickle._Unpickler):
     }
 
 
-def load(file: IO[bytes], moved: Mapping[str, str]) -> Any:
-    """Reads a pickle. `moved` maps the names of modules in the file to today's."""
-    reader = _Reader(file)
-    reader.moved = moved
-    return reader.load()
-
-
 def _is_local(value: Any) -> bool:
     """Says whether it is a class or function that no name leads to."""
     if not isinstance(value, type | types.FunctionType) or value.__module__ == "builtins":
@@ -197,7 +198,7 @@ def _is_local(value: Any) -> bool:
     return found is not value
 
 
-class _Writer(pickle.Pickler):
+class Writer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if _is_local(value):
             return Unknown, (value.__qualname__,)
@@ -207,10 +208,6 @@ class _Writer(pickle.Pickler):
         if type(value) is Tensor and (own := plain.compact(value)) is not value:
             return own.detach().requires_grad_(value.requires_grad).__reduce_ex__(4)
         return NotImplemented
-
-
-def dump(value: Any, file: IO[bytes]) -> None:
-    _Writer(file, protocol=4).dump(value)
 
 
 def unknown_names(value: Any) -> list[str]:
