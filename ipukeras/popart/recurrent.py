@@ -1,5 +1,6 @@
 """`RNN`, `GRU` and `LSTM` run step by step, which also lets them be compiled."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,24 +46,39 @@ def _activations(
     return list(map(made, names))
 
 
-def _run(
-    cell: Cell,
+def _layer(
+    make: Callable[..., Cell],
+    defaults: list[str],
+    states: int,
     x: Tensor,
     w: Tensor,
-    bias: Tensor | None,
-    lengths: Tensor | None,
-    starts: Sequence[Tensor | None],
-    width: int,
-    direction: str,
-    layout: int,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    *rest: Tensor | None,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[Any] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int = 0,  # The weights tell.
+    input_forget: int = 0,
+    layout: int = 0,
+    linear_before_reset: int = 0,
 ) -> tuple[Tensor, ...]:
     """Returns all the steps' outputs and each last state. A row's state stops at its length."""
+    *starts, peepholes = [*rest, None, None, None][: states + 1]
+    names = list(activations) or defaults * len(w)
+    functions = _activations(names, activation_alpha, activation_beta, clip)
+    by_way = [functions[at : at + len(defaults)] for at in range(0, len(names), len(defaults))]
+    of_input, of_state = (None, r.new_zeros(r.shape[:2])) if b is None else b.chunk(2, 1)
+    cell = make(r, of_state, by_way, peepholes, input_forget or linear_before_reset)
     x = x.transpose(0, 1) if layout else x
     outputs, ends = [], []
     for way in range(len(w)):
-        zeros = x.new_zeros(x.shape[1], width)
+        zeros = x.new_zeros(x.shape[1], r.shape[2])
         state = [zeros if each is None else each.select(layout, way) for each in starts]
-        gates = F.linear(x, w[way], None if bias is None else bias[way]).unbind()
+        gates = F.linear(x, w[way], None if of_input is None else of_input[way]).unbind()
         found = list(gates)
         is_reversed = way == 1 or direction == "reverse"
         for at in reversed(range(len(x))) if is_reversed else range(len(x)):
@@ -78,37 +94,6 @@ def _run(
     y = torch.stack(outputs, 1)
     lasts = (torch.stack(each, layout) for each in zip(*ends, strict=True))
     return y.permute(2, 0, 1, 3) if layout else y, *lasts
-
-
-def _operator(
-    make: Callable[..., Cell], defaults: list[str], states: int
-) -> Callable[..., tuple[Tensor, ...]]:
-    def operator(
-        x: Tensor,
-        w: Tensor,
-        r: Tensor,
-        b: Tensor | None = None,
-        lengths: Tensor | None = None,
-        *rest: Tensor | None,
-        activation_alpha: Sequence[float] = (),
-        activation_beta: Sequence[float] = (),
-        activations: Sequence[Any] = (),
-        clip: float | None = None,
-        direction: str = "forward",
-        hidden_size: int = 0,  # The weights tell.
-        input_forget: int = 0,
-        layout: int = 0,
-        linear_before_reset: int = 0,
-    ) -> tuple[Tensor, ...]:
-        *starts, peepholes = [*rest, None, None, None][: states + 1]
-        names = list(activations) or defaults * len(w)
-        functions = _activations(names, activation_alpha, activation_beta, clip)
-        by_way = [functions[at : at + len(defaults)] for at in range(0, len(names), len(defaults))]
-        of_input, of_state = (None, r.new_zeros(r.shape[:2])) if b is None else b.chunk(2, 1)
-        cell = make(r, of_state, by_way, peepholes, input_forget or linear_before_reset)
-        return _run(cell, x, w, of_input, lengths, starts, r.shape[2], direction, layout)
-
-    return operator
 
 
 def _plain(r: Tensor, bias: Tensor, functions: Any, *_: Any) -> Cell:
@@ -145,7 +130,7 @@ def _long_short(r: Tensor, bias: Tensor, functions: Any, peepholes: Any, is_coup
 
 
 OPERATORS = {
-    "RNN": _operator(_plain, ["Tanh"], 1),
-    "GRU": _operator(_gated, ["Sigmoid", "Tanh"], 1),
-    "LSTM": _operator(_long_short, ["Sigmoid", "Tanh", "Tanh"], 2),
+    "RNN": functools.partial(_layer, _plain, ["Tanh"], 1),
+    "GRU": functools.partial(_layer, _gated, ["Sigmoid", "Tanh"], 1),
+    "LSTM": functools.partial(_layer, _long_short, ["Sigmoid", "Tanh", "Tanh"], 2),
 }

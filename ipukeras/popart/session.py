@@ -146,7 +146,7 @@ class Session:
 
     def _iterate(self, parts: list[Tensors], iteration: int) -> list[Tensors]:
         """Runs one device iteration, and returns each part's anchored values."""
-        raise NotImplementedError
+        return self._runner.infer(parts).outputs
 
     def _stored(self) -> Tensors:
         """Returns the live tensors that `modelToHost` writes, in its order."""
@@ -234,6 +234,3 @@ class InferenceSession(Session):
         self._module = GraphModule(self._program, list(dataFlow.anchors)).to(self._device)
         objective = GraphObjective(self._module, loss=None)
         self._runner = LocalRunner(self._module, objective, None, self._plan())
-
-    def _iterate(self, parts: list[Tensors], iteration: int) -> list[Tensors]:
-        return self._runner.infer(parts).outputs
