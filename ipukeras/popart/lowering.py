@@ -334,9 +334,8 @@ class Program:
             "opset": self.opset,
             "outputs": len(node.output),
             "training": self.training,
-            "dtype": examples[node.input[0]].dtype if any(node.input[:1]) else None,
+            "first_type": examples[node.input[0]].dtype if any(node.input[:1]) else None,
             "value_type": examples[node.input[-1]].dtype if any(node.input[-1:]) else None,
-            "attributes": dict(options),
         }
         options |= {key: value for key, value in context.items() if key in _keywords(function)}
         # In every operator the settings follow the tensors.

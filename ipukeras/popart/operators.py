@@ -3,8 +3,8 @@
 A function's positional parameters are the node's tensors. Its keyword-only parameters are
 attributes, or inputs that must be constant; so `axes` arrives alike from the opsets that make it
 an attribute and from those that make it an input. These keywords come from the graph instead:
-`opset`, `outputs` (how many the node has), `dtype` (of its first input), `value_type` (of its
-last), `attributes` and `training`.
+`opset`, `outputs` (how many the node has), `first_type` (of its first input), `value_type` (of its
+last) and `training`.
 """
 
 import functools
@@ -97,9 +97,9 @@ def _constant_of_shape(*, input: Ints, value: Tensor | None = None) -> Tensor:
     return torch.full(input, value.item(), dtype=value.dtype)
 
 
-def _range(*, start: float, limit: float, delta: float, dtype: torch.dtype) -> Tensor:
+def _range(*, start: float, limit: float, delta: float, first_type: torch.dtype) -> Tensor:
     count = max(0, math.ceil((limit - start) / delta))
-    return start + torch.arange(count, dtype=dtype) * delta
+    return start + torch.arange(count, dtype=first_type) * delta
 
 
 def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
@@ -234,9 +234,8 @@ def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return x.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2) if mode == "DCR" else x
 
 
-def _eye_like(x: Tensor, *, attributes: dict[str, Any], dtype: Any, k: int = 0) -> Tensor:
-    ones = torch.ones_like(x, dtype=TORCH_TYPES.get(attributes.get("dtype", 0), dtype))
-    return ones.triu(k).tril(k)
+def _eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
+    return torch.ones_like(x, dtype=TORCH_TYPES.get(dtype, x.dtype)).triu(k).tril(k)
 
 
 def _reverse_sequence(
