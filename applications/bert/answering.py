@@ -123,7 +123,6 @@ class SquadScores(Metric):
     """Computes `exact_match` and `f1` over questions, as fractions."""
 
     higher_is_better = True
-    full_state_update = False
     validation_only = True
     candidates: list[Tensor]
     fingerprints: list[Tensor]

@@ -94,7 +94,6 @@ class PretrainingAccuracy(Metric):
     """Computes `masked_token_accuracy` and, where there are pairs, `next_sentence_accuracy`."""
 
     higher_is_better = True
-    full_state_update = False
     tokens: Tensor
     sentences: Tensor
 

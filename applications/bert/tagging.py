@@ -36,7 +36,6 @@ class EntityScores(Metric):
     """An entity counts only if its type and both its ends are right."""
 
     higher_is_better = True
-    full_state_update = False
     validation_only = True
     counts: Tensor
 

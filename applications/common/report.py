@@ -183,14 +183,12 @@ def captioned(picture: Image.Image, lines: Mapping[str, tuple[str, int]]) -> Ima
 
 
 class _Recorder(Metric):
-    """Hands each row's output to `keep`, so that a report needs no pass of its own."""
+    """Keeps each row's output, so that a report needs no pass of its own."""
 
-    full_state_update = False
     rows: list[Any]
 
-    def __init__(self, keep: Callable[[list[Any]], None]) -> None:
+    def __init__(self) -> None:
         super().__init__(sync_on_compute=False)
-        self._keep = keep
         self.add_state("rows", [])
 
     def update(self, output: Any, target: Any) -> None:
@@ -199,7 +197,6 @@ class _Recorder(Metric):
         self.rows += list(output.detach().float().cpu())
 
     def compute(self) -> dict[str, Any]:
-        self._keep(list(self.rows))
         return {}
 
 
@@ -210,11 +207,11 @@ def scores_and_outputs(
 
     The model is compiled again, so save it first.
     """
-    kept: dict[int, torch.Tensor] = {}
-    recorder = _Recorder(lambda rows: kept.update(zip(order, rows, strict=False)))
+    recorder = _Recorder()
     metrics = [*model.compile_defaults()["metrics"], recorder]
     model.compile(metrics=metrics, **flags.execution_options(args))
     if list(order) != list(range(len(data))):
         data = torch.utils.data.DataLoader(data, batch_size, sampler=order, collate_fn=data.collate)
         batch_size = None
-    return runs.evaluate(model, args, data, batch_size), [kept[row] for row in range(len(order))]
+    scores = runs.evaluate(model, args, data, batch_size)
+    return scores, [recorder.rows[at] for at in np.argsort(order)]

@@ -2,8 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +17,6 @@ SCORE_THRESHOLD = 0.001
 SCORED_PER_CLASS_AND_IMAGE = 100
 
 
-class Scored(NamedTuple):
-    found: list[Tensor]  # for each image, rows of x1, y1, x2, y2, score and class
-    labelled: list[Tensor]  # the same, with "is a crowd" for the score
-    precision: dict[int, np.ndarray]  # by class, at 10 thresholds of IoU and 101 recalls
-
-
 class MeanAveragePrecision(Metric):
     """Computes `map` (IoU 0.50 to 0.95) and `map_50`, over the classes that have labelled boxes.
 
@@ -30,16 +24,14 @@ class MeanAveragePrecision(Metric):
     """
 
     validation_only = True
-    full_state_update = False
     higher_is_better = True
-    found: list[Tensor]
-    labelled: list[Tensor]
+    found: list[Tensor]  # for each image, rows of x1, y1, x2, y2, score and class
+    labelled: list[Tensor]  # the same, with "is a crowd" for the score
+    precision: dict[int, np.ndarray]  # from `compute`: by class, at 10 IoUs and 101 recalls
 
-    def __init__(
-        self, iou_threshold: float = IOU_THRESHOLD, keep: Callable[[Scored], Any] | None = None
-    ) -> None:
+    def __init__(self, iou_threshold: float = IOU_THRESHOLD) -> None:
         super().__init__(sync_on_compute=False)
-        self.iou_threshold, self._keep = iou_threshold, keep
+        self.iou_threshold = iou_threshold
         self.add_state("found", [])
         self.add_state("labelled", [])
 
@@ -78,8 +70,6 @@ class MeanAveragePrecision(Metric):
             return torch.tensor(scored.mean() if scored.size else 0.0, dtype=torch.float64)
 
         precision = scorer.eval["precision"]
-        if self._keep:
-            labels = map(int, scorer.params.catIds)
-            by_class = {label: precision[:, :, at, 0, 0] for at, label in enumerate(labels)}
-            self._keep(Scored(list(self.found), list(self.labelled), by_class))
+        labels = map(int, scorer.params.catIds)
+        self.precision = {label: precision[:, :, at, 0, 0] for at, label in enumerate(labels)}
         return {"map": mean(precision), "map_50": mean(precision[0])}

@@ -17,7 +17,7 @@ from ipukeras.applications.common import flags, report, runs
 from ipukeras.applications.common.fonts import drawable
 from ipukeras.applications.yolo.data.datasets import DetectionData
 from ipukeras.applications.yolo.detection import SCORE_THRESHOLD, draw_detections
-from ipukeras.applications.yolo.metrics import MeanAveragePrecision, Scored
+from ipukeras.applications.yolo.metrics import MeanAveragePrecision
 from ipukeras.applications.yolo.model import YOLOv4P5
 
 _PICTURES = 8
@@ -76,16 +76,17 @@ def score(
     model: YOLOv4P5, args: Namespace, data: DetectionData, into: report.Report | None
 ) -> flags.Results:
     """Evaluates, and writes any report. It compiles the model again, so save it first."""
-    kept: list[Scored] = []
-    metric = MeanAveragePrecision(model.iou_threshold, lambda scored: kept.append(scored))
+    metric = MeanAveragePrecision(model.iou_threshold)
     model.compile(metrics=[metric], **flags.execution_options(args))
     scores = runs.evaluate(model, args, data, args.batch_size)
-    if into and kept:
-        _describe(into, kept[-1], data, model.class_names)
+    if into and metric.found:  # Under torchrun, only the first process sees the outputs.
+        _describe(into, metric, data, model.class_names)
     return scores
 
 
-def _describe(into: report.Report, scored: Scored, data: DetectionData, names: list[str]) -> None:
+def _describe(
+    into: report.Report, scored: MeanAveragePrecision, data: DetectionData, names: list[str]
+) -> None:
     none = len(names)
     sure = [rows[rows[:, 4] > SCORE_THRESHOLD] for rows in scored.found]
     by_image = [_pairs(*each, none) for each in zip(sure, scored.labelled, strict=True)]
