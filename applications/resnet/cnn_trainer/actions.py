@@ -10,11 +10,9 @@ from ipukeras.applications.image import actions as image_actions
 from ipukeras.applications.image.data.sources import Source, split_part
 from ipukeras.applications.resnet import recipe
 from ipukeras.applications.resnet.cnn_trainer import checkpoints
-from ipukeras.applications.resnet.cnn_trainer.averaging import EpochAveraging
 from ipukeras.applications.resnet.model import ResNet
 
 _VALIDATION_FREQUENCY = {"each": 1, "during": 4}
-_EXPONENTIAL_DECAY = 0.99
 
 
 def train(args: argparse.Namespace) -> flags.Results:
@@ -35,9 +33,7 @@ def evaluate(args: argparse.Namespace) -> flags.Results:
 
 def restore(args: argparse.Namespace) -> flags.Results:
     file = args.checkpoint_input_path
-    archive = checkpoints.read(file)
-    stored = checkpoints.stored_arguments(archive, file, args)
-    model = ResNet.from_config(archive["application"]["config"])
+    archive, model, stored = checkpoints.reopen(file, args)
     run = _Run(model, stored, image_actions.source_of(stored), checkpoints.stem_of(file))
     checkpoints.restore(model, archive, file)
     # The last epoch's checkpoint leaves nothing to train.
@@ -50,9 +46,7 @@ def validate(args: argparse.Namespace) -> flags.Results:
     results: flags.Results = {}
     each = {}
     for file in checkpoints.find(path, averaged=True) if path.is_dir() else [path]:
-        archive = checkpoints.read(file)
-        stored = checkpoints.stored_arguments(archive, file, args)
-        model = ResNet.from_config(archive["application"]["config"])
+        _, model, stored = checkpoints.reopen(file, args)
         model.load_weights(file)
         model.compile(**flags.execution_options(stored))
         data = image_actions.load_split(model, stored, image_actions.source_of(stored), "val")
@@ -64,7 +58,7 @@ def validate(args: argparse.Namespace) -> flags.Results:
 def weight_avg(args: argparse.Namespace) -> flags.Results:
     recipe.check_averaging(args)
     files = checkpoints.find(args.checkpoint_input_path)
-    return {"checkpoint": _average(files, args.checkpoint_output_path, args)}
+    return {"checkpoint": checkpoints.average(files, args.checkpoint_output_path, args)}
 
 
 class _Run:
@@ -125,7 +119,7 @@ class _Run:
             data = str(self.source.location.resolve()) if self.source else args.data
             callbacks.append(checkpoints.EpochCheckpoints(args, data, self.stem))
         if self.averages and not self.folder:
-            callbacks.append(EpochAveraging(_decay(args), args.weight_avg_n, self.epochs))
+            callbacks.append(checkpoints.EpochAveraging(args, self.epochs))
         return callbacks
 
     def _use_checkpoints(self) -> flags.Results:
@@ -146,7 +140,7 @@ class _Run:
                 scores = _score_and_print(scored, self.validation, args, file)
                 results["checkpoints"][str(file)] = scores
         if self.averages and runs.is_first_process():  # It hands the others its weights.
-            file = _average(files, args.checkpoint_output_dir or self.folder, args)
+            file = checkpoints.average(files, args.checkpoint_output_dir or self.folder, args)
             model.load_weights(file)
             results["averaged_checkpoint"] = file
             if args.output:
@@ -177,14 +171,3 @@ def _score_and_print(model: ResNet, data: Any, args: argparse.Namespace, file: P
 
 def _print_test_accuracy(scores: flags.Results) -> None:
     runs.say(f"Accuracy on test set: {scores['accuracy'] * 100:.2f}%")
-
-
-def _decay(args: argparse.Namespace) -> float | None:
-    if args.weight_avg_strategy != "exponential":
-        return None
-    return _EXPONENTIAL_DECAY if args.weight_avg_exp_decay is None else args.weight_avg_exp_decay
-
-
-def _average(files: list[Path], folder: Path, args: argparse.Namespace) -> Path:
-    last = files[-args.weight_avg_n :] if args.weight_avg_n else files
-    return checkpoints.average(last, folder, _decay(args))

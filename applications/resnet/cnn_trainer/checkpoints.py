@@ -11,6 +11,7 @@ import torch
 from ipukeras.applications.cli import build_parser
 from ipukeras.applications.common import runs
 from ipukeras.applications.resnet.model import ResNet
+from ipukeras.callbacks import WeightAveraging
 from ipukeras.callbacks.builtin import BuiltinCallback
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import disk, load_optimizer_state
@@ -19,6 +20,7 @@ from ipukeras.saving import archives, formats, plain
 Archive = dict[str, Any]
 
 _NAME = re.compile(r"(?P<stem>resnet\d+_.+)_(?P<epoch>\d+)(?P<averaged>_averaged)?\.pt")
+_EXPONENTIAL_DECAY = 0.99
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 # Where things are, how long they go on and how they are executed does not make another run.
 _FREE = (
@@ -109,8 +111,9 @@ def read(file: Path) -> Archive:
     return archive
 
 
-def stored_arguments(archive: Archive, file: Path, given: argparse.Namespace) -> argparse.Namespace:
-    """Returns the flags of the run that wrote `file`. Any newer flags have their defaults."""
+def reopen(file: Path, given: argparse.Namespace) -> tuple[Archive, ResNet, argparse.Namespace]:
+    """Reads `file`, with its run's untrained model and flags. Newer flags have their defaults."""
+    archive = read(file)
     stored = archive["args"]
     args = build_parser("resnet").parse_args(["resnet", "train", "--data", "stored"])
     vars(args).update(stored, verbose=given.verbose, data=given.data or stored["data"])
@@ -119,7 +122,7 @@ def stored_arguments(archive: Archive, file: Path, given: argparse.Namespace) ->
     if read_from := stored["checkpoint_input_dir"]:
         is_own = read_from == stored["checkpoint_output_dir"]
         args.checkpoint_input_dir = file.parent if is_own else Path(read_from)
-    return args
+    return archive, ResNet.from_config(archive["application"]["config"]), args
 
 
 def restore(model: ResNet, archive: Archive, file: Path) -> None:
@@ -130,11 +133,19 @@ def restore(model: ResNet, archive: Archive, file: Path) -> None:
     model._state.refresh()
 
 
-def average(files: Sequence[Path], folder: Path, decay: float | None) -> Path:
-    """Writes the mean of `files`, or with `decay` their moving average, and returns that file.
+def _decay(args: argparse.Namespace) -> float | None:
+    if args.weight_avg_strategy != "exponential":
+        return None
+    return _EXPONENTIAL_DECAY if args.weight_avg_exp_decay is None else args.weight_avg_exp_decay
+
+
+def average(files: Sequence[Path], folder: Path, args: argparse.Namespace) -> Path:
+    """Writes the average of `files` that the flags ask for, and returns that file.
 
     All else in it, batch norm's statistics included, is the last file's.
     """
+    files = files[-args.weight_avg_n :] if args.weight_avg_n else files
+    decay = _decay(args)
     total: dict[str, torch.Tensor] = {}
     shapes = []
     for count, file in enumerate(files, 1):
@@ -150,3 +161,26 @@ def average(files: Sequence[Path], folder: Path, decay: float | None) -> Path:
     result = folder / f"{files[-1].stem}_averaged.pt"
     formats.write_archive(result, archive)
     return result
+
+
+class EpochAveraging(WeightAveraging):
+    """Gives what `average` would, in a run of `epochs` that keeps no checkpoints to average."""
+
+    def __init__(self, args: argparse.Namespace, epochs: int) -> None:
+        super().__init__(_decay(args), "epoch", max(epochs - (args.weight_avg_n or epochs), 0))
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return dict(self.model.module.named_parameters())
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"first_epoch": self.start_from_epoch}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["first_epoch"] == self.start_from_epoch:
+            super().load_state_dict(state)
+        elif self.start_from_epoch < state["first_epoch"] + state["samples"]:
+            raise ValueError(
+                f"--weight-avg-N now averages from epoch {self.start_from_epoch + 1}, which has "
+                f"passed, but the backup's average is from epoch {state['first_epoch'] + 1}. Give "
+                "the earlier --epochs, or at least N more than have been trained."
+            )
