@@ -210,7 +210,10 @@ class Bert(TextModel):
         super().compile(*args, **options)
 
     def _peak_rate(self) -> float:
-        return recipes.peak_learning_rate(self.task, self.transformer.config.hidden_size)
+        """Returns a rate that rises, for narrow encoders, above the 3e-5 to 5e-5 of BERT-base."""
+        if self.task == "pretraining":
+            return 1e-3  # LAMB moves each tensor by this fraction of its norm, whatever the width.
+        return min(5e-4, 3.75e-5 * (768 / self.transformer.config.hidden_size) ** 2)
 
     def _optimizer_for(self, parameters: Sequence[torch.Tensor]) -> torch.optim.Optimizer:
         head = []

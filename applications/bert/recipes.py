@@ -33,13 +33,6 @@ FEWEST_UPDATES = 300
 MOST_EPOCHS = 20
 
 
-def peak_learning_rate(task: str, hidden_size: int) -> float:
-    """Returns a rate that rises, for narrow encoders, above the 3e-5 to 5e-5 of BERT-base."""
-    if task == "pretraining":
-        return 1e-3  # LAMB moves each tensor by this fraction of its norm, whatever the width.
-    return min(5e-4, 3.75e-5 * (768 / hidden_size) ** 2)
-
-
 def default_epochs(task: str, updates_per_epoch: int) -> int:
     return max(RECIPES[task].epochs, min(MOST_EPOCHS, -(-FEWEST_UPDATES // updates_per_epoch)))
 

@@ -22,7 +22,6 @@ from ipukeras.applications.image.data.datasets import (
 )
 from ipukeras.applications.image.data.folders import ImageFiles, ImageFolders
 from ipukeras.applications.image.data.locate import GENERATED, open_source
-from ipukeras.applications.image.data.mixing import Mixing
 from ipukeras.applications.image.data.sources import Source, Split, split_part
 from ipukeras.applications.image.data.tables import ImageTables
 from ipukeras.compiler_core import disk
@@ -72,7 +71,6 @@ def load_split(
         (getattr(args, "iterations", None) or ITERATIONS) * (args.batch_size or BATCH_SIZE),
         model.preprocessing.image_size,
         model.config["classes"],
-        Mixing(),
         resolve_device(getattr(args, "device", "auto")) if args.data == "synthetic" else None,
         args.workers,
     )

@@ -92,13 +92,12 @@ class GeneratedImages(torch.utils.data.Dataset):
         rows: int,
         image_size: int,
         classes: int,
-        mixing: Mixing,
         device: torch.device | None = None,
         num_workers: int | None = None,
     ) -> None:
         self.labels = [row % min(classes, GENERATED_CLASSES) for row in range(rows)]
         self.classes = classes
-        self.mixing = mixing
+        self.mixing = Mixing()
         self.device = device
         self.num_workers = 0 if device else num_workers or 0
         generator = torch.Generator().manual_seed(0)

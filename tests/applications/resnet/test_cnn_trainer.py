@@ -10,7 +10,6 @@ import torch
 import ipukeras as ik
 from ipukeras.applications import ResNet
 from ipukeras.applications.image.data.datasets import GeneratedImages
-from ipukeras.applications.image.data.mixing import Mixing
 from tests.applications.resnet import samples
 
 pytestmark = pytest.mark.usefixtures("narrow")
@@ -150,7 +149,7 @@ def test_synthetic_data(command, fits, precision):
 
 def test_generated_repeats_one_image_and_synthetic_draws_new_ones():
     def batch(device):
-        data = GeneratedImages(1002, 32, 1000, Mixing(), device)
+        data = GeneratedImages(1002, 32, 1000, device)
         return data.collate([data[row] for row in (1, 999, 1001)])
 
     images, labels = batch(None)
