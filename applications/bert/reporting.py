@@ -24,7 +24,8 @@ def score(
         return runs.evaluate(model, args, data, batch_size)
     order = np.argsort(data.lengths, kind="stable").tolist()
     scores, outputs = scores_and_outputs(model, args, model._prepared(data), order, batch_size)
-    _REPORTS[model.task](into, model, data, outputs)
+    if outputs:
+        _REPORTS[model.task](into, model, data, outputs)
     return scores
 
 

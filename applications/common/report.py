@@ -205,7 +205,7 @@ def scores_and_outputs(
 ) -> tuple[flags.Results, list[torch.Tensor]]:
     """Evaluates the rows in `order`, and returns their outputs in the data's own order.
 
-    The model is compiled again, so save it first.
+    The model is compiled again, so save it first. Under torchrun only rank 0 gets the outputs.
     """
     recorder = _Recorder()
     metrics = [*model.compile_defaults()["metrics"], recorder]
@@ -214,4 +214,4 @@ def scores_and_outputs(
         data = torch.utils.data.DataLoader(data, batch_size, sampler=order, collate_fn=data.collate)
         batch_size = None
     scores = runs.evaluate(model, args, data, batch_size)
-    return scores, [recorder.rows[at] for at in np.argsort(order)]
+    return scores, [recorder.rows[at] for at in np.argsort(order) if recorder.rows]

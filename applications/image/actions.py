@@ -115,6 +115,8 @@ def score(
         return runs.evaluate(model, args, data, batch_size)
     order = range(len(data))
     scores, logits = report.scores_and_outputs(model, args, data, order, batch_size)
+    if not logits:
+        return scores
     are_files, names = not isinstance(data.pictures, np.ndarray), model.class_names
     inputs = list(map(str, data.pictures)) if are_files else order
     tiles = []
