@@ -1,17 +1,16 @@
 """Divides a step among the ranks, and joins their replies."""
 
 import bisect
+import collections
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from ipukeras.compiler_core.distributed.messages import Reply, StepRequest
 from ipukeras.compiler_core.distributed.split_cache import Entry
 from ipukeras.compiler_core.distributed.topology import Mesh
-from ipukeras.compiler_core.objective import Report
+from ipukeras.compiler_core.objective import Report, add_numbers
 from ipukeras.compiler_core.runners.base import HeldPart
 from ipukeras.compiler_core.utils import trees
 
@@ -45,22 +44,17 @@ def divide(
 
 def join(replies: Mapping[int, Reply], request: StepRequest, entries: Sequence[Entry]) -> Report:
     reports = [replies[rank].report for rank in sorted(replies)]
-    assert reports[0] is not None
-    total = dataclasses.replace(reports[0], loss=0.0, sums={}, denominators=request.denominators)
-    for report in filter(None, reports):
+    total = dataclasses.replace(
+        reports[0], loss=0.0, sums={}, denominators=request.denominators, outputs=[]
+    )
+    for report in reports:
         total.loss += report.loss
-        for name, number in report.sums.items():
-            total.sums[name] = total.sums.get(name, 0.0) + number
-    if not entries:
-        outputs = {n: output for reply in replies.values() for n, output in reply.outputs.items()}
-        total.outputs = [outputs[number] for number in range(request.count)]
-        return total
-    leaves: list[dict[int, Tensor]] = [{} for _ in entries]
-    for reply in replies.values():
-        for number, found in reply.outputs.items():
-            leaves[number] |= found
-    total.outputs = [
-        trees.unflatten((found[at] for at in sorted(found)), entry.split.outputs)
-        for found, entry in zip(leaves, entries, strict=True)
-    ]
+        add_numbers(total.sums, report.sums)  # type: ignore[arg-type]
+    for number in range(request.count):
+        found = [each.outputs[number] for each in reports if each.outputs[number] is not None]
+        if entries:  # each stage has some of the tensors, by position
+            tensors = collections.ChainMap(*found)
+            in_order = (tensors[at] for at in sorted(tensors))
+            found = [trees.unflatten(in_order, entries[number].split.outputs)]
+        total.outputs.append(found[0] if found else None)
     return total

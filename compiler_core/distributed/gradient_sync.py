@@ -55,10 +55,10 @@ class GradientSync:
     def __init__(
         self, groups: ProcessGroups, mesh: Mesh, catalogue: Catalogue, held: Mapping[int, Tensor]
     ) -> None:
-        self._groups, self._mesh, self._catalogue, self._held = groups, mesh, catalogue, held
-        self._replica, self._stage = mesh.place(groups.rank)
-        peers = [mesh.rank(replica, self._stage) for replica in range(mesh.replicas)]
-        stages = [mesh.rank(self._replica, stage) for stage in range(mesh.stages)]
+        self._groups, self.mesh, self.catalogue, self.held = groups, mesh, catalogue, held
+        self.replica, self.stage = mesh.place(groups.rank)
+        peers = [mesh.rank(replica, self.stage) for replica in range(mesh.replicas)]
+        stages = [mesh.rank(self.replica, stage) for stage in range(mesh.stages)]
         self.early: list[int] = []  # what to send during the next backward pass, in order
         if len(peers) > 1:
             self._replicas = groups.group("replicas", peers, adds=True)
@@ -66,31 +66,30 @@ class GradientSync:
             self._stages = groups.group("stages", stages)
 
     def updates(self, index: int) -> bool:
-        return index in self._held and self._catalogue.holders[index][0] == self._stage
+        return index in self.held and self.catalogue.holders[index][0] == self.stage
 
     def steps(self, index: int) -> bool:
         """Returns whether this rank's optimizer updates it. `updates` speaks of the whole stage."""
         return (
-            self.updates(index)
-            and self._catalogue.owners.get(index, self._replica) == self._replica
+            self.updates(index) and self.catalogue.owners.get(index, self.replica) == self.replica
         )
 
     def stands_for(self, index: int) -> bool:
         """Returns whether this rank's copy is the one that counts for the caller."""
-        is_first = self._catalogue.owners.get(index, 0) == self._replica
-        return self.updates(index) and (is_first or index in self._catalogue.cut)
+        is_first = self.catalogue.owners.get(index, 0) == self.replica
+        return self.updates(index) and (is_first or index in self.catalogue.cut)
 
     def measures(self, index: int) -> bool:
         """Returns whether this rank's gradient goes into the norm. Replicas divide that work."""
-        if index in self._catalogue.owners or index in self._catalogue.cut:
+        if index in self.catalogue.owners or index in self.catalogue.cut:
             return self.stands_for(index)
-        return self.updates(index) and index % self._mesh.replicas == self._replica
+        return self.updates(index) and index % self.mesh.replicas == self.replica
 
     def agree(
         self, has_failed: bool, loss: float, gradients: Mapping[int, Tensor], others: Iterable[int]
     ) -> StepStatus:
         """Pools the ranks' news. `others` are changed buffers, and weights already summed."""
-        votes = torch.zeros(3, self._catalogue.size + 1, dtype=torch.float64, device="cpu")
+        votes = torch.zeros(3, self.catalogue.size + 1, dtype=torch.float64, device="cpu")
         numbers = votes.numpy()
         numbers[:2, -1] = has_failed, loss
         numbers[0, [*gradients, *others]] = numbers[2, list(gradients)] = 1
@@ -98,8 +97,8 @@ class GradientSync:
         wait(self._groups.everyone.all_reduce(votes))
         found = (set(row[:-1].nonzero()[0].tolist()) for row in numbers)
         status = StepStatus(bool(numbers[0, -1]), float(numbers[1, -1]), *found)
-        if self._mesh.stages == 1 and not status.has_failed:
-            catalogue, held = self._catalogue, self._held
+        if self.mesh.stages == 1 and not status.has_failed:
+            catalogue, held = self.catalogue, self.held
             dense = status.touched - status.sparse - catalogue.tables - catalogue.cut.keys()
             large = (
                 i for i in dense if held[i].nbytes >= _BYTES_ALONE and held[i].is_floating_point()
@@ -117,13 +116,13 @@ class GradientSync:
     ) -> dict[int, Tensor]:
         """Returns the whole gradients of the weights that this stage updates, with `sums` added."""
         totals = {}
-        for index in sorted(status.unsent & self._held.keys()):
+        for index in sorted(status.unsent & self.held.keys()):
             gradient = gradients.pop(index, None)
-            if self._mesh.replicas > 1 or len(self._catalogue.holders[index]) > 1:
+            if self.mesh.replicas > 1 or len(self.catalogue.holders[index]) > 1:
                 gradient = self._sum_over_stages(index, self._dense(index, gradient))
             if gradient is not None and self.updates(index):
                 totals[index] = gradient
-        if self._mesh.replicas > 1:
+        if self.mesh.replicas > 1:
             self._sum_over_replicas(totals)
         for index in status.touched & sums.keys():
             totals[index] = totals[index].add_(sums[index]) if index in totals else sums[index]
@@ -134,7 +133,7 @@ class GradientSync:
 
     def _dense(self, index: int, gradient: Tensor | None) -> Tensor:
         """Lays the gradient out like the weight, so that the ranks' memories agree."""
-        weight = self._held[index]
+        weight = self.held[index]
         if gradient is not None and not gradient.is_sparse and gradient.stride() == weight.stride():
             return gradient
         if gradient is None:
@@ -142,7 +141,7 @@ class GradientSync:
         return TensorLayout.of(weight)._replace(dtype=gradient.dtype).conform(gradient.to_dense())
 
     def _sum_over_stages(self, index: int, gradient: Tensor) -> Tensor:
-        first, *others = (self._rank_of(stage) for stage in self._catalogue.holders[index])
+        first, *others = (self._rank_of(stage) for stage in self.catalogue.holders[index])
         flat = TensorLayout.of(gradient).flat(gradient)
         if first != self._groups.rank:
             wait(self._stages.send(as_bytes(flat), first))
@@ -154,7 +153,7 @@ class GradientSync:
         return gradient
 
     def _rank_of(self, stage: int) -> int:
-        return self._mesh.rank(self._replica, stage)
+        return self.mesh.rank(self.replica, stage)
 
     def _sum_over_replicas(self, gradients: dict[int, Tensor]) -> None:
         rows = {i: self._rows_in_use(g) for i, g in gradients.items() if self._is_table(i, g)}
@@ -172,7 +171,7 @@ class GradientSync:
             gradients[index].index_copy_(0, rows[index], total)
 
     def _is_table(self, index: int, gradient: Tensor) -> bool:
-        return index in self._catalogue.tables and gradient.nbytes >= _LEAST_TABLE_BYTES
+        return index in self.catalogue.tables and gradient.nbytes >= _LEAST_TABLE_BYTES
 
     def _rows_in_use(self, gradient: Tensor) -> Tensor:
         """Returns the rows of an embedding that some replica has used. No other need travel."""
@@ -188,15 +187,15 @@ class GradientSync:
 
     def spread_weights(self, status: StepStatus) -> None:
         """Sends each updated weight from the rank that made the update to its other holders."""
-        owned = filter(self.updates, sorted(status.touched & self._catalogue.owners.keys()))
-        owners = self._catalogue.owners
-        wait(*[self._replicas.broadcast(as_bytes(self._held[i]), owners[i]) for i in owned])
-        for index in sorted(i for i in status.touched if i in self._held):
-            first, *others = (self._rank_of(stage) for stage in self._catalogue.holders[index])
+        owned = filter(self.updates, sorted(status.touched & self.catalogue.owners.keys()))
+        owners = self.catalogue.owners
+        wait(*[self._replicas.broadcast(as_bytes(self.held[i]), owners[i]) for i in owned])
+        for index in sorted(i for i in status.touched if i in self.held):
+            first, *others = (self._rank_of(stage) for stage in self.catalogue.holders[index])
             if others and first == self._groups.rank:
-                wait(*[self._stages.send(as_bytes(self._held[index]), rank) for rank in others])
+                wait(*[self._stages.send(as_bytes(self.held[index]), rank) for rank in others])
             elif others:
-                wait(self._stages.receive(as_bytes(self._held[index]), first))
+                wait(self._stages.receive(as_bytes(self.held[index]), first))
 
     @torch.no_grad()
     def join_buffers(self, before: Mapping[int, Tensor], status: StepStatus) -> None:
@@ -204,13 +203,13 @@ class GradientSync:
 
         Any other buffer that changed takes the first replica's value.
         """
-        norms = [n for n in self._catalogue.norms if n.batches in status.touched & before.keys()]
+        norms = [n for n in self.catalogue.norms if n.batches in status.touched & before.keys()]
         statistics = [index for norm in norms for index in norm[:3]]
         for index in sorted(status.touched & before.keys() - set(statistics)):
-            wait(self._replicas.broadcast(as_bytes(self._held[index])))
+            wait(self._replicas.broadcast(as_bytes(self.held[index])))
         if not norms:
             return
-        ours = torch.cat([self._held[index].double().flatten() for index in statistics])
+        ours = torch.cat([self.held[index].double().flatten() for index in statistics])
         everyones = torch.stack(self._replicas.gather(ours))
         sizes = [before[index].numel() for index in statistics]
         ends = dict(zip(statistics, everyones.split(sizes, dim=1), strict=True))
@@ -219,8 +218,8 @@ class GradientSync:
             counts = [int(end) - start for end in ends[norm.batches].flatten().tolist()]
             factors = ours.new_tensor(_factors(start, counts, norm.momentum))
             for index in (norm.mean, norm.variance):
-                self._held[index].copy_(before[index] + factors @ (ends[index] - before[index]))
-            self._held[norm.batches].fill_(start + sum(counts))
+                self.held[index].copy_(before[index] + factors @ (ends[index] - before[index]))
+            self.held[norm.batches].fill_(start + sum(counts))
 
 
 def _factors(start: int, counts: Sequence[int], momentum: float | None) -> list[float]:

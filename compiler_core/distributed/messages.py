@@ -122,9 +122,6 @@ class Failure:
         return error
 
 
-@dataclasses.dataclass
-class Reply:
+class Reply(NamedTuple):
+    report: Report  # with this rank's part of the sums, and None for the outputs of other ranks
     choices: dict[str, Any]  # of tiers and kernels, which an exact resume needs
-    report: Report | None = None  # with this rank's part of the sums
-    outputs: dict[int, Any] = dataclasses.field(default_factory=dict)  # by micro-batch
-    failure: Failure | None = None

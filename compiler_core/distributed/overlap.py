@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -20,10 +20,8 @@ class Overlap:
     Sums are linear, so whatever reaches a weight after it has been sent simply goes later.
     """
 
-    def __init__(
-        self, sync: GradientSync, weights: Mapping[int, Tensor], indices: Sequence[int]
-    ) -> None:
-        self._sync, self._weights = sync, weights
+    def __init__(self, sync: GradientSync, indices: Sequence[int]) -> None:
+        self._sync = sync
         self._positions = {index: position for position, index in enumerate(indices)}
         self._waiting = collections.deque(i for i in sync.early if i in self._positions)
         self._ready: dict[int, Tensor] = {}
@@ -44,7 +42,7 @@ class Overlap:
         with contextlib.ExitStack() as hooks:
             for index in self._waiting:
                 hook = functools.partial(self._take, index)
-                hooks.enter_context(self._weights[index].register_post_accumulate_grad_hook(hook))
+                hooks.enter_context(self._sync.held[index].register_post_accumulate_grad_hook(hook))
             yield
 
     def _take(self, index: int, weight: Tensor) -> None:

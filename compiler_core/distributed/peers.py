@@ -1,6 +1,6 @@
 """Stands for the other ranks, as `step.update` meets them in one step."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -26,22 +26,15 @@ class CalledOff(Exception):
 
 
 class MeshPeers(Peers):
-    """`indices` are those of the optimizer's weights. The replicas join their `buffers`."""
+    """`indices` are those of the optimizer's weights."""
 
-    def __init__(
-        self,
-        sync: GradientSync,
-        indices: Sequence[int],
-        held: Mapping[int, Tensor],
-        buffers: Mapping[int, Tensor],
-        cut: Container[int],
-    ) -> None:
-        self._sync, self.indices, self._buffers, self._cut = sync, indices, buffers, cut
-        self._before = {index: buffer.clone() for index, buffer in buffers.items()}
-        self.overlap = Overlap(sync, held, indices)
+    def __init__(self, sync: GradientSync, indices: Sequence[int], trains: bool) -> None:
+        self._sync, self.indices = sync, indices
+        joined = sync.catalogue.buffers if trains and sync.mesh.replicas > 1 else ()
+        self._before = {index: sync.held[index].clone() for index in joined if index in sync.held}
+        self.overlap = Overlap(sync, indices)
         self.stage_gradients: dict[int, Tensor] = {}
         self.used_shards: set[int] = set()  # whose gradients FSDP has added up
-        self.report: Report | None = None  # of this rank's own micro-batches
         self.failure: Failure | None = None
         self.status: StepStatus | None = None
         self.has_finished = False  # talking, so that an error leaves the ranks in step
@@ -58,12 +51,14 @@ class MeshPeers(Peers):
             self.failure = Failure(error)
 
     def all_reduce(self, report: Report, gradients: Gradients) -> tuple[Number, Gradients]:
-        self.report, own = report, self.stage_gradients
+        own = self.stage_gradients
         own |= {i: g for i, g in zip(self.indices, gradients, strict=False) if g is not None}
         gradients.clear()  # so that each is freed as soon as its sum is there
         self.overlap.finish(own)
-        sums = self.overlap.sums | {i: own.pop(i) for i in list(own) if i in self._cut}
-        changed = [i for i, old in self._before.items() if not _are_same(old, self._buffers[i])]
+        sums = self.overlap.sums | {
+            i: own.pop(i) for i in list(own) if i in self._sync.catalogue.cut
+        }
+        changed = [i for i, old in self._before.items() if not _are_same(old, self._sync.held[i])]
         others = *changed, *self.overlap.own, *self.used_shards
         status = self.status = self._sync.agree(self.failure is not None, report.loss, own, others)
         if status.has_failed:

@@ -6,28 +6,33 @@ process group, and a receive buffer for each micro-batch of the step.
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.distributed.process_groups import Group, ProcessGroups, wait
+from ipukeras.compiler_core.distributed.gradient_sync import GradientSync
+from ipukeras.compiler_core.distributed.messages import StepRequest
+from ipukeras.compiler_core.distributed.peers import BrokenOff
+from ipukeras.compiler_core.distributed.process_groups import Group, ProcessGroups, WorkerLost, wait
 from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.gradients import added
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program
+from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange
 from ipukeras.compiler_core.jit.capture import Trace, capture
 from ipukeras.compiler_core.jit.cost import Work
 from ipukeras.compiler_core.jit.policy import JitPolicy, ShapeRecord
 from ipukeras.compiler_core.kernels import eager
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.memory.op_counter import FLOPS_PER_BYTE, OpCounter
-from ipukeras.compiler_core.micro_batch import StepContext
-from ipukeras.compiler_core.objective import Objective, Report
+from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext
+from ipukeras.compiler_core.objective import Numbers, Objective
 from ipukeras.compiler_core.pipeline.stage_program import Piece, StageProgram, Values
 from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.step import Step
 from ipukeras.compiler_core.utils.errors import CompileError
 from ipukeras.compiler_core.utils.tensor_layout import TensorLayout, as_bytes
 
@@ -50,7 +55,6 @@ class _Builds(Build):
         self._builds = [Build(self._capture(piece, plan), plan, kernels) for piece in pieces]
         self.size = sum(build.size for build in self._builds)
         self.digest = "".join(build.digest for build in self._builds)
-        self.programs: list[Program] = []
 
     @staticmethod
     def _capture(piece: Piece, plan: Plan) -> Any:
@@ -74,9 +78,9 @@ class _Builds(Build):
     def is_cached(self) -> bool:
         return all(build.is_cached for build in self._builds)
 
-    def finish(self) -> Program:
-        self.programs = [build.finish() for build in self._builds]
-        return self.programs[0]
+    def finish(self) -> Any:
+        """Returns a program for each piece."""
+        return [build.finish() for build in self._builds]
 
 
 class Loaded:
@@ -84,41 +88,31 @@ class Loaded:
 
     def __init__(self, program: StageProgram) -> None:
         self.program = program
-        self._compiled: list[Program] = []
+        self._compiled: Any = None  # a program for each piece
         self._eager = [piece.load() for piece in program.pieces]
         forward = program.pieces[FORWARD]
         given = [*forward.receives.values(), *forward.sends.values()]
         self._signature = [layout.empty("meta") for layout in given]
         self._layers = sum(len(p.instructions) for p in program.pieces) // _OPERATIONS_PER_LAYER
 
-    def choose_tier(
-        self, kind: str, jit: JitPolicy, plan: Plan, kernels: Kernels
-    ) -> ShapeRecord | None:
+    def choose_tier(self, kind: str, jit: JitPolicy, step: Step) -> ShapeRecord | None:
         """Returns the shape's record if the work of this micro-batch is to be counted for it."""
-        if not jit.is_on(plan.device) or not self.program.pieces[FORWARD].outputs:
+        device = step.plan.device
+        if not jit.is_on(device) or not self.program.pieces[FORWARD].outputs:
             return None
+
+        def start() -> tuple[Build, str]:
+            builds = _Builds(self.program.pieces, step.plan, step.kernels)
+            return builds, builds.digest
+
         shape = jit.meet(kind, self._signature, (None, None, None))
-        if shape and not self._compiled and jit.is_candidate(shape, self._layers, plan.device):
-            started: list[_Builds] = []
-
-            def start() -> tuple[Build, str]:
-                started.append(_Builds(self.program.pieces, plan, kernels))
-                return started[0], started[0].digest
-
-            if jit.compile(shape, "the stage is new", start):
-                self._compiled = started[0].programs
+        if shape and not self._compiled and jit.is_candidate(shape, self._layers, device):
+            self._compiled = jit.compile(shape, "the stage is new", start)
         return shape if shape and shape.needs_counting else None
 
-    def run(
-        self,
-        direction: int,
-        values: Values,
-        seed: int | None,
-        device: torch.device,
-        kernels: Kernels,
-    ) -> None:
-        piece = self.program.pieces[direction]
-        if direction < len(self._compiled) and piece.instructions:
+    def run(self, direction: int, values: Values, seed: int | None, step: Step) -> None:
+        piece, device, kernels = self.program.pieces[direction], step.plan.device, step.kernels
+        if self._compiled and piece.instructions:
             inputs = [layout.conform(values[name]) for name, layout in piece.inputs.items()]
             values.update(
                 zip(piece.outputs, self._compiled[direction](inputs, [], seed)[1], strict=True)
@@ -189,11 +183,13 @@ def connect(groups: ProcessGroups, mesh: Mesh) -> list[Link]:
     return [Link(before[FORWARD], after[FORWARD]), Link(after[BACKWARD], before[BACKWARD])]
 
 
-class MicroBatch(NamedTuple):
+@dataclasses.dataclass
+class _MicroBatch:
     number: int
     loaded: Loaded
-    tensors: list[Tensor]  # of the batch, on the first stage
     seed: int | None
+    values: Values = dataclasses.field(default_factory=dict)  # while it is in flight
+    counted: tuple[ShapeRecord, OpCounter] | None = None
 
 
 class Flow:
@@ -204,105 +200,109 @@ class Flow:
 
     def __init__(
         self,
+        sync: GradientSync,
         links: list[Link],
-        held: Mapping[int, Tensor],
-        numbers: list[Tensor],
-        stage: int,
-        plan: Plan,
-    ) -> None:
-        self._links, self._numbers, self._stage, self._plan = links, numbers, stage, plan
-        self._held = {index: tensor.detach() for index, tensor in held.items()}
-        self._in_flight: dict[int, Values] = {}
-        self._counted: dict[int, tuple[ShapeRecord, OpCounter]] = {}
-        self.report = Report(0.0, {}, {}, [])
-        self.outputs: dict[int, dict[int, Tensor]] = {}
-        self.gradients: dict[int, Tensor] = {}
-        self.error: Exception | None = None
-
-    def run(
-        self,
-        batches: Sequence[MicroBatch],
-        order: Sequence[int],
-        kind: str,
+        step: Step,
         jit: JitPolicy,
-        kernels: Kernels,
+        request: StepRequest,
     ) -> None:
-        device, trains = self._plan.device, BACKWARD in order
+        self._links, self._step, self._jit, self._request = links, step, jit, request
+        self._stage, self._stages, self._device = sync.stage, sync.mesh.stages, step.plan.device
+        self._held = {index: tensor.detach() for index, tensor in sync.held.items()}
+        scale = [] if request.scale is None else [request.scale]
+        self._numbers = [step.scalar(number) for number in (*request.denominators.values(), *scale)]
+        self._results: list[tuple[int, MicroBatchResult]] = []
+        self._error: Exception | None = None
+        self.gradients: dict[int, Tensor] = {}
+
+    def run(self, programs: Sequence[Loaded], parts: Any) -> list[tuple[int, MicroBatchResult]]:
+        """On the first stage, `parts` has the tensors of each micro-batch, by its number."""
+        request = self._request
+        batches = [
+            _MicroBatch(number, loaded, self._step.seed(request.kind, number))
+            for number, loaded in zip(request.numbers, programs, strict=True)
+        ]
+        try:
+            self._follow_schedule(batches, parts)
+        except WorkerLost:
+            raise
+        except Exception as error:
+            raise BrokenOff from error
+        if self._error is not None:
+            raise self._error
+        return self._results
+
+    def _follow_schedule(self, batches: Sequence[_MicroBatch], parts: Any) -> None:
+        device, trains = self._device, self._request.trains
+        order = schedule(self._step.plan.pipeline_schedule, self._stages, self._stage, len(batches))
         waiting = [collections.deque(batches), collections.deque(batches)]
-        for direction in order:
+        for direction in order if trains else [FORWARD] * len(batches):
             batch, link = waiting[direction].popleft(), self._links[direction]
-            piece = batch.loaded.program.pieces[direction]
+            piece, values = batch.loaded.program.pieces[direction], batch.values
             if direction == FORWARD:
-                self._guarded(self._begin, batch, kind, jit, kernels)
-            values = self._in_flight.setdefault(batch.number, {})
+                self._guarded(self._begin, batch, parts[batch.number])
             values.update(link.take(piece.receives, device))
             # Gloo moves nothing until it is expected. NCCL would block the GPU while it waits.
             if waiting[direction] and device.type == "cpu":
                 link.expect(waiting[direction][0].loaded.program.pieces[direction].receives, device)
             if direction == BACKWARD:  # so the next stage has this micro-batch's activations
                 self._links[FORWARD].wait_for_sends(len(waiting[BACKWARD]) - len(waiting[FORWARD]))
-            self._guarded(self._compute, batch, direction, values, kernels)
+            self._guarded(self._compute, batch, direction)
             link.send(self._leaving(piece, values))
             if direction == BACKWARD and len(batch.loaded.program.pieces) > POSTPONED:
-                self._guarded(self._compute, batch, POSTPONED, values, kernels)
+                self._guarded(self._compute, batch, POSTPONED)
             if direction == BACKWARD or not trains:
-                self._guarded(self._finish, batch, values)
-                del self._in_flight[batch.number]
+                self._guarded(self._finish, batch)
+                values.clear()
                 link.wait_for_sends(leaving=2)
-            del values
         for link in self._links:
             link.wait_for_sends()
 
     def _guarded(self, work: Any, *arguments: Any) -> None:
-        if self.error is None:
+        if self._error is None:
             try:
                 work(*arguments)
             except Exception as error:
-                self.error = error
+                self._error = error
 
     def _leaving(self, piece: Piece, values: Values) -> list[Tensor]:
-        if self.error is not None:
-            values = {
-                n: layout.empty(self._plan.device).zero_() for n, layout in piece.sends.items()
-            }
+        if self._error is not None:
+            values = {n: layout.empty(self._device).zero_() for n, layout in piece.sends.items()}
         return [layout.flat(values[name]) for name, layout in piece.sends.items()]
 
-    def _begin(self, batch: MicroBatch, kind: str, jit: JitPolicy, kernels: Kernels) -> None:
-        program, device = batch.loaded.program, self._plan.device
-        if shape := batch.loaded.choose_tier(kind, jit, self._plan, kernels):
-            self._counted[batch.number] = shape, OpCounter()
-        values: Values = {name: self._held[index] for name, index in program.held.items()}
+    def _begin(self, batch: _MicroBatch, tensors: list[Tensor]) -> None:
+        program, values, device = batch.loaded.program, batch.values, self._device
+        if shape := batch.loaded.choose_tier(self._request.kind, self._jit, self._step):
+            batch.counted = shape, OpCounter()
+        values |= {name: self._held[index] for name, index in program.held.items()}
         values |= program.constants
         values |= {name: self._numbers[at] for name, at in program.numbers.items()}
-        values |= {
-            name: batch.tensors[at].to(device).contiguous() for name, at in program.batch.items()
-        }
+        values |= {name: tensors[at].to(device).contiguous() for name, at in program.batch.items()}
         if program.key is not None:
             values[program.key] = rng.keys([batch.seed], device)[0]
-        self._in_flight[batch.number] = values
 
-    def _compute(self, batch: MicroBatch, direction: int, values: Values, kernels: Kernels) -> None:
+    def _compute(self, batch: _MicroBatch, direction: int) -> None:
         seed = batch.seed and rng.mix(batch.seed, self._stage, direction)
-        counted = self._counted.get(batch.number)
-        with counted[1] if counted else contextlib.nullcontext():
-            batch.loaded.run(direction, values, seed, self._plan.device, kernels)
+        with batch.counted[1] if batch.counted else contextlib.nullcontext():
+            batch.loaded.run(direction, batch.values, seed, self._step)
 
-    def _finish(self, batch: MicroBatch, values: Values) -> None:
-        program, report = batch.loaded.program, self.report
-        if batch.number in self._counted:
-            shape, counter = self._counted.pop(batch.number)
+    def _finish(self, batch: _MicroBatch) -> None:
+        program, values = batch.loaded.program, batch.values
+        if batch.counted:
+            shape, counter = batch.counted
             account = counter.account
             traffic = (account.cost - account.flops) / FLOPS_PER_BYTE
             work = Work(len(account.levels) / _OPERATIONS_PER_CALL, account.flops, traffic)
-            shape.seconds = work.seconds(self._plan.device)
+            shape.seconds = work.seconds(self._device)
         if program.in_range is not None and not values[program.in_range]:
             raise IndexOutOfRange
-        if program.loss is not None:
-            report.loss += float(values[program.loss])
-        for term, source in program.sums.items():
-            number = values[source] if isinstance(source, str) else source
-            report.sums[term] = report.sums.get(term, 0.0) + float(number)
-        self.outputs[batch.number] = {at: values[name] for at, name in program.outputs.items()}
+        loss = 0.0 if program.loss is None else float(values[program.loss])
+        sums: Numbers = {
+            term: float(values[source] if isinstance(source, str) else source)
+            for term, source in program.sums.items()
+        }
+        outputs = {at: values[name] for at, name in program.outputs.items()}
+        self._results.append((batch.number, MicroBatchResult(loss, sums, {}, outputs, [])))
         dense: dict[int, Tensor] = {}
         for index, name, rows, ignored_row in program.terms:
             if rows is not None:

@@ -25,7 +25,7 @@ from ipukeras.compiler_core.distributed.messages import (
     StepRequest,
 )
 from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff, MeshPeers
-from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost
+from ipukeras.compiler_core.distributed.process_groups import ProcessGroups
 from ipukeras.compiler_core.distributed.sharded_module import ShardedModule
 from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.jit.compiled_step import CompiledStep
@@ -93,7 +93,6 @@ class Rank:
         if catalogue.is_apart:
             held |= {i: _copy_on(t, device) for i, t in given.items() if not isinstance(t, Blank)}
         self._mesh, self._catalogue, self._held = mesh, catalogue, held
-        self._replica, self._stage = mesh.place(self.groups.rank)
         self._sync = GradientSync(self.groups, mesh, catalogue, held)
         self._links = pipeline_stage.connect(self.groups, mesh)
         self._indices = {id(tensor): index for index, tensor in held.items()}
@@ -198,7 +197,7 @@ class Rank:
         reader = namespaces.loads(pickled, lambda key: None)
         if kind in self._cursors:
             self._cursors[kind].close()
-        self._cursors[kind] = Cursor(reader, self.own_data, self._replica)
+        self._cursors[kind] = Cursor(reader, self.own_data, self._sync.replica)
 
     def split_share(
         self, kind: str, position: int, describe: Callable[..., Any], share: Any = None
@@ -211,7 +210,7 @@ class Rank:
             self._parts = [] if share is None else split(share, self._replicas_plan)
             counts = [objective.count([part], self.plan.device) for part in self._parts]
             return [
-                HeldPart(self._replica, denominators, *describe(objective, part))
+                HeldPart(self._sync.replica, denominators, *describe(objective, part))
                 for part, denominators in zip(self._parts, counts, strict=True)
             ]
         except Exception as error:
@@ -235,34 +234,27 @@ class Rank:
             self._sharded = ShardedModule(self._make_objective, *given)
         return self._sharded
 
-    def step(self, request: StepRequest) -> Reply:
-        compiled, reply = self._begin(request), Reply({})
+    def step(self, request: StepRequest) -> Reply | Failure | None:
+        """Returns None if the step is called off because another rank has failed."""
+        compiled, report = self._begin(request), None
         step = compiled.step
         weights = step.updater.weights if request.trains and step.updater else []
-        joins_buffers = request.trains and self._mesh.replicas > 1
-        buffers = {i: t for i, t in self._held.items() if i in self._catalogue.buffers}
         indices = [self._indices.get(id(weight), -1) for weight in weights]
-        joined = buffers if joins_buffers else {}
-        peers = MeshPeers(self._sync, indices, self._held, joined, self._catalogue.cut)
-        results = peers.guarded(self._results(request, compiled, peers, reply))
+        peers = MeshPeers(self._sync, indices, request.trains)
+        results = peers.guarded(self._results(request, compiled, peers))
         passes = Passes(results, request.count + len(request.fillers), peers.overlap.combine)
         try:
             if request.trains:
-                reply.report = self._train(step, passes, peers)
+                report = self._train(step, passes, peers)
             else:
-                reply.report = step.infer(passes, request.kind)
+                report = step.infer(passes, request.kind)
         except CalledOff:
             pass
         except BrokenOff as error:
             raise error.__cause__ or error from None
-        if report := reply.report or peers.report:
-            if self._mesh.stages == 1:
-                reply.outputs = {number: report.outputs[number] for number in request.numbers}
-            reply.report = dataclasses.replace(report, outputs=[])
-        self._unreported.update(buffers)
-        reply.failure = peers.failure
-        reply.choices = {"jit": self.jit.state_dict(), "kernels": dict(self.kernels.choices)}
-        return reply
+        self._unreported.update(self._held.keys() & self._catalogue.buffers)
+        choices = {"jit": self.jit.state_dict(), "kernels": dict(self.kernels.choices)}
+        return peers.failure or (Reply(report, choices) if report else None)
 
     def _begin(self, request: StepRequest) -> CompiledStep:
         progress = self._progress
@@ -295,7 +287,7 @@ class Rank:
         return report
 
     def _results(
-        self, request: StepRequest, compiled: CompiledStep, peers: MeshPeers, reply: Reply
+        self, request: StepRequest, compiled: CompiledStep, peers: MeshPeers
     ) -> Iterator[tuple[int, MicroBatchResult]]:
         step = compiled.step
         parts: list[Any] = [None] * request.count
@@ -319,10 +311,11 @@ class Rank:
             finally:
                 step.watching = contextlib.nullcontext
             return
-        flow = self._run_stage(request, step, parts)
+        flow = pipeline_stage.Flow(self._sync, self._links, step, self.jit, request)
+        finished = flow.run([self._programs[key] for key in request.programs], parts)
         # A stage also has gradients of the tied weights that another stage updates.
-        reply.outputs, peers.stage_gradients = flow.outputs, flow.gradients
-        yield 0, MicroBatchResult(flow.report.loss, dict(flow.report.sums), {}, None, [])
+        peers.stage_gradients = flow.gradients
+        yield from finished
 
     def _sharded_results(
         self, request: StepRequest, step: Step, parts: Sequence[Any], peers: MeshPeers
@@ -348,29 +341,3 @@ class Rank:
             shards = [each if index in self._catalogue.cut else None for index, each in pairs]
             yield -1, MicroBatchResult(0.0, {}, {}, None, shards)
         self._sharded = sharded
-
-    def _run_stage(
-        self, request: StepRequest, step: Step, parts: Sequence[Any]
-    ) -> pipeline_stage.Flow:
-        scale = [] if request.scale is None else [request.scale]
-        numbers = [step.scalar(number) for number in (*request.denominators.values(), *scale)]
-        flow = pipeline_stage.Flow(self._links, self._held, numbers, self._stage, self.plan)
-        batches = [
-            pipeline_stage.MicroBatch(
-                number, self._programs[key], parts[number], step.seed(request.kind, number)
-            )
-            for number, key in zip(request.numbers, request.programs, strict=True)
-        ]
-        order = [pipeline_stage.FORWARD] * len(batches)
-        if request.trains:
-            name, stages = self.plan.pipeline_schedule, self._mesh.stages
-            order = pipeline_stage.schedule(name, stages, self._stage, len(batches))
-        try:
-            flow.run(batches, order, request.kind, self.jit, self.kernels)
-        except WorkerLost:
-            raise
-        except Exception as error:
-            raise BrokenOff from error
-        if flow.error is not None:
-            raise flow.error
-        return flow

@@ -32,9 +32,8 @@ class Session:
         """Raises the first rank's failure, if any had one."""
         replies = self.pool.call(self._number, requests, self.own)
         for rank, reply in sorted(replies.items()):
-            failure = reply.failure if isinstance(reply, Reply) else reply
-            if isinstance(failure, Failure):
-                raise failure.raised_by(self.mesh.describe(rank))
+            if isinstance(reply, Failure):
+                raise reply.raised_by(self.mesh.describe(rank))
         return replies
 
     def _call_all(self, common: Request, first: int = 0) -> None:
