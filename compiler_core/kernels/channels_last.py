@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.kernels import batch_norm
-from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils import torch_private, trees
 
 _LEAST_PRODUCTS = 2**22  # of a convolution that is worth changing the layout for
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad", "len"}
@@ -39,14 +39,6 @@ class _ChannelsLast(Tensor):
         return torch_private.without_overrides(_call, func, args, kwargs or {})
 
 
-def _tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
-
-
 def _is_usual(tensor: Tensor) -> bool:
     """The strides of dimensions of size 1 count too: they decide the layout of some results."""
     if tensor.layout is not torch.strided or not tensor.is_contiguous():
@@ -69,12 +61,12 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")
     if name in _METADATA:
         return func(*args, **kwargs)
-    tensors = list(_tensors((*args, *kwargs.values())))
+    tensors = trees.flatten((*args, *kwargs.values()))[0]
     if name in _INDIFFERENT and "out" not in kwargs and all(map(_is_foreseen, tensors)):
         if name in _AVERAGES and args and args[0].requires_grad and args[0].ndim == 4:
             args = (_Exit.apply(args[0]), *args[1:])
         result = func(*args, **kwargs)
-        for each in _tensors([result]):
+        for each in trees.flatten(result)[0]:
             if type(each) is Tensor and not _is_usual(each):
                 _mark(each)
         return result

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ipukeras.compiler_core.jit.passes import convolutions, dead_positions, group_norm, products
-from ipukeras.compiler_core.jit.passes.editing import add, aten, calls, value
-from ipukeras.compiler_core.kernels import hashing
+from ipukeras.compiler_core.jit.passes import convolutions, dead_positions, group_norm
+from ipukeras.compiler_core.jit.passes.editing import add, aten, calls, replace, value
+from ipukeras.compiler_core.kernels import hashing, products
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
 
@@ -57,6 +57,16 @@ def _name_reshapes(graph: fx.Graph) -> None:
             node.target, node.args = aten.reshape.default, (source, list(value(node).shape))
 
 
+def _choose_products(graph: fx.Graph, kernels: Kernels) -> None:
+    """Gives matrix products to our kernels, where those are ahead."""
+    for node in calls(graph, aten.mm.default, aten.addmm.default):
+        *bias, left, right = node.args
+        if not node.kwargs and (kernel := products.choose(kernels, value(left), value(right))):
+            with graph.inserting_before(node):
+                result = add(graph, kernel, left, right)
+                replace(node, add(graph, aten.add.Tensor, result, *bias) if bias else result)
+
+
 def run(module: fx.GraphModule, kernels: Kernels) -> None:
     graph = module.graph
     _name_reshapes(graph)
@@ -66,7 +76,7 @@ def run(module: fx.GraphModule, kernels: Kernels) -> None:
             node.target = aten.reshape.default
         dead_positions.run(graph)
         convolutions.run(graph)
-    products.run(graph, kernels)
+    _choose_products(graph, kernels)
     _store_broadcasts(graph)
     graph.eliminate_dead_code()
     module.recompile()
