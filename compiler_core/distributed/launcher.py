@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import shutil
 import signal
@@ -14,7 +13,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Concatenate, NamedTuple, ParamSpec
+from typing import Any, NamedTuple, TypeVarTuple
 
 import torch
 from torch import distributed
@@ -29,25 +28,18 @@ from ipukeras.compiler_core.distributed.process_groups import (
 )
 
 _POLL_SECONDS, _SECONDS_TO_JOIN = 0.05, 1800
-Arguments = ParamSpec("Arguments")
+Arguments = TypeVarTuple("Arguments")
 
 
-class Request(NamedTuple):
-    """Stands for a call of one of `Rank`'s methods. Make it with `request`."""
+class Request:
+    """Stands for a call of one of `Rank`'s methods."""
 
-    method: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    def __init__(self, method: Callable[[Any, *Arguments], Any], *arguments: *Arguments) -> None:
+        self.method: Callable[..., Any] = method
+        self.arguments: tuple[Any, ...] = arguments
 
     def answer(self, rank: Any) -> Any:
         return self.method(rank, *self.arguments)
-
-
-def request(
-    method: Callable[Concatenate[Any, Arguments], Any],
-    *arguments: Arguments.args,
-    **by_name: Arguments.kwargs,
-) -> Request:
-    return Request(functools.partial(method, **by_name) if by_name else method, arguments)
 
 
 class Envelope(NamedTuple):
@@ -152,7 +144,6 @@ class WorkerPool:
     def __init__(self, groups: ProcessGroups, workers: _Workers | None = None) -> None:
         self.groups, self._workers = groups, workers
         self.ended: list[int] = []  # finalizers add to it, since they must not send
-        self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._is_broken, self._loss = False, ""
         self.is_led = False  # whether rank 0 of torchrun is within a call of the script
@@ -167,9 +158,6 @@ class WorkerPool:
     @property
     def process_ids(self) -> list[int]:
         return [process.pid for process in self._workers.processes] if self._workers else []
-
-    def new_number(self) -> int:
-        return next(self._numbers)
 
     def call(self, session: int, requests: Mapping[int, Request], own: Any) -> dict[int, Any]:
         """Asks these ranks, all at once. `own` is rank 0's `Rank`."""

@@ -30,7 +30,7 @@ from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.memory.op_counter import FLOPS_PER_BYTE, OpCounter
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext
 from ipukeras.compiler_core.objective import Numbers, Objective
-from ipukeras.compiler_core.pipeline.stage_program import Piece, StageProgram, Values
+from ipukeras.compiler_core.pipeline.stage_program import Piece, StageProgram, Values, as_function
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.step import Step
 from ipukeras.compiler_core.utils.errors import CompileError
@@ -61,7 +61,7 @@ class _Builds(Build):
         def function(trace: Trace) -> tuple[Any, Any]:
             values = dict(zip(piece.inputs, trace.held, strict=True))
             try:
-                piece.load()(values)
+                as_function(piece.instructions)(values)
             except KeyError:
                 raise CompileError("it keeps a value that is not a dense tensor") from None
             return (), [values[name] for name in piece.outputs]
@@ -89,7 +89,7 @@ class Loaded:
     def __init__(self, program: StageProgram) -> None:
         self.program = program
         self._compiled: Any = None  # a program for each piece
-        self._eager = [piece.load() for piece in program.pieces]
+        self._eager = [as_function(piece.instructions) for piece in program.pieces]
         forward = program.pieces[FORWARD]
         given = [*forward.receives.values(), *forward.sends.values()]
         self._signature = [layout.empty("meta") for layout in given]

@@ -140,11 +140,9 @@ class Rank:
             self.module = self.objective.module
             self.refresh()
 
-    def adopt_sharded(self, objective: bytes | Callable[..., Objective]) -> None:
-        """Takes the objective under shard="weights". Rank 0 gets a function that makes a copy."""
-        if isinstance(objective, bytes):
-            objective = functools.partial(namespaces.loads, objective)
-        self._make_objective, self._sharded = objective, None
+    def adopt_sharded(self, make_objective: Callable[..., Objective]) -> None:
+        """Takes a function that makes a copy of the objective, under shard="weights"."""
+        self._make_objective, self._sharded = make_objective, None
 
     @_recoverable
     def adopt_programs(self, programs: dict[int, StageProgram], kept: set[int]) -> None:

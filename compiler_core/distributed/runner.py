@@ -64,7 +64,7 @@ class MeshRunner(Runner):
         self._state_sync: StateSync | None = None
         self._splits = SplitCache(self.kernels)
         self._pickled: dict[int, bytes] = {}  # the objectives, since the last refresh
-        self._has_looked = self._has_sent = False  # for changes, since the last refresh
+        self._has_sent = False  # the changes, since the last refresh
         self._is_ahead = False  # of what `synchronise` last made sure of
         self._synchronised_at = 0
         self._expected: dict[str, int | None] = {}
@@ -88,7 +88,7 @@ class MeshRunner(Runner):
 
     def refresh(self) -> None:
         self._whole = None
-        self._has_looked = self._has_sent = False
+        self._has_sent = False
 
     def start_again(self) -> None:
         """Sends the ranks everything anew, the optimizer included."""
@@ -265,25 +265,23 @@ class MeshRunner(Runner):
             self.kernels.choices,
         )
 
-    def _whole_step(self) -> Step:
-        if self._whole is None:
-            self._whole = Step(self.module, self.optimizer, self.plan, self.kernels, self.progress)
-        return self._whole
-
     def _look_for_changes(self) -> StateSync:
-        if self._state_sync is None or not self._has_looked:
-            state_sync = StateSync(self._whole_step().tensors, self.optimizer, self.plan)
+        """Looks only once after each refresh."""
+        if self._state_sync is None or self._whole is None:
+            whole = Step(self.module, self.optimizer, self.plan, self.kernels, self.progress)
+            state_sync = StateSync(whole.tensors, self.optimizer, self.plan)
             if self._state_sync is None or state_sync.signature != self._state_sync.signature:
                 self.synchronise()
                 self._state_sync = state_sync
                 self._splits.clear()
-            self._pickled, self._has_looked = {}, True
+            self._pickled, self._whole = {}, whole
         return self._state_sync
 
     def _find_splits(
         self, parts: Sequence[Any], objective: Objective, kind: str, state_sync: StateSync
     ) -> list[Entry]:
-        whole, trained = self._whole_step(), None
+        whole, trained = self._whole, None
+        assert whole is not None
         if kind == TRAINING and whole.updater is not None:
             trained = [state_sync.indices[id(weight)] for weight in whole.updater.weights]
             if max(trained, default=0) >= len(whole.tensors.parameters):

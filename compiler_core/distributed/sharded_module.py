@@ -189,7 +189,6 @@ class ShardedModule:
             results.append(self._context.call(self.objective, batch, denominators))
             return results[0].loss
 
-        self._has_stopped = False  # as all the ranks know
         try:
             loss = self._root(call)
             self._agree(_END)
@@ -211,7 +210,7 @@ class ShardedModule:
         batch, denominators, scale = arguments
         every = {at: t for at, t in (dict(self._held) | self._weights).items() if t.requires_grad}
         weights = None if trained is None else list(every.values())
-        self._has_stopped = False
+        self._has_stopped = False  # as all the ranks know
         self.used.clear()
         ours = (
             eager.using(self._kernels) if self._device.type == "cpu" else contextlib.nullcontext()

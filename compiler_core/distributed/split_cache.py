@@ -1,7 +1,6 @@
 """Keeps rank 0's split steps: one for each shape of micro-batch and state of the module."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,8 @@ from ipukeras.compiler_core.jit.guards import Guards, describe
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import StepContext
 from ipukeras.compiler_core.objective import Objective
-from ipukeras.compiler_core.pipeline import splitting, tracing
+from ipukeras.compiler_core.pipeline import tracing
+from ipukeras.compiler_core.pipeline.splitting import Split, StageSplitter
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.utils import trees
 from ipukeras.compiler_core.utils.log import say
@@ -26,7 +26,7 @@ _MANY_TRACES = 16
 
 class Entry(NamedTuple):
     key: int
-    split: splitting.Split
+    split: Split
     guards: Guards
     constants: Callable[[], list[Tensor]]  # as they are now; the stages have copies
     prints: list[Any]
@@ -39,8 +39,7 @@ class SplitCache:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
         self._entries: list[tuple[Any, Entry]] = []  # the longest unused first
-        self._numbers = itertools.count()
-        self._traces = 0
+        self._traces = 0  # so far, which gives each entry its key
 
     def keys(self) -> set[int]:
         return {entry.key for _, entry in self._entries}
@@ -92,11 +91,12 @@ class SplitCache:
         context = StepContext(slots, within, self._kernels)
         captured, guards = tracing.trace(objective, context, arguments, trained)
         length = len(trees.flatten(arguments[0])[0])
-        split = splitting.split(captured, slots, length, plan.stages, trained)
+        splitter = StageSplitter(captured, slots, length, plan.stages, trained is not None)
+        split = splitter.split(trained or ())
         constants = guards.follower(captured.constants)
         self._count_trace()
         prints = list(map(fingerprint, constants()))
-        return Entry(next(self._numbers), split, guards, constants, prints)
+        return Entry(self._traces, split, guards, constants, prints)
 
     def _count_trace(self) -> None:
         self._traces += 1

@@ -18,7 +18,7 @@ from ipukeras.compiler_core.distributed.messages import (
     Blank,
     Changes,
 )
-from ipukeras.compiler_core.distributed.topology import Mesh, rows_of_shard
+from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.pipeline.splitting import Split
 from ipukeras.compiler_core.pipeline.tracing import unsplittable
@@ -139,7 +139,8 @@ class StateSync:
         """Returns what the rank holds of a weight, or of a tensor of its state."""
         if self.cut.get(index) != tensor.shape:
             return tensor.detach()
-        return tensor.detach()[rows_of_shard(len(tensor), self.mesh.replicas, rank)]
+        rows = -(-len(tensor) // self.mesh.replicas)  # as FSDP cuts: the last may have few or none
+        return tensor.detach()[rank * rows : (rank + 1) * rows]
 
     def _is_sent_later(self, index: int) -> bool:
         weight = self.tensors[index]

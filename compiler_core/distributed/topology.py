@@ -40,12 +40,6 @@ class Mesh(NamedTuple):
         return range(start, start + each + (replica < extra))
 
 
-def rows_of_shard(rows: int, replicas: int, replica: int) -> slice:
-    """Returns a replica's rows of a weight, as FSDP cuts it. The last may have few or none."""
-    size = -(-rows // replicas)
-    return slice(min(replica * size, rows), min((replica + 1) * size, rows))
-
-
 def check_stage_names(module: nn.Module, names: Sequence[str]) -> None:
     known = dict(module.named_modules(remove_duplicate=False))
     del known[""]

@@ -4,12 +4,11 @@ import collections
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import fx
 
 from ipukeras.compiler_core.jit.passes.aliases import is_view, memory_of
+from ipukeras.compiler_core.jit.passes.editing import aten, calls, replace
 
-aten = torch.ops.aten
 # Dropped if nothing uses them. Other operators may change an argument without declaring it.
 _REMOVABLE = {
     *(aten.clone.default, aten._to_copy.default, aten.add.Tensor, aten.stack.default),
@@ -30,9 +29,8 @@ class Placement:
         self.count = stages * (2 if trains else 1)
         self.piece: dict[fx.Node, int] = {}
         self._ends: list[fx.Node] = []
-        for node in graph.find_nodes(op="call_function", target=aten.alias.default):  # a `detach`
-            node.replace_all_uses_with(node.args[0])
-            graph.erase_node(node)
+        for node in calls(graph, aten.alias.default):  # a `detach`
+            replace(node, node.all_input_nodes[0])
         for node in graph.nodes:
             if node.op != "call_function":
                 continue

@@ -55,10 +55,14 @@ def _layouts(nodes: Sequence[fx.Node]) -> dict[str, TensorLayout]:
     return {node.name: TensorLayout.of(node.meta["val"]) for node in nodes}
 
 
-class _Splitter:
+class StageSplitter:
+    """`captured` comes from `tracing.trace`. Its first `batch_length` arguments are the batch."""
+
     def __init__(
         self, captured: Captured, slots: ModuleTensors, batch_length: int, stages: int, trains: bool
     ) -> None:
+        if captured.graph.graph.find_nodes(op="get_attr"):
+            raise unsplittable("it calls a compiled function, or an operator that takes a function")
         self.captured, self.graph, self.module_tensors = captured, captured.graph.graph, slots
         inputs = self.graph.find_nodes(op="placeholder")
         held = len(slots.parameters) + len(slots.buffers)
@@ -224,17 +228,3 @@ def _piece(nodes: Sequence[fx.Node], lasting: set[fx.Node]) -> tuple[Piece, set[
 def _is_dense(node: fx.Node) -> bool:
     value = node.meta.get("val")
     return isinstance(value, Tensor) and value.layout is torch.strided
-
-
-def split(
-    captured: Captured,
-    slots: ModuleTensors,
-    batch_length: int,
-    stages: int,
-    trained: Sequence[int] | None,
-) -> Split:
-    """`captured` comes from `tracing.trace`. Its first `batch_length` arguments are the batch."""
-    if captured.graph.graph.find_nodes(op="get_attr"):
-        raise unsplittable("it calls a compiled function, or an operator that takes a function")
-    splitter = _Splitter(captured, slots, batch_length, stages, trains=trained is not None)
-    return splitter.split(trained or ())

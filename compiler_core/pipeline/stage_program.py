@@ -57,8 +57,11 @@ def find_operator(name: str) -> Callable[..., Any]:
     return getattr(getattr(getattr(torch.ops, library), function), overload)
 
 
-def _as_function(instructions: list[Instruction]) -> Callable[[Values], None]:
-    """Written out as Python, which spares a walk through the arguments at every call."""
+def as_function(instructions: list[Instruction]) -> Callable[[Values], None]:
+    """Returns a function that adds the outputs to the values, and removes those that are spent.
+
+    It is written out as Python, which spares a walk through the arguments at every call.
+    """
     objects: dict[str, Any] = {}
 
     def text(item: Any) -> str:
@@ -88,10 +91,6 @@ class Piece:
     lasting: set[str]  # all that is needed afterwards, whether made here or passed through
     receives: dict[str, TensorLayout] = dataclasses.field(default_factory=dict)
     sends: dict[str, TensorLayout] = dataclasses.field(default_factory=dict)
-
-    def load(self) -> Callable[[Values], None]:
-        """A function that adds the outputs to the values, and removes those that are spent."""
-        return _as_function(self.instructions)
 
 
 class Term(NamedTuple):

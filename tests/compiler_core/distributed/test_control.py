@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.data import Subset, TensorDataset
 
 import ipukeras as ik
-from ipukeras.compiler_core.distributed.launcher import request
+from ipukeras.compiler_core.distributed.launcher import Request
 from ipukeras.compiler_core.distributed.rank import Rank
 from ipukeras.compiler_core.distributed.rpc import Session
 from tests.support.meshes import (
@@ -114,7 +114,7 @@ def test_a_worker_holds_only_its_own_stage():
     fit(model, x, y)
     session = runner_of(model)._session
     names = [name for name, _ in (*model.module.named_parameters(), *model.module.named_buffers())]
-    held = session.call({1: request(lambda rank: sorted(rank._held))})[1]
+    held = session.call({1: Request(lambda rank: sorted(rank._held))})[1]
     assert [names[i] for i in held] == ["last.1.weight", "last.1.bias", "head.weight", "head.bias"]
 
 
