@@ -240,11 +240,9 @@ class Step:
         objective: Objective,
         kind: str,
         run: RunMicroBatch | None = None,
-        numbers: range | None = None,
-        denominators: Mapping[str, Number] | None = None,
     ) -> Passes:
-        """A rank runs only the parts with these `numbers`, and is told the `denominators`."""
-        if denominators is None and len(parts) > 1:
+        denominators = None  # a single part counts its own
+        if len(parts) > 1:
             parts = on_device(parts, self.plan.device)
             denominators = self.denominators(objective, parts)
         run = run or self.run_micro_batch
@@ -252,7 +250,7 @@ class Step:
         every = self._turns(len(parts)) if takes_turns else range(len(parts))
 
         def results() -> Iterator[tuple[int, MicroBatchResult]]:
-            for number in every if numbers is None else numbers:
+            for number in every:
                 arguments = self.arguments(parts[number], denominators, kind)
                 yield number, run(objective, kind, arguments, self.seed(kind, number))
 

@@ -55,7 +55,7 @@ class GradientSync:
     def __init__(
         self, groups: ProcessGroups, mesh: Mesh, catalogue: Catalogue, held: Mapping[int, Tensor]
     ) -> None:
-        self._groups, self.mesh, self.catalogue, self.held = groups, mesh, catalogue, held
+        self.groups, self.mesh, self.catalogue, self.held = groups, mesh, catalogue, held
         self.replica, self.stage = mesh.place(groups.rank)
         peers = [mesh.rank(replica, self.stage) for replica in range(mesh.replicas)]
         stages = [mesh.rank(self.replica, stage) for stage in range(mesh.stages)]
@@ -94,7 +94,7 @@ class GradientSync:
         numbers[:2, -1] = has_failed, loss
         numbers[0, [*gradients, *others]] = numbers[2, list(gradients)] = 1
         numbers[1, [index for index, gradient in gradients.items() if gradient.is_sparse]] = 1
-        wait(self._groups.everyone.all_reduce(votes))
+        wait(self.groups.everyone.all_reduce(votes))
         found = (set(row[:-1].nonzero()[0].tolist()) for row in numbers)
         status = StepStatus(bool(numbers[0, -1]), float(numbers[1, -1]), *found)
         if self.mesh.stages == 1 and not status.has_failed:
@@ -143,7 +143,7 @@ class GradientSync:
     def _sum_over_stages(self, index: int, gradient: Tensor) -> Tensor:
         first, *others = (self._rank_of(stage) for stage in self.catalogue.holders[index])
         flat = TensorLayout.of(gradient).flat(gradient)
-        if first != self._groups.rank:
+        if first != self.groups.rank:
             wait(self._stages.send(as_bytes(flat), first))
             return gradient
         for rank in others:
@@ -182,7 +182,7 @@ class GradientSync:
     def norm(self, own: Tensor) -> Tensor:
         """Returns the joint norm, from that of the gradients that each rank `measures`."""
         square = own.detach().double().cpu().square().reshape(1)
-        wait(self._groups.everyone.all_reduce(square))
+        wait(self.groups.everyone.all_reduce(square))
         return square.sqrt()[0]
 
     def spread_weights(self, status: StepStatus) -> None:
@@ -192,7 +192,7 @@ class GradientSync:
         wait(*[self._replicas.broadcast(as_bytes(self.held[i]), owners[i]) for i in owned])
         for index in sorted(i for i in status.touched if i in self.held):
             first, *others = (self._rank_of(stage) for stage in self.catalogue.holders[index])
-            if others and first == self._groups.rank:
+            if others and first == self.groups.rank:
                 wait(*[self._stages.send(as_bytes(self.held[index]), rank) for rank in others])
             elif others:
                 wait(self._stages.receive(as_bytes(self.held[index]), first))

@@ -7,6 +7,7 @@ process group, and a receive buffer for each micro-batch of the step.
 import collections
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from ipukeras.compiler_core.distributed.gradient_sync import GradientSync
 from ipukeras.compiler_core.distributed.messages import StepRequest
 from ipukeras.compiler_core.distributed.peers import BrokenOff
-from ipukeras.compiler_core.distributed.process_groups import Group, ProcessGroups, WorkerLost, wait
+from ipukeras.compiler_core.distributed.process_groups import Group, ProcessGroups, wait
 from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.gradients import added
 from ipukeras.compiler_core.introspection import rng
@@ -33,6 +34,7 @@ from ipukeras.compiler_core.objective import Numbers, Objective
 from ipukeras.compiler_core.pipeline.stage_program import Piece, StageProgram, Values, as_function
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.step import Step
+from ipukeras.compiler_core.utils import trees
 from ipukeras.compiler_core.utils.errors import CompileError
 from ipukeras.compiler_core.utils.tensor_layout import TensorLayout, as_bytes
 
@@ -187,6 +189,7 @@ def connect(groups: ProcessGroups, mesh: Mesh) -> list[Link]:
 class _MicroBatch:
     number: int
     loaded: Loaded
+    part: Any  # only on the first stage
     seed: int | None
     values: Values = dataclasses.field(default_factory=dict)  # while it is in flight
     counted: tuple[ShapeRecord, OpCounter] | None = None
@@ -216,23 +219,19 @@ class Flow:
         self.gradients: dict[int, Tensor] = {}
 
     def run(self, programs: Sequence[Loaded], parts: Any) -> list[tuple[int, MicroBatchResult]]:
-        """On the first stage, `parts` has the tensors of each micro-batch, by its number."""
-        request = self._request
-        batches = [
-            _MicroBatch(number, loaded, self._step.seed(request.kind, number))
-            for number, loaded in zip(request.numbers, programs, strict=True)
-        ]
+        """Returns the result of each of the request's micro-batches, with its number."""
+        numbers = self._request.numbers
+        seeds = [self._step.seed(self._request.kind, number) for number in numbers]
+        given = itertools.zip_longest(numbers, programs, parts, seeds)
         try:
-            self._follow_schedule(batches, parts)
-        except WorkerLost:
-            raise
+            self._follow_schedule([_MicroBatch(*each) for each in given])
         except Exception as error:
             raise BrokenOff from error
         if self._error is not None:
             raise self._error
         return self._results
 
-    def _follow_schedule(self, batches: Sequence[_MicroBatch], parts: Any) -> None:
+    def _follow_schedule(self, batches: Sequence[_MicroBatch]) -> None:
         device, trains = self._device, self._request.trains
         order = schedule(self._step.plan.pipeline_schedule, self._stages, self._stage, len(batches))
         waiting = [collections.deque(batches), collections.deque(batches)]
@@ -240,7 +239,7 @@ class Flow:
             batch, link = waiting[direction].popleft(), self._links[direction]
             piece, values = batch.loaded.program.pieces[direction], batch.values
             if direction == FORWARD:
-                self._guarded(self._begin, batch, parts[batch.number])
+                self._guarded(self._begin, batch)
             values.update(link.take(piece.receives, device))
             # Gloo moves nothing until it is expected. NCCL would block the GPU while it waits.
             if waiting[direction] and device.type == "cpu":
@@ -270,10 +269,11 @@ class Flow:
             values = {n: layout.empty(self._device).zero_() for n, layout in piece.sends.items()}
         return [layout.flat(values[name]) for name, layout in piece.sends.items()]
 
-    def _begin(self, batch: _MicroBatch, tensors: list[Tensor]) -> None:
+    def _begin(self, batch: _MicroBatch) -> None:
         program, values, device = batch.loaded.program, batch.values, self._device
         if shape := batch.loaded.choose_tier(self._request.kind, self._jit, self._step):
             batch.counted = shape, OpCounter()
+        tensors = trees.flatten(batch.part)[0]
         values |= {name: self._held[index] for name, index in program.held.items()}
         values |= program.constants
         values |= {name: self._numbers[at] for name, at in program.numbers.items()}

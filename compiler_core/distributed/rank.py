@@ -228,7 +228,7 @@ class Rank:
 
     def _sharded_module(self) -> ShardedModule:
         if self._sharded is None:
-            given = self._held, self._catalogue, self.groups, self._own_plan, self.kernels
+            given = self._sync, self._own_plan, self.kernels
             self._sharded = ShardedModule(self._make_objective, *given)
         return self._sharded
 
@@ -287,33 +287,25 @@ class Rank:
     def _results(
         self, request: StepRequest, compiled: CompiledStep, peers: MeshPeers
     ) -> Iterator[tuple[int, MicroBatchResult]]:
-        step = compiled.step
-        parts: list[Any] = [None] * request.count
-        own = self._parts if request.parts is None else request.parts
-        for number, part in zip(request.numbers, own, strict=False):  # a later stage has none
-            parts[number] = trees.flatten(part)[0] if self._mesh.stages > 1 else part
+        step, kind = compiled.step, request.kind
+        parts = self._parts if request.parts is None else request.parts
         if self._catalogue.cut:
             yield from self._sharded_results(request, step, parts, peers)
-            return
-        if self._mesh.stages == 1:
-            run, numbers = compiled.run_micro_batch, request.numbers
-            passes = step.passes(
-                parts, self.objective, request.kind, run, numbers, request.denominators
-            )
-            results = iter(passes.results)
+        elif self._mesh.stages > 1:
+            flow = pipeline_stage.Flow(self._sync, self._links, step, self.jit, request)
+            yield from flow.run([self._programs[key] for key in request.programs], parts)
+            # A stage also has gradients of the tied weights that another stage updates.
+            peers.stage_gradients = flow.gradients
+        else:
             try:
-                for number in numbers:
-                    if number == numbers[-1] and request.trains:
+                for number, part in zip(request.numbers, parts, strict=True):
+                    if number == request.numbers[-1] and request.trains:
                         step.watching = peers.overlap.watching
-                    yield next(results)
+                    arguments = step.arguments(part, request.denominators, kind)
+                    seed = step.seed(kind, number)
+                    yield number, compiled.run_micro_batch(self.objective, kind, arguments, seed)
             finally:
                 step.watching = contextlib.nullcontext
-            return
-        flow = pipeline_stage.Flow(self._sync, self._links, step, self.jit, request)
-        finished = flow.run([self._programs[key] for key in request.programs], parts)
-        # A stage also has gradients of the tied weights that another stage updates.
-        peers.stage_gradients = flow.gradients
-        yield from finished
 
     def _sharded_results(
         self, request: StepRequest, step: Step, parts: Sequence[Any], peers: MeshPeers
@@ -328,8 +320,8 @@ class Rank:
             arguments = batch, denominators, *(scale or [own_scale])
             return sharded.run_micro_batch(arguments, step.seed(kind, number), trained)
 
-        for number in request.numbers:
-            yield number, run(parts[number], number)
+        for number, part in zip(request.numbers, parts, strict=True):
+            yield number, run(part, number)
             peers.used_shards |= sharded.used
         for filler in request.fillers:
             buffers = step.tensors.copy_buffers()

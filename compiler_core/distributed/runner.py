@@ -62,7 +62,7 @@ class MeshRunner(Runner):
         self._whole: Step | None = None  # for the whole module, as if there were no mesh
         self._session: Session | None = None
         self._state_sync: StateSync | None = None
-        self._splits = SplitCache(self.kernels)
+        self._splits = SplitCache()
         self._pickled: dict[int, bytes] = {}  # the objectives, since the last refresh
         self._has_sent = False  # the changes, since the last refresh
         self._is_ahead = False  # of what `synchronise` last made sure of
@@ -292,7 +292,7 @@ class MeshRunner(Runner):
         number = torch.zeros((), dtype=torch.float64, device=self.plan.device)
         denominators = dict.fromkeys(self._denominators(parts[:1], objective), number)
         scale = number if kind == TRAINING and self.scale.is_used else None
-        find = self._splits.finder(objective, whole.tensors, self.plan, trained)
+        find = self._splits.finder(objective, whole, trained)
         batches = [part.outline if isinstance(part, HeldPart) else part for part in parts]
         try:
             return [find((batch, denominators, scale)) for batch in batches]

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.distributed.gradient_sync import Catalogue
+from ipukeras.compiler_core.distributed.gradient_sync import GradientSync
 from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff
-from ipukeras.compiler_core.distributed.process_groups import Group, ProcessGroups, WorkerLost, wait
+from ipukeras.compiler_core.distributed.process_groups import Group, WorkerLost, wait
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels import eager
@@ -80,19 +80,14 @@ class ShardedModule:
     """`make` builds the objective around the tensors that its argument finds by index."""
 
     def __init__(
-        self,
-        make: Callable[[Callable[[int], Tensor]], Objective],
-        held: Mapping[int, Tensor],
-        catalogue: Catalogue,
-        groups: ProcessGroups,
-        plan: Plan,
-        kernels: Kernels,
+        self, make: Callable[..., Objective], sync: GradientSync, plan: Plan, kernels: Kernels
     ) -> None:
+        held, groups = sync.held, sync.groups
         self._held, self._groups, self._device = held, groups, plan.device
         self._kernels = kernels
         wholes = {
             at: nn.Parameter(held[at].new_empty(shape, device="meta"), held[at].requires_grad)
-            for at, shape in catalogue.cut.items()
+            for at, shape in sync.catalogue.cut.items()
         }
         self.objective = make((dict(held) | wholes).__getitem__)
         self._root: Any = _Root(self.objective.module)

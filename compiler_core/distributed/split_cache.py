@@ -9,14 +9,12 @@ from torch import Tensor
 
 from ipukeras.compiler_core.distributed.state_sync import fingerprint
 from ipukeras.compiler_core.distributed.topology import recomputed_within_stages
-from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit.guards import Guards, describe
-from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import StepContext
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.pipeline import tracing
 from ipukeras.compiler_core.pipeline.splitting import Split, StageSplitter
-from ipukeras.compiler_core.plan import Plan
+from ipukeras.compiler_core.step import Step
 from ipukeras.compiler_core.utils import trees
 from ipukeras.compiler_core.utils.log import say
 
@@ -36,8 +34,7 @@ class Entry(NamedTuple):
 
 
 class SplitCache:
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
+    def __init__(self) -> None:
         self._entries: list[tuple[Any, Entry]] = []  # the longest unused first
         self._traces = 0  # so far, which gives each entry its key
 
@@ -48,11 +45,11 @@ class SplitCache:
         self._entries = []
 
     def finder(
-        self, objective: Objective, slots: ModuleTensors, plan: Plan, trained: Sequence[int] | None
+        self, objective: Objective, whole: Step, trained: Sequence[int] | None
     ) -> Callable[[Any], Entry]:
         """Returns a function that finds the entry for the arguments of one micro-batch."""
-        options = dataclasses.replace(plan, seed=None), self._kernels.traits()
-        state, checked = (objective, options, trained, describe(slots)), set()
+        options = dataclasses.replace(whole.plan, seed=None), whole.kernels.traits()
+        state, checked = (objective, options, trained, describe(whole.tensors)), set()
 
         def find(arguments: Any) -> Entry:
             tensors, structure = trees.flatten(arguments)
@@ -66,7 +63,7 @@ class SplitCache:
                     del self._entries[at]
                     break
             else:
-                entry = self._trace(objective, slots, plan, arguments, trained)
+                entry = self._trace(objective, whole, arguments, trained)
             checked.add(entry.key)
             self._entries = [*self._entries[1 - _MOST_SPLITS :], (key, entry)]
             return entry
@@ -74,13 +71,9 @@ class SplitCache:
         return find
 
     def _trace(
-        self,
-        objective: Objective,
-        slots: ModuleTensors,
-        plan: Plan,
-        arguments: Any,
-        trained: Sequence[int] | None,
+        self, objective: Objective, whole: Step, arguments: Any, trained: Sequence[int] | None
     ) -> Entry:
+        slots, plan = whole.tensors, whole.plan
         # A trace needs no values, so those that another replica holds are not fetched.
         arguments = trees.map_tensors(
             lambda t: torch.zeros_like(t, device=plan.device) if t.is_meta else t.to(plan.device),
@@ -88,7 +81,7 @@ class SplitCache:
         )
         within = dataclasses.replace(plan, recompute=recomputed_within_stages(slots.module, plan))
         within = dataclasses.replace(within, device=plan.sharded_on or plan.device)
-        context = StepContext(slots, within, self._kernels)
+        context = StepContext(slots, within, whole.kernels)
         captured, guards = tracing.trace(objective, context, arguments, trained)
         length = len(trees.flatten(arguments[0])[0])
         splitter = StageSplitter(captured, slots, length, plan.stages, trained is not None)
