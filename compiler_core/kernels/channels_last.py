@@ -64,7 +64,8 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = trees.flatten((*args, *kwargs.values()))[0]
     if name in _INDIFFERENT and "out" not in kwargs and all(map(_is_foreseen, tensors)):
         if name in _AVERAGES and args and args[0].requires_grad and args[0].ndim == 4:
-            args = (_Exit.apply(args[0]), *args[1:])
+            # The gradient would have its channels first, and kernels are slow on mixed layouts.
+            args = (_GradientLayout.apply(args[0], torch.channels_last), *args[1:])
         result = func(*args, **kwargs)
         for each in trees.flatten(result)[0]:
             if type(each) is Tensor and not _is_usual(each):
@@ -88,28 +89,17 @@ def _restore(tensor: Any) -> None:
         tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
 
 
-class _Entry(torch.autograd.Function):
-    """The gradient goes back in the layout that the images had."""
+class _GradientLayout(torch.autograd.Function):
+    """Passes the images on as they are, and their gradient back in `layout`."""
 
     @staticmethod
-    def forward(context: Any, images: Tensor) -> Tensor:
-        return images.clone(memory_format=torch.channels_last)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        return gradient.contiguous()
-
-
-class _Exit(torch.autograd.Function):
-    """A mean's gradient would have its channels first, and kernels are slow on mixed layouts."""
-
-    @staticmethod
-    def forward(context: Any, images: Tensor) -> Tensor:
+    def forward(context: Any, images: Tensor, layout: torch.memory_format) -> Tensor:
+        context.layout = layout
         return images.detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        return gradient.contiguous(memory_format=torch.channels_last)
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.contiguous(memory_format=context.layout), None
 
 
 def _enter(layer: Any, args: Any) -> Any:
@@ -118,9 +108,10 @@ def _enter(layer: Any, args: Any) -> Any:
         return None
     is_large = images.numel() * layer.weight.numel() >= _LEAST_PRODUCTS * layer.in_channels
     is_usual = _is_usual(images) and _is_usual(layer.weight)
-    return (
-        _mark(_Entry.apply(images)) if is_large and is_usual and batch_norm.is_available() else None
-    )
+    if not (is_large and is_usual and batch_norm.is_available()):
+        return None
+    images = _GradientLayout.apply(images, torch.contiguous_format)  # as the images had it
+    return _mark(images.clone(memory_format=torch.channels_last))
 
 
 def entries(module: nn.Module) -> list[nn.Module]:
