@@ -142,7 +142,7 @@ class WorkerPool:
     """Reaches the other ranks. Several models may use them, each in a session of its own."""
 
     def __init__(self, groups: ProcessGroups, workers: _Workers | None = None) -> None:
-        self.groups, self._workers = groups, workers
+        self.groups, self.workers = groups, workers
         self.ended: list[int] = []  # finalizers add to it, since they must not send
         self._lock = threading.RLock()
         self._is_broken, self._loss = False, ""
@@ -153,11 +153,7 @@ class WorkerPool:
 
     @property
     def is_whole(self) -> bool:
-        return not (self._is_broken or (self._workers and self._workers.have_lost_one()))
-
-    @property
-    def process_ids(self) -> list[int]:
-        return [process.pid for process in self._workers.processes] if self._workers else []
+        return not (self._is_broken or (self.workers and self.workers.have_lost_one()))
 
     def call(self, session: int, requests: Mapping[int, Request], own: Any) -> dict[int, Any]:
         """Asks these ranks, all at once. `own` is rank 0's `Rank`."""
@@ -175,7 +171,7 @@ class WorkerPool:
 
     def _paths(self) -> tuple[str, list[str]] | None:
         with contextlib.suppress(FileNotFoundError):  # the folder has been removed
-            return (os.getcwd(), sys.path) if self._workers else None
+            return (os.getcwd(), sys.path) if self.workers else None
         return None
 
     def let_return(self, end: Return) -> None:
@@ -193,13 +189,13 @@ class WorkerPool:
                 raise WorkerLost("the group has ended")
             yield
         except WorkerLost as error:
-            self._loss = self._loss or _explained(error, self._workers)
+            self._loss = self._loss or _explained(error, self.workers)
             self._is_broken = True
             raise WorkerLost(self._loss) from None
         except BaseException:
             self._is_broken = True
-            if self._workers is not None:
-                self._workers.stop()
+            if self.workers is not None:
+                self.workers.stop()
             raise
 
 

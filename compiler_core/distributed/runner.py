@@ -84,7 +84,8 @@ class MeshRunner(Runner):
     @property
     def process_ids(self) -> list[int]:
         """Lists the workers that we started, by rank."""
-        return self._session.pool.process_ids if self._session else []
+        workers = self._session.pool.workers if self._session else None
+        return [process.pid for process in workers.processes] if workers else []
 
     def refresh(self) -> None:
         self._whole = None

@@ -37,10 +37,6 @@ def _tensor(
     return nn.Parameter(tensor, trains) if is_parameter else tensor.requires_grad_(trains)
 
 
-def _blank(kind: Any) -> Any:
-    return kind.__new__(kind)
-
-
 def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
     vars(target).update(attributes)
 
@@ -71,7 +67,7 @@ class _Pickler(cloudpickle.Pickler):
             return torch.device, (value.type,)
         if isinstance(value, Opaque):
             made_of, attributes = value._for_replicas()
-            return _blank, (made_of,), attributes, None, None, _set_attributes
+            return made_of.__new__, (made_of,), attributes, None, None, _set_attributes
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             return object.__new__, (type(value),), vars(value), None, None, _set_attributes
         if isinstance(value, (type, types.FunctionType)):

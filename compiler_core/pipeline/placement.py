@@ -50,9 +50,6 @@ class Placement:
         """Inputs count as the first stage's."""
         return self.stage_of(self.piece.get(node, 0))
 
-    def stages_using(self, node: fx.Node) -> set[int]:
-        return {self.stage(user) for user in node.users if user in self.piece}
-
     def _users_by_piece(self, node: fx.Node) -> dict[int, list[fx.Node]]:
         users = collections.defaultdict(list)
         for user in sorted(user for user in node.users if user in self.piece):

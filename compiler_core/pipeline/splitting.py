@@ -130,7 +130,7 @@ class StageSplitter:
 
     def _needing(self, node: fx.Node) -> set[int]:
         reporting = {stage for stage, results in enumerate(self.results) if node in results}
-        return self.place.stages_using(node) | reporting
+        return reporting | {self.place.stage(n) for n in node.users if n in self.place.piece}
 
     def _find_crossings(self) -> None:
         """Skips, masks and labels are relayed through every stage on their way."""

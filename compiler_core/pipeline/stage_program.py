@@ -15,11 +15,8 @@ from ipukeras.compiler_core.utils.tensor_layout import TensorLayout
 Values = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Name:
+class Name(str):
     """Stands for a value among an instruction's arguments."""
-
-    name: str
 
 
 class Instruction(NamedTuple):
@@ -66,7 +63,7 @@ def as_function(instructions: list[Instruction]) -> Callable[[Values], None]:
 
     def text(item: Any) -> str:
         if type(item) is Name:
-            return f"values[{item.name!r}]"
+            return f"values[{item!r}]"
         if type(item) is list:
             return f"[{', '.join(map(text, item))}]"
         objects[name := f"object_{len(objects)}"] = item
