@@ -25,7 +25,7 @@ from ipukeras.compiler_core.distributed.messages import (
     StepRequest,
 )
 from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff, MeshPeers
-from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, WorkerLost
+from ipukeras.compiler_core.distributed.process_groups import ProcessGroups
 from ipukeras.compiler_core.distributed.sharded_module import ShardedModule
 from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.jit.compiled_step import CompiledStep
@@ -93,7 +93,6 @@ class Rank:
         if catalogue.is_apart:
             held |= {i: _copy_on(t, device) for i, t in given.items() if not isinstance(t, Blank)}
         self._mesh, self._catalogue, self._held = mesh, catalogue, held
-        self._replica, self._stage = mesh.place(self.groups.rank)
         self._sync = GradientSync(self.groups, mesh, catalogue, held)
         self._links = pipeline_stage.connect(self.groups, mesh)
         self._indices = {id(tensor): index for index, tensor in held.items()}
@@ -141,11 +140,9 @@ class Rank:
             self.module = self.objective.module
             self.refresh()
 
-    def adopt_sharded(self, objective: bytes | Callable[..., Objective]) -> None:
-        """Takes the objective under shard="weights". Rank 0 gets a function that makes a copy."""
-        if isinstance(objective, bytes):
-            objective = functools.partial(namespaces.loads, objective)
-        self._make_objective, self._sharded = objective, None
+    def adopt_sharded(self, make_objective: Callable[..., Objective]) -> None:
+        """Takes a function that makes a copy of the objective, under shard="weights"."""
+        self._make_objective, self._sharded = make_objective, None
 
     @_recoverable
     def adopt_programs(self, programs: dict[int, StageProgram], kept: set[int]) -> None:
@@ -198,7 +195,7 @@ class Rank:
         reader = namespaces.loads(pickled, lambda key: None)
         if kind in self._cursors:
             self._cursors[kind].close()
-        self._cursors[kind] = Cursor(reader, self.own_data, self._replica)
+        self._cursors[kind] = Cursor(reader, self.own_data, self._sync.replica)
 
     def split_share(
         self, kind: str, position: int, describe: Callable[..., Any], share: Any = None
@@ -211,7 +208,7 @@ class Rank:
             self._parts = [] if share is None else split(share, self._replicas_plan)
             counts = [objective.count([part], self.plan.device) for part in self._parts]
             return [
-                HeldPart(self._replica, denominators, *describe(objective, part))
+                HeldPart(self._sync.replica, denominators, *describe(objective, part))
                 for part, denominators in zip(self._parts, counts, strict=True)
             ]
         except Exception as error:
@@ -231,38 +228,31 @@ class Rank:
 
     def _sharded_module(self) -> ShardedModule:
         if self._sharded is None:
-            given = self._held, self._catalogue, self.groups, self._own_plan, self.kernels
+            given = self._sync, self._own_plan, self.kernels
             self._sharded = ShardedModule(self._make_objective, *given)
         return self._sharded
 
-    def step(self, request: StepRequest) -> Reply:
-        compiled, reply = self._begin(request), Reply({})
+    def step(self, request: StepRequest) -> Reply | Failure | None:
+        """Returns None if the step is called off because another rank has failed."""
+        compiled, report = self._begin(request), None
         step = compiled.step
         weights = step.updater.weights if request.trains and step.updater else []
-        joins_buffers = request.trains and self._mesh.replicas > 1
-        buffers = {i: t for i, t in self._held.items() if i in self._catalogue.buffers}
         indices = [self._indices.get(id(weight), -1) for weight in weights]
-        joined = buffers if joins_buffers else {}
-        peers = MeshPeers(self._sync, indices, self._held, joined, self._catalogue.cut)
-        results = peers.guarded(self._results(request, compiled, peers, reply))
+        peers = MeshPeers(self._sync, indices, request.trains)
+        results = peers.guarded(self._results(request, compiled, peers))
         passes = Passes(results, request.count + len(request.fillers), peers.overlap.combine)
         try:
             if request.trains:
-                reply.report = self._train(step, passes, peers)
+                report = self._train(step, passes, peers)
             else:
-                reply.report = step.infer(passes, request.kind)
+                report = step.infer(passes, request.kind)
         except CalledOff:
             pass
         except BrokenOff as error:
             raise error.__cause__ or error from None
-        if report := reply.report or peers.report:
-            if self._mesh.stages == 1:
-                reply.outputs = {number: report.outputs[number] for number in request.numbers}
-            reply.report = dataclasses.replace(report, outputs=[])
-        self._unreported.update(buffers)
-        reply.failure = peers.failure
-        reply.choices = {"jit": self.jit.state_dict(), "kernels": dict(self.kernels.choices)}
-        return reply
+        self._unreported.update(self._held.keys() & self._catalogue.buffers)
+        choices = {"jit": self.jit.state_dict(), "kernels": dict(self.kernels.choices)}
+        return peers.failure or (Reply(report, choices) if report else None)
 
     def _begin(self, request: StepRequest) -> CompiledStep:
         progress = self._progress
@@ -295,34 +285,27 @@ class Rank:
         return report
 
     def _results(
-        self, request: StepRequest, compiled: CompiledStep, peers: MeshPeers, reply: Reply
+        self, request: StepRequest, compiled: CompiledStep, peers: MeshPeers
     ) -> Iterator[tuple[int, MicroBatchResult]]:
-        step = compiled.step
-        parts: list[Any] = [None] * request.count
-        own = self._parts if request.parts is None else request.parts
-        for number, part in zip(request.numbers, own, strict=False):  # a later stage has none
-            parts[number] = trees.flatten(part)[0] if self._mesh.stages > 1 else part
+        step, kind = compiled.step, request.kind
+        parts = self._parts if request.parts is None else request.parts
         if self._catalogue.cut:
             yield from self._sharded_results(request, step, parts, peers)
-            return
-        if self._mesh.stages == 1:
-            run, numbers = compiled.run_micro_batch, request.numbers
-            passes = step.passes(
-                parts, self.objective, request.kind, run, numbers, request.denominators
-            )
-            results = iter(passes.results)
+        elif self._mesh.stages > 1:
+            flow = pipeline_stage.Flow(self._sync, self._links, step, self.jit, request)
+            yield from flow.run([self._programs[key] for key in request.programs], parts)
+            # A stage also has gradients of the tied weights that another stage updates.
+            peers.stage_gradients = flow.gradients
+        else:
             try:
-                for number in numbers:
-                    if number == numbers[-1] and request.trains:
+                for number, part in zip(request.numbers, parts, strict=True):
+                    if number == request.numbers[-1] and request.trains:
                         step.watching = peers.overlap.watching
-                    yield next(results)
+                    arguments = step.arguments(part, request.denominators, kind)
+                    seed = step.seed(kind, number)
+                    yield number, compiled.run_micro_batch(self.objective, kind, arguments, seed)
             finally:
                 step.watching = contextlib.nullcontext
-            return
-        flow = self._run_stage(request, step, parts)
-        # A stage also has gradients of the tied weights that another stage updates.
-        reply.outputs, peers.stage_gradients = flow.outputs, flow.gradients
-        yield 0, MicroBatchResult(flow.report.loss, dict(flow.report.sums), {}, None, [])
 
     def _sharded_results(
         self, request: StepRequest, step: Step, parts: Sequence[Any], peers: MeshPeers
@@ -337,8 +320,8 @@ class Rank:
             arguments = batch, denominators, *(scale or [own_scale])
             return sharded.run_micro_batch(arguments, step.seed(kind, number), trained)
 
-        for number in request.numbers:
-            yield number, run(parts[number], number)
+        for number, part in zip(request.numbers, parts, strict=True):
+            yield number, run(part, number)
             peers.used_shards |= sharded.used
         for filler in request.fillers:
             buffers = step.tensors.copy_buffers()
@@ -348,29 +331,3 @@ class Rank:
             shards = [each if index in self._catalogue.cut else None for index, each in pairs]
             yield -1, MicroBatchResult(0.0, {}, {}, None, shards)
         self._sharded = sharded
-
-    def _run_stage(
-        self, request: StepRequest, step: Step, parts: Sequence[Any]
-    ) -> pipeline_stage.Flow:
-        scale = [] if request.scale is None else [request.scale]
-        numbers = [step.scalar(number) for number in (*request.denominators.values(), *scale)]
-        flow = pipeline_stage.Flow(self._links, self._held, numbers, self._stage, self.plan)
-        batches = [
-            pipeline_stage.MicroBatch(
-                number, self._programs[key], parts[number], step.seed(request.kind, number)
-            )
-            for number, key in zip(request.numbers, request.programs, strict=True)
-        ]
-        order = [pipeline_stage.FORWARD] * len(batches)
-        if request.trains:
-            name, stages = self.plan.pipeline_schedule, self._mesh.stages
-            order = pipeline_stage.schedule(name, stages, self._stage, len(batches))
-        try:
-            flow.run(batches, order, request.kind, self.jit, self.kernels)
-        except WorkerLost:
-            raise
-        except Exception as error:
-            raise BrokenOff from error
-        if flow.error is not None:
-            raise flow.error
-        return flow

@@ -62,9 +62,9 @@ class MeshRunner(Runner):
         self._whole: Step | None = None  # for the whole module, as if there were no mesh
         self._session: Session | None = None
         self._state_sync: StateSync | None = None
-        self._splits = SplitCache(self.kernels)
+        self._splits = SplitCache()
         self._pickled: dict[int, bytes] = {}  # the objectives, since the last refresh
-        self._has_looked = self._has_sent = False  # for changes, since the last refresh
+        self._has_sent = False  # the changes, since the last refresh
         self._is_ahead = False  # of what `synchronise` last made sure of
         self._synchronised_at = 0
         self._expected: dict[str, int | None] = {}
@@ -84,11 +84,12 @@ class MeshRunner(Runner):
     @property
     def process_ids(self) -> list[int]:
         """Lists the workers that we started, by rank."""
-        return self._session.pool.process_ids if self._session else []
+        workers = self._session.pool.workers if self._session else None
+        return [process.pid for process in workers.processes] if workers else []
 
     def refresh(self) -> None:
         self._whole = None
-        self._has_looked = self._has_sent = False
+        self._has_sent = False
 
     def start_again(self) -> None:
         """Sends the ranks everything anew, the optimizer included."""
@@ -265,25 +266,23 @@ class MeshRunner(Runner):
             self.kernels.choices,
         )
 
-    def _whole_step(self) -> Step:
-        if self._whole is None:
-            self._whole = Step(self.module, self.optimizer, self.plan, self.kernels, self.progress)
-        return self._whole
-
     def _look_for_changes(self) -> StateSync:
-        if self._state_sync is None or not self._has_looked:
-            state_sync = StateSync(self._whole_step().tensors, self.optimizer, self.plan)
+        """Looks only once after each refresh."""
+        if self._state_sync is None or self._whole is None:
+            whole = Step(self.module, self.optimizer, self.plan, self.kernels, self.progress)
+            state_sync = StateSync(whole.tensors, self.optimizer, self.plan)
             if self._state_sync is None or state_sync.signature != self._state_sync.signature:
                 self.synchronise()
                 self._state_sync = state_sync
                 self._splits.clear()
-            self._pickled, self._has_looked = {}, True
+            self._pickled, self._whole = {}, whole
         return self._state_sync
 
     def _find_splits(
         self, parts: Sequence[Any], objective: Objective, kind: str, state_sync: StateSync
     ) -> list[Entry]:
-        whole, trained = self._whole_step(), None
+        whole, trained = self._whole, None
+        assert whole is not None
         if kind == TRAINING and whole.updater is not None:
             trained = [state_sync.indices[id(weight)] for weight in whole.updater.weights]
             if max(trained, default=0) >= len(whole.tensors.parameters):
@@ -294,7 +293,7 @@ class MeshRunner(Runner):
         number = torch.zeros((), dtype=torch.float64, device=self.plan.device)
         denominators = dict.fromkeys(self._denominators(parts[:1], objective), number)
         scale = number if kind == TRAINING and self.scale.is_used else None
-        find = self._splits.finder(objective, whole.tensors, self.plan, trained)
+        find = self._splits.finder(objective, whole, trained)
         batches = [part.outline if isinstance(part, HeldPart) else part for part in parts]
         try:
             return [find((batch, denominators, scale)) for batch in batches]

@@ -15,11 +15,8 @@ from ipukeras.compiler_core.utils.tensor_layout import TensorLayout
 Values = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Name:
+class Name(str):
     """Stands for a value among an instruction's arguments."""
-
-    name: str
 
 
 class Instruction(NamedTuple):
@@ -57,13 +54,16 @@ def find_operator(name: str) -> Callable[..., Any]:
     return getattr(getattr(getattr(torch.ops, library), function), overload)
 
 
-def _as_function(instructions: list[Instruction]) -> Callable[[Values], None]:
-    """Written out as Python, which spares a walk through the arguments at every call."""
+def as_function(instructions: list[Instruction]) -> Callable[[Values], None]:
+    """Returns a function that adds the outputs to the values, and removes those that are spent.
+
+    It is written out as Python, which spares a walk through the arguments at every call.
+    """
     objects: dict[str, Any] = {}
 
     def text(item: Any) -> str:
         if type(item) is Name:
-            return f"values[{item.name!r}]"
+            return f"values[{item!r}]"
         if type(item) is list:
             return f"[{', '.join(map(text, item))}]"
         objects[name := f"object_{len(objects)}"] = item
@@ -88,10 +88,6 @@ class Piece:
     lasting: set[str]  # all that is needed afterwards, whether made here or passed through
     receives: dict[str, TensorLayout] = dataclasses.field(default_factory=dict)
     sends: dict[str, TensorLayout] = dataclasses.field(default_factory=dict)
-
-    def load(self) -> Callable[[Values], None]:
-        """A function that adds the outputs to the values, and removes those that are spent."""
-        return _as_function(self.instructions)
 
 
 class Term(NamedTuple):
