@@ -8,19 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.compiler_core import rng
+from ipukeras.compiler_core import rng, submodules
 
 
 def _generate(layer: Any, rewinds: list[Any], /, *args: Any, **kwargs: Any) -> Any:
     if not rewinds:
         devices = {torch.device("cpu"), *(weight.device for weight in layer.parameters())}
         rewinds += [rng.bookmark(each) for device in devices for each in rng.generators(device)]
-    flags = [(part, part.training) for part in layer.modules()]
-    try:
-        return type(layer).generate(layer.eval(), *args, **kwargs)
-    finally:
-        for part, was_training in flags:
-            part.training = was_training
+    with submodules.in_eval_mode(layer):
+        return type(layer).generate(layer, *args, **kwargs)
 
 
 def generators_in(module: nn.Module) -> list[nn.Module]:

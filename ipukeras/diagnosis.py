@@ -16,12 +16,14 @@ class NonFiniteError(FloatingPointError, RuntimeError):
     """An update's loss or gradients were NaN or infinite. It was not applied."""
 
 
-def _bad_row(batch: Batch) -> tuple[str, int, float] | None:
+def _bad_row(batch: Batch) -> tuple[int, str] | None:
+    """Returns the first row that is not finite, and a sentence's end that says how."""
     for name, part in zip(("x", "y", "sample_weight"), batch, strict=True):
         for tensor in trees.flatten(part)[0]:
             if tensor.is_floating_point() and tensor.ndim and not tensor.isfinite().all():
                 place = (~tensor.isfinite()).nonzero()[0].tolist()
-                return name, place[0], tensor[tuple(place)].item()
+                value = str(tensor[tuple(place)].item()).replace("nan", "NaN")
+                return place[0], f"holds {value} in {name}; fill or drop it."
     return None
 
 
@@ -38,10 +40,10 @@ def non_finite_error(
             f", and {skips} updates in a row were skipped, down to loss scale {report.loss_scale:g}"
         )
     if found := _bad_row(batch):
-        name, row, value = found
+        row, fault = found
         origin = locate(row)
         where = f"Row {row} of this batch" if origin is None else f"Row {origin} of the data"
-        cause = f"{where} holds {'NaN' if math.isnan(value) else value} in {name}; fill or drop it."
+        cause = f"{where} {fault}"
     else:
         cause = "The batch has no NaN or infinity. Try a lower learning rate, or clip_norm."
         if report.loss_scale != 1 and not skips:
@@ -55,11 +57,8 @@ def non_finite_error(
 def require_finite_rows(place: str, loss: float, batch: Batch) -> None:
     """Where a score is NaN because of the data, no later epoch could mend it."""
     if not math.isfinite(loss) and (found := _bad_row(batch)):
-        name, row, value = found
-        raise NonFiniteError(
-            f"The loss of {place} is {loss}: its row {row} holds "
-            f"{'NaN' if math.isnan(value) else value} in {name}; fill or drop it."
-        )
+        row, fault = found
+        raise NonFiniteError(f"The loss of {place} is {loss}: its row {row} {fault}")
 
 
 def _layout_hint(module: nn.Module, inputs: list[Tensor], message: str) -> str | None:

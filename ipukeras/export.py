@@ -17,9 +17,17 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import data
-from ipukeras.compiler_core import HALF_TYPES, disk, disposable, lazy_layers, torch_private, trees
+from ipukeras.compiler_core import (
+    HALF_TYPES,
+    disk,
+    disposable,
+    lazy_layers,
+    reach,
+    submodules,
+    torch_private,
+    trees,
+)
 from ipukeras.engine.devices import float_type
-from ipukeras.engine.train_mode import in_eval_mode
 from ipukeras.saving import plain
 
 __all__ = ["export_module"]
@@ -52,7 +60,7 @@ def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> No
     module = _portable(module)
     is_onnx = path.suffix.lower() == ".onnx"
     # Not on a copy, since `eval()` may merge weights, which the file must then hold.
-    with in_eval_mode(module), warnings.catch_warnings():
+    with submodules.in_eval_mode(module), warnings.catch_warnings():
         # torch's recurrent layers set off this warning of torch's, and come to no harm.
         warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
         with disposable(module) as copies:
@@ -105,12 +113,9 @@ def _converted(tensor: Tensor) -> Tensor:
 
 def _portable(module: nn.Module) -> nn.Module:
     """The module itself or, unless all its tensors can be stored as they are, a converted copy."""
-    state = [*module.parameters(), *module.buffers()]
     if lazy_layers.is_lazy(module):
         raise ValueError("The module has lazy layers with no weights yet; train or load it first.")
-    attributes = [value for layer in module.modules() for value in vars(layer).values()]
-    held = [value for value in attributes if type(value) in (Tensor, list, tuple, dict)]
-    tensors = [*state, *trees.flatten(held)[0]]
+    tensors = reach.Reach(module).tensors
     if all(map(_is_portable, tensors)):
         return module
     # Seeding deepcopy's memo converts each tensor once, keeps ties and uses no device memory.

@@ -12,11 +12,7 @@ import torch
 import transformers
 
 from ipukeras.applications.bert.recipes import TABLE_TASKS, TASKS_WITH_CLASSES
-from ipukeras.applications.common.labels import (
-    label_name,
-    named_classes,
-    parse_classes,
-)
+from ipukeras.applications.common.labels import label_name, named_classes, parse_classes
 from ipukeras.applications.common.transformers_models import (
     folder_or_id,
     from_pretrained,

@@ -71,7 +71,7 @@ def seed_all(seed: int, device: torch.device) -> None:
     for generator in generators(device):
         generator.manual_seed(seed)
     random.seed(seed)
-    np.random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def host_state() -> tuple[Any, Any]:

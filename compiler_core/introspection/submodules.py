@@ -1,14 +1,16 @@
-"""Picks submodules by glob, by class, or as the repeated blocks of a network."""
+"""Picks submodules by glob, by class or as a network's repeated blocks, and sets their modes."""
 
 import collections
+import contextlib
 import fnmatch
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from torch import nn
 
 from ipukeras.compiler_core.utils.errors import suggestion
 
+Flags = dict[nn.Module, bool]
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _MOST_MATRICES_IN_A_BLOCK = 3
 
@@ -182,3 +184,26 @@ def select(module: nn.Module, chosen: Sequence[str | type] | bool | None) -> lis
     if not names:
         raise ValueError("recompute=True found no submodule with weights. Name the ones you mean.")
     return outermost(found for name in names for found in called(name, submodules[name]))
+
+
+def flags_of(module: nn.Module) -> Flags:
+    """Returns whether each layer is in train mode."""
+    return {layer: layer.training for layer in module.modules()}
+
+
+def set_flags(flags: Flags) -> None:
+    """Goes through each layer's own `train`, from the outside in, since an override may do more."""
+    for layer, flag in flags.items():
+        if layer.training != flag:
+            layer.train(flag)
+            layer.training = flag
+
+
+@contextlib.contextmanager
+def in_eval_mode(module: nn.Module) -> Iterator[None]:
+    before = flags_of(module)
+    try:
+        module.eval()
+        yield
+    finally:
+        set_flags(before)

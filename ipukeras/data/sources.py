@@ -184,14 +184,9 @@ class Collator:
 
 @contextlib.contextmanager
 def all_generators_seeded(seed: int) -> Iterator[None]:
-    before = rng.host_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    try:
-        with rng.seeded(seed, _CPU):
-            yield
-    finally:
-        rng.set_host_state(before)
+    with rng.preserved([_CPU]):
+        rng.seed_all(seed, _CPU)
+        yield
 
 
 class BatchReader:

@@ -127,10 +127,6 @@ def evaluate(
     return logs
 
 
-def _to_numpy(tree: Any) -> Any:
-    return trees.map_tensors(lambda tensor: tensor.cpu().numpy(), tree)
-
-
 def _without_loss(output: Any) -> Any:
     """A batch's loss is no prediction, though models that are given labels return one."""
     loss = output.get("loss") if isinstance(output, dict) else None
@@ -179,7 +175,8 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
             found = runner.infer(held or parts, setup.prediction, PREDICTION).outputs
             outputs = list(map(_without_loss, found))
         for part, output in zip(parts, outputs, strict=True):
-            predictions.add(lists.mark(_to_numpy(output), part.rows, ()), part.rows)
+            arrays = trees.map_tensors(lambda tensor: tensor.cpu().numpy(), output)
+            predictions.add(lists.mark(arrays, part.rows, ()), part.rows)
 
     with _evaluating(setup):
         callbacks.call("on_predict_begin", {})

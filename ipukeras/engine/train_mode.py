@@ -1,37 +1,56 @@
-"""Train and eval flags, and freezing. Every flag comes back as the user left it."""
+"""Sets a module's switches for a step: train mode, freezing and caches. All are put back."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import nn
 
 from ipukeras import integrations
-from ipukeras.compiler_core import matching
-from ipukeras.engine.caches import Caches
-
-Flags = dict[nn.Module, bool]
+from ipukeras.compiler_core import matching, submodules
 
 
-def _flags(module: nn.Module) -> Flags:
-    return {layer: layer.training for layer in module.modules()}
+class Caches:
+    """Turns off the caches of keys and values that decoders fill, while a step runs.
 
+    A recomputed block would add to one twice. A wrapper need not pass `use_cache` on, so it is
+    turned off in the configurations.
+    """
 
-def _set_flags(flags: Flags) -> None:
-    """Goes through each layer's own `train`, from the outside in, since an override may do more."""
-    for layer, flag in flags.items():
-        if layer.training != flag:
-            layer.train(flag)
-            layer.training = flag
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._are_read = False  # by the module itself, which then keeps them
+        self.turned_off: list[Any] = []
 
+    def _set(self, use_cache: bool) -> None:
+        for switch in self.turned_off:
+            switch.use_cache = use_cache
 
-@contextlib.contextmanager
-def in_eval_mode(module: nn.Module) -> Iterator[None]:
-    before = _flags(module)
-    try:
-        module.eval()
-        yield
-    finally:
-        _set_flags(before)
+    def keep_on(self) -> None:
+        self._are_read = True
+        self._set(True)
+
+    @contextlib.contextmanager
+    def off(self) -> Iterator[None]:
+        outer, parts = self.turned_off, integrations.pretrained_parts(self._module).values()
+        found = [switch for part in parts if (switch := part.cache_switch) is not None]
+        self.turned_off = outer + found
+        self._set(self._are_read)
+        try:
+            yield
+        finally:
+            self.turned_off = found
+            self._set(True)
+            self.turned_off = outer
+
+    @contextlib.contextmanager
+    def on(self) -> Iterator[None]:
+        """Within `off`, serves code that may generate text or save the configuration."""
+        self._set(True)
+        try:
+            yield
+        finally:
+            self._set(self._are_read)
 
 
 class TrainMode:
@@ -45,8 +64,8 @@ class TrainMode:
         self._learns: dict[nn.Module, bool] = {}  # of each such part that a trial has seen
         # A step of one's own may call a teacher where no trial looks, so there we wait for proof.
         self.wakes_on_proof = False
-        self._as_trained: Flags = {}  # as the module's own `train()` has left them
-        self._training_flags: Flags | None = None  # while training
+        self._as_trained: submodules.Flags = {}  # as the module's own `train()` has left them
+        self._training_flags: submodules.Flags | None = None  # while training
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
@@ -55,23 +74,24 @@ class TrainMode:
         That is any part of a module that is itself in train mode. Loading leaves a pretrained part
         in eval mode too, so that one trains unless it gets no gradient.
         """
-        before, outer = _flags(self.module), (self._training_flags, self._as_trained, self.sleepers)
+        before = submodules.flags_of(self.module)
+        outer = self._training_flags, self._as_trained, self.sleepers
         try:
             self.module.train()
-            self._as_trained = _flags(self.module)
+            self._as_trained = submodules.flags_of(self.module)
             kept = before if before[self.module] else {}
             flags = {m: flag and kept.get(m, True) for m, flag in self._as_trained.items()}
             self._training_flags = flags
             self._wake_loaded_parts(flags)
-            _set_flags(flags)
+            submodules.set_flags(flags)
             self.reassert()
             with self.caches.off():
                 yield
         finally:
             self._training_flags, self._as_trained, self.sleepers = outer
-            _set_flags(before)
+            submodules.set_flags(before)
 
-    def _wake_loaded_parts(self, flags: Flags) -> None:
+    def _wake_loaded_parts(self, flags: submodules.Flags) -> None:
         parts = {
             name: adapter.module
             for name, adapter in integrations.pretrained_parts(self.module).items()
@@ -94,7 +114,7 @@ class TrainMode:
             if is_awake != was_awake and self._training_flags is not None:
                 flags = {layer: is_awake and self._as_trained[layer] for layer in part.modules()}
                 self._training_flags.update(flags)
-                _set_flags(flags)
+                submodules.set_flags(flags)
                 self.reassert()
 
     def reassert(self) -> None:
@@ -102,33 +122,31 @@ class TrainMode:
         if self._training_flags is None:
             return
         if not self.module.training:
-            _set_flags(self._training_flags)
+            submodules.set_flags(self._training_flags)
         for name in self.frozen_norms:
             with contextlib.suppress(AttributeError):  # the layer has since been removed
                 self.module.get_submodule(name).training = False
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        with in_eval_mode(self.module), self.caches.off():
+        with submodules.in_eval_mode(self.module), self.caches.off():
             yield
 
     def set_frozen(self, globs: Sequence[str], frozen: bool) -> None:
         """Globs match modules or parameters. With none, the whole module is meant."""
-        submodules = dict(self.module.named_modules(remove_duplicate=False))
+        layers = dict(self.module.named_modules(remove_duplicate=False))
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
         verb = "freeze" if frozen else "unfreeze"
         for glob in globs:
             if not isinstance(glob, str):
                 raise TypeError(f"{verb} takes names or globs as strings, but got {glob!r}.")
-        names = [n for glob in globs for n in matching(verb, glob, [*submodules, *parameters])]
-        parts = (
-            [submodules[name] for name in names if name in submodules] if globs else [self.module]
-        )
+        names = [n for glob in globs for n in matching(verb, glob, [*layers, *parameters])]
+        parts = [layers[name] for name in names if name in layers] if globs else [self.module]
         weights = {weight for part in parts for weight in part.parameters()}
         weights |= {parameters[name] for name in names if name in parameters}
         self._set_weights({n: w for n, w in self.module.named_parameters() if w in weights}, frozen)
         covered = {submodule for part in parts for submodule in part.modules()}
-        for name, layer in submodules.items():
+        for name, layer in layers.items():
             own = set(layer.parameters(recurse=False))
             is_meant = layer in covered or (bool(own) and own <= weights)
             if is_meant and getattr(layer, "track_running_stats", False):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ipukeras.compiler_core import disposable, log, trees
+from ipukeras.compiler_core import disposable, log, trees, widen
 
 _MOST_ENTRIES = 2**22  # of the table that a trial may make
 _BROADCASTING_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "broadcast_tensors")
@@ -83,19 +83,28 @@ def _made_up(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1)).expand(-1, *like.shape[1:]).to(like.dtype)
 
 
-def needs_matched_target(function: Callable[..., Any], output: Any, target: Any) -> bool:
-    """Tries a copy of `function` on made-up rows, if only axes of length 1 part the two shapes.
+class TargetShapes:
+    """Tries a copy of a function on made-up rows, once for each pair of shapes."""
 
-    The answer is yes if it broadcasts rows against rows, or runs only on the matched target.
-    """
-    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
-        return False
+    def __init__(self) -> None:
+        self._answers: dict[Any, bool] = {}
+
+    def need_matching(self, function: Callable[..., Any], output: Any, target: Any) -> bool:
+        """Returns whether it broadcasts rows against rows, or runs only on a matched target."""
+        if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+            return False
+        if (shapes := (output.ndim, output.shape[1:], target.shape[1:])) not in self._answers:
+            self._answers[shapes] = _needs_matching(function, output, target)
+        return self._answers[shapes]
+
+
+def _needs_matching(function: Callable[..., Any], output: Tensor, target: Tensor) -> bool:
     sizes = [[size for size in each.shape[1:] if size != 1] for each in (output, target)]
     if output.ndim == target.ndim or output.shape[:1] != target.shape[:1] or sizes[0] != sizes[1]:
         return False
     rows = len(output) if 1 < len(output) <= _MOST_ENTRIES / max(output.numel(), 1) else 4
     steps = torch.linspace(0.1, 0.9, rows, device=output.device)
-    output, target = _made_up(steps, output), _made_up(steps > 0.5, target)
+    output, target = widen(_made_up(steps, output)), _made_up(steps > 0.5, target)
     matched = target.reshape(output.shape)
     value, has_broadcast = _value(function, output, target)
     if value is None or has_broadcast:

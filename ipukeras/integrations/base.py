@@ -20,8 +20,15 @@ class Adapter:
     """Speaks for one module. Each library has a subclass, which overrides what differs."""
 
     is_pretrained = False  # a model with a configuration, which may be a part of another
-    extra_term: str | None = None  # the name of a loss term that the library adds
+    has_stock_forward = False  # the library's own, which ignores text and bears absent labels
+    has_binary_labels = False  # its own loss reads each output as a yes or a no
+    was_loaded = False  # the library made it from files, and so left it in eval mode
     draws_from_torch = True  # its dropout uses torch's generators
+    wrapped: nn.Module | None = None  # the model inside, if this is only a wrapper round one
+    caller: Callable[[Any, Any], Any] | None = None  # of (module, x), in place of the usual call
+    extra_term: str | None = None  # the name of a loss term that the library adds
+    cache_switch: Any = None  # the object whose `use_cache` now makes a pass fill a cache
+    pad_id = 0
 
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -31,24 +38,7 @@ class Adapter:
         """Returns whether `module` is of this adapter's library."""
         return True
 
-    @property
-    def wrapped(self) -> nn.Module | None:
-        """The model inside, if this is only a wrapper round one."""
-        return None
-
-    # Calls and losses
-
-    caller: Callable[[Any, Any], Any] | None = None  # of (module, x), in place of the usual call
-
-    @property
-    def has_stock_forward(self) -> bool:
-        """Whether `forward` is the library's own, which ignores text and bears absent labels."""
-        return False
-
-    @property
-    def has_binary_labels(self) -> bool:
-        """Whether its own loss reads each output as a yes or a no."""
-        return False
+    # Losses
 
     @property
     def has_vocabulary_head(self) -> bool:
@@ -74,17 +64,8 @@ class Adapter:
     # Text
 
     @property
-    def pad_id(self) -> int:
-        return 0
-
-    @property
     def class_names(self) -> list[str]:
         return []
-
-    @property
-    def cache_switch(self) -> Any:
-        """The object whose `use_cache` now makes a pass fill a cache of keys and values."""
-        return None
 
     @staticmethod
     def is_cache(value: Any) -> bool:
@@ -94,11 +75,6 @@ class Adapter:
     def shortened(keywords: dict[str, Any]) -> dict[str, Any]:
         """Returns a call's arguments with fewer tokens, where that is known to work."""
         return keywords
-
-    @property
-    def was_loaded(self) -> bool:
-        """Whether the library made it from files, and so left it in eval mode."""
-        return False
 
     # Files
 

@@ -14,13 +14,13 @@ _SCALING = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "alpha_pat
 
 
 class PeftAdapter(Adapter):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.wrapped = module.get_base_model()
+
     @staticmethod
     def claims(module: nn.Module) -> bool:
         return is_instance(module, "peft.peft_model", "PeftModel")
-
-    @property
-    def wrapped(self) -> nn.Module:
-        return self.module.get_base_model()
 
     def load_own_weights(self, stored: Mapping[str, Any], path: Path) -> bool:
         """PEFT leaves the adapter's name out of the names in its files."""

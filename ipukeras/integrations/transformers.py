@@ -37,17 +37,18 @@ def _safe(config: Any) -> Any:
 class TransformersAdapter(Adapter):
     is_pretrained = True
 
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        config, kinds = module.config, type(module).__mro__
+        self.has_stock_forward = _is_stock(next(each for each in kinds if "forward" in vars(each)))
+        self.has_binary_labels = getattr(config, "problem_type", "") == "multi_label_classification"
+        self.was_loaded = bool(module.name_or_path)
+        self.cache_switch = config if getattr(config, "use_cache", None) is True else None
+        self.pad_id = getattr(config, "pad_token_id", None) or 0
+
     @staticmethod
     def claims(module: nn.Module) -> bool:
         return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
-
-    @property
-    def has_stock_forward(self) -> bool:
-        return _is_stock(next(k for k in type(self.module).__mro__ if "forward" in vars(k)))
-
-    @property
-    def has_binary_labels(self) -> bool:
-        return getattr(self.module.config, "problem_type", None) == "multi_label_classification"
 
     @property
     def has_vocabulary_head(self) -> bool:
@@ -60,19 +61,10 @@ class TransformersAdapter(Adapter):
         return not self.has_stock_forward or self.has_vocabulary_head
 
     @property
-    def pad_id(self) -> int:
-        return getattr(self.module.config, "pad_token_id", None) or 0
-
-    @property
     def class_names(self) -> list[str]:
         names = getattr(self.module.config, "id2label", None) or {}
         found = [str(names[number]) for number in sorted(names)]
         return [] if found[:1] == ["LABEL_0"] else found  # which are only placeholders
-
-    @property
-    def cache_switch(self) -> Any:
-        config = self.module.config
-        return config if getattr(config, "use_cache", None) is True else None
 
     @staticmethod
     def is_cache(value: Any) -> bool:
@@ -88,10 +80,6 @@ class TransformersAdapter(Adapter):
         is_left = mask is not None and not mask[:, 0].all()
         kept = slice(-_FEW_TOKENS, None) if is_left else slice(_FEW_TOKENS)
         return keywords | {key: table[:, kept] for key, table in tables.items()}
-
-    @property
-    def was_loaded(self) -> bool:
-        return bool(self.module.name_or_path)
 
     def description(self) -> dict[str, Any]:
         if not _is_stock(type(self.module)):  # a later release could not import its code

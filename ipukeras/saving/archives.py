@@ -12,14 +12,7 @@ from ipukeras.compiler_core import load_optimizer_state, meta
 from ipukeras.engine.frozen import Digests
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
-from ipukeras.saving import (
-    attributes,
-    compile_arguments,
-    formats,
-    migrations,
-    plain,
-    state_dicts,
-)
+from ipukeras.saving import attributes, compile_arguments, formats, migrations, plain, state_dicts
 
 
 def frozen_parts(model: ModelState) -> dict[str, list[str]]:

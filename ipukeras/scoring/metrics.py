@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ipukeras import integrations
 from ipukeras.compiler_core import Number, has_values, require_one_of, trees, waits
-from ipukeras.inspection.broadcasting import needs_matched_target
+from ipukeras.inspection.broadcasting import TargetShapes
 from ipukeras.scoring import losses, statistics, target_checks
 from ipukeras.scoring.target_checks import IGNORED, require_tensor
 
@@ -128,7 +128,7 @@ class Observer:
         self.metric = metric
         self.higher_is_better: bool | None = getattr(metric, "higher_is_better", None)
         self.validation_only: bool = getattr(metric, "validation_only", False)
-        self._matches_target: dict[Any, bool] = {}  # by the shapes of a row
+        self._shapes = TargetShapes()
 
     def for_training(self) -> "Observer":
         """Validation may run in mid-epoch, so training needs state of its own."""
@@ -139,11 +139,8 @@ class Observer:
 
     def target_for(self, function: Callable[..., Any], output: Any, target: Any) -> Any:
         """Returns `target` as it is, unless `function` would fail on that or broadcast it."""
-        if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
-            return target
-        if (case := (output.ndim, output.shape[1:], target.shape[1:])) not in self._matches_target:
-            self._matches_target[case] = needs_matched_target(function, output, target)
-        return target_checks.matched(output, target) if self._matches_target[case] else target
+        is_needed = self._shapes.need_matching(function, output, target)
+        return target_checks.matched(output, target) if is_needed else target
 
     def update(self, output: Any, target: Any, rows: int) -> None:
         if tensors := trees.flatten(output)[0]:
@@ -239,7 +236,7 @@ class Function(Observer):
 
     def for_training(self) -> "Observer":
         twin = Function(self.metric)
-        twin._matches_target = self._matches_target
+        twin._shapes = self._shapes
         return twin
 
     def reset(self) -> None:

@@ -24,7 +24,7 @@ from ipukeras.compiler_core import (
 )
 from ipukeras.data import Batch
 from ipukeras.data.batches import ClassWeights
-from ipukeras.inspection.broadcasting import needs_matched_target, runs_on
+from ipukeras.inspection.broadcasting import TargetShapes, runs_on
 from ipukeras.inspection.facts import Key, ModuleFacts
 from ipukeras.inspection.probabilities import ProbabilityWatcher
 from ipukeras.scoring import losses, metrics, target_checks
@@ -170,7 +170,7 @@ class Scoring(Prediction):
         self.absent: tuple[Key, ...] = ()  # the outputs that the module gives only in training
         self._adapter = integrations.adapter_for(module)
         self._extra_term = self._adapter.extra_term
-        self._matches_target: dict[Any, bool] = {}  # by the output's key and the two shapes
+        self._shapes = {head.key: TargetShapes() for head in heads}
         self._has_named_metrics = any(
             isinstance(each.metric, (metrics.Additive, metrics.Score)) for each in measured
         )
@@ -219,13 +219,15 @@ class Scoring(Prediction):
             for key in (*keys, *self.logits_readers):
                 with contextlib.suppress(ValueError):  # it has no such output
                     found[key] = scores(output, key)
-        heads = [head for head in self._users_heads() if head.key in found]
-        whole = [head.key for head in heads if self._takes_whole(head, output, batch)]
-        matched = [
-            head.key
-            for head in heads
-            if head.key not in whole and self._needs_matched_target(head, found[head.key], batch)
-        ]
+        whole, matched = [], []
+        for head in [head for head in self._users_heads() if head.key in found]:
+            call, target = head.loss.call, self._target(batch, head)  # type: ignore[attr-defined]
+            given = output if isinstance(output, Tensor) else pick(output, head.key, "output")
+            # An output's `logits` stand for it only if the user's function fails on the whole.
+            if given is not found[head.key] and runs_on(call, given, target):
+                whole.append(head.key)
+            elif self._shapes[head.key].need_matching(call, found[head.key], target):
+                matched.append(head.key)
         # A scaled sigmoid may be meant as bounded logits, and torch's losses take it as such.
         strict = self._takers_of_logits()
         probabilities = [key for key in found if watcher.is_probability(found[key], key in strict)]
@@ -241,23 +243,6 @@ class Scoring(Prediction):
             absent=tuple(key for key in keys if found.get(key) is None),
             one_hot_axis=next(filter(None, axes), None),
         )
-
-    def _takes_whole(self, head: Head, output: Any, batch: Batch) -> bool:
-        """An output's `logits` stand for it only if the user's function fails on the whole."""
-        whole = output if isinstance(output, Tensor) else pick(output, head.key, "output")
-        if scores(whole, None) is whole:
-            return False
-        return runs_on(head.loss.call, whole, self._target(batch, head))  # type: ignore[attr-defined]
-
-    def _needs_matched_target(self, head: Head, output: Any, batch: Batch) -> bool:
-        target = self._target(batch, head)
-        if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
-            return False
-        case = head.key, output.shape[1:], target.shape[1:], output.ndim
-        if case not in self._matches_target:
-            call = head.loss.call  # type: ignore[attr-defined]
-            self._matches_target[case] = needs_matched_target(call, widen(output), target)
-        return self._matches_target[case]
 
     def adopt(self, facts: ModuleFacts) -> None:
         """Goes by `facts` from now on, unless they show a mistake."""
@@ -478,10 +463,7 @@ class Scoring(Prediction):
                 sums[name] = total.detach()
                 if name not in denominators:
                     raise _mismatch(sums, denominators)
-                count = denominators[name] if head.loss.divides else 1
-                part = (
-                    safe_divide(total, count) if isinstance(count, Tensor) else total / (count or 1)
-                )
+                part = safe_divide(total, denominators[name] if head.loss.divides else 1)
                 if isinstance(head.weight, Tensor):
                     part = part * head.weight.reshape(())
                     sums[f"{name}/weighted"] = (total * head.weight.reshape(())).detach()

@@ -8,13 +8,7 @@ from pathlib import Path
 from ipukeras.applications.common import splits, version_1
 from ipukeras.applications.common.files import words_of_splits
 from ipukeras.applications.common.images import IMAGE_SUFFIXES, list_images, visible_entries
-from ipukeras.applications.image.data.sources import (
-    Holdout,
-    Source,
-    Split,
-    clean_name,
-    split_named,
-)
+from ipukeras.applications.image.data.sources import Holdout, Source, Split, clean_name, split_named
 
 
 class ImageFiles(Source):

@@ -8,12 +8,7 @@ from ipukeras.applications.common.images import list_images
 from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data import coco, voc, yolo_text
 from ipukeras.applications.yolo.data.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folders, absolute
-from ipukeras.applications.yolo.data.labels import (
-    MAX_CLASSES,
-    Annotations,
-    Problems,
-    Source,
-)
+from ipukeras.applications.yolo.data.labels import MAX_CLASSES, Annotations, Problems, Source
 from ipukeras.compiler_core import require_one_of
 
 FORMATS = {"voc": voc.recognise, "yolo": yolo_text.recognise, "coco": coco.recognise}
