@@ -463,7 +463,9 @@ class Scoring(Prediction):
                 sums[name] = total.detach()
                 if name not in denominators:
                     raise _mismatch(sums, denominators)
-                part = safe_divide(total, denominators[name] if head.loss.divides else 1)
+                count = denominators[name] if head.loss.divides else 1
+                is_number = not isinstance(count, Tensor)
+                part = total / (count or 1) if is_number else safe_divide(total, count)
                 if isinstance(head.weight, Tensor):
                     part = part * head.weight.reshape(())
                     sums[f"{name}/weighted"] = (total * head.weight.reshape(())).detach()
