@@ -11,12 +11,12 @@ Forward = Callable[..., Any]
 
 
 class _StandIn(functools.partial[Any]):
-    """If the pass copies or saves the layer, the copy gets the layer's `own` forward."""
+    """If the pass copies or saves the layer, the copy gets the layer's own `forward`."""
 
-    own: Forward
+    __wrapped__: Forward  # the layer's own
 
     def __reduce__(self) -> Any:
-        return functools.partial, (self.own,)
+        return functools.partial, (self.__wrapped__,)
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def forwards_replaced(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
     try:
         for module, forward in forwards.items():
             stand_in = _StandIn(forward)
-            stand_in.own = stand_in.__wrapped__ = module.forward  # type: ignore[attr-defined]
+            stand_in.__wrapped__ = module.forward
             vars(module)["forward"] = stand_in
         yield
     finally:

@@ -23,10 +23,8 @@ class HeadCall:
         self.is_bypassed = False  # by a loss in pieces, whose gradient does not pass the logits
         self._has_gradients = torch.is_grad_enabled()
         self.hidden = hidden.clone()  # since the caller may go on to change its own in place
-        # The views end `autograd.grad` here. A tied weight would lead it through the whole model.
-        self._weight = weight.view_as(weight) if weight.requires_grad else weight
-        self._bias = bias.view_as(bias) if bias is not None and bias.requires_grad else bias
-        self.head = self.hidden, self._weight, self._bias
+        self._weight, self._bias = weight, bias
+        self.head = self.hidden, *pieces.viewed(weight, bias)
         self._swept: tuple[Tensor, Tensor, Tensor] | None = None  # rows, normalisers and best
 
     @staticmethod
@@ -41,7 +39,7 @@ class HeadCall:
     def compute(self) -> Tensor:
         """Returns what the head would have returned."""
         with torch.set_grad_enabled(self._has_gradients):
-            return pieces.product(self.hidden.to(self.dtype), self._weight, self._bias)
+            return pieces.product(self.hidden.to(self.dtype), *self.head[1:])
 
     def _inputs(self, rows: Tensor) -> Tensor:
         with torch.set_grad_enabled(self._has_gradients):

@@ -71,6 +71,11 @@ def sweep(
     return Sweep(losses, normalisers, best, gradients)
 
 
+def viewed(*head: Any) -> list[Any]:
+    """Views end `autograd.grad` here. A tied weight would lead it through the whole model."""
+    return [t.view_as(t) if t is not None and t.requires_grad else t for t in head]
+
+
 def gradients_of(output: Tensor, inputs: Sequence[Any], gradient: Tensor) -> list[Tensor | None]:
     """Differentiates within a backward pass. Inputs that need no gradient get None."""
     are_wanted = [each is not None and each.requires_grad for each in inputs]
@@ -102,6 +107,7 @@ class CrossEntropy(torch.autograd.Function):
         factors = gradient if is_counted is None else gradient * is_counted
         found, context.gradients = context.gradients, None
         if torch.is_grad_enabled():  # for a second derivative
+            head = viewed(*head)
             losses = functional.cross_entropy(wide(product(*head)), labels, reduction="none")
             found = gradients_of(losses, head, factors)
         elif found is None:

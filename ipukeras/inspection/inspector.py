@@ -46,7 +46,7 @@ def _answer(questions: Questions, copy: Any, batch: Batch) -> ModuleFacts:
             facts = _with_gradients(questions, copy, copy.loss_of(output, batch), calls)
     if questions.label_shift and (classes := language_models.next_token_classes(calls)):
         # A head of the wrapper's own, on a decoder's states, has labels of its own too.
-        scored = copy.main_output(output)
+        scored = output if isinstance(output, Tensor) else language_models.field(output, "logits")
         has_rows = isinstance(scored, Tensor) and scored.ndim > 1
         facts = facts._replace(shifts_labels=not has_rows or classes in scored.shape[1:])
     return facts

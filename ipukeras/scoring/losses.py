@@ -330,7 +330,8 @@ class Mean(Loss):
 
     def call(self, output: Any, target: Any, x: Any = None, weight: Tensor | None = None) -> Any:
         """Calls the function. Only torch's own, which would fail, get the target's type changed."""
-        is_mse = self.function is functional.mse_loss and _are_alike(output, target)
+        is_mse = self.function is functional.mse_loss and isinstance(target, Tensor)
+        is_mse = is_mse and isinstance(output, Tensor) and output.shape == target.shape
         if self._is_binary_function or is_mse:
             target = target_checks.like(*as_tensors(output, target))
         return self.function(output, target)
@@ -399,10 +400,6 @@ class Computed(Mean):
         return self.function(x, target, output, weight)
 
     weighted_total = Mean.total
-
-
-def _are_alike(*pair: Any) -> bool:
-    return all(isinstance(each, Tensor) for each in pair) and pair[0].shape == pair[1].shape
 
 
 def total_of(terms: Mapping[str, Tensor]) -> Tensor:

@@ -206,9 +206,6 @@ class Scoring(Prediction):
         """The heads whose loss is a function of the user's, of an output and a target."""
         return [h for h in self.heads if isinstance(h.loss, losses.Mean) and not self.owns_loss]
 
-    def main_output(self, output: Any) -> Any:
-        return scores(output, None)
-
     def observe(self, batch: Batch) -> tuple[Any, ModuleFacts]:
         watcher = ProbabilityWatcher()
         with watcher.watching() if self.logits_readers else contextlib.nullcontext():
