@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from ipukeras.compiler_core.utils import trees
 from ipukeras.compiler_core.utils.errors import require_count, require_one_of
 
 # name: (dtype of the arithmetic, dtype of the weights)
@@ -147,6 +148,11 @@ class Plan:
     def is_divided(self) -> bool:
         """Whether no process needs all the weights and optimizer state in its memory."""
         return self.shard is not None or self.stages > 1
+
+    def split(self, batch: Any) -> list[Any]:
+        """Returns the micro-batches of `batch`, in order."""
+        spans = self.micro_batches(trees.count_rows(batch) or 1)
+        return [batch] if len(spans) == 1 else [trees.take_rows(batch, *span) for span in spans]
 
     def micro_batches(self, rows: int) -> list[tuple[int, int]]:
         """Where each micro-batch of a batch starts and stops. Only the last ones may be short."""

@@ -19,6 +19,8 @@ from ipukeras.compiler_core.introspection.reach import ABSENT, Binding, WideReac
 from ipukeras.compiler_core.utils import log
 
 Place = tuple[str, ...]  # the names of a module, of any classes within it, and of an attribute
+Places = dict[Place, tuple[Binding, int]]  # each with the most bytes that its value may have
+_newest: dict[str, tuple[Places, int]] = {}  # by the class of what was sent, with its hash
 _CODE = types.ModuleType | types.FunctionType | type
 _MOST_UNMENTIONED_BYTES = 2**20
 _own: dict[Place, Any] = {}  # the values that rank 0's have replaced
@@ -90,30 +92,43 @@ def _whole_namespaces(met: list[Any]) -> Iterator[Binding]:
             yield from (Binding(kind, key) for kind in classes for key in vars(kind))
 
 
+def _places(value: Any) -> Places:
+    """Returns what the code of `value` may read, in the order in which the modules were imported.
+
+    A later module may have kept a value of an earlier one, as the default of an argument.
+    """
+    found, order = WideReach(value), {name: number for number, name in enumerate(sys.modules)}
+    # Code may compute a name, so small values that it does not mention go too.
+    limits = [(each, _MOST_UNMENTIONED_BYTES) for each in _whole_namespaces(found.code)]
+    limits += [(each, serialization.MOST_DATA_BYTES) for each in found.bindings]
+    places = {place: (each, most) for each, most in limits if (place := _place_of(each))}
+    return {place: places[place] for place in sorted(places, key=lambda place: order[place[0]])}
+
+
+def _settings(places: Places, held: Mapping[int, Hashable]) -> dict[Place, bytes]:
+    wanted = [(at, each.get(), most) for at, (each, most) in places.items()]
+    found = {at: _pickled(v, held, most) for at, v, most in wanted if _may_be_set(at, v)}
+    return {place: data for place, data in found.items() if data is not None}
+
+
 def dumps(value: Any, held: Mapping[int, Hashable], most_bytes: float = math.inf) -> bytes:
     """Pickles `value` with the globals and class attributes that its code may read.
 
     Each process keeps its own of those that cannot be sent, such as a lock or an open file.
     """
-    pickled, found = serialization.dumps(value, held, most_bytes), WideReach(value)
-    # Code may compute a name, so small values that it does not mention go too.
-    limits = [(each, _MOST_UNMENTIONED_BYTES) for each in _whole_namespaces(found.code)]
-    limits += [(each, serialization.MOST_DATA_BYTES) for each in found.bindings]
-    settings: dict[Any, bytes] = {}
-    for binding, most in limits:
-        place = _place_of(binding)
-        is_wanted = place and place not in settings and _may_be_set(place, binding.get())
-        if is_wanted and (data := _pickled(binding.get(), held, most)) is not None:
-            settings[place] = data
-    # In the order of their imports, since a later module may have kept an earlier one's value.
-    order = {name: number for number, name in enumerate(sys.modules)}
-    return pickle.dumps((sorted(settings.items(), key=lambda item: order[item[0][0]]), pickled))
+    pickled = serialization.dumps(value, held, most_bytes)
+    places, before = _newest.get(type(value).__name__, ({}, None))
+    settings = _settings(places, held)
+    if hash((pickled, *settings.items())) != before:  # or else a walk would find the same places
+        settings = _settings(places := _places(value), held)
+        _newest[type(value).__name__] = places, hash((pickled, *settings.items()))
+    return pickle.dumps((settings, pickled))
 
 
 def loads(sent: bytes, find: Callable[[Any], Any]) -> Any:
     """Undoes `dumps`. A global or attribute that is equal already stays the object that it is."""
     settings, pickled = pickle.loads(sent)
-    for place, data in settings:
+    for place, data in settings.items():
         with log.tolerating(f"{'.'.join(place)} cannot be given rank 0's value"):
             binding = _binding_at(place)
             if (own := binding.get()) is ABSENT or _pickled(own, {}, math.inf) != data:

@@ -36,7 +36,7 @@ from ipukeras.compiler_core.micro_batch import MicroBatchResult
 from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.pipeline.stage_program import StageProgram
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.runners.base import HeldPart, split
+from ipukeras.compiler_core.runners.base import HeldPart
 from ipukeras.compiler_core.step import Passes, Progress, Step
 from ipukeras.compiler_core.utils import allocator, trees
 
@@ -205,7 +205,7 @@ class Rank:
         objective = self._sharded_module().objective if self._catalogue.cut else self.objective
         try:
             share = self._cursors[kind].at(position) if share is None else share
-            self._parts = [] if share is None else split(share, self._replicas_plan)
+            self._parts = [] if share is None else self._replicas_plan.split(share)
             counts = [objective.count([part], self.plan.device) for part in self._parts]
             return [
                 HeldPart(self._sync.replica, denominators, *describe(objective, part))

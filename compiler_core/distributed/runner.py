@@ -24,14 +24,7 @@ from ipukeras.compiler_core.memory.stage_balance import balance
 from ipukeras.compiler_core.objective import Objective, Report, add_numbers
 from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.runners.base import (
-    HeldPart,
-    Reading,
-    ReadingError,
-    Runner,
-    ScriptCall,
-    split,
-)
+from ipukeras.compiler_core.runners.base import HeldPart, Reading, ReadingError, Runner, ScriptCall
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import TRAINING, Step
 from ipukeras.compiler_core.utils import torch_private, trees
@@ -108,7 +101,7 @@ class MeshRunner(Runner):
 
     def split_shares(self, reading: Reading, objective: Objective, kind: str) -> list[HeldPart]:
         # Rank 0's own rows show whether the step is refused, before any worker starts.
-        parts = split(reading.own, dataclasses.replace(self.plan, replicas=1))
+        parts = dataclasses.replace(self.plan, replicas=1).split(reading.own)
         state_sync, _ = self._prepare(parts, objective, kind)
         with self._minding_the_pool():
             session = self._up_to_date(state_sync)

@@ -13,7 +13,6 @@ from ipukeras.compiler_core.loss_scaling import LossScale, loss_scale_for
 from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.step import Progress
-from ipukeras.compiler_core.utils import trees
 
 
 class Reader(Protocol):
@@ -58,12 +57,6 @@ class ScriptCall(NamedTuple):
     is_optional: bool = False  # whether rank 0 may be the only one to make the call
 
 
-def split(batch: Any, plan: Plan) -> list[Any]:
-    """Returns the micro-batches of `batch`, in order."""
-    spans = plan.micro_batches(trees.count_rows(batch) or 1)
-    return [batch] if len(spans) == 1 else [trees.take_rows(batch, *span) for span in spans]
-
-
 class Runner(Opaque):
     """Makes updates and forward passes. It leaves the module's train and eval flags alone."""
 
@@ -91,10 +84,6 @@ class Runner(Opaque):
     def starts_eagerly(self, kind: str) -> bool:
         """Returns whether the next pass of `kind` is sure to run eagerly, in this process."""
         return False
-
-    def split(self, batch: Any) -> list[Any]:
-        """Returns the micro-batches of `batch`, in order."""
-        return split(batch, self.plan)
 
     def split_shares(self, reading: Reading, objective: Objective, kind: str) -> list[HeldPart]:
         """Has each replica read and split its share. `train` or `infer` takes the parts."""

@@ -201,7 +201,7 @@ def _update(
         if not report.applied:
             step.require_skippable(trainer, report, scope.batch, scope)
     except RuntimeError as error:
-        if objective.name and "size" in str(error) and len(trainer.runner.split(batch)) > 1:
+        if objective.name and "size" in str(error) and len(trainer.runner.plan.split(batch)) > 1:
             error.add_note("minimize calls its function on parts of data, so put all rows in data.")
         raise
     finally:

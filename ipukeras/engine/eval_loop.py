@@ -171,7 +171,7 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
                 first, *others = split.outlines
                 parts[:], held = [trees.take_rows(batch, 0, first.rows), *others], split.parts
             else:
-                parts[:] = runner.split(share.whole() if share else batch)
+                parts[:] = runner.plan.split(share.whole() if share else batch)
             found = runner.infer(held or parts, setup.prediction, PREDICTION).outputs
             outputs = list(map(_without_loss, found))
         for part, output in zip(parts, outputs, strict=True):

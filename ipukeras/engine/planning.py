@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from ipukeras import data, diagnosis
-from ipukeras.compiler_core import trees, why_eager
+from ipukeras.compiler_core import why_eager
 from ipukeras.data import Batch, Feed
 from ipukeras.engine import preparation, training_data
 from ipukeras.engine.training_setup import TrainingSetup
@@ -36,7 +36,6 @@ def plan(setup: TrainingSetup, given: Batch, batch_size: int | None, collate_fn:
             footprint = estimator.footprint(decision.plan)
         except Exception as error:
             diagnosis.explain(error, setup.module, "plan", batch)
-        spans = decision.plan.micro_batches(batch.rows)
-        part = batch if len(spans) == 1 else trees.take_rows(batch, *spans[0])
+        part = decision.plan.split(batch)[0]
         reason = why_eager(objective, decision.plan, setup.runner.kernels, part)
     return report_on(estimator, footprint, planner.limit, decision.reasons, reason, objective.facts)

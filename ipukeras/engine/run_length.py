@@ -1,7 +1,5 @@
 """How long a `fit` is, in epochs and in updates."""
 
-from typing import NamedTuple
-
 
 class _Default(int):
     """Keras's value, which can be told from the same one given."""
@@ -10,24 +8,21 @@ class _Default(int):
 ONE_EPOCH: int = _Default(1)
 
 
-class RunLength(NamedTuple):
-    epochs: int
-    steps_per_epoch: int | None  # None: one pass over the data
-    updates: int | None  # from epoch 0 on; None where the data has no length
-
-
 def run_length(
     epochs: int,
     steps_per_epoch: int | None,
     steps_per_pass: int | None,
     max_updates: int | None,
     validate_every: int | None,
-) -> RunLength:
-    """`validate_every` cuts the same run into epochs of that many updates."""
+) -> tuple[int, int | None, int | None]:
+    """Returns the epochs, the steps of each unless that is a pass, and all the updates if known.
+
+    `validate_every` cuts the same run into epochs of that many updates.
+    """
     steps = steps_per_epoch or steps_per_pass
     updates = steps and steps * epochs
     if max_updates is None and validate_every is None:
-        return RunLength(int(epochs), steps_per_epoch, updates)
+        return int(epochs), steps_per_epoch, updates
     if max_updates is not None and epochs is ONE_EPOCH:
         updates = max_updates
     elif updates is not None:
@@ -38,8 +33,5 @@ def run_length(
             "without epochs, or give steps_per_epoch."
         )
     period = validate_every or steps or updates
-    return RunLength(
-        -(-updates // period),
-        validate_every or steps_per_epoch or (None if steps else period),
-        updates,
-    )
+    limit = validate_every or steps_per_epoch or (None if steps else period)
+    return -(-updates // period), limit, updates

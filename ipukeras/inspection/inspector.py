@@ -79,6 +79,6 @@ def ask(runner: Runner, objective: Any, batch: Batch, questions: Questions) -> M
         batch = Batch(adapter.shortened(batch.x))
     for rows in (min(batch.rows, 2), None):  # some modules need their batches whole
         with log.tolerating(f"a copy of the module fails on {rows or 'all'} rows"):
-            part = trees.take_rows(batch, 0, rows) if rows else runner.split(batch)[0]
+            part = trees.take_rows(batch, 0, rows) if rows else runner.plan.split(batch)[0]
             return on_copy(runner, objective, part, lambda *given: _answer(questions, *given))
     return None

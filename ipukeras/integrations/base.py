@@ -38,8 +38,6 @@ class Adapter:
         """Returns whether `module` is of this adapter's library."""
         return True
 
-    # Losses
-
     @property
     def has_vocabulary_head(self) -> bool:
         """Whether it is a language model, whose own loss is a mean over the tokens' labels."""
@@ -61,8 +59,6 @@ class Adapter:
         """Returns what the library does after each update, if anything."""
         return None
 
-    # Text
-
     @property
     def class_names(self) -> list[str]:
         return []
@@ -75,8 +71,6 @@ class Adapter:
     def shortened(keywords: dict[str, Any]) -> dict[str, Any]:
         """Returns a call's arguments with fewer tokens, where that is known to work."""
         return keywords
-
-    # Files
 
     def description(self) -> dict[str, Any]:
         """Returns the entries of an archive from which the library can make the module again."""

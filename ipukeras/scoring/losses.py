@@ -13,7 +13,7 @@ from torch.nn import functional
 from ipukeras.compiler_core import Number, Numbers, has_values, require_one_of, safe_divide, trees
 from ipukeras.logged import log_weighted
 from ipukeras.scoring import target_checks
-from ipukeras.scoring.reductions import ROWS, SUM, Reduction
+from ipukeras.scoring.reductions import ROWS, SUM, Reduction, candidates
 from ipukeras.scoring.target_checks import IGNORED, require_tensor, weighted_sum
 
 Pointwise = Callable[[Tensor, Tensor], Tensor]
@@ -324,6 +324,13 @@ class Mean(Loss):
             return ROWS
         is_shifted = self.is_shifted and target.ndim > 1
         return Reduction("labels", 0, ignored_label(self.function), is_shifted)
+
+    def candidates(self, x: Any, target: Any) -> list[Reduction]:
+        """Returns all that it may be a mean over."""
+        found = candidates(x, target, ignored_label(self.function))
+        if self.is_mean_over_labels:
+            return [each for each in found if each.leaf < 0 or each.ignored == IGNORED]
+        return found
 
     def denominators(self, x: Any, target: Any) -> Numbers:
         return {SINGLE: (self.reduction or self.guess(target)).denominator(x, target)}

@@ -12,7 +12,6 @@ from ipukeras import integrations
 from ipukeras.compiler_core import LocalRunner, Report, Runner, listed, log, say, trees
 from ipukeras.data import Batch
 from ipukeras.data.shares import Share, Split
-from ipukeras.scoring import losses, reductions
 from ipukeras.scoring.function_loss import FunctionLoss
 from ipukeras.scoring.objectives import Scoring
 from ipukeras.scoring.reductions import ROWS, SUM, Reduction
@@ -56,7 +55,7 @@ def _row_counts(candidates: list[list[Reduction]], objective: Scoring, batch: Ba
     """Returns what each row adds to the denominator, under each candidate that can apply."""
     found = []
     for (_, loss, y), of_loss in zip(objective.opaque_heads(batch), candidates, strict=False):
-        possible = reductions.candidates(batch.x, y, losses.ignored_label(loss.function))
+        possible = loss.candidates(batch.x, y)
         found.append({each: each.of_rows(batch.x, y).cpu() for each in of_loss if each in possible})
     return found
 
@@ -118,13 +117,13 @@ class Splitter:
         return runner.infer(parts, self.objective, kind), parts
 
     def gradients(self, runner: LocalRunner, batch: Batch) -> dict[str, Tensor]:
-        parts, runner.objective = runner.split(batch), self.objective
+        parts, runner.objective = runner.plan.split(batch), self.objective
         if self.cache and self._needs_cache(parts):
             return self.cache.gradients(runner, batch, parts)
         return runner.gradients(parts)
 
     def _split(self, runner: Runner, batch: Batch) -> list[Batch]:
-        parts = runner.split(batch)
+        parts = runner.plan.split(batch)
         if not self.objective.opaque_losses:
             return parts
         # A function that cannot be given the sample weights is called on each row.
@@ -229,7 +228,7 @@ class Splitter:
         if afresh or not before:
             self._candidates = []
             for _, loss, y in heads:
-                known = reductions.candidates(batch.x, y, losses.ignored_label(loss.function))
+                known = loss.candidates(batch.x, y)
                 first = [loss.guess(y)] if loss.guess(y) in known else []
                 self._candidates.append(list(dict.fromkeys([*first, *known])))
             counts = self._candidates[0][0].of_rows(batch.x, heads[0][2]).cpu()
