@@ -3,32 +3,42 @@
 import glob
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from ipukeras.compiler_core import Objective, Runner, WideReach, marks, trees
+from ipukeras.compiler_core import Objective, Runner, marks, trees
 from ipukeras.inspection.trial import on_copy
 
 _FRONT_END = "ipukeras.poptorch"
 
 
-def _home(value: Any) -> str:
-    """Returns the name of the Python module whose code it is."""
-    if isinstance(value, types.FunctionType):  # a decorator takes on its function's `__module__`
-        return str(value.__globals__.get("__name__"))
-    owner = value if isinstance(value, type) else type(value)
-    return value.__name__ if isinstance(value, types.ModuleType) else str(owner.__module__)
+def _is_poptorchs(value: Any) -> bool:
+    if isinstance(value, types.ModuleType):
+        return value.__name__.startswith(_FRONT_END)
+    owner = value if isinstance(value, (type, types.FunctionType)) else type(value)
+    return str(owner.__module__).startswith(_FRONT_END)
+
+
+def _functions(module: nn.Module) -> Iterator[types.FunctionType]:
+    """The methods of its classes, and the functions in its attributes, such as hooks."""
+    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
+    values = [value for kind in kinds for value in vars(kind).values()]
+    for layer in module.modules():
+        for value in vars(layer).values():
+            values += value.values() if isinstance(value, dict) else [value]
+    return (value for value in values if isinstance(value, types.FunctionType))
 
 
 def may_have_marks(module: nn.Module) -> bool:
     """Marks inside `forward` show only in an extra pass, which other modules are spared."""
     if _FRONT_END not in sys.modules:
         return False
-    found = WideReach(module)
-    met = *found.code, *found.instances, *(binding.get() for binding in found.bindings)
-    has_stages = any(map(marks.stage_mark, module.modules()))
-    return has_stages or any(_home(each).startswith(_FRONT_END) for each in met)
+    if any(marks.stage_mark(layer) or _is_poptorchs(layer) for layer in module.modules()):
+        return True
+    scopes = {id(function.__globals__): function.__globals__ for function in _functions(module)}
+    return any(_is_poptorchs(value) for scope in scopes.values() for value in list(scope.values()))
 
 
 def observe(runner: Runner, objective: Objective, batch: Any) -> dict[str, Any]:
