@@ -247,12 +247,13 @@ class Staged(meshes.Skips):
         return output, F.cross_entropy(output, y)
 
 
-def trained(replicas, is_staged, shards):
+def trained(replicas, is_staged, shards, is_synthetic=False):
     torch.manual_seed(0)
     module, settings = Staged(), poptorch.Options().replicationFactor(replicas).deviceIterations(2)
     settings.outputMode(poptorch.OutputMode.All).Training.gradientAccumulation(3)
     location = poptorch.TensorLocationSettings().useReplicatedTensorSharding(shards)
     settings.TensorLocations.setOptimizerLocation(location)
+    settings.enableSyntheticData(is_synthetic)
     if is_staged:
         poptorch.BeginBlock(module.last, ipu_id=1)
     optimizer = poptorch.optim.LAMB(module.parameters(), 0.01, eps=0.1, loss_scaling=4)
@@ -269,7 +270,9 @@ def trained(replicas, is_staged, shards):
 
 
 MESHES = pytest.mark.parametrize(
-    "mesh", [(2, False, False), (2, False, True), (1, True, False)], ids=str
+    "mesh",
+    [(2, False, False), (2, False, True), (1, True, False), (2, False, False, True)],
+    ids=str,
 )
 
 
