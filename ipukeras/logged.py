@@ -2,13 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import Number, Numbers, waits
+from ipukeras.compiler_core import Number, Numbers, assigned, waits
 
 _TOTAL, _COUNT = "logged total/", "logged count/"  # how their names begin among a step's sums
 Entry = tuple[str, Tensor, Number | None]  # a name, a mean, and its weight if that is not the rows
@@ -51,13 +51,8 @@ def log_weighted(name: str, value: Any, weight: Number | None) -> None:
         active.entries.append((name, mean, weight))
 
 
-@contextlib.contextmanager
-def collected_in(entries: list[Entry] | None) -> Iterator[None]:
-    outer, active.entries = active.entries, entries
-    try:
-        yield
-    finally:
-        active.entries = outer
+def collected_in(entries: list[Entry] | None) -> contextlib.AbstractContextManager[None]:
+    return assigned(active, entries=entries)
 
 
 def as_sums(entries: list[Entry], rows: int) -> Numbers:

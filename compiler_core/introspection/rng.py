@@ -21,6 +21,7 @@ from ipukeras.compiler_core.introspection.reach import Generator
 from ipukeras.compiler_core.kernels import hashing
 from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.allocator import uploaded
+from ipukeras.compiler_core.utils.attributes import assigned
 
 aten = torch.ops.aten
 _MASK = 2**64 - 1
@@ -157,14 +158,9 @@ def _eager_bits(like: Tensor) -> Tensor:
     return hashing.of_rows(*_eager_site(), like.shape, _active.rows)
 
 
-@contextlib.contextmanager
-def rows_at(positions: Tensor) -> Iterator[None]:
+def rows_at(positions: Tensor) -> contextlib.AbstractContextManager[None]:
     """Within, a tensor draws what these rows of a longer one would."""
-    _active.rows = positions
-    try:
-        yield
-    finally:
-        _active.rows = None
+    return assigned(_active, rows=positions)
 
 
 def _eager_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils.attributes import assigned
 
 
 class Slot(NamedTuple):
@@ -59,13 +60,12 @@ class ModuleTensors:
 
     @contextlib.contextmanager
     def substituted(self, parameters: list[Tensor], buffers: list[Tensor]) -> Iterator[None]:
-        before = self.parameters, self.buffers
-        self.parameters, self.buffers = parameters, buffers
-        try:
-            with filled(self.parameter_slots, parameters), filled(self.buffer_slots, buffers):
-                yield
-        finally:
-            self.parameters, self.buffers = before
+        with (
+            assigned(self, parameters=parameters, buffers=buffers),
+            filled(self.parameter_slots, parameters),
+            filled(self.buffer_slots, buffers),
+        ):
+            yield
 
     def _rebound(self) -> list[Slot]:
         slots = self.buffer_slots

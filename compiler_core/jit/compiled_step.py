@@ -25,6 +25,7 @@ from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.step import REHEARSAL, TRAINING, Step, on_device
 from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils.attributes import assigned
 from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers
 
 Call = Callable[..., Any]
@@ -172,12 +173,9 @@ class CompiledStep:
             denominators = step.denominators(objective, parts) if len(parts) > 1 else None
             arguments = step.arguments(arguments, denominators, kind)
         make = self._update_program if is_whole else self._pass_program
-        self.policy.jit_compile = True
-        try:
+        with assigned(self.policy, jit_compile=True):
             if shape := self.policy.meet(kind, *trees.flatten(arguments)):
                 make(shape, objective, arguments)
-        finally:
-            self.policy.jit_compile = self.plan.jit_compile
 
     @functools.cached_property
     def _layers(self) -> int:

@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from ipukeras.compiler_core.introspection.rng import KeyedRandom
 from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils.attributes import assigned
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -85,8 +86,5 @@ class _FunctionChecks(TorchFunctionMode):
                 if any(t.requires_grad and torch_private.has_values(t) for t in given):
                     checks.trip(OUTSIDE_WEIGHT)  # a teacher's, under `no_grad`, is a mere constant
             return result
-        checks.forward_draws = checks.random.count
-        try:
+        with assigned(checks, forward_draws=checks.random.count):
             return func(*args, **(kwargs or {}))
-        finally:
-            checks.forward_draws = None

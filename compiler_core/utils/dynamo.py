@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ipukeras.compiler_core.utils.attributes import assigned
 from ipukeras.compiler_core.utils.errors import Unreadable
 
 # Only around our own calls, so that the user's `torch.compile` is undisturbed.
@@ -77,11 +78,8 @@ def _guarding_class_attributes() -> Iterator[None]:
             )
         return found
 
-    kind.var_getattr = guarded
-    try:
+    with assigned(kind, var_getattr=guarded):
         yield
-    finally:
-        kind.var_getattr = unguarded
 
 
 def read(

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 # Only the dispatcher sees the operators of the backward pass.
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ipukeras.compiler_core.utils.attributes import assigned
 from ipukeras.compiler_core.utils.errors import CompileError
 
 __all__ = ["TorchDispatchMode"]
@@ -399,10 +400,26 @@ def is_compiled(layer: nn.Module) -> bool:
     return isinstance(layer, kinds) or layer._compiled_call_impl is not None
 
 
-def without_compiling() -> contextlib.AbstractContextManager[Any]:
-    """Has what the user has compiled run as Python, where it can be watched and costs no build."""
-    is_loaded = "torch._dynamo" in sys.modules  # or else nothing is compiled
-    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
+@contextlib.contextmanager
+def without_compiling() -> Iterator[None]:
+    """Has what the user has compiled run as Python, where it can be watched and costs no build.
+
+    `torch.cond` and its kin are left alone, since they work only by compiling their branches.
+    """
+    if "torch._dynamo" not in sys.modules:  # so nothing is compiled
+        yield
+        return
+    control_flow = torch._higher_order_ops.utils
+    original = control_flow._set_compilation_env
+
+    @contextlib.contextmanager
+    def compiling() -> Iterator[None]:
+        with torch.compiler.set_stance("default"), original():
+            yield
+
+    left_alone = assigned(control_flow, _set_compilation_env=compiling)
+    with torch.compiler.set_stance("force_eager"), left_alone:
+        yield
 
 
 def is_batch_norm(layer: nn.Module) -> bool:

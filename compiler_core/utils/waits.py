@@ -2,13 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils.attributes import assigned
 
 Check = tuple[Tensor, Callable[[], Exception]]
 
@@ -37,23 +38,13 @@ def require(is_right: Tensor, error: Callable[[], Exception]) -> None:
         raise error()
 
 
-@contextlib.contextmanager
-def deferring(checks: list[Check] | None) -> Iterator[None]:
-    outer, _pending.checks = _pending.checks, checks
-    try:
-        yield
-    finally:
-        _pending.checks = outer
+def deferring(checks: list[Check] | None) -> contextlib.AbstractContextManager[None]:
+    return assigned(_pending, checks=checks)
 
 
-@contextlib.contextmanager
-def meanwhile(work: Callable[[], None]) -> Iterator[None]:
+def meanwhile(work: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
     """Calls `work` before the first wait, while the GPU is busy."""
-    _pending.work = work
-    try:
-        yield
-    finally:
-        _pending.work = None
+    return assigned(_pending, work=work)
 
 
 def to_list(tensor: Tensor) -> Any:

@@ -15,6 +15,7 @@ from ipukeras.compiler_core import (
     Report,
     Result,
     add_numbers,
+    assigned,
     lazy_layers,
     meta,
     on_device,
@@ -57,12 +58,8 @@ def as_data(batch: Batch, device: torch.device) -> Any:
 @contextlib.contextmanager
 def _within(setup: TrainingSetup, scope: Scope) -> Iterator[list[logged.Entry]]:
     entries: list[logged.Entry] = []
-    outer, setup.scope = setup.scope, scope
-    try:
-        with logged.collected_in(entries):
-            yield entries
-    finally:
-        setup.scope = outer
+    with assigned(setup, scope=scope), logged.collected_in(entries):
+        yield entries
     sums: dict[str, float] = {}
     add_numbers(sums, logged.as_sums(entries, scope.batch.rows))
     scope.logs = logged.means(sums)

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -80,6 +81,8 @@ class ProbabilityWatcher(TorchFunctionMode):
         return known[0] if known and known[1] == _version(value) else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():  # the branches of a `torch.cond`, say
+            return func(*args, **kwargs or {})
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         name = (func.__self__.__name__ if name == "__get__" else name).strip("_")
         given = args or tuple(kwargs.values())[:1]

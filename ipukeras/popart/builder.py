@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, TypeProto, helper
 
+from ipukeras.compiler_core import assigned
 from ipukeras.popart import files
 from ipukeras.popart.dataflow import TensorInfo
 from ipukeras.popart.errors import did_you_mean, popart_exception
@@ -240,12 +241,8 @@ class Builder:
 
     @contextlib.contextmanager
     def _within(self, scopes: list[str], placement: dict[str, int]) -> Iterator[None]:
-        outer = self._scopes, self._placement
-        self._scopes, self._placement = self._scopes + scopes, self._placement | placement
-        try:
+        with assigned(self, _scopes=self._scopes + scopes, _placement=self._placement | placement):
             yield
-        finally:
-            self._scopes, self._placement = outer
 
 
 def _graphcore_types(node: NodeProto, types: dict[str, TypeProto]) -> dict[str, TypeProto]:

@@ -6,7 +6,7 @@ import functools
 import random
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ipukeras import optimizers
 from ipukeras.callbacks import Callback, History
-from ipukeras.compiler_core import lazy_layers, load_optimizer_state, rng
+from ipukeras.compiler_core import assigned, lazy_layers, load_optimizer_state, rng
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.state import ModelState
 from ipukeras.saving import (
@@ -58,13 +58,8 @@ class FitBackups:
         task = zlib.crc32(repr((shapes, fit.setup.options()["loss"])).encode())
         return {"task": task, "contents": resume_checks.contents(source)}
 
-    @contextlib.contextmanager
-    def scored(self, monitor: str, value: float) -> Iterator[None]:
-        self._model.score = {"monitor": monitor, "value": value, **self._task}
-        try:
-            yield
-        finally:
-            self._model.score = None
+    def scored(self, monitor: str, value: float) -> contextlib.AbstractContextManager[None]:
+        return assigned(self._model, score={"monitor": monitor, "value": value, **self._task})
 
     def score_in(self, path: Path, monitor: str) -> float | None:
         score = (

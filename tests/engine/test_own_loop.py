@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import flex_attention
 from torch.optim import lr_scheduler
 
 import ipukeras as ik
@@ -191,6 +192,41 @@ def test_an_unusual_ending_trains_as_in_a_plain_loop(ending, loss):
     expected = plain_loop(module, sgd, lambda m, at: loss(m(x), y), 6, 6)
     fit(compiled(module, sgd, loss), x, y)
     assert_same(module, expected)
+
+
+class Branching(nn.Linear):
+    def __init__(self, flow):
+        super().__init__(5, 2)
+        self.flow = flow
+
+    def forward(self, x):
+        return self.flow(F.linear(x, self.weight), self.bias)
+
+
+def attended(h, bias):
+    rows = h.detach().repeat(1, 8)[None, None]
+    return h + bias * flex_attention(rows, rows, rows)[0, 0, :, :2]
+
+
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(), "crossentropy"], ids=["torch", "named"])
+@pytest.mark.parametrize(
+    "flow",
+    [
+        lambda h, bias: torch.cond(h.sum() > 0, torch.sin, torch.cos, (h + bias,)),
+        lambda h, bias: torch.cond(h.sum() > 0, lambda a: a * bias, lambda a: a - bias, (h,)),
+        lambda h, bias: torch._higher_order_ops.map(lambda row: row.sin() * bias, h),
+        attended,
+    ],
+    ids=["cond", "closure", "map", "flex_attention"],
+)
+def test_watching_a_pass_leaves_torchs_control_flow_alone(flow, loss):
+    module, x, y = Branching(flow), torch.randn(6, 5), torch.randint(2, (6,))
+    expected = plain_loop(module, sgd, lambda m, at: F.cross_entropy(m(x), y), 6, 6)
+    model = compiled(module, sgd, loss)
+    fit(model, x, y)
+    assert_same(module, expected)
+    scores = compiled(module, sgd, loss).evaluate(x, y, verbose=0, return_dict=True)
+    assert scores["loss"] == pytest.approx(F.cross_entropy(expected(x), y).item(), abs=1e-5)
 
 
 def test_a_loss_is_not_taken_for_a_mean_if_every_trial_fails():

@@ -6,13 +6,13 @@ replaces no torch function and no class, and acts only in its own thread.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
-from ipukeras.compiler_core import trees
+from ipukeras.compiler_core import assigned, trees
 from ipukeras.inspection.trial import graph_behind
 from ipukeras.poptorch._errors import Error
 from ipukeras.poptorch.forward import casting
@@ -45,14 +45,9 @@ def mark_loss(loss: torch.Tensor) -> torch.Tensor:
     return loss
 
 
-@contextlib.contextmanager
-def on_host() -> Iterator[None]:
+def on_host() -> contextlib.AbstractContextManager[None]:
     """Suspends the current pass, if there is one."""
-    forward_pass, _running.forward_pass = _running.forward_pass, None
-    try:
-        yield
-    finally:
-        _running.forward_pass = forward_pass
+    return assigned(_running, forward_pass=None)
 
 
 class Observer:

@@ -1,0 +1,18 @@
+"""Attributes that have another value for a while."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def assigned(owner: Any, **values: Any) -> Iterator[None]:
+    """Gives attributes these values within the block, and their earlier ones after it."""
+    earlier = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in earlier.items():
+            setattr(owner, name, value)
