@@ -30,11 +30,18 @@ class TrainedModel(Protocol):
     @learning_rate.setter
     def learning_rate(self, value: float) -> None: ...
 
-    @property
-    def save(self) -> Callable[..., None]: ...
+    def save(
+        self,
+        filepath: PathLike,
+        overwrite: bool = True,
+        *,
+        include_optimizer: bool = True,
+        trainable_only: bool = False,
+    ) -> None: ...
 
-    @property
-    def save_weights(self) -> Callable[..., None]: ...
+    def save_weights(
+        self, filepath: PathLike, overwrite: bool = True, *, trainable_only: bool = False
+    ) -> None: ...
 
     def save_pretrained(self, folder: PathLike) -> None: ...
 

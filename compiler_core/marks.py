@@ -66,14 +66,24 @@ def set_stage_mark(module: nn.Module, mark: StageMark | None) -> None:
         module.__dict__[_ATTRIBUTE] = mark
 
 
-def listeners() -> tuple[Listener, ...]:
-    """Returns those who must be told of a mark that is made inside `forward` now."""
-    return _current.listeners
-
-
 def enter_block(mark: StageMark) -> None:
-    for listener in listeners():
+    for listener in _current.listeners:
         listener.enter_block(mark)
+
+
+def leave_block() -> None:
+    for listener in _current.listeners:
+        listener.leave_block()
+
+
+def restart_numbering() -> None:
+    for listener in _current.listeners:
+        listener.restart_numbering()
+
+
+def checkpoint() -> None:
+    for listener in _current.listeners:
+        listener.checkpoint()
 
 
 @contextlib.contextmanager

@@ -214,4 +214,6 @@ def scores_and_outputs(
         data = torch.utils.data.DataLoader(data, batch_size, sampler=order, collate_fn=data.collate)
         batch_size = None
     scores = runs.evaluate(model, args, data, batch_size)
-    return scores, [recorder.rows[at] for at in np.argsort(order) if recorder.rows]
+    if not recorder.rows:
+        return scores, []
+    return scores, [recorder.rows[at] for at in np.argsort(order)]

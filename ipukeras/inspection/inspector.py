@@ -1,10 +1,11 @@
 """Decides which questions about a module are open, and answers those that cannot wait."""
 
 import contextlib
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ipukeras import integrations
 from ipukeras.compiler_core import Runner, log, trees
@@ -12,6 +13,20 @@ from ipukeras.data import Batch
 from ipukeras.inspection import language_models
 from ipukeras.inspection.facts import ModuleFacts
 from ipukeras.inspection.trial import graph_behind, on_copy
+
+
+class Inspected(Protocol):
+    """What a trial needs of an objective."""
+
+    module: nn.Module
+    facts: ModuleFacts
+
+    def observe(self, batch: Batch) -> tuple[Any, ModuleFacts]:
+        """Calls the module, and returns its output with the facts that this shows."""
+
+    def loss_of(self, output: Any, batch: Batch) -> Tensor: ...
+
+    def weights_beside(self) -> Mapping[str, Tensor]: ...
 
 
 class Questions(NamedTuple):
@@ -32,8 +47,7 @@ def _dropped(tensor: Any) -> Any:
     return None
 
 
-def _answer(questions: Questions, copy: Any, batch: Batch) -> ModuleFacts:
-    """`copy` is one of an objective in `scoring/`, which builds on this package."""
+def _answer(questions: Questions, copy: Inspected, batch: Batch) -> ModuleFacts:
     with contextlib.ExitStack() as stack:
         if questions.need_gradients:  # the graph will do, so its tensors are not kept
             stack.enter_context(torch.enable_grad())
@@ -53,7 +67,7 @@ def _answer(questions: Questions, copy: Any, batch: Batch) -> ModuleFacts:
 
 
 def _with_gradients(
-    questions: Questions, copy: Any, loss: Tensor, calls: list[language_models.ModelCall]
+    questions: Questions, copy: Inspected, loss: Tensor, calls: list[language_models.ModelCall]
 ) -> ModuleFacts:
     reached, beside = graph_behind([loss]), copy.weights_beside()
     learners, teachers = [], []

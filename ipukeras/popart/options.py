@@ -2,27 +2,41 @@
 
 import copy
 import dataclasses
+import enum
 import warnings
-from enum import IntEnum
 from typing import Any, Self
 
 import torch
 
 from ipukeras.popart.errors import did_you_mean, popart_exception, positive_count
 
-CommGroupType = IntEnum("CommGroupType", "All Consecutive Orthogonal Ungrouped", start=0)
-RecomputationType = IntEnum(
-    "RecomputationType", "NoRecompute Standard NormOnly Pipeline RecomputeAll", start=0
-)
-ReductionType = IntEnum("ReductionType", "Sum Mean NoReduction", start=0)
-SubgraphCopyingStrategy = IntEnum("SubgraphCopyingStrategy", "OnEnterAndExit JustInTime", start=0)
-VariableRetrievalMode = IntEnum(
-    "VariableRetrievalMode", "OnePerGroup AllReduceReplicas AllReplicas", start=0
-)
-VirtualGraphMode = IntEnum("VirtualGraphMode", "Off Manual Auto", start=0)
+
+class ReductionType(enum.IntEnum):
+    Sum = 0
+    Mean = 1
+    NoReduction = 2
 
 
-class AccumulateOuterFragmentSchedule(IntEnum):
+class RecomputationType(enum.IntEnum):
+    NoRecompute = 0
+    Standard = 1
+    NormOnly = 2
+    Pipeline = 3
+    RecomputeAll = 4
+
+
+class VirtualGraphMode(enum.IntEnum):
+    Off = 0
+    Manual = 1
+    Auto = 2
+
+
+class SubgraphCopyingStrategy(enum.IntEnum):
+    OnEnterAndExit = 0
+    JustInTime = 1
+
+
+class AccumulateOuterFragmentSchedule(enum.IntEnum):
     """PopTorch scripts pass these values to `Options._Popart.set`."""
 
     Scheduler = 0
@@ -31,7 +45,7 @@ class AccumulateOuterFragmentSchedule(IntEnum):
     OverlapMemoryOptimized = 3
 
 
-CHOICES: dict[str, list[IntEnum]] = {
+CHOICES: dict[str, list[enum.IntEnum]] = {
     "accumulationAndReplicationReductionType": [ReductionType.Sum, ReductionType.Mean],
     "autoRecomputation": list(RecomputationType),
     "virtualGraphMode": list(VirtualGraphMode),
@@ -132,6 +146,19 @@ class DeviceInfo:
 
     def detach(self) -> None:
         """Does nothing: a torch device is shared, not held."""
+
+
+class CommGroupType(enum.IntEnum):
+    All = 0
+    Consecutive = 1
+    Orthogonal = 2
+    Ungrouped = 3
+
+
+class VariableRetrievalMode(enum.IntEnum):
+    OnePerGroup = 0
+    AllReduceReplicas = 1
+    AllReplicas = 2
 
 
 @dataclasses.dataclass

@@ -14,7 +14,24 @@ from ipukeras.poptorch._wrapping import (
 from ipukeras.poptorch.blocks import BeginBlock, Block, BlockFunction, module_repr, removeBlocks
 from ipukeras.poptorch.data.loader import DataLoader
 from ipukeras.poptorch.data.prefetch import AsynchronousDataAccessor
-from ipukeras.poptorch.enums import *  # noqa: F403
+from ipukeras.poptorch.enums import (
+    AnchorMode,
+    AutoStage,
+    CommGroupType,
+    ConnectionType,
+    DataLoaderMode,
+    HalfFloatCastingBehavior,
+    Liveness,
+    MatMulSerializationMode,
+    MeanReductionStrategy,
+    MultiConvPlanType,
+    OutputMode,
+    OverlapMode,
+    ReductionType,
+    SharingStrategy,
+    SyncPattern,
+    VariableRetrievalMode,
+)
 from ipukeras.poptorch.executor.arguments import ICustomArgParser, registerCustomArgParser
 from ipukeras.poptorch.executor.poplar_executor import (
     PoplarExecutor,
@@ -57,27 +74,43 @@ __version__ = VERSION
 
 __all__ = [
     "CPU",
+    "AnchorMode",
     "AsynchronousDataAccessor",
     "Attribute",
+    "AutoStage",
     "BeginBlock",
     "Block",
     "BlockFunction",
+    "CommGroupType",
+    "ConnectionType",
     "DataLoader",
+    "DataLoaderMode",
     "Error",
+    "HalfFloatCastingBehavior",
     "ICustomArgParser",
+    "Liveness",
+    "MatMulSerializationMode",
+    "MeanReductionStrategy",
     "MultiConv",
+    "MultiConvPlanType",
     "NameScope",
     "Options",
+    "OutputMode",
+    "OverlapMode",
     "ParallelPhasedExecution",
     "Phase",
     "PipelinedExecution",
     "PoplarExecutor",
     "RecoverableError",
+    "ReductionType",
     "SerialPhasedExecution",
     "ShardedExecution",
+    "SharingStrategy",
     "Stage",
+    "SyncPattern",
     "TensorLocationSettings",
     "UnrecoverableError",
+    "VariableRetrievalMode",
     "cond",
     "ctc_beam_search_decoder",
     "custom_op",
@@ -116,4 +149,3 @@ __all__ = [
     "trainingModel",
     "trainingModelWithLoss",
 ]
-__all__ += enums.__all__

@@ -33,8 +33,7 @@ class Block(nn.Module):
         marks.enter_block(self._mark)
 
     def __exit__(self, *exception: object) -> None:
-        for listener in marks.listeners():
-            listener.leave_block()
+        marks.leave_block()
 
     @staticmethod
     def start(user_id: str | None = None, ipu_id: int | None = None) -> None:
@@ -44,8 +43,7 @@ class Block(nn.Module):
     @staticmethod
     def useAutoId() -> None:
         """Numbers the following unnamed blocks from "0" again."""
-        for listener in marks.listeners():
-            listener.restart_numbering()
+        marks.restart_numbering()
 
 
 def BlockFunction(user_id: str | None = None, ipu_id: int | None = None) -> Callable[[F], F]:

@@ -32,6 +32,33 @@ class OutputMode(IntEnum):
     Default = 4
 
 
+AnchorMode = OutputMode
+
+
+class ReductionType(IntEnum):
+    Sum = 0
+    Mean = 1
+    NoReduction = 2
+
+
+class MeanReductionStrategy(IntEnum):
+    Running = 0
+    Post = 1
+    PostAndLoss = 2
+
+
+class ConnectionType(IntEnum):
+    Always = 0
+    OnDemand = 1
+    Never = 2
+
+
+class SyncPattern(IntEnum):
+    Full = 0
+    SinglePipeline = 1
+    ReplicaAndLadder = 2
+
+
 class CommGroupType(IntEnum):
     """Says how replicas form groups: neighbours, strides, all in one, or each alone."""
 
@@ -39,6 +66,29 @@ class CommGroupType(IntEnum):
     Consecutive = 1
     Orthogonal = 2
     NoGrouping = 3
+
+
+class VariableRetrievalMode(IntEnum):
+    OnePerGroup = 0
+    AllReplicas = 2
+
+
+class AutoStage(IntEnum):
+    SameAsIpu = 0
+    AutoIncrement = 1
+
+
+class Liveness(IntEnum):
+    AlwaysLive = 0
+    OffChipAfterFwd = 1
+    OffChipAfterFwdNoOverlap = 2
+    OffChipAfterEachPhase = 3
+
+
+class DataLoaderMode(IntEnum):
+    Sync = 0
+    Async = 1
+    AsyncRebatched = 2
 
 
 class SharingStrategy(IntEnum):
@@ -50,24 +100,24 @@ class SharingStrategy(IntEnum):
     ForkServer = 3
 
 
-AnchorMode = OutputMode
-AutoStage = IntEnum("AutoStage", "SameAsIpu AutoIncrement", start=0)
-ConnectionType = IntEnum("ConnectionType", "Always OnDemand Never", start=0)
-DataLoaderMode = IntEnum("DataLoaderMode", "Sync Async AsyncRebatched", start=0)
-HalfFloatCastingBehavior = IntEnum(
-    "HalfFloatCastingBehavior", "FloatDowncastToHalf HalfUpcastToFloat", start=0
-)
-Liveness = IntEnum(
-    "Liveness", "AlwaysLive OffChipAfterFwd OffChipAfterFwdNoOverlap OffChipAfterEachPhase", start=0
-)
-MatMulSerializationMode = IntEnum(
-    "MatMulSerializationMode", "InputChannels ReducingDim OutputChannels Disabled", start=0
-)
-MeanReductionStrategy = IntEnum("MeanReductionStrategy", "Running Post PostAndLoss", start=0)
-MultiConvPlanType = IntEnum("MultiConvPlanType", "Parallel Serial", start=0)
-OverlapMode = IntEnum(
-    "OverlapMode", "NoOverlap OverlapAccumulationLoop OverlapDeviceIterationLoop", start=0
-)
-ReductionType = IntEnum("ReductionType", "Sum Mean NoReduction", start=0)
-SyncPattern = IntEnum("SyncPattern", "Full SinglePipeline ReplicaAndLadder", start=0)
-VariableRetrievalMode = IntEnum("VariableRetrievalMode", {"OnePerGroup": 0, "AllReplicas": 2})
+class MatMulSerializationMode(IntEnum):
+    InputChannels = 0
+    ReducingDim = 1
+    OutputChannels = 2
+    Disabled = 3
+
+
+class MultiConvPlanType(IntEnum):
+    Parallel = 0
+    Serial = 1
+
+
+class OverlapMode(IntEnum):
+    NoOverlap = 0
+    OverlapAccumulationLoop = 1
+    OverlapDeviceIterationLoop = 2
+
+
+class HalfFloatCastingBehavior(IntEnum):
+    FloatDowncastToHalf = 0
+    HalfUpcastToFloat = 1

@@ -78,8 +78,7 @@ def recomputationCheckpoint(*tensors: Tensor | Sequence[Tensor]) -> Any:
     def keep(item: Any) -> Any:
         if isinstance(item, list | tuple):
             return type(item)(map(keep, item))
-        for listener in marks.listeners():
-            listener.checkpoint()
+        marks.checkpoint()
         return _require_tensor("recomputationCheckpoint", item)
 
     return keep(tensors[0] if len(tensors) == 1 else tensors)

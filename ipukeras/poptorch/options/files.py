@@ -3,7 +3,6 @@
 import ast
 import copy
 import enum
-import functools
 import importlib
 import inspect
 import json
@@ -68,7 +67,7 @@ def _member(owner: Any, name: str) -> Any:
     is_public = name == "_Popart" or not (name.startswith("_") or name in _NOT_SETTERS)
     if is_public and isinstance(owner, (OptionGroup, *_SETTINGS)):
         value = getattr(owner, name, None)
-        if isinstance(value, OptionGroup | functools.partial) or inspect.ismethod(value):
+        if isinstance(value, OptionGroup) or inspect.ismethod(value):
             return value
     raise ValueError(f"{name!r} is not an option or a setting")
 

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Mapping
-from functools import partialmethod
 from typing import Any, Self
 
 import torch
@@ -194,20 +193,27 @@ class _TrainingOptions(OptionGroup):
 class TensorLocationSettings(OptionGroup):
     """Says where an IPU would keep one kind of tensor."""
 
-    def _minimum(self, name: str, min_elements: int) -> Self:
-        return self.createOrSet(**{name: require_int("min_elements", min_elements, minimum=0)})
+    def minElementsForOffChip(self, min_elements: int) -> Self:
+        return self.createOrSet(minElementsForOffChip=require_int("min_elements", min_elements, 0))
 
-    def _flag(self, name: str, use: bool = True) -> Self:
+    def minElementsForReplicatedTensorSharding(self, min_elements: int) -> Self:
+        count = require_int("min_elements", min_elements, 0)
+        return self.createOrSet(minElementsForReplicatedTensorSharding=count)
+
+    def useOnChipStorage(self, use: bool = True) -> Self:
+        return self._flag("onChip", use)
+
+    def useReplicatedTensorSharding(self, use: bool = True) -> Self:
+        return self._flag("useReplicatedTensorSharding", use)
+
+    def useIOTilesToLoad(self, use: bool = True) -> Self:
+        return self._flag("useIOTilesToLoad", use)
+
+    def useIOTilesToStore(self, use: bool = True) -> Self:
+        return self._flag("useIOTilesToStore", use)
+
+    def _flag(self, name: str, use: bool) -> Self:
         return self.createOrSet(**{name: int(require_bool("use", use))})
-
-    minElementsForOffChip = partialmethod(_minimum, "minElementsForOffChip")
-    minElementsForReplicatedTensorSharding = partialmethod(
-        _minimum, "minElementsForReplicatedTensorSharding"
-    )
-    useOnChipStorage = partialmethod(_flag, "onChip")
-    useReplicatedTensorSharding = partialmethod(_flag, "useReplicatedTensorSharding")
-    useIOTilesToLoad = partialmethod(_flag, "useIOTilesToLoad")
-    useIOTilesToStore = partialmethod(_flag, "useIOTilesToStore")
 
 
 class _TensorLocationOptions(OptionGroup):
@@ -218,14 +224,21 @@ class _TensorLocationOptions(OptionGroup):
         )
         return self.createOrSet(numIOTiles=num_tiles)
 
+    def setActivationLocation(self, location: TensorLocationSettings) -> Self:
+        return self._locate("activation", location)
+
+    def setWeightLocation(self, location: TensorLocationSettings) -> Self:
+        return self._locate("weight", location)
+
+    def setOptimizerLocation(self, location: TensorLocationSettings) -> Self:
+        return self._locate("optimizer", location)
+
+    def setAccumulatorLocation(self, location: TensorLocationSettings) -> Self:
+        return self._locate("accumulator", location)
+
     def _locate(self, kind: str, location: TensorLocationSettings) -> Self:
         require_type("location", location, TensorLocationSettings)
         return self.createOrSet(**{f"location_{kind}": location.toDict()})
-
-    setActivationLocation = partialmethod(_locate, "activation")
-    setWeightLocation = partialmethod(_locate, "weight")
-    setOptimizerLocation = partialmethod(_locate, "optimizer")
-    setAccumulatorLocation = partialmethod(_locate, "accumulator")
 
 
 class _DistributedOptions(OptionGroup):

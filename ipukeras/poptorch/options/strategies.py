@@ -4,6 +4,7 @@ Placement decides the number of pipeline stages, and with it PopTorch's minimum 
 default recomputation. It never changes the mathematics.
 """
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 from ipukeras.poptorch._errors import require, require_bool, require_int, require_type
@@ -65,11 +66,9 @@ class ExecutionStrategy:
 
     execution_mode: int
 
-    def __init__(self, *args: Any) -> None:
-        args = args or (AutoStage.SameAsIpu,)
-        is_automatic = len(args) == 1 and isinstance(args[0], AutoStage)
-        self._stages = [] if is_automatic else list(map(_as_stage, args))
-        self._auto_stage = args[0] if is_automatic else None
+    def __init__(self, stages: Iterable[Stage], auto_stage: AutoStage | None = None) -> None:
+        self._stages = list(stages)
+        self._auto_stage = auto_stage
         block_ids = [block for stage in self._stages for block in stage.blocks]
         for block_id in block_ids:
             require(block_ids.count(block_id) == 1, f"Block {block_id!r} is in several stages.")
@@ -108,13 +107,23 @@ class ExecutionStrategy:
         return f"{type(self).__name__}({', '.join(map(repr, self._stages))})"
 
 
-class PipelinedExecution(ExecutionStrategy):
+class _StagedExecution(ExecutionStrategy):
+    def __init__(self, *args: Any) -> None:
+        if not args:
+            super().__init__((), AutoStage.SameAsIpu)
+        elif len(args) == 1 and isinstance(args[0], AutoStage):
+            super().__init__((), args[0])
+        else:
+            super().__init__(map(_as_stage, args))
+
+
+class PipelinedExecution(_StagedExecution):
     """This is the default. It takes stages, block ids or lists of ids, or one `AutoStage`."""
 
     execution_mode = 0
 
 
-class ShardedExecution(ExecutionStrategy):
+class ShardedExecution(_StagedExecution):
     """It is like `PipelinedExecution`, but stages do not overlap, so any batch count will do."""
 
     execution_mode = 1
@@ -130,8 +139,7 @@ class _PhasedExecution(ExecutionStrategy):
         self._phases = [item if isinstance(item, Phase) else Phase(item) for item in phases]
         self._separate_backward_phase = False
         self._liveness = Liveness.AlwaysLive
-        super().__init__(*(stage for phase in self._phases for stage in phase.stages))
-        self._auto_stage = None  # even with no phases
+        super().__init__(stage for phase in self._phases for stage in phase.stages)
 
     def phase(self, phase: int) -> Phase:
         count = len(self._phases)
