@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import os
 import sys
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -401,14 +402,8 @@ def is_compiled(layer: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def without_compiling() -> Iterator[None]:
-    """Has what the user has compiled run as Python, where it can be watched and costs no build.
-
-    `torch.cond` and its kin are left alone, since they work only by compiling their branches.
-    """
-    if "torch._dynamo" not in sys.modules:  # so nothing is compiled
-        yield
-        return
+def _eager_stance() -> Iterator[None]:
+    """`torch.cond` and its kin are left alone, since they work only by compiling their branches."""
     control_flow = torch._higher_order_ops.utils
     original = control_flow._set_compilation_env
 
@@ -420,6 +415,31 @@ def without_compiling() -> Iterator[None]:
     left_alone = assigned(control_flow, _set_compilation_env=compiling)
     with torch.compiler.set_stance("force_eager"), left_alone:
         yield
+
+
+_stance_lock, _stance = threading.Lock(), contextlib.ExitStack()
+_stance_holders = 0
+
+
+@contextlib.contextmanager
+def without_compiling() -> Iterator[None]:
+    """Has what the user has compiled run as Python, where it can be watched and costs no build."""
+    global _stance_holders
+    if "torch._dynamo" not in sys.modules:  # so nothing is compiled
+        yield
+        return
+    # The stance is the whole process's, and the passes of several threads end in any order.
+    with _stance_lock:
+        if not _stance_holders:
+            _stance.enter_context(_eager_stance())
+        _stance_holders += 1
+    try:
+        yield
+    finally:
+        with _stance_lock:
+            _stance_holders -= 1
+            if not _stance_holders:
+                _stance.close()
 
 
 def is_batch_norm(layer: nn.Module) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ipukeras.compiler_core import tensor_version, torch_private
+from ipukeras.compiler_core import log, rng, tensor_version, torch_private, trees
 
 Range = tuple[float, float]
 _UNIT = 0.0, 1.0  # this very tuple marks values that no arithmetic has touched
@@ -83,6 +83,8 @@ class ProbabilityWatcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():  # the branches of a `torch.cond`, say
             return func(*args, **kwargs or {})
+        if func in (torch.ops.higher_order.cond, torch.ops.higher_order.map_impl):
+            return self._control_flow(func, args)
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         name = (func.__self__.__name__ if name == "__get__" else name).strip("_")
         given = args or tuple(kwargs.values())[:1]
@@ -98,6 +100,26 @@ class ProbabilityWatcher(TorchFunctionMode):
         for each in result if isinstance(result, tuple) else (result,):
             if isinstance(each, Tensor) and each.is_floating_point():
                 self._ranges[each] = found, _version(each)
+        return result
+
+    def _control_flow(self, func: Any, args: Sequence[Any]) -> Any:
+        """The operator hides its branch, so torch's trace of that is run once more, in view."""
+        result = func(*args)
+        tensors = trees.flatten(result)[0]
+        with (
+            log.tolerating("a branch of torch's control flow cannot be watched"),
+            rng.preserved({tensor.device for tensor in tensors}),
+            torch.no_grad(),
+            self,
+        ):
+            if func is torch.ops.higher_order.cond:
+                predicate, if_true, if_false, operands = args
+                seen = (if_true if predicate else if_false)(*operands)
+            else:
+                body, mapped, operands = args
+                seen = body(*(each[0] for each in mapped), *operands)
+            for tensor, twin in zip(tensors, trees.flatten(seen)[0], strict=True):
+                self._ranges[tensor] = self._range_of(twin), _version(tensor)
         return result
 
     def _range_after(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Range | None:

@@ -16,6 +16,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.optim import lr_scheduler
 
 import ipukeras as ik
+from ipukeras.compiler_core import torch_private
 from tests.support.language_models import lora, padded, ragged, tiny
 from tests.support.training import assert_same, compiled, fit, mlp, normed, plain_loop, sgd, table
 
@@ -227,6 +228,36 @@ def test_watching_a_pass_leaves_torchs_control_flow_alone(flow, loss):
     assert_same(module, expected)
     scores = compiled(module, sgd, loss).evaluate(x, y, verbose=0, return_dict=True)
     assert scores["loss"] == pytest.approx(F.cross_entropy(expected(x), y).item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flow", "is_probability"),
+    [
+        (lambda h: torch.cond(h.sum() < 99, torch.sigmoid, torch.sin, (h,)), True),
+        (lambda h: torch.cond(h.sum() > 99, torch.sigmoid, torch.sin, (h,)), False),
+        (lambda h: torch.cond(h.sum() > 99, torch.clone, lambda p: 1 - p, (h.sigmoid(),)), True),
+        (lambda h: torch._higher_order_ops.map(lambda row: row.sigmoid(), h), True),
+    ],
+)
+def test_a_probability_is_followed_through_torchs_control_flow(flow, is_probability):
+    module, x, y = Ending(flow), torch.randn(6, 5), torch.rand(6, 2).round()
+    loss = F.binary_cross_entropy if is_probability else F.binary_cross_entropy_with_logits
+    expected = plain_loop(module, sgd, lambda m, at: loss(m(x), y), 6, 6)
+    fit(compiled(module, sgd, "binary_crossentropy"), x, y)
+    assert_same(module, expected)
+
+
+def test_watched_passes_that_end_out_of_order_leave_compiling_on():
+    graphs = []
+    doubled = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(1) or graph)
+    first, second = torch_private.without_compiling(), torch_private.without_compiling()
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        doubled(torch.ones(2))
+        assert not graphs
+    doubled(torch.ones(2))
+    assert graphs
 
 
 def test_a_loss_is_not_taken_for_a_mean_if_every_trial_fails():
