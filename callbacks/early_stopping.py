@@ -29,7 +29,8 @@ class EarlyStopping(Monitoring):
         mode: "min" or "max". "auto" takes the direction from the loss or metric.
         baseline: A value that a gain must beat too.
         restore_best_weights: End with the best epoch's weights and buffers, even if all epochs ran.
-            After an error or Ctrl-C the newest weights stay.
+            Those of a loss and of a subclass's attributes come back too. After an error or Ctrl-C
+            the newest weights stay.
         start_from_epoch: The epochs to pass over first.
 
     Example:
@@ -81,8 +82,11 @@ class EarlyStopping(Monitoring):
             self.model.stop_training = True
 
     def _keep_weights(self) -> None:
-        self._at_rest, state = self._fit_loop.weights_at_rest(), self.model.module.state_dict()
-        self.best_weights = {n: _copied(v) for n, v in state.items() if n not in self._at_rest}
+        self._at_rest, state = self._fit_loop.weights_at_rest(), self._fit_loop.parts.state_dict()
+        kept = {name: value for name, value in state.items() if name not in self._at_rest}
+        # Tied weights, and a module that its loss holds too, are copied once.
+        copies = {key: _copied(value) for key, value in {id(v): v for v in kept.values()}.items()}
+        self.best_weights = {name: copies[id(value)] for name, value in kept.items()}
 
     def _on_hand_back(self) -> None:
         if self.best_weights is not None and self._at_rest:
@@ -98,7 +102,7 @@ class EarlyStopping(Monitoring):
         if self.best_weights is not None:
             if self.verbose:
                 print(f"Restoring the weights of the best epoch, {self.best_epoch + 1}.")
-            self.model.module.load_state_dict(self.model.module.state_dict() | self.best_weights)
+            self._fit_loop.parts.load_state_dict(self.best_weights)
             self._fit_loop.refresh()
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Protocol
@@ -46,6 +46,20 @@ class TrainedModel(Protocol):
     def save_pretrained(self, folder: PathLike) -> None: ...
 
 
+class Parts(Protocol):
+    """The module, with all else that a run trains. A callback that keeps weights asks here."""
+
+    def layers(self) -> dict[str, nn.Module]: ...
+
+    def learning(self) -> dict[str, Tensor]:
+        """The tensors of the module, and of the other parts that the optimizer trains."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Loads any share of what `state_dict` once returned."""
+
+
 class Run(Protocol):
     """A `fit` in progress, for the built-in callbacks. It is internal."""
 
@@ -60,6 +74,9 @@ class Run(Protocol):
     resources: ExitStack  # closed when `fit` ends, however it does
 
     @property
+    def parts(self) -> Parts: ...
+
+    @property
     def step(self) -> int:
         """Updates made or skipped since `compile`."""
 
@@ -70,6 +87,14 @@ class Run(Protocol):
     @property
     def gradient_norm(self) -> float | None:
         """Of the newest update, unscaled and before clipping."""
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether the user's code runs between updates, where it may change anything."""
+
+    @property
+    def hands_over_batches(self) -> bool:
+        """Whether batch hooks may change the model, so that `_on_hand_back` follows them."""
 
     @property
     def has_schedule(self) -> bool:

@@ -1,7 +1,7 @@
 """Validates, checkpoints and finishes with an average of the weights."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,24 +9,37 @@ from torch import Tensor, nn
 
 from ipukeras.callbacks.periodic import Periodic
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import require_count, torch_private
+from ipukeras.compiler_core import require_count, tensor_version, torch_private
 
 _POWER_ITERATIONS = 30
 
 
-def _estimate_spectral_norms(module: nn.Module) -> None:
+def _estimate_spectral_norms(layers: Iterable[nn.Module]) -> None:
     """The average of a layer's singular vectors is not the singular vector of its average."""
-    for layer in module.modules():
+    for layer in layers:
         if estimate := torch_private.spectral_norm_step(layer):
             for _ in range(_POWER_ITERATIONS):
                 estimate()
 
 
+def _is_buffer(tensor: Tensor) -> bool:
+    return not (isinstance(tensor, nn.Parameter) or tensor.requires_grad)
+
+
+def _mixed_buffer(average: Tensor, value: Tensor, fraction: float) -> Tensor:
+    """Whole numbers and infinities are masks or counts, which have no meaningful average."""
+    mixed = average.lerp(value, fraction)
+    is_discrete = (value.real == value.real.round()).all()
+    return torch.where(is_discrete | mixed.isnan(), value, mixed)
+
+
 class WeightAveraging(Periodic):
     """Validates, checkpoints and finishes with averaged weights (SWA or EMA).
 
-    The average covers parameters and floating-point buffers, in at least float32. It costs one copy
-    of the weights, and a second while it is in the module. Training goes on from the plain weights.
+    The average covers parameters and floating-point buffers, also of a loss that is trained, in at
+    least float32. A buffer keeps its newest value if that is a mask or a count, or if a callback
+    has just set it. The average costs one copy of the weights, and a second while it is in the
+    module. Training goes on from the plain weights.
     The module holds the average in every `on_epoch_end`, so change weights in `on_epoch_begin`.
 
     Args:
@@ -62,13 +75,33 @@ class WeightAveraging(Periodic):
         self._at_rest: set[str] = set()  # frozen weights, which are their own average
         self._samples = 0
         self._sampled_at = 0  # a step
+        self._versions: dict[str, tuple[Tensor, int]] = {}  # of the buffers, before the callbacks
 
     def _tensors(self) -> dict[str, Tensor]:
-        named = [*self.model.module.named_parameters(), *self.model.module.named_buffers()]
+        named = self._fit_loop.parts.learning().items()
         moving = [(name, each) for name, each in named if name not in self._at_rest]
         return {
             name: each for name, each in moving if each.is_floating_point() or each.is_complex()
         }
+
+    def _watch_buffers(self) -> None:
+        """Call before the user's callbacks may run, and `_drop_assigned` after them."""
+        tensors = self._tensors().items() if self._fit_loop.runs_users_code else ()
+        buffers = [(n, each) for n, each in tensors if _is_buffer(each) and not each.is_inference()]
+        self._versions = {name: (each, tensor_version(each)) for name, each in buffers}
+
+    def _drop_assigned(self) -> set[str]:
+        """A value that a callback has set is no sample, so the average of it starts anew."""
+        now, assigned = self._tensors() if self._versions else {}, set()
+        for name, (buffer, version) in self._versions.items():
+            if now.get(name) is not buffer or tensor_version(buffer) != version:
+                self._average.pop(name, None)
+                assigned.add(name)
+        return assigned
+
+    def _stop_watching(self) -> None:
+        self._drop_assigned()
+        self._versions = {}
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         if self.start_from_epoch >= self._fit_loop.epochs.stop > 0:
@@ -80,6 +113,7 @@ class WeightAveraging(Periodic):
         self._at_rest = self._fit_loop.weights_at_rest()
 
     def _on_hand_back(self) -> None:
+        self._stop_watching()
         for name, weight in self.model.module.named_parameters() if self._at_rest else ():
             if weight.requires_grad and name in self._at_rest:
                 self._at_rest.remove(name)
@@ -94,8 +128,14 @@ class WeightAveraging(Periodic):
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         if self._is_due():
             self._sample()
+        if self._fit_loop.hands_over_batches:
+            self._watch_buffers()
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        self._watch_buffers()
 
     def _on_epoch_trained(self) -> None:
+        self._stop_watching()
         if self._at_rest:  # a forward pass may change a frozen weight
             self._fit_loop.synchronise()
             self._at_rest &= self._fit_loop.weights_at_rest()
@@ -116,11 +156,10 @@ class WeightAveraging(Periodic):
             average = self._average.get(name)
             if average is None or average.shape != value.shape:
                 self._average[name] = value.clone()
-            elif isinstance(tensor, nn.Parameter):
+            elif _is_buffer(tensor):
+                self._average[name] = _mixed_buffer(average.to(value), value, fraction)
+            else:
                 self._average[name] = average.to(value).lerp_(value, fraction)
-            else:  # a buffer may be a mask that holds infinities
-                mixed = average.to(value).lerp(value, fraction)
-                self._average[name] = torch.where(mixed.isnan(), value, mixed)
 
     @torch.no_grad()
     def _put(self, values: dict[str, Tensor]) -> None:
@@ -128,7 +167,7 @@ class WeightAveraging(Periodic):
             if name in values and values[name].shape == tensor.shape:
                 tensor.copy_(values[name])
         if values is self._average:
-            _estimate_spectral_norms(self.model.module)
+            _estimate_spectral_norms(self._fit_loop.parts.layers().values())
         self._fit_loop.refresh()
 
     @contextlib.contextmanager
@@ -142,11 +181,13 @@ class WeightAveraging(Periodic):
             yield
             self._require_untouched()
         finally:
-            self._put(trained)
+            assigned = self._drop_assigned()
+            self._put({name: value for name, value in trained.items() if name not in assigned})
+            self._watch_buffers()
 
     def _require_untouched(self) -> None:
-        for name, weight in self.model.module.named_parameters():
-            average = self._average.get(name)
+        for name, weight in self._tensors().items():
+            average = None if _is_buffer(weight) else self._average.get(name)
             if average is not None and not torch.equal(average.to(weight), weight):
                 raise ValueError(
                     f"An on_epoch_end has changed {name}, but under WeightAveraging that is the "
@@ -158,9 +199,11 @@ class WeightAveraging(Periodic):
             self._put(self._average)
 
     def state_dict(self) -> dict[str, Any]:
+        self._drop_assigned()
         return {"average": self._average, "samples": self._samples, "sampled_at": self._sampled_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._average = {name: tensor.clone() for name, tensor in state["average"].items()}
         self._at_rest -= self._average.keys()
         self._samples, self._sampled_at = state["samples"], state["sampled_at"]
+        self._watch_buffers()

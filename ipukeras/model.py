@@ -178,7 +178,7 @@ class Model(Steps):
         state = self._state
         if state.setup is not None:
             state.setup.close()
-        state.setup = setup = TrainingSetup(state.modes, arguments, state.columns, state.owner)
+        state.setup = setup = TrainingSetup(state.modes, arguments, state.columns)
         state.modes.wakes_on_proof = state.owner.own("train_step") is not None
         self._scorings = setup.evaluation, setup.training
 
@@ -191,8 +191,7 @@ class Model(Steps):
             defaults = {name: each.default for name, each in parameters.items() if name != "self"}
             weight = next(self.module.parameters(), torch.empty(0))
             defaults |= {"device": weight.device, "replicas": 1, "pipeline": 1}
-            state = self._state
-            given = state.modes, defaults, state.columns, state.owner
+            given = self._state.modes, defaults, self._state.columns
             self._state.for_prediction = TrainingSetup(*given, keeps_types=True)
         return self._state.for_prediction
 

@@ -200,10 +200,11 @@ def set_flags(flags: Flags) -> None:
 
 
 @contextlib.contextmanager
-def in_eval_mode(module: nn.Module) -> Iterator[None]:
-    before = flags_of(module)
+def in_eval_mode(*modules: nn.Module) -> Iterator[None]:
+    before = {layer: layer.training for module in modules for layer in module.modules()}
     try:
-        module.eval()
+        for module in modules:
+            module.eval()
         yield
     finally:
         set_flags(before)

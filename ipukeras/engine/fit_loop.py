@@ -57,6 +57,7 @@ class FitLoop(Opaque):
         """`updates` are those of the whole run, from epoch 0 on."""
         self.model, self.setup, self._backups = model, setup, backups
         self._updates, self.frozen, self._step = updates, frozen, training_step(setup)
+        self.parts, self._frozen_beside = setup.parts, FrozenWeights(setup.parts, (), beside=True)
         self.recent_losses: list[Logs] = []
         self._made_backups: Backups | None = None
         self.feed, self.validation, self.epochs = feed, validation, epochs
@@ -163,7 +164,7 @@ class FitLoop(Opaque):
             self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
             each = optimizers.each_of(self.setup.optimizer).values()
             self.groups_before_epoch = [len(optimizer.param_groups) for optimizer in each]
-            if not self.steps_done or self._runs_users_code:
+            if not self.steps_done or self.runs_users_code:
                 for trainer in self.setup.trainers.values():
                     trainer.recheck_loss_reductions()
             if preparation.doubt_teachers(self.setup):  # a backbone may be detached for a warm-up
@@ -200,7 +201,7 @@ class FitLoop(Opaque):
         self.setup.runner.refresh()
 
     @property
-    def _runs_users_code(self) -> bool:
+    def runs_users_code(self) -> bool:
         """Says whether the user's code runs between updates, where it may change anything."""
         return self._step.runs_users_code or self.callbacks.runs_users_code
 
@@ -252,7 +253,7 @@ class FitLoop(Opaque):
                 spans = min(steps, left), max(left // steps, 1)
                 schedule_checks.require_learning(setup.rate, updates, *spans, may_stop)
             is_set = any(isinstance(each, LearningRateScheduler) for each in given)
-            if not (updates or is_set or self._runs_users_code):
+            if not (updates or is_set or self.runs_users_code):
                 schedule_checks.require_stepped(setup.rate)
 
     def _run_execution(self) -> None:
@@ -367,6 +368,10 @@ class FitLoop(Opaque):
         return self.report.gradient_norm if self.report else self._restored_gradient_norm
 
     @property
+    def hands_over_batches(self) -> bool:
+        return self.callbacks.batch_hooks_touch_model
+
+    @property
     def has_schedule(self) -> bool:
         return self.setup.rate.overwrites
 
@@ -451,8 +456,11 @@ class FitLoop(Opaque):
 
     def weights_at_rest(self) -> set[str]:
         # The user's code might yet change one, so there we only spare copies that would hurt.
-        is_copied = self._runs_users_code and self.frozen.size < 2**28
-        return set() if is_copied else set(self.frozen.unchanged())
+        is_copied = self.runs_users_code and self.frozen.size < 2**28
+        at_rest = set() if is_copied else set(self.frozen.unchanged())
+        if self._frozen_beside.size >= 2**28:  # such as a large teacher
+            at_rest.update(self._frozen_beside.unchanged())
+        return at_rest
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core import checksum
+from ipukeras.engine.parts import Parts
 
 Digests = dict[str, str]  # by the names of the module's state dict
 
@@ -25,15 +26,21 @@ class FrozenWeights:
     They are first read when `unchanged` is first called.
     """
 
-    def __init__(self, module: nn.Module, trained: Container[str]) -> None:
-        self._module, self._trained = module, trained
+    def __init__(self, parts: Parts, trained: Container[str], beside: bool = False) -> None:
+        """With `beside`, these are the tensors of the other parts, which no optimizer trains."""
+        self._parts, self._trained, self._beside = parts, trained, beside
 
     def _frozen(self) -> dict[str, Tensor]:
+        found = self._parts.module.state_dict(keep_vars=True)
+        if self._beside:
+            known = set(map(id, [*found.values(), *self._parts.learning().values()]))
+            found = {n: v for n, v in self._parts.state_dict().items() if id(v) not in known}
+        kinds = (nn.Parameter, Tensor) if self._beside else (nn.Parameter,)
         return {
             name: weight
-            for name, weight in self._module.state_dict(keep_vars=True).items()
-            if type(weight) is nn.Parameter and weight.layout is torch.strided and weight.numel()
-            if not (weight.requires_grad or name in self._trained)
+            for name, weight in found.items()
+            if type(weight) in kinds and weight.layout is torch.strided and weight.numel()
+            if self._beside or not (weight.requires_grad or name in self._trained)
         }
 
     def _digests(self) -> Digests:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
 
 from ipukeras.callbacks import History
 from ipukeras.compiler_core import ScriptCall, log, meta
@@ -23,21 +22,8 @@ def _without_model(result: Any) -> Any:
     return copy
 
 
-def _trained_tensors(setup: TrainingSetup) -> dict[str, Tensor]:
-    """Returns all that training may change, under names that are the same on every rank."""
-    modules = {"module": setup.module, **setup.owner.modules()}
-    modules |= {f"loss {number}": loss for number, loss in enumerate(setup.loss_modules)}
-    found: dict[str, Tensor] = {}
-    for prefix, module in modules.items():
-        found |= dict(module.named_parameters(prefix)) | dict(module.named_buffers(prefix))
-    known = set(found.values())
-    held = [weight for group in setup.optimizer.param_groups for weight in group["params"]]
-    others = [weight for weight in held if weight not in known]
-    return found | {f"optimizer {number}": weight for number, weight in enumerate(others)}
-
-
 def _lead(setup: TrainingSetup, work: Callable[[], Any], data: Any, is_optional: bool) -> Any:
-    runner, tensors = setup.runner, functools.partial(_trained_tensors, setup)
+    runner, tensors = setup.runner, setup.parts.tensors
     try:
         return runner.lead(work, ScriptCall(_without_model, tensors, data, is_optional))
     finally:

@@ -1,7 +1,7 @@
 """What a subclass of `Model` adds: methods of its own, and attributes beside the module."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch import nn
@@ -14,6 +14,17 @@ _OURS = ("module", "stop_training", "_state", "_scorings")
 def built_in(method: Method) -> Method:
     vars(method)["is_built_in"] = True
     return method
+
+
+def _modules_in(value: Any) -> Iterator[tuple[str, nn.Module]]:
+    """Stops at the first member that is no module, since a container may hold a whole data set."""
+    if isinstance(value, nn.Module):
+        yield "", value
+    elif isinstance(value, list | tuple | dict):
+        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+            if not isinstance(member, nn.Module):
+                return
+            yield f"[{key!r}]", member
 
 
 class Owner:
@@ -39,7 +50,9 @@ class Owner:
         return {name: value for name, value in found.items() if name not in _OURS}
 
     def modules(self) -> dict[str, nn.Module]:
-        """Such as a teacher."""
-        found = {n: v for n, v in self.attributes().items() if isinstance(v, nn.Module)}
+        """Such as a teacher, or a list or dict of teachers."""
+        found = {}
+        for name, value in self.attributes().items():
+            found |= {f"{name}{key}": module for key, module in _modules_in(value)}
         inner = set(self.model.module.modules()) if found else set()
         return {name: value for name, value in found.items() if value not in inner}

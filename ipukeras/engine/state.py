@@ -9,13 +9,15 @@ from ipukeras.compiler_core import Opaque, mapped
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.frozen import Digests, FrozenWeights
 from ipukeras.engine.owner import Owner
+from ipukeras.engine.parts import Parts
 from ipukeras.engine.train_mode import TrainMode
 from ipukeras.engine.training_setup import TrainingSetup
 
 
 class ModelState(Opaque):
     def __init__(self, module: nn.Module, owner: Owner) -> None:
-        self.module, self.modes, self.owner = module, TrainMode(module), owner
+        self.module, self.owner, self.parts = module, owner, Parts(module, owner)
+        self.modes = TrainMode(self.parts)
         self.setup: TrainingSetup | None = None  # once compiled
         self.for_prediction: TrainingSetup | None = None  # until then
         self.history: History | None = None
@@ -32,7 +34,7 @@ class ModelState(Opaque):
         self._trained.update(name for name, weight in weights if weight.requires_grad)
 
     def frozen_weights(self) -> FrozenWeights:
-        return FrozenWeights(self.module, self._trained)
+        return FrozenWeights(self.parts, self._trained)
 
     def base(self) -> Digests:
         """The frozen weights that training has not changed."""

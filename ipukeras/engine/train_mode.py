@@ -8,6 +8,7 @@ from torch import nn
 
 from ipukeras import integrations
 from ipukeras.compiler_core import matching, submodules
+from ipukeras.engine.parts import Parts
 
 
 class Caches:
@@ -54,9 +55,9 @@ class Caches:
 
 
 class TrainMode:
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.caches = Caches(module)
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.module = parts, parts.module
+        self.caches = Caches(self.module)
         self.frozen_norms: set[str] = set()  # layers whose running statistics stay as they are
         self.was_trainable: dict[str, bool] = {}  # of each weight that `freeze` has met
         # The pretrained parts with trainable weights that were handed over in eval mode, by name.
@@ -129,7 +130,7 @@ class TrainMode:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        with submodules.in_eval_mode(self.module), self.caches.off():
+        with submodules.in_eval_mode(*self.parts.modules().values()), self.caches.off():
             yield
 
     def set_frozen(self, globs: Sequence[str], frozen: bool) -> None:

@@ -29,7 +29,6 @@ from ipukeras.engine import parameter_groups
 from ipukeras.engine.compile_options import Role, having
 from ipukeras.engine.devices import resolve_device
 from ipukeras.engine.learning_rate import LearningRates
-from ipukeras.engine.owner import Owner
 from ipukeras.engine.running_metrics import RunningMetrics
 from ipukeras.engine.train_mode import TrainMode
 from ipukeras.engine.trainer import Trainer
@@ -80,11 +79,10 @@ class TrainingSetup(Opaque):
         modes: TrainMode,
         arguments: Mapping[str, Any],
         columns: Columns,
-        owner: Owner,
         keeps_types: bool = False,
     ) -> None:
         """With `keeps_types` the weights stay as they are, whatever `precision` says."""
-        self.columns, self.owner = columns, owner
+        self.columns, self.parts, self.owner = columns, modes.parts, modes.parts.owner
         self.modes, self.module, self.arguments = modes, modes.module, dict(arguments)
         self.class_axis = arguments["class_axis"]
         if not isinstance(self.class_axis, int) or self.class_axis == 0:
@@ -106,7 +104,9 @@ class TrainingSetup(Opaque):
         if not self.runner.is_follower:  # which is sent the weights that it needs
             meta.fill(self.module, on_disk=plan.is_divided)
             precision.place(self.module, plan)
-        for part in (*self.loss_modules, *owner.modules().values()):
+        if not keeps_types:
+            self.parts.compiled(self.optimizer, self._loss_modules(), arguments["loss"])
+        for part in list(self.parts.modules().values())[1:]:
             part.to(plan.device)
         self.functions: dict[tuple[Trainer, str], FunctionLoss] = {}  # those of `minimize`
         self.inspected: dict[Prediction, Any] = {}  # what each objective's facts were found for
@@ -177,15 +177,14 @@ class TrainingSetup(Opaque):
         for trainer in {self.main, *self.trainers.values()}:
             trainer.runner.close()
 
-    @property
-    def loss_modules(self) -> list[nn.Module]:
+    def _loss_modules(self) -> list[nn.Module]:
         held = (each for head in self.training.heads for each in vars(head.loss).values())
         found = dict.fromkeys(each for each in held if isinstance(each, nn.Module))
         return [each for each in found if each is not self.module]
 
     def _weights(self) -> list[nn.Parameter]:
         """A loss's own are trained too, unless they are frozen or in eval mode."""
-        layers = [layer for loss in self.loss_modules for layer in loss.modules() if layer.training]
+        layers = [each for loss in self._loss_modules() for each in loss.modules() if each.training]
         of_losses = [w for layer in layers for w in layer.parameters(False) if w.requires_grad]
         return list(dict.fromkeys([*self.module.parameters(), *of_losses]))
 

@@ -7,7 +7,7 @@ from typing import Any
 from ipukeras import integrations
 from ipukeras.compiler_core import PathLike, disk, meta
 from ipukeras.engine.state import ModelState
-from ipukeras.saving import archives, formats, state_dicts
+from ipukeras.saving import archives, attributes, formats, state_dicts
 
 
 def _destination(filepath: PathLike, overwrite: bool) -> Path:
@@ -58,4 +58,6 @@ def load_weights(model: ModelState, filepath: PathLike, skip_mismatch: bool) -> 
     if match.problems:
         warnings.warn(f"Some weights were not loaded from {path}.{match.problems}", stacklevel=3)
     match.load()
+    if "loss_state_dicts" in content:
+        attributes.load_learning_parts(model.parts, content)
     model.refresh()

@@ -77,8 +77,7 @@ def contents(
         "was_trainable": model.modes.was_trainable,
         "columns": model.columns,
         "score": model.score,
-        "loss_state_dicts": [loss.state_dict() for loss in setup.loss_modules] if setup else [],
-        "attribute_state_dicts": attributes.state_dicts(model.owner),
+        **attributes.of_other_parts(model.parts),
         "compile": setup and compile_arguments.describe(setup),
         "progress": setup and _progress(setup, is_backup),
         "history": history and plain.storable(history.state_dict(), "history", lenient=True),
@@ -113,7 +112,7 @@ def load_into(
         model, compile_model, content, path
     )
     match.load()  # after `compile`, which gives the weights their type
-    attributes.load_state_dicts(model.owner, content["attribute_state_dicts"])
+    attributes.load_other_parts(model.parts, content)
     model.modes.was_trainable = dict(content["was_trainable"])
     model.columns.update(content["columns"])
     model.epochs_done = content["epoch"]

@@ -1,4 +1,4 @@
-"""What a subclass of `Model` keeps beside its module, such as a teacher or a replay buffer."""
+"""Stores what lies beside the module, such as a loss's weights, a teacher or a replay buffer."""
 
 import collections
 import contextlib
@@ -9,17 +9,49 @@ from torch import Tensor, nn
 
 from ipukeras.compiler_core import checksum, trees
 from ipukeras.engine.owner import Owner
+from ipukeras.engine.parts import Parts, loss_prefix, own_prefix
 from ipukeras.saving import plain
 
 
-def state_dicts(owner: Owner) -> dict[str, Any]:
-    return {name: module.state_dict() for name, module in owner.modules().items()}
+def of_other_parts(parts: Parts) -> dict[str, Any]:
+    """Returns an archive's entries for the parts beside the module.
+
+    Of the loose tensors it has only weights, since a subclass may also keep rows of data.
+    """
+    loose = parts.loose_tensors().items()
+    return {
+        "loss_state_dicts": [loss.state_dict() for loss in parts.losses],
+        "attribute_state_dicts": {
+            n: part.state_dict() for n, part in parts.owner.modules().items()
+        },
+        "loose_weights": {
+            name: each.detach()
+            for name, each in loose
+            if isinstance(each, nn.Parameter) or each.requires_grad
+        },
+    }
 
 
-def load_state_dicts(owner: Owner, saved: Mapping[str, Any]) -> None:
-    for name, module in owner.modules().items():
-        if name in saved:
-            module.load_state_dict(plain.restored(saved[name]))
+def _stored(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those entries under the names that `Parts` has for them."""
+    states = {loss_prefix(n): state for n, state in enumerate(content["loss_state_dicts"])}
+    states |= {own_prefix(n): state for n, state in content["attribute_state_dicts"].items()}
+    found = {p + n: v for p, state in states.items() for n, v in plain.restored(state).items()}
+    return found | content.get("loose_weights", {})
+
+
+def load_other_parts(parts: Parts, content: Mapping[str, Any]) -> None:
+    """Loads each of them that both the archive and the model have."""
+    present = (*filter(None, parts.modules()), *parts.loose_tensors())
+    parts.load_state_dict({n: v for n, v in _stored(content).items() if n.startswith(present)})
+
+
+def load_learning_parts(parts: Parts, content: Mapping[str, Any]) -> None:
+    """Loads those that the optimizer trains, unless they have other shapes than the stored ones."""
+    learning = parts.learning()
+    stored = {name: value for name, value in _stored(content).items() if name in learning}
+    if all(value.shape == learning[name].shape for name, value in stored.items()):
+        parts.load_state_dict(stored)
 
 
 def _values(owner: Owner) -> dict[str, Any]:

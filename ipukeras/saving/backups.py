@@ -18,6 +18,7 @@ from ipukeras import optimizers
 from ipukeras.callbacks import Callback, History
 from ipukeras.compiler_core import assigned, lazy_layers, load_optimizer_state, rng
 from ipukeras.engine.fit_loop import FitLoop
+from ipukeras.engine.parts import Parts
 from ipukeras.engine.state import ModelState
 from ipukeras.saving import (
     archives,
@@ -33,9 +34,10 @@ from ipukeras.saving import (
 _LEAST_BASE = 2**16  # bytes of frozen weights that are worth a file of their own
 
 
-def _unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
-    saved = module.state_dict(keep_vars=True)
-    return {name: buffer for name, buffer in module.named_buffers() if name not in saved}
+def _unsaved_buffers(parts: Parts) -> dict[str, Tensor]:
+    saved = parts.state_dict()
+    others = {name: tensor for name, tensor in parts.tensors().items() if name not in saved}
+    return {name: each for name, each in others.items() if not isinstance(each, nn.Parameter)}
 
 
 def bases_in(folder: Path) -> list[Path]:
@@ -133,13 +135,13 @@ class FitBackups:
         return rng.generators(self._fit.setup.plan.device)
 
     def _state(self) -> dict[str, Any]:
-        module = self._model.module
+        parts = self._model.parts
         state = {
             "identity": self._identity,
             "origin": self._origin,
             "fit": self._fit.state_dict(),
-            "buffers": _unsaved_buffers(module),
-            "in_eval_mode": [name for name, part in module.named_modules() if not part.training],
+            "buffers": _unsaved_buffers(parts),
+            "in_eval_mode": [name for name, layer in parts.layers().items() if not layer.training],
             "python_generator": random.getstate(),
             "numpy_generator": np.random.get_state(),
             "torch_generators": [generator.get_state() for generator in self._generators()],
@@ -256,13 +258,11 @@ class FitBackups:
         self._restore_optimizer(content)
         for group, changes in zip(setup.optimizer.param_groups, self._changed_since, strict=False):
             group.update(changes)
-        for loss, saved in zip(setup.loss_modules, content["loss_state_dicts"], strict=False):
-            loss.load_state_dict(plain.restored(saved))
         setup.load_state_dict(plain.restored(content["progress"]), is_exact)
         for trainer in setup.trainers.values():
             if trainer.rate.function is not None:  # with more epochs, it may be another
                 trainer.rate.advance(trainer.progress.updates)
-        attributes.load_state_dicts(self._model.owner, content["attribute_state_dicts"])
+        attributes.load_other_parts(self._model.parts, content)
         self._attributes.load_state_dict(state["attributes"])
         for name, callback in self._callbacks().items():
             if name in state["callbacks"]:
@@ -276,16 +276,18 @@ class FitBackups:
             generator.set_state(saved)
 
     def _restore_module(self, content: Mapping[str, Any]) -> None:
-        module, state = self._model.module, content["resume"]
+        parts, state = self._model.parts, content["resume"]
         archives.set_frozen_parts(self._model, content["frozen"])
         self._model.modes.was_trainable = dict(content["was_trainable"])
-        for name, buffer in _unsaved_buffers(module).items():
+        for name, buffer in _unsaved_buffers(parts).items():
             if name in state["buffers"]:
                 buffer.data = state["buffers"][name].to(buffer, copy=True)
         in_eval_mode = set(state["in_eval_mode"])
         if "" not in in_eval_mode:  # a callback's blanket eval() would have been undone
-            for name, part in module.named_modules():
-                part.training = name not in in_eval_mode
+            # Earlier releases stored the modes of the module alone.
+            layers = parts.layers() if "loose_weights" in content else parts.module.named_modules()
+            for name, layer in dict(layers).items():
+                layer.training = name not in in_eval_mode
 
     def _restore_optimizer(self, content: Mapping[str, Any]) -> None:
         optimizer, described = self._fit.setup.optimizer, content["compile"]["optimizer"]
