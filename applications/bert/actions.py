@@ -24,6 +24,7 @@ from ipukeras.applications.bert.pretrained import task_and_classes
 from ipukeras.applications.cli import plain
 from ipukeras.applications.common import flags, predictions, runs, splits, version_1
 from ipukeras.applications.common.columns import Unlabelled
+from ipukeras.applications.common.labels import class_finder
 from ipukeras.applications.common.report import Report
 from ipukeras.applications.common.tables import splits_inside
 from ipukeras.compiler_core import listed
@@ -339,8 +340,7 @@ def _contents(examples: sources.Examples) -> Iterable[Any]:
 
 def _classes(args: Namespace, texts: Texts | Sentences, own: list[str]) -> list[str]:
     """Returns the checkpoint's `own` classes if they cover the labels, and else the data's."""
-    folded = {name.casefold() for name in own}
-    if own and all(name.casefold() in folded for name in texts.classes):
+    if own and None not in map(class_finder(own), texts.classes):
         return own
     if len(texts.classes) < 2:
         raise ValueError(f"{args.data} has only the class {listed(texts.classes)}; it needs two.")

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from ipukeras.applications.bert.recipes import TABLE_TASKS, TASKS_WITH_CLASSES
-from ipukeras.applications.common.labels import label_name, named_classes, parse_classes
+from ipukeras.applications.common.labels import label_name, named_classes, order_in, parse_classes
 from ipukeras.applications.common.transformers_models import (
     folder_or_id,
     from_pretrained,
@@ -234,10 +234,7 @@ def _published_task(config: Any) -> str | None:
 
 def _follow_class_order(transformer: Any, earlier: list[str]) -> None:
     """Reorders the head's rows, if the classes are the checkpoint's in another order."""
-    names = named_classes(transformer.config.id2label)
-    if names != earlier and sorted(names) == sorted(earlier):
-        rows = {name: row for row, name in enumerate(earlier)}
-        order = [rows[name] for name in names]
+    if order := order_in(earlier, named_classes(transformer.config.id2label)):
         with torch.no_grad():
             for parameter in last_linear(transformer).parameters():
                 parameter.copy_(parameter[order])

@@ -11,13 +11,13 @@ from PIL import Image
 
 from ipukeras.applications.base import Application
 from ipukeras.applications.common import splits
-from ipukeras.applications.common.labels import parse_classes
+from ipukeras.applications.common.labels import clean_name, order_in, parse_classes
 from ipukeras.applications.image.data import datasets
 from ipukeras.applications.image.data.folders import ImageFiles
 from ipukeras.applications.image.data.locate import open_source
 from ipukeras.applications.image.data.mixing import Mixing
 from ipukeras.applications.image.data.preprocessing import Preprocessing
-from ipukeras.applications.image.data.sources import Holdout, Source, clean_name, split_part
+from ipukeras.applications.image.data.sources import Holdout, Source, split_part
 from ipukeras.applications.image.pretrained import Pretrained
 from ipukeras.compiler_core import require_count
 
@@ -218,13 +218,12 @@ def _choose_classes(
                 f"weights={found.source!r} has no head; give classes, or train it first."
             )
         classes = known_count or datasets.GENERATED_CLASSES
-    count, names = parse_classes(classes, clean_name)
+    count, names = parse_classes(classes)
     if found is None or count != known_count:
         return count, names, None
     known_names = [clean_name(str(name)) for name in found.class_names or ()]
-    if names and set(names) == set(known_names):
-        rows = {name: row for row, name in enumerate(known_names)}
-        return count, names, [rows[name] for name in names]
+    if rows := order_in(known_names, names or ()):
+        return count, names, rows
     if not (names and known_names) or datasets.are_wordnet_ids_of(names, known_names):
         return count, names or known_names or None, list(range(count))
     return count, names, None

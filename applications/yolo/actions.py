@@ -190,12 +190,11 @@ def images_to_predict(args: Namespace) -> tuple[list[Path], Annotations | None]:
 
 def coco_results(found: Annotations, predictions: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Makes the list that pycocotools's `loadRes` reads, with the data's own ids."""
-    category_ids = found.category_ids or []
-    ids = dict(zip(found.class_names or (), category_ids, strict=True))
+    category_of = found.category_finder()
     results = []
     for sample, entry in zip(found.samples, predictions, strict=True):
         for detection in entry["detections"]:
-            if (category := ids.get(detection["name"])) is not None:
+            if (category := category_of(detection["name"])) is not None:
                 x1, y1, x2, y2 = as_labelled(sample, detection["box"])
                 where = {"image_id": sample.image_id, "bbox": [x1, y1, x2 - x1, y2 - y1]}
                 results.append(where | {"category_id": category, "score": detection["score"]})

@@ -254,9 +254,9 @@ class YOLOv4P5(Application):
         config = self.config
         samples = relabel(found, config["class_names"], config["class_count"])
         if found.category_ids and not config["category_ids"]:
-            ids = dict(zip(found.class_names or (), found.category_ids, strict=True))
-            if set(self.class_names) <= set(ids):
-                config["category_ids"] = [ids[name] for name in self.class_names]
+            ids = list(map(found.category_finder(), self.class_names))
+            if None not in ids:
+                config["category_ids"] = ids
         augmentation = Augmentation() if augment is True else augment or None
         return DetectionData(samples, config["image_size"], augmentation, num_workers)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ipukeras.applications.common.labels import order_in
 from ipukeras.applications.common.weights import Checkpoint, PathOrHubId, read_checkpoint
 from ipukeras.applications.yolo.anchors import ANCHORS_PER_LEVEL, LEVELS, STRIDES, coco_anchors
 from ipukeras.applications.yolo.network import VARIANTS, Network
@@ -103,10 +104,11 @@ def read_pretrained(source: PathOrHubId) -> Checkpoint:
 def load_pretrained(network: Network, pretrained: Checkpoint, names: list[str] | None) -> None:
     """Loads everything, but for the head where the number of classes is new."""
     state, old_names = dict(pretrained.state), pretrained.config["class_names"]
+    places = order_in(old_names or (), names or ())
     for key in [key for key in state if key.startswith(HEAD)]:
         if network.classes != pretrained.config["class_count"]:
             del state[key]
-        elif names and old_names and set(names) == set(old_names):
-            order = [*range(5), *(5 + old_names.index(name) for name in names)]
+        elif places:
+            order = [*range(5), *(5 + place for place in places)]
             state[key] = state[key].unflatten(0, (ANCHORS_PER_LEVEL, -1))[:, order].flatten(0, 1)
     network.load_state_dict(network.state_dict() | state)

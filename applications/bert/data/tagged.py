@@ -1,5 +1,6 @@
 """Reads sentences with a tag for each word from CoNLL, JSON Lines and Parquet, and makes rows."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from ipukeras.applications.bert.data.batching import IGNORED, RowFormat, TokenRo
 from ipukeras.applications.common import splits, tables
 from ipukeras.applications.common.columns import Unlabelled
 from ipukeras.applications.common.files import LINE_END, normalised_name, read_text
-from ipukeras.applications.common.labels import check_spelling
+from ipukeras.applications.common.labels import check_spelling, class_finder, clean_name
 from ipukeras.compiler_core import listed
 
 CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
@@ -41,7 +42,9 @@ class Sentences:
         ]
         object.__setattr__(self, "words", words)
         if self.tags is not None:
-            object.__setattr__(self, "tags", [list(map(str, each)) for each in self.tags])
+            clean = functools.cache(clean_name)
+            cleaned = [[clean(str(tag)) for tag in each] for each in self.tags]
+            object.__setattr__(self, "tags", cleaned)
             for row, (given, tags) in enumerate(zip(words, self.tags, strict=True)):
                 if len(given) != len(tags):
                     raise ValueError(
@@ -57,8 +60,13 @@ class Sentences:
     def each_label(self) -> list[str]:
         return [tag for tags in self.tags or () for tag in tags]
 
+    def check_spelling(self) -> None:
+        places = (self.place(row) for row, tags in enumerate(self.tags or ()) for _ in tags)
+        check_spelling(self.each_label(), places)
+
     @property
     def classes(self) -> list[str]:
+        self.check_spelling()
         return sorted(set(self.each_label()))
 
     def split(
@@ -135,8 +143,7 @@ def read_sentences(
     else:
         lines = filter(None, map(tables.clean_cell, LINE_END.split(text)))
         found = Sentences(list(lines))
-    places = [found.place(row) for row, tags in enumerate(found.tags or ()) for _ in tags]
-    check_spelling(found.each_label(), places)
+    found.check_spelling()
     return found
 
 
@@ -193,7 +200,7 @@ class TaggedRows(TokenRows):
     def __init__(self, sentences: Sentences, classes: Sequence[str], format: RowFormat) -> None:
         self.format, self.sentences = format, sentences
         specials = format.tokens.special_count(False)
-        room, numbers = format.max_length - specials, {name: at for at, name in enumerate(classes)}
+        room, find = format.max_length - specials, class_finder(classes)
         distinct = list({word for words in sentences.words for word in words})
         # With the space before it, a word is split as it would be inside a text.
         found = format.tokens.first_ids([f" {word}" for word in distinct], room)
@@ -202,10 +209,10 @@ class TaggedRows(TokenRows):
             w: each[:room] if len(each) else unknown
             for w, each in zip(distinct, found, strict=True)
         }
-        self.pieces: list[tuple[int, list[np.ndarray], list[int]]] = []  # sentence, words and tags
+        self.pieces: list[tuple[int, list[np.ndarray], list[Any]]] = []  # sentence, words and tags
         for row, words in enumerate(sentences.words):
             tags = sentences.tags[row] if sentences.tags else []
-            if unknown_tags := [tag for tag in tags if tag not in numbers]:
+            if unknown_tags := [tag for tag in tags if find(tag) is None]:
                 raise ValueError(
                     f"{sentences.place(row)}: the tag {unknown_tags[0]!r} is not among the model's "
                     f"({listed(classes)}). Correct it, or train with a tag of that name."
@@ -217,7 +224,7 @@ class TaggedRows(TokenRows):
                     used = 0
                 used += len(ids[word])
                 self.pieces[-1][1].append(ids[word])
-                self.pieces[-1][2].append(numbers[tags[at]] if tags else IGNORED)
+                self.pieces[-1][2].append(find(tags[at]) if tags else IGNORED)
         self.lengths = np.array([sum(map(len, piece[1])) + specials for piece in self.pieces])
 
     def first_tokens(self, index: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from ipukeras.applications.bert.data.texts import Texts, as_number, split_labels
 from ipukeras.applications.common import tables
 from ipukeras.applications.common.columns import Table, Unlabelled
 from ipukeras.applications.common.files import LINE_END, normalised_name, read_text
-from ipukeras.applications.common.labels import check_spelling, label_name
+from ipukeras.applications.common.labels import label_name
 from ipukeras.applications.common.tables import Row, clean_cell, place, value_of
 from ipukeras.compiler_core import listed
 
@@ -201,10 +201,5 @@ def _extracted(
         columns | {"names": list(table.names), "width": table.width},
         list(map(table.record, table.rows)) if label is None else None,
     )
-    if found.task == "multi-label":
-        places = [
-            where for where, names in zip(places, found.labels or (), strict=False) for _ in names
-        ]
-    if used := found.each_label():
-        check_spelling(used, places)
+    found.check_spelling()
     return found

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ipukeras.applications.common import splits
-from ipukeras.applications.common.labels import label_name
+from ipukeras.applications.common.labels import check_spelling, class_finder, label_name
 from ipukeras.compiler_core import listed
 
 Text = str | tuple[str, str]
@@ -74,12 +74,19 @@ class Texts:
             return [name for names in self.labels or () for name in names]
         return [] if self.task == "regression" else list(self.labels or ())
 
+    def check_spelling(self) -> None:
+        if self.labels is not None and self.task != "regression":
+            counts = (len(label) if isinstance(label, tuple) else 1 for label in self.labels)
+            places = (self._place(row) for row, count in enumerate(counts) for _ in range(count))
+            check_spelling(self.each_label(), places)
+
     def __len__(self) -> int:
         return len(self.texts)
 
     @property
     def classes(self) -> list[str]:
         """Lists the distinct labels in order. Whole numbers are ordered by their value."""
+        self.check_spelling()
         names = set(self.each_label())
         return sorted(names, key=int if all(map(_is_integer, names)) else str)
 
@@ -106,18 +113,17 @@ class Texts:
         )
 
     def class_indices(self, classes: Sequence[str], by_number: bool = True) -> list[Any]:
-        """Finds each label's place in `classes`: by name, by name in any case, or as a number."""
+        """Finds each label's place in `classes`: by name, or else as a number."""
         assert self.labels is not None
-        known: dict[str, int] = {}
+        find, numbered = class_finder(classes), {}
         if by_number and not any(map(_is_integer, classes)):
-            known |= {str(index): index for index in range(len(classes))}
-        known |= {name.casefold(): index for index, name in enumerate(classes)}
-        exact = {name: index for index, name in enumerate(classes)}
+            numbered = {str(index): index for index in range(len(classes))}
 
         def index(row: int, label: Any) -> Any:
             if isinstance(label, tuple):
                 return [index(row, name) for name in label]
-            if (found := exact.get(label, known.get(label.casefold()))) is None:
+            found = numbered.get(label) if find(label) is None else find(label)
+            if found is None:
                 raise ValueError(
                     f"{self._place(row)}: the label {label!r} is not among the model's classes "
                     f"({listed(classes)}). Correct it, or train with a class of that name."

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import warnings
-from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 
 from ipukeras.applications.common.files import fault_of
 from ipukeras.applications.common.images import check_image
+from ipukeras.applications.common.labels import class_finder
 from ipukeras.applications.image.data.mixing import Mixing
 from ipukeras.applications.image.data.preprocessing import Transform
 from ipukeras.applications.image.data.sources import Split
@@ -169,18 +169,13 @@ def label_indices(split: Split, class_names: Sequence[str]) -> list[int]:
     present = sorted(set(split.labels))
     if are_wordnet_ids_of(present, class_names):
         class_names = present
-    exact, folded = defaultdict(list), defaultdict(list)
-    for number, known in enumerate(class_names):
-        exact[known].append(number)
-        folded[known.casefold()].append(number)
-    numbers = {}
+    find, numbers = class_finder(class_names), {}
     for name in present:
-        matches = exact[name] or folded[name.casefold()]
-        if len(matches) != 1:
+        if (number := find(name)) is None:
             raise ValueError(
                 f"{split.place} has the class {name!r}, which is not one of the model's "
                 f"{len(class_names)} classes ({listed(class_names)}). Rename or remove it, or "
                 "train a model on data that have it (in Python, with classes_in(data) as classes)."
             )
-        numbers[name] = matches[0]
+        numbers[name] = number
     return [numbers[name] for name in split.labels]

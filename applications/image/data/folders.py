@@ -8,7 +8,8 @@ from pathlib import Path
 from ipukeras.applications.common import splits, version_1
 from ipukeras.applications.common.files import words_of_splits
 from ipukeras.applications.common.images import IMAGE_SUFFIXES, list_images, visible_entries
-from ipukeras.applications.image.data.sources import Holdout, Source, Split, clean_name, split_named
+from ipukeras.applications.common.labels import check_spelling, clean_name
+from ipukeras.applications.image.data.sources import Holdout, Source, Split, split_named
 
 
 class ImageFiles(Source):
@@ -87,6 +88,7 @@ class ImageFolders(ImageFiles):
             raise ValueError(
                 f"{folder} has no folders of images; make one per class, as in {folder}/cat/1.jpg."
             )
+        check_spelling(classes, itertools.repeat(folder))
         grandchildren = (entry for child in _subfolders(folder) for entry in _subfolders(child))
         if len(classes) == 1 and any(split_named(entry.name) for entry in grandchildren):
             inner = folder / next(iter(classes))

@@ -1,7 +1,6 @@
 """Defines a source of labelled pictures, wherever they are kept."""
 
 import dataclasses
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -57,8 +56,3 @@ def split_part(split: str) -> str:
     if part := "all" if split == "all" else split_named(split):
         return part
     raise ValueError(f"split={split!r} is not known; choose train, val, test or all.")
-
-
-def clean_name(name: str) -> str:
-    """Returns one spelling of a name that macOS and other systems store differently."""
-    return unicodedata.normalize("NFC", name)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ipukeras.applications.common.files import MAX_FILE_BYTES, decode_file
 from ipukeras.applications.common.image_finder import ImageFinder
+from ipukeras.applications.common.labels import check_spelling, clean_name
 from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.folders import LABEL_FOLDERS, Folders
 from ipukeras.applications.yolo.data.labels import (
@@ -19,7 +20,6 @@ from ipukeras.applications.yolo.data.labels import (
     Box,
     Problems,
     Source,
-    clean_name,
     make_sample,
     number,
 )
@@ -67,12 +67,13 @@ def by_id(file: Path, key: str, rows: list[dict[str, Any]]) -> dict[int | str, d
     return dict(sorted(found.items(), key=lambda item: (isinstance(item[0], str), item[0])))
 
 
-def class_names(categories: dict[int | str, dict[str, Any]]) -> list[str]:
+def class_names(file: Path, categories: dict[int | str, dict[str, Any]]) -> list[str]:
     """Names the categories. An id stands in for a missing name, and tells equal ones apart."""
     names = {}
     for key, row in categories.items():
         written = "" if row.get("name") is None else str(row["name"])
         names[key] = clean_name(written) or str(key)
+    check_spelling(names.values(), (f"{file}, category {key}" for key in names))
     uses = Counter(names.values())
     return [name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()]
 
@@ -118,7 +119,7 @@ def read_split(file: Path, images: list[Path], problems: Problems) -> Annotation
             sample = make_sample(image, boxes[image_id], problems, stated_size=size)
             samples.append(replace(sample, image_id=row["id"]))
     category_ids = [row["id"] for row in categories.values()]
-    return Annotations(samples, class_names(categories), len(categories), category_ids)
+    return Annotations(samples, class_names(file, categories), len(categories), category_ids)
 
 
 def split_of(file: Path) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ipukeras.applications.common.images import read_image
+from ipukeras.applications.common.labels import class_finder
 from ipukeras.applications.yolo.data.augmentation import (
     MOSAIC_TILES,
     Augmentation,
@@ -21,7 +22,7 @@ from ipukeras.applications.yolo.data.augmentation import (
     letterbox_frame,
     move_boxes,
 )
-from ipukeras.applications.yolo.data.labels import Annotations, Sample, clean_name, some_of
+from ipukeras.applications.yolo.data.labels import Annotations, Sample, some_of
 
 CACHE_BYTES = 512 * 2**20
 
@@ -47,8 +48,8 @@ def relabel(found: Annotations, names: Sequence[str] | None, count: int) -> list
                 f"make the model with classes={found.class_count}."
             )
         return found.samples
-    known = {clean_name(name): label for label, name in enumerate(names)}
-    new = np.array([known.get(name, -1) for name in found.class_names], np.int64)
+    places = map(class_finder(names), found.class_names)
+    new = np.array([-1 if place is None else place for place in places], np.int64)
     if unknown := [label for label in used if new[label] < 0]:
         example = next(sample.file for sample in found.samples if unknown[0] in sample.labels)
         shown = some_of([found.class_names[label] for label in unknown])

@@ -2,7 +2,6 @@
 
 import math
 import reprlib
-import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ipukeras.applications.common.images import check_image, exif_orientation, image_size
+from ipukeras.applications.common.labels import class_finder
 
 MAX_CLASSES = 10_000
 MAX_BOXES_PER_IMAGE = 10_000
@@ -44,6 +44,11 @@ class Annotations:
     class_names: list[str] | None  # None where the files hold only numbers
     class_count: int
     category_ids: list[int | str] | None = None  # as written, which is how scorers want them
+
+    def category_finder(self) -> Callable[[str], int | str | None]:
+        """Returns a function that gives the COCO id of a model's class, if the data has one."""
+        find, ids = class_finder(self.class_names or ()), dict(enumerate(self.category_ids or ()))
+        return lambda name: None if (label := find(name)) is None else ids.get(label)
 
 
 class Box(NamedTuple):
@@ -100,11 +105,6 @@ class Source:
 
     format: str
     splits: dict[str, Callable[[Problems], Annotations]]
-
-
-def clean_name(written: str) -> str:
-    """Gives a class name one spelling, so that names which look the same are the same class."""
-    return " ".join(unicodedata.normalize("NFC", written).replace("\0", "").split())
 
 
 def number(value: Any, what: str) -> float:

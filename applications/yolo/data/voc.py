@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
+from ipukeras.applications.common.labels import check_spelling, class_key, clean_name
 from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.folders import (
     Folders,
@@ -17,7 +18,6 @@ from ipukeras.applications.yolo.data.labels import (
     Box,
     Problems,
     Source,
-    clean_name,
     make_sample,
     number,
 )
@@ -60,13 +60,22 @@ def read_box(place: str, element: ElementTree.Element, labels: dict[str, int]) -
     return Box(place, corners, labels[name], difficult, difficult)
 
 
-def class_names(images: list[Path], folders: Folders) -> list[str]:
+def class_names(split: list[Path], everything: list[Path], folders: Folders) -> list[str]:
     """Collects the names over all splits, so that a class missing from one shifts no number."""
-    names = set()
-    for file in filter(None, (folders.label_file(image, ".xml") for image in images)):
-        with Problems().at():  # Reported with the split that holds the file.
-            names |= {text(element, "name") for element in parse(file).findall("object")}
-    return sorted(filter(None, names))
+    names: set[str] = set()
+    own: dict[str, Path] = {}
+    in_split = set(split)
+    for image in everything:
+        if file := folders.label_file(image, ".xml"):
+            with Problems().at():  # Reported with the split that holds the file.
+                found = [text(element, "name") for element in parse(file).findall("object")]
+                for name in filter(None, found):
+                    names.add(name)
+                    if image in in_split:
+                        own.setdefault(name, file)
+    check_spelling(own, own.values())
+    # The split's own spelling takes the place of any other.
+    return list({class_key(name): name for name in (*sorted(names), *own)}.values())
 
 
 def listed_images(listing: Path, images: list[Path], problems: Problems) -> list[Path]:
@@ -89,7 +98,7 @@ def read_split(
     split: Path | list[Path], everything: list[Path], folders: Folders, problems: Problems
 ) -> Annotations:
     images = listed_images(split, everything, problems) if isinstance(split, Path) else split
-    names = class_names(everything, folders)
+    names = class_names(images, everything, folders)
     labels = {name: label for label, name in enumerate(names)}
     samples = []
     for image, file in folders.pair(images, ".xml", problems):

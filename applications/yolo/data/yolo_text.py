@@ -3,10 +3,12 @@
 import re
 from collections import Counter
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 from ipukeras.applications.common.images import list_images
+from ipukeras.applications.common.labels import check_spelling, clean_name
 from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.folders import (
     Folders,
@@ -22,7 +24,6 @@ from ipukeras.applications.yolo.data.labels import (
     Box,
     Problems,
     Source,
-    clean_name,
     make_sample,
     number,
 )
@@ -106,6 +107,7 @@ def checked_names(names: Any, file: Path) -> list[str]:
     if len(set(names)) < len(names):
         twice = Counter(names).most_common(1)[0][0]
         raise ValueError(f"{file}: the class name {twice!r} appears twice; rename one.")
+    check_spelling(names, repeat(file))
     return names
 
 
