@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ipukeras.applications.common.files import normalised_name
-from ipukeras.applications.common.tables import Row, place, value_of
+from ipukeras.applications.common.tables import Row, check_filling, is_plain, place, value_of
 from ipukeras.compiler_core import listed
 
 # In order of preference, as `normalised_name` spells them.
@@ -55,11 +55,12 @@ class Table:
         if has_header:
             self.names = rows[start].cells
             self.width = len(self.names)
-            # Files joined end to end repeat their header.
-            self.rows = [row for row in self.rows if row.cells != self.names]
+            if rows[start].line:  # Files joined end to end repeat their header.
+                self.rows = [row for row in self.rows if row.cells != self.names]
         self.keys = list(map(normalised_name, self.names))
         if not self.rows:
             raise ValueError(f"{path} has a header but no rows.")
+        check_filling(path, self.width, [len(row.cells) for row in self.rows])
         for _, cells in self.rows:
             cells += [""] * (self.width - len(cells))
 
@@ -192,6 +193,16 @@ class Table:
             found[name] = value_of(cell)
         return found
 
+    def nested_cells(self, column: int, lists: bool = False) -> dict[int, str]:
+        """Finds the rows that hold no plain value in `column`, nor, if `lists`, a list of them."""
+        fault = (
+            f"{self.title(column)} holds a list or object, or bytes that are no text in UTF-8 "
+            "(--encoding names another)"
+        )
+        values = (value_of(row.cells[column]) for row in self.rows)
+        parts = (value if lists and isinstance(value, list) else [value] for value in values)
+        return {at: fault for at, part in enumerate(parts) if not all(map(is_plain, part))}
+
     def keep_usable(self, needed: Sequence[int], skip: bool, faults: dict[int, str]) -> None:
         """Refuses, or leaves out, the rows that lack a `needed` cell, and those of `faults`."""
         last = self.rows[-1]
@@ -229,8 +240,8 @@ def _looks_like_header(rows: list[Row]) -> bool:
     first, rest = rows[0].cells, rows[1:]
     if len(first) == 1:
         return False
-    for column, cell in enumerate(first):
-        repeated = any(row.cells[column : column + 1] == [cell] for row in rest)
-        if cell and (repeated or not _has_letters(cell) or len(cell.split()) > 3):
-            return False
+    if any(cell and (not _has_letters(cell) or len(cell.split()) > 3) for cell in first):
+        return False
+    if any(a and a == b for row in rest for a, b in zip(first, row.cells, strict=False)):
+        return False
     return not any(cell.endswith((".", "?", "!")) for cell in first)

@@ -1,15 +1,15 @@
 """Reads users' text and JSON files, in whatever encoding they were saved."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ipukeras.applications.common import limits
 from ipukeras.applications.common.splits import split_named
 from ipukeras.compiler_core import decode_text, listed
-
-MAX_FILE_BYTES = 2**31
 
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a spreadsheet or zip archive",
@@ -35,11 +35,13 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def decode_file(
-    path: Path, encoding: str | None = None, max_bytes: int = MAX_FILE_BYTES, padding: str = ""
+    path: Path,
+    encoding: str | None = None,
+    limit: limits.Limit = limits.FILE_BYTES,
+    padding: str = "",
 ) -> str:
     """Returns a file's text, which may be empty, without any `padding` characters at its end."""
-    if path.stat().st_size > max_bytes:
-        raise ValueError(f"{path} is over the limit of {max_bytes // 2**20:,} MiB for one file.")
+    limit.check(path.stat().st_size, path)
     data = path.read_bytes()
     for signature, kind in _BINARY_FORMATS.items():
         if data.startswith(signature):
@@ -72,10 +74,21 @@ def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
                 f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
             ) from None
         except RecursionError:
-            raise ValueError(f"{path}, line {line}: the JSON is nested too deeply.") from None
+            depth = limits.NESTING.most + 1
         except ValueError as error:
             raise ValueError(f"{path}, line {line}: {error}") from None
+        else:
+            depth = _depth(value)
+        limits.NESTING.check(depth, f"{path}, line {line}")
         yield line, value
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, (list, dict))]:
+        depth += 1
+        level = [v for each in level for v in (each.values() if isinstance(each, dict) else each)]
+    return depth
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -96,6 +109,7 @@ def fault_of(read: Callable[[Any], Any], item: Any) -> str | None:
     return None
 
 
+@functools.lru_cache(limits.KEYS.most)
 def normalised_name(name: str) -> str:
     """Returns a column or key name without case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())

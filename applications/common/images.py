@@ -4,11 +4,14 @@ import contextlib
 import io
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator, Set
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
+
+from ipukeras.applications.common import limits
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
@@ -16,8 +19,6 @@ IMAGE_SUFFIXES = frozenset(
     # Listed so that a phone's photographs are reported, not passed over.
     | {".heic", ".heif"}
 )
-MAX_PIXELS = 120_000_000
-MAX_SIDE = 65_535  # JPEG's own; Pillow needs memory for each row
 # What makes a picture of each EXIF orientation upright.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -38,16 +39,23 @@ def visible_entries(folder: Path) -> list[Path]:
     return sorted(entry for entry in entries if entry.name.lower() not in _SYSTEM_FILES)
 
 
-def list_images(folder: Path, ancestors: Set[Path] = frozenset()) -> list[Path]:
+def list_images(folder: Path) -> list[Path]:
     """Lists the visible images under `folder` in order, whatever the case of their extensions."""
-    if (real := folder.resolve()) in ancestors:  # A link back to a parent.
-        return []
-    found = []
-    for entry in visible_entries(folder):
-        if entry.is_dir():
-            found += list_images(entry, ancestors | {real})
-        elif entry.suffix.lower() in IMAGE_SUFFIXES:
-            found.append(entry)
+    found, visits = [], Counter[Path]()
+
+    def add(folder: Path, ancestors: Set[Path]) -> None:
+        if (real := folder.resolve()) in ancestors:  # A link back to a parent.
+            return
+        visits[real] += 1
+        limits.WAYS_TO_A_FOLDER.check(visits[real], real)
+        limits.NESTING.check(len(ancestors), folder)
+        for entry in visible_entries(folder):
+            if entry.is_dir():
+                add(entry, ancestors | {real})
+            elif entry.suffix.lower() in IMAGE_SUFFIXES:
+                found.append(entry)
+
+    add(folder, frozenset())
     return found
 
 
@@ -133,17 +141,20 @@ def _opened(file: str | os.PathLike[str]) -> Iterator[Image.Image]:
             raise ValueError("it is not an ordinary file")
         # Given a name, Pillow maps some TIFF files into memory and scrambles the rotated ones.
         with open(file, "rb") as stream, Image.open(stream) as image:
-            if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+            if (
+                image.width * image.height > limits.PIXELS.most
+                or max(image.size) > limits.SIDE.most
+            ):
                 raise Image.DecompressionBombError
             yield image
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ValueError(
-            f"The image {file} has more than {MAX_PIXELS:,} pixels, or a side of over "
-            f"{MAX_SIDE:,}; scale it down."
+            f"The image {file} has more than {limits.PIXELS.most:,} pixels, or a side of over "
+            f"{limits.SIDE.most:,}; scale it down."
         ) from None
     except (FileNotFoundError, PermissionError):
         raise
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except Exception as error:  # Pillow's decoders fail in many ways.
         unknown = isinstance(error, Image.UnidentifiedImageError)
         reason = "it is in no known format" if unknown else error
         raise ValueError(

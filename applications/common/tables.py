@@ -5,13 +5,14 @@ import io
 import json
 import re
 from collections import Counter
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ipukeras.applications.common import limits, parquet
 from ipukeras.applications.common.files import (
     LINE_END,
-    MAX_FILE_BYTES,
     json_values,
     normalised_name,
     read_text,
@@ -23,8 +24,7 @@ from ipukeras.compiler_core import listed
 # Where several fit equally well, the one that is rarest in prose wins.
 DELIMITERS = "\t|;,"
 _SAMPLED_ROWS = 200
-MAX_KEYS = 1000
-MAX_PARQUET_ROWS = 50_000_000
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet")
 
 
@@ -44,25 +44,41 @@ def read_rows(
 ) -> tuple[list[Row], bool | None]:
     """Returns the rows, and whether the first is a header, if the format says."""
     if path.suffix.lower() == ".parquet":
-        return _with_header(path, _parquet_records(path)), True
+        names, columns = parquet.read_columns(path)
+        numbered = enumerate(zip(*columns, strict=True), 1)
+        rows = (Row(-number, [_cell(v, encoding) for v in values]) for number, values in numbered)
+        return [Row(0, names), *(row for row in rows if any(row.cells))], True
     text = read_text(path, encoding)
     if not is_json(path, text):
         return delimited_rows(path, text), None
-    records: list[tuple[int, Any]] = []
-    for line, value in json_values(path, text):
-        if parts := _splits_of(value):
+    records = _json_records(path, text, split)
+    first = list(islice(records, 1))
+    if not (first and isinstance(first[0][1], list)):
+        return _with_header(path, chain(first, records)), True
+    lists = []
+    for line, record in chain(first, records):
+        if not isinstance(record, list):
+            raise ValueError(f"{place(path, line)}: expected a list, as the first record is.")
+        limits.COLUMNS.check(len(record), place(path, line))
+        lists.append(Row(line, list(map(_cell, record))))
+    return lists, None
+
+
+def _json_records(path: Path, text: str, split: str | None) -> Iterator[tuple[int, Any]]:
+    values = json_values(path, text)
+    first = list(islice(values, 2))
+    for line, value in chain(first, values):
+        # In JSON Lines, "data" or "test" is a column like any other.
+        if len(first) == 1 and (parts := _splits_of(value)):
             if (name := split_named(split or "train") or split) not in parts:
                 raise ValueError(f"{path} has no split {name!r}; it has {listed(parts)}.")
             value = parts[name]
-        elif isinstance(value, dict) and isinstance(value.get("data"), list):
+        elif len(first) == 1 and isinstance(value, dict) and isinstance(value.get("data"), list):
             value = value["data"]
         if isinstance(value, list):
-            records += [(-number, record) for number, record in enumerate(value, 1)]
+            yield from ((-number, record) for number, record in enumerate(value, 1))
         else:
-            records.append((line, value))
-    if records and all(isinstance(record, list) for _, record in records):
-        return [Row(line, list(map(_json_cell, record))) for line, record in records], None
-    return _with_header(path, records), True
+            yield line, value
 
 
 def _splits_of(value: Any) -> dict[Any, list[Any]]:
@@ -76,63 +92,54 @@ def splits_inside(path: Path, encoding: str | None = None) -> set[str]:
     """Names the splits of a JSON file such as {"train": [...], "val": [...]}."""
     if path.suffix.lower() != ".json" or not path.is_file():
         return set()
-    return set(_splits_of(next(json_values(path, read_text(path, encoding)))[1]))
+    _, value = next(json_values(path, read_text(path, encoding)), (0, None))
+    return set(_splits_of(value))
 
 
-def _parquet_records(path: Path) -> list[tuple[int, Any]]:
-    """Reads the records, with the names that the file has for Hugging Face's class numbers."""
-    import pyarrow
-    from pyarrow import parquet
-
-    try:
-        with parquet.ParquetFile(path) as file:
-            about = file.metadata
-            size = sum(about.row_group(n).total_byte_size for n in range(about.num_row_groups))
-            if size > MAX_FILE_BYTES or about.num_rows > MAX_PARQUET_ROWS:
-                raise ValueError(f"it is over the limit of 2 GiB or {MAX_PARQUET_ROWS:,} rows")
-            table = file.read()
-        notes = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-    except (pyarrow.ArrowException, ValueError) as error:
-        raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
-    records = table.to_pylist()
-    for column, feature in notes.get("info", {}).get("features", {}).items():
-        inner = feature.get("feature", feature) if isinstance(feature, dict) else {}
-        if column in table.column_names and isinstance(inner, dict) and "names" in inner:
-            named = dict(enumerate(inner["names"])).get
-            for record in records:
-                value = record[column]
-                record[column] = (
-                    list(map(named, value)) if isinstance(value, list) else named(value)
-                )
-    return [(-number, record) for number, record in enumerate(records, 1)]
-
-
-def _with_header(path: Path, records: list[tuple[int, Any]]) -> list[Row]:
+def _with_header(path: Path, records: Iterable[tuple[int, Any]]) -> list[Row]:
     """Makes a header of the keys, then one row for each record."""
-    columns: dict[str, str] = {}
+    names: list[str] = []
+    columns: dict[str, int] = {}
+    by_plain_name: dict[str, int] = {}
+    found = []
     for line, record in records:
         if not isinstance(record, dict):
             raise ValueError(
                 f'{place(path, line)}: expected an object such as {{"text": ..., "label": ...}}.'
             )
-        for key in record:
-            columns.setdefault(normalised_name(key), key)
-        if len(columns) > MAX_KEYS:
-            raise ValueError(
-                f"{place(path, line)}: the records so far have more than {MAX_KEYS:,} different "
-                "keys. Give them all the same few."
-            )
-    rows = [Row(0, list(columns.values()))]
-    for line, record in records:
-        cells = {normalised_name(key): _json_cell(value) for key, value in record.items()}
+        cells: dict[int, str] = {}
+        for key, value in record.items():
+            if key not in columns:
+                # "Text" and "text" are one column, unless a record has both.
+                at = by_plain_name.setdefault(normalised_name(key), len(names))
+                columns[key] = at if at < len(names) and names[at] not in record else len(names)
+                if columns[key] == len(names):
+                    names.append(key)
+                    limits.KEYS.check(len(names), place(path, line))
+            if columns[key] in cells:
+                raise ValueError(f"{place(path, line)}: has the key {key!r} in two spellings.")
+            cells[columns[key]] = _cell(value)
         if any(cells.values()):
-            rows.append(Row(line, [cells.get(name, "") for name in columns]))
+            found.append((line, tuple(cells), tuple(cells.values())))
+    check_filling(path, len(names), [len(places) for _, places, _ in found])
+    rows = [Row(0, list(map(whole_characters, names)))]
+    for line, places, values in found:
+        rows.append(Row(line, [""] * len(names)))
+        for at, value in zip(places, values, strict=True):
+            rows[-1].cells[at] = value
     return rows
+
+
+def check_filling(path: Path, width: int, lengths: list[int]) -> None:
+    """Refuses rows of these `lengths` if filling them to `width` would dwarf what they hold."""
+    absent = sum(max(width - length, 0) for length in lengths)
+    limits.ABSENT_CELLS.check(absent - limits.ABSENT_CELLS_FREE_PER_CELL * sum(lengths), path)
 
 
 class Typed(str):
     """Stands for a cell that was no text in its file, such as a number or a list."""
 
+    __slots__ = ("value",)
     value: Any
 
 
@@ -140,13 +147,35 @@ def value_of(cell: str) -> Any:
     return cell.value if isinstance(cell, Typed) else cell
 
 
-def _json_cell(value: Any) -> str:
-    if isinstance(value, str):
-        return clean_cell(whole_characters(value))
-    text = json.dumps(value, default=str, ensure_ascii=False)
-    cell = Typed("" if value is None or value != value or value == [] else whole_characters(text))
-    cell.value = json.loads(text)
+def is_plain(value: Any) -> bool:
+    """Tells whether a value can be a text, a word or a label."""
+    return not isinstance(value, (list, dict))
+
+
+def _cell(value: Any, encoding: str | None = None) -> str:
+    if isinstance(value := _as_json(value, encoding), str):
+        return clean_cell(value)
+    is_empty = value is None or value != value or value == []
+    cell = Typed("" if is_empty else _to_json(value))
+    cell.value = value
     return cell
+
+
+def _as_json(value: Any, encoding: str | None) -> Any:
+    """Returns a value that JSON can hold. Bytes that are no text are only counted."""
+    match value:
+        case None | int() | float():
+            return value
+        case list() | tuple():
+            return [_as_json(each, encoding) for each in value]
+        case dict():
+            return {whole_characters(k): _as_json(each, encoding) for k, each in value.items()}
+        case bytes():
+            try:
+                return value.decode(encoding or "utf-8")
+            except (ValueError, LookupError):
+                return {"bytes": len(value)}
+    return whole_characters(str(value))
 
 
 def place(path: Path, line: int) -> str:
@@ -193,6 +222,7 @@ def _parse(path: Path, text: str, delimiter: str, quoting: Any = csv.QUOTE_MINIM
     rows, line = [], 1
     try:
         for cells in reader:
+            limits.COLUMNS.check(len(cells), f"{path}, line {line}")
             if any(cells := [clean_cell(cell) for cell in cells]):
                 rows.append(Row(line, cells))
             line = reader.line_num + 1

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from ipukeras.applications.base import Application
-from ipukeras.applications.common import rates
+from ipukeras.applications.common import limits, rates
 from ipukeras.applications.common.images import image_size, to_rgb
 from ipukeras.applications.common.labels import parse_classes
 from ipukeras.applications.common.weights import Checkpoint, PathOrHubId
@@ -25,7 +25,7 @@ from ipukeras.applications.yolo.data.augmentation import (
     move_boxes,
 )
 from ipukeras.applications.yolo.data.datasets import DetectionData, as_tensor, read_shrunk, relabel
-from ipukeras.applications.yolo.data.labels import MAX_CLASSES, Annotations
+from ipukeras.applications.yolo.data.labels import Annotations
 from ipukeras.applications.yolo.detection import (
     IOU_THRESHOLD,
     MAX_DETECTIONS,
@@ -63,8 +63,8 @@ KEPT_WHEN_FUSING = (
 
 def class_settings(classes: int | Sequence[str], inherited: dict[str, Any]) -> dict[str, Any]:
     count, names = parse_classes(classes, fewest=1)
-    if count > MAX_CLASSES:
-        raise ValueError(f"classes gives {count} classes; give 1 to {MAX_CLASSES:,}.")
+    if count > limits.CLASSES.most:
+        raise ValueError(f"classes gives {count} classes; give 1 to {limits.CLASSES.most:,}.")
     if count == inherited["class_count"] and names in (None, inherited["class_names"]):
         return {}
     return {"class_count": count, "class_names": names, "category_ids": None}

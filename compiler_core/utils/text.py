@@ -30,5 +30,7 @@ def printable(value: object) -> str:
 def listed(names: Iterable[Any], most: int = 8) -> str:
     """The first few, quoted and cut short, for a message."""
     names = list(names)
-    shown = [repr(name if len(str(name)) <= 60 else f"{name[:57]}...") for name in names[:most]]
+    shown = [
+        repr(name if len(str(name)) <= 60 else f"{str(name)[:57]}...") for name in names[:most]
+    ]
     return ", ".join(shown) + (f" and {len(names) - most} more" if names[most:] else "")

@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from ipukeras.compiler_core import listed
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 _NEARBY_CHARACTERS = 2
+_MOST_PLACES_TRIED = 1000
 
 
 class Answer(NamedTuple):
@@ -190,7 +192,8 @@ def _located(answer: Answer, context: str, where: str) -> Answer:
     if context.startswith(text, start):
         return Answer(text, start)
     pattern = r"\s+".join(map(re.escape, text.split()))
-    found = [Answer(match[1], match.start()) for match in re.finditer(f"(?=({pattern}))", context)]
+    matches = re.finditer(f"(?=({pattern}))", context)
+    found = [Answer(match[1], match.start()) for match in islice(matches, _MOST_PLACES_TRIED)]
     if not found:
         raise ValueError(
             f"{where}: the answer {listed([text])} is not in the context; correct or remove it."
@@ -200,7 +203,7 @@ def _located(answer: Answer, context: str, where: str) -> Answer:
         [place for place in found if start in _miscounts(context[: place.start])],
         [place for place in found if abs(place.start - start) <= _NEARBY_CHARACTERS],
     ):
-        if len(candidates) == 1:
+        if len(candidates) == 1 and len(found) < _MOST_PLACES_TRIED:
             return candidates[0]
     raise ValueError(
         f"{where}: answer_start does not point at the answer {listed([text])}, which stands at "

@@ -141,8 +141,9 @@ def read_sentences(
     elif labelled or _is_conll(path, text):
         found = _from_conll(path, text, labelled, label_column)
     else:
-        lines = filter(None, map(tables.clean_cell, LINE_END.split(text)))
-        found = Sentences(list(lines))
+        if not (lines := list(filter(None, map(tables.clean_cell, LINE_END.split(text))))):
+            raise ValueError(f"{path} is empty.")
+        found = Sentences(lines)
     found.check_spelling()
     return found
 
@@ -155,8 +156,10 @@ def _from_conll(path: Path, text: str, labelled: bool, column: str | None) -> Se
         else:
             sentences.append([])
     sentences = list(filter(None, sentences))
+    if not sentences:
+        raise ValueError(f"{path} has no words; give one on each line.")
     words = [[cells[0] for _, cells in lines] for lines in sentences]
-    if not (labelled and sentences):
+    if not labelled:
         return Sentences(words)
     width = len(sentences[0][0][1])
     if width < 2:
@@ -173,6 +176,8 @@ def _from_conll(path: Path, text: str, labelled: bool, column: str | None) -> Se
 def _from_table(
     path: Path, rows: list[tables.Row], labelled: bool, column: str | None
 ) -> Sentences:
+    if not rows[1:] or rows[0].line:
+        raise ValueError(f'{path} has no records such as {{"tokens": [...], "tags": [...]}}.')
     names, rows = rows[0].cells, rows[1:]
 
     def lists(choices: Sequence[str], lacking: type[ValueError]) -> list[Any]:
@@ -183,6 +188,11 @@ def _from_table(
             is_full_list = isinstance(value, list) and None not in value
             if not (is_full_list if labelled else isinstance(value, list | str)):
                 raise ValueError(f"{tables.place(path, row.line)}: {names[at]!r} is no full list.")
+            if not all(map(tables.is_plain, value)):
+                raise ValueError(
+                    f"{tables.place(path, row.line)}: {names[at]!r} holds lists, objects, or bytes "
+                    "that are no text in UTF-8 (--encoding names another)."
+                )
         return values
 
     places = [tables.place(path, row.line) for row in rows]

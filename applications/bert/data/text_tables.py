@@ -167,12 +167,10 @@ def _faults(table: Table, texts: list[int], label: int | None, task: str | None)
             faults[at] = f"the label {given!r:.60} is no number"
         if task == "multi-label" and not given and not any(map(str.isalnum, cells[texts[0]])):
             faults[at] = "has neither words nor labels"
-        for column in (*texts, *([] if label is None else [label])):
-            value = value_of(cells[column])
-            if isinstance(value, dict) or (isinstance(value, list) and column != label):
-                faults[at] = f"{table.title(column)} holds a list or object"
         if is_snli and given == "-":
             faults[at] = "the label '-' stands for none, as SNLI and MultiNLI define it"
+    for column in (*texts, *([] if label is None else [label])):
+        faults |= table.nested_cells(column, lists=column == label)
     return faults
 
 

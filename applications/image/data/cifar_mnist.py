@@ -15,20 +15,20 @@ from typing import Any, Self
 import numpy as np
 from torchvision.datasets import FashionMNIST
 
+from ipukeras.applications.common import limits
 from ipukeras.applications.image.data.sources import Holdout, Source, Split
 
 CIFAR_CLASSES = (
     *("airplane", "automobile", "bird", "cat", "deer"),
     *("dog", "frog", "horse", "ship", "truck"),
 )
-MAX_FILE_BYTES = 2**30
 _CIFAR_FILE = re.compile(r"(data_batch_\d+|test_batch)(\.bin)?")
 _CIFAR_PLACES = (
     *(".", "cifar-10-batches-py", "cifar-10-batches-bin"),
     *("cifar-10-python.tar.gz", "cifar-10-binary.tar.gz"),
 )
 _CIFAR_ROW_BYTES = 3 * 32 * 32
-_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError, struct.error)
+_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError)
 
 
 class _Archive(Source):
@@ -93,10 +93,12 @@ class Cifar10(_Archive):
         try:
             with tarfile.open(self.location) as archive:
                 for member in archive:
+                    limits.ARCHIVE_BYTES.check(member.offset_data + member.size, self.location)
                     name = member.name.rpartition("/")[2]
                     if wanted(name) and member.isfile() and (stream := archive.extractfile(member)):
-                        _check_size(self.location / name, member.size)
                         files[name] = stream.read()
+                # Only at its end does gzip compare the checksum.
+                archive.fileobj.read(2**20)
         except _DAMAGE as error:
             raise ValueError(f"{self.location} is damaged ({error}); download it again.") from error
         return files
@@ -165,11 +167,8 @@ class FashionMnist(_Archive):
         file = min(self.location.glob(f"{stem}[-.]idx{axes}-ubyte*"), default=None)
         if file is None:
             raise FileNotFoundError(f"{self.location} has no {stem}-idx{axes}-ubyte.gz.")
-        try:
-            content = _read_bytes(file)
-            magic, *shape = struct.unpack_from(f">{1 + axes}I", content)
-        except _DAMAGE as error:
-            raise ValueError(f"{file} is damaged ({error}); download it again.") from error
+        content = _read_bytes(file).ljust(4 * (1 + axes), b"\xff")  # too short a file fails below
+        magic, *shape = struct.unpack_from(f">{1 + axes}I", content)
         values = np.frombuffer(content, np.uint8, offset=4 * (1 + axes))
         if magic != 0x800 + axes or len(values) != math.prod(shape):
             raise ValueError(f"{file} is cut short or is no IDX file; download it again.")
@@ -177,15 +176,13 @@ class FashionMnist(_Archive):
 
 
 def _read_bytes(file: Path) -> bytes:
-    _check_size(file, file.stat().st_size)
+    limits.ARCHIVE_BYTES.check(file.stat().st_size, file)
     content = file.read_bytes()
     if content.startswith(b"\x1f\x8b\x08"):  # Browsers unzip some files and keep their names.
-        with gzip.open(io.BytesIO(content)) as stream:
-            content = stream.read(MAX_FILE_BYTES + 1)
-        _check_size(file, len(content))
+        try:
+            with gzip.open(io.BytesIO(content)) as stream:
+                content = stream.read(limits.ARCHIVE_BYTES.most + 1)
+        except _DAMAGE as error:
+            raise ValueError(f"{file} is damaged ({error}); download it again.") from error
+        limits.ARCHIVE_BYTES.check(len(content), file)
     return content
-
-
-def _check_size(file: Path, size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise ValueError(f"{file} holds more than the limit of {MAX_FILE_BYTES:,} bytes.")

@@ -78,6 +78,8 @@ class ImageTables(ImageFiles):
     def _usable(self, table: Table, needed: list[int], find: ImageFinder) -> list[Path]:
         cells = enumerate(row.cells[needed[0]] for row in table.rows)
         faults = {at: fault for at, cell in cells if (fault := fault_of(find, cell))}
+        for column in needed:
+            faults |= table.nested_cells(column)
         table.keep_usable(needed, self._skip, faults)
         return [find(row.cells[needed[0]]) for row in table.rows]
 

@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ipukeras.applications.common.files import MAX_FILE_BYTES, decode_file
+from ipukeras.applications.common import limits
+from ipukeras.applications.common.files import decode_file
 from ipukeras.applications.common.image_finder import ImageFinder
 from ipukeras.applications.common.labels import check_spelling, clean_name
 from ipukeras.applications.common.splits import split_named
@@ -29,9 +30,10 @@ OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "st
 
 
 def read_tables(file: Path) -> dict[str, list[dict[str, Any]]]:
+    text = decode_file(file)
     try:
-        content = json.loads(decode_file(file))
-    except json.JSONDecodeError as error:
+        content = json.loads(text)
+    except ValueError as error:
         raise ValueError(f"{file} is not valid JSON: {error}.") from None
     except RecursionError:
         raise ValueError(f"{file} is nested too deeply to be a COCO file.") from None
@@ -128,10 +130,13 @@ def split_of(file: Path) -> str:
 
 
 def has_annotations(file: Path) -> bool:
-    """Looks for COCO's names or its key, so that only the split asked for need be parsed."""
-    if file.name.startswith(("instances", "_annotations")) or file.stat().st_size > MAX_FILE_BYTES:
+    """Looks for COCO's names or its keys, so that only the split asked for need be parsed."""
+    if file.name.startswith(("instances", "_annotations")):
         return True
-    return b'"annotations"' in file.read_bytes().replace(b"\0", b"")
+    if file.stat().st_size > limits.FILE_BYTES.most:  # refused if its split is read
+        return True
+    content = file.read_bytes().replace(b"\0", b"")
+    return b'"annotations"' in content and (b'"images"' in content or b'"bbox"' in content)
 
 
 def recognise(

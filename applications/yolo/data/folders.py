@@ -7,25 +7,25 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from ipukeras.applications.common import limits
 from ipukeras.applications.common.files import decode_file
 from ipukeras.applications.common.images import IMAGE_SUFFIXES, visible_entries
 from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.labels import UNSPLIT, Problems
 
-MAX_LABEL_FILE_BYTES = 64 * 2**20
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
 LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml")
 
-read_label_text = functools.partial(decode_file, max_bytes=MAX_LABEL_FILE_BYTES)
+read_label_text = functools.partial(decode_file, limit=limits.LABEL_FILE_BYTES)
 
 
-def lines_of(file: Path, most: int | None = None) -> list[tuple[int, str]]:
+def lines_of(file: Path, limit: limits.Limit | None = None) -> list[tuple[int, str]]:
     """Returns the lines that are neither blank nor comments, stripped, with their numbers."""
     lines = enumerate((line.strip() for line in read_label_text(file).splitlines()), 1)
     filled = ((number, line) for number, line in lines if line and not line.startswith("#"))
-    found = list(itertools.islice(filled, most and most + 1))
-    if most and len(found) > most:
-        raise ValueError(f"{file} has more than {most:,} boxes, which is the limit")
+    found = list(itertools.islice(filled, limit and limit.most + 1))
+    if limit:
+        limit.check(len(found), file)
     return found
 
 
@@ -47,7 +47,8 @@ class Folders:
         return next(filter(None, (known.get(n) or known.get(n.lower()) for n in names)), None)
 
     def with_suffix(self, folder: Path, *suffixes: str) -> list[Path]:
-        return [entry for entry in self.entries(folder) if entry.suffix.lower() in suffixes]
+        named = (entry for entry in self.entries(folder) if entry.suffix.lower() in suffixes)
+        return [entry for entry in named if entry.is_file()]
 
     def label_folders(self, image_folder: Path) -> list[Path]:
         """Lists where labels may be: beside the nearest "images" folder, or beside the images."""

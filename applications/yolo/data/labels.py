@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ipukeras.applications.common import limits
 from ipukeras.applications.common.images import check_image, exif_orientation, image_size
 from ipukeras.applications.common.labels import class_finder
 
-MAX_CLASSES = 10_000
-MAX_BOXES_PER_IMAGE = 10_000
 SHOWN_PROBLEMS = 5
 UNSPLIT = "all"
 
@@ -148,8 +147,7 @@ def make_sample(
     stated_in: str = "it",
 ) -> Sample:
     """Checks an image, and puts its boxes (in pixels or `fractions`) inside its upright view."""
-    if len(boxes) > MAX_BOXES_PER_IMAGE:
-        raise ValueError(f"{file} has {len(boxes):,} boxes; the limit is {MAX_BOXES_PER_IMAGE:,}")
+    limits.BOXES.check(len(boxes), file)
     try:
         check_image(file)
     except FileNotFoundError:

@@ -4,11 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from ipukeras.applications.common import limits
 from ipukeras.applications.common.images import list_images
 from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data import coco, voc, yolo_text
 from ipukeras.applications.yolo.data.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folders, absolute
-from ipukeras.applications.yolo.data.labels import MAX_CLASSES, Annotations, Problems, Source
+from ipukeras.applications.yolo.data.labels import Annotations, Problems, Source
 from ipukeras.compiler_core import require_one_of
 
 FORMATS = {"voc": voc.recognise, "yolo": yolo_text.recognise, "coco": coco.recognise}
@@ -87,8 +88,5 @@ def read_split(source: Source, split: str, skip_unusable: bool = False) -> Annot
     problems.report(skip_unusable)
     if not found.samples:
         raise ValueError(f"The split {split!r} has no usable images.")
-    if found.class_count > MAX_CLASSES:
-        raise ValueError(
-            f"The data has {found.class_count:,} classes; the limit is {MAX_CLASSES:,}."
-        )
+    limits.CLASSES.check(found.class_count, f"The data of {found.samples[0].file}")
     return found

@@ -4,7 +4,10 @@ import re
 from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
+from xml.parsers import expat
 
+from ipukeras.applications.common import limits
+from ipukeras.applications.common.image_finder import ImageFinder
 from ipukeras.applications.common.labels import check_spelling, class_key, clean_name
 from ipukeras.applications.common.splits import split_named
 from ipukeras.applications.yolo.data.folders import (
@@ -30,14 +33,31 @@ def parse(file: Path) -> ElementTree.Element:
     with file.open("rb") as stream:
         declared = _OTHER_ENCODING.match(stream.read(99))
     data = read_label_text(file, encoding=declared[1].decode() if declared else None)
-    if "<!ENTITY" in data:
-        raise ValueError(f"{file} declares XML entities, which are not read")
+    builder, parser, depth = ElementTree.TreeBuilder(), expat.ParserCreate(), 0
+
+    def start(tag: str, _: object) -> None:
+        nonlocal depth
+        depth += 1
+        limits.NESTING.check(depth, file)
+        builder.start(tag.rpartition(":")[2].lower(), {})
+
+    def end(tag: str) -> None:
+        nonlocal depth
+        depth -= 1
+        builder.end(tag)
+
+    def refuse(*_: object) -> None:
+        # With either, a small file can stand for a huge one.
+        raise ValueError(f"{file} declares XML entities or attributes, which are not read")
+
+    parser.StartElementHandler, parser.EndElementHandler = start, end
+    parser.CharacterDataHandler = builder.data
+    parser.EntityDeclHandler = parser.AttlistDeclHandler = parser.SkippedEntityHandler = refuse
     try:
-        root = ElementTree.fromstring(data.strip())
-    except ElementTree.ParseError as error:
+        parser.Parse(data.strip(), True)
+    except expat.ExpatError as error:
         raise ValueError(f"{file} is not valid XML ({error})") from None
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2].lower()
+    root = builder.close()
     if root.tag != "annotation":
         raise ValueError(f"{file} holds <{root.tag}>, where VOC has <annotation>")
     return root
@@ -79,18 +99,10 @@ def class_names(split: list[Path], everything: list[Path], folders: Folders) -> 
 
 
 def listed_images(listing: Path, images: list[Path], problems: Problems) -> list[Path]:
-    by_name = {
-        name: image
-        for image in images
-        for name in (image.stem.lower(), image.name.lower(), image.stem, image.name)
-    }
-    found = []
+    find, found = ImageFinder(images, listing, split_named(listing.stem)), []
     for line_number, line in lines_of(listing):
-        name = re.split(r"[/\\]", line)[-1]
-        if image := by_name.get(name) or by_name.get(name.lower()):
-            found.append(image)
-        else:
-            problems.unusable.append(f"{listing}, line {line_number}: there is no image {line!r}")
+        with problems.at(f"{listing}, line {line_number}"):
+            found.append(find(line))
     return list(dict.fromkeys(found))
 
 
@@ -115,6 +127,10 @@ def read_split(
     return Annotations(samples, names, len(names))
 
 
+def _is_mask(image: Path) -> bool:
+    return image.parts[0].lower() in ("segmentationclass", "segmentationobject")
+
+
 def recognise(root: Path, images: list[Path], folders: Folders) -> Source | None:
     # The masks of VOC's segmentation folders are images too.
     if photographs := folders.child(root, "JPEGImages"):
@@ -123,6 +139,7 @@ def recognise(root: Path, images: list[Path], folders: Folders) -> Source | None
         return None
     splits: dict[str, Path | list[Path]] = {}
     if sets := folders.child(root, "ImageSets"):
+        images = [image for image in images if not _is_mask(image.relative_to(root))]
         for listing in folders.with_suffix(folders.child(sets, "Main") or sets, ".txt"):
             if name := split_named(listing.stem):
                 splits[listing.stem if name in splits else name] = listing

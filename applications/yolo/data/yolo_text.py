@@ -1,5 +1,6 @@
 """Reads YOLO: a text file per image, with lines of `class cx cy w h` in fractions of the image."""
 
+import os
 import re
 from collections import Counter
 from functools import partial
@@ -7,6 +8,7 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
+from ipukeras.applications.common import limits
 from ipukeras.applications.common.images import list_images
 from ipukeras.applications.common.labels import check_spelling, clean_name
 from ipukeras.applications.common.splits import split_named
@@ -18,8 +20,6 @@ from ipukeras.applications.yolo.data.folders import (
     split_by_folder,
 )
 from ipukeras.applications.yolo.data.labels import (
-    MAX_BOXES_PER_IMAGE,
-    MAX_CLASSES,
     Annotations,
     Box,
     Problems,
@@ -27,6 +27,7 @@ from ipukeras.applications.yolo.data.labels import (
     make_sample,
     number,
 )
+from ipukeras.applications.yolo.data.yaml_files import find_config, read_config
 
 NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "labels.txt")
 # Boxes may reach over the edge, but a fraction beyond this was surely meant as pixels.
@@ -61,7 +62,7 @@ def read_boxes(
     file: Path | None, class_count: int, problems: Problems, has_keypoints: bool = False
 ) -> list[Box]:
     boxes = []
-    for line_number, line in lines_of(file, MAX_BOXES_PER_IMAGE) if file else []:
+    for line_number, line in lines_of(file, limits.BOXES) if file else []:
         with problems.at(place := f"{file}, line {line_number}"):
             boxes.append(read_box(place, line, class_count, has_keypoints))
     return boxes
@@ -72,25 +73,9 @@ def count_classes(images: list[Path], folders: Folders) -> int:
     labels, unreported = {0}, Problems()
     for image in images:
         with unreported.at():
-            boxes = read_boxes(folders.label_file(image, ".txt"), MAX_CLASSES, unreported)
+            boxes = read_boxes(folders.label_file(image, ".txt"), limits.CLASSES.most, unreported)
             labels |= {box.label for box in boxes}
     return max(labels) + 1
-
-
-def read_config(file: Path, encoding: str | None) -> dict[str, Any]:
-    import yaml
-
-    # What is pasted from a web page has no-break spaces, and may have its code fence.
-    text = read_label_text(file, encoding=encoding).replace("\xa0", " ")
-    text = re.sub(r"(?m)^```\w*", "", text)
-    try:
-        # This loader keeps every value as text: a class may be called "no" or "007".
-        config = yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{file} is not valid YAML: {error}") from None
-    if config is None:
-        raise ValueError(f"{file} is empty; remove it, or give it `train`, `val` and `names`.")
-    return {key.lower(): value for key, value in config.items()} if isinstance(config, dict) else {}
 
 
 def checked_names(names: Any, file: Path) -> list[str]:
@@ -101,6 +86,7 @@ def checked_names(names: Any, file: Path) -> list[str]:
         names = [names[label] for label in numbers]
     if not isinstance(names, list) or not names or not all(isinstance(n, str) for n in names):
         raise ValueError(f"{file}: the class names must be a list, such as `names: [cat, dog]`.")
+    limits.CLASSES.check(len(names), file)
     names = list(map(clean_name, names))
     if "" in names:
         raise ValueError(f"{file}: class {names.index('')} has no name; give it one.")
@@ -129,7 +115,7 @@ def locate(written: str, bases: list[Path]) -> Path | None:
     paths = (written.removeprefix("../"), written, written.removeprefix(f"{bases[-1].name}/"))
     # CVAT's lists begin each line with data/, for Darknet's folder.
     tries = [base / path for path in (*paths, written.removeprefix("data/")) for base in bases]
-    return next((absolute(path) for path in tries if path.exists()), None)
+    return next((absolute(path) for path in tries if os.path.exists(path)), None)
 
 
 def configured_images(
@@ -139,11 +125,14 @@ def configured_images(
     top = config.get("path")
     # `path` is often another machine's.
     bases = [file.parent / top, file.parent] if isinstance(top, str) else [file.parent]
-    images = []
+    paths = {}  # A path that is given again is not listed again.
     for entry in config[key] if isinstance(config[key], list) else [config[key]]:
         if not isinstance(entry, str) or not (path := locate(entry, bases)):
             shown = repr(entry) if isinstance(entry, str) else "no path"
             raise FileNotFoundError(f"{file}: `{key}` is {shown}, which is not in {file.parent}.")
+        paths[path] = None
+    images = []
+    for path in paths:
         if path.is_dir():
             images += list_images(path)
             continue
@@ -153,15 +142,6 @@ def configured_images(
             else:
                 problems.unusable.append(f"{path}, line {line_number}: there is no image {line!r}")
     return list(dict.fromkeys(images))
-
-
-def find_config(root: Path, folders: Folders) -> Path | None:
-    files = folders.with_suffix(root, ".yaml", ".yml")
-    files = [file for file in files if "names" in read_config(file, folders.encoding)]
-    if len(files) > 1:
-        choices = ", ".join(file.name for file in files)
-        raise ValueError(f"{root} describes several data sets ({choices}); give one of the files.")
-    return files[0] if files else None
 
 
 def recognise(
@@ -196,7 +176,7 @@ def recognise(
         own = names
         if split and not config_file:
             own = names_from_text(root, split[0], folders) or names
-        samples, limit = [], len(own) if own else MAX_CLASSES
+        samples, limit = [], len(own) if own else limits.CLASSES.most
         for image, file in folders.pair(split, ".txt", problems):
             with problems.at():
                 boxes = read_boxes(file, limit, problems, "kpt_shape" in config)

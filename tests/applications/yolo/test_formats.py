@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ipukeras.applications.common import limits
 from ipukeras.applications.common.images import read_image
 from ipukeras.applications.yolo.data import folders, sources
 from ipukeras.applications.yolo.data.labels import LabelWarning
@@ -284,7 +285,7 @@ def test_several_formats_in_one_folder_need_a_choice(tmp_path):
 def test_no_labels_and_oversized_files(tmp_path):
     file = write_voc(tmp_path, train=CLEAN) / LABEL_FILE["voc"]
     with pytest.raises(ValueError, match=r"a\.xml is over the limit"):
-        folders.read_label_text(file, max_bytes=10)
+        folders.read_label_text(file, limit=limits.LABEL_FILE_BYTES._replace(most=10))
     shutil.rmtree(file.parent)
     with pytest.raises(ValueError, match="holds no detection labels"):
         read(tmp_path)
