@@ -74,12 +74,15 @@ class CallbackList:
         self.is_midway = was_midway
 
     def _call_one(self, callback: Callback, hook: str, arguments: tuple[Any, ...]) -> None:
-        if callback in self._plain or not (self._generating or self.watching):
+        if callback in self._plain or self._run is None:
             getattr(callback, hook)(*arguments)
             return
         with contextlib.ExitStack() as stack:
             if self._generating:
                 stack.enter_context(undisturbing(self._generating))
+            # A hook may wait for a thread that calls `predict`. Validation's scores are in use.
+            if _is_users(callback, hook) and not hook.startswith("on_test"):
+                stack.enter_context(self._run.aside())
             if self.watching and _is_users(callback, hook):
                 stack.enter_context(self.watching(hook))
             getattr(callback, hook)(*arguments)

@@ -11,10 +11,11 @@ from torch import nn
 from ipukeras.compiler_core import rng, submodules
 
 
-def _generate(layer: Any, rewinds: list[Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not rewinds:
-        devices = {torch.device("cpu"), *(weight.device for weight in layer.parameters())}
-        rewinds += [rng.bookmark(each) for device in devices for each in rng.generators(device)]
+def _generate(layer: Any, stack: contextlib.ExitStack, /, *args: Any, **kwargs: Any) -> Any:
+    stack.enter_context(rng.exclusive())
+    for device in {torch.device("cpu"), *(weight.device for weight in layer.parameters())}:
+        for generator in rng.generators(device):
+            stack.callback(rng.bookmark(generator))
     with submodules.in_eval_mode(layer):
         return type(layer).generate(layer, *args, **kwargs)
 
@@ -26,14 +27,9 @@ def generators_in(module: nn.Module) -> list[nn.Module]:
 @contextlib.contextmanager
 def undisturbing(layers: list[nn.Module]) -> Iterator[None]:
     """`generate` runs in eval mode. At the end, torch's generators are as it first found them."""
-    rewinds: list[Any] = []
-    layers = [layer for layer in layers if "generate" not in vars(layer)]
-    try:
+    with contextlib.ExitStack() as stack:
         for layer in layers:
-            vars(layer)["generate"] = functools.partial(_generate, layer, rewinds)
+            if "generate" not in vars(layer):
+                vars(layer)["generate"] = functools.partial(_generate, layer, stack)
+                stack.callback(vars(layer).pop, "generate", None)
         yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("generate", None)
-        for rewind in rewinds:
-            rewind()

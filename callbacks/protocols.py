@@ -133,6 +133,9 @@ class Run(Protocol):
     def refresh(self) -> None:
         """Call after changing them."""
 
+    def aside(self) -> AbstractContextManager[None]:
+        """Lets other threads score, predict and save within the block."""
+
     def showing_weights(self) -> AbstractContextManager[None]:
         """Holds in the module the weights that a checkpoint should have."""
 

@@ -3,6 +3,7 @@
 The compiled tier traces the same `update`, and each rank of a mesh calls it with its peers.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -54,6 +55,9 @@ class Progress:
     batches_inferred: int = 0
     # Those of the replicas from 1 on, where they take turns and their buffers are "separate".
     replica_buffers: dict[int, list[Tensor]] = dataclasses.field(default_factory=dict)
+    inference: dict[str, rng.Inference] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(rng.Inference)
+    )
 
     def advance_by(self, updates: int) -> None:
         """Counts several applied updates under a fixed loss scale."""
@@ -297,7 +301,9 @@ class Step:
             counts = objective.denominators(batch)
             denominators = dict(zip(counts, _read(list(counts.values())), strict=True))
         given = batch, denominators, weights, scale
-        with rng.eagerly_keyed(seed, self.plan.device), self.watching():
+        is_update = kind in (TRAINING, REHEARSAL)
+        keyed = rng.eagerly_keyed if is_update else self.progress.inference[kind].keyed
+        with keyed(seed, self.plan.device), self.watching():
             if self.shortcuts is not None and objective.takes_shortcuts:
                 result = self.shortcuts.run(kind, objective, *given)
             else:

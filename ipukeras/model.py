@@ -16,7 +16,7 @@ from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, require_count
 from ipukeras.data import Batch, Feed
 from ipukeras.data.categories import CLASSES
-from ipukeras.engine import eval_loop, planning, training_data, validation
+from ipukeras.engine import eval_loop, planning, training_data, turns, validation
 from ipukeras.engine.built_in_step import Scope
 from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.fit_loop import FitLoop
@@ -104,6 +104,7 @@ class Model(Steps):
     def class_names(self, names: Iterable[str] | None) -> None:
         self._state.columns[CLASSES] = [] if names is None else list(map(str, names))
 
+    @turns.alone
     def compile(
         self,
         optimizer: Any = "adam",
@@ -217,10 +218,12 @@ class Model(Steps):
         return any(weight.requires_grad for weight in self.module.parameters())
 
     @trainable.setter
+    @turns.alone
     def trainable(self, value: bool) -> None:
         if not (value and self.trainable and not self._state.modes.was_trainable):
             self._state.modes.set_frozen((), frozen=not value)
 
+    @turns.alone
     @on_the_mesh
     def fit(
         self,
@@ -340,6 +343,7 @@ class Model(Steps):
             fit.release()
         return fit.history
 
+    @turns.as_guest
     @on_the_mesh
     def evaluate(
         self,
@@ -381,6 +385,7 @@ class Model(Steps):
         logs = eval_loop.evaluate(setup, feed, self._callbacks(callbacks, verbose, feed))
         return _scores_to_return(logs, return_dict)
 
+    @turns.as_guest
     @on_the_mesh
     def predict(
         self,
@@ -437,6 +442,7 @@ class Model(Steps):
     def _one_batch(self, setup: TrainingSetup, given: Batch) -> Feed:
         return Feed(training_data.one_batch(given, training_data.make_normaliser(setup)), None)
 
+    @turns.alone
     @on_the_mesh
     def train_on_batch(
         self,
@@ -476,6 +482,7 @@ class Model(Steps):
             setup.runner.synchronise()
         return _scores_to_return(scope.metrics.logs(), return_dict)
 
+    @turns.as_guest
     @on_the_mesh
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
@@ -496,6 +503,7 @@ class Model(Steps):
         logs = eval_loop.evaluate(setup, feed, self._callbacks(None, 0, feed))
         return _scores_to_return(logs, return_dict)
 
+    @turns.as_guest
     @on_the_mesh
     def predict_on_batch(self, x: Any) -> Any:
         """Runs one batch, as `predict` does.
@@ -509,6 +517,7 @@ class Model(Steps):
         feed = self._one_batch(self._predictor(), Batch(x))
         return eval_loop.predict(self._predictor(), feed, self._callbacks(None, 0, feed))
 
+    @turns.alone
     def freeze(self, *globs: str) -> None:
         """Stops training what matches, batch-norm statistics included.
 
@@ -520,6 +529,7 @@ class Model(Steps):
         """
         self._state.modes.set_frozen(globs, frozen=True)
 
+    @turns.alone
     def unfreeze(self, *globs: str) -> None:
         """Undoes `freeze`, with no new `compile`.
 
@@ -531,6 +541,7 @@ class Model(Steps):
         """
         self._state.modes.set_frozen(globs, frozen=False)
 
+    @turns.as_guest
     def summary(
         self,
         line_length: int | None = None,
@@ -556,6 +567,7 @@ class Model(Steps):
         options = (line_length, positions, expand_nested, show_trainable, layer_range)
         (print_fn or print)(summarise(self.module, *options))
 
+    @turns.alone
     def plan(
         self,
         x: Any,
@@ -581,6 +593,7 @@ class Model(Steps):
         """
         return planning.plan(self._state.compiled("plan"), Batch(x, y), batch_size, collate_fn)
 
+    @turns.as_guest
     @on_rank_zero
     def save(
         self,
@@ -603,6 +616,7 @@ class Model(Steps):
         """
         saving.save(self._state, filepath, overwrite, include_optimizer, trainable_only)
 
+    @turns.as_guest
     @on_rank_zero
     def save_weights(
         self, filepath: PathLike, overwrite: bool = True, *, trainable_only: bool = False
@@ -619,6 +633,7 @@ class Model(Steps):
         """
         saving.save_weights(self._state, filepath, overwrite, trainable_only)
 
+    @turns.as_guest
     @on_rank_zero
     def save_pretrained(self, folder: PathLike) -> None:
         """Writes a Transformers model or a PEFT adapter, as `from_pretrained` reads it.
@@ -632,6 +647,7 @@ class Model(Steps):
         """
         pretrained.save_folder(self._state, disk.as_path("folder", folder))
 
+    @turns.alone
     @for_every_rank
     def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:
         """Reads weights into the module. No code in the file is run.
@@ -645,6 +661,7 @@ class Model(Steps):
         """
         saving.load_weights(self._state, filepath, skip_mismatch)
 
+    @turns.as_guest
     @on_rank_zero
     def export(self, path: PathLike, x: Any) -> None:
         """Writes the module in eval mode, to run without ipukeras.

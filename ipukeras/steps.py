@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ipukeras.compiler_core import Opaque, sendable
 from ipukeras.data import Batch
 from ipukeras.data.batches import unpack
-from ipukeras.engine import custom_step
+from ipukeras.engine import custom_step, turns
 from ipukeras.engine.launch import on_the_mesh
 from ipukeras.engine.owner import built_in
 from ipukeras.engine.state import ModelState
@@ -111,6 +111,7 @@ class Steps(Opaque):
         setup = self._state.compiled("compute_metrics")
         return custom_step.compute_metrics(setup, Batch(x, y, sample_weight), y_pred)
 
+    @turns.alone
     @on_the_mesh
     def minimize(self, function: Callable[[Any], Any], data: Any, optimizer: Any = None) -> Tensor:
         """Makes one update inside `train_step`, with every option that `compile` set.

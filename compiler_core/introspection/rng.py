@@ -4,10 +4,13 @@ Dropout masks and uniform noise are a hash of a key, the call site and the eleme
 vectorises, gives a recomputed block the same numbers again, and is the same eagerly as in a trace.
 Other random operators, and all eager ones on a GPU, draw from torch's generators, which each step
 seeds.
+
+Those generators belong to the whole process, so threads borrow them in turn.
 """
 
 import contextlib
 import functools
+import os
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,7 +30,32 @@ aten = torch.ops.aten
 _MASK = 2**64 - 1
 _KEY_BITS = 44  # of a seed. The generator keeps an eager step's call site above them
 KEY_MASK = 2**_KEY_BITS - 1
-GLOBAL_GENERATORS: list[Any] = [torch.default_generator, random, np.random]  # of the CPU
+_GLOBAL_GENERATORS: list[Any] = [torch.default_generator, random, np.random]  # of the CPU
+_PATIENCE = 60  # seconds
+
+
+class _Lender:
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        """Call it in a forked process, where the thread that held the lock does not exist."""
+        self.lock = threading.RLock()
+
+
+_lender = _Lender()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_lender.renew)
+
+
+def exclusive() -> contextlib.AbstractContextManager[Any]:
+    """Within, no other thread has borrowed the global generators."""
+    return _lender.lock
+
+
+def rewindable() -> list[Any]:
+    """Returns the CPU's global generators, unless this pass goes without them."""
+    return [] if _active.goes_without else _GLOBAL_GENERATORS
 
 
 def mix(*numbers: int) -> int:
@@ -57,14 +85,15 @@ def generators(device: torch.device) -> list[torch.Generator]:
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Seeds torch's generators, and puts the user's streams back afterwards."""
     borrowed = [] if seed is None else generators(device)
-    states = list(map(torch.Generator.get_state, borrowed))
-    try:
-        for generator in borrowed:
-            generator.manual_seed(seed or 0)
-        yield
-    finally:
-        for generator, state in zip(borrowed, states, strict=True):
-            generator.set_state(state)
+    with _lender.lock:
+        states = list(map(torch.Generator.get_state, borrowed))
+        try:
+            for generator in borrowed:
+                generator.manual_seed(seed or 0)
+            yield
+        finally:
+            for generator, state in zip(borrowed, states, strict=True):
+                generator.set_state(state)
 
 
 def seed_all(seed: int, device: torch.device) -> None:
@@ -100,8 +129,8 @@ def bookmark(generator: Any) -> Callable[[], Any]:
 @contextlib.contextmanager
 def preserved(devices: Iterable[torch.device]) -> Iterator[None]:
     """Takes the global generators of the host and of `devices` back to where they stood."""
-    with contextlib.ExitStack() as stack:
-        for generator in {*GLOBAL_GENERATORS, *(g for each in devices for g in generators(each))}:
+    with _lender.lock, contextlib.ExitStack() as stack:
+        for generator in {*_GLOBAL_GENERATORS, *(g for each in devices for g in generators(each))}:
             stack.callback(bookmark(generator))
         yield
 
@@ -189,7 +218,33 @@ def eagerly_keyed(seed: int | None, device: torch.device) -> Iterator[None]:
         yield
 
 
+class Inference:
+    """Spans passes of one kind without gradients. Those that draw nothing wait for no thread."""
+
+    def __init__(self) -> None:
+        self._draws: bool | None = None
+
+    @contextlib.contextmanager
+    def keyed(self, seed: int | None, device: torch.device) -> Iterator[None]:
+        """Does what `eagerly_keyed` does, if the generators are free or the pass may need them."""
+        with contextlib.ExitStack() as stack:
+            # The wait has an end, since the borrower may itself be waiting for this thread.
+            is_lent = _lender.lock.acquire(timeout=0 if self._draws is False else _PATIENCE)
+            if is_lent:
+                stack.callback(_lender.lock.release)
+                stack.enter_context(eagerly_keyed(seed, device))
+            else:
+                stack.enter_context(assigned(_active, goes_without=True))
+            before = {each: each.get_state() for each in generators(device)}
+            yield
+            if all(torch.equal(each.get_state(), state) for each, state in before.items()):
+                self._draws = bool(self._draws)
+            elif is_lent:
+                self._draws = True
+
+
 class _Active(threading.local):
+    goes_without = False  # the global generators, which another thread has borrowed
     mode: "KeyedRandom | None" = None
     rows: Tensor | None = None
 

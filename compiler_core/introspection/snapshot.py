@@ -37,7 +37,7 @@ class Snapshot:
         )
         self._buffers = [(each, each.data, each.clone()) for each in buffers]
         own = [each for each in found.others if isinstance(each, reach.Generator)]
-        self._generators = list(map(rng.bookmark, [*own, *rng.GLOBAL_GENERATORS]))
+        self._generators = list(map(rng.bookmark, [*own, *rng.rewindable()]))
 
     def restore(self) -> None:
         for binding, value in self._bindings:

@@ -25,8 +25,9 @@ from ipukeras.compiler_core import (
 from ipukeras.data import Batch, Feed
 from ipukeras.data.distributed_samplers import SharedLoader
 from ipukeras.data.shares import Share
+from ipukeras.data.sources import ArraySource
 from ipukeras.diagnosis import NonFiniteError
-from ipukeras.engine import eval_loop, preparation, schedule_checks
+from ipukeras.engine import eval_loop, preparation, schedule_checks, turns
 from ipukeras.engine.built_in_step import Scope, gradients_on_copy
 from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.frozen import FrozenWeights
@@ -78,7 +79,7 @@ class FitLoop(Opaque):
             self.callbacks.watching = feed.source.watching
         self._interrupts = Interrupts(self.callbacks.catches_termination)
         self._is_between_updates = True
-        self._is_prepared = self._has_told_horizon = False
+        self._is_prepared = self._has_told_horizon = self._reads_aside = False
         self._logs: Logs = {}
         self._first_step = self.step
         self._is_in_epoch = False  # from its `on_epoch_begin` until its `on_epoch_end`
@@ -88,6 +89,7 @@ class FitLoop(Opaque):
         self.restore_again: Callable[[], None] | None = None
         self.groups_before_epoch: list[int] = []  # in each optimizer
         self.resources = contextlib.ExitStack()
+        self._turn = turns.current()
 
     def run(self) -> None:
         self.model.stop_training = False
@@ -175,6 +177,9 @@ class FitLoop(Opaque):
             self.restore_again()
             self.restore_again = None
         self._take_back_model()
+        # The user's data may wait for a thread that calls `predict`.
+        is_local = self.setup.plan.replicas * self.setup.plan.stages == 1
+        self._reads_aside = is_local and not isinstance(self.feed.source, ArraySource)
 
     def _validate(self) -> Logs:
         assert self.validation is not None
@@ -218,7 +223,11 @@ class FitLoop(Opaque):
         if self._updates_left <= 0:
             return None
         began = time.perf_counter()
-        batch = self.feed.peek(self.batch)
+        if self._reads_aside:
+            with self.aside():
+                batch = self.feed.peek(self.batch)
+        else:
+            batch = self.feed.peek(self.batch)
         waited = time.perf_counter() - began
         self.seconds += waited
         self.seconds_waiting += waited
@@ -285,6 +294,10 @@ class FitLoop(Opaque):
         if callbacks.has_batch_hooks:
             logs = self.running_metrics.logs(cheap=not hands_over, is_final=False)
             callbacks.call("on_train_batch_end", self.batch - 1, logs | setup.scale_logs())
+        if self._turn.has_guests:
+            self.synchronise()
+            with self.aside():
+                pass
         self._interrupts.deliver()
 
     def _reading_ahead(self, batches: float) -> contextlib.AbstractContextManager[None]:
@@ -400,6 +413,9 @@ class FitLoop(Opaque):
 
     def synchronise(self) -> None:
         self.setup.runner.synchronise()
+
+    def aside(self) -> contextlib.AbstractContextManager[None]:
+        return self._turn.aside()
 
     def refresh(self) -> None:
         self.setup.runner.refresh()

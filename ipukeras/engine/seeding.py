@@ -15,5 +15,6 @@ def set_random_seed(seed: int) -> None:
         ik.set_random_seed(0)
     """
     require_count("seed", seed, least=0)
-    rng.seed_all(int(seed) % 2**32, torch.device("cpu"))
-    torch.manual_seed(seed)
+    with rng.exclusive():
+        rng.seed_all(int(seed) % 2**32, torch.device("cpu"))
+        torch.manual_seed(seed)
