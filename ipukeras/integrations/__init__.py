@@ -3,22 +3,34 @@
 from torch import nn
 
 from ipukeras.compiler_core import LIBRARIES
-from ipukeras.integrations import keras, peft, transformers
+from ipukeras.integrations import diffusers, keras, peft, transformers
 from ipukeras.integrations.base import Adapter
 from ipukeras.integrations.datasets import is_dict_of_splits, text_labels
+from ipukeras.integrations.hub import is_in_folder, weights_files
 from ipukeras.integrations.keras import takes_target_first
+from ipukeras.integrations.peft import (
+    adapter_files,
+    load_adapter,
+    lone_adapter,
+    require_same_adapter,
+)
 from ipukeras.integrations.timm import rate_scales
 from ipukeras.integrations.torchmetrics import MetricObject, is_metric_object
 from ipukeras.integrations.transformers import (
     as_collator,
     names_a_download,
     rebuilt_module,
-    weights_files,
 )
 
 # A stored module may have its reader import these, which only define layers.
 LAYER_MODULES = ("torchvision.models.", "transformers.models.", "transformers.activations")
-_ADAPTERS = (peft.PeftAdapter, transformers.TransformersAdapter, keras.KerasAdapter, Adapter)
+_ADAPTERS = (
+    peft.PeftAdapter,
+    transformers.TransformersAdapter,
+    diffusers.DiffusersAdapter,
+    keras.KerasAdapter,
+    Adapter,
+)
 LIBRARIES.append(transformers.TransformersLayers())
 
 

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -76,6 +75,6 @@ class Adapter:
         """Returns the entries of an archive from which the library can make the module again."""
         return {}
 
-    def load_own_weights(self, stored: Mapping[str, Any], path: Path) -> bool:
-        """Loads weights that are in the library's own naming. Returns False for any others."""
-        return False
+    def converted(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Turns weights from the layout of the library's files into that of the module."""
+        return stored

@@ -1,6 +1,7 @@
 """Sees through PEFT's wrapper, and loads its files."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,16 @@ from torch import nn
 from ipukeras.compiler_core import listed
 from ipukeras.integrations.base import Adapter, is_instance
 
-_SCALING = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "alpha_pattern")
+_CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+_PREFIX = "base_model.model."
+# Any other setting counts as one that changes the outputs, as those of future methods may.
+_WITHOUT_EFFECT = re.compile(
+    r".*(dropout|name_or_path)|revision|auto_mapping|peft_version|inference_mode|task_type"
+    r"|(target|exclude)_modules|modules_to_save|layers_(to_transform|pattern)"  # the names tell
+    r"|prompt_tuning_init.*|tokenizer_kwargs|eva_config|total_step|tinit|tfinal|deltaT"
+)
+# Other ways to begin, such as PiSSA and OLoRA, also rewrite the base, which is not in the file.
+_PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva", "nora")
 
 
 class PeftAdapter(Adapter):
@@ -22,27 +32,92 @@ class PeftAdapter(Adapter):
     def claims(module: nn.Module) -> bool:
         return is_instance(module, "peft.peft_model", "PeftModel")
 
-    def load_own_weights(self, stored: Mapping[str, Any], path: Path) -> bool:
-        """PEFT leaves the adapter's name out of the names in its files."""
-        import peft
 
-        module, present = self.module, self.module.state_dict().keys()
-        has_prefix = all(name.startswith(("base_model.", "prompt_")) for name in stored)
-        if not has_prefix or stored.keys() <= present:
-            return False
-        has_embeddings = any(".base_layer." in name or name in present for name in stored)
-        own = peft.get_peft_model_state_dict(
-            module, adapter_name=module.active_adapter, save_embedding_layers=has_embeddings
-        )
-        shapes = [{(n, tuple(value.shape)) for n, value in each.items()} for each in (own, stored)]
-        problems = sorted({".".join(name.split(".")[-3:]) for name, _ in shapes[0] ^ shapes[1]})
-        if (file := path.with_name("adapter_config.json")).exists():
-            theirs = json.loads(file.read_bytes())
-            ours = module.peft_config[module.active_adapter].to_dict()
-            problems += [n for n in _SCALING if n in theirs and theirs[n] != ours.get(n)]
-        if problems:
+def _file_in(folder: Path) -> Path | None:
+    return next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
+
+
+def _active(module: Any) -> str:
+    """Transformers' `add_adapter` makes a model whose active adapters are told by a method."""
+    active = module.active_adapters
+    return (active() if callable(active) else active)[0]
+
+
+def adapter_files(module: Any, path: Path) -> dict[str, Path]:
+    """Returns the file for each of the module's adapters that `path` has, if it has any.
+
+    PEFT puts the adapter "default" in the folder itself, and each other one in a subfolder.
+    """
+    if not (hasattr(module, "peft_config") and hasattr(module, "active_adapters")):
+        return {}
+    folder = path if path.is_dir() else path.parent
+    if path.is_dir():
+        folders = {each.name: each for each in sorted(path.iterdir())} | {"default": path}
+        files = {name: file for name, each in folders.items() if (file := _file_in(each))}
+    else:
+        files = {"default": path} if path.name in _WEIGHTS else {}
+    if files.keys() == {"default"}:
+        is_named = folder.name in module.peft_config
+        return {folder.name if is_named else _active(module): files["default"]}
+    named = {name: file for name, file in files.items() if name in module.peft_config}
+    if files and not named:
+        if len(files) > 1:
             raise ValueError(
-                f"The adapter in {path} differs from the module's in {listed(problems)}."
+                f"{path} holds the adapters {listed(files)}, but the module has "
+                f"{listed(module.peft_config)}. Give the file of the one to load."
             )
-        peft.set_peft_model_state_dict(module, dict(stored), module.active_adapter)
-        return True
+        return {_active(module): files.popitem()[1]}
+    return named
+
+
+def lone_adapter(module: Any, stored: Mapping[str, Any]) -> str | None:
+    """Returns the adapter that a file of any name is for, if it is in PEFT's naming."""
+    has_prefix = all(name.startswith(("base_model.", "prompt_")) for name in stored)
+    if not (has_prefix and PeftAdapter.claims(module)):
+        return None
+    return None if stored.keys() <= module.state_dict().keys() else _active(module)
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    """As they would come back from a file."""
+    items = config.to_dict().items()
+    found = {name: sorted(value) if isinstance(value, set) else value for name, value in items}
+    return {
+        name: json.loads(json.dumps(value, default=str))
+        for name, value in found.items()
+        if not _WITHOUT_EFFECT.fullmatch(name)
+        and not (name.startswith("init_") and name.endswith("weights") and value in _PLAIN_STARTS)
+    }
+
+
+def require_same_adapter(module: Any, name: str, stored: Mapping[str, Any], file: Path) -> None:
+    """Raises unless `stored` would give the module the outputs that it was saved with."""
+    import peft
+
+    def shapes(with_embeddings: bool) -> set[tuple[str, Any]]:
+        own = peft.get_peft_model_state_dict(
+            module, adapter_name=name, save_embedding_layers=with_embeddings
+        )
+        return {(key.removeprefix(_PREFIX), value.shape) for key, value in own.items()}
+
+    theirs = {(key.removeprefix(_PREFIX), value.shape) for key, value in stored.items()}
+    needed = shapes(False)
+    misfits = needed - theirs | (set() if theirs <= needed else theirs - shapes(True))
+    problems = sorted({".".join(key.split(".")[-3:]) for key, _ in misfits})
+    if file.with_name(_CONFIG).is_file():
+        then = _settings(peft.PeftConfig.from_pretrained(str(file.parent)))
+        now = _settings(module.peft_config[name])
+        problems += sorted(key for key in then | now if then.get(key) != now.get(key))
+    if problems:
+        raise ValueError(
+            f"The adapter in {file} differs from the module's in {listed(problems)}. Make the "
+            "module with the same settings, as PeftModel.from_pretrained does."
+        )
+
+
+def load_adapter(module: Any, name: str, stored: Mapping[str, Any]) -> None:
+    import peft
+
+    if not PeftAdapter.claims(module):
+        stored = {key.removeprefix(_PREFIX): value for key, value in stored.items()}
+    peft.set_peft_model_state_dict(module, dict(stored), name)

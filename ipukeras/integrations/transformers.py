@@ -1,12 +1,15 @@
-"""What the models, layers, collators and folders of Transformers need."""
+"""What the models, layers and collators of Transformers need."""
 
 import functools
 import json
+import re
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -15,9 +18,9 @@ from ipukeras.integrations.base import Adapter, is_instance
 
 _KEY = "transformers"  # of a model's description in an archive
 # These could name a path of this machine, or have Transformers fetch and run code.
-_UNSAFE = ("name_or_path", "auto_map", "implementation", "quantization_config", "custom_generate")
-_INDEX = "model.safetensors.index.json"
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "model.safetensors", _INDEX)
+_UNSAFE = re.compile(
+    "name_or_path|auto_map|(attn|experts)_implementation|quantization_config|custom_generate"
+)
 _TANH_GELUS = ("NewGELUActivation", "AccurateGELUActivation", "FastGELUActivation")
 _TOKEN_TABLES = {"input_ids", "attention_mask", "token_type_ids", "labels"}
 _FEW_TOKENS = 16
@@ -29,9 +32,34 @@ def _is_stock(kind: type) -> bool:
 
 
 def _safe(config: Any) -> Any:
+    """A number is safe under any key, which may be the name of one of the user's classes."""
+    if isinstance(config, list):
+        return list(map(_safe, config))
     if not isinstance(config, Mapping):
         return config
-    return {k: _safe(v) for k, v in config.items() if not any(w in str(k) for w in _UNSAFE)}
+    return {
+        key: _safe(value)
+        for key, value in config.items()
+        if isinstance(value, int | float) or not _UNSAFE.search(key)
+    }
+
+
+def _shell(layer: nn.Module, prefix: str, dtype_of: Callable[[str], torch.dtype]) -> Any:
+    """A copy without values, into which Transformers can put tensors. No constructor is run."""
+    shell = object.__new__(type(layer))
+    vars(shell).update(vars(layer))
+    for kind in ("_parameters", "_buffers"):
+        tensors = vars(shell)[kind] = dict(vars(layer)[kind])
+        for name, tensor in tensors.items():
+            if tensor is not None:
+                dtype = dtype_of(prefix + name) if tensor.is_floating_point() else tensor.dtype
+                empty = torch.empty(tensor.shape, dtype=dtype, device="meta")
+                tensors[name] = nn.Parameter(empty, False) if kind == "_parameters" else empty
+    shell._modules = {
+        name: None if child is None else _shell(child, f"{prefix}{name}.", dtype_of)
+        for name, child in layer._modules.items()
+    }
+    return shell
 
 
 class TransformersAdapter(Adapter):
@@ -86,7 +114,42 @@ class TransformersAdapter(Adapter):
             return {}
         configs = {n: getattr(self.module, n, None) for n in ("config", "generation_config")}
         found = {n: json.loads(c.to_json_string(use_diff=False)) for n, c in configs.items() if c}
-        return {_KEY: {"class": type(self.module).__name__, "configs": json.dumps(_safe(found))}}
+        described = {"class": type(self.module).__name__, "configs": json.dumps(_safe(found))}
+        if _is_stock(type(self.module.config)):
+            described["config_class"] = type(self.module.config).__name__
+        # Only eager attention caps its scores, or returns them.
+        return {_KEY: described | {"is_eager": self.module.config._attn_implementation == "eager"}}
+
+    def converted(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Runs the loader of `from_pretrained`, which renames, fuses and transposes."""
+        from transformers import conversion_mapping, core_model_loading, modeling_utils
+
+        own = self.module.state_dict()
+        is_plain = all(isinstance(each, Tensor) for each in (*own.values(), *stored.values()))
+        if not is_plain or getattr(self.module, "is_quantized", False):
+            return stored
+        # In the file's types, what is only renamed is neither copied nor rounded.
+        types = {name: each.dtype for name, each in stored.items() if each.is_floating_point()}
+        renamed = {types[name] for name in types.keys() - own.keys()} or {torch.float32}
+        widest = functools.reduce(torch.promote_types, renamed)
+        shell = _shell(self.module, "", lambda name: types.get(name, widest))
+        mapping = conversion_mapping.get_model_conversion_mapping(shell)
+        config = modeling_utils.LoadStateDictConfig(weight_mapping=mapping)
+        report, _ = core_model_loading.convert_and_load_state_dict_in_model(
+            shell, dict(stored), config
+        )
+        absent = set(report.missing_keys)
+        shell._adjust_missing_and_unexpected_keys(report)
+        state = {name: each for name, each in shell.state_dict().items() if not each.is_meta}
+        # Some tables are computed, and never saved. A weight tied to a loaded one is no such table.
+        weights = self.module.state_dict(keep_vars=True)
+        loaded = {id(weights[name]) for name in state}
+        excused = absent - report.missing_keys | absent & set(shell._keys_to_ignore_on_save or ())
+        state |= {name: own[name] for name in excused if id(weights[name]) not in loaded}
+        # What did not fit is handed on by its shape alone, to be reported.
+        misfits = dict.fromkeys(report.unexpected_keys, ())
+        misfits |= {name: shape for name, shape, _ in report.mismatched_keys}
+        return state | {name: torch.zeros(()).expand(shape) for name, shape in misfits.items()}
 
 
 class TransformersLayers(Library):
@@ -109,20 +172,34 @@ class TransformersLayers(Library):
         return True
 
 
+def _exported(name: str, base: type, path: Path) -> Any:
+    kind = getattr(sys.modules["transformers"], name, None)
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise ValueError(
+            f"{path} holds a {name}, which this Transformers does not have. Build the module, and "
+            "call load_model(path, module)."
+        )
+    return kind
+
+
 def rebuilt_module(content: Mapping[str, Any], path: Path) -> nn.Module | None:
     """Makes the model that an archive describes, if it describes one."""
     if not (described := content.get(_KEY)):
         return None
     import transformers
 
-    kind = getattr(transformers, described["class"], None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        raise ValueError(
-            f"{path} holds a {described['class']}, which this Transformers does not have. Build "
-            "the module, and call load_model(path, module)."
-        )
+    kind = _exported(described["class"], transformers.PreTrainedModel, path)
+    config_class = kind.config_class
+    if "config_class" in described:
+        config_class = _exported(described["config_class"], transformers.PreTrainedConfig, path)
     configs = _safe(json.loads(described["configs"]))
-    module: Any = kind(kind.config_class.from_dict(configs["config"]))  # type: ignore[attr-defined]
+    with tempfile.TemporaryDirectory() as folder:  # only the reader of files decodes infinities
+        file = Path(folder, "config.json")
+        file.write_text(json.dumps(configs["config"]))
+        config = config_class.from_json_file(file)
+    if described.get("is_eager"):
+        config._attn_implementation = "eager"
+    module = kind(config)
     if "generation_config" in configs:
         settings = configs["generation_config"]
         module.generation_config = transformers.GenerationConfig.from_dict(settings)
@@ -133,16 +210,6 @@ def names_a_download(attributes: Any) -> bool:
     """Whether a configuration with these attributes would fetch a kernel from the hub."""
     kernel = attributes.get("_attn_implementation_internal") if isinstance(attributes, dict) else ""
     return "/" in str(kernel)
-
-
-def weights_files(path: Path) -> list[Path]:
-    """Returns the files of weights in a folder of `save_pretrained`, or else `path` itself."""
-    if path.is_dir():
-        path = next((path / name for name in _WEIGHTS if (path / name).exists()), path)
-    if path.name != _INDEX:
-        return [path]
-    shards = set(json.loads(path.read_bytes())["weight_map"].values())
-    return [path.with_name(name) for name in sorted(shards)]
 
 
 def _without_text(collate: Callable[..., Any], rows: Sequence[Any]) -> Any:

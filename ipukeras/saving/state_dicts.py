@@ -1,6 +1,7 @@
 """Matches the tensors in a file to a module's, by name."""
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Container, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ipukeras.compiler_core import disposable
 from ipukeras.engine.frozen import Digests, digest
 from ipukeras.saving import plain
 
@@ -116,6 +118,18 @@ def _require_range(name: str, value: Any, dtype: torch.dtype) -> None:
         )
 
 
+def _resized_on_loading(module: nn.Module, state: Mapping[str, Any]) -> set[str]:
+    """The names whose shape torch's loader takes from `state`, as an observer's buffers do."""
+    if not state:
+        return set()
+    with disposable(module) as copies:
+        trial = copies.of(module)
+        with contextlib.suppress(RuntimeError, KeyError):  # the shapes below tell what loaded
+            trial.load_state_dict(state, strict=False)
+        loaded = trial.state_dict()
+        return {name for name in state if _shape(loaded.get(name)) == _shape(state[name])}
+
+
 def match(module: nn.Module, stored: Mapping[str, Any], base: Digests | None = None) -> Match:
     """`base` describes the weights that the file leaves out, and which the module must have."""
     own, base = module.state_dict(keep_vars=True), base or {}
@@ -124,7 +138,7 @@ def match(module: nn.Module, stored: Mapping[str, Any], base: Digests | None = N
     is_same = {n: digest(own[held[n]], base[n]) == base[n] for n in held}
     others = [name for name in base if not is_same.get(name)]
     fitting: Any = collections.OrderedDict()
-    misshapen = []
+    misfits = {}
     for name, target in pairs.items():
         value, present = stored[name], own[target]
         if not isinstance(present, Tensor):
@@ -133,9 +147,15 @@ def match(module: nn.Module, stored: Mapping[str, Any], base: Digests | None = N
             _require_range(target, value, present.dtype)
             fitting[target] = value
         else:
-            misshapen.append(f"{target} is {_shape(value)} in the file and {_shape(present)} here")
-    if all(name == target for name, target in pairs.items()):
-        fitting._metadata = getattr(stored, "_metadata", None)
+            misfits[target] = value
+    fitting |= {name: misfits.pop(name) for name in _resized_on_loading(module, misfits)}
+    misshapen = [
+        f"{name} is {_shape(value)} in the file and {_shape(own[name])} here"
+        for name, value in misfits.items()
+    ]
+    # Without versions, some layers would take the values for old ones, and reset them.
+    has_versions = hasattr(stored, "_metadata") and all(a == b for a, b in pairs.items())
+    fitting._metadata = getattr(stored if has_versions else own, "_metadata", None)
     # A tied weight needs only one of its names, and old files have no counters in their norms.
     found = {id(own[target]) for target in (*pairs.values(), *held.values())}
     missing = [n for n in own if id(own[n]) not in found and not n.endswith("num_batches_tracked")]
