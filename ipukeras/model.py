@@ -147,7 +147,8 @@ class Model(Steps):
             weight_decay: For an optimizer that `compile` makes. Biases and norms are spared.
             loss_weights: A list or dict of factors that matches `loss`.
             class_axis: Where the outputs have their classes, for named losses and metrics,
-                `nn.CrossEntropyLoss` and `nn.NLLLoss`. It is -1 for `(rows, tokens, vocabulary)`.
+                `nn.CrossEntropyLoss` and `nn.NLLLoss`. It is -1 for `(rows, tokens, vocabulary)`,
+                which needs no saying for a model of Transformers.
             clip_norm: Gradient clipping: the largest joint L2 norm of the gradients.
             precision: "float32"; "mixed_bfloat16" or "mixed_float16" for mixed precision; or
                 "bfloat16" or "float16" for 16-bit weights too.

@@ -96,7 +96,8 @@ def evaluate(
     name: str = "data",
 ) -> Logs:
     """Scores the data. It will be gone through `rounds` times, which may pay for compiling."""
-    running_metrics, runner = setup.running_metrics(is_training=False), setup.runner
+    running_metrics = setup.running_metrics(is_training=False, batches=feed.steps)
+    runner = setup.runner
     is_watched = _is_watched(callbacks, "test")
 
     def score(batch: Batch, place: str) -> None:
@@ -123,6 +124,7 @@ def evaluate(
             logs = running_metrics.logs(cheap=not is_watched, is_final=False)
             callbacks.call("on_test_batch_end", number, logs)
         logs = running_metrics.logs()
+        running_metrics.release()
         callbacks.call("on_test_end", logs)
     return logs
 

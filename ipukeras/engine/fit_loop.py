@@ -62,7 +62,7 @@ class FitLoop(Opaque):
         self.recent_losses: list[Logs] = []
         self._made_backups: Backups | None = None
         self.feed, self.validation, self.epochs = feed, validation, epochs
-        self.running_metrics = setup.running_metrics(is_training=True)
+        self.running_metrics = setup.running_metrics(is_training=True, batches=feed.steps)
         self.epoch, self.batch = epochs.start, 0
         self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
         self.report: Report | None = None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ipukeras import logged
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import Numbers, Report, add_numbers, trees, uploaded
+from ipukeras.compiler_core import Numbers, Report, add_numbers, log, trees, uploaded
 from ipukeras.data import Batch
 from ipukeras.scoring import heads, metrics
 from ipukeras.scoring.heads import Key, Metric
@@ -41,6 +41,7 @@ class RunningMetrics:
         scoring: Scoring,
         measured: Sequence[Metric],
         directions: dict[str, bool | None],
+        batches: int | None = None,
     ) -> None:
         self.scoring, self._directions = scoring, directions
         self.measured = [
@@ -50,6 +51,8 @@ class RunningMetrics:
             for each in measured
         ]
         self._observers = [m for m in self.measured if isinstance(m.metric, metrics.Observer)]
+        for each in self._observers:
+            each.metric.batches = batches
         self.reset()
 
     def reset(self) -> None:
@@ -60,6 +63,12 @@ class RunningMetrics:
         self._scores: Logs = {}
         for each in self._observers:
             each.metric.reset()
+
+    def release(self) -> None:
+        """Frees the rows that functions have kept. The user's metric objects keep their state."""
+        for each in self._observers:
+            if isinstance(each.metric, metrics.Function):
+                each.metric.reset()
 
     def add(
         self, report: Report, batch: Batch, parts: Sequence[Batch], whole: Batch | None = None
@@ -117,9 +126,8 @@ class RunningMetrics:
         logs = logs if terms else dict(own)  # what a step of one's own returns comes first
         if not cheap and (is_final or self._batches > self._scored_at * _GROWTH):
             self._scored_at = self._batches
-            self._scores = {
-                each.name: each.metric.result() for each in self._present(self._observers)
-            }
+            observers = self._present(self._observers)
+            self._scores = {each.name: _result(each.metric, is_final) for each in observers}
         for name, key, metric in self._present(self.measured):
             if isinstance(metric, metrics.Additive):
                 count = self.sums[f"{name}/count"]
@@ -128,8 +136,6 @@ class RunningMetrics:
                 )
             elif not cheap:
                 self._log(logs, Metric(name, key, metric), self._scores[name])
-            elif isinstance(metric, metrics.Function):
-                self._log(logs, Metric(name, key, metric), metric.estimate())
         return logs | own
 
     def _log(self, logs: Logs, measured: Metric, result: Any) -> None:
@@ -155,6 +161,15 @@ class RunningMetrics:
         self._batches = int(state.get("has_scores", False))
         for each, saved in zip(self._observers, state["observers"], strict=True):
             each.metric.load_state_dict(saved)
+
+
+def _result(observer: metrics.Observer, is_final: bool) -> Any:
+    """A score may not exist yet for the first few rows, as when they are all of one class."""
+    if is_final:
+        return observer.result()
+    with log.tolerating("a metric fails on the rows so far"):
+        return observer.result()
+    return math.nan
 
 
 def _beside(output: Any, target: Any, key: Key) -> Any:

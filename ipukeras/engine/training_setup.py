@@ -89,6 +89,9 @@ class TrainingSetup(Opaque):
         self.class_axis = arguments["class_axis"]
         if not isinstance(self.class_axis, int) or self.class_axis == 0:
             raise ValueError(f"class_axis={self.class_axis!r} must be an axis other than 0.")
+        inner = integrations.inner_adapter(self.module)
+        if self.class_axis == 1 and inner.has_stock_forward and inner.has_classes_last:
+            self.class_axis = -1
         self.steps_per_execution = arguments["steps_per_execution"]
         if self.steps_per_execution != "auto":
             require_count("steps_per_execution", self.steps_per_execution)
@@ -130,8 +133,10 @@ class TrainingSetup(Opaque):
             each for each in self.metrics if not getattr(each.metric, "validation_only", False)
         ]
         owns_loss, compute_loss = given["loss"] is None, self.owner.own("compute_loss")
-        self.training = Scoring(module, losses, self._training_metrics, owns_loss, compute_loss)
-        self.evaluation = Scoring(module, losses, self.metrics, owns_loss, compute_loss, False)
+        self.training, self.evaluation = (
+            Scoring(module, losses, measured, owns_loss, compute_loss, trains, axis)
+            for measured, trains in ((self._training_metrics, True), (self.metrics, False))
+        )
         self.prediction = Prediction(module)
 
     def _make_trainers(self, plan: Plan) -> None:
@@ -219,10 +224,10 @@ class TrainingSetup(Opaque):
         if any(weight.dtype in HALF_TYPES and weight.requires_grad for weight in weights):
             precision.place(self.module, self.plan)
 
-    def running_metrics(self, is_training: bool) -> RunningMetrics:
+    def running_metrics(self, is_training: bool, batches: int | None = None) -> RunningMetrics:
         if is_training:
-            return RunningMetrics(self.training, self._training_metrics, self._directions)
-        return RunningMetrics(self.evaluation, self.metrics, self._directions)
+            return RunningMetrics(self.training, self._training_metrics, self._directions, batches)
+        return RunningMetrics(self.evaluation, self.metrics, self._directions, batches)
 
     def options(self) -> dict[str, Any]:
         """Returns the arguments of `compile` as plain data, with names in place of objects."""

@@ -18,6 +18,7 @@ class ModuleFacts(NamedTuple):
     whole: tuple[Key, ...] = ()  # those that have `logits`, and whose loss takes all their fields
     absent: tuple[Key, ...] = ()  # those that have a loss, but that this pass does not give
     one_hot_axis: int | None = None  # of targets that are not one-hot along the class axis
+    has_open_axis: bool = False  # the classes may be on the last axis as well as on axis 1
 
     # A trial on a copy shows these, since they are needed before the pass.
     shifts_labels: bool = False  # its own loss scores each position against the next label

@@ -28,6 +28,8 @@ class Adapter:
     extra_term: str | None = None  # the name of a loss term that the library adds
     cache_switch: Any = None  # the object whose `use_cache` now makes a pass fill a cache
     pad_id = 0
+    has_classes_last = False  # in logits with a position for each token
+    added_positions = 0  # that its logits have before those of the tokens
 
     def __init__(self, module: Any) -> None:
         self.module = module

@@ -12,6 +12,7 @@ from ipukeras.compiler_core import listed
 from ipukeras.integrations.base import Adapter, is_instance
 
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+_IN_THE_CACHE = ("PREFIX_TUNING", "CARTRIDGE")
 _PREFIX = "base_model.model."
 # Any other setting counts as one that changes the outputs, as those of future methods may.
 _WITHOUT_EFFECT = re.compile(
@@ -27,6 +28,11 @@ class PeftAdapter(Adapter):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.wrapped = module.get_base_model()
+        config = module.active_peft_config
+        # Prefix tuning puts its virtual tokens into the cache, where they have no logits.
+        has_prompt = config.is_prompt_learning and config.peft_type not in _IN_THE_CACHE
+        if has_prompt and config.task_type in ("CAUSAL_LM", "TOKEN_CLS"):
+            self.added_positions = config.num_virtual_tokens
 
     @staticmethod
     def claims(module: nn.Module) -> bool:

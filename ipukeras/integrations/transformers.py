@@ -70,6 +70,7 @@ class TransformersAdapter(Adapter):
         config, kinds = module.config, type(module).__mro__
         self.has_stock_forward = _is_stock(next(each for each in kinds if "forward" in vars(each)))
         self.has_binary_labels = getattr(config, "problem_type", "") == "multi_label_classification"
+        self.has_classes_last = module.main_input_name != "pixel_values"
         self.was_loaded = bool(module.name_or_path)
         self.cache_switch = config if getattr(config, "use_cache", None) is True else None
         self.pad_id = getattr(config, "pad_token_id", None) or 0

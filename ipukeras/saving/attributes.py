@@ -37,7 +37,7 @@ def _stored(content: Mapping[str, Any]) -> dict[str, Any]:
     states = {loss_prefix(n): state for n, state in enumerate(content["loss_state_dicts"])}
     states |= {own_prefix(n): state for n, state in content["attribute_state_dicts"].items()}
     found = {p + n: v for p, state in states.items() for n, v in plain.restored(state).items()}
-    return found | content.get("loose_weights", {})
+    return found | content["loose_weights"]
 
 
 def load_other_parts(parts: Parts, content: Mapping[str, Any]) -> None:

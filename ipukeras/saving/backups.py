@@ -135,13 +135,14 @@ class FitBackups:
         return rng.generators(self._fit.setup.plan.device)
 
     def _state(self) -> dict[str, Any]:
-        parts = self._model.parts
+        parts, own = self._model.parts, dict(self._model.module.named_modules())
         state = {
             "identity": self._identity,
             "origin": self._origin,
             "fit": self._fit.state_dict(),
             "buffers": _unsaved_buffers(parts),
-            "in_eval_mode": [name for name, layer in parts.layers().items() if not layer.training],
+            "in_eval_mode": [name for name, layer in own.items() if not layer.training],
+            "modes": {n: layer.training for n, layer in parts.layers().items() if n not in own},
             "python_generator": random.getstate(),
             "numpy_generator": np.random.get_state(),
             "torch_generators": [generator.get_state() for generator in self._generators()],
@@ -284,10 +285,10 @@ class FitBackups:
                 buffer.data = state["buffers"][name].to(buffer, copy=True)
         in_eval_mode = set(state["in_eval_mode"])
         if "" not in in_eval_mode:  # a callback's blanket eval() would have been undone
-            # Earlier releases stored the modes of the module alone.
-            layers = parts.layers() if "loose_weights" in content else parts.module.named_modules()
-            for name, layer in dict(layers).items():
+            for name, layer in parts.module.named_modules():
                 layer.training = name not in in_eval_mode
+        for name, layer in parts.layers().items():
+            layer.training = state["modes"].get(name, layer.training)
 
     def _restore_optimizer(self, content: Mapping[str, Any]) -> None:
         optimizer, described = self._fit.setup.optimizer, content["compile"]["optimizer"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-VERSION = 2
+VERSION = 3
 
 
 def _observer_from_version_1(state: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +43,26 @@ def _from_version_1(content: dict[str, Any]) -> None:
                 state["lines"] = "\n".join(map(json.dumps, state["rows"]))
 
 
-_STEPS = {1: _from_version_1}
+def _function_from_version_2(state: dict[str, Any]) -> dict[str, Any]:
+    """A metric function's pairs of output and target, or only its sums if it kept none."""
+    pairs = state["kept"] or []
+    columns = [{"leaves": list(column)} for column in zip(*pairs, strict=True)]
+    kept = {"nesting": (None, None), "rows": [len(y) for _, y in pairs], "columns": columns}
+    return {"kept": kept, "earlier": ({}, 0) if pairs else (state["totals"], state["rows"])}
+
+
+def _from_version_2(content: dict[str, Any]) -> None:
+    content["loose_weights"] = {}
+    if resume := content.get("resume"):
+        tally = resume["fit"]["tally"]
+        tally["observers"] = [
+            _function_from_version_2(state) if "totals" in state else state
+            for state in tally["observers"]
+        ]
+        resume["modes"] = {}
+
+
+_STEPS = {1: _from_version_1, 2: _from_version_2}
 
 
 def migrate(content: dict[str, Any]) -> None:

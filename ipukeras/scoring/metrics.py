@@ -3,16 +3,17 @@
 import copy
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ipukeras import integrations
-from ipukeras.compiler_core import Number, has_values, require_one_of, trees, waits
-from ipukeras.inspection.broadcasting import TargetShapes
+from ipukeras.compiler_core import Number, has_values, require_one_of, waits
 from ipukeras.scoring import losses, statistics, target_checks
+from ipukeras.scoring.function_metric import Function
+from ipukeras.scoring.observer import Observer
 from ipukeras.scoring.target_checks import IGNORED, require_tensor
 
 
@@ -119,52 +120,6 @@ class LossValue(Additive):
         return self._finish(mean)
 
 
-class Observer:
-    """Is shown each batch's detached outputs. This base wraps a library's metric object."""
-
-    reads_logits = False
-
-    def __init__(self, metric: Any) -> None:
-        self.metric = metric
-        self.higher_is_better: bool | None = getattr(metric, "higher_is_better", None)
-        self.validation_only: bool = getattr(metric, "validation_only", False)
-        self._shapes = TargetShapes()
-
-    def for_training(self) -> "Observer":
-        """Validation may run in mid-epoch, so training needs state of its own."""
-        return copy.deepcopy(self)
-
-    def reset(self) -> None:
-        self.metric.reset()
-
-    def target_for(self, function: Callable[..., Any], output: Any, target: Any) -> Any:
-        """Returns `target` as it is, unless `function` would fail on that or broadcast it."""
-        is_needed = self._shapes.need_matching(function, output, target)
-        return target_checks.matched(output, target) if is_needed else target
-
-    def update(self, output: Any, target: Any, rows: int) -> None:
-        if tensors := trees.flatten(output)[0]:
-            self.metric.to(tensors[0].device)
-        output = output[None] if isinstance(output, Tensor) and not output.ndim else output
-        self.metric.update(output, self.target_for(self.metric.update, output, target))
-
-    def result(self) -> Any:
-        return integrations.MetricObject(self.metric).compute()
-
-    def direction(self, key: str) -> bool | None:
-        """Returns whether that key of a dict result should rise."""
-        if integrations.is_metric_object(self.metric):
-            return integrations.MetricObject(self.metric).higher_is_better(key)
-        return self.higher_is_better
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"parts": integrations.MetricObject(self.metric).state()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.reset()
-        integrations.MetricObject(self.metric).load_state(state["parts"])
-
-
 class Score(Observer):
     """A named metric that is not additive. The first output shows which variant is meant."""
 
@@ -216,102 +171,13 @@ class Score(Observer):
         return statistics.confusion_score(self.name, self._state)
 
     def state_dict(self) -> dict[str, Any]:
+        statistics.join_rankings(self._state)
         return {"statistics": copy.deepcopy(self._state)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state = copy.deepcopy(state.get("statistics", {}))
 
 
-class Function(Observer):
-    """A function of (output, target). Its value for the epoch is that of all rows at once.
-
-    Until then it is the mean over batches, as it stays if their shapes differ, or if the outputs
-    grow large and the function proves to be a mean over rows.
-    """
-
-    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
-        super().__init__(function)
-        self._needs_cpu = False
-        self.reset()
-
-    def for_training(self) -> "Observer":
-        twin = Function(self.metric)
-        twin._shapes = self._shapes
-        return twin
-
-    def reset(self) -> None:
-        self._totals: dict[str, float] = {}
-        self._rows = self._bytes = 0
-        self._kept: list[tuple[Tensor, Tensor]] | None = []
-
-    def _call(self, *pair: Any) -> Any:
-        """NumPy and scikit-learn cannot read a GPU's tensors, and nor can the CPU's tensors."""
-        if not self._needs_cpu:
-            try:
-                return self.metric(*pair)
-            except (TypeError, RuntimeError):
-                if all(tensor.is_cpu for tensor in trees.flatten(pair)[0]):
-                    raise
-        value, self._needs_cpu = self.metric(*trees.map_tensors(Tensor.cpu, pair)), True
-        return value
-
-    def _values(self, output: Any, target: Any) -> dict[str, float]:
-        value = self._call(output, target)
-        items = value.items() if isinstance(value, Mapping) else [("", value)]
-        return {name: float(torch.as_tensor(v, dtype=torch.float64).mean()) for name, v in items}
-
-    def update(self, output: Any, target: Any, rows: int) -> None:
-        rows, target = trees.count_rows(target) or rows, self.target_for(self._call, output, target)
-        self._keep(output, target)
-        for name, mean in self._values(output, target).items():
-            self._totals[name] = self._totals.get(name, 0.0) + mean * rows
-        self._rows += rows
-        if self._kept and self._bytes > _MOST_KEPT_BYTES and len(self._kept) > 1:
-            means, whole, self._bytes = self._means(), self._whole(), -self._bytes
-            if all(math.isclose(means[n], whole[n], rel_tol=1e-5) and whole[n] for n in whole):
-                self._kept = None
-
-    def _keep(self, *pair: Any) -> None:
-        def shapes(tensors: Any) -> list[Any]:
-            return [isinstance(t, Tensor) and t.ndim > 0 and t.shape[1:] for t in tensors]
-
-        if (
-            self._kept is None
-            or False in (found := shapes(pair))
-            or (self._kept and found != shapes(self._kept[0]))
-        ):
-            self._kept = None
-        else:
-            self._kept.append((pair[0].clone(), pair[1].clone()))
-            self._bytes += pair[0].nbytes + pair[1].nbytes
-
-    def _means(self) -> dict[str, float]:
-        return {name: total / self._rows for name, total in self._totals.items()}
-
-    def _whole(self) -> dict[str, float]:
-        if not self._kept or len(self._kept) == 1:
-            return self._means()
-        device = self._kept[-1][0].device  # those from a backup are on the CPU
-        columns = zip(*self._kept, strict=True)
-        return self._values(*(torch.cat([each.to(device) for each in part]) for part in columns))
-
-    def estimate(self) -> Any:
-        return self._means().get("", self._means())
-
-    def result(self) -> Any:
-        values = self._whole()
-        return values.get("", values)
-
-    def state_dict(self) -> dict[str, Any]:
-        kept = {"kept": copy.copy(self._kept), "bytes": self._bytes}
-        return {"totals": dict(self._totals), "rows": self._rows, **kept}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._totals, self._rows = dict(state["totals"]), state["rows"]
-        self._kept, self._bytes = state["kept"], state["bytes"]
-
-
-_MOST_KEPT_BYTES = 2**26
 _AREAS, _OF_CLASSES = ("auc", "pr_auc"), ("precision", "recall", "f1_score")
 _SCORES = (
     *(*_AREAS, *_OF_CLASSES, *(f"{name}_by_class" for name in _OF_CLASSES)),
@@ -378,4 +244,4 @@ def build(given: Any, convention: Convention, ignored: int) -> tuple[str, Additi
     if integrations.is_metric_object(given):
         return name, Observer(given)
     target_checks.require_output_then_target("metrics", given)
-    return name, Function(given)
+    return name, Function(given, ignored)

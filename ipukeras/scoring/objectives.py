@@ -149,6 +149,7 @@ class Scoring(Prediction):
         owns_loss: bool,
         compute_loss: Callable[..., Any] | None = None,
         trains: bool = True,
+        class_axis: int = 1,
     ) -> None:
         """`compute_loss` takes the place of `heads`, which it can reach through `given_loss`."""
         super().__init__(module, owns_loss)
@@ -163,6 +164,9 @@ class Scoring(Prediction):
         self.defers_logits = not self.shown
         self.logits_readers = {head.key for head in heads if head.loss.applies_activation}
         self.logits_readers |= {each.key for each in measured if each.metric.reads_logits}
+        # Torch's own losses say where the classes are.
+        settled = {head.key for head in heads if isinstance(head.loss, losses.TorchLoss)}
+        self._axis_readers = self.logits_readers - settled if class_axis == 1 else set()
         self.has_opaque_loss = bool(self.computed) or any(
             isinstance(head.loss, losses.Mean) for head in heads
         )
@@ -170,6 +174,7 @@ class Scoring(Prediction):
         self.absent: tuple[Key, ...] = ()  # the outputs that the module gives only in training
         self._adapter = integrations.adapter_for(module)
         self._extra_term = self._adapter.extra_term
+        self._added_positions = self._adapter.added_positions
         self._shapes = {head.key: TargetShapes() for head in heads}
         self._has_named_metrics = any(
             isinstance(each.metric, (metrics.Additive, metrics.Score)) for each in measured
@@ -239,7 +244,19 @@ class Scoring(Prediction):
             matched_targets=tuple(matched),
             absent=tuple(key for key in keys if found.get(key) is None),
             one_hot_axis=next(filter(None, axes), None),
+            has_open_axis=any(self._has_open_axis(found.get(k), batch) for k in self._axis_readers),
         )
+
+    def _has_open_axis(self, output: Any, batch: Batch) -> bool:
+        """Whether labels fit either axis of these scores, and the last may be a linear head's."""
+        if not (isinstance(output, Tensor) and isinstance(batch.target, Tensor)):
+            return False
+        if output.shape != (*batch.target.shape, *batch.target.shape[1:]) or output.ndim != 3:
+            return False
+        widths = {
+            each.out_features for each in self.module.modules() if isinstance(each, nn.Linear)
+        }
+        return output.shape[2] in widths - {1} and output.stride(2) == 1
 
     def adopt(self, facts: ModuleFacts) -> None:
         """Goes by `facts` from now on, unless they show a mistake."""
@@ -247,6 +264,11 @@ class Scoring(Prediction):
             raise ValueError(
                 f"The targets are one-hot along axis {facts.one_hot_axis}, but the loss reads "
                 f"classes on another. Pass class_axis={facts.one_hot_axis} to compile."
+            )
+        if facts.has_open_axis:
+            raise ValueError(
+                "The output has as many positions as classes, so its shape does not tell which "
+                "axis has the classes. Pass class_axis=-1 to compile if they come last, or else -2."
             )
         if self.trains:
             self.require_logits(facts)
@@ -293,9 +315,21 @@ class Scoring(Prediction):
 
     def aligned_target(self, batch: Batch) -> Any:
         """Returns the target for the losses and metrics that cannot shift it themselves."""
+        target = batch.target if batch.y is None else batch.y
+        if self._added_positions:
+            target = self._after_prompt(target, target_checks.IGNORED)
         if self.facts.shifts_labels and self._shifts(batch):
-            return _next_tokens(batch.target, target_checks.IGNORED)
-        return batch.target if batch.y is None else batch.y
+            return _next_tokens(target, target_checks.IGNORED)
+        return target
+
+    def _after_prompt(self, table: Any, value: int) -> Any:
+        """An adapter's virtual tokens have logits, but no labels."""
+        is_per_token = isinstance(table, Tensor) and table.ndim == 2 and table.shape[1] > 1
+        return (
+            functional.pad(table, (self._added_positions, 0), value=value)
+            if is_per_token
+            else table
+        )
 
     def heads_for(self, batch: Batch) -> list[Head]:
         return self.computed or self._given_heads(batch)
@@ -328,6 +362,8 @@ class Scoring(Prediction):
         if weight is None:
             return None
         weight = pick(weight, head.key, "sample_weight")
+        if self._added_positions and head.loss.is_builtin:
+            weight = self._after_prompt(weight, 1)
         is_shifted = head.loss.is_builtin and self._shifts(batch)
         return _next_tokens(weight, 0) if is_shifted and weight.shape[1:] > (1,) else weight
 

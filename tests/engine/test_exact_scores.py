@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ipukeras as ik
-from ipukeras.scoring import metrics
+from ipukeras.scoring import kept_rows, metrics
 from tests.support.training import assert_same, compiled, fit, mlp, plain_loop, sgd, table
 
 
@@ -63,7 +63,7 @@ def precision_on_average(output, target):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("most_bytes", [2**26, 100])
 def test_a_function_is_scored_on_the_whole_epoch(most_bytes, monkeypatch):
-    monkeypatch.setattr(metrics, "_MOST_KEPT_BYTES", most_bytes)
+    monkeypatch.setattr(kept_rows, "MOST_IN_MEMORY", most_bytes)
     y = (torch.arange(100) % 9 == 0).float()
     x = 2 * y + torch.randn(100)
     found = scores(x, y, "bce", {"ranked": precision_on_average, "mean": F.mse_loss}, 4)

@@ -69,7 +69,7 @@ def test_plain_torch_opens_both_files():
     model.save("model.pt")
     model.save_weights("weights.safetensors")
     archive = torch.load("model.pt", weights_only=True)
-    assert (archive["format_version"], archive["epoch"]) == (2, 2)
+    assert (archive["format_version"], archive["epoch"]) == (3, 2)
     for stored in (archive["model_state_dict"], safetensors.torch.load_file("weights.safetensors")):
         bare = network(7)
         bare.load_state_dict(stored, strict=True)

@@ -31,7 +31,7 @@ def test_an_archive_opens_whole(name):
 def test_the_migration_drops_the_jits_state_on_every_rank():
     content = formats.read_archive(VERSION_1 / "replicated/backup/backup.pt")
     runner = content["progress"]["runner"]
-    assert content["format_version"] == 2
+    assert content["format_version"] == 3
     assert not {"tiers", "jit"} & runner.keys()
     assert runner["grid"]["choices"] == {1: {"kernels": {}}}
 

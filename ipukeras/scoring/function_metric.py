@@ -1,0 +1,99 @@
+"""A metric that is a function of (output, target), and is shown all rows of an epoch at once."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ipukeras.compiler_core import disposable, log, trees
+from ipukeras.scoring.kept_rows import KeptRows, Piece, cut_to, without_rows
+from ipukeras.scoring.observer import Observer
+
+Values = dict[str, float]  # "" names a value that is no dict
+
+
+def _agree(first: Values, second: Values) -> bool:
+    pairs = torch.tensor([list(first.values()), list(second.values())]).unbind()
+    return torch.allclose(*pairs, rtol=1e-4, atol=1e-7, equal_nan=True)
+
+
+class Function(Observer):
+    def __init__(self, function: Callable[[Any, Any], Any], ignored: int) -> None:
+        super().__init__(function)
+        self._ignored = ignored
+        self.reset()
+
+    def for_training(self) -> Observer:
+        twin = Function(self.metric, self._ignored)
+        twin._shapes = self._shapes
+        return twin
+
+    def reset(self) -> None:
+        self._kept = KeptRows(self._ignored, self.batches)
+        self._device = torch.device("cpu")  # of the outputs
+        self._earlier: tuple[Values, int] = {}, 0  # sums over rows that an old backup did not keep
+
+    def update(self, output: Any, target: Any, rows: int) -> None:
+        if tensors := trees.flatten(output)[0]:
+            self._device = tensors[0].device
+        target = self.target_for(self._call, output, target)
+        self._kept.add(output, target, trees.count_rows(target) or rows)
+
+    def _call(self, *pair: Any) -> Any:
+        """NumPy cannot read a GPU's tensors, and a function may hold tensors on the GPU."""
+        are_on_cpu = any(tensor.is_cpu for tensor in trees.flatten(pair)[0])
+        first, second = ("cpu", self._device) if are_on_cpu else (self._device, "cpu")
+        try:
+            return self.metric(*trees.map_tensors(lambda tensor: tensor.to(first), pair))
+        except (TypeError, RuntimeError):
+            if self._device.type == "cpu":
+                raise
+        return self.metric(*trees.map_tensors(lambda tensor: tensor.to(second), pair))
+
+    def _values(self, pair: tuple[Any, Any]) -> Values:
+        value = self._call(*pair)
+        items = value.items() if isinstance(value, Mapping) else [("", value)]
+        return {name: float(torch.as_tensor(v, dtype=torch.float64).mean()) for name, v in items}
+
+    def _try(self, pieces: list[Piece], pads: bool = True) -> Values | None:
+        """Returns the values of a copy of the function, or None if that fails."""
+        with log.tolerating("a copy of a metric function fails"), disposable(self.metric) as copies:
+            twin = Function(copies.of(self.metric), self._ignored)
+            twin._device = self._device
+            return twin._values(self._kept.joined(pieces, pads))
+        return None
+
+    def _takes_padding(self, small: Piece, large: Piece) -> bool:
+        """Tries both ways of joining on rows that need neither. Raises if both change the value."""
+        pieces = [small, cut_to(small, large)]
+        if (plain := self._try(pieces)) is None:
+            return True
+        pieces.append(without_rows(small, large))  # which only lends its lengths
+        for pads in (True, False):
+            if (found := self._try(pieces, pads)) is not None and _agree(plain, found):
+                return pads
+        raise ValueError(
+            "A metric function gets all of the epoch's rows at once. Their lengths differ, so they "
+            f"are padded, but that changes its value. Leave out where target == {self._ignored}."
+        )
+
+    def result(self) -> Any:
+        kept, (totals, earlier) = self._kept, self._earlier
+        values: Values = {}
+        if kept.pieces:
+            unequal = kept.unequal_pair()
+            pads = unequal is None or self._takes_padding(*unequal)
+            values = self._values(kept.joined(kept.pieces, pads))
+        if earlier:
+            rows = sum(piece.rows for piece in kept.pieces)
+            values = {n: (totals[n] + rows * values.get(n, 0)) / (earlier + rows) for n in totals}
+        return values.get("", values or math.nan)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kept": self._kept.state_dict(), "earlier": self._earlier}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reset()
+        self._kept.load_state_dict(state["kept"])
+        self._earlier = state["earlier"]
