@@ -25,10 +25,10 @@ class TrainedModel(Protocol):
     def optimizer(self) -> torch.optim.Optimizer: ...
 
     @property
-    def learning_rate(self) -> float: ...
+    def learning_rate(self) -> float | None: ...
 
     @learning_rate.setter
-    def learning_rate(self, value: float) -> None: ...
+    def learning_rate(self, value: float | None) -> None: ...
 
     def save(
         self,
@@ -58,6 +58,19 @@ class Parts(Protocol):
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Loads any share of what `state_dict` once returned."""
+
+
+class Rate(Protocol):
+    """The learning rates of a run. No callback reads or writes the optimizer's groups itself."""
+
+    rates: list[float | None]  # of each group; None if the optimizer chooses it
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether the next updates would undo a change to the rate."""
+
+    def adopt(self, given: Any, argument: str) -> Any:
+        """Returns the `integrations.Scheduler` for `given`, or None if that is no scheduler."""
 
 
 class Run(Protocol):
@@ -97,8 +110,7 @@ class Run(Protocol):
         """Whether batch hooks may change the model, so that `_on_hand_back` follows them."""
 
     @property
-    def has_schedule(self) -> bool:
-        """Whether a function of the step sets the learning rate, so that no callback can."""
+    def rate(self) -> Rate: ...
 
     @property
     def is_resuming_epoch(self) -> bool:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ipukeras.callbacks.learning_rate_scheduler import require_free_rate
+from ipukeras.callbacks.learning_rate_scheduler import log_rate, require_free_rate
 from ipukeras.callbacks.monitor import Monitoring
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import require_count
+from ipukeras.compiler_core import require_count, say
 
 _STATE = ("best", "wait", "cooldown_counter")
 
@@ -56,12 +56,13 @@ class ReduceLROnPlateau(Monitoring):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         require_free_rate(self)
         self._check_monitor()
+        if self.model.learning_rate is None:
+            say("ReduceLROnPlateau has nothing to lower, since the optimizer chooses its own rate")
         self.best = None
         self.wait = self.cooldown_counter = 0
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        if logs is not None:
-            logs.setdefault("learning_rate", self.model.learning_rate)
+        log_rate(self, logs)
         if (current := self._current(epoch, logs)) is None:
             return
         if self.cooldown_counter:
@@ -71,15 +72,17 @@ class ReduceLROnPlateau(Monitoring):
             self.best, self.wait = current, 0
         elif not self.cooldown_counter:
             self.wait += 1
-            if self.wait >= self.patience and self._groups_above_floor():
+            if self.wait >= self.patience:
                 self._reduce(epoch)
 
-    def _groups_above_floor(self) -> list[dict[str, Any]]:
-        return [group for group in self.model.optimizer.param_groups if group["lr"] > self.min_lr]
-
     def _reduce(self, epoch: int) -> None:
-        for group in self._groups_above_floor():
-            group["lr"] = max(float(group["lr"]) * self.factor, self.min_lr)
+        rates = self._fit_loop.rate.rates
+        self._fit_loop.rate.rates = [
+            max(rate * self.factor, self.min_lr) if rate and rate > self.min_lr else None
+            for rate in rates
+        ]
+        if self._fit_loop.rate.rates == rates:
+            return
         self.wait, self.cooldown_counter = 0, self.cooldown
         if self.verbose:
             print(f"Epoch {epoch + 1}: lowering the learning rate to {self.model.learning_rate:g}.")

@@ -17,12 +17,19 @@ from ipukeras.callbacks._tensorboard.layer_graph import LayerGraph
 from ipukeras.callbacks._tensorboard.profiling import Profiling
 from ipukeras.callbacks.periodic import Periodic
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import PathLike, disk, require_count, say
+from ipukeras.compiler_core import PathLike, as_number, disk, require_count, say
 
 
 def _verbatim(text: str) -> str:
     """Indented, Markdown shows it as it is."""
     return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+def _setting(value: Any) -> float | str:
+    """The tab takes finite numbers and text."""
+    value = as_number(value)
+    is_number = isinstance(value, numbers.Real) and math.isfinite(value)
+    return float(value) if is_number else str(value)
 
 
 class TensorBoard(Periodic):
@@ -117,13 +124,13 @@ class TensorBoard(Periodic):
         self._add_hyperparameters(options)
 
     def _add_hyperparameters(self, options: Logs) -> None:
-        """In the folder itself, so that the tab finds the scores of both runs under it."""
+        """In `train/`, since the tab finds no scores for the folder that TensorBoard is given."""
         from torch.utils.tensorboard.summary import hparams
 
         given = {name: value for name, value in options.items() if value is not None}
         settings = {"learning_rate": self.model.learning_rate} | given | self.hparams
-        plain = {n: v if isinstance(v, int | float) else str(v) for n, v in settings.items()}
-        self._files.writer("").file_writer.add_summary(hparams(plain, {})[1])
+        plain = {name: _setting(value) for name, value in settings.items()}
+        self.writer.file_writer.add_summary(hparams(plain, {})[1])
 
     def _updates_until_needed(self) -> int | None:
         for_profile = self._profiling.updates_until_needed(self._fit_loop.steps_done)
@@ -164,8 +171,8 @@ class TensorBoard(Periodic):
         step, done = epoch + self._epoch_offset, self._updates_done()
         items = (logs or {}).items()
         held_out = {name[4:]: value for name, value in items if name.startswith("val_")}
-        trained = {name: value for name, value in items if not name.startswith("val_")}
-        self._add_scalars(TRAIN, "epoch_{}", self._epoch_gauges | trained, step)
+        # The HParams tab shows only the scores in `train/`, so those of validation go there too.
+        self._add_scalars(TRAIN, "epoch_{}", self._epoch_gauges | dict(items), step)
         self._add_scalars(VALIDATION, "epoch_{}", held_out, step)
         self._add_scalars(VALIDATION, "evaluation_{}" + AGAINST_UPDATES, held_out, done)
         if self.embeddings_freq and epoch % self.embeddings_freq == 0:
@@ -189,11 +196,13 @@ class TensorBoard(Periodic):
 
     def _gauges(self, batches: int) -> Logs:
         run = self._fit_loop
-        rates = [float(group["lr"]) for group in self.model.optimizer.param_groups]
-        gauges = {
-            f"learning_rate_group_{n}": rate for n, rate in enumerate(rates) if rate != rates[0]
+        leading = self.model.learning_rate
+        gauges: Logs = {
+            f"learning_rate_group_{number}": rate
+            for number, rate in enumerate(run.rate.rates)
+            if rate != leading
         }
-        gauges["learning_rate"] = rates[0]
+        gauges["learning_rate"] = leading  # which is not written if it is None
         if run.gradient_norm is not None and math.isfinite(run.gradient_norm):
             gauges["gradient_norm"] = run.gradient_norm
         if run.seconds > 0:

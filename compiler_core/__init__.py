@@ -57,6 +57,7 @@ from ipukeras.compiler_core.utils.attributes import assigned
 from ipukeras.compiler_core.utils.disk import DamagedFileError, PathLike, replacing
 from ipukeras.compiler_core.utils.errors import (
     CompileError,
+    as_number,
     require_count,
     require_one_of,
     suggestion,

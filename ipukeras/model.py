@@ -203,14 +203,17 @@ class Model(Steps):
         return self._state.compiled("using the optimizer").optimizer
 
     @property
-    def learning_rate(self) -> float:
-        """The rate of the next update in group 0. Setting it keeps the other groups' ratios."""
+    def learning_rate(self) -> float | None:
+        """The next update's rate in the first group above 0. Setting it keeps the groups' ratios.
+
+        It is None if the optimizer chooses its own rate.
+        """
         rate = self._state.compiled("reading the learning rate").rate
         rate.follow_assignment()
         return rate.value
 
     @learning_rate.setter
-    def learning_rate(self, value: float) -> None:
+    def learning_rate(self, value: float | None) -> None:
         self._state.compiled("setting the learning rate").rate.set(value)
 
     @property

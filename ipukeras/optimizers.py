@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
+from ipukeras import integrations
 from ipukeras.compiler_core import LAMB, listed, require_one_of
 
 __all__ = ["LAMB"]
@@ -111,7 +112,7 @@ def build(given: Any, parameters: list[nn.Parameter]) -> optim.Optimizer:
         can_fuse = all(parameter.is_floating_point() for parameter in parameters)
         # A group may be empty, which lets a module without weights be evaluated.
         return (make if can_fuse else getattr(make, "func", make))([{"params": parameters}])
-    optimizer = given(parameters) if callable(given) else given
+    optimizer = integrations.bare_optimizer(given(parameters) if callable(given) else given)
     if not isinstance(optimizer, optim.Optimizer):
         raise TypeError(
             f"optimizer={given!r} must be a name, a torch optimizer, or a function that makes "

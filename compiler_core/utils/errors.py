@@ -1,7 +1,9 @@
 """Errors that callers tell apart, and help with wording them."""
 
 import difflib
+import math
 from collections.abc import Iterable
+from typing import Any
 
 
 class CompileError(RuntimeError):
@@ -29,6 +31,12 @@ def require_one_of(argument: str, value: object, known: Iterable[str]) -> None:
     names = list(known)
     if value not in names:
         raise ValueError(f"{argument}={value!r} is not known. {suggestion(str(value), names)}")
+
+
+def as_number(argument: Any) -> Any:
+    """Returns the number in a tensor or an array of one, and any other argument as it is."""
+    is_scalar = hasattr(argument, "item") and math.prod(getattr(argument, "shape", (0,))) == 1
+    return argument.item() if is_scalar else argument
 
 
 def require_count(argument: str, value: object, least: int = 1) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ipukeras import diagnosis, optimizers
 from ipukeras.callbacks import Callback, EarlyStopping, History, LearningRateScheduler
 from ipukeras.callbacks.callback_list import CallbackList
-from ipukeras.callbacks.protocols import Backups, Logs, TrainedModel
+from ipukeras.callbacks.protocols import Backups, Logs, Rate, TrainedModel
 from ipukeras.compiler_core import (
     REHEARSAL,
     TRAINING,
@@ -73,6 +73,7 @@ class FitLoop(Opaque):
         self.history = next((each for each in given if isinstance(each, History)), History())
         if self.history not in given:
             given.append(self.history)
+        given += LearningRateScheduler._lacking(setup.rate.by_epoch, given)
         params = {"verbose": verbose, "epochs": epochs.stop, "steps": feed.steps}
         self.callbacks = CallbackList(given, model, params, self)
         if isinstance(feed.source, SharedLoader):
@@ -385,8 +386,8 @@ class FitLoop(Opaque):
         return self.callbacks.batch_hooks_touch_model
 
     @property
-    def has_schedule(self) -> bool:
-        return self.setup.rate.overwrites
+    def rate(self) -> Rate:
+        return self.setup.rate
 
     @property
     def is_resuming_epoch(self) -> bool:

@@ -1,4 +1,7 @@
-"""Keeps the optimizer's learning rate in step with the count of applied updates."""
+"""Keeps the optimizer's learning rate in step with the count of applied updates.
+
+Whatever reads or writes a group's rate does so here. A rate may be a number, a tensor, 0 or None.
+"""
 
 import contextlib
 import functools
@@ -7,36 +10,38 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch.optim import Optimizer, lr_scheduler
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+import torch
+from torch.optim import Optimizer
 
 from ipukeras import integrations
-from ipukeras.compiler_core import require_one_of
+from ipukeras.compiler_core import as_number, require_one_of
 
+Rates = list[float | None]  # of each group
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
-# Unlike the others, these do not build on the present rate.
-_OVERWRITING = (
-    lr_scheduler.LambdaLR,
-    lr_scheduler.OneCycleLR,
-    lr_scheduler.CyclicLR,
-    lr_scheduler.CosineAnnealingWarmRestarts,
-)
 
 
 def _checked(value: Any, source: str) -> float:
-    if isinstance(value, (str, bool)) or not 0 <= float(value) < math.inf:
+    if isinstance(value, str | bool | None) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{source} {value!r}: a learning rate is finite and not negative.")
     return float(value)
 
 
-def _parts(scheduler: Any) -> list[Any]:
-    """`SequentialLR` and `ChainedScheduler` hold others."""
-    inner = vars(scheduler).get("_schedulers", ())
-    return [scheduler, *(part for each in inner for part in _parts(each))]
+def _rates_of(optimizer: Optimizer) -> Rates:
+    return [
+        None
+        if group.get("lr") is None or integrations.chooses_own_rate(group)
+        else float(group["lr"])
+        for group in optimizer.param_groups
+    ]
+
+
+def _takes_rate(optimizer: Optimizer) -> bool:
+    return not all(map(integrations.chooses_own_rate, optimizer.param_groups))
 
 
 def _peak(given: Any) -> float:
-    if not callable(given) or hasattr(given, "initial_learning_rate"):
+    """Our own schedules tell theirs. Another's `initial_learning_rate` may begin a warm-up."""
+    if not callable(given) or hasattr(given, "needs_length"):
         return float(getattr(given, "initial_learning_rate", given))
     rates = []
     with contextlib.suppress(LookupError, ValueError, ArithmeticError):  # beyond its end
@@ -46,44 +51,54 @@ def _peak(given: Any) -> float:
 
 
 def _first_rates(optimizer: Optimizer) -> list[float]:
-    """An optimizer that has been compiled before is known by the rates that it first had."""
-    rates = [float(group["lr"]) for group in optimizer.param_groups]
-    return vars(optimizer).setdefault("first_rates", rates)
+    """Returns those above 0. An optimizer that was compiled before is known by its first rates."""
+    rates = vars(optimizer).setdefault("first_rates", _rates_of(optimizer))
+    return [rate for rate in rates if rate]
 
 
 class LearningRate:
     """A number or a function sets the group that has that rate. The others keep their ratios.
 
-    A list has one for each group.
+    So a group at 0 stays there, unless all are. A list has one for each group.
     """
 
     def __init__(self, optimizer: Optimizer, given: Any, peers: Sequence[Optimizer] = ()) -> None:
         """`peers` are optimizers under the same `given`, to which it keeps its ratio too."""
         self.optimizer, self.is_given, self._peers = optimizer, given is not None, peers
         self._unread = [name for name in ("learning_rate", "lr") if name not in vars(optimizer)]
-        self._each = given if isinstance(given, list) else []
-        self._schedules = [each for each in self._each or [given] if callable(each)]
         self._start, self._length = 0, 0  # of the run, for schedules that span it
         self._custom_steps: int | None = None  # which those follow, in place of updates
-        self.scheduler: LRScheduler | None = None
         self._ratios: list[float] = []
-        self._written: list[float] = []
-        self._factor = 1.0  # of group 0's rate to the one that is given
-        if isinstance(given, LRScheduler):
-            self.scheduler, self._schedules = self._own_scheduler(given), []
+        self._written: Rates = []
+        self._factor = 1.0  # of the leading group's rate to the one that is given
+        self.scheduler: integrations.Scheduler | None = None  # that follows each update
+        self.by_epoch: list[Any] = []  # schedulers that `fit` gives to its callback
+        has_scales = not isinstance(given, list) and self._apply_scales()
+        if scheduler := self.adopt(given, "learning_rate"):
+            if scheduler.counts_epochs:
+                self.by_epoch = [given]
+            else:
+                self.scheduler = scheduler
+            given = None
+        given = as_number(given)
+        self._each = list(map(as_number, given)) if isinstance(given, list) else []
+        self._schedules = [each for each in self._each or [given] if callable(each)]
+        if given is None:
+            return
         for each in self._each or [given]:
             if isinstance(each, numbers.Real):
                 _checked(each, "learning_rate is")
-            elif not (callable(each) or (each is given and (each is None or self.scheduler))):
+            elif not callable(each):
                 raise TypeError(
                     f"learning_rate={each!r} must be a number, a function of the update count, a "
-                    "dict of those by glob, or a torch LRScheduler."
+                    "dict of those by glob, or a scheduler."
                 )
-        if not self._each and not self._apply_scales() and self.is_given and not self.scheduler:
+        self._require_settable()
+        if not self._each and not has_scales:
             self._factor = self._factor_for(given)
         if self._schedules or self._each:
             self._follow_function(0)
-        elif isinstance(given, numbers.Real):
+        else:
             self._write(float(given) * self._factor)
 
     @property
@@ -121,22 +136,21 @@ class LearningRate:
         """Applies the factors that a library has left in the groups, for its own schedulers."""
         groups = self.optimizer.param_groups
         scales = integrations.rate_scales(self.optimizer)
-        if len(set(scales)) == 1:
+        if len(set(scales)) == 1 or None in self.rates:
             return False
-        if len({float(group.get("initial_lr", group["lr"])) for group in groups}) == 1:
+        if len(set(self.rates)) == len({float(each.get("initial_lr", 0)) for each in groups}) == 1:
             for group, scale in zip(groups, scales, strict=True):
                 group.update({key: group[key] * scale for key in _RATES if key in group})
-            for part in _parts(self.scheduler) if self.scheduler else ():
-                for name in vars(part).keys() & {"base_lrs", "max_lrs"}:
-                    rates = zip(getattr(part, name), scales, strict=True)
-                    setattr(part, name, [rate * scale for rate, scale in rates])
-        self._factor = scales[0]
+            vars(self.optimizer)["applied_scales"] = scales
+        self._factor = next(filter(None, scales))
         return True
 
     def _factor_for(self, given: Any) -> float:
         own = _first_rates(self.optimizer)
         every = [*own, *(rate for peer in self._peers for rate in _first_rates(peer))]
-        if len(set(every)) == 1 or not own[0] or hasattr(self.optimizer, "first_group_leads"):
+        if every and not own:
+            return 0.0
+        if len(set(every)) <= 1 or hasattr(self.optimizer, "first_group_leads"):
             return 1.0
         peak = _peak(given)
         if not peak:
@@ -160,32 +174,55 @@ class LearningRate:
     @property
     def overwrites(self) -> bool:
         """Whether the next updates would undo a change to the rate."""
-        parts = _parts(self.scheduler) if self.scheduler else ()
-        return self.function is not None or any(isinstance(part, _OVERWRITING) for part in parts)
+        return bool(self._schedules or (self.scheduler and self.scheduler.overwrites))
 
-    def _own_scheduler(self, scheduler: LRScheduler) -> LRScheduler:
-        if isinstance(scheduler, ReduceLROnPlateau):
+    def adopt(self, given: Any, argument: str) -> integrations.Scheduler | None:
+        """Returns what drives `given`, if that is a scheduler."""
+        if (scheduler := integrations.as_scheduler(given)) is None:
+            return None
+        if not scheduler.drives(self.optimizer):
             raise ValueError(
-                "learning_rate: torch's ReduceLROnPlateau needs a metric at each step. Pass "
-                "ipukeras.callbacks.ReduceLROnPlateau to fit instead."
+                f"{argument} is a scheduler of another optimizer. Give that one to compile."
             )
-        if scheduler.optimizer is not self.optimizer:
-            raise ValueError(
-                "learning_rate is a scheduler of another optimizer. Pass that one as optimizer=."
-            )
+        if scales := vars(self.optimizer).get("applied_scales"):
+            scheduler.follow_scales(scales)
         return scheduler
 
     @property
-    def value(self) -> float:
-        return float(self.optimizer.param_groups[0]["lr"])
+    def rates(self) -> Rates:
+        """Those of the groups. None stands for a group whose optimizer chooses its rate."""
+        return _rates_of(self.optimizer)
 
-    def set(self, value: float) -> None:
+    @rates.setter
+    def rates(self, rates: Rates) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            if rate is not None:
+                old = group.get("lr")  # groups may share a tensor, so none is written to
+                group["lr"] = torch.full_like(old, rate) if torch.is_tensor(old) else rate
+
+    @property
+    def value(self) -> float | None:
+        """The rate of the leading group: the first that is above 0, for as long as it stays so."""
+        rates = self.rates
+        led = [rate for rate, ratio in zip(rates, self._ratios, strict=False) if ratio == 1]
+        return next(filter(None, [*led[:1], *rates]), 0.0 if 0 in rates else None)
+
+    def _require_settable(self) -> None:
+        if not _takes_rate(self.optimizer):
+            raise ValueError(
+                "The optimizer chooses its own learning rate, and would ignore one that is set. "
+                "Leave the rate out, or make the optimizer with a rate of its own."
+            )
+
+    def set(self, value: float | None) -> None:
         if self.function is not None:
             raise ValueError(
                 "The learning rate follows the schedule given to compile, so it cannot be set. "
                 "Compile with a number, or drop the callback that sets it."
             )
-        self._write(_checked(value, "The new rate is"))
+        if value is not None or self.value is not None:
+            self._require_settable()
+            self._write(_checked(value, "The new rate is"))
 
     def follow_assignment(self) -> None:
         """Keras's `optimizer.learning_rate = value` only makes an attribute in torch."""
@@ -194,27 +231,37 @@ class LearningRate:
                 self.set(vars(self.optimizer).pop(name))
 
     def _write(self, value: float) -> None:
-        groups = self.optimizer.param_groups
-        rates = [float(group["lr"]) for group in groups]
-        if rates != self._written and (rates[0] or len(rates) != len(self._ratios)):
-            self._ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
-        self._written = [value * ratio for ratio in self._ratios]
-        for group, rate in zip(groups, self._written, strict=True):
-            group["lr"] = rate
+        rates = self.rates
+        if rates != self._written and (any(rates) or len(rates) != len(self._ratios)):
+            self._ratios = self._find_ratios(rates)
+        has_rates = rates.count(None) < len(rates)
+        self.rates = [
+            None if rate is None and has_rates else value * ratio
+            for rate, ratio in zip(rates, self._ratios, strict=True)
+        ]
+        self._written = self.rates
+
+    def _find_ratios(self, rates: Rates) -> list[float]:
+        leading = self.value
+        if not leading:  # an earlier schedule may have brought them all to 0
+            first = vars(self.optimizer).get("first_rates", ())
+            rates = first if len(first) == len(rates) else rates
+            leading = next(filter(None, rates), None)
+        return [(rate or 0) / leading if leading else 1.0 for rate in rates]
 
     def _follow_function(self, updates: int) -> None:
         source = f"At update {updates} the schedule gave"
-        if not self._each:
+        if self._each:
+            self.rates = [_checked(self._at(given, updates), source) for given in self._each]
+        else:
             self._write(_checked(self._at(self._schedules[0], updates), source) * self._factor)
-        for group, given in zip(self.optimizer.param_groups, self._each, strict=False):
-            group["lr"] = _checked(self._at(given, updates), source)
 
     def advance(self, updates: int) -> None:
         """Call after each applied update, with the new count."""
         if self._schedules:
             self._follow_function(updates)
         elif self.scheduler is not None:
-            self.scheduler.step()
+            self.scheduler.after_update(updates)
 
     def state_dict(self) -> dict[str, Any]:
         scheduler = self.scheduler.state_dict() if self.scheduler else None
@@ -230,15 +277,15 @@ class LearningRate:
         self._ratios, self._written = list(state["ratios"]), list(state["written"])
         self._factor, (self._start, self._custom_steps) = state["factor"], state["run"]
         if self.scheduler and state["scheduler"] is not None:
-            self.scheduler.load_state_dict(dict(state["scheduler"]))
+            self.scheduler.load_state_dict(state["scheduler"])
 
 
 class LearningRates(LearningRate):
     """Of several optimizers. Each follows its own count of updates; a new value scales them all."""
 
     def __init__(self, several: Any, given: Any, made_by_name: Sequence[str]) -> None:
-        if isinstance(given, LRScheduler):
-            owners = [name for name, each in several.items() if each is given.optimizer]
+        if scheduler := integrations.as_scheduler(given):
+            owners = [name for name, each in several.items() if scheduler.drives(each)]
             given = {(owners or list(several))[0]: given}
         self.given = given
         if isinstance(given, Mapping):
@@ -248,16 +295,31 @@ class LearningRates(LearningRate):
         else:
             peers = {name: one for name, one in several.items() if name not in made_by_name}
             self.each = {
-                name: LearningRate(one, given, list(peers.values()) if name in peers else ())
+                name: LearningRate(
+                    one,
+                    given if _takes_rate(one) else None,
+                    list(peers.values()) if name in peers else (),
+                )
                 for name, one in several.items()
             }
         super().__init__(several, None)
+        self.by_epoch = [given for rate in self.each.values() for given in rate.by_epoch]
+
+    def _apply_scales(self) -> bool:
+        return False  # each has applied its own
+
+    def adopt(self, given: Any, argument: str) -> integrations.Scheduler | None:
+        if (scheduler := integrations.as_scheduler(given)) is None:
+            return None
+        rates = list(self.each.values())
+        owner = next((rate for rate in rates if scheduler.drives(rate.optimizer)), rates[0])
+        return owner.adopt(given, argument)
 
     @property
     def overwrites(self) -> bool:
         return any(rate.overwrites for rate in self.each.values())
 
-    def set(self, value: float) -> None:
+    def set(self, value: float | None) -> None:
         for rate in self.each.values():
             if rate.function is not None:
                 rate.set(value)  # which refuses

@@ -38,7 +38,8 @@ def make_optimizer(
     if isinstance(rate, list):
         raise TypeError(f"learning_rate={rate!r} is a list. For several, give a dict by glob.")
     if isinstance(rate, Mapping):
-        rate = _rates_by_glob(optimizer, module, rate, optimizer is not given["optimizer"])
+        is_ours = not isinstance(given["optimizer"], Optimizer)
+        rate = _rates_by_glob(optimizer, module, rate, is_ours)
     return optimizer, rate
 
 

@@ -15,18 +15,18 @@ _BY_EPOCH = (
 )
 
 
-def _rates_ahead(rate: LearningRate, updates: int) -> list[float]:
+def _rates_ahead(rate: LearningRate, done: int, updates: int) -> list[float]:
     """Returns the greatest rate at each of the next updates, from a copy of the scheduler."""
     rates = []
     with (
         log.tolerating("a copy of the scheduler fails"),
         warnings.catch_warnings(action="ignore"),
-        disposable(rate.scheduler) as copies,
+        disposable(rate) as copies,
     ):
-        scheduler = copies.of(rate.scheduler)
-        for _ in range(updates):
-            rates.append(max(float(group["lr"]) for group in scheduler.optimizer.param_groups))
-            scheduler.step()
+        trial = copies.of(rate)
+        for count in range(done + 1, done + updates + 1):
+            rates.append(max(each or 0 for each in trial.rates))
+            trial.advance(count)
     return rates
 
 
@@ -35,7 +35,7 @@ def require_learning(
 ) -> None:
     """`done` updates lie behind, and `epochs` of `steps` ahead; with `may_stop`, at most."""
     last = 0 if may_stop else steps * (epochs - 1)  # where the last sure epoch begins
-    scheduler, function = rate.scheduler, rate.function
+    scheduler, function = rate.scheduler and rate.scheduler.inner, rate.function
     if isinstance(scheduler, lr_scheduler.OneCycleLR):
         left = scheduler.total_steps - scheduler.last_epoch
         if left < last + steps:
@@ -45,9 +45,9 @@ def require_learning(
     if function is not None:
         is_zero = not any(map(function, range(done + last, done + last + steps)))
         has_ended = is_zero and any(map(function, range(steps)))
-    elif scheduler is not None and last + steps <= _MOST_TRIED:
-        rates, groups = _rates_ahead(rate, last + steps), rate.optimizer.param_groups
-        greatest = max([0, *rates, *(float(group.get("initial_lr", 0)) for group in groups)])
+    elif scheduler is not None and rate.value is not None and last + steps <= _MOST_TRIED:
+        rates, groups = _rates_ahead(rate, done, last + steps), rate.optimizer.param_groups
+        greatest = max([0, *rates, *(float(group.get("initial_lr") or 0) for group in groups)])
         ending = max(rates[last:], default=greatest)
         if steps > 1 and 0 < ending <= _VANISHING * greatest:  # so updates and epochs differ
             raise ValueError(
@@ -68,8 +68,9 @@ def require_learning(
 
 def require_stepped(rate: LearningRate) -> None:
     """Refuses a run in which nothing could step a scheduler that has only just begun a warm-up."""
-    groups = rate.optimizer.param_groups
-    is_lowered = all(group.get("lr", 0) < group.get("initial_lr", 0) for group in groups)
+    peaks = [group.get("initial_lr") for group in rate.optimizer.param_groups]
+    lowered = [a < b for a, b in zip(rate.rates, peaks, strict=True) if a is not None and b]
+    is_lowered = bool(lowered) and all(lowered)
     is_new = torch_private.awaits_first_scheduled_step(rate.optimizer) and not rate.optimizer.state
     if not rate.is_given and is_lowered and is_new:
         raise ValueError(

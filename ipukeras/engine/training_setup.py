@@ -13,6 +13,7 @@ from ipukeras.compiler_core import (
     Opaque,
     Plan,
     Runner,
+    as_number,
     check_stage_names,
     listed,
     mapped,
@@ -38,6 +39,7 @@ from ipukeras.scoring.objectives import Prediction, Scoring
 
 
 def _plain(value: Any) -> Any:
+    value = as_number(value)
     if value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, (list, tuple)):

@@ -14,6 +14,12 @@ from ipukeras.integrations.peft import (
     lone_adapter,
     require_same_adapter,
 )
+from ipukeras.integrations.schedulers import (
+    Scheduler,
+    as_scheduler,
+    bare_optimizer,
+    chooses_own_rate,
+)
 from ipukeras.integrations.timm import rate_scales
 from ipukeras.integrations.torchmetrics import MetricObject, is_metric_object
 from ipukeras.integrations.transformers import (

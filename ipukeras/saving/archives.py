@@ -34,19 +34,16 @@ def set_frozen_parts(model: ModelState, frozen: Mapping[str, list[str]]) -> None
 
 
 def _progress(setup: TrainingSetup, is_backup: bool) -> dict[str, Any]:
-    """A user's scheduler has all its attributes in its state, but the script makes it again."""
     progress = setup.state_dict()
     for each in (progress, *progress.get("members", {}).values()):
         if (rate := each["learning_rate"])["scheduler"] is None:
             continue
-        state = {name: value for name, value in rate["scheduler"].items() if not callable(value)}
         try:
-            plain.storable(state, "the scheduler's state_dict()")
+            plain.storable(rate["scheduler"], "the scheduler's state_dict()")
         except TypeError:
             if is_backup:
                 raise
-            state = {}  # `load_model` could not rebuild that scheduler anyway
-        rate["scheduler"] = state
+            rate["scheduler"] = {}  # `load_model` could not rebuild that scheduler anyway
     return progress
 
 

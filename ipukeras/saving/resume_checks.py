@@ -24,6 +24,7 @@ from ipukeras.saving import plain
 _LEARNED = (*having(Role.LEARNED), "rows", "batch_size", "steps_per_epoch", "shuffle")
 _MOST_BYTES = 2**28  # of an array that is read whole; of a larger one, evenly spaced rows
 _BLOCKS, _ROWS_SAMPLED = 16, 16
+_NUMPY_TYPES = tuple(np.sctypeDict)
 _SPEED_ONLY = ("params", "param_names", "fused", "foreach", "capturable")
 # A hash of whole numbers. Of floats, each block's sums, which bear another machine's rounding.
 Summary = int | list[float]
@@ -118,8 +119,11 @@ def settings(setup: TrainingSetup) -> dict[str, Any]:
             for name, value in group.items():
                 if name not in _SPEED_ONLY and isinstance(value, float | tuple):
                     found[f"the {name} of {place}"] = value
-            if trainer.rate.function is not None:  # which may follow the run's length
-                found[f"the lr of {place}"] = round(group["lr"] / (trainer.rate.value or 1), 9)
+            rate = trainer.rate.rates[number]
+            if rate is not None and trainer.rate.function:  # which may follow the run's length
+                found[f"the lr of {place}"] = round(rate / (trainer.rate.value or 1), 9)
+            elif isinstance(group.get("lr"), Tensor):
+                found[f"the lr of {place}"] = rate
     own = setup.owner.attributes().items()
     found |= {f"self.{name}": value for name, value in own if type(value) is float}
     for prefix, layer in setup.module.named_modules():
@@ -152,6 +156,8 @@ def identify(fit: FitLoop) -> dict[str, Any]:
 
 def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     names = [name for name in then if name in now and repr(then[name]) != repr(now[name])]
+    # Of a NumPy number, the first backups of format 2 have only the name of its type.
+    names = [n for n in names if not (type(now[n]) in (int, float) and then[n] in _NUMPY_TYPES)]
     return {name: f"{name} was {then[name]!r} and is now {now[name]!r}" for name in names}
 
 

@@ -37,7 +37,9 @@ def test_tensorboard_gets_hyperparameters_and_text(tmp_path):
     board = ik.callbacks.TensorBoard(tmp_path, hparams={"rank": 8})
     sample = ik.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(said="# a\n<b>"))
     fit(compiled(mlp(), learning_rate=0.25), *table(), batch_size=8, callbacks=[sample, board])
-    content = events(tmp_path).PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    content = events(tmp_path / "train").PluginTagToContent("hparams")[
+        metadata.SESSION_START_INFO_TAG
+    ]
     found = metadata.parse_session_start_info_plugin_data(content).hparams
     assert [found[n].number_value for n in ("rank", "learning_rate", "batch_size")] == [8, 0.25, 8]
     assert found["optimizer"].string_value == "sgd"
@@ -82,3 +84,38 @@ def test_scores_by_class_are_scikit_learns(classes):
     expected = metrics.precision_recall_fscore_support(y, guesses)
     for name, values in zip(("precision", "recall", "f1_score"), expected, strict=False):
         np.testing.assert_allclose([found[f"{name}_by_class_{n}"] for n in range(classes)], values)
+
+
+def hparams_tab(folder):
+    """The rows that TensorBoard's own back end gives the tab, as settings and scores."""
+    from tensorboard import context
+    from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
+    from tensorboard.plugins import base_plugin
+    from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
+
+    runs = plugin_event_multiplexer.EventMultiplexer().AddRunsFromDirectory(str(folder)).Reload()
+    provider = data_provider.MultiplexerDataProvider(runs, str(folder))
+    backend = backend_context.Context(base_plugin.TBContext(data_provider=provider))
+    statuses = api_pb2.Status.values()
+    request = api_pb2.ListSessionGroupsRequest(slice_size=9, allowed_statuses=statuses)
+    answer = list_session_groups.Handler(context.RequestContext(), backend, "", request).run()
+    return [
+        (row.hparams, {each.name.tag: each.value for each in row.metric_values})
+        for row in answer.session_groups
+    ]
+
+
+def test_the_hparams_tab_has_a_row_with_scores_for_each_run(tmp_path):
+    numbers = {"a": np.int8(2), "b": np.array(2.0), "c": torch.tensor([2]), "d": np.float32(2)}
+    for name in ("first", "second"):
+        board = ik.callbacks.TensorBoard(tmp_path / name, hparams=numbers | {"e": np.inf})
+        model = compiled(mlp(), clip_norm=np.float32(2))
+        options = {"epochs": np.int64(2), "batch_size": np.int64(2), "validation_split": 0.3}
+        history = fit(model, *table(), callbacks=[board], **options)
+    (alone,), (_, beside) = hparams_tab(tmp_path / "second"), hparams_tab(tmp_path)
+    for settings, scores in (alone, beside):
+        names = [*numbers, "clip_norm", "epochs", "batch_size"]
+        assert {settings[name].number_value for name in names} == {2}
+        assert settings["e"].string_value == "inf"
+        for name in ("loss", "val_loss"):
+            assert scores[f"epoch_{name}"] == pytest.approx(history[name][-1])
