@@ -96,6 +96,17 @@ def _settings(config: Any) -> dict[str, Any]:
     }
 
 
+def _require_bare_prompt(module: Any, name: str, file: Path) -> None:
+    """Of a prompt that layers compute, PEFT stores only the result."""
+    if not module.peft_config[name].is_prompt_learning:
+        return
+    if dict(module.prompt_encoder[name].named_children()).keys() - {"embedding"}:
+        raise ValueError(
+            f"{file} holds a finished prompt, but not the layers that compute the module's. Open "
+            "it with PeftModel.from_pretrained. To train on from a file, use model.save."
+        )
+
+
 def require_same_adapter(module: Any, name: str, stored: Mapping[str, Any], file: Path) -> None:
     """Raises unless `stored` would give the module the outputs that it was saved with."""
     import peft
@@ -106,6 +117,7 @@ def require_same_adapter(module: Any, name: str, stored: Mapping[str, Any], file
         )
         return {(key.removeprefix(_PREFIX), value.shape) for key, value in own.items()}
 
+    _require_bare_prompt(module, name, file)
     theirs = {(key.removeprefix(_PREFIX), value.shape) for key, value in stored.items()}
     needed = shapes(False)
     misfits = needed - theirs | (set() if theirs <= needed else theirs - shapes(True))

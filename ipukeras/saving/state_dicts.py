@@ -118,16 +118,16 @@ def _require_range(name: str, value: Any, dtype: torch.dtype) -> None:
         )
 
 
-def _resized_on_loading(module: nn.Module, state: Mapping[str, Any]) -> set[str]:
-    """The names whose shape torch's loader takes from `state`, as an observer's buffers do."""
-    if not state:
-        return set()
+def _resized_on_loading(
+    module: nn.Module, fitting: Mapping[str, Any], misfits: Mapping[str, Any]
+) -> list[str]:
+    """Those of `misfits` whose shape torch's loader takes over, as it does an observer's."""
     with disposable(module) as copies:
         trial = copies.of(module)
         with contextlib.suppress(RuntimeError, KeyError):  # the shapes below tell what loaded
-            trial.load_state_dict(state, strict=False)
+            trial.load_state_dict({**fitting, **misfits}, strict=False, assign=True)
         loaded = trial.state_dict()
-        return {name for name in state if _shape(loaded.get(name)) == _shape(state[name])}
+        return [name for name in misfits if _shape(loaded.get(name)) == _shape(misfits[name])]
 
 
 def match(module: nn.Module, stored: Mapping[str, Any], base: Digests | None = None) -> Match:
@@ -148,7 +148,8 @@ def match(module: nn.Module, stored: Mapping[str, Any], base: Digests | None = N
             fitting[target] = value
         else:
             misfits[target] = value
-    fitting |= {name: misfits.pop(name) for name in _resized_on_loading(module, misfits)}
+    for name in _resized_on_loading(module, fitting, misfits) if misfits else ():
+        fitting[name] = misfits.pop(name)
     misshapen = [
         f"{name} is {_shape(value)} in the file and {_shape(own[name])} here"
         for name, value in misfits.items()

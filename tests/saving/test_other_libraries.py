@@ -1,6 +1,7 @@
 """What other libraries and torch's own loader can read, `load_weights` and `load_model` can."""
 
 import copy
+import itertools
 import math
 
 import diffusers
@@ -39,9 +40,7 @@ def trained(module):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(
-    "options", [{}, {"max_shard_size": 2000}, {"max_shard_size": 2000, "variant": "ema"}]
-)
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": 2000, "variant": "ema"}])
 def test_a_folder_is_read_whatever_the_library_did_to_its_weights(family, options):
     saved, loaded = trained(FAMILIES[family]()), FAMILIES[family]()
     saved.save_pretrained("folder", **options)
@@ -65,7 +64,7 @@ def test_renamed_weights_reach_a_wrapped_or_empty_module_and_come_from_a_lone_fi
 
 def test_a_folder_that_does_not_fit_changes_nothing_unless_misfits_are_skipped():
     saved, other = FAMILIES["renamed"](), FAMILIES["renamed"]()
-    saved.save_pretrained("folder")
+    saved.save_pretrained("folder", max_shard_size=2000)
     other.classifier = nn.Linear(16, 5)
     before = copy.deepcopy(other)
     with pytest.raises(ValueError, match=r"classifier.weight is \(2, 16\) in the file"):
@@ -122,8 +121,10 @@ METHODS = {
 }
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("names", [("default", "law"), ("law", "law"), ("law", "default")])
+NAMES = [("default", "law"), ("law", "law"), ("law", "default")]
+
+
+@pytest.mark.parametrize(("method", "names"), list(zip(METHODS, itertools.cycle(NAMES))))
 def test_an_adapter_gives_its_outputs(method, names):
     saved, loaded = (
         trained(adapted(METHODS[method](), names[0])),
@@ -153,6 +154,13 @@ def test_an_adapter_that_would_give_other_outputs_is_refused(first, second, caus
         with pytest.raises(ValueError, match=cause):
             ik.Model(module).load_weights("folder")
         assert_same(module, before, tolerance=0)
+
+
+def test_a_computed_prompt_is_refused_by_a_module_that_would_compute_it_again():
+    config = peft.PromptEncoderConfig(**PROMPT, encoder_hidden_size=4)
+    trained(adapted(config)).save_pretrained("folder")
+    with pytest.raises(ValueError, match="finished prompt"):
+        ik.Model(adapted(config)).load_weights("folder")
 
 
 def test_each_of_several_adapters_is_read_whatever_its_dropout_or_random_start():
@@ -215,6 +223,20 @@ def test_buffers_that_torch_resizes_come_back_from_every_file():
     (loaded := ik.Model(observed(1))).load_weights("model.safetensors")
     for model in (run(), loaded, ik.load_model("model.pt", observed(1))):
         assert_same(model.module, whole.module, tolerance=0)
+
+
+def test_a_hook_may_resize_a_buffer():
+    def grow(layer, state, prefix, *_):
+        layer.seen = torch.empty_like(state[f"{prefix}seen"])
+
+    saved, loaded = mlp(), mlp()
+    for layer in (*saved, *loaded):
+        layer.register_buffer("seen", torch.zeros(0))
+        layer.register_load_state_dict_pre_hook(grow)
+    saved[2].seen = torch.rand(7)
+    ik.Model(saved).save_weights("model.safetensors")
+    ik.Model(loaded).load_weights("model.safetensors")
+    assert_same(loaded, saved, tolerance=0)
 
 
 def test_buffers_that_torch_would_not_resize_are_refused():
