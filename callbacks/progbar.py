@@ -84,6 +84,7 @@ class ProgbarLogger(BuiltinCallback):
             words.insert(0, f"{_format_seconds(seconds / self._done * (total - self._done))} left")
         text = " - ".join(words + self._format_logs(logs))
         if self._bar is not None:
+            self._bar.total = total
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update(self._done - self._bar.n)
         else:

@@ -122,8 +122,8 @@ def _note(module: nn.Module, batch: Batch, error: Exception) -> str | None:
     message = str(error)
     if "more than 1 value per channel" in message:
         return (
-            f"Batch norm cannot train on a single row, and this batch has {batch.rows}. No row is "
-            "dropped, so choose a batch_size and micro_batch_size that leave no remainder of 1."
+            f"Batch norm cannot train on a single row, and this batch has {batch.rows}. Choose a "
+            "batch_size and micro_batch_size that leave none alone, or give a loader drop_last."
         )
     sizes = sorted({m.num_embeddings for m in module.modules() if isinstance(m, nn.Embedding)})
     if sizes and message == "index out of range in self":
@@ -140,13 +140,15 @@ def _note(module: nn.Module, batch: Batch, error: Exception) -> str | None:
 
 def explain(error: Exception, module: nn.Module, place: str, batch: Batch) -> NoReturn:
     """Raises `error` with its place, and with its cause if that is a wrong kind of input."""
-    if isinstance(error, NonFiniteError):  # which names its place itself
-        raise error
     if type(error) is RuntimeError:  # torch's
         given = trees.flatten(batch.x)[0], str(error)
         if hint := _layout_hint(module, *given) or _type_hint(*given):
             raise ValueError(f"{hint} ({str(error).splitlines()[0]})") from error
-    if note := _note(module, batch, error):
-        error.add_note(note)
-    error.add_note(f"Raised in {place}.")
-    raise error
+    if not isinstance(error, NonFiniteError):  # which names its place itself
+        if note := _note(module, batch, error):
+            error.add_note(note)
+        error.add_note(f"Raised in {place}.")
+    try:
+        raise error
+    finally:
+        del error  # or its traceback would be a cycle, which keeps the data and the model alive

@@ -22,7 +22,7 @@ from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.launch import for_every_rank, on_rank_zero, on_the_mesh
 from ipukeras.engine.owner import Owner
-from ipukeras.engine.run_length import ONE_EPOCH, run_length
+from ipukeras.engine.run_length import ONE_EPOCH, RunLength
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.saving import archives, formats, plain, pretrained
@@ -313,9 +313,8 @@ class Model(Steps):
             given, normaliser, batch_size, steps_per_epoch, shuffle=shuffle, seed=seed
         )
         source = training_data.for_ranks(setup, source, trains=True)
-        epochs, steps, updates = run_length(
-            epochs, steps_per_epoch, source.steps, max_updates, validate_every
-        )
+        length = RunLength(epochs, steps_per_epoch, max_updates, validate_every, source.steps)
+        epochs, steps = length.epochs, length.limit
         if initial_epoch > epochs:
             raise ValueError(
                 f"epochs={epochs} is the epoch to stop at, so from initial_epoch={initial_epoch} "
@@ -331,10 +330,10 @@ class Model(Steps):
             _require_repeatable(source, steps, "steps_per_epoch")
             for found in sources.values():
                 _require_repeatable(found, validation_steps, "validation_steps")
-        due = validation.validated_epochs(validation_freq, epochs)
+        due = validation.validated_epochs(validation_freq)
         validated = validation.Validation(sources, validation_steps, due) if sources else None
         state, feed = self._state, Feed(source, steps, setup.passes)
-        run = range(initial_epoch, epochs), updates, state.frozen_weights()
+        run = initial_epoch, length, state.frozen_weights()
         backups = functools.partial(FitBackups, state)
         fit = FitLoop(self, setup, feed, validated, *run, callbacks, _verbosity(verbose), backups)
         state.history, state.fit = fit.history, fit

@@ -1,9 +1,9 @@
 """Recognises what kind of data was passed, and checks that the other arguments suit it."""
 
-import functools
+import contextlib
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -71,15 +71,21 @@ def adapt(
             "Leave out y and sample_weight."
         )
     size = batch_size or DEFAULT_BATCH_SIZE
+    if sources.epoch_takers(x):
+        with contextlib.suppress(TypeError):  # it has no length
+            if not len(x):  # it may have no rows until it is told
+                sources.tell_epoch(x, 0)
     if isinstance(x, IterableDataset):
-        count = math.ceil(len(x) / size) if isinstance(x, Sized) else None
-        return StreamSource(functools.partial(sources.rows_pass, x, size), count, True, normaliser)
+        return sources.RowSource(x, size, normaliser)
     if has_items and hasattr(x, "on_epoch_end") and not isinstance(x, Dataset):
         _refuse_batch_size(x, batch_size)
         return sources.SequenceSource(x, shuffle, seed, normaliser)
     if has_items:
         return DatasetSource(x, keeps_order, size, shuffle, seed, normaliser)
-    return _adapt_batches(x, normaliser, batch_size, seed)
+    _refuse_batch_size(x, batch_size)
+    if isinstance(x, DataLoader):
+        return sources.LoaderSource(x, seed, normaliser)
+    return StreamSource(x, normaliser)
 
 
 def _refuse_batch_size(x: Any, batch_size: int | None) -> None:
@@ -88,19 +94,6 @@ def _refuse_batch_size(x: Any, batch_size: int | None) -> None:
             f"batch_size={batch_size} cannot apply: a {type(x).__name__} makes its own batches. "
             "Leave it out; micro_batch_size in compile splits each batch."
         )
-
-
-def _adapt_batches(x: Any, normaliser: Normaliser, batch_size: int | None, seed: int) -> Source:
-    _refuse_batch_size(x, batch_size)
-    try:
-        steps = len(x)
-    except TypeError:
-        steps = None
-    if isinstance(x, DataLoader):
-        return sources.LoaderSource(x, steps, seed, normaliser)
-    if not isinstance(x, Iterable):
-        return StreamSource(lambda _: x(), None, True, normaliser)
-    return StreamSource(lambda _: x, steps, not isinstance(x, Iterator), normaliser)
 
 
 def as_validation_batch(given: Any) -> Batch:

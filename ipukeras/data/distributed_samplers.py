@@ -67,7 +67,7 @@ def for_all_ranks(source: Source) -> Source:
     size = batches.batch_size * ranks
     joined = BatchSampler(everyone, size, batches.drop_last)
     vars(loader).update(sampler=everyone, batch_sampler=joined, batch_size=size, _iterator=None)
-    return LoaderSource(loader, len(joined), source.seed, source.normaliser)
+    return LoaderSource(loader, source.seed, source.normaliser)
 
 
 def _seeded(batches: Iterator[Batch], seed: int, first: int = 0) -> Iterator[Batch]:
@@ -92,6 +92,7 @@ class _LoaderReader(NamedTuple):
 
     def shares(self, loader: Any, rank: int, start: int) -> Iterator[Batch]:
         sampler = _sampler_in(loader) if isinstance(loader, DataLoader) else None
+        tell_epoch(loader, self.number)
         if sampler is None or (sampler.rank, len(loader), loader.batch_size) != (rank, *self.shape):
             raise ValueError(
                 f"Rank 0's loader has a DistributedSampler, so rank {rank} must give fit such a "
@@ -100,7 +101,7 @@ class _LoaderReader(NamedTuple):
         if loader.generator is not None and self.must_repeat:  # no backup would hold its state
             loader = copy.copy(loader)
             vars(loader)["generator"] = None
-        source = LoaderSource(loader, None, rng.mix(self.seed, rank), self.normaliser)
+        source = LoaderSource(loader, rng.mix(self.seed, rank), self.normaliser)
         source.must_repeat = self.must_repeat
         batches = _seeded(source.batches(self.number), rng.mix(source.seed, self.number))
         yield from itertools.islice(batches, start, None)
@@ -115,13 +116,16 @@ class SharedLoader(LoaderSource, SharedSource):
     has_diverged = False  # whether this process's data differs from the others', for any later fit
 
     def __init__(self, own: LoaderSource, everyone: LoaderSource) -> None:
-        super().__init__(own.loader, everyone.steps, own.seed, own.normaliser)
-        self._everyone, self.batch_size = everyone.loader, everyone.batch_size
-        self._ranks = _sampler_in(own.loader).num_replicas
-        self._full_batches = len(self._everyone.sampler) // self._everyone.batch_size
+        self._everyone = everyone.loader
+        super().__init__(own.loader, own.seed, own.normaliser)
+        self.batch_size, self._ranks = everyone.batch_size, _sampler_in(own.loader).num_replicas
         self.whole_from = (0, 0) if self.has_diverged else None  # a pass, and a position in it
         self._unread = 0, 0
         self._watched: WideReach | None = None
+
+    def measure(self) -> None:
+        self.steps = len(self._everyone)
+        self._full_batches = len(self._everyone.sampler) // self._everyone.batch_size
 
     def _is_shared(self, pass_number: int, position: int) -> bool:
         is_early = self.whole_from is None or (pass_number, position) < self.whole_from
@@ -152,6 +156,7 @@ class SharedLoader(LoaderSource, SharedSource):
             self.whole_from = (number + 1, 0) if position and loader.num_workers else self._unread
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Any]:
+        self.begin_pass(pass_number)
         shape, rows = (len(self.loader), self.loader.batch_size), self._everyone.batch_size
         reader = _LoaderReader(pass_number, self.seed, shape, self.normaliser, self.must_repeat)
         own, position = reader.shares(self.loader, 0, start), start

@@ -15,7 +15,7 @@ class Selection:
     """It has the optional attributes that `DatasetSource` reads."""
 
     def __init__(self, dataset: Any, rows: range | None = None, **attributes: Any) -> None:
-        self.dataset, self._rows = dataset, range(len(dataset)) if rows is None else rows
+        self.dataset, self._rows, self._length = dataset, rows, len(dataset)
         kept = ["num_workers", *(["group_rows"] if rows is None else [])]
         kept += [] if "collate" in attributes else ["collate", "collate_by_replica"]
         vars(self).update(
@@ -23,14 +23,24 @@ class Selection:
         )
 
     def __len__(self) -> int:
+        if self._rows is None:
+            return len(self.dataset)
+        if len(self.dataset) != self._length:
+            raise ValueError(
+                f"validation_split holds out the last of {self._length} rows, but the data set "
+                f"now has {len(self.dataset)}. Pass validation_data instead."
+            )
         return len(self._rows)
 
+    def _place(self, row: int) -> int:
+        return row if self._rows is None else self._rows[row]
+
     def __getitem__(self, row: int) -> Any:
-        return self.dataset[self._rows[row]]
+        return self.dataset[self._place(row)]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
         if fetch := getattr(self.dataset, "__getitems__", None):
-            return fetch([self._rows[row] for row in rows])
+            return fetch(list(map(self._place, rows)))
         return [self[row] for row in rows]
 
 

@@ -177,8 +177,8 @@ class SharedDataset(DatasetSource, SharedSource):
             yield Share(batch, rows, read, self, reader, position)
             position += 1
         del own  # with its workers
-        if position < self.steps:
-            yield from map(self.normaliser, whole.items(range(position, self.steps), workers))
+        if position < len(whole):
+            yield from map(self.normaliser, whole.items(range(position, len(whole)), workers))
 
 
 def shared_dataset(source: Source, plan: Plan, is_launched: bool) -> Source:

@@ -6,8 +6,8 @@ import itertools
 import math
 import operator
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -22,10 +22,18 @@ _CPU = torch.device("cpu")
 _ORDER, _READING = 101, 102
 
 
+class RowTrial(Protocol):
+    """Tells whether a last batch of one row must join the batch before it."""
+
+    def is_worthwhile(self) -> bool: ...
+
+    def fails(self, row: Batch) -> bool: ...
+
+
 class Source:
     """Yields the batches of one pass over the data, from any position."""
 
-    steps: int | None = None  # batches in a pass, where known
+    steps: int | None = None  # batches in the newest pass, where known
     rows: int | None = None
     batch_size: int | None = None
     seed = 0
@@ -33,6 +41,17 @@ class Source:
     has_blocks = False
     can_seek = True  # False: reaching a position means reading the batches before it
     must_repeat = False  # after a resume; set by a run that makes backups
+    trial: RowTrial | None = None
+    told: Any = None  # the data set or loader whose `set_epoch` is called
+
+    def begin_pass(self, pass_number: int) -> None:
+        """Tells the data which pass it is, and only then takes its length."""
+        tell_epoch(self.told, pass_number)
+        self.measure()
+
+    def measure(self) -> None:
+        """Sets `steps` and `rows`."""
+        raise NotImplementedError
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
         raise NotImplementedError
@@ -57,25 +76,41 @@ class IndexedSource(Source):
     steps: int
     batch_size: int
 
-    def __init__(
-        self, rows: int, batch_size: int, shuffle: bool, seed: int, normaliser: Normaliser
-    ) -> None:
+    def __init__(self, batch_size: int, shuffle: bool, seed: int, normaliser: Normaliser) -> None:
+        self.batch_size, self.shuffle = batch_size, shuffle
+        self.seed, self.normaliser = seed, normaliser
+        self.measure()
+
+    def _count(self, rows: int) -> None:
         if rows == 0:
             raise ValueError("The data is empty: it has no rows.")
-        self.rows, self.batch_size, self.steps = rows, batch_size, math.ceil(rows / batch_size)
-        self.shuffle, self.seed, self.normaliser = shuffle, seed, normaliser
+        self.rows, self.steps = rows, math.ceil(rows / self.batch_size)
+        self._joins = False  # whether a batch of one row becomes a part of its neighbour
+
+    def _fails_alone(self, read_row: Callable[[], Batch]) -> bool:
+        trial = self.trial if 1 < self.batch_size < self.rows else None
+        return trial is not None and trial.is_worthwhile() and trial.fails(read_row())
 
     def order(self, pass_number: int) -> tuple[np.ndarray, np.random.Generator]:
         generator = np.random.default_rng(rng.mix(self.seed, _ORDER, pass_number))
         return generator.permutation(self.rows) if self.shuffle else np.arange(self.rows), generator
 
     def groups(self, pass_number: int) -> Sequence[Any]:
-        """The rows of each batch."""
+        """The rows of each batch, before any are joined."""
         order, _ = self.order(pass_number)
         return [order[at : at + self.batch_size] for at in range(0, self.rows, self.batch_size)]
 
+    def _joined(self, groups: Sequence[Any]) -> Sequence[Any]:
+        if not self._joins:
+            return groups
+        joined = [groups[0]]
+        for group in groups[1:]:
+            is_joined = 1 in (len(group), len(joined[-1]))
+            joined.append(np.concatenate([joined.pop(), group]) if is_joined else group)
+        return joined
+
     def locate(self, pass_number: int, position: int, row: int) -> int | None:
-        group = self.groups(pass_number)[position]
+        group = self._joined(self.groups(pass_number))[position]
         return int(group[row]) if row < len(group) else None
 
 
@@ -104,20 +139,24 @@ class ArraySource(IndexedSource):
     """Gathers each batch by index, so that a memory-mapped array is never read whole."""
 
     def __init__(self, data: Batch, *arguments: Any) -> None:
-        super().__init__(common_length(data), *arguments)
         self.data = data
+        super().__init__(*arguments)
         self._is_flat = all(part is None or is_array(part) for part in data)
         leaves = trees.leaves(data)
         self.has_blocks = all(each is None or (is_array(each) and each.ndim) for each in leaves)
         self._shuffled: tuple[tuple[int, int], np.ndarray] | None = None
 
+    def measure(self) -> None:
+        self._count(common_length(self.data))
+
     def _rows_of(self, pass_number: int, position: int, count: int = 1) -> np.ndarray:
         if self._shuffled is None or self._shuffled[0] != (self.seed, pass_number):
             self._shuffled = (self.seed, pass_number), self.order(pass_number)[0]
-        return self._shuffled[1][position * self.batch_size : (position + count) * self.batch_size]
+        stop = (position + count) * self.batch_size if position + count < self.steps else None
+        return self._shuffled[1][position * self.batch_size : stop]
 
     def block(self, pass_number: int, position: int, most: int) -> Batch | None:
-        count = min(most, self.rows // self.batch_size - position)
+        count = min(most, self.rows // self.batch_size - self._joins - position)
         if count < 2 or not self.has_blocks:
             return None
         return self.read(self._rows_of(pass_number, position, count))
@@ -130,6 +169,11 @@ class ArraySource(IndexedSource):
         return self.normaliser.convert(trees.map_leaves(lambda leaf: _take(leaf, index), self.data))
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
+        self.measure()
+        if self.rows % self.batch_size == 1:
+            last = self._rows_of(pass_number, self.steps - 1)
+            self._joins = self._fails_alone(lambda: self.read(last))
+            self.steps -= self._joins
         for position in range(start, self.steps):
             yield self.read(self._rows_of(pass_number, position))
 
@@ -240,74 +284,126 @@ def wrapped_in(outer: Any) -> Iterator[Any]:
             yield from wrapped_in(each)
 
 
+def epoch_takers(outer: Any) -> dict[int, Any]:
+    """Those in `outer` that have `set_epoch`, by identity."""
+    return {id(each): each for each in wrapped_in(outer) if hasattr(each, "set_epoch")}
+
+
 def tell_epoch(outer: Any, pass_number: int) -> None:
-    for each in {id(each): each for each in wrapped_in(outer)}.values():
-        if hasattr(each, "set_epoch"):
-            each.set_epoch(pass_number)
+    for each in epoch_takers(outer).values():
+        each.set_epoch(pass_number)
 
 
 class DatasetSource(IndexedSource):
     """A map-style data set, with its optional `collate`, `group_rows`, `set_epoch` and workers."""
 
     def __init__(self, dataset: Any, keeps_order: bool, *arguments: Any) -> None:
-        super().__init__(len(dataset), *arguments)
-        self.dataset = dataset
+        self.dataset = self.told = dataset
+        super().__init__(*arguments)
         self._collate = getattr(dataset, "collate", None) or Collator()
         self._group_rows = None if keeps_order else getattr(dataset, "group_rows", None)
+
+    def measure(self) -> None:
+        self._count(len(self.dataset))
 
     def groups(self, pass_number: int) -> Sequence[Any]:
         if self._group_rows is None:
             return super().groups(pass_number)
         order, generator = self.order(pass_number)
         groups = self._group_rows(order, self.batch_size, generator)
-        if len(groups) != self.steps or sum(map(len, groups)) != self.rows:
-            raise ValueError(f"group_rows must put all {self.rows} rows in {self.steps} batches.")
+        steps = math.ceil(self.rows / self.batch_size)
+        if len(groups) != steps or sum(map(len, groups)) != self.rows:
+            raise ValueError(f"group_rows must put all {self.rows} rows in {steps} batches.")
         return groups
 
     def reader(self, pass_number: int) -> BatchReader:
-        tell_epoch(self.dataset, pass_number)
+        """Begins a pass."""
+        self.begin_pass(pass_number)
         seed = rng.mix(self.seed, _READING, pass_number)
-        return BatchReader(self.dataset, self._collate, self.groups(pass_number), seed)
+        reader = BatchReader(self.dataset, self._collate, self.groups(pass_number), seed)
+        if single := [at for at, group in enumerate(reader.groups) if len(group) == 1]:
+            self._joins = self._fails_alone(lambda: self.normaliser(reader[single[-1]]))
+        reader.groups = self._joined(reader.groups)
+        self.steps = len(reader.groups)
+        return reader
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
-        reader = self.reader(pass_number)
-        for item in reader.items(range(start, self.steps), getattr(self.dataset, "num_workers", 0)):
+        reader, workers = self.reader(pass_number), getattr(self.dataset, "num_workers", 0)
+        for item in reader.items(range(start, len(reader)), workers):
             yield self.normaliser(item)
 
 
 class StreamSource(Source):
-    """Anything that yields batches. `open_pass` is given the pass's number."""
+    """Anything that yields batches, or a function that returns such a thing."""
 
     can_seek = False
 
-    def __init__(
-        self,
-        open_pass: Callable[[int], Iterable[Any]],
-        steps: int | None,
-        is_repeatable: bool,
-        normaliser: Normaliser,
-    ) -> None:
-        self._open, self.steps, self.is_repeatable = open_pass, steps, is_repeatable
-        self.normaliser = normaliser
+    def __init__(self, stream: Any, normaliser: Normaliser) -> None:
+        self._stream, self.normaliser = stream, normaliser
+        self.is_repeatable = not isinstance(stream, Iterator)
+        self.measure()
+
+    def measure(self) -> None:
+        try:
+            self.steps = len(self._stream)
+        except TypeError:
+            self.steps = None
+
+    def _items(self, pass_number: int) -> Iterable[Any]:
+        return self._stream if isinstance(self._stream, Iterable) else self._stream()
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
-        for item in itertools.islice(self._open(pass_number), start, None):
+        self.begin_pass(pass_number)
+        for item in itertools.islice(self._items(pass_number), start, None):
             yield self.normaliser(item)
+
+
+class RowSource(StreamSource):
+    """Batches the rows of an iterable data set."""
+
+    def __init__(self, dataset: Any, size: int, normaliser: Normaliser) -> None:
+        self.told, self._size = dataset, size
+        super().__init__(dataset, normaliser)
+        self.is_repeatable = True
+
+    def measure(self) -> None:
+        is_sized = isinstance(self._stream, Sized)
+        self.steps = math.ceil(len(self._stream) / self._size) if is_sized else None
+
+    def _fails_alone(self, row: Any, collate: Any) -> bool:
+        if self._size == 1 or self.trial is None or not self.trial.is_worthwhile():
+            return False
+        with all_generators_seeded(0):
+            batch = self.normaliser(collate([copy.deepcopy(row)]))
+        return self.trial.fails(batch)
+
+    def _items(self, pass_number: int) -> Iterator[Any]:
+        collate, rows = getattr(self._stream, "collate", None) or Collator(), iter(self._stream)
+        ahead = list(itertools.islice(rows, 1))
+        # The end shows only two rows ahead, so the first row says whether to read that far.
+        may_join = not self.steps or (self.steps > 1 and len(self._stream) % self._size == 1)
+        may_join = may_join and bool(ahead) and self._fails_alone(ahead[0], collate)
+        self.steps = self.steps and self.steps - may_join
+        while group := [*ahead, *itertools.islice(rows, self._size - len(ahead))]:
+            ahead = list(itertools.islice(rows, 2 * may_join))
+            if len(ahead) == 1 and self._fails_alone(ahead[0], collate):
+                group.append(ahead.pop())
+            yield collate(group)
 
 
 class SequenceSource(StreamSource):
     """Keras's `PyDataset` and `Sequence`, whose items are whole batches."""
 
     def __init__(self, sequence: Any, shuffle: bool, seed: int, normaliser: Normaliser) -> None:
-        super().__init__(self._read, len(sequence), True, normaliser)
-        self._sequence, self.shuffle, self.seed = sequence, shuffle, seed
+        super().__init__(sequence, normaliser)
+        self.shuffle, self.seed = shuffle, seed
 
-    def _read(self, pass_number: int) -> Iterator[Any]:
-        order = list(range(len(self._sequence)))
+    def _items(self, pass_number: int) -> Iterator[Any]:
+        order = list(range(len(self._stream)))
         if self.shuffle:
             random.Random(rng.mix(self.seed, _ORDER, pass_number)).shuffle(order)
-        yield from map(self._sequence.__getitem__, order)
-        self._sequence.on_epoch_end()
+        yield from map(self._stream.__getitem__, order)
+        self._stream.on_epoch_end()
 
 
 class _WholeBatches:
@@ -337,9 +433,10 @@ class _WholeBatches:
 
 
 class LoaderSource(StreamSource):
-    def __init__(self, loader: Any, steps: int | None, seed: int, normaliser: Normaliser) -> None:
-        super().__init__(self._open_loader, steps, True, normaliser)
-        self.loader, self.seed, self.batch_size = loader, seed, loader.batch_size
+    def __init__(self, loader: Any, seed: int, normaliser: Normaliser) -> None:
+        super().__init__(loader, normaliser)
+        self.loader = self.told = loader
+        self.seed, self.batch_size, self.is_repeatable = seed, loader.batch_size, True
         self.is_stateful = hasattr(loader, "load_state_dict")  # as torchdata's is
         self._is_placed = False  # by its own state, so that it needs no replay
 
@@ -354,28 +451,22 @@ class LoaderSource(StreamSource):
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
         is_placed, self._is_placed = self._is_placed, False
         if is_placed and start:
-            return map(self.normaliser, self._open_loader(pass_number, is_at_start=False))
+            self.begin_pass(pass_number)
+            return map(self.normaliser, self._items(pass_number, is_at_start=False))
         return super().batches(pass_number, start)
 
-    def _open_loader(self, pass_number: int, is_at_start: bool = True) -> Iterator[Any]:
+    def _items(self, pass_number: int, is_at_start: bool = True) -> Iterator[Any]:
         loader = self.loader
-        tell_epoch(loader, pass_number)
         # Persistent workers keep their first copy of the data set, and their first seeds.
-        has_epochs = any(hasattr(each, "set_epoch") for each in wrapped_in(loader.dataset))
-        if loader.persistent_workers and (has_epochs or self.must_repeat) and not self.is_stateful:
-            loader = copy.copy(loader)
-            vars(loader)["persistent_workers"] = False
+        needs_new_workers = self.must_repeat or epoch_takers(loader.dataset)
         # A loader draws its order as it starts, so that part runs under our seed.
         with rng.seeded(rng.mix(self.seed, _ORDER, pass_number), _CPU):
-            items = iter(_WholeBatches.behind(loader))
-            first = list(itertools.islice(items, int(is_at_start)))
+            persists = loader.persistent_workers
+            try:
+                vars(loader)["persistent_workers"] = persists and not needs_new_workers
+                items = iter(_WholeBatches.behind(loader))
+                first = list(itertools.islice(items, int(is_at_start)))
+            finally:
+                vars(loader)["persistent_workers"] = persists
         yield from first
         yield from items
-
-
-def rows_pass(dataset: Any, batch_size: int, pass_number: int) -> Iterator[Any]:
-    """Batches the rows of an iterable data set."""
-    tell_epoch(dataset, pass_number)
-    collate, rows = getattr(dataset, "collate", None) or Collator(), iter(dataset)
-    while group := list(itertools.islice(rows, batch_size)):
-        yield collate(group)

@@ -11,6 +11,7 @@ from ipukeras.data.shares import Share, Split
 from ipukeras.diagnosis import non_finite_error
 from ipukeras.engine import preparation
 from ipukeras.engine.running_metrics import RunningMetrics
+from ipukeras.engine.single_rows import spare_micro_batch
 from ipukeras.engine.trainer import Trainer
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.scoring.objectives import Scoring
@@ -98,6 +99,8 @@ class BuiltInStep:
         if share.reader.uses_own_data and trainer.runner.plan.stages > 1:  # by PopTorch's marks
             share.source.read_for_all()
             return None
+        if spare_micro_batch(self.setup, trainer, self.setup.training, share.own, share.rows):
+            return None
         split = trainer.splitter(self.setup.training).split_shares(trainer.runner, share, TRAINING)
         is_outgrown = split and split.outline and trainer.planner.is_outgrown(split.outline)
         return None if is_outgrown else split
@@ -111,6 +114,7 @@ class BuiltInStep:
         runner, trainer.newest = trainer.runner, (objective, batch)
         plan = runner.plan
         if objective.has_opaque_loss or plan.micro_batch_size or plan.replicas > 1 or plan.pipeline:
+            spare_micro_batch(self.setup, trainer, objective, batch, batch.rows)
             return trainer.splitter(objective).train(runner, batch)
         runner.objective = objective
         return runner.train([batch]), [batch]

@@ -19,6 +19,7 @@ from ipukeras.engine import custom_step, preparation
 from ipukeras.engine.built_in_step import Scope
 from ipukeras.engine.predictions import Predictions, Shapes, shapes_in
 from ipukeras.engine.preparation import EVALUATION, PREDICTION
+from ipukeras.engine.single_rows import spare_micro_batch
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.inspection.trial import on_copy
 from ipukeras.scoring.objectives import Prediction
@@ -78,6 +79,8 @@ def _run_batches(
                 runner.refresh()
                 parts = len(runner.plan.micro_batches(like.rows))
                 runner.expect(kind, feed.steps and feed.steps * parts * rounds)
+            if feed.share is None:
+                spare_micro_batch(setup, setup.main, objective, batch, batch.rows)
             call = functools.partial(run, batch, f"batch {number + 1}")
             _with_gradients_if_asked(setup, objective, call)
         except Exception as error:

@@ -1,6 +1,7 @@
 """Holds the one loop of `fit`, for every way of executing a step."""
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +23,7 @@ from ipukeras.compiler_core import (
     trees,
     waits,
 )
-from ipukeras.data import Batch, Feed
+from ipukeras.data import Batch, Feed, Source
 from ipukeras.data.distributed_samplers import SharedLoader
 from ipukeras.data.shares import Share
 from ipukeras.data.sources import ArraySource
@@ -32,6 +33,7 @@ from ipukeras.engine.built_in_step import Scope, gradients_on_copy
 from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.frozen import FrozenWeights
 from ipukeras.engine.interrupts import Interrupts
+from ipukeras.engine.run_length import RunLength
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.engine.validation import Validation, prefix
 from ipukeras.inspection.trial import on_copy
@@ -48,22 +50,22 @@ class FitLoop(Opaque):
         setup: TrainingSetup,
         feed: Feed,
         validation: Validation | None,
-        epochs: range,
-        updates: int | None,
+        initial_epoch: int,
+        length: RunLength,
         frozen: FrozenWeights,
         callbacks: Iterable[Callback] | None,
         verbose: int,
         backups: Callable[["FitLoop"], Backups],
     ) -> None:
-        """`updates` are those of the whole run, from epoch 0 on."""
         self.model, self.setup, self._backups = model, setup, backups
-        self._updates, self.frozen, self._step = updates, frozen, training_step(setup)
+        self._length, self.frozen, self._step = length, frozen, training_step(setup)
         self.parts, self._frozen_beside = setup.parts, FrozenWeights(setup.parts, (), beside=True)
         self.recent_losses: list[Logs] = []
         self._made_backups: Backups | None = None
-        self.feed, self.validation, self.epochs = feed, validation, epochs
+        self.feed, self.validation = feed, validation
+        self.epochs = range(initial_epoch, length.epochs)
         self.running_metrics = setup.running_metrics(is_training=True, batches=feed.steps)
-        self.epoch, self.batch = epochs.start, 0
+        self.epoch, self.batch = initial_epoch, 0
         self.rows, self.seconds, self.seconds_waiting = 0, 0.0, 0.0
         self.report: Report | None = None
         self.last_batch: Any = None
@@ -74,8 +76,8 @@ class FitLoop(Opaque):
         if self.history not in given:
             given.append(self.history)
         given += LearningRateScheduler._lacking(setup.rate.by_epoch, given)
-        params = {"verbose": verbose, "epochs": epochs.stop, "steps": feed.steps}
-        self.callbacks = CallbackList(given, model, params, self)
+        self._params = {"verbose": verbose, "epochs": length.epochs, "steps": feed.steps}
+        self.callbacks = CallbackList(given, model, self._params, self)
         if isinstance(feed.source, SharedLoader):
             self.callbacks.watching = feed.source.watching
         self._interrupts = Interrupts(self.callbacks.catches_termination)
@@ -94,7 +96,7 @@ class FitLoop(Opaque):
 
     def run(self) -> None:
         self.model.stop_training = False
-        self._step.begin_fit(self.epoch * (self.feed.steps or 0), self._updates)
+        self._step.begin_fit(self._length.done(self.epoch, 0), self._length.updates)
         with (
             self._interrupts,
             self.resources,
@@ -142,6 +144,8 @@ class FitLoop(Opaque):
         )
         if is_interrupt and self._is_between_updates and not is_midway:
             self.callbacks.call("_on_interrupt")
+        if isinstance(error, Exception):
+            self._interrupts.deliver()
 
     def _run_epoch(self) -> None:
         epoch = self.epoch
@@ -189,11 +193,12 @@ class FitLoop(Opaque):
         batches_inferred = runner.progress.batches_inferred
         logs: Logs = {}
         try:
-            for name in self.validation.sources:
-                feed, title = self.validation.feed(name), f"validation data {name}".strip()
-                deliver = self._interrupts.deliver
-                found = eval_loop.evaluate(self.setup, feed, self.callbacks, rounds, deliver, title)
-                logs |= {prefix(name) + key: value for key, value in found.items()}
+            with self.validation.round(self.feed):
+                for name in self.validation.sources:
+                    feed, title = self.validation.feed(name), f"validation data {name}".strip()
+                    given = self.callbacks, rounds, self._interrupts.deliver, title
+                    found = eval_loop.evaluate(self.setup, feed, *given)
+                    logs |= {prefix(name) + key: value for key, value in found.items()}
             return logs
         except BaseException:
             runner.progress.batches_inferred = batches_inferred  # a resume validates from the start
@@ -213,12 +218,8 @@ class FitLoop(Opaque):
 
     @property
     def _updates_left(self) -> float:
-        steps = self.feed.steps
-        if self._updates is None or steps is None:
-            return math.inf
-        # A loader may give more batches than its length says.
-        left = self._updates - self.epoch * steps - self.batch
-        return left if self._updates % steps else math.inf
+        cut = self._length.cut
+        return cut if cut == math.inf else cut - self._length.done(self.epoch, self.batch)
 
     def _peek(self) -> Batch | None:
         if self._updates_left <= 0:
@@ -232,7 +233,39 @@ class FitLoop(Opaque):
         waited = time.perf_counter() - began
         self.seconds += waited
         self.seconds_waiting += waited
+        if not self.feed.position and self.feed.source.steps != self._length.steps_per_pass:
+            self._follow_data()
         return batch
+
+    def _follow_data(self) -> None:
+        """Takes in the length of the pass that has just begun."""
+        done = self._length.done(self.epoch, self.batch) if self.steps_done else 0
+        self._set_length(self._length.with_passes_of(self.feed.source.steps, done))
+        if not self.steps_done and self.epoch:  # the epochs before `initial_epoch` were as long
+            self._step.begin_fit(self._length.done(self.epoch, 0), self._length.updates)
+
+    def _set_length(self, length: RunLength) -> None:
+        if length == self._length:
+            return
+        self._length, self.epochs = length, range(self.epochs.start, length.epochs)
+        self._params.update(epochs=length.epochs, steps=length.limit or length.steps_per_pass)
+        for trainer in self.setup.trainers.values():
+            trainer.rate.stretch(length.updates, trainer.progress.updates)
+
+    def length_at(self, state: dict[str, Any]) -> RunLength:
+        """Returns how long this run is, by what a backup's `state_dict` knew of the data."""
+        steps, *before = state.get("passes") or (self._length.steps_per_pass, 0, 0)
+        return dataclasses.replace(self._length, steps_per_pass=steps, before=tuple(before))
+
+    def make_repeatable(self) -> None:
+        """Has all the data keep what a backup needs, and stand as it did before any pass."""
+        for source in self._sources:
+            source.must_repeat = not source.can_seek
+        self.feed.source.begin_pass(0)
+
+    @property
+    def _sources(self) -> list[Source]:
+        return [self.feed.source, *(self.validation.sources.values() if self.validation else ())]
 
     def _prepare(self, batch: Batch) -> None:
         self._is_prepared = True
@@ -243,9 +276,8 @@ class FitLoop(Opaque):
 
     def _tell_horizon(self, batch: Batch) -> None:
         """Tells the compiler how many micro-batches lie ahead, if that is known."""
-        self._has_told_horizon, steps, ahead = True, self.feed.steps, None
-        if steps and self._updates:
-            ahead = self._updates - steps * self.epoch - self.batch
+        self._has_told_horizon, updates = True, self._length.updates
+        ahead = updates and updates - self._length.done(self.epoch, self.batch)
         for trainer in self.setup.trainers.values():
             parts = len(trainer.runner.plan.micro_batches(batch.rows))
             for kind in (TRAINING, REHEARSAL):
@@ -490,6 +522,8 @@ class FitLoop(Opaque):
             "pace": [self.rows, self.seconds, self.seconds_waiting],
             "stop_training": self.model.stop_training,
             "feed": self.feed.state_dict(),
+            "passes": [self._length.steps_per_pass, *self._length.before],
+            "validation": self.validation.state_dict() if self.validation else {},
             "tally": self.running_metrics.state_dict(),
         }
 
@@ -502,12 +536,19 @@ class FitLoop(Opaque):
         self._logs = {name: values[-1] for name, values in self.history.history.items() if values}
         self.rows, self.seconds, self.seconds_waiting = state["pace"]
         self.model.stop_training = state["stop_training"]
-        held_out = self.validation.sources.values() if self.validation else ()
-        for source in (self.feed.source, *held_out):
+        self._set_length(self.length_at(state))
+        for source in self._sources:
             source.seed = self.setup.seed
         # A loader must not start before the repeated `on_epoch_begin` has set up its data.
         if self.is_resuming_epoch or not self._is_in_epoch:
-            self.feed.load_state_dict(state["feed"])
+            # Loaders may share a generator, which a pass must find as it was when that began.
+            has_begun = state["feed"]["position"] > 0
+            if has_begun:
+                self.feed.load_state_dict(state["feed"])
+            if self.validation:
+                self.validation.load_state_dict(state.get("validation", {}))
+            if not has_begun:
+                self.feed.load_state_dict(state["feed"])
         self.running_metrics.load_state_dict(state["tally"])
         # The stored tiers know the work ahead, and announcing it again would reopen their choices.
         self._has_told_horizon = has_tiers and self.steps_done > 0

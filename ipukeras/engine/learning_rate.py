@@ -127,6 +127,11 @@ class LearningRate:
             )
         self._start, self._length = start, length or 0
 
+    def stretch(self, length: int | None, updates: int) -> None:
+        """Gives the run that is under way another length."""
+        self.span(self._start, length)
+        self.place(updates, self._custom_steps)
+
     def place(self, updates: int, custom_steps: int | None) -> None:
         self._custom_steps = custom_steps
         if self.needs_length:

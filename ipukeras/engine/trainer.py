@@ -38,6 +38,7 @@ class Trainer:
         self.progress.schedule = _schedule(rate, objective.module)
         self.newest: tuple[Scoring, Batch] | None = None  # of the newest update
         self.has_read_marks = False
+        self.takes_single_rows: set[Any] = set()  # the cases in which a trial has shown that
         self._splitters: dict[str, Splitter] = {}
         self._unclaimed: dict[str, Any] = {}  # a backup's state of splitters not yet made
 

@@ -14,6 +14,7 @@ from ipukeras.data.shares import shared_dataset
 from ipukeras.data.sources import StreamSource, common_length
 from ipukeras.data.tokens import Padding
 from ipukeras.engine.devices import float_type
+from ipukeras.engine.single_rows import LastRow
 from ipukeras.engine.training_setup import TrainingSetup
 
 
@@ -57,7 +58,7 @@ def training_rows(
 
 def one_batch(given: Batch, normaliser: Normaliser) -> data.Source:
     common_length(normaliser.arrange(given))
-    return StreamSource(lambda _: [given], None, True, normaliser)
+    return StreamSource(lambda: [given], normaliser)
 
 
 def held_out_sets(given: Any, x: Any, split: float, *reading: Any) -> dict[str, Batch]:
@@ -71,11 +72,13 @@ def held_out_sets(given: Any, x: Any, split: float, *reading: Any) -> dict[str, 
 def for_ranks(setup: TrainingSetup, source: data.Source, trains: bool = False) -> data.Source:
     """Lets each rank read its own rows, where the step does not need them all in this process."""
     runner, given = setup.runner, setup.arguments
+    has_custom_step = any(name.endswith("_step") for name in setup.owner.overridden)
+    scoring = setup.training if trains else setup.evaluation
+    source.trial = LastRow(setup, setup.prediction if has_custom_step else scoring)
     if runner.is_launched:
         needs_whole = setup.owner.own("train_step") or given["memory_limit"] is not None
         reads_own = trains and not needs_whole
         source = on_each_rank(source, setup.plan) if reads_own else for_all_ranks(source)
-    has_custom_step = any(name.endswith("_step") for name in setup.owner.overridden)
     if has_custom_step or not (runner.is_mesh and setup.plan.replicas > 1):
         return source
     # The planner's later choices must not move rows between shares, or a resume would differ.

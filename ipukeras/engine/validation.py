@@ -1,13 +1,16 @@
 """The data that `fit` validates on, and when."""
 
+import contextlib
 import dataclasses
-from collections.abc import Container
+import sys
+from collections.abc import Container, Iterator
+from typing import Any
 
 from torch import nn
 
-from ipukeras.compiler_core import require_count
+from ipukeras.compiler_core import require_count, rng
 from ipukeras.data import Feed, Source
-from ipukeras.data.sources import ArraySource
+from ipukeras.data.sources import ArraySource, epoch_takers
 from ipukeras.engine.training_setup import TrainingSetup
 
 
@@ -19,6 +22,7 @@ class Validation:
 
     def __post_init__(self) -> None:
         self._streams = {name: Feed(source, self.steps) for name, source in self.sources.items()}
+        self._unfinished: dict[str, Any] | None = None  # the state in which a round began
 
     def feed(self, name: str) -> Feed:
         """The same batches each time, unless the source cannot start again."""
@@ -27,18 +31,55 @@ class Validation:
             Feed(source, self.steps, wraps=False) if source.is_repeatable else self._streams[name]
         )
 
+    @contextlib.contextmanager
+    def round(self, training: Feed) -> Iterator[None]:
+        """Spans one validation. A resume repeats a broken one, so it must draw the same numbers."""
+        rewinds = []
+        if any(source.must_repeat for source in self.sources.values()):
+            self._unfinished = self.state_dict()
+            rewinds = list(map(rng.bookmark, rng.GLOBAL_GENERATORS))
+        try:
+            yield
+        except BaseException:
+            for rewind in rewinds:
+                rewind()
+            raise
+        self._unfinished = None
+        # Each validation is pass 0, also for a data set whose training pass goes on after it.
+        ours = {key for source in self.sources.values() for key in epoch_takers(source.told)}
+        for key, taker in epoch_takers(training.source.told).items():
+            if key in ours and training.limit:
+                taker.set_epoch(training.pass_number)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._unfinished or {
+            name: {
+                "feed": None if source.is_repeatable else self._streams[name].state_dict(),
+                "generators": [each.get_state() for each in source.generators()],
+            }
+            for name, source in self.sources.items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in state.keys() & self.sources.keys():
+            source, saved = self.sources[name], state[name]
+            if saved["feed"] and not source.is_repeatable:
+                self._streams[name].load_state_dict(saved["feed"])
+            for generator, bits in zip(source.generators(), saved["generators"], strict=False):
+                generator.set_state(bits)
+
 
 def prefix(name: str) -> str:
     return f"val_{name}_" if name else "val_"
 
 
-def validated_epochs(frequency: int | Container[int], epochs: int) -> Container[int]:
+def validated_epochs(frequency: int | Container[int]) -> Container[int]:
     if isinstance(frequency, (list, tuple, set, range)):
         if 0 in frequency:
             raise ValueError(f"validation_freq={frequency!r} holds 0, but counts epochs from 1.")
         return frequency
     require_count("validation_freq", frequency)
-    return range(frequency, epochs + 1, frequency)  # type: ignore[arg-type]
+    return range(frequency, sys.maxsize, frequency)  # type: ignore[arg-type]
 
 
 def require_scorable(setup: TrainingSetup, source: Source) -> None:

@@ -96,7 +96,7 @@ class FitBackups:
         self.note_base()
         self._bases: dict[Path, bool] = {}  # that we have written, and whether each was new
         fit = self._fit
-        fit.feed.source.must_repeat = not fit.feed.source.can_seek
+        fit.make_repeatable()
         self._changed_since = self._changed_groups()
         self._attributes = attributes.ChangedValues(self._model.owner)
         self._identity = resume_checks.identify(fit)
@@ -221,7 +221,7 @@ class FitBackups:
         state, setup = content["resume"], self._fit.setup
         reasons = resume_checks.differences(state["identity"], self._identity)
         epochs_begun = state["fit"]["epoch"] + state["fit"]["is_in_epoch"]
-        if epochs_begun > self._fit.epochs.stop:
+        if epochs_begun > self._fit.length_at(state["fit"]).epochs:
             reasons.append(
                 f"it has reached epoch {epochs_begun}, but epochs={self._fit.epochs.stop}"
             )
