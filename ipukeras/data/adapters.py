@@ -71,10 +71,7 @@ def adapt(
             "Leave out y and sample_weight."
         )
     size = batch_size or DEFAULT_BATCH_SIZE
-    if sources.epoch_takers(x):
-        with contextlib.suppress(TypeError):  # it has no length
-            if not len(x):  # it may have no rows until it is told
-                sources.tell_epoch(x, 0)
+    _fill(x)
     if isinstance(x, IterableDataset):
         return sources.RowSource(x, size, normaliser)
     if has_items and hasattr(x, "on_epoch_end") and not isinstance(x, Dataset):
@@ -86,6 +83,13 @@ def adapt(
     if isinstance(x, DataLoader):
         return sources.LoaderSource(x, seed, normaliser)
     return StreamSource(x, normaliser)
+
+
+def _fill(x: Any) -> None:
+    """A data set may have no rows until it is told the epoch."""
+    with contextlib.suppress(TypeError):  # it has no length
+        if sources.epoch_takers(x) and not len(x):
+            sources.tell_epoch(x, 0)
 
 
 def _refuse_batch_size(x: Any, batch_size: int | None) -> None:
@@ -152,6 +156,7 @@ def split_off_tail(
             f"validation_split needs arrays or a data set with a length, but x is a "
             f"{type(data.x).__name__}. Pass validation_data instead."
         )
+    _fill(data.x)
     data = normaliser.arrange(data) if has_arrays else data
     rows = sources.common_length(data) if has_arrays else len(data.x)
     cut = math.floor(rows * (1 - fraction) + 1e-9)

@@ -87,7 +87,8 @@ class Feed:
 
     def _generator_states(self) -> tuple[Any, list[Tensor]]:
         generators = torch.default_generator, *self.source.generators()
-        return rng.host_state(), [generator.get_state() for generator in generators]
+        with rng.exclusive():
+            return rng.host_state(), [generator.get_state() for generator in generators]
 
     def read_ahead(self, used_in_epoch: int, count: int) -> None:
         """Has up to `count` batches after the next wait in pinned memory.
@@ -172,10 +173,11 @@ class Feed:
             source.place(self._loader_state)
             return
         if self._generators is not None:
-            rng.set_host_state(self._generators[0])
             generators = torch.default_generator, *source.generators()
-            for generator, saved in zip(generators, self._generators[1], strict=False):
-                generator.set_state(saved)
+            with rng.exclusive():
+                rng.set_host_state(self._generators[0])
+                for generator, saved in zip(generators, self._generators[1], strict=False):
+                    generator.set_state(saved)
         if self.position and not source.can_seek:
             # No further: the next batch may use generators that are yet to be restored.
             self._batches = source.batches(self.pass_number, self.position - 1)

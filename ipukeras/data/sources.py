@@ -12,7 +12,13 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, TensorDataset, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+)
 
 from ipukeras.compiler_core import Rows, pinned, rng, torch_private, trees
 from ipukeras.data.batches import Batch, Normaliser, is_array
@@ -452,21 +458,35 @@ class LoaderSource(StreamSource):
         is_placed, self._is_placed = self._is_placed, False
         if is_placed and start:
             self.begin_pass(pass_number)
-            return map(self.normaliser, self._items(pass_number, is_at_start=False))
+            return map(self.normaliser, self._items(pass_number, start))
         return super().batches(pass_number, start)
 
-    def _items(self, pass_number: int, is_at_start: bool = True) -> Iterator[Any]:
+    def _items(self, pass_number: int, start: int = 0) -> Iterator[Any]:
         loader = self.loader
         # Persistent workers keep their first copy of the data set, and their first seeds.
         needs_new_workers = self.must_repeat or epoch_takers(loader.dataset)
         # A loader draws its order as it starts, so that part runs under our seed.
-        with rng.seeded(rng.mix(self.seed, _ORDER, pass_number), _CPU):
+        seed, reading = rng.mix(self.seed, _ORDER, pass_number), _WholeBatches.behind(loader)
+        with rng.seeded(seed, _CPU):
             persists = loader.persistent_workers
             try:
                 vars(loader)["persistent_workers"] = persists and not needs_new_workers
-                items = iter(_WholeBatches.behind(loader))
-                first = list(itertools.islice(items, int(is_at_start)))
+                items = iter(reading)
+                first = list(itertools.islice(items, int(not start)))
             finally:
                 vars(loader)["persistent_workers"] = persists
         yield from first
-        yield from items
+        # No other thread could borrow the generators while this one waits for workers or a stream.
+        if (
+            loader.num_workers
+            or reading is not loader
+            or isinstance(loader.dataset, IterableDataset)
+        ):
+            yield from items
+            return
+        for position in itertools.count(start or 1):
+            with rng.seeded(rng.mix(seed, position), _CPU):
+                found = list(itertools.islice(items, 1))
+            if not found:
+                return
+            yield found.pop()

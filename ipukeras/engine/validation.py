@@ -37,12 +37,14 @@ class Validation:
         rewinds = []
         if any(source.must_repeat for source in self.sources.values()):
             self._unfinished = self.state_dict()
-            rewinds = list(map(rng.bookmark, rng.GLOBAL_GENERATORS))
+            with rng.exclusive():
+                rewinds = list(map(rng.bookmark, rng.rewindable()))
         try:
             yield
         except BaseException:
             for rewind in rewinds:
-                rewind()
+                with rng.exclusive():
+                    rewind()
             raise
         self._unfinished = None
         # Each validation is pass 0, also for a data set whose training pass goes on after it.

@@ -127,9 +127,8 @@ def test_a_schedule_ends_with_the_run_however_many_updates_that_has(data):
 
 
 def test_validation_split_refuses_rows_that_come_and_go():
-    with pytest.raises(ValueError, match="now has 4. Pass validation_data"):
-        rows = ChangingRows()
-        rows.set_epoch(0)
+    rows = ChangingRows()
+    with pytest.raises(ValueError, match="of 12 rows, but the data set now has 4"):
         fit(compiled(mlp()), rows, epochs=2, validation_split=0.5)
 
 
@@ -276,7 +275,7 @@ class Rows(TensorDataset):
             os._exit(0)
         return super().__getitem__(row)
 x = torch.zeros(8, 1)
-data = {"x": TensorDataset(x, x), place: DataLoader(Rows(x, x), 2, num_workers=1, prefetch_factor=1)}
+data = {"x": TensorDataset(x, x), place: DataLoader(Rows(x, x), 2, num_workers=1)}
 model = ik.Model(torch.nn.Linear(1, 1))
 model.compile("sgd", "mse")
 model.fit(**data, verbose=0, callbacks=[ik.callbacks.BackupAndRestore("backup")])
