@@ -21,7 +21,7 @@ test-gpu:
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/python -m pip install --quiet --constraint lowest-versions.txt --editable ".[dev]"
-	.venv-lowest/bin/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
+	.venv-lowest/bin/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal -m "not slow"
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

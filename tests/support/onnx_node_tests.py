@@ -4,6 +4,7 @@ import functools
 import warnings
 
 import onnx
+import pytest
 
 from ipukeras.popart import files
 
@@ -20,6 +21,7 @@ def node_tests():
     """Those on float32 tensors whose operators all exist in opset 11."""
     from onnx.backend.test import loader
 
+    pytest.importorskip("onnx", minversion="1.24")  # older suites expect some wrong results
     with warnings.catch_warnings(action="ignore"):
         cases = loader.load_model_tests(kind="node")
     found = []
