@@ -135,7 +135,8 @@ def read(
             built = done.build_guards(frame.code, strict_error=True)
     except Exception as error:
         raise Unreadable(_explained(error)) from error
-    guards: Any = built.guard_manager
+    # Dynamo's finalizers keep `built` for as long as any class or function that it has read.
+    guards: Any = vars(built).pop("guard_manager")
     compared = (part.rpartition(" == ")[2] for part in guards.code_parts if " == " in part)
     return Reading(
         lambda: guards.check(frame.locals),
