@@ -4,7 +4,8 @@ The front ends import from this file alone, and only the names that it imports i
 """
 
 from ipukeras.compiler_core import lazy_layers, marks, precision, rules
-from ipukeras.compiler_core.distributed.process_groups import Launch, WorkerLost
+from ipukeras.compiler_core.distributed.launch import Launch
+from ipukeras.compiler_core.distributed.process_groups import WorkerLost
 from ipukeras.compiler_core.distributed.runner import MeshRunner
 from ipukeras.compiler_core.distributed.selection import make_runner, replanned, with_replicas
 from ipukeras.compiler_core.distributed.serialization import sendable

@@ -1,6 +1,8 @@
 """Carries out one call such as `fit`: rank 0 leads it, and the other ranks answer its requests."""
 
 import contextlib
+import functools
+import gc
 import logging
 import os
 import signal
@@ -23,12 +25,10 @@ from ipukeras.compiler_core.utils import log
 from ipukeras.compiler_core.utils.allocator import keeping_memory
 from ipukeras.compiler_core.utils.tensor_layout import as_bytes
 
-_ranks: dict[int, Rank] = {}  # by session
-
 
 @keeping_memory()
-def serve(groups: ProcessGroups, own_data: Any = None) -> Return:
-    """Answers rank 0 until it sends the outcome of the script's call."""
+def serve(groups: ProcessGroups, ranks: dict[int, Rank], own_data: Any = None) -> Return:
+    """Answers rank 0 until it sends the outcome of the script's call. `ranks` are by session."""
     level, group = log.logger.level, groups.everyone
     if level == logging.INFO:  # rank 0 says the same
         log.logger.setLevel(logging.WARNING)
@@ -40,19 +40,21 @@ def serve(groups: ProcessGroups, own_data: Any = None) -> Return:
             if sent.paths is not None:
                 os.chdir(sent.paths[0])
                 sys.path[:] = sent.paths[1]
-            for session in sent.ended:
-                _ranks.pop(session, None)
-            if sent.session not in _ranks:
-                _ranks[sent.session] = Rank(groups)
-            _ranks[sent.session].own_data = own_data
-            reply = sent.request.answer(_ranks[sent.session])
+            for session in ranks.keys() & set(sent.ended):
+                ranks.pop(session).stop_reading()
+            if sent.ended:  # their tensors are in cycles, which might otherwise last for long
+                gc.collect()
+            if sent.session not in ranks:
+                ranks[sent.session] = Rank(groups)
+            ranks[sent.session].own_data = own_data
+            reply = sent.request.answer(ranks[sent.session])
             wait(*group.post(serialization.pack(reply), 0))
             if isinstance(reply, Reply):
-                _ranks[sent.session].read_ahead()
+                ranks[sent.session].read_ahead()
             del sent, reply  # either may hold a copy of the weights
     finally:
         log.logger.setLevel(level)
-        for rank in _ranks.values():
+        for rank in ranks.values():
             rank.stop_reading()
 
 
@@ -65,9 +67,8 @@ def lead(pool: WorkerPool, work: Callable[[], Any], call: ScriptCall) -> Any:
             pool.let_return(Return(outcome, call.is_optional))
             _copy_from_rank_0(pool.groups.everyone, call.tensors(), is_source=True)
 
-    if pool.is_led:  # a callback has made this call, so no other rank has
+    if not pool.in_call.acquire(blocking=False):  # a callback's call, which no other rank makes
         return work()
-    pool.is_led = True
     try:
         result = work()
     except BaseException as error:
@@ -75,20 +76,28 @@ def lead(pool: WorkerPool, work: Callable[[], Any], call: ScriptCall) -> Any:
             end(Failure(error))
         raise
     finally:
-        pool.is_led = False
+        pool.in_call.release()
     end(call.for_others(result))
     return result
 
 
-def follow(groups: ProcessGroups, call: ScriptCall) -> Any:
+def follow(pool: WorkerPool, call: ScriptCall) -> Any:
     """Serves rank 0 of torchrun for one call, and then returns or raises what rank 0 has."""
+    if not pool.in_call.acquire(blocking=False):
+        raise RuntimeError(
+            "Under a launcher, all ranks must make their calls in one order, but two threads are "
+            "making calls at once. Use one thread, or give these models replicas=1."
+        )
+    groups = pool.groups
     with contextlib.ExitStack() as stack:
+        stack.callback(pool.in_call.release)
         # torchrun passes signals to every rank, and rank 0 needs the others to make its backup.
         for number in (signal.SIGINT, signal.SIGTERM):
             if threading.current_thread() is threading.main_thread():
                 stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
         stack.enter_context(namespaces.swapped())
-        while (end := serve(groups, call.own_data)).is_optional and not call.is_optional:
+        answer = functools.partial(serve, groups, pool.ranks, call.own_data)
+        while (end := answer()).is_optional and not call.is_optional:
             _copy_from_rank_0(groups.everyone, {}, is_source=False)  # it made that call alone
         _copy_from_rank_0(groups.everyone, call.tensors(), is_source=False)
     if isinstance(end.outcome, Failure):

@@ -1,9 +1,9 @@
 """Starts, asks and ends the other processes, on behalf of rank 0."""
 
+import atexit
 import contextlib
 import functools
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,21 +13,24 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVarTuple
 
 import torch
 from torch import distributed
 
 from ipukeras.compiler_core.distributed import serialization
+from ipukeras.compiler_core.distributed.launch import Launch
 from ipukeras.compiler_core.distributed.process_groups import (
-    Launch,
     ProcessGroups,
     WorkerLost,
     loopback_settings,
+    own_environment,
     wait,
 )
+from ipukeras.compiler_core.utils import mapped
 
-_POLL_SECONDS, _SECONDS_TO_JOIN = 0.05, 1800
+_POLL_SECONDS = 0.05
 Arguments = TypeVarTuple("Arguments")
 
 
@@ -58,12 +61,28 @@ class Return(NamedTuple):
     is_optional: bool  # see `ScriptCall`
 
 
+@functools.cache
+def _meeting_file() -> tuple[str, tuple[int, ...]]:
+    """Returns its path, and what a worker must inherit to open that. On Linux it has no name.
+
+    All pools share it, and it stays open, because a store writes to it whenever that is freed.
+    """
+    if os.path.isdir("/proc/self/fd"):
+        descriptor = mapped.nameless_file()
+        return f"/proc/self/fd/{descriptor}", (descriptor,)
+    descriptor, path = tempfile.mkstemp(prefix="ipukeras-mesh-")
+    os.close(descriptor)
+    atexit.register(Path(path).unlink, missing_ok=True)
+    return path, ()
+
+
 class _Workers:
     """Holds the processes that we start. They meet through a file, so that needs no port."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.folder = tempfile.mkdtemp(prefix="ipukeras-mesh-")
-        self.store = distributed.FileStore(os.path.join(self.folder, "store"), -1)
+        self._path, self._inherited = _meeting_file()
+        self._name = uuid.uuid4().hex
+        self.store = distributed.PrefixStore(self._name, distributed.FileStore(self._path, -1))
         self.processes: list[subprocess.Popen[bytes]] = []
         self.ending: str | None = None  # of the first that died
         self._size, self._device, self._parent = size, device, os.getpid()
@@ -78,12 +97,13 @@ class _Workers:
         for rank in range(1, self._size):
             first = self._device
             device = torch.device("cuda", first.index + rank) if first.type == "cuda" else first
-            details = map(str, (self.folder, rank, self._size, device, self._parent))
+            details = map(str, (self._path, self._name, rank, self._size, device, self._parent))
             command = [sys.executable, "-P", "-u", "-m", f"{__package__}.worker", *details]
             self.processes.append(
                 subprocess.Popen(
                     command,
-                    env={**os.environ, **settings},
+                    env=own_environment() | settings,
+                    pass_fds=self._inherited,
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,  # Ctrl-C is for rank 0, which finishes the update
                 )
@@ -99,6 +119,7 @@ class _Workers:
             codes = [process.poll() for process in self.processes]
             ended = [(code, rank) for rank, code in enumerate(codes, 1) if code is not None]
             if ended and self.ending is None and not self._stopped.is_set():
+                _meeting_file.cache_clear()  # it may have been cut off in mid-write
                 self.ending = self._describe(*min(ended))  # the others only followed a kill
             return bool(ended)
 
@@ -132,7 +153,6 @@ class _Workers:
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)  # with its own loaders
                 process.wait()
-            shutil.rmtree(self.folder, ignore_errors=True)
         # Or it might free the groups while the interpreter ends, which aborts the process.
         if self._watcher and self._watcher is not threading.current_thread():
             self._watcher.join()
@@ -146,7 +166,10 @@ class WorkerPool:
         self.ended: list[int] = []  # finalizers add to it, since they must not send
         self._lock = threading.RLock()
         self._is_broken, self._loss = False, ""
-        self.is_led = False  # whether rank 0 of torchrun is within a call of the script
+        self.newest_session: int | None = None
+        # Under torchrun, this is held within a call of the script.
+        self.in_call = threading.Lock()
+        self.ranks: dict[int, Any] = {}  # by session, on the ranks that follow
         if workers is not None:
             weakref.finalize(self, workers.stop)
             workers.watch(groups.abort)
@@ -163,6 +186,7 @@ class WorkerPool:
             envelopes = {r: Envelope(session, requests[r], ended, self._paths()) for r in others}
             packets = {rank: serialization.pack(each) for rank, each in envelopes.items()}
             del self.ended[: len(ended)]
+            self.newest_session = session
             with self.ending_on_failure():
                 self._post(packets)
                 replies = {0: requests[0].answer(own)} if 0 in requests else {}
@@ -213,46 +237,33 @@ def _explained(error: WorkerLost, workers: _Workers | None) -> str:
 
 
 _running: weakref.WeakValueDictionary[Any, WorkerPool] = weakref.WeakValueDictionary()
+_starting = threading.Lock()
 
 
 def started(size: int, device: torch.device) -> WorkerPool:
     """Returns workers on this machine. They end once nothing refers to the pool."""
     key = (os.getpid(), size, device)
-    if (pool := _running.get(key)) is not None and pool.is_whole:
-        return pool
-    workers = _Workers(size, device)
-    try:
-        workers.start()
-        groups = ProcessGroups(workers.store, 0, size, device, workers.folder)
-        pool = _running[key] = WorkerPool(groups, workers)
-    except WorkerLost as error:
-        raise WorkerLost(_explained(error, workers)) from None
-    except BaseException:
-        workers.stop()
-        raise
+    with _starting:
+        if (pool := _running.get(key)) is None or not pool.is_whole:
+            pool = _running[key] = _start(size, device)
     return pool
 
 
-def _attempt(store: distributed.Store, launch: Launch) -> str:
-    """Agrees on a new name for this attempt, since the store outlives a restart."""
-    own, deadline = uuid.uuid4().hex, time.monotonic() + _SECONDS_TO_JOIN
-    if launch.rank:
-        store.set(f"hello {launch.rank}", own)
-        name = store.get(f"answer {own}").decode()
-        store.add(f"joined {name}", 1)
-        return name
-    while store.add(f"joined {own}", 0) < launch.size - 1:
-        if time.monotonic() > deadline:
-            raise WorkerLost("Some of the ranks have not joined.")
-        for greeting in store.multi_get([f"hello {rank}" for rank in range(1, launch.size)]):
-            store.set(f"answer {greeting.decode()}", own)
-        time.sleep(_POLL_SECONDS)
-    return own
+def _start(size: int, device: torch.device) -> WorkerPool:
+    workers = _Workers(size, device)
+    try:
+        workers.start()
+        return WorkerPool(ProcessGroups(workers.store, 0, size, device, is_local=True), workers)
+    except WorkerLost as error:
+        raise WorkerLost(_explained(error, workers)) from None
+    except BaseException:
+        _meeting_file.cache_clear()
+        workers.stop()
+        raise
 
 
 @functools.cache
 def joined(launch: Launch, device: torch.device) -> WorkerPool:
     """Returns the ranks that torchrun started. Each of them must call this."""
-    store = distributed.PrefixStore(f"ipukeras {device.type}", launch.store())
-    ours = distributed.PrefixStore(_attempt(store, launch), store)
-    return WorkerPool(ProcessGroups(ours, launch.rank, launch.size, device))
+    with launch.meeting(device.type) as store:
+        return WorkerPool(ProcessGroups(store, launch.rank, launch.size, device))

@@ -16,47 +16,6 @@ MOST_BYTES = 2**26  # of the tensors in one message, unless a single one is larg
 OPTIMIZER, OPTIMIZER_STATE = "optimizer", "optimizer state"  # keys of objects that a rank has
 
 
-class Settings(NamedTuple):
-    """Holds those of torch's global settings that change what a step computes, or how fast."""
-
-    threads: int
-    default_dtype: torch.dtype
-    deterministic: tuple[bool, bool]
-    product_precision: str
-    convolution_precision: str
-    cudnn: tuple[bool, bool, bool]
-    onednn: bool
-
-    @classmethod
-    def current(cls) -> "Settings":
-        cudnn: Any = torch.backends.cudnn
-        warns = torch.is_deterministic_algorithms_warn_only_enabled()
-        return cls(
-            torch.get_num_threads(),
-            torch.get_default_dtype(),
-            (torch.are_deterministic_algorithms_enabled(), warns),
-            torch.backends.cuda.matmul.fp32_precision,
-            cudnn.conv.fp32_precision,
-            (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
-            bool(torch.backends.mkldnn.enabled),
-        )
-
-    def apply(self) -> None:
-        ours, cudnn = self.current(), torch.backends.cudnn
-        if self == ours:
-            return
-        torch.set_num_threads(self.threads)
-        torch.set_default_dtype(self.default_dtype)
-        if self.deterministic != ours.deterministic:  # it imports Inductor
-            torch.use_deterministic_algorithms(
-                self.deterministic[0], warn_only=self.deterministic[1]
-            )
-        torch.backends.cuda.matmul.fp32_precision = self.product_precision
-        cudnn.conv.fp32_precision = self.convolution_precision  # type: ignore[attr-defined]
-        cudnn.enabled, cudnn.benchmark, cudnn.deterministic = self.cudnn
-        torch.backends.mkldnn.enabled = self.onednn  # type: ignore[assignment]
-
-
 class Blank(NamedTuple):
     """Announces a parameter whose values follow in pieces, so that few are in memory at once."""
 

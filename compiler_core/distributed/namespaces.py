@@ -9,6 +9,7 @@ import importlib
 import math
 import pickle
 import sys
+import threading
 import types
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -24,6 +25,7 @@ _newest: dict[str, tuple[Places, int]] = {}  # by the class of what was sent, wi
 _CODE = types.ModuleType | types.FunctionType | type
 _MOST_UNMENTIONED_BYTES = 2**20
 _own: dict[Place, Any] = {}  # the values that rank 0's have replaced
+_quiet = threading.RLock()  # overlapping changes to the filter of warnings would never be undone
 
 
 def _binding_at(place: Place) -> Binding:
@@ -67,7 +69,7 @@ def _may_be_set(place: Place, value: Any) -> bool:
 def _pickled(value: Any, held: Mapping[int, Hashable], most_bytes: float) -> bytes | None:
     if type(value) in (bool, int, float, str):  # most are, and a pickler is slow to make
         return pickle.dumps(value)
-    with warnings.catch_warnings(action="ignore"):
+    with _quiet, warnings.catch_warnings(action="ignore"):
         return serialization.sendable(value, held, most_bytes)
 
 
@@ -86,10 +88,11 @@ def _whole_namespaces(met: list[Any]) -> Iterator[Binding]:
         if name not in seen and _is_the_scripts(name):
             seen.add(name)
             members = vars(sys.modules[name])
-            met += [value for value in members.values() if isinstance(value, _CODE)]
-            classes = [c for c in members.values() if isinstance(c, type) and c.__module__ == name]
-            yield from (Binding(members, key) for key in members)
-            yield from (Binding(kind, key) for kind in classes for key in vars(kind))
+            values = list(members.values())  # another thread may add to them
+            met += [value for value in values if isinstance(value, _CODE)]
+            classes = [c for c in values if isinstance(c, type) and c.__module__ == name]
+            yield from (Binding(members, key) for key in list(members))
+            yield from (Binding(kind, key) for kind in classes for key in list(vars(kind)))
 
 
 def _places(value: Any) -> Places:
@@ -97,7 +100,8 @@ def _places(value: Any) -> Places:
 
     A later module may have kept a value of an earlier one, as the default of an argument.
     """
-    found, order = WideReach(value), {name: number for number, name in enumerate(sys.modules)}
+    found = WideReach(value)
+    order = {name: number for number, name in enumerate(list(sys.modules))}
     # Code may compute a name, so small values that it does not mention go too.
     limits = [(each, _MOST_UNMENTIONED_BYTES) for each in _whole_namespaces(found.code)]
     limits += [(each, serialization.MOST_DATA_BYTES) for each in found.bindings]

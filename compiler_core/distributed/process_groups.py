@@ -11,27 +11,26 @@ import os
 import pickle
 import re
 import socket
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from ipukeras.compiler_core.distributed import serialization
 from ipukeras.compiler_core.distributed.shared_sums import SharedSums
-from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils import log, torch_private
 
 # Between requests our own workers wait for as long as the user thinks.
 _FOREVER = datetime.timedelta(days=3650)
 _CONNECTING_LOCALLY = datetime.timedelta(seconds=25)
-_CONNECTING_ACROSS_MACHINES = datetime.timedelta(minutes=30)
-_LOCAL_RANKS = "LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"
 _OPENING_BYTES = 2**15  # most packets fit, and a second message would cost as much as the first
 _INTERFACE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+_environment_lock, _default_lock = threading.RLock(), threading.RLock()
 
 
-def _patience() -> datetime.timedelta:
+def patience() -> datetime.timedelta:
     """Returns how long a rank waits for another. A first step includes its compilation."""
     given = os.environ.get("IPUKERAS_TIMEOUT") or "1800"
     if not (given.isdecimal() and int(given)):
@@ -43,46 +42,13 @@ class WorkerLost(RuntimeError, ConnectionError):
     """Another process of the mesh has ended, or cannot be reached."""
 
 
-class Launch(NamedTuple):
-    """Gives this process's place in a group that `torchrun` or Slurm's `srun` started."""
-
-    rank: int
-    size: int
-    local_rank: int
-
-    @classmethod
-    def find(cls) -> "Launch | None":
-        given = os.environ
-        if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= given.keys():
-            rank, size = int(given["RANK"]), int(given["WORLD_SIZE"])
-        elif {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"} <= given.keys():
-            rank, size = int(given["SLURM_PROCID"]), int(given["SLURM_STEP_NUM_TASKS"])
-        else:
-            return None
-        local = next((int(given[name]) for name in _LOCAL_RANKS if name in given), rank)
-        # Slurm may show each task only its own GPU.
-        return cls(rank, size, local % max(torch.cuda.device_count(), 1)) if size > 1 else None
-
-    def store(self) -> distributed.Store:
-        """Returns where the ranks meet. Under `srun` that is a port of the job's first node."""
-        given, settings = os.environ, {"RANK": str(self.rank), "WORLD_SIZE": str(self.size)}
-        if "MASTER_ADDR" not in given:
-            first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", given["SLURM_STEP_NODELIST"])
-            settings["MASTER_ADDR"] = first.partition(",")[0]
-        if "MASTER_PORT" not in given:
-            job = int(given.get("SLURM_JOB_ID", 0)) * 16 + int(given.get("SLURM_STEP_ID", 0))
-            settings["MASTER_PORT"] = str(15000 + job % 15000)
-        with _environment(settings):
-            return next(distributed.rendezvous("env://"))[0]
-
-
 @contextlib.contextmanager
 def _talking() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ConnectionError, TimeoutError) as error:
         is_late = re.search("timed? ?out", str(error), re.IGNORECASE)
-        seconds = _patience().total_seconds()
+        seconds = patience().total_seconds()
         late = f"a rank was stuck for {seconds:.0f} s, which IPUKERAS_TIMEOUT sets"
         raise WorkerLost(late if is_late else str(error)) from error
 
@@ -101,17 +67,18 @@ class Group:
 
     def __init__(self, backend: Any, ranks: Sequence[int]) -> None:
         self.backend, self.ranks = backend, list(ranks)
-        self._patience = _patience()
+        self._patience = patience()
         self._sums: SharedSums | None = None
 
-    def share_memory(self, folder: Path) -> None:
-        """From now on `all_reduce` goes through files in `folder`, once it is waited for."""
+    def share_memory(self) -> bool:
+        """From now on `all_reduce` goes through memory if it can, once it is waited for."""
         place, seconds = self.backend.rank(), self._patience.total_seconds()
-
-        def meet() -> None:
-            wait(self.all_reduce(torch.zeros(1, device="cpu")))
-
-        self._sums = SharedSums(folder, place, len(self.ranks), seconds, meet)
+        sums = SharedSums(place, seconds)
+        if (reason := sums.connect(self.gather_objects)) is None:
+            self._sums = sums
+        elif self.ranks[place] == 0:
+            log.say(f"the processes cannot share memory, so their sums are slower: {reason}")
+        return reason is None
 
     def _transfer(self, work: Any, is_idle: bool = False) -> Transfer:
         # Gloo would give a send or a receive only as long as it was given to connect.
@@ -176,19 +143,26 @@ def loopback_settings() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(before)
+def environment(settings: dict[str, str]) -> Iterator[None]:
+    """Sets variables that torch offers no argument for, in one thread at a time."""
+    with _environment_lock:
+        before = {name: os.environ[name] for name in settings if name in os.environ}
+        os.environ.update(settings)
+        try:
+            yield
+        finally:
+            for name in settings:
+                del os.environ[name]
+            os.environ.update(before)
+
+
+def own_environment() -> dict[str, str]:
+    with _environment_lock:
+        return dict(os.environ)
 
 
 class ProcessGroups:
-    """Processes that we started share a `folder`, and their sockets stay on loopback."""
+    """`is_local` is for processes that we started, whose sockets stay on loopback."""
 
     def __init__(
         self,
@@ -196,10 +170,10 @@ class ProcessGroups:
         rank: int,
         size: int,
         device: torch.device,
-        folder: str | None = None,
+        is_local: bool = False,
     ) -> None:
         self.store, self.rank, self.size, self.device = store, rank, size, device
-        self._folder, self.is_local = folder, folder is not None
+        self.is_local = self._may_share = is_local
         self._groups: dict[str, Group] = {}
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -211,10 +185,11 @@ class ProcessGroups:
         """On first use this waits for all of `ranks`, so they must ask in one order."""
         name = f"{purpose} {list(ranks)}"
         if name not in self._groups:
-            with _talking(), _environment(loopback_settings() if self.is_local else {}):
+            kept = environment(loopback_settings()) if self.is_local else contextlib.nullcontext()
+            with _talking(), kept:
                 group = self._groups[name] = Group(self._connect(name, ranks, on_device), ranks)
-            if adds and self._folder and not (on_device and self.device.type == "cuda"):
-                group.share_memory(Path(self._folder, f"{purpose} {ranks[0]}-{ranks[-1]}"))
+            if adds and self._may_share and not (on_device and self.device.type == "cuda"):
+                self._may_share = group.share_memory()
         return self._groups[name]
 
     def _connect(self, name: str, ranks: Sequence[int], on_device: bool) -> Any:
@@ -225,9 +200,9 @@ class ProcessGroups:
             # NCCL opens its sockets at the first call.
             backend.allreduce([torch.zeros(1, device=self.device)]).wait()
         else:
-            limit = _CONNECTING_LOCALLY if self.is_local else _CONNECTING_ACROSS_MACHINES
+            limit = _CONNECTING_LOCALLY if self.is_local else patience()
             backend = distributed.ProcessGroupGloo(*place, limit)
-        backend.set_timeout(_patience())
+        backend.set_timeout(patience())
         return backend
 
     @property
@@ -238,9 +213,12 @@ class ProcessGroups:
     def _for_torch(self) -> Any:
         return torch_private.process_group(self.for_weights.backend, self.store, self.device)
 
-    def as_default(self) -> contextlib.AbstractContextManager[Any]:
-        """Returns a context in which all the ranks are torch's default group."""
-        return torch_private.as_default_group(self._for_torch, self.store)
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[Any]:
+        """Makes all the ranks torch's default group, for one pool of workers at a time."""
+        group = self._for_torch
+        with _default_lock, torch_private.as_default_group(group, self.store):
+            yield group
 
     def abort(self) -> None:
         """Frees a rank that waits for a dead one. Gloo sees the closed socket by itself."""

@@ -4,13 +4,14 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.distributed import namespaces, pipeline_stage
+from ipukeras.compiler_core.distributed import namespaces, pipeline_stage, settings
 from ipukeras.compiler_core.distributed.cursor import Cursor
 from ipukeras.compiler_core.distributed.gradient_sync import Catalogue, GradientSync
 from ipukeras.compiler_core.distributed.messages import (
@@ -21,7 +22,6 @@ from ipukeras.compiler_core.distributed.messages import (
     Changes,
     Failure,
     Reply,
-    Settings,
     StepRequest,
 )
 from ipukeras.compiler_core.distributed.peers import BrokenOff, CalledOff, MeshPeers
@@ -150,7 +150,14 @@ class Rank:
         self._programs |= {key: pipeline_stage.Loaded(program) for key, program in programs.items()}
 
     @_recoverable
-    def configure(self, plan: Plan, settings: Settings, trainable: set[int]) -> None:
+    def configure(
+        self,
+        plan: Plan,
+        of_torch: settings.Settings,
+        variables: dict[str, str] | None,
+        trainable: set[int],
+    ) -> None:
+        """Takes rank 0's settings. A launcher's ranks keep their own environment `variables`."""
         self._sharded, device = None, self.groups.device
         self._replicas_plan = dataclasses.replace(plan, replicas=1)  # it splits a share
         self._own_plan = self.plan = dataclasses.replace(
@@ -158,7 +165,11 @@ class Rank:
         )
         if self._mesh.stages > 1 or self._catalogue.cut:
             self.plan = dataclasses.replace(self.plan, recompute=None)
-        settings.apply()
+        settings.apply(of_torch)
+        if variables is not None and self.groups.rank:
+            for name in os.environ.keys() - variables.keys():
+                del os.environ[name]
+            os.environ.update(variables)
         for index, tensor in self._held.items():
             if tensor.requires_grad != (index in trainable):
                 tensor.requires_grad_(index in trainable)

@@ -6,9 +6,10 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ipukeras.compiler_core.distributed import namespaces, serialization
+from ipukeras.compiler_core.distributed import namespaces, serialization, settings
 from ipukeras.compiler_core.distributed.launcher import Request, WorkerPool
-from ipukeras.compiler_core.distributed.messages import Failure, Reply, Settings, StepRequest
+from ipukeras.compiler_core.distributed.messages import Failure, Reply, StepRequest
+from ipukeras.compiler_core.distributed.process_groups import own_environment
 from ipukeras.compiler_core.distributed.rank import Rank
 from ipukeras.compiler_core.distributed.split_cache import Entry
 from ipukeras.compiler_core.distributed.state_sync import StateSync
@@ -59,7 +60,10 @@ class Session:
     def send_changes(self, plan: Plan) -> None:
         assert self.state_sync is not None
         self.own.refresh()
-        configuration = plan, Settings.current(), self.state_sync.trainable()
+        if self.pool.newest_session != self._number:  # which may have changed the ranks' globals
+            self._configured = self._objective = None
+        variables = own_environment() if self.pool.workers else None
+        configuration = plan, settings.current(), variables, self.state_sync.trainable()
         if configuration != self._configured:
             self._call_all(Request(Rank.configure, *configuration))
             self._configured = configuration

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 from torch import nn
 
 from ipukeras.compiler_core.distributed import calls, dispatch, launcher
+from ipukeras.compiler_core.distributed.launch import Launch
 from ipukeras.compiler_core.distributed.messages import StepRequest
-from ipukeras.compiler_core.distributed.process_groups import Launch
 from ipukeras.compiler_core.distributed.rpc import Session
 from ipukeras.compiler_core.distributed.split_cache import Entry, SplitCache
 from ipukeras.compiler_core.distributed.state_sync import StateSync
@@ -28,6 +29,14 @@ from ipukeras.compiler_core.runners.base import HeldPart, Reading, ReadingError,
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import TRAINING, Step
 from ipukeras.compiler_core.utils import torch_private, trees
+
+
+def _share_out(threads: int, processes: int) -> None:
+    """Lowers torch's count in this thread alone. A new thread starts from the last that was set."""
+    torch.set_num_threads(max(threads // processes, 1))
+    other = threading.Thread(target=torch.set_num_threads, args=(threads,))
+    other.start()
+    other.join()
 
 
 class MeshRunner(Runner):
@@ -148,7 +157,7 @@ class MeshRunner(Runner):
             return self._lead(work)
         pool = launcher.joined(self.launch, self._device)
         if self.is_follower:
-            return calls.follow(pool.groups, call)
+            return calls.follow(pool, call)
         return calls.lead(pool, lambda: self._lead(work), call)
 
     def _lead(self, work: Callable[[], Any]) -> Any:
@@ -321,7 +330,7 @@ class MeshRunner(Runner):
             self._must_restore_choices = True
         if self._threads is None and self.launch is None:
             self._threads, self._has_sent = torch.get_num_threads(), False
-            torch.set_num_threads(max(self._threads // mesh.size, 1))
+            _share_out(self._threads, mesh.size)
         if must_hand_out:
             session.hand_out(state_sync, optimizer)
         if must_hand_out or not self._has_sent:

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from ipukeras.compiler_core.distributed.process_groups import Launch
+from ipukeras.compiler_core.distributed.launch import Launch
 from ipukeras.compiler_core.distributed.runner import MeshRunner
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.plan import Plan

@@ -1,9 +1,11 @@
 """Turns objects and tensors into the form in which they pass between ranks, and back."""
 
+import contextlib
 import functools
 import io
 import math
 import pickle
+import pkgutil
 import sys
 import types
 from collections.abc import Callable, Hashable, Mapping
@@ -16,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ipukeras.compiler_core.introspection.reach import Opaque
-from ipukeras.compiler_core.utils import log
+from ipukeras.compiler_core.utils import log, torch_private
 from ipukeras.compiler_core.utils.tensor_layout import TensorLayout, as_bytes
 
 MOST_DATA_BYTES = 2**28  # of a data set or a value, of which every rank would get a copy
@@ -55,6 +57,15 @@ def _copy_unless_importable(name: str) -> None:
         cloudpickle.register_pickle_by_value(module)
 
 
+def _public_name(value: Any) -> str | None:
+    """Returns the name by which another process finds this Python module or operator of torch's."""
+    name = f"torch.ops.{value}" if torch_private.is_operator(value) else value.__name__
+    with contextlib.suppress(ImportError, AttributeError, ValueError):
+        if is_importable(name) and pkgutil.resolve_name(name) is value:
+            return name
+    return None
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         is_plain = type(value) in (Tensor, nn.Parameter)
@@ -72,6 +83,16 @@ class _Pickler(cloudpickle.Pickler):
             return object.__new__, (type(value),), vars(value), None, None, _set_attributes
         if isinstance(value, (type, types.FunctionType)):
             _copy_unless_importable(str(value.__module__))
+        elif type(value) is types.ModuleType:
+            _copy_unless_importable(value.__name__)
+        # Cloudpickle knows a module only by its exact type.
+        elif isinstance(value, types.ModuleType) or torch_private.is_operator(value):
+            if name := _public_name(value):
+                return pkgutil.resolve_name, (name,)
+            if isinstance(value, types.ModuleType):
+                members = {k: v for k, v in vars(value).items() if k != "__builtins__"}
+                new = types.ModuleType.__new__
+                return new, (type(value),), members, None, None, _set_attributes
         return super().reducer_override(value)
 
 

@@ -147,11 +147,12 @@ class ShardedModule:
 
     def _watch(self, slots: Any, *_: Any) -> None:
         """FSDP gives an unused weight zeros, where the optimizer must see no gradient."""
+        used = self.used  # the collector cannot see through a weight's hook, so it must not hold us
         for slot, at in slots:
             whole = slot.table[slot.name]
             if at not in self._watched and whole.requires_grad and whole is not self._weights[at]:
                 self._watched[at] = whole
-                whole.register_post_accumulate_grad_hook(lambda _, at=at: self.used.add(at))
+                whole.register_post_accumulate_grad_hook(lambda _, at=at: used.add(at))
 
     def _start_from_zeros(self, indices: set[int], layer: Any, inputs: Any, output: Any) -> None:
         """An older FSDP sends only the gradients that exist, which may differ among the ranks."""

@@ -4,67 +4,76 @@ Gloo would send them through a socket, which takes the very cores that compute t
 """
 
 import os
-import selectors
+import select
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ipukeras.compiler_core.utils import mapped
+
 _WINDOW_BYTES = 2**23
-
-
-class _Barrier:
-    """Each process has a named pipe, in which every other one leaves a byte when it arrives."""
-
-    def __init__(
-        self, paths: Sequence[Path], place: int, seconds: float, meet: Callable[[], None]
-    ) -> None:
-        os.mkfifo(paths[place])
-        self._inbox = os.open(paths[place], os.O_RDONLY | os.O_NONBLOCK)
-        meet()
-        flags = os.O_WRONLY | os.O_NONBLOCK
-        self._others = [os.open(path, flags) for path in paths if path != paths[place]]
-        for descriptor in (self._inbox, *self._others):
-            weakref.finalize(self, os.close, descriptor)
-        meet()
-        self._seconds, self._selector = seconds, selectors.DefaultSelector()
-        self._selector.register(self._inbox, selectors.EVENT_READ)
-
-    def __call__(self) -> None:
-        for other in self._others:
-            os.write(other, b".")
-        for _ in self._others:
-            if not self._selector.select(self._seconds):
-                raise TimeoutError("timed out")
-            if not os.read(self._inbox, 1):
-                raise ConnectionError("the other processes have ended")
+_LONGEST_POLL = 2**31 - 1  # milliseconds
 
 
 class SharedSums:
     """Every process must start the same sums in one order, and finish them at the same point.
 
-    Each has a window, a mapped file in `folder`, and the last window is for the result.
-    `meet` is a slower barrier, for the start. Later none waits longer than `seconds`.
+    Each has a window, and a pipe in which every other one leaves a byte when it arrives. A last
+    window is for the result. They have no names, so a killed process leaves nothing behind.
     """
 
-    def __init__(
-        self, folder: Path, place: int, size: int, seconds: float, meet: Callable[[], None]
-    ) -> None:
-        self._place = place
+    def __init__(self, place: int, seconds: float) -> None:
+        self._place, self._seconds = place, seconds
         self._waiting: dict[torch.dtype, list[Tensor]] = {}
-        folder.mkdir(exist_ok=True)
-        paths = [folder / f"window {number}" for number in range(size + 1)]
-        # Written out, since a full disk would otherwise show as a bus error on first use.
-        for path in [paths[place]] if place else [paths[0], paths[-1]]:
-            path.write_bytes(bytes(_WINDOW_BYTES))
-        pipes = [folder / f"pipe {number}" for number in range(size)]
-        self._meet = _Barrier(pipes, place, seconds, meet)
+
+    def connect(self, gather: Callable[[Any], list[Any]]) -> str | None:
+        """Returns why memory cannot be shared, or None. Every process gets the same answer."""
+        for stage in (self._offer, self._open):
+            try:
+                outcome = stage()
+            except (OSError, RuntimeError) as error:
+                outcome = str(error)
+            self._offers = gather(outcome)
+            if reasons := [each for each in self._offers if isinstance(each, str)]:
+                return reasons[0]
+        return None
+
+    def _kept(self, descriptor: int) -> int:
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def _offer(self) -> list[str]:
+        """Returns the paths by which the others reach this process's pipe and windows."""
+        folder = f"{os.path.realpath('/proc/self', strict=True)}/fd"
+        self._inbox, spare = os.pipe()
+        os.close(spare)
+        own = [self._kept(self._inbox)]
+        for _ in range(1 if self._place else 2):
+            own.append(self._kept(mapped.nameless_file()))
+            os.posix_fallocate(own[-1], 0, _WINDOW_BYTES)  # or a lack of room would be a bus error
+        return [f"{folder}/{descriptor}" for descriptor in own]
+
+    def _open(self) -> None:
+        pipes = [paths[0] for at, paths in enumerate(self._offers) if at != self._place]
+        self._others = [self._kept(os.open(path, os.O_WRONLY | os.O_NONBLOCK)) for path in pipes]
         self._windows = [
-            torch.from_file(str(path), True, _WINDOW_BYTES, dtype=torch.uint8, device="cpu")
-            for path in paths
+            torch.from_file(path, True, _WINDOW_BYTES, dtype=torch.uint8, device="cpu")
+            for path in [*(paths[1] for paths in self._offers), self._offers[0][2]]
         ]
+        self._arrivals = select.poll()
+        self._arrivals.register(self._inbox, select.POLLIN)
+
+    def _meet(self) -> None:
+        for other in self._others:
+            os.write(other, b".")
+        for _ in self._others:
+            if not self._arrivals.poll(min(1000 * self._seconds, _LONGEST_POLL)):
+                raise TimeoutError("timed out")
+            if not os.read(self._inbox, 1):
+                raise ConnectionError("the other processes have ended")
 
     def start(self, tensor: Tensor) -> Callable[[], None]:
         self._waiting.setdefault(tensor.dtype, []).append(tensor.detach().view(-1))

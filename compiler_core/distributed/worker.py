@@ -1,7 +1,6 @@
 """Runs a worker that we have started, which answers requests until rank 0 is gone."""
 
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -18,15 +17,10 @@ from ipukeras.compiler_core.distributed.process_groups import ProcessGroups, Wor
 _SECONDS_OF_GRACE = 20
 
 
-def _leave(folder: str) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)  # this process and its loaders
-
-
-def _end_with(parent: int, folder: str) -> None:
+def _end_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
-    _leave(folder)
+    os.killpg(os.getpid(), signal.SIGKILL)  # this process and its loaders
 
 
 def _end_soon(number: int, frame: Any) -> None:
@@ -34,20 +28,18 @@ def _end_soon(number: int, frame: Any) -> None:
     threading.Timer(_SECONDS_OF_GRACE, os._exit, (128 + number,)).start()
 
 
-def main(folder: str, rank: str, size: str, device: str, parent: str) -> None:
+def main(path: str, name: str, rank: str, size: str, device: str, parent: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _end_soon)
-    if os.getppid() != int(parent):  # opening a store whose folder is gone would block all threads
-        _leave(folder)
-    threading.Thread(target=_end_with, args=(int(parent), folder), daemon=True).start()
-    store = distributed.FileStore(os.path.join(folder, "store"), -1)
+    threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
+    store = distributed.PrefixStore(name, distributed.FileStore(path, -1))
     try:
         store.set(f"ready {rank}", "")
         store.wait(["all ready"])
-        serve(ProcessGroups(store, int(rank), int(size), torch.device(device), folder))
+        serve(ProcessGroups(store, int(rank), int(size), torch.device(device), is_local=True), {})
     except WorkerLost:
         # Rank 0 ends us once it has seen who failed first, unless it is the one.
-        _end_with(int(parent), folder)
+        _end_with(int(parent))
     except BaseException:
         store.set("error", traceback.format_exc())
         os._exit(1)

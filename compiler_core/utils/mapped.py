@@ -24,6 +24,14 @@ _storages: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
+def nameless_file() -> int:
+    """Returns the descriptor of a file that ends with its last user, in memory if possible."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("ipukeras")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 def _shared_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[2]) * mmap.PAGESIZE
 

@@ -483,6 +483,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def is_operator(value: Any) -> bool:
+    """The members of `torch.ops` have no public type."""
+    return isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
 def process_group(backend: Any, store: Any, device: torch.device) -> Any:
     """Around a connected backend. `new_group` would need a default group."""
     kind: Any = torch.distributed.ProcessGroup
@@ -496,7 +501,10 @@ def process_group(backend: Any, store: Any, device: torch.device) -> Any:
 
 @contextlib.contextmanager
 def as_default_group(group: Any, store: Any) -> Iterator[Any]:
-    """FSDP needs a default process group, and `init_process_group` would make one for good."""
+    """FSDP needs a default process group, and `init_process_group` would make one for good.
+
+    The script's other threads do not see it, or their metrics would wait for the other ranks.
+    """
     c10d: Any = torch.distributed.distributed_c10d
     name, world = group.group_name, c10d._world
     entries = [
@@ -504,14 +512,21 @@ def as_default_group(group: Any, store: Any) -> Iterator[Any]:
         (world.pg_names, name),
         (world.pg_group_ranks, {rank: rank for rank in range(group.size())}),
     ]
-    before, world.default_pg = world.default_pg, group
+    owner, usual = threading.current_thread(), type(world).default_pg
+
+    def default(world: Any) -> Any:
+        thread = threading.current_thread()  # a GPU's backward pass runs in a foreign one
+        is_ours = thread is owner or isinstance(thread, threading._DummyThread)
+        return group if is_ours else usual.fget(world)
+
+    kind = type("World", (type(world),), {"default_pg": property(default, usual.fset)})
     c10d._register_process_group(name, group)
     try:
         for table, entry in entries:
             table[group] = entry
-        yield group
+        with assigned(world, __class__=kind):
+            yield group
     finally:
-        world.default_pg = before
         c10d._unregister_process_group(name)
         for table, _ in entries:
             del table[group]

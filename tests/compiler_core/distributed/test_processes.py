@@ -1,5 +1,6 @@
 """Errors, deaths and launchers."""
 
+import contextlib
 import datetime
 import gc
 import json
@@ -88,18 +89,15 @@ def test_an_operator_that_fails_in_a_later_stage_leaves_the_mesh_in_step():
 
 
 def test_a_rank_waits_longer_for_a_message_than_for_a_connection(monkeypatch):
-    monkeypatch.setattr(
-        process_groups, "_CONNECTING_ACROSS_MACHINES", datetime.timedelta(seconds=2)
-    )
+    monkeypatch.setattr(process_groups, "_CONNECTING_LOCALLY", datetime.timedelta(seconds=2))
+    monkeypatch.setattr(process_groups, "environment", lambda _: contextlib.nullcontext())
     for name, value in process_groups.loopback_settings().items():
         monkeypatch.setenv(name, value)
     store = torch.distributed.HashStore()
 
     def talk(rank):
-        group, number = (
-            process_groups.ProcessGroups(store, rank, 3, torch.device("cpu")).everyone,
-            torch.ones(1),
-        )
+        groups = process_groups.ProcessGroups(store, rank, 3, torch.device("cpu"), is_local=True)
+        group, number = groups.everyone, torch.ones(1)
         time.sleep(2.5 if rank == 0 else 0)
         if rank < 2:
             process_groups.wait((group.receive if rank else group.send)(number, 1 - rank))
@@ -267,30 +265,6 @@ def test_two_torchrun_nodes(tmp_path):
         model = ik.Model(Skips())
         model.load_weights(tmp_path / f"{name}-0.safetensors")
         assert_same(model.module, expected)
-
-
-def test_ranks_meet_again_in_a_store_that_an_earlier_attempt_has_used():
-    store, names = torch.distributed.HashStore(), []
-    for _ in range(2):
-        with ThreadPoolExecutor(3) as threads:
-            launches = [process_groups.Launch(rank, 3, rank) for rank in range(3)]
-            (name,) = set(threads.map(lambda each: launcher._attempt(store, each), launches))
-            names.append(name)
-    assert names[0] != names[1]
-
-
-def test_srun_is_recognised(monkeypatch):
-    given = {
-        "PROCID": "3",
-        "STEP_NUM_TASKS": "4",
-        "STEP_NODELIST": "gpu[07-08,11],big",
-        "JOB_ID": "5",
-    }
-    for name, value in given.items():
-        monkeypatch.setenv(f"SLURM_{name}", value)
-    monkeypatch.setattr(torch.distributed, "rendezvous", lambda _: iter([[dict(os.environ)]]))
-    met = process_groups.Launch.find().store()
-    assert [met[name] for name in ("MASTER_ADDR", "RANK", "WORLD_SIZE")] == ["gpu07", "3", "4"]
 
 
 @pytest.mark.parametrize("shard", [None, "weights"])

@@ -1,5 +1,6 @@
 import functools
 import random
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,18 +10,31 @@ import torch
 from ipukeras.compiler_core.distributed import shared_sums
 from ipukeras.compiler_core.distributed.process_groups import WorkerLost, wait
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.int32
 
 
-def connected(folder, size, seconds=20):
-    meet = threading.Barrier(size).wait
+def connected(size, seconds=20):
+    posted, meet = [None] * size, threading.Barrier(size).wait
+
+    def connect(place):
+        def gather(value):
+            posted[place] = value
+            meet()
+            every = list(posted)
+            meet()
+            return every
+
+        sums = shared_sums.SharedSums(place, seconds)
+        assert sums.connect(gather) is None
+        return sums
+
     with ThreadPoolExecutor(size) as threads:
-        make = functools.partial(shared_sums.SharedSums, folder)
-        return list(threads.map(lambda place: make(place, size, seconds, meet), range(size)))
+        return list(threads.map(connect, range(size)))
 
 
 @pytest.mark.parametrize("size", [2, 3, 5])
-def test_every_process_gets_the_sum_in_the_order_of_the_ranks(size, tmp_path, monkeypatch):
+def test_every_process_gets_the_sum_in_the_order_of_the_ranks(size, monkeypatch):
     monkeypatch.setattr(shared_sums, "_WINDOW_BYTES", 64)
     draw = random.Random(size)
     kinds = [(draw.choice([0, 1, 7, 8, 16, 33, 100]), draw.choice(DTYPES)) for _ in range(60)]
@@ -32,13 +46,13 @@ def test_every_process_gets_the_sum_in_the_order_of_the_ranks(size, tmp_path, mo
             wait(*[sums.start(tensor) for tensor in own[first : first + 6]])
 
     with ThreadPoolExecutor(size) as threads:
-        list(threads.map(add_up, connected(tmp_path, size), tensors))
+        list(threads.map(add_up, connected(size), tensors))
     for own in tensors:
         torch.testing.assert_close(own, expected, rtol=0, atol=0)
 
 
-def test_a_process_that_is_stuck_or_has_ended_is_an_error(tmp_path):
-    ours, theirs = connected(tmp_path, 2, seconds=0.05)
+def test_a_process_that_is_stuck_or_has_ended_is_an_error():
+    ours, theirs = connected(2, seconds=0.05)
     with pytest.raises(WorkerLost, match="stuck"):
         wait(ours.start(torch.ones(1)))
     del theirs
