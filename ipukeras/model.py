@@ -143,7 +143,7 @@ class Model(Steps):
                 its own loss. Named losses take logits.
             metrics: A list of names such as "accuracy", torchmetrics objects and functions.
             learning_rate: A number, a schedule or other function of the count of updates, a dict of
-                those by glob of layer names, or a torch scheduler. None keeps the optimizer's.
+                those by glob of layer names, or a scheduler. None keeps the optimizer's.
             weight_decay: For an optimizer that `compile` makes. Biases and norms are spared.
             loss_weights: A list or dict of factors that matches `loss`.
             class_axis: Where the outputs have their classes, for named losses and metrics,
@@ -656,7 +656,7 @@ class Model(Steps):
         """Reads weights into the module. No code in the file is run.
 
         Args:
-            filepath: A file of `save` or `save_weights`, a state dict, or a PEFT adapter.
+            filepath: A file of `save` or `save_weights`, a state dict, or a library's folder.
             skip_mismatch: Load the tensors that fit and warn of the rest, in place of raising.
 
         Example:
