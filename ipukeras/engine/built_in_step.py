@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ipukeras.compiler_core import TRAINING, DynamicLossScale, LocalRunner, Report, disposable
 from ipukeras.data import Batch
@@ -43,6 +43,20 @@ def gradients_on_copy(trainer: Trainer, objective: Scoring, batch: Batch) -> dic
         runner.progress = dataclasses.replace(trainer.progress, schedule=None)
         runner.kernels = copies.of(kernels)
         return copies.of(splitter).gradients(runner, batch)
+
+
+def _saved_buffers(layers: list[nn.Module]) -> Callable[[], None]:
+    """Returns a function that puts back the buffers of these layers as they are now."""
+    saved = [
+        (m, name, each, each.clone()) for m in layers for name, each in m.named_buffers("", False)
+    ]
+
+    def restore() -> None:
+        for layer, name, buffer, values in saved:
+            buffer.data = values
+            setattr(layer, name, buffer)
+
+    return restore
 
 
 def _may_skip(trainer: Trainer) -> bool:
@@ -113,11 +127,23 @@ class BuiltInStep:
             preparation.prepare_update(self.setup, trainer, objective, batch)
         runner, trainer.newest = trainer.runner, (objective, batch)
         plan = runner.plan
-        if objective.has_opaque_loss or plan.micro_batch_size or plan.replicas > 1 or plan.pipeline:
-            spare_micro_batch(self.setup, trainer, objective, batch, batch.rows)
-            return trainer.splitter(objective).train(runner, batch)
-        runner.objective = objective
-        return runner.train([batch]), [batch]
+        # The step itself takes back only the module's buffers.
+        layers, updates = self.setup.stateful_layers, runner.progress.updates
+        restore_buffers = _saved_buffers(layers) if layers else None
+        try:
+            if (
+                objective.has_opaque_loss
+                or plan.micro_batch_size
+                or plan.replicas > 1
+                or plan.pipeline
+            ):
+                spare_micro_batch(self.setup, trainer, objective, batch, batch.rows)
+                return trainer.splitter(objective).train(runner, batch)
+            runner.objective = objective
+            return runner.train([batch]), [batch]
+        finally:
+            if restore_buffers and runner.progress.updates == updates:
+                restore_buffers()
 
     @staticmethod
     def require_skippable(trainer: Trainer, report: Report, batch: Batch, scope: Scope) -> None:

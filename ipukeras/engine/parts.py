@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from ipukeras.compiler_core import reach
 from ipukeras.engine.owner import Owner
 
+_TORCHS_LOSSES = nn.MSELoss.__module__  # whose buffers are constants
+
 
 def loss_prefix(number: int) -> str:
     return f"<loss {number}>."
@@ -87,6 +89,17 @@ class Parts:
             if part is self.module or any(weight in held for weight in part.parameters()):
                 learners.update(part.parameters(), part.buffers())
         return {n: each for n, each in self.tensors().items() if each in learners or each in held}
+
+    def stateful_layers(self) -> list[nn.Module]:
+        """Returns the layers beside the module whose buffers a training pass may change."""
+        others = [layer for part in list(self.modules().values())[1:] for layer in part.modules()]
+        own = set(self.module.modules()) if others else set()
+        return [
+            layer
+            for layer in others
+            if layer.training and layer not in own and type(layer).__module__ != _TORCHS_LOSSES
+            if next(layer.buffers(recurse=False), None) is not None
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state dicts of all parts as one. Its tensors are the parts' own objects."""

@@ -117,6 +117,7 @@ class TrainingSetup(Opaque):
             part.to(plan.device)
         self.functions: dict[tuple[Trainer, str], FunctionLoss] = {}  # those of `minimize`
         self.inspected: dict[Prediction, Any] = {}  # what each objective's facts were found for
+        self.stateful_layers: list[nn.Module] = []  # beside the module
         self.has_checked_logits = False  # of training, for the sake of an evaluation
         self.loss_terms: list[str] = []
         self.settings_after_fit: list[dict[str, Any]] = []  # the optimizer's groups
@@ -220,8 +221,9 @@ class TrainingSetup(Opaque):
         precision.place(self.module, self.plan)
 
     def follow_changes(self) -> None:
-        """Takes in a rate that the user has assigned, and 16-bit weights that were unfrozen."""
+        """Takes in an assigned rate, the parts' modes, and 16-bit weights that were unfrozen."""
         self.rate.follow_assignment()
+        self.stateful_layers = self.parts.stateful_layers()
         weights = self.module.parameters() if self.plan.weight_dtype is torch.float32 else ()
         if any(weight.dtype in HALF_TYPES and weight.requires_grad for weight in weights):
             precision.place(self.module, self.plan)

@@ -97,18 +97,23 @@ def write(
     formats.write_archive(path, content, keep_as)
 
 
+def match(model: ModelState, content: Mapping[str, Any]) -> state_dicts.Match:
+    stored, base = content["model_state_dict"], content["base"]
+    return state_dicts.match(model.module, stored, base, is_run=True)
+
+
 def load_into(
     model: ModelState, compile_model: Callable[..., None], content: Mapping[str, Any], path: Path
 ) -> None:
     meta.fill(model.module, on_disk=False)
-    match = state_dicts.match(model.module, content["model_state_dict"], content["base"])
-    if match.problems:
-        raise ValueError(f"The weights in {path} do not fit the module.{match.problems}")
+    weights = match(model, content)
+    if weights.problems:
+        raise ValueError(f"The weights in {path} do not fit the module.{weights.problems}")
     set_frozen_parts(model, content["frozen"])  # before `compile`, which leaves those their type
     keeps_progress = content["compile"] is not None and _compile(
         model, compile_model, content, path
     )
-    match.load()  # after `compile`, which gives the weights their type
+    weights.load()  # after `compile`, which gives the weights their type
     attributes.load_other_parts(model.parts, content)
     model.modes.was_trainable = dict(content["was_trainable"])
     model.columns.update(content["columns"])

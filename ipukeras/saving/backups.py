@@ -185,7 +185,7 @@ class FitBackups:
 
     def restore(self, path: Path) -> None:
         content = formats.read_archive(path, self._model.is_on_disk)
-        match = state_dicts.match(self._model.module, content["model_state_dict"], content["base"])
+        match = archives.match(self._model, content)
         if reasons := self._reasons_to_refuse(content, match):
             raise ValueError(
                 f"{path} is the backup of another fit: {'; '.join(reasons)}. Give each fit a "

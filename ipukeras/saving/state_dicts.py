@@ -100,8 +100,11 @@ class Match:
     module: nn.Module
     fitting: dict[str, Any]  # by the module's names
     problems: str  # a line for each kind; empty if all fits
+    grown: dict[str, Tensor]  # the buffers that take the stored shape
 
     def load(self) -> None:
+        for name, buffer in self.grown.items():
+            buffer.data = buffer.new_empty(self.fitting[name].shape)
         self.module.load_state_dict(self.fitting, strict=False)
 
 
@@ -130,8 +133,13 @@ def _resized_on_loading(
         return [name for name in misfits if _shape(loaded.get(name)) == _shape(misfits[name])]
 
 
-def match(module: nn.Module, stored: Mapping[str, Any], base: Digests | None = None) -> Match:
-    """`base` describes the weights that the file leaves out, and which the module must have."""
+def match(
+    module: nn.Module, stored: Mapping[str, Any], base: Digests | None = None, is_run: bool = False
+) -> Match:
+    """`base` describes the weights that the file leaves out, and which the module must have.
+
+    With `is_run` they are the state of a run, in which a buffer may have grown, as a queue does.
+    """
     own, base = module.state_dict(keep_vars=True), base or {}
     names = {bare_name(name, module): name for name in own}
     pairs, held = _pair_names(stored, names), _pair_names(base, names)
@@ -150,6 +158,10 @@ def match(module: nn.Module, stored: Mapping[str, Any], base: Digests | None = N
             misfits[target] = value
     for name in _resized_on_loading(module, fitting, misfits) if misfits else ():
         fitting[name] = misfits.pop(name)
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    has_grown = is_run and all(n in buffers and isinstance(v, Tensor) for n, v in misfits.items())
+    grown = {name: buffers[name] for name in misfits} if has_grown else {}
+    fitting.update({name: misfits.pop(name) for name in grown})
     misshapen = [
         f"{name} is {_shape(value)} in the file and {_shape(own[name])} here"
         for name, value in misfits.items()
@@ -163,7 +175,7 @@ def match(module: nn.Module, stored: Mapping[str, Any], base: Digests | None = N
     unexpected = [name for name in stored if name not in pairs]
     kinds = {"missing": missing, "unexpected": unexpected, "misshapen": misshapen}
     kinds["of another base than the file was trained on"] = others
-    return Match(module, fitting, "".join(_listed(*kind) for kind in kinds.items()))
+    return Match(module, fitting, "".join(_listed(*kind) for kind in kinds.items()), grown)
 
 
 def as_separate_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:

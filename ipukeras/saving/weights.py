@@ -10,7 +10,7 @@ from torch import nn
 from ipukeras import integrations
 from ipukeras.compiler_core import meta
 from ipukeras.engine.state import ModelState
-from ipukeras.saving import attributes, formats, state_dicts
+from ipukeras.saving import archives, attributes, formats, state_dicts
 
 
 def _unwrapped(module: Any) -> nn.Module:
@@ -66,13 +66,16 @@ def load(model: ModelState, path: Path, skip_mismatch: bool) -> None:
         return
     meta.fill(model.module, on_disk=True)
     model.synchronise()
-    match = _match(model.module, stored, base, path)
+    is_archive = "loss_state_dicts" in content
+    match = (
+        archives.match(model, content) if is_archive else _match(model.module, stored, base, path)
+    )
     if match.problems and not (skip_mismatch and match.fitting):
         advice = "\nTo load those that fit, pass skip_mismatch=True." if match.fitting else ""
         raise ValueError(f"The weights in {path} do not fit the module.{match.problems}{advice}")
     if match.problems:
         warnings.warn(f"Some weights were not loaded from {path}.{match.problems}", stacklevel=4)
     match.load()
-    if "loss_state_dicts" in content:
+    if is_archive:
         attributes.load_learning_parts(model.parts, content)
     model.refresh()

@@ -1,5 +1,6 @@
 """A metric that is a function of (output, target), and is shown all rows of an epoch at once."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +12,13 @@ from ipukeras.scoring.kept_rows import KeptRows, Piece, cut_to, without_rows
 from ipukeras.scoring.observer import Observer
 
 Values = dict[str, float]  # "" names a value that is no dict
+Way = Callable[["Function", list[Piece]], Values]  # to score rows whose lengths differ
+
+
+def _mean(parts: list[tuple[Values, int]]) -> Values:
+    """Weighs each part's values by its count of rows."""
+    rows = sum(count for _, count in parts)
+    return {name: sum(v[name] * n for v, n in parts if n) / rows for name in parts[0][0]}
 
 
 def _agree(first: Values, second: Values) -> bool:
@@ -56,38 +64,45 @@ class Function(Observer):
         items = value.items() if isinstance(value, Mapping) else [("", value)]
         return {name: float(torch.as_tensor(v, dtype=torch.float64).mean()) for name, v in items}
 
-    def _try(self, pieces: list[Piece], pads: bool = True) -> Values | None:
+    def _of_padded(self, pieces: list[Piece]) -> Values:
+        return self._values(self._kept.joined(pieces))
+
+    def _of_one_row(self, pieces: list[Piece]) -> Values:
+        return self._values(self._kept.joined(pieces, pads=False))
+
+    def _of_each(self, pieces: list[Piece]) -> Values:
+        return _mean([(self._of_padded([piece]), piece.rows) for piece in pieces if piece.rows])
+
+    def _try(self, way: Way, pieces: list[Piece]) -> Values | None:
         """Returns the values of a copy of the function, or None if that fails."""
         with log.tolerating("a copy of a metric function fails"), disposable(self.metric) as copies:
-            twin = Function(copies.of(self.metric), self._ignored)
-            twin._device = self._device
-            return twin._values(self._kept.joined(pieces, pads))
+            twin = copy.copy(self)
+            twin.metric = copies.of(self.metric)
+            return way(twin, pieces)
         return None
 
-    def _takes_padding(self, small: Piece, large: Piece) -> bool:
-        """Tries both ways of joining on rows that need neither. Raises if both change the value."""
-        pieces = [small, cut_to(small, large)]
-        if (plain := self._try(pieces)) is None:
-            return True
-        pieces.append(without_rows(small, large))  # which only lends its lengths
-        for pads in (True, False):
-            if (found := self._try(pieces, pads)) is not None and _agree(plain, found):
-                return pads
+    def _way_to_join(self) -> Way:
+        """Returns the first way that leaves alone the value of rows that have equal lengths."""
+        if (pair := self._kept.unequal_pair()) is None:
+            return Function._of_padded
+        pieces = [cut_to(*pair), cut_to(*pair[::-1])]
+        if (plain := self._try(Function._of_padded, pieces)) is None:
+            return Function._of_padded
+        pieces += [without_rows(*pair), without_rows(*pair[::-1])]  # these lend their lengths
+        for way in (Function._of_padded, Function._of_one_row, Function._of_each):
+            if (found := self._try(way, pieces)) is not None and _agree(plain, found):
+                return way
         raise ValueError(
             "A metric function gets all of the epoch's rows at once. Their lengths differ, so they "
             f"are padded, but that changes its value. Leave out where target == {self._ignored}."
         )
 
     def result(self) -> Any:
-        kept, (totals, earlier) = self._kept, self._earlier
-        values: Values = {}
-        if kept.pieces:
-            unequal = kept.unequal_pair()
-            pads = unequal is None or self._takes_padding(*unequal)
-            values = self._values(kept.joined(kept.pieces, pads))
+        pieces, (totals, earlier) = self._kept.pieces, self._earlier
+        values = self._way_to_join()(self, pieces) if pieces else {}
         if earlier:
-            rows = sum(piece.rows for piece in kept.pieces)
-            values = {n: (totals[n] + rows * values.get(n, 0)) / (earlier + rows) for n in totals}
+            rows = sum(piece.rows for piece in pieces)
+            values = _mean([({n: t / earlier for n, t in totals.items()}, earlier), (values, rows)])
         return values.get("", values or math.nan)
 
     def state_dict(self) -> dict[str, Any]:

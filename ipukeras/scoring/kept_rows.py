@@ -92,29 +92,29 @@ def _joined_leaf(leaves: Sequence[Any], rows: Sequence[int], padding: int | None
 
 
 def _map_alike(
-    function: Callable[[Tensor, Tensor, int], Tensor], small: Piece, large: Piece
+    function: Callable[[Tensor, Tensor, int], Tensor], other: Piece, piece: Piece
 ) -> Any:
-    """Calls `function` with each tensor of `small`, its twin in `large`, and their axis of rows."""
-    leaves = list(large.leaves)
-    for number, pair in enumerate(zip(small.leaves, large.leaves, strict=True)):
+    """Calls `function` with each tensor of `other`, its twin in `piece`, and their axis of rows."""
+    leaves = list(piece.leaves)
+    for number, pair in enumerate(zip(other.leaves, piece.leaves, strict=True)):
         if all(isinstance(each, Tensor) and each.ndim for each in pair):
-            leaves[number] = function(*pair, _row_axis(pair, [small.rows, large.rows]))
+            leaves[number] = function(*pair, _row_axis(pair, [other.rows, piece.rows]))
     return leaves
 
 
-def cut_to(small: Piece, large: Piece) -> Piece:
-    """Returns the rows of `large`, cut to the lengths of those of `small`."""
+def cut_to(other: Piece, piece: Piece) -> Piece:
+    """Returns the rows of `piece`, cut to the lengths of those of `other`."""
 
     def cut(like: Tensor, tensor: Tensor, row_axis: int) -> Tensor:
         lengths = [None if axis == row_axis else size for axis, size in enumerate(like.shape)]
         return tensor[tuple(map(slice, lengths))]
 
-    return Piece(_map_alike(cut, small, large), large.rows)
+    return Piece(_map_alike(cut, other, piece), piece.rows)
 
 
-def without_rows(small: Piece, large: Piece) -> Piece:
-    """Returns a piece with the lengths of `large`, and no rows."""
-    leaves = _map_alike(lambda _, tensor, axis: tensor.narrow(axis, 0, 0), small, large)
+def without_rows(other: Piece, piece: Piece) -> Piece:
+    """Returns a piece with the lengths of `piece`, and no rows."""
+    leaves = _map_alike(lambda _, tensor, axis: tensor.narrow(axis, 0, 0), other, piece)
     return Piece([Rows() if isinstance(leaf, Rows) else leaf for leaf in leaves], 0)
 
 
