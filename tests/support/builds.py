@@ -93,11 +93,15 @@ def unusual_kernels(monkeypatch):
     monkeypatch.setattr(selection, "_traits", lambda: traits)
 
 
-@pytest.fixture
-def always_pays(monkeypatch):
+def make_compiling_pay(monkeypatch):
     """Under "auto", a step is compiled as soon as its work has been counted."""
     monkeypatch.setattr(cost, "seconds_to_capture", lambda layers: 0)
     monkeypatch.setattr(cost, "seconds_to_build", lambda size: 0)
+
+
+@pytest.fixture
+def always_pays(monkeypatch):
+    make_compiling_pay(monkeypatch)
 
 
 @pytest.fixture

@@ -1,0 +1,137 @@
+"""Calls in separate threads do not disturb each other."""
+
+import concurrent.futures
+import copy
+import inspect
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ipukeras as ik
+from ipukeras.callbacks import LambdaCallback
+from ipukeras.engine import turns
+from tests.support.training import assert_same, compiled, fit, mlp, normed, table
+
+pytestmark = pytest.mark.usefixtures("in_own_folder")
+LONG = 60  # seconds, after which a test fails in place of hanging
+
+
+@pytest.fixture
+def pool():
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        yield threads
+
+
+def meeting(action):
+    """A layer that calls `action` in each pass."""
+    layer = nn.Identity()
+    layer.forward = lambda x: (action(), x)[1]
+    return layer
+
+
+X, Y = torch.randn(8, 5), torch.arange(8) % 3
+CALLS = {
+    "compile": lambda model: model.compile("sgd", "crossentropy"),
+    "fit": lambda model: fit(model, X, Y),
+    "evaluate": lambda model: model.evaluate(X, Y, verbose=0),
+    "predict": lambda model: model.predict(X, verbose=0),
+    "train_on_batch": lambda model: model.train_on_batch(X, Y),
+    "test_on_batch": lambda model: model.test_on_batch(X, Y),
+    "predict_on_batch": lambda model: model.predict_on_batch(X),
+    "minimize": lambda model: model.minimize(lambda x: model(x).sum(), X),
+    "freeze": lambda model: model.freeze(),
+    "unfreeze": lambda model: model.unfreeze(),
+    "summary": lambda model: model.summary(print_fn=len),
+    "plan": lambda model: model.plan(X, Y),
+    "save": lambda model: model.save("model.pt"),
+    "save_weights": lambda model: model.save_weights("weights.safetensors"),
+    "load_weights": lambda model: model.load_weights("missing.pt"),
+    "save_pretrained": lambda model: model.save_pretrained("folder"),
+    "export": lambda model: model.export("model.txt", X),
+}
+
+
+def test_every_method_is_listed():
+    methods = {name for name, _ in inspect.getmembers(ik.Model, inspect.isfunction)}
+    within_steps = {"train_step", "test_step", "predict_step", "compute_loss", "compute_metrics"}
+    assert {name for name in methods if name[0] != "_"} - within_steps == CALLS.keys()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_method_waits_for_a_call_on_a_model_that_shares_a_layer(name, pool):
+    shared, waiting = nn.Linear(5, 3), []
+    other = compiled(nn.Sequential(shared))
+
+    def start_the_other():
+        if not waiting:
+            waiting.append(pool.submit(CALLS[name], other))
+            while len(turns._queue.turns) < 2 and not waiting[0].done():
+                threading.Event().wait(0.001)
+            assert not concurrent.futures.wait(waiting, 0.02).done
+
+    ik.Model(nn.Sequential(shared, meeting(start_the_other))).predict_on_batch(X)
+    assert concurrent.futures.wait(waiting, LONG).done
+
+
+def test_separate_models_predict_side_by_side(pool):
+    barriers = []
+    layers = [meeting(lambda: barriers and barriers[0].wait(LONG)) for _ in range(2)]
+    models = [ik.Model(nn.Sequential(mlp(), layer)) for layer in layers]
+    alone = [model.predict_on_batch(X) for model in models]
+    barriers.append(threading.Barrier(2))
+    np.testing.assert_array_equal(list(pool.map(lambda m: m.predict_on_batch(X), models)), alone)
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x)
+
+
+def test_seeded_calls_give_what_they_give_alone(pool):
+    data, start = table(64), nn.Sequential(nn.Dropout(), Noise(), normed())
+
+    def job(seed):
+        model = compiled(copy.deepcopy(start), "adam", seed=seed, recompute=["2"])
+        fit(model, *data, batch_size=4, epochs=2, shuffle=True)
+        return model.module.state_dict(), model.predict(data[0], 2, verbose=0)
+
+    before = torch.get_rng_state()
+    together = list(pool.map(job, range(4)))
+    assert torch.equal(torch.get_rng_state(), before)
+    torch.testing.assert_close(together, list(map(job, range(4))), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("waiter", ["on_epoch_end", "on_train_batch_end", "data"])
+def test_a_fit_may_wait_for_a_thread_that_predicts(waiter, pool):
+    model = compiled(normed())
+    twin, answers = compiled(copy.deepcopy(model.module)), []
+
+    def ask(*_):
+        answers.append(pool.submit(model.predict_on_batch, X).result(LONG))
+        return X, Y
+
+    if waiter == "data":
+        fit(model, lambda: (ask() for _ in range(2)))
+    else:
+        fit(model, X, Y, epochs=2, callbacks=[LambdaCallback(**{waiter: ask})])
+    fit(twin, X, Y, epochs=2)
+    assert len(answers) >= 2
+    assert_same(model.module, twin.module, 0)
+
+
+def test_a_model_is_served_while_it_trains(pool):
+    data, model = table(64), compiled(nn.Sequential(nn.Dropout(), normed()), seed=0)
+    twin, has_begun, answers = compiled(copy.deepcopy(model.module), seed=0), threading.Event(), []
+    model.module[0].register_forward_hook(lambda *_: has_begun.set())
+    training = pool.submit(fit, model, *data, batch_size=8, epochs=20)
+    assert has_begun.wait(LONG)
+    while not training.done():
+        answers.append(model.predict_on_batch(X.repeat(2, 1)))
+    fit(twin, *data, batch_size=8, epochs=20)
+    assert_same(model.module, twin.module, 0)
+    assert len({each.tobytes() for each in answers}) > 2
+    for each in answers:  # so dropout was off
+        np.testing.assert_allclose(each[:8], each[8:], atol=1e-6)

@@ -1,0 +1,216 @@
+"""A score does not depend on the batches, whatever the nesting and shapes of the outputs."""
+
+import collections
+import dataclasses
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from sklearn import metrics as sk
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+import ipukeras as ik
+from ipukeras.compiler_core import mapped
+from ipukeras.scoring import kept_rows
+from tests.support.training import compiled, fit, mlp, table
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass
+class Fields:
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+class Gives(nn.Module):
+    def __init__(self, make):
+        super().__init__()
+        self.make, self.weight = make, nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return self.make(x * self.weight)
+
+
+def no_loss(output, target):
+    return torch.zeros(())
+
+
+def scored(make, metric, *data, **options):
+    model = compiled(Gives(make), loss=no_loss, metrics={"score": metric})
+    return model.evaluate(*data, verbose=0, return_dict=True, **options)["score"]
+
+
+# What the module makes of x, and how a metric gets x back.
+NESTINGS = {
+    "tuple": (lambda x: (x, -x), lambda output: output[0]),
+    "named": (lambda x: Pair(x, -x), lambda output: output.first),
+    "dataclass": (lambda x: Fields(x, -x), lambda output: -output.second),
+    "with a scalar": (lambda x: {"x": [x], "mean": x.mean()}, lambda output: output["x"][0]),
+    "rows on axis 1": (lambda x: x.T[:, :, None], lambda output: output[:, :, 0].T),
+    "a dict a row": (lambda x: [{"x": r} for r in x], lambda o: torch.stack([r["x"] for r in o])),
+}
+
+
+@pytest.mark.parametrize("size", [1, 4, 6, 50])
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_a_function_sees_all_rows(nesting, size):
+    (make, read), x = NESTINGS[nesting], torch.randn(13, 3)
+
+    def spread(output, target):
+        return (read(output) * target[:, None]).std()
+
+    y = torch.arange(13.0)
+    assert scored(make, spread, x, y, batch_size=size) == pytest.approx(float(spread(make(x), y)))
+
+
+@pytest.mark.parametrize("after", [2, 4])
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_kept_rows_are_resumed(nesting, after, tmp_path):
+    (make, read), x = NESTINGS[nesting], torch.randn(13, 3)
+
+    def run(*callbacks):
+        metrics = {"spread": lambda output, target: read(output).std()}
+        model = compiled(Gives(make), loss=lambda o, t: read(o).square().mean(), metrics=metrics)
+        return fit(model, x, torch.zeros(13), batch_size=4, callbacks=list(callbacks))["spread"]
+
+    def interrupt(batch, logs):
+        if batch + 1 == after:
+            raise KeyboardInterrupt
+
+    backup = ik.callbacks.BackupAndRestore(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        run(ik.callbacks.LambdaCallback(on_train_batch_end=interrupt), backup)
+    assert (tmp_path / "backup.pt").exists() and run(backup) == run()
+
+
+def padded(rows):
+    x, y = zip(*rows, strict=True)
+    return pad_sequence(x, True), pad_sequence(y, True, -100)
+
+
+def whole_texts_right(output, target):
+    return ((output.argmax(-1) == target) | (target == -100)).all(1).float().mean()
+
+
+def tag_f1(output, target):
+    return sk.f1_score(target[target != -100], output.argmax(-1)[target != -100], average="macro")
+
+
+@pytest.mark.parametrize("most_bytes", [2**26, 300])
+@pytest.mark.parametrize("metric", [whole_texts_right, tag_f1])
+def test_ragged_rows_are_padded_with_the_ignored_label(metric, most_bytes, monkeypatch):
+    monkeypatch.setattr(kept_rows, "MOST_IN_MEMORY", most_bytes)
+    labels = [torch.randint(3, (1 + row % 5,)) for row in range(23)]
+    rows = [(F.one_hot(y, 3) + 0.5 * torch.randn(len(y), 3), y) for y in labels]
+    for size in (1, 2, 7):
+        found = scored(torch.clone, metric, rows, batch_size=size, collate_fn=padded)
+        assert found == pytest.approx(float(metric(*padded(rows))))
+
+
+def images_of_many_sizes():
+    return [(torch.randn(2, 3 + n, 9 - n), torch.randint(2, (3 + n, 9 - n))) for n in range(5)]
+
+
+def test_a_function_that_knows_no_padding_gets_all_positions_as_one_row():
+    def pixels_right(output, target):
+        return (output.argmax(1) == target).float().mean()
+
+    rows = images_of_many_sizes()
+    expected = torch.cat([(x.argmax(0) == y).flatten() for x, y in rows]).float().mean()
+    assert scored(torch.clone, pixels_right, rows, batch_size=1) == pytest.approx(float(expected))
+
+
+def test_a_mean_over_images_of_many_sizes_is_that_mean():
+    def decibels(output, target):
+        return (output[:, 0] - target).square().mean((1, 2)).log10().mean()
+
+    rows = images_of_many_sizes()
+    expected = sum(float(decibels(x[None], y[None])) for x, y in rows) / len(rows)
+    assert scored(torch.clone, decibels, rows, batch_size=1) == pytest.approx(expected)
+
+
+def test_a_function_that_no_way_of_joining_leaves_alone_is_refused():
+    def worst_image(output, target):
+        return (output.argmax(1) == target).float().mean((1, 2)).min()
+
+    with pytest.raises(ValueError, match="target == -100"):
+        scored(torch.clone, worst_image, images_of_many_sizes(), batch_size=1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_function_is_never_given_one_batch_of_one_class():
+    x, y = torch.randn(20), (torch.arange(20) > 9).float()
+
+    def area(output, target):
+        return sk.roc_auc_score(target, output)
+
+    assert scored(torch.clone, area, x, y, batch_size=4) == pytest.approx(area(x, y))
+
+
+def test_large_outputs_lie_on_disk_until_they_are_scored(monkeypatch):
+    monkeypatch.setattr(kept_rows, "MOST_IN_MEMORY", 2**17)
+    x, before = torch.randn(64, 4096), len(mapped._storages)
+    model = compiled(Gives(torch.clone), loss=no_loss, metrics=[lambda o, t: mapped.is_mapped(o)])
+    assert model.evaluate(x, x[:, 0], 4, verbose=0)[1] == 1
+    assert len(mapped._storages) <= before
+
+
+def test_outputs_that_the_disk_cannot_hold_are_refused_early(monkeypatch):
+    monkeypatch.setattr(kept_rows, "MOST_IN_MEMORY", 2**10)
+    usage = shutil.disk_usage(".")._replace(free=2**16)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    with pytest.raises(OSError, match="TMPDIR") as refusal:
+        scored(torch.clone, no_loss, torch.randn(1000, 64), torch.zeros(1000), batch_size=8)
+    assert "batch 1 " in refusal.value.__notes__[0]
+
+
+SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+def test_a_taggers_classes_are_last_though_it_has_as_many_positions():
+    config = transformers.BertConfig(vocab_size=20, num_labels=9, **SIZES)
+    module, ids = transformers.BertForTokenClassification(config).eval(), torch.randint(20, (6, 9))
+    rows = {"input_ids": ids, "labels": module(ids).logits.argmax(-1)}
+    assert compiled(module, loss=None, metrics=["accuracy"]).evaluate(rows, verbose=0)[1] == 1
+
+
+def test_where_the_shape_leaves_the_class_axis_open_it_must_be_named():
+    module, x = mlp(), torch.randn(6, 3, 5)
+    y = module(x).argmax(-1)
+
+    def loss(output, target):
+        return F.cross_entropy(output.flatten(0, 1), target.flatten())
+
+    with pytest.raises(ValueError, match="class_axis=-1"):
+        compiled(module, loss=loss, metrics=["accuracy"]).evaluate(x, y, verbose=0)
+    model = compiled(module, loss=loss, metrics=["accuracy"], class_axis=-1)
+    assert model.evaluate(x, y, verbose=0)[1] == 1
+    model = compiled(module, loss=nn.CrossEntropyLoss())
+    assert model.evaluate(x, y, verbose=0) == pytest.approx(F.cross_entropy(module(x), y).item())
+
+
+@pytest.mark.parametrize("method", ["PromptTuning", "PrefixTuning", "PromptEncoder"])
+@pytest.mark.parametrize("loss", [None, "crossentropy"])
+def test_virtual_tokens_have_no_labels(method, loss):
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, **SIZES))
+    config = getattr(peft, f"{method}Config")(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    module, ids = peft.get_peft_model(base, config).eval(), torch.randint(20, (6, 7))
+    expected = module(input_ids=ids, labels=ids).loss.item()
+    model = compiled(module, loss=loss, metrics=["crossentropy"])
+    found = model.evaluate({"input_ids": ids, "labels": ids}, batch_size=4, verbose=0)
+    assert found == pytest.approx([expected] * 2, rel=1e-5)
+
+
+def test_few_rows_in_a_batch_hook_do_not_stop_the_run():
+    def strict(output, target):
+        assert len(target) > 4
+        return len(target)
+
+    hook = ik.callbacks.LambdaCallback(on_train_batch_end=lambda *_: None)
+    history = fit(compiled(mlp(), metrics=[strict]), *table(12), batch_size=4, callbacks=[hook])
+    assert history["strict"] == [12]
