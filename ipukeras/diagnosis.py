@@ -19,7 +19,7 @@ class NonFiniteError(FloatingPointError, RuntimeError):
 def _bad_row(batch: Batch) -> tuple[int, str] | None:
     """Returns the first row that is not finite, and a sentence's end that says how."""
     for name, part in zip(("x", "y", "sample_weight"), batch, strict=True):
-        for tensor in trees.flatten(part)[0]:
+        for tensor in map(Tensor.to_dense, trees.flatten(part)[0]):
             if tensor.is_floating_point() and tensor.ndim and not tensor.isfinite().all():
                 place = (~tensor.isfinite()).nonzero()[0].tolist()
                 value = str(tensor[tuple(place)].item()).replace("nan", "NaN")

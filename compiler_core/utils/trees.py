@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 # Hashable wherever the constants in the tree are: (container type, keys, children).
 Structure = tuple[Any, Any, Any]
 _TENSOR: Structure = (Tensor, None, None)
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 class Rows(list):
@@ -109,6 +111,12 @@ def count_rows(tree: Any) -> int | None:
     return None
 
 
+def _sparse_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    index = torch.tensor(rows, dtype=torch.int64, device=tensor.device)
+    found = tensor.to_sparse_coo().index_select(0, index).coalesce()
+    return found.to_sparse(layout=tensor.layout)
+
+
 def take_rows(tree: Any, start: int, stop: int) -> Any:
     """Rows `start` to `stop` of every tensor and `Rows`. Other leaves are shared."""
     rows = count_rows(tree)
@@ -122,7 +130,10 @@ def take_rows(tree: Any, start: int, stop: int) -> Any:
                 "split into micro-batches. Put rows on axis 0, and ragged data in a list with "
                 "one element a row."
             )
-        return Rows(leaf[start:stop]) if isinstance(leaf, Rows) else leaf[start:stop]
+        if isinstance(leaf, Rows):
+            return Rows(leaf[start:stop])
+        is_sparse = leaf.layout in _SPARSE
+        return _sparse_rows(leaf, range(len(leaf))[start:stop]) if is_sparse else leaf[start:stop]
 
     return map_leaves(take, tree)
 
@@ -134,6 +145,8 @@ def select_rows(tree: Any, rows: list[int]) -> Any:
     def select(leaf: Any) -> Any:
         if isinstance(leaf, Rows) and len(leaf) == count:
             return Rows(leaf[row] for row in rows)
-        return leaf[rows] if isinstance(leaf, Tensor) and leaf.shape[:1] == (count,) else leaf
+        if not (isinstance(leaf, Tensor) and leaf.shape[:1] == (count,)):
+            return leaf
+        return _sparse_rows(leaf, rows) if leaf.layout in _SPARSE else leaf[rows]
 
     return map_leaves(select, tree)

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from ipukeras import integrations
 from ipukeras.compiler_core import Rows, require_count, trees
 from ipukeras.data import sources
-from ipukeras.data.batches import Batch, Normaliser, is_array, require_weights, unpack
-from ipukeras.data.rows import Selection, is_indexed, prepared, require_unsorted
+from ipukeras.data.batches import Batch, Normaliser, has_rows, is_array, require_weights, unpack
+from ipukeras.data.rows import Selection, is_indexed, label_in, prepared, require_unsorted
 from ipukeras.data.sources import ArraySource, DatasetSource, Source, StreamSource
 
 DEFAULT_BATCH_SIZE = 32
@@ -30,9 +30,8 @@ def _is_list_of_rows(data: Batch) -> bool:
 
 
 def _holds_arrays(data: Batch) -> bool:
-    is_container = isinstance(data.x, (tuple, list, Mapping)) and not _is_list_of_rows(data)
-    is_table = any(hasattr(data.x, name) for name in ("to_numpy", "toarray"))
-    return is_container or is_array(data.x) or (is_table and not isinstance(data.x, Dataset))
+    is_nesting = isinstance(data.x, (tuple, list, Mapping)) and not _is_list_of_rows(data)
+    return is_nesting or integrations.is_container(data.x)
 
 
 def adapt(
@@ -48,7 +47,7 @@ def adapt(
     """`keeps_order` forbids a data set to regroup its rows, as `predict` needs."""
     if batch_size is not None:
         require_count("batch_size", batch_size)
-    x = data.x
+    x = integrations.in_rows(data.x)
     if integrations.is_dict_of_splits(x):
         raise ValueError(f"x holds the splits {list(x)}. Pass one of them, such as x['train'].")
     if type(x) is TensorDataset and data.y is None and data.weight is None:
@@ -110,7 +109,9 @@ def named_sets(given: Any, x: Any) -> dict[str, Any]:
 
     def is_set(value: Any) -> bool:
         is_column = isinstance(value, list) and not _is_list_of_rows(Batch(value))
-        return not (is_array(value) or is_column or hasattr(value, "to_numpy"))
+        return not (
+            is_column or isinstance(value, numbers.Number) or integrations.is_container(value)
+        )
 
     is_named = isinstance(given, Mapping) and given and all(map(is_set, given.values()))
     if not is_named or (isinstance(x, Mapping) and set(x) == set(given)):
@@ -139,7 +140,7 @@ def _slice(data: Batch, rows: slice) -> Batch:
     def cut(leaf: Any) -> Any:
         if isinstance(leaf, Rows):
             return Rows(leaf[rows])
-        return leaf[rows] if is_array(leaf) and leaf.ndim else leaf
+        return leaf[rows] if has_rows(leaf) else leaf
 
     return trees.map_leaves(cut, data)
 
@@ -165,11 +166,13 @@ def split_off_tail(
     if not has_arrays:
         if has_classes:
             with sources.all_generators_seeded(0):
-                require_unsorted(data.x, cut)
+                require_unsorted(lambda row: label_in(data.x[row]), rows, cut)
         first, second = (Selection(data.x, span) for span in (range(cut), range(cut, rows)))
         return data._replace(x=first), Batch(second)
     training, validation = _slice(data, slice(cut)), _slice(data, slice(cut, None))
-    if has_classes:
+    if has_classes and isinstance(target := data.target, integrations.LazyRows):
+        require_unsorted(lambda row: _only_class(target[row : row + 1].whole()), rows, cut)
+    elif has_classes:
         _require_classes_in_training(training.target, validation.target)
     return training, validation
 
@@ -184,6 +187,11 @@ def _classes(target: Any) -> set[int]:
     values = np.unique(labels)
     are_classes = (values % 1 == 0).all() and len(values) * 2 <= max(len(labels), 4)
     return {int(value) for value in values} if are_classes else set()
+
+
+def _only_class(row: Any) -> int | None:
+    found = _classes(row) - {-100}
+    return found.pop() if len(found) == 1 else None
 
 
 def _require_classes_in_training(training: Any, validation: Any) -> None:

@@ -1,5 +1,6 @@
 """One batch: what is input, target and weight, which lists hold rows, and each tensor's type."""
 
+import functools
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ipukeras import integrations
 from ipukeras.compiler_core import Rows, listed, trees
 from ipukeras.data.categories import LABELS, Categories
 from ipukeras.data.tokens import Padding
+from ipukeras.integrations import LazyRows, Table
 
 Columns = dict[str, list[str]]  # of each frame among the arguments
 MOST_NESTING = 16
@@ -61,21 +64,57 @@ def is_array(value: Any) -> bool:
     return isinstance(value, (Tensor, np.ndarray))
 
 
-def _from_frame(table: Any, name: str) -> np.ndarray:
-    columns = list(table.items()) if table.ndim == 2 else [(table.name, table)]
-    text = [str(key) for key, column in columns if column.dtype.kind not in "biuf"]
-    array = table.to_numpy()
-    if array.dtype.kind in "biuf" or (text and table.ndim == 1):
-        return _from_objects(array)
+def has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, (Rows, LazyRows)) or (is_array(leaf) and leaf.ndim > 0)
+
+
+def take(leaf: Any, index: np.ndarray) -> Any:
+    """Always a copy, so that a module which works in place cannot change the user's data."""
+    if isinstance(leaf, Tensor) and leaf.ndim:
+        return leaf.index_select(0, torch.from_numpy(index).to(leaf.device))
+    if isinstance(leaf, np.ndarray) and leaf.ndim:
+        return np.asarray(leaf[index])
+    if isinstance(leaf, LazyRows):
+        return leaf.take(index)
+    return Rows(leaf[row] for row in index) if isinstance(leaf, Rows) else leaf
+
+
+def _as_numbers(values: Any) -> np.ndarray | None:
+    if not isinstance(values, np.ndarray) or values.dtype.kind in "mM":
+        return None
+    if values.dtype.kind in "biufc":
+        return values
     try:
-        are_whole = all(column.dtype.kind in "iu" and not column.hasnans for _, column in columns)
-        if are_whole:  # nullable integers, which may be ids
-            return table.to_numpy("int64")
-        return table.astype("float64").to_numpy(na_value=np.nan)
+        return values.astype(np.float64)
     except (TypeError, ValueError):
-        raise ValueError(
-            f"{name} has columns that are not numbers: {', '.join(text[:5])}. Encode or drop them."
-        ) from None
+        return found if is_array(found := _from_objects(values)) else None
+
+
+def _from_table(table: Table, name: str) -> Any:
+    """Puts its columns side by side."""
+    if table.matrix is not None:
+        return table.matrix
+
+    def read(index: np.ndarray) -> np.ndarray:
+        found = [_as_numbers(take(column.values, index)) for column in table.columns]
+        parts = [part for part in found if part is not None]
+        if len(parts) < len(found):
+            text = [
+                str(c.name) for c, part in zip(table.columns, found, strict=True) if part is None
+            ]
+            raise ValueError(
+                f"{name} has columns that are not numbers: {', '.join(text[:5])}. "
+                "Encode or drop them."
+            )
+        matrix = np.column_stack(parts)
+        has_flags = matrix.dtype.kind in "iu" and any(part.dtype.kind == "b" for part in parts)
+        return matrix.astype(np.float64) if has_flags else matrix  # since those are no ids
+
+    rows = LazyRows(read, len(table.columns[0].values) if table.columns else 0)
+    if table.is_resident:
+        return rows.whole()
+    rows[:1].whole()  # so that a column of text is refused at once
+    return rows
 
 
 def _from_objects(array: np.ndarray) -> Any:
@@ -106,18 +145,25 @@ def _numbers_to_array(items: list[Any]) -> Any:
     return array if array.dtype.kind in "biufc" else Rows(items)
 
 
+def _settled(name: str, is_ragged: bool, rows: Any) -> Any:
+    """What `LazyRows` have given, as one array or as `Rows`."""
+    if isinstance(rows, Tensor) and rows.layout is not torch.strided:
+        return rows if name.startswith("x") else rows.to_dense()  # losses take no sparse targets
+    rows = plain(rows, name)
+    rows = rows.whole() if isinstance(rows, LazyRows) else rows
+    return Rows(rows) if is_ragged or type(rows) is list else rows
+
+
 def plain(tree: Any, name: str, depth: int = 0) -> Any:
     """Arrays for tables and lists of numbers, and dicts for mappings. Large arrays are not read."""
+    tree = integrations.opened(tree)
+    tree = _from_table(tree, name) if isinstance(tree, Table) else tree
+    if isinstance(tree, LazyRows):
+        return tree.then(functools.partial(_settled, name, tree.is_ragged))
     if tree is None or is_array(tree):
         return _from_objects(tree) if isinstance(tree, np.ndarray) and tree.ndim else tree
     if depth > MOST_NESTING:
         raise ValueError(f"{name} is nested more than {MOST_NESTING} levels deep.")
-    if hasattr(tree, "to_numpy") and hasattr(tree, "iloc"):
-        return _from_frame(tree, name)
-    if hasattr(tree, "to_numpy"):  # pandas's Categorical and Index, and other libraries' tables
-        return _from_objects(np.asarray(tree))
-    if hasattr(tree, "toarray"):
-        raise ValueError(f"{name} is a sparse matrix. Make it dense with .toarray().")
     if isinstance(tree, Sequence) and not isinstance(tree, (str, bytes, list)):
         # Among the inputs, a tuple of numbers may be a setting such as a size.
         is_column = not name.startswith("x") and tree and isinstance(tree[0], numbers.Number)
@@ -134,7 +180,7 @@ def plain(tree: Any, name: str, depth: int = 0) -> Any:
 
 def _leading(tree: Any) -> set[int | None]:
     """The lengths of the arrays in `tree`, with None for any other leaf."""
-    if isinstance(tree, Rows) or (is_array(tree) and tree.ndim):
+    if has_rows(tree):
         return {len(tree)}
     if isinstance(tree, (tuple, list, dict)):
         children = tree.values() if isinstance(tree, dict) else tree
@@ -143,7 +189,7 @@ def _leading(tree: Any) -> set[int | None]:
 
 
 def _rows_outside_lists(tree: Any) -> int | None:
-    if isinstance(tree, Rows) or (is_array(tree) and tree.ndim):
+    if has_rows(tree):
         return len(tree)
     children = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple) else ()
     return next((n for child in children if (n := _rows_outside_lists(child)) is not None), None)
@@ -254,12 +300,15 @@ class Normaliser:
 
     def arrange(self, batch: Batch) -> Batch:
         """Decides the nesting. It works on a whole data set as on a batch."""
-        if isinstance(batch.x, Tensor) and isinstance(batch.y, Tensor) and batch.weight is None:
+        x, y, weight = batch
+        are_tensors = isinstance(x, Tensor) and isinstance(y, Tensor) and weight is None
+        if are_tensors and x.layout is y.layout is torch.strided:
             return batch
-        names, x, number = ("x", "y", "sample_weight"), batch.x, self.categories.of_labels
+        names, number = ("x", "y", "sample_weight"), self.categories.of_labels
+        x = integrations.opened(x)
         if isinstance(x, Mapping):
             x = {key: number(value) if key in LABELS else value for key, value in x.items()}
-        batch = Batch(x, number(batch.y), batch.weight)
+        batch = Batch(x, number(y), weight)
         batch = Batch(*map(plain, map(self._in_known_order, batch, names), names))
         rows = _guess_rows(batch)
         ties = (False, not self.has_several_targets, False)
@@ -272,8 +321,10 @@ class Normaliser:
             keys = table if isinstance(table, dict) else range(len(table))
             parts = {key: self._in_known_order(table[key], f"{name}[{key!r}]") for key in keys}
             return parts if isinstance(table, dict) else tuple(parts.values())
+        if not isinstance(table := integrations.opened(table), Table):
+            return table
         table = self.categories.of_frame(table, name)
-        given = list(getattr(table, "columns", ())) if hasattr(table, "to_numpy") else []
+        given = [column.name for column in table.columns]
         if not given or {type(column) for column in given} != {str} or len(set(given)) < len(given):
             return table
         known = self._columns.setdefault(name, given)
@@ -284,7 +335,8 @@ class Normaliser:
                 f"{name} has other columns than the model has been given before: "
                 f"{listed(sorted(odd))}. Select the same ones, or pass {name}.to_numpy()."
             )
-        return table[known]
+        columns = dict(zip(given, table.columns, strict=True))
+        return Table(map(columns.__getitem__, known), table.is_resident)
 
     def convert(self, batch: Batch) -> Batch:
         """Makes tensors of the right types."""
@@ -325,7 +377,7 @@ class Normaliser:
         if isinstance(tree, (tuple, list)):
             items = [self._convert(item, widens) for item in tree]
             return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-        return tree
+        return self._convert(tree.whole(), widens) if isinstance(tree, LazyRows) else tree
 
 
 def _checked_weights(class_weight: Any) -> dict[int, float]:

@@ -4,30 +4,34 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ipukeras import integrations
 from ipukeras.compiler_core import listed
+from ipukeras.integrations import LazyRows, Table
 
 CLASSES = "classes"  # their key among the model's columns
 LABELS = ("labels", "label")
+_TEXT = (str, bytes, type(None))
 
 
 def _texts(column: Any) -> list[Any] | None:
     """Its items, if it is a column of text."""
-    if hasattr(column, "to_numpy") or isinstance(column, np.ndarray):
-        if getattr(getattr(column, "dtype", None), "kind", "O") not in "OUT":
-            return None
-        array = np.asarray(column)
-        is_column = array.ndim == 1 or array.shape[1:] == (1,)
-        column = array.ravel().tolist() if is_column else ()
+    column = integrations.opened(column)
+    if isinstance(column, Table):
+        return _texts(column.columns[0].values) if len(column.columns) == 1 else None
+    if isinstance(column, LazyRows):
+        first = column[:1].whole()
+        first = first.ravel() if isinstance(first, np.ndarray) else first
+        is_text = not isinstance(first, Tensor) and isinstance(next(iter(first), 0), _TEXT)
+        column = column.whole() if is_text else ()
+    if isinstance(column, np.ndarray):
+        is_column = column.dtype.kind in "OSUT" and column.shape[1:] in ((), (1,))
+        column = column.ravel().tolist() if is_column else ()
     is_listed = isinstance(column, Sequence) and not isinstance(column, (str, bytes))
-    has_text = is_listed and any(isinstance(each, str) for each in column[:10])
-    return list(column) if has_text else None
-
-
-def _categories(column: Any) -> list[str] | None:
-    found = list(getattr(getattr(column, "dtype", None), "categories", ()))
-    return found if found and all(isinstance(each, str) for each in found) else None
+    if not (is_listed and any(isinstance(each, (str, bytes)) for each in column[:10])):
+        return None
+    return [each.decode() if isinstance(each, bytes) else each for each in column]  # as HDF5's are
 
 
 def _numbered(items: Sequence[Any], names: Sequence[str], place: str) -> np.ndarray:
@@ -71,7 +75,7 @@ class Categories:
         found = {each for each in items if isinstance(each, str)}
         if found.isdisjoint(self._known.get(CLASSES, ())):
             is_configured = found <= set(self._configured)
-            own = _categories(column) or sorted(found)
+            own = integrations.categories_of(column) or sorted(found)
             self._known[CLASSES] = self._configured if is_configured else own
 
     def of_labels(self, column: Any) -> Any:
@@ -79,17 +83,15 @@ class Categories:
         items = _texts(column) if names and self._takes_classes else None
         return column if items is None else _numbered(items, names, "The target")
 
-    def of_frame(self, table: Any, name: str) -> Any:
-        if not (hasattr(table, "iloc") and name.startswith("x") and table.ndim == 2):
+    def of_frame(self, table: Table, name: str) -> Table:
+        if not name.startswith("x"):
             return table
-        coded = {}
-        for at, (key, column) in enumerate(table.items()):
-            place = f"{name}[{key!r}]"
-            if (found := _categories(column)) is not None:
-                self._known.setdefault(f"categories of {place}", found)
-            if (names := self._known.get(f"categories of {place}")) and _texts(column):
-                coded[at] = _numbered(column.tolist(), names, place)
-        table = table.copy(deep=False) if coded else table
-        for at, numbers in coded.items():
-            table.isetitem(at, numbers)
-        return table
+        columns, matrix = list(table.columns), table.matrix
+        for at, column in enumerate(columns):
+            place = f"{name}[{column.name!r}]"
+            if column.categories is not None:
+                self._known.setdefault(f"categories of {place}", column.categories)
+            names = self._known.get(f"categories of {place}")
+            if names and (items := _texts(column.values)):
+                columns[at], matrix = column._replace(values=_numbered(items, names, place)), None
+        return Table(columns, table.is_resident, matrix)

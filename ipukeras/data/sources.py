@@ -20,8 +20,9 @@ from torch.utils.data import (
     default_collate,
 )
 
+from ipukeras import integrations
 from ipukeras.compiler_core import Rows, pinned, rng, torch_private, trees
-from ipukeras.data.batches import Batch, Normaliser, is_array
+from ipukeras.data.batches import Batch, Normaliser, has_rows, is_array, take
 
 _CPU = torch.device("cpu")
 # These keep apart the streams of random numbers that come from one seed.
@@ -120,20 +121,11 @@ class IndexedSource(Source):
         return int(group[row]) if row < len(group) else None
 
 
-def _take(leaf: Any, index: np.ndarray) -> Any:
-    """Always a copy, so that a module which works in place cannot change the user's data."""
-    if isinstance(leaf, Tensor) and leaf.ndim:
-        return leaf.index_select(0, torch.from_numpy(index).to(leaf.device))
-    if isinstance(leaf, np.ndarray) and leaf.ndim:
-        return np.asarray(leaf[index])
-    return Rows(leaf[row] for row in index) if isinstance(leaf, Rows) else leaf
-
-
 def common_length(data: Batch) -> int:
     lengths: dict[int, str] = {}
     for name, part in zip(("x", "y", "sample_weight"), data, strict=True):
         for leaf in trees.leaves(part):
-            if isinstance(leaf, Rows) or (is_array(leaf) and leaf.ndim):
+            if has_rows(leaf):
                 lengths.setdefault(len(leaf), name)
     if len(lengths) > 1:
         found = " but ".join(f"{name} has {length} rows" for length, name in lengths.items())
@@ -170,9 +162,9 @@ class ArraySource(IndexedSource):
     def read(self, index: np.ndarray) -> Batch:
         if self._is_flat:
             x, y, weight = self.data
-            weight = None if weight is None else _take(weight, index)
-            return self.normaliser.convert(Batch(_take(x, index), _take(y, index), weight))
-        return self.normaliser.convert(trees.map_leaves(lambda leaf: _take(leaf, index), self.data))
+            weight = None if weight is None else take(weight, index)
+            return self.normaliser.convert(Batch(take(x, index), take(y, index), weight))
+        return self.normaliser.convert(trees.map_leaves(lambda leaf: take(leaf, index), self.data))
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
         self.measure()
@@ -216,6 +208,8 @@ class Collator:
             return parts if path and isinstance(first, list) else tuple(parts)
         if not is_array(first) and isinstance(first, _registered_types()):
             return default_collate(list(rows))
+        if not is_array(first) and hasattr(first, "__array__") and integrations.is_container(first):
+            return self(list(map(np.asarray, rows)), path)
         if isinstance(first, list):
             try:
                 arrays = [np.asarray(row) for row in rows]
@@ -421,7 +415,7 @@ class _WholeBatches:
     def __getitems__(self, rows: Sequence[int]) -> list[Tensor]:
         index = np.array(rows, np.int64)
         index = np.where(index < 0, index + len(self._tensors[0]), index)
-        return [_take(tensor, index).contiguous() for tensor in self._tensors]
+        return [take(tensor, index).contiguous() for tensor in self._tensors]
 
     @classmethod
     def behind(cls, loader: Any) -> Any:

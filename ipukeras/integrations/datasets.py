@@ -5,10 +5,23 @@ from typing import Any
 
 from ipukeras.integrations.base import is_instance
 
+_TABLE_FORMATS = ("arrow", "pandas", "polars")
+
 
 def is_dict_of_splits(x: Any) -> bool:
     values = x.values() if isinstance(x, Mapping) else ()
     return any(is_instance(each, "datasets", "Dataset", "IterableDataset") for each in values)
+
+
+def in_rows(x: Any) -> Any:
+    """Returns a data set whose rows are dicts, if its format would make each a table."""
+    if is_instance(x, "datasets", "Dataset") and x.format["type"] in _TABLE_FORMATS:
+        return x.with_format(None, x.format["columns"], x.format["output_all_columns"])
+    if is_instance(x, "datasets", "IterableDataset"):
+        # A stream does not show its format in public.
+        is_table = getattr(getattr(x, "_formatting", None), "format_type", None) in _TABLE_FORMATS
+        return x.with_format(None) if is_table else x
+    return x
 
 
 def text_labels(x: Any, keys: tuple[str, ...]) -> list[str] | None:

@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from scipy import sparse
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
@@ -52,7 +51,6 @@ def nested(depth):
             "makes its own batches",
         ),
         (lambda x, y: {"x": "train.csv"}, "x is str"),
-        (lambda x, y: {"x": sparse.csr_matrix(x.numpy()), "y": y}, "toarray"),
         (lambda x, y: {"x": list(x[:7].numpy()), "y": y[:7]}, "np.stack"),
         (lambda x, y: {"x": [[1.0, 2.0], [3.0]], "y": y[:2]}, "Pad or resize"),
         (lambda x, y: {"x": ["a cat", "a dog"], "y": y[:2]}, "Tokenise"),
