@@ -223,6 +223,8 @@ class Collator:
             first, (Tensor, np.ndarray, np.number, np.bool_, int, float)
         ):
             return None if first is None else Rows(rows)
+        if isinstance(first, Tensor) and first.is_sparse:  # which torch refuses to collate
+            return torch.stack(list(rows))
         return np.stack(rows) if isinstance(first, np.ndarray) else default_collate(list(rows))
 
 

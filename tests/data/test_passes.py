@@ -6,13 +6,16 @@ import itertools
 import signal
 import subprocess
 import sys
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ipukeras as ik
 from tests.support.training import assert_same, compiled, fit, mlp, normed, sgd
@@ -238,6 +241,7 @@ def own_generator():
 
 HELD_OUT = {
     "persistent": lambda: DataLoader(Jittered(), 3, num_workers=1, persistent_workers=True),
+    "stateful": lambda: StatefulDataLoader(Jittered(), 3, num_workers=1, persistent_workers=True),
     "in this process": lambda: DataLoader(Jittered(), 3),
     "own generator": own_generator,
     "endless": endless,
@@ -261,6 +265,24 @@ def test_a_run_that_is_stopped_in_mid_validation_resumes_exactly(form, tmp_path)
     with pytest.raises(KeyboardInterrupt):
         run("broken", stops_at=3)
     assert run("broken") == run("whole")
+
+
+class Yielding(Jittered):
+    def __getitem__(self, row):
+        time.sleep(1e-4)  # so that another thread runs
+        return super().__getitem__(row)
+
+
+@pytest.mark.parametrize("data", [Yielding, lambda: DataLoader(Yielding(), 2, shuffle=True)])
+def test_seeded_fits_in_threads_read_the_rows_that_they_read_alone(data):
+    module = mlp()
+
+    def job(seed):
+        return fit(compiled(copy.deepcopy(module), seed=seed), data(), epochs=4, shuffle=True)
+
+    with ThreadPoolExecutor(3) as pool:
+        together = list(pool.map(job, range(3)))
+    assert together == list(map(job, range(3)))
 
 
 SIGNALLED = """
