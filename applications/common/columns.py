@@ -60,6 +60,12 @@ class Table:
         self.keys = list(map(normalised_name, self.names))
         if not self.rows:
             raise ValueError(f"{path} has a header but no rows.")
+        longest = max(len(row.cells) for row in self.rows)
+        if "" in self.names[:longest] and any(self.names[longest:]):
+            raise ValueError(
+                f"{place(path, rows[start].line)}: the header has an empty cell, and more cells "
+                "than any row, so its names may be over the wrong columns. Remove or fill it."
+            )
         check_filling(path, self.width, [len(row.cells) for row in self.rows])
         for _, cells in self.rows:
             cells += [""] * (self.width - len(cells))

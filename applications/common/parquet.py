@@ -19,7 +19,8 @@ def read_columns(path: Path) -> tuple[list[str], list[list[Any]]]:
         raise FileNotFoundError(f"{path} does not exist.")
     try:
         with parquet.ParquetFile(path, page_checksum_verification=True) as file:
-            _check_size(file)
+            _check_stated_sizes(file.metadata)
+            _check_unfolded_size(file)
             table = file.read()
         notes = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
         features = notes.get("info", {}).get("features", {})
@@ -31,17 +32,35 @@ def read_columns(path: Path) -> tuple[list[str], list[list[Any]]]:
         raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _check_size(file: Any) -> None:
-    about = file.metadata
+def _check_stated_sizes(about: Any) -> None:
     limits.PARQUET_ROWS.check(about.num_rows, "it")
     limits.COLUMNS.check(about.num_columns, "it")
     groups = list(map(about.row_group, range(about.num_row_groups)))
     limits.FILE_BYTES.check(sum(group.total_byte_size for group in groups), "it")
     chunks = (group.column(at) for group in groups for at in range(group.num_columns))
     limits.PARQUET_VALUES.check(sum(chunk.num_values for chunk in chunks), "it")
-    # A text that many rows repeat is stored once, so the stated sizes can be far too low.
-    size = 0
-    for batch in file.iter_batches(_ROWS_MEASURED_AT_ONCE, use_threads=False):
+
+
+def _check_unfolded_size(file: Any) -> None:
+    """Measures the values themselves, since a text that many rows repeat is stored once."""
+    import pyarrow
+    from pyarrow import compute
+
+    categorical = [field.name for field in file.schema_arrow if "dictionary<" in str(field.type)]
+    others = list(set(file.schema_arrow.names).difference(categorical))
+
+    def unfolded(array: Any) -> int:
+        if isinstance(array, pyarrow.StructArray):
+            return sum(map(unfolded, array.flatten()))
+        if hasattr(array, "values"):  # of lists
+            return unfolded(array.values)
+        if not isinstance(array, pyarrow.DictionaryArray):
+            return array.nbytes
+        return compute.sum(compute.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+
+    size = sum(unfolded(chunk) for column in file.read(categorical) for chunk in column.chunks)
+    limits.FILE_BYTES.check(size, "it")
+    for batch in file.iter_batches(_ROWS_MEASURED_AT_ONCE, columns=others, use_threads=False):
         size += batch.nbytes
         limits.FILE_BYTES.check(size, "it")
 

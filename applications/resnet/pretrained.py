@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torchvision
+from torch import Tensor
 
 from ipukeras.applications.common import weights
 from ipukeras.applications.image.data.preprocessing import Preprocessing
@@ -14,6 +15,10 @@ from ipukeras.applications.resnet.network import BLOCK_COUNTS, FIRST_BOTTLENECK_
 
 _TORCHVISION = re.compile(r"torchvision(?:[/:]resnet(\d+))?(?:[.:/](\w+))?", re.IGNORECASE)
 _PLAIN_TIMM = re.compile(r"([a-z]+_)?resnet\d+(_v1b|_gn)?")
+_HARMLESS_TIMM_ARGUMENTS = {
+    *("num_classes", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"),
+}
+_PLAIN_TIMM_ARGUMENTS = (("global_pool", "avg"), ("in_chans", 3), ("output_stride", 32))
 _PLAIN_TRANSFORMERS = {
     "hidden_act": "relu",
     "downsample_in_bottleneck": False,
@@ -28,6 +33,8 @@ def read_resnet(source: weights.PathOrHubId, depth: int | None) -> Pretrained:
         return _from_torchvision(match[0], int(match[1] or depth or 18), match[2] or "DEFAULT")
     found = read_pretrained(source, "resnet")
     _require_plain(found.source, found.settings)
+    if not found.state and found.settings.get("model_type") == "resnet":
+        found.state = _loaded_by_transformers(source)
     state = found.state or weights.read_checkpoint(source, "resnet").state
     found.state = {_torchvision_name(name): tensor for name, tensor in state.items()}
     imagenet = torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"]
@@ -60,9 +67,24 @@ def _require_plain(source: str, settings: Mapping[str, Any]) -> None:
     """Refuses the variants that have a plain ResNet's tensors, but compute something else."""
     if not _PLAIN_TIMM.fullmatch(name := settings.get("architecture", "resnet18")):
         raise ValueError(f"{source} is a {name}, which is no plain ResNet; use `ipukeras image`.")
+    for key, value in dict(settings.get("model_args") or {}).items():
+        if key not in _HARMLESS_TIMM_ARGUMENTS and (key, value) not in _PLAIN_TIMM_ARGUMENTS:
+            raise ValueError(f"{source} has {key}={value!r}; use `ipukeras image`.")
     for key, plain in _PLAIN_TRANSFORMERS.items():
         if settings.get(key, plain) != plain:
             raise ValueError(f"{source} has {key}={settings[key]!r}; use `ipukeras image`.")
+
+
+def _loaded_by_transformers(source: weights.PathOrHubId) -> dict[str, Tensor]:
+    from transformers import ResNetForImageClassification
+
+    from ipukeras.applications.common.transformers_models import from_pretrained
+
+    try:
+        model, missing = from_pretrained(ResNetForImageClassification, source)
+    except RuntimeError as error:
+        raise ValueError(f"The weights of {source} do not fit its config.json: {error}") from error
+    return {name: tensor for name, tensor in model.state_dict().items() if name not in missing}
 
 
 def _from_torchvision(source: str, depth: int, version: str) -> Pretrained:

@@ -81,13 +81,14 @@ def read_squad(
     questions: list[Question] = []
     moved: list[str] = []
     no_answer = False
+    whole = functools.cache(whole_characters)  # many questions share a context
     for line, value in json_values(path, read_text(path, encoding)):
         if isinstance(value, dict):
             no_answer |= str(by_normalised_name(value).get("version", "")).lstrip("vV")[:1] == "2"
         for where, record in _records(value, f"{path}, line {line}", str(path)):
             name = str(len(questions) + 1 if record.get("id") is None else record["id"])
             where = f"{path}, question {name!r}" if "id" in record else where
-            context = whole_characters(_field(record, "context", str, where))
+            context = whole(_field(record, "context", str, where))
             answers = None
             if labelled:
                 given = _answers(record, where)
@@ -95,7 +96,7 @@ def read_squad(
                 if any(not context.startswith(text, start) for text, start in given):
                     moved.append(name)
             text = whole_characters(_field(record, "question", str, where)).strip()
-            if not text or not context.strip():
+            if not text or not context or context.isspace():
                 raise ValueError(f"{where}: the {'context' if text else 'question'} is empty.")
             questions.append(Question(text, context, answers, name, str(record.get("title", ""))))
     if not questions:

@@ -108,7 +108,8 @@ def _lined_text(path: Path, encoding: str | None) -> str | None:
     if path.suffix.lower() == ".parquet":
         return None
     text = read_text(path, encoding)
-    return None if tables.is_json(path, text) else text
+    is_table = path.suffix.lower() not in CONLL_SUFFIXES and tables.is_json(path, text)
+    return None if is_table else text
 
 
 def _column(names: list[str], choices: Sequence[str]) -> int | None:

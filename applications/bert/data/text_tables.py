@@ -158,6 +158,22 @@ def _task_of(table: Table, column: int) -> str:
     raise ValueError(f"{table.path}: a label such as {example!r:.60} may be {choice}; say which.")
 
 
+def _check_thousands(table: Table, column: int) -> None:
+    """Refuses numbers such as 1,250, if no other number shows that the mark begins a fraction."""
+    rows = [row for row in table.rows if as_number(row.cells[column]) is not None]
+    marked = [row for row in rows if not re.fullmatch(r"[-+]?\d{1,3}", row.cells[column])]
+    cells = [row.cells[column] for row in marked]
+    if not all(re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell) for cell in cells):
+        return
+    for row, cell in zip(marked, cells, strict=True):
+        # What writes 980 without a fraction would write 1.25, and not 1.250.
+        if "," in cell or (cell.endswith("0") and len(marked) < len(rows)):
+            raise ValueError(
+                f"{place(table.path, row.line)}: the label {cell} may have a decimal mark or a "
+                "thousands separator. Write the labels as 1250 or 1.25."
+            )
+
+
 def _faults(table: Table, texts: list[int], label: int | None, task: str | None) -> dict[int, str]:
     faults = {}
     is_snli = label is not None and table.names[label : label + 1] == ["gold_label"]
@@ -182,6 +198,8 @@ def _extracted(
     if label is not None:
         task = task or _task_of(table, label)
         needed = texts if task == "multi-label" else [*texts, label]
+        if task == "regression":
+            _check_thousands(table, label)
     table.keep_usable(needed, skip, _faults(table, texts, label, task))
 
     def name(at: int) -> str | int:

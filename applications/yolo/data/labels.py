@@ -104,6 +104,7 @@ class Source:
 
     format: str
     splits: dict[str, Callable[[Problems], Annotations]]
+    location: Path | None = None
 
 
 def number(value: Any, what: str) -> float:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ipukeras.applications.common import limits
@@ -65,7 +66,7 @@ def recognise(
             f"{path} holds no {format or 'detection'} labels. Expected are VOC (JPEGImages/ and "
             "Annotations/*.xml), YOLO (images/ and labels/*.txt) or COCO (annotations/*.json)."
         )
-    return found[0]
+    return replace(found[0], location=root)
 
 
 def choose_split(source: Source, split: str | None, preferred: Sequence[str]) -> str:
@@ -77,8 +78,8 @@ def choose_split(source: Source, split: str | None, preferred: Sequence[str]) ->
             return name
     wanted = repr(split) if split is not None else " or ".join(preferred)
     raise ValueError(
-        f"The data has no split {wanted}; choose one of {', '.join(sorted(source.splits))} with "
-        "--split (split=)."
+        f"{source.location} has no split {wanted}; choose one of "
+        f"{', '.join(sorted(source.splits))} with --split (split=)."
     )
 
 
@@ -87,6 +88,6 @@ def read_split(source: Source, split: str, skip_unusable: bool = False) -> Annot
     found = source.splits[split](problems)
     problems.report(skip_unusable)
     if not found.samples:
-        raise ValueError(f"The split {split!r} has no usable images.")
-    limits.CLASSES.check(found.class_count, f"The data of {found.samples[0].file}")
+        raise ValueError(f"The split {split!r} of {source.location} has no usable images.")
+    limits.CLASSES.check(found.class_count, source.location)
     return found

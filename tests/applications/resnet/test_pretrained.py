@@ -43,6 +43,22 @@ def test_timm_weights_name_a_real_photograph(hub_model, shared_data):
     assert [top[0][0] for top in model.classify(daisies)].count("daisy") >= 3
 
 
+def test_a_timm_folder_gives_timms_logits_or_is_refused(tmp_path):
+    import timm
+
+    def saved(**arguments):
+        network = timm.create_model("resnet18", num_classes=3, **arguments)
+        network.load_state_dict({k: (v + 0.01).to(v) for k, v in network.state_dict().items()})
+        timm.models.save_for_hf(network, tmp_path, model_args=arguments, safe_serialization=True)
+        return timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
+
+    theirs, x = saved(drop_rate=0.1), torch.randn(2, 3, 64, 64)
+    torch.testing.assert_close(ResNet(weights=tmp_path).module.eval()(x), theirs(x))
+    saved(output_stride=16)
+    with pytest.raises(ValueError, match="output_stride=16; use `ipukeras image`"):
+        ResNet(weights=tmp_path)
+
+
 def test_a_transformers_folder_gives_transformers_logits(tmp_path):
     from transformers import ResNetConfig, ResNetForImageClassification
 
@@ -50,7 +66,7 @@ def test_a_transformers_folder_gives_transformers_logits(tmp_path):
     theirs = ResNetForImageClassification(
         ResNetConfig(id2label={0: "no", 1: "yes"}, **sizes)
     ).eval()
-    theirs.save_pretrained(tmp_path)
+    theirs.save_pretrained(tmp_path, max_shard_size="20MB")
     recipe = {
         "size": {"shortest_edge": 96},
         "crop_pct": 0.8,
