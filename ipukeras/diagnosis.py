@@ -1,6 +1,8 @@
 """Turns a failed batch into an error that names the likely cause."""
 
+import contextlib
 import math
+import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -148,7 +150,16 @@ def explain(error: Exception, module: nn.Module, place: str, batch: Batch) -> No
         if note := _note(module, batch, error):
             error.add_note(note)
         error.add_note(f"Raised in {place}.")
-    try:
-        raise error
-    finally:
-        del error  # or its traceback would be a cycle, which keeps the data and the model alive
+    raise error
+
+
+def cut_cycles(error: BaseException) -> None:
+    """Empties the finished frames that hold `error` itself, as those that raise it again do.
+
+    Its traceback would else be a cycle, and keep the data, its workers and the model alive.
+    """
+    for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:]:
+        if any(value is error for value in frame.f_locals.values()):
+            with contextlib.suppress(RuntimeError):  # it is still running, in another thread
+                frame.clear()
+                _ = frame.f_locals  # before Python 3.13 a copy, which this renews

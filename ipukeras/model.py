@@ -482,6 +482,9 @@ class Model(Steps):
                 step.run(scope)
             except Exception as error:
                 diagnosis.explain(error, self.module, scope.place, batch)
+            finally:
+                for trainer in () if self._state.fit else setup.trainers.values():
+                    trainer.newest = None  # which would keep the user's tensors alive
             setup.runner.synchronise()
         return _scores_to_return(scope.metrics.logs(), return_dict)
 

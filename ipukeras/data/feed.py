@@ -28,8 +28,7 @@ class Feed:
         self._batches: Iterator[Batch] | None = None
         self._next: Batch | None = None
         self.share: Share | None = None  # set if the newest batch has only rank 0's rows
-        # Batches, of which the last may be None for the pass's end, or an error.
-        self._ahead: collections.deque[Any] = collections.deque()
+        self._ahead: collections.deque[Batch | Exception | None] = collections.deque()
         # For a stream that is backed up: how this pass began, and where its loader stands.
         self._generators: Any = None
         self._loader_state: dict[str, Any] | None = None
@@ -49,9 +48,9 @@ class Feed:
                 if self.source.must_repeat and not self.position:
                     self._generators = self._generator_states()
                 self._batches = self.source.batches(self.pass_number, self.position)
-            if self._ahead and isinstance(self._ahead[0], Exception):
-                raise self._ahead.popleft()  # under no name, which would make a cycle
             found = self._ahead.popleft() if self._ahead else next(self._batches, None)
+            if isinstance(found, Exception):
+                raise found
             self.share = found if isinstance(found, Share) else None
             self._next = self.share.own if self.share else found
             if self._next is None:

@@ -1,8 +1,8 @@
 """Keeps a single row from a module whose batch norm would fail on it, and from no other."""
 
 import dataclasses
-import functools
 import inspect
+import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -15,12 +15,15 @@ from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.inspection.trial import on_copy
 from ipukeras.scoring.objectives import Prediction, Scoring
 
+_calls_norms: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
-@functools.lru_cache(1024)
+
 def _calls_a_norm(kind: type) -> bool:
-    methods = (method for base in kind.__mro__ for method in vars(base).values())
-    names = (n for each in methods if inspect.isfunction(each) for n in each.__code__.co_names)
-    return any("batch_norm" in name or "group_norm" in name for name in names)
+    if kind not in _calls_norms:
+        methods = (each for base in kind.__mro__ for each in vars(base).values())
+        names = (n for each in filter(inspect.isfunction, methods) for n in each.__code__.co_names)
+        _calls_norms[kind] = any("batch_norm" in name or "group_norm" in name for name in names)
+    return _calls_norms[kind]
 
 
 def _norms(modules: Iterable[nn.Module]) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
+from ipukeras import diagnosis
 from ipukeras.engine.parts import Parts
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -47,6 +48,9 @@ class Turn:
                 _queue.changed.wait_for(self._may_start)
                 self._is_running = True
             return work()
+        except BaseException as error:
+            diagnosis.cut_cycles(error)
+            raise
         finally:
             with _queue.changed:
                 _queue.turns = [turn for turn in _queue.turns if turn is not self]

@@ -318,9 +318,9 @@ def test_a_signal_that_also_ends_the_workers_ends_the_job_as_itself(place, numbe
     assert (done.returncode, "backed up" in done.stderr) == (code, True), done.stderr
 
 
-def failing(where):
+def failing(where, error=OSError):
     def fail(*_):
-        raise OSError("as planned")
+        raise error("as planned")
 
     return ik.callbacks.LambdaCallback(**{where: fail})
 
@@ -360,6 +360,14 @@ CALLS = {
         model, X, Y, validation_data=loader, callbacks=[failing("on_test_batch_end")]
     ),
     **{f"bad {method}": on_bad_rows(method) for method in ("fit", "evaluate", "predict")},
+    "bad luck": lambda model, loader: fit(
+        model,
+        loader,
+        callbacks=[failing("on_epoch_end", SystemExit), ik.callbacks.BackupAndRestore("b")],
+    ),
+    "bad worker": lambda model, loader: on_unreadable_rows(
+        model, DataLoader(loader.dataset, 4, num_workers=1, persistent_workers=True)
+    ),
     "bad values": on_nan,
     "bad reading": on_unreadable_rows,
 }
@@ -373,7 +381,7 @@ def test_dropped_data_and_models_are_freed_without_the_collector(call, in_own_fo
     try:
         try:
             CALLS[call](model, loader)
-        except (OSError, RuntimeError, IndexError):
+        except (OSError, RuntimeError, IndexError, SystemExit):
             has_failed = True
         del loader
         assert (references[0](), has_failed) == (None, call.startswith("bad"))
@@ -381,3 +389,12 @@ def test_dropped_data_and_models_are_freed_without_the_collector(call, in_own_fo
         assert references[1]() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("method", ["train_on_batch", "test_on_batch", "fit", "evaluate"])
+def test_a_model_keeps_none_of_the_tensors_that_it_was_given(method):
+    model, x = compiled(mlp()), X.clone()
+    reference = weakref.ref(x)
+    getattr(model, method)(x, Y)
+    del x
+    assert reference() is None
