@@ -92,12 +92,19 @@ class WeightAveraging(Periodic):
 
     def _drop_assigned(self) -> set[str]:
         """A value that a callback has set is no sample, so the average of it starts anew."""
-        now, assigned = self._tensors() if self._versions else {}, set()
-        for name, (buffer, version) in self._versions.items():
-            if now.get(name) is not buffer or tensor_version(buffer) != version:
-                self._average.pop(name, None)
-                assigned.add(name)
+        now = self._tensors() if self._versions else {}
+        assigned = {
+            name
+            for name, (buffer, version) in self._versions.items()
+            if name in now and (now[name] is not buffer or tensor_version(buffer) != version)
+            if name in self._average and not self._is_average(name, now[name])
+        }
+        for name in assigned:
+            del self._average[name]
         return assigned
+
+    def _is_average(self, name: str, tensor: Tensor) -> bool:
+        return torch.equal(self._average[name].to(tensor), tensor)
 
     def _stop_watching(self) -> None:
         self._drop_assigned()
@@ -132,6 +139,9 @@ class WeightAveraging(Periodic):
             self._watch_buffers()
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        self._watch_buffers()
+
+    def _between_epochs(self) -> None:
         self._watch_buffers()
 
     def _on_epoch_trained(self) -> None:
@@ -183,12 +193,11 @@ class WeightAveraging(Periodic):
         finally:
             assigned = self._drop_assigned()
             self._put({name: value for name, value in trained.items() if name not in assigned})
-            self._watch_buffers()
+            self._versions = {}
 
     def _require_untouched(self) -> None:
         for name, weight in self._tensors().items():
-            average = None if _is_buffer(weight) else self._average.get(name)
-            if average is not None and not torch.equal(average.to(weight), weight):
+            if name in self._average and not (_is_buffer(weight) or self._is_average(name, weight)):
                 raise ValueError(
                     f"An on_epoch_end has changed {name}, but under WeightAveraging that is the "
                     "average, and training goes on from other weights. Change it in on_epoch_begin."

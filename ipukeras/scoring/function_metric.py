@@ -1,6 +1,7 @@
 """A metric that is a function of (output, target), and is shown all rows of an epoch at once."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from ipukeras.compiler_core import disposable, log, trees
 from ipukeras.scoring.kept_rows import KeptRows, Piece, cut_to, without_rows
 from ipukeras.scoring.observer import Observer
 
+_PIECES_TRIED = 6
 Values = dict[str, float]  # "" names a value that is no dict
 Way = Callable[["Function", list[Piece]], Values]  # to score rows whose lengths differ
 
@@ -85,7 +87,8 @@ class Function(Observer):
         """Returns the first way that leaves alone the value of rows that have equal lengths."""
         if (pair := self._kept.unequal_pair()) is None:
             return Function._of_padded
-        pieces = [cut_to(*pair), cut_to(*pair[::-1])]
+        sample = [*pair, *self._kept.pieces[:_PIECES_TRIED]]
+        pieces = [functools.reduce(lambda p, other: cut_to(other, p), sample, s) for s in sample]
         if (plain := self._try(Function._of_padded, pieces)) is None:
             return Function._of_padded
         pieces += [without_rows(*pair), without_rows(*pair[::-1])]  # these lend their lengths

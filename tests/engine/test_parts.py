@@ -148,9 +148,6 @@ class Annealed(nn.Linear):
 
     def forward(self, x):
         if self.training:
-            self.mask.copy_(self.mask.roll(1) * torch.tensor([1, 1, 0]) + torch.eye(3)[0]).clamp_(
-                0, 1
-            )
             self.mask[1] = 1 - self.mask[1]
         return super().forward(x) * self.heat * self.mask
 
