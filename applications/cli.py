@@ -81,7 +81,10 @@ def _show_warning(message: Warning | str, *place: Any, **details: Any) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     try:
-        results = args.run(args)
+        from ipukeras.applications import outputs
+
+        with outputs.guarded(args):
+            results = args.run(args)
         if is_first_process() and args.json:
             print(json.dumps(plain(results), allow_nan=False), flush=True)
         elif is_first_process():

@@ -1,7 +1,7 @@
 """Lets the same script go on from where it was killed."""
 
 import contextlib
-import itertools
+import dataclasses
 import os
 import shutil
 import warnings
@@ -13,17 +13,16 @@ from ipukeras.callbacks.periodic import Periodic
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, say
 
+_WHOLE_FITS = 2  # the newest finished ones, whose last backups are kept
 
-class _Finished:
-    """The last backup of a finished `fit`, which is on disk only while a later `fit` is at work.
 
-    If that one crashes, the script's next run finds it, and does not train the earlier `fit` again.
-    """
+class _Held:
+    """A file of a finished `fit`, which is on disk only while a later `fit` is at work."""
 
-    def __init__(self, path: Path, last_backup: Path) -> None:
+    def __init__(self, path: Path, source: Path) -> None:
         self._path, self._had_folder = path, True
         # Elsewhere than on POSIX, an open file cannot be deleted.
-        self._file = last_backup.open("rb") if os.name == "posix" and last_backup.exists() else None
+        self._file = source.open("rb") if os.name == "posix" and source.exists() else None
         if self._file:
             weakref.finalize(self, self._file.close)
 
@@ -35,10 +34,22 @@ class _Finished:
                 shutil.copyfileobj(self._file, copy)
 
     def remove(self) -> None:
-        self._path.unlink(missing_ok=True)
+        disk.remove(self._path)
         if not self._had_folder:
             with contextlib.suppress(OSError):
                 self._path.parent.rmdir()
+
+
+@dataclasses.dataclass
+class _Finished:
+    """If a later `fit` crashes, the script's next run does not train this one again."""
+
+    folder: Path
+    files: list[_Held]
+    outline: bytes
+    was_skipped: bool
+    calls: int  # of the model's methods, by its end
+    was_used: bool = False  # whether the script used its weights before the next `fit`
 
 
 class BackupAndRestore(Periodic):
@@ -81,16 +92,46 @@ class BackupAndRestore(Periodic):
         self._backups.begin()
         self._is_newest_sound, self._has_written = True, False
         self._finished = self.backup_dir / f"finished-{len(self._backups.finished) + 1}.pt"
-        self._is_replayed = self._finished.exists()
+        for path in (self._newest, self._previous):
+            disk.permit(path, is_ours=True)  # `_restore` refuses those of another fit
+        if finished := self._backups.finished:
+            finished[-1].was_used = self._backups.calls > finished[-1].calls + 1
+        self._is_replayed, self._outline_files = self._finished.exists(), []
+        outlines = None if self._is_replayed else self._outlines_with(len(finished) + 1)
+        self._is_passed = outlines is not None
+        self._is_skipped = outlines is not None and self._backups.pass_over(outlines)
+        if outlines is not None:
+            fate = "skipped" if self._is_skipped else "trained again for its weights"
+            say(f"{self.backup_dir} holds the backup of a later fit, so this one is {fate}")
+            return
         if self._is_replayed:
             self._backups.restore(self._finished)
             self._announce()
         else:
             self._restore()
-        for earlier in itertools.chain(*self._backups.finished):
-            earlier.write_out()
+            self._write_out_finished()
         self._backups.check()
         self._has_begun = True
+
+    def _outlines_with(self, number: int) -> Path | None:
+        for path in self.backup_dir.glob("finished-1-to-*.pt"):
+            if (last := path.stem.rpartition("-")[2]).isdecimal() and int(last) >= number:
+                return path
+        return None
+
+    def _write_out_finished(self) -> None:
+        """Of older fits there are only outlines, so a loop of fits piles up no weights."""
+        older, whole = self._backups.finished[:-_WHOLE_FITS], self._backups.finished[-_WHOLE_FITS:]
+        for fit in whole:
+            for file in fit.files:
+                file.write_out()
+        folders = {self.backup_dir, *(fit.folder for fit in whole)}
+        needed = [n for n, fit in enumerate(older, 1) if fit.was_used or fit.folder not in folders]
+        for folder in folders & {fit.folder for fit in older}:
+            path = folder / f"finished-1-to-{len(older)}.pt"
+            outlines = [fit.outline for fit in older]
+            self._backups.write_outlines(path, outlines, max(needed, default=0))
+            self._outline_files.append(path)
 
     def _restore(self) -> None:
         damage = None
@@ -124,6 +165,8 @@ class BackupAndRestore(Periodic):
         return self._fit_loop.epoch >= self._fit_loop.epochs.stop or self.model.stop_training
 
     def _write(self) -> None:
+        if self._is_passed:
+            return
         keeps = self.double_checkpoint and self._is_newest_sound
         self._backups.write(self._newest, self._previous if keeps else None)
         self._is_newest_sound = self._has_written = True
@@ -147,16 +190,26 @@ class BackupAndRestore(Periodic):
         is_needed = self._fit_loop.has_failed or self._fit_loop.is_interrupted
         if is_needed or not self.delete_checkpoint:
             return
-        is_replayed, finished = self._is_replayed and not self._has_written, self._backups.finished
-        bases = [_Finished(path, path) for path in self._backups.bases_in(self.backup_dir)]
-        last = self._finished if is_replayed else self._newest
-        finished.append([_Finished(self._finished, last), *bases])
-        if is_replayed:  # the backups are a later fit's
-            return
-        for each in itertools.chain(*finished):
-            each.remove()
-        for path in (self._previous, self._newest):
-            path.unlink(missing_ok=True)
+        backups, is_replayed = self._backups, self._is_replayed and not self._has_written
+        files = [_Held(self._finished, self._finished if is_replayed else self._newest)]
+        if backups.base_file:
+            base = self.backup_dir / backups.base_file
+            files.append(_Held(base, base))
+        files = [] if self._is_passed else files
+        backups.finished.append(
+            _Finished(self.backup_dir, files, backups.outline(), self._is_skipped, backups.calls)
+        )
+        if not (is_replayed or self._is_passed):  # or else the backups are a later fit's
+            self._remove_backups()
+        for fit in backups.finished[-_WHOLE_FITS - 1 : -_WHOLE_FITS]:
+            fit.files = []
+
+    def _remove_backups(self) -> None:
+        disk.remove(*self._outline_files)
+        for fit in reversed(self._backups.finished[-_WHOLE_FITS - 1 :]):
+            for file in reversed(fit.files):
+                file.remove()
+        disk.remove(self._previous, self._newest, *self._backups.bases_in(self.backup_dir))
         disk.remove_drafts(self._newest)
         self._claim.close()
         if self._made_folder:

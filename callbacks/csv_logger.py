@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import math
-import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +13,7 @@ from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk
 
 _ABSENT = "NA"
+_MOST_BACKED_UP = 2**16  # characters of the newest rows; for the others a resume reads the file
 _MOST_BYTES = 2**28  # of a file to append to
 
 
@@ -70,7 +71,7 @@ class CSVLogger(BuiltinCallback):
     def _require_log(self) -> None:
         with self.filename.open("rb") as file:
             header = file.readline(2**16)
-        if header.strip() and b"epoch" not in header:
+        if header.strip() and not re.search(rb"(?<![\w-])epoch(?![\w-])", header):
             raise ValueError(
                 f"{self.filename} is no log, and is not replaced. Choose another file."
             )
@@ -82,12 +83,15 @@ class CSVLogger(BuiltinCallback):
         """Keeps the rows of the epochs before `stop`."""
         if self.filename.stat().st_size > _MOST_BYTES:
             raise self._refusal(f"it is larger than {_MOST_BYTES >> 20} MiB")
+        limit = csv.field_size_limit(_MOST_BYTES)  # a confusion matrix is one cell
         try:
             with self.filename.open(encoding="utf-8-sig", newline="") as file:
                 lines = csv.reader(file, delimiter=self.separator, strict=True)
                 table = [cells for cells in lines if "".join(cells).strip()]
         except (UnicodeDecodeError, csv.Error) as error:
             raise self._refusal(f"it is not CSV in UTF-8 ({error})") from None
+        finally:
+            csv.field_size_limit(limit)
         if not table:
             return
         columns = [name.strip() for name in table[0]]
@@ -116,7 +120,7 @@ class CSVLogger(BuiltinCallback):
         self._columns += new_columns
         self._lines.append(json.dumps(row))
         if self._is_file_current and not new_columns and self.filename.exists():
-            self._add(self._encoded([row]))
+            disk.append(self.filename, self._encoded([row]))
             return
         header = {name: name for name in self._columns}
         disk.write_bytes(self.filename, self._encoded([header, *map(json.loads, self._lines)]))
@@ -127,19 +131,19 @@ class CSVLogger(BuiltinCallback):
         csv.DictWriter(text, self._columns, _ABSENT, delimiter=self.separator).writerows(rows)
         return text.getvalue().encode(errors="backslashreplace")
 
-    def _add(self, line: bytes) -> None:
-        with disk.naming(self.filename):
-            size = self.filename.stat().st_size
-            try:
-                with self.filename.open("ab") as file:
-                    file.write(line)
-            except OSError:
-                os.truncate(self.filename, size)
-                raise
-
     def state_dict(self) -> dict[str, Any]:
-        return {"columns": list(self._columns), "lines": "\n".join(self._lines)}
+        first, size = len(self._lines), 0
+        while first and (size := size + len(self._lines[first - 1])) <= _MOST_BACKED_UP:
+            first -= 1
+        lines = "\n".join(self._lines[first:])
+        return {"columns": list(self._columns), "lines": lines, "lines_in_file": first}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._columns, self._lines = list(state["columns"]), state["lines"].splitlines()
-        self._is_file_current = False
+        count = state.get("lines_in_file", 0)
+        if len(self._lines) < count and self.filename.exists():
+            self._lines = []
+            self._read(math.inf)
+        self._columns, self._is_file_current = list(state["columns"]), False
+        rows = map(json.loads, self._lines[:count])  # which may have later epochs' columns
+        older = [json.dumps({n: row[n] for n in self._columns if n in row}) for row in rows]
+        self._lines = older + state["lines"].splitlines()

@@ -1,6 +1,5 @@
 """Saves the model as training goes."""
 
-import itertools
 import os
 import re
 import string
@@ -26,9 +25,9 @@ class _Names(string.Formatter):
 class ModelCheckpoint(Monitoring, Periodic):
     """Saves the model or its weights during training.
 
-    With `save_best_only` and a fixed name, the score is stored in the file, and a worse model never
-    replaces it, even in a later run. If the file has no score of a like module on the same data, it
-    is kept as `best.earlier-1.pt`.
+    A file that another run wrote, or the user, is kept as `best.earlier-1.pt`. With
+    `save_best_only`, the score is stored in the file, and a worse model never replaces it, even in
+    a later run of a like module on the same rows.
 
     Args:
         filepath: The file. It may name `epoch` and `batch`, which count from 1, and keys of the
@@ -73,6 +72,7 @@ class ModelCheckpoint(Monitoring, Periodic):
         self.trainable_only, self.include_optimizer = trainable_only, include_optimizer
         self.keep_best, self.save_pretrained = keep_best, save_pretrained
         self._kept: list[tuple[float, dict[str, Any]]] = []  # scores, with their names' fields
+        self._stamp: Any = None  # of the newest file, which an earlier fit may have written
         self.filepath = str(disk.as_path("filepath", filepath))
         self.verbose, self.save_freq = verbose, save_freq
         self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
@@ -123,15 +123,16 @@ class ModelCheckpoint(Monitoring, Periodic):
             self._check_monitor()
         if self.trainable_only:
             self._fit_loop.backups().note_base()
+        self._files = self._fit_loop.backups().checkpoints()
         if self.save_pretrained:
-            self._fit_loop.backups().require_pretrained(Path(self.filepath))
+            self._files.require_pretrained(Path(self.filepath))
         known = self._fit_loop.foreseen_logs()
         if known is not None and not self._fit_loop.validates():
             for field in self._fields:
                 if field.startswith("val_"):
                     raise self._unknown_field(field, known)
-        # Another run's file, and its score.
-        self._earlier_best: tuple[Path, float | None] | None = None
+        self._unbeaten: tuple[Path, float] | None = None  # an earlier run's file, and its score
+        self._adopts = False
         if self._fields:
             start = next(iter(string.Formatter().parse(self.filepath)))[0]
             disk.require_writable_folder(Path(f"{start}name").parent)
@@ -139,35 +140,26 @@ class ModelCheckpoint(Monitoring, Periodic):
         path = self._path({})
         claim = path.with_name(f"{path.name}.claim") if self.save_pretrained else path
         self._fit_loop.resources.enter_context(disk.claimed(claim))
-        if self.save_best_only:
-            self._meet_earlier_file(path)
 
     def _path(self, values: Logs) -> Path:
         return Path(_Names().vformat(self.filepath, (), values))
 
-    def _meet_earlier_file(self, path: Path) -> None:
-        self._earlier_best = None
-        if path.is_file() or any(path.glob("*.safetensors")):
-            self._earlier_best = path, self._fit_loop.backups().score_in(path, self.monitor)
-
-    def _makes_way(self, value: float) -> bool:
-        """A file whose score cannot be compared is kept under another name."""
-        if self._earlier_best is None:
-            return True
-        path, score = self._earlier_best
+    def _beats_file(self, path: Path, value: float) -> bool:
+        score = self._files.score_in(path, self.monitor)
         if score is not None and score != value and not self._beats(value, score):
+            self._unbeaten = path, score
             return False
-        if score is None and path.exists():
-            names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
-            kept = path.rename(next(name for name in names if not name.exists()))
-            say(f"{path} had no score to compare with this run's, and is kept as {kept}")
-        self._earlier_best = None
+        self._unbeaten = None
         return True
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        path, score = self._earlier_best or (None, None)
-        if score is not None and not self.keep_best and self._fit_loop.steps_done:
+        if self._unbeaten and not self._fields:
+            path, score = self._unbeaten
             say(f"{path} stays as it was: no epoch beat its {self.monitor} of {score:.5g}")
+
+    def _release(self) -> None:
+        super()._release()
+        vars(self).pop("_files", None)
 
     def _unknown_field(self, field: str, known: Any) -> ValueError:
         return ValueError(
@@ -202,47 +194,49 @@ class ModelCheckpoint(Monitoring, Periodic):
             self._save_if_better(epoch, score, {field: values[field] for field in self._fields})
 
     def _save_if_better(self, epoch: int, score: float, fields: Logs) -> None:
+        if self._stamp and not self._files.is_comparable(self._stamp):  # as in the next fold
+            self.best, self._kept, self._stamp = self._threshold, [], None
         path, to_beat = self._path(fields), self.best
-        if self.keep_best:
-            self._meet_earlier_file(path)
-            if not self.save_best_only:
-                is_full = len(self._kept) >= self.keep_best
-                to_beat = self._kept[-1][0] if is_full else self._threshold
-        if not (self._beats(score, to_beat) and self._makes_way(score)):
+        if self.keep_best and not self.save_best_only:
+            is_full = len(self._kept) >= self.keep_best
+            to_beat = self._kept[-1][0] if is_full else self._threshold
+        if not (self._beats(score, to_beat) and self._beats_file(path, score)):
             self._say(f"Epoch {epoch + 1}: {self.monitor} did not improve from {self.best}")
             return
-        with self._fit_loop.backups().scored(self.monitor, score):
-            self._write(path, f"Epoch {epoch + 1}: {self.monitor} improved to {score:.5g},")
+        self._write(path, f"Epoch {epoch + 1}: {self.monitor} improved to {score:.5g},", score)
         if self.keep_best:
             self._keep(score, fields)
         self.best = self._kept[0][0] if self._kept else score
 
-    def _write(self, path: Path, reason: str) -> None:
+    def _write(self, path: Path, reason: str, score: float | None = None) -> None:
         self._say(f"{reason} saving to {path}")
         options = {"trainable_only": True} if self.trainable_only else {}
-        if self.save_pretrained:
-            self.model.save_pretrained(str(path))
-        elif self.save_weights_only:
-            self.model.save_weights(str(path), **options)
-        else:
-            options |= {} if self.include_optimizer else {"include_optimizer": False}
-            self.model.save(str(path), **options)
+        monitor = None if score is None else self.monitor
+        with self._files.writing(path, monitor, score, self._adopts) as self._stamp:
+            if self.save_pretrained:
+                self.model.save_pretrained(str(path))
+            elif self.save_weights_only:
+                self.model.save_weights(str(path), **options)
+            else:
+                options |= {} if self.include_optimizer else {"include_optimizer": False}
+                self.model.save(str(path), **options)
 
     def _keep(self, score: float, fields: Logs) -> None:
         kept = [entry for entry in self._kept if self._path(entry[1]) != self._path(fields)]
         kept = sorted([*kept, (score, fields)], key=lambda entry: entry[0], reverse=self._rises())
         self._kept = kept[: self.keep_best]
         for _, dropped in kept[self.keep_best :]:
-            self._fit_loop.backups().remove(self._path(dropped))
+            self._files.remove(self._path(dropped), self.monitor, self._adopts)
 
     def _say(self, message: str) -> None:
         if self.verbose:
             print(message)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "kept": self._kept}
+        return {"best": self.best, "kept": self._kept, "stamps": True}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self._kept = state["best"], list(state.get("kept", ()))
-        if self.best is not None:  # the file is this run's own
-            self._earlier_best = None
+        # Earlier releases did not stamp all of their files.
+        self._adopts = "stamps" not in state and (self.best is not None or not self._is_scored)
+        self._stamp = None

@@ -160,19 +160,42 @@ class Run(Protocol):
     def backups(self) -> Backups: ...
 
 
+class Checkpoints(Protocol):
+    """Knows a `Run`'s own checkpoints. With `adopts`, those without a stamp count among them."""
+
+    def score_in(self, path: Path, monitor: str) -> float | None:
+        """None unless the file holds one of a like module, on the same rows."""
+
+    def is_comparable(self, stamp: Any) -> bool:
+        """Whether the score of an earlier checkpoint can be compared with this run's."""
+
+    def writing(
+        self, path: Path, monitor: str | None, value: float | None, adopts: bool
+    ) -> AbstractContextManager[Any]:
+        """Sets another run's file aside. What is saved within gets the stamp that it yields."""
+
+    def remove(self, path: Path, monitor: str, adopts: bool) -> None:
+        """Deletes a checkpoint, if it is still this run's. Of a folder, only our files."""
+
+    def require_pretrained(self, folder: Path) -> None:
+        """Raises unless `save_pretrained` could write there."""
+
+
 class Backups(Protocol):
     """Writes and restores the whole state of a `Run`."""
 
     finished: list[Any]  # what the callback keeps of this model's earlier fits
+    base_file: str | None  # the name of the file with the newest backup's frozen weights
+
+    @property
+    def calls(self) -> int:
+        """Counts the calls of the model's methods that read its weights."""
 
     def begin(self) -> None:
         """Notes what tells this `fit` from another. Call it before training starts."""
 
-    def scored(self, monitor: str, value: float) -> AbstractContextManager[None]:
-        """The files that are saved within hold this score."""
-
-    def score_in(self, path: Path, monitor: str) -> float | None:
-        """None unless the file holds one of a like module, on the same data."""
+    def checkpoints(self) -> Checkpoints:
+        """Call it before training starts."""
 
     def note_base(self) -> None:
         """Reads the frozen weights, to know later which are unchanged."""
@@ -180,11 +203,14 @@ class Backups(Protocol):
     def bases_in(self, folder: Path) -> list[Path]:
         """The files of frozen weights that backups there have written."""
 
-    def require_pretrained(self, folder: Path) -> None:
-        """Raises unless `save_pretrained` could write there."""
+    def outline(self) -> bytes:
+        """What tells this `fit` from another, and its logs as of the newest backup."""
 
-    def remove(self, path: Path) -> None:
-        """Deletes a checkpoint. Of a folder, it deletes only the files that we wrote."""
+    def write_outlines(self, path: Path, outlines: list[bytes], repeated: int) -> None:
+        """The first `repeated` of those fits cannot be skipped."""
+
+    def pass_over(self, path: Path) -> bool:
+        """Ends this `fit` with the logs of its outline in that file, if it can be skipped."""
 
     def check(self) -> None:
         """Raises if some of that state cannot be stored."""

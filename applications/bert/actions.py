@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import ipukeras as ik
+from ipukeras.applications import outputs
 from ipukeras.applications.bert import recipes, reporting
 from ipukeras.applications.bert.data import sources
 from ipukeras.applications.bert.data.batching import TokenRows
@@ -27,7 +28,7 @@ from ipukeras.applications.common.columns import Unlabelled
 from ipukeras.applications.common.labels import class_finder
 from ipukeras.applications.common.report import Report
 from ipukeras.applications.common.tables import splits_inside
-from ipukeras.compiler_core import listed
+from ipukeras.compiler_core import disk, listed
 
 VALIDATION_FRACTION = 0.05
 # With fewer examples, a held-out score would say nothing and cost a part of the little there is.
@@ -134,8 +135,9 @@ def evaluate(args: Namespace) -> flags.Results:
 def predict(args: Namespace) -> flags.Results:
     model = _trained_model(args)
     path, split = _scoring_files(args, model.task)[0]
-    if args.output:
-        predictions.require_new(args.output, path)
+    disk.protect(path)
+    if args.output and runs.is_first_process():
+        outputs.permit_predictions(args.output)
     task = "classification" if model.task == "pretraining" else model.task
     examples = _read(args, task, path, split, model.config.get("columns"), labelled=False)
     is_table = bool(args.output) and args.output.suffix.lower() in predictions.DELIMITERS
@@ -178,6 +180,7 @@ def export(args: Namespace) -> flags.Results:
     if model.class_names:
         results["classes"] = model.class_names
     if args.output.suffix.lower() in (".onnx", ".pt2"):
+        runs.permit_export(args.output)
         model.export(args.output)
         tokenizer = json.loads(model.tokenizer.backend_tokenizer.to_str())
         preprocessing = {"max_length": model.config["max_length"], "tokenizer": tokenizer}

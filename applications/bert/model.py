@@ -20,6 +20,7 @@ from ipukeras.applications.common.transformers_models import quiet, stored_confi
 from ipukeras.applications.common.weights import PathOrHubId
 from ipukeras.compiler_core import disk, require_count
 from ipukeras.engine.launch import on_rank_zero
+from ipukeras.saving.pretrained import save_folder
 
 CONFIG_VERSION = 1
 _SHORTEST_ROW = 8
@@ -296,6 +297,10 @@ class Bert(TextModel):
         folder = disk.as_path("folder", folder)
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file; save_pretrained needs a folder.")
-        with quiet(), disk.written_aside(folder / "model.safetensors") as aside:
-            self.tokenizer.save_pretrained(aside.parent)
-            self.transformer.save_pretrained(aside.parent)
+
+        def write(aside: str) -> None:
+            with quiet(), disk.naming(folder / "model.safetensors"):
+                self.tokenizer.save_pretrained(aside)
+                self.transformer.save_pretrained(aside)
+
+        save_folder(self._state, folder, write)

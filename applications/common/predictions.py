@@ -8,16 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ipukeras.applications import outputs
 from ipukeras.compiler_core import disk
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 Row = Mapping[str, Any]
-
-
-def require_new(output: Path, data: Path) -> None:
-    if output.is_dir() or output.resolve() == data.resolve():
-        raise ValueError(f"--output {output} is a folder or the data itself; name a new file.")
-    disk.require_writable(output)
 
 
 def with_results(given: Row, results: Row) -> dict[str, Any]:
@@ -52,3 +47,4 @@ def write(file: Path, rows: Sequence[Row]) -> None:
     else:
         text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     disk.write_text(file, text)
+    outputs.note_predictions(file)

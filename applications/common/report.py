@@ -33,17 +33,18 @@ class Report:
     """`log_dir` is None where the events go beside the files. Only the first process writes."""
 
     def __init__(self, parent: Path, name: str, log_dir: Path | None, step: int = 0) -> None:
-        names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-        folders = (parent / each for each in names)
+        numbered = (f"{name}-{number}" for number in itertools.count(2))
+        folders = (parent / each for each in itertools.chain([name], numbered))
         self.folder = next(f for f in folders if (f / _MARK).is_file() or not f.exists())
         self._log_dir, self._step = log_dir or self.folder, step
         self._written: list[str] = []
         if runs.is_first_process():
             mark = self.folder / _MARK
-            earlier = mark.read_text().split() if mark.is_file() else []
-            for file in self.folder.glob("*"):
-                if file.name in earlier:
-                    file.unlink()
+            names = mark.read_text().split() if mark.is_file() else []
+            earlier = [file for file in self.folder.glob("*") if file.name in names]
+            for file in (mark, *earlier):
+                disk.permit(file, is_ours=True)
+            disk.remove(*earlier)
             disk.write_text(mark, "")
 
     @classmethod
@@ -60,7 +61,8 @@ class Report:
         """Opens a report in `--output`, or else in the run that made the checkpoint."""
         run = args.checkpoint and runs.checkpoint_file(args.checkpoint).parent
         if args.output:
-            report = cls(args.output, "report", args.output)
+            is_run = (args.output / runs.RECORD_FILE).is_file()  # whose report/ is of its training
+            report = cls(args.output, "evaluation" if is_run else "report", args.output)
         elif run and (run / runs.RECORD_FILE).is_file() and os.access(run, os.W_OK):
             report = cls(run, "evaluation", None)
         else:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import ipukeras as ik
+from ipukeras.applications import outputs
 from ipukeras.applications.base import Application
 from ipukeras.applications.cli import is_first_process, plain
 from ipukeras.applications.common import splits
@@ -86,9 +87,14 @@ def note_classes(args: argparse.Namespace, names: Sequence[str], labels: Iterabl
     note(args, f"{len(names):,} classes: {', '.join(shown)}")
 
 
+def permit_export(file: Path) -> None:
+    if is_first_process():  # another might find it half written
+        outputs.permit_export(file)
+
+
 def write_details(export: Path, details: Mapping[str, Any]) -> Path:
     """Writes, beside an exported file, what a program needs to feed it and to read its outputs."""
-    file = export.with_name(f"{export.name}.json")
+    file = outputs.details_file(export)
     if is_first_process():
         disk.write_text(file, json.dumps(plain(details), indent=1, ensure_ascii=False))
     return file
@@ -111,6 +117,7 @@ def checkpoint_file(path: Path) -> Path:
     file = path / MODEL_FILE if path.is_dir() else path
     if not file.is_file():
         raise FileNotFoundError(f"There is no checkpoint at {file}; give a model.pt from `train`.")
+    disk.protect(file)
     return file
 
 
@@ -256,11 +263,12 @@ def _begin(output: Path, run: dict[str, Any], epochs: int, overwrite: bool) -> d
     """Makes `output` this run's folder, unless that would cost another run. Returns its record."""
     earlier = _read_record(output / RECORD_FILE)
     models = [name for name in (MODEL_FILE, *_BACKUP_FILES) if (output / name).is_file()]
-    unverified = [] if earlier else list(models)
-    if (output / BEST_FILE).is_file():
-        unverified.append(BEST_FILE)
+    archives = [name for name in (*models, BEST_FILE) if (output / name).is_file()]
+    # A run's own backup may be damaged, and then it resumes from the one before.
+    unverified = [name for name in archives if not (earlier and name in _BACKUP_FILES)]
     foreign = [name for name in unverified if not formats.is_sealed_archive(output / name)]
-    if earlier is None and (output / RECORD_FILE).exists() and not models:
+    start = outputs.start_of(output / RECORD_FILE)
+    if earlier is None and start and not (models and _is_damaged_record(start)):
         foreign.append(RECORD_FILE)
     if foreign:
         raise FileExistsError(
@@ -273,21 +281,30 @@ def _begin(output: Path, run: dict[str, Any], epochs: int, overwrite: bool) -> d
         "foreign_logs": earlier["foreign_logs"] if earlier else sorted(_event_files(output)),
         **run,
     }
-    if overwrite:  # model.pt stays until it is replaced
-        for name in _event_files(output).difference(record["foreign_logs"]).union(_BACKUP_FILES):
-            (output / name).unlink(missing_ok=True)
-        for base in bases_in(output / "backup"):
-            base.unlink()
-        if earlier and earlier.get("keeps_best"):
-            (output / BEST_FILE).unlink(missing_ok=True)
-    elif models:
+    if models and not overwrite:
         if obstacle := _why_not_resumable(earlier, record, epochs, models != [MODEL_FILE]):
             raise FileExistsError(
                 f"--output {output} holds {obstacle}. Choose another folder, or add --overwrite."
             )
         record["epochs"] = earlier["epochs"] if earlier else 0
+    logs = _event_files(output).difference(record["foreign_logs"])
+    stale = [*(output / name for name in (*logs, *_BACKUP_FILES)), *bases_in(output / "backup")]
+    for file in (*stale, *(output / name for name in (MODEL_FILE, BEST_FILE, RECORD_FILE))):
+        disk.permit(file, is_ours=True)
+    if overwrite:  # model.pt stays until it is replaced
+        had_best = earlier and earlier.get("keeps_best")
+        disk.remove(*stale, *([output / BEST_FILE] if had_best else []))
     _write_record(output, record)
     return record
+
+
+def _is_damaged_record(start: bytes) -> bool:
+    """Another program's run.json is whole JSON."""
+    try:
+        json.loads(start)
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 def _write_record(output: Path, record: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ipukeras.applications import outputs
 from ipukeras.applications.common import flags, predictions, report, runs, splits
 from ipukeras.applications.common.images import IMAGE_SUFFIXES, list_images, read_image
 from ipukeras.applications.image.classifier import Classifier
@@ -29,6 +31,7 @@ from ipukeras.engine.devices import resolve_device
 
 BATCH_SIZE = 32
 ITERATIONS = 100
+_PICTURES_COMPARED = 2048
 _PREDICTION_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
 
 
@@ -46,7 +49,9 @@ def source_of(args: argparse.Namespace, model: Classifier | None = None) -> Sour
         encoding=encoding,
         skip_unusable=args.skip_broken,
     )
-    if (column or encoding) and not isinstance(source, ImageTables):
+    if isinstance(source, ImageTables):
+        disk.protect(*source.places.values())
+    elif column or encoding:
         raise ValueError(f"--label-column and --encoding are for tables, and {args.data} is none.")
     return source
 
@@ -74,6 +79,15 @@ def load_split(
         resolve_device(getattr(args, "device", "auto")) if args.data == "synthetic" else None,
         args.workers,
     )
+
+
+def fingerprint(data: Any) -> str:
+    """Hashes the labels, and the contents of evenly spaced pictures."""
+    pictures = getattr(data, "pictures", [])
+    sample = pictures[:: len(pictures) // _PICTURES_COMPARED + 1]
+    are_files = not isinstance(sample, np.ndarray)
+    keys = map(splits.file_key, sample) if are_files else [zlib.crc32(sample.tobytes())]
+    return splits.digest([list(map(int, data.labels)), *keys])
 
 
 def describe_data(
@@ -142,9 +156,11 @@ def evaluate(args: argparse.Namespace) -> flags.Results:
 
 def predict(args: argparse.Namespace) -> flags.Results:
     model = args.trained_model(args)
-    output = args.output and _predictions_file(args.output, Path(args.data))
+    output = args.output and _predictions_file(args.output)
     model.compile(**flags.execution_options(args))
     listed, columns = _pictures(args, model)
+    if output and runs.is_first_process():
+        outputs.permit_predictions(output)
     # Each picture's label stands for its row, which says what is left after the broken ones.
     row_numbers = [str(row) for row in range(len(listed))]
     kept = without_broken(Split(listed, row_numbers, args.data), args.skip_broken)
@@ -177,6 +193,7 @@ def _flat(row: dict[str, Any]) -> dict[str, Any]:
 def export(args: argparse.Namespace) -> flags.Results:
     model = args.trained_model(args)
     size = model.preprocessing.image_size
+    runs.permit_export(args.output)
     model.export(args.output, torch.zeros(2, 3, size, size))
     details = {"class_names": model.class_names, "preprocessing": model.preprocessing.as_dict()}
     return {"output": args.output, "details": runs.write_details(args.output, details)}
@@ -199,12 +216,11 @@ def _pictures(args: argparse.Namespace, model: Classifier) -> tuple[Any, list[di
     return source.read(part or source.evaluation_split, model.holdout).pictures, []
 
 
-def _predictions_file(output: Path, data: Path) -> Path:
+def _predictions_file(output: Path) -> Path:
     if output.is_dir() or not output.suffix:
         output = output / "predictions.json"
     if output.suffix.lower() not in _PREDICTION_SUFFIXES:
         raise ValueError(
             f"--output {output} must end in .csv or .json, .tsv or .jsonl, or be a folder."
         )
-    predictions.require_new(output, data)
     return output

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ import torch
 from PIL import Image
 
 import ipukeras as ik
+from ipukeras.applications import outputs
 from ipukeras.applications.common import flags, runs, splits, version_1
 from ipukeras.applications.common.images import (
     IMAGE_SUFFIXES,
@@ -39,6 +41,7 @@ FINAL_RATE_FRACTION = 0.02
 PREDICTIONS_FILE = "predictions.json"
 COCO_RESULTS_FILE = "coco_results.json"
 _RESULTS_START = b'{"format_version": 1, "images": '
+_COCO_RESULTS_START = re.compile(rb'\[(\]|\{"image_id": [^,]*, "bbox": )')
 _SIGNATURE = b"detections drawn by ipukeras"
 
 
@@ -221,21 +224,16 @@ def draw_pictures(predictions: list[dict[str, Any]], folder: Path) -> None:
         picture = draw_detections(read_image(entry["file"]), entry["detections"])
         data = io.BytesIO()  # Pillow does not notice a write that a full disk cuts short
         picture.save(data, "JPEG", quality=90, comment=_SIGNATURE)
+        disk.permit(folder / f"{name}.jpg", is_ours=True)
         disk.write_bytes(folder / f"{name}.jpg", data.getvalue())
 
 
-def _require_own_results(output: Path) -> None:
-    """Refuses to replace results that we did not write. Ours begin with `_RESULTS_START`."""
-    results = output / PREDICTIONS_FILE
-    if results.is_file():
-        with results.open("rb") as file:
-            if file.read(len(_RESULTS_START)) == _RESULTS_START:
-                return
-    for name in (PREDICTIONS_FILE, COCO_RESULTS_FILE):
-        if (output / name).exists():
-            raise FileExistsError(
-                f"ipukeras did not write {output / name}; choose another --output."
-            )
+def _permit_results(output: Path, has_coco: bool) -> None:
+    is_ours = outputs.start_of(output / PREDICTIONS_FILE).startswith(_RESULTS_START)
+    disk.permit(output / PREDICTIONS_FILE, is_ours)
+    if has_coco:
+        file = output / COCO_RESULTS_FILE
+        disk.permit(file, is_ours and bool(_COCO_RESULTS_START.match(outputs.start_of(file))))
 
 
 def predict(args: Namespace) -> flags.Results:
@@ -248,7 +246,7 @@ def predict(args: Namespace) -> flags.Results:
     if not (args.output and runs.is_first_process()):
         return _detected(args, files, coco)
     with disk.claimed(args.output / PREDICTIONS_FILE):
-        _require_own_results(args.output)
+        _permit_results(args.output, coco is not None)
         results = _detected(args, files, coco)
         if not args.no_pictures:
             draw_pictures(results["predictions"], args.output / "pictures")
@@ -283,6 +281,7 @@ def _detected(args: Namespace, files: list[Path], coco: Annotations | None) -> f
 def export(args: Namespace) -> flags.Results:
     model = make_model(args).optimize_for_inference()
     side = model.config["image_size"]
+    runs.permit_export(args.output)
     model.export(args.output, torch.zeros(2, 3, side, side))
     details = {"image_size": side, "class_names": model.class_names}
     preprocessing = {"letterbox": side, "padding": GREY, "channels": "RGB", "divide_by": 255}

@@ -1,7 +1,14 @@
-"""Writing files so that a kill, a full disk or another run leaves the earlier one whole."""
+"""The one way to write, replace and delete files.
+
+`permit` decides whether a file may be changed. A kill, a full disk or another run leaves the
+earlier file whole.
+"""
 
 import contextlib
+import contextvars
+import dataclasses
 import hashlib
+import itertools
 import numbers
 import os
 import re
@@ -24,6 +31,77 @@ class DamagedFileError(ValueError):
     """A file is truncated, or its contents have changed since it was written."""
 
 
+@dataclasses.dataclass
+class _Call:
+    inputs: set[tuple[int, int]] = dataclasses.field(default_factory=set)
+    own: set[str] = dataclasses.field(default_factory=set)
+
+
+_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
+
+
+@contextlib.contextmanager
+def guarded() -> Iterator[None]:
+    """Within it, a file is taken for the user's until `permit` is told otherwise."""
+    token = _call.set(_Call())
+    try:
+        yield
+    finally:
+        _call.reset(token)
+
+
+def _inode(path: Path) -> tuple[int, int]:
+    """It is the same by any link, and by any spelling of the name."""
+    details = path.stat()
+    return details.st_dev, details.st_ino
+
+
+def protect(*inputs: Path) -> None:
+    """Names files that the guarded call reads."""
+    if call := _call.get():
+        call.inputs.update(_inode(path) for path in inputs if os.path.isfile(path))
+
+
+def permit(path: Path, is_ours: bool | None = None) -> None:
+    """Raises if changing `path` would cost an input, or a file that is not this run's.
+
+    `is_ours` is what the caller has found out about the file. Without it, a guarded call goes by
+    what it was told before, and elsewhere the user has named the file to have it replaced.
+    """
+    call, name = _call.get(), os.path.realpath(path)
+    if is_ours is None:
+        is_ours = call is None or name in call.own
+    if os.path.isfile(path) and path.stat().st_size:
+        if call and _inode(path) in call.inputs:
+            raise FileExistsError(
+                f"Cannot write {path}: this command reads it, as a model or as the data itself. "
+                "Choose another place for the output."
+            )
+        if not is_ours:
+            raise FileExistsError(
+                f"Cannot write {path}: ipukeras did not write it as such a result. Choose another "
+                "place for the output, or delete that file."
+            )
+    if call:
+        call.own.add(name)
+
+
+def remove(*paths: Path) -> None:
+    """Deletes all of them, or none."""
+    for path in paths:
+        permit(path)
+    for path in paths:
+        path.unlink(missing_ok=True)
+
+
+def set_aside(path: Path) -> Path:
+    """Gives a file or folder a name that is free, such as best.earlier-1.pt, and returns that."""
+    permit(path, is_ours=True)  # nothing is lost
+    path = path.resolve() if path.is_symlink() else path
+    names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
+
+
 def as_path(argument: str, given: PathLike) -> Path:
     if not isinstance(given, (str, os.PathLike)):
         raise TypeError(f"{argument}={given!r} must be a path.")
@@ -40,6 +118,8 @@ def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if "Cannot write" in str(error):
+            raise
         message = f"Cannot write {path}: {error.strerror or error}"
         raise (OSError(error.errno, message) if error.errno else OSError(message)) from error
     except Exception as error:  # libraries in Rust give the system's error only as text
@@ -125,6 +205,7 @@ def _sync_folder(folder: Path) -> None:
 def replacing(path: Path, keep_earlier_as: Path | None = None) -> Iterator[Path]:
     """Yields a file to write, which takes the place of `path` once it is whole and on disk."""
     require_writable(path)
+    permit(path)
     target = path.resolve()  # a link stays a link
     prefix = f"{_hidden_name('partial', target)}-"
     # Writers of one path take turns, each in a hidden folder beside it.
@@ -140,6 +221,7 @@ def replacing(path: Path, keep_earlier_as: Path | None = None) -> Iterator[Path]
         with contextlib.suppress(OSError):  # some file systems have no modes
             draft.chmod(mode)
         if keep_earlier_as is not None and target.exists():
+            permit(keep_earlier_as)
             target.replace(keep_earlier_as)
         draft.replace(target)
         _sync_folder(target.parent)
@@ -162,6 +244,21 @@ def written_aside(path: Path) -> Iterator[Path]:
 def write_bytes(path: Path, data: bytes) -> None:
     with replacing(path) as draft:
         draft.write_bytes(data)
+
+
+def append(path: Path, data: bytes) -> None:
+    """Adds all of `data`, or none of it."""
+    permit(path)
+    with naming(path):
+        size = path.stat().st_size
+        try:
+            with path.open("ab") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError:
+            os.truncate(path, size)
+            raise
 
 
 def write_text(path: Path, text: str) -> None:

@@ -339,6 +339,7 @@ class StreamSource(Source):
     """Anything that yields batches, or a function that returns such a thing."""
 
     can_seek = False
+    on_first_batch: Callable[[Batch], Any] | None = None
 
     def __init__(self, stream: Any, normaliser: Normaliser) -> None:
         self._stream, self.normaliser = stream, normaliser
@@ -357,7 +358,10 @@ class StreamSource(Source):
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
         self.begin_pass(pass_number)
         for item in itertools.islice(self._items(pass_number), start, None):
-            yield self.normaliser(item)
+            batch = self.normaliser(item)
+            if watch := vars(self).pop("on_first_batch", None):
+                watch(batch)
+            yield batch
 
 
 class RowSource(StreamSource):

@@ -36,6 +36,7 @@ def on_the_mesh(method: Method) -> Method:
 
     @functools.wraps(method)
     def led(model: Any, *args: Any, **kwargs: Any) -> Any:
+        model._state.calls += 1
         work, setup = functools.partial(method, model, *args, **kwargs), model._state.setup
         if setup is None:
             return work()
@@ -72,6 +73,7 @@ def on_rank_zero(method: Method) -> Method:
 
     @functools.wraps(method)
     def alone(model: Any, *args: Any, **kwargs: Any) -> Any:
+        model._state.calls += 1
         if model._state.setup is None or not model._state.setup.runner.is_follower:
             return method(model, *args, **kwargs)
         return None

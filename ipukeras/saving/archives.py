@@ -12,7 +12,15 @@ from ipukeras.compiler_core import load_optimizer_state, meta
 from ipukeras.engine.frozen import Digests
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
-from ipukeras.saving import attributes, compile_arguments, formats, migrations, plain, state_dicts
+from ipukeras.saving import (
+    attributes,
+    compile_arguments,
+    formats,
+    histories,
+    migrations,
+    plain,
+    state_dicts,
+)
 
 
 def frozen_parts(model: ModelState) -> dict[str, list[str]]:
@@ -77,7 +85,7 @@ def contents(
         **attributes.of_other_parts(model.parts),
         "compile": setup and compile_arguments.describe(setup),
         "progress": setup and _progress(setup, is_backup),
-        "history": history and plain.storable(history.state_dict(), "history", lenient=True),
+        "history": history and histories.storable(history),
     }
     return {key: plain.storable(value, key) for key, value in content.items()}
 

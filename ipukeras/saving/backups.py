@@ -1,7 +1,6 @@
 """A backup: the file of `save`, with all else that an exact resume needs under "resume"."""
 
 import collections
-import contextlib
 import functools
 import random
 import warnings
@@ -15,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import optimizers
-from ipukeras.callbacks import Callback, History
-from ipukeras.compiler_core import assigned, lazy_layers, load_optimizer_state, rng
+from ipukeras.callbacks import Callback, History, TensorBoard
+from ipukeras.compiler_core import disk, load_optimizer_state, rng
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.parts import Parts
 from ipukeras.engine.state import ModelState
@@ -25,11 +24,12 @@ from ipukeras.saving import (
     attributes,
     compile_arguments,
     formats,
+    histories,
     plain,
-    pretrained,
     resume_checks,
     state_dicts,
 )
+from ipukeras.saving.checkpoints import Checkpoints
 
 _LEAST_BASE = 2**16  # bytes of frozen weights that are worth a file of their own
 
@@ -45,37 +45,31 @@ def bases_in(folder: Path) -> list[Path]:
     return list(filter(formats.is_sealed_archive, folder.glob(f"frozen-{'[0-9a-f]' * 8}.pt")))
 
 
+def _refuse(path: Path, reasons: list[str]) -> None:
+    if reasons:
+        raise ValueError(
+            f"{path} is the backup of another fit: {'; '.join(reasons)}. Give each fit a "
+            "backup_dir of its own, or empty this one to start afresh."
+        )
+
+
 class FitBackups:
     """A `callbacks.protocols.Backups`."""
 
     def __init__(self, model: ModelState, fit: FitLoop) -> None:
         self._fit, self._model, self.finished = fit, model, model.finished_fits
+        self.base_file: str | None = None
+
+    @property
+    def calls(self) -> int:
+        return self._model.calls
 
     @functools.cached_property
-    def _task(self) -> dict[str, Any]:
-        """What a score is of: another module's, or one on other data, is not to be compared."""
-        fit, weights = self._fit, self._model.module.state_dict()
-        shapes = [(name, getattr(value, "shape", None)) for name, value in weights.items()]
-        source = next(iter(fit.validation.sources.values())) if fit.validation else fit.feed.source
-        task = zlib.crc32(repr((shapes, fit.setup.options()["loss"])).encode())
-        return {"task": task, "contents": resume_checks.contents(source)}
+    def _identity(self) -> dict[str, Any]:
+        return resume_checks.identify(self._fit)
 
-    def scored(self, monitor: str, value: float) -> contextlib.AbstractContextManager[None]:
-        return assigned(self._model, score={"monitor": monitor, "value": value, **self._task})
-
-    def score_in(self, path: Path, monitor: str) -> float | None:
-        score = (
-            pretrained.score_in(path)
-            if path.is_dir()
-            else formats.score_in(path, self._model.is_on_disk)
-        )
-        if not score or lazy_layers.is_lazy(self._model.module):
-            return None
-        is_like = (score["monitor"], score["task"]) == (monitor, self._task["task"])
-        is_like = is_like and resume_checks.are_same_contents(
-            score["contents"], self._task["contents"]
-        )
-        return score["value"] if is_like else None
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self._model, self._fit, self._identity)
 
     def note_base(self) -> None:
         self._fit.frozen.unchanged()
@@ -83,23 +77,14 @@ class FitBackups:
     def bases_in(self, folder: Path) -> list[Path]:
         return bases_in(folder)
 
-    def require_pretrained(self, folder: Path) -> None:
-        pretrained.require_savable(self._model.module, folder)
-
-    def remove(self, path: Path) -> None:
-        if path.is_dir():
-            pretrained.remove_folder(path)
-        else:
-            path.unlink(missing_ok=True)
-
     def begin(self) -> None:
         self.note_base()
         self._bases: dict[Path, bool] = {}  # that we have written, and whether each was new
         fit = self._fit
         fit.make_repeatable()
         self._changed_since = self._changed_groups()
+        self._outline: dict[str, Any] = {"identity": self._identity}
         self._attributes = attributes.ChangedValues(self._model.owner)
-        self._identity = resume_checks.identify(fit)
         self._origin = {
             "initial_epoch": int(fit.epochs.start),
             "the count of earlier updates": fit.setup.main.progress.updates,
@@ -148,11 +133,9 @@ class FitBackups:
             "torch_generators": [generator.get_state() for generator in self._generators()],
         }
         callbacks = {
-            name: plain.storable(
-                callback.state_dict(),
-                f"{type(callback).__name__}.state_dict()",
-                lenient=isinstance(callback, History),  # the logs may hold anything
-            )
+            name: histories.storable(callback)
+            if isinstance(callback, History)
+            else plain.storable(callback.state_dict(), f"{type(callback).__name__}.state_dict()")
             for name, callback in self._callbacks().items()
         }
         own = {"callbacks": callbacks, "attributes": self._attributes.state_dict()}
@@ -173,24 +156,51 @@ class FitBackups:
                 self._write_base(file, base)
             self._bases[file] = self._bases.pop(file)
         archives.write(self._model, path, extra, keep_earlier_as, base)
+        self._note(extra)
         for old in list(self._bases)[:-2]:  # neither backup names these any more
             if self._bases.pop(old):
-                old.unlink(missing_ok=True)
+                disk.remove(old)
 
     def _write_base(self, file: Path, base: Mapping[str, str]) -> None:
         module, is_new = self._model.module, not file.exists()
         others = module.state_dict().keys() - base.keys()
+        disk.permit(file, is_new or formats.is_sealed_archive(file))
         formats.write_archive(file, {"frozen": dict(state_dicts.bare_state(module, others))})
         self._bases[file] = is_new
+
+    def _note(self, backup: Mapping[str, Any]) -> None:
+        state, self.base_file = backup["resume"], backup.get("base_file")
+        logs = {
+            name: state["callbacks"][name]
+            for name, callback in self._callbacks().items()
+            if isinstance(callback, History | TensorBoard) and name in state["callbacks"]
+        }
+        epoch = state["fit"]["epoch"]
+        self._outline = {"identity": state["identity"], "epoch": epoch, "logs": logs}
+
+    def outline(self) -> bytes:
+        return plain.pack(self._outline)
+
+    def write_outlines(self, path: Path, outlines: list[bytes], repeated: int) -> None:
+        formats.write_archive(path, {"outlines": outlines, "repeated": repeated})
+
+    def pass_over(self, path: Path) -> bool:
+        stored, number = formats.read(path), len(self.finished)
+        outline = self._outline = plain.unpack(stored["outlines"][number])
+        _refuse(path, resume_checks.differences(outline["identity"], self._identity))
+        if "logs" not in outline or number < stored["repeated"]:
+            return False
+        for name, callback in self._callbacks().items():
+            if name in outline["logs"]:
+                callback.load_state_dict(plain.restored(outline["logs"][name]))
+        self._fit.epoch, self._fit.model.stop_training = outline["epoch"], True
+        return True
 
     def restore(self, path: Path) -> None:
         content = formats.read_archive(path, self._model.is_on_disk)
         match = archives.match(self._model, content)
-        if reasons := self._reasons_to_refuse(content, match):
-            raise ValueError(
-                f"{path} is the backup of another fit: {'; '.join(reasons)}. Give each fit a "
-                "backup_dir of its own, or empty this one to start afresh."
-            )
+        _refuse(path, self._reasons_to_refuse(content, match))
+        self._note(content)
         state = content["resume"]
         changes = resume_checks.changes(state["identity"]["executed"], self._identity["executed"])
         if changes:
@@ -237,7 +247,8 @@ class FitBackups:
             and setup.main.progress.updates >= content["progress"]["updates"] > 0
             and self._origin["frozen"] == content["frozen"]
         )
-        if not is_same_model:
+        # A fit that was passed over has not left what this one began with.
+        if not (is_same_model or (self.finished and self.finished[-1].was_skipped)):
             changes = resume_checks.changes(state["origin"], self._origin)
             reasons += ["other layers are frozen" if n == "frozen" else changes[n] for n in changes]
         return reasons

@@ -1,7 +1,12 @@
 """Turns state into what `torch.load(weights_only=True)` accepts, and back."""
 
 import collections
+import contextlib
+import io
+import itertools
+import json
 import numbers
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ipukeras.compiler_core import mapped
+
 DEEPEST = 50
+_PACKED, _MOST_UNPACKED = "ipukeras.packed", 2**28  # bytes of one value
 _ARRAY, _NO_BYTES = "ipukeras.ndarray", "ipukeras.no_bytes"
 _SIMPLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
@@ -23,7 +31,9 @@ def fills_its_storage(tensor: Tensor) -> bool:
 
 def compact(tensor: Tensor) -> Tensor:
     """torch stores a view with all of the tensor behind it, which may be training data."""
-    return tensor if tensor.is_quantized or fills_its_storage(tensor) else tensor.clone()
+    if tensor.is_quantized or fills_its_storage(tensor):
+        return tensor
+    return mapped.copy(tensor) if mapped.is_mapped(tensor) else tensor.clone()
 
 
 def storable(value: Any, place: str, lenient: bool = False, depth: int = 0) -> Any:
@@ -64,6 +74,28 @@ def storable(value: Any, place: str, lenient: bool = False, depth: int = 0) -> A
     )
 
 
+def pack(value: Any) -> bytes:
+    """Compresses what `storable` gave. Bytes are far quicker to store again and again."""
+    with contextlib.suppress(TypeError):
+        if json.loads(text := json.dumps(value)) == value:  # which is much the smaller
+            return zlib.compress(text.encode())
+    data = io.BytesIO()
+    torch.save(value, data)
+    return zlib.compress(data.getbuffer())
+
+
+def unpack(data: bytes) -> Any:
+    whole = zlib.decompressobj().decompress(data, _MOST_UNPACKED)
+    is_zip = whole.startswith(b"PK")
+    return torch.load(io.BytesIO(whole), weights_only=True) if is_zip else json.loads(whole)
+
+
+def packed_list(items: list[bytes]) -> dict[str, Any]:
+    """Joins results of `pack`. `restored` makes a list of their values."""
+    joined = torch.frombuffer(bytearray().join(items), dtype=torch.uint8)
+    return {_PACKED: [joined, [0, *itertools.accumulate(map(len, items))]]}
+
+
 def restored(value: Any) -> Any:
     """A copy of stored state that shares nothing with it."""
     if isinstance(value, Tensor):
@@ -71,6 +103,10 @@ def restored(value: Any) -> Any:
     if isinstance(value, dict):
         if value.keys() == {_ARRAY}:
             return value[_ARRAY].numpy().copy()
+        if value.keys() == {_PACKED}:
+            joined, ends = value[_PACKED]
+            spans = itertools.pairwise(ends)
+            return [restored(unpack(joined[start:stop].numpy().data)) for start, stop in spans]
         if value.keys() == {_NO_BYTES}:
             return b""
         return type(value)({key: restored(item) for key, item in value.items()})

@@ -1,7 +1,9 @@
 """Writes a module's own `save_pretrained` folder safely, with a record of which files are ours."""
 
+import filecmp
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,8 @@ def score_in(folder: Path) -> Any:
 def _delete(folder: Path, names: Any) -> None:
     for name in names:
         if (file := folder / name).resolve().is_relative_to(folder.resolve()):
-            file.unlink(missing_ok=True)
+            disk.permit(file, is_ours=True)
+            disk.remove(file)
 
 
 def remove_folder(folder: Path) -> None:
@@ -42,19 +45,25 @@ def require_savable(module: nn.Module, folder: Path) -> None:
             f"A {type(module).__name__} has no save_pretrained, as Transformers' and PEFT's "
             "models do. Use save or save_weights."
         )
+    _require_no_other_model(folder)
+
+
+def _require_no_other_model(folder: Path) -> None:
     ours = _record(folder)["files"]
-    theirs = [
-        f.name for pattern in ("*model*.safetensors", "*model*.bin") for f in folder.glob(pattern)
-    ]
+    patterns = ("*model*.safetensors", "*model*.bin", "config.json")
+    theirs = [file.name for pattern in patterns for file in folder.glob(pattern)]
     if theirs := [name for name in theirs if name not in ours]:
         raise FileExistsError(
             f"{folder} holds {listed(theirs)}, which ipukeras did not write. Choose another folder."
         )
 
 
-def save_folder(model: ModelState, folder: Path) -> None:
+def save_folder(model: ModelState, folder: Path, write: Callable[[str], Any] | None = None) -> None:
     """Each file is replaced whole. The record comes first, so that a kill leaves none unlisted."""
-    require_savable(model.module, folder)
+    if write is None:
+        require_savable(model.module, folder)
+        write = model.module.save_pretrained  # type: ignore[assignment]
+    _require_no_other_model(folder)
     disk.require_writable_folder(folder)
     model.synchronise()
     earlier = _record(folder)
@@ -64,10 +73,14 @@ def save_folder(model: ModelState, folder: Path) -> None:
 
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as aside, disk.naming(folder):
         with model.modes.caches.on():
-            model.module.save_pretrained(aside)  # type: ignore[operator]
+            write(aside)  # type: ignore[misc]
         made = {f.relative_to(aside).as_posix(): f for f in Path(aside).rglob("*") if f.is_file()}
         if (folder / "README.md").exists() and "README.md" not in earlier["files"]:
             made.pop("README.md", None)  # the user's own card
+        disk.permit(folder / _RECORD, bool(earlier["files"]))
+        for name, file in made.items():
+            is_same = (folder / name).is_file() and filecmp.cmp(file, folder / name, shallow=False)
+            disk.permit(folder / name, is_same or name in earlier["files"])
         note({*earlier["files"], *made}, earlier["score"])
         for name, file in made.items():
             with disk.replacing(folder / name) as draft:

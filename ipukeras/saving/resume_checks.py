@@ -1,86 +1,24 @@
 """What tells one `fit` from another, so that a backup resumes only its own."""
 
-import contextlib
 import functools
-import math
 import types
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from ipukeras import optimizers
-from ipukeras.compiler_core import checksum, log, reach, trees
-from ipukeras.data import sources
-from ipukeras.data.batches import is_array, to_tensor
+from ipukeras.compiler_core import reach
 from ipukeras.engine.compile_options import Role, having
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.training_setup import TrainingSetup
-from ipukeras.saving import plain
+from ipukeras.saving import fingerprints, plain
 
 _LEARNED = (*having(Role.LEARNED), "rows", "batch_size", "steps_per_epoch", "shuffle")
-_MOST_BYTES = 2**28  # of an array that is read whole; of a larger one, evenly spaced rows
-_BLOCKS, _ROWS_SAMPLED = 16, 16
 _NUMPY_TYPES = tuple(np.sctypeDict)
 _SPEED_ONLY = ("params", "param_names", "fused", "foreach", "capturable")
-# A hash of whole numbers. Of floats, each block's sums, which bear another machine's rounding.
-Summary = int | list[float]
-
-
-def _summary(array: Any) -> Summary:
-    rows = array[:: array.nbytes // _MOST_BYTES + 1] if array.ndim else array[None]
-    tensor = (to_tensor(rows) if isinstance(rows, np.ndarray) else rows).detach().cpu().to_dense()
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        return checksum(tensor)
-    sums = []
-    for block in tensor.flatten().tensor_split(_BLOCKS):
-        values = (block.abs() if block.is_complex() else block).double().nan_to_num(0.0, 0.0, 0.0)
-        sums += [values.dot(torch.arange(len(values)).double().sin()).item(), values.norm().item()]
-    return sums
-
-
-def _summaries(tree: Any) -> list[Summary]:
-    return [_summary(leaf) for leaf in trees.leaves(tree) if is_array(leaf)]
-
-
-def _agree(then: Summary | None, now: Summary | None) -> bool:
-    if not (isinstance(then, list) and isinstance(now, list)):
-        return then == now or None in (then, now)
-    blocks = zip(then[::2], now[::2], now[1::2], strict=True)
-    return all(math.isclose(first, second, abs_tol=1e-5 * norm) for first, second, norm in blocks)
-
-
-def _of_dataset(dataset: Any) -> list[Summary | None]:
-    """Its length, any indices and labels that it shows, and what repeats of a few rows."""
-    found: list[Summary | None] = [len(dataset)]
-    for each in sources.wrapped_in(dataset):
-        held = each.tensors if isinstance(each, TensorDataset) else []
-        names = ("indices",) if isinstance(each, Subset) else ("targets", "labels")
-        with contextlib.suppress(TypeError, ValueError):
-            listed = [np.asarray(vars(each)[name]) for name in names if name in vars(each)]
-            found += _summaries([held, [array for array in listed if array.dtype.kind in "biuf"]])
-    sources.tell_epoch(dataset, 0)
-    rows = np.linspace(0, len(dataset) - 1, _ROWS_SAMPLED).astype(np.int64)
-    reader = sources.BatchReader(dataset, sources.Collator(), [rows], seed=0)
-    with log.tolerating("the data set cannot be read by row numbers"):
-        first, second = _summaries(reader[0]), _summaries(reader[0])
-        found += [one if one == other else None for one, other in zip(first, second, strict=True)]
-    return found
-
-
-def contents(source: sources.Source) -> list[Any]:
-    if isinstance(source, sources.ArraySource):
-        return _summaries(source.data)
-    dataset: Any = getattr(getattr(source, "loader", source), "dataset", None)
-    is_indexed = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
-    return _of_dataset(dataset) if is_indexed else []
-
-
-def are_same_contents(then: list[Any], now: list[Any]) -> bool:
-    return len(then) == len(now) and all(map(_agree, then, now))
 
 
 def _numbers_in(value: Any, depth: int = 3) -> Any:
@@ -149,9 +87,29 @@ def identify(fit: FitLoop) -> dict[str, Any]:
         "learned": learned,
         "executed": {name: options.get(name) for name in having(Role.EXECUTED)},
         "epochs": fit.epochs.stop,
-        "contents": contents(fit.feed.source),
     }
-    return plain.storable(identity, "options", lenient=True)
+    held_out = fit.validation.sources if fit.validation else {}
+    return plain.storable(identity, "options", lenient=True) | {
+        "training": fingerprints.of(fit.feed.source, watches=not held_out),
+        "validation": {name: fingerprints.of(each, True) for name, each in held_out.items()},
+    }
+
+
+def digest_of_settings(identity: Mapping[str, Any]) -> int:
+    """It leaves out the seed, which `load_model` fills in, and schedules, which follow `epochs`."""
+    learned = identity["learned"] | {"seed": None}
+    if isinstance(learned["learning_rate"], str):
+        learned["learning_rate"] = "a schedule"
+    return zlib.crc32(ascii(learned).encode())
+
+
+def other_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Names the sets whose rows differ. Earlier releases stored less, or nothing."""
+    old = then.get("training") or {key: then[key] for key in then.keys() & {"contents"}}
+    pairs, old_sets = {"data": (old, now["training"])}, then.get("validation", {})
+    for name, held_out in now["validation"].items():
+        pairs[f"validation data {name}".strip()] = old_sets.get(name, {}), held_out
+    return [title for title, pair in pairs.items() if not fingerprints.agree(*pair)]
 
 
 def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
@@ -167,5 +125,4 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     are_schedules = all(isinstance(each["learned"]["learning_rate"], str) for each in (then, now))
     if are_schedules and then["epochs"] != now["epochs"]:  # a schedule follows the run's length
         found.pop("learning_rate", None)
-    is_same_data = are_same_contents(then.get("contents", now["contents"]), now["contents"])
-    return [*found.values(), *([] if is_same_data else ["the data has other values"])]
+    return [*found.values(), *(f"the {name} has other values" for name in other_data(then, now))]

@@ -34,6 +34,7 @@ def evaluate(args: argparse.Namespace) -> flags.Results:
 def restore(args: argparse.Namespace) -> flags.Results:
     file = args.checkpoint_input_path
     archive, model, stored = checkpoints.reopen(file, args)
+    stored.checkpoint_input_path = file
     run = _Run(model, stored, image_actions.source_of(stored), checkpoints.stem_of(file))
     checkpoints.restore(model, archive, file)
     # The last epoch's checkpoint leaves nothing to train.
@@ -117,7 +118,8 @@ class _Run:
             checkpoints.find(self.folder)  # An empty one must fail now, not after the training.
         if args.checkpoint_output_dir:
             data = str(self.source.location.resolve()) if self.source else args.data
-            callbacks.append(checkpoints.EpochCheckpoints(args, data, self.stem))
+            rows = image_actions.fingerprint(self.data)
+            callbacks.append(checkpoints.EpochCheckpoints(args, data, rows, self.stem))
         if self.averages and not self.folder:
             callbacks.append(checkpoints.EpochAveraging(args, self.epochs))
         return callbacks

@@ -1,6 +1,8 @@
 """Keeps the CNN trainer's checkpoints: a `save` archive per epoch, named MODEL_DATA_EPOCH.pt."""
 
 import argparse
+import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +10,9 @@ from typing import Any
 
 import torch
 
+from ipukeras.applications import outputs
 from ipukeras.applications.cli import build_parser
-from ipukeras.applications.common import runs
+from ipukeras.applications.common import runs, splits
 from ipukeras.applications.resnet.model import ResNet
 from ipukeras.callbacks import WeightAveraging
 from ipukeras.callbacks.builtin import BuiltinCallback
@@ -23,45 +26,74 @@ _NAME = re.compile(r"(?P<stem>resnet\d+_.+)_(?P<epoch>\d+)(?P<averaged>_averaged
 _EXPONENTIAL_DECAY = 0.99
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 # Where things are, how long they go on and how they are executed does not make another run.
-_FREE = (
-    *("data", "checkpoint_input_dir", "checkpoint_output_dir", "epochs", "workers"),
-    *runs.EXECUTION_SETTINGS,
-)
+_PLACES = ("data", "checkpoint_input_dir", "checkpoint_output_dir")
+_FREE = (*_PLACES, "rows", "epochs", "workers", *runs.EXECUTION_SETTINGS)
+
+
+def _without_paths(settings: Archive) -> Archive:
+    """A model's file gets passed on, so of a path it keeps the last name, or only a hash."""
+    hidden = {name: settings[name] and Path(settings[name]).name for name in _PLACES}
+    for name in ("weights", "checkpoint"):
+        if os.sep in (settings.get(name) or ""):
+            hidden[name] = splits.digest([settings[name]])
+    return settings | hidden
+
+
+def _key(stored: Archive) -> bytes:
+    return json.dumps(stored, sort_keys=True).encode()
+
+
+def _require_same_run(file: Path, settings: Archive) -> None:
+    stored, data = read(file)["args"], settings["data"]
+    changes = runs.changes(_without_paths(stored), _without_paths(settings), _FREE)
+    if "rows" in stored and "rows" in settings:
+        is_same_data = stored["rows"] == settings["rows"]
+    else:  # Earlier releases stored the data's path, and no hash.
+        is_same_data = "rows" in stored or stored["data"] in (data, Path(data).name)
+    if changes := changes + ([] if is_same_data else ["it was trained on other data"]):
+        raise FileExistsError(
+            f"{file} is from another run ({'; '.join(changes)}). Choose another folder for the "
+            "checkpoints, or in `train` add --overwrite."
+        )
 
 
 class EpochCheckpoints(BuiltinCallback):
-    """Saves each epoch. `data` is the data's place, in a form that holds from any folder."""
+    """Saves each epoch. `data` is the data's absolute path or name, and `rows` a hash of them."""
 
-    def __init__(self, args: argparse.Namespace, data: str, stem: str) -> None:
+    def __init__(self, args: argparse.Namespace, data: str, rows: str, stem: str) -> None:
         self.folder: Path = args.checkpoint_output_dir
         self.stem = stem
         self.overwrites: bool = args.overwrite
         read_from = args.checkpoint_input_dir
-        self.args = runs.settings_of(args) | {
+        self.settings = runs.settings_of(args) | {
             "epochs": args.epochs,
             "workers": args.workers,
             "data": data,
+            "rows": rows,
             "data_dir": None,
             "checkpoint_output_dir": str(self.folder.resolve()),
             "checkpoint_input_dir": read_from and str(read_from.resolve()),
         }
+        self.restored: str | None = self.settings.pop("checkpoint_input_path", None)
+        self.args = _without_paths(self.settings)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         """Fails now if the folder cannot be written, or if that would cost another run."""
         self._fit_loop.resources.enter_context(disk.claimed(self.folder / self.stem))
         held = [file for name, file in _listed(self.folder) if name["stem"] == self.stem]
-        if foreign := [file for file in held if not formats.is_sealed_archive(file)]:
-            raise FileExistsError(
-                f"ipukeras did not write {foreign[0]}. Choose another --checkpoint-output-dir."
-            )
+        settings = self.settings
+        if self.restored:  # the user may have said where its data have moved
+            held = [file for file in held if not file.samefile(self.restored)]
+            settings = settings | {"data": read(Path(self.restored))["args"]["data"]}
+            _require_same_run(Path(self.restored), settings)
+        for file in held:
+            disk.permit(file, formats.is_sealed_archive(file))
         if self.overwrites:  # The earlier run's later epochs would pass for this one's.
-            for file in held:
-                file.unlink()
-        elif held and (changes := runs.changes(read(held[0])["args"], self.args, _FREE)):
-            raise FileExistsError(
-                f"{held[0]} is from another run ({'; '.join(changes)}). Choose another "
-                "--checkpoint-output-dir, or add --overwrite."
-            )
+            disk.remove(*held)
+        else:
+            for file in {*held[:1], *held[-1:]}:  # reading them all might take minutes
+                _require_same_run(file, settings)
+        outputs.remember(_key(self.args), {name: self.settings[name] for name in _PLACES})
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         assert logs is not None and isinstance(self.model, ResNet)
@@ -114,7 +146,8 @@ def read(file: Path) -> Archive:
 def reopen(file: Path, given: argparse.Namespace) -> tuple[Archive, ResNet, argparse.Namespace]:
     """Reads `file`, with its run's untrained model and flags. Newer flags have their defaults."""
     archive = read(file)
-    stored = archive["args"]
+    stored = archive["args"] | (outputs.recalled(_key(archive["args"])) or {})
+    stored.pop("rows", None)
     args = build_parser("resnet").parse_args(["resnet", "train", "--data", "stored"])
     vars(args).update(stored, verbose=given.verbose, data=given.data or stored["data"])
     # The folder may have moved since.
@@ -159,6 +192,12 @@ def average(files: Sequence[Path], folder: Path, args: argparse.Namespace) -> Pa
         total = {key: total[key].lerp(values[key], fraction) for key in total} if total else values
     state.update({key: value.to(state[key].dtype) for key, value in total.items()})
     result = folder / f"{files[-1].stem}_averaged.pt"
+    if is_ours := result.is_file() and formats.is_sealed_archive(result):
+        _require_same_run(result, archive["args"])
+    disk.permit(result, is_ours)
+    places = outputs.recalled(_key(archive["args"])) or {n: archive["args"][n] for n in _PLACES}
+    archive["args"] = _without_paths(archive["args"])
+    outputs.remember(_key(archive["args"]), places)
     formats.write_archive(result, archive)
     return result
 

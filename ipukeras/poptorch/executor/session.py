@@ -21,6 +21,7 @@ from ipukeras.compiler_core import (
     Report,
     ScriptCall,
     Unsplittable,
+    disk,
     log,
     rng,
 )
@@ -412,7 +413,8 @@ class Session:
         folder.mkdir(parents=True, exist_ok=True)
         with torch.profiler.profile() as profile:
             yield
-        profile.export_chrome_trace(str(folder / "profile.pop"))
+        with disk.replacing(folder / "profile.pop") as draft:
+            profile.export_chrome_trace(str(draft))
 
     def close(self) -> None:
         self.runner.close()

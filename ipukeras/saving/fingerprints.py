@@ -1,0 +1,198 @@
+"""Sums up which rows a source gives, to tell one run's data from another's."""
+
+import contextlib
+import copy
+import itertools
+import math
+import zlib
+from collections.abc import Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import BatchSampler, Dataset, IterableDataset, Subset, TensorDataset
+
+from ipukeras.compiler_core import Opaque, Rows, checksum, log, reach, rng, trees
+from ipukeras.data import sources
+from ipukeras.data.batches import is_array, to_tensor
+from ipukeras.data.distributed_samplers import SharedLoader
+from ipukeras.integrations import LazyRows
+
+_MOST_BYTES = 2**28  # of an array that is read whole; of a larger one, evenly spaced rows
+_MOST_MAPPED_BYTES, _RUN_BYTES = 2**23, 2**16  # of an array in a file, and of each piece of more
+_BLOCKS, _ROWS_SAMPLED, _TEXTS_SAMPLED = 16, 16, 1024
+_MOST_DRAWN = 2**22  # rows of a sampler
+
+# A hash of whole numbers. Of floats, each block's sums, which bear another machine's rounding.
+# A dict holds the summary of some pieces alone, and None stands for values that vary.
+Summary = int | list[float] | dict[str, Any] | None
+# Files store these. A key that one of two lacks is not compared.
+Fingerprint = dict[str, list[Summary]]
+EVERY_ROW: list[Summary] = [0]
+
+
+def _is_in_a_file(array: Any) -> bool:
+    address = array.data_ptr() if isinstance(array, Tensor) else array.ctypes.data
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            span, *_, inode = line.split()[:5]
+            start, stop = (int(end, 16) for end in span.split(b"-"))
+            if start <= address < stop:
+                return inode != b"0"
+    return isinstance(array, np.memmap)
+
+
+def _pieces(array: Any) -> Any:
+    """A few runs of neighbours in memory, since every page that is touched becomes resident."""
+    is_tensor, length = isinstance(array, Tensor), _RUN_BYTES // array.itemsize
+    strides = array.stride() if is_tensor else array.strides
+    axes = sorted(range(array.ndim), key=lambda axis: -abs(strides[axis]))
+    starts = np.linspace(0, math.prod(array.shape) - length, _BLOCKS).astype(np.int64)
+    places = (starts[:, None] + np.arange(length)).ravel()
+    index = np.unravel_index(places, [array.shape[axis] for axis in axes])
+    if is_tensor:
+        return array.permute(axes)[tuple(map(torch.tensor, index))]
+    return array.transpose(axes)[index]
+
+
+def _summary(array: Any) -> Summary:
+    if getattr(array, "layout", torch.strided) is not torch.strided:
+        entries = array.to_sparse_coo().coalesce()
+        return _summary(torch.cat([entries.indices().flatten(), entries.values().flatten()]))
+    if array.nbytes > _MOST_MAPPED_BYTES and _is_in_a_file(array):
+        return {"pieces": _summary(_pieces(array))}
+    rows = array[:: array.nbytes // _MOST_BYTES + 1] if array.ndim else array[None]
+    tensor = (to_tensor(rows) if isinstance(rows, np.ndarray) else rows).detach().cpu()
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return checksum(tensor)
+    sums = []
+    for block in tensor.flatten().tensor_split(_BLOCKS):
+        values = (block.abs() if block.is_complex() else block).double().nan_to_num(0.0, 0.0, 0.0)
+        sums += [values.dot(torch.arange(len(values)).double().sin()).item(), values.norm().item()]
+    return sums
+
+
+def _summaries(tree: Any) -> list[Summary]:
+    return [_summary(leaf) for leaf in trees.leaves(tree) if is_array(leaf)]
+
+
+def _of_ragged(rows: Rows) -> list[Summary]:
+    """Of rows that make no array, such as texts, or tokens of different lengths."""
+    leaves = trees.leaves([*rows[:: len(rows) // _TEXTS_SAMPLED + 1]])
+    texts = [leaf for leaf in leaves if isinstance(leaf, str | bytes | int | float)]
+    starts = [
+        torch.as_tensor(leaf.reshape(-1)[:64].tolist(), dtype=torch.complex128).real
+        for leaf in leaves
+        if is_array(leaf) and getattr(leaf, "layout", torch.strided) is torch.strided
+    ]
+    return [zlib.crc32(ascii(texts).encode()), _summary(torch.cat([torch.zeros(0), *starts]))]
+
+
+def _spaced(rows: int) -> np.ndarray:
+    return np.linspace(0, rows - 1, _ROWS_SAMPLED).astype(np.int64)
+
+
+def _of_batch(batch: Any) -> Fingerprint:
+    leaves = trees.leaves(batch)
+    ragged = [leaf for leaf in leaves if isinstance(leaf, Rows)]
+    lazy = [leaf.take(_spaced(len(leaf))) for leaf in leaves if isinstance(leaf, LazyRows)]
+    found: Fingerprint = {"contents": _summaries(batch)}
+    with log.tolerating("some rows cannot be summed up"):
+        found["ragged"] = [summary for rows in ragged for summary in _of_ragged(rows)]
+    if lazy:
+        found |= {f"lazy {key}": value for key, value in _of_batch(lazy).items()}
+    return found
+
+
+def _what_repeats(first: list[Summary], second: list[Summary]) -> list[Summary]:
+    return [one if one == other else None for one, other in zip(first, second, strict=True)]
+
+
+def _of_dataset(dataset: Any) -> Fingerprint:
+    """Its length, any indices and labels that it shows, and what repeats of a few rows."""
+    contents: list[Summary] = [len(dataset)]
+    for each in sources.wrapped_in(dataset):
+        held = each.tensors if isinstance(each, TensorDataset) else []
+        names = ("indices",) if isinstance(each, Subset) else ("targets", "labels")
+        with contextlib.suppress(TypeError, ValueError):
+            listed = [np.asarray(vars(each)[name]) for name in names if name in vars(each)]
+            contents += _summaries([held, [each for each in listed if each.dtype.kind in "biuf"]])
+    sources.tell_epoch(dataset, 0)
+    reader = sources.BatchReader(dataset, sources.Collator(), [_spaced(len(dataset))], seed=0)
+    found: Fingerprint = {}
+    with contextlib.ExitStack() as stack:
+        for each in reach.Reach(dataset).others:
+            if isinstance(each, reach.Generator):  # its augmentation must go on as if unread
+                stack.callback(rng.bookmark(each))
+        with log.tolerating("the data set cannot be read by row numbers"):
+            first, second = _of_batch(reader[0]), _of_batch(reader[0])
+            found = {key: _what_repeats(first[key], second[key]) for key in first}
+    return found | {"contents": contents + found.get("contents", [])}
+
+
+def _drawn(sampler: Any, rows: int | None) -> list[Summary]:
+    """Hashes the rows of one pass, in whatever order they come."""
+    with sources.all_generators_seeded(0):
+        drawn = list(itertools.islice(sampler, _MOST_DRAWN + 1))
+    if len(drawn) > _MOST_DRAWN:
+        return [None]
+    is_batched = bool(drawn) and np.ndim(drawn[0]) > 0
+    order = np.sort(np.concatenate(drawn) if is_batched else np.array(drawn), axis=None)
+    is_every_row = len(order) == rows and np.array_equal(order, np.arange(len(order)))
+    return EVERY_ROW if is_every_row else [zlib.crc32(ascii(order.tolist()).encode())]
+
+
+def _of_sampler(loader: Any) -> Fingerprint:
+    """What a copy of it draws, and for one that draws other rows each time, what it draws from."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while type(sampler) is BatchSampler:  # which may drop other rows each time
+        sampler = sampler.sampler
+    found: Fingerprint = {}
+    parts = list(sources.wrapped_in(sampler))
+    held = [value for each in parts for value in getattr(each, "__dict__", {}).values()]
+    if not any(isinstance(value, nn.Module | Opaque) for value in held):
+        data = [*sources.wrapped_in(loader.dataset), *(v for v in held if isinstance(v, Dataset))]
+        rows = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
+        with log.tolerating("the sampler cannot be copied"):
+            copied = copy.deepcopy(sampler, {id(each): each for each in data})
+            sources.tell_epoch(copied, 0)
+            found["drawn"] = _what_repeats(_drawn(copied, rows), _drawn(copied, rows))
+    if found.get("drawn", [None]) == [None]:
+        for each, name in itertools.product(parts, ("indices", "weights")):
+            with contextlib.suppress(AttributeError, TypeError, ValueError):
+                values = np.asarray(getattr(each, name), np.float64)
+                found[name] = [_summary(np.sort(values) if name == "indices" else values)]
+    return found
+
+
+def of(source: sources.Source, watches: bool) -> Fingerprint:
+    """A stream cannot be read twice. With `watches`, its first batch is added as that goes by."""
+    if isinstance(source, sources.ArraySource):
+        return _of_batch(source.data)
+    loader: Any = getattr(source, "loader", None)
+    dataset: Any = getattr(source if loader is None else loader, "dataset", None)
+    is_indexed = dataset is not None and not isinstance(dataset, IterableDataset)
+    found = _of_dataset(dataset) if is_indexed and isinstance(dataset, Sized) else {"contents": []}
+    if is_indexed and loader is not None and not isinstance(source, SharedLoader):
+        found |= _of_sampler(loader)
+    if watches and not found["contents"] and isinstance(source, sources.StreamSource):
+        source.on_first_batch = lambda batch: found.update(
+            {f"first {key}": value for key, value in _of_batch(batch).items()}
+        )
+    return found
+
+
+def _agree(then: Summary, now: Summary) -> bool:
+    if isinstance(then, dict) and isinstance(now, dict):
+        return _agree(then["pieces"], now["pieces"])
+    if isinstance(then, list) and isinstance(now, list):
+        blocks = zip(then[::2], now[::2], now[1::2], strict=True)
+        return all(math.isclose(old, new, abs_tol=1e-5 * norm) for old, new, norm in blocks)
+    return then == now or any(each is None or isinstance(each, dict) for each in (then, now))
+
+
+def agree(then: Mapping[str, list[Summary]], now: Mapping[str, list[Summary]]) -> bool:
+    pairs = ((then[key], now[key]) for key in then.keys() & now.keys())
+    return all(len(old) == len(new) and all(map(_agree, old, new)) for old, new in pairs)

@@ -1,0 +1,218 @@
+"""Checkpoints and backups know their own run's rows, and cost no more as the run goes on."""
+
+import os
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils import data
+
+import ipukeras as ik
+from ipukeras import callbacks
+from ipukeras.saving import plain
+from tests.support import files
+from tests.support.training import assert_same, compiled, fit, mlp, sgd, table
+
+X, Y = table(24)
+ROWS, HALVES = data.TensorDataset(X, Y), (list(range(12)), list(range(12, 24)))
+
+
+class PowerCut(Exception):
+    pass
+
+
+def cut_in(number):
+    def hook(epoch, logs):
+        if epoch == number:
+            raise PowerCut
+
+    return callbacks.LambdaCallback(on_epoch_begin=hook)
+
+
+def model_with(rate=0.1):
+    torch.manual_seed(0)
+    return compiled(mlp(), learning_rate=rate, seed=0)
+
+
+class InPlaceShuffler:
+    """A batch sampler that hides its rows."""
+
+    def __init__(self, rows):
+        self._rows = list(rows)
+
+    def __iter__(self):
+        random.shuffle(self._rows)
+        return iter([self._rows[:6], self._rows[6:]])
+
+
+def weighted(rows):
+    weights, generator = torch.zeros(24).index_fill(0, torch.tensor(rows), 1), torch.Generator()
+    sampler = data.WeightedRandomSampler(weights, 12, generator=generator.manual_seed(0))
+    return data.DataLoader(ROWS, 6, sampler=sampler)
+
+
+INDEXED = {
+    "sampler": lambda rows: data.DataLoader(ROWS, 5, sampler=data.SubsetRandomSampler(rows)),
+    "list": lambda rows: data.DataLoader(ROWS, 5, sampler=rows, drop_last=True),
+    "batch sampler": lambda rows: data.DataLoader(ROWS, batch_sampler=InPlaceShuffler(rows)),
+    "weights": weighted,
+    "subset": lambda rows: data.Subset(ROWS, rows),
+}
+FORMS = INDEXED | {"stream": lambda rows: lambda: iter([ROWS[rows]])}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("options", [{"save_best_only": True}, {"keep_best": 1}, {}])
+def test_each_fold_gets_its_own_checkpoint_and_the_one_before_is_kept(form, options):
+    """The first fold scores better. The callback is used again, as is the name."""
+    saving, models = callbacks.ModelCheckpoint("{epoch}.pt", **options), []
+    for rate, order in ((0.1, 1), (30.0, -1)):
+        training, held_out = map(FORMS[form], HALVES[::order])
+        models.append(model_with(rate))
+        models[-1].fit(training, validation_data=held_out, callbacks=[saving], verbose=0)
+    for model, name in zip(models, ("1.earlier-1.pt", "1.pt"), strict=True):
+        assert_same(ik.load_model(name, mlp()).module, model.module, 0)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_same_run_replaces_its_files_and_a_worse_one_spares_the_best(form):
+    def run(rate, *names):
+        given = [callbacks.ModelCheckpoint(n, save_best_only=n == "best.pt") for n in names]
+        training, held_out = map(FORMS[form], HALVES)
+        model_with(rate).fit(training, validation_data=held_out, callbacks=given, verbose=0)
+        return Path("best.pt").read_bytes()
+
+    run(0.1, "best.pt", "last.pt")
+    assert run(0.1, "best.pt", "last.pt") == run(30.0, "best.pt")
+    assert sorted(os.listdir()) == ["best.pt", "last.pt"]
+
+
+@pytest.mark.parametrize("form", INDEXED)
+@pytest.mark.parametrize("changed", ["data", "validation data"])
+def test_the_backup_of_another_fold_is_refused(form, changed):
+    def run(other, *more):
+        training, held_out = (
+            INDEXED[form](HALVES[other == n]) for n in ("data", "validation data")
+        )
+        given = [callbacks.BackupAndRestore("backup"), *more]
+        model_with().fit(training, epochs=2, validation_data=held_out, callbacks=given, verbose=0)
+
+    with pytest.raises(PowerCut):
+        run(None, cut_in(1))
+    with pytest.raises(ValueError, match=f": the {changed} has other values"):
+        run(changed)
+    run(None)
+
+
+def test_telling_runs_apart_leaves_a_data_set_and_a_sampler_as_they_were():
+    class Noisy(data.Dataset):
+        def __init__(self):
+            self.generator = np.random.default_rng(0)
+
+        def __getitem__(self, row):
+            return X[row] + self.generator.random(), Y[row]
+
+        def __len__(self):
+            return 12
+
+    def run(*given):
+        random.seed(0)
+        model, sampler = model_with(), InPlaceShuffler(range(12))
+        model.fit(data.DataLoader(Noisy(), batch_sampler=sampler), callbacks=given, verbose=0)
+        return model.module
+
+    assert_same(run(callbacks.ModelCheckpoint("last.pt")), run(), 0)
+
+
+def test_callbacks_and_save_pretrained_keep_the_users_files():
+    class Shared(nn.Linear):
+        def save_pretrained(self, folder):
+            Path(folder, "notes.txt").write_text("ours")
+
+    Path("notes.txt").write_text("epoch_time,mine\n")
+    with pytest.raises(FileExistsError, match=r"notes\.txt"):
+        ik.Model(Shared(1, 1)).save_pretrained(".")
+    with pytest.raises(ValueError, match="is no log"):
+        fit(model_with(), X, Y, callbacks=[callbacks.CSVLogger("notes.txt")])
+    fit(model_with(), X, Y, epochs=2, callbacks=[callbacks.ModelCheckpoint("notes.txt")])
+    assert sorted(os.listdir()) == ["notes.earlier-1.txt", "notes.txt"]
+    assert Path("notes.earlier-1.txt").read_text() == "epoch_time,mine\n"
+
+
+@pytest.mark.parametrize(
+    ("folders", "used_after", "trained"),
+    [("aaaaaaa", None, [6]), ("abababa", 1, [0, 1, 6]), ("aabaaaa", None, [0, 1, 2, 6])],
+)
+def test_a_loop_of_fits_keeps_few_backups_and_resumes_exactly(folders, used_after, trained):
+    def script(root, fails=False):
+        torch.manual_seed(0)
+        model, seen, begun, most = compiled(mlp(), sgd, seed=0), [], set(), [0]
+
+        def watch(epoch, logs):
+            begun.add(len(seen))
+            most[0] = max(most[0], len(list(Path(root).rglob("*.pt"))))
+
+        for number, folder in enumerate(folders):
+            given = [callbacks.LambdaCallback(on_epoch_end=watch)]
+            given += [callbacks.BackupAndRestore(f"{root}/{folder}")]
+            given += [cut_in(1)] * (fails and number == 6)
+            history = fit(model, X + number, Y, epochs=2, callbacks=given)
+            score = model.evaluate(X, Y, verbose=0) if number == used_after else None
+            seen.append((history, score))
+        return model.module, seen, sorted(begun), most[0]
+
+    with pytest.raises(PowerCut):
+        script("cut", fails=True)
+    resumed, whole = script("cut"), script("whole")
+    assert_same(resumed[0], whole[0], 0)
+    assert resumed[1:3] == (whole[1], trained)
+    assert whole[3] <= 5 and not list(Path().rglob("*.pt"))
+
+
+def test_another_script_is_not_skipped_for_the_fits_of_a_loop():
+    model = model_with()
+    with pytest.raises(PowerCut):
+        for number in range(4):
+            given = [callbacks.BackupAndRestore("backup"), *[cut_in(0)] * (number == 3)]
+            fit(model, X, Y, callbacks=given)
+    with pytest.raises(ValueError, match="another fit"):
+        fit(model_with(), X + 1, Y, callbacks=[callbacks.BackupAndRestore("backup")])
+
+
+def test_confusion_matrices_hardly_enlarge_a_backup_and_come_back(monkeypatch):
+    packed, pack, sizes = [], plain.pack, []
+    monkeypatch.setattr(plain, "pack", lambda value: packed.append(None) or pack(value))
+
+    def measure(epoch, logs):
+        sizes.extend(file.stat().st_size for file in Path().glob("*/backup.pt"))
+
+    def run(name, *more):
+        torch.manual_seed(0)
+        model = compiled(nn.Linear(5, 100), metrics=["confusion_matrix"], seed=0)
+        given = [callbacks.CSVLogger(f"{name}.csv"), callbacks.BackupAndRestore(name), *more]
+        return fit(model, X, Y, epochs=12, callbacks=given), files.table(f"{name}.csv")
+
+    with pytest.raises(PowerCut):
+        run("cut", callbacks.LambdaCallback(on_epoch_end=measure), cut_in(10))
+    assert len(packed) == 10
+    assert (sizes[-1] - sizes[3]) / 5 < 1000  # of a matrix of 10,000 numbers
+    assert run("cut") == run("whole")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy, lambda array: array.T])
+def test_a_backup_reads_little_of_a_mapped_array(wrap):
+    def resident():
+        mapping = Path("/proc/self/smaps").read_text().partition(os.path.abspath("x.npy"))[2]
+        return 1024 * int(mapping.partition("Rss:")[2].split()[0])
+
+    array = np.lib.format.open_memmap("x.npy", "w+", np.float32, (8192, 8192))
+    stop = callbacks.LambdaCallback(on_epoch_begin=lambda *_: sizes.append(resident()) or 1 / 0)
+    sizes, given = [], [callbacks.BackupAndRestore("backup"), stop]
+    with pytest.raises(ZeroDivisionError):
+        fit(compiled(nn.Linear(8192, 3)), wrap(array), torch.zeros(8192).long(), callbacks=given)
+    assert sizes[0] < array.nbytes / 4
