@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.distributed import namespaces, serialization
+from ipukeras.compiler_core.distributed import namespaces, serialization, settings
 from ipukeras.compiler_core.distributed.launcher import Return, WorkerPool
 from ipukeras.compiler_core.distributed.messages import Failure, Reply
 from ipukeras.compiler_core.distributed.process_groups import Group, ProcessGroups, wait
@@ -30,6 +30,7 @@ from ipukeras.compiler_core.utils.tensor_layout import as_bytes
 def serve(groups: ProcessGroups, ranks: dict[int, Rank], own_data: Any = None) -> Return:
     """Answers rank 0 until it sends the outcome of the script's call. `ranks` are by session."""
     level, group = log.logger.level, groups.everyone
+    own, newest = settings.current(), None
     if level == logging.INFO:  # rank 0 says the same
         log.logger.setLevel(logging.WARNING)
     try:
@@ -46,6 +47,9 @@ def serve(groups: ProcessGroups, ranks: dict[int, Rank], own_data: Any = None) -
                 gc.collect()
             if sent.session not in ranks:
                 ranks[sent.session] = Rank(groups)
+            if sent.session != newest:  # each of rank 0's threads has settings of its own
+                newest = sent.session
+                settings.apply(ranks[newest].settings)
             ranks[sent.session].own_data = own_data
             reply = sent.request.answer(ranks[sent.session])
             wait(*group.post(serialization.pack(reply), 0))
@@ -54,6 +58,7 @@ def serve(groups: ProcessGroups, ranks: dict[int, Rank], own_data: Any = None) -
             del sent, reply  # either may hold a copy of the weights
     finally:
         log.logger.setLevel(level)
+        settings.apply(own)
         for rank in ranks.values():
             rank.stop_reading()
 

@@ -74,6 +74,7 @@ class Rank:
         self._progress = Progress(LossScale())
         self._compiled: CompiledStep | None = None
         self.groups = groups
+        self.settings = settings.current()
         self._held: dict[int, Tensor] = {}
         self._programs: dict[int, pipeline_stage.Loaded] = {}
         self._objectives: dict[tuple[str, str], tuple[bytes, Objective]] = {}
@@ -165,6 +166,7 @@ class Rank:
         )
         if self._mesh.stages > 1 or self._catalogue.cut:
             self.plan = dataclasses.replace(self.plan, recompute=None)
+        self.settings = of_torch
         settings.apply(of_torch)
         if variables is not None and self.groups.rank:
             for name in os.environ.keys() - variables.keys():

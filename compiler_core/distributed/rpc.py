@@ -1,5 +1,6 @@
 """Tracks one model's use of a pool: what its ranks have been sent, and what they still need."""
 
+import contextlib
 import functools
 import itertools
 import weakref
@@ -9,7 +10,7 @@ from typing import Any
 from ipukeras.compiler_core.distributed import namespaces, serialization, settings
 from ipukeras.compiler_core.distributed.launcher import Request, WorkerPool
 from ipukeras.compiler_core.distributed.messages import Failure, Reply, StepRequest
-from ipukeras.compiler_core.distributed.process_groups import own_environment
+from ipukeras.compiler_core.distributed.process_groups import WorkerLost, own_environment
 from ipukeras.compiler_core.distributed.rank import Rank
 from ipukeras.compiler_core.distributed.split_cache import Entry
 from ipukeras.compiler_core.distributed.state_sync import StateSync
@@ -122,6 +123,10 @@ class Session:
         return [part for parts in self._call_replicas(asking, asking) for part in parts]
 
     def stop_reading(self) -> None:
+        """Ends the loaders, and frees the copies of the data. A launcher's ranks do so unasked."""
+        if self._readers and self.pool.workers and self.pool.is_whole:
+            with contextlib.suppress(WorkerLost):  # the next call starts new ones
+                self._call_replicas(Request(Rank.stop_reading), None)
         self._readers.clear()
         self.own.stop_reading()
 

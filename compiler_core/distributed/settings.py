@@ -13,6 +13,7 @@ from torch import backends
 Settings = tuple[Any, ...]
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # reads it, and writes it
 
+_DEVICES = {"cpu": torch.bfloat16, "cuda": torch.float16}  # with the type that autocast starts with
 _cuda, _cudnn, _onednn = backends.cuda, backends.cudnn, backends.mkldnn
 # Each inherits from one before it, unless it has been set itself.
 _PRECISIONS: list[Any] = [backends, _cudnn, _cuda.matmul, _cudnn.conv, _cudnn.rnn]  # type: ignore[attr-defined]
@@ -49,6 +50,18 @@ def _determinism() -> tuple[bool, bool]:
     return torch.are_deterministic_algorithms_enabled(), warns
 
 
+def _autocast() -> dict[str, torch.dtype]:
+    kinds = filter(torch.is_autocast_enabled, _DEVICES)
+    return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+
+
+def _set_autocast(types: dict[str, torch.dtype]) -> None:
+    torch.set_autocast_cache_enabled(not types)  # no block would end, and empty that cache
+    for kind in _DEVICES:
+        torch.set_autocast_enabled(kind, kind in types)
+        torch.set_autocast_dtype(kind, types.get(kind, _DEVICES[kind]))
+
+
 def _attributes(owner: Any, *names: str) -> list[Setting]:
     bind = functools.partial
     return [(bind(getattr, owner, name), bind(setattr, owner, name)) for name in names]
@@ -63,6 +76,7 @@ _SETTINGS: list[Setting] = [
     ),
     (_determinism, lambda pair: torch.use_deterministic_algorithms(pair[0], warn_only=pair[1])),
     (_precisions, _set_precisions),
+    (_autocast, _set_autocast),
     (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
     (
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import multiprocessing
 import os
 import pickle
 import signal
@@ -126,6 +127,24 @@ def test_models_in_separate_threads_learn_what_they_learn_alone():
         assert_same(model.module, plain_loop(module, *data, epochs=3))
 
 
+def test_each_threads_autocast_reaches_the_replicas_of_its_own_model():
+    turn = threading.Barrier(2)
+
+    def batches():
+        for _ in range(3):
+            turn.wait(60)
+            yield rows(8)[0]
+
+    def run(model, is_on):
+        with torch.autocast("cpu", enabled=is_on):
+            return set(model.predict(batches(), verbose=0)[:, 0].tolist())
+
+    module = Reporting(lambda: torch.is_autocast_enabled("cpu"))
+    models = [compiled(module, **REPLICAS) for _ in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(run, models, (True, False))) == [{1}, {0}]
+
+
 def seen_by_a_new_thread():
     with ThreadPoolExecutor(1) as thread:
         found = thread.submit(lambda: (torch.get_num_threads(), torch.distributed.is_initialized()))
@@ -150,6 +169,13 @@ def test_a_dropped_model_is_freed_on_every_rank():
         gc.collect()
         counts.append(on_each_rank(counter))
     assert counts[2] == counts[1]
+
+
+def test_a_replicas_loader_ends_with_the_call():
+    counter = compiled(Reporting(lambda: len(multiprocessing.active_children())), **REPLICAS)
+    model, data = compiled(Skips(), **REPLICAS), torch.utils.data.TensorDataset(*rows(48))
+    fit(model, data, num_workers=1, steps_per_epoch=1)
+    assert on_each_rank(counter)[1] == 0
 
 
 @on_linux
