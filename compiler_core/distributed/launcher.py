@@ -166,7 +166,7 @@ class WorkerPool:
         self.ended: list[int] = []  # finalizers add to it, since they must not send
         self._lock = threading.RLock()
         self._is_broken, self._loss = False, ""
-        self.newest_session: int | None = None
+        self.sole_session: int | None = None  # until another one makes a request
         # Under torchrun, this is held within a call of the script.
         self.in_call = threading.Lock()
         self.ranks: dict[int, Any] = {}  # by session, on the ranks that follow
@@ -186,7 +186,8 @@ class WorkerPool:
             envelopes = {r: Envelope(session, requests[r], ended, self._paths()) for r in others}
             packets = {rank: serialization.pack(each) for rank, each in envelopes.items()}
             del self.ended[: len(ended)]
-            self.newest_session = session
+            if session != self.sole_session:
+                self.sole_session = None
             with self.ending_on_failure():
                 self._post(packets)
                 replies = {0: requests[0].answer(own)} if 0 in requests else {}

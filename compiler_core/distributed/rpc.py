@@ -61,8 +61,9 @@ class Session:
     def send_changes(self, plan: Plan) -> None:
         assert self.state_sync is not None
         self.own.refresh()
-        if self.pool.newest_session != self._number:  # which may have changed the ranks' globals
+        if self.pool.sole_session != self._number:  # another may have changed the ranks' globals
             self._configured = self._objective = None
+            self.pool.sole_session = self._number
         variables = own_environment() if self.pool.workers else None
         configuration = plan, settings.current(), variables, self.state_sync.trainable()
         if configuration != self._configured:
