@@ -57,7 +57,9 @@ class Interrupts:
             self.deliver()
         elif hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             # Schedulers signal a loader's workers too, and torch would raise in mid-update.
-            self._previous.setdefault(signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL))
+            # Under SIG_DFL, Python would print an error for one that has already arrived.
+            handler = signal.signal(signal.SIGCHLD, lambda number, frame: None)
+            self._previous.setdefault(signal.SIGCHLD, handler)
 
     def deliver(self) -> None:
         number, self.pending = self.pending, None

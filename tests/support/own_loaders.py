@@ -233,6 +233,25 @@ def errors_of_the_other_rank_end_the_call_on_both():
         model.fit(loader_of(Noted(x, y), False), verbose=0)
 
 
+def a_sampler_may_change_its_length():
+    class Changing(DistributedSampler):
+        def set_epoch(self, epoch):
+            self.num_samples = [8, 14, 4][epoch]
+
+        def __iter__(self):
+            return iter(range(self.rank, 2 * self.num_samples, 2))
+
+    module, (x, y) = Skips(), rows(32)
+    model, data = model_of(module, micro_batch_size=SIZE), Noted(x, y)
+    model.fit(DataLoader(data, SIZE, sampler=Changing(data, 2, RANK)), epochs=3, verbose=0)
+    optimizer = SGD(module.parameters())
+    for batch in (each for count in (16, 28, 8) for each in updates(count, 0, shuffle=False)):
+        outputs = torch.cat([module(x[part]) for part in batch.split(SIZE)])
+        functional.cross_entropy(outputs, y[batch]).backward()
+        optimizer.step(), optimizer.zero_grad()
+    assert_same(model.module, module)
+
+
 def check():
     for shard in (None, "optimizer", "weights"):
         torch.manual_seed(0)
@@ -248,5 +267,6 @@ def check():
     changed("on_train_batch_end", lambda data: data.settings["scale"].insert(0, 2.0))
     a_callback_that_leaves_the_data_alone_leaves_each_rank_its_reading()
     a_loss_that_compares_rows_is_exact()
+    a_sampler_may_change_its_length()
     marks_inside_forward_make_stages_of_the_ranks()
     errors_of_the_other_rank_end_the_call_on_both()
