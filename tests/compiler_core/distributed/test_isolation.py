@@ -18,6 +18,7 @@ import torch
 from torch import backends, nn
 
 from ipukeras.compiler_core.distributed import launcher, serialization, settings
+from ipukeras.compiler_core.utils import torch_private
 from tests.support.meshes import (
     REPLICAS,
     STAGES,
@@ -158,7 +159,9 @@ def test_other_threads_keep_their_cores_and_see_no_process_group(usual):
 
 
 def live_tensors():
-    return sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
+    """Leaves out those without values, of which an older torch keeps some in a cache."""
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    return sum(map(torch_private.has_values, tensors))
 
 
 def test_a_dropped_model_is_freed_on_every_rank():
