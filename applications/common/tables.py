@@ -61,7 +61,7 @@ def read_rows(
             raise ValueError(f"{place(path, line)}: expected a list, as the first record is.")
         limits.COLUMNS.check(len(record), place(path, line))
         lists.append(Row(line, list(map(_cell, record))))
-    return lists, None
+    return [row for row in lists if any(row.cells)], None
 
 
 def _json_records(path: Path, text: str, split: str | None) -> Iterator[tuple[int, Any]]:

@@ -167,9 +167,10 @@ def test_a_parquet_test_split_with_class_names_has_no_labels():
         ("a.csv", 'text,label\na,980\nb,"1,250"\n', "line 3: .* thousands separator"),
         ("a.csv", "text;label\na;980\nb;1.250\n", "line 3: .* thousands separator"),
         ("a.jsonl", '{"text": "a", "label": 1, "Label": 2}', "both named"),
+        ("a.json", "[[]]", "has no rows"),
     ],
 )
-def test_a_table_with_two_readings_is_refused(name, text, message):
+def test_a_table_without_one_clear_reading_is_refused(name, text, message):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         Bert.read(write(Path(name), text), "regression")
 

@@ -125,7 +125,7 @@ def configured_images(
     top = config.get("path")
     # `path` is often another machine's.
     bases = [file.parent / top, file.parent] if isinstance(top, str) else [file.parent]
-    paths = {}  # A path that is given again is not listed again.
+    paths: dict[Path, None] = {}  # A path that is given again is not listed again.
     for entry in config[key] if isinstance(config[key], list) else [config[key]]:
         if not isinstance(entry, str) or not (path := locate(entry, bases)):
             shown = repr(entry) if isinstance(entry, str) else "no path"
