@@ -254,14 +254,18 @@ class FitLoop(Opaque):
 
     def length_at(self, state: dict[str, Any]) -> RunLength:
         """Returns how long this run is, by what a backup's `state_dict` knew of the data."""
-        steps, *before = state.get("passes") or (self._length.steps_per_pass, 0, 0)
-        return dataclasses.replace(self._length, steps_per_pass=steps, before=tuple(before))
+        steps, passes, updates = state.get("passes") or (self._length.steps_per_pass, 0, 0)
+        return dataclasses.replace(self._length, steps_per_pass=steps, before=(passes, updates))
 
     def make_repeatable(self) -> None:
-        """Has all the data keep what a backup needs, and stand as it did before any pass."""
+        """Has all the data keep what a backup needs."""
         for source in self._sources:
             source.must_repeat = not source.can_seek
-        self.feed.source.begin_pass(0)
+
+    def measure_first_pass(self) -> None:
+        """Gives all the data its first length, wherever an earlier `fit` has left it."""
+        for source in self._sources:
+            source.begin_pass(0)
 
     @property
     def _sources(self) -> list[Source]:

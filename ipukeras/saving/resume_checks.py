@@ -74,6 +74,7 @@ def settings(setup: TrainingSetup) -> dict[str, Any]:
 
 
 def identify(fit: FitLoop) -> dict[str, Any]:
+    fit.measure_first_pass()
     options = fit.options()
     learned = {name: options.get(name) for name in _LEARNED}
     learned["the overridden methods"] = fit.setup.owner.overridden

@@ -110,11 +110,12 @@ def test_each_pass_has_the_length_that_set_epoch_gives_it(form, length, updates,
     module, data = mlp(), CHANGING[form]()
     data |= {"validation_data": ChangingRows()} if "validate_every" in length else {}
     expected, options = trained(module, BATCHES[:updates]), length | data
-    backup = ik.callbacks.BackupAndRestore(tmp_path, save_freq=1)
+    keepers = [ik.callbacks.ModelCheckpoint(tmp_path / "model.pt")]
+    keepers += [ik.callbacks.BackupAndRestore(tmp_path / "backup", save_freq=1)]
     broken = compiled(copy.deepcopy(module), sgd)
     with pytest.raises(OSError, match="power cut"):
-        fit(broken, **options, callbacks=[crash_after(updates), backup])
-    fit(compiled(module, sgd), **options, callbacks=[backup])
+        fit(broken, **options, callbacks=[crash_after(updates), *keepers])
+    fit(compiled(module, sgd), **options, callbacks=keepers)
     assert_same(module, expected)
 
 
