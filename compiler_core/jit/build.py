@@ -1,5 +1,6 @@
 """Compiles a captured graph with Inductor, through a disk cache, and calls the result."""
 
+import contextlib
 import functools
 import hashlib
 import io
@@ -17,7 +18,7 @@ from ipukeras.compiler_core.jit import passes
 from ipukeras.compiler_core.jit.capture import Captured
 from ipukeras.compiler_core.jit.executables import Code, CudaGraph, Library, Script
 from ipukeras.compiler_core.jit.passes.aliases import relax_views
-from ipukeras.compiler_core.kernels import cache
+from ipukeras.compiler_core.kernels import builds, cache
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.utils import log, torch_private, trees, waits
@@ -113,8 +114,6 @@ class Build:
         return Program(_loaded[self._entry.path], self.captured, self.device)
 
     def _build(self) -> None:
-        if self.device.type == "cpu" and not torch_private.has_cpp_compiler():
-            raise CompileError("no C++ compiler was found; install g++ or set CXX")
         values = [node.meta.get("val") for node in self.captured.graph.graph.nodes]
         # Fusion would otherwise skip the rounding to 16 bits between operators.
         has_halves = any(getattr(value, "dtype", None) in HALF_TYPES for value in values)
@@ -125,20 +124,27 @@ class Build:
             options["layout_optimization"] = bool(torch.backends.cudnn.enabled)
         relax_views(self.captured.graph)
         try:
-            built = torch_private.generate_code(
+            built = builds.in_scratch_folder(functools.partial(self._generate, options))
+            _loaded[self._entry.path] = _load(*built)
+        except Exception as error:
+            first_line = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise CompileError(f"the build failed: {first_line}") from error
+        data = io.BytesIO()
+        torch.save(built, data)
+        self._entry.write(data.getvalue())
+
+    def _generate(self, options: dict[str, Any], folder: Path) -> tuple[Any, dict[str, Tensor]]:
+        is_library = self.device.type == "cpu"
+        if is_library and not torch_private.has_cpp_compiler():
+            raise FileNotFoundError("no C++ compiler was found; install g++ or set CXX")
+        with torch_private.building_in(folder) if is_library else contextlib.nullcontext():
+            return torch_private.generate_code(
                 self.captured.graph,
                 self.captured.examples,
                 functools.partial(passes.run, kernels=self._kernels),
                 options,
                 passes.decompositions(self.device),
             )
-            _loaded[self._entry.path] = _load(*built)
-        except Exception as error:
-            first_line = (str(error).strip() or type(error).__name__).splitlines()[0]
-            raise CompileError(f"Inductor failed: {first_line}") from error
-        data = io.BytesIO()
-        torch.save(built, data)
-        self._entry.write(data.getvalue())
 
 
 class Program:

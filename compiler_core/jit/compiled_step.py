@@ -199,7 +199,8 @@ class CompiledStep:
         if objective.is_rehearsed and device.type != "cpu" and self.plan.jit_compile == "auto":
             return None
         if calls.get(key) is None and self.policy.is_candidate(shape, self._layers, device):
-            calls[key] = make(shape, objective, arguments)
+            with torch_private.tracing_alone():  # guards may fail while another thread traces
+                calls[key] = make(shape, objective, arguments)
         return calls.get(key)
 
     def _program(

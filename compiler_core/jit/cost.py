@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ipukeras.compiler_core.utils import trees
+from ipukeras.compiler_core.utils import threads, trees
 
 # Fitted to the benchmark's workloads. A CPU's rates are for each thread.
 _FLOPS = {"cpu": 100e9, "cuda": 1e13}
@@ -25,10 +25,10 @@ class Work:
 
     def seconds(self, device: torch.device) -> float:
         """Of an eager step."""
-        threads = torch.get_num_threads() ** 0.9 if device.type == "cpu" else 1
+        cores = torch.get_num_threads() ** 0.9 if device.type == "cpu" else 1
         arithmetic = self.flops / _FLOPS[device.type] + self.traffic / _BYTES[device.type]
         overhead = _SECONDS_PER_STEP[device.type] + self.calls * _SECONDS_PER_CALL
-        return overhead + arithmetic / threads
+        return overhead + arithmetic / cores
 
 
 @contextlib.contextmanager
@@ -51,7 +51,7 @@ def counted(module: nn.Module, trains: bool) -> Iterator[Work]:
             is_leaf = next(layer.children(), None) is None
             has_weights = next(layer.parameters(recurse=False), None) is not None
             if (is_leaf or has_weights) and not isinstance(layer, torch.jit.ScriptModule):
-                hooks.enter_context(layer.register_forward_hook(count))
+                hooks.enter_context(layer.register_forward_hook(threads.in_this_thread(count)))
         yield work
 
 

@@ -1,16 +1,17 @@
 """Machine code for a graph: a native library on the CPU, or Triton kernels in a CUDA graph."""
 
 import hashlib
-import tempfile
+import threading
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.kernels import native
+from ipukeras.compiler_core.kernels import builds, native
 from ipukeras.compiler_core.utils import torch_private, waits
 from ipukeras.compiler_core.utils.log import say
 
@@ -55,10 +56,13 @@ class Library(Code):
     def __init__(self, binary: bytes, constants: dict[str, Tensor]) -> None:
         self._constants = list(constants.values())
         name = f"program_{hashlib.sha256(binary).hexdigest()[:32]}"
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / f"{name}.so"
+
+        def load(folder: Path) -> tuple[Any, list[int]]:
+            path = folder / f"{name}.so"
             path.write_bytes(binary)
-            self._call, self._functions = torch_private.load_library(name, str(path))
+            return torch_private.load_library(name, str(path))
+
+        self._call, self._functions = builds.in_scratch_folder(load)
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         return self._call(inputs + self._constants)
@@ -84,15 +88,17 @@ class Library(Code):
 
 
 _recorded: "weakref.WeakSet[CudaGraph]" = weakref.WeakSet()
+_graphs_lock = threading.RLock()  # a call in one thread may drop the graph of another
 _LEAST_POOL_BYTES, _LEAST_REPLAYS = 2**22, 16
 
 
 def make_room(device: torch.device, runner: "CudaGraph | None" = None) -> None:
     """A graph keeps its memory to itself, so a step that ran beside it would need as much again."""
-    if large := [g for g in _recorded if g is not runner and g.device == device and g.is_large]:
-        for graph in large:
-            graph.forget()
-        torch.cuda.empty_cache()
+    with _graphs_lock:
+        if large := [g for g in _recorded if g is not runner and g.device == device and g.is_large]:
+            for graph in large:
+                graph.forget()
+            torch.cuda.empty_cache()
 
 
 class CudaGraph(Code):
@@ -140,6 +146,10 @@ class CudaGraph(Code):
         _recorded.add(self)
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+        with _graphs_lock:
+            return self._run(inputs)
+
+    def _run(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         make_room(self.device, self)
         if (addresses := [inputs[at].data_ptr() for at in self._fixed]) != self._addresses:
             self.forget()

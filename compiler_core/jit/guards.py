@@ -217,14 +217,15 @@ def guarded(
     """
     refuse_hooks(context.tensors)
     trace = functools.partial(capture, function, objective, context, held, arguments, moves)
-    try:
-        guards = Guards(objective, context, trains, arguments)
-    except Unreadable:
-        trace()
-        raise
-    captured = trace()
-    if not guards.hold():  # they would ask for a new trace at every step
-        raise Unreadable(f"{guards.failure()} is never the same twice")
+    with torch_private.tracing_alone():  # another thread's trace would upset the guards
+        try:
+            guards = Guards(objective, context, trains, arguments)
+        except Unreadable:
+            trace()
+            raise
+        captured = trace()
+        if not guards.hold():  # they would ask for a new trace at every step
+            raise Unreadable(f"{guards.failure()} is never the same twice")
     return captured, guards
 
 

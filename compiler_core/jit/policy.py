@@ -18,6 +18,8 @@ from torch import Tensor
 
 from ipukeras.compiler_core.jit import cost
 from ipukeras.compiler_core.jit.build import Build, Program, obstacle
+from ipukeras.compiler_core.kernels import builds, native
+from ipukeras.compiler_core.step import TRAINING
 from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers
 from ipukeras.compiler_core.utils.log import say
@@ -32,7 +34,7 @@ _TRIAL_CALLS = 4
 
 @dataclasses.dataclass
 class ShapeRecord:
-    """One kind of step on one shape of batch. All but the last three fields go into a backup."""
+    """One kind of step on one shape of batch. All but the last four fields go into a backup."""
 
     kind: str
     calls: int = 0
@@ -44,6 +46,7 @@ class ShapeRecord:
     changed_at: int = 0  # the call that brought the newest state
     description: str = ""
     captures: int = 0
+    is_put_off: bool = False  # an accident stopped its build, so it is eager for the work at hand
     programs: list[Any] = dataclasses.field(default_factory=list)
 
     @property
@@ -51,7 +54,7 @@ class ShapeRecord:
         return not self.seconds and self.tier == "open" and self.calls >= _TRIAL_CALLS
 
 
-_STORED = [field.name for field in dataclasses.fields(ShapeRecord)[:-3]]
+_STORED = [field.name for field in dataclasses.fields(ShapeRecord)[:-4]]
 
 
 def _name(signature: Any) -> str:
@@ -63,12 +66,13 @@ def _name(signature: Any) -> str:
 @contextlib.contextmanager
 def _collecting_rarely() -> Iterator[None]:
     """Compiling makes millions of objects, and each full collection would walk all of them."""
-    before = gc.get_threshold()
-    gc.set_threshold(200_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
+    with torch_private.tracing_alone():
+        before = gc.get_threshold()
+        gc.set_threshold(200_000)
+        try:
+            yield
+        finally:
+            gc.set_threshold(*before)
 
 
 class JitPolicy:
@@ -96,8 +100,11 @@ class JitPolicy:
         if calls is not None:
             self._horizon[kind] = self.calls.get(kind, 0) + calls
         for shape in self._by_name.values():
-            if shape.kind == kind and shape.tier == "eager":
-                shape.tier = "open"
+            if shape.kind == kind:
+                shape.tier = "open" if shape.tier == "eager" else shape.tier
+                shape.is_put_off = False
+        if kind == TRAINING:  # not for each prediction, which a failing build would hold up
+            native.forget_accidents()
 
     def meet(
         self, kind: str, tensors: list[Tensor], structure: trees.Structure
@@ -133,6 +140,8 @@ class JitPolicy:
 
     def is_candidate(self, shape: ShapeRecord, layers: int, device: torch.device) -> bool:
         """Whether to capture. This is called at every step, so it must be quick."""
+        if shape.is_put_off:
+            return False
         is_open_ended = self.calls[shape.kind] > self._horizon.get(shape.kind, 0)
         if shape.tier == "eager" and is_open_ended and shape.calls.bit_count() == 1:
             shape.tier = "open"  # think again whenever the work has doubled
@@ -194,7 +203,8 @@ class JitPolicy:
             return None
         except CompileError as error:
             self._refuse(shape.kind, error)
-            shape.tier = "never"
+            shape.is_put_off = builds.is_accident(error)
+            shape.tier = shape.tier if shape.is_put_off else "never"
             return None
         finally:
             seconds = time.perf_counter() - began

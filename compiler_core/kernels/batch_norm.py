@@ -39,5 +39,6 @@ def backward(
     gradient = gradient.contiguous(memory_format=torch.channels_last)
     results = torch.empty_like(images), torch.empty_like(mean), torch.empty_like(mean)
     weight = _each_channel(weight, images, 1)
+    mean, inverse = mean.contiguous(), inverse.contiguous()
     _call("backward", images, gradient, images, weight, mean, inverse, *results)
     return results

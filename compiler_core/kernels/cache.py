@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from ipukeras.compiler_core.utils.log import say
+from ipukeras.compiler_core.utils.log import say_once
 
 MOST_BYTES = 2**31
 _SUFFIX = ".code"
@@ -32,44 +32,57 @@ def _is_private(details: os.stat_result) -> bool:
     return details.st_uid == os.getuid() and not details.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-_say_once = functools.cache(say)
+def _folder(given: str | None = None) -> Path:
+    """No shell has expanded a variable that comes from an env file, a Dockerfile or a service."""
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ipukeras")
+    chosen = given or os.environ.get("IPUKERAS_CACHE_DIR") or usual
+    expanded = os.path.expanduser(os.path.expandvars(chosen))
+    has_no_home = expanded.startswith("~")
+    return Path(tempfile.gettempdir(), "ipukeras") if has_no_home else Path(expanded).absolute()
+
+
+def _require_private(folder: Path) -> None:
+    if not _is_private(folder.stat()):
+        message = f"the cache is not used: others can write to {folder}; chmod go-w it"
+        say_once(message, message)
+        raise PermissionError(message)
+
+
+def private_folder(given: str | None = None) -> Path:
+    """Makes the cache's folder. Raises `OSError` if that fails, or if others can write to it."""
+    folder = _folder(given)
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    _require_private(folder)
+    return folder
 
 
 class Entry:
     """`key` is all that the code depends on, besides the machine."""
 
     def __init__(self, key: bytes, folder: str | None = None) -> None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ipukeras"
-        self._folder = Path(folder or os.environ.get("IPUKERAS_CACHE_DIR") or home)
+        self._folder = _folder(folder)
         self.name = hashlib.sha256(key + machine().encode()).hexdigest()[:32]
         self.path = self._folder / f"{self.name}{_SUFFIX}"
 
     def _checksum(self, data: bytes) -> bytes:
         return hashlib.sha256(self.name.encode() + data).digest()
 
-    def _is_usable(self) -> bool:
-        if not (is_private := _is_private(self._folder.stat())):
-            _say_once(f"the cache is not used: others can write to {self._folder}; chmod go-w it")
-        return is_private
-
     def read(self) -> bytes | None:
         """None if it is absent, damaged or not to be trusted. It is then simply built again."""
         with contextlib.suppress(OSError):
-            if self._is_usable():
-                with self.path.open("rb") as file:
-                    stored = file.read() if _is_private(os.fstat(file.fileno())) else b""
-                if stored[:32] == self._checksum(stored[32:]):
-                    with contextlib.suppress(OSError):
-                        self.path.touch()  # the longest unused go first
-                    return stored[32:]
+            _require_private(self._folder)
+            with self.path.open("rb") as file:
+                stored = file.read() if _is_private(os.fstat(file.fileno())) else b""
+            if stored[:32] == self._checksum(stored[32:]):
+                with contextlib.suppress(OSError):
+                    self.path.touch()  # the longest unused go first
+                return stored[32:]
         return None
 
     def write(self, data: bytes) -> None:
         """All or nothing, and never an error: a cache that cannot be written only costs time."""
         with contextlib.suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            if not self._is_usable():
-                return
+            private_folder(str(self._folder))
             # A draft that a kill leaves behind has our suffix too, and is pruned in its turn.
             descriptor, draft = tempfile.mkstemp(_SUFFIX, self.name, self._folder)
             with open(descriptor, "wb") as file:

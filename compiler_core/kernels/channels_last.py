@@ -5,6 +5,7 @@ function sees it, it is laid out in place as PyTorch would have had it.
 """
 
 import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.kernels import batch_norm
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import threads, torch_private, trees
 
 _LEAST_PRODUCTS = 2**22  # of a convolution that is worth changing the layout for
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad", "len"}
@@ -28,11 +29,12 @@ _INDIFFERENT = {
     *("add", "radd", "iadd", "sub", "mul", "rmul", "imul", "div", "truediv"),
 }
 _AVERAGES = ("mean", "adaptive_avg_pool2d")
-_alive: list[weakref.ref[Tensor]] = []
+Marked = list[weakref.ref[Tensor]]  # of one pass, at whose end they get their layout back
 
 
 class _ChannelsLast(Tensor):
     has_gradients: bool
+    marked: Marked
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,30 +64,33 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in _METADATA:
         return func(*args, **kwargs)
     tensors = trees.flatten((*args, *kwargs.values()))[0]
-    if name in _INDIFFERENT and "out" not in kwargs and all(map(_is_foreseen, tensors)):
+    ours = [each for each in tensors if isinstance(each, _ChannelsLast)]
+    is_indifferent = name in _INDIFFERENT and not kwargs.keys() & {"out", "memory_format"}
+    if ours and is_indifferent and all(map(_is_foreseen, tensors)):
         if name in _AVERAGES and args and args[0].requires_grad and args[0].ndim == 4:
             # The gradient would have its channels first, and kernels are slow on mixed layouts.
             args = (_GradientLayout.apply(args[0], torch.channels_last), *args[1:])
         result = func(*args, **kwargs)
         for each in trees.flatten(result)[0]:
             if type(each) is Tensor and not _is_usual(each):
-                _mark(each)
+                _mark(each, ours[0].marked)
         return result
     for each in tensors:
         _restore(each)
     return func(*args, **kwargs)
 
 
-def _mark(tensor: Any) -> Tensor:
+def _mark(tensor: Any, marked: Marked) -> Tensor:
     tensor.__class__, tensor.has_gradients = _ChannelsLast, torch.is_grad_enabled()
-    _alive.append(weakref.ref(tensor))
+    tensor.marked = marked
+    marked.append(weakref.ref(tensor))
     return tensor
 
 
 def _restore(tensor: Any) -> None:
     if hasattr(tensor, "has_gradients"):
         tensor.__class__ = Tensor
-        del tensor.has_gradients
+        del tensor.has_gradients, tensor.marked
         tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
 
 
@@ -102,7 +107,7 @@ class _GradientLayout(torch.autograd.Function):
         return gradient.contiguous(memory_format=context.layout), None
 
 
-def _enter(layer: Any, args: Any) -> Any:
+def _enter(marked: Marked, layer: Any, args: Any) -> Any:
     images = args[0] if len(args) == 1 else None
     if type(images) is not Tensor or images.ndim != 4 or not torch_private.is_ordinary(images):
         return None
@@ -111,7 +116,7 @@ def _enter(layer: Any, args: Any) -> Any:
     if not (is_large and is_usual and batch_norm.is_available()):
         return None
     images = _GradientLayout.apply(images, torch.contiguous_format)  # as the images had it
-    return _mark(images.clone(memory_format=torch.channels_last))
+    return _mark(images.clone(memory_format=torch.channels_last), marked)
 
 
 def entries(module: nn.Module) -> list[nn.Module]:
@@ -123,12 +128,13 @@ def entries(module: nn.Module) -> list[nn.Module]:
 @contextlib.contextmanager
 def from_entries(layers: Sequence[nn.Module]) -> Iterator[None]:
     """Spans both passes, since a recomputed block runs in the second."""
-    first = len(_alive)
+    marked: Marked = []
+    enter = threads.in_this_thread(functools.partial(_enter, marked))
     try:
         with contextlib.ExitStack() as hooks:
             for layer in layers:
-                hooks.enter_context(layer.register_forward_pre_hook(_enter))
+                hooks.enter_context(layer.register_forward_pre_hook(enter))
             yield
     finally:
-        while len(_alive) > first:
-            _restore(_alive.pop()())
+        while marked:
+            _restore(marked.pop()())

@@ -10,13 +10,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.kernels import depthwise, gemm, native, pointwise, unfolded, winograd
+from ipukeras.compiler_core.kernels import (
+    checks,
+    depthwise,
+    gemm,
+    native,
+    pointwise,
+    unfolded,
+    winograd,
+)
 from ipukeras.compiler_core.kernels.operators import define
 from ipukeras.compiler_core.utils import torch_private
 
+aten = torch.ops.aten
 TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _LEAST_PRODUCTS = 2**24  # below this, the cost of the calls decides
 _MOST_FILTER_BYTES = 2**23  # for tiles of 4, which hold them at four times their size
+_MOST_FRAME, _SMALL_FRAME = 8, 2**12  # a padded copy of an image: times its pixels, plus these
 _FILTERS_IN_TILES = 50  # what it costs to transform the filters
 _TORCH, _DEPTHWISE, _UNFOLDED, _POINTWISE = 0, 1, 3, 5
 _BY_PAIRS: dict[int, Any] = {_DEPTHWISE: depthwise, _UNFOLDED: unfolded, _POINTWISE: pointwise}
@@ -47,16 +57,18 @@ def _kernel_now(chosen: int, images: Tensor, filters: Tensor) -> int:
     """Returns the kernel that the shapes chose, unless the values rule it out."""
     if not torch_private.has_values(images):
         return _TORCH
-    return _TORCH if chosen in winograd.TILES and winograd.has_summing_filter(filters) else chosen
+    return _TORCH if chosen in winograd.TILES and winograd.has_exact_filter(filters) else chosen
 
 
 def forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
     geometry = Geometry(*numbers)
-    kernel = _kernel_now(geometry.kernel, images, filters)
+    kernel, result = _kernel_now(geometry.kernel, images, filters), None
     if kernel in _BY_PAIRS:
-        return _BY_PAIRS[kernel].forward(images.contiguous(), filters, geometry.pairs)
-    if kernel in winograd.TILES:
-        return winograd.forward(images.contiguous(), filters, geometry.padding_down, kernel)
+        result = _BY_PAIRS[kernel].forward(images.contiguous(), filters, geometry.pairs)
+    elif kernel in winograd.TILES:
+        result = winograd.forward(images.contiguous(), filters, geometry.padding_down, kernel)
+    if result is not None:
+        return result
     stride, padding, dilation = geometry.pairs
     first = images.permute(TO_FIRST)
     result = torch.conv2d(first, filters, None, stride, padding, dilation, geometry.groups)
@@ -64,22 +76,25 @@ def forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
 
 
 def backward(gradient: Tensor, images: Tensor, filters: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """torch computes each gradient that is wanted, and that our kernel does not give."""
     geometry, wanted = Geometry(*rest[:-2]), list(rest[-2:])
-    if _kernel_now(geometry.kernel, images, filters) != _TORCH:
+    kernel, of_images, of_filters = _kernel_now(geometry.kernel, images, filters), None, None
+    if kernel != _TORCH:
         tensors = gradient.contiguous(), images.contiguous(), filters
-        if geometry.kernel in _BY_PAIRS:
-            results = _BY_PAIRS[geometry.kernel].backward(*tensors, geometry.pairs, wanted)
+        if kernel in _BY_PAIRS:
+            of_images, of_filters = _BY_PAIRS[kernel].backward(*tensors, geometry.pairs, wanted)
         else:
-            results = winograd.backward(*tensors, geometry.padding_down, geometry.kernel, wanted)
-    else:
-        of_images, of_filters, _ = torch.ops.aten.convolution_backward.default(
+            padding = geometry.padding_down
+            of_images, of_filters = winograd.backward(*tensors, padding, kernel, wanted)
+    missing = [wanted[0] and of_images is None, wanted[1] and of_filters is None]
+    if any(missing):
+        theirs = aten.convolution_backward.default(
             *(gradient.permute(TO_FIRST), images.permute(TO_FIRST), filters, None),
-            *(*geometry.pairs, False, [0, 0], geometry.groups, [*wanted, False]),
+            *(*geometry.pairs, False, [0, 0], geometry.groups, [*missing, False]),
         )
-        results = (
-            of_images.permute(TO_LAST) if wanted[0] else None,
-            of_filters if wanted[1] else None,
-        )
+        of_images = theirs[0].permute(TO_LAST) if missing[0] else of_images
+        of_filters = theirs[1] if missing[1] else of_filters
+    results = of_images, of_filters
     return tuple(images.new_empty(0) if each is None else each.contiguous() for each in results)
 
 
@@ -95,6 +110,31 @@ convolve_backward = define(
     backward,
     _DENSE,
 )
+
+
+def geometry_of(
+    images: Tensor, filters: Tensor, bias: Tensor | None, settings: Any, gradient: Tensor | None
+) -> Geometry | None:
+    """Chooses the kernel, in both tiers. Returns None for a call that torch refuses or transposes.
+
+    The tensors are (N, C, H, W), and `settings` are the other arguments of `aten.convolution`.
+    """
+    stride, padding, dilation, is_transposed, _, groups = settings
+    if is_transposed:
+        return None
+    shape = checks.result_shape(aten.convolution.default, images, filters, bias, *settings)
+    if shape is None or min(dilation) < 1:  # which torch notices only when there are rows
+        return None
+    if gradient is not None and (gradient.shape, gradient.dtype) != (shape, images.dtype):
+        return None
+    geometry, sides = Geometry.of(groups, stride, padding, dilation), images.shape[2:]
+    # Our kernels frame an image in zeros, as wide as the padding or as a filter's reach.
+    steps = zip(sides, filters.shape[2:], *geometry.pairs[1:], strict=True)
+    frame = math.prod(side + 2 * max(pad, (taps - 1) * gap) for side, taps, pad, gap in steps)
+    if not (images.numel() and frame <= _MOST_FRAME * math.prod(sides) + _SMALL_FRAME):
+        return geometry
+    last = images.permute(TO_LAST)
+    return geometry._replace(kernel=choose(geometry, last, filters, gradient is not None))
 
 
 def choose(geometry: Geometry, images: Tensor, filters: Tensor, is_backward: bool) -> int:

@@ -1,9 +1,11 @@
 """Convolutions with one filter for each channel, as in MobileNet, EfficientNet and ConvNeXt.
 
 Images are contiguous float32 (N, H, W, C). `pairs` are the stride, the padding and the dilation,
-each down and across.
+each down and across. The zeros around and between pixels would turn an infinite factor into NaN,
+so such results are None, and left to torch.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +16,7 @@ from ipukeras.compiler_core.kernels import native
 from ipukeras.compiler_core.kernels.operators import Pairs
 
 _LEAST_CHANNELS = 16
+_MOST_STRIDE = 3  # the backward pass works on all the positions that a stride skips
 _DENSE = (1, 1)
 
 
@@ -23,10 +26,11 @@ def _reach(filters: Tensor, dilation: Sequence[int]) -> np.ndarray:
 
 
 def applies(images: Tensor, filters: Tensor, pairs: Pairs) -> bool:
-    channels, (_, padding, dilation) = images.shape[3], pairs
+    channels, (stride, padding, dilation) = images.shape[3], pairs
     is_depthwise = filters.shape[:2] == (channels, 1) and channels >= _LEAST_CHANNELS
     is_inside = bool((_reach(filters, dilation) >= padding).all())
-    return is_depthwise and is_inside and images.dtype is torch.float32
+    is_dense = max(stride) <= _MOST_STRIDE
+    return is_depthwise and is_inside and is_dense and images.dtype is torch.float32
 
 
 def _call(
@@ -37,14 +41,18 @@ def _call(
     sizes = source.shape[::3], source.shape[1:3], result.shape[1:3], filters.shape[2:]
     job = np.array([*sizes, *pairs], np.int64)
     addresses = [tensor.data_ptr() for tensor in tensors]
-    native.call("depthwise", function, job.ctypes.data, *addresses, torch.get_num_threads())
+    # Each thread has a plane of its own, even if it has no work.
+    threads = min(torch.get_num_threads(), len(source) * -(-len(filters) // _LEAST_CHANNELS))
+    native.call("depthwise", function, job.ctypes.data, *addresses, threads)
 
 
 def _by_tap(filters: Tensor) -> Tensor:
     return filters[:, 0].permute(1, 2, 0).contiguous()
 
 
-def forward(images: Tensor, filters: Tensor, pairs: Pairs) -> Tensor:
+def forward(images: Tensor, filters: Tensor, pairs: Pairs) -> Tensor | None:
+    if not math.isfinite(filters.sum()):
+        return None
     stride, padding, dilation = pairs
     spare = np.array(images.shape[1:3]) + 2 * np.array(padding) - _reach(filters, dilation) - 1
     result = images.new_empty(len(images), *(spare // stride + 1).tolist(), len(filters))
@@ -59,7 +67,8 @@ def backward(
     """The gradients of the images and of the filters, where they are `wanted`."""
     stride, padding, dilation = pairs
     of_images = of_filters = None
-    if wanted[0]:  # the gradient, spaced out by the stride, convolved with the mirrored filters
+    if wanted[0] and math.isfinite(filters.sum()):
+        # The gradient, spaced out by the stride, is convolved with the mirrored filters.
         of_images, border = torch.empty_like(images), (_reach(filters, dilation) - padding).tolist()
         tensors = gradient, _by_tap(filters.flip(2, 3)), of_images
         _call("convolve", tensors, of_images, filters, _DENSE, dilation, border, stride)
@@ -68,4 +77,5 @@ def backward(
         tensors = images, gradient, shares
         _call("filter_gradients", tensors, gradient, filters, stride, dilation, padding, _DENSE)
         of_filters = shares.sum(0).permute(2, 0, 1)[:, None]
+        of_filters = of_filters if math.isfinite(of_filters.sum()) else None
     return of_images, of_filters

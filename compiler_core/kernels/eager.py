@@ -1,21 +1,29 @@
 """Our kernels in the eager tier. They stand in for torch's below autograd, in both passes."""
 
 import contextlib
-import functools
+import math
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.kernels import batch_norm, convolutions, gemm, products
+from ipukeras.compiler_core.kernels import batch_norm, checks, convolutions, gemm, products
 from ipukeras.compiler_core.kernels.convolutions import TO_FIRST, TO_LAST, Geometry
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils.attributes import assigned
 
 aten = torch.ops.aten
-_in_use: list[Kernels] = []
-_is_traced: list[bool] = []
+
+
+class _Pass(threading.local):
+    kernels: Kernels | None = None  # none in torch's own threads, which inherit only the overrides
+    is_traced = True
+
+
+_pass = _Pass()
 
 
 def _are_plain(*tensors: Tensor) -> bool:
@@ -24,8 +32,8 @@ def _are_plain(*tensors: Tensor) -> bool:
 
 
 def _product_kernel(left: Tensor, right: Tensor) -> Any:
-    fits = left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0]
-    return products.choose(_in_use[-1], left, right) if fits and _are_plain(left, right) else None
+    is_plain = left.ndim == right.ndim == 2 and _are_plain(left, right)
+    return products.choose(_pass.kernels, left, right) if is_plain and _pass.kernels else None
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
@@ -42,31 +50,30 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
 
 
 def _bmm(left: Tensor, right: Tensor) -> Tensor:
-    fits = left.ndim == right.ndim == 3 and left.shape[::2] == right.shape[:2]
-    is_ours = fits and _are_plain(left, right) and products.suits_batch(_in_use[-1], left, right)
+    is_plain = left.ndim == right.ndim == 3 and _are_plain(left, right)
+    is_ours = is_plain and _pass.kernels and products.suits_batch(_pass.kernels, left, right)
     return gemm.multiply(left, right) if is_ours else torch.bmm(left, right)
 
 
 def _is_last(images: Tensor) -> bool:
-    if _is_traced[-1] or not (images.ndim == 4 and _are_plain(images)) or images.is_contiguous():
+    if _pass.is_traced or not (images.ndim == 4 and _are_plain(images)) or images.is_contiguous():
         return False
     return images.is_contiguous(memory_format=torch.channels_last)
 
 
-def _geometry(images: Tensor, filters: Tensor, rest: Any, is_backward: bool) -> Geometry | None:
+def _geometry(
+    images: Tensor, filters: Tensor, bias: Tensor | None, rest: Any, gradient: Tensor | None = None
+) -> Geometry | None:
     """Only for images that have their channels last, since the results will."""
-    stride, padding, dilation, is_transposed, _, groups = rest[:6]
-    if is_transposed or not (_is_last(images) and filters.ndim == 4 and _are_plain(filters)):
+    others = (each for each in (filters, bias, gradient) if each is not None)
+    if not (_is_last(images) and _are_plain(*others)):
         return None
-    if images.shape[1] != filters.shape[1] * groups:
-        return None
-    geometry = Geometry.of(groups, stride, padding, dilation)
-    kernel = convolutions.choose(geometry, images.permute(TO_LAST), filters, is_backward)
-    return geometry._replace(kernel=kernel) if kernel else None
+    geometry = convolutions.geometry_of(images, filters, bias, rest[:6], gradient)
+    return geometry if geometry and geometry.kernel else None
 
 
 def _convolution(images: Tensor, filters: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    if not (geometry := _geometry(images, filters, rest, False)):
+    if not (geometry := _geometry(images, filters, bias, rest)):
         return aten.convolution.default(images, filters, bias, *rest)
     result = convolutions.forward(images.permute(TO_LAST), filters, *geometry)
     return (result if bias is None else result.add_(bias)).permute(TO_FIRST)
@@ -75,7 +82,7 @@ def _convolution(images: Tensor, filters: Tensor, bias: Tensor | None, *rest: An
 def _convolution_backward(
     gradient: Tensor, images: Tensor, filters: Tensor, bias_sizes: Any, *rest: Any
 ) -> Any:
-    if not (_are_plain(gradient) and (geometry := _geometry(images, filters, rest, True))):
+    if not (geometry := _geometry(images, filters, None, rest, gradient)):
         return aten.convolution_backward.default(gradient, images, filters, bias_sizes, *rest)
     wanted, gradient = rest[-1], gradient.permute(TO_LAST).contiguous()
     of_images, of_filters = convolutions.backward(
@@ -88,7 +95,7 @@ def _convolution_backward(
     )
 
 
-def _suits_norm(images: Tensor, vectors: Any) -> bool:
+def _suits_norm(images: Tensor, *vectors: Any) -> bool:
     given = [each for each in vectors if each is not None]
     fits = _is_last(images) and all(each.shape == images.shape[1:2] for each in given)
     return fits and _are_plain(*given) and batch_norm.is_available()
@@ -96,9 +103,14 @@ def _suits_norm(images: Tensor, vectors: Any) -> bool:
 
 def _native_batch_norm(images: Tensor, *rest: Any) -> Any:
     *vectors, is_training, momentum, eps = rest
-    if not (is_training and _suits_norm(images, vectors)):
-        return aten.native_batch_norm.default(images, *rest)
+    theirs = aten.native_batch_norm.default
+    is_ours = is_training and _suits_norm(images, *vectors)
+    if not (is_ours and checks.result_shape(theirs, images, *vectors, True, 0.0, eps, rows=1)):
+        return theirs(images, *rest)
     result, mean, inverse, variance = batch_norm.forward(images, vectors[0], vectors[1], eps)
+    if not math.isfinite(variance.sum()):  # with channels first, torch sums in float64
+        found, *statistics = theirs(images.contiguous(), *rest)
+        return result.copy_(found), *statistics
     for running, newest in zip(vectors[2:], (mean, variance), strict=True):
         if running is not None:
             running.data.lerp_(newest, momentum)  # as torch's does, it leaves the version alone
@@ -107,34 +119,30 @@ def _native_batch_norm(images: Tensor, *rest: Any) -> Any:
 
 def _native_batch_norm_backward(gradient: Tensor, images: Tensor, weight: Any, *rest: Any) -> Any:
     *_, mean, inverse, is_training, _, wanted = rest
-    if not (is_training and _suits_norm(images, [weight]) and _are_plain(gradient)):
-        return aten.native_batch_norm_backward.default(gradient, images, weight, *rest)
+    theirs = aten.native_batch_norm_backward.default
+    fits = is_training and None not in (mean, inverse) and gradient.shape == images.shape
+    if not (fits and _suits_norm(images, weight, mean, inverse) and _are_plain(gradient)):
+        return theirs(gradient, images, weight, *rest)
     results = batch_norm.backward(gradient, images, weight, mean, inverse)
+    if not math.isfinite(results[1].sum()):
+        return theirs(gradient.contiguous(), images.contiguous(), weight, *rest)
     return tuple(each if wanted[at] else None for at, each in enumerate(results))
 
 
-@functools.cache
-def _overrides() -> Any:
-    kernels = (
-        _mm,
-        _addmm,
-        _bmm,
-        _convolution,
-        _convolution_backward,
-        _native_batch_norm,
-        _native_batch_norm_backward,
-    )
-    return torch_private.override_operators({k.__name__[1:]: k for k in kernels}, True)
+_KERNELS = {
+    "mm": _mm,
+    "addmm": _addmm,
+    "bmm": _bmm,
+    "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
+    "native_batch_norm": _native_batch_norm,
+    "native_batch_norm_backward": _native_batch_norm_backward,
+}
 
 
 @contextlib.contextmanager
 def using(kernels: Kernels, is_traced: bool = False) -> Iterator[None]:
     """A traced graph's views rely on the layouts of torch's results, so it gets only products."""
-    _in_use.append(kernels)
-    _is_traced.append(is_traced)
-    try:
-        with _overrides()[0]():
-            yield
-    finally:
-        _in_use.pop()
-        _is_traced.pop()
+    overriding = torch_private.override_operators(_KERNELS, below_autograd=True)[0]
+    with assigned(_pass, kernels=kernels, is_traced=is_traced), overriding():
+        yield

@@ -1,12 +1,11 @@
 """Our two kernels for matrix products, and where each is ahead of the default BLAS."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.kernels import gemm, native
+from ipukeras.compiler_core.kernels import checks, gemm, native
 from ipukeras.compiler_core.kernels.operators import define
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
@@ -21,7 +20,6 @@ def _large(left: Tensor, right: Tensor) -> Tensor:
     return gemm.multiply(left, right) if is_native else left @ right
 
 
-@functools.cache
 def _has_native_kernel() -> bool:
     return bool(native.library("products") and native.call("products", "register_kernel"))
 
@@ -44,6 +42,8 @@ def choose(kernels: Kernels, left: Tensor, right: Tensor) -> Any:
     size = left.numel() * right.shape[1]
     if not (size and size >= _LEAST_PRODUCTS and left.is_cpu and left.dtype is torch.float32):
         return None
+    if not checks.result_shape(torch.mm, left, right):
+        return None
     large = multiply_large if _suits_gemm(kernels, size) else None
     if size >= _LARGE:
         return large
@@ -59,4 +59,5 @@ def choose(kernels: Kernels, left: Tensor, right: Tensor) -> Any:
 
 def suits_batch(kernels: Kernels, left: Tensor, right: Tensor) -> bool:
     fills_tiles = min(*left.shape[1:], right.shape[2]) >= 8
-    return fills_tiles and _suits_gemm(kernels, left.numel() * right.shape[2])
+    suits = fills_tiles and _suits_gemm(kernels, left.numel() * right.shape[2])
+    return suits and bool(checks.result_shape(torch.bmm, left, right, axis=1))

@@ -19,7 +19,7 @@ from ipukeras.compiler_core.introspection.forwards import forwards_replaced
 from ipukeras.compiler_core.logits import pieces, rules
 from ipukeras.compiler_core.logits.head_call import HeadCall, Logits
 from ipukeras.compiler_core.padding import packed
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import threads, torch_private, trees
 
 _LEAST_CLASSES = 1024
 _MOST_EXPANSION = 4  # of a layer within a block, which is no head
@@ -185,7 +185,8 @@ def lazily(heads: Sequence[nn.Linear], on_computed: Callable[[], None]) -> Itera
         return LazyLogits.of(_Node(Logits.of(call), call.compute, None, calls[-1][1]))
 
     own = [head for head in heads if "forward" not in vars(head)]
-    with forwards_replaced({head: functools.partial(forward, head) for head in own}):
+    lazy_here = threads.in_this_thread(forward, elsewhere=nn.Linear.forward)
+    with forwards_replaced({head: functools.partial(lazy_here, head) for head in own}):
         yield
     for call, family in calls:
         _made_real([each() for each in family])  # what outlives the pass would see later weights

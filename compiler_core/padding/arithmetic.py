@@ -18,7 +18,7 @@ def _overrides(name: str, args: Any) -> Tensor | None:
     plain = [a for a in args if isinstance(a, Tensor) and not isinstance(a, Packed) and a.ndim]
     if not plain:
         return None
-    if name in ("mul", "rmul", "imul", "and", "rand", "iand", "logical_and"):
+    if name in ("mul", "rmul", "imul", "and", "iand", "logical_and"):
         return None if plain[0].requires_grad else plain[0] == 0
     if name == "masked_fill" and plain[0] is args[1]:
         return args[1]
@@ -31,7 +31,7 @@ def _overrides(name: str, args: Any) -> Tensor | None:
     "add radd iadd sub rsub isub mul rmul imul div truediv rtruediv rdiv itruediv idiv neg pow "
     "abs exp log sqrt rsqrt square erf sin cos tanh sigmoid relu gelu silu mish elu softplus "
     "leaky_relu clamp clamp_min clamp_max clip masked_fill where clone detach eq ne lt le gt ge "
-    "and rand iand or ior invert logical_and isnan isinf"
+    "and iand or ior invert logical_and isnan isinf"
 )
 def _pointwise(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     given, name = packed_among(args), func.__name__.strip("_")
@@ -69,7 +69,7 @@ def _convert(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         return func(x, *args, **kwargs)
     rows = func(x.rows, *args, **kwargs)
     result = x.like(rows)
-    result.unknown = x.unknown
+    result.unknown, result.has_firm_zeros = x.unknown, x.has_firm_zeros
     return x.viewed_as(result) if rows.dtype is x.rows.dtype else result
 
 
@@ -82,7 +82,9 @@ def _along(func: Any, x: Packed, dim: Any = None, *args: Any, **kwargs: Any) -> 
     require(type(dim) is int)
     rows = func(x.rows, x.row_dim(dim), *args, **kwargs)
     is_dropped = rows.ndim < x.rows.ndim
-    return Packed(rows, x.tokens, [a - (is_dropped and a > dim % len(x.dims)) for a in x.axes])
+    result = Packed(rows, x.tokens, [a - (is_dropped and a > dim % len(x.dims)) for a in x.axes])
+    result.has_firm_zeros = func.__name__ == "softmax"
+    return result
 
 
 def _require_alone(x: Any, dims: int, others: Any) -> None:
@@ -117,10 +119,13 @@ def _dropout(func: Any, x: Packed, p: float, training: bool, inplace: bool = Fal
     require(func is functional.dropout)
     if not (training and p):
         return x
-    if not x.leads:
-        return x.like(x.rows_of(func(x.unpacked(), p)))
-    with rng.rows_at(x.tokens.positions):
-        return x.like(func(x.rows, p))
+    if x.leads:
+        with rng.rows_at(x.tokens.positions):
+            result = x.like(func(x.rows, p))
+    else:
+        result = x.like(x.rows_of(func(x.unpacked(), p)))
+    result.has_firm_zeros = x.has_firm_zeros
+    return result
 
 
 @rule("cross_entropy nll_loss")

@@ -19,7 +19,7 @@ from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.padding import arithmetic, attention, layout  # noqa: F401
 from ipukeras.compiler_core.padding.packed import Packed, Packing, Tokens, rows_of
-from ipukeras.compiler_core.utils import log, trees
+from ipukeras.compiler_core.utils import log, threads, trees
 
 # Below this share of the positions, or this many multiplications, packing costs what it saves.
 _LEAST_SHARE, _LEAST_PRODUCTS = 0.1, 2**28
@@ -101,7 +101,7 @@ class Unpadded:
         # The plain pass will raise any error that is the module's own.
         with log.tolerating("the pass needs its padding"), contextlib.ExitStack() as hooks:
             for layer in embeddings:
-                hooks.enter_context(layer.register_forward_hook(pack))
+                hooks.enter_context(layer.register_forward_hook(threads.in_this_thread(pack)))
             result = forward(objective, trees.map_tensors(torch.clone, batch))
         if packing.has_failed:
             return None

@@ -68,6 +68,8 @@ def _multi_head(func: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any
 @rule("matmul bmm mm")
 def _product(func: Any, left: Packed, right: Tensor) -> Tensor:
     """By a weight, or one of the two products of attention that is written out."""
+    dims = {"mm": 2, "bmm": 3}.get(func.__name__)
+    require(dims is None or left.ndim == right.ndim == dims)
     if not isinstance(right, Packed) and right.ndim == 2:
         require(max(left.axes) < len(left.dims) - 1)
         return left.like(left.rows @ right)
@@ -79,4 +81,6 @@ def _product(func: Any, left: Packed, right: Tensor) -> Tensor:
         scores.unknown = left.rows_of(~right.kept())
         return scores
     require(not ((whole != 0) & ~_real(right, -2).mT).any())
+    # The gradient of a weight of zero is the padding's value.
+    require(left.has_firm_zeros or not (left.requires_grad and isinstance(right, Packed)))
     return _like(left, whole @ unpacked(right))

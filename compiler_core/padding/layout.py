@@ -26,7 +26,7 @@ def _reshape(func: Any, x: Any, *args: Any, **kwargs: Any) -> Tensor:
     found = {(math.prod(shape[:at]), size): at for at, size in reversed(list(enumerate(shape)))}
     axes = [found.get((math.prod(x.dims[:axis]), x.dims[axis]), -1) for axis in x.axes]
     tokens = x.tokens
-    if -1 in axes:
+    if -1 in axes or len(set(axes)) < len(axes):
         counts = [n + 1 for n in range(len(shape)) if math.prod(shape[: n + 1]) == kept.numel()]
         require(x.leads and counts)
         axes = list(range(counts[0]))

@@ -82,6 +82,7 @@ class Packed(Tensor):
     axes: tuple[int, ...]
     dims: tuple[int, ...]  # the shape, without a call through `__torch_function__`
     unknown: Tensor | None  # entries of `rows` without a value: the scores of padded keys
+    has_firm_zeros = False  # which pass no gradient on, as those of a softmax
     aliases: list[Any]  # references to what would share its memory
 
     @staticmethod
@@ -131,7 +132,7 @@ class Packed(Tensor):
 
     def viewed_as(self, result: "Packed") -> "Packed":
         self.aliases += result.aliases
-        result.aliases = self.aliases
+        result.aliases, result.has_firm_zeros = self.aliases, self.has_firm_zeros
         return result
 
     def lend(self, copy: Tensor) -> Tensor:
@@ -201,5 +202,6 @@ def _in_place(apply: Rule, func: Any, args: Any, kwargs: Any) -> Packed:
         result = target.like(target.rows_of(result))
     require((result.dims, result.axes) == (target.dims, target.axes))
     target.rows, target.unknown = result.rows, result.unknown
+    target.has_firm_zeros = result.has_firm_zeros
     torch_private.without_overrides(Tensor.requires_grad_, target, result.rows.requires_grad)
     return target

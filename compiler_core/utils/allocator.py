@@ -9,7 +9,8 @@ import ctypes
 import functools
 import os
 import platform
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -20,7 +21,8 @@ _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 _RETURNING = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**18, _TRIM_THRESHOLD: 2**24}
 _USUAL = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}  # where glibc ends up
 
-_users = 0  # validation runs inside fit
+_calls: list[bool] = []  # whether each that is running, in any thread, has a limit
+_lock = threading.RLock()
 
 
 @functools.cache
@@ -38,18 +40,24 @@ def tune(is_limited: bool) -> None:
     _apply(_RETURNING if is_limited else _KEEPING)
 
 
+def _change_calls(change: Callable[[bool], None], is_limited: bool) -> None:
+    with _lock:
+        before = max(_calls, default=None)
+        change(is_limited)
+        if not _calls:
+            _apply(_USUAL)
+        elif max(_calls) != before:
+            tune(max(_calls))
+
+
 @contextlib.contextmanager
 def keeping_memory(is_limited: bool = False) -> Iterator[None]:
-    global _users
-    _users += 1
+    """The allocator is the whole process's, so one call's limit holds for all while it runs."""
+    _change_calls(_calls.append, is_limited)
     try:
-        if _users == 1:
-            tune(is_limited)
         yield
     finally:
-        _users -= 1
-        if not _users:
-            _apply(_USUAL)
+        _change_calls(_calls.remove, is_limited)
 
 
 def pinned(tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ipukeras.compiler_core.utils.attributes import assigned
 from ipukeras.compiler_core.utils.errors import Unreadable
+from ipukeras.compiler_core.utils.torch_private import tracing_alone
 
 # Only around our own calls, so that the user's `torch.compile` is undisturbed.
 _SETTINGS = {
@@ -64,10 +65,12 @@ def _guarding_class_attributes() -> Iterator[None]:
     from torch._dynamo import source, variables
     from torch._dynamo.guards import GuardBuilder, install_guard
 
-    if torch.__version__ >= "2.14":
+    kind = variables.UserDefinedClassVariable
+    # A build from source, such as 2.14.0a0, sorts before its release, and may have either form.
+    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    if release >= (2, 14) and not hasattr(kind, "var_getattr"):
         yield
         return
-    kind = variables.UserDefinedClassVariable
     unguarded = kind.var_getattr
 
     def guarded(self: Any, tx: Any, name: str) -> Any:
@@ -118,6 +121,7 @@ def read(
     quiet = {getattr(logging.Logger, name, warnings.warn) for name in _WARNERS} | {warnings.warn}
     try:
         with (
+            tracing_alone(),
             utils.get_metrics_context(),  # first, since older releases cannot log the next
             config.patch(**settings, ignore_logging_functions=quiet),
             _guarding_class_attributes(),

@@ -21,10 +21,18 @@ class _AboveTheBar(logging.Handler):
 logger.addHandler(_AboveTheBar())
 logger.setLevel(logger.level or logging.INFO)  # the user may have set one before this import
 logger.propagate = False
+_said: set[str] = set()
 
 
 def say(message: str) -> None:
     logger.info(message)
+
+
+def say_once(topic: str, message: str) -> None:
+    """Tells a fact about the machine, unless this process has spoken on `topic` before."""
+    if topic not in _said:
+        _said.add(topic)
+        say(message)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -94,12 +93,13 @@ def has_global_hooks() -> bool:
 def leaving_no_buffer_hook() -> Iterator[None]:
     """A failed `torch.export` leaves one, which every later assignment of a buffer would run."""
     hooks = nn.modules.module._global_buffer_registration_hooks
-    before = set(hooks)
-    try:
-        yield
-    finally:
-        for key in hooks.keys() - before:
-            del hooks[key]
+    with tracing_alone():
+        before = set(hooks)
+        try:
+            yield
+        finally:
+            for key in hooks.keys() - before:
+                del hooks[key]
 
 
 def collate_functions() -> dict[Any, Callable[..., Any]]:
@@ -181,11 +181,23 @@ def fused_adam(group: dict[str, Any], *tensors: list[Tensor]) -> None:
     )
 
 
-def fake_mode() -> Any:
+def tracing_alone() -> contextlib.AbstractContextManager[Any]:
+    """torch's tracers and Inductor patch the whole process, so threads must take turns at them.
+
+    This is the lock that the user's own `torch.compile` takes. Its holder may take it again.
+    """
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
+
+
+@contextlib.contextmanager
+def fake_mode() -> Iterator[Any]:
     """Tensors with shapes and no values. Without a shape environment, reading a value raises."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    with tracing_alone(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        yield mode
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -203,18 +215,26 @@ def depends_on_values(error: Exception) -> bool:
     return isinstance(error, kinds)
 
 
+_overrides: dict[str, Any] = {}
+_overrides_lock = threading.Lock()
+
+
 def override_operators(
     kernels: dict[str, Callable[..., Any]], below_autograd: bool = False
 ) -> tuple[Callable[[], Any], Any]:
     """Gives aten operators other kernels, within the contexts that the returned function makes.
 
     A dispatch mode would send every operator through Python. These dispatch keys cost the others
-    nothing, and torch only reserves them. Keep the second result alive.
+    nothing, and torch only reserves them. Each of the two takes the kernels of its first call.
     """
-    try:
-        return _override_operators(kernels, "Fake" if below_autograd else "DeferredInit")
-    except (AttributeError, RuntimeError, TypeError):  # torch's own kernels are only slower
-        return contextlib.nullcontext, None
+    name = "Fake" if below_autograd else "DeferredInit"
+    with _overrides_lock:
+        try:
+            if name not in _overrides:
+                _overrides[name] = _override_operators(kernels, name)
+        except (AttributeError, RuntimeError, TypeError):  # torch's own kernels are only slower
+            _overrides[name] = contextlib.nullcontext, None
+    return _overrides[name]
 
 
 def _override_operators(kernels: dict[str, Callable[..., Any]], name: str) -> Any:
@@ -282,6 +302,21 @@ def _is_not_about_cuda(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith("No CUDA runtime")
 
 
+@contextlib.contextmanager
+def building_in(folder: Path) -> Iterator[None]:
+    """Has Inductor and its compiler write there. Its own folder has no limit and no checksums."""
+    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+
+    with tracing_alone(), temporary_cache_dir(str(folder)):
+        before = os.environ.get("TMPDIR")
+        os.environ["TMPDIR"] = str(folder.parent)  # which lasts, should another thread see it
+        try:
+            yield
+        finally:
+            del os.environ["TMPDIR"]
+            os.environ.update({} if before is None else {"TMPDIR": before})
+
+
 def generate_code(
     graph: torch.fx.GraphModule,
     inputs: list[Tensor],
@@ -299,7 +334,6 @@ def generate_code(
     """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
-    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
     from torch._subclasses.fake_tensor import unset_fake_temporarily
 
     results = []
@@ -320,17 +354,15 @@ def generate_code(
     options = {n: value for n, value in options.items() if n in known} | {"fx_graph_cache": False}
     # It warns that there is no GPU when asked where torch's headers are.
     logging.getLogger("torch.utils.cpp_extension").addFilter(_is_not_about_cuda)
-    with contextlib.ExitStack() as stack:
-        if options.get("cpp_wrapper"):  # Inductor's own folder has no limit and no checksums
-            stack.enter_context(temporary_cache_dir(stack.enter_context(TemporaryDirectory())))
-        with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
-            compile_fx(graph, inputs, inner, config_patches=options, decompositions=table)
-        compiled: Any = results[0]
-        constants = dict(compiled.constants or {})
-        if not options.get("cpp_wrapper"):
-            return compiled.source_code, constants
-        extension = compiled.current_callable.__globals__["inductor_entry"].__self__
-        return Path(extension.__file__).read_bytes(), constants
+    uncached = torch._functorch.config.patch(enable_autograd_cache=False)
+    with tracing_alone(), torch.no_grad(), uncached:
+        compile_fx(graph, inputs, inner, config_patches=options, decompositions=table)
+    compiled: Any = results[0]
+    constants = dict(compiled.constants or {})
+    if not options.get("cpp_wrapper"):
+        return compiled.source_code, constants
+    extension = compiled.current_callable.__globals__["inductor_entry"].__self__
+    return Path(extension.__file__).read_bytes(), constants
 
 
 def load_script(source: str, constants: dict[str, Tensor]) -> Any:

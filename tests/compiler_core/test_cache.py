@@ -12,12 +12,14 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def test_a_truncated_library_is_built_again(folder):
-    assert native.library.__wrapped__("hashing")
+def test_a_truncated_library_is_built_again(folder, monkeypatch):
+    monkeypatch.setattr(native, "_libraries", {})
+    assert native.library("hashing")
     (file,) = folder.iterdir()
     whole = file.stat().st_size
     os.truncate(file, whole // 2)
-    assert native.library.__wrapped__("hashing").hash_positions
+    native._libraries.clear()
+    assert native.library("hashing").hash_positions
     assert file.stat().st_size == whole
 
 

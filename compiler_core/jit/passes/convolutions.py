@@ -12,6 +12,7 @@ from ipukeras.compiler_core.kernels import convolutions
 from ipukeras.compiler_core.kernels.convolutions import TO_FIRST, TO_LAST, Geometry
 from ipukeras.compiler_core.utils import torch_private
 
+_IS_TRANSPOSED = 3  # among the arguments after the bias
 POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 
 
@@ -32,18 +33,18 @@ def _first(node: fx.Node) -> fx.Node:
     return add(node.graph, aten.permute.default, node, TO_FIRST)
 
 
-def _geometry(images: fx.Node, filters: fx.Node, *settings: Any, is_backward: bool) -> Geometry:
-    geometry = Geometry.of(*settings)
-    kernel = convolutions.choose(geometry, value(images), value(filters), is_backward)
-    return geometry._replace(kernel=kernel)
+def _geometry(images: Any, filters: Any, bias: Any, settings: Any, gradient: Any) -> Geometry:
+    images, filters, bias, gradient = fx.node.map_arg((images, filters, bias, gradient), value)
+    if geometry := convolutions.geometry_of(images, filters, bias, settings, gradient):
+        return geometry
+    raise ValueError("torch refuses the arguments of a convolution")  # an eager step says why
 
 
 def _rewrite_forward(node: Any) -> None:
-    images, filters, bias, stride, padding, dilation, is_transposed, _, groups = node.args
-    if is_transposed:
+    images, filters, bias, *settings = node.args
+    if settings[_IS_TRANSPOSED]:
         return
-    images = _last(images)
-    geometry = _geometry(images, filters, groups, stride, padding, dilation, is_backward=False)
+    geometry, images = _geometry(images, filters, bias, settings, None), _last(images)
     result = add(node.graph, convolutions.convolve, images, filters, *geometry)
     if bias is not None:  # on its own, it fuses with what follows
         result = add(node.graph, aten.add.Tensor, result, bias)
@@ -51,14 +52,13 @@ def _rewrite_forward(node: Any) -> None:
 
 
 def _rewrite_backward(node: Any) -> None:
-    gradient, images, filters, _, stride, padding, dilation, is_transposed, *rest = node.args
-    if is_transposed:
+    gradient, images, filters, _, *settings, wanted = node.args
+    if settings[_IS_TRANSPOSED]:
         return
-    graph, (_, groups, wanted) = node.graph, rest
+    graph, geometry = node.graph, _geometry(images, filters, None, settings, gradient)
     gradient, images = _last(gradient), _last(images)
     results = {2: add(graph, aten.sum.dim_IntList, gradient, [0, 1, 2])}
     if any(wanted[:2]):
-        geometry = _geometry(images, filters, groups, stride, padding, dilation, is_backward=True)
         arguments = gradient, images, filters, *geometry, *wanted[:2]
         both = add(graph, convolutions.convolve_backward, *arguments)
         results.update({at: add(graph, operator.getitem, both, at) for at in (0, 1)})

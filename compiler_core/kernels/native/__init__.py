@@ -3,34 +3,79 @@
 import ctypes
 import functools
 import os
+import shlex
+import shutil
 import subprocess
-import tempfile
+import threading
 from pathlib import Path
 
-from ipukeras.compiler_core.kernels import cache
+from ipukeras.compiler_core.kernels import builds, cache
+from ipukeras.compiler_core.utils import log
 
 _FLAGS = ("-O3", "-march=native", "-std=c++17", "-fopenmp", "-shared", "-fPIC")
+_libraries: dict[str, ctypes.PyDLL | None] = {}
+_cut_short: set[str] = set()
+_lock = threading.Lock()
 
 
-@functools.cache
-def library(name: str) -> ctypes.PyDLL | None:
-    """`name`.cpp, or None where it cannot be built: each routine is only a faster way."""
+def _compiler() -> list[str]:
+    """`CXX` is a path, which may have spaces, or a command such as "ccache g++"."""
+    given = os.environ.get("CXX", "").strip() or "g++"
+    return [given] if shutil.which(given) else shlex.split(given)
+
+
+def _load(name: str, folder: Path) -> ctypes.PyDLL:
+    """What is loaded is a private copy of bytes that have been checked."""
     source = Path(__file__).with_name(f"{name}.cpp")
     text = source.read_bytes() + source.with_name("vector.h").read_bytes()
     entry = cache.Entry(text + repr(_FLAGS).encode())
-    try:
-        # What is loaded is a private copy of bytes that have been checked.
-        with tempfile.TemporaryDirectory() as folder:
-            built = Path(folder) / f"{name}-{entry.name}.so"
-            if (binary := entry.read()) is not None:
-                built.write_bytes(binary)
-            else:
-                command = [os.environ.get("CXX", "g++"), *_FLAGS, str(source), "-o", str(built)]
-                subprocess.run(command, check=True, capture_output=True)
-                entry.write(built.read_bytes())
-            return ctypes.PyDLL(str(built))
-    except (OSError, subprocess.CalledProcessError):
-        return None
+    built = folder / f"{name}-{entry.name}.so"
+    if (binary := entry.read()) is not None:
+        built.write_bytes(binary)
+        return ctypes.PyDLL(str(built))
+    subprocess.run(
+        [*_compiler(), *_FLAGS, str(source), "-o", str(built)],
+        env=os.environ | {"TMPDIR": str(folder), "LC_ALL": "C"},
+        check=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    loaded = ctypes.PyDLL(str(built))
+    entry.write(built.read_bytes())
+    return loaded
+
+
+def _note_failure(name: str, error: Exception) -> None:
+    if builds.is_accident(error):
+        _cut_short.add(name)
+    output = getattr(error, "output", b"").decode(errors="replace").strip()
+    log.logger.debug(f"{name}.cpp cannot be built\n{output}", exc_info=error)
+    reasons = [line for line in output.splitlines() if "error" in line] or [output or error]
+    log.say_once(
+        "no kernels",
+        f"running without ipukeras's CPU kernels, so more slowly and with other rounding "
+        f"({reasons[0]}). They need g++, or a C++ compiler in CXX, and room in TMPDIR",
+    )
+
+
+def library(name: str) -> ctypes.PyDLL | None:
+    """`name`.cpp, or None where it cannot be built: each routine is only a faster way."""
+    if name not in _libraries:
+        with _lock:
+            try:
+                if name not in _libraries:
+                    _libraries[name] = builds.in_scratch_folder(functools.partial(_load, name))
+            except (OSError, ValueError, subprocess.CalledProcessError) as error:
+                _libraries[name] = None
+                _note_failure(name, error)
+    return _libraries.get(name)
+
+
+def forget_accidents() -> None:
+    """Lets the builds that were cut short start again, when their routines are next needed."""
+    with _lock:
+        while _cut_short:
+            del _libraries[_cut_short.pop()]
 
 
 def call(name: str, function: str, *arguments: int) -> int:

@@ -159,10 +159,12 @@ void multiply(Handle* stack, uint64_t, uint64_t) {
 
 }  // namespace
 
-// Makes `multiply` the CPU's kernel of the operator. Returns whether that worked.
+// Makes `multiply` the CPU's kernel of the operator, once. Returns whether that worked.
 extern "C" int register_kernel() {
-  void *open = find("aoti_torch_library_init_impl"), *add = find("aoti_torch_library_impl");
-  Handle library;
-  return open && add && !call(open, "ipukeras", "CPU", __FILE__, uint32_t{__LINE__}, &library) &&
-         !call(add, library, "multiply_small", &multiply);
+  static void *open = find("aoti_torch_library_init_impl"), *add = find("aoti_torch_library_impl");
+  static Handle library;
+  static const bool has_worked =
+      open && add && !call(open, "ipukeras", "CPU", __FILE__, uint32_t{__LINE__}, &library) &&
+      !call(add, library, "multiply_small", &multiply);
+  return has_worked;
 }

@@ -8,16 +8,12 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
-from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.jit.passes import aliases, group_norm
 from ipukeras.compiler_core.kernels import (
     convolutions,
-    depthwise,
-    hashing,
     native,
     products,
     unfolded,
-    winograd,
 )
 from ipukeras.compiler_core.memory.op_counter import OpCounter
 from ipukeras.compiler_core.precision import widen
@@ -54,32 +50,6 @@ def agrees_with_eager(module, x, y, **options):
     return counts
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_winograd_equals_the_direct_convolution(seed, monkeypatch, transforms):
-    rng = random.Random(seed)
-    monkeypatch.setattr(winograd, "_CHUNK_BYTES", 1)
-    monkeypatch.setattr(winograd, "_LEAST_TILES", rng.choice([1, 20, 1000]))
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 3)
-    padding, tile = rng.randint(0, 1), rng.choice(winograd.TILES)
-    channels, outputs = rng.choice([16, 48]), rng.choice([16, 32])
-    images = torch.randn(rng.randint(1, 5), rng.randint(6, 15), rng.randint(6, 15), channels)
-    filters = torch.randn(outputs, channels, 3, 3)
-    assert winograd.applies(images, filters, padding)
-    exact = [tensor.double().requires_grad_() for tensor in (images, filters)]
-    result = functional.conv2d(exact[0].permute(0, 3, 1, 2), exact[1], padding=padding).permute(
-        0, 2, 3, 1
-    )
-    gradient = torch.randn(result.shape)
-    expected = [result, *torch.autograd.grad(result, exact, gradient.double())]
-    found = [
-        winograd.forward(images, filters, padding, tile),
-        winograd.backward(gradient, images, filters, padding, tile, [True, False])[0],
-        winograd.backward(gradient, images, filters, padding, tile, [False, True])[1],
-    ]
-    for ours, theirs in zip(found, expected, strict=True):
-        assert (ours - theirs).abs().max() < 5e-6 * theirs.abs().max()
-
-
 def random_geometry(rng):
     """A filter's taps, an image's size, and the stride, padding and dilation."""
     taps, stride, dilation = ([rng.randint(1, most) for _ in "yx"] for most in (5, 3, 2))
@@ -92,10 +62,10 @@ def random_geometry(rng):
     return taps, size, (stride, padding, dilation)
 
 
-def found_and_exact(kernel, images, filters, pairs, groups=1):
+def found_and_exact(kernel, images, filters, pairs):
     """The result and both gradients, together and alone: ours, and torch's in float64."""
     exact = [tensor.double().requires_grad_() for tensor in (images, filters)]
-    result = functional.conv2d(exact[0].movedim(3, 1), exact[1], None, *pairs, groups).movedim(1, 3)
+    result = functional.conv2d(exact[0].movedim(3, 1), exact[1], None, *pairs).movedim(1, 3)
     gradient = torch.randn(result.shape, dtype=images.dtype)
     found = [
         kernel.forward(images, filters, pairs),
@@ -106,18 +76,6 @@ def found_and_exact(kernel, images, filters, pairs, groups=1):
     gradients = torch.autograd.grad(result, exact, gradient.double())
     expected = result, *gradients, *gradients
     return found, [each.to(images.dtype) for each in expected]
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_depthwise_equals_torchs_convolution(seed, monkeypatch, transforms):
-    rng = random.Random(seed)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 3)
-    (taps, size, pairs), channels = random_geometry(rng), rng.choice([16, 17, 40, 48])
-    images = torch.randn(rng.randint(1, 3), *size, channels)
-    filters = torch.randn(channels, 1, *taps)
-    assert depthwise.applies(images, filters, pairs)
-    both = found_and_exact(depthwise, images, filters, pairs, channels)
-    torch.testing.assert_close(*both, rtol=1e-5, atol=2e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -332,12 +290,3 @@ def test_skipping_rows_changes_no_result(seed, rewrites):
     module = OnePosition(random.Random(seed))
     ours, eager = agrees_with_eager(module, torch.randn(3, 8, 4), torch.tensor([0, 7, 3]))
     assert ours <= eager
-
-
-@pytest.mark.parametrize("shape", [(), (0, 3), (7, 11), (3, 2**15 + 1)], ids=str)
-def test_the_native_hash_gives_the_bits_that_a_program_computes(shape):
-    if native.library("hashing") is None:
-        pytest.skip("needs a C++ compiler with OpenMP")
-    for site, key in enumerate(rng.keys([0, 1, 2**63 - 1, 2**40 + 2**31], torch.device("cpu"))):
-        arguments = key, rng.mix(site), shape
-        assert torch.equal(hashing.hashed_bits(*arguments), hashing.spelled_out(*arguments))

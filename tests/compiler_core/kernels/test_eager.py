@@ -1,7 +1,6 @@
 """The eager tier's kernels and layout give a plain loop's result, and the module cannot tell."""
 
 import copy
-import random
 import warnings
 
 import pytest
@@ -37,28 +36,6 @@ def assert_plain(module, x, tolerance=2e-5, **options):
     assert all(weight.is_contiguous() for weight in module.parameters())
     found = torch.from_numpy(model.predict(x, verbose=0))
     torch.testing.assert_close(found, module.eval()(x), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("threads", [1, 3, 4])
-def test_large_products_of_any_shape_and_layout(threads, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    rng = random.Random(threads)
-
-    def matrices(*shape):
-        whole = torch.randn(*shape[:-2], 2 * shape[-2], 2 * shape[-1])
-        part = whole[..., shape[-2] :, 1 : shape[-1] + 1]
-        repeated = part[..., :1, :].expand_as(part)
-        return rng.choice([part, part.mT.contiguous().mT, whole[..., ::2, ::2], repeated])
-
-    for _ in range(60):
-        rows, inner, columns = (rng.randint(1, rng.choice([3, 70, 450])) for _ in range(3))
-        batches = rng.choice([(), (), (2,), (13,)])
-        left, right = matrices(*batches, rows, inner), matrices(*batches, inner, columns)
-        bias, product = torch.randn(columns), (left.double() @ right.double()).float()
-        found = gemm.multiply(left, right, bias)
-        torch.testing.assert_close(found, product + bias, rtol=1e-5, atol=2e-4)
-        gemm.multiply(left, right, out=found, adds=True)
-        torch.testing.assert_close(found, 2 * product + bias, rtol=1e-5, atol=4e-4)
 
 
 @pytest.mark.parametrize("options", [{}, {"recompute": True}])

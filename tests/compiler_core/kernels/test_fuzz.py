@@ -1,0 +1,209 @@
+"""Every native routine refuses what torch refuses, and otherwise gives what torch gives."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from ipukeras.compiler_core.kernels import convolutions, eager, gemm, hashing, native, winograd
+from ipukeras.compiler_core.kernels.selection import Kernels
+from tests.support.draws import for_draws, lengths
+
+pytestmark = pytest.mark.skipif(not gemm.is_available(), reason="needs AVX2 and a C++ compiler")
+aten, LAST = torch.ops.aten, torch.channels_last
+FUZZERS = {}
+
+
+def fuzzes(*routines):
+    return lambda check: FUZZERS.setdefault(check, set(routines)) and check
+
+
+def values(rng, *shape):
+    """Noise, or noise with holes, a few wild entries, one sign or whole numbers."""
+    x, kind = torch.randn(shape), rng.randrange(12)
+    spots = torch.rand([rng.choice([1, size, size]) for size in shape])
+    if kind < 3:
+        return x * (spots < rng.choice([0.05, 0.5]))
+    if kind == 3 and x.numel():
+        wild = rng.choice([torch.nan, torch.inf, -torch.inf, 1e5, 1e15])
+        return x.masked_fill(spots == spots.max(), wild)
+    return x.abs() if kind == 4 else x.round() if kind == 5 else x
+
+
+def strided(rng, x):
+    """The same values in other memory."""
+    spaced = x.new_full([2 * size + 1 for size in x.shape], torch.nan)
+    return rng.choice([x, x.mT.contiguous().mT, spaced[(slice(1, None, 2),) * x.ndim].copy_(x)])
+
+
+def outcome(function, tensors, gradient=None):
+    """The result and the gradients, or None if the call is refused."""
+    leaves = [each.detach().requires_grad_() for each in tensors]
+    try:
+        result = function(*leaves)
+    except (RuntimeError, ValueError, IndexError):
+        return None
+    if gradient is None:
+        return [result]
+    return [result, *torch.autograd.grad(result, leaves, gradient.to(result.dtype))]
+
+
+def assert_torchs(rng, function, tensors, is_linear=True):
+    """An error in a sum is measured by its own terms, so zeros and signs must be exact."""
+    first = outcome(function, tensors)
+    gradient = first and values(rng, *first[0].shape).to(first[0].dtype)
+    with eager.using(Kernels()):
+        found = outcome(function, tensors, gradient)
+    assert (found is None) == (first is None)
+    if first is None:
+        return
+    usual = outcome(function, [each.contiguous() for each in tensors], gradient)
+    exact = outcome(function, [each.double() for each in tensors], gradient)
+    terms = outcome(function, [each.double().abs() for each in tensors], gradient.abs())
+    # torch's own kernels disagree on whether an infinite factor meets the padding.
+    theirs = zip(outcome(function, tensors, gradient), usual, exact, strict=True)
+    for at, (ours, others, size) in enumerate(zip(found, theirs, terms, strict=True)):
+        assert (ours.shape, ours.dtype) == (others[0].shape, others[0].dtype)
+        assert any(torch.equal(ours.isfinite(), each.isfinite()) for each in others), at
+        is_finite = ours.isfinite() & others[2].isfinite() & size.isfinite()
+        errors = [(each - others[2]).where(is_finite, 0).abs() for each in (ours, others[1])]
+        if not is_linear:
+            size = errors[1].nan_to_num() * 1e4 + others[2].abs().nan_to_num() + 1e-2
+            size = size.amax((0, 2, 3), True) if size.ndim == 4 and len(size) else size + 1
+        elif size.shape[2:] == (3, 3) and at == 2:  # a filter's taps share their rounding
+            size = size.amax((2, 3), True) * (size > 0)
+        share = 2e-2 if ours.dtype is torch.bfloat16 else 1e-3
+        assert not (errors[0] > share * size).any(), at
+
+
+def convolution(rng, channels, outputs, groups, taps, settings, dtype=torch.float32):
+    size = [rng.choice([0, 1, 1, 2, 3, 5]), channels, rng.randint(1, 14), rng.randint(1, 14)]
+    images = values(rng, *size).contiguous(memory_format=LAST)
+    filters = strided(rng, values(rng, outputs, channels // groups, *taps))
+    tensors = [images, filters, torch.randn(outputs)][: rng.choice([2, 2, 3])]
+    tensors = [each.to(dtype) for each in tensors]
+    mistake = rng.randrange(30)
+    if mistake < 3:
+        settings[mistake][rng.randrange(2)] = rng.choice([-2, -1, 0, 40])
+    elif mistake < 6:
+        wrong = tensors[-1]
+        tensors[-1] = [wrong.half(), wrong[:1], wrong[..., :0]][mistake - 3]
+
+    def convolve(images, filters, bias=None):
+        return torch.conv2d(images, filters, bias, *settings, groups)
+
+    assert_torchs(rng, convolve, tensors)
+
+
+def any_settings(rng):
+    return [[rng.randint(*limits) for _ in "yx"] for limits in ((1, 3), (0, 2), (1, 2))]
+
+
+@fuzzes("move_tiles")
+def by_winograd(rng):
+    settings = [[1, 1], [rng.randint(0, 1)] * 2, [1, 1]]
+    with pytest.MonkeyPatch.context() as patch:
+        tile, choose = rng.choice(winograd.TILES), convolutions.choose
+        patch.setattr(convolutions, "choose", lambda *a: tile if choose(*a) == 4 else choose(*a))
+        patch.setattr(winograd, "_CHUNK_BYTES", 1)
+        patch.setattr(winograd, "_LEAST_TILES", rng.choice([1, 20, 1000]))
+        convolution(rng, rng.choice([16, 48]), rng.choice([16, 32]), 1, (3, 3), settings)
+
+
+@fuzzes("convolve", "filter_gradients")
+def depthwise(rng):
+    channels, taps = rng.choice([16, 17, 40]), (rng.randint(1, 5), rng.randint(1, 5))
+    convolution(rng, channels, channels, channels, taps, any_settings(rng))
+
+
+@fuzzes("multiply_all")
+def pointwise_or_unfolded(rng):
+    taps, settings = rng.choice([(1, 1), (2, 3)]), any_settings(rng)
+    settings[1] = [0, 0] if taps == (1, 1) else settings[1]
+    convolution(rng, rng.randint(2, 20), rng.randint(1, 70), 1, taps, settings)
+
+
+@fuzzes("multiply_all", "register_kernel")
+def products(rng):
+    rows, inner, columns = (rng.randint(0, rng.choice([3, 40, 40, 450])) for _ in range(3))
+    function = rng.choice([torch.mm, torch.bmm, torch.addmm])
+    batches = [rng.choice([1, 2, 13])] * (function is torch.bmm)
+    shapes = (*batches, rows, inner), (*batches, inner + (rng.random() < 0.05), columns)
+    tensors = [strided(rng, values(rng, *shape)) for shape in shapes]
+    tensors[1] = tensors[1].half() if rng.random() < 0.05 else tensors[1]
+    bias = [values(rng, rng.choice([columns, columns, 1, 2]))] * (function is torch.addmm)
+    assert_torchs(rng, function, bias + tensors)
+
+
+@fuzzes("forward", "backward")
+def batch_norm(rng):
+    channels = rng.randint(1, 40)
+    images = values(rng, rng.randint(0, 5), channels, rng.randint(2, 12), rng.randint(2, 12))
+    images = images * rng.choice([1, 1, 1, 1e19]) + rng.choice([0, 3])
+    vectors, statistics = torch.randn(2, channels)[: rng.randint(0, 2)], []
+    count = rng.choice([0, 1, 2, 2, 2])
+
+    def normalise(images, weight=None, bias=None):
+        statistics.append(torch.ones(channels, 2, dtype=images.dtype).T)
+        running = [*statistics[-1][:count], None, None][:2]
+        return torch.batch_norm(images, weight, bias, *running, True, 0.1, 1e-5, False)
+
+    assert_torchs(rng, normalise, [images.contiguous(memory_format=LAST), *vectors], False)
+    if len(statistics) > 2 and images.abs().sum() < 1e6:
+        torch.testing.assert_close(statistics[1], statistics[2], rtol=1e-4, atol=1e-5)
+
+
+@fuzzes("hash_positions")
+def hashes(rng):
+    key, salt = torch.randint(-(2**31), 2**31, [2], dtype=torch.int32), rng.getrandbits(63)
+    shape = [rng.randint(0, 9), *rng.choice([(), (0,), (7, 3), (2**13 + 1,)])]
+    expected = hashing.spelled_out(key, salt, shape)
+    rows = rng.choice([None, (torch.rand(shape[0]) < 0.6).nonzero()[:, 0]])
+    expected = expected if rows is None else expected[rows]
+    assert torch.equal(hashing.of_rows(key, salt, expected.shape, rows), expected)
+    mask, limit = torch.empty(expected.shape), rng.randint(-(2**31), 2**31 - 1)
+    if hashing.can_fill(mask):
+        hashing.of_rows(key, salt, mask.shape, rows, (mask, limit))
+        assert torch.equal(mask, (expected < limit).float())
+
+
+@fuzzes("repeat")
+def repeats(rng):
+    """Each update returns its input, and a handle is just an address."""
+    stack = np.array([[rng.random(), rng.random() < 0.9] for _ in range(rng.randint(1, 9))])
+    given, rows, slot = np.empty(2), np.empty_like(stack), ctypes.POINTER(ctypes.c_int64)
+    functions = [
+        ctypes.CFUNCTYPE(None, slot, slot)(lambda inputs, out: out.__setitem__(0, inputs[0])),
+        *[ctypes.CFUNCTYPE(None, ctypes.c_int64, slot)(lambda x, out: out.__setitem__(0, x))] * 2,
+        ctypes.CFUNCTYPE(None, ctypes.c_int64)(lambda x: None),
+    ]
+    table = np.array([ctypes.cast(each, ctypes.c_void_p).value for each in functions])
+    refill = np.array([given.ctypes.data, stack.ctypes.data, given.nbytes])
+    inputs = refill.ctypes.data, 1
+    arguments = table.ctypes.data, *inputs, *inputs, rows.ctypes.data, 2, len(rows)
+    done = native.call("repeat", "repeat", *arguments)
+    assert done == [*stack[:, 1], 0].index(0) and (rows[:done] == stack[:done]).all()
+
+
+@lengths
+@pytest.mark.parametrize("fuzzer", FUZZERS, ids=lambda each: each.__name__)
+def test_kernels_against_torch(fuzzer, length, every_shortcut, monkeypatch):
+    called, call = set(), native.call
+    monkeypatch.setattr(native, "call", lambda *given: called.add(given[1]) or call(*given))
+
+    def check(rng):
+        threads = rng.randint(1, 3)
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        fuzzer(rng)
+
+    for_draws(50 * length, check)
+    assert called >= FUZZERS[fuzzer]
+
+
+def test_every_routine_has_a_fuzzer():
+    sources = "".join(path.read_text() for path in Path(native.__file__).parent.glob("*.cpp"))
+    routines = re.findall(r'extern "C" \w+ (\w+)', sources)
+    assert sorted(routines) == sorted(set().union(*FUZZERS.values()))
