@@ -10,7 +10,6 @@ Those generators belong to the whole process, so threads borrow them in turn.
 
 import contextlib
 import functools
-import os
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,7 +21,7 @@ from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection.reach import Generator
 from ipukeras.compiler_core.kernels import hashing
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import threads, torch_private, trees
 from ipukeras.compiler_core.utils.allocator import uploaded
 from ipukeras.compiler_core.utils.attributes import assigned
 
@@ -34,23 +33,9 @@ _GLOBAL_GENERATORS: list[Any] = [torch.default_generator, random, np.random]  # 
 _PATIENCE = 60  # seconds
 
 
-class _Lender:
-    def __init__(self) -> None:
-        self.renew()
-
-    def renew(self) -> None:
-        """Call it in a forked process, where the thread that held the lock does not exist."""
-        self.lock = threading.RLock()
-
-
-_lender = _Lender()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_lender.renew)
-
-
 def exclusive() -> contextlib.AbstractContextManager[Any]:
     """Within, no other thread has borrowed the global generators."""
-    return _lender.lock
+    return threads.lender.lock
 
 
 def rewindable() -> list[Any]:
@@ -85,7 +70,7 @@ def generators(device: torch.device) -> list[torch.Generator]:
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Seeds torch's generators, and puts the user's streams back afterwards."""
     borrowed = [] if seed is None else generators(device)
-    with _lender.lock:
+    with threads.lender.lock:
         states = list(map(torch.Generator.get_state, borrowed))
         try:
             for generator in borrowed:
@@ -129,7 +114,7 @@ def bookmark(generator: Any) -> Callable[[], Any]:
 @contextlib.contextmanager
 def preserved(devices: Iterable[torch.device]) -> Iterator[None]:
     """Takes the global generators of the host and of `devices` back to where they stood."""
-    with _lender.lock, contextlib.ExitStack() as stack:
+    with threads.lender.lock, contextlib.ExitStack() as stack:
         for generator in {*_GLOBAL_GENERATORS, *(g for each in devices for g in generators(each))}:
             stack.callback(bookmark(generator))
         yield
@@ -229,9 +214,9 @@ class Inference:
         """Does what `eagerly_keyed` does, if the generators are free or the pass may need them."""
         with contextlib.ExitStack() as stack:
             # The wait has an end, since the borrower may itself be waiting for this thread.
-            is_lent = _lender.lock.acquire(timeout=0 if self._draws is False else _PATIENCE)
+            is_lent = threads.lender.lock.acquire(timeout=0 if self._draws is False else _PATIENCE)
             if is_lent:
-                stack.callback(_lender.lock.release)
+                stack.callback(threads.lender.lock.release)
                 stack.enter_context(eagerly_keyed(seed, device))
             else:
                 stack.enter_context(assigned(_active, goes_without=True))

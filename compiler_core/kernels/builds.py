@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 _TRIES = 3
 # g++ exits with 1 whatever has stopped its children, and the loader has no error numbers.
 _ACCIDENTS = re.compile(
-    r"signal|Killed|Terminated|Interrupt|terminated abruptly|No space left|quota exceeded"
+    r"signal terminated|due to signal|with signal|terminated abruptly|No space left|quota exceeded"
     r"|File too large|size limit|out of memory|memory exhausted|allocate memory|failed to map"
 )
 

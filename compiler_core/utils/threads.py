@@ -1,8 +1,25 @@
 """What keeps the calls of several threads apart."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
+
+
+class _Lender:
+    """Its `lock` lends what belongs to the whole process: the random generators and the tracers."""
+
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        """Call it in a forked process, where the thread that held the lock does not exist."""
+        self.lock = threading.RLock()
+
+
+lender = _Lender()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lender.renew)
 
 
 def in_this_thread(

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 # Only the dispatcher sees the operators of the backward pass.
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ipukeras.compiler_core.utils import threads
 from ipukeras.compiler_core.utils.attributes import assigned
 from ipukeras.compiler_core.utils.errors import CompileError
 
@@ -181,14 +182,16 @@ def fused_adam(group: dict[str, Any], *tensors: list[Tensor]) -> None:
     )
 
 
-def tracing_alone() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def tracing_alone() -> Iterator[None]:
     """torch's tracers and Inductor patch the whole process, so threads must take turns at them.
 
-    This is the lock that the user's own `torch.compile` takes. Its holder may take it again.
+    They also rewind the generators. The second lock is that of the user's own `torch.compile`.
     """
     from torch._dynamo.convert_frame import compile_lock
 
-    return compile_lock
+    with threads.lender.lock, compile_lock:
+        yield
 
 
 @contextlib.contextmanager

@@ -82,7 +82,9 @@ def assert_torchs(rng, function, tensors, is_linear=True):
 def convolution(rng, channels, outputs, groups, taps, settings, dtype=torch.float32):
     size = [rng.choice([0, 1, 1, 2, 3, 5]), channels, rng.randint(1, 14), rng.randint(1, 14)]
     images = values(rng, *size).contiguous(memory_format=LAST)
-    filters = strided(rng, values(rng, outputs, channels // groups, *taps))
+    filters = values(rng, outputs, channels // groups, *taps)
+    # Winograd's form may lose digits to a weight that is large, but too small to be noticed.
+    filters = strided(rng, filters.masked_fill(filters == 1e5, 1e15))
     tensors = [images, filters, torch.randn(outputs)][: rng.choice([2, 2, 3])]
     tensors = [each.to(dtype) for each in tensors]
     mistake = rng.randrange(30)
