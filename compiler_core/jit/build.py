@@ -85,7 +85,7 @@ class Build:
         operators = [str(node.target) for node in captured.graph.graph.nodes]
         self.size = sum(20 if _COMPOSITE.search(name) else 1 for name in operators)
         self._entry = cache.Entry(self._key(), plan.cache_dir)
-        self.digest = self._entry.name
+        self.digest, self._tries = self._entry.name, 0
 
     def _key(self) -> bytes:
         backends: Any = torch.backends
@@ -129,11 +129,14 @@ class Build:
         except Exception as error:
             first_line = (str(error).strip() or type(error).__name__).splitlines()[0]
             raise CompileError(f"the build failed: {first_line}") from error
-        data = io.BytesIO()
-        torch.save(built, data)
-        self._entry.write(data.getvalue())
+        # Inductor remembers its probes of the compiler, and an accident may have spoilt one.
+        if self._tries == 1:
+            data = io.BytesIO()
+            torch.save(built, data)
+            self._entry.write(data.getvalue())
 
     def _generate(self, options: dict[str, Any], folder: Path) -> tuple[Any, dict[str, Tensor]]:
+        self._tries += 1
         is_library = self.device.type == "cpu"
         if is_library and not torch_private.has_cpp_compiler():
             raise FileNotFoundError("no C++ compiler was found; install g++ or set CXX")
