@@ -96,7 +96,8 @@ class BackupAndRestore(Periodic):
             disk.permit(path, is_ours=True)  # `_restore` refuses those of another fit
         if finished := self._backups.finished:
             finished[-1].was_used = self._backups.calls > finished[-1].calls + 1
-        self._is_replayed, self._outline_files = self._finished.exists(), []
+        self._is_replayed = self._finished.exists()
+        self._outline_files: list[Path] = []
         outlines = None if self._is_replayed else self._outlines_with(len(finished) + 1)
         self._is_passed = outlines is not None
         self._is_skipped = outlines is not None and self._backups.pass_over(outlines)

@@ -90,6 +90,7 @@ def train(args: Namespace) -> flags.Results:
         batch_size=batch_size,
         validation_data=validation,
         contents=_contents(examples),
+        more_contents=() if held_out is None else _contents(held_out),
         split=record,
         monitor=recipes.RECIPES[task].monitor,
         used=used,

@@ -152,6 +152,7 @@ def train(
     *,
     epochs: int,
     contents: Iterable[Any],
+    more_contents: Iterable[Any],
     split: splits.Record,
     monitor: str,
     used: Mapping[str, Any],
@@ -161,6 +162,7 @@ def train(
     """Fits under `--output`, resuming if it can, saves, and returns the last epoch's logs.
 
     `contents` stands for the training rows and their labels, to tell whether they have changed.
+    `more_contents` has what earlier releases left out of that, such as the validation rows.
     `split` says which rows were held out, `monitor` is the score that chooses the best epoch, and
     `used` holds the values that the defaults came to.
     """
@@ -184,6 +186,7 @@ def train(
                 "settings": _values_used(model, settings, used),
                 "flags": {name: value for name, value in settings.items() if value is not None},
                 "contents": splits.digest(contents),
+                "more_contents": splits.digest(more_contents),
                 **dataclasses.asdict(split),
             }
             record = _begin(output, record, epochs, args.overwrite)
@@ -314,7 +317,7 @@ def _write_record(output: Path, record: dict[str, Any]) -> None:
 
 def _read_record(file: Path) -> dict[str, Any] | None:
     try:
-        record = {"contents": None, "foreign_logs": []} | json.loads(file.read_bytes())
+        record = {"foreign_logs": []} | json.loads(file.read_bytes())
         return record | {
             "epochs": int(record["epochs"]),
             "flags": dict(record.get("flags", record["settings"])),
@@ -332,7 +335,8 @@ def _why_not_resumable(
         return f"a model or backup without a readable {RECORD_FILE}"
     has_work = epochs > earlier["epochs"]
     found = changes(earlier["flags"], record["flags"], EXECUTION_SETTINGS if has_work else ())
-    if not found and earlier["contents"] not in (None, record["contents"]):
+    digests = ("contents", "more_contents")
+    if not found and any(earlier.get(name) not in (None, record[name]) for name in digests):
         found.append("the data or its labels have changed")
     if epochs < earlier["epochs"]:
         found.append(f"epochs was {earlier['epochs']} and is now {epochs}")

@@ -83,7 +83,7 @@ def load_split(
 
 def fingerprint(data: Any) -> str:
     """Hashes the labels, and the contents of evenly spaced pictures."""
-    pictures = getattr(data, "pictures", [])
+    pictures: Any = getattr(data, "pictures", [])
     sample = pictures[:: len(pictures) // _PICTURES_COMPARED + 1]
     are_files = not isinstance(sample, np.ndarray)
     keys = map(splits.file_key, sample) if are_files else [zlib.crc32(sample.tobytes())]
@@ -115,6 +115,7 @@ def describe_data(
     used |= {"learning_rate": args.learning_rate or model.config["learning_rate"]}
     return {
         "contents": contents,
+        "more_contents": map(fingerprint, filter(None, (data, validation))),
         "used": used,
         "split": model.holdout.record,
         "monitor": "accuracy",

@@ -8,7 +8,7 @@ import os
 import re
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields, replace
 from itertools import compress
 from pathlib import Path
@@ -138,9 +138,6 @@ def train(args: Namespace) -> flags.Results:
     callbacks = [model.preview_callback(args.output / "logs", validation)] if validation else []
     used = {name: model.config[name] for name in ("variant", "norm", "image_size")}
     used |= {"learning_rate": rate, "format": source.format, "split": split, **asdict(augmentation)}
-    contents = (
-        (splits.file_key(s.file), s.boxes.tolist(), s.labels.tolist()) for s in data.samples
-    )
     results = runs.train(
         model,
         args,
@@ -152,13 +149,18 @@ def train(args: Namespace) -> flags.Results:
         split=record,
         monitor="map",
         used=used,
-        contents=contents,
+        contents=_contents(data),
+        more_contents=_contents(validation) if validation else (),
     )
     report = Report.of_training(args, model.history)
     reporting.training_batch(report, data, names)
     if validation:
         reporting.score(model, args, validation, report)
     return runs.held_out_first(results)
+
+
+def _contents(data: Any) -> Iterator[Any]:
+    return ((splits.file_key(s.file), s.boxes.tolist(), s.labels.tolist()) for s in data.samples)
 
 
 def evaluate(args: Namespace) -> flags.Results:

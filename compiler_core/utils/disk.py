@@ -14,7 +14,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
@@ -94,12 +94,16 @@ def remove(*paths: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def set_aside(path: Path) -> Path:
-    """Gives a file or folder a name that is free, such as best.earlier-1.pt, and returns that."""
+def set_aside(path: Path, members: Sequence[str] = ()) -> Path:
+    """Moves a file, or these members of a folder, to a free name such as best.earlier-1.pt."""
     permit(path, is_ours=True)  # nothing is lost
-    path = path.resolve() if path.is_symlink() else path
+    path = path.resolve() if path.is_symlink() or members else path
     names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
-    return path.rename(next(name for name in names if not os.path.lexists(name)))
+    kept = next(name for name in names if not os.path.lexists(name))
+    for member in members:
+        (kept / member).parent.mkdir(parents=True, exist_ok=True)
+        (path / member).rename(kept / member)
+    return kept if members else path.rename(kept)
 
 
 def as_path(argument: str, given: PathLike) -> Path:

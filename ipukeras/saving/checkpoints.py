@@ -100,7 +100,8 @@ class Checkpoints:
         self, path: Path, monitor: str | None, value: float | None, adopts: bool
     ) -> Iterator[Stamp]:
         if _holds_model(path) and not self._may_replace(path, monitor, adopts):
-            say(f"{path} was not written by this run, and is kept as {disk.set_aside(path)}")
+            kept = disk.set_aside(path, pretrained.own_files(path))  # a folder may hold logs too
+            say(f"{path} was not written by this run, and is kept as {kept}")
         disk.permit(path, is_ours=True)
         stamp = self._stamp(monitor, value)
         with assigned(self._model, score=stamp):
@@ -123,4 +124,4 @@ class Checkpoints:
 
 
 def _holds_model(path: Path) -> bool:
-    return (path.is_file() and path.stat().st_size > 0) or any(path.glob("*.safetensors"))
+    return (path.is_file() and path.stat().st_size > 0) or bool(pretrained.own_files(path))

@@ -26,6 +26,13 @@ def score_in(folder: Path) -> Any:
     return _record(folder)["score"]
 
 
+def own_files(folder: Path) -> list[str]:
+    """Those that the record lists, and then the record."""
+    names = _record(folder)["files"]
+    files = (folder / name for name in (*names, _RECORD) if names and ".." not in Path(name).parts)
+    return [str(f.relative_to(folder)) for f in files if f.is_relative_to(folder) and f.is_file()]
+
+
 def _delete(folder: Path, names: Any) -> None:
     for name in names:
         if (file := folder / name).resolve().is_relative_to(folder.resolve()):

@@ -175,6 +175,21 @@ def test_the_cnn_trainer_tells_runs_apart_by_their_pictures_and_stores_no_path(m
     assert command(f"resnet validate --checkpoint ../{first}")["loss"] == scores["loss"]
 
 
+@pytest.mark.parametrize("application", ["bert", "resnet"])
+def test_a_run_on_other_validation_rows_or_pictures_changes_nothing(application):
+    prepare(application)
+    shutil.copy("texts.csv", "held.csv")
+    line = f"{application} train --checkpoint start.pt {QUICK} --output out"
+    line += f" --data {DATA[application]}" + " --validation-data held.csv" * (application == "bert")
+    line += " --validation-fraction 0" * (application == "resnet")
+    command(line)
+    before = contents("out")
+    pets(first=30), Path("held.csv").write_text("text,label\nthe cat,dog\na dog,cat\n")
+    with pytest.raises(Refused, match="the data or its labels have changed"):
+        command(f"{line} --epochs 2")
+    assert contents("out") == before
+
+
 CHANGES = {"write_text", "write_bytes", "unlink", "rename", "truncate", "rmtree", "copyfile"}
 CHANGES |= {"savefig", "save_file", "tofile", "export_chrome_trace", "copytree", "copy2"}
 OF_MODULES = {

@@ -128,11 +128,22 @@ def test_telling_runs_apart_leaves_a_data_set_and_a_sampler_as_they_were():
     assert_same(run(callbacks.ModelCheckpoint("last.pt")), run(), 0)
 
 
-def test_callbacks_and_save_pretrained_keep_the_users_files():
-    class Shared(nn.Linear):
-        def save_pretrained(self, folder):
-            Path(folder, "notes.txt").write_text("ours")
+class Shared(nn.Linear):
+    def save_pretrained(self, folder):
+        Path(folder, "notes.txt").write_text(str(self.bias.tolist()))
 
+
+def test_another_runs_folder_gives_up_its_model_and_keeps_the_rest():
+    for half in HALVES:
+        given = [callbacks.ModelCheckpoint("out", save_pretrained=True)]
+        given += [callbacks.CSVLogger("out/log.csv", append=True)]
+        fit(compiled(Shared(5, 3)), *ROWS[half], epochs=2, callbacks=given)
+    assert sorted(os.listdir("out.earlier-1")) == ["ipukeras.json", "notes.txt"]
+    assert Path("out/notes.txt").read_text() != Path("out.earlier-1/notes.txt").read_text()
+    assert len(files.table("out/log.csv")) == 4
+
+
+def test_callbacks_and_save_pretrained_keep_the_users_files():
     Path("notes.txt").write_text("epoch_time,mine\n")
     with pytest.raises(FileExistsError, match=r"notes\.txt"):
         ik.Model(Shared(1, 1)).save_pretrained(".")
@@ -216,3 +227,50 @@ def test_a_backup_reads_little_of_a_mapped_array(wrap):
     with pytest.raises(ZeroDivisionError):
         fit(compiled(nn.Linear(8192, 3)), wrap(array), torch.zeros(8192).long(), callbacks=given)
     assert sizes[0] < array.nbytes / 4
+
+
+def test_one_model_that_is_reset_for_each_fold_of_a_sparse_matrix_gets_its_own_best():
+    matrix = pytest.importorskip("scipy.sparse").csr_matrix(X.numpy())
+    model, targets = ik.Model(nn.Linear(5, 3)), torch.zeros(12).long()
+    best = callbacks.ModelCheckpoint("a.safetensors", save_best_only=True, save_weights_only=True)
+    for rate, (training, held_out) in ((1.0, HALVES), (1e-4, HALVES[::-1])):
+        model.module.reset_parameters()
+        model.compile("sgd", "crossentropy", learning_rate=rate)
+        held_out = matrix[held_out], targets
+        history = fit(model, matrix[training], targets, validation_data=held_out, callbacks=[best])
+        model.load_weights("a.safetensors")
+        assert [model.evaluate(*held_out, verbose=0)] == pytest.approx(history["val_loss"])
+
+
+def test_a_resumed_run_spares_the_file_that_another_wrote_meanwhile():
+    def run(half, *more):
+        given = [callbacks.ModelCheckpoint("best.pt", "loss", save_best_only=True), *more]
+        given += [callbacks.BackupAndRestore(f"backup{half}")]
+        fit(model_with(), *ROWS[HALVES[half]], epochs=3, callbacks=given)
+        return Path("best.pt").read_bytes()
+
+    with pytest.raises(PowerCut):
+        run(0, cut_in(1))
+    other = run(1)
+    assert run(0) != other == Path("best.earlier-2.pt").read_bytes()
+
+
+def test_a_loop_of_fits_with_a_frozen_base_and_logs_resumes_as_if_unbroken():
+    def script(root, *more):
+        torch.manual_seed(0)
+        module = nn.Sequential(nn.Linear(5, 4096).requires_grad_(False), nn.Linear(4096, 3))
+        rate = ik.schedules.CosineDecay(1e-3, 50)
+        model, log = compiled(module, "adam", learning_rate=rate), callbacks.CSVLogger(f"{root}/a")
+        for first in range(0, 12, 2):
+            given = [log, callbacks.TensorBoard(root), callbacks.BackupAndRestore(root), *more]
+            given += [callbacks.ModelCheckpoint(f"{root}/models/last.pt")]
+            fit(model, X + first, Y, initial_epoch=first, epochs=first + 2, callbacks=given)
+        logs = files.table(f"{root}/a"), files.points(f"{root}/train", "epoch_loss")
+        return module, logs, [file.name for file in Path(root).rglob("*.pt")]
+
+    for epoch in (9, 11):
+        with pytest.raises(PowerCut):
+            script("cut", cut_in(epoch))
+    resumed, whole = script("cut"), script("whole")
+    assert_same(resumed[0], whole[0], 0)
+    assert resumed[1:] == whole[1:]
