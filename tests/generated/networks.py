@@ -180,6 +180,10 @@ class Objective:
         is_named = self.name in ("crossentropy", "torch's, weighted")
         return entropy(output, target, **self.options) if is_named else self.given(output, target)
 
+    def weighted(self, output, target, weights):
+        each = entropy(output, target, reduction="none", **self.options).view(len(target), -1)
+        return each.sum(1) @ weights / self.count(target)
+
     def count(self, target):
         """What a batch's mean is over, and so its weight in the epoch."""
         labels = target[target != -100]

@@ -1,6 +1,7 @@
 """What a user's own loop makes of a scenario. It uses nothing of ipukeras."""
 
 import contextlib
+import functools
 import itertools
 import warnings
 
@@ -60,10 +61,12 @@ class Tally:
     def __init__(self, scenario, objective):
         self.scenario, self.objective, self.losses, self.pairs = scenario, objective, [], []
 
-    def add(self, outputs, target):
+    def add(self, outputs, target, is_weighted=False):
         """Returns the batch's loss."""
-        weights = [1, SIDE_WEIGHT]
-        loss = sum(w * self.objective(o, target) for w, o in zip(weights, outputs, strict=False))
+        function, weights = self.objective, [1, SIDE_WEIGHT]
+        if is_weighted:
+            function = functools.partial(function.weighted, weights=scenarios.row_weights(target))
+        loss = sum(w * function(o, target) for w, o in zip(weights, outputs, strict=False))
         self.losses.append((loss.item(), self.objective.count(target)))
         self.pairs.append((outputs[0].detach()[target != -100], target[target != -100]))
         return loss
@@ -142,7 +145,8 @@ class PlainLoop:
             self.states.append(copied(self.state))
             self.optimizer.zero_grad()
             parts = [as_list(self.network(part)) for part in self.micro_batches(x)]
-            tally.add([torch.cat(each) for each in zip(*parts, strict=True)], y).backward()
+            outputs = [torch.cat(each) for each in zip(*parts, strict=True)]
+            tally.add(outputs, y, scenario.form == "weighted").backward()
             if limit := scenario.options["clip_norm"]:
                 nn.utils.clip_grad_norm_(self.state.values(), limit)
             self.optimizer.step()

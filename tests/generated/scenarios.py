@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 
+import pandas
 import torch
 from hypothesis import strategies as st
+from scipy import sparse
 from torch.nn.utils import prune, rnn
 from torch.utils import data
 
@@ -19,7 +21,8 @@ OPTIMIZERS = {
     "adagrad": functools.partial(torch.optim.Adagrad, eps=1e-1),
 }
 RATE = 0.05
-ARRAYS = ["tensors", "numpy", "dict"]
+ARRAYS = ["tensors", "numpy", "dict", "weighted"]
+TABLES = ["frame", "sparse"]
 OF_ROWS = ["data set", "list", "growing data set", "iterable"]
 OF_BATCHES = ["loader", "generator"]
 CALLBACKS = ["best weights", "mean", "moving average", "checkpoint", "csv", "pruning"]
@@ -52,10 +55,13 @@ class Scenario:
     backup_every: int | str
     scoring_size: int
     threads: int
+    is_random: bool = False  # it shuffles and has dropout, so that no plain loop equals it
 
     def network(self):
         torch.manual_seed(self.seed)
         network = networks.Network(self.task, self.blocks, self.outputs)
+        if self.is_random:
+            network.blocks.append(torch.nn.Dropout(0.3))
         if "pruning" in self.callbacks:
             thin_out(network, -1)
         return network
@@ -88,13 +94,17 @@ class Scenario:
 
     @property
     def is_padded_at_once(self):
-        return self.form in ARRAYS
+        return self.form in ARRAYS + TABLES
 
     def training_data(self):
         """The arguments of `fit` that give the data."""
         rows, size = self.examples(), self.batch_size
-        if self.form in ARRAYS:
+        if self.is_padded_at_once:
             x, y = collate(rows)
+            if self.form == "weighted":
+                return {"x": x, "y": y, "sample_weight": row_weights(y), "batch_size": size}
+            if self.form in TABLES:
+                x = (pandas.DataFrame if self.form == "frame" else sparse.csr_array)(x.numpy())
             if self.form == "numpy":
                 x, y = (x.double() if x.is_floating_point() else x).numpy(), y.int().numpy()
             return {"x": {"x": x} if self.form == "dict" else x, "y": y, "batch_size": size}
@@ -112,6 +122,11 @@ def collate(rows):
     if x[0].is_floating_point():
         return torch.stack(x), torch.stack(y)
     return rnn.pad_sequence(x, True, 0), rnn.pad_sequence(y, True, -100)
+
+
+def row_weights(y):
+    """They follow from the labels, so that the plain loop finds them for any batch."""
+    return 0.5 + y.reshape(len(y), -1)[:, 0].float()
 
 
 class Rows(data.Dataset):
@@ -168,6 +183,7 @@ def scenarios(draw, cost=1):
         "loss_scaling": one_of([None, 64.0]),
         "steps_per_execution": one_of(["auto", 2]),
         "jit_compile": one_of(["auto", False]),
+        "memory_limit": draw(rarely("1GiB", 10 * cost)),
         "replicas": draw(rarely(2, 15 * cost)),
     }
     names = [n for n in networks.BLOCKS if not (options["replicas"] and n in networks.COUPLING)]
@@ -183,8 +199,10 @@ def scenarios(draw, cost=1):
     schedules = ["constant", "function", "scheduler", "by epoch"]
     schedule = one_of(schedules[: 1 if method == "saved between" else 4 if is_one_fit else 3])
     rows, size = draw(st.integers(7, 19)), draw(st.integers(2, 8))
-    form = one_of(ARRAYS + OF_ROWS + OF_BATCHES)
     task = one_of(["table", "tokens", "images"])
+    form = one_of(ARRAYS + OF_ROWS + OF_BATCHES + TABLES * (task == "table"))
+    if form == "weighted" and (loss not in networks.LOSSES[:2] or method == "batches"):
+        form = "tensors"  # a loss of one's own would be called for each row
     if "batch norm" in blocks and (form in OF_BATCHES or method == "batches"):
         form = one_of(OF_BATCHES)
         rows += rows % size == 1  # which a plain loop could not train on

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import csv
+import dataclasses
 import signal
 import tempfile
 from pathlib import Path
@@ -85,7 +86,8 @@ class Script:
         return found
 
     def fit(self, *others, **options):
-        options = {"epochs": self.scenario.epochs, "shuffle": False, "verbose": 0} | options
+        options = {"epochs": self.scenario.epochs, "verbose": 0} | options
+        options["shuffle"] = self.scenario.is_random
         options |= self.scenario.training_data()
         callbacks = [*self.callbacks(), *others]
         return self.model.fit(validation_data=self.held_out(5), callbacks=callbacks, **options)
@@ -138,6 +140,8 @@ def interrupt(script, plain):
         done += kind == "signal"
     with pytest.raises(FAILURES[kind]):
         script.fit(LambdaCallback(**hooks))
+    if scenario.is_random:
+        return
     expected = dict([*plain.states, plain.last][done])
     found = {n: each for n, each in script.state.items() if not nn.parameter.is_lazy(each)}
     if kind.startswith("signal"):  # the next epoch's pruning has not yet happened
@@ -207,6 +211,17 @@ def modes_of(script):
     ]
 
 
+def check_random_resume(scenario, plain):
+    """With shuffling and dropout, a resumed run has the bits of an unbroken one."""
+    ends = []
+    for kind in (scenario.interrupt, None):
+        with tempfile.TemporaryDirectory() as folder:
+            twin = dataclasses.replace(scenario, is_random=True, interrupt=kind)
+            script, history = train(twin, Path(folder), plain)
+            ends.append((script.state, history))
+    torch.testing.assert_close(*ends, rtol=0, atol=0, equal_nan=True)
+
+
 def check_run(scenario):
     plain = PlainLoop(scenario, scenario.network())
     losses = sorted(logs["val_loss"] for logs in plain.history)
@@ -222,6 +237,8 @@ def check_run(scenario):
         check_inference(script, plain)
         assert_state(script.state, plain.state)
         assert modes_of(script) == modes_of(plain)
+        if scenario.interrupt and not scenario.compiles:
+            check_random_resume(scenario, plain)
 
 
 def check_runs(count, seed, cost=1):
