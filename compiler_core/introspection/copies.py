@@ -41,7 +41,8 @@ class _WriteGuard(torch_private.TorchDispatchMode):
         written = [args[at] if at < len(args) else kwargs.get(name) for at, name in names.items()]
         for tensor in filter(_has_own_memory, trees.flatten(written)[0] if written else ()):
             if (storage := self._unwritten.pop(id(tensor.untyped_storage()), None)) is not None:
-                self._saved.append((storage, storage.clone()))
+                with torch_private.with_values():
+                    self._saved.append((storage, storage.clone()))
         return op(*args, **kwargs)
 
     def __exit__(self, *details: Any) -> None:
@@ -186,8 +187,10 @@ def disposable(*roots: Any, has_values: bool = True) -> Iterator[Copies]:
         for binding in found.bindings:
             stack.callback(binding.set, binding.get())
             binding.set(copies.of(binding.get()))
-        if has_values:  # a `forward` may write its weight, as `Embedding(max_norm=)` does
-            stack.enter_context(_WriteGuard(shared))
+        # A `forward` may write its weight, as `Embedding(max_norm=)` does. Even among tensors
+        # without values, torch carries out a write whose arguments are all real.
+        stack.enter_context(_WriteGuard(shared))
+        if has_values:
             stack.enter_context(torch_private.without_compiling())
         for cached in found.others:
             if type(cached) is reach.CachedFunction and not has_values:

@@ -203,6 +203,11 @@ def fake_mode() -> Iterator[Any]:
         yield mode
 
 
+def with_values() -> contextlib.AbstractContextManager[Any]:
+    """Leaves `fake_mode`, and any other dispatch mode, for a while."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
 def has_values(tensor: Tensor) -> bool:
     """False while a step is being traced."""
     if torch.compiler.is_dynamo_compiling():

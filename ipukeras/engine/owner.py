@@ -51,7 +51,7 @@ class Owner:
 
     def modules(self) -> dict[str, nn.Module]:
         """Such as a teacher, or a list or dict of teachers."""
-        found = {}
+        found: dict[str, nn.Module] = {}
         for name, value in self.attributes().items():
             found |= {f"{name}{key}": module for key, module in _modules_in(value)}
         inner = set(self.model.module.modules()) if found else set()

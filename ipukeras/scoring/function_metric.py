@@ -24,8 +24,8 @@ def _mean(parts: list[tuple[Values, int]]) -> Values:
 
 
 def _agree(first: Values, second: Values) -> bool:
-    pairs = torch.tensor([list(first.values()), list(second.values())]).unbind()
-    return torch.allclose(*pairs, rtol=1e-4, atol=1e-7, equal_nan=True)
+    these, those = torch.tensor([list(first.values()), list(second.values())])
+    return torch.allclose(these, those, rtol=1e-4, atol=1e-7, equal_nan=True)
 
 
 class Function(Observer):

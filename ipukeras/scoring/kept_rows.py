@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import shutil
 import tempfile
@@ -45,9 +46,8 @@ def _concatenated(tensors: Sequence[Tensor], axis: int, padding: int) -> Tensor:
     """Pads the other axes at their ends. A large result lies on disk."""
     shape = [max(sizes) for sizes in zip(*(each.shape for each in tensors), strict=True)]
     shape[axis] = sum(each.shape[axis] for each in tensors)
-    is_ragged, dtype = bool(_ragged_axes(tensors, axis)), tensors[0].dtype
-    for each in {each.dtype for each in tensors}:
-        dtype = torch.promote_types(dtype, each)
+    is_ragged = bool(_ragged_axes(tensors, axis))
+    dtype = functools.reduce(torch.promote_types, {each.dtype for each in tensors})
     if dtype is torch.bool:
         padding = 0
     elif is_ragged and padding < 0 and not dtype.is_signed:

@@ -180,3 +180,14 @@ def test_a_model_that_was_first_pruned_after_its_best_epoch_keeps_its_newest_wei
     with pytest.raises(ValueError, match=r"has no 0\.weight"):
         heats(model, part, cut, EarlyStopping(patience=9, restore_best_weights=True))
     assert_same(model.module[2], newest[0], 0)
+
+
+def test_a_plan_changes_no_tensor_that_the_loss_counts_in():
+    counts = torch.zeros(300, 300)
+
+    def loss(output, target):
+        counts.add_(1)
+        return F.cross_entropy(output, target)
+
+    compiled(mlp(), loss=loss).plan(*table())
+    assert not counts.any()
