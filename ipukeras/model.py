@@ -289,6 +289,7 @@ class Model(Steps):
             history = model.fit(x, y, batch_size=16, epochs=2, validation_split=0.25)
         """
         setup = self._state.compiled("fit")
+        self._state.guards.close()
         _check_counts(epochs=epochs, initial_epoch=initial_epoch, steps_per_epoch=steps_per_epoch)
         _check_counts(
             validation_steps=validation_steps, validation_batch_size=validation_batch_size

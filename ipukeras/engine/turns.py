@@ -93,6 +93,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_queue.forget_other_threads)
 
 
+def is_within_a_call() -> bool:
+    return any(turn._thread == threading.get_ident() for turn in _queue.turns)
+
+
 def current() -> Turn:
     """Returns the turn of this thread's innermost call."""
     return next(turn for turn in reversed(_queue.turns) if turn._thread == threading.get_ident())

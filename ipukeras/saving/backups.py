@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ipukeras import optimizers
 from ipukeras.callbacks import Callback, History, TensorBoard
 from ipukeras.compiler_core import disk, load_optimizer_state, rng
+from ipukeras.engine import turns
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.parts import Parts
 from ipukeras.engine.state import ModelState
@@ -194,7 +195,25 @@ class FitBackups:
             if name in outline["logs"]:
                 callback.load_state_dict(plain.restored(outline["logs"][name]))
         self._fit.epoch, self._fit.model.stop_training = outline["epoch"], True
+        self._guard_stale_weights(path, stored["outlines"])
         return True
+
+    def _guard_stale_weights(self, path: Path, outlines: list[bytes]) -> None:
+        """Until the next `fit`, the module has other weights than the script takes it to have."""
+
+        def refuse(*_: Any) -> None:
+            if turns.is_within_a_call():  # a fit is not skipped if a method reads its weights
+                return
+            formats.write_archive(path, {"outlines": outlines, "repeated": len(outlines)})
+            raise RuntimeError(
+                f"The script uses the module after a fit whose weights {path.parent} no longer "
+                "holds, and which was skipped. Start the script again: it will repeat such fits."
+            )
+
+        for layer in self._model.module.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                self._model.guards.enter_context(layer.register_forward_pre_hook(refuse))
+                self._model.guards.enter_context(layer.register_state_dict_pre_hook(refuse))
 
     def restore(self, path: Path) -> None:
         content = formats.read_archive(path, self._model.is_on_disk)

@@ -13,6 +13,7 @@ from torch.utils import data
 
 import ipukeras as ik
 from ipukeras import callbacks
+from ipukeras.compiler_core import trees
 from ipukeras.saving import plain
 from tests.support import files
 from tests.support.training import assert_same, compiled, fit, mlp, sgd, table
@@ -182,6 +183,24 @@ def test_a_loop_of_fits_keeps_few_backups_and_resumes_exactly(folders, used_afte
     assert_same(resumed[0], whole[0], 0)
     assert resumed[1:3] == (whole[1], trained)
     assert whole[3] <= 5 and not list(Path().rglob("*.pt"))
+
+
+@pytest.mark.parametrize("use", [lambda module: module(X), lambda module: module.state_dict()])
+def test_a_script_never_gets_the_weights_of_a_skipped_fit(use):
+    def script(root, fails=False):
+        torch.manual_seed(0)
+        model, seen = compiled(mlp(), sgd, seed=0), []
+        for number in range(5):
+            given = [callbacks.BackupAndRestore(root), *[cut_in(0)] * (fails and number == 4)]
+            fit(model, X + number, Y, callbacks=given)
+            seen.append(trees.map_tensors(torch.clone, use(model.module)))
+        return seen
+
+    with pytest.raises(PowerCut):
+        script("cut", fails=True)
+    with pytest.raises(RuntimeError, match="Start the script again"):
+        script("cut")
+    torch.testing.assert_close(script("cut"), script("whole"), rtol=0, atol=0)
 
 
 def test_another_script_is_not_skipped_for_the_fits_of_a_loop():
