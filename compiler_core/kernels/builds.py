@@ -13,7 +13,7 @@ from ipukeras.compiler_core.kernels import cache
 from ipukeras.compiler_core.utils.log import logger
 
 Result = TypeVar("Result")
-_TRIES = 3
+_TRIES, _LEAST_BYTES = 3, 2**21
 # g++ exits with 1 whatever has stopped its children, and the loader has no error numbers.
 _ACCIDENTS = re.compile(
     r"signal terminated|due to signal|with signal|terminated abruptly|No space left|quota exceeded"
@@ -38,8 +38,12 @@ def is_accident(error: BaseException) -> bool:
     return False
 
 
-def _runs_code(place: Path) -> bool:
-    return not (hasattr(os, "ST_NOEXEC") and os.statvfs(place).f_flag & os.ST_NOEXEC)
+def _suits(place: Path) -> bool:
+    if not hasattr(os, "statvfs"):  # Windows
+        return True
+    details = os.statvfs(place)
+    is_full = details.f_blocks and details.f_bavail * details.f_frsize < _LEAST_BYTES
+    return not (is_full or details.f_flag & getattr(os, "ST_NOEXEC", 0))
 
 
 def in_scratch_folder(work: Callable[[Path], Result]) -> Result:
@@ -53,8 +57,8 @@ def in_scratch_folder(work: Callable[[Path], Result]) -> Result:
     while True:
         tries += 1
         try:
-            if not _runs_code(place := next(places)()):
-                raise PermissionError(f"{place} is mounted noexec; set TMPDIR to another folder")
+            if not _suits(place := next(places)()):
+                raise OSError(f"{place} is full or mounted noexec; set TMPDIR to another folder")
             with tempfile.TemporaryDirectory(dir=place) as folder:
                 return work(Path(folder))
         except Exception as error:

@@ -129,7 +129,7 @@ def _native_batch_norm_backward(gradient: Tensor, images: Tensor, weight: Any, *
     return tuple(each if wanted[at] else None for at, each in enumerate(results))
 
 
-_KERNELS = {
+_KERNELS: dict[str, Any] = {
     "mm": _mm,
     "addmm": _addmm,
     "bmm": _bmm,

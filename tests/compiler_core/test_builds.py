@@ -66,7 +66,7 @@ def test_a_full_temporary_folder_is_passed_over(compiler, tmp_path):
 
 
 def test_so_is_one_that_runs_no_code(monkeypatch, tmp_path):
-    monkeypatch.setattr(builds, "_runs_code", lambda place: str(place) != tempfile.gettempdir())
+    monkeypatch.setattr(builds, "_suits", lambda place: str(place) != tempfile.gettempdir())
     assert builds.in_scratch_folder(lambda folder: folder.parent) == tmp_path / "cache"
 
 

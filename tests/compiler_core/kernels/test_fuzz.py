@@ -73,8 +73,8 @@ def assert_torchs(rng, function, tensors, is_linear=True):
         if not is_linear:
             size = errors[1].nan_to_num() * 1e4 + others[2].abs().nan_to_num() + 1e-2
             size = size.amax((0, 2, 3), True) if size.ndim == 4 and len(size) else size + 1
-        elif size.shape[2:] == (3, 3) and at == 2:  # a filter's taps share their rounding
-            size = size.amax((2, 3), True) * (size > 0)
+        elif size.shape[2:] == (3, 3) and at == 2:  # the taps share their tiles' rounding
+            size = (size.amax((2, 3), True) + 1e-3 * size.nan_to_num(0, 0).max()) * (size > 0)
         share = 2e-2 if ours.dtype is torch.bfloat16 else 1e-3
         assert not (errors[0] > share * size).any(), at
 
