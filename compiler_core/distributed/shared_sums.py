@@ -33,7 +33,7 @@ class SharedSums:
         """Returns why memory cannot be shared, or None. Every process gets the same answer."""
         for stage in (self._offer, self._open):
             try:
-                outcome = stage()
+                outcome: Any = stage()
             except (OSError, RuntimeError) as error:
                 outcome = str(error)
             self._offers = gather(outcome)
