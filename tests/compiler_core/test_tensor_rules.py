@@ -249,7 +249,7 @@ def outcome(seed, case, name, x, real):
 def assert_same(pairs, our_leaves, their_leaves):
     sums = [0, 0]
     for ours, theirs in pairs:
-        if isinstance(theirs, str):
+        if not torch.is_tensor(theirs):
             assert ours == theirs
             continue
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, equal_nan=True)
@@ -304,7 +304,7 @@ def is_right_with_channels_last(rng, name):
         return False
     pairs = list(zip(ours[0], theirs[0], strict=True))
     for found, expected in pairs:
-        assert isinstance(found, str) or found.is_contiguous() == expected.is_contiguous()
+        assert not torch.is_tensor(found) or found.is_contiguous() == expected.is_contiguous()
     assert_same(pairs, [leaf, *ours[1]], [leaf, *theirs[1]])
     return True
 
