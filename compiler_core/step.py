@@ -3,7 +3,6 @@
 The compiled tier traces the same `update`, and each rank of a mesh calls it with its peers.
 """
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -55,9 +54,7 @@ class Progress:
     batches_inferred: int = 0
     # Those of the replicas from 1 on, where they take turns and their buffers are "separate".
     replica_buffers: dict[int, list[Tensor]] = dataclasses.field(default_factory=dict)
-    inference: dict[str, rng.Inference] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(rng.Inference)
-    )
+    borrowers: dict[tuple[str, str, bool], rng.Borrower] = dataclasses.field(default_factory=dict)
 
     def advance_by(self, updates: int) -> None:
         """Counts several applied updates under a fixed loss scale."""
@@ -301,9 +298,11 @@ class Step:
             counts = objective.denominators(batch)
             denominators = dict(zip(counts, _read(list(counts.values())), strict=True))
         given = batch, denominators, weights, scale
-        is_update = kind in (TRAINING, REHEARSAL)
-        keyed = rng.eagerly_keyed if is_update else self.progress.inference[kind].keyed
-        with keyed(seed, self.plan.device), self.watching():
+        # A recomputed block rewinds the generators, whether or not it draws.
+        borrowers, rewinds = self.progress.borrowers, bool(weights and self.context.recomputed)
+        if (use := (kind, objective.name, rewinds)) not in borrowers:
+            borrowers[use] = rng.Borrower(kind in (TRAINING, REHEARSAL), rewinds or None)
+        with borrowers[use].keyed(seed, self.plan.device), self.watching():
             if self.shortcuts is not None and objective.takes_shortcuts:
                 result = self.shortcuts.run(kind, objective, *given)
             else:

@@ -9,6 +9,7 @@ Those generators belong to the whole process, so threads borrow them in turn.
 """
 
 import contextlib
+import dataclasses
 import functools
 import random
 import threading
@@ -30,7 +31,7 @@ _MASK = 2**64 - 1
 _KEY_BITS = 44  # of a seed. The generator keeps an eager step's call site above them
 KEY_MASK = 2**_KEY_BITS - 1
 _GLOBAL_GENERATORS: list[Any] = [torch.default_generator, random, np.random]  # of the CPU
-_PATIENCE = 60  # seconds
+_PATIENCE = 60  # seconds, since a borrower may itself be waiting for a thread that predicts
 
 
 def exclusive() -> contextlib.AbstractContextManager[Any]:
@@ -39,8 +40,9 @@ def exclusive() -> contextlib.AbstractContextManager[Any]:
 
 
 def rewindable() -> list[Any]:
-    """Returns the CPU's global generators, unless this pass goes without them."""
-    return [] if _active.goes_without else _GLOBAL_GENERATORS
+    """Returns what this thread's pass draws from on the CPU."""
+    own = [] if _active.sites is None else [_active.sites]
+    return own if _active.goes_without else own + _GLOBAL_GENERATORS
 
 
 def mix(*numbers: int) -> int:
@@ -71,12 +73,14 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Seeds torch's generators, and puts the user's streams back afterwards."""
     borrowed = [] if seed is None else generators(device)
     with threads.lender.lock:
-        states = list(map(torch.Generator.get_state, borrowed))
+        states, goes_without = list(map(torch.Generator.get_state, borrowed)), _active.goes_without
         try:
+            _active.goes_without = False
             for generator in borrowed:
                 generator.manual_seed(seed or 0)
             yield
         finally:
+            _active.goes_without = goes_without
             for generator, state in zip(borrowed, states, strict=True):
                 generator.set_state(state)
 
@@ -115,7 +119,8 @@ def bookmark(generator: Any) -> Callable[[], Any]:
 def preserved(devices: Iterable[torch.device]) -> Iterator[None]:
     """Takes the global generators of the host and of `devices` back to where they stood."""
     with threads.lender.lock, contextlib.ExitStack() as stack:
-        for generator in {*_GLOBAL_GENERATORS, *(g for each in devices for g in generators(each))}:
+        of_devices = [generator for each in devices for generator in generators(each)]
+        for generator in {*_GLOBAL_GENERATORS, *rewindable(), *of_devices}:
             stack.callback(bookmark(generator))
         yield
 
@@ -156,13 +161,23 @@ def _keyed(bits: Bits, device: torch.device, op: Any, args: Any, kwargs: Any) ->
     return None
 
 
+def _advance(state: Tensor, sites: int) -> int:
+    """Adds to the site in a generator's state. Returns that with the key."""
+    seed = state.numpy()[:8].view(np.uint64)  # which only reports how the generator was seeded
+    seed[0] = int(seed[0]) + (sites << _KEY_BITS) & _MASK
+    return int(seed[0])
+
+
 def _eager_site() -> tuple[Tensor, int]:
     """The site is a part of the generator's state, so that whatever rewinds that rewinds it too."""
-    state = torch.default_generator.get_state()
-    seed = state.numpy()[:8].view(np.uint64)  # which only reports how the generator was seeded
-    site, key = divmod(int(seed[0]) + 2**_KEY_BITS & _MASK, 2**_KEY_BITS)
-    seed[0] = site << _KEY_BITS | key
-    torch.default_generator.set_state(state)
+    if (sites := _active.sites) is not None:
+        sites.count += 1
+    if sites is not None and _active.goes_without:
+        site, key = sites.count, sites.key
+    else:
+        state = torch.default_generator.get_state()
+        site, key = divmod(_advance(state, 1), 2**_KEY_BITS)
+        torch.default_generator.set_state(state)
     return keys([key], torch.device("cpu"))[0], mix(site)
 
 
@@ -203,32 +218,65 @@ def eagerly_keyed(seed: int | None, device: torch.device) -> Iterator[None]:
         yield
 
 
-class Inference:
-    """Spans passes of one kind without gradients. Those that draw nothing wait for no thread."""
+@dataclasses.dataclass(eq=False)
+class _Sites:
+    """Counts a pass's keyed draws. It has a generator's methods, so that it can be rewound."""
 
-    def __init__(self) -> None:
-        self._draws: bool | None = None
+    key: int
+    count: int = 0
+
+    def get_state(self) -> int:
+        return self.count
+
+    def set_state(self, count: int) -> None:
+        self.count = count
+
+
+class Borrower:
+    """Spans the passes of one kind. Those that draw only keyed numbers wait for no other thread.
+
+    With `is_patient` it waits for as long as it takes.
+    """
+
+    def __init__(self, is_patient: bool = False, needs_generators: bool | None = None) -> None:
+        self._patience, self._needs = -1 if is_patient else _PATIENCE, needs_generators
 
     @contextlib.contextmanager
     def keyed(self, seed: int | None, device: torch.device) -> Iterator[None]:
-        """Does what `eagerly_keyed` does, if the generators are free or the pass may need them."""
-        with contextlib.ExitStack() as stack:
-            # The wait has an end, since the borrower may itself be waiting for this thread.
-            is_lent = threads.lender.lock.acquire(timeout=0 if self._draws is False else _PATIENCE)
+        """Does what `eagerly_keyed` does, without the generators if they are taken and unneeded."""
+        lock, outer = threads.lender.lock, (_active.sites, _active.goes_without)
+        is_lent = lock.acquire(timeout=0 if self._needs is False else self._patience)
+        try:
+            is_keyed = seed is not None and device.type == "cpu"
+            is_watched = not self._needs and (self._needs is None or threading.active_count() > 1)
+            _active.sites = _Sites((seed or 0) & KEY_MASK) if is_watched or not is_lent else None
+            _active.goes_without = not is_lent
+            with (
+                seeded(seed and seed & KEY_MASK, device) if is_lent else contextlib.nullcontext(),
+                _eager_kernels()[0]() if is_keyed else contextlib.nullcontext(),
+                self._watching(device, is_lent) if is_watched else contextlib.nullcontext(),
+            ):
+                yield
+        finally:
+            _active.sites, _active.goes_without = outer
             if is_lent:
-                stack.callback(threads.lender.lock.release)
-                stack.enter_context(eagerly_keyed(seed, device))
-            else:
-                stack.enter_context(assigned(_active, goes_without=True))
-            before = {each: each.get_state() for each in generators(device)}
-            yield
-            if all(torch.equal(each.get_state(), state) for each, state in before.items()):
-                self._draws = bool(self._draws)
-            elif is_lent:
-                self._draws = True
+                lock.release()
+
+    @contextlib.contextmanager
+    def _watching(self, device: torch.device, is_lent: bool) -> Iterator[None]:
+        """Any other draw, and any rewinding of a keyed one, leaves the generators elsewhere."""
+        expected = {each: each.get_state() for each in generators(device)}
+        yield
+        if is_lent and _active.sites is not None:
+            _advance(expected[torch.default_generator], _active.sites.count)
+        if all(torch.equal(each.get_state(), state) for each, state in expected.items()):
+            self._needs = False
+        elif is_lent:
+            self._needs = True
 
 
 class _Active(threading.local):
+    sites: _Sites | None = None
     goes_without = False  # the global generators, which another thread has borrowed
     mode: "KeyedRandom | None" = None
     rows: Tensor | None = None

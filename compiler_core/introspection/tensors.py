@@ -17,6 +17,11 @@ class Slot(NamedTuple):
     name: str
     position: int  # of its tensor among the distinct ones: tied weights share a position
 
+    @property
+    def tensor(self) -> Any:
+        # The tables of TorchScript have no `get`.
+        return self.table[self.name] if self.name in self.table else None  # noqa: SIM401
+
 
 def _gather(module: nn.Module, table_name: str) -> tuple[list[Slot], list[Tensor], list[str]]:
     slots, names = [], []
@@ -69,7 +74,7 @@ class ModuleTensors:
 
     def _rebound(self) -> list[Slot]:
         slots = self.buffer_slots
-        return [s for s in slots if s.table.get(s.name) is not self.buffers[s.position]]
+        return [s for s in slots if s.tensor is not self.buffers[s.position]]
 
     def leave_buffers_rebound(self) -> bool:
         """Lets a pass's `self.buffer = value` stand, as torch does, but without its graph.
@@ -78,7 +83,7 @@ class ModuleTensors:
         """
         detached: dict[int, Tensor] = {}
         for slot in (rebound := self._rebound()):
-            if (value := slot.table.get(slot.name)) is not None and value.requires_grad:
+            if (value := slot.tensor) is not None and value.requires_grad:
                 slot.table[slot.name] = detached.setdefault(id(value), value.detach())
         return bool(rebound)
 
@@ -90,7 +95,7 @@ class ModuleTensors:
         """
         if not self._rebound():
             return True
-        now = [(slot.position, slot.table.get(slot.name)) for slot in self.buffer_slots]
+        now = [(slot.position, slot.tensor) for slot in self.buffer_slots]
         values, pairs = dict(now), {(position, id(value)) for position, value in now}
         kinds = [None if each is None else (each.shape, each.dtype) for each in values.values()]
         keeps_ties = len(pairs) == len(values) == len({id(value) for _, value in now})

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import ipukeras as ik
+from tests.support import training
 from tests.support.training import assert_same, compiled, fit, plain_loop, sgd, table
 
 SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -105,3 +106,17 @@ def test_a_decoders_labels_are_scored_one_position_earlier(form):
     expected = module(**x).loss.item()
     found = model.evaluate(x, batch_size=5, verbose=0)
     assert found == pytest.approx([expected, np.exp(expected), np.exp(expected)], rel=1e-5)
+
+
+def test_a_scripted_module_with_buffers_trains():
+    module, (x, y) = training.normed(), training.table(16)
+    expected = training.plain_loop(
+        module,
+        training.sgd,
+        lambda m, rows: nn.functional.cross_entropy(m(x[rows]), y[rows]),
+        16,
+        8,
+    )
+    scripted = torch.jit.script(module)
+    training.fit(training.compiled(scripted, training.sgd), x, y, batch_size=8)
+    training.assert_same(scripted, expected)

@@ -90,11 +90,36 @@ class Noise(nn.Module):
         return x + torch.randn_like(x)
 
 
-def test_seeded_calls_give_what_they_give_alone(pool):
-    data, start = table(64), nn.Sequential(nn.Dropout(), Noise(), normed())
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+
+def test_separate_models_train_side_by_side(pool):
+    barriers, start = [], nn.Sequential(nn.Dropout(), mlp(), nn.Dropout())
 
     def job(seed):
-        model = compiled(copy.deepcopy(start), "adam", seed=seed, recompute=["2"])
+        layer = meeting(lambda: barriers and barriers[0].wait(LONG))
+        model = compiled(nn.Sequential(copy.deepcopy(start), layer, nn.Dropout()), seed=seed)
+        model.train_on_batch(X, Y)
+        return model
+
+    together, alone = ([job(0), job(1)] for _ in range(2))
+    [fit(model, X, Y, epochs=3) for model in alone]
+    barriers.append(threading.Barrier(2))
+    list(pool.map(lambda model: fit(model, X, Y, epochs=3), together))
+    for ours, theirs in zip(together, alone, strict=True):
+        assert_same(ours.module, theirs.module, 0)
+
+
+@pytest.mark.parametrize("kind", ["dropout", "noise", "checkpoint", "recompute"])
+def test_seeded_calls_give_what_they_give_alone(kind, pool):
+    block = (Checkpointed if kind == "checkpoint" else nn.Sequential)(normed(), nn.Dropout())
+    data, start = table(64), nn.Sequential(Noise() if kind == "noise" else nn.Dropout(), block)
+
+    def job(seed):
+        recompute = ["1"] if kind == "recompute" else None
+        model = compiled(copy.deepcopy(start), "adam", seed=seed, recompute=recompute)
         fit(model, *data, batch_size=4, epochs=2, shuffle=True)
         return model.module.state_dict(), model.predict(data[0], 2, verbose=0)
 
