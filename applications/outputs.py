@@ -41,8 +41,7 @@ def guarded(args: argparse.Namespace) -> Iterator[None]:
 
 
 def _note_file(key: bytes) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ipukeras"
-    folder = Path(os.environ.get("IPUKERAS_CACHE_DIR") or home)
+    folder = disk.cache_folder(os.environ.get("IPUKERAS_CACHE_DIR"))
     return folder / "notes" / hashlib.sha256(key).hexdigest()[:32]
 
 

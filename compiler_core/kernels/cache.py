@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from ipukeras.compiler_core.utils import disk
 from ipukeras.compiler_core.utils.log import say_once
 
 MOST_BYTES = 2**31
@@ -33,12 +34,7 @@ def _is_private(details: os.stat_result) -> bool:
 
 
 def _folder(given: str | None = None) -> Path:
-    """No shell has expanded a variable that comes from an env file, a Dockerfile or a service."""
-    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ipukeras")
-    chosen = given or os.environ.get("IPUKERAS_CACHE_DIR") or usual
-    expanded = os.path.expanduser(os.path.expandvars(chosen))
-    has_no_home = expanded.startswith("~")
-    return Path(tempfile.gettempdir(), "ipukeras") if has_no_home else Path(expanded).absolute()
+    return disk.cache_folder(given or os.environ.get("IPUKERAS_CACHE_DIR"))
 
 
 def _require_private(folder: Path) -> None:

@@ -106,6 +106,17 @@ def set_aside(path: Path, members: Sequence[str] = ()) -> Path:
     return kept if members else path.rename(kept)
 
 
+def cache_folder(chosen: str | None = None) -> Path:
+    """Returns `chosen`, or else the user's cache for ipukeras.
+
+    No shell has expanded a variable that comes from an env file, a Dockerfile or a service.
+    """
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ipukeras")
+    expanded = os.path.expanduser(os.path.expandvars(chosen or usual))
+    has_no_home = expanded.startswith("~")
+    return Path(tempfile.gettempdir(), "ipukeras") if has_no_home else Path(expanded).absolute()
+
+
 def as_path(argument: str, given: PathLike) -> Path:
     if not isinstance(given, (str, os.PathLike)):
         raise TypeError(f"{argument}={given!r} must be a path.")

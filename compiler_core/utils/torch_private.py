@@ -72,10 +72,11 @@ def has_hooks(owner: nn.Module | Tensor | torch.optim.Optimizer) -> bool:
     if isinstance(owner, Tensor):
         return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
     if isinstance(owner, torch.optim.Optimizer):
-        own = owner._optimizer_step_pre_hooks or owner._optimizer_step_post_hooks
+        # A wrapper, such as Lookahead, may skip the constructor that makes these.
+        own = any(getattr(owner, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
         home = vars(sys.modules[torch.optim.Optimizer.__module__])  # if they move, assume some
         shared = [home.get(f"_global_optimizer_{when}_hooks", 1) for when in ("pre", "post")]
-        return bool(own) or any(shared)
+        return own or any(shared)
     return any(getattr(owner, name) for name in _HOOKS)
 
 

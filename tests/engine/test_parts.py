@@ -191,3 +191,22 @@ def test_a_plan_changes_no_tensor_that_the_loss_counts_in():
 
     compiled(mlp(), loss=loss).plan(*table())
     assert not counts.any()
+
+
+class Lookahead(torch.optim.Optimizer):
+    """Skips the base's constructor, as published wrappers do."""
+
+    def __init__(self, inner):
+        self.inner, self.state, self.defaults = inner, inner.state, inner.defaults
+        self.param_groups = inner.param_groups
+
+    def step(self):
+        self.inner.step()
+
+
+def test_an_optimizer_that_wraps_another_trains_as_that_does():
+    module, data = mlp(), table()
+    twin = copy.deepcopy(module)
+    fit(compiled(module, Lookahead(torch.optim.SGD(module.parameters(), 0.1))), *data)
+    fit(compiled(twin, torch.optim.SGD(twin.parameters(), 0.1)), *data)
+    assert_same(module, twin)

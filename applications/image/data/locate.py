@@ -11,6 +11,7 @@ from ipukeras.applications.image.data.cifar_mnist import Cifar10, FashionMnist
 from ipukeras.applications.image.data.folders import ImageFolders, split_folders
 from ipukeras.applications.image.data.sources import Source
 from ipukeras.applications.image.data.tables import ImageTables, tables_in
+from ipukeras.compiler_core import disk
 
 GENERATED = ("generated", "synthetic")
 _SYSTEM_DATA = Path("/usr/share/datasets")
@@ -51,7 +52,7 @@ def open_source(
             f"{path} is a file; give a folder with one folder of images per class, or a table."
         )
     if name in _PUBLISHED:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ipukeras/data"
+        cache = disk.cache_folder() / "data"
         return _published(name, [Path("data"), _SYSTEM_DATA, cache])
     if name == "imagenet":
         raise ValueError("ImageNet cannot be downloaded; give its folder of train/ and val/.")
