@@ -254,25 +254,20 @@ class Borrower:
             with (
                 seeded(seed and seed & KEY_MASK, device) if is_lent else contextlib.nullcontext(),
                 _eager_kernels()[0]() if is_keyed else contextlib.nullcontext(),
-                self._watching(device, is_lent) if is_watched else contextlib.nullcontext(),
             ):
+                borrowed = generators(device) if is_watched else []
+                expected = list(map(torch.Generator.get_state, borrowed))
                 yield
+                if is_lent and _active.sites is not None and _active.sites.count:
+                    _advance(expected[0], _active.sites.count)
+                # Any other draw, and any rewinding of a keyed one, leaves the generators elsewhere.
+                is_same = all(map(torch.equal, map(torch.Generator.get_state, borrowed), expected))
+                if is_watched and (is_same or is_lent):
+                    self._needs = not is_same
         finally:
             _active.sites, _active.goes_without = outer
             if is_lent:
                 lock.release()
-
-    @contextlib.contextmanager
-    def _watching(self, device: torch.device, is_lent: bool) -> Iterator[None]:
-        """Any other draw, and any rewinding of a keyed one, leaves the generators elsewhere."""
-        expected = {each: each.get_state() for each in generators(device)}
-        yield
-        if is_lent and _active.sites is not None:
-            _advance(expected[torch.default_generator], _active.sites.count)
-        if all(torch.equal(each.get_state(), state) for each, state in expected.items()):
-            self._needs = False
-        elif is_lent:
-            self._needs = True
 
 
 class _Active(threading.local):

@@ -23,6 +23,7 @@ from ipukeras.engine.state import ModelState
 from ipukeras.saving import (
     archives,
     attributes,
+    columns,
     compile_arguments,
     formats,
     histories,
@@ -42,8 +43,9 @@ def _unsaved_buffers(parts: Parts) -> dict[str, Tensor]:
 
 
 def bases_in(folder: Path) -> list[Path]:
-    """Our files of frozen weights."""
-    return list(filter(formats.is_sealed_archive, folder.glob(f"frozen-{'[0-9a-f]' * 8}.pt")))
+    """Our files that backups refer to: of frozen weights, and of the rows that metrics keep."""
+    found = [*folder.glob(f"frozen-{'[0-9a-f]' * 8}.pt"), *folder.glob(columns.FILES)]
+    return list(filter(formats.is_sealed_archive, found))
 
 
 def _refuse(path: Path, reasons: list[str]) -> None:
@@ -81,7 +83,7 @@ class FitBackups:
     def begin(self) -> None:
         self.note_base()
         self._bases: dict[Path, bool] = {}  # that we have written, and whether each was new
-        fit = self._fit
+        self._columns, fit = columns.ColumnFiles(), self._fit
         fit.make_repeatable()
         self._changed_since = self._changed_groups()
         self._outline: dict[str, Any] = {"identity": self._identity}
@@ -120,12 +122,12 @@ class FitBackups:
     def _generators(self) -> list[torch.Generator]:
         return rng.generators(self._fit.setup.plan.device)
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self, fit: Mapping[str, Any]) -> dict[str, Any]:
         parts, own = self._model.parts, dict(self._model.module.named_modules())
         state = {
             "identity": self._identity,
             "origin": self._origin,
-            "fit": self._fit.state_dict(),
+            "fit": fit,
             "buffers": _unsaved_buffers(parts),
             "in_eval_mode": [name for name, layer in own.items() if not layer.training],
             "modes": {n: layer.training for n, layer in parts.layers().items() if n not in own},
@@ -144,12 +146,14 @@ class FitBackups:
 
     def check(self) -> None:
         archives.contents(self._model, is_backup=True)
-        self._state()
+        self._state(self._fit.state_dict())
 
     def write(self, path: Path, keep_earlier_as: Path | None) -> None:
         self._fit.synchronise()
         base = self._model.base() if self._fit.frozen.size >= _LEAST_BASE else {}
-        extra: dict[str, Any] = {"resume": self._state()}
+        fit = self._fit.state_dict()
+        fit["tally"] = self._columns.stored(fit["tally"], path.parent)
+        extra: dict[str, Any] = {"resume": self._state(fit)}
         if base:
             file = path.with_name(f"frozen-{zlib.crc32(repr(base).encode()):08x}.pt")
             extra["base_file"] = file.name
@@ -158,6 +162,7 @@ class FitBackups:
             self._bases[file] = self._bases.pop(file)
         archives.write(self._model, path, extra, keep_earlier_as, base)
         self._note(extra)
+        self._columns.remove_unnamed(path.parent)
         for old in list(self._bases)[:-2]:  # neither backup names these any more
             if self._bases.pop(old):
                 disk.remove(old)
@@ -221,6 +226,7 @@ class FitBackups:
         _refuse(path, self._reasons_to_refuse(content, match))
         self._note(content)
         state = content["resume"]
+        state["fit"]["tally"] = self._columns.restored(state["fit"]["tally"], path.parent)
         changes = resume_checks.changes(state["identity"]["executed"], self._identity["executed"])
         if changes:
             warnings.warn(

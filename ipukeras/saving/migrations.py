@@ -46,7 +46,7 @@ def _from_version_1(content: dict[str, Any]) -> None:
 def _function_from_version_2(state: dict[str, Any]) -> dict[str, Any]:
     """A metric function's pairs of output and target, or only its sums if it kept none."""
     pairs = state["kept"] or []
-    columns = [{"leaves": list(column)} for column in zip(*pairs, strict=True)]
+    columns = list(map(list, zip(*pairs, strict=True)))
     kept = {"nesting": (None, None), "rows": [len(y) for _, y in pairs], "columns": columns}
     return {"kept": kept, "earlier": ({}, 0) if pairs else (state["totals"], state["rows"])}
 

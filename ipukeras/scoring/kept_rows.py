@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import math
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -118,35 +117,15 @@ def without_rows(other: Piece, piece: Piece) -> Piece:
     return Piece([Rows() if isinstance(leaf, Rows) else leaf for leaf in leaves], 0)
 
 
-def _views(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    parts = flat.split([math.prod(shape) for shape in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-
 def _on_disk(leaves: Any) -> Any:
     """All tensors of one type share a file."""
     tensors, moved = trees.flatten(leaves)[0], dict[Tensor, Tensor]()
     for dtype in {tensor.dtype for tensor in tensors}:
         alike = [tensor for tensor in tensors if tensor.dtype is dtype]
         flat = mapped.empty(torch.Size([sum(map(Tensor.numel, alike))]), dtype)
-        for tensor, view in zip(alike, _views(flat, [t.shape for t in alike]), strict=True):
-            moved[tensor] = view.copy_(tensor)
+        for tensor, part in zip(alike, flat.split(list(map(Tensor.numel, alike))), strict=True):
+            moved[tensor] = part.view(tensor.shape).copy_(tensor)
     return trees.map_tensors(moved.__getitem__, leaves)
-
-
-def _stored_column(leaves: Sequence[Any]) -> dict[str, Any]:
-    """A file takes long over many small tensors, so they are stored as one where that can be."""
-    kinds = {(leaf.dtype, leaf.ndim) if isinstance(leaf, Tensor) else None for leaf in leaves}
-    if len(kinds) == 1 and None not in kinds:
-        shapes = torch.tensor([leaf.shape for leaf in leaves])
-        return {"flat": _concatenated([leaf.flatten() for leaf in leaves], 0, 0), "shapes": shapes}
-    return {"leaves": list(leaves)}
-
-
-def _restored_column(stored: dict[str, Any]) -> list[Any]:
-    if "flat" in stored:
-        return _views(stored["flat"], stored["shapes"].tolist())
-    return [Rows(leaf) if isinstance(leaf, list) else leaf for leaf in stored["leaves"]]
 
 
 def _stored_nesting(like: Any) -> Any:
@@ -242,11 +221,12 @@ class KeptRows:
         return {
             "nesting": _stored_nesting(self._like),
             "rows": [piece.rows for piece in self.pieces],
-            "columns": list(map(_stored_column, columns)),
+            "columns": list(map(list, columns)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._like = _restored_nesting(state["nesting"])
-        leaves = zip(*map(_restored_column, state["columns"]), strict=True)
-        self.pieces = list(map(Piece, map(list, leaves), state["rows"]))
+        for rows, *leaves in zip(state["rows"], *state["columns"], strict=True):
+            marked = [Rows(leaf) if isinstance(leaf, list) else leaf for leaf in leaves]
+            self.pieces.append(Piece(marked, rows))
         self._in_memory = _size(self.pieces)

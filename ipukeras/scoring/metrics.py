@@ -171,8 +171,7 @@ class Score(Observer):
         return statistics.confusion_score(self.name, self._state)
 
     def state_dict(self) -> dict[str, Any]:
-        statistics.join_rankings(self._state)
-        return {"statistics": copy.deepcopy(self._state)}
+        return {"statistics": dict(self._state)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state = copy.deepcopy(state.get("statistics", {}))
@@ -242,6 +241,6 @@ def build(given: Any, convention: Convention, ignored: int) -> tuple[str, Additi
     name = getattr(getattr(given, "func", given), "__name__", type(given).__name__)
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).strip("<>").lower()
     if integrations.is_metric_object(given):
-        return name, Observer(given)
+        return name, Observer(given, convention.class_axis)
     target_checks.require_output_then_target("metrics", given)
     return name, Function(given, ignored)

@@ -18,8 +18,8 @@ class Observer:
     reads_logits = False
     batches: int | None = None  # that an epoch will have, if known
 
-    def __init__(self, metric: Any) -> None:
-        self.metric = metric
+    def __init__(self, metric: Any, class_axis: int = 1) -> None:
+        self.metric, self._class_axis = metric, class_axis
         self.higher_is_better: bool | None = getattr(metric, "higher_is_better", None)
         self.validation_only: bool = getattr(metric, "validation_only", False)
         self._shapes = TargetShapes()
@@ -40,7 +40,8 @@ class Observer:
         if tensors := trees.flatten(output)[0]:
             self.metric.to(tensors[0].device)
         output = output[None] if isinstance(output, Tensor) and not output.ndim else output
-        self.metric.update(output, self.target_for(self.metric.update, output, target))
+        target = self.target_for(self.metric.update, output, target)
+        integrations.MetricObject(self.metric).update(output, target, self._class_axis)
 
     def result(self) -> Any:
         return integrations.MetricObject(self.metric).compute()

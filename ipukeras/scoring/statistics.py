@@ -46,12 +46,6 @@ def add_ranking(state: State, scores: Tensor, labels: Tensor) -> None:
     state.setdefault("target", []).append(labels.cpu())
 
 
-def join_rankings(state: State) -> None:
-    """Makes one tensor of all the batches', since a file takes long over many small ones."""
-    for name in state.keys() & {"preds", "target"}:
-        state[name] = [torch.cat(state[name])]
-
-
 def _area(scores: Tensor, is_positive: Tensor) -> float:
     positives, negatives = scores[is_positive], scores[~is_positive].sort().values
     below, not_above = (torch.searchsorted(negatives, positives, right=s) for s in (False, True))

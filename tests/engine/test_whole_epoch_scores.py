@@ -7,14 +7,17 @@ import shutil
 import peft
 import pytest
 import torch
+import torchmetrics
 import transformers
 from sklearn import metrics as sk
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
+from torchmetrics.text import Perplexity
 
 import ipukeras as ik
 from ipukeras.compiler_core import mapped
+from ipukeras.saving import formats
 from ipukeras.scoring import kept_rows
 from tests.support.training import compiled, fit, mlp, table
 
@@ -214,3 +217,45 @@ def test_few_rows_in_a_batch_hook_do_not_stop_the_run():
     hook = ik.callbacks.LambdaCallback(on_train_batch_end=lambda *_: None)
     history = fit(compiled(mlp(), metrics=[strict]), *table(12), batch_size=4, callbacks=[hook])
     assert history["strict"] == [12]
+
+
+@pytest.mark.parametrize("length", [4, 6])
+def test_torchmetrics_objects_each_get_the_classes_where_they_read_them(length):
+    config = transformers.BertConfig(vocab_size=20, num_labels=4, **SIZES)
+    module = transformers.BertForTokenClassification(config).eval()
+    rows = {"input_ids": torch.randint(20, (6, length)), "labels": torch.randint(4, (6, length))}
+    output, right = module(**rows), torchmetrics.Accuracy("multiclass", num_classes=4)
+    both = torchmetrics.MetricCollection({"right": right.clone(), "doubt": Perplexity()})
+    model = compiled(module, loss=None, metrics={"alone": right, "both": both})
+    found = model.evaluate(rows, batch_size=4, verbose=0, return_dict=True)
+    share = (output.logits.argmax(-1) == rows["labels"]).float().mean().item()
+    expected = {"alone": share, "right": share, "doubt": output.loss.exp().item()}
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def top_score(output, target):
+    return output.max()
+
+
+@pytest.mark.parametrize("metric", ["auc", "function", "torchmetrics"])
+def test_backups_share_the_rows_that_metrics_keep(metric, tmp_path, monkeypatch):
+    x, y, written = torch.randn(64 * 32, 300), torch.randint(300, (64 * 32,)), []
+    write, folder = formats.write_archive, tmp_path / "backup"
+
+    def counted(path, *others):
+        write(path, *others)
+        written.append(path.stat().st_size)
+
+    def run(*callbacks):
+        area = torchmetrics.AUROC("multiclass", num_classes=300)
+        given = {"score": {"function": top_score, "torchmetrics": area}.get(metric, metric)}
+        model = compiled(Gives(torch.clone), metrics=given, seed=0)
+        return fit(model, x, y, batch_size=32, callbacks=list(callbacks))
+
+    monkeypatch.setattr(formats, "write_archive", counted)
+    crash = ik.callbacks.LambdaCallback(on_train_batch_begin=lambda n, _: 1 / (n - 60))
+    with pytest.raises(ZeroDivisionError):
+        run(crash, ik.callbacks.BackupAndRestore(folder, 1))
+    assert sum(written) < 7 * x.nbytes and len(list(folder.glob("rows-*"))) < 8
+    assert run(ik.callbacks.BackupAndRestore(folder, 1)) == run()
+    assert not folder.exists()
