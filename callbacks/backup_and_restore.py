@@ -1,55 +1,14 @@
 """Lets the same script go on from where it was killed."""
 
 import contextlib
-import dataclasses
-import os
-import shutil
 import warnings
-import weakref
 from pathlib import Path
 from typing import Any
 
+from ipukeras.callbacks.finished_fits import WHOLE_FITS, Finished, Held
 from ipukeras.callbacks.periodic import Periodic
 from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, say
-
-_WHOLE_FITS = 2  # the newest finished ones, whose last backups are kept
-
-
-class _Held:
-    """A file of a finished `fit`, which is on disk only while a later `fit` is at work."""
-
-    def __init__(self, path: Path, source: Path) -> None:
-        self._path, self._had_folder = path, True
-        # Elsewhere than on POSIX, an open file cannot be deleted.
-        self._file = source.open("rb") if os.name == "posix" and source.exists() else None
-        if self._file:
-            weakref.finalize(self, self._file.close)
-
-    def write_out(self) -> None:
-        if self._file and not self._path.exists():
-            self._had_folder = self._path.parent.exists()
-            with disk.replacing(self._path) as draft, draft.open("wb") as copy:
-                self._file.seek(0)
-                shutil.copyfileobj(self._file, copy)
-
-    def remove(self) -> None:
-        disk.remove(self._path)
-        if not self._had_folder:
-            with contextlib.suppress(OSError):
-                self._path.parent.rmdir()
-
-
-@dataclasses.dataclass
-class _Finished:
-    """If a later `fit` crashes, the script's next run does not train this one again."""
-
-    folder: Path
-    files: list[_Held]
-    outline: bytes
-    was_skipped: bool
-    calls: int  # of the model's methods, by its end
-    was_used: bool = False  # whether the script used its weights before the next `fit`
 
 
 class BackupAndRestore(Periodic):
@@ -95,7 +54,9 @@ class BackupAndRestore(Periodic):
         for path in (self._newest, self._previous):
             disk.permit(path, is_ours=True)  # `_restore` refuses those of another fit
         if finished := self._backups.finished:
-            finished[-1].was_used = self._backups.calls > finished[-1].calls + 1
+            last, is_used = finished[-1], any(fit.was_repeated for fit in finished)
+            is_used = is_used or self._backups.calls > last.calls + 1
+            last.is_needed = is_used or last.folder != self.backup_dir
         self._is_replayed = self._finished.exists()
         self._outline_files: list[Path] = []
         outlines = None if self._is_replayed else self._outlines_with(len(finished) + 1)
@@ -121,17 +82,16 @@ class BackupAndRestore(Periodic):
         return None
 
     def _write_out_finished(self) -> None:
-        """Of older fits there are only outlines, so a loop of fits piles up no weights."""
-        older, whole = self._backups.finished[:-_WHOLE_FITS], self._backups.finished[-_WHOLE_FITS:]
-        for fit in whole:
+        """Of older fits whose weights were not used, there are only outlines."""
+        finished = self._backups.finished
+        for fit in finished:
             for file in fit.files:
                 file.write_out()
-        folders = {self.backup_dir, *(fit.folder for fit in whole)}
-        needed = [n for n, fit in enumerate(older, 1) if fit.was_used or fit.folder not in folders]
-        for folder in folders & {fit.folder for fit in older}:
+        repeated = max((n for n, fit in enumerate(finished, 1) if fit.was_repeated), default=0)
+        older = finished[: max(len(finished) - WHOLE_FITS, repeated)]
+        for folder in {fit.folder for fit in older if not (fit.is_needed and fit.files)}:
             path = folder / f"finished-1-to-{len(older)}.pt"
-            outlines = [fit.outline for fit in older]
-            self._backups.write_outlines(path, outlines, max(needed, default=0))
+            self._backups.write_outlines(path, [fit.outline for fit in older], repeated)
             self._outline_files.append(path)
 
     def _restore(self) -> None:
@@ -192,22 +152,22 @@ class BackupAndRestore(Periodic):
         if is_needed or not self.delete_checkpoint:
             return
         backups, is_replayed = self._backups, self._is_replayed and not self._has_written
-        files = [_Held(self._finished, self._finished if is_replayed else self._newest)]
+        files = [Held(self._finished, self._finished if is_replayed else self._newest)]
         if backups.base_file:
             base = self.backup_dir / backups.base_file
-            files.append(_Held(base, base))
+            files.append(Held(base, base))
         files = [] if self._is_passed else files
-        backups.finished.append(
-            _Finished(self.backup_dir, files, backups.outline(), self._is_skipped, backups.calls)
-        )
+        fates = self._is_skipped, self._is_passed and not self._is_skipped
+        finished = backups.finished
+        finished.append(Finished(self.backup_dir, files, backups.outline(), *fates, backups.calls))
+        if len(finished) > WHOLE_FITS:
+            finished[-WHOLE_FITS - 1].retire()
         if not (is_replayed or self._is_passed):  # or else the backups are a later fit's
             self._remove_backups()
-        for fit in backups.finished[-_WHOLE_FITS - 1 : -_WHOLE_FITS]:
-            fit.files = []
 
     def _remove_backups(self) -> None:
         disk.remove(*self._outline_files)
-        for fit in reversed(self._backups.finished[-_WHOLE_FITS - 1 :]):
+        for fit in reversed(self._backups.finished):
             for file in reversed(fit.files):
                 file.remove()
         disk.remove(self._previous, self._newest, *self._backups.bases_in(self.backup_dir))

@@ -94,6 +94,14 @@ def remove(*paths: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def move(source: Path, target: Path) -> None:
+    """Renames a file of ours, within one file system."""
+    permit(source)
+    permit(target, is_ours=True)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    os.replace(source, target)
+
+
 def set_aside(path: Path, members: Sequence[str] = ()) -> Path:
     """Moves a file, or these members of a folder, to a free name such as best.earlier-1.pt."""
     permit(path, is_ours=True)  # nothing is lost

@@ -29,7 +29,7 @@ class ModelState(Opaque):
         self.columns: dict[str, list[str]] = {}  # of the frames that it has been given
         self.score: dict[str, Any] | None = None  # that a checkpoint is being saved for
         self.finished_fits: list[Any] = []  # what `BackupAndRestore` keeps of them
-        self.guards = contextlib.ExitStack()  # hooks on the module, after a fit was skipped
+        self.guards = contextlib.ExitStack()  # on the weights, after a fit was skipped
         self.checkpoints: dict[Path, Any] = {}  # that `ModelCheckpoint` has written of it
         self.calls = 0  # of the methods that read its weights
         self._trained: set[str] = set()  # the weights that some `fit` could change

@@ -93,8 +93,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_queue.forget_other_threads)
 
 
-def is_within_a_call() -> bool:
-    return any(turn._thread == threading.get_ident() for turn in _queue.turns)
+def is_alone() -> bool:
+    """Returns whether this thread is within a method that is marked `alone`."""
+    return any(t._thread == threading.get_ident() and not t._is_guest for t in _queue.turns)
 
 
 def current() -> Turn:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ipukeras import optimizers
 from ipukeras.callbacks import Callback, History, TensorBoard
-from ipukeras.compiler_core import disk, load_optimizer_state, rng
+from ipukeras.compiler_core import assigned, disk, load_optimizer_state, rng, torch_private
 from ipukeras.engine import turns
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.parts import Parts
@@ -206,19 +206,28 @@ class FitBackups:
     def _guard_stale_weights(self, path: Path, outlines: list[bytes]) -> None:
         """Until the next `fit`, the module has other weights than the script takes it to have."""
 
-        def refuse(*_: Any) -> None:
-            if turns.is_within_a_call():  # a fit is not skipped if a method reads its weights
-                return
+        def refuse() -> None:
             formats.write_archive(path, {"outlines": outlines, "repeated": len(outlines)})
             raise RuntimeError(
-                f"The script uses the module after a fit whose weights {path.parent} no longer "
-                "holds, and which was skipped. Start the script again: it will repeat such fits."
+                f"The script uses the weights of a fit that was skipped, since {path.parent} no "
+                "longer holds them. Start the script again: it will repeat such fits."
             )
 
-        for layer in self._model.module.modules():
-            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
-                self._model.guards.enter_context(layer.register_forward_pre_hook(refuse))
-                self._model.guards.enter_context(layer.register_state_dict_pre_hook(refuse))
+        class Stale(nn.Parameter):
+            @classmethod
+            def __torch_function__(cls, func: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
+                is_about_values = func.__name__ not in ("__get__", "__set__", "requires_grad_")
+                is_about_values |= func == Tensor.data.__get__  # type: ignore[attr-defined]
+                if is_about_values and func.__name__ != "__hash__" and not turns.is_alone():
+                    refuse()
+                return torch_private.without_overrides(func, *args, **(kw or {}))
+
+        def guard() -> None:
+            for weight in self._model.parts.learning().values():
+                if type(weight) is nn.Parameter and weight.requires_grad:
+                    self._model.guards.enter_context(assigned(weight, __class__=Stale))
+
+        self._fit.resources.callback(guard)
 
     def restore(self, path: Path) -> None:
         content = formats.read_archive(path, self._model.is_on_disk)

@@ -156,10 +156,10 @@ def test_callbacks_and_save_pretrained_keep_the_users_files():
 
 
 @pytest.mark.parametrize(
-    ("folders", "used_after", "trained"),
-    [("aaaaaaa", None, [6]), ("abababa", 1, [0, 1, 6]), ("aabaaaa", None, [0, 1, 2, 6])],
+    ("folders", "used_after", "files"),
+    [("aaaaaaa", None, 5), ("aaaaaaa", 1, 6), ("abababa", 1, 8), ("aabbbbb", None, 7)],
 )
-def test_a_loop_of_fits_keeps_few_backups_and_resumes_exactly(folders, used_after, trained):
+def test_a_loop_of_fits_keeps_few_backups_and_resumes_exactly(folders, used_after, files):
     def script(root, fails=False):
         torch.manual_seed(0)
         model, seen, begun, most = compiled(mlp(), sgd, seed=0), [], set(), [0]
@@ -181,11 +181,13 @@ def test_a_loop_of_fits_keeps_few_backups_and_resumes_exactly(folders, used_afte
         script("cut", fails=True)
     resumed, whole = script("cut"), script("whole")
     assert_same(resumed[0], whole[0], 0)
-    assert resumed[1:3] == (whole[1], trained)
-    assert whole[3] <= 5 and not list(Path().rglob("*.pt"))
+    assert resumed[1:3] == (whole[1], [6])
+    assert whole[3] <= files and not [file for file in Path().rglob("*") if file.is_file()]
 
 
-@pytest.mark.parametrize("use", [lambda module: module(X), lambda module: module.state_dict()])
+@pytest.mark.parametrize(
+    "use", [lambda m: m(X), lambda m: m.state_dict(), lambda m: m[0].bias.data]
+)
 def test_a_script_never_gets_the_weights_of_a_skipped_fit(use):
     def script(root, fails=False):
         torch.manual_seed(0)
