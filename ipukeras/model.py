@@ -104,7 +104,7 @@ class Model(Steps):
     def class_names(self, names: Iterable[str] | None) -> None:
         self._state.columns[CLASSES] = [] if names is None else list(map(str, names))
 
-    @turns.alone
+    @turns.changes
     def compile(
         self,
         optimizer: Any = "adam",
@@ -222,12 +222,12 @@ class Model(Steps):
         return any(weight.requires_grad for weight in self.module.parameters())
 
     @trainable.setter
-    @turns.alone
+    @turns.changes
     def trainable(self, value: bool) -> None:
         if not (value and self.trainable and not self._state.modes.was_trainable):
             self._state.modes.set_frozen((), frozen=not value)
 
-    @turns.alone
+    @turns.changes
     @on_the_mesh
     def fit(
         self,
@@ -347,7 +347,7 @@ class Model(Steps):
             fit.release()
         return fit.history
 
-    @turns.as_guest
+    @turns.scores
     @on_the_mesh
     def evaluate(
         self,
@@ -389,7 +389,7 @@ class Model(Steps):
         logs = eval_loop.evaluate(setup, feed, self._callbacks(callbacks, verbose, feed))
         return _scores_to_return(logs, return_dict)
 
-    @turns.as_guest
+    @turns.reads
     @on_the_mesh
     def predict(
         self,
@@ -446,7 +446,7 @@ class Model(Steps):
     def _one_batch(self, setup: TrainingSetup, given: Batch) -> Feed:
         return Feed(training_data.one_batch(given, training_data.make_normaliser(setup)), None)
 
-    @turns.alone
+    @turns.changes
     @on_the_mesh
     def train_on_batch(
         self,
@@ -489,7 +489,7 @@ class Model(Steps):
             setup.runner.synchronise()
         return _scores_to_return(scope.metrics.logs(), return_dict)
 
-    @turns.as_guest
+    @turns.scores
     @on_the_mesh
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
@@ -510,7 +510,7 @@ class Model(Steps):
         logs = eval_loop.evaluate(setup, feed, self._callbacks(None, 0, feed))
         return _scores_to_return(logs, return_dict)
 
-    @turns.as_guest
+    @turns.reads
     @on_the_mesh
     def predict_on_batch(self, x: Any) -> Any:
         """Runs one batch, as `predict` does.
@@ -524,7 +524,7 @@ class Model(Steps):
         feed = self._one_batch(self._predictor(), Batch(x))
         return eval_loop.predict(self._predictor(), feed, self._callbacks(None, 0, feed))
 
-    @turns.alone
+    @turns.changes
     def freeze(self, *globs: str) -> None:
         """Stops training what matches, batch-norm statistics included.
 
@@ -536,7 +536,7 @@ class Model(Steps):
         """
         self._state.modes.set_frozen(globs, frozen=True)
 
-    @turns.alone
+    @turns.changes
     def unfreeze(self, *globs: str) -> None:
         """Undoes `freeze`, with no new `compile`.
 
@@ -548,7 +548,7 @@ class Model(Steps):
         """
         self._state.modes.set_frozen(globs, frozen=False)
 
-    @turns.as_guest
+    @turns.reads
     def summary(
         self,
         line_length: int | None = None,
@@ -574,7 +574,7 @@ class Model(Steps):
         options = (line_length, positions, expand_nested, show_trainable, layer_range)
         (print_fn or print)(summarise(self.module, *options))
 
-    @turns.alone
+    @turns.changes
     def plan(
         self,
         x: Any,
@@ -600,7 +600,7 @@ class Model(Steps):
         """
         return planning.plan(self._state.compiled("plan"), Batch(x, y), batch_size, collate_fn)
 
-    @turns.as_guest
+    @turns.reads
     @on_rank_zero
     def save(
         self,
@@ -623,7 +623,7 @@ class Model(Steps):
         """
         saving.save(self._state, filepath, overwrite, include_optimizer, trainable_only)
 
-    @turns.as_guest
+    @turns.reads
     @on_rank_zero
     def save_weights(
         self, filepath: PathLike, overwrite: bool = True, *, trainable_only: bool = False
@@ -640,7 +640,7 @@ class Model(Steps):
         """
         saving.save_weights(self._state, filepath, overwrite, trainable_only)
 
-    @turns.as_guest
+    @turns.reads
     @on_rank_zero
     def save_pretrained(self, folder: PathLike) -> None:
         """Writes a Transformers model or a PEFT adapter, as `from_pretrained` reads it.
@@ -654,7 +654,7 @@ class Model(Steps):
         """
         pretrained.save_folder(self._state, disk.as_path("folder", folder))
 
-    @turns.alone
+    @turns.changes
     @for_every_rank
     def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:
         """Reads weights into the module. No code in the file is run.
@@ -668,7 +668,7 @@ class Model(Steps):
         """
         saving.load_weights(self._state, filepath, skip_mismatch)
 
-    @turns.as_guest
+    @turns.reads
     @on_rank_zero
     def export(self, path: PathLike, x: Any) -> None:
         """Writes the module in eval mode, to run without ipukeras.

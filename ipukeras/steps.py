@@ -111,7 +111,7 @@ class Steps(Opaque):
         setup = self._state.compiled("compute_metrics")
         return custom_step.compute_metrics(setup, Batch(x, y, sample_weight), y_pred)
 
-    @turns.alone
+    @turns.changes
     @on_the_mesh
     def minimize(self, function: Callable[[Any], Any], data: Any, optimizer: Any = None) -> Tensor:
         """Makes one update inside `train_step`, with every option that `compile` set.

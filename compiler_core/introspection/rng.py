@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import random
+import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -31,12 +32,22 @@ _MASK = 2**64 - 1
 _KEY_BITS = 44  # of a seed. The generator keeps an eager step's call site above them
 KEY_MASK = 2**_KEY_BITS - 1
 _GLOBAL_GENERATORS: list[Any] = [torch.default_generator, random, np.random]  # of the CPU
-_PATIENCE = 60  # seconds, since a borrower may itself be waiting for a thread that predicts
+_PATIENCE = 10  # seconds, since a borrower may itself be waiting for a thread that predicts
 
 
 def exclusive() -> contextlib.AbstractContextManager[Any]:
     """Within, no other thread has borrowed the global generators."""
     return threads.lender.lock
+
+
+def drawn_seed() -> int:
+    """Draws from torch's generator, unless another thread's pass has borrowed that."""
+    if not threads.lender.lock.acquire(blocking=False):
+        return secrets.randbits(62)
+    try:
+        return int(torch.randint(2**62, ()))
+    finally:
+        threads.lender.lock.release()
 
 
 def rewindable() -> list[Any]:

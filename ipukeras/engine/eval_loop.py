@@ -15,7 +15,8 @@ from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import keeping_memory, lazy_layers, log, trees
 from ipukeras.data import Batch, Feed
 from ipukeras.data.batches import RowLists
-from ipukeras.engine import custom_step, preparation
+from ipukeras.data.sources import ArraySource
+from ipukeras.engine import custom_step, preparation, turns
 from ipukeras.engine.built_in_step import Scope
 from ipukeras.engine.predictions import Predictions, Shapes, shapes_in
 from ipukeras.engine.preparation import EVALUATION, PREDICTION
@@ -53,6 +54,12 @@ def _evaluating(setup: TrainingSetup) -> Iterator[None]:
         setup.runner.refresh()
 
 
+def reads_aside(setup: TrainingSetup, feed: Feed) -> bool:
+    """The user's data may wait for a thread that calls `predict`, so reading must let that in."""
+    is_local = setup.plan.replicas * setup.plan.stages == 1
+    return is_local and not isinstance(feed.source, ArraySource)
+
+
 def _run_batches(
     setup: TrainingSetup,
     feed: Feed,
@@ -67,7 +74,13 @@ def _run_batches(
         (setup.evaluation, "test") if kind == EVALUATION else (setup.prediction, "predict")
     )
     is_watched = _is_watched(callbacks, mode)
-    while (batch := feed.peek(number)) is not None:
+    turn = turns.current() if reads_aside(setup, feed) else None
+
+    def next_batch() -> Batch | None:
+        with turn.aside(admits=(turns.Kind.READS,)) if turn else contextlib.nullcontext():
+            return feed.peek(number)
+
+    while (batch := next_batch()) is not None:
         callbacks.call(f"on_{mode}_batch_begin", number, {})
         if is_watched:
             runner.refresh()

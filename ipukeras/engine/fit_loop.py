@@ -26,7 +26,6 @@ from ipukeras.compiler_core import (
 from ipukeras.data import Batch, Feed, Source
 from ipukeras.data.distributed_samplers import SharedLoader
 from ipukeras.data.shares import Share
-from ipukeras.data.sources import ArraySource
 from ipukeras.diagnosis import NonFiniteError
 from ipukeras.engine import eval_loop, preparation, schedule_checks, turns
 from ipukeras.engine.built_in_step import Scope, gradients_on_copy
@@ -182,9 +181,7 @@ class FitLoop(Opaque):
             self.restore_again()
             self.restore_again = None
         self._take_back_model()
-        # The user's data may wait for a thread that calls `predict`.
-        is_local = self.setup.plan.replicas * self.setup.plan.stages == 1
-        self._reads_aside = is_local and not isinstance(self.feed.source, ArraySource)
+        self._reads_aside = eval_loop.reads_aside(self.setup, self.feed)
 
     def _validate(self) -> Logs:
         assert self.validation is not None
@@ -333,8 +330,7 @@ class FitLoop(Opaque):
             callbacks.call("on_train_batch_end", self.batch - 1, logs | setup.scale_logs())
         if self._turn.has_guests:
             self.synchronise()
-            with self.aside():
-                pass
+            self._turn.serve_guests()
         self._interrupts.deliver()
 
     def _reading_ahead(self, batches: float) -> contextlib.AbstractContextManager[None]:

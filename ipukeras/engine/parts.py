@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from ipukeras.compiler_core import reach
 from ipukeras.engine.owner import Owner
 
-_TORCHS_LOSSES = nn.MSELoss.__module__  # whose buffers are constants
+
+def is_stateless(layer: nn.Module) -> bool:
+    """Torch's own losses have no modes, and their buffers are constants."""
+    return type(layer).__module__ == nn.MSELoss.__module__
 
 
 def loss_prefix(number: int) -> str:
@@ -97,7 +100,7 @@ class Parts:
         return [
             layer
             for layer in others
-            if layer.training and layer not in own and type(layer).__module__ != _TORCHS_LOSSES
+            if layer.training and layer not in own and not is_stateless(layer)
             if next(layer.buffers(recurse=False), None) is not None
         ]
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from ipukeras import integrations
 from ipukeras.compiler_core import matching, submodules
-from ipukeras.engine.parts import Parts
+from ipukeras.engine.parts import Parts, is_stateless
 
 
 class Caches:
@@ -130,7 +130,8 @@ class TrainMode:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        with submodules.in_eval_mode(*self.parts.modules().values()), self.caches.off():
+        parts = [part for part in self.parts.modules().values() if not is_stateless(part)]
+        with submodules.in_eval_mode(*parts), self.caches.off():
             yield
 
     def set_frozen(self, globs: Sequence[str], frozen: bool) -> None:

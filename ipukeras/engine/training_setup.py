@@ -52,9 +52,7 @@ def _plain(value: Any) -> Any:
 
 
 def _make_plan(module: nn.Module, given: Mapping[str, Any]) -> Plan:
-    if (seed := given["seed"]) is None:
-        with rng.exclusive():
-            seed = int(torch.randint(2**62, ()))
+    seed = rng.drawn_seed() if given["seed"] is None else given["seed"]
     plan = Plan(
         **{name: given[name] for name in having(Role.PLAN)},
         device=resolve_device(given["device"], module),

@@ -4,6 +4,7 @@ A call changes its layers' modes, buffers and methods for a while, so no other m
 """
 
 import contextlib
+import enum
 import functools
 import os
 import threading
@@ -13,21 +14,31 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from ipukeras import diagnosis
-from ipukeras.engine.parts import Parts
+from ipukeras.engine.parts import Parts, is_stateless
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-class Turn:
-    """One call, from when it begins to wait until it ends. A guest changes no weights."""
+class Kind(enum.Enum):
+    CHANGES = enum.auto()  # the weights or the setup
+    SCORES = enum.auto()  # and so uses the metrics' state
+    READS = enum.auto()
 
-    def __init__(self, parts: Parts, is_guest: bool) -> None:
-        self._parts, self._is_guest, self._thread = parts, is_guest, threading.get_ident()
-        self._is_running = self._is_aside = False
+
+GUESTS = (Kind.SCORES, Kind.READS)
+
+
+class Turn:
+    """One call, from when it begins to wait until it ends."""
+
+    def __init__(self, parts: Parts, kind: Kind) -> None:
+        self._parts, self._kind, self._thread = parts, kind, threading.get_ident()
+        self._is_running = self._is_guest = False
+        self._admits: tuple[Kind, ...] = ()  # while it stands aside
 
     @functools.cached_property
     def _layers(self) -> set[nn.Module]:
-        return set(self._parts.layers().values())
+        return {layer for layer in self._parts.layers().values() if not is_stateless(layer)}
 
     def _rivals(self) -> list["Turn"]:
         others = [turn for turn in _queue.turns if turn._thread != self._thread]
@@ -35,11 +46,11 @@ class Turn:
 
     def _may_start(self) -> bool:
         rivals, earlier = self._rivals(), _queue.turns[: _queue.turns.index(self)]
-        if any(each._is_running and not (each._is_aside and self._is_guest) for each in rivals):
+        if any(each._is_running and self._kind not in each._admits for each in rivals):
             return False
         # Those that wait may be waiting for this very call.
         is_nested = any(turn._thread == self._thread for turn in earlier)
-        return is_nested or any(each._is_aside for each in rivals) or not {*rivals} & {*earlier}
+        return is_nested or any(each._admits for each in rivals) or not {*rivals} & {*earlier}
 
     def run(self, work: Callable[[], Any]) -> Any:
         try:
@@ -47,6 +58,7 @@ class Turn:
                 _queue.turns.append(self)
                 _queue.changed.wait_for(self._may_start)
                 self._is_running = True
+                self._is_guest = any(each._is_running for each in self._rivals())
             return work()
         except BaseException as error:
             diagnosis.cut_cycles(error)
@@ -58,23 +70,29 @@ class Turn:
 
     @property
     def has_guests(self) -> bool:
-        return len(_queue.turns) > 1 and any(turn._is_guest for turn in self._rivals())
+        return len(_queue.turns) > 1 and any(turn._kind in GUESTS for turn in self._rivals())
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        """Lets guests run during the block, and those that still wait at its end."""
+    def aside(self, admits: tuple[Kind, ...] = GUESTS) -> Iterator[None]:
+        """Lets such calls run during the block. One that was itself let in lets in none."""
+        if self._is_guest:
+            yield
+            return
         try:
             with _queue.changed:
-                self._is_aside = True
+                self._admits = admits
                 _queue.changed.notify_all()
             yield
-            with _queue.changed:
-                guests = {turn for turn in self._rivals() if turn._is_guest}
-                _queue.changed.wait_for(lambda: guests.isdisjoint(_queue.turns))
         finally:
             with _queue.changed:
-                self._is_aside = False
+                self._admits = ()
                 _queue.changed.wait_for(lambda: not any(t._is_running for t in self._rivals()))
+
+    def serve_guests(self) -> None:
+        """Lets those that are waiting now have their turns."""
+        with self.aside(), _queue.changed:
+            guests = {turn for turn in self._rivals() if turn._kind in self._admits}
+            _queue.changed.wait_for(lambda: guests.isdisjoint(_queue.turns))
 
 
 class _Queue:
@@ -93,9 +111,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_queue.forget_other_threads)
 
 
-def is_alone() -> bool:
-    """Returns whether this thread is within a method that is marked `alone`."""
-    return any(t._thread == threading.get_ident() and not t._is_guest for t in _queue.turns)
+def is_changing() -> bool:
+    """Returns whether this thread is within a call that may change a model."""
+    return any(t._thread == threading.get_ident() and t._kind is Kind.CHANGES for t in _queue.turns)
 
 
 def current() -> Turn:
@@ -103,20 +121,18 @@ def current() -> Turn:
     return next(turn for turn in reversed(_queue.turns) if turn._thread == threading.get_ident())
 
 
-def _in_turn(method: Method, is_guest: bool) -> Method:
-    @functools.wraps(method)
-    def call(model: Any, *args: Any, **kwargs: Any) -> Any:
-        work = functools.partial(method, model, *args, **kwargs)
-        return Turn(model._state.parts, is_guest).run(work)
+def takes(kind: Kind) -> Callable[[Method], Method]:
+    """Marks a method of `Model`, which then waits for its turn."""
 
-    return cast(Method, call)
+    def mark(method: Method) -> Method:
+        @functools.wraps(method)
+        def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+            work = functools.partial(method, model, *args, **kwargs)
+            return Turn(model._state.parts, kind).run(work)
+
+        return cast(Method, call)
+
+    return mark
 
 
-def alone(method: Method) -> Method:
-    """Marks a method of `Model` that waits until other threads' calls have ended."""
-    return _in_turn(method, is_guest=False)
-
-
-def as_guest(method: Method) -> Method:
-    """Marks one that changes no weights, and so may also run between another thread's updates."""
-    return _in_turn(method, is_guest=True)
+changes, scores, reads = takes(Kind.CHANGES), takes(Kind.SCORES), takes(Kind.READS)

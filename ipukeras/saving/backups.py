@@ -218,7 +218,7 @@ class FitBackups:
             def __torch_function__(cls, func: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
                 is_about_values = func.__name__ not in ("__get__", "__set__", "requires_grad_")
                 is_about_values |= func == Tensor.data.__get__  # type: ignore[attr-defined]
-                if is_about_values and func.__name__ != "__hash__" and not turns.is_alone():
+                if is_about_values and func.__name__ != "__hash__" and not turns.is_changing():
                     refuse()
                 return torch_private.without_overrides(func, *args, **(kw or {}))
 

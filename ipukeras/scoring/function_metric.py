@@ -1,20 +1,25 @@
 """A metric that is a function of (output, target), and is shown all rows of an epoch at once."""
 
+import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from ipukeras.compiler_core import disposable, log, trees
-from ipukeras.scoring.kept_rows import KeptRows, Piece, cut_to, without_rows
+from ipukeras.scoring.joins import Join
+from ipukeras.scoring.kept_rows import KeptRows, Piece
 from ipukeras.scoring.observer import Observer
 
-_PIECES_TRIED = 6
 Values = dict[str, float]  # "" names a value that is no dict
-Way = Callable[["Function", list[Piece]], Values]  # to score rows whose lengths differ
+Way = Callable[[Join, Sequence[Any]], Any]  # to join a leaf
+_PIECES_JOINED = 4  # in a trial, besides those of the lowest and the highest value
+_MISTAKES = (AttributeError, NameError, TypeError)  # which no count of rows explains
 
 
 def _mean(parts: list[tuple[Values, int]]) -> Values:
@@ -23,15 +28,23 @@ def _mean(parts: list[tuple[Values, int]]) -> Values:
     return {name: sum(v[name] * n for v, n in parts if n) / rows for name in parts[0][0]}
 
 
-def _agree(first: Values, second: Values) -> bool:
+def _agree(first: Values | None, second: Values | None) -> bool:
+    """Nothing is learned from a trial on which the function fails in any case."""
+    if first is None or second is None or first.keys() != second.keys():
+        return first is None
     these, those = torch.tensor([list(first.values()), list(second.values())])
     return torch.allclose(these, those, rtol=1e-4, atol=1e-7, equal_nan=True)
+
+
+def _joined(pieces: Sequence[Piece], joins: list[Join], way: Way) -> Piece:
+    columns = zip(*(piece.leaves for piece in pieces), strict=True)
+    return Piece(list(map(way, joins, columns)), sum(piece.rows for piece in pieces))
 
 
 class Function(Observer):
     def __init__(self, function: Callable[[Any, Any], Any], ignored: int) -> None:
         super().__init__(function)
-        self._ignored = ignored
+        self._ignored, self._was_tried = ignored, False
         self.reset()
 
     def for_training(self) -> Observer:
@@ -40,7 +53,7 @@ class Function(Observer):
         return twin
 
     def reset(self) -> None:
-        self._kept = KeptRows(self._ignored, self.batches)
+        self._kept = KeptRows(self.batches)
         self._device = torch.device("cpu")  # of the outputs
         self._earlier: tuple[Values, int] = {}, 0  # sums over rows that an old backup did not keep
 
@@ -49,6 +62,10 @@ class Function(Observer):
             self._device = tensors[0].device
         target = self.target_for(self._call, output, target)
         self._kept.add(output, target, trees.count_rows(target) or rows)
+        if not self._was_tried:  # so that a mistake in it shows before the epoch's end
+            with self._copy() as twin:
+                twin._try(self._kept.pieces[-1], _MISTAKES)
+            self._was_tried = True
 
     def _call(self, *pair: Any) -> Any:
         """NumPy cannot read a GPU's tensors, and a function may hold tensors on the GPU."""
@@ -61,48 +78,70 @@ class Function(Observer):
                 raise
         return self.metric(*trees.map_tensors(lambda tensor: tensor.to(second), pair))
 
-    def _values(self, pair: tuple[Any, Any]) -> Values:
-        value = self._call(*pair)
+    def _values(self, piece: Piece) -> Values:
+        value = self._call(*self._kept.nested(piece))
         items = value.items() if isinstance(value, Mapping) else [("", value)]
         return {name: float(torch.as_tensor(v, dtype=torch.float64).mean()) for name, v in items}
 
-    def _of_padded(self, pieces: list[Piece]) -> Values:
-        return self._values(self._kept.joined(pieces))
-
-    def _of_one_row(self, pieces: list[Piece]) -> Values:
-        return self._values(self._kept.joined(pieces, pads=False))
-
-    def _of_each(self, pieces: list[Piece]) -> Values:
-        return _mean([(self._of_padded([piece]), piece.rows) for piece in pieces if piece.rows])
-
-    def _try(self, way: Way, pieces: list[Piece]) -> Values | None:
-        """Returns the values of a copy of the function, or None if that fails."""
-        with log.tolerating("a copy of a metric function fails"), disposable(self.metric) as copies:
+    @contextlib.contextmanager
+    def _copy(self) -> Iterator["Function"]:
+        with disposable(self.metric) as copies, warnings.catch_warnings(action="ignore"):
             twin = copy.copy(self)
             twin.metric = copies.of(self.metric)
-            return way(twin, pieces)
+            yield twin
+
+    def _try(self, piece: Piece, raised: tuple[type[Exception], ...] = ()) -> Values | None:
+        try:
+            return self._values(trees.map_tensors(Tensor.clone, piece))
+        except raised:
+            raise
+        except Exception:
+            log.logger.debug("a copy of a metric function fails", exc_info=True)
         return None
 
-    def _way_to_join(self) -> Way:
-        """Returns the first way that leaves alone the value of rows that have equal lengths."""
-        if (pair := self._kept.unequal_pair()) is None:
-            return Function._of_padded
-        sample = [*pair, *self._kept.pieces[:_PIECES_TRIED]]
-        pieces = [functools.reduce(lambda p, other: cut_to(other, p), sample, s) for s in sample]
-        if (plain := self._try(Function._of_padded, pieces)) is None:
-            return Function._of_padded
-        pieces += [without_rows(*pair), without_rows(*pair[::-1])]  # these lend their lengths
-        for way in (Function._of_padded, Function._of_one_row, Function._of_each):
-            if (found := self._try(way, pieces)) is not None and _agree(plain, found):
-                return way
+    def _way_to_join(self, joins: list[Join]) -> Way | None:
+        """Returns the first that changes no batch's value, or None to score each by itself."""
+        pieces, join = self._kept.pieces, functools.partial(_joined, joins=joins)
+        alone = list(map(self._try, pieces))
+
+        def changes_none(way: Way) -> bool:
+            return all(map(_agree, alone, (self._try(join([each], way=way)) for each in pieces)))
+
+        ranked = sorted(range(len(pieces)), key=lambda at: sum((alone[at] or {}).values()))
+        places = {ranked[0], ranked[-1], *ranked[:: len(ranked) // _PIECES_JOINED + 1]}
+        sample = [join([pieces[at]], way=Join.cut) for at in sorted(places)]
+        together = self._try(whole := join(sample, way=Join.cut))
+        is_square = any(each.is_square for each in joins)
+        if is_square and not _agree(together, self._try(join(sample[::-1], way=Join.cut))):
+            return None  # it finds a row's partner by its place in the batch
+        if changes_none(Join.padded):
+            return Join.padded
+        as_one_row = self._try(join([whole], way=Join.as_one_row))
+        if _agree(together, as_one_row) and changes_none(Join.as_one_row):
+            return Join.as_one_row
+        apart = [(found, each.rows) for each in sample if (found := self._try(each))]
+        if any(each.loses_values for each in joins) or (apart and _agree(together, _mean(apart))):
+            return None
         raise ValueError(
             "A metric function gets all of the epoch's rows at once. Their lengths differ, so they "
-            f"are padded, but that changes its value. Leave out where target == {self._ignored}."
+            "are padded, but that changes its value. Leave out the positions where target == "
+            f"{self._ignored}, or use a torchmetrics object, which gets one batch at a time."
         )
+
+    def _score(self, pieces: list[Piece]) -> Values:
+        joins, way = self._kept.joins(self._ignored), cast(Way | None, Join.padded)
+        is_open = any(each.is_ragged or each.loses_values or each.is_square for each in joins)
+        if is_open and len(pieces) > 1:
+            with self._copy() as twin:
+                way = twin._way_to_join(joins)
+        if way is None:
+            copies = (trees.map_tensors(Tensor.clone, piece) for piece in pieces)
+            return _mean([(self._values(piece), piece.rows) for piece in copies])
+        return self._values(_joined(pieces, joins, way))
 
     def result(self) -> Any:
         pieces, (totals, earlier) = self._kept.pieces, self._earlier
-        values = self._way_to_join()(self, pieces) if pieces else {}
+        values = self._score(pieces) if pieces else {}
         if earlier:
             rows = sum(piece.rows for piece in pieces)
             values = _mean([({n: t / earlier for n, t in totals.items()}, earlier), (values, rows)])

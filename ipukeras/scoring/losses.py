@@ -219,6 +219,10 @@ class TorchLoss(Loss):
         return self._call(output, target if is_ready else target_checks.like(output, target))
 
     def _call(self, output: Tensor, target: Tensor, reduction: str = "none") -> Tensor:
+        if has_values(output):  # another thread may be using the same loss
+            twin = object.__new__(type(self.module))
+            vars(twin).update(vars(self.module), reduction=reduction)
+            return twin(output, target)
         own, self.module.reduction = self.module.reduction, reduction
         try:
             return self.module(output, target)

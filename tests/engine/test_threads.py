@@ -98,9 +98,13 @@ class Checkpointed(nn.Sequential):
 def test_separate_models_train_side_by_side(pool):
     barriers, start = [], nn.Sequential(nn.Dropout(), mlp(), nn.Dropout())
 
+    loss = nn.CrossEntropyLoss()
+
     def job(seed):
         layer = meeting(lambda: barriers and barriers[0].wait(LONG))
-        model = compiled(nn.Sequential(copy.deepcopy(start), layer, nn.Dropout()), seed=seed)
+        model = compiled(
+            nn.Sequential(copy.deepcopy(start), layer, nn.Dropout()), "sgd", loss, seed=seed
+        )
         model.train_on_batch(X, Y)
         return model
 
@@ -145,6 +149,35 @@ def test_a_fit_may_wait_for_a_thread_that_predicts(waiter, pool):
     fit(twin, X, Y, epochs=2)
     assert len(answers) >= 2
     assert_same(model.module, twin.module, 0)
+
+
+@pytest.mark.parametrize("method", ["evaluate", "predict", "validation"])
+def test_data_that_is_scored_may_wait_for_a_thread_that_predicts(method, pool):
+    model = compiled(normed(), metrics=["accuracy"])
+
+    def batches():
+        for _ in range(3):
+            labels = pool.submit(model.predict_on_batch, X).result(LONG).argmax(1)
+            yield X, labels
+
+    if method == "validation":
+        assert fit(model, X, Y, validation_data=batches)["val_accuracy"] == [1]
+    elif method == "evaluate":
+        assert model.evaluate(batches, verbose=0)[1] == 1
+    else:
+        assert len(model.predict(batches, verbose=0)) == 3 * len(X)
+    assert model.module.training
+
+
+def test_many_threads_score_and_predict_from_loaders(pool):
+    model = compiled(nn.Sequential(nn.Dropout(), normed()), metrics=["f1_score"])
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), 2)
+
+    def job(_):
+        return model.evaluate(loader, verbose=0), model.predict(loader, verbose=0).tolist()
+
+    assert list(pool.map(job, range(24), timeout=LONG)) == [job(0)] * 24
+    assert model.module.training
 
 
 def test_a_model_is_served_while_it_trains(pool):

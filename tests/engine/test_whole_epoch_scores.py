@@ -18,7 +18,7 @@ from torchmetrics.text import Perplexity
 import ipukeras as ik
 from ipukeras.compiler_core import mapped
 from ipukeras.saving import formats
-from ipukeras.scoring import kept_rows
+from ipukeras.scoring import joins, kept_rows
 from tests.support.training import compiled, fit, mlp, table
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -157,6 +157,7 @@ def test_a_function_is_never_given_one_batch_of_one_class():
 
 def test_large_outputs_lie_on_disk_until_they_are_scored(monkeypatch):
     monkeypatch.setattr(kept_rows, "MOST_IN_MEMORY", 2**17)
+    monkeypatch.setattr(joins, "_MOST_IN_MEMORY", 2**17)
     x, before = torch.randn(64, 4096), len(mapped._storages)
     model = compiled(Gives(torch.clone), loss=no_loss, metrics=[lambda o, t: mapped.is_mapped(o)])
     assert model.evaluate(x, x[:, 0], 4, verbose=0)[1] == 1
@@ -259,3 +260,37 @@ def test_backups_share_the_rows_that_metrics_keep(metric, tmp_path, monkeypatch)
     assert sum(written) < 7 * x.nbytes and len(list(folder.glob("rows-*"))) < 8
     assert run(ik.callbacks.BackupAndRestore(folder, 1)) == run()
     assert not folder.exists()
+
+
+def test_padding_is_tried_on_every_batch():
+    def texts_right(output, target):
+        return (output.argmax(-1) == target).all(1).float().mean()
+
+    labels = [torch.randint(3, (4, 9 if n == 1 else 4 + n % 3)) for n in range(20)]
+    batches = [(F.one_hot((y + (n < 6)) % 3, 3).float(), y) for n, y in enumerate(labels)]
+    assert scored(torch.clone, texts_right, lambda: iter(batches)) == pytest.approx(0.7)
+
+
+CENTRES = torch.randn(2, 3)
+# What the module makes of x, and a metric that reads a part of that which has no rows to join.
+OF_ONE_BATCH = {
+    "weights": (lambda x: (x, CENTRES), lambda o, t: (o[0] @ o[1].T).argmax(1).float().mean()),
+    "number": (lambda x: {"x": x, "n": int((x > 0).sum())}, lambda o, t: o["n"] / len(t)),
+    "loss": (lambda x: (x, x.square().mean()), lambda o, t: o[1]),
+    "object": (lambda x: torch.distributions.Normal(x, 1), lambda o, t: o.mean.abs().mean()),
+    "pairs": (lambda x: x @ x.T, lambda o, t: (o.argmax(1) == torch.arange(len(o))).float().mean()),
+}
+
+
+@pytest.mark.parametrize("rows", [32, 37])
+@pytest.mark.parametrize("name", OF_ONE_BATCH)
+def test_what_cannot_be_joined_is_scored_with_its_own_batch(name, rows):
+    (make, metric), x = OF_ONE_BATCH[name], torch.randn(rows, 3)
+    expected = sum(float(metric(make(part), part)) * len(part) for part in x.split(8)) / rows
+    assert scored(make, metric, x, x, batch_size=8) == pytest.approx(expected)
+
+
+def test_a_mistake_in_a_function_shows_at_the_first_batch():
+    with pytest.raises(AttributeError) as error:
+        scored(torch.clone, lambda output, target: output.argmx(), *table(), batch_size=4)
+    assert "batch 1 " in error.value.__notes__[0]

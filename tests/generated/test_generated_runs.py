@@ -174,7 +174,7 @@ def train(scenario, folder, plain):
 
 def check_files(script, plain):
     scenario, folder = script.scenario, script.folder
-    assert not list(folder.glob("backup/*.pt"))
+    assert not [*folder.glob("backup/*"), *folder.glob("*.earlier-*")]
     if "csv" in scenario.callbacks:
         with (folder / "log.csv").open() as file:
             for row, expected in zip(csv.DictReader(file), plain.history, strict=True):

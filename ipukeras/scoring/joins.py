@@ -1,0 +1,108 @@
+"""Joins what batches gave for one leaf of the output or the target, as if it had been one batch."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipukeras.compiler_core import Rows, mapped
+
+_MOST_IN_MEMORY = 2**25  # bytes
+
+
+def _concatenated(
+    tensors: Sequence[Tensor], axis: int, sizes: Sequence[int], padding: int
+) -> Tensor:
+    """Pads or cuts the other axes to `sizes`. A large result lies on disk."""
+    shape = [*sizes[:axis], sum(each.shape[axis] for each in tensors), *sizes[axis + 1 :]]
+    dtype = functools.reduce(torch.promote_types, {each.dtype for each in tensors})
+    is_padded = torch.Size(shape).numel() > sum(map(Tensor.numel, tensors))
+    if dtype is torch.bool:
+        padding = 0
+    elif is_padded and padding < 0 and not dtype.is_signed:
+        dtype = torch.int64
+    if torch.Size(shape).numel() * dtype.itemsize > _MOST_IN_MEMORY:
+        whole = mapped.empty(torch.Size(shape), dtype)
+    else:
+        whole = torch.empty(shape, dtype=dtype, device=tensors[-1].device)
+    start = 0
+    for each in tensors:
+        rows = whole.narrow(axis, start, each.shape[axis])
+        if rows.shape != each.shape:
+            rows.fill_(padding)
+        common = tuple(map(slice, map(min, rows.shape, each.shape)))
+        rows[common] = each[common]
+        start += each.shape[axis]
+    return whole
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return torch.equal(first.cpu(), second.cpu())
+    return first is second or (isinstance(first, int | float | str) and first == second)
+
+
+def _row_axis(tensors: Sequence[Tensor], rows: list[int]) -> int | None:
+    """Returns None for what has no rows, as weights, or has them twice, as a table of pairs."""
+    sizes = [[each.shape[axis] for each in tensors] for axis in range(tensors[0].ndim)]
+    have_rows_changed = len(set(rows)) > 1
+    if rows in sizes:
+        return None if have_rows_changed and sizes.count(rows) > 1 else sizes.index(rows)
+    # Flattened tokens have several entries for each row.
+    is_multiple = bool(sizes) and not have_rows_changed and sizes[0][0] % rows[0] == 0
+    return 0 if is_multiple or (sizes and len(set(sizes[0])) > 1) else None
+
+
+class Join:
+    """How one leaf is joined, as seen in all batches. One without rows stands as it last was."""
+
+    def __init__(self, leaves: Sequence[Any], rows: list[int], padding: int) -> None:
+        self._padding, self._newest, self._axis = padding, leaves[-1], None
+        self._is_listed, self._ragged = isinstance(leaves[0], Rows), list[int]()
+        self.is_square = False  # so that it may be a table of all pairs of a batch's rows
+        if all(isinstance(leaf, Tensor) for leaf in leaves):
+            self._axes = max(leaf.ndim for leaf in leaves)
+            tensors = self._with_rows(leaves)
+            self._axis = _row_axis(tensors, rows)
+            sizes = list(zip(*(each.shape for each in tensors), strict=True))
+            self._least, self._most = list(map(min, sizes)), list(map(max, sizes))
+            self.is_square = sizes.count(tuple(rows)) > 1 and rows[0] > 1
+        if self._axis is not None:
+            others = (axis for axis in range(self._axes) if axis != self._axis)
+            self._ragged = [axis for axis in others if self._least[axis] < self._most[axis]]
+        has_rows = self._is_listed or self._axis is not None
+        self.loses_values = not (has_rows or all(_are_equal(v, self._newest) for v in leaves))
+        self.is_ragged = bool(self._ragged)
+
+    def _with_rows(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        """`squeeze()` drops the axis of a single row."""
+        return [leaf[(None,) * (self._axes - leaf.ndim)] for leaf in leaves]
+
+    def _joined(self, leaves: Sequence[Any], is_cut: bool) -> Any:
+        if self._is_listed:
+            return Rows(row for leaf in leaves for row in leaf)
+        if self._axis is None:
+            return self._newest
+        sizes = self._least if is_cut else self._most
+        return _concatenated(self._with_rows(leaves), self._axis, sizes, self._padding)
+
+    def padded(self, leaves: Sequence[Any]) -> Any:
+        return self._joined(leaves, is_cut=False)
+
+    def cut(self, leaves: Sequence[Any]) -> Any:
+        """Cuts ragged rows to the shortest one's lengths."""
+        return self._joined(leaves, is_cut=True)
+
+    def as_one_row(self, leaves: Sequence[Any]) -> Any:
+        """Lays all positions of ragged rows end to end, along the first ragged axis."""
+        if self._axis is None or not self.is_ragged:
+            return self.padded(leaves)
+        axes = [self._axis, *self._ragged]
+        front = list(range(len(axes)))
+        parts = [
+            each.movedim(axes, front).flatten(0, front[-1]) for each in self._with_rows(leaves)
+        ]
+        flat = _concatenated(parts, 0, parts[0].shape, 0)
+        return flat.unflatten(0, [1, -1, *[1] * (len(axes) - 2)]).movedim(front, axes)
