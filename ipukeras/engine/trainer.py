@@ -78,6 +78,7 @@ class Trainer:
         splitters = {name: each.state_dict() for name, each in self._splitters.items()}
         return {
             "seed": self.runner.plan.seed or 0,
+            "avoids_single_rows": self.planner.requested.avoids_single_rows,
             "updates": self.progress.updates,
             "learning_rate": self.rate.state_dict(),
             "planner": self.planner.state_dict(),
@@ -88,8 +89,10 @@ class Trainer:
     def load_state_dict(self, state: Mapping[str, Any], exact: bool) -> None:
         """Without `exact`, tiers and kernels are chosen afresh."""
         self.progress.updates = state["updates"]
-        self.planner.requested = dataclasses.replace(self.planner.requested, seed=state["seed"])
-        self.runner.plan = dataclasses.replace(self.runner.plan, seed=state["seed"])
+        chosen = {"seed": state["seed"]}
+        chosen |= {"avoids_single_rows": True} if state["avoids_single_rows"] else {}
+        self.planner.requested = dataclasses.replace(self.planner.requested, **chosen)
+        self.runner.plan = dataclasses.replace(self.runner.plan, **chosen)
         self.rate.load_state_dict(state["learning_rate"])
         if exact:
             self.planner.load_state_dict(state["planner"])

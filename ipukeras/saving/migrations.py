@@ -53,6 +53,9 @@ def _function_from_version_2(state: dict[str, Any]) -> dict[str, Any]:
 
 def _from_version_2(content: dict[str, Any]) -> None:
     content["loose_weights"] = {}
+    if progress := content.get("progress"):
+        for trainer in (progress, *progress.get("members", {}).values()):
+            trainer["avoids_single_rows"] = False
     if resume := content.get("resume"):
         tally = resume["fit"]["tally"]
         tally["observers"] = [
