@@ -18,6 +18,7 @@ _INPUT_FLAGS = (
     *("data", "validation_data", "checkpoint", "checkpoint_input_path"),
     *("weights", "backbone", "tokenizer", "architecture"),
 )
+_PRETRAINED_FLAGS = ("weights", "backbone")  # of a run's folder, only model.pt is read
 _WEIGHTS_IN_A_FOLDER = ("*.safetensors", "*.bin")
 _START_BYTES = 2**20
 # The last columns of predictions. A lone `value` or `tokens` might as well end a user's table.
@@ -35,7 +36,7 @@ def guarded(args: argparse.Namespace) -> Iterator[None]:
             if given := getattr(args, flag, None):
                 path = Path(given).expanduser()
                 disk.protect(path)
-                for pattern in _WEIGHTS_IN_A_FOLDER:
+                for pattern in _WEIGHTS_IN_A_FOLDER if flag in _PRETRAINED_FLAGS else ():
                     disk.protect(*path.glob(pattern))
         yield
 

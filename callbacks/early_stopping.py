@@ -61,6 +61,9 @@ class EarlyStopping(Monitoring):
         self.best_weights: dict[str, Any] | None = None
         self.best_epoch = self.stopped_epoch = self.wait = 0
 
+    def _forget_best(self) -> None:
+        self.best, self.wait = None, 0
+
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._check_monitor()
         self._reset()

@@ -85,6 +85,10 @@ class LearningRateScheduler(Monitoring):
                 "LearningRateScheduler(scheduler, monitor=...) to fit, with the score to follow."
             )
 
+    def _forget_best(self) -> None:
+        if self._scheduler and self._scheduler.mode and hasattr(self.schedule, "mode_worse"):
+            self.schedule.best, self.schedule.num_bad_epochs = self.schedule.mode_worse, 0
+
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         if self._fit_loop.is_resuming_epoch:
             return

@@ -193,9 +193,13 @@ class ModelCheckpoint(Monitoring, Periodic):
         elif (score := self._current(epoch, logs)) is not None:
             self._save_if_better(epoch, score, {field: values[field] for field in self._fields})
 
+    def _forget_best(self) -> None:
+        if self._is_scored:
+            self.best, self._kept, self._stamp, self._adopts = self._threshold, [], None, False
+
     def _save_if_better(self, epoch: int, score: float, fields: Logs) -> None:
-        if self._stamp and not self._files.is_comparable(self._stamp):  # as in the next fold
-            self.best, self._kept, self._stamp = self._threshold, [], None
+        if self._stamp and not self._files.goes_on_from(self._stamp):  # as in the next fold
+            self._forget_best()
         path, to_beat = self._path(fields), self.best
         if self.keep_best and not self.save_best_only:
             is_full = len(self._kept) >= self.keep_best

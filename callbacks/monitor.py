@@ -24,6 +24,10 @@ class Monitoring(BuiltinCallback):
         self.monitor, self.mode, self.min_delta = monitor, mode, abs(min_delta)
         self.best: float | None = None
 
+    def _forget_best(self) -> None:
+        """The scores so far were of other rows than those to come."""
+        self.best = None
+
     def _missing(self, known: Iterable[str]) -> ValueError:
         needs_data = self.monitor.startswith("val_") and not self._fit_loop.validates()
         advice = " Give fit validation_data or validation_split." if needs_data else ""

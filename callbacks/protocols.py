@@ -166,8 +166,8 @@ class Checkpoints(Protocol):
     def score_in(self, path: Path, monitor: str) -> float | None:
         """None unless the file holds one of a like module, on the same rows."""
 
-    def is_comparable(self, stamp: Any) -> bool:
-        """Whether the score of an earlier checkpoint can be compared with this run's."""
+    def goes_on_from(self, stamp: Any) -> bool:
+        """Whether this run competes with a callback's newest checkpoint, and those before it."""
 
     def writing(
         self, path: Path, monitor: str | None, value: float | None, adopts: bool

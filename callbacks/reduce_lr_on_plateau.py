@@ -53,6 +53,9 @@ class ReduceLROnPlateau(Monitoring):
         self.cooldown, self.min_lr = cooldown, min_lr
         self.wait = self.cooldown_counter = 0
 
+    def _forget_best(self) -> None:
+        self.best, self.wait = None, 0
+
     def on_train_begin(self, logs: Logs | None = None) -> None:
         require_free_rate(self)
         self._check_monitor()

@@ -342,18 +342,18 @@ class StreamSource(Source):
     on_first_batch: Callable[[Batch], Any] | None = None
 
     def __init__(self, stream: Any, normaliser: Normaliser) -> None:
-        self._stream, self.normaliser = stream, normaliser
+        self.stream, self.normaliser = stream, normaliser
         self.is_repeatable = not isinstance(stream, Iterator)
         self.measure()
 
     def measure(self) -> None:
         try:
-            self.steps = len(self._stream)
+            self.steps = len(self.stream)
         except TypeError:
             self.steps = None
 
     def _items(self, pass_number: int) -> Iterable[Any]:
-        return self._stream if isinstance(self._stream, Iterable) else self._stream()
+        return self.stream if isinstance(self.stream, Iterable) else self.stream()
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
         self.begin_pass(pass_number)
@@ -373,8 +373,8 @@ class RowSource(StreamSource):
         self.is_repeatable = True
 
     def measure(self) -> None:
-        is_sized = isinstance(self._stream, Sized)
-        self.steps = math.ceil(len(self._stream) / self._size) if is_sized else None
+        is_sized = isinstance(self.stream, Sized)
+        self.steps = math.ceil(len(self.stream) / self._size) if is_sized else None
 
     def _fails_alone(self, row: Any, collate: Any) -> bool:
         if self._size == 1 or self.trial is None or not self.trial.is_worthwhile():
@@ -384,10 +384,10 @@ class RowSource(StreamSource):
         return self.trial.fails(batch)
 
     def _items(self, pass_number: int) -> Iterator[Any]:
-        collate, rows = getattr(self._stream, "collate", None) or Collator(), iter(self._stream)
+        collate, rows = getattr(self.stream, "collate", None) or Collator(), iter(self.stream)
         ahead = list(itertools.islice(rows, 1))
         # The end shows only two rows ahead, so the first row says whether to read that far.
-        may_join = not self.steps or (self.steps > 1 and len(self._stream) % self._size == 1)
+        may_join = not self.steps or (self.steps > 1 and len(self.stream) % self._size == 1)
         may_join = may_join and bool(ahead) and self._fails_alone(ahead[0], collate)
         self.steps = self.steps and self.steps - may_join
         while group := [*ahead, *itertools.islice(rows, self._size - len(ahead))]:
@@ -405,11 +405,11 @@ class SequenceSource(StreamSource):
         self.shuffle, self.seed = shuffle, seed
 
     def _items(self, pass_number: int) -> Iterator[Any]:
-        order = list(range(len(self._stream)))
+        order = list(range(len(self.stream)))
         if self.shuffle:
             random.Random(rng.mix(self.seed, _ORDER, pass_number)).shuffle(order)
-        yield from map(self._stream.__getitem__, order)
-        self._stream.on_epoch_end()
+        yield from map(self.stream.__getitem__, order)
+        self.stream.on_epoch_end()
 
 
 class _WholeBatches:

@@ -259,11 +259,6 @@ class FitLoop(Opaque):
         for source in self._sources:
             source.must_repeat = not source.can_seek
 
-    def measure_first_pass(self) -> None:
-        """Gives all the data its first length, wherever an earlier `fit` has left it."""
-        for source in self._sources:
-            source.begin_pass(0)
-
     @property
     def _sources(self) -> list[Source]:
         return [self.feed.source, *(self.validation.sources.values() if self.validation else ())]

@@ -15,11 +15,13 @@ from torch import Tensor, nn
 
 from ipukeras import optimizers
 from ipukeras.callbacks import Callback, History, TensorBoard
-from ipukeras.compiler_core import assigned, disk, load_optimizer_state, rng, torch_private
+from ipukeras.callbacks.monitor import Monitoring
+from ipukeras.compiler_core import assigned, disk, load_optimizer_state, rng, say, torch_private
 from ipukeras.engine import turns
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.parts import Parts
 from ipukeras.engine.state import ModelState
+from ipukeras.engine.validation import prefix
 from ipukeras.saving import (
     archives,
     attributes,
@@ -243,6 +245,8 @@ class FitBackups:
                 "last digits and random numbers may differ from an unbroken one's.",
                 stacklevel=2,
             )
+        if resume_checks.other_validation(state["identity"], self._identity):
+            say("the validation data has changed since the backup, so its best scores start afresh")
         self._origin = state["origin"]
         self._apply(content, match, is_exact=not changes)
         if state["fit"]["is_in_epoch"]:
@@ -310,9 +314,14 @@ class FitBackups:
                 trainer.rate.advance(trainer.progress.updates)
         attributes.load_other_parts(self._model.parts, content)
         self._attributes.load_state_dict(state["attributes"])
+        stale = tuple(
+            map(prefix, resume_checks.other_validation(state["identity"], self._identity))
+        )
         for name, callback in self._callbacks().items():
             if name in state["callbacks"]:
                 callback.load_state_dict(plain.restored(state["callbacks"][name]))
+            if isinstance(callback, Monitoring) and callback.monitor.startswith(stale):
+                callback._forget_best()
         has_tiers = is_exact and "jit" in content["progress"]["runner"]
         self._fit.load_state_dict(plain.restored(state["fit"]), has_tiers)
         # Last, because replaying a stream draws from them.

@@ -1,18 +1,29 @@
 """Stamps a checkpoint with its run, and decides by that whether a later one may replace it."""
 
 import contextlib
+import dataclasses
 import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ipukeras.compiler_core import assigned, disk, say
+from torch import Tensor, nn
+
+from ipukeras.compiler_core import assigned, disk, log, say
+from ipukeras.data.sources import StreamSource
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.state import ModelState
 from ipukeras.saving import fingerprints, formats, pretrained, resume_checks
 
 Stamp = dict[str, Any]  # files store it as "score"
+
+
+@dataclasses.dataclass(eq=False)
+class _Series:
+    """The fits whose scores one callback compares, each going on from the weights of the last."""
+
+    weights: int | None = None  # as the newest has left them
 
 
 class _Written(NamedTuple):
@@ -21,6 +32,23 @@ class _Written(NamedTuple):
     version: tuple[int, ...]
     stamp: Stamp
     setup: weakref.ref[Any]
+    series: _Series
+    streams: list[weakref.ref[Any]]
+
+
+def _digest(value: Any) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+def _shapes(module: nn.Module) -> list[Any]:
+    return [(name, getattr(each, "shape", None)) for name, each in module.state_dict().items()]
+
+
+def _glimpse(module: nn.Module) -> int:
+    """Hashes a few values of each weight, which is enough to see it reset for another fold."""
+    weights = [each.data for each in module.parameters() if not nn.parameter.is_lazy(each)]
+    plain = [w for w in weights if type(w) is Tensor and not (w.is_meta or w.is_sparse)]
+    return _digest([each[(slice(2),) * each.ndim].tolist() for each in plain])
 
 
 def _version(path: Path) -> tuple[int, ...]:
@@ -34,23 +62,56 @@ class Checkpoints:
     def __init__(self, model: ModelState, fit: FitLoop, identity: dict[str, Any]) -> None:
         self._model, self._setup, self._identity = model, fit.setup, identity
         self._scored = next(iter(identity["validation"].values()), identity["training"])
+        self._loss, self._series = fit.setup.options()["loss"], _Series()
+        is_lazy = any(map(nn.parameter.is_lazy, model.module.state_dict().values()))
+        self._module = None if is_lazy else _digest(_shapes(model.module))  # training may alter it
+        sources = fit.validation.sources.values() if fit.validation else [fit.feed.source]
+        self._streams: list[weakref.ref[Any]] = []
+        if not any(each["contents"] for each in identity["validation"].values() or [self._scored]):
+            with contextlib.suppress(TypeError):  # not every iterator takes a weak reference
+                streams = (each.stream for each in sources if isinstance(each, StreamSource))
+                self._streams = list(map(weakref.ref, streams))
+        weights, known = _glimpse(model.module), model.checkpoints.values()
+        self._continued = {each.series for each in known if each.series.weights == weights}
+        fit.resources.callback(self._note_weights)
+
+    def _note_weights(self) -> None:
+        with log.tolerating("a failed fit has left weights that cannot be read"):
+            weights = _glimpse(self._model.module)
+            for series in (self._series, *self._continued):
+                series.weights = weights
 
     def _stamp(self, monitor: str | None = None, value: float | None = None) -> Stamp:
-        weights = self._model.module.state_dict()
-        shapes = [(name, getattr(each, "shape", None)) for name, each in weights.items()]
         return {
             "monitor": monitor,
             "value": value,
-            "task": zlib.crc32(repr((shapes, self._setup.options()["loss"])).encode()),
+            "task": _digest((_shapes(self._model.module), self._loss)),
+            "module": self._module,
+            "loss": _digest(self._loss),
             "settings": resume_checks.digest_of_settings(self._identity),
             "seed": self._setup.seed,
             "training": self._identity["training"],
             "validation": self._identity["validation"],
         }
 
-    def _is_alike(self, stamp: Stamp, is_by_this_model: bool) -> bool:
+    def _measures_alike(self, stamp: Stamp) -> bool:
+        is_loss = (stamp["monitor"] or "").endswith(("loss", *self._setup.loss_terms))
+        return not is_loss or stamp["loss"] == _digest(self._loss)
+
+    def _has_same_streams(self, written: _Written) -> bool:
+        """An iterator goes on, but a function or data set may be pointed at the next fold."""
+        then, now = ([each() for each in refs] for refs in (written.streams, self._streams))
+        goes_on = written.series in self._continued or all(isinstance(s, Iterator) for s in now)
+        return bool(now) and goes_on and list(map(id, then)) == list(map(id, now))
+
+    def _is_alike(self, stamp: Stamp, written: _Written | None) -> bool:
         """Whether it is of a like module on the same rows. One model may go on to other rows."""
-        if stamp["task"] != self._stamp()["task"]:
+        if written and written.series is self._series:
+            return True
+        is_like = written or (self._module is not None and stamp.get("module") == self._module)
+        if not (
+            (is_like and self._measures_alike(stamp)) or stamp["task"] == self._stamp()["task"]
+        ):
             return False
         if "training" not in stamp:  # earlier releases stored no sampler's rows
             then = {"contents": stamp["contents"], "drawn": fingerprints.EVERY_ROW}
@@ -58,8 +119,10 @@ class Checkpoints:
         held_out = self._identity["validation"]
         if stamp["validation"].keys() != held_out.keys():
             return False
+        if written and self._has_same_streams(written):
+            return True
         other = resume_checks.other_data(stamp, self._identity)
-        return not other or (is_by_this_model and bool(held_out) and other == ["data"])
+        return not other or (bool(written and held_out) and other == ["data"])
 
     def _stamp_in(self, path: Path) -> tuple[Stamp | None, _Written | None]:
         written = self._model.checkpoints.get(path.resolve())
@@ -75,17 +138,22 @@ class Checkpoints:
         if stamp is None:
             return False, None
         if monitor is not None:
-            is_own = stamp["monitor"] == monitor and self._is_alike(stamp, bool(written))
+            is_own = stamp["monitor"] == monitor and self._is_alike(stamp, written)
             return is_own, stamp["value"] if is_own else None
         if written:
-            return written.setup() is self._setup or self._is_alike(stamp, True), None
+            goes_on = written.setup() is self._setup or written.series in self._continued
+            return goes_on or self._is_alike(stamp, written), None
         now = self._stamp()
         names = ["monitor", "settings", *["seed"] * (self._setup.arguments["seed"] is not None)]
-        return all(stamp.get(n) == now[n] for n in names) and self._is_alike(stamp, False), None
+        return all(stamp.get(n) == now[n] for n in names) and self._is_alike(stamp, None), None
 
-    def is_comparable(self, stamp: Stamp) -> bool:
-        is_by_this_model = any(each.stamp is stamp for each in self._model.checkpoints.values())
-        return self._is_alike(stamp, is_by_this_model)
+    def goes_on_from(self, stamp: Stamp) -> bool:
+        written = next((w for w in self._model.checkpoints.values() if w.stamp is stamp), None)
+        is_continued = written and written.series in self._continued and self._measures_alike(stamp)
+        if not (is_continued or self._is_alike(stamp, written)):
+            return False
+        self._series = written.series if written else self._series
+        return True
 
     def score_in(self, path: Path, monitor: str) -> float | None:
         return self._is_own(path, monitor)[1] if _holds_model(path) else None
@@ -107,7 +175,8 @@ class Checkpoints:
         with assigned(self._model, score=stamp):
             yield stamp
         if path.exists():  # a subclass may save elsewhere
-            written = _Written(_version(path), stamp, weakref.ref(self._setup))
+            setup = weakref.ref(self._setup)
+            written = _Written(_version(path), stamp, setup, self._series, self._streams)
             self._model.checkpoints[path.resolve()] = written
 
     def remove(self, path: Path, monitor: str, adopts: bool) -> None:

@@ -14,16 +14,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, Dataset, IterableDataset, Subset, TensorDataset
 
-from ipukeras.compiler_core import Opaque, Rows, checksum, log, reach, rng, trees
+from ipukeras.compiler_core import Opaque, Rows, checksum, log, trees
 from ipukeras.data import sources
 from ipukeras.data.batches import is_array, to_tensor
 from ipukeras.data.distributed_samplers import SharedLoader
 from ipukeras.integrations import LazyRows
+from ipukeras.saving.data_copies import copy_of
 
 _MOST_BYTES = 2**28  # of an array that is read whole; of a larger one, evenly spaced rows
 _MOST_MAPPED_BYTES, _RUN_BYTES = 2**23, 2**16  # of an array in a file, and of each piece of more
 _BLOCKS, _ROWS_SAMPLED, _TEXTS_SAMPLED = 16, 16, 1024
-_MOST_DRAWN = 2**22  # rows of a sampler
+_MOST_DRAWN, _MOST_REPEATS = 2**22, 64  # rows of a sampler, in all and for each of the data's
 
 # A hash of whole numbers. Of floats, each block's sums, which bear another machine's rounding.
 # A dict holds the summary of some pieces alone, and None stands for values that vary.
@@ -97,90 +98,122 @@ def _spaced(rows: int) -> np.ndarray:
 def _of_batch(batch: Any) -> Fingerprint:
     leaves = trees.leaves(batch)
     ragged = [leaf for leaf in leaves if isinstance(leaf, Rows)]
-    lazy = [leaf.take(_spaced(len(leaf))) for leaf in leaves if isinstance(leaf, LazyRows)]
     found: Fingerprint = {"contents": _summaries(batch)}
     with log.tolerating("some rows cannot be summed up"):
         found["ragged"] = [summary for rows in ragged for summary in _of_ragged(rows)]
-    if lazy:
-        found |= {f"lazy {key}": value for key, value in _of_batch(lazy).items()}
+        if lazy := [_some_rows(leaf) for leaf in leaves if isinstance(leaf, LazyRows)]:
+            found |= {f"lazy {key}": value for key, value in _of_batch(lazy).items()}
     return found
+
+
+def _some_rows(rows: LazyRows) -> Any:
+    with copy_of(rows) as (copied, is_readable):
+        return copied.take(_spaced(len(copied))) if is_readable else None
 
 
 def _what_repeats(first: list[Summary], second: list[Summary]) -> list[Summary]:
     return [one if one == other else None for one, other in zip(first, second, strict=True)]
 
 
-def _of_dataset(dataset: Any) -> Fingerprint:
+def _listed(values: Any) -> Any:
+    return values if isinstance(values, Tensor) else np.asarray(values)
+
+
+def _of_dataset(original: Any) -> Fingerprint:
     """Its length, any indices and labels that it shows, and what repeats of a few rows."""
-    contents: list[Summary] = [len(dataset)]
-    for each in sources.wrapped_in(dataset):
-        held = each.tensors if isinstance(each, TensorDataset) else []
-        names = ("indices",) if isinstance(each, Subset) else ("targets", "labels")
-        with contextlib.suppress(TypeError, ValueError):
-            listed = [np.asarray(vars(each)[name]) for name in names if name in vars(each)]
-            contents += _summaries([held, [each for each in listed if each.dtype.kind in "biuf"]])
-    sources.tell_epoch(dataset, 0)
-    reader = sources.BatchReader(dataset, sources.Collator(), [_spaced(len(dataset))], seed=0)
-    found: Fingerprint = {}
-    with contextlib.ExitStack() as stack:
-        for each in reach.Reach(dataset).others:
-            if isinstance(each, reach.Generator):  # its augmentation must go on as if unread
-                stack.callback(rng.bookmark(each))
-        with log.tolerating("the data set cannot be read by row numbers"):
+    contents: list[Summary] = []
+    found: Fingerprint = {"unread": []}
+    with log.tolerating("the data set cannot be read"), copy_of(original) as (dataset, is_readable):
+        sources.tell_epoch(dataset, 0)
+        contents.append(len(dataset))
+        for each in sources.wrapped_in(dataset):
+            held = each.tensors if isinstance(each, TensorDataset) else []
+            names = ("indices",) if isinstance(each, Subset) else ("targets", "labels")
+            with log.tolerating("the labels are no array"):
+                listed = [_listed(vars(each)[name]) for name in names if name in vars(each)]
+                numbers = [a for a in listed if isinstance(a, Tensor) or a.dtype.kind in "biuf"]
+                contents += _summaries([held, numbers])
+        reader = sources.BatchReader(dataset, sources.Collator(), [_spaced(len(dataset))], seed=0)
+        if is_readable:
             first, second = _of_batch(reader[0]), _of_batch(reader[0])
             found = {key: _what_repeats(first[key], second[key]) for key in first}
     return found | {"contents": contents + found.get("contents", [])}
 
 
 def _drawn(sampler: Any, rows: int | None) -> list[Summary]:
-    """Hashes the rows of one pass, in whatever order they come."""
+    """Hashes the rows of one pass, in whatever order they come. The pass may be endless."""
+    most = min(_MOST_DRAWN, _MOST_REPEATS * (rows or 2**10))
+    drawn: list[Any] = []
     with sources.all_generators_seeded(0):
-        drawn = list(itertools.islice(sampler, _MOST_DRAWN + 1))
-    if len(drawn) > _MOST_DRAWN:
-        return [None]
-    is_batched = bool(drawn) and np.ndim(drawn[0]) > 0
-    order = np.sort(np.concatenate(drawn) if is_batched else np.array(drawn), axis=None)
+        for count, item in enumerate(sampler):
+            is_batch = type(item) is not int and np.ndim(item) > 0
+            drawn += np.ravel(item).tolist() if is_batch else [item]
+            if max(count, len(drawn)) > most:
+                return [None]
+    order = np.sort(np.array(drawn), axis=None)
     is_every_row = len(order) == rows and np.array_equal(order, np.arange(len(order)))
     return EVERY_ROW if is_every_row else [zlib.crc32(ascii(order.tolist()).encode())]
 
 
 def _of_sampler(loader: Any) -> Fingerprint:
     """What a copy of it draws, and for one that draws other rows each time, what it draws from."""
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    while type(sampler) is BatchSampler:  # which may drop other rows each time
-        sampler = sampler.sampler
     found: Fingerprint = {}
-    parts = list(sources.wrapped_in(sampler))
-    held = [value for each in parts for value in getattr(each, "__dict__", {}).values()]
-    if not any(isinstance(value, nn.Module | Opaque) for value in held):
-        data = [*sources.wrapped_in(loader.dataset), *(v for v in held if isinstance(v, Dataset))]
+    with log.tolerating("the sampler cannot be read"), copy_of(loader) as (loader, is_readable):
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        while type(sampler) is BatchSampler:  # which may drop other rows each time
+            sampler = sampler.sampler
+        sources.tell_epoch(loader.dataset, 0)
         rows = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
-        with log.tolerating("the sampler cannot be copied"):
-            copied = copy.deepcopy(sampler, {id(each): each for each in data})
-            sources.tell_epoch(copied, 0)
-            found["drawn"] = _what_repeats(_drawn(copied, rows), _drawn(copied, rows))
-    if found.get("drawn", [None]) == [None]:
-        for each, name in itertools.product(parts, ("indices", "weights")):
-            with contextlib.suppress(AttributeError, TypeError, ValueError):
-                values = np.asarray(getattr(each, name), np.float64)
-                found[name] = [_summary(np.sort(values) if name == "indices" else values)]
+        parts = list(sources.wrapped_in(sampler))
+        held = [value for each in parts for value in getattr(each, "__dict__", {}).values()]
+        if is_readable and not any(isinstance(value, nn.Module | Opaque) for value in held):
+            with log.tolerating("the sampler cannot be copied"):
+                # Long lists and arrays are still shared, and it may shuffle them in place.
+                data = [
+                    *sources.wrapped_in(loader.dataset),
+                    *(v for v in held if isinstance(v, Dataset)),
+                ]
+                copied = copy.deepcopy(sampler, {id(each): each for each in data})
+                sources.tell_epoch(copied, 0)
+                if (first := _drawn(copied, rows)) != [None]:
+                    found["drawn"] = _what_repeats(first, _drawn(copied, rows))
+        if found.get("drawn", [None]) == [None]:
+            for each, name in itertools.product(parts, ("indices", "weights")):
+                with log.tolerating(f"the sampler shows no {name}"):
+                    values = np.asarray(getattr(each, name), np.float64)
+                    found[name] = [_summary(np.sort(values) if name == "indices" else values)]
     return found
+
+
+def measure_first_pass(source: sources.Source) -> None:
+    """Gives the data its first length, wherever an earlier `fit` has left it."""
+    if sources.epoch_takers(source.told):
+        with log.tolerating("the data cannot be copied"), copy_of(source) as (copied, _):
+            copied.begin_pass(0)
+            source.steps, source.rows = copied.steps, copied.rows
 
 
 def of(source: sources.Source, watches: bool) -> Fingerprint:
     """A stream cannot be read twice. With `watches`, its first batch is added as that goes by."""
+    found: Fingerprint = {"contents": []}
     if isinstance(source, sources.ArraySource):
-        return _of_batch(source.data)
+        with log.tolerating("the arrays cannot be summed up"):
+            found = _of_batch(source.data)
+        return found
     loader: Any = getattr(source, "loader", None)
     dataset: Any = getattr(source if loader is None else loader, "dataset", None)
     is_indexed = dataset is not None and not isinstance(dataset, IterableDataset)
-    found = _of_dataset(dataset) if is_indexed and isinstance(dataset, Sized) else {"contents": []}
+    if is_indexed and isinstance(dataset, Sized):
+        found = _of_dataset(dataset)
     if is_indexed and loader is not None and not isinstance(source, SharedLoader):
         found |= _of_sampler(loader)
+
+    def watch(batch: Any) -> None:
+        with log.tolerating("the first batch cannot be summed up"):
+            found.update({f"first {key}": value for key, value in _of_batch(batch).items()})
+
     if watches and not found["contents"] and isinstance(source, sources.StreamSource):
-        source.on_first_batch = lambda batch: found.update(
-            {f"first {key}": value for key, value in _of_batch(batch).items()}
-        )
+        source.on_first_batch = watch
     return found
 
 
@@ -195,4 +228,5 @@ def _agree(then: Summary, now: Summary) -> bool:
 
 def agree(then: Mapping[str, list[Summary]], now: Mapping[str, list[Summary]]) -> bool:
     pairs = ((then[key], now[key]) for key in then.keys() & now.keys())
-    return all(len(old) == len(new) and all(map(_agree, old, new)) for old, new in pairs)
+    is_partial = "unread" in then or "unread" in now
+    return all((is_partial or len(a) == len(b)) and all(map(_agree, a, b)) for a, b in pairs)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ipukeras.compiler_core import disk, listed
+from ipukeras.compiler_core import disk, listed, say
 from ipukeras.engine.state import ModelState
 
 _RECORD = "ipukeras.json"  # in a folder: the files that we wrote, and the score
@@ -57,12 +57,34 @@ def require_savable(module: nn.Module, folder: Path) -> None:
 
 def _require_no_other_model(folder: Path) -> None:
     ours = _record(folder)["files"]
-    patterns = ("*model*.safetensors", "*model*.bin", "config.json")
+    patterns = ("*model*.safetensors", "*model*.bin")
     theirs = [file.name for pattern in patterns for file in folder.glob(pattern)]
     if theirs := [name for name in theirs if name not in ours]:
         raise FileExistsError(
             f"{folder} holds {listed(theirs)}, which ipukeras did not write. Choose another folder."
         )
+
+
+def _says_more(theirs: Path, ours: Path) -> bool:
+    try:
+        return not json.loads(theirs.read_bytes()).items() <= json.loads(ours.read_bytes()).items()
+    except (ValueError, AttributeError):
+        return True
+
+
+def _make_room(folder: Path, made: dict[str, Path], ours: list[str]) -> None:
+    """Scripts often save a configuration there themselves, which must not cost them the weights."""
+    present = [name for name in made if name not in ours and (folder / name).is_file()]
+    theirs = [name for name in present if not filecmp.cmp(made[name], folder / name, shallow=False)]
+    for name in made:
+        if name in theirs and name.endswith("config.json"):
+            disk.permit(folder / name)  # which a command refuses
+        else:
+            disk.permit(folder / name, name not in theirs)
+    for name in theirs:
+        if _says_more(folder / name, made[name]):
+            kept = disk.set_aside(folder / name)
+            say(f"{folder / name} was not written by ipukeras, and is kept as {kept}")
 
 
 def save_folder(model: ModelState, folder: Path, write: Callable[[str], Any] | None = None) -> None:
@@ -85,9 +107,7 @@ def save_folder(model: ModelState, folder: Path, write: Callable[[str], Any] | N
         if (folder / "README.md").exists() and "README.md" not in earlier["files"]:
             made.pop("README.md", None)  # the user's own card
         disk.permit(folder / _RECORD, bool(earlier["files"]))
-        for name, file in made.items():
-            is_same = (folder / name).is_file() and filecmp.cmp(file, folder / name, shallow=False)
-            disk.permit(folder / name, is_same or name in earlier["files"])
+        _make_room(folder, made, earlier["files"])
         note({*earlier["files"], *made}, earlier["score"])
         for name, file in made.items():
             with disk.replacing(folder / name) as draft:

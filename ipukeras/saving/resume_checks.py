@@ -74,7 +74,9 @@ def settings(setup: TrainingSetup) -> dict[str, Any]:
 
 
 def identify(fit: FitLoop) -> dict[str, Any]:
-    fit.measure_first_pass()
+    held_out = fit.validation.sources if fit.validation else {}
+    for source in (fit.feed.source, *held_out.values()):
+        fingerprints.measure_first_pass(source)
     options = fit.options()
     learned = {name: options.get(name) for name in _LEARNED}
     learned["the overridden methods"] = fit.setup.owner.overridden
@@ -89,7 +91,6 @@ def identify(fit: FitLoop) -> dict[str, Any]:
         "executed": {name: options.get(name) for name in having(Role.EXECUTED)},
         "epochs": fit.epochs.stop,
     }
-    held_out = fit.validation.sources if fit.validation else {}
     return plain.storable(identity, "options", lenient=True) | {
         "training": fingerprints.of(fit.feed.source, watches=not held_out),
         "validation": {name: fingerprints.of(each, True) for name, each in held_out.items()},
@@ -104,13 +105,17 @@ def digest_of_settings(identity: Mapping[str, Any]) -> int:
     return zlib.crc32(ascii(learned).encode())
 
 
+def other_validation(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Returns the keys of the validation sets whose rows differ."""
+    old, new = then.get("validation", {}), now["validation"]
+    return [name for name in new if not fingerprints.agree(old.get(name, {}), new[name])]
+
+
 def other_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Names the sets whose rows differ. Earlier releases stored less, or nothing."""
     old = then.get("training") or {key: then[key] for key in then.keys() & {"contents"}}
-    pairs, old_sets = {"data": (old, now["training"])}, then.get("validation", {})
-    for name, held_out in now["validation"].items():
-        pairs[f"validation data {name}".strip()] = old_sets.get(name, {}), held_out
-    return [title for title, pair in pairs.items() if not fingerprints.agree(*pair)]
+    held_out = [f"validation data {name}".strip() for name in other_validation(then, now)]
+    return held_out if fingerprints.agree(old, now["training"]) else ["data", *held_out]
 
 
 def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
@@ -126,4 +131,7 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     are_schedules = all(isinstance(each["learned"]["learning_rate"], str) for each in (then, now))
     if are_schedules and then["epochs"] != now["epochs"]:  # a schedule follows the run's length
         found.pop("learning_rate", None)
-    return [*found.values(), *(f"the {name} has other values" for name in other_data(then, now))]
+    other = other_data(then, now)
+    if now["training"]["contents"] and "data" not in other:  # a stream may be another fold's
+        other = []
+    return [*found.values(), *(f"the {name} has other values" for name in other)]

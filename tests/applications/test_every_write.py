@@ -134,6 +134,8 @@ def test_earlier_results_are_replaced_unless_the_command_reads_them():
         command(f"bert predict --checkpoint {checkpoint} --data new.txt --output data/test.csv")
     command("bert export --checkpoint start.pt --output shared")
     command(f"bert train --checkpoint start.pt --data texts.csv {QUICK} --output run")
+    for _ in range(2):
+        command("bert export --checkpoint run --output run")
     before = contents("data", "shared", "run")
     for line in (
         "predict --checkpoint start.pt --data data --output data/test.csv",

@@ -93,20 +93,17 @@ def test_the_same_run_replaces_its_files_and_a_worse_one_spares_the_best(form):
 
 
 @pytest.mark.parametrize("form", INDEXED)
-@pytest.mark.parametrize("changed", ["data", "validation data"])
-def test_the_backup_of_another_fold_is_refused(form, changed):
-    def run(other, *more):
-        training, held_out = (
-            INDEXED[form](HALVES[other == n]) for n in ("data", "validation data")
-        )
+def test_the_backup_of_another_fold_is_refused(form):
+    def run(half, *more):
+        training, held_out = (INDEXED[form](HALVES[n]) for n in (half, 0))
         given = [callbacks.BackupAndRestore("backup"), *more]
         model_with().fit(training, epochs=2, validation_data=held_out, callbacks=given, verbose=0)
 
     with pytest.raises(PowerCut):
-        run(None, cut_in(1))
-    with pytest.raises(ValueError, match=f": the {changed} has other values"):
-        run(changed)
-    run(None)
+        run(0, cut_in(1))
+    with pytest.raises(ValueError, match=": the data has other values"):
+        run(1)
+    run(0)
 
 
 def test_telling_runs_apart_leaves_a_data_set_and_a_sampler_as_they_were():
