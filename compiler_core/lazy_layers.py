@@ -15,6 +15,11 @@ def is_lazy(module: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()]))
 
 
+def awaits_first_call(module: nn.Module) -> bool:
+    """A lazy layer whose weights were loaded keeps its hook until then, and is not compiled."""
+    return any(map(torch_private.has_lazy_hook, module.modules()))
+
+
 def materialise(objective: Objective, forward: Callable[[Any], Any]) -> None:
     """Runs `forward` on a copy of `objective`, and shows each lazy layer its copy's inputs."""
     layers = objective.module.modules()

@@ -103,7 +103,7 @@ class ModuleTensors:
             self.leave_buffers_rebound()
             return False
         with torch.no_grad():  # all are read first, since two may have changed places
-            new = {at: v.clone() for at, v in values.items() if v is not self.buffers[at]}  # type: ignore[union-attr]
+            new = {at: v.clone() for at, v in values.items() if v is not self.buffers[at]}
             for position, value in new.items():
                 self.buffers[position].copy_(value)
         for slot in self.buffer_slots:

@@ -488,6 +488,11 @@ def is_batch_norm(layer: nn.Module) -> bool:
     return isinstance(layer, nn.modules.batchnorm._BatchNorm)
 
 
+def has_lazy_hook(layer: nn.Module) -> bool:
+    """Not every lazy layer changes its class at its first call, but each drops this."""
+    return "_initialize_hook" in vars(layer)
+
+
 def initialise_lazy_layer(layer: Any, args: Any, kwargs: Any) -> None:
     """Calls the hook with which a lazy layer makes its weights and takes on its final class."""
     if hasattr(layer, "_initialize_hook"):

@@ -78,7 +78,8 @@ def inspect(
     Without `is_run`, no real pass follows that could be watched.
     """
     meta.require_filled(setup.module)
-    if lazy_layers.is_lazy(setup.module):
+    was_loaded = objective not in setup.inspected and lazy_layers.awaits_first_call(setup.module)
+    if was_loaded or lazy_layers.is_lazy(setup.module):
         _materialise(setup, objective, batch)
     subject = list(setup.module.modules()), setup.modes.sleepers
     awaits_a_pass = not is_run and isinstance(objective, Scoring) and objective.is_watching
