@@ -162,12 +162,6 @@ class Copies:
         return self._originals.get(id(value), value)
 
 
-def _forget_if_grown(cached: Any, misses: int) -> None:
-    """An `lru_cache` must not keep a tensor that has no values."""
-    if cached.cache_info().misses != misses:
-        cached.cache_clear()
-
-
 @contextlib.contextmanager
 def disposable(*roots: Any, has_values: bool = True) -> Iterator[Copies]:
     """Yields copies of all that `roots` can reach. Nothing that is done to them lasts.
@@ -194,5 +188,6 @@ def disposable(*roots: Any, has_values: bool = True) -> Iterator[Copies]:
             stack.enter_context(torch_private.without_compiling())
         for cached in found.others:
             if type(cached) is reach.CachedFunction and not has_values:
-                stack.callback(_forget_if_grown, cached, cached.cache_info().misses)
+                # It must not keep a tensor that has no values.
+                stack.callback(reach.forget_if_grown, cached, cached.cache_info().misses)
         yield copies

@@ -135,6 +135,12 @@ def _has_attributes(value: Any) -> bool:
     return bool(attributes or slots_of(value)) or (attributes is not None and is_users)
 
 
+def forget_if_grown(cached: Any, misses: int) -> None:
+    """Clears an `lru_cache` that has taken in anything since it had so many misses."""
+    if cached.cache_info().misses != misses:
+        cached.cache_clear()
+
+
 class Reach:
     """The objects and the names that a call of `roots` could read or change.
 

@@ -32,12 +32,6 @@ def _with_its_code(data: Any) -> list[Any]:
     return [data, *(vars(kind).get(name) for kind in kinds for name in _PROTOCOL)]
 
 
-def _forget_if_grown(cached: Any, misses: int) -> None:
-    """It may hold a file that each worker has to open for itself."""
-    if cached.cache_info().misses != misses:
-        cached.cache_clear()
-
-
 class _CopiedRows(list[Any]):
     def __getitem__(self, index: Any) -> Any:
         def copied(leaf: Any) -> Any:
@@ -73,8 +67,8 @@ def copy_of(data: Any) -> Iterator[tuple[Any, bool]]:
             elif isinstance(shared, threading.local):
                 stack.callback(vars(shared).update, dict(vars(shared)))
                 stack.callback(vars(shared).clear)
-            elif type(shared) is reach.CachedFunction:
-                stack.callback(_forget_if_grown, shared, shared.cache_info().misses)
+            elif type(shared) is reach.CachedFunction:  # it may hold a file for each worker
+                stack.callback(reach.forget_if_grown, shared, shared.cache_info().misses)
         copies = stack.enter_context(disposable(*roots))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         for each in sources.wrapped_in(copies.of(data)):
