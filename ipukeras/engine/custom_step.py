@@ -37,6 +37,7 @@ from ipukeras.scoring.function_loss import FunctionLoss, name_of
 from ipukeras.scoring.objectives import Prediction, Scoring
 
 _OPTIONS_OF_UPDATES = ("micro_batch_size", "recompute", "clip_norm", "pipeline", "memory_limit")
+_OWN_STEP = "train_step", "", False
 
 
 class Scored(float):
@@ -108,7 +109,11 @@ class CustomStep(BuiltInStep):
         step, data = setup.owner.model.train_step, as_data(scope.batch, plan.device)
         setup.runner.give_back_threads()
         casts = precision.autocast(plan) if plan.weight_dtype in HALF_TYPES else torch.enable_grad()
-        with _within(setup, scope), casts:
+        # It has no seed of ours, but its draws must not fall into another thread's pass.
+        borrower = setup.main.progress.borrowers.setdefault(
+            _OWN_STEP, rng.Borrower(is_patient=True)
+        )
+        with _within(setup, scope), casts, borrower.keyed(None, plan.device):
             _log_results(step(data), "train_step")
         if scope.report is None:
             _require_no_option_is_lost(setup)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
+import types
 import zlib
 from collections.abc import Mapping, Sized
 from pathlib import Path
@@ -12,7 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import BatchSampler, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from ipukeras.compiler_core import Opaque, Rows, checksum, log, trees
 from ipukeras.data import sources
@@ -119,6 +127,24 @@ def _listed(values: Any) -> Any:
     return values if isinstance(values, Tensor) else np.asarray(values)
 
 
+def _read_twice(dataset: Any, collate: Any) -> Fingerprint:
+    reader = sources.BatchReader(dataset, collate, [_spaced(len(dataset))], seed=0)
+    first, second = _of_batch(reader[0]), _of_batch(reader[0])
+    return {key: _what_repeats(first[key], second[key]) for key in first}
+
+
+def _of_looked_up(dataset: Any, collate: Any) -> Fingerprint:
+    """Rows that are mere numbers say nothing of the data, which `collate` then looks up."""
+    both = types.SimpleNamespace(dataset=dataset, collate=collate)
+    with log.tolerating("the rows cannot be collated"), copy_of(both) as (both, is_readable):
+        sources.tell_epoch(both.dataset, 0)
+        row = both.dataset[0] if is_readable else None
+        if isinstance(row, int | np.integer) or getattr(row, "ndim", None) == 0:
+            found = _read_twice(both.dataset, both.collate)
+            return {f"looked up {key}": value for key, value in found.items()}
+    return {}
+
+
 def _of_dataset(original: Any) -> Fingerprint:
     """Its length, any indices and labels that it shows, and what repeats of a few rows."""
     contents: list[Summary] = []
@@ -133,10 +159,8 @@ def _of_dataset(original: Any) -> Fingerprint:
                 listed = [_listed(vars(each)[name]) for name in names if name in vars(each)]
                 numbers = [a for a in listed if isinstance(a, Tensor) or a.dtype.kind in "biuf"]
                 contents += _summaries([held, numbers])
-        reader = sources.BatchReader(dataset, sources.Collator(), [_spaced(len(dataset))], seed=0)
         if is_readable:
-            first, second = _of_batch(reader[0]), _of_batch(reader[0])
-            found = {key: _what_repeats(first[key], second[key]) for key in first}
+            found = _read_twice(dataset, sources.Collator())
     return found | {"contents": contents + found.get("contents", [])}
 
 
@@ -205,6 +229,9 @@ def of(source: sources.Source, watches: bool) -> Fingerprint:
     is_indexed = dataset is not None and not isinstance(dataset, IterableDataset)
     if is_indexed and isinstance(dataset, Sized):
         found = _of_dataset(dataset)
+        collate = getattr(dataset, "collate", None) if loader is None else loader.collate_fn
+        if collate not in (None, default_collate):
+            found |= _of_looked_up(dataset, collate)
     if is_indexed and loader is not None and not isinstance(source, SharedLoader):
         found |= _of_sampler(loader)
 

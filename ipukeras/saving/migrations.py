@@ -47,7 +47,7 @@ def _function_from_version_2(state: dict[str, Any]) -> dict[str, Any]:
     """A metric function's pairs of output and target, or only its sums if it kept none."""
     pairs = state["kept"] or []
     columns = list(map(list, zip(*pairs, strict=True)))
-    kept = {"nesting": (None, None), "rows": [len(y) for _, y in pairs], "columns": columns}
+    kept = {"nesting": (0, 0), "rows": [len(y) for _, y in pairs], "columns": columns}
     return {"kept": kept, "earlier": ({}, 0) if pairs else (state["totals"], state["rows"])}
 
 

@@ -15,7 +15,7 @@ from ipukeras.scoring.joins import Join
 
 MOST_IN_MEMORY = 2**26  # bytes
 _SHARE_OF_DISK = 1 / 3  # of its free room, since joining makes a second copy
-_FIELDS = "ipukeras fields"
+_FIELDS, _KEYED_FIELDS = "ipukeras fields", "ipukeras keyed fields"
 
 
 class Piece(NamedTuple):
@@ -40,11 +40,21 @@ def _on_disk(leaves: Any) -> Any:
     return trees.map_tensors(moved.__getitem__, leaves)
 
 
+@dataclasses.dataclass(init=False)
+class _KeyedFields(dict[str, Any]):
+    """Stands for an output that is both a dict and a dataclass."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name] if name in self else self.__getattribute__(name)
+
+
 def _stored_nesting(like: Any) -> Any:
     """Files hold no classes, so of a named tuple or a dataclass only the fields are stored."""
-    if like is None:
-        return None
-    if hasattr(like, "_asdict") or (dataclasses.is_dataclass(like) and not isinstance(like, dict)):
+    if isinstance(like, int):
+        return like
+    if dataclasses.is_dataclass(like) and isinstance(like, dict):
+        return {_KEYED_FIELDS: _stored_nesting(dict(like))}
+    if hasattr(like, "_asdict") or dataclasses.is_dataclass(like):
         fields = like._asdict() if hasattr(like, "_asdict") else vars(like)
         return {_FIELDS: _stored_nesting(fields)}
     if isinstance(like, dict):
@@ -58,7 +68,7 @@ def _restored_nesting(stored: Any) -> Any:
     values = {key: _restored_nesting(value) for key, value in stored.items()}
     if (fields := values.get(_FIELDS)) is not None:
         return collections.namedtuple("Output", fields, rename=True)(*fields.values())
-    return values
+    return _KeyedFields(**values[_KEYED_FIELDS]) if _KEYED_FIELDS in values else values
 
 
 class KeptRows:
@@ -81,7 +91,9 @@ class KeptRows:
                 "A metric function gets all of the epoch's rows at once, but the outputs or the "
                 "targets of two batches differ in their nesting, so they cannot be joined."
             )
-        self._like = trees.map_leaves(lambda leaf: None, pair)
+        self._like = trees.map_leaves(
+            lambda leaf: 0, pair
+        )  # some outputs drop a field that is None
         self.pieces.append(Piece(leaves, rows))
         self._in_memory += _size(leaves)
         if self._in_memory > MOST_IN_MEMORY:
@@ -116,7 +128,7 @@ class KeptRows:
     def state_dict(self) -> dict[str, Any]:
         columns = zip(*(piece.leaves for piece in self.pieces), strict=True)
         return {
-            "nesting": _stored_nesting(self._like),
+            "nesting": self._like and _stored_nesting(self._like),
             "rows": [piece.rows for piece in self.pieces],
             "columns": list(map(list, columns)),
         }

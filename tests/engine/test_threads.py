@@ -133,6 +133,21 @@ def test_seeded_calls_give_what_they_give_alone(kind, pool):
     torch.testing.assert_close(together, list(map(job, range(4))), rtol=0, atol=0)
 
 
+def test_what_a_step_of_ones_own_draws_leaves_other_threads_alone(pool):
+    class Mixup(ik.Model):
+        def train_step(self, data):
+            for _ in range(20):
+                torch.randperm(8)
+            return super().train_step(data)
+
+    start, mixup = nn.Sequential(Noise(), mlp(), Noise()), Mixup(mlp())
+    mixup.compile("sgd", "crossentropy", jit_compile=False)
+    beside, alone = (compiled(copy.deepcopy(start), seed=0) for _ in range(2))
+    list(pool.map(lambda model: fit(model, X, Y, batch_size=2, epochs=40), (beside, mixup)))
+    fit(alone, X, Y, batch_size=2, epochs=40)
+    assert_same(beside.module, alone.module, 0)
+
+
 @pytest.mark.parametrize("waiter", ["on_epoch_end", "on_train_batch_end", "data"])
 def test_a_fit_may_wait_for_a_thread_that_predicts(waiter, pool):
     model = compiled(normed())

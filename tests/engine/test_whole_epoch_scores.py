@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torchmetrics.text import Perplexity
+from transformers.modeling_outputs import QuestionAnsweringModelOutput as Answers
 
 import ipukeras as ik
 from ipukeras.compiler_core import mapped
@@ -53,6 +54,10 @@ NESTINGS = {
     "tuple": (lambda x: (x, -x), lambda output: output[0]),
     "named": (lambda x: Pair(x, -x), lambda output: output.first),
     "dataclass": (lambda x: Fields(x, -x), lambda output: -output.second),
+    "of Transformers": (
+        lambda x: Answers(start_logits=x),
+        lambda o: o.start_logits.maximum(o["start_logits"]),
+    ),
     "with a scalar": (lambda x: {"x": [x], "mean": x.mean()}, lambda output: output["x"][0]),
     "rows on axis 1": (lambda x: x.T[:, :, None], lambda output: output[:, :, 0].T),
     "a dict a row": (lambda x: [{"x": r} for r in x], lambda o: torch.stack([r["x"] for r in o])),

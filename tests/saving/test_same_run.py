@@ -226,3 +226,17 @@ def test_the_users_configuration_neither_stops_save_pretrained_nor_is_lost(
         ik.Model(module).save_pretrained(".")
     found = {file.name: file.read_text() for file in Path().glob("*config*")}
     assert found == {written: ours} | ({kept_as: theirs} if kept_as else {})
+
+
+@pytest.mark.parametrize("in_loader", [True, False])
+def test_folds_that_look_their_rows_up_are_separate_runs(in_loader):
+    for fold, score in ((slice(0, 8), 1.0), (slice(8, 16), 2.0)):
+        rows = {"x": data.Subset(range(8), range(8)), "collate_fn": looking_up(X[fold], Y[fold])}
+        given = {"x": data.DataLoader(rows.pop("x"), 4, **rows)} if in_loader else rows
+        model = compiled(mlp())
+        fit(model, callbacks=[scoring(score, key="score"), best("score")], **given)
+        assert_same(ik.load_model("best.pt", mlp()).module, model.module)
+
+
+def looking_up(x, y):
+    return lambda rows: (x[rows], y[rows])
