@@ -243,4 +243,4 @@ class ModelCheckpoint(Monitoring, Periodic):
         self.best, self._kept = state["best"], list(state.get("kept", ()))
         # Earlier releases did not stamp all of their files.
         self._adopts = "stamps" not in state and (self.best is not None or not self._is_scored)
-        self._stamp = None
+        self._stamp, self._files.is_resumed = None, True

@@ -163,6 +163,8 @@ class Run(Protocol):
 class Checkpoints(Protocol):
     """Knows a `Run`'s own checkpoints. With `adopts`, those without a stamp count among them."""
 
+    is_resumed: bool  # from a backup, so that the files which it finds may be its own
+
     def score_in(self, path: Path, monitor: str) -> float | None:
         """None unless the file holds one of a like module, on the same rows."""
 

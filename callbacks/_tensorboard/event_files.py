@@ -1,6 +1,7 @@
 """TensorBoard's event files under one folder: writing, reading the last steps, and rewinding."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -9,7 +10,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from ipukeras.compiler_core import disk, log
 
@@ -54,6 +55,28 @@ def counts_updates(tag: str) -> bool:
 
 def _is_epochs(event: Any) -> bool:
     return any(value.tag.startswith("epoch_") for value in event.summary.value)
+
+
+class _Gist(NamedTuple):
+    last_steps: dict[str, int]  # of each tag
+    offsets: str | None  # its first note of them
+
+
+@functools.lru_cache(2**14)
+def _read_gist(file: Path, *version: int) -> _Gist:
+    steps: dict[str, int] = {}
+    notes = []
+    for *_, event in _records(file):
+        notes += [event.log_message.message] * event.log_message.message.startswith(_OFFSETS)
+        for value in event.summary.value:
+            steps[value.tag] = max(event.step, steps.get(value.tag, 0))
+    return _Gist(steps, next(iter(notes), None))
+
+
+def _gist(file: Path) -> _Gist:
+    """A loop of fits reads each file once, and not once for each later `fit`."""
+    details = file.stat()
+    return _read_gist(file, details.st_ino, details.st_size, details.st_mtime_ns)
 
 
 class EventFiles:
@@ -115,9 +138,8 @@ class EventFiles:
         """The highest step of each scalar, whoever wrote it."""
         steps: dict[str, int] = {}
         for file in filter(Path.is_file, self._files()):
-            for *_, event in _records(file):
-                for value in event.summary.value:
-                    steps[value.tag] = max(event.step, steps.get(value.tag, 0))
+            for tag, step in _gist(file).last_steps.items():
+                steps[tag] = max(step, steps.get(tag, 0))
         return steps
 
     def note_offsets(self, epochs: int, updates: int) -> None:
@@ -134,8 +156,7 @@ class EventFiles:
         offsets = {}
         for file in sorted((self.folder / TRAIN).glob(_PATTERN)):
             if _OURS.search(file.name):
-                notes = (event.log_message.message for *_, event in _records(file))
-                note = next((each for each in notes if each.startswith(_OFFSETS)), None)
+                note = _gist(file).offsets
                 if note or file.suffix not in offsets:
                     offsets[file.suffix] = [int(word) for word in (note or "0 0").split()[-2:]]
         if not offsets:
@@ -151,6 +172,9 @@ class EventFiles:
             is_update = any(counts_updates(value.tag) for value in event.summary.value)
             return event.step > updates if is_update else event.step >= epoch
 
+        steps = _gist(file).last_steps.items()
+        if all(step < epoch for tag, step in steps if tag.startswith("epoch_")):
+            return
         records = list(_records(file))
         ends = [start for start, _, event in records if is_later(event) and _is_epochs(event)]
         if not ends:

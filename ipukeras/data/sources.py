@@ -339,7 +339,7 @@ class StreamSource(Source):
     """Anything that yields batches, or a function that returns such a thing."""
 
     can_seek = False
-    on_first_batch: Callable[[Batch], Any] | None = None
+    on_first_pass: Callable[[Batch], Any] | None = None  # is shown each batch of that
 
     def __init__(self, stream: Any, normaliser: Normaliser) -> None:
         self.stream, self.normaliser = stream, normaliser
@@ -357,9 +357,10 @@ class StreamSource(Source):
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
         self.begin_pass(pass_number)
+        watch = vars(self).pop("on_first_pass", None)
         for item in itertools.islice(self._items(pass_number), start, None):
             batch = self.normaliser(item)
-            if watch := vars(self).pop("on_first_batch", None):
+            if watch:
                 watch(batch)
             yield batch
 

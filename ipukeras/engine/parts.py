@@ -34,6 +34,7 @@ class Parts:
     def __init__(self, module: nn.Module, owner: Owner) -> None:
         self.module, self.owner = module, owner
         self.losses: list[nn.Module] = []
+        self.metrics: list[nn.Module] = []  # which are not trained, but hold a call's state
         self._optimizer: Any = None
 
     def compiled(self, optimizer: Any, losses: Sequence[nn.Module], loss: Any) -> None:

@@ -82,12 +82,13 @@ class RunningMetrics:
         self._batches, batch = self._batches + 1, whole or batch
         for _, key, observer in self._present(self._observers) if self._observers else ():
             outputs = [each[self.scoring.shown.index(key)] for each in report.outputs]
+            if not (is_function := isinstance(observer, metrics.Function)):
+                outputs = [heads.scores(output, None) for output in outputs]
             pairs = list(zip(outputs, parts, strict=True))
             is_whole = len(parts) > 1 and batch.rows == sum(part.rows for part in parts)
             if is_whole and all(isinstance(o, Tensor) and o.ndim for o in outputs):
                 pairs = [(torch.cat(outputs), batch)]
             for output, part in pairs:
-                is_function = isinstance(observer, metrics.Function)
                 target = part.target if is_function else self.scoring.aligned_target(part)
                 if isinstance(observer, metrics.Score) and isinstance(output, Tensor):
                     # One wait, where its selections and counts would each be one.

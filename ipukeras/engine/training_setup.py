@@ -111,6 +111,8 @@ class TrainingSetup(Opaque):
             precision.place(self.module, plan)
         if not keeps_types:
             self.parts.compiled(self.optimizer, self._loss_modules(), arguments["loss"])
+            objects = (getattr(each.metric, "metric", None) for each in self.metrics)
+            self.parts.metrics = [each for each in objects if isinstance(each, nn.Module)]
         for part in list(self.parts.modules().values())[1:]:
             part.to(plan.device)
         self.functions: dict[tuple[Trainer, str], FunctionLoss] = {}  # those of `minimize`

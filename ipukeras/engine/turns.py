@@ -11,8 +11,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-from torch import nn
-
 from ipukeras import diagnosis
 from ipukeras.engine.parts import Parts, is_stateless
 
@@ -37,8 +35,11 @@ class Turn:
         self._admits: tuple[Kind, ...] = ()  # while it stands aside
 
     @functools.cached_property
-    def _layers(self) -> set[nn.Module]:
-        return {layer for layer in self._parts.layers().values() if not is_stateless(layer)}
+    def _layers(self) -> set[int]:
+        """By identity, since a metric object's hash follows its state."""
+        layers = [layer for layer in self._parts.layers().values() if not is_stateless(layer)]
+        layers += [layer for metric in self._parts.metrics for layer in metric.modules()]
+        return set(map(id, layers))
 
     def _rivals(self) -> list["Turn"]:
         others = [turn for turn in _queue.turns if turn._thread != self._thread]

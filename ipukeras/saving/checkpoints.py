@@ -66,6 +66,7 @@ class Checkpoints:
         is_lazy = any(map(nn.parameter.is_lazy, model.module.state_dict().values()))
         self._module = None if is_lazy else _digest(_shapes(model.module))  # training may alter it
         sources = fit.validation.sources.values() if fit.validation else [fit.feed.source]
+        self.is_resumed = False
         self._streams: list[weakref.ref[Any]] = []
         if not any(each["contents"] for each in identity["validation"].values() or [self._scored]):
             with contextlib.suppress(TypeError):  # not every iterator takes a weak reference
@@ -121,6 +122,9 @@ class Checkpoints:
             return False
         if written and self._has_same_streams(written):
             return True
+        if self.is_resumed:  # in the midst of a pass, or at another one
+            for each in (self._identity["training"], *held_out.values()):
+                each.pop(fingerprints.PASS, None)
         other = resume_checks.other_data(stamp, self._identity)
         return not other or (bool(written and held_out) and other == ["data"])
 

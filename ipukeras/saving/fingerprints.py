@@ -66,6 +66,9 @@ def _pieces(array: Any) -> Any:
     return array.transpose(axes)[index]
 
 
+PASS = "pass"  # a hash of a stream's batches, since two may begin alike, as folds of shards do
+
+
 def _summary(array: Any) -> Summary:
     if getattr(array, "layout", torch.strided) is not torch.strided:
         entries = array.to_sparse_coo().coalesce()
@@ -218,7 +221,7 @@ def measure_first_pass(source: sources.Source) -> None:
 
 
 def of(source: sources.Source, watches: bool) -> Fingerprint:
-    """A stream cannot be read twice. With `watches`, its first batch is added as that goes by."""
+    """A stream cannot be read twice. With `watches`, its first pass is added as that goes by."""
     found: Fingerprint = {"contents": []}
     if isinstance(source, sources.ArraySource):
         with log.tolerating("the arrays cannot be summed up"):
@@ -236,11 +239,14 @@ def of(source: sources.Source, watches: bool) -> Fingerprint:
         found |= _of_sampler(loader)
 
     def watch(batch: Any) -> None:
-        with log.tolerating("the first batch cannot be summed up"):
-            found.update({f"first {key}": value for key, value in _of_batch(batch).items()})
+        with log.tolerating("a batch cannot be summed up"):
+            if PASS not in found:
+                found.update({f"first {key}": value for key, value in _of_batch(batch).items()})
+            sums = [*found.get(PASS, ()), *map(checksum, trees.flatten(batch)[0])]
+            found[PASS] = [zlib.crc32(repr(sums).encode())]
 
     if watches and not found["contents"] and isinstance(source, sources.StreamSource):
-        source.on_first_batch = watch
+        source.on_first_pass = watch
     return found
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core import disposable, log, trees
+from ipukeras.inspection.language_models import field
 from ipukeras.scoring.joins import Join
 from ipukeras.scoring.kept_rows import KeptRows, Piece
 from ipukeras.scoring.observer import Observer
@@ -19,6 +21,7 @@ from ipukeras.scoring.observer import Observer
 Values = dict[str, float]  # "" names a value that is no dict
 Way = Callable[[Join, Sequence[Any]], Any]  # to join a leaf
 _PIECES_JOINED = 4  # in a trial, besides those of the lowest and the highest value
+_MOST_TRIED = 16  # choices of axes
 _MISTAKES = (AttributeError, NameError, TypeError)  # which no count of rows explains
 
 
@@ -45,6 +48,7 @@ class Function(Observer):
     def __init__(self, function: Callable[[Any, Any], Any], ignored: int) -> None:
         super().__init__(function)
         self._ignored, self._was_tried = ignored, False
+        self._takes_logits: bool | None = None  # in place of an output that has them
         self.reset()
 
     def for_training(self) -> Observer:
@@ -60,12 +64,29 @@ class Function(Observer):
     def update(self, output: Any, target: Any, rows: int) -> None:
         if tensors := trees.flatten(output)[0]:
             self._device = tensors[0].device
+        if (logits := field(output, "logits")) is not None:
+            if self._takes_logits is None:
+                self._takes_logits = self._prefers_logits(output, logits, target)
+            output = logits if self._takes_logits else output
         target = self.target_for(self._call, output, target)
         self._kept.add(output, target, trees.count_rows(target) or rows)
         if not self._was_tried:  # so that a mistake in it shows before the epoch's end
             with self._copy() as twin:
                 twin._try(self._kept.pieces[-1], _MISTAKES)
             self._was_tried = True
+
+    def _prefers_logits(self, output: Any, logits: Any, target: Any) -> bool:
+        """Whether it fails on the whole. Where it fails on both, the kind of error decides."""
+
+        def fitness(given: Any) -> int:
+            try:
+                with self._copy() as twin:
+                    twin._call(*trees.map_tensors(Tensor.clone, (given, target)))
+            except Exception as error:
+                return int(not isinstance(error, (*_MISTAKES, LookupError)))
+            return 2
+
+        return (whole := fitness(output)) < 2 and whole <= fitness(logits)
 
     def _call(self, *pair: Any) -> Any:
         """NumPy cannot read a GPU's tensors, and a function may hold tensors on the GPU."""
@@ -99,9 +120,29 @@ class Function(Observer):
             log.logger.debug("a copy of a metric function fails", exc_info=True)
         return None
 
+    def _settle_row_axes(self, joins: list[Join]) -> bool:
+        """Where several axes are as long as the batch, finds those whose order does not count.
+
+        There are none for a table of all pairs, where a row's place tells its partner.
+        """
+        if not (square := [each for each in joins if each.is_square]):
+            return True
+        pieces = self._kept.pieces[:: len(self._kept.pieces) // _PIECES_JOINED + 1]
+        alone = list(map(self._try, pieces))
+        for axes in itertools.islice(itertools.product(*(j.row_axes for j in square)), _MOST_TRIED):
+            for join, axis in zip(square, axes, strict=True):
+                join.choose(axis)
+            together = self._try(whole := _joined(pieces, joins, Join.cut))
+            rolled = (self._try(_joined([each], joins, Join.rolled)) for each in (whole, *pieces))
+            if (together or not any(alone)) and all(map(_agree, [together, *alone], rolled)):
+                return True
+        return False
+
     def _way_to_join(self, joins: list[Join]) -> Way | None:
         """Returns the first that changes no batch's value, or None to score each by itself."""
         pieces, join = self._kept.pieces, functools.partial(_joined, joins=joins)
+        if not self._settle_row_axes(joins):
+            return None
         alone = list(map(self._try, pieces))
 
         def changes_none(way: Way) -> bool:
@@ -111,9 +152,6 @@ class Function(Observer):
         places = {ranked[0], ranked[-1], *ranked[:: len(ranked) // _PIECES_JOINED + 1]}
         sample = [join([pieces[at]], way=Join.cut) for at in sorted(places)]
         together = self._try(whole := join(sample, way=Join.cut))
-        is_square = any(each.is_square for each in joins)
-        if is_square and not _agree(together, self._try(join(sample[::-1], way=Join.cut))):
-            return None  # it finds a row's partner by its place in the batch
         if changes_none(Join.padded):
             return Join.padded
         as_one_row = self._try(join([whole], way=Join.as_one_row))
@@ -154,3 +192,5 @@ class Function(Observer):
         self.reset()
         self._kept.load_state_dict(state["kept"])
         self._earlier = state["earlier"]
+        if self._kept.pieces:
+            self._takes_logits = isinstance(self._kept.nested(self._kept.pieces[0])[0], Tensor)

@@ -44,37 +44,42 @@ def _are_equal(first: Any, second: Any) -> bool:
     return first is second or (isinstance(first, int | float | str) and first == second)
 
 
-def _row_axis(tensors: Sequence[Tensor], rows: list[int]) -> int | None:
-    """Returns None for what has no rows, as weights, or has them twice, as a table of pairs."""
-    sizes = [[each.shape[axis] for each in tensors] for axis in range(tensors[0].ndim)]
+def _row_axes(sizes: list[tuple[int, ...]], rows: list[int]) -> list[int]:
+    """Returns none for what has no rows, as weights, or has them twice, as a table of pairs.
+
+    `sizes` has each axis's size in every batch.
+    """
     have_rows_changed = len(set(rows)) > 1
-    if rows in sizes:
-        return None if have_rows_changed and sizes.count(rows) > 1 else sizes.index(rows)
+    if found := [axis for axis, each in enumerate(sizes) if list(each) == rows]:
+        return [] if have_rows_changed and len(found) > 1 else found
     # Flattened tokens have several entries for each row.
     is_multiple = bool(sizes) and not have_rows_changed and sizes[0][0] % rows[0] == 0
-    return 0 if is_multiple or (sizes and len(set(sizes[0])) > 1) else None
+    return [0] if is_multiple or (sizes and len(set(sizes[0])) > 1) else []
 
 
 class Join:
     """How one leaf is joined, as seen in all batches. One without rows stands as it last was."""
 
     def __init__(self, leaves: Sequence[Any], rows: list[int], padding: int) -> None:
-        self._padding, self._newest, self._axis = padding, leaves[-1], None
+        self._padding, self._newest, self._most_rows = padding, leaves[-1], max(rows)
+        self._axis: int | None = None
         self._is_listed, self._ragged = isinstance(leaves[0], Rows), list[int]()
-        self.is_square = False  # so that it may be a table of all pairs of a batch's rows
+        self.row_axes: list[int] = []  # all that may hold the rows
         if all(isinstance(leaf, Tensor) for leaf in leaves):
             self._axes = max(leaf.ndim for leaf in leaves)
-            tensors = self._with_rows(leaves)
-            self._axis = _row_axis(tensors, rows)
-            sizes = list(zip(*(each.shape for each in tensors), strict=True))
+            sizes = list(zip(*(each.shape for each in self._with_rows(leaves)), strict=True))
             self._least, self._most = list(map(min, sizes)), list(map(max, sizes))
-            self.is_square = sizes.count(tuple(rows)) > 1 and rows[0] > 1
-        if self._axis is not None:
-            others = (axis for axis in range(self._axes) if axis != self._axis)
-            self._ragged = [axis for axis in others if self._least[axis] < self._most[axis]]
-        has_rows = self._is_listed or self._axis is not None
+            self.row_axes = _row_axes(sizes, rows)
+        if self.row_axes:
+            self.choose(self.row_axes[0])
+        has_rows = self._is_listed or self.row_axes
         self.loses_values = not (has_rows or all(_are_equal(v, self._newest) for v in leaves))
-        self.is_ragged = bool(self._ragged)
+        self.is_ragged, self.is_square = bool(self._ragged), len(self.row_axes) > 1
+
+    def choose(self, row_axis: int) -> None:
+        others = (axis for axis in range(self._axes) if axis != row_axis)
+        self._ragged = [axis for axis in others if self._least[axis] < self._most[axis]]
+        self._axis = row_axis
 
     def _with_rows(self, leaves: Sequence[Tensor]) -> list[Tensor]:
         """`squeeze()` drops the axis of a single row."""
@@ -94,6 +99,16 @@ class Join:
     def cut(self, leaves: Sequence[Any]) -> Any:
         """Cuts ragged rows to the shortest one's lengths."""
         return self._joined(leaves, is_cut=True)
+
+    def rolled(self, leaves: Sequence[Any]) -> Any:
+        """Moves the last row of one batch to its front."""
+        (leaf,) = leaves
+        if self._is_listed:
+            return Rows([*leaf[-1:], *leaf[:-1]])
+        if self._axis is None:
+            return leaf
+        (tensor,) = self._with_rows(leaves)
+        return tensor.roll(self._most[self._axis] // self._most_rows, self._axis)
 
     def as_one_row(self, leaves: Sequence[Any]) -> Any:
         """Lays all positions of ragged rows end to end, along the first ragged axis."""

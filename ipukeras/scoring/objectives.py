@@ -161,6 +161,9 @@ class Scoring(Prediction):
         self.additive = [each for each in measured if isinstance(each.metric, metrics.Additive)]
         observed = {each.key for each in measured if isinstance(each.metric, metrics.Observer)}
         self.shown = sorted(observed, key=str)
+        self._read_by_functions = {
+            m.key for m in measured if isinstance(m.metric, metrics.Function)
+        }
         self.defers_logits = not self.shown
         self.logits_readers = {head.key for head in heads if head.loss.applies_activation}
         self.logits_readers |= {each.key for each in measured if each.metric.reads_logits}
@@ -519,6 +522,14 @@ class Scoring(Prediction):
         is_bare = isinstance(output, Tensor) and (key is None or len(self.absent) > 0)
         return output if is_bare else scores(output, key)
 
+    def _shown(self, output: Any, key: Key) -> Any:
+        """A function may want all fields of the user's own output. A library's may hold caches."""
+        if key in self._read_by_functions and not isinstance(output, Tensor):
+            whole = pick(output, key, "output")
+            if type(whole) is dict or not isinstance(whole, Mapping):
+                return whole
+        return self._scores(output, key)
+
     def _arguments(self, head: Head, output: Any, batch: Batch) -> tuple[Any, Any, Tensor | None]:
         """Returns the output, the target and the sample weights, as that head's loss gets them."""
         target = self._target(batch, head)
@@ -565,7 +576,7 @@ class Scoring(Prediction):
             )
         if not self.shown:
             return Result(None, sums)
-        shown = [None if key in self.absent else self._scores(output, key) for key in self.shown]
+        shown = [None if key in self.absent else self._shown(output, key) for key in self.shown]
         return Result(None, sums, shown)
 
 

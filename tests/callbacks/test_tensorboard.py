@@ -199,3 +199,16 @@ def test_quick_fits_leave_files_that_sort_in_order():
     for _ in range(12):
         fit(model, cb.TensorBoard(write_graph=False), epochs=1, batch_size=37)
     assert steps("logs/train", "epoch_loss") == list(range(12))
+
+
+def test_a_loop_of_fits_reads_each_event_file_once(tmp_path, monkeypatch):
+    from ipukeras.callbacks._tensorboard import event_files
+    from tests.support import training
+
+    read, records = [], event_files._records
+    monkeypatch.setattr(event_files, "_records", lambda file: read.append(file) or records(file))
+    model = training.compiled(training.mlp())
+    for epoch in range(4):
+        given = {"initial_epoch": epoch, "callbacks": [ik.callbacks.TensorBoard(tmp_path)]}
+        training.fit(model, *training.table(), epochs=epoch + 1, **given)
+    assert 3 <= len(read) == len(set(read))

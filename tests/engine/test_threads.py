@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 
 import ipukeras as ik
@@ -193,6 +194,16 @@ def test_many_threads_score_and_predict_from_loaders(pool):
 
     assert list(pool.map(job, range(24), timeout=LONG)) == [job(0)] * 24
     assert model.module.training
+
+
+def test_models_that_share_a_metric_object_keep_their_scores_apart(pool):
+    metric, (x, y) = torchmetrics.F1Score("multiclass", num_classes=3), table(200)
+    models = [compiled(mlp(), metrics=[metric]) for _ in range(4)]
+
+    def job(model):
+        return model.evaluate(x, y, batch_size=4, verbose=0)
+
+    assert list(pool.map(job, models)) == list(map(job, models))
 
 
 def test_a_model_is_served_while_it_trains(pool):

@@ -60,6 +60,7 @@ NESTINGS = {
     ),
     "with a scalar": (lambda x: {"x": [x], "mean": x.mean()}, lambda output: output["x"][0]),
     "rows on axis 1": (lambda x: x.T[:, :, None], lambda output: output[:, :, 0].T),
+    "with logits": (lambda x: {"logits": -x, "x": x}, lambda output: output["x"]),
     "a dict a row": (lambda x: [{"x": r} for r in x], lambda o: torch.stack([r["x"] for r in o])),
 }
 
@@ -293,6 +294,24 @@ def test_what_cannot_be_joined_is_scored_with_its_own_batch(name, rows):
     (make, metric), x = OF_ONE_BATCH[name], torch.randn(rows, 3)
     expected = sum(float(metric(make(part), part)) * len(part) for part in x.split(8)) / rows
     assert scored(make, metric, x, x, batch_size=8) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_a_state_with_as_many_layers_as_rows_is_joined_along_its_rows(size):
+    def metric(state, target):
+        return (state[-1] * target[:, None]).std()
+
+    def make(x):
+        return torch.stack([x * layer for layer in range(1, size + 1)])
+
+    x, y = torch.randn(16, 3), torch.arange(16.0)
+    assert scored(make, metric, x, y, batch_size=size) == pytest.approx(float(metric(make(x), y)))
+
+
+def test_a_function_that_fails_on_the_whole_output_gets_its_logits():
+    x, y = table(13, inputs=3)
+    found = scored(lambda x: {"logits": x, "other": -x}, F.cross_entropy, x, y, batch_size=4)
+    assert found == pytest.approx(F.cross_entropy(x, y).item())
 
 
 def test_a_mistake_in_a_function_shows_at_the_first_batch():

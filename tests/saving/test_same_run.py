@@ -240,3 +240,11 @@ def test_folds_that_look_their_rows_up_are_separate_runs(in_loader):
 
 def looking_up(x, y):
     return lambda rows: (x[rows], y[rows])
+
+
+def test_streams_that_begin_alike_are_not_taken_for_one():
+    for last in (8, 16):
+        parts = slice(0, 8), slice(last, last + 8)
+        stream = functools.partial(iter, [(X[part], Y[part]) for part in parts])
+        fit(model_with(), stream, callbacks=[callbacks.ModelCheckpoint("last.pt")])
+    assert sorted(os.listdir()) == ["last.earlier-1.pt", "last.pt"]
