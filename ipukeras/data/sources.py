@@ -40,6 +40,7 @@ class RowTrial(Protocol):
 class Source:
     """Yields the batches of one pass over the data, from any position."""
 
+    normaliser: Normaliser
     steps: int | None = None  # batches in the newest pass, where known
     rows: int | None = None
     batch_size: int | None = None

@@ -91,8 +91,12 @@ def identify(fit: FitLoop) -> dict[str, Any]:
         "executed": {name: options.get(name) for name in having(Role.EXECUTED)},
         "epochs": fit.epochs.stop,
     }
+    training = fingerprints.of(fit.feed.source, watches=not held_out)
+    # They say how much each row counts, as sample weights do.
+    class_weights = sorted((fit.feed.source.normaliser.class_weight or {}).items())
+    training["class weights"] = [zlib.crc32(repr(class_weights).encode())]
     return plain.storable(identity, "options", lenient=True) | {
-        "training": fingerprints.of(fit.feed.source, watches=not held_out),
+        "training": training,
         "validation": {name: fingerprints.of(each, True) for name, each in held_out.items()},
     }
 

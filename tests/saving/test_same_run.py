@@ -248,3 +248,13 @@ def test_streams_that_begin_alike_are_not_taken_for_one():
         stream = functools.partial(iter, [(X[part], Y[part]) for part in parts])
         fit(model_with(), stream, callbacks=[callbacks.ModelCheckpoint("last.pt")])
     assert sorted(os.listdir()) == ["last.earlier-1.pt", "last.pt"]
+
+
+def test_folds_that_differ_in_their_class_weights_are_separate_runs():
+    given = [callbacks.ModelCheckpoint("last.pt"), callbacks.BackupAndRestore("backup")]
+    with pytest.raises(PowerCut):
+        fit(model_with(), X, Y, epochs=2, callbacks=[*given, cut_in(1)])
+    with pytest.raises(ValueError, match="another fit"):
+        fit(model_with(), X, Y, epochs=2, class_weight={0: 0}, callbacks=given)
+    fit(model_with(), X, Y, epochs=2, class_weight={0: 0}, callbacks=given[:1])
+    assert Path("last.earlier-1.pt").exists()
