@@ -136,7 +136,9 @@ class Guards:
 
     def _changes(self) -> list[dynamo.Write]:
         """A trace turns `self.buffer = value` into a change in place, so that is none."""
-        tables = {id(slot.table) for slot in self._context.tensors.buffer_slots}
+        slots = self._context.tensors.buffer_slots
+        tables = {id(slot.table) for slot in slots}
+        tables.update(id(torch_private.unsaved_buffer_names(slot.owner)) for slot in slots)
         writes = (each for each in self._reading.writes if not self._is_idle(each))
         return [each for each in writes if id(self._owner(each)) not in tables]
 

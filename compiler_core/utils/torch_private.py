@@ -488,6 +488,11 @@ def is_batch_norm(layer: nn.Module) -> bool:
     return isinstance(layer, nn.modules.batchnorm._BatchNorm)
 
 
+def unsaved_buffer_names(layer: nn.Module) -> set[str]:
+    """Assigning to a buffer writes to this set too, though it leaves it as it was."""
+    return layer._non_persistent_buffers_set
+
+
 def has_lazy_hook(layer: nn.Module) -> bool:
     """Not every lazy layer changes its class at its first call, but each drops this."""
     return "_initialize_hook" in vars(layer)

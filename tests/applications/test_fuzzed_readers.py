@@ -12,13 +12,14 @@ from xml.sax.saxutils import escape
 import pyarrow
 import pytest
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from pyarrow import parquet
 
 from ipukeras import poptorch
 from ipukeras.applications.bert.data import sources as text_sources
+from ipukeras.applications.common.columns import _TOTALS, normalised_name
 from ipukeras.applications.common.images import read_image
 from ipukeras.applications.common.labels import class_key, label_name
 from ipukeras.applications.image.data.locate import open_source
@@ -105,6 +106,8 @@ def test_a_table_is_read_back(fuzz, suffix):
         columns = draw(st.permutations(["text", "label", "note"]))
         values = {"text": TEXTS, "label": st.sampled_from(draw(NAMES)), "note": TEXTS}
         rows = draw(st.lists(st.fixed_dictionaries(values), min_size=1, max_size=6))
+        # A last row that may be a spreadsheet's total is refused on purpose.
+        assume(not any(normalised_name(cell) in _TOTALS for cell in rows[-1].values()))
         as_bytes = suffix == "parquet" and draw(st.booleans())
         records = [{c: row[c].encode() if as_bytes else row[c] for c in columns} for row in rows]
         file = write_table(folder / f"a.{suffix}", records, **table_options(draw, suffix))
