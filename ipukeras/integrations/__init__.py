@@ -6,7 +6,7 @@ from ipukeras.compiler_core import LIBRARIES
 from ipukeras.integrations import diffusers, keras, peft, transformers
 from ipukeras.integrations.base import Adapter
 from ipukeras.integrations.containers import LazyRows, Table, categories_of, is_container, opened
-from ipukeras.integrations.datasets import in_rows, is_dict_of_splits, text_labels
+from ipukeras.integrations.datasets import in_rows, is_dict_of_splits, number_columns, text_labels
 from ipukeras.integrations.hub import is_in_folder, weights_files
 from ipukeras.integrations.keras import takes_target_first
 from ipukeras.integrations.peft import (

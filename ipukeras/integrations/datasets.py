@@ -6,6 +6,7 @@ from typing import Any
 from ipukeras.integrations.base import is_instance
 
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
+_NUMBERS = ("bool", "int", "uint", "float")
 
 
 def is_dict_of_splits(x: Any) -> bool:
@@ -31,3 +32,13 @@ def text_labels(x: Any, keys: tuple[str, ...]) -> list[str] | None:
     key = next((key for key in keys if key in x.column_names), None)
     is_text = key is not None and "string" in str(getattr(x.features[key], "dtype", ""))
     return x.unique(key) if is_text else None
+
+
+def number_columns(x: Any, rows: int) -> list[Any]:
+    """Returns the first rows of each column of single numbers, such as labels, as arrays."""
+    if not is_instance(x, "datasets", "Dataset"):
+        return []
+    kinds = {name: getattr(kind, "dtype", "") for name, kind in x.features.items()}
+    names = [name for name, kind in kinds.items() if str(kind).startswith(_NUMBERS)]
+    table = x.with_format("arrow", names)[:rows] if names else None
+    return [table[name].to_numpy() for name in names] if table else []

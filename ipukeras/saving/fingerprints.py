@@ -6,7 +6,7 @@ import itertools
 import math
 import types
 import zlib
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from ipukeras import integrations
 from ipukeras.compiler_core import Opaque, Rows, checksum, log, trees
 from ipukeras.data import sources
 from ipukeras.data.batches import is_array, to_tensor
@@ -32,6 +33,7 @@ from ipukeras.saving.data_copies import copy_of
 _MOST_BYTES = 2**28  # of an array that is read whole; of a larger one, evenly spaced rows
 _MOST_MAPPED_BYTES, _RUN_BYTES = 2**23, 2**16  # of an array in a file, and of each piece of more
 _BLOCKS, _ROWS_SAMPLED, _TEXTS_SAMPLED = 16, 16, 1024
+_MOST_LABELS = 2**17  # rows of a data set whose labels are read
 _MOST_DRAWN, _MOST_REPEATS = 2**22, 64  # rows of a sampler, in all and for each of the data's
 
 # A hash of whole numbers. Of floats, each block's sums, which bear another machine's rounding.
@@ -40,6 +42,7 @@ Summary = int | list[float] | dict[str, Any] | None
 # Files store these. A key that one of two lacks is not compared.
 Fingerprint = dict[str, list[Summary]]
 EVERY_ROW: list[Summary] = [0]
+PASS = "pass"  # a hash of a stream's batches, since two may begin alike, as folds of shards do
 
 
 def _is_in_a_file(array: Any) -> bool:
@@ -64,9 +67,6 @@ def _pieces(array: Any) -> Any:
     if is_tensor:
         return array.permute(axes)[tuple(map(torch.tensor, index))]
     return array.transpose(axes)[index]
-
-
-PASS = "pass"  # a hash of a stream's batches, since two may begin alike, as folds of shards do
 
 
 def _summary(array: Any) -> Summary:
@@ -148,6 +148,45 @@ def _of_looked_up(dataset: Any, collate: Any) -> Fingerprint:
     return {}
 
 
+def _single_values(rows: Iterable[Any]) -> list[Summary]:
+    """Sums up those fields of the rows that are one number or a short text, as labels are."""
+    numbers, texts = [], []
+    for row in itertools.islice(rows, _MOST_LABELS):
+        fields = row.values() if isinstance(row, Mapping) else row if type(row) is tuple else [row]
+        for field in fields:
+            if isinstance(field, int | float | np.number) or getattr(field, "ndim", None) == 0:
+                numbers.append(float(field.item() if isinstance(field, Tensor) else field))
+            elif isinstance(field, str):
+                texts.append(field[-64:])
+    return [_summary(np.array(numbers)), zlib.crc32(ascii(texts).encode())]
+
+
+def _of_table(value: Any) -> list[Summary]:
+    """Sums up the labels in something that has an entry for each row, whatever its name."""
+    if isinstance(opened := integrations.opened(value), integrations.Table):
+        columns = [each.values for each in opened.columns if is_array(each.values)]
+        return [summary for column in columns for summary in _of_table(column)]
+    if is_array(opened) and (isinstance(opened, Tensor) or opened.dtype.kind in "biuf"):
+        return [_summary(opened[:_MOST_LABELS])] if math.prod(opened.shape[1:]) <= 64 else []
+    if isinstance(opened, list | tuple | np.ndarray):
+        return _single_values(opened)
+    return list(map(_summary, integrations.number_columns(value, _MOST_LABELS)))
+
+
+def _of_tables(dataset: Any) -> Fingerprint:
+    """A few rows seldom show that a rare label has moved, so this reads what the data set holds."""
+    found: Fingerprint = {}
+    for number, each in enumerate(sources.wrapped_in(dataset)):
+        for name, value in {"": each, **getattr(each, "__dict__", {})}.items():
+            with log.tolerating("an attribute of the data set cannot be summed up"):
+                is_table = (
+                    isinstance(value, Sized) and len(value) == len(each) and name != "dataset"
+                )
+                if is_table and (summaries := _of_table(value)):
+                    found[f"table {number} {name}"] = summaries
+    return found
+
+
 def _of_dataset(original: Any) -> Fingerprint:
     """Its length, any indices and labels that it shows, and what repeats of a few rows."""
     contents: list[Summary] = []
@@ -162,8 +201,8 @@ def _of_dataset(original: Any) -> Fingerprint:
                 listed = [_listed(vars(each)[name]) for name in names if name in vars(each)]
                 numbers = [a for a in listed if isinstance(a, Tensor) or a.dtype.kind in "biuf"]
                 contents += _summaries([held, numbers])
-        if is_readable:
-            found = _read_twice(dataset, sources.Collator())
+        if is_readable:  # the tables first, since reading may fill a cache among them
+            found = _of_tables(dataset) | _read_twice(dataset, sources.Collator())
     return found | {"contents": contents + found.get("contents", [])}
 
 

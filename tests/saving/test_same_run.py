@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from torch import nn
@@ -258,3 +259,30 @@ def test_folds_that_differ_in_their_class_weights_are_separate_runs():
         fit(model_with(), X, Y, epochs=2, class_weight={0: 0}, callbacks=given)
     fit(model_with(), X, Y, epochs=2, class_weight={0: 0}, callbacks=given[:1])
     assert Path("last.earlier-1.pt").exists()
+
+
+class Labelled(data.Dataset):
+    def __init__(self, held):
+        self.held = held
+
+    def __len__(self):
+        return len(self.held)
+
+    def __getitem__(self, row):
+        return X[0], int(self.held["tag"][row] if hasattr(self.held, "columns") else self.held[row])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda y: [(X[0], label) for label in y.tolist()],
+        Labelled,
+        lambda y: Labelled(y.tolist()),
+        lambda y: Labelled(pandas.DataFrame({"tag": y})),
+    ],
+)
+def test_data_sets_that_differ_in_one_rare_label_are_separate_runs(form):
+    for row in (7, 8):
+        labels = (np.arange(200) == row).astype(int)
+        fit(model_with(), form(labels), callbacks=[callbacks.ModelCheckpoint("last.pt")])
+    assert sorted(os.listdir()) == ["last.earlier-1.pt", "last.pt"]
