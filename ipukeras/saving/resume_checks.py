@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ipukeras import optimizers
 from ipukeras.compiler_core import reach
+from ipukeras.data import Source
 from ipukeras.engine.compile_options import Role, having
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.training_setup import TrainingSetup
@@ -73,6 +74,12 @@ def settings(setup: TrainingSetup) -> dict[str, Any]:
     return found
 
 
+def _share(source: Source, steps: Any) -> list[fingerprints.Summary]:
+    """Tells how much of a pass an epoch reads: 0 for all of it."""
+    is_whole = not steps or (source.steps is not None and steps >= source.steps)
+    return [0 if is_whole else steps * (source.batch_size or 1)]
+
+
 def identify(fit: FitLoop) -> dict[str, Any]:
     held_out = fit.validation.sources if fit.validation else {}
     for source in (fit.feed.source, *held_out.values()):
@@ -95,10 +102,13 @@ def identify(fit: FitLoop) -> dict[str, Any]:
     # They say how much each row counts, as sample weights do.
     class_weights = sorted((fit.feed.source.normaliser.class_weight or {}).items())
     training["class weights"] = [zlib.crc32(repr(class_weights).encode())]
-    return plain.storable(identity, "options", lenient=True) | {
-        "training": training,
-        "validation": {name: fingerprints.of(each, True) for name, each in held_out.items()},
-    }
+    validation = {name: fingerprints.of(each, True) for name, each in held_out.items()}
+    for name, source in held_out.items():
+        validation[name]["share"] = _share(source, fit.validation and fit.validation.steps)
+    if not held_out:  # so that the training rows are those that are scored
+        training["share"] = _share(fit.feed.source, fit.feed.steps)
+    data = {"training": training, "validation": validation}
+    return plain.storable(identity, "options", lenient=True) | data
 
 
 def digest_of_settings(identity: Mapping[str, Any]) -> int:

@@ -286,3 +286,13 @@ def test_data_sets_that_differ_in_one_rare_label_are_separate_runs(form):
         labels = (np.arange(200) == row).astype(int)
         fit(model_with(), form(labels), callbacks=[callbacks.ModelCheckpoint("last.pt")])
     assert sorted(os.listdir()) == ["last.earlier-1.pt", "last.pt"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "files"), [(1, ["best.earlier-1.pt", "best.pt"]), (99, ["best.pt"])]
+)
+def test_a_score_of_a_few_validation_batches_is_not_compared_with_one_of_all(steps, files):
+    for score, limit in ((2.0, None), (1.0, steps)):
+        given = {"validation_data": (X, Y), "validation_steps": limit, "batch_size": 4}
+        fit(model_with(), X, Y, callbacks=[scoring(score), best()], **given)
+    assert sorted(os.listdir()) == files
