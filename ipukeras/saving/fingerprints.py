@@ -6,7 +6,7 @@ import itertools
 import math
 import types
 import zlib
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from torch.utils.data import (
 )
 
 from ipukeras import integrations
-from ipukeras.compiler_core import Opaque, Rows, checksum, log, trees
+from ipukeras.compiler_core import Opaque, Rows, checksum, log, reach, trees
 from ipukeras.data import sources
 from ipukeras.data.batches import is_array, to_tensor
 from ipukeras.data.distributed_samplers import SharedLoader
@@ -33,7 +33,10 @@ from ipukeras.saving.data_copies import copy_of
 _MOST_BYTES = 2**28  # of an array that is read whole; of a larger one, evenly spaced rows
 _MOST_MAPPED_BYTES, _RUN_BYTES = 2**23, 2**16  # of an array in a file, and of each piece of more
 _BLOCKS, _ROWS_SAMPLED, _TEXTS_SAMPLED = 16, 16, 1024
-_MOST_LABELS = 2**17  # rows of a data set whose labels are read
+_MOST_VALUES, _WIDEST_LABEL = (
+    2**19,
+    512,
+)  # that are read of a data set's table, and of a row's array
 _MOST_DRAWN, _MOST_REPEATS = 2**22, 64  # rows of a sampler, in all and for each of the data's
 
 # A hash of whole numbers. Of floats, each block's sums, which bear another machine's rounding.
@@ -148,41 +151,53 @@ def _of_looked_up(dataset: Any, collate: Any) -> Fingerprint:
     return {}
 
 
-def _single_values(rows: Iterable[Any]) -> list[Summary]:
-    """Sums up those fields of the rows that are one number or a short text, as labels are."""
-    numbers, texts = [], []
-    for row in itertools.islice(rows, _MOST_LABELS):
-        fields = row.values() if isinstance(row, Mapping) else row if type(row) is tuple else [row]
-        for field in fields:
-            if isinstance(field, int | float | np.number) or getattr(field, "ndim", None) == 0:
-                numbers.append(float(field.item() if isinstance(field, Tensor) else field))
-            elif isinstance(field, str):
-                texts.append(field[-64:])
-    return [_summary(np.array(numbers)), zlib.crc32(ascii(texts).encode())]
+def _small_values(value: Any, depth: int = 4) -> Iterator[Any]:
+    """Yields the numbers and texts in nested rows. Large arrays, such as images, are no labels."""
+    if isinstance(value, str):
+        yield value[-64:]
+    elif isinstance(value, int | float | np.number | np.bool_):
+        yield float(value)
+    elif is_array(value) and (isinstance(value, Tensor) or value.dtype.kind in "biuf"):
+        yield from value.reshape(-1).tolist() if math.prod(value.shape) <= _WIDEST_LABEL else [0]
+    elif depth and isinstance(value, Mapping | list | tuple | np.ndarray):
+        for member in value.values() if isinstance(value, Mapping) else value:
+            yield from _small_values(member, depth - 1)
+    else:
+        yield 0  # so that it counts towards the limit
 
 
-def _of_table(value: Any) -> list[Summary]:
-    """Sums up the labels in something that has an entry for each row, whatever its name."""
+def _of_table(value: Any, rows: int) -> list[Summary]:
+    """Sums up something that has an entry for each row, or a dict of such, whatever its name."""
+    if isinstance(value, Mapping) and len(value) != rows:
+        columns = itertools.islice(value.values(), _WIDEST_LABEL)
+        tables = [each for each in columns if not isinstance(each, Mapping)]
+        return [summary for each in tables for summary in _of_table(each, rows)]
+    if not (isinstance(value, Sized) and getattr(value, "ndim", 1) and len(value) == rows):
+        return []
     if isinstance(opened := integrations.opened(value), integrations.Table):
-        columns = [each.values for each in opened.columns if is_array(each.values)]
-        return [summary for column in columns for summary in _of_table(column)]
+        return [summary for each in opened.columns for summary in _of_table(each.values, rows)]
+    if isinstance(opened, LazyRows) and opened.is_ragged:
+        opened = opened.take(np.arange(min(rows, _MOST_VALUES // _WIDEST_LABEL)))
     if is_array(opened) and (isinstance(opened, Tensor) or opened.dtype.kind in "biuf"):
-        return [_summary(opened[:_MOST_LABELS])] if math.prod(opened.shape[1:]) <= 64 else []
-    if isinstance(opened, list | tuple | np.ndarray):
-        return _single_values(opened)
-    return list(map(_summary, integrations.number_columns(value, _MOST_LABELS)))
+        width = math.prod(opened.shape[1:]) or 1
+        return [_summary(opened[: _MOST_VALUES // width])] if width <= _WIDEST_LABEL else []
+    if not isinstance(opened, Mapping | list | tuple | np.ndarray):
+        return list(map(_summary, integrations.number_columns(value, _MOST_VALUES)))
+    values = list(itertools.islice(_small_values(opened), _MOST_VALUES))
+    texts = [each for each in values if isinstance(each, str)]
+    numbers = np.array([each for each in values if not isinstance(each, str)])
+    return [_summary(numbers), zlib.crc32(ascii(texts).encode())]
 
 
 def _of_tables(dataset: Any) -> Fingerprint:
     """A few rows seldom show that a rare label has moved, so this reads what the data set holds."""
     found: Fingerprint = {}
-    for number, each in enumerate(sources.wrapped_in(dataset)):
+    inner = (each for each in reach.Reach(dataset).instances if isinstance(each, Dataset))
+    parts = {id(each): each for each in (*sources.wrapped_in(dataset), *inner)}
+    for number, each in enumerate(parts.values()):
         for name, value in {"": each, **getattr(each, "__dict__", {})}.items():
             with log.tolerating("an attribute of the data set cannot be summed up"):
-                is_table = (
-                    isinstance(value, Sized) and len(value) == len(each) and name != "dataset"
-                )
-                if is_table and (summaries := _of_table(value)):
+                if name != "dataset" and (summaries := _of_table(value, len(each))):
                     found[f"table {number} {name}"] = summaries
     return found
 

@@ -277,6 +277,8 @@ class Labelled(data.Dataset):
     [
         lambda y: [(X[0], label) for label in y.tolist()],
         Labelled,
+        lambda y: data.StackDataset(data.Subset(X, [0] * len(y)), data.Subset([0, 1], y)),
+        lambda y: [(X[0], np.array([1 - label, label, 0], np.float32)) for label in y],
         lambda y: Labelled(y.tolist()),
         lambda y: Labelled(pandas.DataFrame({"tag": y})),
     ],
