@@ -2,12 +2,18 @@
 
 import contextlib
 import copy
+import dataclasses
+import datetime
+import decimal
+import enum
 import itertools
 import math
+import os
 import types
+import uuid
 import zlib
 from collections.abc import Iterator, Mapping, Sized
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -33,6 +39,7 @@ from ipukeras.saving.data_copies import copy_of
 _MOST_BYTES = 2**28  # of an array that is read whole; of a larger one, evenly spaced rows
 _MOST_MAPPED_BYTES, _RUN_BYTES = 2**23, 2**16  # of an array in a file, and of each piece of more
 _BLOCKS, _ROWS_SAMPLED, _TEXTS_SAMPLED = 16, 16, 1024
+_AS_TEXT = (str, bytes, PurePath, datetime.date, enum.Enum, uuid.UUID, decimal.Decimal)
 _MOST_VALUES, _WIDEST_LABEL = (
     2**19,
     512,
@@ -153,8 +160,8 @@ def _of_looked_up(dataset: Any, collate: Any) -> Fingerprint:
 
 def _small_values(value: Any, depth: int = 4) -> Iterator[Any]:
     """Yields the numbers and texts in nested rows. Large arrays, such as images, are no labels."""
-    if isinstance(value, str):
-        yield value[-64:]
+    if isinstance(value, _AS_TEXT):
+        yield value if isinstance(value, str) else str(value)[:256]
     elif isinstance(value, int | float | np.number | np.bool_):
         yield float(value)
     elif is_array(value) and (isinstance(value, Tensor) or value.dtype.kind in "biuf"):
@@ -162,6 +169,9 @@ def _small_values(value: Any, depth: int = 4) -> Iterator[Any]:
     elif depth and isinstance(value, Mapping | list | tuple | np.ndarray):
         for member in value.values() if isinstance(value, Mapping) else value:
             yield from _small_values(member, depth - 1)
+    elif depth and dataclasses.is_dataclass(value):
+        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        yield from _small_values(fields, depth)
     else:
         yield 0  # so that it counts towards the limit
 
@@ -186,7 +196,10 @@ def _of_table(value: Any, rows: int) -> list[Summary]:
     values = list(itertools.islice(_small_values(opened), _MOST_VALUES))
     texts = [each for each in values if isinstance(each, str)]
     numbers = np.array([each for each in values if not isinstance(each, str)])
-    return [_summary(numbers), zlib.crc32(ascii(texts).encode())]
+    # The data's folder may have moved, as a job's scratch folder does.
+    folder = os.path.commonprefix([text for text in texts if os.path.isabs(text)])
+    hashes = [zlib.crc32(text.removeprefix(folder).encode(errors="replace")) for text in texts]
+    return [_summary(numbers), _summary(np.array(hashes, np.int64))]
 
 
 def _of_tables(dataset: Any) -> Fingerprint:

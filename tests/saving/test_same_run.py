@@ -298,3 +298,18 @@ def test_a_score_of_a_few_validation_batches_is_not_compared_with_one_of_all(ste
         given = {"validation_data": (X, Y), "validation_steps": limit, "batch_size": 4}
         fit(model_with(), X, Y, callbacks=[scoring(score), best()], **given)
     assert sorted(os.listdir()) == files
+
+
+class Files(Labelled):
+    def __getitem__(self, row):
+        return X[0], 0
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_files_are_told_by_their_names_wherever_their_folder_is(kind):
+    def run(folder, dropped):
+        files = [kind(f"/{folder}/{n}/scan.png") for n in range(100) if n != dropped]
+        fit(model_with(), Files(files), callbacks=[callbacks.ModelCheckpoint("last.pt")])
+        return len(os.listdir())
+
+    assert [run("first", 7), run("second", 7), run("second", 8)] == [1, 1, 2]
