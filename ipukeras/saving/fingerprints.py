@@ -182,7 +182,7 @@ def _of_table(value: Any, rows: int) -> list[Summary]:
         columns = itertools.islice(value.values(), _WIDEST_LABEL)
         tables = [each for each in columns if not isinstance(each, Mapping)]
         return [summary for each in tables for summary in _of_table(each, rows)]
-    if not (isinstance(value, Sized) and getattr(value, "ndim", 1) and len(value) == rows):
+    if not (isinstance(value, Sized) and getattr(value, "ndim", None) != 0 and len(value) == rows):
         return []
     if isinstance(opened := integrations.opened(value), integrations.Table):
         return [summary for each in opened.columns for summary in _of_table(each.values, rows)]
@@ -197,7 +197,8 @@ def _of_table(value: Any, rows: int) -> list[Summary]:
     texts = [each for each in values if isinstance(each, str)]
     numbers = np.array([each for each in values if not isinstance(each, str)])
     # The data's folder may have moved, as a job's scratch folder does.
-    folder = os.path.commonprefix([text for text in texts if os.path.isabs(text)])
+    paths = [text for text in texts if os.path.isabs(text)]
+    folder = os.path.commonpath([min(paths), max(paths)]) if paths else ""
     hashes = [zlib.crc32(text.removeprefix(folder).encode(errors="replace")) for text in texts]
     return [_summary(numbers), _summary(np.array(hashes, np.int64))]
 
@@ -206,7 +207,7 @@ def _of_tables(dataset: Any) -> Fingerprint:
     """A few rows seldom show that a rare label has moved, so this reads what the data set holds."""
     found: Fingerprint = {}
     inner = (each for each in reach.Reach(dataset).instances if isinstance(each, Dataset))
-    parts = {id(each): each for each in (*sources.wrapped_in(dataset), *inner)}
+    parts: dict[int, Any] = {id(each): each for each in (*sources.wrapped_in(dataset), *inner)}
     for number, each in enumerate(parts.values()):
         for name, value in {"": each, **getattr(each, "__dict__", {})}.items():
             with log.tolerating("an attribute of the data set cannot be summed up"):
