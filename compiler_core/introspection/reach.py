@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 MOST_STEPS = 16  # from a layer or a root to the furthest object that is looked into
+_IMMUTABLE_TYPE = 1 << 8  # CPython's flag
 MOST_MEMBERS = 2000  # of one container, beyond which they are taken for data
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
@@ -60,6 +61,8 @@ class Binding(NamedTuple):
         return ABSENT
 
     def set(self, value: Any) -> None:
+        if isinstance(self.owner, type) and self.owner.__flags__ & _IMMUTABLE_TYPE:
+            return  # a class of C code, which no pass can change either
         if value is self.get():
             return
         if isinstance(self.owner, dict):

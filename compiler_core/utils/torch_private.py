@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import logging
 import os
@@ -183,6 +184,24 @@ def fused_adam(group: dict[str, Any], *tensors: list[Tensor]) -> None:
     )
 
 
+@functools.cache
+def _keep_fake_device_guard() -> None:
+    """Without a GPU, torch 2.11 keeps it in the first thread to trace, which must not end."""
+    if threading.current_thread() is threading.main_thread() or torch.cuda.is_available():
+        return
+    is_set = threading.Event()
+
+    def hold() -> None:
+        try:
+            getattr(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)()
+        finally:
+            is_set.set()
+        threading.Event().wait()
+
+    threading.Thread(target=hold, daemon=True).start()
+    is_set.wait()
+
+
 @contextlib.contextmanager
 def tracing_alone() -> Iterator[None]:
     """torch's tracers and Inductor patch the whole process, so threads must take turns at them.
@@ -192,6 +211,7 @@ def tracing_alone() -> Iterator[None]:
     from torch._dynamo.convert_frame import compile_lock
 
     with threads.lender.lock, compile_lock:
+        _keep_fake_device_guard()
         yield
 
 
