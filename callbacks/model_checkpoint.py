@@ -237,10 +237,13 @@ class ModelCheckpoint(Monitoring, Periodic):
             print(message)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "kept": self._kept, "stamps": True}
+        rows = self._files.state_dict() if hasattr(self, "_files") else {}
+        return {"best": self.best, "kept": self._kept, "stamps": True, "rows": rows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self._kept = state["best"], list(state.get("kept", ()))
         # Earlier releases did not stamp all of their files.
         self._adopts = "stamps" not in state and (self.best is not None or not self._is_scored)
-        self._stamp, self._files.is_resumed = None, True
+        self._stamp = None
+        if hasattr(self, "_files"):
+            self._files.load_state_dict(state.get("rows", {}))

@@ -163,7 +163,11 @@ class Run(Protocol):
 class Checkpoints(Protocol):
     """Knows a `Run`'s own checkpoints. With `adopts`, those without a stamp count among them."""
 
-    is_resumed: bool  # from a backup, so that the files which it finds may be its own
+    def state_dict(self) -> dict[str, Any]:
+        """What it has seen of the run's rows."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Goes on from a backup, so that the files which it finds may be its own."""
 
     def score_in(self, path: Path, monitor: str) -> float | None:
         """None unless the file holds one of a like module, on the same rows."""

@@ -65,7 +65,7 @@ from ipukeras.compiler_core.utils.errors import (
 )
 from ipukeras.compiler_core.utils.labels import checked_labels
 from ipukeras.compiler_core.utils.log import say, warn
-from ipukeras.compiler_core.utils.tensor_layout import checksum
+from ipukeras.compiler_core.utils.tensor_layout import as_bytes, checksum
 from ipukeras.compiler_core.utils.text import decode_text, listed, printable
 from ipukeras.compiler_core.utils.torch_private import has_values, tensor_version
 from ipukeras.compiler_core.utils.trees import Rows

@@ -42,6 +42,7 @@ class Feed:
     def peek(self, used_in_epoch: int) -> Batch | None:
         """Returns the next batch, or None at the epoch's end. It stays next until `advance`."""
         if self.limit is not None and used_in_epoch >= self.limit:
+            self._end_watch(is_whole=self.position == self.source.steps)
             return None
         while self._next is None:
             if self._batches is None:
@@ -53,13 +54,22 @@ class Feed:
                 raise found
             self.share = found if isinstance(found, Share) else None
             self._next = self.share.own if self.share else found
+            if self.share:
+                self.source.watcher = None  # which would miss the other replicas' rows
             if self._next is None:
+                self._end_watch(is_whole=True)
                 self._note_loader()
                 self._check_end_of_pass(used_in_epoch)
                 if self.limit is None or not self.wraps:
                     return None
                 self._begin_pass()
+            elif self.source.watcher:
+                self.source.watcher.add(self._next)
         return self._next
+
+    def _end_watch(self, is_whole: bool) -> None:
+        if self.source.watcher:
+            self.source.watcher.finish(self.pass_number, self.position, is_whole)
 
     def _check_end_of_pass(self, used_in_epoch: int) -> None:
         if self.limit is not None and not self.source.is_repeatable and self.position:
@@ -125,7 +135,11 @@ class Feed:
         columns = zip(*on_device(rows, device), strict=True)
         return trees.unflatten(map(torch.cat, columns), structure)
 
-    def skip(self, batches: int) -> None:
+    def skip(self, batches: int, block: Batch) -> None:
+        """Passes over the first `batches` of a block, which begins with the next batch."""
+        if self.source.watcher and self._next and batches > 1:
+            rows = self._next.rows
+            self.source.watcher.add(trees.take_rows(block, rows, batches * rows))
         if self.source.can_seek and len(self._ahead) < batches - 1:
             self.close()
         for _ in range(min(batches - 1, len(self._ahead))):
@@ -139,6 +153,7 @@ class Feed:
 
     def _begin_pass(self) -> None:
         self.close()
+        self.source.watcher = None
         self.pass_number += 1
         self.position = 0
 

@@ -37,6 +37,14 @@ class RowTrial(Protocol):
     def fails(self, row: Batch) -> bool: ...
 
 
+class Watcher(Protocol):
+    """Is shown the batches of a source's first epoch."""
+
+    def add(self, batch: Batch) -> None: ...
+
+    def finish(self, pass_number: int, batches: int, is_whole: bool) -> None: ...
+
+
 class Source:
     """Yields the batches of one pass over the data, from any position."""
 
@@ -50,6 +58,7 @@ class Source:
     can_seek = True  # False: reaching a position means reading the batches before it
     must_repeat = False  # after a resume; set by a run that makes backups
     trial: RowTrial | None = None
+    watcher: Watcher | None = None
     told: Any = None  # the data set or loader whose `set_epoch` is called
 
     def begin_pass(self, pass_number: int) -> None:
@@ -303,7 +312,7 @@ class DatasetSource(IndexedSource):
     def __init__(self, dataset: Any, keeps_order: bool, *arguments: Any) -> None:
         self.dataset = self.told = dataset
         super().__init__(*arguments)
-        self._collate = getattr(dataset, "collate", None) or Collator()
+        self.collate = getattr(dataset, "collate", None) or Collator()
         self._group_rows = None if keeps_order else getattr(dataset, "group_rows", None)
 
     def measure(self) -> None:
@@ -323,7 +332,7 @@ class DatasetSource(IndexedSource):
         """Begins a pass."""
         self.begin_pass(pass_number)
         seed = rng.mix(self.seed, _READING, pass_number)
-        reader = BatchReader(self.dataset, self._collate, self.groups(pass_number), seed)
+        reader = BatchReader(self.dataset, self.collate, self.groups(pass_number), seed)
         if single := [at for at, group in enumerate(reader.groups) if len(group) == 1]:
             self._joins = self._fails_alone(lambda: self.normaliser(reader[single[-1]]))
         reader.groups = self._joined(reader.groups)
@@ -340,7 +349,6 @@ class StreamSource(Source):
     """Anything that yields batches, or a function that returns such a thing."""
 
     can_seek = False
-    on_first_pass: Callable[[Batch], Any] | None = None  # is shown each batch of that
 
     def __init__(self, stream: Any, normaliser: Normaliser) -> None:
         self.stream, self.normaliser = stream, normaliser
@@ -358,12 +366,8 @@ class StreamSource(Source):
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Batch]:
         self.begin_pass(pass_number)
-        watch = vars(self).pop("on_first_pass", None)
         for item in itertools.islice(self._items(pass_number), start, None):
-            batch = self.normaliser(item)
-            if watch:
-                watch(batch)
-            yield batch
+            yield self.normaliser(item)
 
 
 class RowSource(StreamSource):

@@ -386,7 +386,7 @@ class FitLoop(Opaque):
             rows = len(reports) * batch.rows
             self.report = reports[-1]
             self.last_batch = trees.take_rows(block, rows - batch.rows, rows)
-            self.feed.skip(len(reports))
+            self.feed.skip(len(reports), block)
             self.batch += len(reports)
             self.rows += rows
         self.seconds += time.perf_counter() - began
@@ -482,6 +482,8 @@ class FitLoop(Opaque):
         for trainer in self.setup.trainers.values():
             trainer.newest = None
         del self.callbacks
+        for source in self._sources:
+            source.watcher = None
         self.restore_again = self._made_backups = None
 
     def options(self) -> dict[str, Any]:

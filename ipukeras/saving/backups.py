@@ -27,6 +27,7 @@ from ipukeras.saving import (
     attributes,
     columns,
     compile_arguments,
+    first_epochs,
     formats,
     histories,
     plain,
@@ -34,6 +35,7 @@ from ipukeras.saving import (
     state_dicts,
 )
 from ipukeras.saving.checkpoints import Checkpoints
+from ipukeras.saving.first_epochs import FirstEpoch
 
 _LEAST_BASE = 2**16  # bytes of frozen weights that are worth a file of their own
 
@@ -73,8 +75,17 @@ class FitBackups:
     def _identity(self) -> dict[str, Any]:
         return resume_checks.identify(self._fit)
 
+    @functools.cached_property
+    def _settings(self) -> dict[str, Any]:
+        return plain.storable(resume_checks.settings(self._fit.setup), "settings", lenient=True)
+
+    @functools.cached_property
+    def _first_epochs(self) -> dict[str, FirstEpoch]:
+        return first_epochs.watch(self._fit)
+
     def checkpoints(self) -> Checkpoints:
-        return Checkpoints(self._model, self._fit, self._identity)
+        settings = resume_checks.digest_of_settings(self._identity, self._settings)
+        return Checkpoints(self._model, self._fit, self._identity, settings, self._first_epochs)
 
     def note_base(self) -> None:
         self._fit.frozen.unchanged()
@@ -94,7 +105,7 @@ class FitBackups:
             "initial_epoch": int(fit.epochs.start),
             "the count of earlier updates": fit.setup.main.progress.updates,
             "frozen": archives.frozen_parts(self._model),
-            **plain.storable(resume_checks.settings(fit.setup), "settings", lenient=True),
+            **self._settings,
         }
 
     def _changed_groups(self) -> list[dict[str, Any]]:

@@ -15,6 +15,7 @@ from ipukeras.data.sources import StreamSource
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.state import ModelState
 from ipukeras.saving import fingerprints, formats, pretrained, resume_checks
+from ipukeras.saving.first_epochs import FirstEpoch
 
 Stamp = dict[str, Any]  # files store it as "score"
 
@@ -31,7 +32,6 @@ class _Written(NamedTuple):
 
     version: tuple[int, ...]
     stamp: Stamp
-    setup: weakref.ref[Any]
     series: _Series
     streams: list[weakref.ref[Any]]
 
@@ -59,14 +59,22 @@ def _version(path: Path) -> tuple[int, ...]:
 class Checkpoints:
     """A `callbacks.protocols.Checkpoints`."""
 
-    def __init__(self, model: ModelState, fit: FitLoop, identity: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        model: ModelState,
+        fit: FitLoop,
+        identity: dict[str, Any],
+        settings: int,
+        first_epochs: dict[str, FirstEpoch],
+    ) -> None:
         self._model, self._setup, self._identity = model, fit.setup, identity
+        self._settings, self._first_epochs = settings, first_epochs
         self._scored = next(iter(identity["validation"].values()), identity["training"])
         self._loss, self._series = fit.setup.options()["loss"], _Series()
         is_lazy = any(map(nn.parameter.is_lazy, model.module.state_dict().values()))
         self._module = None if is_lazy else _digest(_shapes(model.module))  # training may alter it
         sources = fit.validation.sources.values() if fit.validation else [fit.feed.source]
-        self.is_resumed = False
+        self._is_resumed = False
         self._streams: list[weakref.ref[Any]] = []
         if not any(each["contents"] for each in identity["validation"].values() or [self._scored]):
             with contextlib.suppress(TypeError):  # not every iterator takes a weak reference
@@ -82,6 +90,14 @@ class Checkpoints:
             for series in (self._series, *self._continued):
                 series.weights = weights
 
+    def state_dict(self) -> dict[str, Any]:
+        return {key: each.record and list(each.record) for key, each in self._first_epochs.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._is_resumed = True
+        for key, each in self._first_epochs.items():
+            each.adopt(state.get(key))
+
     def _stamp(self, monitor: str | None = None, value: float | None = None) -> Stamp:
         return {
             "monitor": monitor,
@@ -89,10 +105,11 @@ class Checkpoints:
             "task": _digest((_shapes(self._model.module), self._loss)),
             "module": self._module,
             "loss": _digest(self._loss),
-            "settings": resume_checks.digest_of_settings(self._identity),
+            "settings": self._settings,
             "seed": self._setup.seed,
             "training": self._identity["training"],
             "validation": self._identity["validation"],
+            "first_epochs": self.state_dict(),
         }
 
     def _measures_alike(self, stamp: Stamp) -> bool:
@@ -106,7 +123,7 @@ class Checkpoints:
         return bool(now) and goes_on and list(map(id, then)) == list(map(id, now))
 
     def _is_alike(self, stamp: Stamp, written: _Written | None) -> bool:
-        """Whether it is of a like module on the same rows. One model may go on to other rows."""
+        """Whether nothing shows another module or other rows. One model may train on others."""
         if written and written.series is self._series:
             return True
         is_like = written or (self._module is not None and stamp.get("module") == self._module)
@@ -122,11 +139,21 @@ class Checkpoints:
             return False
         if written and self._has_same_streams(written):
             return True
-        if self.is_resumed:  # in the midst of a pass, or at another one
-            for each in (self._identity["training"], *held_out.values()):
-                each.pop(fingerprints.PASS, None)
-        other = resume_checks.other_data(stamp, self._identity)
-        return not other or (bool(written and held_out) and other == ["data"])
+        records, spared = stamp.get("first_epochs", {}), {""} if written and held_out else set()
+        if resume_checks.other_data(stamp, self._identity) not in ([], ["data"] * len(spared)):
+            return False
+        compared = self._first_epochs.keys() - spared
+        return not any(self._first_epochs[key].refutes(records.get(key)) for key in compared)
+
+    def _is_proved(self, stamp: Stamp, written: _Written | None) -> bool:
+        """Whether this run goes on from the one that wrote it, or has seen the very same rows."""
+        if written and (written.series is self._series or written.series in self._continued):
+            return True
+        records = stamp.get("first_epochs", {})
+        return (self._is_resumed and not written) or all(
+            each.proves(records.get(key), needs_whole=not key)
+            for key, each in self._first_epochs.items()
+        )
 
     def _stamp_in(self, path: Path) -> tuple[Stamp | None, _Written | None]:
         written = self._model.checkpoints.get(path.resolve())
@@ -136,36 +163,34 @@ class Checkpoints:
             return pretrained.score_in(path), None
         return formats.score_in(path, self._model.is_on_disk), None
 
-    def _is_own(self, path: Path, monitor: str | None) -> tuple[bool, float | None]:
-        """Whether this run may replace it, and the score that it must reach for that."""
-        stamp, written = self._stamp_in(path)
-        if stamp is None:
-            return False, None
+    def _competes(self, stamp: Stamp, written: _Written | None, monitor: str | None) -> bool:
+        """Whether what this run saves takes its place, as far as can be seen."""
         if monitor is not None:
-            is_own = stamp["monitor"] == monitor and self._is_alike(stamp, written)
-            return is_own, stamp["value"] if is_own else None
+            return stamp["monitor"] == monitor and self._is_alike(stamp, written)
         if written:
-            goes_on = written.setup() is self._setup or written.series in self._continued
-            return goes_on or self._is_alike(stamp, written), None
+            return written.series in self._continued or self._is_alike(stamp, written)
         now = self._stamp()
         names = ["monitor", "settings", *["seed"] * (self._setup.arguments["seed"] is not None)]
-        return all(stamp.get(n) == now[n] for n in names) and self._is_alike(stamp, None), None
+        return all(stamp.get(n) == now[n] for n in names) and self._is_alike(stamp, None)
 
     def goes_on_from(self, stamp: Stamp) -> bool:
         written = next((w for w in self._model.checkpoints.values() if w.stamp is stamp), None)
         is_continued = written and written.series in self._continued and self._measures_alike(stamp)
         if not (is_continued or self._is_alike(stamp, written)):
             return False
-        self._series = written.series if written else self._series
+        if written and self._is_proved(stamp, written):
+            self._series = written.series
         return True
 
     def score_in(self, path: Path, monitor: str) -> float | None:
-        return self._is_own(path, monitor)[1] if _holds_model(path) else None
+        stamp, written = self._stamp_in(path) if _holds_model(path) else (None, None)
+        return stamp["value"] if stamp and self._competes(stamp, written, monitor) else None
 
     def _may_replace(self, path: Path, monitor: str | None, adopts: bool) -> bool:
-        if self._is_own(path, monitor)[0]:
-            return True
-        return adopts and self._stamp_in(path)[0] is None
+        stamp, written = self._stamp_in(path)
+        if stamp is None:
+            return adopts
+        return self._competes(stamp, written, monitor) and self._is_proved(stamp, written)
 
     @contextlib.contextmanager
     def writing(
@@ -179,8 +204,7 @@ class Checkpoints:
         with assigned(self._model, score=stamp):
             yield stamp
         if path.exists():  # a subclass may save elsewhere
-            setup = weakref.ref(self._setup)
-            written = _Written(_version(path), stamp, setup, self._series, self._streams)
+            written = _Written(_version(path), stamp, self._series, self._streams)
             self._model.checkpoints[path.resolve()] = written
 
     def remove(self, path: Path, monitor: str, adopts: bool) -> None:

@@ -1,4 +1,4 @@
-"""Sums up which rows a source gives, to tell one run's data from another's."""
+"""Sums up which rows a source gives, to tell before a run that its data is not another's."""
 
 import contextlib
 import copy
@@ -39,11 +39,9 @@ from ipukeras.saving.data_copies import copy_of
 _MOST_BYTES = 2**28  # of an array that is read whole; of a larger one, evenly spaced rows
 _MOST_MAPPED_BYTES, _RUN_BYTES = 2**23, 2**16  # of an array in a file, and of each piece of more
 _BLOCKS, _ROWS_SAMPLED, _TEXTS_SAMPLED = 16, 16, 1024
-_AS_TEXT = (str, bytes, PurePath, datetime.date, enum.Enum, uuid.UUID, decimal.Decimal)
-_MOST_VALUES, _WIDEST_LABEL = (
-    2**19,
-    512,
-)  # that are read of a data set's table, and of a row's array
+AS_TEXT = (str, bytes, PurePath, datetime.date, enum.Enum, uuid.UUID, decimal.Decimal)
+_MOST_VALUES = 2**19  # that are read of a data set's table
+_WIDEST_LABEL = 512  # values in a row's array
 _MOST_DRAWN, _MOST_REPEATS = 2**22, 64  # rows of a sampler, in all and for each of the data's
 
 # A hash of whole numbers. Of floats, each block's sums, which bear another machine's rounding.
@@ -52,7 +50,6 @@ Summary = int | list[float] | dict[str, Any] | None
 # Files store these. A key that one of two lacks is not compared.
 Fingerprint = dict[str, list[Summary]]
 EVERY_ROW: list[Summary] = [0]
-PASS = "pass"  # a hash of a stream's batches, since two may begin alike, as folds of shards do
 
 
 def _is_in_a_file(array: Any) -> bool:
@@ -160,7 +157,7 @@ def _of_looked_up(dataset: Any, collate: Any) -> Fingerprint:
 
 def _small_values(value: Any, depth: int = 4) -> Iterator[Any]:
     """Yields the numbers and texts in nested rows. Large arrays, such as images, are no labels."""
-    if isinstance(value, _AS_TEXT):
+    if isinstance(value, AS_TEXT):
         yield value if isinstance(value, str) else str(value)[:256]
     elif isinstance(value, int | float | np.number | np.bool_):
         yield float(value)
@@ -235,11 +232,11 @@ def _of_dataset(original: Any) -> Fingerprint:
     return found | {"contents": contents + found.get("contents", [])}
 
 
-def _drawn(sampler: Any, rows: int | None) -> list[Summary]:
+def _drawn(sampler: Any, rows: int | None, seed: int) -> list[Summary]:
     """Hashes the rows of one pass, in whatever order they come. The pass may be endless."""
     most = min(_MOST_DRAWN, _MOST_REPEATS * (rows or 2**10))
     drawn: list[Any] = []
-    with sources.all_generators_seeded(0):
+    with sources.all_generators_seeded(seed):
         for count, item in enumerate(sampler):
             is_batch = type(item) is not int and np.ndim(item) > 0
             drawn += np.ravel(item).tolist() if is_batch else [item]
@@ -250,7 +247,7 @@ def _drawn(sampler: Any, rows: int | None) -> list[Summary]:
     return EVERY_ROW if is_every_row else [zlib.crc32(ascii(order.tolist()).encode())]
 
 
-def _of_sampler(loader: Any) -> Fingerprint:
+def of_sampler(loader: Any, second_seed: int = 0) -> Fingerprint:
     """What a copy of it draws, and for one that draws other rows each time, what it draws from."""
     found: Fingerprint = {}
     with log.tolerating("the sampler cannot be read"), copy_of(loader) as (loader, is_readable):
@@ -270,8 +267,8 @@ def _of_sampler(loader: Any) -> Fingerprint:
                 ]
                 copied = copy.deepcopy(sampler, {id(each): each for each in data})
                 sources.tell_epoch(copied, 0)
-                if (first := _drawn(copied, rows)) != [None]:
-                    found["drawn"] = _what_repeats(first, _drawn(copied, rows))
+                if (first := _drawn(copied, rows, 0)) != [None]:
+                    found["drawn"] = _what_repeats(first, _drawn(copied, rows, second_seed))
         if found.get("drawn", [None]) == [None]:
             for each, name in itertools.product(parts, ("indices", "weights")):
                 with log.tolerating(f"the sampler shows no {name}"):
@@ -288,33 +285,28 @@ def measure_first_pass(source: sources.Source) -> None:
             source.steps, source.rows = copied.steps, copied.rows
 
 
-def of(source: sources.Source, watches: bool) -> Fingerprint:
-    """A stream cannot be read twice. With `watches`, its first pass is added as that goes by."""
+def indexed_dataset(source: sources.Source) -> Any:
+    """Returns its data set, if that is read by row numbers."""
+    dataset = getattr(getattr(source, "loader", source), "dataset", None)
+    return None if isinstance(dataset, IterableDataset) else dataset
+
+
+def of(source: sources.Source) -> Fingerprint:
+    """That of a stream is empty, since a stream cannot be read twice."""
     found: Fingerprint = {"contents": []}
     if isinstance(source, sources.ArraySource):
         with log.tolerating("the arrays cannot be summed up"):
             found = _of_batch(source.data)
         return found
     loader: Any = getattr(source, "loader", None)
-    dataset: Any = getattr(source if loader is None else loader, "dataset", None)
-    is_indexed = dataset is not None and not isinstance(dataset, IterableDataset)
-    if is_indexed and isinstance(dataset, Sized):
+    dataset = indexed_dataset(source)
+    if isinstance(dataset, Sized):
         found = _of_dataset(dataset)
         collate = getattr(dataset, "collate", None) if loader is None else loader.collate_fn
         if collate not in (None, default_collate):
             found |= _of_looked_up(dataset, collate)
-    if is_indexed and loader is not None and not isinstance(source, SharedLoader):
-        found |= _of_sampler(loader)
-
-    def watch(batch: Any) -> None:
-        with log.tolerating("a batch cannot be summed up"):
-            if PASS not in found:
-                found.update({f"first {key}": value for key, value in _of_batch(batch).items()})
-            sums = [*found.get(PASS, ()), *map(checksum, trees.flatten(batch)[0])]
-            found[PASS] = [zlib.crc32(repr(sums).encode())]
-
-    if watches and not found["contents"] and isinstance(source, sources.StreamSource):
-        source.on_first_pass = watch
+    if dataset is not None and loader is not None and not isinstance(source, SharedLoader):
+        found |= of_sampler(loader)
     return found
 
 

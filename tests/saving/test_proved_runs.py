@@ -1,0 +1,156 @@
+"""An earlier run's checkpoint is deleted only if the real rows were the same, however they come."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils import data
+
+import ipukeras as ik
+from ipukeras import callbacks
+from tests.saving.test_same_run import best, scoring
+from tests.support.training import compiled, fit, mlp, table
+
+X, Y = table(100)
+
+
+class OnDisk(data.Dataset):
+    """It holds nothing that would tell it from another."""
+
+    def __init__(self, noise=0.0):
+        self.noise = noise
+
+    def __len__(self):
+        return len(Y)
+
+    def __getitem__(self, row):
+        x, y = np.load("rows.npz").values()
+        return torch.from_numpy(x[row]) + self.noise * torch.randn(5), int(y[row])
+
+
+class Streamed(data.IterableDataset):
+    def __iter__(self):
+        return zip(*map(torch.from_numpy, np.load("rows.npz").values()), strict=True)
+
+
+def arrays():
+    return tuple(np.load("rows.npz").values())
+
+
+FORMS = {
+    "arrays": arrays,
+    "data set": OnDisk,
+    "loader": lambda: data.DataLoader(OnDisk(), 32, shuffle=True),
+    "stream": Streamed,
+}
+
+
+def store(change=None):
+    x, y = X.numpy().copy(), Y.numpy().copy()
+    if change == "last bit":
+        x[51, 2] = np.nextafter(x[51, 2], np.inf)
+    if change == "swap":
+        rows = [next(r for r in range(47, 52) if y[r] == label) for label in set(y[47:52])][:2]
+        y[rows] = y[rows[::-1]]
+    np.savez("rows.npz", x=x, y=y)
+
+
+def run(training, held_out, score, seed, **options):
+    model = compiled(mlp(), seed=seed)
+    given = training if isinstance(training, tuple) else (training,)
+    fit(model, *given, validation_data=held_out, callbacks=[scoring(score), best()], **options)
+    return {file.name: torch.load(file)["score"]["value"] for file in Path().glob("*.pt")}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("change", ["last bit", "swap"])
+@pytest.mark.parametrize("is_validation", [True, False])
+def test_one_changed_row_makes_another_run(form, change, is_validation):
+    for score, changed in ((1.0, None), (2.0, change)):
+        store(changed)
+        sets = (X, Y), FORMS[form]()
+        seed = 0 if form == "stream" else int(score)  # a stream's changes may be its augmentation
+        found = run(*(sets if is_validation else sets[::-1]), score, seed)
+    assert found == {"best.pt": 2.0, "best.earlier-1.pt": 1.0}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_same_rows_in_other_batches_are_the_same_run(form):
+    store()
+    for seed, score in enumerate((2.0, 1.0, 3.0)):
+        options = {} if form == "loader" else {"batch_size": 30 + seed}
+        found = run(FORMS[form](), FORMS[form](), score, seed, **options)
+    assert found == {"best.pt": 1.0}
+
+
+def padded(rows):
+    return nn.utils.rnn.pad_sequence([x for x, _ in rows], True), torch.tensor([y for _, y in rows])
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        lambda: OnDisk(noise=0.1),
+        lambda: data.DataLoader(OnDisk(), 32, shuffle=True, drop_last=True),
+        lambda: data.DataLoader(OnDisk(), 32, sampler=data.RandomSampler(range(100), True)),
+        lambda: lambda: iter([(X + torch.randn(5), Y)]),
+    ],
+)
+def test_rows_that_vary_with_the_seed_compete_but_cost_no_file(training):
+    store()
+    assert run(training(), (X, Y), 2.0, seed=0) == {"best.pt": 2.0}
+    assert run(training(), (X, Y), 3.0, seed=1) == {"best.pt": 2.0}
+    assert run(training(), (X, Y), 1.0, seed=2) == {"best.pt": 1.0, "best.earlier-1.pt": 2.0}
+
+
+def test_batches_that_are_padded_to_their_longest_row_compete():
+    rows = [(X[row, : 1 + row % 5], int(Y[row])) for row in range(100)]
+    for seed, score in enumerate((1.0, 2.0)):
+        module = nn.Sequential(nn.AdaptiveAvgPool1d(5), mlp())
+        loader = data.DataLoader(rows, 2, shuffle=True, collate_fn=padded)
+        given = [scoring(score), best()]
+        fit(compiled(module, seed=seed), loader, validation_data=(X, Y), callbacks=given)
+    assert os.listdir() == ["best.pt"] and torch.load("best.pt")["score"]["value"] == 1.0
+
+
+def test_augmented_rows_are_told_apart_under_one_seed():
+    for score, change in ((3.0, None), (1.0, None), (2.0, "swap")):
+        store(change)
+        found = run(OnDisk(noise=0.1), (X, Y), score, seed=0)
+    assert found == {"best.pt": 2.0, "best.earlier-1.pt": 1.0}
+
+
+def test_a_part_of_a_pass_proves_nothing():
+    for score in (2.0, 1.0):
+        found = run((X, Y), (X, Y), score, seed=0, batch_size=8, steps_per_epoch=1)
+    assert found == {"best.pt": 1.0, "best.earlier-1.pt": 2.0}
+
+
+def test_updates_that_run_together_are_hashed_as_those_that_do_not(captures):
+    for options in ({"jit_compile": False}, {"jit_compile": True, "steps_per_execution": 8}):
+        model = compiled(mlp(), seed=0, **options)
+        model.fit(X, Y, 4, verbose=0)  # so that the next first epoch finds a program
+        fit(model, X, Y, batch_size=4, callbacks=[scoring(1.0, key="score"), best("score")])
+    assert os.listdir() == ["best.pt"]
+
+
+@pytest.mark.parametrize("layer", [nn.Tanh(), nn.Dropout(0.2)])
+def test_the_last_file_of_another_network_with_the_same_shapes_is_kept(layer):
+    for middle in (nn.Dropout(0.1), layer):
+        model = compiled(nn.Sequential(nn.Linear(5, 4), middle, nn.Linear(4, 3)))
+        fit(model, X, Y, callbacks=[callbacks.ModelCheckpoint("last.pt")])
+    assert sorted(os.listdir()) == ["last.earlier-1.pt", "last.pt"]
+
+
+@pytest.mark.parametrize("options", [{}, {"monitor": "val_loss", "save_best_only": True}])
+def test_a_model_that_is_reset_for_other_rows_keeps_its_earlier_file(options):
+    model = ik.Model(nn.Linear(5, 3))
+    model.compile("sgd", "crossentropy")
+    for score, rows in ((2.0, slice(50)), (1.0, slice(50, 100))):
+        model.module.reset_parameters()
+        given = [scoring(score), callbacks.ModelCheckpoint("a.pt", **options)]
+        fit(model, X[rows], Y[rows], validation_data=(X, Y), callbacks=given)
+    assert sorted(os.listdir()) == ["a.earlier-1.pt", "a.pt"]
