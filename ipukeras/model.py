@@ -21,10 +21,10 @@ from ipukeras.engine.built_in_step import Scope
 from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.launch import for_every_rank, on_rank_zero, on_the_mesh
-from ipukeras.engine.owner import Owner
 from ipukeras.engine.run_length import ONE_EPOCH, RunLength
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
+from ipukeras.owner import Owner
 from ipukeras.saving import archives, formats, plain, pretrained
 from ipukeras.saving.backups import FitBackups
 from ipukeras.steps import Steps

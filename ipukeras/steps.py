@@ -10,8 +10,8 @@ from ipukeras.data import Batch
 from ipukeras.data.batches import unpack
 from ipukeras.engine import custom_step, turns
 from ipukeras.engine.launch import on_the_mesh
-from ipukeras.engine.owner import built_in
 from ipukeras.engine.state import ModelState
+from ipukeras.owner import built_in
 from ipukeras.scoring.objectives import Prediction, Scoring
 
 

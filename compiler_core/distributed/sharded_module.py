@@ -85,6 +85,7 @@ class ShardedModule:
         held, groups = sync.held, sync.groups
         self._held, self._groups, self._device = held, groups, plan.device
         self._kernels = kernels
+        self._borrower = rng.Borrower(is_patient=True, needs_generators=True)
         wholes = {
             at: nn.Parameter(held[at].new_empty(shape, device="meta"), held[at].requires_grad)
             for at, shape in sync.catalogue.cut.items()
@@ -212,7 +213,7 @@ class ShardedModule:
             eager.using(self._kernels) if self._device.type == "cpu" else contextlib.nullcontext()
         )
         try:
-            with self._groups.as_default(), rng.eagerly_keyed(seed, self._device), ours:
+            with self._groups.as_default(), self._borrower.keyed(seed, self._device), ours:
                 given = batch, denominators, weights, scale, self._forward
                 result = micro_step(self.objective, self._context, *given)
                 self._root.reshard()

@@ -220,15 +220,6 @@ def _eager_kernels() -> Any:
     )
 
 
-@contextlib.contextmanager
-def eagerly_keyed(seed: int | None, device: torch.device) -> Iterator[None]:
-    """`seeded`, with the dropout masks that a trace draws from the key of that seed."""
-    is_keyed = seed is not None and device.type == "cpu"
-    kernels = _eager_kernels()[0]() if is_keyed else contextlib.nullcontext()
-    with seeded(seed and seed & KEY_MASK, device), kernels:
-        yield
-
-
 @dataclasses.dataclass(eq=False)
 class _Sites:
     """Counts a pass's keyed draws. It has a generator's methods, so that it can be rewound."""
@@ -254,7 +245,10 @@ class Borrower:
 
     @contextlib.contextmanager
     def keyed(self, seed: int | None, device: torch.device) -> Iterator[None]:
-        """Does what `eagerly_keyed` does, without the generators if they are taken and unneeded."""
+        """`seeded`, with the dropout masks that a trace draws from the key of that seed.
+
+        It goes without the generators if they are taken and unneeded.
+        """
         lock, outer = threads.lender.lock, (_active.sites, _active.goes_without)
         is_lent = lock.acquire(timeout=0 if self._needs is False else self._patience)
         try:

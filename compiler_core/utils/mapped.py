@@ -6,12 +6,14 @@ writes them, from callbacks to `torch.save`, takes them for ordinary tensors.
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 import tempfile
 import threading
 import time
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +77,17 @@ def empty(shape: torch.Size, dtype: torch.dtype) -> Tensor:
 
 def copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return empty(tensor.shape, dtype or tensor.dtype).copy_(tensor.detach())
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Returns the values of tensors of one type, end to end. `views` takes them apart."""
+    flat = empty(torch.Size([sum(map(Tensor.numel, tensors))]), tensors[0].dtype)
+    return torch.cat([tensor.detach().cpu().flatten() for tensor in tensors], out=flat)
+
+
+def views(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    parts = flat.split(list(map(math.prod, shapes)))
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def is_mapped(value: Any) -> bool:

@@ -117,6 +117,10 @@ def _sparse_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
     return found.to_sparse(layout=tensor.layout)
 
 
+def nbytes(tree: Any) -> int:
+    return sum(tensor.nbytes for tensor in flatten(tree)[0])
+
+
 def take_rows(tree: Any, start: int, stop: int) -> Any:
     """Rows `start` to `stop` of every tensor and `Rows`. Other leaves are shared."""
     rows = count_rows(tree)

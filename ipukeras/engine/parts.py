@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core import reach
-from ipukeras.engine.owner import Owner
+from ipukeras.owner import Owner
 
 
 def is_stateless(layer: nn.Module) -> bool:

@@ -10,10 +10,10 @@ from ipukeras.callbacks import History
 from ipukeras.compiler_core import Opaque, mapped
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.frozen import Digests, FrozenWeights
-from ipukeras.engine.owner import Owner
 from ipukeras.engine.parts import Parts
 from ipukeras.engine.train_mode import TrainMode
 from ipukeras.engine.training_setup import TrainingSetup
+from ipukeras.owner import Owner
 
 
 class ModelState(Opaque):

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ipukeras.compiler_core import checksum, trees
-from ipukeras.engine.owner import Owner
 from ipukeras.engine.parts import Parts, loss_prefix, own_prefix
+from ipukeras.owner import Owner
 from ipukeras.saving import plain
 
 

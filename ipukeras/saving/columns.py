@@ -4,7 +4,6 @@ A column is a list in a metric's state that grows with each batch.
 """
 
 import dataclasses
-import math
 import secrets
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,26 +20,18 @@ _SEGMENTS = "ipukeras segments"
 FILES = f"rows-{'[0-9a-f]' * 16}.pt"
 
 
-def _size(items: Sequence[Any]) -> int:
-    return sum(tensor.nbytes for tensor in trees.flatten(items)[0])
-
-
 def _packed(items: Sequence[Any]) -> dict[str, Any]:
     """A file takes long over many small tensors, so they are stored as one where that can be."""
     kinds = {(item.dtype, item.ndim) if isinstance(item, Tensor) else None for item in items}
     if len(kinds) > 1 or None in kinds:
         return {"items": list(items)}
-    flat = mapped.empty(torch.Size([sum(map(Tensor.numel, items))]), items[0].dtype)
-    torch.cat([item.detach().cpu().flatten() for item in items], out=flat)
-    return {"flat": flat, "shapes": torch.tensor([item.shape for item in items])}
+    return {"flat": mapped.joined(items), "shapes": torch.tensor([item.shape for item in items])}
 
 
 def _unpacked(stored: dict[str, Any]) -> list[Any]:
     if "items" in stored:
         return stored["items"]
-    shapes = stored["shapes"].tolist()
-    parts = stored["flat"].split(list(map(math.prod, shapes)))
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+    return mapped.views(stored["flat"], stored["shapes"].tolist())
 
 
 def _map_columns(function: Callable[[Any, tuple[Any, ...]], Any], tree: Any, *place: Any) -> Any:
@@ -80,7 +71,7 @@ class ColumnFiles:
             while segments and not all(each.is_in(column) for each in segments):
                 segments.pop()
             start = segments[-1].stop if segments else 0
-            if (size := _size(column[start:])) >= _LEAST_BYTES:
+            if (size := trees.nbytes(column[start:])) >= _LEAST_BYTES:
                 while segments and segments[-1].size <= size:
                     start, size = segments[-1].start, size + segments.pop().size
                 file = folder / f"rows-{secrets.token_hex(8)}.pt"
@@ -100,9 +91,8 @@ class ColumnFiles:
         newest = {each.file for segments in self._segments.values() for each in segments}
         self._named = [self._named[-1], newest]
         for file in folder.glob(FILES):
-            if not any(file.name in each for each in self._named) and formats.is_sealed_archive(
-                file
-            ):
+            is_named = any(file.name in each for each in self._named)
+            if not is_named and formats.is_sealed_archive(file):
                 disk.permit(file, is_ours=True)
                 disk.remove(file)
 

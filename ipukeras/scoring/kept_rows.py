@@ -6,7 +6,6 @@ import shutil
 import tempfile
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ipukeras.compiler_core import Rows, mapped, trees
@@ -25,18 +24,13 @@ class Piece(NamedTuple):
     rows: int
 
 
-def _size(leaves: Any) -> int:
-    return sum(tensor.nbytes for tensor in trees.flatten(leaves)[0])
-
-
 def _on_disk(leaves: Any) -> Any:
     """All tensors of one type share a file."""
     tensors, moved = trees.flatten(leaves)[0], dict[Tensor, Tensor]()
     for dtype in {tensor.dtype for tensor in tensors}:
         alike = [tensor for tensor in tensors if tensor.dtype is dtype]
-        flat = mapped.empty(torch.Size([sum(map(Tensor.numel, alike))]), dtype)
-        for tensor, part in zip(alike, flat.split(list(map(Tensor.numel, alike))), strict=True):
-            moved[tensor] = part.view(tensor.shape).copy_(tensor)
+        parts = mapped.views(mapped.joined(alike), [tensor.shape for tensor in alike])
+        moved.update(zip(alike, parts, strict=True))
     return trees.map_tensors(moved.__getitem__, leaves)
 
 
@@ -91,11 +85,10 @@ class KeptRows:
                 "A metric function gets all of the epoch's rows at once, but the outputs or the "
                 "targets of two batches differ in their nesting, so they cannot be joined."
             )
-        self._like = trees.map_leaves(
-            lambda leaf: 0, pair
-        )  # some outputs drop a field that is None
+        # Zeros, since some outputs drop a field that is None.
+        self._like = trees.map_leaves(lambda leaf: 0, pair)
         self.pieces.append(Piece(leaves, rows))
-        self._in_memory += _size(leaves)
+        self._in_memory += trees.nbytes(leaves)
         if self._in_memory > MOST_IN_MEMORY:
             self._move_to_disk()
 
@@ -104,7 +97,7 @@ class KeptRows:
         self._room = self._room or shutil.disk_usage(folder).free * _SHARE_OF_DISK
         self._bytes_on_disk, self._in_memory = self._bytes_on_disk + self._in_memory, 0
         to_come = max(self._batches - len(self.pieces), 0)
-        needed = self._bytes_on_disk + to_come * min(_size(piece.leaves) for piece in new)
+        needed = self._bytes_on_disk + to_come * min(trees.nbytes(piece.leaves) for piece in new)
         if needed > self._room:
             raise OSError(
                 f"A metric function gets all of the epoch's outputs, and these come to "
@@ -138,4 +131,4 @@ class KeptRows:
         for rows, *leaves in zip(state["rows"], *state["columns"], strict=True):
             marked = [Rows(leaf) if isinstance(leaf, list) else leaf for leaf in leaves]
             self.pieces.append(Piece(marked, rows))
-        self._in_memory = _size(self.pieces)
+        self._in_memory = trees.nbytes(self.pieces)

@@ -27,6 +27,7 @@ from ipukeras.data.batches import ClassWeights
 from ipukeras.inspection.broadcasting import TargetShapes, runs_on
 from ipukeras.inspection.facts import Key, ModuleFacts
 from ipukeras.inspection.probabilities import ProbabilityWatcher
+from ipukeras.owner import modules_among
 from ipukeras.scoring import losses, metrics, target_checks
 from ipukeras.scoring.heads import Head, Metric, by_output, pick, prefix, scores
 
@@ -186,17 +187,16 @@ class Scoring(Prediction):
     def layers(self) -> dict[str, nn.Module]:
         """Returns the module's layers, and those that a subclass of `Model` keeps beside it."""
         found = {layer: name for name, layer in self.module.named_modules()}
-        for key, value in vars(self.owner).items() if self.owner is not None else ():
-            if isinstance(value, nn.Module):
-                found = {m: name for name, m in value.named_modules(prefix=f"self.{key}")} | found
+        for key, part in modules_among(getattr(self.owner, "__dict__", {})).items():
+            found = {m: name for name, m in part.named_modules(prefix=f"self.{key}")} | found
         return {name: layer for layer, name in found.items()}
 
     def weights_beside(self) -> dict[str, Tensor]:
-        """Returns the weights that a subclass of `Model` keeps beside the module, in train mode."""
-        attributes = vars(self.owner).items() if self.owner is not None else ()
-        found = {f"self.{n}": value for n, value in attributes if isinstance(value, nn.Parameter)}
+        """Returns the weights in train mode that are a subclass's attributes, or in one."""
+        attributes = getattr(self.owner, "__dict__", {})
+        found = {f"self.{n}": v for n, v in attributes.items() if isinstance(v, nn.Parameter)}
         for name, layer in self.layers().items() if attributes else ():
-            if name.startswith("self.") and layer.training:
+            if name.startswith("self.") and name.split(".")[1] in attributes and layer.training:
                 found |= dict(layer.named_parameters(name, recurse=False))
         return dict(found)
 

@@ -235,7 +235,7 @@ def outcome(seed, case, name, x, real):
     d = Draw(random.Random(seed), name)
     d.real = real
     try:
-        with keyed.eagerly_keyed(1, torch.device("cpu")):
+        with keyed.Borrower().keyed(1, torch.device("cpu")):
             results = case(d, x)
         assert results is not NotImplemented
         results = list(results) if isinstance(results, tuple) else [results]

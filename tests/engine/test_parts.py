@@ -210,3 +210,22 @@ def test_an_optimizer_that_wraps_another_trains_as_that_does():
     fit(compiled(module, Lookahead(torch.optim.SGD(module.parameters(), 0.1))), *data)
     fit(compiled(twin, torch.optim.SGD(twin.parameters(), 0.1)), *data)
     assert_same(module, twin)
+
+
+class Matching(ik.Model):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        with torch.no_grad():
+            keys = (self.held[0] if isinstance(self.held, list) else self.held)(x)
+        return F.cross_entropy(y_pred @ keys.T, torch.arange(len(keys)))
+
+
+def test_a_split_loss_that_compares_rows_treats_a_listed_part_as_an_attribute():
+    def run(hold):
+        torch.manual_seed(0)
+        model, part = Matching(mlp()), nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3))
+        model.held = hold(part)
+        model.compile("sgd", jit_compile=False, device="cpu", micro_batch_size=4)
+        fit(model, *table(32), batch_size=16)
+        return nn.ModuleList([model.module, part])
+
+    assert_same(run(lambda part: [part]), run(lambda part: part), 0)

@@ -201,7 +201,7 @@ def test_both_passes_draw_the_same_numbers_and_buffers_change_once(options, capt
     def loss_of(module, rows):
         outputs = []
         for number, part in enumerate(x.split(4)):
-            with rng.eagerly_keyed(rng.mix(0, 0, number), torch.device("cpu")):
+            with rng.Borrower().keyed(rng.mix(0, 0, number), torch.device("cpu")):
                 outputs.append(module.encode(part).chunk(2))
         return module.score(*map(torch.cat, zip(*outputs, strict=True)))
 

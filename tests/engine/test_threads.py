@@ -3,6 +3,8 @@
 import concurrent.futures
 import copy
 import inspect
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -219,3 +221,23 @@ def test_a_model_is_served_while_it_trains(pool):
     assert len({each.tobytes() for each in answers}) > 2
     for each in answers:  # so dropout was off
         np.testing.assert_allclose(each[:8], each[8:], atol=1e-6)
+
+
+def test_a_trace_outlives_the_thread_that_made_the_first_one():
+    script = """
+import threading, torch, ipukeras as ik
+
+def plan():
+    model = ik.Model(torch.nn.Linear(5, 3))
+    model.compile("sgd", "mse")
+    model.plan(torch.ones(8, 5), torch.ones(8, 3))
+    print("planned")
+
+for _ in range(2):
+    thread = threading.Thread(target=plan)
+    thread.start()
+    thread.join()
+plan()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("planned")) == (0, 3), done.stderr

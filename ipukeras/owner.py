@@ -1,7 +1,7 @@
 """What a subclass of `Model` adds: methods of its own, and attributes beside the module."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
@@ -27,6 +27,11 @@ def _modules_in(value: Any) -> Iterator[tuple[str, nn.Module]]:
             yield f"[{key!r}]", member
 
 
+def modules_among(attributes: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """Such as a teacher, or a list or dict of teachers."""
+    return {name + key: each for name, v in attributes.items() for key, each in _modules_in(v)}
+
+
 class Owner:
     def __init__(self, model: Any) -> None:
         self._model = weakref.ref(model)  # which holds this, and should not hold itself
@@ -50,9 +55,7 @@ class Owner:
         return {name: value for name, value in found.items() if name not in _OURS}
 
     def modules(self) -> dict[str, nn.Module]:
-        """Such as a teacher, or a list or dict of teachers."""
-        found: dict[str, nn.Module] = {}
-        for name, value in self.attributes().items():
-            found |= {f"{name}{key}": module for key, module in _modules_in(value)}
+        """Those among its attributes that are not a part of its module."""
+        found = modules_among(self.attributes())
         inner = set(self.model.module.modules()) if found else set()
         return {name: value for name, value in found.items() if value not in inner}
