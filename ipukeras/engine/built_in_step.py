@@ -2,10 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import TRAINING, DynamicLossScale, LocalRunner, Report, disposable
+from ipukeras.compiler_core import (
+    TRAINING,
+    DynamicLossScale,
+    LocalRunner,
+    Report,
+    Runner,
+    disposable,
+)
 from ipukeras.data import Batch
 from ipukeras.data.shares import Share, Split
 from ipukeras.diagnosis import non_finite_error
@@ -15,6 +23,8 @@ from ipukeras.engine.single_rows import spare_micro_batch
 from ipukeras.engine.trainer import Trainer
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.scoring.objectives import Scoring
+
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(slots=True)
@@ -45,18 +55,18 @@ def gradients_on_copy(trainer: Trainer, objective: Scoring, batch: Batch) -> dic
         return copies.of(splitter).gradients(runner, batch)
 
 
-def _saved_buffers(layers: list[nn.Module]) -> Callable[[], None]:
-    """Returns a function that puts back the buffers of these layers as they are now."""
-    saved = [
-        (m, name, each, each.clone()) for m in layers for name, each in m.named_buffers("", False)
-    ]
-
-    def restore() -> None:
-        for layer, name, buffer, values in saved:
+def _all_or_nothing(
+    layers: list[nn.Module], runner: Runner, train: Callable[..., Result], *arguments: Any
+) -> Result:
+    """Puts these layers' buffers back unless the update is applied. The step does the module's."""
+    updates = runner.progress.updates
+    saved = [(m, n, each, each.clone()) for m in layers for n, each in m.named_buffers("", False)]
+    try:
+        return train(*arguments)
+    finally:
+        for layer, name, buffer, values in saved if runner.progress.updates == updates else ():
             buffer.data = values
             setattr(layer, name, buffer)
-
-    return restore
 
 
 def _may_skip(trainer: Trainer) -> bool:
@@ -94,8 +104,9 @@ class BuiltInStep:
         trainer, objective, batch = self.setup.main, self.setup.training, scope.batch
         split = scope.share and self._split_shares(scope.share)
         if split:
-            trainer.runner.objective, trainer.newest = objective, None
-            report, parts = trainer.runner.train(split.parts), split.outlines
+            runner, layers, parts = trainer.runner, self.setup.stateful_layers, split.outlines
+            runner.objective, trainer.newest = objective, None
+            report = _all_or_nothing(layers, runner, runner.train, split.parts)
         else:
             batch = scope.share.whole() if scope.share else batch
             report, parts = self.update(trainer, objective, batch)
@@ -126,24 +137,14 @@ class BuiltInStep:
         if trainer.planner.limit is not None and trainer.planner.is_outgrown(batch):
             preparation.prepare_update(self.setup, trainer, objective, batch)
         runner, trainer.newest = trainer.runner, (objective, batch)
-        plan = runner.plan
-        # The step itself takes back only the module's buffers.
-        layers, updates = self.setup.stateful_layers, runner.progress.updates
-        restore_buffers = _saved_buffers(layers) if layers else None
-        try:
-            if (
-                objective.has_opaque_loss
-                or plan.micro_batch_size
-                or plan.replicas > 1
-                or plan.pipeline
-            ):
-                spare_micro_batch(self.setup, trainer, objective, batch, batch.rows)
-                return trainer.splitter(objective).train(runner, batch)
-            runner.objective = objective
-            return runner.train([batch]), [batch]
-        finally:
-            if restore_buffers and runner.progress.updates == updates:
-                restore_buffers()
+        plan, layers = runner.plan, self.setup.stateful_layers
+        if objective.has_opaque_loss or plan.micro_batch_size or plan.replicas > 1 or plan.pipeline:
+            spare_micro_batch(self.setup, trainer, objective, batch, batch.rows)
+            return _all_or_nothing(layers, runner, trainer.splitter(objective).train, runner, batch)
+        runner.objective, parts = objective, [batch]
+        if layers:
+            return _all_or_nothing(layers, runner, runner.train, parts), parts
+        return runner.train(parts), parts
 
     @staticmethod
     def require_skippable(trainer: Trainer, report: Report, batch: Batch, scope: Scope) -> None:

@@ -18,6 +18,7 @@ from ipukeras.callbacks import (
     ModelCheckpoint,
     WeightAveraging,
 )
+from ipukeras.diagnosis import NonFiniteError
 from tests.support.training import assert_same, compiled, fit, mlp, table
 
 
@@ -229,3 +230,32 @@ def test_a_split_loss_that_compares_rows_treats_a_listed_part_as_an_attribute():
         return nn.ModuleList([model.module, part])
 
     assert_same(run(lambda part: [part]), run(lambda part: part), 0)
+
+
+class Summing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, output, target):
+        loss = F.mse_loss(output, target)
+        self.total += loss.detach()
+        return loss
+
+
+class Overflowing(torch.utils.data.Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, row):
+        return torch.full((5,), 1e30 if row == 48 else row / 64), torch.ones(3)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_refused_update_takes_a_losss_buffers_back(replicas):
+    loss, totals = Summing(), []
+    note = LambdaCallback(on_train_batch_begin=lambda *_: totals.append(loss.total.item()))
+    model = compiled(nn.Linear(5, 3), loss=loss, replicas=replicas)
+    with pytest.raises(NonFiniteError, match="batch 7"):
+        fit(model, Overflowing(), batch_size=8, callbacks=[note])
+    assert loss.total.item() == totals[-1] > 0
