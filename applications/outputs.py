@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ipukeras.compiler_core import disk, log
+from ipukeras.compiler_core import disk, log, say
 from ipukeras.export import PRODUCER
 
 _INPUT_FLAGS = (
@@ -110,3 +110,7 @@ def permit_export(file: Path) -> None:
         is_ours = has_details
     disk.permit(file, is_ours)
     disk.permit(details_file(file), has_details)
+
+
+def set_aside(file: Path) -> None:
+    say(f"the earlier {file} was not written by this run, and is kept as {disk.set_aside(file)}")

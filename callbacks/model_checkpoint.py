@@ -26,8 +26,8 @@ class ModelCheckpoint(Monitoring, Periodic):
     """Saves the model or its weights during training.
 
     A file that another run wrote, or the user, is kept as `best.earlier-1.pt`. With
-    `save_best_only`, the score is stored in the file, and a worse model never replaces it, even in
-    a later run of a like module on the same rows.
+    `save_best_only`, the score is stored in the file. A later run of a like module on the same rows
+    replaces it by a better model, and never by a worse one.
 
     Args:
         filepath: The file. It may name `epoch` and `batch`, which count from 1, and keys of the
@@ -237,8 +237,8 @@ class ModelCheckpoint(Monitoring, Periodic):
             print(message)
 
     def state_dict(self) -> dict[str, Any]:
-        rows = self._files.state_dict() if hasattr(self, "_files") else {}
-        return {"best": self.best, "kept": self._kept, "stamps": True, "rows": rows}
+        files = self._files.state_dict() if hasattr(self, "_files") else {}
+        return {"best": self.best, "kept": self._kept, "stamps": True, "files": files}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self._kept = state["best"], list(state.get("kept", ()))
@@ -246,4 +246,4 @@ class ModelCheckpoint(Monitoring, Periodic):
         self._adopts = "stamps" not in state and (self.best is not None or not self._is_scored)
         self._stamp = None
         if hasattr(self, "_files"):
-            self._files.load_state_dict(state.get("rows", {}))
+            self._files.load_state_dict(state.get("files", {}))

@@ -164,7 +164,7 @@ class Checkpoints(Protocol):
     """Knows a `Run`'s own checkpoints. With `adopts`, those without a stamp count among them."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What it has seen of the run's rows."""
+        """The run's name, and what it has seen of the run's rows."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Goes on from a backup, so that the files which it finds may be its own."""

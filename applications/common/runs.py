@@ -209,9 +209,12 @@ def train(
         done = history.epoch[-1] + 1 if history.epoch else epochs
         results |= {"epochs": done, "seconds": time.perf_counter() - start}
         if output:
+            if is_first_process():
+                _spare_unless_recorded(output / MODEL_FILE, record)
             model.save(output / MODEL_FILE)
             if is_first_process():
-                _write_record(output, record | {"epochs": epochs})
+                seals = {name: _seal(output / name) for name in (MODEL_FILE, BEST_FILE)}
+                _write_record(output, record | {"epochs": epochs, "seals": seals})
             results["checkpoint"] = output / MODEL_FILE
             if scores := history.history.get(watched["monitor"]):
                 results[f"best_{monitor}"] = (min if monitor == "loss" else max)(scores)
@@ -282,6 +285,8 @@ def _begin(output: Path, run: dict[str, Any], epochs: int, overwrite: bool) -> d
         "epochs": 0,  # that the run's model.pt has had, so 0 until it first finishes
         "keeps_best": True,
         "foreign_logs": earlier["foreign_logs"] if earlier else sorted(_event_files(output)),
+        # Of what the run has written. Earlier releases kept none, and best.pt is about to change.
+        "seals": {MODEL_FILE: _recorded_seal(output / MODEL_FILE, earlier)},
         **run,
     }
     if models and not overwrite:
@@ -295,10 +300,28 @@ def _begin(output: Path, run: dict[str, Any], epochs: int, overwrite: bool) -> d
     for file in (*stale, *(output / name for name in (MODEL_FILE, BEST_FILE, RECORD_FILE))):
         disk.permit(file, is_ours=True)
     if overwrite:  # model.pt stays until it is replaced
-        had_best = earlier and earlier.get("keeps_best")
-        disk.remove(*stale, *([output / BEST_FILE] if had_best else []))
+        if earlier and earlier.get("keeps_best"):
+            _spare_unless_recorded(output / BEST_FILE, earlier)
+            stale.append(output / BEST_FILE)
+        disk.remove(*stale)
     _write_record(output, record)
     return record
+
+
+def _seal(file: Path) -> str | None:
+    return formats.seal_of(file) if file.is_file() else None
+
+
+def _recorded_seal(file: Path, record: Mapping[str, Any] | None) -> str | None:
+    """Where the record does not say, the file that is there counts as the run's."""
+    seals = record.get("seals") if record else None
+    return seals[file.name] if isinstance(seals, dict) and file.name in seals else _seal(file)
+
+
+def _spare_unless_recorded(file: Path, record: Mapping[str, Any]) -> None:
+    """The user may have put another run's model in its place."""
+    if file.is_file() and _seal(file) != _recorded_seal(file, record):
+        outputs.set_aside(file)
 
 
 def _is_damaged_record(start: bytes) -> bool:

@@ -64,7 +64,7 @@ class Feed:
                     return None
                 self._begin_pass()
             elif self.source.watcher:
-                self.source.watcher.add(self._next)
+                self.source.watcher.add(self._next, self.position, self.position + 1)
         return self._next
 
     def _end_watch(self, is_whole: bool) -> None:
@@ -138,8 +138,8 @@ class Feed:
     def skip(self, batches: int, block: Batch) -> None:
         """Passes over the first `batches` of a block, which begins with the next batch."""
         if self.source.watcher and self._next and batches > 1:
-            rows = self._next.rows
-            self.source.watcher.add(trees.take_rows(block, rows, batches * rows))
+            later = trees.take_rows(block, self._next.rows, batches * self._next.rows)
+            self.source.watcher.add(later, self.position + 1, self.position + batches)
         if self.source.can_seek and len(self._ahead) < batches - 1:
             self.close()
         for _ in range(min(batches - 1, len(self._ahead))):

@@ -40,7 +40,8 @@ class RowTrial(Protocol):
 class Watcher(Protocol):
     """Is shown the batches of a source's first epoch."""
 
-    def add(self, batch: Batch) -> None: ...
+    def add(self, rows: Batch, start: int, stop: int) -> None:
+        """They are those of the batches from `start` to `stop`."""
 
     def finish(self, pass_number: int, batches: int, is_whole: bool) -> None: ...
 

@@ -73,19 +73,14 @@ class FitBackups:
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
-        return resume_checks.identify(self._fit)
-
-    @functools.cached_property
-    def _settings(self) -> dict[str, Any]:
-        return plain.storable(resume_checks.settings(self._fit.setup), "settings", lenient=True)
+        return resume_checks.identify(self._fit, is_first_call=self.calls == 1)
 
     @functools.cached_property
     def _first_epochs(self) -> dict[str, FirstEpoch]:
         return first_epochs.watch(self._fit)
 
     def checkpoints(self) -> Checkpoints:
-        settings = resume_checks.digest_of_settings(self._identity, self._settings)
-        return Checkpoints(self._model, self._fit, self._identity, settings, self._first_epochs)
+        return Checkpoints(self._model, self._fit, self._identity, self._first_epochs)
 
     def note_base(self) -> None:
         self._fit.frozen.unchanged()
@@ -105,7 +100,7 @@ class FitBackups:
             "initial_epoch": int(fit.epochs.start),
             "the count of earlier updates": fit.setup.main.progress.updates,
             "frozen": archives.frozen_parts(self._model),
-            **self._settings,
+            **plain.storable(resume_checks.settings(fit.setup), "settings", lenient=True),
         }
 
     def _changed_groups(self) -> list[dict[str, Any]]:

@@ -1,7 +1,12 @@
-"""Stamps a checkpoint with its run, and decides by that whether a later one may replace it."""
+"""Stamps a checkpoint with its run, and decides by that whether a later one may replace it.
+
+A run deletes the files that it wrote, and one whose score it beats on the very same rows. It sets
+any other aside: no comparison of two scripts can show that they make the same model.
+"""
 
 import contextlib
 import dataclasses
+import filecmp
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -14,7 +19,7 @@ from ipukeras.compiler_core import assigned, disk, log, say
 from ipukeras.data.sources import StreamSource
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.state import ModelState
-from ipukeras.saving import fingerprints, formats, pretrained, resume_checks
+from ipukeras.saving import fingerprints, formats, plain, pretrained, resume_checks
 from ipukeras.saving.first_epochs import FirstEpoch
 
 Stamp = dict[str, Any]  # files store it as "score"
@@ -24,6 +29,7 @@ Stamp = dict[str, Any]  # files store it as "score"
 class _Series:
     """The fits whose scores one callback compares, each going on from the weights of the last."""
 
+    run: int | None  # which backups keep, so that a resumed run knows its files
     weights: int | None = None  # as the newest has left them
 
 
@@ -51,6 +57,13 @@ def _glimpse(module: nn.Module) -> int:
     return _digest([each[(slice(2),) * each.ndim].tolist() for each in plain])
 
 
+def _name_of(fit: FitLoop, identity: dict[str, Any], weights: int) -> int:
+    """It is not random, so that a seed fixes a file's bytes."""
+    settings = plain.storable(resume_checks.settings(fit.setup), "settings", lenient=True)
+    callbacks = [type(each).__name__ for each in fit.callbacks.callbacks]
+    return _digest((identity, settings, callbacks, fit.setup.seed, weights))
+
+
 def _version(path: Path) -> tuple[int, ...]:
     details = path.stat()
     return details.st_ino, details.st_size, details.st_mtime_ns
@@ -64,13 +77,12 @@ class Checkpoints:
         model: ModelState,
         fit: FitLoop,
         identity: dict[str, Any],
-        settings: int,
         first_epochs: dict[str, FirstEpoch],
     ) -> None:
         self._model, self._setup, self._identity = model, fit.setup, identity
-        self._settings, self._first_epochs = settings, first_epochs
+        self._first_epochs, self._set_aside = first_epochs, dict[Path, Path]()
         self._scored = next(iter(identity["validation"].values()), identity["training"])
-        self._loss, self._series = fit.setup.options()["loss"], _Series()
+        self._loss = fit.setup.options()["loss"]
         is_lazy = any(map(nn.parameter.is_lazy, model.module.state_dict().values()))
         self._module = None if is_lazy else _digest(_shapes(model.module))  # training may alter it
         sources = fit.validation.sources.values() if fit.validation else [fit.feed.source]
@@ -82,7 +94,11 @@ class Checkpoints:
                 self._streams = list(map(weakref.ref, streams))
         weights, known = _glimpse(model.module), model.checkpoints.values()
         self._continued = {each.series for each in known if each.series.weights == weights}
+        self._goes_on_at = weights if fit.epochs.start else None  # as after `load_model`
+        runs = {each.run for each in self._continued}
+        self._series = _Series(runs.pop() if runs else _name_of(fit, identity, weights))
         fit.resources.callback(self._note_weights)
+        fit.resources.callback(self._settle)
 
     def _note_weights(self) -> None:
         with log.tolerating("a failed fit has left weights that cannot be read"):
@@ -90,13 +106,19 @@ class Checkpoints:
             for series in (self._series, *self._continued):
                 series.weights = weights
 
-    def state_dict(self) -> dict[str, Any]:
+    def _records(self) -> dict[str, Any]:
         return {key: each.record and list(each.record) for key, each in self._first_epochs.items()}
 
+    def state_dict(self) -> dict[str, Any]:
+        # Validation that can start again is simply hashed again.
+        sets = self._first_epochs.items()
+        states = {k: each.state_dict() for k, each in sets if not (k and each.source.is_repeatable)}
+        return {"run": self._series.run, "first_epochs": states}
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._is_resumed = True
-        for key, each in self._first_epochs.items():
-            each.adopt(state.get(key))
+        self._is_resumed, self._series.run = True, state.get("run")
+        for key in self._first_epochs.keys() & state.get("first_epochs", {}).keys():
+            self._first_epochs[key].load_state_dict(state["first_epochs"][key])
 
     def _stamp(self, monitor: str | None = None, value: float | None = None) -> Stamp:
         return {
@@ -105,11 +127,11 @@ class Checkpoints:
             "task": _digest((_shapes(self._model.module), self._loss)),
             "module": self._module,
             "loss": _digest(self._loss),
-            "settings": self._settings,
-            "seed": self._setup.seed,
+            "run": self._series.run,
+            "weights": _glimpse(self._model.module),
             "training": self._identity["training"],
             "validation": self._identity["validation"],
-            "first_epochs": self.state_dict(),
+            "first_epochs": self._records(),
         }
 
     def _measures_alike(self, stamp: Stamp) -> bool:
@@ -145,15 +167,15 @@ class Checkpoints:
         compared = self._first_epochs.keys() - spared
         return not any(self._first_epochs[key].refutes(records.get(key)) for key in compared)
 
-    def _is_proved(self, stamp: Stamp, written: _Written | None) -> bool:
-        """Whether this run goes on from the one that wrote it, or has seen the very same rows."""
+    def _is_own(self, stamp: Stamp, written: _Written | None) -> bool:
+        """Whether this fit wrote it, or one that it resumes or whose weights it goes on from."""
         if written and (written.series is self._series or written.series in self._continued):
             return True
-        records = stamp.get("first_epochs", {})
-        return (self._is_resumed and not written) or all(
-            each.proves(records.get(key), needs_whole=not key)
-            for key, each in self._first_epochs.items()
-        )
+        if self._goes_on_at is not None and stamp.get("weights") == self._goes_on_at:
+            return self._is_alike(stamp, None)
+        if not self._is_resumed or stamp.get("run") != self._series.run:
+            return False
+        return self._series.run is not None or self._is_alike(stamp, None)  # of earlier releases
 
     def _stamp_in(self, path: Path) -> tuple[Stamp | None, _Written | None]:
         written = self._model.checkpoints.get(path.resolve())
@@ -163,22 +185,15 @@ class Checkpoints:
             return pretrained.score_in(path), None
         return formats.score_in(path, self._model.is_on_disk), None
 
-    def _competes(self, stamp: Stamp, written: _Written | None, monitor: str | None) -> bool:
-        """Whether what this run saves takes its place, as far as can be seen."""
-        if monitor is not None:
-            return stamp["monitor"] == monitor and self._is_alike(stamp, written)
-        if written:
-            return written.series in self._continued or self._is_alike(stamp, written)
-        now = self._stamp()
-        names = ["monitor", "settings", *["seed"] * (self._setup.arguments["seed"] is not None)]
-        return all(stamp.get(n) == now[n] for n in names) and self._is_alike(stamp, None)
+    def _competes(self, stamp: Stamp, written: _Written | None, monitor: str) -> bool:
+        return stamp["monitor"] == monitor and self._is_alike(stamp, written)
 
     def goes_on_from(self, stamp: Stamp) -> bool:
         written = next((w for w in self._model.checkpoints.values() if w.stamp is stamp), None)
         is_continued = written and written.series in self._continued and self._measures_alike(stamp)
         if not (is_continued or self._is_alike(stamp, written)):
             return False
-        if written and self._is_proved(stamp, written):
+        if written and self._is_own(stamp, written):
             self._series = written.series
         return True
 
@@ -190,15 +205,20 @@ class Checkpoints:
         stamp, written = self._stamp_in(path)
         if stamp is None:
             return adopts
-        return self._competes(stamp, written, monitor) and self._is_proved(stamp, written)
+        if monitor is None:  # which must not cost an earlier phase its best model
+            return stamp["monitor"] is None and self._is_own(stamp, written)
+        records, sets = stamp.get("first_epochs", {}), self._first_epochs.items()
+        is_proved = all(each.proves(records.get(key), needs_whole=not key) for key, each in sets)
+        is_spent = is_proved or self._is_own(stamp, written)
+        return is_spent and self._competes(stamp, written, monitor)
 
     @contextlib.contextmanager
     def writing(
         self, path: Path, monitor: str | None, value: float | None, adopts: bool
     ) -> Iterator[Stamp]:
         if _holds_model(path) and not self._may_replace(path, monitor, adopts):
-            kept = disk.set_aside(path, pretrained.own_files(path))  # a folder may hold logs too
-            say(f"{path} was not written by this run, and is kept as {kept}")
+            # A folder may hold logs too.
+            self._set_aside[disk.set_aside(path, pretrained.own_files(path))] = path
         disk.permit(path, is_ours=True)
         stamp = self._stamp(monitor, value)
         with assigned(self._model, score=stamp):
@@ -207,14 +227,17 @@ class Checkpoints:
             written = _Written(_version(path), stamp, self._series, self._streams)
             self._model.checkpoints[path.resolve()] = written
 
+    def _settle(self) -> None:
+        """A seeded script that runs again writes the same bytes, which need not be there twice."""
+        for kept, path in self._set_aside.items():
+            if _are_equal(kept, path):
+                _delete(kept)
+            else:
+                say(f"the earlier {path} was not written by this run, and is kept as {kept}")
+
     def remove(self, path: Path, monitor: str, adopts: bool) -> None:
-        if not (_holds_model(path) and self._may_replace(path, monitor, adopts)):
-            return
-        if path.is_dir():
-            pretrained.remove_folder(path)
-        else:
-            disk.permit(path, is_ours=True)
-            disk.remove(path)
+        if _holds_model(path) and self._may_replace(path, monitor, adopts):
+            _delete(path)
 
     def require_pretrained(self, folder: Path) -> None:
         pretrained.require_savable(self._model.module, folder)
@@ -222,3 +245,16 @@ class Checkpoints:
 
 def _holds_model(path: Path) -> bool:
     return (path.is_file() and path.stat().st_size > 0) or bool(pretrained.own_files(path))
+
+
+def _are_equal(first: Path, second: Path) -> bool:
+    pairs = [(first / n, second / n) for n in pretrained.own_files(first)] or [(first, second)]
+    return all(a.is_file() and b.is_file() and filecmp.cmp(a, b, shallow=False) for a, b in pairs)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        pretrained.remove_folder(path)
+    else:
+        disk.permit(path, is_ours=True)
+        disk.remove(path)

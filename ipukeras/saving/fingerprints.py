@@ -1,5 +1,6 @@
 """Sums up which rows a source gives, to tell before a run that its data is not another's."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -40,6 +41,7 @@ _MOST_BYTES = 2**28  # of an array that is read whole; of a larger one, evenly s
 _MOST_MAPPED_BYTES, _RUN_BYTES = 2**23, 2**16  # of an array in a file, and of each piece of more
 _BLOCKS, _ROWS_SAMPLED, _TEXTS_SAMPLED = 16, 16, 1024
 AS_TEXT = (str, bytes, PurePath, datetime.date, enum.Enum, uuid.UUID, decimal.Decimal)
+_DICTS = (dict, collections.UserDict)  # any other mapping may read its values from files
 _MOST_VALUES = 2**19  # that are read of a data set's table
 _WIDEST_LABEL = 512  # values in a row's array
 _MOST_DRAWN, _MOST_REPEATS = 2**22, 64  # rows of a sampler, in all and for each of the data's
@@ -163,8 +165,8 @@ def _small_values(value: Any, depth: int = 4) -> Iterator[Any]:
         yield float(value)
     elif is_array(value) and (isinstance(value, Tensor) or value.dtype.kind in "biuf"):
         yield from value.reshape(-1).tolist() if math.prod(value.shape) <= _WIDEST_LABEL else [0]
-    elif depth and isinstance(value, Mapping | list | tuple | np.ndarray):
-        for member in value.values() if isinstance(value, Mapping) else value:
+    elif depth and isinstance(value, (*_DICTS, list, tuple, np.ndarray)):
+        for member in value.values() if isinstance(value, _DICTS) else value:
             yield from _small_values(member, depth - 1)
     elif depth and dataclasses.is_dataclass(value):
         fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
@@ -175,10 +177,12 @@ def _small_values(value: Any, depth: int = 4) -> Iterator[Any]:
 
 def _of_table(value: Any, rows: int) -> list[Summary]:
     """Sums up something that has an entry for each row, or a dict of such, whatever its name."""
-    if isinstance(value, Mapping) and len(value) != rows:
+    if isinstance(value, _DICTS) and len(value) != rows:
         columns = itertools.islice(value.values(), _WIDEST_LABEL)
         tables = [each for each in columns if not isinstance(each, Mapping)]
         return [summary for each in tables for summary in _of_table(each, rows)]
+    if isinstance(value, Mapping) and not isinstance(value, _DICTS):
+        return []
     if not (isinstance(value, Sized) and getattr(value, "ndim", None) != 0 and len(value) == rows):
         return []
     if isinstance(opened := integrations.opened(value), integrations.Table):
@@ -213,7 +217,7 @@ def _of_tables(dataset: Any) -> Fingerprint:
     return found
 
 
-def _of_dataset(original: Any) -> Fingerprint:
+def _of_dataset(original: Any, is_fresh: bool) -> Fingerprint:
     """Its length, any indices and labels that it shows, and what repeats of a few rows."""
     contents: list[Summary] = []
     found: Fingerprint = {"unread": []}
@@ -227,8 +231,12 @@ def _of_dataset(original: Any) -> Fingerprint:
                 listed = [_listed(vars(each)[name]) for name in names if name in vars(each)]
                 numbers = [a for a in listed if isinstance(a, Tensor) or a.dtype.kind in "biuf"]
                 contents += _summaries([held, numbers])
-        if is_readable:  # the tables first, since reading may fill a cache among them
-            found = _of_tables(dataset) | _read_twice(dataset, sources.Collator())
+        if is_readable:
+            tables = _of_tables(dataset) if is_fresh else {}
+            found = _read_twice(dataset, sources.Collator())
+            # What reading changes is a cache, and no data.
+            after = _of_tables(dataset) if tables else {}
+            found |= {name: table for name, table in tables.items() if after.get(name) == table}
     return found | {"contents": contents + found.get("contents", [])}
 
 
@@ -291,8 +299,11 @@ def indexed_dataset(source: sources.Source) -> Any:
     return None if isinstance(dataset, IterableDataset) else dataset
 
 
-def of(source: sources.Source) -> Fingerprint:
-    """That of a stream is empty, since a stream cannot be read twice."""
+def of(source: sources.Source, is_fresh: bool) -> Fingerprint:
+    """That of a stream is empty, since a stream cannot be read twice.
+
+    Without `is_fresh` a data set's tables are left out, as an earlier run may have written to them.
+    """
     found: Fingerprint = {"contents": []}
     if isinstance(source, sources.ArraySource):
         with log.tolerating("the arrays cannot be summed up"):
@@ -301,7 +312,7 @@ def of(source: sources.Source) -> Fingerprint:
     loader: Any = getattr(source, "loader", None)
     dataset = indexed_dataset(source)
     if isinstance(dataset, Sized):
-        found = _of_dataset(dataset)
+        found = _of_dataset(dataset, is_fresh)
         collate = getattr(dataset, "collate", None) if loader is None else loader.collate_fn
         if collate not in (None, default_collate):
             found |= _of_looked_up(dataset, collate)

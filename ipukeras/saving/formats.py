@@ -91,7 +91,18 @@ def write_tensors(
         notes = {_SCORE_KEY: score, _BASE_KEY: base}
         save_file(tensors, draft, metadata | {k: json.dumps(v) for k, v in notes.items() if v})
         with draft.open("rb+") as file:
-            _seal(file, 8 + _header(path, file).index(_MARK) + len(_MARK))
+            header = _in_order(_header(path, file))
+            file.seek(8)
+            file.write(header)
+            _seal(file, 8 + header.index(_MARK) + len(_MARK))
+
+
+def _in_order(header: bytes) -> bytes:
+    """safetensors shuffles the metadata, but the same model should give the same bytes."""
+    entries = json.loads(header)
+    entries["__metadata__"] = dict(sorted(entries["__metadata__"].items()))
+    ordered = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
+    return ordered.ljust(len(header)) if len(ordered) <= len(header) else header
 
 
 def _header(path: Path, file: IO[bytes]) -> bytes:
@@ -247,11 +258,16 @@ def score_in(path: Path, on_disk: bool = False) -> Any:
         return None
 
 
-def is_sealed_archive(path: Path) -> bool:
-    """Whether we wrote the file, by its last bytes alone."""
+def seal_of(path: Path) -> str | None:
+    """Returns the checksum that an archive of ours ends with, without verifying it."""
     with path.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _SEAL_BYTES, 0))
-        return file.read(len(_MARK)) == _MARK
+        return file.read().decode("latin-1") if file.read(len(_MARK)) == _MARK else None
+
+
+def is_sealed_archive(path: Path) -> bool:
+    """Whether we wrote the file, by its last bytes alone."""
+    return seal_of(path) is not None
 
 
 def _is_archive(content: Any) -> bool:

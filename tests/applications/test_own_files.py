@@ -76,6 +76,32 @@ def test_a_file_of_the_users_in_our_place_is_never_replaced(name):
     assert Path(name).read_text() == "{}"
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("model.pt", "--epochs 2"), ("model.pt", "--overwrite"), ("best.pt", "--overwrite")],
+)
+def test_another_runs_model_that_was_put_in_the_folder_is_kept(name, flags):
+    pets()
+    command(f"{RESNET} --output out")
+    command(f"{RESNET} --output out {flags}")
+    assert not list(Path("out").glob("*earlier*"))
+    ik.Model(torch.nn.Linear(1, 1)).save(f"out/{name}")
+    theirs = Path("out", name).read_bytes()
+    command(f"{RESNET} --output out {flags}")
+    assert Path("out", name.replace(".", ".earlier-1.")).read_bytes() == theirs
+
+
+def test_another_runs_checkpoint_among_the_epochs_is_kept():
+    pets()
+    line = f"{RESNET} --epochs 3 --checkpoint-output-dir saved"
+    command(line)
+    ik.Model(torch.nn.Linear(1, 1)).save("saved/resnet18_data_2.pt")
+    command(line)
+    assert [file.name for file in Path("saved").glob("*earlier*")] == [
+        "resnet18_data_2.earlier-1.pt"
+    ]
+
+
 def test_two_runs_never_share_an_output():
     pets()
     with disk.claimed(Path("out/run.json")), pytest.raises(Refused, match="another run"):

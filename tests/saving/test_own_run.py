@@ -80,8 +80,9 @@ def test_each_fold_gets_its_own_checkpoint_and_the_one_before_is_kept(form, opti
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_the_same_run_replaces_its_files_and_a_worse_one_spares_the_best(form):
+def test_a_seeded_run_leaves_its_files_once_and_a_worse_one_spares_the_best(form):
     def run(rate, *names):
+        random.seed(0)
         given = [callbacks.ModelCheckpoint(n, save_best_only=n == "best.pt") for n in names]
         training, held_out = map(FORMS[form], HALVES)
         model_with(rate).fit(training, validation_data=held_out, callbacks=given, verbose=0)

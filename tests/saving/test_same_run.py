@@ -1,8 +1,10 @@
 """A run stays itself as its module, loss or validation data change, and is told without a trace."""
 
+import collections.abc
 import functools
 import os
 import queue
+import tempfile
 import threading
 from pathlib import Path
 
@@ -247,8 +249,22 @@ def test_streams_that_begin_alike_are_not_taken_for_one():
     for last in (8, 16):
         parts = slice(0, 8), slice(last, last + 8)
         stream = functools.partial(iter, [(X[part], Y[part]) for part in parts])
-        fit(model_with(), stream, callbacks=[callbacks.ModelCheckpoint("last.pt")])
-    assert sorted(os.listdir()) == ["last.earlier-1.pt", "last.pt"]
+        fit(model_with(), stream, callbacks=[scoring(last, key="score"), best("score")])
+    assert sorted(os.listdir()) == ["best.earlier-1.pt", "best.pt"]
+
+
+def resumes(first, second):
+    """Whether a run on the second data set takes up the backup of one on the first."""
+    with tempfile.TemporaryDirectory() as folder:
+        backup = callbacks.BackupAndRestore(folder)
+        with pytest.raises(PowerCut):
+            fit(model_with(), first, epochs=2, callbacks=[backup, cut_in(1)])
+        try:
+            fit(model_with(), second, epochs=2, callbacks=[backup])
+        except ValueError as error:
+            assert "the data has other values" in str(error)
+            return False
+    return True
 
 
 def test_folds_that_differ_in_their_class_weights_are_separate_runs():
@@ -284,10 +300,8 @@ class Labelled(data.Dataset):
     ],
 )
 def test_data_sets_that_differ_in_one_rare_label_are_separate_runs(form):
-    for row in (7, 8):
-        labels = (np.arange(200) == row).astype(int)
-        fit(model_with(), form(labels), callbacks=[callbacks.ModelCheckpoint("last.pt")])
-    assert sorted(os.listdir()) == ["last.earlier-1.pt", "last.pt"]
+    first, twin, other = (form((np.arange(200) == row).astype(int)) for row in (7, 7, 8))
+    assert resumes(first, twin) and not resumes(first, other)
 
 
 @pytest.mark.parametrize(
@@ -307,9 +321,51 @@ class Files(Labelled):
 
 @pytest.mark.parametrize("kind", [str, Path])
 def test_files_are_told_by_their_names_wherever_their_folder_is(kind):
-    def run(folder, dropped):
-        files = [kind(f"/{folder}/{n}/scan.png") for n in range(100) if n != dropped]
-        fit(model_with(), Files(files), callbacks=[callbacks.ModelCheckpoint("last.pt")])
-        return len(os.listdir())
+    def files(folder, dropped):
+        return Files([kind(f"/{folder}/{n}/scan.png") for n in range(100) if n != dropped])
 
-    assert [run("first", 7), run("second", 7), run("second", 8)] == [1, 1, 2]
+    assert resumes(files("first", 7), files("second", 7))
+    assert not resumes(files("second", 7), files("second", 8))
+
+
+class Cached(data.Dataset):
+    def __init__(self):
+        self.cache, self.scores = [None] * 24, [0.0] * 24
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, row):
+        self.cache[row] = self.cache[row] or (X[row], Y[row])
+        return self.cache[row]
+
+
+def test_a_cache_is_no_part_of_the_data():
+    rows = Cached()
+    assert resumes(rows, rows) and resumes(rows, Cached())
+
+
+def test_what_a_skipped_fit_would_have_noted_in_the_data_set_is_not_missed():
+    def script(folder, *more):
+        model, rows = model_with(), Cached()
+        note = callbacks.LambdaCallback(on_epoch_end=lambda *_: rows.scores.__setitem__(3, 1.0))
+        for given in ([note], more):
+            fit(model, rows, epochs=2, callbacks=[*given, callbacks.BackupAndRestore(folder)])
+        return model.module
+
+    with pytest.raises(PowerCut):
+        script("cut", cut_in(1))
+    assert_same(script("cut"), script("whole"), 0)
+
+
+def test_a_store_of_rows_is_not_read_through_for_a_summary():
+    class Store(collections.abc.Mapping):
+        __len__, __iter__ = lambda self: 200, lambda self: iter(range(200))
+
+        def __getitem__(self, row):
+            with open("reads", "a") as file:
+                file.write(".")
+            return 0
+
+    fit(model_with(), Labelled(Store()), callbacks=[callbacks.ModelCheckpoint("last.pt")])
+    assert len(Path("reads").read_text()) < 250

@@ -86,6 +86,7 @@ class EpochCheckpoints(BuiltinCallback):
             held = [file for file in held if not file.samefile(self.restored)]
             settings = settings | {"data": read(Path(self.restored))["args"]["data"]}
             _require_same_run(Path(self.restored), settings)
+        self._own = settings
         for file in held:
             disk.permit(file, formats.is_sealed_archive(file))
         if self.overwrites:  # The earlier run's later epochs would pass for this one's.
@@ -98,7 +99,13 @@ class EpochCheckpoints(BuiltinCallback):
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         assert logs is not None and isinstance(self.model, ResNet)
         extra = {"loss": logs["loss"], "train_accuracy": 100 * logs["accuracy"], "args": self.args}
-        archives.write(self.model._state, self.folder / f"{self.stem}_{epoch + 1}.pt", extra)
+        file = self.folder / f"{self.stem}_{epoch + 1}.pt"
+        if file.exists():
+            try:
+                _require_same_run(file, self._own)
+            except (FileExistsError, ValueError):
+                outputs.set_aside(file)
+        archives.write(self.model._state, file, extra)
 
 
 def stem_of(file: Path) -> str | None:

@@ -1,6 +1,9 @@
-"""An earlier run's checkpoint is deleted only if the real rows were the same, however they come."""
+"""An earlier run's checkpoint is deleted only for a better one, on the very same rows."""
 
+import functools
 import os
+import random
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +14,9 @@ from torch.utils import data
 
 import ipukeras as ik
 from ipukeras import callbacks
+from tests.saving.test_own_run import ROWS, PowerCut, Shared, cut_in
 from tests.saving.test_same_run import best, scoring
-from tests.support.training import compiled, fit, mlp, table
+from tests.support.training import compiled, fit, mlp, notices, table
 
 X, Y = table(100)
 
@@ -123,6 +127,73 @@ def test_augmented_rows_are_told_apart_under_one_seed():
     assert found == {"best.pt": 2.0, "best.earlier-1.pt": 1.0}
 
 
+@pytest.mark.parametrize("change", ["workers", "numpy"])
+def test_other_random_numbers_under_one_seed_are_no_other_rows(change):
+    store()
+    for score in (0, 1):
+        np.random.seed(score * (change == "numpy"))
+        loader = data.DataLoader(OnDisk(noise=0.1), 32, num_workers=score)
+        forms = {"workers": loader, "numpy": lambda: iter([(X + np.random.rand(), Y)])}
+        assert run(forms[change], (X, Y), float(score), seed=0) == {"best.pt": 0.0}
+
+
+@pytest.mark.parametrize("validates", [True, False])
+@pytest.mark.parametrize(
+    ("start", "files"), [(0, ["best.pt"]), (40, ["best.earlier-1.pt", "best.pt"])]
+)
+def test_a_crash_in_the_first_epoch_does_not_hide_which_rows_are_used(validates, start, files):
+    def crash(batch, logs):
+        if batch == 3:
+            raise PowerCut
+
+    def fold(start, score, *more):
+        rows = functools.partial(
+            iter, [(X[n : n + 8], Y[n : n + 8]) for n in range(start, 90, 8)][:6]
+        )
+        given = [scoring(score, key="score"), best("score"), callbacks.BackupAndRestore("b", 2)]
+        fit(
+            compiled(mlp(), seed=0),
+            rows,
+            validation_data=rows if validates else None,
+            callbacks=[*given, *more],
+        )
+
+    fold(0, 2.0)
+    with pytest.raises(PowerCut):
+        fold(start, 1.0, callbacks.LambdaCallback(on_train_batch_begin=crash))
+    fold(start, 1.0)
+    assert sorted(file.name for file in Path().glob("*.pt")) == files
+
+
+def test_a_job_that_goes_on_from_the_last_file_replaces_it():
+    store()
+    model = compiled(mlp())
+    for epoch in range(3):
+        given = [callbacks.ModelCheckpoint("last.pt")]
+        fit(model, OnDisk(noise=0.1), initial_epoch=epoch, epochs=epoch + 1, callbacks=given)
+        model = ik.load_model("last.pt", mlp())
+    assert sorted(os.listdir()) == ["last.pt", "rows.npz"]
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_graphs_edges_are_hashed_once_and_as_they_are(is_sparse, monkeypatch):
+    nodes, hashed, crc32 = 2000, [], zlib.crc32
+    edges = torch.randint(nodes, (2, 5 * nodes))
+    if is_sparse:
+        edges = torch.sparse_coo_tensor(edges, torch.ones(5 * nodes), (nodes, nodes))
+    monkeypatch.setattr(
+        zlib, "crc32", lambda d, *a: hashed.append(memoryview(d).nbytes) or crc32(d, *a)
+    )
+
+    class Network(nn.Linear):
+        def forward(self, features, edges):
+            return super().forward(features)
+
+    batch = (torch.randn(nodes, 5), edges), torch.zeros(nodes).long()
+    fit(compiled(Network(5, 3)), lambda: iter([batch]), callbacks=[callbacks.ModelCheckpoint("a")])
+    assert 160_000 < sum(hashed) < 1_000_000
+
+
 def test_a_part_of_a_pass_proves_nothing():
     for score in (2.0, 1.0):
         found = run((X, Y), (X, Y), score, seed=0, batch_size=8, steps_per_epoch=1)
@@ -137,12 +208,36 @@ def test_updates_that_run_together_are_hashed_as_those_that_do_not(captures):
     assert os.listdir() == ["best.pt"]
 
 
-@pytest.mark.parametrize("layer", [nn.Tanh(), nn.Dropout(0.2)])
-def test_the_last_file_of_another_network_with_the_same_shapes_is_kept(layer):
-    for middle in (nn.Dropout(0.1), layer):
-        model = compiled(nn.Sequential(nn.Linear(5, 4), middle, nn.Linear(4, 3)))
-        fit(model, X, Y, callbacks=[callbacks.ModelCheckpoint("last.pt")])
-    assert sorted(os.listdir()) == ["last.earlier-1.pt", "last.pt"]
+@pytest.mark.parametrize("options", [{}, {"save_weights_only": True}, {"save_pretrained": True}])
+def test_a_last_file_outlives_any_run_that_does_not_make_it_again(options):
+    def run(factor):
+        torch.manual_seed(0)
+        random.seed()  # which such a script need not seed
+        model = compiled(Shared(5, 3), seed=0)
+        hook = callbacks.LambdaCallback(on_epoch_begin=lambda *_: module.bias.data.mul_(factor))
+        module, saving = model.module, callbacks.ModelCheckpoint("last", **options)
+        with notices() as said:
+            fit(model, data.DataLoader(ROWS, 5, shuffle=True), epochs=2, callbacks=[hook, saving])
+        return sorted(os.listdir()), len(said)
+
+    assert run(1.0) == run(1.0) == (["last"], 0)
+    assert run(0.5) == (["last", "last.earlier-1"], 1)
+
+
+def test_a_resumed_run_replaces_what_it_saved_after_its_backup_but_not_a_twins_file():
+    def run(folder, rate, *more):
+        torch.manual_seed(0)
+        model = compiled(mlp(), learning_rate=ik.schedules.CosineDecay(rate), seed=0)
+        given = [callbacks.ModelCheckpoint("last.pt", save_freq=1), *more]
+        fit(model, X, Y, epochs=3, callbacks=[*given, callbacks.BackupAndRestore(folder, 7)])
+        return len(list(Path().glob("*.pt")))
+
+    for files, twin in ((1, None), (4, 0.2)):
+        with pytest.raises(PowerCut):
+            run("backup", 0.1, cut_in(2))
+        if twin:
+            run("twin", twin)
+        assert run("backup", 0.1) == files
 
 
 @pytest.mark.parametrize("options", [{}, {"monitor": "val_loss", "save_best_only": True}])
