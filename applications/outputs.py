@@ -3,15 +3,17 @@
 import argparse
 import contextlib
 import csv
+import functools
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ipukeras.compiler_core import disk, log, say
+from ipukeras.compiler_core import disk, log
 from ipukeras.export import PRODUCER
 
 _INPUT_FLAGS = (
@@ -31,14 +33,17 @@ _RESULTS = re.compile(
 @contextlib.contextmanager
 def guarded(args: argparse.Namespace) -> Iterator[None]:
     """Spans a command, which may then replace only the files that it shows to be its own."""
-    with disk.guarded():
+    with disk.guarded() as checksums:
         for flag in _INPUT_FLAGS:
             if given := getattr(args, flag, None):
                 path = Path(given).expanduser()
                 disk.protect(path)
                 for pattern in _WEIGHTS_IN_A_FOLDER if flag in _PRETRAINED_FLAGS else ():
                     disk.protect(*path.glob(pattern))
-        yield
+        try:
+            yield
+        finally:
+            _remember_checksums(checksums)
 
 
 def _note_file(key: bytes) -> Path:
@@ -60,6 +65,31 @@ def recalled(key: bytes) -> Any:
         return json.loads(_note_file(key).read_bytes())
     except (OSError, ValueError):
         return None
+
+
+def _remember_checksums(checksums: Mapping[Path, str | None]) -> None:
+    by_folder = defaultdict[Path, dict[str, str]](dict)
+    for file, checksum in checksums.items():
+        if checksum:
+            by_folder[file.parent][file.name] = checksum
+    for folder, new in by_folder.items():
+        old = {name: each for name, each in _noted_in(folder).items() if (folder / name).exists()}
+        remember(bytes(folder), old | new)
+
+
+def _noted_in(folder: Path) -> dict[str, str]:
+    """Returns the checksums of the results that commands last wrote there, by name."""
+    return recalled(bytes(folder)) or {}
+
+
+def permit_results(looks_ours: Mapping[Path, bool]) -> None:
+    """A result is replaced if it is as we wrote it, kept if it only looks so, or else an error."""
+    noted_in = functools.cache(_noted_in)
+    for file, is_ours in looks_ours.items():
+        target = file.resolve()
+        noted = noted_in(target.parent).get(target.name)
+        disk.permit(file, is_ours or (os.path.isfile(file) and disk.checksum(file) == noted))
+        disk.expect(file, noted)
 
 
 def start_of(file: Path) -> bytes:
@@ -85,14 +115,7 @@ def _has_result_columns(start: bytes) -> bool:
 
 def permit_predictions(file: Path) -> None:
     disk.require_writable(file)
-    start = start_of(file)
-    disk.permit(file, _has_result_columns(start) or bool(recalled(start)))
-
-
-def note_predictions(file: Path) -> None:
-    """Call it after writing them, so that a later command may replace them."""
-    if not _has_result_columns(start := start_of(file)):
-        remember(start, True)
+    permit_results({file: _has_result_columns(start_of(file))})
 
 
 def details_file(export: Path) -> Path:
@@ -103,14 +126,8 @@ def permit_export(file: Path) -> None:
     """An ONNX file names its producer. A .pt2 file is known by the details beside it."""
     details = start_of(details_file(file))
     has_details = all(b'\n "%s": ' % key in details for key in (b"class_names", b"preprocessing"))
+    files = {file: has_details, details_file(file): has_details}
     if file.suffix.lower() == ".onnx":
         is_ours = PRODUCER.encode() in start_of(file)[:32]
-        disk.permit(file.with_name(f"{file.name}.data"), is_ours)
-    else:
-        is_ours = has_details
-    disk.permit(file, is_ours)
-    disk.permit(details_file(file), has_details)
-
-
-def set_aside(file: Path) -> None:
-    say(f"the earlier {file} was not written by this run, and is kept as {disk.set_aside(file)}")
+        files |= {file: is_ours, file.with_name(f"{file.name}.data"): is_ours}
+    permit_results(files)

@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from ipukeras.callbacks.builtin import BuiltinCallback
@@ -24,13 +25,17 @@ def _cell(value: Any) -> str:
     return disk.csv_cell(value)
 
 
+def _values(row: dict[str, str]) -> frozenset[tuple[str, str]]:
+    return frozenset(item for item in row.items() if item[1] != _ABSENT)
+
+
 class CSVLogger(BuiltinCallback):
     """Writes a row for each epoch: `epoch`, from 0, and the keys of the logs.
 
     A key that first appears in a later epoch gets a column, and an absent value is `NA`. Text that
-    a spreadsheet would run as a formula gets a leading apostrophe. An earlier log is replaced only
-    when the first row is ready, and its epochs before `initial_epoch` stay. A logger that is given
-    to a second `fit` adds to its own rows.
+    a spreadsheet would run as a formula gets a leading apostrophe. The epochs of an earlier log
+    that come before `initial_epoch` stay. If it has other rows, it is kept as `log.earlier-1.csv`
+    when the first new row is ready. A logger that is given to a second `fit` adds to its own rows.
 
     Args:
         filename: The file. One that is no log is an error.
@@ -79,13 +84,13 @@ class CSVLogger(BuiltinCallback):
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(f"Cannot append to {self.filename}: {cause}. Choose another file.")
 
-    def _read(self, stop: float) -> None:
-        """Keeps the rows of the epochs before `stop`."""
-        if self.filename.stat().st_size > _MOST_BYTES:
+    def _table(self, path: Path) -> tuple[list[str], list[dict[str, str]]]:
+        """Returns the file's columns and rows."""
+        if path.stat().st_size > _MOST_BYTES:
             raise self._refusal(f"it is larger than {_MOST_BYTES >> 20} MiB")
         limit = csv.field_size_limit(_MOST_BYTES)  # a confusion matrix is one cell
         try:
-            with self.filename.open(encoding="utf-8-sig", newline="") as file:
+            with path.open(encoding="utf-8-sig", newline="") as file:
                 lines = csv.reader(file, delimiter=self.separator, strict=True)
                 table = [cells for cells in lines if "".join(cells).strip()]
         except (UnicodeDecodeError, csv.Error) as error:
@@ -93,7 +98,7 @@ class CSVLogger(BuiltinCallback):
         finally:
             csv.field_size_limit(limit)
         if not table:
-            return
+            return ["epoch"], []
         columns = [name.strip() for name in table[0]]
         while not columns[-1]:
             columns.pop()
@@ -107,8 +112,12 @@ class CSVLogger(BuiltinCallback):
         for number, cells in enumerate(table[1:], start=1):
             if "".join(cells[len(columns) :]).strip():
                 raise self._refusal(f"row {number} has more cells than the header")
-        self._columns = columns
-        for row in (dict(zip(columns, cells, strict=False)) for cells in table[1:]):
+        return columns, [dict(zip(columns, cells, strict=False)) for cells in table[1:]]
+
+    def _read(self, stop: float) -> None:
+        """Keeps the rows of the epochs before `stop`."""
+        self._columns, rows = self._table(self.filename)
+        for row in rows:
             epoch = row.get("epoch", "").strip()
             if not epoch.isdecimal() or int(epoch) < stop:
                 self._lines.append(json.dumps(row))
@@ -123,8 +132,25 @@ class CSVLogger(BuiltinCallback):
             disk.append(self.filename, self._encoded([row]))
             return
         header = {name: name for name in self._columns}
-        disk.write_bytes(self.filename, self._encoded([header, *map(json.loads, self._lines)]))
+        with disk.replacing(self.filename) as draft:
+            draft.write_bytes(self._encoded([header, *map(json.loads, self._lines)]))
+            if self.filename.exists() and self._has_other_rows(self.filename):
+                self._fit_loop.resources.callback(self._settle, disk.set_aside(self.filename))
         self._is_file_current = True
+
+    def _has_other_rows(self, path: Path) -> bool:
+        try:
+            rows = self._table(path)[1]
+        except ValueError:
+            return True
+        return not set(map(_values, rows)) <= {_values(json.loads(line)) for line in self._lines}
+
+    def _settle(self, kept: Path) -> None:
+        """A seeded or resumed run writes the same rows again, which need not be there twice."""
+        if kept.exists() and self._has_other_rows(kept):
+            disk.say_kept(self.filename, kept)
+        else:
+            disk.remove(kept)
 
     def _encoded(self, rows: Iterable[dict[str, str]]) -> bytes:
         text = io.StringIO()

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ipukeras.applications import outputs
 from ipukeras.compiler_core import disk
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -47,4 +46,3 @@ def write(file: Path, rows: Sequence[Row]) -> None:
     else:
         text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     disk.write_text(file, text)
-    outputs.note_predictions(file)

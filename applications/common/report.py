@@ -26,7 +26,7 @@ TILE = 256
 _MOST_MISTAKES = 100
 _MOST_ROWS_SHOWN = 200
 _MOST_CLASSES_IN_A_MATRIX = 1000
-_MARK = ".ipukeras-report"  # lists the files of ours in a folder
+_MARK = ".ipukeras-report"  # lists the files of ours in a folder, with their checksums
 
 
 class Report:
@@ -40,11 +40,15 @@ class Report:
         self._written: list[str] = []
         if runs.is_first_process():
             mark = self.folder / _MARK
-            names = mark.read_text().split() if mark.is_file() else []
-            earlier = [file for file in self.folder.glob("*") if file.name in names]
+            words = mark.read_text().split() if mark.is_file() else []
+            earlier = [file for file in self.folder.glob("*") if file.name in words]
             for file in (mark, *earlier):
                 disk.permit(file, is_ours=True)
-            disk.remove(*earlier)
+            for file in earlier:
+                if disk.checksum(file) in words:
+                    disk.remove(file)
+                else:
+                    disk.keep(file)
             disk.write_text(mark, "")
 
     @classmethod
@@ -76,9 +80,10 @@ class Report:
         if not runs.is_first_process():
             return
         if not (self.folder / name).exists():  # or else it is the user's
-            self._written.append(name)
-            disk.write_text(self.folder / _MARK, "\n".join(self._written))
-            disk.write_bytes(self.folder / name, data)
+            with disk.replacing(self.folder / name) as draft:
+                draft.write_bytes(data)
+                self._written.append(f"{disk.checksum(draft)}  {name}\n")
+                disk.write_text(self.folder / _MARK, "".join(self._written))
         if log:
             with SummaryWriter(os.fspath(self._log_dir)) as writer:
                 log(writer)

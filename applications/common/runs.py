@@ -321,7 +321,7 @@ def _recorded_seal(file: Path, record: Mapping[str, Any] | None) -> str | None:
 def _spare_unless_recorded(file: Path, record: Mapping[str, Any]) -> None:
     """The user may have put another run's model in its place."""
     if file.is_file() and _seal(file) != _recorded_seal(file, record):
-        outputs.set_aside(file)
+        disk.keep(file)
 
 
 def _is_damaged_record(start: bytes) -> bool:

@@ -223,19 +223,21 @@ def draw_pictures(predictions: list[dict[str, Any]], folder: Path) -> None:
             name = f"{stem}-{copies[stem] + 1}"
         taken.add(name.lower())
         entry["picture"] = str(folder / f"{name}.jpg")
+    outputs.permit_results({Path(entry["picture"]): True for entry in predictions})
+    for entry in predictions:
         picture = draw_detections(read_image(entry["file"]), entry["detections"])
         data = io.BytesIO()  # Pillow does not notice a write that a full disk cuts short
         picture.save(data, "JPEG", quality=90, comment=_SIGNATURE)
-        disk.permit(folder / f"{name}.jpg", is_ours=True)
-        disk.write_bytes(folder / f"{name}.jpg", data.getvalue())
+        disk.write_bytes(Path(entry["picture"]), data.getvalue())
 
 
 def _permit_results(output: Path, has_coco: bool) -> None:
     is_ours = outputs.start_of(output / PREDICTIONS_FILE).startswith(_RESULTS_START)
-    disk.permit(output / PREDICTIONS_FILE, is_ours)
+    files = {output / PREDICTIONS_FILE: is_ours}
     if has_coco:
         file = output / COCO_RESULTS_FILE
-        disk.permit(file, is_ours and bool(_COCO_RESULTS_START.match(outputs.start_of(file))))
+        files[file] = is_ours and bool(_COCO_RESULTS_START.match(outputs.start_of(file)))
+    outputs.permit_results(files)
 
 
 def predict(args: Namespace) -> flags.Results:

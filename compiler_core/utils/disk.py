@@ -7,6 +7,7 @@ earlier file whole.
 import contextlib
 import contextvars
 import dataclasses
+import filecmp
 import hashlib
 import itertools
 import numbers
@@ -16,6 +17,8 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from ipukeras.compiler_core.utils.log import say
 
 PathLike = str | os.PathLike[str]
 
@@ -35,17 +38,21 @@ class DamagedFileError(ValueError):
 class _Call:
     inputs: set[tuple[int, int]] = dataclasses.field(default_factory=set)
     own: set[str] = dataclasses.field(default_factory=set)
+    checksums: dict[Path, str | None] = dataclasses.field(default_factory=dict)
 
 
 _call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
 
 
 @contextlib.contextmanager
-def guarded() -> Iterator[None]:
-    """Within it, a file is taken for the user's until `permit` is told otherwise."""
-    token = _call.set(_Call())
+def guarded() -> Iterator[dict[Path, str | None]]:
+    """Within it, a file is taken for the user's until `permit` is told otherwise.
+
+    It yields the checksums that `expect` is given, each brought up to date as its file is written.
+    """
+    token = _call.set(call := _Call())
     try:
-        yield
+        yield call.checksums
     finally:
         _call.reset(token)
 
@@ -86,6 +93,27 @@ def permit(path: Path, is_ours: bool | None = None) -> None:
         call.own.add(name)
 
 
+def checksum(path: Path) -> str:
+    """A name or a mark outlives an edit, so only this shows that a file is as we left it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def expect(path: Path, last_written: str | None) -> None:
+    """Has the guarded call keep the file as it replaces it, unless it has this checksum."""
+    if call := _call.get():
+        call.checksums[path.resolve()] = last_written
+
+
+def _keep_if_unexpected(target: Path, draft: Path) -> None:
+    if (call := _call.get()) is None or target not in call.checksums:
+        return
+    is_lost = target.exists() and target.stat().st_size and not filecmp.cmp(target, draft, False)
+    if is_lost and checksum(target) != call.checksums[target]:
+        keep(target)
+    call.checksums[target] = checksum(draft)
+
+
 def remove(*paths: Path) -> None:
     """Deletes all of them, or none."""
     for path in paths:
@@ -104,7 +132,8 @@ def move(source: Path, target: Path) -> None:
 
 def set_aside(path: Path, members: Sequence[str] = ()) -> Path:
     """Moves a file, or these members of a folder, to a free name such as best.earlier-1.pt."""
-    permit(path, is_ours=True)  # nothing is lost
+    for file in (path, *(path / member for member in members)):
+        permit(file, is_ours=True)  # nothing is lost
     path = path.resolve() if path.is_symlink() or members else path
     names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
     kept = next(name for name in names if not os.path.lexists(name))
@@ -112,6 +141,15 @@ def set_aside(path: Path, members: Sequence[str] = ()) -> Path:
         (kept / member).parent.mkdir(parents=True, exist_ok=True)
         (path / member).rename(kept / member)
     return kept if members else path.rename(kept)
+
+
+def say_kept(path: Path, kept: Path) -> None:
+    say(f"the earlier {path} was not written by this run, and is kept as {kept}")
+
+
+def keep(path: Path, members: Sequence[str] = ()) -> None:
+    """Sets it aside, and says so."""
+    say_kept(path, set_aside(path, members))
 
 
 def cache_folder(chosen: str | None = None) -> Path:
@@ -246,6 +284,7 @@ def replacing(path: Path, keep_earlier_as: Path | None = None) -> Iterator[Path]
         if keep_earlier_as is not None and target.exists():
             permit(keep_earlier_as)
             target.replace(keep_earlier_as)
+        _keep_if_unexpected(target, draft)
         draft.replace(target)
         _sync_folder(target.parent)
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import assigned, disk, log, say
+from ipukeras.compiler_core import assigned, disk, log
 from ipukeras.data.sources import StreamSource
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.state import ModelState
@@ -36,7 +36,7 @@ class _Series:
 class _Written(NamedTuple):
     """What a model remembers of a checkpoint of its own."""
 
-    version: tuple[int, ...]
+    version: list[tuple[int, ...]]
     stamp: Stamp
     series: _Series
     streams: list[weakref.ref[Any]]
@@ -64,9 +64,9 @@ def _name_of(fit: FitLoop, identity: dict[str, Any], weights: int) -> int:
     return _digest((identity, settings, callbacks, fit.setup.seed, weights))
 
 
-def _version(path: Path) -> tuple[int, ...]:
-    details = path.stat()
-    return details.st_ino, details.st_size, details.st_mtime_ns
+def _version(path: Path) -> list[tuple[int, ...]]:
+    files = pretrained.scored_files(path) if path.is_dir() else [path]
+    return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, files)]
 
 
 class Checkpoints:
@@ -218,7 +218,7 @@ class Checkpoints:
     ) -> Iterator[Stamp]:
         if _holds_model(path) and not self._may_replace(path, monitor, adopts):
             # A folder may hold logs too.
-            self._set_aside[disk.set_aside(path, pretrained.own_files(path))] = path
+            self._set_aside[disk.set_aside(path, pretrained.listed_files(path))] = path
         disk.permit(path, is_ours=True)
         stamp = self._stamp(monitor, value)
         with assigned(self._model, score=stamp):
@@ -233,7 +233,7 @@ class Checkpoints:
             if _are_equal(kept, path):
                 _delete(kept)
             else:
-                say(f"the earlier {path} was not written by this run, and is kept as {kept}")
+                disk.say_kept(path, kept)
 
     def remove(self, path: Path, monitor: str, adopts: bool) -> None:
         if _holds_model(path) and self._may_replace(path, monitor, adopts):
@@ -244,11 +244,11 @@ class Checkpoints:
 
 
 def _holds_model(path: Path) -> bool:
-    return (path.is_file() and path.stat().st_size > 0) or bool(pretrained.own_files(path))
+    return (path.is_file() and path.stat().st_size > 0) or bool(pretrained.listed_files(path))
 
 
 def _are_equal(first: Path, second: Path) -> bool:
-    pairs = [(first / n, second / n) for n in pretrained.own_files(first)] or [(first, second)]
+    pairs = [(first / n, second / n) for n in pretrained.listed_files(first)] or [(first, second)]
     return all(a.is_file() and b.is_file() and filecmp.cmp(a, b, shallow=False) for a, b in pairs)
 
 

@@ -250,10 +250,12 @@ def base_in(path: Path, content: Any) -> dict[str, str]:
 
 
 def score_in(path: Path, on_disk: bool = False) -> Any:
-    """What `ModelCheckpoint` saved the file for. None for any other file, and a damaged one."""
+    """What `ModelCheckpoint` saved the file for. None for any other file, and a changed one."""
     try:
         content = read(path, on_disk)
-        return content["score"] if _is_archive(content) else _note(path, _SCORE_KEY)
+        # One that the user has saved again with torch still has the score, but no seal.
+        is_ours = _is_archive(content) and is_sealed_archive(path)
+        return content["score"] if is_ours else _note(path, _SCORE_KEY)
     except (ValueError, KeyError):
         return None
 

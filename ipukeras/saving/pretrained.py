@@ -3,34 +3,57 @@
 import filecmp
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from ipukeras.compiler_core import disk, listed, say
+from ipukeras.compiler_core import disk, listed
 from ipukeras.engine.state import ModelState
 
-_RECORD = "ipukeras.json"  # in a folder: the files that we wrote, and the score
+_RECORD = "ipukeras.json"  # in a folder: the files that we wrote, their checksums, and the score
+_WEIGHTS = ("*model*.safetensors", "*model*.bin")
 
 
 def _record(folder: Path) -> dict[str, Any]:
     try:
         return json.loads((folder / _RECORD).read_bytes())
     except (OSError, ValueError):
-        return {"files": [], "score": None}
+        return {"files": [], "checksums": [], "score": None}
 
 
-def score_in(folder: Path) -> Any:
-    return _record(folder)["score"]
-
-
-def own_files(folder: Path) -> list[str]:
+def listed_files(folder: Path) -> list[str]:
     """Those that the record lists, and then the record."""
     names = _record(folder)["files"]
     files = (folder / name for name in (*names, _RECORD) if names and ".." not in Path(name).parts)
     return [str(f.relative_to(folder)) for f in files if f.is_relative_to(folder) and f.is_file()]
+
+
+def _weights_in(folder: Path) -> list[Path]:
+    return sorted(file for pattern in _WEIGHTS for file in folder.glob(pattern))
+
+
+def scored_files(folder: Path) -> list[Path]:
+    """While these stay as they are, so does the folder's score."""
+    return [file for file in (*_weights_in(folder), folder / _RECORD) if file.is_file()]
+
+
+def _unchanged(folder: Path) -> dict[str, str]:
+    """Returns the checksums of the files that are still as we wrote them, by name."""
+    known = _record(folder).get("checksums")  # earlier releases kept none
+    found = {name: disk.checksum(folder / name) for name in listed_files(folder) if known}
+    return {name: each for name, each in found.items() if known and each in known}
+
+
+def _other_weights(folder: Path, ours: Container[str]) -> list[str]:
+    return [file.name for file in _weights_in(folder) if file.name not in ours]
+
+
+def score_in(folder: Path) -> Any:
+    record = _record(folder)
+    is_stale = "checksums" in record and _other_weights(folder, _unchanged(folder))
+    return None if is_stale else record["score"]
 
 
 def _delete(folder: Path, names: Any) -> None:
@@ -41,7 +64,8 @@ def _delete(folder: Path, names: Any) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    _delete(folder, [*_record(folder)["files"], _RECORD])
+    if "checksums" in _record(folder):  # or else nothing shows that they are still ours
+        _delete(folder, [*_unchanged(folder), _RECORD])
     if folder.is_dir() and not any(folder.iterdir()):
         folder.rmdir()
 
@@ -52,14 +76,11 @@ def require_savable(module: nn.Module, folder: Path) -> None:
             f"A {type(module).__name__} has no save_pretrained, as Transformers' and PEFT's "
             "models do. Use save or save_weights."
         )
-    _require_no_other_model(folder)
+    _require_no_other_model(folder, _record(folder)["files"])
 
 
-def _require_no_other_model(folder: Path) -> None:
-    ours = _record(folder)["files"]
-    patterns = ("*model*.safetensors", "*model*.bin")
-    theirs = [file.name for pattern in patterns for file in folder.glob(pattern)]
-    if theirs := [name for name in theirs if name not in ours]:
+def _require_no_other_model(folder: Path, ours: Container[str]) -> None:
+    if theirs := _other_weights(folder, ours):
         raise FileExistsError(
             f"{folder} holds {listed(theirs)}, which ipukeras did not write. Choose another folder."
         )
@@ -72,19 +93,19 @@ def _says_more(theirs: Path, ours: Path) -> bool:
         return True
 
 
-def _make_room(folder: Path, made: dict[str, Path], ours: list[str]) -> None:
+def _make_room(folder: Path, made: dict[str, Path], ours: Container[str]) -> None:
     """Scripts often save a configuration there themselves, which must not cost them the weights."""
     present = [name for name in made if name not in ours and (folder / name).is_file()]
     theirs = [name for name in present if not filecmp.cmp(made[name], folder / name, shallow=False)]
+    never_ours = set(theirs).difference(_record(folder)["files"])
     for name in made:
-        if name in theirs and name.endswith("config.json"):
+        if name in never_ours and name.endswith("config.json"):
             disk.permit(folder / name)  # which a command refuses
         else:
-            disk.permit(folder / name, name not in theirs)
+            disk.permit(folder / name, name not in never_ours)
     for name in theirs:
         if _says_more(folder / name, made[name]):
-            kept = disk.set_aside(folder / name)
-            say(f"{folder / name} was not written by ipukeras, and is kept as {kept}")
+            disk.keep(folder / name)
 
 
 def save_folder(model: ModelState, folder: Path, write: Callable[[str], Any] | None = None) -> None:
@@ -92,25 +113,32 @@ def save_folder(model: ModelState, folder: Path, write: Callable[[str], Any] | N
     if write is None:
         require_savable(model.module, folder)
         write = model.module.save_pretrained  # type: ignore[assignment]
-    _require_no_other_model(folder)
+    earlier, ours = _record(folder), _unchanged(folder)
+    is_unproved = "checksums" not in earlier
+    _require_no_other_model(folder, earlier["files"] if is_unproved else ours)
     disk.require_writable_folder(folder)
     model.synchronise()
-    earlier = _record(folder)
 
-    def note(files: Any, score: Any) -> None:
-        disk.write_text(folder / _RECORD, json.dumps({"files": sorted(files), "score": score}))
+    def note(score: Any, *groups: dict[str, str]) -> None:
+        files = sorted({name for group in groups for name in group})
+        checksums = sorted(each for group in groups for each in group.values())
+        record = {"files": files, "checksums": checksums, "score": score}
+        disk.write_text(folder / _RECORD, json.dumps(record))
 
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as aside, disk.naming(folder):
         with model.modes.caches.on():
             write(aside)  # type: ignore[misc]
         made = {f.relative_to(aside).as_posix(): f for f in Path(aside).rglob("*") if f.is_file()}
-        if (folder / "README.md").exists() and "README.md" not in earlier["files"]:
+        if is_unproved and (names := listed_files(folder)):
+            disk.keep(folder, names)
+        if (folder / "README.md").exists() and "README.md" not in ours:
             made.pop("README.md", None)  # the user's own card
         disk.permit(folder / _RECORD, bool(earlier["files"]))
-        _make_room(folder, made, earlier["files"])
-        note({*earlier["files"], *made}, earlier["score"])
+        _make_room(folder, made, ours)
+        checksums = {name: disk.checksum(file) for name, file in made.items()}
+        note(earlier["score"], ours, checksums)
         for name, file in made.items():
             with disk.replacing(folder / name) as draft:
                 file.replace(draft)
-    _delete(folder, set(earlier["files"]) - made.keys())
-    note(made, model.score)
+    _delete(folder, ours.keys() - made.keys())
+    note(model.score, checksums)

@@ -104,7 +104,7 @@ class EpochCheckpoints(BuiltinCallback):
             try:
                 _require_same_run(file, self._own)
             except (FileExistsError, ValueError):
-                outputs.set_aside(file)
+                disk.keep(file)
         archives.write(self.model._state, file, extra)
 
 

@@ -1,0 +1,160 @@
+"""A file stops being ours when someone else changes it, whichever writer finds it next."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import ipukeras as ik
+from ipukeras import callbacks
+from tests.applications.bert import samples
+from tests.applications.resnet.conftest import narrow  # noqa: F401
+from tests.support import files
+from tests.support.commands import Refused, command, write_noise
+from tests.support.training import compiled, fit, table
+
+pytestmark = [
+    pytest.mark.usefixtures("in_own_folder", "narrow"),
+    pytest.mark.filterwarnings("ignore"),
+]
+X, Y = table(24)
+
+
+class Shared(nn.Linear):
+    def save_pretrained(self, folder):
+        for name in ("model.bin", "README.md", "tokenizer.json"):
+            Path(folder, name).write_text(str(self.bias.tolist()))
+
+
+def edited(name):
+    with open(name, "ab") as file:
+        file.write(b"\nmine")
+    return Path(name).read_bytes()
+
+
+def kept():
+    found = (file for file in Path().rglob("*") if file.is_file() and ".earlier-" in str(file))
+    return {str(file): file.read_bytes() for file in found}
+
+
+def applications(seed):
+    torch.manual_seed(seed)
+    for number in range(4):
+        write_noise(f"data/{'ab'[number % 2]}/{number}.png", number + 4 * seed, 64)
+    ik.applications.ResNet(classes=["a", "b"], image_size=32).save("resnet.pt")
+    ik.applications.YOLOv4P5(classes=["a"], variant="nano", image_size=64).save("yolo.pt")
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("resnet predict --data data --output out/p.csv", "out/p.csv"),
+        ("resnet evaluate --data data --output out", "out/report/mistakes.csv"),
+        ("resnet export --output out/m.pt2", "out/m.pt2.json"),
+        ("yolo predict --data data --output out", "out/predictions.json"),
+        ("yolo predict --data data --output out", "out/pictures/0.jpg"),
+    ],
+)
+def test_a_command_replaces_its_results_but_keeps_an_edited_one(line, name):
+    line += f" --checkpoint {line.split()[0]}.pt"
+    for seed in range(2):
+        applications(seed)
+        command(line)
+    assert not kept()
+    mine = edited(name)
+    command(line)
+    assert list(kept().values()) == [mine] and Path(name).read_bytes() != mine
+
+
+def test_without_its_notes_a_command_keeps_the_results_that_it_does_not_make_again(monkeypatch):
+    line, made = "resnet predict --checkpoint resnet.pt --data data --output p.csv", []
+    for number, seed in enumerate([0, 0, 1]):
+        monkeypatch.setenv("IPUKERAS_CACHE_DIR", f"cache-{number}")
+        applications(seed)
+        command(line)
+        made.append(Path("p.csv").read_bytes())
+    assert kept() == {"p.earlier-1.csv": made[0]}
+
+
+def test_an_exported_folder_is_refused_once_its_weights_have_changed():
+    ik.applications.Bert(weights=samples.write_checkpoint(Path("encoder"))).save("bert.pt")
+    command(line := "bert export --checkpoint bert.pt --output out")
+    mine = edited("out/config.json")
+    command(line)
+    assert kept() == {"out/config.earlier-1.json": mine}
+    mine = edited("out/model.safetensors")
+    with pytest.raises(Refused, match=r"model\.safetensors"):
+        command(line)
+    assert Path("out/model.safetensors").read_bytes() == mine
+
+
+def test_save_pretrained_replaces_only_the_files_that_are_as_it_wrote_them():
+    for _ in range(2):
+        ik.Model(Shared(1, 1)).save_pretrained("out")
+    card, tokenizer = edited("out/README.md"), edited("out/tokenizer.json")
+    ik.Model(Shared(1, 1)).save_pretrained("out")
+    assert Path("out/README.md").read_bytes() == card
+    assert kept() == {"out/tokenizer.earlier-1.json": tokenizer}
+    weights = edited("out/model.bin")
+    with pytest.raises(FileExistsError, match=r"model\.bin"):
+        ik.Model(Shared(1, 1)).save_pretrained("out")
+    assert Path("out/model.bin").read_bytes() == weights
+
+
+def test_a_folder_without_checksums_is_kept_once():
+    ik.Model(Shared(1, 1)).save_pretrained("out")
+    record = json.loads(Path("out/ipukeras.json").read_text())
+    Path("out/ipukeras.json").write_text(json.dumps({"files": record["files"], "score": None}))
+    weights = edited("out/model.bin")
+    for _ in range(2):
+        ik.Model(Shared(1, 1)).save_pretrained("out")
+    assert sorted(os.listdir()) == ["out", "out.earlier-1"]
+    assert kept()["out.earlier-1/model.bin"] == weights
+
+
+def saved_again(name):
+    archive = torch.load(name, weights_only=True)
+    archive["model_state_dict"]["weight"].zero_()
+    torch.save(archive, name)
+    return Path(name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "change", "name"),
+    [
+        ("best.pt", {"save_best_only": True}, saved_again, "best.pt"),
+        ("last.safetensors", {"save_weights_only": True}, edited, "last.safetensors"),
+        ("out", {"save_pretrained": True}, edited, "out/model.bin"),
+        ("out", {"save_pretrained": True}, edited, "out/tokenizer.json"),
+        ("{epoch}", {"save_pretrained": True, "keep_best": 1}, edited, "1/model.bin"),
+        ("{epoch}", {"save_pretrained": True, "keep_best": 1}, edited, "1/tokenizer.json"),
+    ],
+)
+def test_a_checkpoint_that_is_changed_during_its_run_is_kept(path, options, change, name):
+    mine = []
+    editor = callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, _: epoch == 1 and mine.append(change(name))
+    )
+    given = [editor, callbacks.ModelCheckpoint(path, monitor="loss", **options)]
+    losses = fit(compiled(Shared(5, 3)), X, Y, epochs=2, callbacks=given)["loss"]
+    assert losses[1] < losses[0]
+    assert mine[0] in [file.read_bytes() for file in Path().rglob("*") if file.is_file()]
+
+
+@pytest.mark.parametrize(
+    ("rows", "first", "copies"), [(24, 0, 0), (24, 2, 0), (12, 0, 1), (12, 1, 1)]
+)
+def test_no_row_of_an_earlier_log_is_lost(rows, first, copies):
+    def run(rows, first):
+        torch.manual_seed(0)
+        given = {"callbacks": [callbacks.CSVLogger("log.csv")], "initial_epoch": first}
+        fit(compiled(nn.Linear(5, 3)), X[:rows], Y[:rows], epochs=2 + first, **given)
+
+    run(24, 0)
+    earlier = Path("log.csv").read_bytes()
+    run(rows, first)
+    assert list(kept().values()) == [earlier] * copies
+    assert len(files.table("log.csv")) == 2 + first
