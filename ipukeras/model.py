@@ -646,7 +646,7 @@ class Model(Steps):
         """Writes a Transformers model or a PEFT adapter, as `from_pretrained` reads it.
 
         Args:
-            folder: It must not hold weights that ipukeras did not write.
+            folder: It must not hold weights that ipukeras did not write, or an adapter's base.
 
         Example:
             config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=9)

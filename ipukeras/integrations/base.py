@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -72,6 +73,10 @@ class Adapter:
     def shortened(keywords: dict[str, Any]) -> dict[str, Any]:
         """Returns a call's arguments with fewer tokens, where that is known to work."""
         return keywords
+
+    def has_base_in(self, folder: Path) -> bool:
+        """Returns whether what its `save_pretrained` writes needs the model in `folder`."""
+        return False
 
     def description(self) -> dict[str, Any]:
         """Returns the entries of an archive from which the library can make the module again."""

@@ -38,6 +38,11 @@ class PeftAdapter(Adapter):
     def claims(module: nn.Module) -> bool:
         return is_instance(module, "peft.peft_model", "PeftModel")
 
+    def has_base_in(self, folder: Path) -> bool:
+        names = (config.base_model_name_or_path for config in self.module.peft_config.values())
+        is_named = any(name and Path(name).resolve() == folder.resolve() for name in names)
+        return is_named and (folder / "config.json").is_file()
+
 
 def _file_in(folder: Path) -> Path | None:
     return next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)

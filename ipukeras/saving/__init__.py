@@ -1,8 +1,9 @@
 """`save`, `save_weights` and `load_weights`. docs/files.md describes the formats."""
 
+import contextlib
 from pathlib import Path
 
-from ipukeras.compiler_core import PathLike, disk
+from ipukeras.compiler_core import PathLike, disk, say
 from ipukeras.engine.state import ModelState
 from ipukeras.saving import archives, formats, state_dicts, weights
 
@@ -14,9 +15,18 @@ def _destination(filepath: PathLike, overwrite: bool) -> Path:
     return path
 
 
-def _base(model: ModelState, trainable_only: bool) -> dict[str, str]:
+def _left_out(model: ModelState, path: Path, trainable_only: bool) -> dict[str, str]:
+    """Returns the digests of the base, and keeps the file at `path` if that may hold it."""
     model.synchronise()
-    return model.base() if trainable_only else {}
+    base = model.base() if trainable_only else {}
+    if base and path.is_file() and path.stat().st_size:
+        needed = set(state_dicts.bare_digests(model.module, base))
+        with contextlib.suppress(ValueError):
+            needed -= formats.base_in(path, formats.read(path, model.is_on_disk)).keys()
+        if needed:
+            kept = disk.set_aside(path)
+            say(f"the new {path} leaves out frozen weights, so the earlier one is kept as {kept}")
+    return base
 
 
 def save(
@@ -24,13 +34,14 @@ def save(
 ) -> None:
     path = _destination(filepath, overwrite)
     disk.require_archive_name(path)
-    archives.write(model, path, {}, None, _base(model, trainable_only), with_moments)
+    archives.write(model, path, {}, None, _left_out(model, path, trainable_only), with_moments)
 
 
 def save_weights(
     model: ModelState, filepath: PathLike, overwrite: bool, trainable_only: bool
 ) -> None:
-    path, base = _destination(filepath, overwrite), _base(model, trainable_only)
+    path = _destination(filepath, overwrite)
+    base = _left_out(model, path, trainable_only)
     tensors = state_dicts.as_separate_tensors(state_dicts.bare_state(model.module, base))
     formats.write_tensors(path, tensors, model.score, state_dicts.bare_digests(model.module, base))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from ipukeras import integrations
 from ipukeras.compiler_core import disk, listed
 from ipukeras.engine.state import ModelState
 
@@ -56,16 +57,12 @@ def score_in(folder: Path) -> Any:
     return None if is_stale else record["score"]
 
 
-def _delete(folder: Path, names: Any) -> None:
-    for name in names:
-        if (file := folder / name).resolve().is_relative_to(folder.resolve()):
-            disk.permit(file, is_ours=True)
-            disk.remove(file)
-
-
 def remove_folder(folder: Path) -> None:
     if "checksums" in _record(folder):  # or else nothing shows that they are still ours
-        _delete(folder, [*_unchanged(folder), _RECORD])
+        for name in (*_unchanged(folder), _RECORD):
+            if (file := folder / name).resolve().is_relative_to(folder.resolve()):
+                disk.permit(file, is_ours=True)
+                disk.remove(file)
     if folder.is_dir() and not any(folder.iterdir()):
         folder.rmdir()
 
@@ -75,6 +72,10 @@ def require_savable(module: nn.Module, folder: Path) -> None:
         raise TypeError(
             f"A {type(module).__name__} has no save_pretrained, as Transformers' and PEFT's "
             "models do. Use save or save_weights."
+        )
+    if integrations.adapter_for(module).has_base_in(folder):
+        raise FileExistsError(
+            f"{folder} holds the base model that this adapter needs. Choose another folder."
         )
     _require_no_other_model(folder, _record(folder)["files"])
 
@@ -129,8 +130,10 @@ def save_folder(model: ModelState, folder: Path, write: Callable[[str], Any] | N
         with model.modes.caches.on():
             write(aside)  # type: ignore[misc]
         made = {f.relative_to(aside).as_posix(): f for f in Path(aside).rglob("*") if f.is_file()}
-        if is_unproved and (names := listed_files(folder)):
+        # Files that are left over would be loaded with the new ones, as an adapter's are.
+        if (is_unproved or ours.keys() - made.keys()) and (names := listed_files(folder)):
             disk.keep(folder, names)
+            ours, earlier["score"] = {}, None
         if (folder / "README.md").exists() and "README.md" not in ours:
             made.pop("README.md", None)  # the user's own card
         disk.permit(folder / _RECORD, bool(earlier["files"]))
@@ -140,5 +143,4 @@ def save_folder(model: ModelState, folder: Path, write: Callable[[str], Any] | N
         for name, file in made.items():
             with disk.replacing(folder / name) as draft:
                 file.replace(draft)
-    _delete(folder, ours.keys() - made.keys())
     note(model.score, checksums)

@@ -1,4 +1,4 @@
-"""A file stops being ours when someone else changes it, whichever writer finds it next."""
+"""No writer costs a file that someone has changed, or one that its own file does not replace."""
 
 import json
 import os
@@ -113,6 +113,38 @@ def test_a_folder_without_checksums_is_kept_once():
         ik.Model(Shared(1, 1)).save_pretrained("out")
     assert sorted(os.listdir()) == ["out", "out.earlier-1"]
     assert kept()["out.earlier-1/model.bin"] == weights
+
+
+def test_an_adapter_and_its_base_never_cost_each_other():
+    import peft
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=9)
+    ik.Model(GPT2LMHeadModel(config)).save_pretrained("base")
+    lora = peft.LoraConfig(fan_in_fan_out=True, init_lora_weights=False)
+    module = peft.get_peft_model(GPT2LMHeadModel.from_pretrained("base"), lora).eval()
+    with pytest.raises(FileExistsError, match="base model"):
+        ik.Model(module).save_pretrained("base")
+    ik.Model(module).save_pretrained("out")
+    tokens = torch.arange(5)[None]
+    expected = module(tokens).logits
+    ik.Model(module.merge_and_unload()).save_pretrained("out")
+    assert not list(Path("out").glob("adapter*"))
+    adapter = peft.AutoPeftModelForCausalLM.from_pretrained("out.earlier-1")
+    for loaded in (adapter, GPT2LMHeadModel.from_pretrained("out")):
+        torch.testing.assert_close(loaded(tokens).logits, expected)
+
+
+@pytest.mark.parametrize(("method", "name"), [("save", "m.pt"), ("save_weights", "m.safetensors")])
+def test_a_file_without_the_frozen_weights_does_not_cost_the_one_with_them(method, name):
+    module = nn.Linear(5, 3)
+    module.weight.requires_grad = False
+    save = getattr(ik.Model(module), method)
+    save(name)
+    whole = Path(name).read_bytes()
+    for _ in range(2):
+        save(name, trainable_only=True)
+    assert list(kept().values()) == [whole]
 
 
 def saved_again(name):
