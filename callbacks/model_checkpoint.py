@@ -1,5 +1,6 @@
 """Saves the model as training goes."""
 
+import glob
 import os
 import re
 import string
@@ -133,9 +134,12 @@ class ModelCheckpoint(Monitoring, Periodic):
                     raise self._unknown_field(field, known)
         self._unbeaten: tuple[Path, float] | None = None  # an earlier run's file, and its score
         self._adopts = False
+        parts = list(string.Formatter().parse(self.filepath))
+        folder = Path(f"{parts[0][0]}name").parent
+        pattern = "".join(glob.escape(text) + "*" * bool(field) for text, field, _, _ in parts)
+        self._files.note_found(folder, map(Path, glob.glob(pattern, include_hidden=True)))
         if self._fields:
-            start = next(iter(string.Formatter().parse(self.filepath)))[0]
-            disk.require_writable_folder(Path(f"{start}name").parent)
+            disk.require_writable_folder(folder)
             return
         path = self._path({})
         claim = path.with_name(f"{path.name}.claim") if self.save_pretrained else path

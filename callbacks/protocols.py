@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Protocol
@@ -162,6 +162,9 @@ class Run(Protocol):
 
 class Checkpoints(Protocol):
     """Knows a `Run`'s own checkpoints. With `adopts`, those without a stamp count among them."""
+
+    def note_found(self, folder: Path, files: Iterable[Path]) -> None:
+        """Names the files under `folder` that are there as the run begins."""
 
     def state_dict(self) -> dict[str, Any]:
         """The run's name, and what it has seen of the run's rows."""

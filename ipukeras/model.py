@@ -335,6 +335,7 @@ class Model(Steps):
         validated = validation.Validation(sources, validation_steps, due) if sources else None
         state, feed = self._state, Feed(source, steps, setup.passes)
         run = initial_epoch, length, state.frozen_weights()
+        state.fits += 1
         backups = functools.partial(FitBackups, state)
         fit = FitLoop(self, setup, feed, validated, *run, callbacks, _verbosity(verbose), backups)
         state.history, state.fit = fit.history, fit

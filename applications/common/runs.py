@@ -190,6 +190,7 @@ def train(
                 **dataclasses.asdict(split),
             }
             record = _begin(output, record, epochs, args.overwrite)
+            best_found = _seal(output / BEST_FILE)
         if output and validates:
             best = str(output / BEST_FILE).replace("{", "{{").replace("}", "}}")
             best_only = {"save_best_only": True, "include_optimizer": False, **watched}
@@ -214,6 +215,8 @@ def train(
             model.save(output / MODEL_FILE)
             if is_first_process():
                 seals = {name: _seal(output / name) for name in (MODEL_FILE, BEST_FILE)}
+                if seals[BEST_FILE] == best_found:
+                    seals[BEST_FILE] = _recorded_seal(output / BEST_FILE, record)
                 _write_record(output, record | {"epochs": epochs, "seals": seals})
             results["checkpoint"] = output / MODEL_FILE
             if scores := history.history.get(watched["monitor"]):
@@ -295,6 +298,8 @@ def _begin(output: Path, run: dict[str, Any], epochs: int, overwrite: bool) -> d
                 f"--output {output} holds {obstacle}. Choose another folder, or add --overwrite."
             )
         record["epochs"] = earlier["epochs"] if earlier else 0
+        if (ours := _recorded_seal(output / BEST_FILE, earlier)) != _seal(output / BEST_FILE):
+            record["seals"][BEST_FILE] = ours  # so that the one which is there stays the user's
     logs = _event_files(output).difference(record["foreign_logs"])
     stale = [*(output / name for name in (*logs, *_BACKUP_FILES)), *bases_in(output / "backup")]
     for file in (*stale, *(output / name for name in (MODEL_FILE, BEST_FILE, RECORD_FILE))):

@@ -135,7 +135,12 @@ def set_aside(path: Path, members: Sequence[str] = ()) -> Path:
     for file in (path, *(path / member for member in members)):
         permit(file, is_ours=True)  # nothing is lost
     path = path.resolve() if path.is_symlink() or members else path
-    names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
+    if not members:
+        names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
+    elif os.access(path.parent, os.W_OK) and not (path.is_mount() or path == Path.cwd()):
+        names = (path.with_name(f"{path.name}.earlier-{n}") for n in itertools.count(1))
+    else:  # there is no place for us beside it
+        names = (path / f"earlier-{n}" for n in itertools.count(1))
     kept = next(name for name in names if not os.path.lexists(name))
     for member in members:
         (kept / member).parent.mkdir(parents=True, exist_ok=True)

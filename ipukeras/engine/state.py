@@ -32,6 +32,7 @@ class ModelState(Opaque):
         self.guards = contextlib.ExitStack()  # on the weights, after a fit was skipped
         self.checkpoints: dict[Path, Any] = {}  # that `ModelCheckpoint` has written of it
         self.calls = 0  # of the methods that read its weights
+        self.fits = 0  # that have begun
         self._trained: set[str] = set()  # the weights that some `fit` could change
 
     def note_trained(self) -> None:

@@ -73,7 +73,7 @@ class FitBackups:
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
-        return resume_checks.identify(self._fit, is_first_call=self.calls == 1)
+        return resume_checks.identify(self._fit, is_first_fit=self._model.fits == 1)
 
     @functools.cached_property
     def _first_epochs(self) -> dict[str, FirstEpoch]:

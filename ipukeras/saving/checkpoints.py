@@ -7,15 +7,16 @@ any other aside: no comparison of two scripts can show that they make the same m
 import contextlib
 import dataclasses
 import filecmp
+import os
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 
-from ipukeras.compiler_core import assigned, disk, log
+from ipukeras.compiler_core import as_bytes, assigned, disk, log
 from ipukeras.data.sources import StreamSource
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.state import ModelState
@@ -23,6 +24,7 @@ from ipukeras.saving import fingerprints, formats, plain, pretrained, resume_che
 from ipukeras.saving.first_epochs import FirstEpoch
 
 Stamp = dict[str, Any]  # files store it as "score"
+_VALUES_GLIMPSED, _VALUES_GLIMPSED_ON_DISK = 4096, 16  # of each weight; each may cost a page
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,6 +33,7 @@ class _Series:
 
     run: int | None  # which backups keep, so that a resumed run knows its files
     weights: int | None = None  # as the newest has left them
+    epoch: int = 0  # at which that one stopped
 
 
 class _Written(NamedTuple):
@@ -50,11 +53,14 @@ def _shapes(module: nn.Module) -> list[Any]:
     return [(name, getattr(each, "shape", None)) for name, each in module.state_dict().items()]
 
 
-def _glimpse(module: nn.Module) -> int:
-    """Hashes a few values of each weight, which is enough to see it reset for another fold."""
-    weights = [each.data for each in module.parameters() if not nn.parameter.is_lazy(each)]
-    plain = [w for w in weights if type(w) is Tensor and not (w.is_meta or w.is_sparse)]
-    return _digest([each[(slice(2),) * each.ndim].tolist() for each in plain])
+def _glimpse(model: ModelState) -> int:
+    """Hashes values from all over each weight, to see it reset for another fold."""
+    count = _VALUES_GLIMPSED_ON_DISK if model.is_on_disk else _VALUES_GLIMPSED
+    weights = [each.data for each in model.module.parameters() if not nn.parameter.is_lazy(each)]
+    plain = [w for w in weights if type(w) is Tensor and w.layout is strided and not w.is_meta]
+    # The step is odd, or it would often stay in one column.
+    values = (each.reshape(-1)[:: each.numel() // count | 1] for each in plain)
+    return _digest([zlib.crc32(as_bytes(each.contiguous()).cpu().numpy().data) for each in values])
 
 
 def _name_of(fit: FitLoop, identity: dict[str, Any], weights: int) -> int:
@@ -80,20 +86,23 @@ class Checkpoints:
         first_epochs: dict[str, FirstEpoch],
     ) -> None:
         self._model, self._setup, self._identity = model, fit.setup, identity
-        self._first_epochs, self._set_aside = first_epochs, dict[Path, Path]()
+        self._fit, self._first_epochs, self._set_aside = fit, first_epochs, dict[Path, Path]()
         self._scored = next(iter(identity["validation"].values()), identity["training"])
         self._loss = fit.setup.options()["loss"]
         is_lazy = any(map(nn.parameter.is_lazy, model.module.state_dict().values()))
         self._module = None if is_lazy else _digest(_shapes(model.module))  # training may alter it
         sources = fit.validation.sources.values() if fit.validation else [fit.feed.source]
         self._is_resumed = False
+        self._folder, self._found = Path(), set[str]()  # of files that are older than the run
         self._streams: list[weakref.ref[Any]] = []
         if not any(each["contents"] for each in identity["validation"].values() or [self._scored]):
             with contextlib.suppress(TypeError):  # not every iterator takes a weak reference
                 streams = (each.stream for each in sources if isinstance(each, StreamSource))
                 self._streams = list(map(weakref.ref, streams))
-        weights, known = _glimpse(model.module), model.checkpoints.values()
-        self._continued = {each.series for each in known if each.series.weights == weights}
+        weights, known = _glimpse(model), {w.series for w in model.checkpoints.values()}
+        self._continued = {
+            each for each in known if each.weights == weights or 0 < fit.epochs.start == each.epoch
+        }
         self._goes_on_at = weights if fit.epochs.start else None  # as after `load_model`
         runs = {each.run for each in self._continued}
         self._series = _Series(runs.pop() if runs else _name_of(fit, identity, weights))
@@ -102,9 +111,14 @@ class Checkpoints:
 
     def _note_weights(self) -> None:
         with log.tolerating("a failed fit has left weights that cannot be read"):
-            weights = _glimpse(self._model.module)
+            weights = _glimpse(self._model)
             for series in (self._series, *self._continued):
-                series.weights = weights
+                series.weights, series.epoch = weights, self._fit.epoch
+
+    def note_found(self, folder: Path, files: Iterable[Path]) -> None:
+        own = {path for path, w in self._model.checkpoints.items() if w.series in self._continued}
+        self._folder = folder
+        self._found = {os.path.relpath(file, folder) for file in files if file.resolve() not in own}
 
     def _records(self) -> dict[str, Any]:
         return {key: each.record and list(each.record) for key, each in self._first_epochs.items()}
@@ -113,10 +127,11 @@ class Checkpoints:
         # Validation that can start again is simply hashed again.
         sets = self._first_epochs.items()
         states = {k: each.state_dict() for k, each in sets if not (k and each.source.is_repeatable)}
-        return {"run": self._series.run, "first_epochs": states}
+        return {"run": self._series.run, "found": sorted(self._found), "first_epochs": states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._is_resumed, self._series.run = True, state.get("run")
+        self._found = set(state.get("found", ()))
         for key in self._first_epochs.keys() & state.get("first_epochs", {}).keys():
             self._first_epochs[key].load_state_dict(state["first_epochs"][key])
 
@@ -128,7 +143,7 @@ class Checkpoints:
             "module": self._module,
             "loss": _digest(self._loss),
             "run": self._series.run,
-            "weights": _glimpse(self._model.module),
+            "weights": _glimpse(self._model),
             "training": self._identity["training"],
             "validation": self._identity["validation"],
             "first_epochs": self._records(),
@@ -167,13 +182,15 @@ class Checkpoints:
         compared = self._first_epochs.keys() - spared
         return not any(self._first_epochs[key].refutes(records.get(key)) for key in compared)
 
-    def _is_own(self, stamp: Stamp, written: _Written | None) -> bool:
+    def _is_own(self, stamp: Stamp, written: _Written | None, path: Path) -> bool:
         """Whether this fit wrote it, or one that it resumes or whose weights it goes on from."""
         if written and (written.series is self._series or written.series in self._continued):
             return True
         if self._goes_on_at is not None and stamp.get("weights") == self._goes_on_at:
             return self._is_alike(stamp, None)
-        if not self._is_resumed or stamp.get("run") != self._series.run:
+        # Two scripts can have one name for their runs, but an older file is not this one's.
+        is_older = os.path.relpath(path, self._folder) in self._found
+        if is_older or not self._is_resumed or stamp.get("run") != self._series.run:
             return False
         return self._series.run is not None or self._is_alike(stamp, None)  # of earlier releases
 
@@ -189,11 +206,12 @@ class Checkpoints:
         return stamp["monitor"] == monitor and self._is_alike(stamp, written)
 
     def goes_on_from(self, stamp: Stamp) -> bool:
-        written = next((w for w in self._model.checkpoints.values() if w.stamp is stamp), None)
+        known = self._model.checkpoints.items()
+        path, written = next(((p, w) for p, w in known if w.stamp is stamp), (Path(), None))
         is_continued = written and written.series in self._continued and self._measures_alike(stamp)
         if not (is_continued or self._is_alike(stamp, written)):
             return False
-        if written and self._is_own(stamp, written):
+        if written and self._is_own(stamp, written, path):
             self._series = written.series
         return True
 
@@ -206,10 +224,10 @@ class Checkpoints:
         if stamp is None:
             return adopts
         if monitor is None:  # which must not cost an earlier phase its best model
-            return stamp["monitor"] is None and self._is_own(stamp, written)
+            return stamp["monitor"] is None and self._is_own(stamp, written, path)
         records, sets = stamp.get("first_epochs", {}), self._first_epochs.items()
         is_proved = all(each.proves(records.get(key), needs_whole=not key) for key, each in sets)
-        is_spent = is_proved or self._is_own(stamp, written)
+        is_spent = is_proved or self._is_own(stamp, written, path)
         return is_spent and self._competes(stamp, written, monitor)
 
     @contextlib.contextmanager
@@ -223,6 +241,7 @@ class Checkpoints:
         stamp = self._stamp(monitor, value)
         with assigned(self._model, score=stamp):
             yield stamp
+        self._found.discard(os.path.relpath(path, self._folder))
         if path.exists():  # a subclass may save elsewhere
             written = _Written(_version(path), stamp, self._series, self._streams)
             self._model.checkpoints[path.resolve()] = written

@@ -80,7 +80,7 @@ def _share(source: Source, steps: Any) -> list[fingerprints.Summary]:
     return [0 if is_whole else steps * (source.batch_size or 1)]
 
 
-def identify(fit: FitLoop, is_first_call: bool) -> dict[str, Any]:
+def identify(fit: FitLoop, is_first_fit: bool) -> dict[str, Any]:
     held_out = fit.validation.sources if fit.validation else {}
     for source in (fit.feed.source, *held_out.values()):
         fingerprints.measure_first_pass(source)
@@ -98,11 +98,11 @@ def identify(fit: FitLoop, is_first_call: bool) -> dict[str, Any]:
         "executed": {name: options.get(name) for name in having(Role.EXECUTED)},
         "epochs": fit.epochs.stop,
     }
-    training = fingerprints.of(fit.feed.source, is_first_call)
+    training = fingerprints.of(fit.feed.source, is_first_fit)
     # They say how much each row counts, as sample weights do.
     class_weights = sorted((fit.feed.source.normaliser.class_weight or {}).items())
     training["class weights"] = [zlib.crc32(repr(class_weights).encode())]
-    validation = {name: fingerprints.of(each, is_first_call) for name, each in held_out.items()}
+    validation = {name: fingerprints.of(each, is_first_fit) for name, each in held_out.items()}
     for name, source in held_out.items():
         validation[name]["share"] = _share(source, fit.validation and fit.validation.steps)
     if not held_out:  # so that the training rows are those that are scored

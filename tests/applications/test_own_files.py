@@ -91,6 +91,15 @@ def test_another_runs_model_that_was_put_in_the_folder_is_kept(name, flags):
     assert Path("out", name.replace(".", ".earlier-1.")).read_bytes() == theirs
 
 
+def test_a_command_that_trains_nothing_does_not_take_the_users_best_for_its_own():
+    pets()
+    command(line := f"{RESNET} --output out")
+    ik.Model(torch.nn.Linear(1, 1)).save("out/best.pt")
+    theirs = Path("out/best.pt").read_bytes()
+    command(line), command(f"{line} --overwrite")
+    assert Path("out/best.earlier-1.pt").read_bytes() == theirs
+
+
 def test_another_runs_checkpoint_among_the_epochs_is_kept():
     pets()
     line = f"{RESNET} --epochs 3 --checkpoint-output-dir saved"

@@ -1,7 +1,6 @@
 """No writer costs a file that someone has changed, or one that its own file does not replace."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -104,15 +103,16 @@ def test_save_pretrained_replaces_only_the_files_that_are_as_it_wrote_them():
     assert Path("out/model.bin").read_bytes() == weights
 
 
-def test_a_folder_without_checksums_is_kept_once():
-    ik.Model(Shared(1, 1)).save_pretrained("out")
-    record = json.loads(Path("out/ipukeras.json").read_text())
-    Path("out/ipukeras.json").write_text(json.dumps({"files": record["files"], "score": None}))
-    weights = edited("out/model.bin")
+@pytest.mark.parametrize(("folder", "copy"), [("v1.5", "v1.5.earlier-1"), (".", "earlier-1")])
+def test_a_folder_without_checksums_is_kept_once(folder, copy):
+    ik.Model(Shared(1, 1)).save_pretrained(folder)
+    record = json.loads(Path(folder, "ipukeras.json").read_text())
+    Path(folder, "ipukeras.json").write_text(json.dumps({"files": record["files"], "score": None}))
+    weights = edited(f"{folder}/model.bin")
     for _ in range(2):
-        ik.Model(Shared(1, 1)).save_pretrained("out")
-    assert sorted(os.listdir()) == ["out", "out.earlier-1"]
-    assert kept()["out.earlier-1/model.bin"] == weights
+        ik.Model(Shared(1, 1)).save_pretrained(folder)
+    assert list(Path().rglob("*earlier*")) == [Path(copy)]
+    assert Path(copy, "model.bin").read_bytes() == weights
 
 
 def test_an_adapter_and_its_base_never_cost_each_other():

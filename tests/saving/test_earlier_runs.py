@@ -240,6 +240,41 @@ def test_a_resumed_run_replaces_what_it_saved_after_its_backup_but_not_a_twins_f
         assert run("backup", 0.1) == files
 
 
+@pytest.mark.parametrize("name", ["last.pt", "saved/{epoch}/[a].pt"])
+def test_a_resumed_run_spares_the_files_of_a_script_that_differs_only_in_its_code(name):
+    def run(activation, *more):
+        torch.manual_seed(0)
+        model = compiled(nn.Sequential(nn.Linear(5, 3), activation), seed=0)
+        given = [*more, callbacks.ModelCheckpoint(name), callbacks.BackupAndRestore("backup", 1)]
+        fit(model, X, Y, epochs=3, callbacks=given)
+        return {file.read_bytes() for file in Path().rglob("*.pt")}
+
+    earlier = run(nn.ReLU())
+    with pytest.raises(PowerCut):
+        run(nn.Tanh(), cut_in(0))
+    now = run(nn.Tanh())
+    assert earlier < now and len(now) == 2 * len(earlier)
+
+
+def test_a_reset_is_seen_in_an_embedding_whose_first_rows_never_train():
+    model, given = compiled(nn.Embedding(102, 3)), [callbacks.ModelCheckpoint("a.pt")]
+    start = {"weight": model.module.weight.detach().clone()}
+    for rows in (slice(50), slice(50, 100)):
+        model.module.load_state_dict(start)
+        fit(model, torch.arange(2, 102)[rows], Y[rows], callbacks=given)
+    assert sorted(os.listdir()) == ["a.earlier-1.pt", "a.pt"]
+
+
+@pytest.mark.parametrize(("starts", "files"), [((0, 1, 2), 1), ((0, 1, 1), 2)])
+def test_a_fit_that_starts_at_the_last_ones_epoch_goes_on_from_it(starts, files):
+    model = compiled(mlp())
+    for start in starts:
+        given = [callbacks.ModelCheckpoint("a.pt")]
+        fit(model, X, Y, initial_epoch=start, epochs=start + 1, callbacks=given)
+        next(model.module.parameters()).data.mul_(0.9)
+    assert len(os.listdir()) == files
+
+
 @pytest.mark.parametrize("options", [{}, {"monitor": "val_loss", "save_best_only": True}])
 def test_a_model_that_is_reset_for_other_rows_keeps_its_earlier_file(options):
     model = ik.Model(nn.Linear(5, 3))

@@ -358,6 +358,18 @@ def test_what_a_skipped_fit_would_have_noted_in_the_data_set_is_not_missed():
     assert_same(script("cut"), script("whole"), 0)
 
 
+def test_an_evaluation_before_the_fit_does_not_hide_changed_labels():
+    def script(labels, *more):
+        model = model_with()
+        model.evaluate(X, Y, verbose=0)
+        fit(model, Labelled(labels), epochs=2, callbacks=[*more, callbacks.BackupAndRestore("b")])
+
+    with pytest.raises(PowerCut):
+        script([0] * 200, cut_in(1))
+    with pytest.raises(ValueError, match="another fit"):
+        script([0, 1] + [0] * 198)
+
+
 def test_a_store_of_rows_is_not_read_through_for_a_summary():
     class Store(collections.abc.Mapping):
         __len__, __iter__ = lambda self: 200, lambda self: iter(range(200))
