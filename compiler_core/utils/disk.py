@@ -86,8 +86,8 @@ def permit(path: Path, is_ours: bool | None = None) -> None:
             )
         if not is_ours:
             raise FileExistsError(
-                f"Cannot write {path}: ipukeras did not write it as such a result. Choose another "
-                "place for the output, or delete that file."
+                f"Cannot write {path}: ipukeras did not write it as such a result, or it has "
+                "changed since. Choose another place for the output, or delete that file."
             )
     if call:
         call.own.add(name)

@@ -194,6 +194,15 @@ def test_a_graphs_edges_are_hashed_once_and_as_they_are(is_sparse, monkeypatch):
     assert 160_000 < sum(hashed) < 1_000_000
 
 
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_module_with_a_sparse_weight_knows_its_own_checkpoint(layout):
+    model = compiled(nn.Linear(5, 3))
+    model.module.edges = nn.Parameter(torch.eye(3).to_sparse(layout=layout), requires_grad=False)
+    for _ in range(2):
+        fit(model, X, Y, callbacks=[callbacks.ModelCheckpoint("a.pt")])
+    assert os.listdir() == ["a.pt"]
+
+
 def test_a_part_of_a_pass_proves_nothing():
     for score in (2.0, 1.0):
         found = run((X, Y), (X, Y), score, seed=0, batch_size=8, steps_per_epoch=1)
