@@ -52,8 +52,8 @@ from ipukeras.compiler_core.runners.base import (
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import REHEARSAL, TRAINING, on_device, summed
 from ipukeras.compiler_core.updater import load_optimizer_state
-from ipukeras.compiler_core.utils import disk, log, mapped, torch_private, trees, waits
-from ipukeras.compiler_core.utils.allocator import keeping_memory, pinned, uploaded
+from ipukeras.compiler_core.utils import disk, indices, log, mapped, torch_private, trees, waits
+from ipukeras.compiler_core.utils.allocator import keeping_memory, kept_for_gpu, pinned, uploaded
 from ipukeras.compiler_core.utils.attributes import assigned
 from ipukeras.compiler_core.utils.disk import DamagedFileError, PathLike, replacing
 from ipukeras.compiler_core.utils.errors import (

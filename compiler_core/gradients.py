@@ -1,5 +1,6 @@
 """Arithmetic on the list of a step's gradients, in which None stands for an unused weight."""
 
+import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.objective import Number
@@ -17,12 +18,21 @@ def added(total: Gradients, gradients: Gradients) -> Gradients:
 
 
 def scaled(gradients: Gradients, factor: Number) -> Gradients:
-    """In place for a plain number, which only eager steps pass."""
-    if isinstance(factor, Tensor):
+    """In place, except in a trace."""
+    if isinstance(factor, Tensor) and not torch_private.has_values(factor):
         return [None if g is None else g * factor.to(g.dtype) for g in gradients]
-    if factor != 1:
-        torch_private.scale_each([g for g in gradients if g is not None], factor)
+    present = [g for g in gradients if g is not None]
+    if isinstance(factor, Tensor) and present:
+        is_narrow = all(g.dtype is torch.float32 for g in present)  # then one kernel does them all
+        torch_private.scale_each(present, factor.float() if is_narrow else factor)
+    elif present and factor != 1:
+        torch_private.scale_each(present, factor)
     return gradients
+
+
+def copied(gradients: Gradients) -> Gradients:
+    copies = iter(torch_private.clone_each([g for g in gradients if g is not None]))
+    return [None if g is None else next(copies) for g in gradients]
 
 
 def clipped(gradients: Gradients, norm: Number, most: float) -> Gradients:

@@ -21,7 +21,7 @@ from ipukeras.compiler_core.logits import lazy
 from ipukeras.compiler_core.objective import Number, Numbers, Objective, Result
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.recompute import blocks, recomputing
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import indices, torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError
 
 Forward = Callable[[Any, Numbers], Result]  # stands in for a call of the objective
@@ -42,6 +42,7 @@ class StepContext:
 
     def __init__(self, tensors: ModuleTensors, plan: Plan, kernels: Kernels) -> None:
         self.tensors, self.plan = tensors, plan
+        self.is_on_gpu = plan.device.type == "cuda"
         self.recomputed = blocks(tensors.module, plan.recompute)
         # Without a precision, a module may turn to 16 bits anywhere in its forward pass.
         in_use = {plan.compute_dtype} if plan.precision else {w.dtype for w in tensors.parameters}
@@ -50,6 +51,7 @@ class StepContext:
         has_halves = plan.precision and any(w.dtype in HALF_TYPES for w in tensors.parameters)
         self._has_half_weights = bool(has_halves) or plan.weight_dtype in HALF_TYPES
         self.widens_weights = self._has_half_weights and plan.compute_dtype not in HALF_TYPES
+        self.has_halves = bool(halves)
         self.is_plain = not (self.recomputed or halves or has_halves)
         self.heads, self._choices = lazy.find_heads(tensors.module), kernels.choices
 
@@ -114,12 +116,15 @@ def micro_step(
 
     `denominators` are the whole update's; None means that this micro-batch is the whole update.
     """
-    if denominators is None:
-        denominators = objective.denominators(batch)
     if forward is None:
         forward = functools.partial(context.call, objective) if context.heads else objective
     gradients: Gradients = []
-    with torch.set_grad_enabled(weights is not None), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        if context.is_on_gpu:
+            stack.enter_context(indices.checked(context.plan.device))
+        if denominators is None:
+            denominators = objective.denominators(batch)
+        stack.enter_context(torch.set_grad_enabled(weights is not None))
         if context.is_plain:
             loss, sums, outputs = forward(batch, denominators)
         else:

@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import indices, torch_private, trees
 from ipukeras.compiler_core.utils.allocator import uploaded
 
 Number = Tensor | float
@@ -35,6 +35,7 @@ class Objective:
     defers_logits = False  # whether a large head's logits may be left uncomputed; see `logits/`
     name = ""  # tells apart those that take turns in one kind of step
     is_rehearsed = False  # its passes run twice, and must draw the same numbers both times
+    is_watching = False  # its next eager pass is to look at the module's outputs
     backward_context: Any = None  # a method that makes a context to span the backward pass
 
     def __init__(self, module: nn.Module) -> None:
@@ -53,7 +54,8 @@ class Objective:
         totals: dict[str, float] = {}
         for part in parts:
             moved = self.for_counting(part, lambda tensor: uploaded(tensor, device))
-            add_numbers(totals, self.denominators(moved))
+            with indices.checked(device):
+                add_numbers(totals, self.denominators(moved))
         return totals
 
     def __call__(self, batch: Any, denominators: Numbers) -> Result:
@@ -88,9 +90,18 @@ def add_numbers(totals: dict[str, float], numbers: Numbers) -> None:
         totals[name] = totals.get(name, 0.0) + plain(number)
 
 
+class Arrival(Protocol):
+    """Stands for the numbers and outputs of a report, while a GPU is still at work on them."""
+
+    def wait(self) -> None: ...
+
+    def land(self) -> None:
+        """Fills in the report, with its outputs on the host. Raises for a check that failed."""
+
+
 @dataclasses.dataclass(slots=True)
 class Report:
-    """One batch, summed over its micro-batches. The last four fields describe an update."""
+    """One batch, summed over its micro-batches. The fields from `applied` on describe an update."""
 
     loss: float
     sums: dict[str, float]
@@ -100,6 +111,7 @@ class Report:
     gradient_norm: float = 0.0  # unscaled, before clipping
     loss_scale: float = 1.0
     skipped: bool = False  # not applied, under a loss scale that expects such overflows
+    arrival: Arrival | None = None  # only a runner that `runs_ahead` leaves one
 
     @property
     def counts(self) -> bool:

@@ -25,7 +25,7 @@ from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.rules import Rule
 from ipukeras.compiler_core.shortcuts import Shortcuts
 from ipukeras.compiler_core.updater import Updater
-from ipukeras.compiler_core.utils import torch_private, trees, waits
+from ipukeras.compiler_core.utils import indices, torch_private, trees, waits
 from ipukeras.compiler_core.utils.allocator import uploaded
 
 TRAINING = "training"  # a kind of step. Any other name is a kind of inference
@@ -83,6 +83,7 @@ class Passes(NamedTuple):
     size: int  # how many the batch has, on all ranks together
     combine: Combine = summed
     defers_checks: bool = False  # of values on a GPU, until the last micro-batch has run
+    may_wait: bool = True  # False leaves a GPU's numbers there, as tensors
 
 
 class Peers:
@@ -125,7 +126,7 @@ def update(tier: Tier, passes: Passes, peers: Peers = ALONE) -> Report:
         loss, gradients = peers.all_reduce(report, gradients)
         if isinstance(factor := tier.unscale(passes.size), Tensor) or factor != 1:
             gradients = scaled(gradients, factor)
-        norm = report.gradient_norm = _read([peers.norm(gradients)])[0]
+        norm = report.gradient_norm = _read([peers.norm(gradients)], (), passes.may_wait)[0]
         is_finite = abs(norm + loss) < math.inf if plan.check_finite else True
         if plan.clip_norm is not None:
             gradients = clipped(gradients, norm, plan.clip_norm)
@@ -154,19 +155,21 @@ def accumulate(passes: Passes) -> tuple[Report, Gradients]:
             del result  # or its gradients would outlive the next backward pass
     places += zip(itertools.repeat(report.denominators), denominators)
     numbers += denominators.values()
-    for (totals, name), value in zip(places, _read(numbers, checks), strict=True):
+    for (totals, name), value in zip(places, _read(numbers, checks, passes.may_wait), strict=True):
         totals[name] = totals[name] + value if name in totals else value
     report.loss = losses.get("", 0.0)
     return report, total or []
 
 
-def _read(numbers: Sequence[Number], checks: Sequence[waits.Check] = ()) -> list[Any]:
+def _read(
+    numbers: Sequence[Number], checks: Sequence[waits.Check] = (), may_wait: bool = True
+) -> list[Any]:
     """Returns floats, after at most one wait for a GPU. In a trace, tensors stay tensors."""
     values, is_read = [], not checks
     for number in numbers:
         values.append(number.item() if type(number) is Tensor and number.is_cpu else number)
         is_read &= type(values[-1]) in (float, int)
-    return values if is_read else list(map(plain, waits.read(values, checks)))
+    return values if is_read or not may_wait else list(map(plain, waits.read(values, checks)))
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
@@ -210,7 +213,7 @@ class Step:
         """`update`. Unless that is applied, the buffers go back to what they were."""
         if not self.tensors.buffers:
             return update(self, passes, peers)
-        updates, restore_buffers = self.progress.updates, self._save_buffers()
+        updates, restore_buffers = self.progress.updates, self.save_buffers()
         try:
             return update(self, passes, peers)
         finally:
@@ -229,12 +232,17 @@ class Step:
         }
 
     def infer(self, passes: Passes, kind: str) -> Report:
+        with self.inferring(kind):
+            return accumulate(passes._replace(combine=summed))[0]
+
+    @contextlib.contextmanager
+    def inferring(self, kind: str) -> Iterator[None]:
         """A rehearsal leaves the buffers and the generators as the update itself must find them."""
         with contextlib.ExitStack() as stack:
             if kind == REHEARSAL:
-                stack.callback(self._save_buffers())
+                stack.callback(self.save_buffers())
                 stack.enter_context(rng.Bookmark(self.tensors.module).rewound())
-            return accumulate(passes._replace(combine=summed))[0]
+            yield
 
     def passes(
         self,
@@ -261,7 +269,9 @@ class Step:
     def denominators(self, objective: Objective, parts: Sequence[Any]) -> dict[str, Number]:
         totals: dict[str, Number] = {}
         for part in on_device(parts, self.plan.device):
-            for name, count in objective.denominators(part).items():
+            with indices.checked(self.plan.device):
+                counts = objective.denominators(part)
+            for name, count in counts.items():
                 count = self.scalar(count) if waits.would_wait(count) else plain(count)
                 totals[name] = totals.get(name, 0.0) + count
         return totals
@@ -291,18 +301,29 @@ class Step:
     def run_micro_batch(
         self, objective: Objective, kind: str, arguments: Any, seed: int | None
     ) -> MicroBatchResult:
-        """Makes the eager passes of one micro-batch, with whatever shortcuts apply."""
+        """Makes the eager passes of one micro-batch, with the random numbers of `seed`."""
+        with self.drawing(objective, kind, seed):
+            return self.micro_batch(objective, kind, arguments)
+
+    def drawing(
+        self, objective: Objective, kind: str, seed: int | None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Spans the passes of one micro-batch, and seeds them."""
+        # A recomputed block rewinds the generators, whether or not it draws.
+        rewinds = bool(kind == TRAINING and self.context.recomputed)
+        if (use := (kind, objective.name, rewinds)) not in (borrowers := self.progress.borrowers):
+            borrowers[use] = rng.Borrower(kind in (TRAINING, REHEARSAL), rewinds or None)
+        return borrowers[use].keyed(seed, self.plan.device)
+
+    def micro_batch(self, objective: Objective, kind: str, arguments: Any) -> MicroBatchResult:
+        """Makes those passes, with whatever shortcuts apply."""
         weights = self.updater.weights if kind == TRAINING and self.updater else None
         batch, denominators, scale = arguments
         if denominators is None and objective.takes_shortcuts and self.plan.device.type == "cpu":
             counts = objective.denominators(batch)
             denominators = dict(zip(counts, _read(list(counts.values())), strict=True))
         given = batch, denominators, weights, scale
-        # A recomputed block rewinds the generators, whether or not it draws.
-        borrowers, rewinds = self.progress.borrowers, bool(weights and self.context.recomputed)
-        if (use := (kind, objective.name, rewinds)) not in borrowers:
-            borrowers[use] = rng.Borrower(kind in (TRAINING, REHEARSAL), rewinds or None)
-        with borrowers[use].keyed(seed, self.plan.device), self.watching():
+        with self.watching():
             if self.shortcuts is not None and objective.takes_shortcuts:
                 result = self.shortcuts.run(kind, objective, *given)
             else:
@@ -329,9 +350,9 @@ class Step:
     def advance(self, report: Report) -> None:
         self.progress.advance(report)
 
-    def _save_buffers(self) -> Callable[[], None]:
+    def save_buffers(self, for_long: bool = False) -> Callable[[], None]:
         """Returns a function that puts back the buffers of every replica."""
-        own, others = self.tensors.save_buffers(), self.progress.replica_buffers
+        own, others = self.tensors.save_buffers(for_long), self.progress.replica_buffers
 
         def restore() -> None:
             self.tensors.set_buffers(own)

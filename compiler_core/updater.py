@@ -10,8 +10,10 @@ from torch import Tensor
 from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.plan import HALF_TYPES
 from ipukeras.compiler_core.precision import narrow, widen
-from ipukeras.compiler_core.rules import RULES, AdamRule, Group, Rule, Scalars, State
+from ipukeras.compiler_core.rules import RULES, AdamRule, Group, Rule, Scalars, SGDRule, State
 from ipukeras.compiler_core.utils import mapped, torch_private, trees, waits
+
+_MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 
 
 def _laid_out_like(tensor: Tensor, weight: Tensor) -> Tensor:
@@ -65,11 +67,14 @@ class Updater:
         self._has_halves = any(weight.dtype in HALF_TYPES for weight in self.weights)
         self.may_draw = self._has_halves or self.rule is None or not self.rule.matches_step
         self._unmoved = set(range(len(self.weights)))
-        self._suits_fused_adam = type(self.rule) is AdamRule and all(
+        self._has_kernel = type(self.rule) in (AdamRule, SGDRule) and all(
             (w.is_cpu or w.is_cuda)
             and (w.device, w.dtype) == (self.weights[0].device, torch.float32)
+            and (w.is_contiguous() or w.stride() == torch.empty_like(w, device="meta").stride())
             for w in self.weights
         )
+        is_fused = all(group.get("fused") for group in optimizer.param_groups)
+        self._is_fused_adam = self._has_kernel and is_fused and type(self.rule) is AdamRule
 
     def _move_state(self, position: int) -> None:
         """State from a file, another rank or another device goes where its weight is."""
@@ -146,7 +151,8 @@ class Updater:
                 if position in self._unmoved:
                     self._move_state(position)
         rule = self.rule
-        if self._suits_fused_adam and not is_sparse and self._call_fused_adam(gradients):
+        is_direct = self._is_fused_adam and not torch_private.is_profiling()  # for `step`'s label
+        if is_direct and self.step_unless(gradients, None) is not None:
             return
         if rule is None or (rule.matches_step and (is_sparse or not self._has_halves)):
             self._call_optimizer(gradients)
@@ -163,27 +169,45 @@ class Updater:
                     counter += 1
         torch_private.note_optimizer_step(self.optimizer)
 
-    def _call_fused_adam(self, gradients: Gradients) -> bool:
-        """Does what `optimizer.step()` would, if that is only to call its kernel."""
+    @property
+    def is_known(self) -> bool:
+        """Whether an update is sure to keep no gradient."""
+        return self.rule is not None and not torch_private.is_step_watched(self.optimizer)
+
+    def step_unless(self, gradients: Gradients, is_shut: Tensor | None) -> list[Tensor] | None:
+        """Calls the optimizer's fused kernel, which the GPU skips if `is_shut` is 1.
+
+        Returns the step counters that it has raised even so, or None if no kernel makes this step.
+        """
+        if not self._has_kernel or torch_private.is_step_watched(self.optimizer):
+            return None
         groups, states = self.optimizer.param_groups, self.optimizer.state
-        if torch_private.is_step_watched(self.optimizer):
-            return False
         rows: dict[int, list[tuple[Any, ...]]] = {}
-        for number, weight, gradient in zip(
-            self.group_numbers, self.weights, gradients, strict=True
-        ):
+        for position, gradient in enumerate(gradients):
             if gradient is None:
                 continue
-            if not (groups[number].get("fused") and (state := states.get(weight))):
-                return False
-            if gradient.stride() != weight.stride():
+            if position in self._unmoved:
+                self._move_state(position)
+            number, weight = self.group_numbers[position], self.weights[position]
+            group, state, strides = groups[number], states.get(weight, {}), weight.stride()
+            if type(self.rule) is AdamRule:
+                held = list(map(state.get, _MOMENTS if group["amsgrad"] else _MOMENTS[:2]))
+            else:
+                held = [state.get(SGDRule.velocity)] if group["momentum"] else []
+            for tensor in held:
+                if tensor is None or tensor.stride() != strides or tensor.dtype is not weight.dtype:
+                    return None
+            if gradient.is_sparse:
+                return None
+            if gradient.stride() != strides:
                 gradient = _laid_out_like(gradient, weight)
-            moments = state["exp_avg"], state["exp_avg_sq"], state.get("max_exp_avg_sq")
-            rows.setdefault(number, []).append((weight, gradient, *moments, state["step"]))
-        for number, found in rows.items():
-            torch_private.fused_adam(groups[number], *map(list, zip(*found, strict=True)))
+            rows.setdefault(number, []).append((state.get("step"), weight, gradient, *held))
+        raised: list[Tensor] = []
+        with torch.no_grad():
+            for number, found in rows.items():
+                raised += torch_private.fused_step(groups[number], found, is_shut)
         torch_private.note_optimizer_step(self.optimizer)
-        return True
+        return raised
 
     def _call_optimizer(self, gradients: Gradients) -> None:
         # An optimizer that we have no rule for steps on float32 copies of 16-bit weights.

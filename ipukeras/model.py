@@ -1,9 +1,10 @@
 """`Model`: Keras's interface around a PyTorch module."""
 
+import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -346,6 +347,7 @@ class Model(Steps):
             state.fit, state.epochs_done = None, fit.epoch
             state.note_trained()
             fit.release()
+            setup.runner.release_memory()
         return fit.history
 
     @turns.scores
@@ -387,7 +389,8 @@ class Model(Steps):
         setup = self._state.compiled("evaluate")
         given = data.prepared(Batch(x, y, sample_weight), collate_fn, num_workers)
         feed = self._feed(setup, given, batch_size, steps, False)
-        logs = eval_loop.evaluate(setup, feed, self._callbacks(callbacks, verbose, feed))
+        with self._releasing_memory(setup):
+            logs = eval_loop.evaluate(setup, feed, self._callbacks(callbacks, verbose, feed))
         return _scores_to_return(logs, return_dict)
 
     @turns.reads
@@ -423,7 +426,17 @@ class Model(Steps):
         setup = self._predictor()
         given = data.prepared(Batch(x), collate_fn, num_workers)
         feed = self._feed(setup, given, batch_size, steps, True)
-        return eval_loop.predict(setup, feed, self._callbacks(callbacks, verbose, feed))
+        with self._releasing_memory(setup):
+            return eval_loop.predict(setup, feed, self._callbacks(callbacks, verbose, feed))
+
+    @contextlib.contextmanager
+    def _releasing_memory(self, setup: TrainingSetup) -> Iterator[None]:
+        """The script's next lines may need the GPU. A `fit` that is under way keeps its graphs."""
+        try:
+            yield
+        finally:
+            if not self._state.fit:
+                setup.runner.release_memory()
 
     def _feed(
         self,

@@ -14,8 +14,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = ["compiler_core", "callbacks", "ipukeras", "applications"]
 # From the bottom up. "the step" is the loose files, and "" is the exported interface.
-CORE = ["utils", "kernels", "introspection", "padding", "logits", "the step", "jit", "memory"]
-CORE += ["pipeline", "runners", "distributed", ""]
+CORE = ["utils", "kernels", "introspection", "padding", "logits", "the step", "jit", "cuda"]
+CORE += ["memory", "pipeline", "runners", "distributed", ""]
 LIBRARIES = {"transformers", "peft", "timm", "keras", "torchvision", "torchmetrics", "datasets"}
 LIBRARIES |= {"diffusers", "bitsandbytes", "accelerate", "huggingface", "hf", "pandas"}
 
@@ -197,7 +197,8 @@ def test_private_torch_names_stay_in_their_modules():
         for path in sources(layer)
         if private.search(path.read_text()) or any(map(private.search, imports(path)))
     }
-    assert users == {"torch_private.py", "dynamo.py", "pickling.py"}  # the last reads them in files
+    # The last reads them in files.
+    assert users == {"torch_private.py", "cuda_private.py", "dynamo.py", "pickling.py"}
 
 
 def test_importing_loads_no_heavy_library_but_torch():

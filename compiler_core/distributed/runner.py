@@ -17,8 +17,7 @@ from ipukeras.compiler_core.distributed.split_cache import Entry, SplitCache
 from ipukeras.compiler_core.distributed.state_sync import StateSync
 from ipukeras.compiler_core.distributed.topology import Mesh
 from ipukeras.compiler_core.introspection.copies import disposable
-from ipukeras.compiler_core.jit.build import IndexOutOfRange, bad_index
-from ipukeras.compiler_core.jit.index_checks import ClampedIndices
+from ipukeras.compiler_core.jit.build import IndexOutOfRange
 from ipukeras.compiler_core.loss_scaling import LossScale
 from ipukeras.compiler_core.memory.estimator import Estimator
 from ipukeras.compiler_core.memory.stage_balance import balance
@@ -29,6 +28,7 @@ from ipukeras.compiler_core.runners.base import HeldPart, Reading, ReadingError,
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import TRAINING, Step
 from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils.indices import bad_index
 
 
 def _share_out(threads: int, processes: int) -> None:
@@ -347,9 +347,8 @@ class MeshRunner(Runner):
         if self._session is not None and isinstance(parts[0], HeldPart):
             parts = self._session.held_parts()
         plan = dataclasses.replace(self.plan, replicas=1, jit_compile=False)
-        safely = contextlib.nullcontext() if plan.device.type == "cpu" else ClampedIndices()
         try:
-            with disposable(objective) as copies, safely:
+            with disposable(objective) as copies:
                 alone = LocalRunner(copies.of(self.module), copies.of(objective), None, plan)
                 alone.infer(parts)
         except Exception as error:

@@ -10,6 +10,7 @@ from ipukeras.compiler_core.distributed.runner import MeshRunner
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.runners.base import Runner
+from ipukeras.compiler_core.runners.cuda import CudaRunner
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.utils.log import say
 
@@ -59,6 +60,8 @@ def make_runner(
         return MeshRunner(objective.module, objective, optimizer, plan, launch=launch)
     if size > 1:
         say(f"the {size} places of the mesh take turns in this process, as {reason}")
+    if plan.device.type == "cuda" and plan.jit_compile is not True:
+        return CudaRunner(objective.module, objective, optimizer, plan)
     runner = LocalRunner(objective.module, objective, optimizer, plan)
     runner.rebinds_buffers = True
     return runner

@@ -122,8 +122,10 @@ class ModuleTensors:
         with torch.no_grad():
             torch_private.copy_each(self.buffers, values)
 
-    def save_buffers(self) -> list[Tensor]:
-        """As `copy_buffers`, but faster, since each call writes to the same memory."""
+    def save_buffers(self, for_long: bool = False) -> list[Tensor]:
+        """As `copy_buffers`, but faster. Without `for_long`, each call reuses the same memory."""
+        if for_long:
+            return torch_private.clone_each(self.buffers)
         if [spare.shape for spare in self._spare] != [buffer.shape for buffer in self.buffers]:
             self._spare = self.copy_buffers()
         else:

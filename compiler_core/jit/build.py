@@ -23,6 +23,7 @@ from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.utils import log, torch_private, trees, waits
 from ipukeras.compiler_core.utils.errors import CompileError
+from ipukeras.compiler_core.utils.indices import bad_index
 
 _loaded: dict[Path, Code] = {}
 _OPTIONS = {
@@ -51,11 +52,6 @@ _COMPOSITE = re.compile("_norm|softmax|convolution|_backward|gelu|silu|mish")
 
 class IndexOutOfRange(Exception):
     """The program met a bad index, and changed no weight. An eager run gives the real error."""
-
-
-def bad_index() -> IndexError:
-    """For a GPU, where torch's own check would end the use of the device, and lose the weights."""
-    return IndexError("An index or a label is out of range.")
 
 
 def obstacle(device: torch.device) -> str | None:

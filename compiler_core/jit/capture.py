@@ -14,12 +14,12 @@ from torch import Tensor, fx, nn
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.jit.index_checks import ClampedIndices
 from ipukeras.compiler_core.jit.trace_checks import OUTSIDE_WEIGHT, TraceChecks
 from ipukeras.compiler_core.micro_batch import StepContext
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError
+from ipukeras.compiler_core.utils.indices import ClampedIndices
 
 
 class Trace(NamedTuple):

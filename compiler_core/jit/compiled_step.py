@@ -12,18 +12,17 @@ from torch import Tensor
 
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit import cost
-from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program, bad_index, obstacle
+from ipukeras.compiler_core.jit.build import Build, IndexOutOfRange, Program, obstacle
 from ipukeras.compiler_core.jit.capture import Function, Trace, refuse_recurrent_layers
 from ipukeras.compiler_core.jit.executables import make_room
 from ipukeras.compiler_core.jit.guards import Guards, describe, guarded
-from ipukeras.compiler_core.jit.index_checks import ClampedIndices
 from ipukeras.compiler_core.jit.policy import MOST_STATES, JitPolicy, ShapeRecord
 from ipukeras.compiler_core.jit.whole_update import TracedUpdate, WholeUpdate
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Objective, Report
 from ipukeras.compiler_core.plan import Plan
-from ipukeras.compiler_core.step import REHEARSAL, TRAINING, Step, on_device
+from ipukeras.compiler_core.step import TRAINING, Step, on_device
 from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.attributes import assigned
 from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers
@@ -109,10 +108,6 @@ class CompiledStep:
                     self.steady = _Steady(call, shape, tensors, time.perf_counter() - began)
                 step.advance(report)
                 return report
-            if self.plan.device.type != "cpu":
-                with ClampedIndices():  # our own checks may yet name a label
-                    step.infer(step.passes([batch], objective, TRAINING), REHEARSAL)
-                raise bad_index()
         self._updates.clear()
         make_room(self.plan.device)
         with self._eagerly(shape):

@@ -11,10 +11,11 @@ from torch import nn
 from ipukeras.compiler_core.utils import threads, trees
 
 # Fitted to the benchmark's workloads. A CPU's rates are for each thread.
-_FLOPS = {"cpu": 100e9, "cuda": 1e13}
-_BYTES = {"cpu": 4e9, "cuda": 4e11}
+_FLOPS = {"cpu": 100e9, "cuda": 5e13}
+_BYTES = {"cpu": 4e9, "cuda": 2e12}
 _SECONDS_PER_STEP = {"cpu": 200e-6, "cuda": 2e-3}
 _SECONDS_PER_CALL = 40e-6
+_HALF_SPEED_UP = 8  # of a GPU's products in 16 bits
 
 
 @dataclasses.dataclass
@@ -27,8 +28,17 @@ class Work:
         """Of an eager step."""
         cores = torch.get_num_threads() ** 0.9 if device.type == "cpu" else 1
         arithmetic = self.flops / _FLOPS[device.type] + self.traffic / _BYTES[device.type]
-        overhead = _SECONDS_PER_STEP[device.type] + self.calls * _SECONDS_PER_CALL
-        return overhead + arithmetic / cores
+        return self.on_host(device.type) + arithmetic / cores
+
+    def on_host(self, device_type: str = "cuda") -> float:
+        """Returns the seconds that Python and the dispatcher take."""
+        return _SECONDS_PER_STEP[device_type] + self.calls * _SECONDS_PER_CALL
+
+    def saved_by_replay(self, has_halves: bool) -> float:
+        """A GPU works beside the host, so only the time for which it would be idle is saved."""
+        flops = _FLOPS["cuda"] * (_HALF_SPEED_UP if has_halves else 1)
+        busy = self.flops / flops + self.traffic / _BYTES["cuda"]
+        return max(0.8 * self.on_host() - busy, 0.1 * self.on_host())
 
 
 @contextlib.contextmanager
@@ -67,6 +77,15 @@ def gain(seconds: float, device: torch.device) -> float:
 
 def seconds_to_capture(layers: int) -> float:
     return 1.5 + 0.06 * layers
+
+
+def seconds_to_guard(layers: int) -> float:
+    return 0.8 + 0.01 * layers
+
+
+def seconds_to_record(host_seconds: float) -> float:
+    """A capture runs each operator through Python, and its first replay is compared."""
+    return 6 * host_seconds
 
 
 def seconds_to_build(size: int) -> float:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.kernels import builds, native
-from ipukeras.compiler_core.utils import torch_private, waits
+from ipukeras.compiler_core.utils import cuda_private, torch_private, waits
 from ipukeras.compiler_core.utils.log import say
 
 
@@ -132,12 +132,14 @@ class CudaGraph(Code):
     def _record(self, inputs: list[Tensor]) -> None:
         self._inputs = [t.clone() if at in self._changing else t for at, t in enumerate(inputs)]
         graph, before = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        pool = torch.cuda.graph_pool_handle()
         try:
-            with torch.cuda.graph(graph, None, self._stream, "thread_local"):
+            with torch.cuda.graph(graph, pool, self._stream, "thread_local"):
                 reserved = torch.cuda.memory_reserved()
                 self._outputs = self._code(list(self._inputs))
         except RuntimeError as error:
             torch.cuda.set_stream(before)
+            cuda_private.abandon(graph, pool, self._stream)
             self._patience = float("inf")
             say(f"the compiled step runs without a CUDA graph: {str(error).splitlines()[0]}")
             return

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,9 +79,15 @@ class Guards:
     """Raises `CompileError` for Python that has effects of its own, or that cannot be followed."""
 
     def __init__(
-        self, objective: Objective, context: StepContext, trains: bool, arguments: Any
+        self,
+        objective: Objective,
+        context: StepContext,
+        trains: bool,
+        arguments: Any,
+        axes: Sequence[set[int]] | None = None,
     ) -> None:
-        self._context = context
+        """`axes` are, for each tensor of `arguments`, those whose sizes `hold_for` may vary."""
+        self._context, self._axes = context, axes
         plan = context.plan
         if context.widens_weights:  # Dynamo reads without that, and autocast makes the types agree
             plan = dataclasses.replace(plan, precision="mixed_bfloat16")
@@ -106,18 +112,20 @@ class Guards:
     def _fetcher(self, places: Iterable[str]) -> Callable[[], list[Any]]:
         return eval(f"lambda: [{', '.join(places)}]", self._reading.scope)
 
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        """A compiled program is given contiguous tensors, and a CUDA graph the batch's own."""
+        layout = torch.contiguous_format if self._axes is None else torch.preserve_format
+        return (torch.empty_like if tensor.ndim else torch.zeros_like)(tensor, memory_format=layout)
+
     def _read(self) -> None:
         *fixed, batch, denominators = self._given
         inputs, structure = trees.flatten((batch, denominators))
-        stand_ins = [
-            (torch.empty if t.ndim else torch.zeros)(t.shape, dtype=t.dtype, device=t.device)
-            for t in inputs
-        ]
-        tensors = self._context.tensors
-        pinned = set(map(id, [*tensors.parameters, *tensors.buffers, *stand_ins]))
+        stand_ins, tensors = list(map(self._stand_in, inputs)), self._context.tensors
+        varying = list(zip(stand_ins, self._axes or (), strict=False))
+        pinned = set(map(id, [*tensors.parameters, *tensors.buffers, *stand_ins[len(varying) :]]))
         arguments = (*fixed, *trees.unflatten(iter(stand_ins), structure))
         with rng.preserved([]):
-            self._reading = dynamo.read(_forward, arguments, pinned)
+            self._reading = dynamo.read(_forward, arguments, pinned, varying)
         for tensor in stand_ins:  # the guards keep them, and read the values only of scalars
             if tensor.ndim:
                 tensor.untyped_storage().resize_(0)
@@ -185,6 +193,15 @@ class Guards:
         if not self._reading.holds():
             return False
         return not self._places or list(map(_comparable, self._values())) == self._expected
+
+    def hold_for(self, arguments: Any) -> bool:
+        """Returns whether the Python would take the same path for arguments of these sizes."""
+        batch, denominators = trees.map_tensors(self._stand_in, arguments[:2])
+        return self._reading.holds(batch=batch, denominators=denominators)
+
+    def other_tensors(self) -> list[Tensor]:
+        """Returns those that the pass reads, besides the module's own and its arguments."""
+        return self._others()
 
     def failure(self) -> str:
         """What has changed."""

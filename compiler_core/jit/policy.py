@@ -132,6 +132,10 @@ class JitPolicy:
         self.calls[shape.kind] += calls
         shape.calls += calls
 
+    def calls_left(self, kind: str) -> int:
+        """Returns how many of the announced calls are still to come."""
+        return max(self._horizon.get(kind, 0) - self.calls.get(kind, 0), 0)
+
     def _calls_ahead(self, shape: ShapeRecord) -> float:
         """Where no one has said, as many as there have been."""
         done = self.calls[shape.kind]

@@ -143,6 +143,6 @@ _KERNELS: dict[str, Any] = {
 @contextlib.contextmanager
 def using(kernels: Kernels, is_traced: bool = False) -> Iterator[None]:
     """A traced graph's views rely on the layouts of torch's results, so it gets only products."""
-    overriding = torch_private.override_operators(_KERNELS, below_autograd=True)[0]
+    overriding = torch_private.override_operators(_KERNELS, "kernels")[0]
     with assigned(_pass, kernels=kernels, is_traced=is_traced), overriding():
         yield

@@ -63,6 +63,10 @@ class Runner(Opaque):
     is_mesh = False  # whether it works in several processes
     is_launched = False  # whether those are torchrun's
     is_follower = False  # whether this process is one of torchrun's other than the first
+    can_run_ahead = False
+    # While this is set, a report may have an `arrival`. The caller must land those in order, and
+    # take back what the schedule has done since an update that turns out not to be applied.
+    runs_ahead = False
 
     def __init__(
         self,
@@ -135,6 +139,9 @@ class Runner(Opaque):
 
     def give_back_threads(self) -> None:
         """Undoes any sharing out of torch's threads among processes."""
+
+    def release_memory(self) -> None:
+        """Gives back any large memory that it keeps only to make the next step faster."""
 
     def close(self) -> None:
         """Synchronises, and gives up any processes."""

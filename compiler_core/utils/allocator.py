@@ -20,6 +20,7 @@ _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 # Holes in the heap would count against a memory limit, so tensors stay out of it.
 _RETURNING = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**18, _TRIM_THRESHOLD: 2**24}
 _USUAL = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}  # where glibc ends up
+_LEAST_APART = 2**20  # bytes of an upload that repay a change of streams
 
 _calls: list[bool] = []  # whether each that is running, in any thread, has a limit
 _lock = threading.RLock()
@@ -66,8 +67,34 @@ def pinned(tensor: Tensor) -> Tensor:
     return tensor.pin_memory() if can_pin and torch.cuda.is_initialized() else tensor
 
 
+def _is_plain_on_host(tensor: Tensor) -> bool:
+    is_special = tensor.requires_grad or tensor.is_nested or tensor.is_quantized
+    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided
+    return tensor.is_cpu and is_dense and not is_special
+
+
+def kept_for_gpu(tensor: Tensor) -> Tensor:
+    """Returns a copy that its source cannot overwrite, in pinned memory if it is on the host."""
+    if not _is_plain_on_host(tensor):
+        return tensor.clone()
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+
 def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda":
         is_too_wide = device.type == "mps" and tensor.dtype is torch.float64
         return tensor.to(device, torch.float32 if is_too_wide else None)
-    return pinned(tensor).to(device, non_blocking=True)
+    if not (_is_plain_on_host(tensor) and tensor.nbytes >= _LEAST_APART):
+        return pinned(tensor).to(device, non_blocking=True)
+    # On the stream of the passes, the copy would start only when the earlier ones have ended.
+    side, current = _upload_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(side):
+        result = pinned(tensor).to(device, non_blocking=True)
+    current.wait_stream(side)
+    result.record_stream(current)
+    return result
+
+
+@functools.cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)

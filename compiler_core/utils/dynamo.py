@@ -8,7 +8,7 @@ import contextlib
 import logging
 import re
 import warnings
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ class Write(NamedTuple):
 
 
 class Reading(NamedTuple):
-    holds: Callable[[], bool]  # whether the function would still do as it did
+    holds: Callable[..., bool]  # whether it would still do as it did; keywords replace arguments
     failures: Callable[[], list[str]]  # the conditions that no longer hold, as Python
     constants: list[str]  # that those conditions compare with, in no order
     scope: dict[str, Any]  # in which places are evaluated
@@ -86,18 +86,25 @@ def _guarding_class_attributes() -> Iterator[None]:
 
 
 def read(
-    function: Callable[..., Any], arguments: tuple[Any, ...], pinned: Container[int]
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    pinned: Container[int],
+    varying: Sequence[tuple[Tensor, Iterable[int]]] = (),
 ) -> Reading:
     """Follows the call without making it. It must call an operator, or Dynamo would tell nothing.
 
-    Tensors with `pinned` ids must stay those very ones.
+    Tensors with `pinned` ids must stay those very ones. The `varying` ones may be replaced, by
+    others that differ in size along the given axes as far as the function's path allows.
     """
-    from torch._dynamo import config, convert_frame, utils
+    from torch._dynamo import config, convert_frame, maybe_mark_dynamic, utils
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import NumpyTensorSource
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._guards import CompileContext, compile_context
 
+    for tensor, axes in varying:
+        maybe_mark_dynamic(tensor, sorted(axes))
+    inputs = {id(tensor) for tensor, _ in varying}
     frame = convert_frame._get_frame(function, arguments, None)
     scope = {"L": frame.locals, "G": dict(frame.globals)}  # Dynamo leaves names in the globals
     tensors: list[str] = []
@@ -114,7 +121,7 @@ def read(
             elif source is not None and id(argument.example) in pinned:
                 install_guard(source.make_guard(GuardBuilder.ID_MATCH))
             elif source is not None and isinstance(argument.example, Tensor):
-                tensors.append(source.name)
+                tensors.extend([] if id(argument.example) in inputs else [source.name])
         return graph
 
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
@@ -143,7 +150,7 @@ def read(
     guards: Any = vars(built).pop("guard_manager")
     compared = (part.rpartition(" == ")[2] for part in guards.code_parts if " == " in part)
     return Reading(
-        lambda: guards.check(frame.locals),
+        lambda **others: guards.check(frame.locals | others if others else frame.locals),
         lambda: list(guards.check_verbose(frame.locals).verbose_code_parts),
         [value for value in compared if not _ADDRESS.search(value)],
         scope | guards.closure_vars,

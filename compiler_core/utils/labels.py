@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.utils import torch_private, waits
+from ipukeras.compiler_core.utils import indices, torch_private, waits
 
 
 def checked_labels(labels: Tensor, given: Tensor, classes: int, ignored: int | None) -> Tensor:
@@ -17,14 +17,16 @@ def checked_labels(labels: Tensor, given: Tensor, classes: int, ignored: int | N
         low, high = torch.aminmax(labels)
         if low.item() >= 0 and high.item() < classes:
             return labels
-    is_wrong = (labels < 0) | (labels >= classes)
-    is_wrong = is_wrong if ignored is None else is_wrong & (labels != ignored)
+    allowed = indices.Range(0, classes - 1, ignored)
+    clamped = allowed.clamp(labels)
+    is_right = clamped == labels
     ending = "" if ignored is None else f", or {ignored} to be ignored"
     waits.require(
-        ~is_wrong.any(),
+        is_right.all(),
         lambda: ValueError(
-            f"The label {given[is_wrong][0].item()} is out of range: the output has {classes} "
+            f"The label {given[~is_right][0].item()} is out of range: the output has {classes} "
             f"classes, so labels are whole numbers from 0 to {classes - 1}{ending}."
         ),
     )
-    return labels.masked_fill(is_wrong, 0)
+    indices.note_checked(clamped, allowed)
+    return clamped

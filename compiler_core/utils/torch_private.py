@@ -74,10 +74,11 @@ def has_hooks(owner: nn.Module | Tensor | torch.optim.Optimizer) -> bool:
         return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
     if isinstance(owner, torch.optim.Optimizer):
         # A wrapper, such as Lookahead, may skip the constructor that makes these.
-        own = any(getattr(owner, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+        names = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+        own = map(getattr, (owner, owner), names, (None, None))
         home = vars(sys.modules[torch.optim.Optimizer.__module__])  # if they move, assume some
-        shared = [home.get(f"_global_optimizer_{when}_hooks", 1) for when in ("pre", "post")]
-        return own or any(shared)
+        shared = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+        return any(own) or any(map(home.get, shared, (1, 1)))
     return any(getattr(owner, name) for name in _HOOKS)
 
 
@@ -126,8 +127,13 @@ def spectral_norm_step(layer: nn.Module) -> Callable[[], Any] | None:
 
 
 def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a scheduler, a hook or the profiler would miss a call of `step()`."""
-    return "step" in vars(optimizer) or has_hooks(optimizer) or torch.autograd._profiler_enabled()
+    """Whether a hook or a wrapper would miss a call of `step()`. A scheduler's would not."""
+    step = vars(optimizer).get("step")
+    inner = getattr(step, "__wrapped__", None) if hasattr(step, "_wrapped_by_lr_sched") else step
+    return inner not in (None, type(optimizer).step) or has_hooks(optimizer)
+
+
+is_profiling = torch.autograd._profiler_enabled
 
 
 def note_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
@@ -147,12 +153,23 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(list(targets), list(sources))
 
 
+def clone_each(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Makes one launch for each usual type. With mixed types, torch makes one for each tensor."""
+    copies: dict[int, Tensor] = {}
+    with torch.no_grad():
+        for dtype in (torch.float32, torch.int64):
+            found = [t for t in tensors if t.dtype is dtype and t.layout is torch.strided]
+            products = torch._foreach_mul(found, 1) if found else ()
+            copies.update(zip(map(id, found), products, strict=True))
+        return [copies[id(t)] if id(t) in copies else t.clone() for t in tensors]
+
+
 def add_to_each(targets: list[Tensor], amounts: list[Tensor] | int) -> None:
     if targets:
         torch._foreach_add_(targets, amounts)
 
 
-def scale_each(targets: list[Tensor], factor: float) -> None:
+def scale_each(targets: list[Tensor], factor: float | Tensor) -> None:
     if targets:
         torch._foreach_mul_(targets, factor)
 
@@ -161,27 +178,36 @@ def norm_of_each(tensors: list[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors)
 
 
-def fused_adam(group: dict[str, Any], *tensors: list[Tensor]) -> None:
-    """The kernel of `Adam(fused=True)`. For a small model, `step()` around it is a burden.
+def fused_step(
+    group: dict[str, Any], rows: list[tuple[Any, ...]], unless: Tensor | None
+) -> list[Tensor]:
+    """The kernel of Adam or SGD with `fused=True`. For a small model, `step()` is a burden.
 
-    `tensors` are the weights, gradients, both moments, greatest moments and step counters.
+    A row holds a step counter or None, a weight, its gradient and its state. Nothing but the
+    counters, which are returned, changes if `unless` is 1.
     """
+    counters, weights, gradients, *state = map(list, zip(*rows, strict=True))
+    rate = group["lr"]
+    options: dict[str, Any] = {
+        "lr": rate.float() if isinstance(rate, Tensor) and rate.is_cuda else float(rate),
+        "weight_decay": float(group["weight_decay"]),
+        "maximize": group["maximize"],
+        "found_inf": unless,
+    }
+    if len(state) < 2:  # SGD has a velocity at most
+        options |= {name: group[name] for name in ("momentum", "dampening", "nesterov")}
+        torch._fused_sgd_(weights, gradients, *state or [[]], is_first_step=False, **options)
+        return []
+    torch._foreach_add_(steps := counters, 1)
+    if counters[0].device != weights[0].device:  # the optimizer itself is not fused
+        counts = [counter.item() for counter in counters]
+        on_device = {count: weights[0].new_full((), count) for count in set(counts)}
+        steps = [on_device[count] for count in counts]
     kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    *others, greatest, steps = tensors
     beta1, beta2 = map(float, group["betas"])
-    torch._foreach_add_(steps, 1)
-    kernel(
-        *others,
-        greatest if group["amsgrad"] else [],
-        steps,
-        lr=group["lr"],
-        beta1=beta1,
-        beta2=beta2,
-        weight_decay=group["weight_decay"],
-        eps=group["eps"],
-        amsgrad=group["amsgrad"],
-        maximize=group["maximize"],
-    )
+    options.update(beta1=beta1, beta2=beta2, eps=group["eps"], amsgrad=group["amsgrad"])
+    kernel(weights, gradients, *(*state, [])[:3], steps, **options)
+    return counters
 
 
 @functools.cache
@@ -244,19 +270,26 @@ def depends_on_values(error: Exception) -> bool:
     return isinstance(error, kinds)
 
 
+# Only the first comes after autograd.
+_SPARE_KEYS = {
+    "kernels": "Fake",
+    "random": "DeferredInit",
+    "indices": "TESTING_ONLY_GenericMode",
+    "transfers": "TESTING_ONLY_GenericWrapper",
+}
 _overrides: dict[str, Any] = {}
 _overrides_lock = threading.Lock()
 
 
 def override_operators(
-    kernels: dict[str, Callable[..., Any]], below_autograd: bool = False
+    kernels: dict[str, Callable[..., Any]], purpose: str = "random"
 ) -> tuple[Callable[[], Any], Any]:
     """Gives aten operators other kernels, within the contexts that the returned function makes.
 
     A dispatch mode would send every operator through Python. These dispatch keys cost the others
-    nothing, and torch only reserves them. Each of the two takes the kernels of its first call.
+    nothing, and torch only reserves them. Each purpose takes the kernels of its first call.
     """
-    name = "Fake" if below_autograd else "DeferredInit"
+    name = _SPARE_KEYS[purpose]
     with _overrides_lock:
         try:
             if name not in _overrides:
@@ -298,6 +331,21 @@ def is_ordinary(tensor: Any) -> bool:
     """Plain memory of the CPU: not sparse, lazily negated, a stand-in, or under `torch.vmap`."""
     is_plain = torch._C._dispatch_keys(tensor).raw_repr() in _ORDINARY_KEYS
     return is_plain and not torch._C._are_functorch_transforms_active()
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it has values of its own, as it has not in a trace or under `torch.vmap`."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter) and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def has_own_kernel(operator: Any) -> bool:
+    """False for TorchScript's functions, and for those that only call other operators."""
+    name, core = operator.name(), torch._C
+    if not core._dispatch_has_kernel(name):
+        return False
+    return not core._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
 
 
 def has_dispatch_mode() -> bool:

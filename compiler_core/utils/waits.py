@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils import torch_private, trees
 from ipukeras.compiler_core.utils.attributes import assigned
 
 Check = tuple[Tensor, Callable[[], Exception]]
@@ -47,11 +47,39 @@ def meanwhile(work: Callable[[], None]) -> contextlib.AbstractContextManager[Non
     return assigned(_pending, work=work)
 
 
-def to_list(tensor: Tensor) -> Any:
+def _before_waiting() -> None:
     if (work := _pending.work) is not None:
         _pending.work = None
         work()
+
+
+def to_list(tensor: Tensor) -> Any:
+    _before_waiting()
     return tensor.tolist()
+
+
+def read_if_free(scalar: Tensor) -> Any:
+    return scalar.item() if scalar.is_cpu else scalar
+
+
+class Download:
+    """Copies a tree of tensors to the host, once the GPU has got that far."""
+
+    def __init__(self, tree: Any) -> None:
+        self._tree = trees.map_tensors(lambda each: each.to("cpu", non_blocking=True), tree)
+        self._event = None
+        if device := next((each.device for each in trees.flatten(tree)[0] if each.is_cuda), None):
+            self._event = torch.cuda.current_stream(device).record_event()
+
+    def wait(self) -> None:
+        """Work that was started later goes on meanwhile."""
+        if self._event is not None and not self._event.query():
+            _before_waiting()
+            self._event.synchronize()
+
+    def result(self) -> Any:
+        self.wait()
+        return self._tree
 
 
 def read(numbers: Sequence[Any], checks: Sequence[Check] = ()) -> list[Any]:

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core import on_device, pinned, rng, trees
+from ipukeras.compiler_core import kept_for_gpu, on_device, pinned, rng, trees
 from ipukeras.data.batches import Batch
 from ipukeras.data.distributed_samplers import SharedLoader
 from ipukeras.data.shares import Share
 from ipukeras.data.sources import LoaderSource, Source
+
+
+def _kept(batch: Any) -> Any:
+    return batch if isinstance(batch, Share) else trees.map_tensors(kept_for_gpu, batch)
 
 
 class Feed:
@@ -48,7 +52,7 @@ class Feed:
             if self._batches is None:
                 if self.source.must_repeat and not self.position:
                     self._generators = self._generator_states()
-                self._batches = self.source.batches(self.pass_number, self.position)
+                self._batches = self._batches_from(self.position)
             found = self._ahead.popleft() if self._ahead else next(self._batches, None)
             if isinstance(found, Exception):
                 raise found
@@ -66,6 +70,11 @@ class Feed:
             elif self.source.watcher:
                 self.source.watcher.add(self._next, self.position, self.position + 1)
         return self._next
+
+    def _batches_from(self, position: int) -> Iterator[Batch]:
+        """A GPU may still need a batch when a source refills its arrays for the next one."""
+        source, batches = self.source, self.source.batches(self.pass_number, position)
+        return map(_kept, batches) if source.is_for_gpu and not source.makes_copies else batches
 
     def _end_watch(self, is_whole: bool) -> None:
         if self.source.watcher:
@@ -194,5 +203,5 @@ class Feed:
                     generator.set_state(saved)
         if self.position and not source.can_seek:
             # No further: the next batch may use generators that are yet to be restored.
-            self._batches = source.batches(self.pass_number, self.position - 1)
+            self._batches = self._batches_from(self.position - 1)
             next(self._batches, None)

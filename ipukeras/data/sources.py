@@ -56,6 +56,8 @@ class Source:
     seed = 0
     is_repeatable = True
     has_blocks = False
+    is_for_gpu = False  # set by the loop that reads it
+    makes_copies = False  # no later batch can overwrite the tensors of an earlier one
     can_seek = True  # False: reaching a position means reading the batches before it
     must_repeat = False  # after a resume; set by a run that makes backups
     trial: RowTrial | None = None
@@ -146,6 +148,8 @@ def common_length(data: Batch) -> int:
 
 class ArraySource(IndexedSource):
     """Gathers each batch by index, so that a memory-mapped array is never read whole."""
+
+    makes_copies = True
 
     def __init__(self, data: Batch, *arguments: Any) -> None:
         self.data = data
@@ -314,6 +318,7 @@ class DatasetSource(IndexedSource):
         self.dataset = self.told = dataset
         super().__init__(*arguments)
         self.collate = getattr(dataset, "collate", None) or Collator()
+        self.makes_copies = bool(getattr(dataset, "num_workers", 0))
         self._group_rows = None if keeps_order else getattr(dataset, "group_rows", None)
 
     def measure(self) -> None:
@@ -450,6 +455,7 @@ class LoaderSource(StreamSource):
         super().__init__(loader, normaliser)
         self.loader = self.told = loader
         self.seed, self.batch_size, self.is_repeatable = seed, loader.batch_size, True
+        self.makes_copies = bool(loader.num_workers)
         self.is_stateful = hasattr(loader, "load_state_dict")  # as torchdata's is
         self._is_placed = False  # by its own state, so that it needs no replay
 

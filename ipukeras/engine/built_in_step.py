@@ -1,6 +1,7 @@
 """Holds the step that `fit` and `train_on_batch` call, unless a subclass has its own."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -40,6 +41,7 @@ class Scope:
     logs: dict[str, float] = dataclasses.field(default_factory=dict)  # of this batch alone
     counts: bool = True  # in the epoch's logs
     is_updating: bool = False
+    conclude: Callable[[], None] | None = None  # what is left to do, if the runner runs ahead
 
 
 def gradients_on_copy(trainer: Trainer, objective: Scoring, batch: Batch) -> dict[str, Tensor]:
@@ -88,6 +90,12 @@ class BuiltInStep:
         """Counts the calls of this step since `compile`, skipped updates included."""
         return self.setup.main.progress.batches_trained
 
+    def can_run_ahead(self, metrics: RunningMetrics) -> bool:
+        """Returns whether all that follows an update could be done late, or be taken back."""
+        main = self.setup.main
+        is_free = not (self.runs_users_code or self.setup.stateful_layers or main.constrains)
+        return main.runner.can_run_ahead and is_free and metrics.can_lag
+
     def begin_fit(self, done: int, length: int | None) -> None:
         """Tells the schedule of a `fit` of `length` steps, of which `done` are behind."""
         rate, updates = self.setup.rate, self.setup.main.progress.updates
@@ -110,12 +118,24 @@ class BuiltInStep:
         else:
             batch = scope.share.whole() if scope.share else batch
             report, parts = self.update(trainer, objective, batch)
-        scope.report, scope.logs = report, {"loss": report.loss}
+        scope.report = report
+        if trainer.runner.runs_ahead:
+            scope.conclude = functools.partial(self._conclude, scope, report, batch, parts, split)
+        else:
+            self._conclude(scope, report, batch, parts, split)
+
+    def _conclude(
+        self, scope: Scope, report: Report, batch: Batch, parts: list[Batch], split: Split | None
+    ) -> None:
+        trainer = self.setup.main
+        if report.arrival is not None:
+            report.arrival.land()
+        scope.logs["loss"] = report.loss
         if report.applied or report.counts:
             scope.metrics.add(report, batch, parts, split.outline if split else None)
         if not (report.applied or _may_skip(trainer)):
             batch = scope.share.whole() if scope.share and split else batch
-            trainer.newest = objective, batch
+            trainer.newest = self.setup.training, batch
             self.require_skippable(trainer, report, batch, scope)
 
     def _split_shares(self, share: Share) -> Split | None:

@@ -16,6 +16,7 @@ from ipukeras.compiler_core import (
     Result,
     add_numbers,
     assigned,
+    indices,
     lazy_layers,
     meta,
     on_device,
@@ -113,7 +114,8 @@ class CustomStep(BuiltInStep):
         borrower = setup.main.progress.borrowers.setdefault(
             _OWN_STEP, rng.Borrower(is_patient=True)
         )
-        with _within(setup, scope), casts, borrower.keyed(None, plan.device):
+        checks = indices.checked(plan.device)
+        with _within(setup, scope), casts, borrower.keyed(None, plan.device), checks:
             _log_results(step(data), "train_step")
         if scope.report is None:
             _require_no_option_is_lost(setup)
@@ -223,7 +225,7 @@ def minimize(setup: TrainingSetup, function: Any, data: Any, optimizer: Any) -> 
         report, _ = _update(setup, trainer, _objective_of(setup, trainer, function), batch, scope)
     if report.counts:
         scope.metrics.add_logged(dict(logged.among(report.sums)))
-    return torch.tensor(report.loss, device=setup.plan.device)
+    return torch.full((), report.loss, device=setup.plan.device)
 
 
 def _scored(

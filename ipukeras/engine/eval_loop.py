@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -12,11 +12,12 @@ from torch import Tensor
 from ipukeras import diagnosis
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import keeping_memory, lazy_layers, log, trees
+from ipukeras.compiler_core import Report, assigned, keeping_memory, lazy_layers, log, trees
 from ipukeras.data import Batch, Feed
 from ipukeras.data.batches import RowLists
 from ipukeras.data.sources import ArraySource
 from ipukeras.engine import custom_step, preparation, turns
+from ipukeras.engine.backlog import Backlog
 from ipukeras.engine.built_in_step import Scope
 from ipukeras.engine.predictions import Predictions, Shapes, shapes_in
 from ipukeras.engine.preparation import EVALUATION, PREDICTION
@@ -25,10 +26,14 @@ from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.inspection.trial import on_copy
 from ipukeras.scoring.objectives import Prediction
 
+Started = tuple[
+    Report, Callable[[], None]
+]  # a batch's report, and what takes it in once it is there
+
 
 def _with_gradients_if_asked(
-    setup: TrainingSetup, objective: Prediction, run: Callable[[], None]
-) -> None:
+    setup: TrainingSetup, objective: Prediction, run: Callable[[], Started | None]
+) -> Started | None:
     """Calls `run` again with autograd on, if it asks for that, as a gradient penalty does."""
     try:
         return run()
@@ -38,7 +43,7 @@ def _with_gradients_if_asked(
         log.logger.debug("the module needs gradients outside training", exc_info=True)
     objective.differentiates = True
     setup.runner.refresh()
-    run()
+    return run()
 
 
 def _is_watched(callbacks: CallbackList, mode: str) -> bool:
@@ -65,11 +70,16 @@ def _run_batches(
     feed: Feed,
     callbacks: CallbackList,
     kind: str,
-    run: Callable[[Batch, str], None],
+    run: Callable[[Batch, str], Started | None],
     rounds: int = 1,
+    can_lag: bool = True,
 ) -> Iterator[int]:
-    """Calls `run` with each batch and its place for messages, and yields the batch's number."""
-    runner, number = setup.runner, 0
+    """Calls `run` with each batch and its place for messages, and yields the batch's number.
+
+    Unless a callback watches them, a GPU's batches may be taken in a little later.
+    """
+    runner, number, backlog = setup.runner, 0, Backlog()
+    feed.source.is_for_gpu = runner.plan.device.type == "cuda"
     objective, mode = (
         (setup.evaluation, "test") if kind == EVALUATION else (setup.prediction, "predict")
     )
@@ -80,27 +90,43 @@ def _run_batches(
         with turn.aside(admits=(turns.Kind.READS,)) if turn else contextlib.nullcontext():
             return feed.peek(number)
 
-    while (batch := next_batch()) is not None:
-        callbacks.call(f"on_{mode}_batch_begin", number, {})
-        if is_watched:
+    def start(batch: Batch) -> Started | None:
+        if number == 0:
+            like = feed.share.stand_in() if feed.share else batch
+            if not (setup.owner.own(f"{mode}_step") and lazy_layers.is_lazy(setup.module)):
+                preparation.inspect(setup, runner, objective, like)
             runner.refresh()
-        try:
-            if number == 0:
-                like = feed.share.stand_in() if feed.share else batch
-                if not (setup.owner.own(f"{mode}_step") and lazy_layers.is_lazy(setup.module)):
-                    preparation.inspect(setup, runner, objective, like)
-                runner.refresh()
-                parts = len(runner.plan.micro_batches(like.rows))
-                runner.expect(kind, feed.steps and feed.steps * parts * rounds)
-            if feed.share is None:
-                spare_micro_batch(setup, setup.main, objective, batch, batch.rows)
+            parts = len(runner.plan.micro_batches(like.rows))
+            runner.expect(kind, feed.steps and feed.steps * parts * rounds)
+        if feed.share is None:
+            spare_micro_batch(setup, setup.main, objective, batch, batch.rows)
+        with assigned(runner, runs_ahead=runner.can_run_ahead and can_lag and not is_watched):
             call = functools.partial(run, batch, f"batch {number + 1}")
-            _with_gradients_if_asked(setup, objective, call)
+            return _with_gradients_if_asked(setup, objective, call)
+
+    def explained(batch: Batch, place: str, work: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return work(*arguments)
         except Exception as error:
-            diagnosis.explain(error, runner.module, f"batch {number + 1} of the {kind}", batch)
-        feed.advance()
-        yield number
-        number += 1
+            diagnosis.explain(error, runner.module, place, batch)
+
+    with backlog:
+        while (batch := next_batch()) is not None:
+            callbacks.call(f"on_{mode}_batch_begin", number, {})
+            if is_watched:
+                runner.refresh()
+            at_its_place = functools.partial(explained, batch, f"batch {number + 1} of the {kind}")
+            if started := at_its_place(start, batch):
+                backlog.add(started[0], functools.partial(at_its_place, _take_in, *started))
+            feed.advance()
+            yield number
+            number += 1
+
+
+def _take_in(report: Report, conclude: Callable[[], None]) -> None:
+    if report.arrival is not None:
+        report.arrival.land()
+    conclude()
 
 
 def evaluate(
@@ -116,11 +142,11 @@ def evaluate(
     runner = setup.runner
     is_watched = _is_watched(callbacks, "test")
 
-    def score(batch: Batch, place: str) -> None:
+    def score(batch: Batch, place: str) -> Started | None:
         between_batches()
         if setup.owner.own("test_step"):
             custom_step.test(setup, Scope(batch, running_metrics, place))
-            return
+            return None
         splitter, share = setup.main.splitter(setup.evaluation), feed.share
         if split := share and splitter.split_shares(runner, share, EVALUATION):
             report, parts = runner.infer(split.parts, setup.evaluation, EVALUATION), split.outlines
@@ -130,13 +156,18 @@ def evaluate(
         if share and split and not math.isfinite(report.loss):  # the bad row may be any replica's
             batch = share.whole()
         preparation.require_logits_in_training(setup, batch)
-        diagnosis.require_finite_rows(f"{place} of the {name}", report.loss, batch)
-        running_metrics.add(report, batch, parts, split.outline if split else None)
+
+        def conclude() -> None:
+            diagnosis.require_finite_rows(f"{place} of the {name}", report.loss, batch)
+            running_metrics.add(report, batch, parts, split.outline if split else None)
+
+        return report, conclude
 
     with _evaluating(setup):
         callbacks.call("on_test_begin", {})
         preparation.watch_again(setup, setup.evaluation)
-        for number in _run_batches(setup, feed, callbacks, EVALUATION, score, rounds):
+        given = callbacks, EVALUATION, score, rounds, running_metrics.can_lag
+        for number in _run_batches(setup, feed, *given):
             logs = running_metrics.logs(cheap=not is_watched, is_final=False)
             callbacks.call("on_test_batch_end", number, logs)
         logs = running_metrics.logs()
@@ -172,6 +203,11 @@ def _shapes_for_other_rows(setup: TrainingSetup, part: Batch) -> tuple[int, Shap
     return count, []
 
 
+def _as_array(tensor: Tensor) -> Any:
+    """Pinned memory is scarce, so no result may keep it."""
+    return tensor.numpy().copy() if tensor.is_cpu and tensor.is_pinned() else tensor.cpu().numpy()
+
+
 def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
     """Returns NumPy arrays in the nesting of the module's output. Ragged ones are lists of rows."""
     runner, lists, parts = setup.runner, RowLists(), list[Batch]()
@@ -179,22 +215,25 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
     predictions = Predictions(total, lambda: _shapes_for_other_rows(setup, parts[0]))
     is_watched = _is_watched(callbacks, "predict")
 
-    def run(batch: Batch, place: str) -> None:
-        if setup.owner.own("predict_step"):
-            parts[:], outputs = [batch], [custom_step.predict(setup, batch)]
-        else:
-            share, held = feed.share, None
-            if split := share and share.split(runner, setup.prediction, PREDICTION):
-                # The first part keeps its values, for `_shapes_for_other_rows`.
-                first, *others = split.outlines
-                parts[:], held = [trees.take_rows(batch, 0, first.rows), *others], split.parts
-            else:
-                parts[:] = runner.plan.split(share.whole() if share else batch)
-            found = runner.infer(held or parts, setup.prediction, PREDICTION).outputs
-            outputs = list(map(_without_loss, found))
+    def keep(its_parts: list[Batch], outputs: Iterable[Any]) -> None:
+        parts[:] = its_parts
         for part, output in zip(parts, outputs, strict=True):
-            arrays = trees.map_tensors(lambda tensor: tensor.cpu().numpy(), output)
+            arrays = trees.map_tensors(_as_array, output)
             predictions.add(lists.mark(arrays, part.rows, ()), part.rows)
+
+    def run(batch: Batch, place: str) -> Started | None:
+        if setup.owner.own("predict_step"):
+            keep([batch], [custom_step.predict(setup, batch)])
+            return None
+        share, held = feed.share, None
+        if split := share and share.split(runner, setup.prediction, PREDICTION):
+            # The first part keeps its values, for `_shapes_for_other_rows`.
+            first, *others = split.outlines
+            its_parts, held = [trees.take_rows(batch, 0, first.rows), *others], split.parts
+        else:
+            its_parts = runner.plan.split(share.whole() if share else batch)
+        report = runner.infer(held or its_parts, setup.prediction, PREDICTION)
+        return report, lambda: keep(its_parts, map(_without_loss, report.outputs))
 
     with _evaluating(setup):
         callbacks.call("on_predict_begin", {})

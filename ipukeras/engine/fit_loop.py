@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ from ipukeras.compiler_core import (
     Opaque,
     Report,
     WorkerLost,
+    assigned,
     keeping_memory,
     trees,
     waits,
@@ -28,6 +30,7 @@ from ipukeras.data.distributed_samplers import SharedLoader
 from ipukeras.data.shares import Share
 from ipukeras.diagnosis import NonFiniteError
 from ipukeras.engine import eval_loop, preparation, schedule_checks, turns
+from ipukeras.engine.backlog import Backlog
 from ipukeras.engine.built_in_step import Scope, gradients_on_copy
 from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.frozen import FrozenWeights
@@ -38,6 +41,8 @@ from ipukeras.engine.validation import Validation, prefix
 from ipukeras.inspection.trial import on_copy
 
 _SECONDS_PER_EXECUTION = 0.1  # under "auto": often enough for a progress bar
+# A GPU falls idle at the end of each execution, so there they are longer.
+_SECONDS_AHEAD, _LEAST_UPDATES_AHEAD = 0.5, 8
 
 
 class FitLoop(Opaque):
@@ -91,7 +96,9 @@ class FitLoop(Opaque):
         self.restore_again: Callable[[], None] | None = None
         self.groups_before_epoch: list[int] = []  # in each optimizer
         self.resources = contextlib.ExitStack()
-        self._turn = turns.current()
+        self._turn, self._backlog = turns.current(), Backlog()
+        for source in self._sources:
+            source.is_for_gpu = setup.plan.device.type == "cuda"
 
     def run(self) -> None:
         self.model.stop_training = False
@@ -152,6 +159,8 @@ class FitLoop(Opaque):
         while not self.model.stop_training and self._peek() is not None:
             self._run_execution()
         self.synchronise()
+        if self._length.updates is None and self.setup.runner.can_run_ahead and self.last_batch:
+            self._expect(self.batch * (self.epochs.stop - epoch - 1), self.last_batch)
         self.callbacks.call("_on_epoch_trained")
         logs = {**self.running_metrics.logs(), **self.setup.scale_logs()}
         with self.showing_weights():
@@ -273,7 +282,9 @@ class FitLoop(Opaque):
     def _tell_horizon(self, batch: Batch) -> None:
         """Tells the compiler how many micro-batches lie ahead, if that is known."""
         self._has_told_horizon, updates = True, self._length.updates
-        ahead = updates and updates - self._length.done(self.epoch, self.batch)
+        self._expect(updates and updates - self._length.done(self.epoch, self.batch), batch)
+
+    def _expect(self, ahead: int | None, batch: Batch) -> None:
         for trainer in self.setup.trainers.values():
             parts = len(trainer.runner.plan.micro_batches(batch.rows))
             for kind in (TRAINING, REHEARSAL):
@@ -301,22 +312,11 @@ class FitLoop(Opaque):
         callbacks.call("on_train_batch_begin", self.batch, {})
         if hands_over:
             self._take_back_model()
-        most, deadline = setup.steps_per_execution, math.inf
-        if most == "auto":
-            most, deadline = math.inf, time.perf_counter() + _SECONDS_PER_EXECUTION
-        until_needed = callbacks.updates_until_needed() or math.inf
-        end = self.batch + min(most, until_needed, self._updates_left)
-        self.recent_losses = []
-        is_on_cpu, compiling = setup.plan.device.type == "cpu", self._seconds_compiling()
-        while (batch := self._peek()) is not None:
-            has_programs = setup.main.runner.jit.compilations
-            if not (has_programs and self._update_many(batch, end - self.batch)):
-                ahead = min(end - self.batch - 1, 1)
-                with contextlib.nullcontext() if is_on_cpu else self._reading_ahead(ahead):
-                    self._update(batch)
-            is_due = self.batch >= end or time.perf_counter() > deadline
-            if is_due or self._interrupts.pending or self.model.stop_training:
-                break
+        self.recent_losses, compiling = [], self._seconds_compiling()
+        try:
+            self._make_updates()
+        finally:
+            self._timed(self._backlog.settle)
         self.seconds -= self._seconds_compiling() - compiling
         if hands_over:
             setup.runner.synchronise()
@@ -328,6 +328,32 @@ class FitLoop(Opaque):
             self._turn.serve_guests()
         self._interrupts.deliver()
 
+    def _make_updates(self) -> None:
+        setup, first = self.setup, self.batch
+        most, deadline, least = setup.steps_per_execution, math.inf, 0
+        if most == "auto":
+            is_ahead = self._step.can_run_ahead(self.running_metrics)
+            seconds = _SECONDS_AHEAD if is_ahead else _SECONDS_PER_EXECUTION
+            most, deadline = math.inf, time.perf_counter() + seconds
+            least = _LEAST_UPDATES_AHEAD if is_ahead else 0
+        until_needed = self.callbacks.updates_until_needed() or math.inf
+        end = first + min(most, until_needed, self._updates_left)
+        is_on_cpu = setup.plan.device.type == "cpu"
+        while (batch := self._peek()) is not None:
+            has_programs = setup.main.runner.jit.compilations
+            if not (has_programs and self._update_many(batch, end - self.batch)):
+                ahead = min(end - self.batch - 1, 1)
+                with contextlib.nullcontext() if is_on_cpu else self._reading_ahead(ahead):
+                    self._update(batch)
+            is_late = time.perf_counter() > deadline and self.batch >= first + least
+            if self.batch >= end or is_late or self._interrupts.pending or self.model.stop_training:
+                break
+
+    def _timed(self, work: Callable[[], None]) -> None:
+        began = time.perf_counter()
+        work()
+        self.seconds += time.perf_counter() - began
+
     def _reading_ahead(self, batches: float) -> contextlib.AbstractContextManager[None]:
         """Reads while a GPU works, but never past a callback, which might change the data."""
         if batches < 1 or not (self._is_prepared and self._step.can_repeat):
@@ -337,30 +363,62 @@ class FitLoop(Opaque):
         return waits.meanwhile(lambda: self.feed.read_ahead(self.batch, int(batches)))
 
     def _update(self, batch: Batch) -> None:
-        self.last_batch, self._share = batch, self.feed.share
+        self.last_batch, self._share, feed = batch, self.feed.share, self.feed
         place = f"epoch {self.epoch + 1}, batch {self.batch + 1}"
-        scope = Scope(batch, self.running_metrics, place, self._locate, self._share)
+        locate = functools.partial(feed.source.locate, feed.pass_number, feed.position)
+        scope, rewind = Scope(batch, self.running_metrics, place, locate, self._share), None
         try:
             if not self._is_prepared:
                 self._prepare(self._share.stand_in() if self._share else batch)
             began, self._is_between_updates = time.perf_counter(), False
-            self._step.run(scope)
-        except NonFiniteError as error:
-            if not self.callbacks.stops_on_non_finite(error):
-                raise
-            self.model.stop_training = True
+            runner = self.setup.main.runner
+            if runner.can_run_ahead and self._step.can_run_ahead(self.running_metrics):
+                rewind = self.setup.rate.bookmark()
+                with assigned(runner, runs_ahead=True):
+                    self._step.run(scope)
+            else:
+                self._step.run(scope)
         except Exception as error:
-            # A signal may have ended another rank's loader, so that this update never began.
-            self._is_between_updates |= bool(self._share) and self.is_interrupted
-            diagnosis.explain(error, self.setup.module, place, batch)
+            self._stop_or_raise(error, scope)
         finally:
             self.report = scope.report or self.report
         self.recent_losses.append(scope.logs)
-        self.feed.advance()
+        feed.advance()
         self.batch += 1
         self.rows += self._share.rows if self._share else batch.rows
+        if scope.report and scope.conclude and rewind:
+            place_then = self.batch, self.rows, len(self.recent_losses)
+            self._backlog.add(scope.report, lambda: self._conclude(scope, rewind, *place_then))
         self.seconds += time.perf_counter() - began
         self._is_between_updates = True
+
+    def _stop_or_raise(self, error: Exception, scope: Scope) -> None:
+        if not isinstance(error, NonFiniteError):
+            # A signal may have ended another rank's loader, so that this update never began.
+            self._is_between_updates |= bool(self._share) and self.is_interrupted
+            diagnosis.explain(error, self.setup.module, scope.place, scope.batch)
+        if not self.callbacks.stops_on_non_finite(error):
+            raise error
+        self.model.stop_training = True
+
+    def _conclude(
+        self, scope: Scope, rewind: Callable[[], None], batches: int, rows: int, losses: int
+    ) -> None:
+        """Takes in an update that ran ahead. If it has failed, the run goes back to that place."""
+        conclude, scope.conclude = scope.conclude, None
+        assert conclude is not None and scope.report is not None
+        was_between, self._is_between_updates = self._is_between_updates, False
+        try:
+            conclude()
+        except Exception as error:
+            if not scope.report.applied:
+                self._backlog.drop()
+                rewind()
+                self.report, self.last_batch = scope.report, scope.batch
+                self.batch, self.rows = batches, rows
+                del self.recent_losses[losses:]
+            self._stop_or_raise(error, scope)
+        self._is_between_updates = was_between
 
     def _seconds_compiling(self) -> float:
         return sum(each.runner.jit.seconds_compiling for each in self.setup.trainers.values())
@@ -392,9 +450,6 @@ class FitLoop(Opaque):
         self.seconds += time.perf_counter() - began
         self._is_between_updates = True
         return bool(reports)
-
-    def _locate(self, row: int) -> int | None:
-        return self.feed.source.locate(self.feed.pass_number, self.feed.position, row)
 
     @property
     def step(self) -> int:

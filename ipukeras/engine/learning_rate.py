@@ -268,6 +268,21 @@ class LearningRate:
         elif self.scheduler is not None:
             self.scheduler.after_update(updates)
 
+    def bookmark(self) -> Callable[[], None]:
+        """Returns a function that takes back whatever `advance` does from now on."""
+        if not (self._schedules or self.scheduler):
+            return lambda: None
+        groups = self.optimizer.param_groups
+        settings, rates, state = list(map(dict, groups)), self.rates, self.state_dict()
+
+        def rewind() -> None:
+            for group, saved in zip(groups, settings, strict=False):
+                group.update(saved)
+            self.rates = rates  # a scheduler writes into one that is a tensor
+            self.load_state_dict(state)
+
+        return rewind
+
     def state_dict(self) -> dict[str, Any]:
         scheduler = self.scheduler.state_dict() if self.scheduler else None
         shares = {

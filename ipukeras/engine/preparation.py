@@ -172,5 +172,5 @@ def prepare_update(
     if not any(w.requires_grad for g in trainer.optimizer.param_groups for w in g["params"]):
         raise ValueError("No parameter is trainable. Call model.unfreeze() on some of them.")
     if objective is setup.training:
-        setup.loss_terms = list(objective.denominators(objective.beside_module(batch)))
+        setup.loss_terms = list(objective.count([batch], trainer.runner.plan.device))
     trainer.replan(batch, objective)

@@ -102,6 +102,11 @@ class RunningMetrics:
         add_numbers(self.sums, sums)
 
     @property
+    def can_lag(self) -> bool:
+        """Whether a batch may be added after later ones have run. The user's code could tell."""
+        return all(isinstance(each.metric, metrics.Score) for each in self._observers)
+
+    @property
     def has_scores(self) -> bool:
         """Whether the metrics have seen a batch."""
         return bool(self._batches or self.denominators)

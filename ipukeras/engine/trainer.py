@@ -13,9 +13,8 @@ from ipukeras.scoring.objectives import Scoring
 from ipukeras.splitting.splitter import Splitter
 
 
-def _schedule(rate: LearningRate, module: Any) -> Callable[[int], None] | None:
+def _schedule(rate: LearningRate, constrain: Any) -> Callable[[int], None] | None:
     """Returns what follows each update, or None if nothing does."""
-    constrain = integrations.adapter_for(module).after_update()
     if constrain is None:
         return rate.advance if rate.function or rate.scheduler else None
 
@@ -35,7 +34,8 @@ class Trainer:
         self.runner = make_runner(objective, single, plan)
         self.planner = Planner(objective, self.optimizer, self.runner.kernels, plan, limit)
         self.progress = self.runner.progress
-        self.progress.schedule = _schedule(rate, objective.module)
+        constrain = integrations.adapter_for(objective.module).after_update()
+        self.progress.schedule, self.constrains = _schedule(rate, constrain), constrain is not None
         self.newest: tuple[Scoring, Batch] | None = None  # of the newest update
         self.has_read_marks = False
         self.takes_single_rows: set[Any] = set()  # the cases in which a trial has shown that

@@ -174,7 +174,7 @@ class Scoring(Prediction):
         self.has_opaque_loss = bool(self.computed) or any(
             isinstance(head.loss, losses.Mean) for head in heads
         )
-        self.is_watching = False  # the next eager pass is to `observe`
+        self.is_watching = False
         self.absent: tuple[Key, ...] = ()  # the outputs that the module gives only in training
         self._adapter = integrations.adapter_for(module)
         self._extra_term = self._adapter.extra_term

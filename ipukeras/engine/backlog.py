@@ -1,0 +1,46 @@
+"""Holds the batches that a loop has given to a GPU, and whose reports it has yet to take in."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from ipukeras.compiler_core import Report
+
+_MOST_BATCHES = 5  # each keeps its inputs on the GPU
+
+
+class Backlog:
+    """Takes them in in order, a few at a time, while the GPU works on the newest."""
+
+    def __init__(self) -> None:
+        self._entries: collections.deque[tuple[Report, Callable[[], None]]] = collections.deque()
+
+    def add(self, report: Report, conclude: Callable[[], None]) -> None:
+        """`conclude` must land the report's `arrival`, if there still is one."""
+        self._entries.append((report, conclude))
+        if report.arrival is None:
+            self.settle()
+        elif len(self._entries) >= _MOST_BATCHES:
+            self.settle(keep=1)
+
+    def settle(self, keep: int = 0) -> None:
+        """Concludes all but the newest `keep`. After an error, the later ones are dropped."""
+        if len(self._entries) > keep and (arrival := self._entries[-1 - keep][0].arrival):
+            arrival.wait()
+        try:
+            while len(self._entries) > keep:
+                self._entries.popleft()[1]()
+        except BaseException:
+            self.drop()
+            raise
+
+    def drop(self) -> None:
+        for report, _ in self._entries:
+            report.arrival = None  # which holds the report in turn
+        self._entries.clear()
+
+    def __enter__(self) -> "Backlog":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.settle()
