@@ -35,7 +35,14 @@ docs: .venv/has-docs
 bench:
 	$(MAKE) bench-$(shell $(PYTHON) -c "$(ON_GPU)" 2>/dev/null && echo gpu || echo cpu)
 
+# About an hour and a half, in commands that each stop within eight minutes.
+GPU_MODELS := mlp minilm resnet18 resnet50 distilgpt2
 bench-gpu:
+	for model in $(GPU_MODELS); do $(PYTHON) -m benchmarks.gpu $$model; done
+	for model in $(GPU_MODELS) llama-lora; do $(PYTHON) -m benchmarks.gpu $$model --half; done
+	for model in $(GPU_MODELS); do $(PYTHON) -m benchmarks.gpu_techniques $$model; done
+	for model in minilm llama-lora; do $(PYTHON) -m benchmarks.gpu_techniques $$model --half; done
+	$(PYTHON) -m benchmarks.gpu_products
 	$(PYTHON) -m benchmarks.gpu
 
 # About two hours on two cores, most of it for the long runs.

@@ -16,6 +16,7 @@ nav:
       - tensorboard.md
       - files.md
       - steps.md
+      - gpu.md
       - precision.md
       - memory.md
       - parallel.md

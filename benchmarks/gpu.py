@@ -1,162 +1,122 @@
-"""Times `fit(loader)` on a CUDA device against a plain loop and a `torch.compile` loop.
+"""Times a default `fit(loader)` on a CUDA device against a plain loop and a tuned one.
 
-It needs neither the hub nor data, and takes a few minutes. Every contender has a process of its
-own. All make their first pass at once, which compiles, and then they take turns.
+Each run has a new process and empty caches, so all that it compiles or captures is timed. One
+command measures one model, and stores the result. Without a model it prints all that are stored.
 """
 
 import argparse
-import contextlib
+import json
 import statistics
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader
 
-from benchmarks.processes import Worker
-from benchmarks.timing import interleave, ratios, spread
-from benchmarks.workloads import WORKLOADS
+from benchmarks import gpu_workloads as workloads
+from benchmarks.timing import spread
 
-RATE = 2e-5
-Case = tuple[nn.Module, list[Any]]  # a module and its batches
+GOALS = {"mlp": 3.0, "minilm": 3.0, "resnet18": 1.8, "resnet50": 1.5, "distilgpt2": 1.5}
 
 
-def _mlp() -> Case:
-    batches = [(torch.rand(32, 784), torch.randint(10, (32,))) for _ in range(500)]
-    return WORKLOADS["mlp"].module(), batches
+class Run(NamedTuple):
+    seconds: float
+    loss: float
+    mebibytes: float  # reserved, at the peak
 
 
-def _images(name: str, batch_size: int) -> Case:
-    from torchvision.models import get_model
+def _pace(options: argparse.Namespace) -> Callable[[], float]:
+    """Returns the seconds of a plain loop's update, once that has warmed up."""
+    module, batches = workloads.prepared(options)
 
-    batch = torch.randn(batch_size, 3, 224, 224), torch.randint(10, (batch_size,))
-    return get_model(name, num_classes=10), [batch] * 20
+    def seconds(updates: int) -> float:
+        loader = workloads.loader_of(batches, updates)
+        return workloads.timed(lambda: workloads.own_loop(module, loader, options.half))[0]
 
+    def measure() -> float:
+        seconds(5)
+        updates = max(round(options.seconds / 15 / (seconds(5) / 5)), 5)
+        return seconds(updates) / updates
 
-def _classifier() -> Case:
-    """Of all-MiniLM-L6-v2's size, on short rows that are padded to the longest of each batch."""
-    from transformers import BertConfig, BertForSequenceClassification
-
-    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
-    batches = []
-    for _ in range(50):
-        lengths = torch.empty(32, 1).log_normal_(2.6, 0.5).long().clamp(3, 128)
-        mask = (torch.arange(int(lengths.max())) < lengths).long()
-        ids, labels = torch.randint(1000, 30000, mask.shape) * mask, torch.randint(77, (32,))
-        batches.append({"input_ids": ids, "attention_mask": mask, "labels": labels})
-    return BertForSequenceClassification(BertConfig(num_labels=77, **sizes)), batches
+    return measure
 
 
-def _language_model() -> Case:
-    """Of distilgpt2's size, on full rows."""
-    from transformers import GPT2Config, GPT2LMHeadModel
+def _contender(options: argparse.Namespace, name: str, updates: int) -> Callable[[], Run]:
+    module, batches = workloads.prepared(options)
+    loader = workloads.loader_of(batches, updates)
+    # What a script imports at its top is not timed, and making an optimizer imports much.
+    torch.optim.SGD([torch.zeros(1)])
+    if name == "ours":
+        from ipukeras import Model  # noqa: F401
 
-    rows = torch.randint(50257, (15, 16, 256))
-    return GPT2LMHeadModel(GPT2Config(n_layer=6)), [{"input_ids": r, "labels": r} for r in rows]
+    def train() -> float:
+        if name != "ours":
+            return workloads.own_loop(module, loader, options.half, is_tuned=name == "tuned")
+        model = workloads.compiled_model(module, batches[0], options.half)
+        return model.fit(loader, verbose=0).history["loss"][0]
 
-
-CASES: dict[str, Callable[[], Case]] = {
-    "mlp": _mlp,
-    "resnet18": lambda: _images("resnet18", 64),
-    "resnet50": lambda: _images("resnet50", 64),
-    "minilm": _classifier,
-    "distilgpt2": _language_model,
-}
-
-
-def _loop(module: nn.Module, loader: Any, precision: str, is_compiled: bool) -> Callable[[], float]:
-    optimizer = torch.optim.AdamW(module.cuda().train().parameters(), RATE)
-    forward = torch.compile(module) if is_compiled else module
-
-    def run() -> float:
-        total = 0.0
-        for batch in loader:
-            optimizer.zero_grad()
-            with torch.autocast("cuda", torch.bfloat16, enabled=precision != "float32"):
-                if isinstance(batch, dict):
-                    loss = forward(**{name: each.cuda() for name, each in batch.items()}).loss
-                else:
-                    loss = cross_entropy(forward(batch[0].cuda()), batch[1].cuda())
-            loss.backward()
-            optimizer.step()
-            total += loss.item()
-        return total / len(loader)
-
-    return run
+    return lambda: Run(*workloads.timed(train), torch.cuda.max_memory_reserved() / 2**20)
 
 
-def _fit(module: nn.Module, loader: Any, precision: str, is_compiled: bool) -> Callable[[], float]:
-    import ipukeras as ik
-
-    model = ik.Model(module)
-    loss = None if isinstance(loader.dataset[0], dict) else "crossentropy"
-    options: Any = {"precision": precision, "jit_compile": is_compiled or "auto"}
-    model.compile("adamw", loss, learning_rate=RATE, **options)
-    return lambda: model.fit(loader, verbose=0).history["loss"][0]
-
-
-CONTENDERS = {
-    "plain": (_loop, False),
-    "ipukeras": (_fit, False),
-    "torch.compile": (_loop, True),
-    "ipukeras, compiled": (_fit, True),
-}
+def measure(options: argparse.Namespace) -> dict[str, Any]:
+    deadline = time.perf_counter() + workloads.MOST_SECONDS
+    if (pace := workloads.in_cold_process(deadline, _pace, options)) is None:
+        raise SystemExit("The plain loop has failed.")
+    found: dict[str, Any] = {"heading": workloads.heading(options), "half": options.half}
+    found |= {"model": options.model, "seconds": options.seconds, "runs": {}}
+    turns = ["plain", "ours", "ours", "plain"]
+    # The tuned loop comes last, since its build may take all the time that is left.
+    for length, names in (("long", turns), ("short", turns), ("long", ["tuned"])):
+        updates = max(round(options.seconds / (1 if length == "long" else 30) / pace), 1)
+        for name in names:
+            if run := workloads.in_cold_process(deadline, _contender, options, name, updates):
+                found["runs"].setdefault(f"{length} {name}", []).append(run)
+    return found
 
 
-def _setup(case: str, contender: str, precision: str) -> Callable[[], tuple[float, float]]:
-    torch.manual_seed(0)
-    torch.set_num_threads(2)
-    (module, batches), (make, is_compiled) = CASES[case](), CONTENDERS[contender]
-    run = make(module, DataLoader(batches, None), precision, is_compiled)  # type: ignore[arg-type]
-
-    def measured() -> tuple[float, float]:
-        torch.cuda.reset_peak_memory_stats()
-        return run(), torch.cuda.max_memory_reserved() / 2**20
-
-    return measured
+def _ratios(found: dict[str, Any], over: str, under: str, field: str = "seconds") -> list[float]:
+    columns = [[Run(*run) for run in found["runs"].get(name, ())] for name in (over, under)]
+    return [getattr(a, field) / getattr(b, field) for a, b in zip(*columns, strict=False)]
 
 
-def _warmed(*arguments: str) -> Worker:
-    worker = Worker(_setup, *arguments)
-    worker.run()
-    return worker
+def report(results: list[dict[str, Any]]) -> None:
+    titles = "Model", "Plain / ours", "Goal", "The same, 30 times shorter", "Tuned / ours"
+    titles += "Our memory / plain", "Our loss / plain"
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    of_halves = []
+    for found in results:
+        columns = [
+            _ratios(found, "long plain", "long ours"),
+            _ratios(found, "short plain", "short ours"),
+            _ratios(found, "long tuned", "long ours"),
+            _ratios(found, "long ours", "long plain", "mebibytes"),
+            _ratios(found, "long ours", "long plain", "loss"),
+        ]
+        cells = [spread(values) if values else "no result" for values in columns]
+        cells.insert(1, "" if found["half"] else str(GOALS.get(found["model"], "")))
+        print(f"| {found['heading']}, {found['seconds']:g} s | {' | '.join(cells)} |")
+        of_halves += [statistics.median(columns[0])] if found["half"] and columns[0] else []
+    if of_halves:
+        mean = statistics.geometric_mean(of_halves)
+        print(f"\nGeometric mean of {len(of_halves)} models in 16 bits: {mean:.2f}. Goal: 2.0.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--precision", choices=["float32", "mixed_bfloat16"], default="float32")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("model", nargs="?", choices=workloads.CASES)
+    parser.add_argument("--seconds", type=float, default=30, help="of the plain loop's long run")
+    parser.add_argument("--results", type=Path, default=Path("build/gpu"), help="a folder")
+    workloads.add_options(parser)
     options = parser.parse_args()
-    names = list(dict.fromkeys(["plain", *options.contenders]))
-    keys = [(case, name) for case in options.cases for name in names]
-    with contextlib.ExitStack() as stack:
-        with ThreadPoolExecutor(len(keys)) as pool:
-            starts = {key: pool.submit(_warmed, *key, options.precision) for key in keys}
-        # One that has failed has printed why, and the others are still worth timing.
-        workers = {
-            key: stack.enter_context(contextlib.closing(start.result()))
-            for key, start in starts.items()
-            if not start.exception()
-        }
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.precision}")
-        print("| Model | Contender | Seconds | Plain loop's time / this | Reserved MiB | Loss |")
-        print("|---|---|---|---|---|---|")
-        for case in options.cases:
-            runs = {name: worker.run for (its, name), worker in workers.items() if its == case}
-            seconds = interleave(runs, options.rounds, warm_up=False)
-            for name, times in seconds.items():
-                loss, memory = workers[case, name].result
-                cells = (
-                    f"{statistics.median(times):.2f} | {spread(ratios(seconds['plain'], times))}"
-                )
-                print(f"| {case} | {name} | {cells} | {memory:.0f} | {loss:.3f} |", flush=True)
-    if failed := [key for key in keys if key not in workers]:
-        raise SystemExit(f"These failed: {failed}")
+    if options.model is None:
+        report([json.loads(path.read_text()) for path in sorted(options.results.glob("*.json"))])
+        return
+    found = measure(options)
+    options.results.mkdir(parents=True, exist_ok=True)
+    name = f"{'mixed_bfloat16' if options.half else 'float32'}-{options.model}.json"
+    (options.results / name).write_text(json.dumps(found))
+    report([found])
 
 
 if __name__ == "__main__":

@@ -43,10 +43,19 @@ class Worker:
     def finish(self) -> None:
         self.result, self.peak = self._pipe.recv()
 
+    def finish_or_kill(self, seconds: float) -> bool:
+        """Returns whether the run has ended in time."""
+        if self._pipe.poll(max(seconds, 0)):
+            self.finish()
+            return True
+        self._process.kill()
+        return False
+
     def run(self) -> None:
         self.start()
         self.finish()
 
     def close(self) -> None:
-        self._pipe.send(False)
+        with contextlib.suppress(BrokenPipeError):  # it has ended already
+            self._pipe.send(False)
         self._process.join()

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -65,6 +65,14 @@ class Objective:
     def users_code(self, batch: Any, denominators: Numbers | None) -> Any:
         """All of a pass whose Python may change under a trace. This is what gets guards."""
         return self(batch, self.denominators(batch) if denominators is None else denominators)
+
+    @contextlib.contextmanager
+    def previewing(self, parts: Sequence[Any]) -> Iterator[bool]:
+        """Spans the passes of these parts, which it sees before they go to a GPU.
+
+        Yields whether they can do without reading any value from there.
+        """
+        yield True
 
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         """Entered again around a recomputed block, which runs outside `__call__`."""

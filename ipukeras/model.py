@@ -169,8 +169,9 @@ class Model(Steps):
             memory_limit: Bytes of tensors on a device, or text such as "8GiB". It chooses
                 `recompute` and `micro_batch_size` where those are None.
             steps_per_execution: The most updates between two returns to Python. "auto" returns
-                about ten times a second.
+                about ten times a second, or on a GPU twice.
             jit_compile: "auto" compiles the step where that pays, True always, and False never.
+                On one GPU, "auto" replays the eager step as a CUDA graph instead.
             device: "cpu", "mps" or a CUDA device. "auto" takes CUDA if there is one.
             seed: Fixes shuffling, dropout and rounding. None draws it from torch's generator.
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest_plugins = ["tests.support.builds"]
+pytest_plugins = ["tests.support.builds", "tests.support.gpus"]
 
 SHARED_DATA = Path(os.environ.get("IPUKERAS_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")

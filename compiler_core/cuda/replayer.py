@@ -21,6 +21,7 @@ from ipukeras.compiler_core.jit.policy import JitPolicy
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.step import TRAINING, Step
 from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils.attributes import assigned
 from ipukeras.compiler_core.utils.errors import CompileError
 from ipukeras.compiler_core.utils.log import logger, say
 
@@ -101,29 +102,29 @@ class Replayer:
         is_wanted = step.plan.jit_compile and not objective.is_rehearsed and _is_ordinary_call()
         tensors, structure = trees.flatten(given.arguments)
         if not is_wanted or (signature := signature_of(tensors, structure)) is None:
-            return self._eagerly(given)
+            return self.run_eagerly(given)
         use = self._uses[kind, objective, bool(given.held)]
         use.meet(signature)
         if use.needs_counting:
             with cost.counted(step.tensors.module, kind == TRAINING) as work:
-                outcome = self._eagerly(given)
+                outcome = self.run_eagerly(given)
             use.learn(work, step)
             return outcome
         ahead = self._policy.calls_left(kind)
         state = use.find(step, signature, given.arguments) or self._read(use, given, ahead)
         if state is None or (record := state.record_of(signature, given.arguments)) is None:
-            return self._eagerly(given)
+            return self.run_eagerly(given)
         known = [*step.tensors.parameters, *step.tensors.buffers, *given.held]
         known += state.guards.other_tensors()
         if graph := record.graph_for(known):
             use.note_replay()
             with given.drawing():
                 return graph(tensors)
-        if record.is_due() and not objective.is_watching and use.repays_capture(signature, ahead):
+        if record.is_due() and use.repays_capture(signature, ahead):
             return self._capture(use, record, given, known)
-        return self._eagerly(given)
+        return self.run_eagerly(given)
 
-    def _eagerly(self, given: Pass) -> Outcome:
+    def run_eagerly(self, given: Pass) -> Outcome:
         pool = self.pool if self._memory.lends else None
         with given.drawing(), pool.lending() if pool else contextlib.nullcontext():
             return given.function(given.arguments)
@@ -147,7 +148,7 @@ class Replayer:
         graph, replayed, reason = self._rehearsed(given, known)
         if graph is None and (pool := self.pool) and not (pool.graphs and pool.is_free()):
             pool.close()
-        outcome = self._eagerly(given)
+        outcome = self.run_eagerly(given)
         if graph is not None:
             eager = comparison.fingerprint(outcome, graph.written)
             if not comparison.agree(replayed, eager, given.step.context.has_halves):
@@ -169,7 +170,9 @@ class Replayer:
         """Returns a new graph and what its replay gives, or else why there is none."""
         step, device = given.step, given.step.plan.device
         try:
-            with torch_private.expecting_moved_names(), given.drawing():
+            # Watching would wait for values. The eager pass that follows does it.
+            unwatched = assigned(given.objective, is_watching=False)
+            with torch_private.expecting_moved_names(), given.drawing(), unwatched:
                 pool = self._memory.pool = self.pool or GraphPool(device)
                 graph = Graph(pool, given.function, given.arguments, known, step.tensors)
                 # The user's own code, between updates, cannot borrow the pool.

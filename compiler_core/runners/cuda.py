@@ -29,6 +29,20 @@ def _summed_apart(total: Gradients | None, gradients: Gradients, *place: int) ->
     return [ours if new is None else new for (ours, _), new in zip(pairs, fresh, strict=True)]
 
 
+def _micro_batch(
+    run: Callable[[Pass], Outcome],
+    step: Step,
+    objective: Objective,
+    kind: str,
+    arguments: Any,
+    seed: int | None,
+) -> MicroBatchResult:
+    def part(arguments: Any) -> Outcome:
+        return outcome.of_micro_batch(lambda: step.micro_batch(objective, kind, arguments))
+
+    return outcome.as_result(run(Pass(step, objective, kind, part, arguments, seed)))
+
+
 class CudaRunner(Runner):
     """Serves every plan but one with `jit_compile=True`, which is a `LocalRunner`'s."""
 
@@ -161,25 +175,23 @@ class CudaRunner(Runner):
 
     def _passes(self, step: Step, objective: Objective, kind: str, parts: Sequence[Any]) -> Outcome:
         is_shut = self._updates.is_shut if kind == TRAINING else None
-        if len(parts) > 1:
-            run = functools.partial(self._micro_batch, step)
-            return outcome.of_batch(step, lambda: step.passes(parts, objective, kind, run), is_shut)
+        with objective.previewing(parts) as may_replay:
+            run = self._replayer.run if may_replay else self._replayer.run_eagerly
+            if len(parts) == 1:
+                return run(self._whole_batch(step, objective, kind, parts[0], is_shut))
+            each = functools.partial(_micro_batch, run, step)
+            return outcome.of_batch(
+                step, lambda: step.passes(parts, objective, kind, each), is_shut
+            )
 
+    def _whole_batch(
+        self, step: Step, objective: Objective, kind: str, batch: Any, is_shut: Tensor | None
+    ) -> Pass:
         def whole(arguments: Any) -> Outcome:
             def results() -> Iterator[tuple[int, MicroBatchResult]]:
                 yield 0, step.micro_batch(objective, kind, arguments)
 
             return outcome.of_batch(step, lambda: Passes(results(), 1), is_shut, arguments[2])
 
-        arguments, held = step.arguments(parts[0], None, kind), (self._updates.is_shut,)
-        given = Pass(step, objective, kind, whole, arguments, step.seed(kind, 0), held)
-        return self._replayer.run(given)
-
-    def _micro_batch(
-        self, step: Step, objective: Objective, kind: str, arguments: Any, seed: int | None
-    ) -> MicroBatchResult:
-        def part(arguments: Any) -> Outcome:
-            return outcome.of_micro_batch(lambda: step.micro_batch(objective, kind, arguments))
-
-        given = Pass(step, objective, kind, part, arguments, seed)
-        return outcome.as_result(self._replayer.run(given))
+        arguments, held = step.arguments(batch, None, kind), (self._updates.is_shut,)
+        return Pass(step, objective, kind, whole, arguments, step.seed(kind, 0), held)

@@ -148,6 +148,8 @@ def report_on(
     cuts = plan.pipeline if isinstance(plan.pipeline, tuple) else ()
     split = "the whole batch" if size == rows else f"{footprint.micro_batches} for each update"
     where = "where the work ahead repays it" if plan.jit_compile == "auto" else "as given"
+    is_replayed = plan.device.type == "cuda" and plan.jit_compile == "auto"
+    how = "CUDA graphs" if is_replayed and plan.replicas * plan.stages == 1 else "compiled"
     reasons = {
         "precision": _precision(estimator, plan),
         "recompute": f"{listed(recomputed)}, as given" if recomputed else "nothing",
@@ -155,7 +157,7 @@ def report_on(
         **({"replicas": f"{plan.replicas}, as given"} if plan.replicas > 1 else {}),
         **({"shard": f"{plan.shard}, as given"} if plan.shard else {}),
         **({"pipeline": f"{', '.join(cuts)}, as given"} if cuts else {}),
-        "jit_compile": f"compiled, {where}" if why_eager is None else f"eager: {why_eager}",
+        "jit_compile": f"{how}, {where}" if why_eager is None else f"eager: {why_eager}",
         **chosen,
     }
     return PlanReport(

@@ -100,10 +100,11 @@ class Match:
     module: nn.Module
     fitting: dict[str, Any]  # by the module's names
     problems: str  # a line for each kind; empty if all fits
-    grown: dict[str, Tensor]  # the buffers that take the stored shape
+    grown: list[str]  # the buffers that take the stored shape
 
     def load(self) -> None:
-        for name, buffer in self.grown.items():
+        for name in self.grown:
+            buffer = self.module.get_buffer(name)  # a move to a GPU may have replaced it
             buffer.data = buffer.new_empty(self.fitting[name].shape)
         self.module.load_state_dict(self.fitting, strict=False)
 
@@ -160,7 +161,7 @@ def match(
         fitting[name] = misfits.pop(name)
     buffers = dict(module.named_buffers(remove_duplicate=False))
     has_grown = is_run and all(n in buffers and isinstance(v, Tensor) for n, v in misfits.items())
-    grown = {name: buffers[name] for name in misfits} if has_grown else {}
+    grown = list(misfits) if has_grown else []
     fitting.update({name: misfits.pop(name) for name in grown})
     misshapen = [
         f"{name} is {_shape(value)} in the file and {_shape(own[name])} here"

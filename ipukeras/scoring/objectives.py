@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ipukeras.compiler_core import (
     Objective,
     Result,
     Rows,
+    assigned,
     has_values,
     safe_divide,
     trees,
@@ -414,6 +415,19 @@ class Scoring(Prediction):
         """Returns each of those as it applies to this batch, with its target."""
         heads = [(head, head.loss) for head in self.heads_for(batch)]
         return [(h, m, self._target(batch, h)) for h, m in heads if isinstance(m, losses.Mean)]
+
+    @contextlib.contextmanager
+    def previewing(self, parts: Sequence[Batch]) -> Iterator[bool]:
+        """A mean over no labels must be left out, and the host can tell which batch has none."""
+        doubted = [loss for loss in self.opaque_losses if not loss.bears_no_labels]
+        heads = ((p, m, y) for p in parts if doubted for _, m, y in self.opaque_heads(p))
+        counts = (m.denominators(p.x, y)[losses.SINGLE] for p, m, y in heads)
+        is_by_row = doubted and not self.computed and parts[0].weight is not None
+        has_labels = not is_by_row and all(counts)
+        with contextlib.ExitStack() as stack:
+            for loss in doubted if has_labels else ():
+                stack.enter_context(assigned(loss, bears_no_labels=True))
+            yield has_labels
 
     def opaque_values(self, batch: Batch) -> list[Tensor]:
         """Returns what each of them makes of these rows alone."""

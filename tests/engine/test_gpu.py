@@ -1,9 +1,7 @@
 """Faults that only a GPU can show, and what other platforms and releases of torch get."""
 
-import contextlib
 import copy
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -12,25 +10,15 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ipukeras as ik
+from benchmarks.families import FAMILIES
 from ipukeras.compiler_core import torch_private
 from ipukeras.compiler_core.jit import executables
+from tests.generated.networks import Growing
+from tests.support.gpus import counted_waits
 from tests.support.training import assert_same, compiled, fit, mlp, notices, table
 
 gpu = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-
-
-@contextlib.contextmanager
-def counted_waits():
-    found = []
-    with warnings.catch_warnings(record=True) as raised:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield found
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    found += [f"{w.filename}:{w.lineno}" for w in raised if "called a synchron" in str(w.message)]
 
 
 def assert_as_on_the_cpu(module, *data, optimizer="adam", fitting=(), **options):
@@ -165,7 +153,8 @@ def test_lazy_layers_and_an_optimizer_with_state_from_the_cpu():
 @gpu
 @pytest.mark.parametrize("kind", ["arrays", "loader"])
 @pytest.mark.parametrize(
-    ("options", "most"), [({}, 2), ({"micro_batch_size": 1}, 2), ({"jit_compile": True}, 0.25)]
+    ("options", "most"),
+    [({}, 0.25), ({"micro_batch_size": 1}, 0.25), ({"jit_compile": True}, 0.25)],
 )
 def test_the_host_waits_rarely(kind, options, most):
     options = {"jit_compile": False, "clip_norm": 1.0, "steps_per_execution": 1000} | options
@@ -179,8 +168,10 @@ def test_the_host_waits_rarely(kind, options, most):
 
 
 @gpu
-@pytest.mark.parametrize("jit_compile", [False, True])
-def test_a_loader_is_read_ahead_and_its_error_keeps_its_turn(jit_compile):
+@pytest.mark.parametrize(
+    "options", [{"optimizer": "rmsprop"}, {"jit_compile": True}], ids=["eager", "compiled"]
+)
+def test_a_loader_is_read_before_a_wait_and_its_error_keeps_its_turn(options):
     updates_then = []
 
     def batches():
@@ -189,8 +180,8 @@ def test_a_loader_is_read_ahead_and_its_error_keeps_its_turn(jit_compile):
             yield batch
         raise KeyError("the eleventh")
 
-    model = compiled(mlp(), device="cuda", jit_compile=jit_compile, steps_per_execution=100)
-    with pytest.raises(KeyError, match="eleventh"):
+    model = compiled(mlp(), device="cuda", steps_per_execution=100, **options)
+    with counted_waits(), pytest.raises(KeyError, match="eleventh"):
         fit(model, batches())
     assert updates_then[9] < 9 and model._state.setup.main.progress.updates == 10
 
@@ -213,6 +204,91 @@ def test_a_bad_index_in_a_compiled_step_does_not_reach_the_gpu(captures):
     with pytest.raises(IndexError, match="An index or a label"):
         fit(model, y[:, None] + 2, y)
     assert np.isfinite(fit(model, y[:, None], y)["loss"][0])
+
+
+@gpu
+@pytest.mark.parametrize("where", ["host", "pinned", "cuda"])
+@pytest.mark.parametrize("options", [{}, {"optimizer": "rmsprop"}, {"jit_compile": True}], ids=str)
+def test_a_generator_may_refill_its_arrays(options, where):
+    module, rows = nn.Linear(5, 1), torch.randn(12, 8, 5)
+    batches = list(zip(rows, (rows[..., 0] > 0).float(), strict=True))
+
+    def refilled():
+        place = {"device": "cuda" if where == "cuda" else "cpu", "pin_memory": where == "pinned"}
+        x, y = (torch.empty_like(each, **place) for each in batches[0])
+        for inputs, labels in batches:
+            yield x.copy_(inputs), y.copy_(labels)
+
+    ends = []
+    for data in (lambda: iter(batches), refilled):
+        metrics = [] if options.get("jit_compile") else ["auc"]
+        model = compiled(
+            copy.deepcopy(module), loss="bce", metrics=metrics, device="cuda", **options
+        )
+        with counted_waits():
+            history = fit(model, data, validation_data=data)
+            ends.append((history, model.predict(data, verbose=0), model.module.state_dict()))
+    torch.testing.assert_close(*ends)
+
+
+@gpu
+def test_a_large_batch_is_uploaded_beside_the_passes(monkeypatch):
+    streams, upload = [], torch.Tensor.to
+
+    def note(tensor, *given, **options):
+        if tensor.is_cpu and tensor.nbytes > 2**20:
+            streams.append((torch.cuda.current_stream(), tensor.is_pinned(), options))
+        return upload(tensor, *given, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", note)
+    assert_as_on_the_cpu(mlp(70000), *table(12, 70000), optimizer="sgd", fitting={"batch_size": 4})
+    uploads = [each for each in streams if each[2] == {"non_blocking": True}]
+    assert len(uploads) == 6
+    assert all(
+        stream != torch.cuda.default_stream() and is_pinned for stream, is_pinned, _ in uploads
+    )
+
+
+@gpu
+@two_gpus
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_the_generators_of_other_devices_are_left_alone(device, always_pays):
+    case = FAMILIES["llama"]()
+    torch.rand(3, device="cuda:1")
+    before = torch.cuda.get_rng_state(1)
+    model = compiled(
+        case.module, loss=case.loss, device=device, jit_compile=device != "cpu" and "auto"
+    )
+    fit(model, case.x, case.y, epochs=5)
+    assert torch.equal(torch.cuda.get_rng_state(1), before)
+
+
+@gpu
+def test_a_compiled_step_whose_capture_cuda_refuses_harms_nothing(monkeypatch):
+    call = executables.Script.__call__
+
+    def waiting(self, inputs):
+        torch.cuda.current_stream().synchronize()
+        return call(self, inputs)
+
+    monkeypatch.setattr(executables.Script, "__call__", waiting)
+    with notices() as said:
+        assert_as_on_the_cpu(mlp(), loader(40), jit_compile=True)
+    assert sum("without a CUDA graph" in line for line in said) == 1
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved()
+    assert torch.rand(2**24, device="cuda").std() > 0
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved + 2**21
+
+
+@gpu
+def test_a_buffer_that_has_grown_is_loaded_onto_a_gpu(tmp_path):
+    model = compiled(nn.Sequential(mlp(5, 6), Growing()), device="auto")
+    fit(model, *table(8), batch_size=4)
+    model.save(tmp_path / "model.pt")
+    loaded = ik.load_model(tmp_path / "model.pt", nn.Sequential(mlp(5, 6), Growing()))
+    assert_same(loaded.module, model.module, 0)
 
 
 def lose_a_name(monkeypatch):

@@ -73,7 +73,8 @@ class Lazy(nn.LazyLinear):
 
     def reset_parameters(self):
         for weight in () if self.has_uninitialized_params() else self.parameters():
-            nn.init.uniform_(weight, -0.4, 0.4, generator=torch.Generator().manual_seed(0))
+            drawn = torch.rand(weight.shape, generator=torch.Generator().manual_seed(0))
+            weight.data.copy_(0.8 * drawn - 0.4)
 
 
 def pruned():

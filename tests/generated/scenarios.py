@@ -55,6 +55,7 @@ class Scenario:
     backup_every: int | str
     scoring_size: int
     threads: int
+    device: str
     is_random: bool = False  # it shuffles and has dropout, so that no plain loop equals it
 
     def network(self):
@@ -161,7 +162,7 @@ def thin_out(network, epoch):
     """Gradual pruning of the head, which has had a mask from the start."""
     mask = torch.ones(networks.CLASSES, networks.WIDTH)
     mask[0, : epoch + 1] = 0
-    prune.custom_from_mask(network.head, "weight", mask)
+    prune.custom_from_mask(network.head, "weight", mask.to(network.head.bias.device))
 
 
 def rarely(value, one_in):
@@ -170,7 +171,7 @@ def rarely(value, one_in):
 
 
 @st.composite
-def scenarios(draw, cost=1):
+def scenarios(draw, cost=1, device="cpu"):
     """With a higher `cost`, fewer runs are compiled or have several processes."""
 
     def one_of(choices):
@@ -186,6 +187,8 @@ def scenarios(draw, cost=1):
         "memory_limit": draw(rarely("1GiB", 10 * cost)),
         "replicas": draw(rarely(2, 15 * cost)),
     }
+    if device != "cpu":
+        options["replicas"] = None
     names = [n for n in networks.BLOCKS if not (options["replicas"] and n in networks.COUPLING)]
     blocks = tuple(draw(st.lists(st.sampled_from(names), min_size=1, max_size=3)))
     method = one_of(["fit", "fit", "fit", "own step", "two fits", "saved between", "batches"])
@@ -193,7 +196,9 @@ def scenarios(draw, cost=1):
     callbacks = draw(st.sets(st.sampled_from(CALLBACKS), max_size=4)) if is_one_fit else set()
     callbacks -= {"mean"} if "moving average" in callbacks else set()
     loss = one_of(networks.LOSSES[: 2 if method == "saved between" else None])  # files hold no code
-    if compiles := bool(draw(rarely(True, 10 * cost))):
+    if compiles := device != "cpu":  # which there means to replay
+        options["jit_compile"] = one_of(["auto", "auto", "auto", False])
+    elif compiles := bool(draw(rarely(True, 10 * cost))):
         is_refused = {*blocks, *callbacks, loss} & UNCOMPILED
         options["jit_compile"] = "auto" if is_refused else True
     schedules = ["constant", "function", "scheduler", "by epoch"]
@@ -231,4 +236,5 @@ def scenarios(draw, cost=1):
         backup_every=one_of(["epoch", 1, 3]),
         scoring_size=draw(st.integers(1, 14)),
         threads=one_of([1, 1, 1, 3]),
+        device=device,
     )

@@ -37,6 +37,8 @@ class Script:
     def __init__(self, scenario, folder):
         self.scenario, self.folder = scenario, folder
         self.network, self.objective = scenario.network(), networks.Objective(scenario.loss)
+        self.network.gain = self.network.gain.to(scenario.device)
+        self.objective.state.to(scenario.device)
         self.model = (OwnStep if scenario.method == "own step" else ik.Model)(self.network)
         optimizer = scenario.make_optimizer(self.network, self.objective)
         rate = scenarios.rate_at if scenario.schedule == "function" else None
@@ -51,13 +53,15 @@ class Script:
             loss, weights = {"main": loss, "side": loss}, {"side": plain_loop.SIDE_WEIGHT}
             metrics = {"main": metrics}
         settings = {"learning_rate": rate, "loss_weights": weights, "class_axis": -1, "seed": 0}
-        self.model.compile(optimizer, loss, metrics, device="cpu", **settings, **scenario.options)
+        settings["device"] = scenario.device
+        self.model.compile(optimizer, loss, metrics, **settings, **scenario.options)
         if scenario.options["replicas"]:
             meshes.KEPT[2] = launcher.started(2, torch.device("cpu"))
 
     @property
     def state(self):
-        return plain_loop.state_of(self)
+        state = plain_loop.state_of(self)
+        return {n: t if nn.parameter.is_lazy(t) else t.cpu() for n, t in state.items()}
 
     def held_out(self, size):
         return DataLoader(self.scenario.examples(is_held_out=True), size, collate_fn=collate)
@@ -237,11 +241,11 @@ def check_run(scenario):
         check_inference(script, plain)
         assert_state(script.state, plain.state)
         assert modes_of(script) == modes_of(plain)
-        if scenario.interrupt and not scenario.compiles:
+        if scenario.interrupt and (scenario.device != "cpu" or not scenario.compiles):
             check_random_resume(scenario, plain)
 
 
-def check_runs(count, seed, cost=1):
+def check_runs(count, seed, cost=1, device="cpu"):
     @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=count,
@@ -249,7 +253,7 @@ def check_runs(count, seed, cost=1):
         database=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(scenarios.scenarios(cost))
+    @hypothesis.given(scenarios.scenarios(cost, device))
     def check(scenario):
         check_run(scenario)
 
@@ -272,3 +276,10 @@ def test_drawn_runs_equal_a_plain_loop(seed):
 @pytest.mark.parametrize("seed", range(2, 12))
 def test_thousands_of_drawn_runs_equal_a_plain_loop(seed):
     check_runs(300, seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12, 14))
+def test_drawn_runs_on_a_gpu_equal_a_plain_loop_on_the_cpu(seed, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    check_runs(40, seed, device="cuda")

@@ -94,7 +94,7 @@ def unusual_kernels(monkeypatch):
 
 
 def make_compiling_pay(monkeypatch):
-    """Under "auto", a step is compiled, or on a GPU captured, as soon as its work has been counted."""
+    """Under "auto", a step is compiled or captured as soon as its work has been counted."""
     monkeypatch.setattr(cost, "seconds_to_capture", lambda layers: 0)
     monkeypatch.setattr(cost, "seconds_to_build", lambda size: 0)
     monkeypatch.setattr(cost, "seconds_to_guard", lambda layers: 0)
