@@ -124,22 +124,26 @@ def loss_of(forward: Callable[..., Any], batch: Any, is_half: bool) -> Tensor:
 
 
 def own_loop(module: nn.Module, loader: Any, is_half: bool, is_tuned: bool = False) -> float:
-    """A tuned loop has `torch.compile` with CUDA graphs, fused Adam and channels last."""
+    """A tuned loop has `torch.compile` with CUDA graphs, fused Adam, channels last and no wait."""
     forward: Any = module.cuda().train()
     if is_tuned:
         forward = torch.compile(
             forward.to(memory_format=torch.channels_last), mode="reduce-overhead"
         )
     optimizer = torch.optim.AdamW(module.parameters(), RATE, fused=is_tuned or None)
-    total = 0.0
+    total: Any = 0.0
     for batch in loader:
         optimizer.zero_grad()
-        moved = each_tensor(Tensor.cuda, batch)
-        loss = loss_of(forward, each_tensor(channels_last, moved) if is_tuned else moved, is_half)
+        moved = each_tensor(_without_waiting if is_tuned else Tensor.cuda, batch)
+        loss = loss_of(forward, moved, is_half)
         loss.backward()
         optimizer.step()
-        total += loss.item()
-    return total / len(loader)
+        total = total + (loss.detach() if is_tuned else loss.item())
+    return float(total) / len(loader)
+
+
+def _without_waiting(tensor: Tensor) -> Tensor:
+    return channels_last(tensor.pin_memory().cuda(non_blocking=True))
 
 
 def compiled_model(module: nn.Module, batch: Any, is_half: bool, **options: Any) -> Any:

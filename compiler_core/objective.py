@@ -101,6 +101,8 @@ def add_numbers(totals: dict[str, float], numbers: Numbers) -> None:
 class Arrival(Protocol):
     """Stands for the numbers and outputs of a report, while a GPU is still at work on them."""
 
+    nbytes: int  # of the batch, which the GPU holds meanwhile
+
     def wait(self) -> None: ...
 
     def land(self) -> None:

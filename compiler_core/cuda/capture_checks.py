@@ -59,6 +59,8 @@ class CaptureChecks(torch_private.TorchDispatchMode):
         # A subclass turns this into operators on plain tensors, which come here too.
         if set(types) - {Tensor, nn.Parameter}:
             return NotImplemented
+        if op.namespace not in ("aten", "prim", "prims", "profiler"):
+            self.trip(f"the guards cannot see what the operator {op.name()} reads")
         for tensor in () if op is aten.lift_fresh.default else trees.flatten((args, kwargs))[0]:
             self._require_plain(tensor)
             if address_of(tensor) not in self._allowed:

@@ -33,11 +33,10 @@ def _summary(tensor: Tensor) -> Tensor:
     )
 
 
-def fingerprint(outcome: Outcome, written: Sequence[Tensor]) -> Fingerprint:
-    """`written` are the tensors that the pass has changed in place."""
+def fingerprint(outcome: Outcome, buffers: Sequence[Tensor]) -> Fingerprint:
     outputs, structure = trees.flatten(outcome.outputs)
     gradients, absences = trees.flatten(outcome.gradients)
-    groups = [*outputs, *written], gradients
+    groups = [*outputs, *buffers], gradients
     shapes = [(each.shape, each.dtype) for group in groups for each in group]
     numbers = [] if outcome.vector is None else list(outcome.vector.clone().split(1))
     summaries = [[_summary(each) for each in group] for group in groups]

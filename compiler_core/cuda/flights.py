@@ -20,7 +20,9 @@ from ipukeras.compiler_core.utils import trees, waits
 class Flight:
     """Is the `Arrival` of one batch's report. `explain` gives the error of a failed check."""
 
-    def __init__(self, outcome: Outcome, outputs: Any, explain: Callable[[], Exception]) -> None:
+    def __init__(
+        self, outcome: Outcome, outputs: Any, explain: Callable[[], Exception], nbytes: int
+    ) -> None:
         """Without `outputs`, those of the outcome come to the host too."""
         self.report, self._layout, self._explain = (
             Report(0.0, {}, {}, outputs),
@@ -28,7 +30,7 @@ class Flight:
             explain,
         )
         self._download = waits.Download((outcome.vector, None if outputs else outcome.outputs))
-        self.is_right = True
+        self.nbytes, self.is_right = nbytes, True
         # The rest serve an update.
         self.queue: Updates | None = None
         self.undo: list[Callable[[], Any]] = []

@@ -1,60 +1,64 @@
 """One pass on one shape of batch, as a CUDA graph."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.cuda.capture_checks import CaptureChecks, address_of
-from ipukeras.compiler_core.cuda.comparison import Fingerprint, fingerprint
 from ipukeras.compiler_core.cuda.outcome import Outcome
 from ipukeras.compiler_core.cuda.pool import GraphPool
-from ipukeras.compiler_core.introspection.tensors import ModuleTensors, filled
+from ipukeras.compiler_core.introspection.tensors import filled
+from ipukeras.compiler_core.objective import Objective
+from ipukeras.compiler_core.step import Step
 from ipukeras.compiler_core.utils import cuda_private, torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError
 
-Function = Callable[[Any], Outcome]
+KEEPS_A_TENSOR = "it keeps a tensor that it has made, or assigns to a tensor's .data"
+
+
+class Pass(NamedTuple):
+    """`function(arguments)` makes a pass of `objective`. It also reads or changes `held`."""
+
+    step: Step
+    objective: Objective
+    kind: str
+    function: Callable[[Any], Outcome]
+    arguments: Any
+    seed: int | None
+    held: tuple[Tensor, ...] = ()
+
+    def drawing(self) -> contextlib.AbstractContextManager[None]:
+        return self.step.drawing(self.objective, self.kind, self.seed)
 
 
 class Graph:
-    """Captures `function(arguments)`, which runs its Python but none of its kernels.
+    """Captures a pass, which runs its Python but none of its kernels.
 
-    `known` are all the other tensors that it may read. The graph is true to the function only while
+    `known` are all the other tensors that it may read. The graph is true to the pass only while
     the guards hold, and while those tensors stay where they are.
     """
 
-    def __init__(
-        self,
-        pool: GraphPool,
-        function: Function,
-        arguments: Any,
-        known: Sequence[Tensor],
-        module: ModuleTensors,
-    ) -> None:
+    def __init__(self, pool: GraphPool, given: Pass, known: Sequence[Tensor]) -> None:
         self.addresses, self.replays = list(map(Tensor.data_ptr, known)), 0
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._capture(pool, function, arguments, known, module)
+        self._capture(pool, given, known)
         if not pool.is_free():
-            raise CompileError("it keeps a tensor, or returns one inside an object")
+            raise CompileError(KEEPS_A_TENSOR)
         pool.graphs.add(self)
 
-    def _capture(
-        self,
-        pool: GraphPool,
-        function: Function,
-        arguments: Any,
-        known: Sequence[Tensor],
-        module: ModuleTensors,
-    ) -> None:
-        given, structure = trees.flatten(arguments)
+    def _capture(self, pool: GraphPool, captured: Pass, known: Sequence[Tensor]) -> None:
+        module, held = captured.step.tensors, captured.held
+        given, structure = trees.flatten(captured.arguments)
         with pool.lending():
             inputs = [each.clone() for each in given]
         checks = CaptureChecks([*known, *inputs], pool.device)
         # A buffer that the pass assigns to must come back, should the capture fail.
         with filled(module.buffer_slots, module.buffers):
             with pool.capturing() as graph, checks.watching():
-                outcome = function(trees.unflatten(iter(inputs), structure))
+                outcome = captured.function(trees.unflatten(iter(inputs), structure))
             slots = module.buffer_slots
             if any(slot.tensor is not module.buffers[slot.position] for slot in slots):
                 raise CompileError("it changes the shape, type or ties of a buffer")
@@ -63,17 +67,13 @@ class Graph:
         def is_pooled(tensor: Tensor) -> bool:
             return tensor.is_cuda and address_of(tensor) not in outside
 
-        vector, outputs, gradients = trees.map_tensors(
-            lambda each: cuda_private.unowned(each) if is_pooled(each) else each,
-            (outcome.vector, outcome.outputs, outcome.gradients),
-        )
-        self._outcome = Outcome(vector, outcome.layout, outputs, gradients)
+        self._outcome = outcome.mapped(lambda t: cuda_private.unowned(t) if is_pooled(t) else t)
         self._results = list(filter(is_pooled, self._outcome.tensors()))
         self._inputs = list(map(cuda_private.unowned, inputs))
         self._changed = [at for at, each in enumerate(inputs) if address_of(each) in checks.written]
-        # Another library's kernel may write to a buffer without our seeing it.
-        written = checks.written | set(map(address_of, module.buffers))
-        self.written = [each for each in known if each.numel() and address_of(each) in written]
+        if checks.written & outside - {0, *map(address_of, [*module.buffers, *held])}:
+            raise CompileError("it changes a tensor that is not a buffer of the module")
+        self._buffers = [each for each in module.buffers if address_of(each) in checks.written]
         self._graph = graph
 
     @property
@@ -81,31 +81,21 @@ class Graph:
         return self._graph is None
 
     def release(self) -> None:
-        self._graph, self._inputs, self._results, self.written = None, [], [], []
+        self._graph, self._inputs, self._results, self._buffers = None, [], [], []
         self._outcome = Outcome(None, self._outcome.layout, None, [])
 
-    def _replay(self, given: Sequence[Tensor]) -> None:
-        assert self._graph is not None
-        torch_private.copy_each(self._inputs, given)
-        self._graph.replay()
+    def clear_results(self) -> None:
+        """Their memory may still hold an eager pass's values, which would pass for a replay's."""
+        for result in self._results:
+            result.new_empty(0).set_(result.untyped_storage()).zero_()
 
     def __call__(self, given: Sequence[Tensor]) -> Outcome:
         """`given` are the arguments' tensors. The outcome lasts until the pool's next pass."""
-        self._replay(given)
+        assert self._graph is not None
+        torch_private.copy_each(self._inputs, given)
+        self._graph.replay()
         self.replays += 1
         for position in self._changed:
             given[position].copy_(self._inputs[position])
-        torch.autograd.graph.increment_version(self.written)
+        torch.autograd.graph.increment_version(self._buffers)
         return self._outcome
-
-    @torch.no_grad()
-    def rehearse(self, given: Sequence[Tensor]) -> Fingerprint:
-        """Replays, and takes back all that this changes."""
-        before = torch_private.clone_each(self.written)
-        try:
-            for result in self._results:  # which may still hold an eager pass's values
-                result.new_empty(0).set_(result.untyped_storage()).zero_()
-            self._replay(given)
-            return fingerprint(self._outcome, self.written)
-        finally:
-            torch_private.copy_each(self.written, before)

@@ -30,6 +30,10 @@ class Outcome(NamedTuple):
         torch.stack([each.detach().reshape(()) for each in scalars], out=vector)
         return cls(vector, layout, outputs, gradients)
 
+    def mapped(self, function: Callable[[Tensor], Any]) -> "Outcome":
+        vector, *others = trees.map_tensors(function, (self.vector, self.outputs, self.gradients))
+        return Outcome(vector, self.layout, *others)
+
     def tensors(self) -> list[Tensor]:
         return trees.flatten((self.vector, self.outputs, self.gradients))[0]
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ipukeras.compiler_core.utils import cuda_private
+from ipukeras.compiler_core.utils.allocator import on_stream
 
 
 class GraphPool:
@@ -29,6 +30,8 @@ class GraphPool:
     def close(self) -> None:
         """Drops the graphs, and gives their memory back."""
         if self.is_open:
+            # The allocator does not know that replays use this memory on another stream.
+            torch.cuda.current_stream(self.device).synchronize()
             for graph in list(self.graphs):
                 graph.release()
             self.is_open, self._keeper = False, None
@@ -53,7 +56,7 @@ class GraphPool:
         self._may_be_used, outer = True, torch.cuda.current_stream(self.device)
         self._stream.wait_stream(outer)
         try:
-            with torch.cuda.stream(self._stream), cuda_private.own_workspaces():
+            with on_stream(self._stream), cuda_private.own_workspaces():
                 yield
         finally:
             outer.wait_stream(self._stream)

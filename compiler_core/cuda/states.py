@@ -2,21 +2,22 @@
 
 import collections
 import dataclasses
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from ipukeras.compiler_core.cuda.graph import Graph
+from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit import cost
 from ipukeras.compiler_core.jit.capture import refuse_hooks
 from ipukeras.compiler_core.jit.guards import Guards, describe
 from ipukeras.compiler_core.jit.policy import MOST_STATES
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.step import Step
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import cuda_private, torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers, Unreadable
 
 MOST_GRAPHS = 256  # for one state
@@ -24,6 +25,7 @@ _MOST_COUNTED = 4096  # shapes
 _LEAST_REPLAYS = 16  # that make a capture worth its time
 _FREE_READINGS = 2  # that need not have been repaid before the next
 _TRIAL_CALLS = 2
+_VALUES = (type(None), int, float, str, torch.dtype, torch.device)
 
 Signature = tuple[Any, ...]
 
@@ -40,19 +42,36 @@ def _settings() -> tuple[Any, ...]:
     )
 
 
+def _holds_only_values(structure: trees.Structure) -> bool:
+    kind, _, children = structure
+    if kind is None:
+        return isinstance(children, _VALUES)
+    return kind is Tensor or all(map(_holds_only_values, children))
+
+
 def signature_of(tensors: Sequence[Tensor], structure: trees.Structure) -> Signature | None:
     """Returns what a graph assumes of its arguments, or None if none could take them."""
     for tensor in tensors:
         is_dense = tensor.layout is torch.strided and not tensor.is_nested
         if type(tensor) is not Tensor or tensor.requires_grad or not is_dense:
             return None
-    shapes = tuple([each.shape for each in tensors])
-    signature = shapes, structure, *[(t.stride(), t.dtype) for t in tensors], _settings()
-    try:
-        hash(signature)
-    except TypeError:
+    if not _holds_only_values(structure):  # an object may change, or keep a whole batch alive
         return None
-    return signature
+    shapes = tuple([each.shape for each in tensors])
+    return shapes, structure, *[(each.stride(), each.dtype) for each in tensors], _settings()
+
+
+def _refuse_kept_history(tensors: ModuleTensors) -> None:
+    """Autograd would lead a capture to another stream, or to hooks that a replay would skip."""
+    for name, weight in zip(tensors.parameter_names, tensors.parameters, strict=True):
+        if weight.requires_grad:
+            # A weight's node lives only while something else holds it.
+            get_gradient_edge(weight).node.metadata["ipukeras"] = True  # type: ignore[index]
+            if get_gradient_edge(weight).node.metadata.pop("ipukeras", False):  # type: ignore[attr-defined]
+                raise CompileError(
+                    f"a tensor that was computed from {name} is still alive. Delete it, or "
+                    "compute it under torch.no_grad()"
+                )
 
 
 @dataclasses.dataclass
@@ -60,25 +79,22 @@ class Record:
     """One shape of batch, in one state."""
 
     graph: Graph | None = None
-    patience: float = 1  # eager passes before a capture. The first lets cuDNN choose its kernels
+    patience: float = 0  # eager passes before a capture
     passes: int = 0
-    thread: int = 0  # of those passes. cuBLAS and cuDNN set themselves up for each thread
 
     def put_off(self) -> None:
-        self.graph, self.passes, self.patience = None, 0, 4 * self.patience
+        self.graph, self.passes, self.patience = None, 0, 4 * self.patience + 2
 
     def graph_for(self, known: Sequence[Tensor]) -> Graph | None:
         """Returns the graph if it is still good. One that was hardly used puts off the next."""
         graph = self.graph
         if graph and (graph.is_released or graph.addresses != list(map(Tensor.data_ptr, known))):
             self.put_off()
-            self.patience = self.patience if graph.replays < _LEAST_REPLAYS else 1
+            self.patience = self.patience if graph.replays < _LEAST_REPLAYS else 0
         return self.graph
 
     def is_due(self) -> bool:
         """Counts a pass that has no graph, and returns whether to capture it."""
-        if self.thread != threading.get_ident():
-            self.thread, self.passes = threading.get_ident(), 0
         self.passes += 1
         return self.passes > self.patience
 
@@ -118,12 +134,14 @@ class Use:
         self._debt = 0.0  # of the readings that replays have yet to repay
         self._described: tuple[Any, Any] = None, None
 
-    def meet(self, signature: Signature) -> None:
+    def meet(self, signature: Signature) -> bool:
+        """Counts a pass, and returns whether its shape has been met before."""
         self._calls += 1
         self._debt = max(self._debt - self._gain / 20, 0)  # so that a long run may try again
         if len(self._shapes) >= _MOST_COUNTED:
             self._shapes.clear()
         self._shapes[signature] += 1
+        return self._shapes[signature] > 1
 
     def note_replay(self) -> None:
         self._debt -= self._gain
@@ -178,11 +196,13 @@ class Use:
     def read(self, step: Step, objective: Objective, trains: bool, arguments: Any) -> State | None:
         """Raises `CompileError` if no graph could be true to the pass."""
         self.is_refused = True
-        if torch.cuda.get_allocator_backend() != "native":
-            raise CompileError("CUDA graphs need torch's own allocator")
+        if reason := cuda_private.obstacle():
+            raise CompileError(reason)
         refuse_hooks(step.tensors)
         if any(map(torch_private.is_compiled, step.tensors.module.modules())):
             raise CompileError("it is compiled already")
+        if trains:
+            _refuse_kept_history(step.tensors)
         self._debt += self._price
         given = objective, step.context, trains, arguments
         try:

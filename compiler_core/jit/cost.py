@@ -23,6 +23,7 @@ class Work:
     calls: float = 0
     flops: float = 0
     traffic: float = 0  # bytes
+    has_tokens: bool = False
 
     def seconds(self, device: torch.device) -> float:
         """Of an eager step."""
@@ -35,10 +36,14 @@ class Work:
         return _SECONDS_PER_STEP[device_type] + self.calls * _SECONDS_PER_CALL
 
     def saved_by_replay(self, has_halves: bool) -> float:
-        """A GPU works beside the host, so only the time for which it would be idle is saved."""
+        """A GPU works beside the host, so a replay saves the time for which it would be idle.
+
+        It also closes the gaps between kernels. But a captured text model may attend more slowly,
+        since it cannot look at its mask to see that it needs none.
+        """
         flops = _FLOPS["cuda"] * (_HALF_SPEED_UP if has_halves else 1)
         busy = self.flops / flops + self.traffic / _BYTES["cuda"]
-        return max(0.8 * self.on_host() - busy, 0.1 * self.on_host())
+        return max(0.8 * self.on_host() - busy, 0 if self.has_tokens else 0.1 * self.on_host())
 
 
 @contextlib.contextmanager
@@ -49,6 +54,7 @@ def counted(module: nn.Module, trains: bool) -> Iterator[Work]:
     def count(layer: nn.Module, _: Any, output: Any) -> None:
         outputs = [each for each in trees.flatten(output)[0] if not each.is_nested]
         work.calls += passes
+        work.has_tokens |= isinstance(layer, nn.Embedding)
         work.traffic += 2 * passes * sum(each.numel() * each.element_size() for each in outputs)
         for weight in layer.parameters(recurse=False):
             work.traffic += 3 * passes * weight.nbytes * weight.requires_grad * trains

@@ -190,7 +190,7 @@ class Guards:
             tensors.set_buffers(buffers)
 
     def hold(self) -> bool:
-        if not self._reading.holds():
+        if not self._reading.holds() or torch_private.has_global_hooks():
             return False
         return not self._places or list(map(_comparable, self._values())) == self._expected
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ipukeras.compiler_core.cuda import outcome
 from ipukeras.compiler_core.cuda.flights import Flight, Updates
+from ipukeras.compiler_core.cuda.graph import Pass
 from ipukeras.compiler_core.cuda.outcome import Outcome
-from ipukeras.compiler_core.cuda.replayer import Pass, Replayer
+from ipukeras.compiler_core.cuda.replayer import Replayer
 from ipukeras.compiler_core.gradients import Gradients, copied
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, plain_pass
@@ -19,7 +20,13 @@ from ipukeras.compiler_core.runners.base import Runner
 from ipukeras.compiler_core.step import TRAINING, Passes, Step, on_device, summed
 from ipukeras.compiler_core.utils import indices, log, torch_private, trees, waits
 
-_MOST_BYTES = 2**24  # of the outputs and the saved buffers that a batch in flight may hold
+_MOST_OUTPUTS = 2**20  # numbers that a late report brings to the host. More are scored on the GPU
+_MOST_BYTES = 2**24  # of the buffers, of which each update in flight holds a copy
+
+
+def _size(tree: Any) -> int:
+    """Returns its bytes. A sparse tensor counts as if it were dense."""
+    return sum(each.numel() * each.itemsize for each in trees.flatten(tree)[0])
 
 
 def _summed_apart(total: Gradients | None, gradients: Gradients, *place: int) -> Gradients:
@@ -50,7 +57,8 @@ class CudaRunner(Runner):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._replayer, self._updates = Replayer(self.module, self.jit), Updates(self.plan.device)
+        self._replayer = Replayer(self.module, self.plan.device, self.jit)
+        self._updates = Updates(self.plan.device)
         self._step: Step | None = None
 
     def refresh(self) -> None:
@@ -120,9 +128,11 @@ class CudaRunner(Runner):
     def _may_be_late(self, objective: Objective, found: Outcome, saved: list[Tensor]) -> bool:
         if not self.runs_ahead or objective.is_rehearsed:
             return False
-        tensors = trees.flatten((found.outputs, saved))[0]
-        are_dense = all(each.layout is torch.strided and not each.is_nested for each in tensors)
-        return are_dense and trees.nbytes(tensors) <= _MOST_BYTES
+        outputs = trees.flatten(found.outputs)[0]
+        if any(each.layout is not torch.strided or each.is_nested for each in outputs):
+            return False
+        is_small = sum(each.numel() for each in outputs) < _MOST_OUTPUTS
+        return is_small and _size(saved) <= _MOST_BYTES
 
     def _flight(
         self, objective: Objective, parts: Sequence[Any], found: Outcome, is_late: bool
@@ -130,7 +140,8 @@ class CudaRunner(Runner):
         outputs = None if is_late else found.outputs
         if outputs and self._replayer.pool is not None and len(parts) == 1:
             outputs = trees.map_tensors(Tensor.clone, outputs)
-        return Flight(found, outputs, functools.partial(self._explain, objective, parts))
+        explain = functools.partial(self._explain, objective, parts)
+        return Flight(found, outputs, explain, _size(parts))
 
     @staticmethod
     def _report(flight: Flight, is_late: bool) -> Report:
@@ -169,7 +180,7 @@ class CudaRunner(Runner):
         except torch.OutOfMemoryError:
             if self._replayer.pool is None:
                 raise
-        self._replayer.release(even_if_small=True)
+        self._replayer.give_way()
         take_back()
         return self._passes(step, objective, kind, parts)
 

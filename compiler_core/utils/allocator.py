@@ -88,11 +88,18 @@ def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
         return pinned(tensor).to(device, non_blocking=True)
     # On the stream of the passes, the copy would start only when the earlier ones have ended.
     side, current = _upload_stream(device), torch.cuda.current_stream(device)
-    with torch.cuda.stream(side):
+    with on_stream(side):
         result = pinned(tensor).to(device, non_blocking=True)
     current.wait_stream(side)
     result.record_stream(current)
     return result
+
+
+@contextlib.contextmanager
+def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Alone, `torch.cuda.stream` would also take memory on the current GPU, which may be idle."""
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 @functools.cache

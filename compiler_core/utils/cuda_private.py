@@ -8,9 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ipukeras.compiler_core.utils.allocator import on_stream
+
 PoolId = Any
 _core: Any = torch._C
 _abandoned: list[torch.cuda.CUDAGraph] = []
+_NAMES = (
+    *("_cuda_beginAllocateCurrentThreadToPool", "_cuda_endAllocateToPool", "_cuda_releasePool"),
+    *("_cuda_checkPoolLiveAllocations", "_cuda_clearCublasWorkspaces"),
+    "_construct_storage_from_data_pointer",
+)
+
+
+def obstacle() -> str | None:
+    """Returns why graphs cannot share their memory here, if they cannot."""
+    if not all(hasattr(_core, name) for name in _NAMES):
+        return f"replaying does not know torch {torch.__version__}"
+    is_native = torch.cuda.get_allocator_backend() == "native"
+    return None if is_native else "replaying needs torch's own allocator"
 
 
 @contextlib.contextmanager
@@ -50,7 +65,9 @@ def unowned(tensor: Tensor) -> Tensor:
 
 def empty_graph(pool: PoolId, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
+    # A capture begins by writing to the generator's state, which an earlier replay may still read.
+    stream.wait_stream(torch.cuda.current_stream(stream.device))
+    with on_stream(stream), warnings.catch_warnings(action="ignore"):
         graph.capture_begin(pool, capture_error_mode="thread_local")
         graph.capture_end()
     return graph

@@ -46,10 +46,13 @@ class Range(NamedTuple):
     ignored: int | None = None
 
     def clamp(self, values: Tensor) -> Tensor:
-        clamped = values.clamp(self.low, self.high)
+        if values.dtype is torch.bool or values.is_complex():  # which torch refuses itself
+            return values
         if values.is_floating_point():
-            return torch.where(values.isnan(), self.low, clamped)
-        if self.ignored is None:
+            return torch.where(values.isnan(), self.low, values.clamp(self.low, self.high))
+        limits = torch.iinfo(values.dtype)
+        clamped = values.clamp(max(self.low, limits.min), min(self.high, limits.max))
+        if self.ignored is None or not limits.min <= self.ignored <= limits.max:
             return clamped
         return torch.where(values == self.ignored, values, clamped)
 
@@ -127,24 +130,35 @@ def note_checked(values: Tensor, allowed: Range) -> None:
 def _checked(name: str, values: Tensor, allowed: Range) -> Tensor:
     if vars(values).get("checked_range") == allowed or not torch_private.is_plain(values):
         return values
+    shape = values.shape
+    if name in (*_ALONG_AXIS, *_INDEXING) and 0 in values.stride():  # a copy might be huge
+        values = values[tuple(slice(None if stride else 1) for stride in values.stride())]
     clamped = allowed.clamp(values.detach())
     is_right = clamped == values
 
-    def error() -> IndexError:
-        return IndexError(
-            f"An index or a label is out of range: {name.strip('_')} got "
+    def error() -> Exception:
+        kind, what = (
+            (ValueError, "A value") if values.is_floating_point() else (IndexError, "An index")
+        )
+        return kind(
+            f"{what} or a label is out of range: {name.strip('_')} got "
             f"{values[~is_right][0].item()}, but takes {allowed.low} to {allowed.high} here."
         )
 
     waits.require(is_right.all(), error)
-    # The gradient of `clamp` may be cut at the ends of the range.
-    return torch.where(is_right, values, clamped) if values.requires_grad else clamped
+    if values.requires_grad:  # the gradient of `clamp` may be cut at the ends of the range
+        return torch.where(is_right, values, clamped)
+    return clamped if clamped.shape == shape else clamped.expand(shape)
 
 
 def _checking_kernel(op: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    # On another stream, the user's own `torch.compile` may be recording a graph.
+    check = functools.partial(_checked, name)
     if args[0].is_cuda and torch.cuda.current_stream(args[0].device) == _active.stream:
-        args = _made_safe(name, args, functools.partial(_checked, name))
+        args = _made_safe(name, args, check)
+    elif args[0].is_cuda and not torch.cuda.is_current_stream_capturing():
+        # The user's own `torch.compile` has a stream too, on which no tensor may be left behind.
+        with waits.deferring(None):
+            args = _made_safe(name, args, check)
     return op(*args, **kwargs)
 
 

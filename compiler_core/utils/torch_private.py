@@ -187,6 +187,8 @@ def fused_step(
     counters, which are returned, changes if `unless` is 1.
     """
     counters, weights, gradients, *state = map(list, zip(*rows, strict=True))
+    if not group.get("fused"):  # whose own `step()` would do so
+        torch.autograd.graph.increment_version(weights)
     rate = group["lr"]
     options: dict[str, Any] = {
         "lr": rate.float() if isinstance(rate, Tensor) and rate.is_cuda else float(rate),
@@ -199,10 +201,9 @@ def fused_step(
         torch._fused_sgd_(weights, gradients, *state or [[]], is_first_step=False, **options)
         return []
     torch._foreach_add_(steps := counters, 1)
-    if counters[0].device != weights[0].device:  # the optimizer itself is not fused
-        counts = [counter.item() for counter in counters]
-        on_device = {count: weights[0].new_full((), count) for count in set(counts)}
-        steps = [on_device[count] for count in counts]
+    if weights[0].is_cuda:  # an optimizer that is not fused counts on the host
+        on_device = functools.cache(functools.partial(weights[0].new_full, ()))
+        steps = [each if each.is_cuda else on_device(each.item()) for each in counters]
     kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     beta1, beta2 = map(float, group["betas"])
     options.update(beta1=beta1, beta2=beta2, eps=group["eps"], amsgrad=group["amsgrad"])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ipukeras import integrations
-from ipukeras.compiler_core import Rows, listed, trees
+from ipukeras.compiler_core import Rows, listed, trees, uploaded
 from ipukeras.data.categories import LABELS, Categories
 from ipukeras.data.tokens import Padding
 from ipukeras.integrations import LazyRows, Table
@@ -71,7 +71,8 @@ def has_rows(leaf: Any) -> bool:
 def take(leaf: Any, index: np.ndarray) -> Any:
     """Always a copy, so that a module which works in place cannot change the user's data."""
     if isinstance(leaf, Tensor) and leaf.ndim:
-        return leaf.index_select(0, torch.from_numpy(index).to(leaf.device))
+        rows = torch.from_numpy(index)
+        return leaf.index_select(0, rows if leaf.is_cpu else uploaded(rows, leaf.device))
     if isinstance(leaf, np.ndarray) and leaf.ndim:
         return np.asarray(leaf[index])
     if isinstance(leaf, LazyRows):

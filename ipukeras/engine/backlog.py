@@ -6,7 +6,8 @@ from typing import Any
 
 from ipukeras.compiler_core import Report
 
-_MOST_BATCHES = 5  # each keeps its inputs on the GPU
+# Each keeps its inputs on the GPU, so large ones get fewer places.
+_MOST_BATCHES, _MOST_LARGE_BATCHES, _LARGE = 5, 3, 2**24
 
 
 class Backlog:
@@ -20,7 +21,9 @@ class Backlog:
         self._entries.append((report, conclude))
         if report.arrival is None:
             self.settle()
-        elif len(self._entries) >= _MOST_BATCHES:
+            return
+        most = _MOST_LARGE_BATCHES if report.arrival.nbytes > _LARGE else _MOST_BATCHES
+        if len(self._entries) >= most:
             self.settle(keep=1)
 
     def settle(self, keep: int = 0) -> None:

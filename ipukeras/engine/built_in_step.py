@@ -41,7 +41,6 @@ class Scope:
     logs: dict[str, float] = dataclasses.field(default_factory=dict)  # of this batch alone
     counts: bool = True  # in the epoch's logs
     is_updating: bool = False
-    conclude: Callable[[], None] | None = None  # what is left to do, if the runner runs ahead
 
 
 def gradients_on_copy(trainer: Trainer, objective: Scoring, batch: Batch) -> dict[str, Tensor]:
@@ -107,8 +106,11 @@ class BuiltInStep:
         """Makes ready for the first batch, or for one after the user's code has run."""
         preparation.prepare_update(self.setup, self.setup.main, self.setup.training, batch)
 
-    def run(self, scope: Scope) -> None:
-        """Makes the update, and adds its scores to the metrics. Raises if it is not finite."""
+    def run(self, scope: Scope) -> Callable[[], None] | None:
+        """Makes the update, and adds its scores to the metrics. Raises if it is not finite.
+
+        While the runner runs ahead, this only starts the update, and returns the rest of the work.
+        """
         trainer, objective, batch = self.setup.main, self.setup.training, scope.batch
         split = scope.share and self._split_shares(scope.share)
         if split:
@@ -120,9 +122,9 @@ class BuiltInStep:
             report, parts = self.update(trainer, objective, batch)
         scope.report = report
         if trainer.runner.runs_ahead:
-            scope.conclude = functools.partial(self._conclude, scope, report, batch, parts, split)
-        else:
-            self._conclude(scope, report, batch, parts, split)
+            return functools.partial(self._conclude, scope, report, batch, parts, split)
+        self._conclude(scope, report, batch, parts, split)
+        return None
 
     def _conclude(
         self, scope: Scope, report: Report, batch: Batch, parts: list[Batch], split: Split | None

@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -43,6 +43,15 @@ from ipukeras.inspection.trial import on_copy
 _SECONDS_PER_EXECUTION = 0.1  # under "auto": often enough for a progress bar
 # A GPU falls idle at the end of each execution, so there they are longer.
 _SECONDS_AHEAD, _LEAST_UPDATES_AHEAD = 0.5, 8
+
+
+class _Place(NamedTuple):
+    """Says how far an epoch had got when an update had been started."""
+
+    batches: int
+    rows: int
+    losses: int
+    rewind_schedule: Callable[[], None]  # to before that update
 
 
 class FitLoop(Opaque):
@@ -315,6 +324,12 @@ class FitLoop(Opaque):
         self.recent_losses, compiling = [], self._seconds_compiling()
         try:
             self._make_updates()
+        except Exception:
+            was_stopping = self.model.stop_training
+            self._backlog.settle()
+            if was_stopping or not self.model.stop_training:
+                raise
+            self._is_between_updates = True  # an earlier update has ended the run before that error
         finally:
             self._timed(self._backlog.settle)
         self.seconds -= self._seconds_compiling() - compiling
@@ -366,7 +381,7 @@ class FitLoop(Opaque):
         self.last_batch, self._share, feed = batch, self.feed.share, self.feed
         place = f"epoch {self.epoch + 1}, batch {self.batch + 1}"
         locate = functools.partial(feed.source.locate, feed.pass_number, feed.position)
-        scope, rewind = Scope(batch, self.running_metrics, place, locate, self._share), None
+        scope, conclude = Scope(batch, self.running_metrics, place, locate, self._share), None
         try:
             if not self._is_prepared:
                 self._prepare(self._share.stand_in() if self._share else batch)
@@ -375,7 +390,7 @@ class FitLoop(Opaque):
             if runner.can_run_ahead and self._step.can_run_ahead(self.running_metrics):
                 rewind = self.setup.rate.bookmark()
                 with assigned(runner, runs_ahead=True):
-                    self._step.run(scope)
+                    conclude = self._step.run(scope)
             else:
                 self._step.run(scope)
         except Exception as error:
@@ -386,9 +401,10 @@ class FitLoop(Opaque):
         feed.advance()
         self.batch += 1
         self.rows += self._share.rows if self._share else batch.rows
-        if scope.report and scope.conclude and rewind:
-            place_then = self.batch, self.rows, len(self.recent_losses)
-            self._backlog.add(scope.report, lambda: self._conclude(scope, rewind, *place_then))
+        if scope.report and conclude:
+            place_then = _Place(self.batch, self.rows, len(self.recent_losses), rewind)
+            late = functools.partial(self._conclude, scope, conclude, place_then)
+            self._backlog.add(scope.report, late)
         self.seconds += time.perf_counter() - began
         self._is_between_updates = True
 
@@ -401,22 +417,19 @@ class FitLoop(Opaque):
             raise error
         self.model.stop_training = True
 
-    def _conclude(
-        self, scope: Scope, rewind: Callable[[], None], batches: int, rows: int, losses: int
-    ) -> None:
-        """Takes in an update that ran ahead. If it has failed, the run goes back to that place."""
-        conclude, scope.conclude = scope.conclude, None
-        assert conclude is not None and scope.report is not None
+    def _conclude(self, scope: Scope, conclude: Callable[[], None], place: _Place) -> None:
+        """Takes in an update that ran ahead. If it has failed, the run goes back to its place."""
+        assert scope.report is not None
         was_between, self._is_between_updates = self._is_between_updates, False
         try:
             conclude()
         except Exception as error:
             if not scope.report.applied:
                 self._backlog.drop()
-                rewind()
+                place.rewind_schedule()
                 self.report, self.last_batch = scope.report, scope.batch
-                self.batch, self.rows = batches, rows
-                del self.recent_losses[losses:]
+                self.batch, self.rows = place.batches, place.rows
+                del self.recent_losses[place.losses :]
             self._stop_or_raise(error, scope)
         self._is_between_updates = was_between
 

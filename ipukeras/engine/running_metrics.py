@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ipukeras import logged
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import Numbers, Report, add_numbers, log, trees, uploaded
+from ipukeras.compiler_core import Numbers, Report, add_numbers, indices, log, trees, uploaded
 from ipukeras.data import Batch
 from ipukeras.scoring import heads, metrics
 from ipukeras.scoring.heads import Key, Metric
@@ -51,6 +51,7 @@ class RunningMetrics:
             for each in measured
         ]
         self._observers = [m for m in self.measured if isinstance(m.metric, metrics.Observer)]
+        self._device = torch.device("cpu")  # of the outputs that those are shown
         for each in self._observers:
             each.metric.batches = batches
         self.reset()
@@ -96,7 +97,9 @@ class RunningMetrics:
                     output = output.cpu() if is_small else output
                 target = _beside(output, target, key)
                 output = self.scoring.as_read_by(observer, output, target, key)
-                observer.update(output, target, part.rows)
+                self._device = next((t.device for t in trees.flatten(output)[0]), self._device)
+                with indices.checked(self._device):
+                    observer.update(output, target, part.rows)
 
     def add_logged(self, sums: Numbers) -> None:
         add_numbers(self.sums, sums)
@@ -133,7 +136,8 @@ class RunningMetrics:
         if not cheap and (is_final or self._batches > self._scored_at * _GROWTH):
             self._scored_at = self._batches
             observers = self._present(self._observers)
-            self._scores = {each.name: _result(each.metric, is_final) for each in observers}
+            with indices.checked(self._device):
+                self._scores = {each.name: _result(each.metric, is_final) for each in observers}
         for name, key, metric in self._present(self.measured):
             if isinstance(metric, metrics.Additive):
                 count = self.sums[f"{name}/count"]

@@ -33,9 +33,41 @@ CALLS = {
 }
 ON_A_GPU = CALLS | {
     "one_hot": lambda t, n: t * F.one_hot(n, 3),
+    "bytes": lambda t, n: F.cross_entropy(t, n.byte()),
+    "another stream": lambda t, n: on_another_stream(t, n),
     "index after a mask": lambda t, n: t[t[:, 0] < 9, n],
 }
 GOOD, BAD = torch.tensor([0, 2, 1, 2]), torch.tensor([0, 3, 1, 2])
+
+
+def on_another_stream(table, numbers):
+    if table.is_cpu:
+        return table[:, numbers]
+    stream, outer = torch.cuda.Stream(), torch.cuda.current_stream()
+    stream.wait_stream(outer)
+    with torch.cuda.stream(stream):
+        result = table[:, numbers]
+    outer.wait_stream(stream)
+    return result
+
+
+def test_a_range_may_be_wider_than_the_type():
+    labels = torch.tensor([0, 156, 255], dtype=torch.uint8)
+    assert indices.Range(0, 299, -100).clamp(labels).tolist() == [0, 156, 255]
+    assert indices.Range(-9, 9, -100).clamp(labels).tolist() == [0, 9, 9]
+
+
+@pytest.mark.gpu
+def test_a_metric_of_ones_own_is_checked_too():
+    import torchmetrics
+
+    class Chosen(torchmetrics.MeanMetric):
+        def update(self, output, target):
+            super().update(output.gather(1, target[:, None]))
+
+    model = compiled(nn.Linear(3, 3), metrics=[Chosen()], device="cuda")
+    with pytest.raises(IndexError, match="gather got -100"):
+        fit(model, torch.randn(4, 3), torch.tensor([0, -100, 1, 2]))
 
 
 def value_and_gradient(call, table, numbers):
@@ -65,6 +97,15 @@ class Calling(nn.Module):
         return ON_A_GPU[self.name](self.table, numbers).square().mean()
 
 
+@pytest.mark.gpu
+def test_an_expanded_index_stays_so():
+    table = torch.randn(4, 500, device="cuda", requires_grad=True)
+    with indices.checked(table.device):
+        result = table.gather(0, GOOD.cuda()[:, None].expand(-1, 500))
+    assert result.grad_fn._saved_index.stride() == (1, 0)
+    assert torch.equal(result, table[GOOD])
+
+
 class OwnBackward(ik.Model):
     def train_step(self, data):
         self.optimizer.zero_grad()
@@ -79,7 +120,9 @@ def test_a_bad_number_on_a_gpu_is_named_and_costs_no_weight(name, kind):
     model = kind(Calling(name))
     expected = compiled(copy.deepcopy(model.module), loss=None)
     model.compile("sgd", device="cuda")
-    with pytest.raises(IndexError, match=r"out of range: \w+ got (3|1.5), but takes -?\d to \d"):
+    with pytest.raises(
+        (IndexError, ValueError), match=r"out of range: \w+ got (3|1.5), but takes -?\d to \d"
+    ):
         fit(model, torch.cat([GOOD, GOOD, BAD, GOOD]), batch_size=4)
     fit(expected, torch.cat([GOOD, GOOD]), batch_size=4)
     assert_same(model.module.cpu(), expected.module)

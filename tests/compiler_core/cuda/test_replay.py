@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import copy
+import functools
 import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ import ipukeras as ik
 from benchmarks.families import FAMILIES, ROWS
 from ipukeras.callbacks import LambdaCallback
 from ipukeras.compiler_core.cuda import capture_checks, states
+from ipukeras.compiler_core.jit import cost
 from tests.support.gpus import counted_graphs, counted_launches, counted_waits
 from tests.support.training import assert_same, compiled, fit, mlp, normed, notices, table
 
@@ -124,7 +127,7 @@ def test_each_family_is_replayed_and_learns_the_same(name):
     held_out = case.x if case.y is None else (case.x, case.y)
     run = fitting(case.x, case.y, batch_size=ROWS, epochs=6, validation_data=held_out)
     counts, said = both(case.module, run, case.loss, clip_norm=1.0)
-    assert counts["replays"] == 6 and not said
+    assert counts["replays"] == 8 and not said
 
 
 @pays
@@ -242,6 +245,20 @@ def test_a_hook_that_is_added_later_runs_for_every_batch():
 
 
 @pays
+def test_a_global_hook_that_is_added_later_takes_effect():
+    def run(model):
+        with contextlib.ExitStack() as stack:
+
+            def add(epoch, _):
+                register = nn.modules.module.register_module_forward_hook
+                return epoch or stack.enter_context(register(lambda layer, x, y: y / 2))
+
+            return fitting(callbacks=[LambdaCallback(on_epoch_end=add)])(model)
+
+    assert both(mlp(), run)[0]["replays"]
+
+
+@pays
 def test_a_new_tensor_at_each_step_causes_few_captures():
     def run(model):
         kept = []
@@ -275,10 +292,37 @@ def when_captured(module, y):
     )
 
 
+def assigns_data(module, y):
+    weight = module.body[0].weight
+    weight.data = torch.renorm(weight.data, 2, 0, 0.5)
+    return y
+
+
+def writes_beside_the_buffers(module, y):
+    module.body[0].weight.data.mul_(0.99)
+    return y
+
+
+@functools.lru_cache(maxsize=1)
+def positions(count):
+    return torch.arange(count, device="cuda") / count
+
+
+@torch.library.custom_op("tests::one", mutates_args=())
+def opaque_one(like: torch.Tensor) -> torch.Tensor:
+    return torch.ones_like(like)
+
+
+opaque_one.register_fake(torch.empty_like)
 UNFIT = {
+    "assigns to a tensor's .data": assigns_data,
+    "not a buffer": writes_beside_the_buffers,
+    "keeps a tensor": lambda _, y: y + positions(3) + positions(1),
+    "operator tests::one": lambda _, y: y * opaque_one(y.detach()),
+    "reads a tensor on the host": lambda module, y: y * module.on_host.long().view(1).tolist()[0],
     "depend on the data": lambda _, y: y / y.abs().max().item(),
     "changes calls": counts_its_calls,
-    "from Python or NumPy": lambda _, y: y + (y * random.random()).detach() * 0,
+    "stays eager": lambda _, y: y + (y * random.random()).detach() * 0,
     "random numbers on the host": lambda _, y: y * torch.rand(()),
     "between the host and the GPU": lambda _, y: y * torch.tensor([1.0, 2, 3], device=y.device),
     "a tensor on the host": lambda module, y: y * module.on_host,
@@ -292,6 +336,12 @@ def test_what_no_graph_can_do_goes_on_eagerly_and_says_why(reason):
     counts, said = both(Odd(UNFIT[reason]), fitting(*table(40)))
     assert counts["replays"] == ("differs" in reason)
     assert len(said) == 1 and reason in said[0] and "eager" in said[0]
+
+
+@pays
+def test_class_and_sample_weights_are_replayed():
+    for weights in ({"class_weight": {0: 2.0, 2: 0.5}}, {"sample_weight": torch.rand(42)}):
+        assert both(mlp(), fitting(**weights))[0]["replays"] >= 28
 
 
 @pays
@@ -311,6 +361,66 @@ def test_a_capture_that_cuda_refuses_harms_nothing(monkeypatch):
     assert torch.rand(2**24, device="cuda").std() > 0
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= reserved + 2**21
+
+
+@pays
+def test_a_result_that_keeps_its_history_is_named_and_later_no_obstacle():
+    model = compiled(mlp(), device="cuda", jit_compile="auto")
+    kept = [model.module(torch.randn(2, 5, device="cuda"))]
+    for replays in (False, True):
+        with counted_graphs() as counts, notices() as said:
+            fitting()(model)
+        assert bool(counts) == replays != ("computed from 0.weight is still alive" in said[0])
+        kept.clear()
+
+
+def test_a_text_model_that_keeps_the_gpu_busy_is_left_eager():
+    large = {"calls": 300, "flops": 2e12, "traffic": 2e10}
+    assert cost.Work(**large, has_tokens=True).saved_by_replay(False) == 0
+    assert cost.Work(**large).saved_by_replay(False) > 0
+
+
+@pays
+def test_a_dropped_model_takes_its_graphs_with_it():
+    module, batch = wide(), table(8192)
+    model = compiled(module, device="cuda", jit_compile="auto")
+    for _ in range(5):
+        model.train_on_batch(*batch)
+    pool = weakref.ref(model._state.setup.runner._replayer.pool)
+    del model
+    gc.collect()
+    assert pool() is None
+
+
+@pays
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_module_is_replayed_on_each_gpu_that_it_moves_to():
+    module, models = mlp(), []
+    for device in ("cuda:0", "cuda:1"):
+        models.append(compiled(module, device=device, jit_compile="auto"))
+        with counted_graphs() as counts:
+            fitting()(models[-1])
+        assert counts["replays"] >= 28
+
+
+def test_arrays_on_the_gpu_cause_no_waits():
+    model, data = compiled(mlp(), "adam", device="cuda"), [each.cuda() for each in table(400)]
+    with counted_waits() as waits:
+        fit(model, *data, batch_size=4, shuffle=True, steps_per_epoch=100)
+    assert len(waits) <= 0.35 * 100, sorted(set(waits))
+
+
+def test_an_optimizer_may_count_some_steps_on_the_gpu_and_others_on_the_host():
+    def run(model):
+        fitting(epochs=1)(model)
+        state = model.optimizer.state[model.module[0].weight]
+        state["step"] = state["step"].cuda()
+        version = model.module[0].weight._version
+        fitting(epochs=1)(model)
+        assert model.module[0].weight._version > version
+        assert {int(each["step"]) for each in model.optimizer.state.values()} == {22}
+
+    both(mlp(), run)
 
 
 class Keeps(nn.Module):
@@ -490,4 +600,5 @@ def test_an_eager_pass_that_runs_out_of_memory_beside_the_graphs_is_done_again_w
             patch.setattr(F, "linear", linear)
             return fitting()(model)
 
-    assert both(normed(), run)[0]["replays"] > 10
+    counts, said = both(normed(), run)
+    assert counts["replays"] == 8 and "has run out of memory" in said[0]

@@ -131,6 +131,18 @@ def test_an_earlier_failure_comes_before_the_error_of_the_data(running_ahead):
     assert_same_run(model, scheduler, own_loop(module, "adamw", x, y, 2 * SIZE))
 
 
+def test_terminate_on_nan_meets_no_error_from_beyond_its_stop(running_ahead):
+    x, y = table(SIZE)
+
+    def batches():
+        yield from [(x, y), (x, y), (x * torch.inf, y)]
+        raise KeyError("the fourth")
+
+    model = compiled(normed(), "adam", device=running_ahead)
+    history = fit(model, batches(), callbacks=[ik.callbacks.TerminateOnNaN()])
+    assert np.isfinite(history["loss"]).all() and model._state.setup.main.progress.updates == 2
+
+
 def test_an_overflow_under_a_dynamic_scale_loses_no_other_batch(running_ahead):
     module, (x, y) = normed(), table(ROWS)
     model = compiled(module, "adam", device=running_ahead, precision="mixed_float16")
