@@ -80,16 +80,21 @@ class Updates:
             flight.read()
             if not flight.report.applied:
                 self._cancel()
-            else:
-                try:
-                    flight.apply and flight.apply()
-                except BaseException:
-                    self._cancel()
-                    raise
+            elif flight.apply is None:
                 self._flights.popleft()
+            else:
+                self._apply(flight.apply)
             is_due = flight.is_right if not flight.report.applied else not flight.is_counted
             if is_due:
                 progress.advance(flight.report)
+
+    def _apply(self, apply: Callable[[], Any]) -> None:
+        try:
+            apply()
+        except BaseException:
+            self._cancel()
+            raise
+        self._flights.popleft()
 
     def _cancel(self) -> None:
         while self._flights:

@@ -10,6 +10,8 @@ from torch import Tensor
 from ipukeras.compiler_core.cuda.capture_checks import CaptureChecks, address_of
 from ipukeras.compiler_core.cuda.outcome import Outcome
 from ipukeras.compiler_core.cuda.pool import GraphPool
+from ipukeras.compiler_core.introspection.reach import Reach
+from ipukeras.compiler_core.introspection.snapshot import Snapshot
 from ipukeras.compiler_core.introspection.tensors import filled
 from ipukeras.compiler_core.objective import Objective
 from ipukeras.compiler_core.step import Step
@@ -32,6 +34,21 @@ class Pass(NamedTuple):
 
     def drawing(self) -> contextlib.AbstractContextManager[None]:
         return self.step.drawing(self.objective, self.kind, self.seed)
+
+    def inputs(self) -> list[Tensor]:
+        return trees.flatten(self.arguments)[0]
+
+    def bookmark(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
+        """Returns a function that takes back Python's state, and the `data` of `tensors`."""
+        snapshot = Snapshot(Reach(self.objective), self.step.tensors.module)
+        memories = [each.data for each in tensors]
+
+        def rewind() -> None:
+            for tensor, memory in zip(tensors, memories, strict=True):
+                tensor.data = memory
+            snapshot.restore()
+
+        return rewind
 
 
 class Graph:

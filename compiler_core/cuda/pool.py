@@ -12,6 +12,14 @@ from ipukeras.compiler_core.utils import cuda_private
 from ipukeras.compiler_core.utils.allocator import on_stream
 
 
+def has_room_for_pool(device: torch.device) -> bool:
+    """Returns whether as much is free as the eager passes have left in the allocator's cache."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    if not (has_room := cached <= torch.cuda.mem_get_info(device)[0]):
+        torch.cuda.empty_cache()  # earlier work may have left it, which the next look will show
+    return has_room
+
+
 class GraphPool:
     """No tensor owns any of it between passes, so it is only as large as the largest pass.
 

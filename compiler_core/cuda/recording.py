@@ -4,8 +4,9 @@ The eager pass comes first, since a capture runs the Python but no kernel. A ten
 kept from it would hold rubbish, and the eager pass shows harmlessly whether it keeps any.
 """
 
+import contextlib
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,9 +17,10 @@ from ipukeras.compiler_core.cuda.graph import KEEPS_A_TENSOR, Graph, Pass
 from ipukeras.compiler_core.cuda.outcome import Outcome
 from ipukeras.compiler_core.cuda.pool import GraphPool
 from ipukeras.compiler_core.jit.guards import Guards
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import torch_private
 from ipukeras.compiler_core.utils.errors import CompileError
 from ipukeras.compiler_core.utils.log import logger
+from ipukeras.compiler_core.utils.tensor_layout import unexpanded
 
 
 class Recording(NamedTuple):
@@ -32,7 +34,7 @@ class Recording(NamedTuple):
 def record(pool: GraphPool, given: Pass, known: Sequence[Tensor], guards: Guards) -> Recording:
     """Makes the pass, with the effects of one. `known` are all the tensors that it may read."""
     buffers, addresses = given.step.tensors.buffers, list(map(Tensor.data_ptr, known))
-    changing = [*buffers, *given.held, *trees.flatten(given.arguments)[0]]
+    changing = [*buffers, *given.held, *given.inputs()]
     before = torch_private.clone_each(changing)
     with given.drawing(), pool.lending():
         outcome = given.function(given.arguments)
@@ -62,10 +64,19 @@ def record(pool: GraphPool, given: Pass, known: Sequence[Tensor], guards: Guards
 
 
 def _assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-    """An expanded tensor cannot be written to, so no pass has changed it."""
     for tensor, value in zip(tensors, values, strict=True):
-        if 0 not in tensor.stride():
-            tensor.data.copy_(value)
+        unexpanded(tensor.data).copy_(unexpanded(value, like=tensor))
+
+
+@contextlib.contextmanager
+def _all_or_nothing(given: Pass, known: Sequence[Tensor]) -> Iterator[None]:
+    """A pass that is stopped halfway may have changed what it meant to put back."""
+    rewind = given.bookmark(known)
+    try:
+        yield
+    except BaseException:
+        rewind()
+        raise
 
 
 def _checked_graph(
@@ -73,7 +84,7 @@ def _checked_graph(
 ) -> Recording:
     if any(each.is_cpu for each in known):
         raise CompileError("it reads a tensor on the host")
-    with torch_private.expecting_moved_names(), given.drawing():
+    with torch_private.expecting_moved_names(), given.drawing(), _all_or_nothing(given, known):
         graph = Graph(pool, given, known)
     # The user's own code, between updates, cannot borrow the pool.
     if pool.nbytes > torch.cuda.mem_get_info(pool.device)[0]:
@@ -81,7 +92,7 @@ def _checked_graph(
         raise CompileError("it would keep too much of the GPU's memory to itself")
     graph.clear_results()
     with given.drawing():
-        outcome = graph(trees.flatten(given.arguments)[0])
+        outcome = graph(given.inputs())
     step = given.step
     if not agree(fingerprint(outcome, step.tensors.buffers), expected, step.context.has_halves):
         raise CompileError("its replay differs from the eager pass")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ipukeras.compiler_core.cuda import recording
 from ipukeras.compiler_core.cuda.graph import Pass
 from ipukeras.compiler_core.cuda.outcome import Outcome
-from ipukeras.compiler_core.cuda.pool import GraphPool
+from ipukeras.compiler_core.cuda.pool import GraphPool, has_room_for_pool
 from ipukeras.compiler_core.cuda.states import Record, State, Use, signature_of
 from ipukeras.compiler_core.jit import cost
 from ipukeras.compiler_core.jit.guards import Guards
@@ -73,12 +73,6 @@ class Replayer:
         if (pool := self.pool) and (even_if_small or pool.nbytes > _SMALL_POOL):
             pool.close()
 
-    def give_way(self) -> None:
-        """Drops the graphs for good, since a pass has run out of memory beside them."""
-        self._memory.has_run_out = True
-        self.release(even_if_small=True)
-        self._say("the steps go on eagerly, without CUDA graphs: the GPU has run out of memory")
-
     def _say(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
@@ -116,12 +110,33 @@ class Replayer:
             return self._capture(use, record, given, known, state.guards)
         return self.run_eagerly(given, has_recurred)
 
-    def run_eagerly(self, given: Pass, has_recurred: bool = False) -> Outcome:
+    def run_eagerly(self, given: Pass, has_recurred: bool | None = None) -> Outcome:
+        """`has_recurred` says whether the shape has been met before, if that is known."""
         # cuDNN's search for a new shape's kernels takes much memory, which the pool would keep.
         may_search = torch.backends.cudnn.benchmark and not has_recurred
         pool = self.pool if self._memory.lends and not may_search else None
+        if pool is not None and has_recurred is False:
+            if outcome := self._try_in_pool(pool, given):
+                return outcome
+            pool = None
         with given.drawing(), pool.lending() if pool else contextlib.nullcontext():
             return given.function(given.arguments)
+
+    def _try_in_pool(self, pool: GraphPool, given: Pass) -> Outcome | None:
+        """The allocator frees nothing for a pass in the pool, so that may fail needlessly."""
+        rewind, inputs = given.bookmark(given.step.tensors.parameters), given.inputs()
+        versions = list(map(torch_private.tensor_version, inputs))
+        try:
+            with given.drawing(), pool.lending():
+                return given.function(given.arguments)
+        except torch.OutOfMemoryError:
+            if versions != list(map(torch_private.tensor_version, inputs)):
+                raise
+        rewind()
+        self._memory.has_run_out = True
+        pool.close()
+        self._say("the steps go on eagerly, without CUDA graphs: the GPU has run out of memory")
+        return None
 
     def _read(self, use: Use, given: Pass, ahead: int) -> State | None:
         if not use.repays_reading(ahead):
@@ -140,6 +155,9 @@ class Replayer:
     def _capture(
         self, use: Use, record: Record, given: Pass, known: list[Tensor], guards: Guards
     ) -> Outcome:
+        if self.pool is None and not has_room_for_pool(given.step.plan.device):
+            record.put_off()
+            return self.run_eagerly(given)
         pool = self._memory.pool = self.pool or GraphPool(given.step.plan.device)
         outcome, record.graph, refusal = recording.record(pool, given, known, guards)
         if record.graph is not None:

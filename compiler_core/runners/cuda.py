@@ -92,7 +92,7 @@ class CudaRunner(Runner):
         assert step.updater is not None, "training needs an optimizer"
         restore_buffers = step.save_buffers(for_long=True)
         try:
-            found = self._outcome(step, self.objective, TRAINING, parts, restore_buffers)
+            found = self._passes(step, self.objective, TRAINING, parts)
             is_late = self._may_be_late(self.objective, found, step.tensors.buffers)
             flight = self._flight(self.objective, parts, found, is_late)
             counters = step.updater.step_unless(found.gradients, updates.is_shut)
@@ -119,7 +119,7 @@ class CudaRunner(Runner):
     ) -> Report:
         step, objective = self._current(), objective or self.objective
         with step.inferring(kind):
-            found = self._outcome(step, objective, kind, parts, lambda: None)
+            found = self._passes(step, objective, kind, parts)
         is_late = self._may_be_late(objective, found, [])
         report = self._report(self._flight(objective, parts, found, is_late), is_late)
         self.progress.batches_inferred += 1
@@ -165,24 +165,6 @@ class CudaRunner(Runner):
             if error := next((error for is_right, error in checks if not is_right), None):
                 return error()
         return indices.bad_index()
-
-    def _outcome(
-        self,
-        step: Step,
-        objective: Objective,
-        kind: str,
-        parts: Sequence[Any],
-        take_back: Callable[[], None],
-    ) -> Outcome:
-        """While there are graphs the allocator frees nothing, so it may run short needlessly."""
-        try:
-            return self._passes(step, objective, kind, parts)
-        except torch.OutOfMemoryError:
-            if self._replayer.pool is None:
-                raise
-        self._replayer.give_way()
-        take_back()
-        return self._passes(step, objective, kind, parts)
 
     def _passes(self, step: Step, objective: Objective, kind: str, parts: Sequence[Any]) -> Outcome:
         is_shut = self._updates.is_shut if kind == TRAINING else None

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ipukeras.compiler_core.utils import torch_private, waits
 from ipukeras.compiler_core.utils.attributes import assigned
+from ipukeras.compiler_core.utils.tensor_layout import unexpanded
 
 # Their arguments begin (tensor, axis, index).
 _ALONG_AXIS = (
@@ -132,7 +133,7 @@ def _checked(name: str, values: Tensor, allowed: Range) -> Tensor:
         return values
     shape = values.shape
     if name in (*_ALONG_AXIS, *_INDEXING) and 0 in values.stride():  # a copy might be huge
-        values = values[tuple(slice(None if stride else 1) for stride in values.stride())]
+        values = unexpanded(values)
     clamped = allowed.clamp(values.detach())
     is_right = clamped == values
 

@@ -40,6 +40,12 @@ class TensorLayout(NamedTuple):
         return stored.permute([self.order.index(axis) for axis in range(len(self.order))])
 
 
+def unexpanded(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """Returns a view without the repeats along each axis on which it, or `like`, is expanded."""
+    strides = (tensor if like is None else like).stride()
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)]
+
+
 def checksum(tensor: Tensor) -> int:
     """Returns the CRC-32 of its values, which files may keep."""
     return zlib.crc32(as_bytes(tensor.detach().to_dense().contiguous()).cpu().numpy().data)

@@ -14,7 +14,7 @@ from benchmarks.families import FAMILIES
 from ipukeras.compiler_core import torch_private
 from ipukeras.compiler_core.jit import executables
 from tests.generated.networks import Growing
-from tests.support.gpus import counted_waits
+from tests.support.gpus import assert_no_capture_is_under_way, counted_waits
 from tests.support.training import assert_same, compiled, fit, mlp, notices, table
 
 gpu = pytest.mark.gpu
@@ -275,11 +275,7 @@ def test_a_compiled_step_whose_capture_cuda_refuses_harms_nothing(monkeypatch):
     with notices() as said:
         assert_as_on_the_cpu(mlp(), loader(40), jit_compile=True)
     assert sum("without a CUDA graph" in line for line in said) == 1
-    torch.cuda.empty_cache()
-    reserved = torch.cuda.memory_reserved()
-    assert torch.rand(2**24, device="cuda").std() > 0
-    torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() <= reserved + 2**21
+    assert_no_capture_is_under_way()
 
 
 @gpu

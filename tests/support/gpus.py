@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import warnings
 
 import pytest
@@ -94,3 +95,13 @@ def counted_launches():
 
     names = [event.name for event in profile.events() if is_call(event) and is_outermost(event)]
     found += [name for name in names if not name.removeprefix("aten::").startswith(_NO_LAUNCHES)]
+
+
+def assert_no_capture_is_under_way():
+    """During one, torch frees no memory and draws no numbers."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved()
+    assert torch.rand(2**24, device="cuda").std() > 0
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved + 2**21

@@ -17,9 +17,14 @@ from torch.utils.data import DataLoader
 import ipukeras as ik
 from benchmarks.families import FAMILIES, ROWS
 from ipukeras.callbacks import LambdaCallback
-from ipukeras.compiler_core.cuda import capture_checks, states
+from ipukeras.compiler_core.cuda import capture_checks, replayer, states
 from ipukeras.compiler_core.jit import cost
-from tests.support.gpus import counted_graphs, counted_launches, counted_waits
+from tests.support.gpus import (
+    assert_no_capture_is_under_way,
+    counted_graphs,
+    counted_launches,
+    counted_waits,
+)
 from tests.support.training import assert_same, compiled, fit, mlp, normed, notices, table
 
 pytestmark = pytest.mark.gpu
@@ -338,6 +343,47 @@ def test_what_no_graph_can_do_goes_on_eagerly_and_says_why(reason):
     assert len(said) == 1 and reason in said[0] and "eager" in said[0]
 
 
+class Restoring(nn.Module):
+    """Changes things for a while, and in between does what no graph can."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.factor = normed(), 1
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x):
+        weight, norm = self.body[0].weight, self.body[1]
+        data, was_training = weight.data, norm.training
+        weight.data, self.factor = data.sign(), 2 * self.factor
+        norm.eval()
+        with torch.no_grad():
+            first = self.body(x)[:, [1, 0, 2]] * self.factor
+        weight.data, self.factor = data, self.factor // 2
+        norm.train(was_training)
+        self.total.add_(first.mean(0) / 100)
+        return self.body(x) * self.factor + self.total
+
+
+@pays
+def test_a_capture_that_stops_halfway_leaves_nothing_changed():
+    counts, said = both(Restoring(), fitting())
+    assert counts["captures"] and "without a CUDA graph" in said[0]
+
+
+@pays
+def test_a_buffer_with_a_stride_of_zero_is_changed_once():
+    def adds_up(module, y):
+        module.total.add_(y.detach().mean(0) / 100)
+        return y + module.total
+
+    def run(model):
+        total = torch.zeros(3, device="cuda").as_strided((1, 3), (0, 1))
+        model.module.register_buffer("total", total)
+        return fitting()(model)
+
+    assert both(Odd(adds_up), run)[0]["replays"] >= 28
+
+
 @pays
 def test_class_and_sample_weights_are_replayed():
     for weights in ({"class_weight": {0: 2.0, 2: 0.5}}, {"sample_weight": torch.rand(42)}):
@@ -355,12 +401,7 @@ def test_a_capture_that_cuda_refuses_harms_nothing(monkeypatch):
     monkeypatch.setattr(capture_checks, "_refusing_waits", lambda: contextlib.nullcontext)
     module = nn.Sequential(nn.Dropout(0.2), Odd(UNFIT["between the host and the GPU"]))
     assert "without a CUDA graph" in both(module, fitting())[1][0]
-    gc.collect()
-    torch.cuda.empty_cache()
-    reserved = torch.cuda.memory_reserved()
-    assert torch.rand(2**24, device="cuda").std() > 0
-    torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() <= reserved + 2**21
+    assert_no_capture_is_under_way()
 
 
 @pays
@@ -580,10 +621,14 @@ def test_graphs_of_many_shapes_and_eager_passes_share_their_memory_and_give_it_b
 
 
 @pays
-def test_graphs_leave_room_for_the_scripts_own_work(monkeypatch):
+@pytest.mark.parametrize("is_foreseen", [True, False])
+def test_graphs_leave_room_for_the_scripts_own_work(is_foreseen, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**10, 2**33))
+    if not is_foreseen:
+        monkeypatch.setattr(replayer, "has_room_for_pool", lambda device: True)
     counts, said = both(mlp(), fitting())
-    assert not counts["replays"] and "too much of the GPU's memory" in said[0]
+    assert not counts["replays"] and bool(counts["captures"]) != is_foreseen
+    assert is_foreseen or "too much of the GPU's memory" in said[0]
 
 
 @pays
