@@ -42,6 +42,17 @@ def _settings() -> tuple[Any, ...]:
     )
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    """Returns whether it is one block of memory, which has an address and can be written to."""
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_inference()
+    return torch_private.is_plain(tensor) and tensor.layout is torch.strided and not is_special
+
+
+def _require_plain(tensors: Sequence[Tensor]) -> None:
+    if not all(map(_is_plain, tensors)):
+        raise CompileError("it has a tensor that is sparse, quantised, or from inference mode")
+
+
 def _holds_only_values(structure: trees.Structure) -> bool:
     kind, _, children = structure
     if kind is None:
@@ -51,10 +62,8 @@ def _holds_only_values(structure: trees.Structure) -> bool:
 
 def signature_of(tensors: Sequence[Tensor], structure: trees.Structure) -> Signature | None:
     """Returns what a graph assumes of its arguments, or None if none could take them."""
-    for tensor in tensors:
-        is_dense = tensor.layout is torch.strided and not tensor.is_nested
-        if type(tensor) is not Tensor or tensor.requires_grad or not is_dense:
-            return None
+    if any(each.requires_grad or not _is_plain(each) for each in tensors):
+        return None
     if not _holds_only_values(structure):  # an object may change, or keep a whole batch alive
         return None
     shapes = tuple([each.shape for each in tensors])
@@ -201,6 +210,7 @@ class Use:
         refuse_hooks(step.tensors)
         if any(map(torch_private.is_compiled, step.tensors.module.modules())):
             raise CompileError("it is compiled already")
+        _require_plain([*step.tensors.parameters, *step.tensors.buffers])
         if trains:
             _refuse_kept_history(step.tensors)
         self._debt += self._price
@@ -211,6 +221,7 @@ class Use:
                     guards = Guards(*given, self._varying_axes(arguments))
                 except Unreadable:  # some code can be followed only with its sizes known
                     guards = Guards(*given, [set() for _ in trees.flatten(arguments)[0]])
+                _require_plain(guards.other_tensors())
                 if not guards.hold():
                     raise Unreadable(f"{guards.failure()} is never the same twice")
         except FirstStepDiffers:

@@ -385,6 +385,19 @@ def test_a_buffer_with_a_stride_of_zero_is_changed_once():
 
 
 @pays
+@pytest.mark.parametrize("kind", ["sparse", "inference"])
+def test_a_module_with_a_special_buffer_goes_on_eagerly(kind):
+    def run(model):
+        with torch.inference_mode(kind == "inference"):
+            table = (torch.eye(3).to_sparse() if kind == "sparse" else torch.eye(3)).cuda()
+        model.module.register_buffer("table", table, persistent=False)
+        return fitting()(model)
+
+    counts, said = both(mlp(), run)
+    assert not counts and kind in said[0]
+
+
+@pays
 def test_class_and_sample_weights_are_replayed():
     for weights in ({"class_weight": {0: 2.0, 2: 0.5}}, {"sample_weight": torch.rand(42)}):
         assert both(mlp(), fitting(**weights))[0]["replays"] >= 28
