@@ -235,14 +235,14 @@ class Step:
         with self.inferring(kind):
             return accumulate(passes._replace(combine=summed))[0]
 
-    @contextlib.contextmanager
-    def inferring(self, kind: str) -> Iterator[None]:
+    def inferring(self, kind: str) -> contextlib.AbstractContextManager[Any]:
         """A rehearsal leaves the buffers and the generators as the update itself must find them."""
-        with contextlib.ExitStack() as stack:
-            if kind == REHEARSAL:
-                stack.callback(self.save_buffers())
-                stack.enter_context(rng.Bookmark(self.tensors.module).rewound())
-            yield
+        if kind != REHEARSAL:
+            return contextlib.nullcontext()
+        stack = contextlib.ExitStack()
+        stack.callback(self.save_buffers())
+        stack.enter_context(rng.Bookmark(self.tensors.module).rewound())
+        return stack
 
     def passes(
         self,

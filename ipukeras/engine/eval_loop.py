@@ -100,8 +100,10 @@ def _run_batches(
             runner.expect(kind, feed.steps and feed.steps * parts * rounds)
         if feed.share is None:
             spare_micro_batch(setup, setup.main, objective, batch, batch.rows)
-        with assigned(runner, runs_ahead=runner.can_run_ahead and can_lag and not is_watched):
-            call = functools.partial(run, batch, f"batch {number + 1}")
+        call = functools.partial(run, batch, f"batch {number + 1}")
+        if not (runner.can_run_ahead and can_lag) or is_watched:
+            return _with_gradients_if_asked(setup, objective, call)
+        with assigned(runner, runs_ahead=True):
             return _with_gradients_if_asked(setup, objective, call)
 
     def explained(batch: Batch, place: str, work: Callable[..., Any], *arguments: Any) -> Any:
@@ -204,8 +206,12 @@ def _shapes_for_other_rows(setup: TrainingSetup, part: Batch) -> tuple[int, Shap
 
 
 def _as_array(tensor: Tensor) -> Any:
-    """Pinned memory is scarce, so no result may keep it."""
-    return tensor.numpy().copy() if tensor.is_cpu and tensor.is_pinned() else tensor.cpu().numpy()
+    return tensor.cpu().numpy()
+
+
+def _as_own_array(tensor: Tensor) -> Any:
+    """A late report's outputs are in pinned memory, which is too scarce for a result to keep."""
+    return tensor.numpy().copy()
 
 
 def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
@@ -215,10 +221,10 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
     predictions = Predictions(total, lambda: _shapes_for_other_rows(setup, parts[0]))
     is_watched = _is_watched(callbacks, "predict")
 
-    def keep(its_parts: list[Batch], outputs: Iterable[Any]) -> None:
+    def keep(its_parts: list[Batch], outputs: Iterable[Any], is_late: bool = False) -> None:
         parts[:] = its_parts
         for part, output in zip(parts, outputs, strict=True):
-            arrays = trees.map_tensors(_as_array, output)
+            arrays = trees.map_tensors(_as_own_array if is_late else _as_array, output)
             predictions.add(lists.mark(arrays, part.rows, ()), part.rows)
 
     def run(batch: Batch, place: str) -> Started | None:
@@ -233,7 +239,8 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
         else:
             its_parts = runner.plan.split(share.whole() if share else batch)
         report = runner.infer(held or its_parts, setup.prediction, PREDICTION)
-        return report, lambda: keep(its_parts, map(_without_loss, report.outputs))
+        is_late = report.arrival is not None
+        return report, lambda: keep(its_parts, map(_without_loss, report.outputs), is_late)
 
     with _evaluating(setup):
         callbacks.call("on_predict_begin", {})
