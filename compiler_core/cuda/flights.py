@@ -24,11 +24,8 @@ class Flight:
         self, outcome: Outcome, outputs: Any, explain: Callable[[], Exception], nbytes: int
     ) -> None:
         """Without `outputs`, those of the outcome come to the host too."""
-        self.report, self._layout, self._explain = (
-            Report(0.0, {}, {}, outputs),
-            outcome.layout,
-            explain,
-        )
+        self.report = Report(0.0, {}, {}, outputs)
+        self._layout, self._explain = outcome.layout, explain
         self._download = waits.Download((outcome.vector, None if outputs else outcome.outputs))
         self.nbytes, self.is_right = nbytes, True
         # The rest serve an update.
@@ -84,7 +81,8 @@ class Updates:
                 self._flights.popleft()
             else:
                 self._apply(flight.apply)
-            is_due = flight.is_right if not flight.report.applied else not flight.is_counted
+            # An update that is not finite counts as an attempt, unless a check has stopped it.
+            is_due = not flight.is_counted if flight.report.applied else flight.is_right
             if is_due:
                 progress.advance(flight.report)
 

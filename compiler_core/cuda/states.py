@@ -113,9 +113,8 @@ class State:
 
     def __init__(self, guards: Guards, details: Any) -> None:
         self.guards, self.details = guards, details
-        self._records: dict[
-            Signature, Record | None
-        ] = {}  # None where the shape takes another path
+        # None stands for a shape that takes another path.
+        self._records: dict[Signature, Record | None] = {}
 
     def record_of(self, signature: Signature, arguments: Any) -> Record | None:
         """Call it only while the guards hold."""

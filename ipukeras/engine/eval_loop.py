@@ -26,9 +26,8 @@ from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.inspection.trial import on_copy
 from ipukeras.scoring.objectives import Prediction
 
-Started = tuple[
-    Report, Callable[[], None]
-]  # a batch's report, and what takes it in once it is there
+# A batch's report, and what takes it in once it is there.
+Started = tuple[Report, Callable[[], None]]
 
 
 def _with_gradients_if_asked(
