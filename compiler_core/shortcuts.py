@@ -17,8 +17,6 @@ from ipukeras.compiler_core.objective import Numbers, Objective, Result
 from ipukeras.compiler_core.padding.attempt import Unpadded
 from ipukeras.compiler_core.utils import log, torch_private, trees
 
-_LEAST_WEIGHTS = 2**19  # with fewer, a call of Python for each product costs what it saves
-
 
 class Shortcuts:
     """Make one only if `apply_to` says so."""
@@ -32,15 +30,14 @@ class Shortcuts:
             for library in LIBRARIES
             if (forward := library.faster_forward(layer))
         }
-        self.unpadded = Unpadded(context.tensors, kernels)
+        self.unpadded = Unpadded(context.tensors, kernels, context.recomputed)
 
     @staticmethod
     def apply_to(context: StepContext) -> bool:
-        module, weights = context.tensors.module, context.tensors.parameters
-        is_large = sum(weight.numel() for weight in weights) >= _LEAST_WEIGHTS
+        module = context.tensors.module
         return (
             context.plan.device.type == "cpu"
-            and (is_large or bool(channels_last.entries(module)))
+            and (eager.repay_their_calls(module) or bool(channels_last.entries(module)))
             and not any(map(torch_private.is_compiled, module.modules()))
         )
 
@@ -52,8 +49,6 @@ class Shortcuts:
 
         def forward(batch: Any, denominators: Numbers) -> Result:
             call = functools.partial(context.call, denominators=denominators)
-            if context.recomputed:  # a block keeps its inputs, and knows nothing of packed ones
-                return call(objective, batch)
             return self.unpadded.run(kind, call, objective, batch)
 
         def run(batch: Any, entries: Sequence[nn.Module]) -> MicroBatchResult:

@@ -43,8 +43,8 @@ def find_padding(batch: Any) -> tuple[Tensor, Tensor] | None:
 class Unpadded:
     """`kernels` keeps, for a backup, which kinds of pass can be packed."""
 
-    def __init__(self, tensors: ModuleTensors, kernels: Kernels) -> None:
-        self._kernels = kernels
+    def __init__(self, tensors: ModuleTensors, kernels: Kernels, recomputed: Any) -> None:
+        self._kernels, self._recomputed = kernels, recomputed
         layers = tensors.module.modules()
         self._embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding)]
         tables = {id(layer.weight) for layer in self._embeddings}
@@ -56,7 +56,7 @@ class Unpadded:
         """Returns `forward(objective, batch)`, without the padding where that pays."""
         name, choices, self.left_out = f"packed in {kind}", self._kernels.choices, 0.0
         found = find_padding(batch) if self._embeddings and choices.get(name, 1) else None
-        if found is None or not self._pays(found[1]):
+        if found is None or self._recomputed or not self._pays(found[1]):
             return forward(objective, batch)
         if name not in choices:
             choices[name] = int(self._works_on_copy(forward, objective, (batch, *found)))

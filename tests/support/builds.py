@@ -5,12 +5,11 @@ import contextlib
 import pytest
 import torch
 
-from ipukeras.compiler_core import shortcuts
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.jit import cost, passes
 from ipukeras.compiler_core.jit.build import _OPTIONS, Build, Program
 from ipukeras.compiler_core.jit.executables import Code
-from ipukeras.compiler_core.kernels import channels_last, convolutions, products, selection
+from ipukeras.compiler_core.kernels import channels_last, convolutions, eager, products, selection
 from ipukeras.compiler_core.padding import attempt
 from ipukeras.compiler_core.utils import torch_private
 
@@ -115,7 +114,7 @@ def torchs_dropout(monkeypatch):
 @pytest.fixture
 def every_shortcut(monkeypatch, unusual_kernels):
     """However small the model is."""
-    monkeypatch.setattr(shortcuts, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(eager, "_LEAST_WEIGHTS", 0)
     monkeypatch.setattr(channels_last, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(attempt, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(products, "_LARGE", 2000)

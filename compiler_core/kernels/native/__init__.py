@@ -27,7 +27,7 @@ def _compiler() -> list[str]:
 def _load(name: str, folder: Path) -> ctypes.PyDLL:
     """What is loaded is a private copy of bytes that have been checked."""
     source = Path(__file__).with_name(f"{name}.cpp")
-    text = source.read_bytes() + source.with_name("vector.h").read_bytes()
+    text = b"".join(map(Path.read_bytes, [source, *sorted(source.parent.glob("*.h"))]))
     entry = cache.Entry(text + repr(_FLAGS).encode())
     built = folder / f"{name}-{entry.name}.so"
     if (binary := entry.read()) is not None:
