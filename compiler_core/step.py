@@ -25,7 +25,7 @@ from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.rules import Rule
 from ipukeras.compiler_core.shortcuts import Shortcuts
 from ipukeras.compiler_core.updater import Updater
-from ipukeras.compiler_core.utils import indices, torch_private, trees, waits
+from ipukeras.compiler_core.utils import denormals, indices, torch_private, trees, waits
 from ipukeras.compiler_core.utils.allocator import uploaded
 
 TRAINING = "training"  # a kind of step. Any other name is a kind of inference
@@ -196,6 +196,7 @@ class Step:
         combine: Combine = summed,
     ) -> None:
         self.plan, self.kernels, self.progress = plan, kernels, progress
+        self.is_on_cpu = plan.device.type == "cpu"
         self.tensors = ModuleTensors(module)
         self.context = StepContext(self.tensors, plan, kernels)
         has_shortcuts = Shortcuts.apply_to(self.context)
@@ -211,13 +212,14 @@ class Step:
 
     def train(self, passes: Passes, peers: Peers = ALONE) -> Report:
         """`update`. Unless that is applied, the buffers go back to what they were."""
-        if not self.tensors.buffers:
-            return update(self, passes, peers)
-        updates, restore_buffers = self.progress.updates, self.save_buffers()
+        updates = self.progress.updates
+        restore_buffers = self.save_buffers() if self.tensors.buffers else None
         try:
+            if self.is_on_cpu:
+                return denormals.flushed(update, self, passes, peers)
             return update(self, passes, peers)
         finally:
-            if self.progress.updates == updates:
+            if restore_buffers and self.progress.updates == updates:
                 restore_buffers()
 
     def gradients(self, passes: Passes) -> dict[str, Tensor]:
@@ -340,10 +342,14 @@ class Step:
 
     def apply(self, gradients: Gradients, is_finite: bool) -> bool:
         assert self.updater is not None, "training needs an optimizer"
-        if is_finite:
+        if is_finite and not (self.updater.may_draw or self.updater.needs_denormals):
+            self.updater.step(gradients)
+        elif is_finite:
             with contextlib.ExitStack() as stack:
                 if self.updater.may_draw:
                     stack.enter_context(rng.seeded(self.seed(TRAINING, _UPDATE), self.plan.device))
+                if self.updater.needs_denormals:
+                    stack.enter_context(denormals.kept())
                 self.updater.step(gradients)
         return is_finite
 

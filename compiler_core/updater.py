@@ -14,6 +14,7 @@ from ipukeras.compiler_core.rules import RULES, AdamRule, Group, Rule, Scalars, 
 from ipukeras.compiler_core.utils import mapped, torch_private, trees, waits
 
 _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
+_LEAST_EPS = 1e-12  # beside which the root of a denormal second moment is lost in rounding
 
 
 def _laid_out_like(tensor: Tensor, weight: Tensor) -> Tensor:
@@ -86,6 +87,12 @@ class Updater:
             if isinstance(value, Tensor) and (value.ndim or name != "step" or counts_on_device):
                 value = value.to(weight.device, copy=mapped.is_mapped(value))
                 state[name] = _laid_out_like(value, weight) if group.get("fused") else value
+
+    @property
+    def needs_denormals(self) -> bool:
+        """Whether they may matter: under a tiny `eps`, or to an optimizer that takes signs."""
+        groups = self.optimizer.param_groups
+        return self.rule is None or min([group.get("eps", 1) for group in groups]) < _LEAST_EPS
 
     def group(self, position: int) -> Group:
         return self.optimizer.param_groups[self.group_numbers[position]]

@@ -20,7 +20,7 @@ from ipukeras.compiler_core.jit import cost
 from ipukeras.compiler_core.jit.build import Build, Program, obstacle
 from ipukeras.compiler_core.kernels import builds, native
 from ipukeras.compiler_core.step import TRAINING
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import denormals, torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers
 from ipukeras.compiler_core.utils.log import say
 
@@ -179,6 +179,7 @@ class JitPolicy:
             return True
         return calls * cost.gain(shape.seconds, build.device) > cost.seconds_to_build(build.size)
 
+    @denormals.kept()  # the compiler's threads would inherit the mode, and keep it
     @_collecting_rarely()
     def compile(
         self, shape: ShapeRecord, cause: str, start: Callable[[], tuple[Build, str]]

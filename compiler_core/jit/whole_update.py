@@ -1,7 +1,7 @@
 """`step.update` as one program: forward, backward and the optimizer's formula."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ipukeras.compiler_core.jit.capture import Trace
 from ipukeras.compiler_core.micro_batch import micro_step
 from ipukeras.compiler_core.objective import Number, Report
 from ipukeras.compiler_core.step import Passes, Step, update
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import denormals, torch_private, trees
 from ipukeras.compiler_core.utils.allocator import uploaded
 
 # The number of an optimizer's group, and those of its weights that have had equally many steps.
@@ -71,11 +71,16 @@ class WholeUpdate:
     def _tables(self, numbers: Any) -> Tensor:
         return uploaded(self._table.new_tensor(numbers, device="cpu"), self._table.device)
 
+    def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        if self._numbers is None or self.updater.needs_denormals:  # the first is on a GPU
+            return work(self.state, *arguments)
+        return denormals.flushed(work, self.state, *arguments)
+
     def __call__(self, tensors: list[Tensor], seed: int | None, scale: float) -> Report:
         if self._numbers is not None:
             self._numbers[:] = self.numbers(scale)
         table = self._table if self._numbers is not None else self._tables(self.numbers(scale))
-        scalars, outputs = self.program(self.state, [*tensors, table], seed)
+        scalars, outputs = self._run(self.program, [*tensors, table], seed)
         loss, sums, counts, norm, applied = scalars
         if applied:
             self._note_applied(1)
@@ -84,7 +89,7 @@ class WholeUpdate:
     def repeat(
         self, stacks: list[Tensor], tables: list[list[float]], seeds: list[int | None], scale: float
     ) -> list[Report]:
-        rows = self.program.repeat(self.state, [*stacks, self._tables(tables)], seeds)
+        rows = self._run(self.program.repeat, [*stacks, self._tables(tables)], seeds)
         reports = [
             Report(loss, sums, counts, [None], True, norm, scale)
             for loss, sums, counts, norm, _ in rows

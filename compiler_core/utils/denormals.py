@@ -1,0 +1,105 @@
+"""Has the CPU take denormal numbers as zero during a training step, on all of torch's threads.
+
+A converged run's gradients and moments are full of them, and Intel's processors take a hundred
+times as long over each. `torch.set_flush_denormal` reaches only the thread that calls it, so we
+have OpenMP run the C library's `fesetmode` on each thread of the caller's team.
+"""
+
+import contextlib
+import ctypes
+import os
+import platform
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+# On x86-64 a `femode_t` has 64 bits. The upper half is MXCSR, and these are its FTZ and DAZ.
+_FLUSH = 0x8040 << 32
+
+
+class _Library:
+    """Raises `AttributeError` where the C library lacks the functions."""
+
+    def __init__(self) -> None:
+        loaded = ctypes.PyDLL(None)
+        self.get_mode, self.set_mode = loaded.fegetmode, loaded.fesetmode
+        self._parallel = getattr(loaded, "GOMP_parallel", None)
+        # A forked process would wait for ever for the threads of its parent's team.
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_parallel", None))
+
+    def set_everywhere(self, mode: Any) -> None:
+        """OpenMP starts missing threads first. Those that it starts later inherit the mode."""
+        if self._parallel is None or (threads := torch.get_num_threads()) == 1:
+            self.set_mode(mode)
+        else:
+            self._parallel(self.set_mode, mode, threads, 0)
+
+    def does_team_flush(self) -> bool:
+        """Another thread than the caller multiplies the end of a tensor as long as this."""
+        if self._parallel is None:
+            return False
+        ones = torch.ones(2**16, dtype=torch.int32, device="cpu")
+        return not (ones.view(torch.float32) * 2).view(torch.int32)[-1]
+
+
+def _load() -> _Library | None:
+    if sys.platform == "linux" and platform.machine() == "x86_64":
+        with contextlib.suppress(AttributeError):
+            return _Library()
+    return None
+
+
+class _Modes(threading.local):
+    def __init__(self) -> None:
+        self.is_flushing = False
+        self.all = [(ctypes.c_uint64 * 1)() for _ in range(3)]  # the caller's, its team's, and ours
+
+
+_library, _modes = _load(), _Modes()
+
+
+def _begin(library: _Library) -> None:
+    own, of_team, flushing = _modes.all
+    library.get_mode(own)
+    of_team[0], flushing[0] = own[0], own[0] | _FLUSH
+    if own[0] & _FLUSH and not library.does_team_flush():  # after `torch.set_flush_denormal`
+        of_team[0] &= ~_FLUSH
+    _modes.is_flushing = True
+    library.set_everywhere(flushing)
+
+
+def _end(library: _Library) -> None:
+    if _modes.is_flushing:
+        own, of_team, _ = _modes.all
+        library.set_everywhere(of_team)
+        if own[0] != of_team[0]:
+            library.set_mode(own)
+        _modes.is_flushing = False
+
+
+def flushed(work: Callable[..., Result], *arguments: Any) -> Result:
+    """Calls `work` with denormals flushed. It does only that on processors other than x86-64."""
+    if _library is None or _modes.is_flushing:
+        return work(*arguments)
+    try:
+        _begin(_library)
+        return work(*arguments)
+    finally:
+        _end(_library)
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[None]:
+    """Within `flushed`, brings back the user's own modes for a while."""
+    if _library is None or not _modes.is_flushing:
+        yield
+        return
+    try:
+        _end(_library)
+        yield
+    finally:
+        _begin(_library)
