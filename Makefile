@@ -45,16 +45,17 @@ bench-gpu:
 	$(PYTHON) -m benchmarks.gpu_products
 	$(PYTHON) -m benchmarks.gpu
 
-# About two hours on two cores, most of it for the long runs.
+# About four hours on two cores: over two for the table, and one for its long runs.
 bench-cpu: .venv/has-benchmarks
-	$(BIN)/python -m benchmarks.defaults
+	$(BIN)/python -m benchmarks.table --rounds 2
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.memory limit
 	$(BIN)/python -m benchmarks.own_steps
 	$(BIN)/python -m benchmarks.lora
 	$(BIN)/python -m benchmarks.sharding
 	$(BIN)/python -m benchmarks.parallel --jit-compile
-	$(BIN)/python -m benchmarks.defaults --long --rounds 1 --against plain torch.compile trainer
+	$(BIN)/python -m benchmarks.table --kinds encoder decoder residual --sizes large --methods fit \
+		--seconds 300 --rounds 1 --cold --against torch.compile trainer
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

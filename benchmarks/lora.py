@@ -13,8 +13,7 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.processes import Worker
-from benchmarks.speed import empty_caches
+from benchmarks.processes import Worker, empty_caches
 from benchmarks.timing import interleave, ratios, spread
 
 BATCH_SIZE, LENGTH, RATE = 8, 256, 1e-3

@@ -2,13 +2,17 @@
 
 import contextlib
 import multiprocessing
+import os
 import resource
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 Setup = Callable[..., Callable[[], Any]]
+
+CACHES = ("IPUKERAS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
 
 
 def peak_mebibytes(process: int | str = "self") -> float:
@@ -17,6 +21,13 @@ def peak_mebibytes(process: int | str = "self") -> float:
     with contextlib.suppress(OSError) if process == "self" else contextlib.nullcontext():
         return int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+@contextlib.contextmanager
+def empty_caches() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update({name: f"{folder}/{name}" for name in CACHES})
+        yield
 
 
 def _serve(pipe: Connection, setup: Setup, *arguments: Any) -> None:
@@ -29,8 +40,8 @@ def _serve(pipe: Connection, setup: Setup, *arguments: Any) -> None:
 class Worker:
     """Calls `setup(*arguments)` at once, and at each `run` the function that this returned."""
 
-    def __init__(self, setup: Setup, *arguments: Any) -> None:
-        context = multiprocessing.get_context("spawn")
+    def __init__(self, setup: Setup, *arguments: Any, start_method: str = "spawn") -> None:
+        context: Any = multiprocessing.get_context(start_method)
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, setup, *arguments))
         self._process.start()

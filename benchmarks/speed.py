@@ -7,23 +7,18 @@ starts empty.
 import argparse
 import contextlib
 import json
-import os
 import statistics
-import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from benchmarks.contenders import TASKS, Job, Pass
-from benchmarks.processes import Worker
+from benchmarks.processes import Worker, empty_caches
+from benchmarks.table.flops import ceiling as flops_ceiling
 from benchmarks.timing import interleave, ratios, spread
 from benchmarks.workloads import OTHERS, WORKLOADS, logits
 
 MODELS = {**WORKLOADS, **OTHERS}
-CACHES = ("IPUKERAS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
 COMPILERS = ("ipukeras", "tuned", "keras-jax")
 _LOSS_TOLERANCE = 0.1  # dropout masks differ
 
@@ -46,23 +41,6 @@ class Contender(Worker):
         began = time.perf_counter()
         self.run()
         self.first_seconds = time.perf_counter() - began
-
-
-@contextlib.contextmanager
-def empty_caches() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update({name: f"{folder}/{name}" for name in CACHES})
-        yield
-
-
-def product_ceiling() -> float:
-    """The FLOP/s of a large float32 matrix product, by the faster of BLAS and oneDNN."""
-    matrix = torch.rand(2048, 2048)
-    products = {"blas": lambda: matrix @ matrix}
-    if torch.backends.mkldnn.is_available():
-        blocked = matrix.to_mkldnn()
-        products["onednn"] = lambda: torch.nn.functional.linear(blocked, blocked)
-    return 2 * 2048**3 / min(map(min, interleave(products, 5).values()))
 
 
 def flops(name: str, task: str) -> int:
@@ -132,7 +110,7 @@ def main() -> None:
         ["ipukeras", *options.against] if options.against else list(TASKS[options.task])
     )
 
-    ceiling, results, notes, unlike = product_ceiling(), {}, [], []
+    ceiling, results, notes, unlike = flops_ceiling(), {}, [], []
     print("| Model | Contender | ms a batch | Time / ours | Cold / cached s | Peak MiB | Loss |")
     print("|---|---|---|---|---|---|---|")
     for name in options.workloads:

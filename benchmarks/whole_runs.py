@@ -12,8 +12,8 @@ import time
 from typing import Any
 
 from benchmarks import contenders
-from benchmarks.processes import peak_mebibytes
-from benchmarks.speed import MODELS, empty_caches, make_job
+from benchmarks.processes import empty_caches, peak_mebibytes
+from benchmarks.speed import MODELS, make_job
 
 
 def script(contender: str, name: str, batches: int, epochs: int) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Times every kind of model through every method against a plain loop."""
