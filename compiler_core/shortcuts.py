@@ -10,7 +10,7 @@ from ipukeras.compiler_core.introspection.forwards import forwards_replaced
 from ipukeras.compiler_core.introspection.libraries import LIBRARIES
 from ipukeras.compiler_core.introspection.reach import Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
-from ipukeras.compiler_core.kernels import channels_last, eager
+from ipukeras.compiler_core.kernels import channels_last, eager, recurrent
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Numbers, Objective, Result
@@ -29,7 +29,7 @@ class Shortcuts:
             for layer in module.modules()
             for library in LIBRARIES
             if (forward := library.faster_forward(layer))
-        }
+        } | recurrent.forwards(module)
         self.unpadded = Unpadded(context.tensors, kernels, context.recomputed)
 
     @staticmethod

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection.reach import Generator
-from ipukeras.compiler_core.kernels import hashing
+from ipukeras.compiler_core.kernels import attention_dropout, hashing
 from ipukeras.compiler_core.utils import threads, torch_private, trees
 from ipukeras.compiler_core.utils.allocator import uploaded
 from ipukeras.compiler_core.utils.attributes import assigned
@@ -147,14 +147,8 @@ def keys(seeds: Sequence[int | None], device: torch.device) -> Tensor:
 Bits = Callable[[Tensor], Tensor]  # int32 values in the shape of a tensor, for a new call site
 
 
-def _limit(probability: float) -> int:
-    if not 0 <= probability <= 1:
-        raise ValueError(f"A probability must be from 0 to 1, but is {probability}.")
-    return min(round(probability * 2**32), 2**32 - 1) - 2**31
-
-
 def _keeps(bits: Bits, like: Tensor, probability: float) -> Tensor:
-    return bits(like) < _limit(probability)
+    return bits(like) < hashing.limit(probability)
 
 
 def _keyed(bits: Bits, device: torch.device, op: Any, args: Any, kwargs: Any) -> Any:
@@ -204,9 +198,10 @@ def rows_at(positions: Tensor) -> contextlib.AbstractContextManager[None]:
 
 
 def _eager_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
-    is_ours = kwargs.get("generator") is None and torch_private.is_ordinary(args[0])
+    is_eager = _active.mode is None and torch_private.is_ordinary(args[0])
+    is_ours = is_eager and kwargs.get("generator") is None
     if is_ours and op is aten.bernoulli_.float and hashing.can_fill(args[0]):
-        limit = _limit(args[1] if len(args) > 1 else 0.5)
+        limit = hashing.limit(args[1] if len(args) > 1 else 0.5)
         return hashing.of_rows(*_eager_site(), args[0].shape, _active.rows, (args[0], limit))
     result = _keyed(_eager_bits, torch.device("cpu"), op, args, kwargs) if is_ours else None
     return op(*args, **kwargs) if result is None else result
@@ -215,9 +210,21 @@ def _eager_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
 @functools.cache
 def _eager_kernels() -> Any:
     ops = (aten.bernoulli_.float, aten.native_dropout.default, aten.rand_like.default)
-    return torch_private.override_operators(
-        {op.name(): functools.partial(_eager_kernel, op) for op in ops}
-    )
+    kernels: dict[str, Any] = {op.name(): functools.partial(_eager_kernel, op) for op in ops}
+    attend = functools.partial(attention_dropout.attend, _next_site)
+    return torch_private.override_operators(kernels | {"scaled_dot_product_attention": attend})
+
+
+def _next_site() -> tuple[Tensor, int]:
+    if (mode := _active.mode) is None:
+        return _eager_site()
+    mode.count += 1
+    return mode.next_site()
+
+
+def fusing_attention() -> contextlib.AbstractContextManager[None]:
+    """Within, a trace holds our operator for attention with dropout, as an eager pass calls it."""
+    return _eager_kernels()[0]()
 
 
 @dataclasses.dataclass(eq=False)
@@ -309,9 +316,12 @@ class KeyedRandom(torch_private.TorchDispatchMode):
         _active.mode = self._outer
         super().__exit__(*details)
 
-    def _bits(self, like: Tensor) -> Tensor:
+    def next_site(self) -> tuple[Tensor, int]:
         self.site += 1
-        return hashing.hashed_bits(self.key, mix(self.site), like.shape)
+        return self.key, mix(self.site)
+
+    def _bits(self, like: Tensor) -> Tensor:
+        return hashing.hashed_bits(*self.next_site(), like.shape)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -169,6 +169,7 @@ def capture(
         with (
             slots.substituted(parameters, buffers),
             random,
+            rng.fusing_attention(),
             ClampedIndices() as indices,
             checks,
             checks.functions,

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.kernels import eager_images, gemm, products
+from ipukeras.compiler_core.kernels import attention, eager_images, gemm, products
 from ipukeras.compiler_core.kernels.passes import are_plain, current
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
 from ipukeras.compiler_core.utils.attributes import assigned
 
 _LEAST_WEIGHTS = 2**19
+_OF_SEQUENCES = nn.GRU, nn.LSTM, nn.MultiheadAttention
 
 
 def _product_kernel(left: Tensor, right: Tensor) -> Any:
@@ -40,17 +41,36 @@ def _bmm(left: Tensor, right: Tensor) -> Tensor:
     return gemm.multiply(left, right) if is_ours else torch.bmm(left, right)
 
 
+def _attention(*args: Any, **options: Any) -> Any:
+    is_ours = _takes_attention(args, args, options)
+    return attention.fused(*args, **options) if is_ours else NotImplemented
+
+
+def _attention_backward(*args: Any, **options: Any) -> Any:
+    is_ours = _takes_attention(args, args[1:4] + args[6:], options)
+    return attention.fused_backward(*args, **options) if is_ours else NotImplemented
+
+
+def _takes_attention(args: Any, of_forward: Any, options: dict[str, Any]) -> bool:
+    tensors = (each for each in (*args, *options.values()) if isinstance(each, Tensor))
+    kernels = current.kernels if are_plain(*tensors) else None
+    return kernels is not None and attention.replaces_fused(kernels, *of_forward, **options)
+
+
 _KERNELS: dict[str, Any] = {
     "mm": _mm,
     "addmm": _addmm,
     "bmm": _bmm,
+    torch_private.fused_attention.name(): _attention,
+    torch_private.fused_attention_backward.name(): _attention_backward,
     **eager_images.KERNELS,
 }
 
 
 def repay_their_calls(module: nn.Module) -> bool:
-    """With fewer weights, a call of Python for each product costs what it saves."""
-    return sum(weight.numel() for weight in module.parameters()) >= _LEAST_WEIGHTS
+    """With few weights, each used once a row, a call of Python costs what a product saves."""
+    has_sequences = any(isinstance(layer, _OF_SEQUENCES) for layer in module.modules())
+    return has_sequences or sum(weight.numel() for weight in module.parameters()) >= _LEAST_WEIGHTS
 
 
 @contextlib.contextmanager

@@ -28,6 +28,19 @@ def spelled_out(key: Tensor, salt: int, shape: Sequence[int]) -> Tensor:
     return (bits ^ ((bits >> 13) & 0x7FFFF)) * _signed(0xC2B2AE35)
 
 
+def words(key: Tensor, salt: int) -> tuple[int, int]:
+    """What a native routine needs of the key and the salt."""
+    first, second = key.tolist()
+    return _signed(first ^ salt), _signed(second ^ (salt >> 31))
+
+
+def limit(probability: float) -> int:
+    """The bits are below it with that probability."""
+    if not 0 <= probability <= 1:
+        raise ValueError(f"A probability must be from 0 to 1, but is {probability}.")
+    return min(round(probability * 2**32), 2**32 - 1) - 2**31
+
+
 def can_fill(mask: Tensor) -> bool:
     is_dense = mask.dtype is torch.float32 and mask.is_contiguous() and 0 < mask.numel() < 2**31
     return is_dense and not torch_private.has_dispatch_mode() and bool(native.library("hashing"))
@@ -47,11 +60,11 @@ def of_rows(
     if not (key.is_cpu and native.library("hashing")):
         longer = shape if rows is None else (int(rows[-1]) + 1, *shape[1:])
         return spelled_out(key, salt, longer)[... if rows is None else rows]
-    (result, limit), (first, second) = mask or (key.new_empty(shape), 0), key.tolist()
+    result, below = mask or (key.new_empty(shape), 0)
     listed = (0, 1) if rows is None else (rows.data_ptr(), len(rows))
     native.call(
         *("hashing", "hash_positions", result.data_ptr(), result.numel(), *listed),
-        *(first ^ salt, second ^ (salt >> 31), mask is not None, limit),
+        *(*words(key, salt), mask is not None, below),
     )
     return result
 

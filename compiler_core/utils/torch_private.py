@@ -289,6 +289,9 @@ def override_operators(
 
     A dispatch mode would send every operator through Python. These dispatch keys cost the others
     nothing, and torch only reserves them. Each purpose takes the kernels of its first call.
+
+    The operators that a kernel calls are torch's own. If it returns `NotImplemented`, torch's own
+    runs in its place, and any others that this one calls still have their other kernels.
     """
     name = _SPARE_KEYS[purpose]
     with _overrides_lock:
@@ -310,15 +313,22 @@ def _override_operators(kernels: dict[str, Callable[..., Any]], name: str) -> An
         higher_order.fallthrough(key)
     keys, including = core.DispatchKeySet(key), core._IncludeDispatchKeyGuard
 
-    def outside(kernel: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with core._ExcludeDispatchKeyGuard(keys), core.DisableTorchFunctionSubclass():
-                return kernel(*args, **kwargs)
+    def outside(operator: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        packet, _, overload = operator.removeprefix("aten::").partition(".")
+        theirs = getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+        def call(remaining: Any, *args: Any, **kwargs: Any) -> Any:
+            with core.DisableTorchFunctionSubclass():
+                with core._ExcludeDispatchKeyGuard(keys):
+                    result = kernel(*args, **kwargs)
+                if result is NotImplemented:
+                    return theirs.redispatch(remaining - keys, *args, **kwargs)
+                return result
 
         return call
 
     for operator, kernel in kernels.items():
-        own.impl(operator, outside(kernel))
+        own.impl(operator, outside(operator, kernel), with_keyset=True)
     return lambda: including(key), (others, own)
 
 
@@ -332,6 +342,20 @@ def is_ordinary(tensor: Any) -> bool:
     """Plain memory of the CPU: not sparse, lazily negated, a stand-in, or under `torch.vmap`."""
     is_plain = torch._C._dispatch_keys(tensor).raw_repr() in _ORDINARY_KEYS
     return is_plain and not torch._C._are_functorch_transforms_active()
+
+
+def has_plain_autograd() -> bool:
+    """Whether a custom `Function` can stand in for operators: none is cast, traced or dual."""
+    is_transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    has_duals = torch.autograd.forward_ad._current_level >= 0
+    return not (is_transformed or has_duals or torch.is_autocast_enabled("cpu"))
+
+
+# What `scaled_dot_product_attention` calls on a CPU, where it does not write attention out.
+fused_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+fused_attention_backward = (
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -9,7 +9,15 @@ from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.jit import cost, passes
 from ipukeras.compiler_core.jit.build import _OPTIONS, Build, Program
 from ipukeras.compiler_core.jit.executables import Code
-from ipukeras.compiler_core.kernels import channels_last, convolutions, eager, products, selection
+from ipukeras.compiler_core.kernels import (
+    attention,
+    channels_last,
+    convolutions,
+    eager,
+    products,
+    recurrent,
+    selection,
+)
 from ipukeras.compiler_core.padding import attempt
 from ipukeras.compiler_core.utils import torch_private
 
@@ -117,4 +125,6 @@ def every_shortcut(monkeypatch, unusual_kernels):
     monkeypatch.setattr(eager, "_LEAST_WEIGHTS", 0)
     monkeypatch.setattr(channels_last, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(attempt, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(attention, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(recurrent, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(products, "_LARGE", 2000)

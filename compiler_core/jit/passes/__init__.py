@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from ipukeras.compiler_core.jit.passes import convolutions, dead_positions, group_norm
 from ipukeras.compiler_core.jit.passes.editing import add, aten, calls, replace, value
-from ipukeras.compiler_core.kernels import hashing, products
+from ipukeras.compiler_core.kernels import attention, hashing, products
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
 
@@ -67,6 +67,16 @@ def _choose_products(graph: fx.Graph, kernels: Kernels) -> None:
                 replace(node, add(graph, aten.add.Tensor, result, *bias) if bias else result)
 
 
+def _choose_attention(graph: fx.Graph, kernels: Kernels) -> None:
+    for node in calls(graph, *attention.OPERATORS):
+        args: Any = node.args
+        given = args if node.target is torch_private.fused_attention else args[1:4] + args[6:]
+        values, options = fx.node.map_arg((given, node.kwargs), value)
+        if attention.replaces_fused(kernels, *values, **options):
+            with graph.inserting_before(node):
+                replace(node, add(graph, attention.OPERATORS[node.target], *args, **node.kwargs))
+
+
 def run(module: fx.GraphModule, kernels: Kernels) -> None:
     graph = module.graph
     _name_reshapes(graph)
@@ -77,6 +87,7 @@ def run(module: fx.GraphModule, kernels: Kernels) -> None:
         dead_positions.run(graph)
         convolutions.run(graph)
     _choose_products(graph, kernels)
+    _choose_attention(graph, kernels)
     _store_broadcasts(graph)
     graph.eliminate_dead_code()
     module.recompile()

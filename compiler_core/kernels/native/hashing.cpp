@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "hashing.h"
+
 // `rows` may be null. A mask is floats: 1 where the bits are below `limit`, and else 0.
 extern "C" int hash_positions(uint32_t* out, int64_t count, const int64_t* rows, int64_t row_count,
                               int64_t first, int64_t second, int64_t is_mask, int64_t limit) {
@@ -12,9 +14,7 @@ extern "C" int hash_positions(uint32_t* out, int64_t count, const int64_t* rows,
     const uint32_t start = (rows ? rows[row] : row) * width, end = std::min(width, count - row * width);
     uint32_t* to = out + row * width;
     for (uint32_t column = 0; column < end; ++column) {
-      uint32_t bits = ((start + column) ^ uint32_t(first)) * 0x9E3779B1u;
-      bits = ((bits ^ (bits >> 16)) + uint32_t(second)) * 0x85EBCA6Bu;
-      bits = (bits ^ (bits >> 13)) * 0xC2B2AE35u;
+      const uint32_t bits = hashed(start + column, first, second);
       to[column] = !is_mask ? bits : int32_t(bits) < int32_t(limit) ? kOne : 0;
     }
   }

@@ -10,11 +10,12 @@ import torch
 
 from ipukeras.compiler_core.kernels import convolutions, eager, gemm, hashing, native, winograd
 from ipukeras.compiler_core.kernels.selection import Kernels
+from tests.compiler_core.kernels import sequence_fuzzers
 from tests.support.draws import for_draws, lengths
 
 pytestmark = pytest.mark.skipif(not gemm.is_available(), reason="needs AVX2 and a C++ compiler")
 aten, LAST = torch.ops.aten, torch.channels_last
-FUZZERS = {}
+FUZZERS = dict(sequence_fuzzers.FUZZERS)
 
 
 def fuzzes(*routines):
