@@ -15,14 +15,13 @@ from ipukeras.compiler_core import Kernels, keeping_memory
 from ipukeras.compiler_core.kernels import (
     convolutions,
     depthwise,
-    pointwise,
     products,
     unfolded,
     winograd,
 )
 
 PRODUCTS = [(32, 784, 128), (128, 32, 784), (32, 128, 10), (16, 256, 256), (2048, 256, 1024)]
-# Rows, side, channels in and out, the filters' side, and groups.
+# Rows, side, channels in and out, the filters' side, groups, and any stride.
 CONVOLUTIONS = [
     *((16, side, width, width, 3, 1) for side, width in ((32, 64), (16, 128), (8, 256), (4, 512))),
     *((128, 13, 32, 64, 3, 1), (64, 32, 32, 32, 3, 1), (2, 7, 512, 512, 3, 1)),
@@ -40,6 +39,7 @@ CONVOLUTIONS = [
         (32, 40, 72, 24, 1, 1),
     ),
     *((16, 16, 96, 96, 7, 96), (16, 7, 576, 576, 5, 576), (16, 56, 32, 32, 3, 32)),
+    *((8, 56, 128, 128, 3, 1, 2), (8, 14, 512, 512, 3, 1, 2), (1, 7, 2048, 512, 1, 1)),
 ]
 
 
@@ -67,15 +67,18 @@ def time_products() -> None:
 
 
 def time_convolutions(dtype: torch.dtype) -> None:
-    for rows, side, before, after, size, groups in CONVOLUTIONS:
+    for rows, side, before, after, size, groups, *strides in CONVOLUTIONS:
+        (stride,) = strides or [1]
         images = torch.randn(rows, side, side, before, dtype=dtype)
         filters = torch.randn(after, before // groups, size, size, dtype=dtype)
-        geometry = convolutions.Geometry.of(groups, [1], [size // 2], [1])
+        geometry = convolutions.Geometry(stride, stride, *[(size - 1) // 2] * 2, 1, 1, groups)
+        shapes, is_float = (images.shape, filters.shape), dtype is torch.float32
+        tiles = is_float and groups == stride == 1 and winograd.applies(*shapes, 1)
         applies = {
-            convolutions._DEPTHWISE: depthwise.applies(images, filters, geometry.pairs),
-            convolutions._POINTWISE: pointwise.applies(images, filters, geometry.pairs),
-            convolutions._UNFOLDED: unfolded.applies(images, filters, geometry.pairs),
-            **dict.fromkeys(winograd.TILES, groups == 1 and winograd.applies(images, filters, 1)),
+            convolutions._DEPTHWISE: is_float and depthwise.applies(*shapes, geometry.pairs),
+            convolutions._DIRECT: is_float and groups < before,
+            convolutions._UNFOLDED: not is_float and unfolded.applies(*shapes, geometry.pairs),
+            **dict.fromkeys(winograd.TILES, tiles),
         }
         ways = {n: geometry._replace(kernel=n) for n in (0, *filter(applies.get, applies))}
         result = convolutions.forward(images, filters, *geometry)
@@ -86,7 +89,7 @@ def time_convolutions(dtype: torch.dtype) -> None:
             calls = {
                 n: functools.partial(call, images, filters, *g, *wanted) for n, g in ways.items()
             }
-            chosen = convolutions.choose(geometry, images, filters, bool(wanted))
+            chosen = convolutions.choose(geometry, *shapes, dtype, bool(wanted))
             if len(calls) > 1:
                 print(dtype, list(images.shape), list(filters.shape), name, compared(calls, chosen))
 

@@ -3,6 +3,9 @@
 For that layout torch's sums are a hundred times less exact, and its gradient several times slower.
 """
 
+import array
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -13,32 +16,39 @@ def is_available() -> bool:
     return native.library("batch_norm") is not None
 
 
-def _call(function: str, images: Tensor, *tensors: Tensor) -> None:
+def _call(
+    function: str, images: Tensor, *tensors: Tensor | None, numbers: Sequence[int] = ()
+) -> bool:
+    addresses = [0 if each is None else each.data_ptr() for each in tensors]
     sizes = images.numel() // images.shape[1], images.shape[1], torch.get_num_threads()
-    native.call("batch_norm", function, *map(Tensor.data_ptr, tensors), *sizes)
+    return bool(native.call("batch_norm", function, *addresses, *numbers, *sizes))
 
 
 def _each_channel(given: Tensor | None, images: Tensor, default: int) -> Tensor:
-    return images.new_full(images.shape[1:2], default) if given is None else given.contiguous()
+    return images.new_full(images.shape[1:2], default) if given is None else given
 
 
 def forward(
-    images: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, ...]:
-    """The result, the mean, the inverse of the deviation, and the unbiased variance."""
-    results = torch.empty_like(images), *(images.new_empty(images.shape[1]) for _ in range(3))
-    affine = _each_channel(weight, images, 1), _each_channel(bias, images, 0)
-    _call("forward", images, images, *affine, torch.tensor(eps, dtype=torch.float64), *results)
-    return results
+    images: Tensor, vectors: Sequence[Tensor | None], momentum: float, eps: float
+) -> tuple[Tensor, ...] | None:
+    """Returns the result, the mean and the inverse of the deviation, or None if a sum overflows.
+
+    `vectors` are the contiguous weight, bias, running mean and running variance.
+    """
+    channels, numbers = images.shape[1], array.array("d", (eps, momentum))
+    results = torch.empty_like(images), images.new_empty(channels), images.new_empty(channels)
+    affine = _each_channel(vectors[0], images, 1), _each_channel(vectors[1], images, 0)
+    tensors = images, *affine, *vectors[2:], *results
+    return (
+        results if _call("forward", images, *tensors, numbers=numbers.buffer_info()[:1]) else None
+    )
 
 
 def backward(
     gradient: Tensor, images: Tensor, weight: Tensor | None, mean: Tensor, inverse: Tensor
-) -> tuple[Tensor, ...]:
-    """The gradients of the images, the weight and the bias."""
+) -> tuple[Tensor, ...] | None:
+    """Returns the gradients of the images, the weight and the bias, or None if a sum overflows."""
     gradient = gradient.contiguous(memory_format=torch.channels_last)
     results = torch.empty_like(images), torch.empty_like(mean), torch.empty_like(mean)
-    weight = _each_channel(weight, images, 1)
-    mean, inverse = mean.contiguous(), inverse.contiguous()
-    _call("backward", images, gradient, images, weight, mean, inverse, *results)
-    return results
+    tensors = gradient, images, _each_channel(weight, images, 1), mean, inverse, *results
+    return results if _call("backward", images, *tensors) else None

@@ -5,31 +5,32 @@ of the wrong size and mixed types pass.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 
-class _Blank(NamedTuple):
-    shape: tuple[int, ...]
+class Blank(NamedTuple):
+    """All that matters of a tensor here."""
+
+    shape: Sequence[int]
     dtype: torch.dtype
 
 
 def _described(argument: Any) -> Any:
     if isinstance(argument, Tensor):
-        return _Blank(argument.shape, argument.dtype)
+        return Blank(argument.shape, argument.dtype)
     return tuple(argument) if isinstance(argument, list) else argument
 
 
 @functools.lru_cache(maxsize=4096)
 def _shape(operator: Any, *arguments: Any) -> torch.Size | None:
-    if len({each.dtype for each in arguments if isinstance(each, _Blank)}) > 1:
+    if len({each.dtype for each in arguments if isinstance(each, Blank)}) > 1:
         return None
     blanks = [
-        torch.empty(each.shape, dtype=each.dtype, device="cpu")
-        if isinstance(each, _Blank)
-        else each
+        torch.empty(each.shape, dtype=each.dtype, device="cpu") if isinstance(each, Blank) else each
         for each in arguments
     ]
     try:
@@ -42,7 +43,7 @@ def _shape(operator: Any, *arguments: Any) -> torch.Size | None:
 
 
 def result_shape(
-    operator: Any, first: Tensor, *rest: Any, axis: int = 0, rows: int = 0
+    operator: Any, first: Tensor | Blank, *rest: Any, axis: int = 0, rows: int = 0
 ) -> tuple[int, ...] | None:
     """Returns None if torch refuses the call, or if its tensors differ in type.
 
@@ -50,5 +51,5 @@ def result_shape(
     """
     sizes = list(first.shape)
     count, sizes[axis] = sizes[axis], rows
-    shape = _shape(operator, _Blank(tuple(sizes), first.dtype), *map(_described, rest))
+    shape = _shape(operator, Blank(tuple(sizes), first.dtype), *map(_described, rest))
     return None if shape is None else (*shape[:axis], count, *shape[axis + 1 :])

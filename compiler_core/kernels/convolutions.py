@@ -1,10 +1,12 @@
-"""2-D convolutions with channels last, each by a kernel that suits it.
+"""Convolutions with channels last, each by a kernel that suits it. A 1-D one has a height of 1.
 
 The two operators here take and return contiguous (N, H, W, C) tensors. Their layout is thus
 beyond doubt, and Inductor lays out everything between them to match.
 """
 
+import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,23 +15,24 @@ from torch import Tensor
 from ipukeras.compiler_core.kernels import (
     checks,
     depthwise,
+    direct,
     gemm,
     native,
-    pointwise,
     unfolded,
     winograd,
 )
-from ipukeras.compiler_core.kernels.operators import define
+from ipukeras.compiler_core.kernels.operators import Shape, define
 from ipukeras.compiler_core.utils import torch_private
 
 aten = torch.ops.aten
 TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _LEAST_PRODUCTS = 2**24  # below this, the cost of the calls decides
-_MOST_FILTER_BYTES = 2**23  # for tiles of 4, which hold them at four times their size
 _MOST_FRAME, _SMALL_FRAME = 8, 2**12  # a padded copy of an image: times its pixels, plus these
-_FILTERS_IN_TILES = 50  # what it costs to transform the filters
-_TORCH, _DEPTHWISE, _UNFOLDED, _POINTWISE = 0, 1, 3, 5
-_BY_PAIRS: dict[int, Any] = {_DEPTHWISE: depthwise, _UNFOLDED: unfolded, _POINTWISE: pointwise}
+_FILTERS_IN_TILES = 16  # what it costs to transform the filters
+_FEW_POSITIONS = 4  # for each channel
+_TORCH, _DEPTHWISE, _UNFOLDED, _DIRECT = 0, 1, 3, 5
+_BY_PAIRS: dict[int, Any] = {_DEPTHWISE: depthwise, _UNFOLDED: unfolded}
+_SOURCES = {_DEPTHWISE: "depthwise", _DIRECT: "direct"} | dict.fromkeys(winograd.TILES, "winograd")
 
 
 class Geometry(NamedTuple):
@@ -42,55 +45,87 @@ class Geometry(NamedTuple):
     dilation_down: int
     dilation_across: int
     groups: int
-    kernel: int = _TORCH  # or a key of `_BY_PAIRS`, or the side of Winograd's tile
-
-    @classmethod
-    def of(cls, groups: int, *pairs: list[int]) -> "Geometry":
-        return cls._make([*(n for pair in pairs for n in (pair[0], pair[-1])), groups, _TORCH])
+    is_transposed: int = 0
+    output_padding_down: int = 0
+    output_padding_across: int = 0
+    kernel: int = _TORCH  # or `_DIRECT`, a key of `_BY_PAIRS`, or the side of Winograd's tile
 
     @property
     def pairs(self) -> tuple[Any, ...]:
         return self[0:2], self[2:4], self[4:6]
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """The arguments of `aten.convolution` that follow the bias."""
+        return *self.pairs, bool(self.is_transposed), self[8:10], self.groups
 
-def _kernel_now(chosen: int, images: Tensor, filters: Tensor) -> int:
-    """Returns the kernel that the shapes chose, unless the values rule it out."""
-    if not torch_private.has_values(images):
-        return _TORCH
-    return _TORCH if chosen in winograd.TILES and winograd.has_exact_filter(filters) else chosen
+    def result_shape(self, images: Tensor, filters: Tensor) -> tuple[int, ...]:
+        sides = []
+        for axis, (stride, padding, dilation) in enumerate(zip(*self.pairs, strict=True)):
+            side, lost = images.shape[1 + axis] - 1, (filters.shape[2 + axis] - 1) * dilation
+            grown = side * stride + lost - 2 * padding + self[8 + axis]
+            sides.append(
+                1 + (grown if self.is_transposed else (side + 2 * padding - lost) // stride)
+            )
+        channels = filters.shape[1] * self.groups if self.is_transposed else len(filters)
+        return len(images), *sides, channels
+
+
+def convolved(images: Tensor, filters: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    kernel, result = geometry.kernel, None
+    if kernel != _TORCH and torch_private.has_values(images):
+        tensors = images.contiguous(), filters, bias if bias is None else bias.contiguous()
+        if kernel == _DIRECT:
+            shape = geometry.result_shape(images, filters)
+            result = direct.sweep(*tensors, shape, geometry.pairs, bool(geometry.is_transposed))
+        elif kernel in winograd.TILES:
+            result = winograd.forward(*tensors, geometry.padding_down, kernel)
+        else:
+            result = _BY_PAIRS[kernel].forward(*tensors[:2], geometry.pairs)
+            result = result if result is None or bias is None else result.add_(bias)
+    if result is None:
+        first = aten.convolution.default(
+            images.permute(TO_FIRST), filters, bias, *geometry.settings
+        )
+        return first.permute(TO_LAST).contiguous()
+    return result
 
 
 def forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
-    geometry = Geometry(*numbers)
-    kernel, result = _kernel_now(geometry.kernel, images, filters), None
+    return convolved(images, filters, None, Geometry(*numbers))
+
+
+def _our_gradients(
+    gradient: Tensor, images: Tensor, filters: Tensor, geometry: Geometry, wanted: list[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    kernel, pairs, padding = geometry.kernel, geometry.pairs, geometry.padding_down
     if kernel in _BY_PAIRS:
-        result = _BY_PAIRS[kernel].forward(images.contiguous(), filters, geometry.pairs)
-    elif kernel in winograd.TILES:
-        result = winograd.forward(images.contiguous(), filters, geometry.padding_down, kernel)
-    if result is not None:
-        return result
-    stride, padding, dilation = geometry.pairs
-    first = images.permute(TO_FIRST)
-    result = torch.conv2d(first, filters, None, stride, padding, dilation, geometry.groups)
-    return result.permute(TO_LAST).contiguous()
+        return _BY_PAIRS[kernel].backward(gradient, images, filters, pairs, wanted)
+    if kernel in winograd.TILES:
+        return (
+            winograd.image_gradient(gradient, filters, padding, kernel) if wanted[0] else None,
+            winograd.filter_gradient(gradient, images, padding, kernel) if wanted[1] else None,
+        )
+    is_plain = not geometry.is_transposed
+    factors = (gradient, images) if is_plain else (images, gradient)
+    return (
+        direct.sweep(gradient, filters, None, images.shape, pairs, is_plain) if wanted[0] else None,
+        direct.filter_gradient(*factors, filters, pairs) if wanted[1] else None,
+    )
 
 
 def backward(gradient: Tensor, images: Tensor, filters: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """torch computes each gradient that is wanted, and that our kernel does not give."""
     geometry, wanted = Geometry(*rest[:-2]), list(rest[-2:])
-    kernel, of_images, of_filters = _kernel_now(geometry.kernel, images, filters), None, None
-    if kernel != _TORCH:
+    of_images = of_filters = None
+    if geometry.kernel != _TORCH and torch_private.has_values(images):
         tensors = gradient.contiguous(), images.contiguous(), filters
-        if kernel in _BY_PAIRS:
-            of_images, of_filters = _BY_PAIRS[kernel].backward(*tensors, geometry.pairs, wanted)
-        else:
-            padding = geometry.padding_down
-            of_images, of_filters = winograd.backward(*tensors, padding, kernel, wanted)
+        of_images, of_filters = _our_gradients(*tensors, geometry, wanted)
     missing = [wanted[0] and of_images is None, wanted[1] and of_filters is None]
     if any(missing):
         theirs = aten.convolution_backward.default(
             *(gradient.permute(TO_FIRST), images.permute(TO_FIRST), filters, None),
-            *(*geometry.pairs, False, [0, 0], geometry.groups, [*missing, False]),
+            *(*geometry.settings, [*missing, False]),
         )
         of_images = theirs[0].permute(TO_LAST) if missing[0] else of_images
         of_filters = theirs[1] if missing[1] else of_filters
@@ -115,53 +150,87 @@ convolve_backward = define(
 def geometry_of(
     images: Tensor, filters: Tensor, bias: Tensor | None, settings: Any, gradient: Tensor | None
 ) -> Geometry | None:
-    """Chooses the kernel, in both tiers. Returns None for a call that torch refuses or transposes.
+    """Chooses the kernel, in both tiers. Returns None for a call that torch refuses.
 
-    The tensors are (N, C, H, W), and `settings` are the other arguments of `aten.convolution`.
+    The tensors are (N, C, H, W) or (N, C, W), and `settings` are the other arguments of
+    `aten.convolution`.
     """
-    stride, padding, dilation, is_transposed, _, groups = settings
-    if is_transposed:
+    given = images.shape, filters.shape, bias if bias is None else bias.shape
+    dtype, is_backward = images.dtype, gradient is not None
+    if any(each is not None and each.dtype is not dtype for each in (filters, bias, gradient)):
         return None
-    shape = checks.result_shape(aten.convolution.default, images, filters, bias, *settings)
-    if shape is None or min(dilation) < 1:  # which torch notices only when there are rows
+    found = _checked(*given, dtype, *[tuple(s) if isinstance(s, list) else s for s in settings])
+    if found is None or (gradient is not None and gradient.shape != found[1]):
         return None
-    if gradient is not None and (gradient.shape, gradient.dtype) != (shape, images.dtype):
-        return None
-    geometry, sides = Geometry.of(groups, stride, padding, dilation), images.shape[2:]
-    # Our kernels frame an image in zeros, as wide as the padding or as a filter's reach.
-    steps = zip(sides, filters.shape[2:], *geometry.pairs[1:], strict=True)
-    frame = math.prod(side + 2 * max(pad, (taps - 1) * gap) for side, taps, pad, gap in steps)
-    if not (images.numel() and frame <= _MOST_FRAME * math.prod(sides) + _SMALL_FRAME):
+    geometry, _, shapes = found
+    kernel = choose(geometry, *shapes, dtype, is_backward) if shapes else _TORCH
+    if kernel == _TORCH or (kernel in _SOURCES and not native.library(_SOURCES[kernel])):
         return geometry
-    last = images.permute(TO_LAST)
-    return geometry._replace(kernel=choose(geometry, last, filters, gradient is not None))
+    return Geometry(*geometry[:-1], kernel)
 
 
-def choose(geometry: Geometry, images: Tensor, filters: Tensor, is_backward: bool) -> int:
+@functools.lru_cache(maxsize=4096)
+def _checked(
+    images: Shape, filters: Shape, bias: Shape | None, dtype: torch.dtype, *settings: Any
+) -> tuple[Geometry, Shape, tuple[Shape, ...]] | None:
+    """Also returns the result's shape and, if our kernels may serve, the shapes for `choose`."""
+    *lists, is_transposed, extra, groups = settings
+    blanks = (
+        each if each is None else checks.Blank(each, dtype) for each in (images, filters, bias)
+    )
+    shape = checks.result_shape(aten.convolution.default, *blanks, *settings)
+    # torch notices these only when there are rows.
+    if shape is None or min(lists[2]) < 1 or min(*shape[1:], *filters) < 1:
+        return None
+    stride, padding, dilation, extra = (
+        (each[0] if len(images) == 4 else idle, each[-1])
+        for each, idle in zip((*lists, extra), (1, 0, 1, 0), strict=True)
+    )
+    geometry = Geometry(*stride, *padding, *dilation, groups, int(is_transposed), *extra)
+    images, filters = (
+        each if len(each) == 4 else (*each[:2], 1, each[2]) for each in (images, filters)
+    )
+    # Our kernels frame an image in zeros, as wide as the padding or as a filter's reach.
+    steps = zip(images[2:], filters[2:], padding, dilation, strict=True)
+    frame = math.prod(side + 2 * max(pad, (taps - 1) * gap) for side, taps, pad, gap in steps)
+    is_framed = min(images) and frame <= _MOST_FRAME * math.prod(images[2:]) + _SMALL_FRAME
+    if not is_framed or any(map(operator.ge, extra, stride)):
+        return geometry, shape, ()
+    return geometry, shape, (tuple(images[axis] for axis in TO_LAST), tuple(filters))
+
+
+@functools.lru_cache(maxsize=4096)
+def choose(
+    geometry: Geometry, images: Shape, filters: Shape, dtype: torch.dtype, is_backward: bool
+) -> int:
     """Ours where `benchmarks/kernels.py` shows it ahead of oneDNN's."""
-    padding, products = geometry.padding_down, math.prod(images.shape[:3]) * filters.numel()
+    products, pairs = math.prod(images[:3]) * math.prod(filters), geometry.pairs
+    if dtype is not torch.float32:
+        # oneDNN lays out 16-bit filters afresh at each call, which few positions do not repay.
+        suits = (
+            products >= _LEAST_PRODUCTS and dtype is torch.bfloat16 and not geometry.is_transposed
+        )
+        return _UNFOLDED if suits and unfolded.applies(images, filters, pairs) else _TORCH
     # Its arithmetic is little beside its traffic, so it is slow at a smaller count.
-    if products >= _LEAST_PRODUCTS / 16 and depthwise.applies(images, filters, geometry.pairs):
-        is_ahead = filters.shape[-1] >= 5 and (is_backward or min(images.shape[1:3]) >= 14)
-        return _DEPTHWISE if is_ahead and native.library("depthwise") else _TORCH
+    if products >= _LEAST_PRODUCTS / 16 and depthwise.applies(images, filters, pairs):
+        is_ahead = filters[-1] >= 5 and (is_backward or min(images[1:3]) >= 14)
+        return _DEPTHWISE if is_ahead and not geometry.is_transposed else _TORCH
     if products < _LEAST_PRODUCTS:
         return _TORCH
-    if pointwise.applies(images, filters, geometry.pairs):
-        is_wide = min(filters.shape[:2]) >= (64 if is_backward else 128)
-        has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-        return _POINTWISE if is_wide and has_avx512 and gemm.is_available() else _TORCH
-    is_plain = geometry == Geometry.of(1, [1], [padding], [1])
-    # Transforming the images must be repaid by many channels.
-    is_wide = math.prod(filters.shape[:2]) >= (32 if is_backward else 64) * 64
-    if is_plain and is_wide and winograd.applies(images, filters, padding):
+    padding = geometry.padding_down
+    is_plain = geometry == Geometry(1, 1, padding, padding, 1, 1, 1)
+    if is_plain and winograd.applies(images, filters, padding):
 
         def work(tile: int) -> int:
-            tiles = len(images) * math.prod(-(-side // tile) for side in images.shape[1:3])
+            tiles = images[0] * math.prod(-(-side // tile) for side in images[1:3])
             return (tile + 2) ** 2 * (tiles + _FILTERS_IN_TILES)
 
-        tile = 2 if filters.nbytes > _MOST_FILTER_BYTES else min(winograd.TILES, key=work)
-        is_ahead = work(tile) < 9 * math.prod(images.shape[:3]) * (2 if is_backward else 1)
-        return tile if is_ahead and winograd.is_available() else _TORCH
-    # oneDNN lays out 16-bit filters afresh at each call, which few positions do not repay.
-    is_half = images.dtype is not torch.float32
-    return _UNFOLDED if is_half and unfolded.applies(images, filters, geometry.pairs) else _TORCH
+        tile = min(winograd.TILES, key=work)
+        if work(tile) < 9 * math.prod(images[:3]) and gemm.is_suited():
+            return tile
+    # oneDNN lays out the filters afresh at each call, which only many positions repay.
+    narrowest, strides = min(filters[0] // geometry.groups, filters[1]), math.prod(pairs[0])
+    positions = math.prod(images[:3]) / (1 if geometry.is_transposed else strides)
+    is_ahead = positions <= _FEW_POSITIONS * max(filters[:2]) or (is_backward and strides > 1)
+    is_suited = narrowest >= 64 and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return _DIRECT if is_ahead and is_suited else _TORCH

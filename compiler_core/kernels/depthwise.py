@@ -13,24 +13,23 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.kernels import native
-from ipukeras.compiler_core.kernels.operators import Pairs
+from ipukeras.compiler_core.kernels.operators import Pairs, Shape
 
 _LEAST_CHANNELS = 16
 _MOST_STRIDE = 3  # the backward pass works on all the positions that a stride skips
 _DENSE = (1, 1)
 
 
-def _reach(filters: Tensor, dilation: Sequence[int]) -> np.ndarray:
+def _reach(filters: Shape, dilation: Sequence[int]) -> np.ndarray:
     """From a filter's first tap to its last."""
-    return (np.array(filters.shape[2:]) - 1) * dilation
+    return (np.array(filters[2:]) - 1) * dilation
 
 
-def applies(images: Tensor, filters: Tensor, pairs: Pairs) -> bool:
-    channels, (stride, padding, dilation) = images.shape[3], pairs
-    is_depthwise = filters.shape[:2] == (channels, 1) and channels >= _LEAST_CHANNELS
-    is_inside = bool((_reach(filters, dilation) >= padding).all())
-    is_dense = max(stride) <= _MOST_STRIDE
-    return is_depthwise and is_inside and is_dense and images.dtype is torch.float32
+def applies(images: Shape, filters: Shape, pairs: Pairs) -> bool:
+    channels, (stride, padding, dilation) = images[3], pairs
+    if tuple(filters[:2]) != (channels, 1) or channels < _LEAST_CHANNELS:
+        return False
+    return bool((_reach(filters, dilation) >= padding).all()) and max(stride) <= _MOST_STRIDE
 
 
 def _call(
@@ -54,7 +53,9 @@ def forward(images: Tensor, filters: Tensor, pairs: Pairs) -> Tensor | None:
     if not math.isfinite(filters.sum()):
         return None
     stride, padding, dilation = pairs
-    spare = np.array(images.shape[1:3]) + 2 * np.array(padding) - _reach(filters, dilation) - 1
+    spare = (
+        np.array(images.shape[1:3]) + 2 * np.array(padding) - _reach(filters.shape, dilation) - 1
+    )
     result = images.new_empty(len(images), *(spare // stride + 1).tolist(), len(filters))
     tensors = images, _by_tap(filters), result
     _call("convolve", tensors, result, filters, stride, dilation, padding, _DENSE)
@@ -69,7 +70,10 @@ def backward(
     of_images = of_filters = None
     if wanted[0] and math.isfinite(filters.sum()):
         # The gradient, spaced out by the stride, is convolved with the mirrored filters.
-        of_images, border = torch.empty_like(images), (_reach(filters, dilation) - padding).tolist()
+        of_images, border = (
+            torch.empty_like(images),
+            (_reach(filters.shape, dilation) - padding).tolist(),
+        )
         tensors = gradient, _by_tap(filters.flip(2, 3)), of_images
         _call("convolve", tensors, of_images, filters, _DENSE, dilation, border, stride)
     if wanted[1]:

@@ -8,10 +8,13 @@ from torch import Tensor
 from ipukeras.compiler_core.kernels import native
 
 
-def is_available() -> bool:
+def is_suited() -> bool:
     """Its tiles suit the registers of AVX2 and AVX-512."""
-    is_suited = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return is_suited and native.library("gemm") is not None
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def is_available() -> bool:
+    return is_suited() and native.library("gemm") is not None
 
 
 def _described(matrices: Tensor) -> tuple[int, ...]:

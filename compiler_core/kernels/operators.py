@@ -7,6 +7,7 @@ import torch
 
 # A convolution's stride, padding and dilation, each down and across.
 Pairs = Sequence[Sequence[int]]
+Shape = Sequence[int]
 
 
 def define(name: str, schema: str, function: Callable[..., Any], *tags: torch.Tag) -> Any:

@@ -11,15 +11,13 @@ import math
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.kernels.operators import Pairs
+from ipukeras.compiler_core.kernels.operators import Pairs, Shape
 
 
-def applies(images: Tensor, filters: Tensor, pairs: Pairs) -> bool:
+def applies(images: Shape, filters: Shape, pairs: Pairs) -> bool:
     """Where the patches take no more memory than the filters."""
-    positions = math.prod(images.shape[:3]) / math.prod(pairs[0])
-    is_ungrouped = filters.shape[1] == images.shape[3]
-    has_products = images.dtype in (torch.float32, torch.bfloat16)
-    return is_ungrouped and has_products and positions <= len(filters)
+    positions = math.prod(images[:3]) / math.prod(pairs[0])
+    return filters[1] == images[3] and positions <= filters[0]
 
 
 def _frame(images: Tensor, pairs: Pairs, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

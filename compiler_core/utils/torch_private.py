@@ -383,6 +383,11 @@ def without_overrides(function: Callable[..., Any], *args: Any, **kwargs: Any) -
         return function(*args, **kwargs)
 
 
+def untracked_view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Autograd takes it for a tensor of its own, so nothing else may need `tensor`'s values."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
 def without_memory(kind: Any, shape: Sequence[int], like: Tensor, **options: Any) -> Any:
     """An instance of a subclass of `Tensor` that only describes one."""
     options.setdefault("dtype", like.dtype)

@@ -199,6 +199,13 @@ CHANNELS_LAST = table(
         "conv2d conv_transpose2d": lambda d, x: d.call(
             x, d.weight(*[x.shape[1]] * 2, *d.pick((1, 1), (3, 2))), None, d.pick(1, 2), 1
         ),
+        "conv1d conv_transpose1d": lambda d, x: d.call(
+            x, d.weight(*[x.shape[1]] * 2, d.pick(1, 3)), None, d.pick(1, 2), 1
+        ),
+        "adaptive_avg_pool1d": lambda d, x: d.call(x, d.pick(1, 2, [3])),
+        "max_pool1d": lambda d, x: d.call(
+            x.relu(), d.pick(2, 3), d.pick(1, 2), d.pick(0, 1), ceil_mode=d.pick(True, False)
+        ),
         "batch_norm": lambda d, x: functional.batch_norm(
             x,
             *d.weight(2, x.shape[1]).detach().abs(),
@@ -220,14 +227,15 @@ CHANNELS_LAST = table(
             x.relu(), d.pick(2, 3), d.pick(1, 2), d.pick(0, 1), ceil_mode=d.pick(True, False)
         ),
         "adaptive_avg_pool2d": lambda d, x: d.call(x, d.pick(1, (2, 3))),
-        "dropout dropout2d": dropout,
+        "dropout dropout1d dropout2d": dropout,
     }
 ) | dict.fromkeys(channels_last._METADATA, metadata)
 
 
 def test_every_rule_has_a_case():
     assert set(PACKED) == {*packed.RULES, *packed.METADATA}
-    assert set(CHANNELS_LAST) == channels_last._INDIFFERENT | channels_last._METADATA
+    names = channels_last._INDIFFERENT | channels_last._OF_IMAGES | channels_last._METADATA
+    assert set(CHANNELS_LAST) == names | {each.__name__ for each in channels_last.signals.PLANAR}
 
 
 def outcome(seed, case, name, x, real):
@@ -294,9 +302,11 @@ def is_right_if_packed(rng, name):
 
 
 def is_right_with_channels_last(rng, name):
-    leaf = torch.randn([rng.choice([1, 2, 5]) for _ in range(4)], requires_grad=True)
+    leaf = torch.randn(
+        [rng.choice([1, 2, 5]) for _ in range(rng.choice([3, 4]))], requires_grad=True
+    )
     real, marked = torch.rand(leaf.shape[2:]) < 0.5, []
-    x = channels_last._mark(leaf.clone(memory_format=torch.channels_last), marked)
+    x = channels_last._mark(channels_last._laid_out(leaf, True, copy=True), marked)
     seed, whole = rng.random(), leaf.clone()
     ours, theirs = (outcome(seed, CHANNELS_LAST[name], name, each, real) for each in (x, whole))
     assert (ours is None) == (theirs is None)

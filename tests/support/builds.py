@@ -82,17 +82,18 @@ def rewrites(monkeypatch):
 def unusual_kernels(monkeypatch):
     """Takes one of our kernels wherever it applies, however small the tensors are."""
 
-    def ours(geometry, images, filters, is_backward):
-        padding = geometry.padding_down
-        if convolutions.depthwise.applies(images, filters, geometry.pairs):
+    def ours(geometry, images, filters, dtype, is_backward):
+        padding, pairs = geometry.padding_down, geometry.pairs
+        if dtype is not torch.float32:
+            suits = dtype is torch.bfloat16 and not geometry.is_transposed
+            unfolds = suits and convolutions.unfolded.applies(images, filters, pairs)
+            return convolutions._UNFOLDED if unfolds else convolutions._TORCH
+        if convolutions.depthwise.applies(images, filters, pairs) and not geometry.is_transposed:
             return convolutions._DEPTHWISE
-        is_plain = geometry == geometry.of(1, [1], [padding], [1])
+        is_plain = geometry == convolutions.Geometry(1, 1, padding, padding, 1, 1, 1)
         if is_plain and convolutions.winograd.applies(images, filters, padding):
             return 4
-        if convolutions.pointwise.applies(images, filters, geometry.pairs):
-            return convolutions._POINTWISE
-        unfolds = convolutions.unfolded.applies(images, filters, geometry.pairs)
-        return convolutions._UNFOLDED if unfolds else convolutions._TORCH
+        return convolutions._DIRECT
 
     monkeypatch.setattr(convolutions, "choose", ours)
     monkeypatch.setattr(products, "_LEAST_PRODUCTS", 0)

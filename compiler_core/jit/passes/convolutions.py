@@ -1,4 +1,4 @@
-"""Runs a graph's 2-D convolutions and max pooling with channels last."""
+"""Runs a graph's 1-D and 2-D convolutions and max pooling with channels last."""
 
 import operator
 from collections.abc import Callable
@@ -12,18 +12,26 @@ from ipukeras.compiler_core.kernels import convolutions
 from ipukeras.compiler_core.kernels.convolutions import TO_FIRST, TO_LAST, Geometry
 from ipukeras.compiler_core.utils import torch_private
 
-_IS_TRANSPOSED = 3  # among the arguments after the bias
 POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 
 
 def _is_on_images(node: fx.Node) -> bool:
     first = value(node.args[0])
-    return first.is_cpu and first.ndim == 4 and first.is_floating_point() and first.numel() > 0
+    dims = (4,) if node.target in POOLING else (3, 4)
+    return first.is_cpu and first.ndim in dims and first.is_floating_point() and first.numel() > 0
+
+
+def _planar(node: Any) -> fx.Node:
+    return node if value(node).ndim == 4 else add(node.graph, aten.unsqueeze.default, node, 2)
+
+
+def _shaped_like(node: fx.Node, given: Any) -> fx.Node:
+    return node if value(given).ndim == 4 else add(node.graph, aten.squeeze.dim, node, 2)
 
 
 def _last(node: Any) -> fx.Node:
     graph = node.graph
-    permuted = add(graph, aten.permute.default, node, TO_LAST)
+    permuted = add(graph, aten.permute.default, _planar(node), TO_LAST)
     if value(permuted).is_contiguous():
         return permuted
     return add(graph, aten.clone.default, permuted, memory_format=torch.contiguous_format)
@@ -42,29 +50,26 @@ def _geometry(images: Any, filters: Any, bias: Any, settings: Any, gradient: Any
 
 def _rewrite_forward(node: Any) -> None:
     images, filters, bias, *settings = node.args
-    if settings[_IS_TRANSPOSED]:
-        return
     geometry, images = _geometry(images, filters, bias, settings, None), _last(images)
-    result = add(node.graph, convolutions.convolve, images, filters, *geometry)
+    result = add(node.graph, convolutions.convolve, images, _planar(filters), *geometry)
     if bias is not None:  # on its own, it fuses with what follows
         result = add(node.graph, aten.add.Tensor, result, bias)
-    replace(node, _first(result))
+    replace(node, _shaped_like(_first(result), filters))
 
 
 def _rewrite_backward(node: Any) -> None:
     gradient, images, filters, _, *settings, wanted = node.args
-    if settings[_IS_TRANSPOSED]:
-        return
     graph, geometry = node.graph, _geometry(images, filters, None, settings, gradient)
     gradient, images = _last(gradient), _last(images)
     results = {2: add(graph, aten.sum.dim_IntList, gradient, [0, 1, 2])}
     if any(wanted[:2]):
-        arguments = gradient, images, filters, *geometry, *wanted[:2]
+        arguments = gradient, images, _planar(filters), *geometry, *wanted[:2]
         both = add(graph, convolutions.convolve_backward, *arguments)
         results.update({at: add(graph, operator.getitem, both, at) for at in (0, 1)})
     for user in list(node.users):
         if user.users:
-            replace(user, _first(results[0]) if user.args[1] == 0 else results[user.args[1]])
+            result = _first(results[0]) if user.args[1] == 0 else results[user.args[1]]
+            replace(user, result if user.args[1] == 2 else _shaped_like(result, filters))
         else:
             graph.erase_node(user)
     graph.erase_node(node)

@@ -35,11 +35,17 @@ std::vector<double> sums(const float* a, const float* x, const float* centre, co
   return totals;
 }
 
+bool are_finite(const std::vector<double>& totals) {
+  return std::all_of(totals.begin(), totals.end(), [](float total) { return std::isfinite(total); });
+}
+
 }  // namespace
 
-extern "C" int forward(const float* images, const float* weight, const float* bias, const double* eps,
-                       float* out, float* mean, float* inverse, float* variance, int64_t positions,
-                       int64_t channels, int64_t threads) {
+// Each routine returns whether its sums are finite, and otherwise changes nothing that it was given.
+// `numbers` are eps and the momentum. The running statistics may be null.
+extern "C" int forward(const float* images, const float* weight, const float* bias, float* running_mean,
+                       float* running_variance, float* out, float* mean, float* inverse, const double* numbers,
+                       int64_t positions, int64_t channels, int64_t threads) {
   // Squares are taken around a rough mean, or a large one would cancel their digits.
   const int64_t samples = std::min<int64_t>(positions, 61);
   std::vector<float> centre(channels), scale(channels);
@@ -47,23 +53,27 @@ extern "C" int forward(const float* images, const float* weight, const float* bi
     for (int64_t c = 0; c < channels; ++c)
       centre[c] += images[(2 * n + 1) * positions / (2 * samples) * channels + c] / samples;
   const auto totals = sums<false>(nullptr, images, centre.data(), {positions, channels, threads});
+  if (!are_finite(totals)) return false;
+  const auto follow = [&](float& running, double newest) { running = numbers[1] * newest + (1 - numbers[1]) * running; };
   for (int64_t c = 0; c < channels; ++c) {
     const double offset = totals[c] / positions;
     const double spread = std::max(totals[channels + c] / positions - offset * offset, 0.0);
-    mean[c] = centre[c] + offset, variance[c] = spread * positions / (positions - 1);
-    inverse[c] = 1 / std::sqrt(spread + *eps), scale[c] = inverse[c] * weight[c];
+    mean[c] = centre[c] + offset, inverse[c] = 1 / std::sqrt(spread + numbers[0]), scale[c] = inverse[c] * weight[c];
+    if (running_mean) follow(running_mean[c], mean[c]);
+    if (running_variance) follow(running_variance[c], spread * positions / (positions - 1));
   }
 #pragma omp parallel for num_threads(threads)
   for (int64_t at = 0; at < positions * channels; at += channels)
 #pragma omp simd
     for (int64_t c = 0; c < channels; ++c) out[at + c] = (images[at + c] - mean[c]) * scale[c] + bias[c];
-  return 0;
+  return true;
 }
 
 extern "C" int backward(const float* gradient, const float* images, const float* weight,
                         const float* mean, const float* inverse, float* of_images, float* of_weight,
                         float* of_bias, int64_t positions, int64_t channels, int64_t threads) {
   const auto totals = sums<true>(gradient, images, mean, {positions, channels, threads});
+  if (!are_finite(totals)) return false;
   std::vector<float> scale(channels), shift(channels), slope(channels);
   for (int64_t c = 0; c < channels; ++c) {
     const double product = totals[channels + c] * inverse[c];
@@ -75,5 +85,5 @@ extern "C" int backward(const float* gradient, const float* images, const float*
 #pragma omp simd
     for (int64_t c = 0; c < channels; ++c)
       of_images[at + c] = (gradient[at + c] - shift[c] - (images[at + c] - mean[c]) * slope[c]) * scale[c];
-  return 0;
+  return true;
 }

@@ -39,7 +39,7 @@ inline Vector interleaved(Vector a, Vector b, std::integer_sequence<int, Lane...
 #endif
 }
 
-inline void transpose(float* from, int64_t stride, float* to) {
+__attribute__((noinline)) void transpose(float* from, int64_t stride, float* to, int64_t to_stride = kWidth) {
   constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
   Vector rows[kLanes], next[kLanes];
 #pragma GCC unroll 16
@@ -55,7 +55,7 @@ inline void transpose(float* from, int64_t stride, float* to) {
     for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   }
 #pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) at(to + i * kWidth) = rows[i];
+  for (int i = 0; i < kLanes; ++i) at(to + i * to_stride) = rows[i];
 }
 
 // Into panels of (depth, kWidth), with zeros after the last column.

@@ -90,11 +90,12 @@ def test_unfolding_equals_torchs_convolution(seed, dtype):
         torch.testing.assert_close(ours, exact, rtol=0, atol=tolerance * exact.abs().max().item())
 
 
-def test_small_images_are_unfolded_unless_their_filters_are_grouped(rewrites, unusual_kernels):
-    layers = nn.Conv2d(2, 20, 3, 2, 1), nn.Tanh(), nn.Conv2d(20, 20, 2, groups=2), nn.Flatten()
-    agrees_with_eager(nn.Sequential(*layers), torch.randn(3, 2, 4, 5), torch.tensor([0, 5, 2]))
-    calls = [n for n in rewrites[0].graph.nodes if n.target is convolutions.convolve]
-    assert [call.args[-1] for call in calls] == [convolutions._UNFOLDED, convolutions._TORCH]
+def test_small_images_are_unfolded_unless_their_filters_are_grouped(unusual_kernels):
+    images, found = torch.randn(3, 4, 4, 5).bfloat16(), []
+    for groups in (1, 2):
+        filters, settings = images.new_ones(20, 4 // groups, 3, 3), ([2], [1], [1], False, [0])
+        found.append(convolutions.geometry_of(images, filters, None, (*settings, groups), None))
+    assert [each.kernel for each in found] == [convolutions._UNFOLDED, convolutions._TORCH]
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
@@ -197,7 +198,16 @@ def test_convolutions_of_every_kind_agree_with_eager(rewrites, unusual_kernels, 
     module[-2].weight.requires_grad_(False)
     agrees_with_eager(module, torch.randn(3, 1, 11, 14), torch.tensor([0, 5, 2]))
     calls = [n for n in rewrites[0].graph.nodes if n.target is convolutions.convolve]
-    assert [node.args[-1] for node in calls] == [0, 4, 0, 5]
+    assert [node.args[-1] for node in calls] == [5, 4, 5, 5, 5]
+
+
+def test_convolutions_of_signals_agree_with_eager(rewrites, unusual_kernels):
+    module = nn.Sequential(
+        *(nn.Conv1d(3, 16, 4, 2, 3), nn.Tanh(), nn.Conv1d(16, 32, 3, padding=1), nn.MaxPool1d(2)),
+        *(nn.BatchNorm1d(32), nn.ConvTranspose1d(32, 4, 3, 2, 1, 1, groups=2), nn.Flatten()),
+    )
+    agrees_with_eager(module, torch.randn(3, 3, 29), torch.tensor([0, 5, 2]))
+    assert len([n for n in rewrites[0].graph.nodes if n.target is convolutions.convolve]) == 3
 
 
 def test_products_through_other_kernels_agree_with_eager(rewrites, unusual_kernels, monkeypatch):

@@ -47,7 +47,30 @@ def test_convolutions_and_norms_of_every_kind(options, routines):
         *(nn.ConvTranspose2d(9, 4, 2), nn.GroupNorm(2, 4), nn.Flatten(), nn.Linear(100, 3)),
     )
     assert_plain(module, torch.randn(5, 2, 11, 14), **options)
-    assert routines >= {"winograd", "depthwise", "gemm", "batch_norm"}
+    assert routines >= {"winograd", "depthwise", "direct", "gemm", "batch_norm"}
+
+
+class Transposes(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1).view_as(x).mT
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": True}])
+def test_signals_keep_their_channels_last(options, routines):
+    module = nn.Sequential(
+        *(Transposes(), nn.Conv1d(5, 16, 4, padding="same"), nn.BatchNorm1d(16), nn.SiLU(True)),
+        *(nn.Conv1d(16, 32, 3, padding=1), nn.MaxPool1d(3, 2, ceil_mode=True), nn.ELU(1, True)),
+        *(nn.Conv1d(32, 32, 5, 2, groups=32), nn.ConvTranspose1d(32, 6, 3, 2, 1, 1, dilation=2)),
+        *(nn.AdaptiveAvgPool1d(4), Transposes(), nn.Flatten(), nn.Linear(24, 3)),
+    )
+    assert_plain(module, torch.randn(5, 41, 5), **options)
+    assert routines >= {"depthwise", "direct", "batch_norm"}
+
+
+def test_an_error_about_a_signal_names_the_modules_own_shapes():
+    model = ik.Model(nn.Sequential(nn.Conv1d(2, 4, 3), nn.Conv1d(5, 4, 3)))
+    with pytest.raises(Exception, match=r"weight of size \[4, 5, 3\]"):
+        model.predict(torch.randn(2, 2, 9), verbose=0)
 
 
 @pytest.mark.parametrize("name", ["resnet18", "shufflenet_v2_x0_5", "convnext_tiny"])

@@ -14,7 +14,6 @@ from tests.compiler_core.kernels import sequence_fuzzers
 from tests.support.draws import for_draws, lengths
 
 pytestmark = pytest.mark.skipif(not gemm.is_available(), reason="needs AVX2 and a C++ compiler")
-aten, LAST = torch.ops.aten, torch.channels_last
 FUZZERS = dict(sequence_fuzzers.FUZZERS)
 
 
@@ -80,10 +79,13 @@ def assert_torchs(rng, function, tensors, is_linear=True):
         assert not (errors[0] > share * size).any(), at
 
 
-def convolution(rng, channels, outputs, groups, taps, settings, dtype=torch.float32):
-    size = [rng.choice([0, 1, 1, 2, 3, 5]), channels, rng.randint(1, 14), rng.randint(1, 14)]
-    images = values(rng, *size).contiguous(memory_format=LAST)
-    filters = values(rng, outputs, channels // groups, *taps)
+def convolution(rng, channels, outputs, groups, taps, settings, dtype=torch.float32, extra=None):
+    """With `extra`, the padding of the outputs, it is transposed."""
+    is_signal = taps[0] == 1 and rng.random() < 0.7
+    sides = (1, rng.randint(1, 60)) if is_signal else (rng.randint(1, 14), rng.randint(1, 14))
+    images = values(rng, rng.choice([0, 1, 1, 2, 3, 5]), *sides, channels).movedim(-1, 1)
+    wide, narrow = (outputs, channels) if extra is None else (channels, outputs)
+    filters = values(rng, wide, narrow // groups, *taps)
     # Winograd's form may lose digits to a weight that is large, but too small to be noticed.
     filters = strided(rng, filters.masked_fill(filters == 1e5, 1e15))
     tensors = [images, filters, torch.randn(outputs)][: rng.choice([2, 2, 3])]
@@ -96,7 +98,11 @@ def convolution(rng, channels, outputs, groups, taps, settings, dtype=torch.floa
         tensors[-1] = [wrong.half(), wrong[:1], wrong[..., :0]][mistake - 3]
 
     def convolve(images, filters, bias=None):
-        return torch.conv2d(images, filters, bias, *settings, groups)
+        if extra is None:
+            return torch.conv2d(images, filters, bias, *settings, groups)
+        return torch.conv_transpose2d(
+            images, filters, bias, *settings[:2], extra, groups, settings[2]
+        )
 
     assert_torchs(rng, convolve, tensors)
 
@@ -105,15 +111,14 @@ def any_settings(rng):
     return [[rng.randint(*limits) for _ in "yx"] for limits in ((1, 3), (0, 2), (1, 2))]
 
 
-@fuzzes("move_tiles")
+@fuzzes("convolve_tiles", "correlate_tiles")
 def by_winograd(rng):
     settings = [[1, 1], [rng.randint(0, 1)] * 2, [1, 1]]
     with pytest.MonkeyPatch.context() as patch:
         tile, choose = rng.choice(winograd.TILES), convolutions.choose
         patch.setattr(convolutions, "choose", lambda *a: tile if choose(*a) == 4 else choose(*a))
-        patch.setattr(winograd, "_CHUNK_BYTES", 1)
-        patch.setattr(winograd, "_LEAST_TILES", rng.choice([1, 20, 1000]))
-        convolution(rng, rng.choice([16, 48]), rng.choice([16, 32]), 1, (3, 3), settings)
+        channels, outputs = rng.choice([16, 16, 48, 272]), rng.choice([16, 32, 80, 208])
+        convolution(rng, channels, outputs, 1, (3, 3), settings)
 
 
 @fuzzes("convolve", "filter_gradients")
@@ -122,11 +127,18 @@ def depthwise(rng):
     convolution(rng, channels, channels, channels, taps, any_settings(rng))
 
 
-@fuzzes("multiply_all")
-def pointwise_or_unfolded(rng):
-    taps, settings = rng.choice([(1, 1), (2, 3)]), any_settings(rng)
-    settings[1] = [0, 0] if taps == (1, 1) else settings[1]
-    convolution(rng, rng.randint(2, 20), rng.randint(1, 70), 1, taps, settings)
+@fuzzes("sweep_filters", "correlate_pixels")
+def direct(rng):
+    taps = rng.choice([(1, 1), (2, 3), (4, 4), (1, 3), (1, 19)])
+    groups, settings = rng.choice([1, 1, 2, 3]), any_settings(rng)
+    channels, outputs = (groups * rng.randint(1, rng.choice([4, 20, 70, 150])) for _ in "io")
+    extra = rng.choice([None, [rng.randint(0, 2) for _ in taps]])
+    convolution(rng, channels, outputs, groups, taps, settings, extra=extra)
+
+
+@fuzzes()
+def unfolded(rng):
+    convolution(rng, rng.randint(2, 20), 70, 1, (2, 3), any_settings(rng), torch.bfloat16)
 
 
 @fuzzes("multiply_all", "register_kernel")
@@ -144,17 +156,19 @@ def products(rng):
 @fuzzes("forward", "backward")
 def batch_norm(rng):
     channels = rng.randint(1, 40)
-    images = values(rng, rng.randint(0, 5), channels, rng.randint(2, 12), rng.randint(2, 12))
+    sides = rng.choice([1, rng.randint(2, 12)]), rng.randint(2, 12)
+    images = values(rng, rng.randint(0, 5), *sides, channels).movedim(-1, 1)
     images = images * rng.choice([1, 1, 1, 1e19]) + rng.choice([0, 3])
     vectors, statistics = torch.randn(2, channels)[: rng.randint(0, 2)], []
-    count = rng.choice([0, 1, 2, 2, 2])
+    count, is_strided = rng.choice([0, 1, 2, 2, 2]), rng.random() < 0.1
 
     def normalise(images, weight=None, bias=None):
         statistics.append(torch.ones(channels, 2, dtype=images.dtype).T)
+        statistics[-1] = statistics[-1] if is_strided else statistics[-1].contiguous()
         running = [*statistics[-1][:count], None, None][:2]
         return torch.batch_norm(images, weight, bias, *running, True, 0.1, 1e-5, False)
 
-    assert_torchs(rng, normalise, [images.contiguous(memory_format=LAST), *vectors], False)
+    assert_torchs(rng, normalise, [images, *vectors], False)
     if len(statistics) > 2 and images.abs().sum() < 1e6:
         torch.testing.assert_close(statistics[1], statistics[2], rtol=1e-4, atol=1e-5)
 

@@ -1,0 +1,270 @@
+// Convolutions of float32 (N, H, W, C) images as matrix products that read the pixels where they lie.
+// Filters are (O, C / groups, taps down, taps across), as torch holds them.
+//
+// Padding is a row of zeros, which would turn an infinite factor into NaN. So each routine returns
+// whether its results are finite, and otherwise torch does the work again.
+#include <vector>
+
+#include "filters.h"
+
+namespace {
+
+struct Pair {
+  int64_t down, across;
+
+  int64_t area() const { return down * across; }
+};
+
+// As direct.py lays it out. `channels` and `outputs` are those of one group.
+struct Convolution {
+  int64_t images, groups, channels, outputs;
+  Pair inputs, results, taps, stride, padding, dilation;
+};
+
+struct Tap {
+  int64_t number;
+  Pair offset;
+};
+
+// A grid of positions that all use the same taps. Position q reads pixel q * step + offset, and
+// writes pixel q * spacing + first.
+struct Sweep {
+  Pair source, target, count, step, spacing, first;
+  std::vector<Tap> taps;
+};
+
+std::vector<Sweep> forward_sweeps(const Convolution& job) {
+  Sweep sweep{job.inputs, job.results, job.results, job.stride, {1, 1}, {0, 0}};
+  for (int64_t tap = 0; tap < job.taps.area(); ++tap)
+    sweep.taps.push_back({tap, {tap / job.taps.across * job.dilation.down - job.padding.down,
+                                tap % job.taps.across * job.dilation.across - job.padding.across}});
+  return {sweep};
+}
+
+// Pixels that are a stride apart have been read by the same taps.
+std::vector<Sweep> backward_sweeps(const Convolution& job) {
+  const auto taps = forward_sweeps(job)[0].taps;
+  const auto [down, across] = job.stride;
+  std::vector<Sweep> sweeps;
+  for (int64_t y = 0; y < std::min(down, job.inputs.down); ++y)
+    for (int64_t x = 0; x < std::min(across, job.inputs.across); ++x) {
+      const Pair count = {steps(job.inputs.down - y, down), steps(job.inputs.across - x, across)};
+      sweeps.push_back({job.results, job.inputs, count, {1, 1}, job.stride, {y, x}});
+      for (const auto& [number, offset] : taps)
+        if ((y - offset.down) % down == 0 && (x - offset.across) % across == 0)
+          sweeps.back().taps.push_back({number, {(y - offset.down) / down, (x - offset.across) / across}});
+    }
+  return sweeps;
+}
+
+// Where `Size` positions in a row read and write, in floats. Those past `end` repeat the last.
+template <int Size>
+struct Places {
+  int64_t down[Size], across[Size], source[Size], target[Size];
+
+  Places(const Sweep& s, int64_t position, int64_t end, int64_t source_width, int64_t target_width) {
+    int64_t n = position / s.count.area(), y = position / s.count.across % s.count.down;
+    for (int64_t i = 0, x = position % s.count.across; i < Size; ++i) {
+      down[i] = y * s.step.down, across[i] = x * s.step.across;
+      source[i] = ((n * s.source.down + down[i]) * s.source.across + across[i]) * source_width;
+      const int64_t row = n * s.target.down + y * s.spacing.down + s.first.down;
+      target[i] = (row * s.target.across + x * s.spacing.across + s.first.across) * target_width;
+      if (position + i + 1 < end && ++x == s.count.across)
+        if (x = 0; ++y == s.count.down) y = 0, ++n;
+    }
+  }
+
+  void read_by(const Sweep& s, const Tap tap, float* pixels, int64_t width, float* zeros, float** found) const {
+    const int64_t offset = (tap.offset.down * s.source.across + tap.offset.across) * width;
+    const uint64_t height = s.source.down, length = s.source.across;
+#pragma omp simd
+    for (int i = 0; i < Size; ++i) {
+      const bool is_inside = (down[i] + tap.offset.down < height) & (across[i] + tap.offset.across < length);
+      found[i] = is_inside ? pixels + offset + source[i] : zeros;
+    }
+  }
+};
+
+bool is_finite(Vector zeros) {
+  bool found = true;
+  for (int lane = 0; lane < kLanes; ++lane) found &= zeros[lane] == 0;
+  return found;
+}
+
+constexpr int kPositions = 24;  // which tiles of either height fill
+
+// Some columns of one group, for some of its channels. `packed` is (taps, channels, whole vectors).
+struct Panel {
+  float *packed, *bias;
+  int64_t column, width, channel, channels;
+  bool goes_on;
+};
+
+// Returns zeros if the results are finite.
+template <int Vectors>
+__attribute__((noinline)) Vector convolve_strip(const Panel panel, const std::vector<Tap>& taps,
+                                                float* const* pixels, float* result,
+                                                const int64_t* targets, int64_t count) {
+  constexpr int kHeight = 2 * Vectors > kVectors ? 6 : 8, kLength = Vectors * kLanes;
+  Vector check = {};
+  for (int64_t top = 0; top < count; top += kHeight) {
+    Vector sums[kHeight][Vectors] = {};
+#pragma GCC unroll 32
+    for (int i = 0; i < kHeight * Vectors; ++i)
+      __builtin_prefetch(result + targets[top + i / Vectors] + i % Vectors * kLanes, 1);
+    float* const* rows = pixels + top;
+    for (const Tap& tap : taps) {
+      float *factors[kHeight], *weights = panel.packed + tap.number * panel.channels * kLength;
+#pragma GCC unroll 8
+      for (int r = 0; r < kHeight; ++r) factors[r] = rows[r];
+      int64_t c = panel.channel;
+      do {
+        Vector values[Vectors];
+#pragma GCC unroll 4
+        for (int v = 0; v < Vectors; ++v) values[v] = at(weights + v * kLanes);
+#pragma GCC unroll 32
+        for (int i = 0; i < kHeight * Vectors; ++i)
+          sums[i / Vectors][i % Vectors] += factors[i / Vectors][c] * values[i % Vectors];
+        weights += kLength;
+      } while (++c < panel.channel + panel.channels);
+      rows += kPositions;
+    }
+    float found[kHeight][kLength];
+#pragma GCC unroll 32
+    for (int i = 0; i < kHeight * Vectors; ++i) at(found[0] + i * kLanes) = sums[i / Vectors][i % Vectors];
+    for (int64_t r = 0; r < std::min<int64_t>(kHeight, count - top); ++r) {
+      float *out = result + targets[top + r], *start = panel.goes_on ? out : panel.bias;
+      Vector total = {};
+#pragma GCC unroll 4
+      for (int j = 0; j < kLength; j += kLanes) {
+        total += at(found[r] + j);
+        if (j + kLanes <= panel.width) at(out + j) = at(found[r] + j) + at(start + j);
+        else store_first(out + j, at(found[r] + j) + load_first(start + j, panel.width - j), panel.width - j);
+      }
+      check += total * 0;
+    }
+  }
+  return check;
+}
+
+}  // namespace
+
+// With `is_backward`, `source` has the shape of the results, and `result` that of the inputs.
+extern "C" int sweep_filters(const Convolution* given, float* source, float* filters, float* bias,
+                             float* result, int64_t is_backward, int64_t threads) {
+  static constexpr decltype(&convolve_strip<1>) strips[] = {
+      convolve_strip<1>, convolve_strip<2>, convolve_strip<std::min(3, kVectors)>, convolve_strip<kVectors>};
+  const Convolution job = *given;
+  const auto sweeps = is_backward ? backward_sweeps(job) : forward_sweeps(job);
+  const int64_t inner = is_backward ? job.outputs : job.channels, columns = job.outputs + job.channels - inner;
+  const int64_t taps = job.taps.area(), widest = steps(steps(columns, kLanes), steps(columns, kWidth)) * kLanes;
+  const int64_t each = steps(columns, widest), panels = each * job.groups;
+  // A block of packed filters stays in the second-level cache while all positions pass.
+  const int64_t most = std::max<int64_t>(kBlock / std::min<int64_t>(2, each) / widest / taps / kLanes, 1) * kLanes;
+  const int64_t deepest = std::min(inner, steps(steps(inner, steps(inner, most)), kLanes) * kLanes);
+  const int64_t size = deepest * taps * widest, at_once = std::max<int64_t>(kBlock / size, 1);
+  // Threads that share the positions each pack all filters, and the others each read all pixels.
+  const bool has_few = job.images * job.results.area() < columns * std::min<int64_t>(taps, 4);
+  const int64_t across = has_few && (panels % threads == 0 || panels > 4 * threads) ? threads : 1;
+  const int64_t down = threads / across;
+  std::vector<float> zeros(std::max(inner, columns) * job.groups);
+  bool is_sound = true;
+#pragma omp parallel for num_threads(threads) reduction(&& : is_sound)
+  for (int64_t part = 0; part < threads; ++part) {
+    float* memory = scratch(size * at_once);
+    std::vector<float*> pixels(taps * kPositions);
+    std::vector<Panel> block;
+    Vector check = {};
+    const int64_t last = panels * (part / down + 1) / across;
+    for (int64_t first = panels * (part / down) / across; first < last; first += at_once)
+      for (int64_t c = 0; c < inner; c += deepest) {
+        block.clear();
+        for (int64_t number = first; number < std::min(first + at_once, last); ++number) {
+          const int64_t group = number / each, j = number % each * widest, column = group * columns + j;
+          const int64_t width = std::min(widest, columns - j), depth = std::min(deepest, inner - c);
+          const Filters own{filters + group * inner * columns * taps, job.channels, taps, bool(is_backward)};
+          float* packed = memory + block.size() * size;
+          own.pack(c, depth, j, width, packed);
+          block.push_back({packed, (bias ? bias : zeros.data()) + column, column, width, group * inner + c, depth, c > 0});
+        }
+        for (const Sweep& sweep : sweeps) {
+          const int64_t count = job.images * sweep.count.area(), share = steps(count, down * 6) * 6;
+          const int64_t end = std::min(count, (part % down + 1) * share);
+          for (int64_t position = part % down * share; position < end; position += kPositions) {
+            const Places<kPositions> places(sweep, position, end, inner * job.groups, columns * job.groups);
+            for (size_t tap = 0; tap < sweep.taps.size(); ++tap)
+              places.read_by(sweep, sweep.taps[tap], source, inner * job.groups, zeros.data(), &pixels[tap * kPositions]);
+            for (const Panel& panel : block)
+              check += strips[(panel.width - 1) / kLanes](panel, sweep.taps, pixels.data(), result + panel.column,
+                                                          places.target, std::min<int64_t>(kPositions, end - position));
+          }
+        }
+      }
+    is_sound = is_sound && is_finite(check);
+  }
+  return is_sound;
+}
+
+// `sums` is room for (slices, groups, taps * channels, outputs), and each slice has some of the positions.
+extern "C" int correlate_pixels(const Convolution* given, float* images, float* gradient, float* sums,
+                                float* of_filters, int64_t slices, int64_t threads) {
+  constexpr int kRun = 192, kPitch = kStrip + kLanes;
+  const Convolution job = *given;
+  const Sweep sweep = forward_sweeps(job)[0];
+  const int64_t taps = job.taps.area(), rows = taps * job.channels, count = job.images * job.results.area();
+  const int64_t parts = steps(threads, slices), strips = steps(rows, kStrip), size = rows * job.outputs;
+  const int64_t widest = kBlock / kRun, pitch = job.outputs * job.groups;
+  std::vector<float> zeros(job.channels * job.groups);
+#pragma omp parallel for collapse(2) num_threads(threads)
+  for (int64_t slice = 0; slice < slices; ++slice)
+    for (int64_t part = 0; part < parts; ++part) {
+      float *panels = scratch(kBlock + kRun * kPitch), *strip = panels + kBlock, *pixels[kRun];
+      const int64_t begin = count * slice / slices, end = count * (slice + 1) / slices;
+      const int64_t first = job.groups * strips * part / parts, last = job.groups * strips * (part + 1) / parts;
+      for (int64_t j = 0; j < job.outputs; j += widest)
+        for (int64_t position = begin; position < end; position += kRun) {
+          const int64_t depth = std::min<int64_t>(kRun, end - position), width = std::min(widest, job.outputs - j);
+          const Places<kRun> places(sweep, position, end, zeros.size(), 0);
+          for (int64_t number = first; number < last; ++number) {
+            const int64_t group = number / strips, top = number % strips * kStrip, height = std::min(kStrip, rows - top);
+            if (number == first || top == 0)
+              pack({gradient + position * pitch + group * job.outputs + j, 0, pitch, 1}, depth, width, panels);
+            for (int64_t done = 0, length; done < height; done += length) {
+              const int64_t c = (top + done) % job.channels, channel = group * job.channels + c;
+              length = std::min(height - done, job.channels - c);
+              places.read_by(sweep, sweep.taps[(top + done) / job.channels], images, zeros.size(), zeros.data(), pixels);
+              for (int64_t k = 0; k < depth; ++k)
+                for (int64_t i = 0; i < length; i += kLanes)
+                  at(strip + k * kPitch + done + i) = load_first(pixels[k] + channel + i, length - i);
+            }
+            for (int64_t r = 0; r < height; r += kRows)
+              for (int64_t c = 0; c < width; c += kWidth) {
+                float* to = sums + (slice * job.groups + group) * size + (top + r) * job.outputs + j + c;
+                any_tile({strip + r, 0, 1, kPitch}, std::min<int64_t>(kRows, height - r), panels + c * depth, depth,
+                         std::min<int64_t>(kWidth, width - c), position > begin ? to : nullptr, job.outputs, to, job.outputs);
+              }
+          }
+        }
+    }
+  bool is_sound = true;
+#pragma omp parallel for collapse(2) num_threads(threads) reduction(&& : is_sound)
+  for (int64_t group = 0; group < job.groups; ++group)
+    for (int64_t o = 0; o < job.outputs; o += kLanes) {
+      const int64_t lanes = std::min<int64_t>(kLanes, job.outputs - o);
+      float square[kLanes][kLanes] = {};
+      Vector check = {};
+      for (int64_t k = 0, c = 0, tap = 0; k < rows; k += kLanes) {
+        for (int64_t i = 0; i < std::min<int64_t>(kLanes, rows - k); ++i) {
+          Vector total = {};
+          for (int64_t slice = 0; slice < slices; ++slice)
+            total += load_first(sums + (slice * job.groups + group) * size + (tap * job.channels + c) * job.outputs + o, lanes);
+          at(square[i]) = total, check += total * 0;
+          if (++tap == taps) tap = 0, ++c;
+        }
+        float* to = of_filters + group * size + o * rows + k;
+        transpose_part(square[0], kLanes, kLanes, kLanes, [&](int i) { return i < lanes ? to + i * rows : nullptr; }, rows - k);
+      }
+      is_sound = is_sound && is_finite(check);
+    }
+  return is_sound;
+}
