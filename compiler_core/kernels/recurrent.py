@@ -1,4 +1,4 @@
-"""GRU and LSTM layers in float32: one product for all the inputs, and one native loop over time."""
+"""GRU and LSTM layers in float32: each direction's steps run in one native loop, in both passes."""
 
 import array
 import functools
@@ -17,6 +17,9 @@ from ipukeras.compiler_core.utils import torch_private
 
 _LEAST_STEPS = 4  # which repay packing the weights
 _LEAST_PRODUCTS = 2**18  # of the recurrence, which repay building the kernel
+# Every step reads the inputs' weights again, where torch multiplies all the steps' inputs at once.
+_MOST_WEIGHTS_A_SEQUENCE = 2**18
+_PRODUCTS_A_THREAD = 2**15  # in one step
 
 
 def is_available() -> bool:
@@ -25,12 +28,14 @@ def is_available() -> bool:
 
 def _recur(sizes: list[int], *job: Any, is_backward: bool = False) -> None:
     """`job` is the rest of `Recurrence` in recurrent.cpp: two flags, and tensors."""
-    is_reversed, keeps, weights, *others = job
-    starts, units = array.array("q", (0, *itertools.accumulate(sizes))), weights.shape[1]
-    numbers = len(weights) // units, units, len(sizes), is_reversed, keeps, starts.buffer_info()[0]
-    addresses = [0 if each is None else each.data_ptr() for each in (weights, *others)]
-    packed = array.array("q", (*numbers, *addresses))
-    threads = torch.get_num_threads()
+    is_reversed, keeps, *tensors = job
+    (rows, features), (gates, units) = tensors[0].shape, tensors[2].shape
+    starts = array.array("q", (0, *itertools.accumulate(sizes)))
+    numbers = gates // units, features, units, len(sizes), is_reversed, keeps
+    addresses = [0 if each is None else each.data_ptr() for each in tensors]
+    packed = array.array("q", (*numbers, starts.buffer_info()[0], *addresses))
+    products = rows * gates * (features + units) // len(sizes)
+    threads = min(torch.get_num_threads(), 1 + products // _PRODUCTS_A_THREAD)
     if native.call("recurrent", "recur", packed.buffer_info()[0], is_backward, threads):
         raise MemoryError("There is no memory for the weights of a recurrent layer.")
 
@@ -59,18 +64,13 @@ class _Direction(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, sizes: list[int], is_reversed: bool, keeps: bool, *given: Any) -> Any:
-        rows, hidden, cells, of_inputs, weights, first_bias, second_bias = given
-        units = weights.shape[1]
-        bias, candidate_bias = rows.new_zeros(len(weights)), rows.new_zeros(units)
-        if first_bias is not None:
-            torch.add(first_bias, second_bias, out=bias)
-            if cells is None:
-                bias[2 * units :] = first_bias[2 * units :]
-                candidate_bias.copy_(second_bias[2 * units :])
-        gates, out = torch.addmm(bias, rows, of_inputs.T), rows.new_empty(len(rows), units)
-        before = rows.new_empty(2, len(rows) if keeps else 2 * sizes[0], units)
+        rows, hidden, cells, *weights = given
+        count, units = len(rows), hidden.shape[1]
+        weights = [rows.new_zeros(4 * units) if w is None else w.contiguous() for w in weights]
+        gates, out = rows.new_empty(count * keeps, 4 * units), rows.new_empty(count, units)
         last = [_dense_copy(each) for each in (hidden, cells) if each is not None]
-        tensors = weights.contiguous(), candidate_bias, gates, *before, out, last[0], last[-1]
+        before = rows.new_empty(len(last), count if keeps else 2 * sizes[0], units)
+        tensors = rows.contiguous(), *weights, gates, before[0], before[-1], out, last[0], last[-1]
         _recur(sizes, is_reversed, keeps, *tensors, None, None)
         context.save_for_backward(gates, before, *given)
         context.steps = sizes, is_reversed
@@ -86,23 +86,23 @@ class _Direction(torch.autograd.Function):
                 None,
                 *_through_autograd(context.steps, given, wanted, gradients),
             )
-        (sizes, is_reversed), (rows, _, cells, of_inputs, weights, *_) = context.steps, given
-        units, of_states = weights.shape[1], list(map(_dense_copy, gradients[1:]))
-        of_gates, sums = rows.new_empty(len(rows), 4 * units), rows.new_zeros(sizes[0], 4 * units)
-        tensors = gates, *before, gradients[0].contiguous(), of_states[0], of_states[-1]
-        job = is_reversed, True, weights.contiguous(), None, *tensors, of_gates, sums
-        _recur(sizes, *job, is_backward=True)
-        # A GRU's third gate has one gradient for the inputs' product, and one for the state's.
-        parts = [slice(None)] if cells is not None else [slice(2 * units), slice(3 * units, None)]
-        first, sums = of_gates[:, : len(weights)], sums.sum(0)
+        (sizes, is_reversed), (rows, _, cells, input_weights, weights, *_) = context.steps, given
+        (width, units), of_states = weights.shape, list(map(_dense_copy, gradients[1:]))
+        of_gates, sums = torch.empty_like(gates), rows.new_zeros(sizes[0], 4 * units)
+        tensors: Any = rows, None, weights.contiguous(), None, None, gates, before[0], before[-1]
+        tensors += gradients[0].contiguous(), of_states[0], of_states[-1], of_gates, sums
+        _recur(sizes, is_reversed, True, *tensors, is_backward=True)
+        # A GRU's candidate comes first for the inputs' product, and last for the state's.
+        first, last, sums = of_gates[:, :width], of_gates[:, -width:], sums.sum(0)
+        shift = units if cells is None else 0
         formulas = (
-            lambda: first @ of_inputs,
+            lambda: first @ input_weights.roll(shift, 0),
             lambda: of_states[0],
             lambda: of_states[1],
-            lambda: first.T @ rows,
-            lambda: _joined([of_gates[:, part].T @ before[0] for part in parts], 0),
-            lambda: sums[: len(weights)].clone(),
-            lambda: _joined([sums[part] for part in parts], 0),
+            lambda: (first.T @ rows).roll(-shift, 0),
+            lambda: last.T @ before[0],
+            lambda: sums[:width].roll(-shift),
+            lambda: sums[-width:].clone(),
         )
         found = (formula() if wanted[at] else None for at, formula in enumerate(formulas))
         return None, None, None, *found
@@ -120,10 +120,6 @@ def _through_autograd(
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
-def _joined(tensors: Sequence[Tensor], axis: int) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), axis)
-
-
 def _fits(rows: Tensor, sizes: list[int], states: list[Tensor], *options: Any) -> bool:
     """Whatever torch would refuse does not fit, nor does an LSTM with a projection."""
     weights, has_biases, layers, directions = options
@@ -138,6 +134,7 @@ def _fits(rows: Tensor, sizes: list[int], states: list[Tensor], *options: Any) -
     return (
         gates * units**2 * len(rows) >= max(_LEAST_PRODUCTS, 1)
         and [each.shape for each in tensors] == shapes
+        and 0 < weights[0].numel() * len(sizes) <= _MOST_WEIGHTS_A_SEQUENCE * len(rows)
         and sizes == sorted(sizes, reverse=True)
         and sizes[-1] > 0
         and are_plain(*tensors)
@@ -172,7 +169,7 @@ def _run(*args: Any) -> Any:
             out, *last = _Direction.apply(sizes, bool(at % directions), keeps, *given)
             outs.append(out)
             lasts.append(last)
-        rows = _joined(outs, 1)
+        rows = torch.cat(outs, 1) if is_bidirectional else outs[0]
     out = rows.view(*sequences.shape[:-1], -1)
     last_states = (torch.stack(each) for each in zip(*lasts, strict=True))
     return out.transpose(0, 1) if is_batch_first else out, *last_states

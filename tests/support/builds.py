@@ -128,4 +128,5 @@ def every_shortcut(monkeypatch, unusual_kernels):
     monkeypatch.setattr(attempt, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(attention, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(recurrent, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(recurrent, "_PRODUCTS_A_THREAD", 1)
     monkeypatch.setattr(products, "_LARGE", 2000)

@@ -1,8 +1,9 @@
 // Scaled dot-product attention that never holds more than a block of its scores. A block has a row
 // for each key and a lane for each query, so that no sum or maximum runs across a vector.
 #include "functions.h"
+#include "gemm.h"
 #include "hashing.h"
-#include "panels.h"
+#include "scratch.h"
 
 namespace {
 
@@ -26,6 +27,24 @@ struct Attention {
   Heads query, key, value, mask, out, shifts, factors;
   Heads of_out, of_query, of_key, of_value, of_mask;
 };
+
+int64_t rounded_up(int64_t count, int64_t size) { return steps(count, size) * size; }
+
+Matrix from(const Matrix& a, int64_t i, int64_t j = 0) {
+  return {a.at(i, j), 0, a.row_stride, a.column_stride};
+}
+
+// out = a b, or with `adds`, out += a b. `pack` has made panels of b, which has `packed` rows.
+__attribute__((noinline)) void multiply_packed(const Matrix& a, int64_t rows, int64_t depth, float* panels,
+                                               int64_t packed, int64_t width, float* out, int64_t stride,
+                                               bool adds) {
+  for (int64_t j = 0; j < width; j += kWidth)
+    for (int64_t i = 0; i < rows; i += kRows) {
+      float* to = out + i * stride + j;
+      any_tile(from(a, i), std::min<int64_t>(kRows, rows - i), panels + j * packed, depth,
+               std::min<int64_t>(kWidth, width - j), adds ? to : nullptr, stride, to, stride);
+    }
+}
 
 // Makes a panel of the transpose, filled up with zeros to whole vectors in both directions.
 __attribute__((noinline)) void pack_transposed(const Matrix& a, int64_t rows, int64_t columns, float* panel) {
