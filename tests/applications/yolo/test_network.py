@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from ipukeras.applications.yolo.blocks import BackboneCSP, Conv, NeckCSP, PyramidPooling, mish
 from ipukeras.applications.yolo.network import Network
+from ipukeras.compiler_core.kernels import channels_last
 from tests.applications.yolo.networks import published_layout, settled
 
 
@@ -98,6 +99,22 @@ def test_shapes_and_input_types():
     torch.testing.assert_close(network(pixels), network(pixels / 255))
     with pytest.raises(ValueError, match=r"shape \(2, 3, 60, 96\).*multiples of 32"):
         network(pixels[:, :, :60])
+
+
+def test_images_keep_their_channels_last_through_mish():
+    blocks, x = (
+        torch.nn.Sequential(Conv(16, 32, "batch", 3), Conv(32, 8, "batch")),
+        torch.randn(2, 16, 32, 32),
+    )
+    plain = copy.deepcopy(blocks)
+    with channels_last.from_entries([blocks[0].conv]):
+        output = blocks(x)
+        with torch._C.DisableTorchFunctionSubclass():
+            assert output.is_contiguous(memory_format=torch.channels_last)
+        output.square().mean().backward()
+    plain(x).square().mean().backward()
+    for ours, expected in zip(blocks.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, expected.grad)
 
 
 def test_mish_and_its_gradient_are_torchs():
