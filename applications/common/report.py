@@ -99,7 +99,7 @@ class Report:
 
     def picture(self, name: str, picture: Image.Image) -> None:
         data, pixels = io.BytesIO(), np.array(picture.convert("RGB"))
-        picture.save(data, "PNG")
+        picture.save(data, "PNG", compress_level=1)  # more gains little on photographs
         self._write(
             f"{name}.png",
             data.getvalue(),

@@ -39,8 +39,6 @@ def non_max_suppression(
     Example:
         rows, counts = model.non_max_suppression(model.predict(torch.rand(1, 3, 64, 64)))
     """
-    from torchvision.ops import batched_nms
-
     for name, value in [("score_threshold", score_threshold), ("iou_threshold", iou_threshold)]:
         if not 0 <= value <= 1:
             raise ValueError(f"{name}={value!r} is out of range; give a fraction from 0 to 1.")
@@ -55,14 +53,33 @@ def non_max_suppression(
         rows = rows[likeliest[: max(MAX_CANDIDATES, max_detections)]]
         boxes = torch.cat([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2], 1)
         scores = rows[:, 5:] * rows[:, 4:5]
-        row, label = (scores > score_threshold).nonzero(as_tuple=True)
-        kept = batched_nms(boxes[row], scores[row, label], label, iou_threshold).sort().values
-        row, label = row[kept], label[kept]
+        row, label = _survivors(boxes, scores, score_threshold, iou_threshold, max_detections)
         best = scores[row, label].argsort(descending=True, stable=True)[:max_detections]
         row, label = row[best], label[best]
         detections[image, : len(best)] = torch.column_stack([boxes[row], scores[row, label], label])
         counts[image] = len(best)
     return detections, counts
+
+
+def _survivors(
+    boxes: Tensor, scores: Tensor, score_threshold: float, iou_threshold: float, enough: int
+) -> tuple[Tensor, Tensor]:
+    """Returns the rows and classes that suppression keeps: all, or at least the best `enough`.
+
+    No box suppresses a better one, so the worse are only looked at if the better leave too few.
+    """
+    from torchvision.ops import batched_nms
+
+    rows, labels = (scores > score_threshold).nonzero(as_tuple=True)
+    values, count = scores[rows, labels], 3 * enough
+    while True:
+        is_all = count >= len(values)
+        best = slice(None) if is_all else values >= values.topk(count, sorted=False).values.min()
+        row, label = rows[best], labels[best]
+        kept = batched_nms(boxes[row], values[best], label, iou_threshold).sort().values
+        if is_all or len(kept) >= enough:
+            return row[kept], label[kept]
+        count *= 4
 
 
 def class_colour(label: int) -> tuple[int, ...]:

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -29,8 +30,12 @@ def test_suppression_equals_the_greedy_rule():
         expected = [[*boxes[row], scores[row, label], label] for row, label in kept]
         torch.testing.assert_close(found[:count], torch.tensor(expected))
         assert not found[count:].any()
-    best, counts = non_max_suppression(rows, 0.3, 0.5, max_detections=2)
-    assert torch.equal(best, detections[:, :2]) and counts.tolist() == [2, 2]
+    for most, overlap in itertools.product((2, 5, 12), (0.5, 0.1)):
+        every, all_counts = non_max_suppression(rows, 0.3, overlap)
+        best, counts = non_max_suppression(rows, 0.3, overlap, max_detections=most)
+        assert torch.equal(best, every[:, :most]) and torch.equal(
+            counts, all_counts.clamp(max=most)
+        )
     with pytest.raises(ValueError, match="score_threshold=40 is out of range"):
         non_max_suppression(rows, 40)
 
