@@ -16,7 +16,10 @@ def test_two_rows_are_measured_and_stored(tmp_path):
     flags = (
         f"--kinds readme --methods fit one_row --seconds 0.002 --rounds 2 --file {tmp_path}/rows"
     )
-    command = [sys.executable, "-m", "benchmarks.table", *flags.split()]
+    # Measuring the ceiling would take longer than the rest.
+    script = "from benchmarks.table import __main__ as table, flops\n"
+    script += "flops.ceiling = lambda: 1e11\nraise SystemExit(table.main())"
+    command = [sys.executable, "-c", script, *flags.split()]
     run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     records = list(map(json.loads, (tmp_path / "rows").read_text().splitlines()))

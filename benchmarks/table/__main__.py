@@ -66,10 +66,11 @@ def _measure(options: argparse.Namespace, file: Path) -> None:
     if not (groups := _chosen(options)):
         sys.exit("No row has one of these kinds, sizes and methods.")
     measuring.import_libraries(groups)
+    with empty_caches():  # so that no row is spared the build of our product
+        ceiling = measuring.forked(flops.ceiling).result
     with empty_caches():
         if options.cache:
             os.environ.update({name: str(options.cache.resolve() / name) for name in CACHES})
-        ceiling = measuring.forked(flops.ceiling).result
         cache = "cold" if options.cold else "kept" if options.cache else "shared"
         settings = measuring.Settings(options.seconds, options.rounds, cache, ceiling, file)
         for group in groups:
