@@ -10,6 +10,7 @@ from ipukeras.callbacks.generating import generators_in, undisturbing
 from ipukeras.callbacks.progbar import ProgbarLogger
 from ipukeras.callbacks.protocols import Logs, Run, TrainedModel
 
+_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 _BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
 # A backup can be made after these, but not after some callbacks have had them and others not.
 _MILESTONES = ("on_epoch_begin", "on_train_batch_end", "_on_epoch_trained", "on_epoch_end")
@@ -54,8 +55,8 @@ class CallbackList:
         self._sees_every_update = self.overrides(*_BATCH_HOOKS)
         self._run = run
         self._generating = generators_in(model.module) if run else []
-        hooks = [name for name in vars(Callback) if name.startswith("on_")]
-        self._plain = [c for c in self.callbacks if not any(_is_users(c, hook) for hook in hooks)]
+        in_fit = self.callbacks if run else ()
+        self._plain = [c for c in in_fit if not any(_is_users(c, hook) for hook in _HOOKS)]
         self._begun: list[Callback] = []
         self.watching: Callable[[str], Any] | None = None  # a context for each hook of the user's
         self.is_midway = False  # a training hook has had only a part of its effects
@@ -154,6 +155,11 @@ class CallbackList:
     @property
     def has_batch_hooks(self) -> bool:
         return self._sees_every_update or bool(self._watchers)
+
+    @property
+    def shows_inference(self) -> bool:
+        """Whether a progress bar follows the batches of `evaluate` or `predict`."""
+        return any(isinstance(callback, ProgbarLogger) for callback in self._builtins)
 
     @property
     def catches_termination(self) -> bool:

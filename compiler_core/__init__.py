@@ -11,12 +11,13 @@ from ipukeras.compiler_core.distributed.selection import make_runner, replanned,
 from ipukeras.compiler_core.distributed.serialization import sendable
 from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
-from ipukeras.compiler_core.introspection import meta, reach, rng, submodules
+from ipukeras.compiler_core.introspection import chains, meta, reach, rng, submodules
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
 from ipukeras.compiler_core.introspection.libraries import LIBRARIES, Library
 from ipukeras.compiler_core.introspection.outline import Outline
 from ipukeras.compiler_core.introspection.reach import Opaque, WideReach
+from ipukeras.compiler_core.introspection.structure import Structure
 from ipukeras.compiler_core.introspection.submodules import matching
 from ipukeras.compiler_core.jit.compiled_step import why_eager
 from ipukeras.compiler_core.jit.policy import MOST_SHAPES
@@ -54,7 +55,7 @@ from ipukeras.compiler_core.step import REHEARSAL, TRAINING, on_device, summed
 from ipukeras.compiler_core.updater import load_optimizer_state
 from ipukeras.compiler_core.utils import disk, indices, log, mapped, torch_private, trees, waits
 from ipukeras.compiler_core.utils.allocator import keeping_memory, kept_for_gpu, pinned, uploaded
-from ipukeras.compiler_core.utils.attributes import assigned
+from ipukeras.compiler_core.utils.attributes import NO_CONTEXT, assigned
 from ipukeras.compiler_core.utils.disk import DamagedFileError, PathLike, replacing
 from ipukeras.compiler_core.utils.errors import (
     CompileError,

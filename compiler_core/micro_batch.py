@@ -5,6 +5,7 @@ It runs eagerly or under a trace, so nothing here may read a tensor's value.
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,9 +23,11 @@ from ipukeras.compiler_core.objective import Number, Numbers, Objective, Result
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.recompute import blocks, recomputing
 from ipukeras.compiler_core.utils import indices, torch_private, trees
+from ipukeras.compiler_core.utils.attributes import NO_CONTEXT
 from ipukeras.compiler_core.utils.errors import CompileError
 
 Forward = Callable[[Any, Numbers], Result]  # stands in for a call of the objective
+_is_trainable = operator.attrgetter("requires_grad")
 
 
 class MicroBatchResult(NamedTuple):
@@ -119,22 +122,18 @@ def micro_step(
     if forward is None:
         forward = functools.partial(context.call, objective) if context.heads else objective
     gradients: Gradients = []
-    with contextlib.ExitStack() as stack:
-        if context.is_on_gpu:
-            stack.enter_context(indices.checked(context.plan.device))
+    with indices.checked(context.plan.device) if context.is_on_gpu else NO_CONTEXT:
         if denominators is None:
             denominators = objective.denominators(batch)
-        stack.enter_context(torch.set_grad_enabled(weights is not None))
-        if context.is_plain:
-            loss, sums, outputs = forward(batch, denominators)
-        else:
-            stack.enter_context(context.around(objective))
-            with context.casting():
+        with (
+            torch.set_grad_enabled(weights is not None),
+            NO_CONTEXT if context.is_plain else context.around(objective),
+        ):
+            with NO_CONTEXT if context.is_plain else context.casting():
                 loss, sums, outputs = forward(batch, denominators)
-        if weights is not None:
-            if objective.backward_context is not None:
-                stack.enter_context(objective.backward_context())
-            gradients = _backward(loss, weights, scale, context.tensors)
+            if weights is not None:
+                with objective.backward_context() if objective.backward_context else NO_CONTEXT:
+                    gradients = _backward(loss, weights, scale, context.tensors)
     outputs = outputs if outputs is None else trees.map_tensors(Tensor.detach, outputs)
     total = 0.0 if loss is None else loss.detach()
     return MicroBatchResult(total, sums, denominators, outputs, gradients)
@@ -164,16 +163,18 @@ def _backward(
         loss = precision.widen(loss) * scale
     # Naming the inputs would break a module's own reentrant checkpoints, so only do so to spare
     # parameters that the optimizer does not hold.
-    held = set(map(id, weights))
-    others = [each for each in tensors.parameters if each.requires_grad and id(each) not in held]
+    trainable = filter(_is_trainable, tensors.parameters)
+    others = not set(map(id, weights)).issuperset(map(id, trainable))
     gradients: Gradients = []
     try:
         for weight in weights:
             weight.grad = None
-        loss.backward(inputs=weights if others else None)
+        torch_private.backward(loss, weights if others else None)
         for weight in weights:
-            is_half = weight.grad is not None and weight.grad.dtype in HALF_TYPES
-            gradients.append(weight.grad.float() if is_half else weight.grad)  # type: ignore[union-attr]
+            found = weight.grad
+            gradients.append(
+                found.float() if found is not None and found.dtype in HALF_TYPES else found
+            )
         return gradients
     finally:
         for weight in weights:

@@ -34,6 +34,7 @@ class Objective:
     takes_shortcuts = False  # an objective that watches the module's tensors needs the plain ones
     defers_logits = False  # whether a large head's logits may be left uncomputed; see `logits/`
     name = ""  # tells apart those that take turns in one kind of step
+    may_draw = True  # random numbers, besides those that the module draws
     is_rehearsed = False  # its passes run twice, and must draw the same numbers both times
     is_watching = False  # its next eager pass is to look at the module's outputs
     backward_context: Any = None  # a method that makes a context to span the backward pass

@@ -151,6 +151,8 @@ class Plan:
 
     def split(self, batch: Any) -> list[Any]:
         """Returns the micro-batches of `batch`, in order."""
+        if self.micro_batch_size is None and self.replicas == 1 and self.pipeline is None:
+            return [batch]
         spans = self.micro_batches(trees.count_rows(batch) or 1)
         return [batch] if len(spans) == 1 else [trees.take_rows(batch, *span) for span in spans]
 

@@ -6,8 +6,8 @@ The compiled tier traces the same `update`, and each rank of a mesh calls it wit
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.gradients import Gradients, added, clipped, scaled
-from ipukeras.compiler_core.introspection import rng
+from ipukeras.compiler_core.introspection import chains, rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.loss_scaling import LossScale
@@ -25,12 +25,16 @@ from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.rules import Rule
 from ipukeras.compiler_core.shortcuts import Shortcuts
 from ipukeras.compiler_core.updater import Updater
-from ipukeras.compiler_core.utils import denormals, indices, torch_private, trees, waits
+from ipukeras.compiler_core.utils import indices, openmp, torch_private, trees, waits
 from ipukeras.compiler_core.utils.allocator import uploaded
+from ipukeras.compiler_core.utils.attributes import NO_CONTEXT
 
 TRAINING = "training"  # a kind of step. Any other name is a kind of inference
 REHEARSAL = "rehearsal"  # the next update's forward passes, with its random numbers
 _UPDATE, _INFERENCE = -1, -2  # in a seed, these stand in for a micro-batch's or an update's number
+_PLAIN_NUMBERS = {float, int}
+_TINY = 2**21  # multiplications in a forward pass, which are done before a second thread could help
+_LEAST_ROWS = 32  # the optimizer's work on a weight is worth as many
 
 # (objective, kind, (batch, denominators, loss scale), seed)
 RunMicroBatch = Callable[[Objective, str, Any, int | None], MicroBatchResult]
@@ -84,6 +88,7 @@ class Passes(NamedTuple):
     combine: Combine = summed
     defers_checks: bool = False  # of values on a GPU, until the last micro-batch has run
     may_wait: bool = True  # False leaves a GPU's numbers there, as tensors
+    is_tiny: bool = False
 
 
 class Peers:
@@ -93,10 +98,12 @@ class Peers:
         """The loss and the gradients of the whole batch."""
         return report.loss, gradients
 
-    def norm(self, gradients: Gradients) -> Tensor:
+    def norm(self, gradients: Gradients) -> Number:
         values = [g.coalesce().values() if g.is_sparse else g for g in gradients if g is not None]
         if not values:
             return torch.zeros(())
+        if type(values[0]) is Tensor and values[0].is_cpu:  # where reading a number costs nothing
+            return math.hypot(*map(Tensor.item, torch_private.norm_of_each(values)))
         if torch_private.has_values(values[0]):
             return torch.linalg.vector_norm(torch.stack(list(torch_private.norm_of_each(values))))
         return torch.stack([value.square().sum() for value in values]).sum().sqrt()
@@ -122,11 +129,14 @@ def update(tier: Tier, passes: Passes, peers: Peers = ALONE) -> Report:
     """One whole update, in order. The loss scale and the schedule move on in `advance`."""
     plan = tier.plan
     report, gradients = accumulate(passes)  # forward and backward, for each micro-batch
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):
         loss, gradients = peers.all_reduce(report, gradients)
         if isinstance(factor := tier.unscale(passes.size), Tensor) or factor != 1:
             gradients = scaled(gradients, factor)
-        norm = report.gradient_norm = _read([peers.norm(gradients)], (), passes.may_wait)[0]
+        norm = peers.norm(gradients)
+        norm = report.gradient_norm = (
+            norm if type(norm) is float else _read([norm], (), passes.may_wait)[0]
+        )
         is_finite = abs(norm + loss) < math.inf if plan.check_finite else True
         if plan.clip_norm is not None:
             gradients = clipped(gradients, norm, plan.clip_norm)
@@ -137,39 +147,38 @@ def update(tier: Tier, passes: Passes, peers: Peers = ALONE) -> Report:
 
 def accumulate(passes: Passes) -> tuple[Report, Gradients]:
     """Runs the micro-batches, and adds up their numbers and their gradients."""
-    report = Report(0.0, {}, {}, [None] * passes.size)
+    outputs: list[Any] = [None] * passes.size
     total, done = None, 0
-    losses: dict[str, Any] = {}
-    places: list[tuple[dict[str, Any], str]] = []  # where each of the numbers is to be added
-    numbers: list[Number] = []
+    losses: list[Number] = []
+    names: list[str] = []
+    sums: list[Number] = []
     checks: list[waits.Check] = []
     denominators: Mapping[str, Number] = {}
-    with waits.deferring(checks) if passes.defers_checks else contextlib.nullcontext():
+    with waits.deferring(checks) if passes.defers_checks else NO_CONTEXT:
         for number, result in passes.results:
-            places.append((losses, ""))
-            places += zip(itertools.repeat(report.sums), result.sums)
-            numbers += [result.loss, *result.sums.values()]
-            report.outputs[number], denominators = result.outputs, result.denominators
+            losses.append(result.loss)
+            names += result.sums
+            sums += result.sums.values()
+            outputs[number], denominators = result.outputs, result.denominators
             total = passes.combine(total, result.gradients, done, passes.size)
             done += 1
             del result  # or its gradients would outlive the next backward pass
-    places += zip(itertools.repeat(report.denominators), denominators)
-    numbers += denominators.values()
-    for (totals, name), value in zip(places, _read(numbers, checks, passes.may_wait), strict=True):
+    values = _read([*losses, *sums, *denominators.values()], checks, passes.may_wait)
+    loss, rest = functools.reduce(operator.add, values[:done] or [0.0]), iter(values[done:])
+    totals: dict[str, Any] = {}
+    for name, value in zip(names, rest, strict=False):
         totals[name] = totals[name] + value if name in totals else value
-    report.loss = losses.get("", 0.0)
-    return report, total or []
+    return Report(loss, totals, dict(zip(denominators, rest, strict=True)), outputs), total or []
 
 
 def _read(
-    numbers: Sequence[Number], checks: Sequence[waits.Check] = (), may_wait: bool = True
+    numbers: Iterable[Number], checks: Sequence[waits.Check] = (), may_wait: bool = True
 ) -> list[Any]:
     """Returns floats, after at most one wait for a GPU. In a trace, tensors stay tensors."""
-    values, is_read = [], not checks
-    for number in numbers:
-        values.append(number.item() if type(number) is Tensor and number.is_cpu else number)
-        is_read &= type(values[-1]) in (float, int)
-    return values if is_read or not may_wait else list(map(plain, waits.read(values, checks)))
+    values = [each.item() if type(each) is Tensor and each.is_cpu else each for each in numbers]
+    if not may_wait or (not checks and _PLAIN_NUMBERS.issuperset(map(type, values))):
+        return values
+    return list(map(plain, waits.read(values, checks)))
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
@@ -206,7 +215,7 @@ class Step:
         self.is_stale = False  # a forward pass has replaced a buffer
         # A program, or another rank, knows a buffer by its memory, so new values go there.
         self.keeps_buffers = True
-        self.watching: Callable[[], Any] = contextlib.nullcontext  # spans each eager micro-batch
+        self.watching: Callable[[], Any] | None = None  # spans each eager micro-batch
         self._seed = seed or functools.partial(rng.derived, plan.seed)
         self._combine = combine
 
@@ -215,8 +224,10 @@ class Step:
         updates = self.progress.updates
         restore_buffers = self.save_buffers() if self.tensors.buffers else None
         try:
+            if passes.is_tiny:
+                return openmp.unaided(openmp.flushed, update, self, passes, peers)
             if self.is_on_cpu:
-                return denormals.flushed(update, self, passes, peers)
+                return openmp.flushed(update, self, passes, peers)
             return update(self, passes, peers)
         finally:
             if restore_buffers and self.progress.updates == updates:
@@ -234,13 +245,14 @@ class Step:
         }
 
     def infer(self, passes: Passes, kind: str) -> Report:
+        passes = passes if passes.combine is summed else passes._replace(combine=summed)
         with self.inferring(kind):
-            return accumulate(passes._replace(combine=summed))[0]
+            return accumulate(passes)[0]
 
     def inferring(self, kind: str) -> contextlib.AbstractContextManager[Any]:
         """A rehearsal leaves the buffers and the generators as the update itself must find them."""
         if kind != REHEARSAL:
-            return contextlib.nullcontext()
+            return NO_CONTEXT
         stack = contextlib.ExitStack()
         stack.callback(self.save_buffers())
         stack.enter_context(rng.Bookmark(self.tensors.module).rewound())
@@ -257,6 +269,11 @@ class Step:
         if len(parts) > 1:
             parts = on_device(parts, self.plan.device)
             denominators = self.denominators(objective, parts)
+        # A program is built for a number of threads, so `run` must see the usual one.
+        is_tiny = kind == TRAINING and run is None and len(parts) == 1 and self._is_tiny(parts[0])
+        is_unseeded = run is None and not (
+            objective.may_draw or self._may_draw or self.context.recomputed
+        )
         run = run or self.run_micro_batch
         takes_turns = self.plan.replicas > 1 and self.plan.replica_buffers != "shared"
         every = self._turns(len(parts)) if takes_turns else range(len(parts))
@@ -264,9 +281,33 @@ class Step:
         def results() -> Iterator[tuple[int, MicroBatchResult]]:
             for number in every:
                 arguments = self.arguments(parts[number], denominators, kind)
-                yield number, run(objective, kind, arguments, self.seed(kind, number))
+                if is_unseeded:
+                    yield number, self.micro_batch(objective, kind, arguments)
+                else:
+                    yield number, run(objective, kind, arguments, self.seed(kind, number))
 
-        return Passes(results(), len(parts), self._combine, self.plan.device.type != "cpu")
+        return Passes(results(), len(parts), self._combine, not self.is_on_cpu, True, is_tiny)
+
+    @functools.cached_property
+    def _is_chain(self) -> bool:
+        return self.is_on_cpu and chains.is_chain(self.tensors.module)
+
+    @functools.cached_property
+    def _may_draw(self) -> bool:
+        return not self._is_chain or chains.has_dropout(self.tensors.module)
+
+    @functools.cached_property
+    def _most_tiny_rows(self) -> int:
+        """Only of a chain do we know that its work is no more than its weights times its rows."""
+        if not self._is_chain:
+            return 0
+        rows = _TINY // (sum(weight.numel() for weight in self.tensors.parameters) or 1)
+        return rows if rows >= _LEAST_ROWS else 0
+
+    def _is_tiny(self, batch: Any) -> bool:
+        x = batch[0] if isinstance(batch, tuple) and batch else None
+        is_table = type(x) is Tensor and x.ndim == 2 and x.is_floating_point()
+        return is_table and x.shape[0] <= self._most_tiny_rows  # type: ignore[union-attr]
 
     def denominators(self, objective: Objective, parts: Sequence[Any]) -> dict[str, Number]:
         totals: dict[str, Number] = {}
@@ -283,7 +324,7 @@ class Step:
         scale = self.progress.scale
         is_scaled = kind == TRAINING and (scale.is_dynamic or scale.value != 1)
         return (
-            on_device(part, self.plan.device),
+            part if self.is_on_cpu else on_device(part, self.plan.device),
             None if denominators is None else {k: self.scalar(n) for k, n in denominators.items()},
             self.scalar(scale.value) if is_scaled else None,
         )
@@ -321,11 +362,14 @@ class Step:
         """Makes those passes, with whatever shortcuts apply."""
         weights = self.updater.weights if kind == TRAINING and self.updater else None
         batch, denominators, scale = arguments
-        if denominators is None and objective.takes_shortcuts and self.plan.device.type == "cpu":
+        if denominators is None and objective.takes_shortcuts and self.is_on_cpu:
             counts = objective.denominators(batch)
-            denominators = dict(zip(counts, _read(list(counts.values())), strict=True))
+            is_read = _PLAIN_NUMBERS.issuperset(map(type, counts.values()))
+            denominators = (
+                counts if is_read else dict(zip(counts, _read(counts.values()), strict=True))
+            )
         given = batch, denominators, weights, scale
-        with self.watching():
+        with self.watching() if self.watching else NO_CONTEXT:
             if self.shortcuts is not None and objective.takes_shortcuts:
                 result = self.shortcuts.run(kind, objective, *given)
             else:
@@ -349,7 +393,7 @@ class Step:
                 if self.updater.may_draw:
                     stack.enter_context(rng.seeded(self.seed(TRAINING, _UPDATE), self.plan.device))
                 if self.updater.needs_denormals:
-                    stack.enter_context(denormals.kept())
+                    stack.enter_context(openmp.keeping_denormals())
                 self.updater.step(gradients)
         return is_finite
 

@@ -1,8 +1,9 @@
 """Applies gradients through the user's optimizer, keeping its `state` and `param_groups` true."""
 
 import copy
+import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ipukeras.compiler_core.plan import HALF_TYPES
 from ipukeras.compiler_core.precision import narrow, widen
 from ipukeras.compiler_core.rules import RULES, AdamRule, Group, Rule, Scalars, SGDRule, State
 from ipukeras.compiler_core.utils import mapped, torch_private, trees, waits
+from ipukeras.compiler_core.utils.attributes import NO_CONTEXT
 
 _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 _LEAST_EPS = 1e-12  # beside which the root of a denormal second moment is lost in rounding
@@ -48,6 +50,23 @@ def load_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]
             weight.data = data
 
 
+def _outline(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """Returns all that an `Updater` reads of its optimizer only once."""
+    found = [id(optimizer.state), torch_private.has_hooks(optimizer)]
+    for group in optimizer.param_groups:
+        found += [group.get("fused"), *[w.requires_grad and id(w) for w in group["params"]]]
+    return found
+
+
+class _KernelCall(NamedTuple):
+    """The weights of one group that have gradients, as a fused kernel takes them."""
+
+    group_number: int
+    positions: list[int]
+    strides: list[tuple[int, ...]]
+    columns: list[list[Any]]
+
+
 class Updater:
     """The trainable weights of `optimizer` as they stand now, and ways to update them."""
 
@@ -76,6 +95,13 @@ class Updater:
         )
         is_fused = all(group.get("fused") for group in optimizer.param_groups)
         self._is_fused_adam = self._has_kernel and is_fused and type(self.rule) is AdamRule
+        self._outline = _outline(optimizer)
+        self._calls: list[_KernelCall] | None = None
+        self._grounds: list[Any] = []  # the objects from which those were worked out
+
+    @property
+    def is_stale(self) -> bool:
+        return _outline(self.optimizer) != self._outline
 
     def _move_state(self, position: int) -> None:
         """State from a file, another rank or another device goes where its weight is."""
@@ -91,8 +117,10 @@ class Updater:
     @property
     def needs_denormals(self) -> bool:
         """Whether they may matter: under a tiny `eps`, or to an optimizer that takes signs."""
-        groups = self.optimizer.param_groups
-        return self.rule is None or min([group.get("eps", 1) for group in groups]) < _LEAST_EPS
+        is_needed = self.rule is None
+        for group in self.optimizer.param_groups:
+            is_needed = is_needed or group.get("eps", 1) < _LEAST_EPS
+        return is_needed
 
     def group(self, position: int) -> Group:
         return self.optimizer.param_groups[self.group_numbers[position]]
@@ -151,16 +179,15 @@ class Updater:
 
     def step(self, gradients: Gradients) -> None:
         """One eager update."""
-        is_sparse = False
+        is_direct = self._is_fused_adam and not torch_private.is_profiling()  # for `step`'s label
+        if is_direct and self.step_unless(gradients, None) is not None:
+            return
+        rule, is_sparse = self.rule, False
         for position, gradient in enumerate(gradients):
             if gradient is not None:
                 is_sparse |= gradient.is_sparse
                 if position in self._unmoved:
                     self._move_state(position)
-        rule = self.rule
-        is_direct = self._is_fused_adam and not torch_private.is_profiling()  # for `step`'s label
-        if is_direct and self.step_unless(gradients, None) is not None:
-            return
         if rule is None or (rule.matches_step and (is_sparse or not self._has_halves)):
             self._call_optimizer(gradients)
             return
@@ -188,15 +215,44 @@ class Updater:
         """
         if not self._has_kernel or torch_private.is_step_watched(self.optimizer):
             return None
-        groups, states = self.optimizer.param_groups, self.optimizer.state
-        rows: dict[int, list[tuple[Any, ...]]] = {}
-        for position, gradient in enumerate(gradients):
-            if gradient is None:
-                continue
+        grounds = self._grounds_now(gradients)
+        is_same = len(grounds) == len(self._grounds) and all(
+            map(operator.is_, grounds, self._grounds)
+        )
+        if self._calls is None or not is_same:
+            self._calls, self._grounds = self._kernel_calls(gradients), self._grounds_now(gradients)
+        if self._calls is None:
+            return None
+        for gradient in gradients:
+            if gradient is not None and gradient.is_sparse:
+                return None
+        raised: list[Tensor] = []
+        with torch.no_grad() if torch.is_grad_enabled() else NO_CONTEXT:
+            for number, positions, strides, columns in self._calls:
+                own: list[Any] = list(map(gradients.__getitem__, positions))
+                if list(map(Tensor.stride, own)) != strides:
+                    own = list(map(_laid_out_like, own, columns[1]))
+                group = self.optimizer.param_groups[number]
+                raised += torch_private.fused_step(group, own, columns, is_shut)
+        torch_private.note_optimizer_step(self.optimizer)
+        return raised
+
+    def _grounds_now(self, gradients: Gradients) -> list[Any]:
+        found: list[Any] = list(map(type, gradients))
+        for group in self.optimizer.param_groups:
+            found.append(bool(group.get("amsgrad", group.get("momentum"))))
+        for state in self.optimizer.state.values():
+            found += state.values()
+        return found
+
+    def _kernel_calls(self, gradients: Gradients) -> list[_KernelCall] | None:
+        """Returns None if some weight's state is missing, or does not suit a kernel."""
+        rows: dict[int, dict[int, tuple[Any, ...]]] = {}
+        for position in [at for at, gradient in enumerate(gradients) if gradient is not None]:
             if position in self._unmoved:
                 self._move_state(position)
-            number, weight = self.group_numbers[position], self.weights[position]
-            group, state, strides = groups[number], states.get(weight, {}), weight.stride()
+            weight, group = self.weights[position], self.group(position)
+            state, strides = self.optimizer.state.get(weight, {}), weight.stride()
             if type(self.rule) is AdamRule:
                 held = list(map(state.get, _MOMENTS if group["amsgrad"] else _MOMENTS[:2]))
             else:
@@ -204,17 +260,15 @@ class Updater:
             for tensor in held:
                 if tensor is None or tensor.stride() != strides or tensor.dtype is not weight.dtype:
                     return None
-            if gradient.is_sparse:
-                return None
-            if gradient.stride() != strides:
-                gradient = _laid_out_like(gradient, weight)
-            rows.setdefault(number, []).append((state.get("step"), weight, gradient, *held))
-        raised: list[Tensor] = []
-        with torch.no_grad():
-            for number, found in rows.items():
-                raised += torch_private.fused_step(groups[number], found, is_shut)
-        torch_private.note_optimizer_step(self.optimizer)
-        return raised
+            row = state.get("step"), weight, *held
+            rows.setdefault(self.group_numbers[position], {})[position] = row
+        calls = []
+        for number, found in rows.items():
+            columns = list(map(list, zip(*found.values(), strict=True)))
+            calls.append(
+                _KernelCall(number, list(found), [w.stride() for w in columns[1]], columns)
+            )
+        return calls
 
     def _call_optimizer(self, gradients: Gradients) -> None:
         # An optimizer that we have no rule for steps on float32 copies of 16-bit weights.

@@ -69,5 +69,9 @@ def among(sums: Mapping[str, float]) -> dict[str, float]:
 
 
 def means(sums: Mapping[str, float]) -> dict[str, float]:
-    names = [key.removeprefix(_TOTAL) for key in sums if key.startswith(_TOTAL)]
-    return {name: sums[_TOTAL + name] / (sums[_COUNT + name] or 1) for name in names}
+    found = {}
+    for key, total in sums.items():
+        if key.startswith(_TOTAL):
+            name = key.removeprefix(_TOTAL)
+            found[name] = total / (sums[_COUNT + name] or 1)
+    return found

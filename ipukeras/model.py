@@ -21,6 +21,7 @@ from ipukeras.engine import eval_loop, planning, training_data, turns, validatio
 from ipukeras.engine.built_in_step import Scope
 from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.fit_loop import FitLoop
+from ipukeras.engine.inference import Evaluation, Predicting
 from ipukeras.engine.launch import for_every_rank, on_rank_zero, on_the_mesh
 from ipukeras.engine.run_length import ONE_EPOCH, RunLength
 from ipukeras.engine.state import ModelState
@@ -324,7 +325,8 @@ class Model(Steps):
                 f"nothing would be trained. For {epochs} more, pass "
                 f"epochs={initial_epoch + epochs}."
             )
-        sizes, sources = (validation_batch_size, batch_size or source.batch_size), {}
+        usual_size = None if source.has_default_size else batch_size or source.batch_size
+        sizes, sources = (validation_batch_size, usual_size), {}
         for name, batch in held_out.items():
             found = data.adapt_validation(batch, training_data.make_normaliser(setup), *sizes, seed)
             validation.require_scorable(setup, found)
@@ -458,9 +460,6 @@ class Model(Steps):
         params = {"verbose": _verbosity(verbose), "epochs": 1, "steps": feed.steps}
         return CallbackList(callbacks, self, params)
 
-    def _one_batch(self, setup: TrainingSetup, given: Batch) -> Feed:
-        return Feed(training_data.one_batch(given, training_data.make_normaliser(setup)), None)
-
     @turns.changes
     @on_the_mesh
     def train_on_batch(
@@ -489,12 +488,12 @@ class Model(Steps):
                 "The schedule spans a fit, so train_on_batch has no place in it. Compile with "
                 "schedule.over(updates)."
             )
-        rows = training_data.training_rows(setup, Batch(x, y, sample_weight), class_weight)
-        batch, step = next(training_data.one_batch(*rows).batches(0)), training_step(setup)
+        survey, step, given = setup.survey(), training_step(setup), Batch(x, y, sample_weight)
+        batch = training_data.one_training_batch(setup, survey, given, class_weight)
         scope = Scope(batch, setup.running_metrics(is_training=True), "train_on_batch")
-        with self._state.modes.training(), optimizers.in_mode(setup.optimizer, "train"):
+        with self._state.modes.training(survey), optimizers.in_mode(setup.optimizer, "train"):
             try:
-                step.prepare(batch)
+                step.prepare(batch, survey)
                 step.run(scope)
             except Exception as error:
                 diagnosis.explain(error, self.module, scope.place, batch)
@@ -521,9 +520,9 @@ class Model(Steps):
             loss, accuracy = model.test_on_batch(x[:8], y[:8])
         """
         setup = self._state.compiled("test_on_batch")
-        feed = self._one_batch(setup, Batch(x, y, sample_weight))
-        logs = eval_loop.evaluate(setup, feed, self._callbacks(None, 0, feed))
-        return _scores_to_return(logs, return_dict)
+        survey = setup.survey()
+        batch = training_data.one_batch(setup, survey, Batch(x, y, sample_weight))
+        return _scores_to_return(Evaluation(setup).of_batch(batch, survey), return_dict)
 
     @turns.reads
     @on_the_mesh
@@ -536,8 +535,9 @@ class Model(Steps):
         Example:
             logits = model.predict_on_batch(x[:8])
         """
-        feed = self._one_batch(self._predictor(), Batch(x))
-        return eval_loop.predict(self._predictor(), feed, self._callbacks(None, 0, feed))
+        setup = self._predictor()
+        survey = setup.survey()
+        return Predicting(setup).of_batch(training_data.one_batch(setup, survey, Batch(x)), survey)
 
     @turns.changes
     def freeze(self, *globs: str) -> None:

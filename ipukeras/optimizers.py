@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn, optim
 
 from ipukeras import integrations
-from ipukeras.compiler_core import LAMB, listed, require_one_of
+from ipukeras.compiler_core import LAMB, NO_CONTEXT, listed, require_one_of
 
 __all__ = ["LAMB"]
 
@@ -70,9 +70,14 @@ def led_by_first_group(optimizer: optim.Optimizer) -> optim.Optimizer:
     return optimizer
 
 
-@contextlib.contextmanager
-def in_mode(optimizer: Any, mode: str) -> Iterator[None]:
+def in_mode(optimizer: Any, mode: str) -> contextlib.AbstractContextManager[None]:
     """A schedule-free optimizer trains at one point and is scored at another, its average."""
+    has_modes = isinstance(optimizer, Optimizers) or hasattr(optimizer, "train")
+    return _in_mode(optimizer, mode) if has_modes else NO_CONTEXT
+
+
+@contextlib.contextmanager
+def _in_mode(optimizer: Any, mode: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for each in each_of(optimizer).values():
             modes: list[Any] = [getattr(each, name, None) for name in ("train", "eval")]

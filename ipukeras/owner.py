@@ -42,12 +42,17 @@ class Owner:
 
     def own(self, name: str) -> Callable[..., Any] | None:
         """That method, unless it is the built-in one."""
-        method = getattr(self.model, name, None)
+        method = getattr(self._model(), name, None)
         return None if hasattr(method, "is_built_in") else method
 
     @property
     def overridden(self) -> list[str]:
-        return [name for name in _METHODS if self.own(name)]
+        model, names = self._model(), []
+        for name in _METHODS:
+            method = getattr(model, name, None)
+            if method and not hasattr(method, "is_built_in"):
+                names.append(name)
+        return names
 
     def attributes(self) -> dict[str, Any]:
         """Only where a step could use them."""

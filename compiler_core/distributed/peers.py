@@ -70,7 +70,8 @@ class MeshPeers(Peers):
 
     def norm(self, gradients: Gradients) -> Tensor:
         pairs = zip(self.indices, gradients, strict=True)
-        norm = self._sync.norm(super().norm([g for i, g in pairs if self._sync.measures(i)]))
+        own = super().norm([g for i, g in pairs if self._sync.measures(i)])
+        norm = self._sync.norm(torch.as_tensor(own, dtype=torch.float64))
         self.has_finished = True
         return norm
 

@@ -1,7 +1,6 @@
 """Holds one rank's tensors, and does its part of each step."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import os
@@ -318,7 +317,7 @@ class Rank:
                     seed = step.seed(kind, number)
                     yield number, compiled.run_micro_batch(self.objective, kind, arguments, seed)
             finally:
-                step.watching = contextlib.nullcontext
+                step.watching = None
 
     def _sharded_results(
         self, request: StepRequest, step: Step, parts: Sequence[Any], peers: MeshPeers

@@ -8,7 +8,9 @@ seeds.
 Those generators belong to the whole process, so threads borrow them in turn.
 """
 
+import array
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import random
@@ -70,9 +72,9 @@ def derived(seed: int | None, *position: int) -> int | None:
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
-    if device.type == "mps":
+    if (kind := device.type) == "mps":
         return [torch.default_generator, torch_private.mps_generator()]
-    if device.type != "cuda":
+    if kind != "cuda":
         return [torch.default_generator]
     torch.cuda.init()
     index = torch.cuda.current_device() if device.index is None else device.index
@@ -168,12 +170,13 @@ def _keyed(bits: Bits, device: torch.device, op: Any, args: Any, kwargs: Any) ->
 
 def _advance(state: Tensor, sites: int) -> int:
     """Adds to the site in a generator's state. Returns that with the key."""
-    seed = state.numpy()[:8].view(np.uint64)  # which only reports how the generator was seeded
-    seed[0] = int(seed[0]) + (sites << _KEY_BITS) & _MASK
-    return int(seed[0])
+    # The first field only reports how the generator was seeded.
+    seed = ctypes.c_uint64.from_address(state.data_ptr())
+    seed.value = seed.value + (sites << _KEY_BITS) & _MASK
+    return seed.value
 
 
-def _eager_site() -> tuple[Tensor, int]:
+def _eager_seed() -> tuple[int, int]:
     """The site is a part of the generator's state, so that whatever rewinds that rewinds it too."""
     if (sites := _active.sites) is not None:
         sites.count += 1
@@ -183,7 +186,12 @@ def _eager_site() -> tuple[Tensor, int]:
         state = torch.default_generator.get_state()
         site, key = divmod(_advance(state, 1), 2**_KEY_BITS)
         torch.default_generator.set_state(state)
-    return keys([key], torch.device("cpu"))[0], mix(site)
+    return key, mix(site)
+
+
+def _eager_site() -> tuple[Tensor, int]:
+    seed, salt = _eager_seed()
+    return keys([seed], torch.device("cpu"))[0], salt
 
 
 def _eager_bits(like: Tensor) -> Tensor:
@@ -202,7 +210,9 @@ def _eager_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
     is_ours = is_eager and kwargs.get("generator") is None
     if is_ours and op is aten.bernoulli_.float and hashing.can_fill(args[0]):
         limit = hashing.limit(args[1] if len(args) > 1 else 0.5)
-        return hashing.of_rows(*_eager_site(), args[0].shape, _active.rows, (args[0], limit))
+        seed, salt = _eager_seed()
+        key: Any = array.array("I", (seed & 0xFFFFFFFF, seed >> 32))  # a tensor takes far longer
+        return hashing.of_rows(key, salt, args[0].shape, _active.rows, (args[0], limit))
     result = _keyed(_eager_bits, torch.device("cpu"), op, args, kwargs) if is_ours else None
     return op(*args, **kwargs) if result is None else result
 
@@ -248,38 +258,69 @@ class Borrower:
     """
 
     def __init__(self, is_patient: bool = False, needs_generators: bool | None = None) -> None:
-        self._patience, self._needs = -1 if is_patient else _PATIENCE, needs_generators
+        self.patience, self.needs = -1 if is_patient else _PATIENCE, needs_generators
 
-    @contextlib.contextmanager
-    def keyed(self, seed: int | None, device: torch.device) -> Iterator[None]:
+    def keyed(self, seed: int | None, device: torch.device) -> "_Loan":
         """`seeded`, with the dropout masks that a trace draws from the key of that seed.
 
         It goes without the generators if they are taken and unneeded.
         """
-        lock, outer = threads.lender.lock, (_active.sites, _active.goes_without)
-        is_lent = lock.acquire(timeout=0 if self._needs is False else self._patience)
+        return _Loan(self, seed, generators(device))
+
+
+class _Loan:
+    """One pass's use of the generators. As a generator function it would cost twice as much."""
+
+    _is_lent = False
+    _keying: Any = None
+    _expected: list[Tensor] | None = None  # the states, if nothing draws from them
+
+    def __init__(self, borrower: Borrower, seed: int | None, wanted: list[torch.Generator]) -> None:
+        self._borrower, self._seed, self._wanted = borrower, seed, wanted
+
+    def __enter__(self) -> None:
+        seed, needs, wanted = self._seed, self._borrower.needs, self._wanted
+        self._lock, self._outer = threads.lender.lock, (_active.sites, _active.goes_without)
+        self._users: list[tuple[torch.Generator, Tensor]] = []
         try:
-            is_keyed = seed is not None and device.type == "cpu"
-            is_watched = not self._needs and (self._needs is None or threading.active_count() > 1)
-            _active.sites = _Sites((seed or 0) & KEY_MASK) if is_watched or not is_lent else None
+            patience = 0 if needs is False else self._borrower.patience
+            is_lent = self._is_lent = self._lock.acquire(True, patience)
+            is_watched = not needs and (needs is None or threading.active_count() > 1)
+            key = (seed or 0) & KEY_MASK
+            _active.sites = _Sites(key) if is_watched or not is_lent else None
             _active.goes_without = not is_lent
-            with (
-                seeded(seed and seed & KEY_MASK, device) if is_lent else contextlib.nullcontext(),
-                _eager_kernels()[0]() if is_keyed else contextlib.nullcontext(),
-            ):
-                borrowed = generators(device) if is_watched else []
-                expected = list(map(torch.Generator.get_state, borrowed))
-                yield
-                if is_lent and _active.sites is not None and _active.sites.count:
-                    _advance(expected[0], _active.sites.count)
-                # Any other draw, and any rewinding of a keyed one, leaves the generators elsewhere.
-                is_same = all(map(torch.equal, map(torch.Generator.get_state, borrowed), expected))
-                if is_watched and (is_same or is_lent):
-                    self._needs = not is_same
+            for generator in wanted if is_lent and seed is not None else ():
+                self._users.append((generator, generator.get_state()))
+                generator.manual_seed(key)
+            if is_watched:
+                self._expected = list(map(torch.Generator.get_state, wanted))
+            if seed is not None and len(wanted) == 1:  # which is the CPU's
+                self._keying = _eager_kernels()[0]()
+                self._keying.__enter__()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        try:
+            if self._keying is not None:
+                self._keying.__exit__(kind, error, traceback)
+            if self._expected and kind is None:
+                self._note_draws(self._expected)
         finally:
-            _active.sites, _active.goes_without = outer
-            if is_lent:
-                lock.release()
+            for generator, state in self._users:
+                generator.set_state(state)
+            _active.sites, _active.goes_without = self._outer
+            if self._is_lent:
+                self._lock.release()
+
+    def _note_draws(self, expected: list[Tensor]) -> None:
+        if self._is_lent and _active.sites is not None and _active.sites.count:
+            _advance(expected[0], _active.sites.count)
+        # Any other draw, and any rewinding of a keyed one, leaves the generators elsewhere.
+        is_same = all(map(torch.equal, map(torch.Generator.get_state, self._wanted), expected))
+        if is_same or self._is_lent:
+            self._borrower.needs = not is_same
 
 
 class _Active(threading.local):

@@ -20,7 +20,7 @@ from ipukeras.compiler_core.jit import cost
 from ipukeras.compiler_core.jit.build import Build, Program, obstacle
 from ipukeras.compiler_core.kernels import builds, native
 from ipukeras.compiler_core.step import TRAINING
-from ipukeras.compiler_core.utils import denormals, torch_private, trees
+from ipukeras.compiler_core.utils import openmp, torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers
 from ipukeras.compiler_core.utils.log import say
 
@@ -83,6 +83,7 @@ class JitPolicy:
         self._by_signature: dict[Any, ShapeRecord] = {}
         self._by_name: dict[str, ShapeRecord] = {}
         self.calls: dict[str, int] = {}  # of each kind
+        self._met: dict[str, int] = {}  # those of them whose shapes have been looked at
         self.eager_until: dict[str, int] = {}  # the call up to which no compilation could pay
         self._horizon: dict[str, int] = {}
         self._said: set[str] = set()
@@ -111,6 +112,7 @@ class JitPolicy:
     ) -> ShapeRecord | None:
         """Counts a call. None means that it runs eagerly, with no record kept."""
         self.calls[kind] = self.calls.get(kind, 0) + 1
+        self._met[kind] = self._met.get(kind, 0) + 1
         signature = (kind, structure, *[(tensor.shape, tensor.dtype) for tensor in tensors])
         try:
             shape = self._by_signature.get(signature)
@@ -130,6 +132,7 @@ class JitPolicy:
 
     def count_more(self, shape: ShapeRecord, calls: int) -> None:
         self.calls[shape.kind] += calls
+        self._met[shape.kind] += calls
         shape.calls += calls
 
     def calls_left(self, kind: str) -> int:
@@ -140,7 +143,7 @@ class JitPolicy:
         """Where no one has said, as many as there have been."""
         done = self.calls[shape.kind]
         ahead = self._horizon.get(shape.kind, 0) - done
-        return ahead * shape.calls / done if ahead >= 0 else shape.calls
+        return (ahead if ahead >= 0 else done) * shape.calls / self._met[shape.kind]
 
     def is_candidate(self, shape: ShapeRecord, layers: int, device: torch.device) -> bool:
         """Whether to capture. This is called at every step, so it must be quick."""
@@ -162,9 +165,10 @@ class JitPolicy:
         # A capture is wasted unless the build, which takes several times as long, is repaid too.
         gain, price = cost.gain(shape.seconds, device), 6 * cost.seconds_to_capture(layers)
         done, horizon = self.calls[shape.kind], self._horizon.get(shape.kind, 0)
-        is_usual = shape.seconds > 0 and 2 * shape.calls > done
-        if is_usual and not peers and (horizon - done) * gain <= price:
-            self.eager_until[shape.kind] = horizon
+        is_usual = shape.seconds > 0 and 2 * shape.calls > self._met[shape.kind]
+        ahead = done if is_open_ended else horizon - done
+        if is_usual and not peers and ahead * gain <= price:
+            self.eager_until[shape.kind] = done + ahead
         return self._calls_ahead(shape) * gain > price
 
     def _pays(self, shape: ShapeRecord, build: Build, state: str) -> bool:
@@ -179,7 +183,7 @@ class JitPolicy:
             return True
         return calls * cost.gain(shape.seconds, build.device) > cost.seconds_to_build(build.size)
 
-    @denormals.kept()  # the compiler's threads would inherit the mode, and keep it
+    @openmp.keeping_denormals()  # the compiler's threads would inherit the mode, and keep it
     @_collecting_rarely()
     def compile(
         self, shape: ShapeRecord, cause: str, start: Callable[[], tuple[Build, str]]
@@ -237,11 +241,12 @@ class JitPolicy:
             for name, shape in self._by_name.items()
         }
         counts = {"calls": self.calls, "horizon": self._horizon, "eager_until": self.eager_until}
-        return {"shapes": shapes, **copy.deepcopy(counts)}
+        return {"shapes": shapes, "met": dict(self._met), **copy.deepcopy(counts)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._by_signature = {}
         shapes = copy.deepcopy(state["shapes"])
         self._by_name = {name: ShapeRecord(**fields) for name, fields in shapes.items()}
         self.calls, self._horizon = dict(state["calls"]), dict(state["horizon"])
+        self._met = dict(state.get("met", self.calls))
         self.eager_until = dict(state.get("eager_until", {}))

@@ -12,7 +12,7 @@ from ipukeras.compiler_core.jit.capture import Trace
 from ipukeras.compiler_core.micro_batch import micro_step
 from ipukeras.compiler_core.objective import Number, Report
 from ipukeras.compiler_core.step import Passes, Step, update
-from ipukeras.compiler_core.utils import denormals, torch_private, trees
+from ipukeras.compiler_core.utils import openmp, torch_private, trees
 from ipukeras.compiler_core.utils.allocator import uploaded
 
 # The number of an optimizer's group, and those of its weights that have had equally many steps.
@@ -74,7 +74,7 @@ class WholeUpdate:
     def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         if self._numbers is None or self.updater.needs_denormals:  # the first is on a GPU
             return work(self.state, *arguments)
-        return denormals.flushed(work, self.state, *arguments)
+        return openmp.flushed(work, self.state, *arguments)
 
     def __call__(self, tensors: list[Tensor], seed: int | None, scale: float) -> Report:
         if self._numbers is not None:

@@ -57,7 +57,7 @@ def of_rows(
 
     `mask` is a tensor that `can_fill`, and a limit. It gets ones where the bits are below that.
     """
-    if not (key.is_cpu and native.library("hashing")):
+    if mask is None and not (key.is_cpu and native.library("hashing")):
         longer = shape if rows is None else (int(rows[-1]) + 1, *shape[1:])
         return spelled_out(key, salt, longer)[... if rows is None else rows]
     result, below = mask or (key.new_empty(shape), 0)

@@ -100,6 +100,13 @@ class Runner(Opaque):
         """
         raise NotImplementedError
 
+    def review(self, state: object, trains: bool = False) -> None:
+        """Does what `refresh` does, but may keep what it has made for the same `state`.
+
+        That stands for the module. It must be another object after any change but of values.
+        """
+        self.refresh()
+
     def expect(self, kind: str, micro_batches: int | None) -> None:
         """Says how much work of `kind` lies ahead, so that compiling can be weighed against it."""
         self.jit.expect(kind, micro_batches)

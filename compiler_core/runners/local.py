@@ -24,9 +24,20 @@ class LocalRunner(Runner):
     seed: Any = None
     combine: Any = None
     _compiled: CompiledStep | None = None
+    _reviewed: object = None  # the state of the module that the step is for, if it is known
 
     def refresh(self) -> None:
-        self._compiled = None
+        self._compiled = self._reviewed = None
+
+    def review(self, state: object, trains: bool = False) -> None:
+        """Shortcuts and programs depend on more than that, and repay making them anew."""
+        if (compiled := self._compiled) is not None:
+            step = compiled.step
+            is_plain = step.is_on_cpu and step.shortcuts is None and not self.jit.compilations
+            is_same = state is self._reviewed and step.plan is self.plan
+            if not (is_plain and is_same) or (trains and step.updater and step.updater.is_stale):
+                self.refresh()
+        self._reviewed = state
 
     def starts_eagerly(self, kind: str) -> bool:
         is_off = self.plan.jit_compile is False

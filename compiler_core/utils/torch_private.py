@@ -25,7 +25,8 @@ from ipukeras.compiler_core.utils.errors import CompileError
 
 __all__ = ["TorchDispatchMode"]
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [f"_global{name}" for name in HOOKS]
 
 
 @contextlib.contextmanager
@@ -46,6 +47,7 @@ def mps_generator() -> torch.Generator:
 # Where a module keeps its own tensors. `functional_call` would end its substitution before the
 # backward pass, which recomputes.
 TENSOR_TABLES = ("_parameters", "_buffers")
+LAYER_TABLE = "_modules"  # a walk through `children()` takes as long as a small model's pass
 
 
 def tensor_version(tensor: Tensor) -> int:
@@ -79,7 +81,7 @@ def has_hooks(owner: nn.Module | Tensor | torch.optim.Optimizer) -> bool:
         home = vars(sys.modules[torch.optim.Optimizer.__module__])  # if they move, assume some
         shared = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
         return any(own) or any(map(home.get, shared, (1, 1)))
-    return any(getattr(owner, name) for name in _HOOKS)
+    return any(getattr(owner, name) for name in HOOKS)
 
 
 def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
@@ -90,7 +92,7 @@ def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
 
 
 def has_global_hooks() -> bool:
-    return any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS)
+    return any(map(vars(nn.modules.module).__getitem__, _GLOBAL_HOOKS))
 
 
 @contextlib.contextmanager
@@ -136,6 +138,16 @@ def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
 is_profiling = torch.autograd._profiler_enabled
 
 
+def backward(loss: Tensor, inputs: list[Tensor] | None) -> None:
+    """`loss.backward(inputs=inputs)`, whose checks take a tenth of a small model's step."""
+    is_usual = is_plain(loss) and loss.is_floating_point() and not loss.ndim
+    if not is_usual or torch.overrides.has_torch_function_unary(loss):
+        loss.backward(inputs=inputs)
+        return
+    given = (loss,), (torch.ones_like(loss),), False, False, tuple(inputs or ())
+    torch.autograd.graph._engine_run_backward(*given, allow_unreachable=True, accumulate_grad=True)
+
+
 def note_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
     """Schedulers warn unless this flag, set by `step()`, shows that an update came first."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
@@ -178,15 +190,18 @@ def norm_of_each(tensors: list[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors)
 
 
+_ONE = torch.ones((), device="cpu", dtype=torch.float32)
+
+
 def fused_step(
-    group: dict[str, Any], rows: list[tuple[Any, ...]], unless: Tensor | None
+    group: dict[str, Any], gradients: list[Tensor], columns: list[list[Any]], unless: Tensor | None
 ) -> list[Tensor]:
     """The kernel of Adam or SGD with `fused=True`. For a small model, `step()` is a burden.
 
-    A row holds a step counter or None, a weight, its gradient and its state. Nothing but the
-    counters, which are returned, changes if `unless` is 1.
+    The columns are the step counters or None, the weights, and each part of their state. Nothing
+    but the counters, which are returned, changes if `unless` is 1.
     """
-    counters, weights, gradients, *state = map(list, zip(*rows, strict=True))
+    counters, weights, *state = columns
     if not group.get("fused"):  # whose own `step()` would do so
         torch.autograd.graph.increment_version(weights)
     rate = group["lr"]
@@ -200,7 +215,8 @@ def fused_step(
         options |= {name: group[name] for name in ("momentum", "dampening", "nesterov")}
         torch._fused_sgd_(weights, gradients, *state or [[]], is_first_step=False, **options)
         return []
-    torch._foreach_add_(steps := counters, 1)
+    # A CPU would make a tensor of the number anew for each counter.
+    torch._foreach_add_(steps := counters, [_ONE] * len(counters) if weights[0].is_cpu else 1)
     if weights[0].is_cuda:  # an optimizer that is not fused counts on the host
         on_device = functools.cache(functools.partial(weights[0].new_full, ()))
         steps = [each if each.is_cuda else on_device(each.item()) for each in counters]

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,9 @@ _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 class Rows(list):
     """A list with one element for each row of a batch. Any other list is plain nesting."""
+
+
+_LEAVES = Tensor, np.ndarray, Rows, type(None)  # the usual ones, which are quickly told
 
 
 def _parts(tree: Any) -> tuple[Any, Sequence[Any]] | None:
@@ -69,7 +73,7 @@ def unflatten(leaves: Iterator[Any], structure: Structure) -> Any:
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Applies `function` to matching leaves of like trees. `Rows` count as leaves."""
-    parts = None if isinstance(tree, (Tensor, Rows)) else _parts(tree)
+    parts = None if isinstance(tree, _LEAVES) else _parts(tree)
     if parts is None:
         return function(tree, *others)
     columns = [parts[1]]

@@ -57,7 +57,9 @@ def adapt(
         data = normaliser.arrange(data)
         if batch_size is None and steps is not None:
             batch_size = max(math.ceil(sources.common_length(data) / steps), 1)
-        return ArraySource(data, batch_size or DEFAULT_BATCH_SIZE, shuffle, seed, normaliser)
+        source = ArraySource(data, batch_size or DEFAULT_BATCH_SIZE, shuffle, seed, normaliser)
+        source.has_default_size = batch_size is None
+        return source
     has_items = hasattr(x, "__getitem__") and isinstance(x, Sized)
     if isinstance(x, (str, bytes)) or not (has_items or isinstance(x, Iterable) or callable(x)):
         raise TypeError(

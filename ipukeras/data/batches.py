@@ -64,6 +64,13 @@ def is_array(value: Any) -> bool:
     return isinstance(value, (Tensor, np.ndarray))
 
 
+def _is_dense(value: Any) -> bool:
+    """Whether it is an array of numbers that needs no opening."""
+    if isinstance(value, Tensor):
+        return value.layout is torch.strided
+    return type(value) is np.ndarray and value.dtype.kind in "biuf"
+
+
 def has_rows(leaf: Any) -> bool:
     return isinstance(leaf, (Rows, LazyRows)) or (is_array(leaf) and leaf.ndim > 0)
 
@@ -299,11 +306,14 @@ class Normaliser:
         self.class_weight = None if class_weight is None else _checked_weights(class_weight)
         self._lists = RowLists()
 
+    def start_afresh(self) -> None:
+        """Forgets what earlier batches have shown of their lists."""
+        self._lists = RowLists()
+
     def arrange(self, batch: Batch) -> Batch:
         """Decides the nesting. It works on a whole data set as on a batch."""
         x, y, weight = batch
-        are_tensors = isinstance(x, Tensor) and isinstance(y, Tensor) and weight is None
-        if are_tensors and x.layout is y.layout is torch.strided:
+        if weight is None and _is_dense(x) and (y is None or _is_dense(y)):
             return batch
         names, number = ("x", "y", "sample_weight"), self.categories.of_labels
         x = integrations.opened(x)
@@ -341,6 +351,11 @@ class Normaliser:
 
     def convert(self, batch: Batch) -> Batch:
         """Makes tensors of the right types."""
+        x, y, weight = batch
+        if type(x) is Tensor and x.dtype is self.float_type and weight is self.class_weight is None:
+            has_type = type(y) is Tensor and y.dtype in (torch.int64, self.float_type)
+            if not x.requires_grad and (y is None or (has_type and not y.requires_grad)):
+                return batch
         # Keywords hold labels as well as inputs, and torch's losses want those as int64.
         x = self._convert(batch.x, widens=isinstance(batch.x, dict))
         if isinstance(x, dict):
@@ -356,7 +371,7 @@ class Normaliser:
         return batch._replace(weight=weights)
 
     def __call__(self, item: Any) -> Batch:
-        batch = self.convert(self.arrange(unpack(item)))
+        batch = self.convert(self.arrange(item if type(item) is Batch else unpack(item)))
         if batch.weight is not None and self.class_weight is None and not isinstance(item, Batch):
             require_weights(batch.weight)
         is_plain = isinstance(batch.x, Tensor) and batch.x.ndim > 0

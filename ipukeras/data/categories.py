@@ -69,8 +69,8 @@ class Categories:
 
     def learn_classes(self, x: Any, y: Any) -> None:
         """From all the training data."""
-        column = _labels_in(x, y) if self._takes_classes else None
-        if (items := _texts(column)) is None:
+        column = _labels_in(x, y) if self._takes_classes and type(y) is not Tensor else None
+        if column is None or (items := _texts(column)) is None:
             return
         found = {each for each in items if isinstance(each, str)}
         if found.isdisjoint(self._known.get(CLASSES, ())):

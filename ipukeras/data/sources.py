@@ -56,6 +56,7 @@ class Source:
     seed = 0
     is_repeatable = True
     has_blocks = False
+    has_default_size = False  # nobody has asked for its batches to be as they are
     is_for_gpu = False  # set by the loop that reads it
     makes_copies = False  # no later batch can overwrite the tensors of an earlier one
     can_seek = True  # False: reaching a position means reading the batches before it
@@ -137,7 +138,7 @@ class IndexedSource(Source):
 def common_length(data: Batch) -> int:
     lengths: dict[int, str] = {}
     for name, part in zip(("x", "y", "sample_weight"), data, strict=True):
-        for leaf in trees.leaves(part):
+        for leaf in (part,) if part is None or is_array(part) else trees.leaves(part):
             if has_rows(leaf):
                 lengths.setdefault(len(leaf), name)
     if len(lengths) > 1:

@@ -21,6 +21,7 @@ from ipukeras.diagnosis import non_finite_error
 from ipukeras.engine import preparation
 from ipukeras.engine.running_metrics import RunningMetrics
 from ipukeras.engine.single_rows import spare_micro_batch
+from ipukeras.engine.survey import Survey
 from ipukeras.engine.trainer import Trainer
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.scoring.objectives import Scoring
@@ -102,9 +103,9 @@ class BuiltInStep:
         rate.place(updates, None)
         preparation.watch_again(self.setup, self.setup.training)
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: Batch, survey: Survey | None = None) -> None:
         """Makes ready for the first batch, or for one after the user's code has run."""
-        preparation.prepare_update(self.setup, self.setup.main, self.setup.training, batch)
+        preparation.prepare_update(self.setup, self.setup.main, self.setup.training, batch, survey)
 
     def run(self, scope: Scope) -> Callable[[], None] | None:
         """Makes the update, and adds its scores to the metrics. Raises if it is not finite.

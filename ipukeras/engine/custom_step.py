@@ -31,6 +31,7 @@ from ipukeras.data.batches import ClassWeights, unpack
 from ipukeras.engine import preparation
 from ipukeras.engine.built_in_step import BuiltInStep, Scope
 from ipukeras.engine.running_metrics import RunningMetrics
+from ipukeras.engine.survey import Survey
 from ipukeras.engine.trainer import Trainer
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.inspection.trial import FunctionPass, graph_behind
@@ -96,7 +97,7 @@ class CustomStep(BuiltInStep):
             trainer.rate.span(self.count - done, length)
             trainer.rate.place(trainer.progress.updates, self.count)
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: Batch, survey: Survey | None = None) -> None:
         """The step may reach the given loss and metrics, which must know what the outputs are."""
         setup = self.setup
         setup.follow_changes()

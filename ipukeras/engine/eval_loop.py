@@ -1,48 +1,24 @@
 """Holds the loop of `evaluate` and `predict`, and of validation."""
 
 import contextlib
-import copy
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 
-from ipukeras import diagnosis
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import Report, assigned, keeping_memory, lazy_layers, log, trees
+from ipukeras.compiler_core import NO_CONTEXT, assigned, chains, keeping_memory, log
 from ipukeras.data import Batch, Feed
-from ipukeras.data.batches import RowLists
 from ipukeras.data.sources import ArraySource
-from ipukeras.engine import custom_step, preparation, turns
+from ipukeras.engine import preparation, turns
 from ipukeras.engine.backlog import Backlog
-from ipukeras.engine.built_in_step import Scope
-from ipukeras.engine.predictions import Predictions, Shapes, shapes_in
-from ipukeras.engine.preparation import EVALUATION, PREDICTION
-from ipukeras.engine.single_rows import spare_micro_batch
+from ipukeras.engine.inference import Evaluation, Inference, Predicting, take_in
 from ipukeras.engine.training_setup import TrainingSetup
-from ipukeras.inspection.trial import on_copy
-from ipukeras.scoring.objectives import Prediction
 
-# A batch's report, and what takes it in once it is there.
-Started = tuple[Report, Callable[[], None]]
-
-
-def _with_gradients_if_asked(
-    setup: TrainingSetup, objective: Prediction, run: Callable[[], Started | None]
-) -> Started | None:
-    """Calls `run` again with autograd on, if it asks for that, as a gradient penalty does."""
-    try:
-        return run()
-    except RuntimeError as error:
-        if objective.differentiates or "does not require grad" not in str(error):
-            raise
-        log.logger.debug("the module needs gradients outside training", exc_info=True)
-    objective.differentiates = True
-    setup.runner.refresh()
-    return run()
+_MOST_NUMBERS = 2**19  # in any one tensor of a pass over several batches
 
 
 def _is_watched(callbacks: CallbackList, mode: str) -> bool:
@@ -64,70 +40,81 @@ def reads_aside(setup: TrainingSetup, feed: Feed) -> bool:
     return is_local and not isinstance(feed.source, ArraySource)
 
 
+def _most_at_once(work: Inference, feed: Feed, batch: Batch) -> int:
+    """Returns how many batches may go through the module as one, with nobody able to tell."""
+    setup, source, x = work.setup, feed.source, batch.x
+    plan = setup.plan
+    if not (source.has_default_size and source.has_blocks and type(x) is Tensor) or feed.limit:
+        return 1
+    has_options = plan.micro_batch_size or plan.jit_compile is True or setup.is_limited
+    if has_options or plan.device.type != "cpu" or setup.runner.is_mesh or work.runs_users_code:
+        return 1
+    width = chains.widest_row(setup.module, tuple(x.shape[1:]))
+    return max(_MOST_NUMBERS // (width * batch.rows), 1) if width else 1
+
+
+def _run_block(work: Inference, feed: Feed, number: int, most: int, rows: int) -> int:
+    """Returns how many batches it has run. After a fault that is 0, so that one can be named."""
+    with log.tolerating("several batches fail as one"):
+        if (block := feed.block(number, most, work.setup.plan.device)) is not None:
+            work.run_whole(block, number)
+            feed.skip(block.rows // rows, block)
+            return block.rows // rows
+    return 0
+
+
 def _run_batches(
-    setup: TrainingSetup,
+    work: Inference,
     feed: Feed,
     callbacks: CallbackList,
-    kind: str,
-    run: Callable[[Batch, str], Started | None],
     rounds: int = 1,
-    can_lag: bool = True,
+    between_batches: Callable[[], None] = lambda: None,
 ) -> Iterator[int]:
-    """Calls `run` with each batch and its place for messages, and yields the batch's number.
+    """Runs the batches, and yields the number of the newest one that it has run.
 
     Unless a callback watches them, a GPU's batches may be taken in a little later.
     """
-    runner, number, backlog = setup.runner, 0, Backlog()
+    setup, runner, number, most = work.setup, work.setup.runner, 0, 1
     feed.source.is_for_gpu = runner.plan.device.type == "cuda"
-    objective, mode = (
-        (setup.evaluation, "test") if kind == EVALUATION else (setup.prediction, "predict")
-    )
-    is_watched = _is_watched(callbacks, mode)
+    is_watched = _is_watched(callbacks, work.mode)
+    runs_ahead = runner.can_run_ahead and work.can_lag and not is_watched
     turn = turns.current() if reads_aside(setup, feed) else None
 
     def next_batch() -> Batch | None:
-        with turn.aside(admits=(turns.Kind.READS,)) if turn else contextlib.nullcontext():
+        with turn.aside(admits=(turns.Kind.READS,)) if turn else NO_CONTEXT:
             return feed.peek(number)
 
-    def start(batch: Batch) -> Started | None:
-        if number == 0:
-            like = feed.share.stand_in() if feed.share else batch
-            if not (setup.owner.own(f"{mode}_step") and lazy_layers.is_lazy(setup.module)):
-                preparation.inspect(setup, runner, objective, like)
-            runner.refresh()
-            parts = len(runner.plan.micro_batches(like.rows))
-            runner.expect(kind, feed.steps and feed.steps * parts * rounds)
-        if feed.share is None:
-            spare_micro_batch(setup, setup.main, objective, batch, batch.rows)
-        call = functools.partial(run, batch, f"batch {number + 1}")
-        if not (runner.can_run_ahead and can_lag) or is_watched:
-            return _with_gradients_if_asked(setup, objective, call)
-        with assigned(runner, runs_ahead=True):
-            return _with_gradients_if_asked(setup, objective, call)
+    def prepare(batch: Batch) -> int:
+        like = feed.share.stand_in() if feed.share else batch
+        preparation.prepare_inference(setup, work.objective, like, None)
+        most = 1 if is_watched else _most_at_once(work, feed, batch)
+        parts = len(runner.plan.micro_batches(like.rows))
+        runner.expect(work.kind, feed.steps and math.ceil(feed.steps / most) * parts * rounds)
+        return most
 
-    def explained(batch: Batch, place: str, work: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return work(*arguments)
-        except Exception as error:
-            diagnosis.explain(error, runner.module, place, batch)
-
-    with backlog:
+    with Backlog() as backlog:
         while (batch := next_batch()) is not None:
-            callbacks.call(f"on_{mode}_batch_begin", number, {})
             if is_watched:
+                callbacks.call(f"on_{work.mode}_batch_begin", number, {})
                 runner.refresh()
-            at_its_place = functools.partial(explained, batch, f"batch {number + 1} of the {kind}")
-            if started := at_its_place(start, batch):
-                backlog.add(started[0], functools.partial(at_its_place, _take_in, *started))
+            if number == 0:
+                most = work.explained(batch, number, prepare, batch)
+            between_batches()
+            if most > 1 and (count := _run_block(work, feed, number, most, batch.rows)):
+                number += count
+                yield number - 1
+                continue
+            most = 1
+            with assigned(runner, runs_ahead=True) if runs_ahead else NO_CONTEXT:
+                started = work.explained(batch, number, work.start, batch, feed.share, number)
+            if started and runs_ahead:
+                late = functools.partial(work.explained, batch, number, take_in, *started)
+                backlog.add(started[0], late)
+            elif started:
+                work.explained(batch, number, take_in, *started)
             feed.advance()
             yield number
             number += 1
-
-
-def _take_in(report: Report, conclude: Callable[[], None]) -> None:
-    if report.arrival is not None:
-        report.arrival.land()
-    conclude()
 
 
 def evaluate(
@@ -139,113 +126,30 @@ def evaluate(
     name: str = "data",
 ) -> Logs:
     """Scores the data. It will be gone through `rounds` times, which may pay for compiling."""
-    running_metrics = setup.running_metrics(is_training=False, batches=feed.steps)
-    runner = setup.runner
-    is_watched = _is_watched(callbacks, "test")
-
-    def score(batch: Batch, place: str) -> Started | None:
-        between_batches()
-        if setup.owner.own("test_step"):
-            custom_step.test(setup, Scope(batch, running_metrics, place))
-            return None
-        splitter, share = setup.main.splitter(setup.evaluation), feed.share
-        if split := share and splitter.split_shares(runner, share, EVALUATION):
-            report, parts = runner.infer(split.parts, setup.evaluation, EVALUATION), split.outlines
-        else:
-            batch = share.whole() if share else batch
-            report, parts = splitter.infer(runner, batch, EVALUATION)
-        if share and split and not math.isfinite(report.loss):  # the bad row may be any replica's
-            batch = share.whole()
-        preparation.require_logits_in_training(setup, batch)
-
-        def conclude() -> None:
-            diagnosis.require_finite_rows(f"{place} of the {name}", report.loss, batch)
-            running_metrics.add(report, batch, parts, split.outline if split else None)
-
-        return report, conclude
-
+    work, is_watched = Evaluation(setup, feed.steps, name), _is_watched(callbacks, "test")
+    is_shown = is_watched or callbacks.shows_inference
     with _evaluating(setup):
         callbacks.call("on_test_begin", {})
-        preparation.watch_again(setup, setup.evaluation)
-        given = callbacks, EVALUATION, score, rounds, running_metrics.can_lag
-        for number in _run_batches(setup, feed, *given):
-            logs = running_metrics.logs(cheap=not is_watched, is_final=False)
-            callbacks.call("on_test_batch_end", number, logs)
-        logs = running_metrics.logs()
-        running_metrics.release()
+        for number in _run_batches(work, feed, callbacks, rounds, between_batches):
+            if is_shown:
+                logs = work.metrics.logs(cheap=not is_watched, is_final=False)
+                callbacks.call("on_test_batch_end", number, logs)
+        logs = work.result()
         callbacks.call("on_test_end", logs)
     return logs
 
 
-def _without_loss(output: Any) -> Any:
-    """A batch's loss is no prediction, though models that are given labels return one."""
-    loss = output.get("loss") if isinstance(output, dict) else None
-    terms = loss.values() if isinstance(loss, dict) else [loss]
-    if not all(isinstance(term, Tensor) and not term.ndim for term in terms):
-        return output
-    return type(output)(**{name: value for name, value in output.items() if name != "loss"})
-
-
-def _shapes_for_other_rows(setup: TrainingSetup, part: Batch) -> tuple[int, Shapes]:
-    """Runs a copy of the module on another number of rows than `part` has."""
-    count = 3 if part.rows == 2 else 2
-
-    def shapes(copy: Prediction, batch: Batch) -> Shapes:
-        data = custom_step.as_data(batch, setup.plan.device)
-        step = getattr(copy, "custom_step", None)
-        output = step(data) if step else _without_loss(copy.forward(batch))
-        return shapes_in(RowLists().mark(output, count, ()))
-
-    objective = copy.copy(setup.prediction)
-    vars(objective)["custom_step"] = setup.owner.own("predict_step")
-    with log.tolerating(f"a copy of the module fails on {count} rows"):
-        rows = trees.select_rows(part, [0] * count)
-        return count, on_copy(setup.runner, objective, rows, shapes)
-    return count, []
-
-
-def _as_array(tensor: Tensor) -> Any:
-    return tensor.cpu().numpy()
-
-
-def _as_own_array(tensor: Tensor) -> Any:
-    """A late report's outputs are in pinned memory, which is too scarce for a result to keep."""
-    return tensor.numpy().copy()
-
-
 def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
     """Returns NumPy arrays in the nesting of the module's output. Ragged ones are lists of rows."""
-    runner, lists, parts = setup.runner, RowLists(), list[Batch]()
-    total = None if feed.limit else feed.source.rows
-    predictions = Predictions(total, lambda: _shapes_for_other_rows(setup, parts[0]))
+    work = Predicting(setup, None if feed.limit else feed.source.rows)
     is_watched = _is_watched(callbacks, "predict")
-
-    def keep(its_parts: list[Batch], outputs: Iterable[Any], is_late: bool = False) -> None:
-        parts[:] = its_parts
-        for part, output in zip(parts, outputs, strict=True):
-            arrays = trees.map_tensors(_as_own_array if is_late else _as_array, output)
-            predictions.add(lists.mark(arrays, part.rows, ()), part.rows)
-
-    def run(batch: Batch, place: str) -> Started | None:
-        if setup.owner.own("predict_step"):
-            keep([batch], [custom_step.predict(setup, batch)])
-            return None
-        share, held = feed.share, None
-        if split := share and share.split(runner, setup.prediction, PREDICTION):
-            # The first part keeps its values, for `_shapes_for_other_rows`.
-            first, *others = split.outlines
-            its_parts, held = [trees.take_rows(batch, 0, first.rows), *others], split.parts
-        else:
-            its_parts = runner.plan.split(share.whole() if share else batch)
-        report = runner.infer(held or its_parts, setup.prediction, PREDICTION)
-        is_late = report.arrival is not None
-        return report, lambda: keep(its_parts, map(_without_loss, report.outputs), is_late)
-
+    is_shown = is_watched or callbacks.shows_inference
     with _evaluating(setup):
         callbacks.call("on_predict_begin", {})
-        for number in _run_batches(setup, feed, callbacks, PREDICTION, run):
-            logs = {"outputs": predictions.joined(last=len(parts))} if is_watched else {}
-            callbacks.call("on_predict_batch_end", number, logs)
-        joined = predictions.joined()
+        for number in _run_batches(work, feed, callbacks):
+            if is_shown:
+                logs = {"outputs": work.newest()} if is_watched else {}
+                callbacks.call("on_predict_batch_end", number, logs)
+        joined = work.result()
         callbacks.call("on_predict_end", {})
     return joined

@@ -15,6 +15,7 @@ from ipukeras.callbacks import Callback, EarlyStopping, History, LearningRateSch
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Backups, Logs, Rate, TrainedModel
 from ipukeras.compiler_core import (
+    NO_CONTEXT,
     REHEARSAL,
     TRAINING,
     Opaque,
@@ -357,8 +358,7 @@ class FitLoop(Opaque):
         while (batch := self._peek()) is not None:
             has_programs = setup.main.runner.jit.compilations
             if not (has_programs and self._update_many(batch, end - self.batch)):
-                ahead = min(end - self.batch - 1, 1)
-                with contextlib.nullcontext() if is_on_cpu else self._reading_ahead(ahead):
+                with NO_CONTEXT if is_on_cpu else self._reading_ahead(min(end - self.batch - 1, 1)):
                     self._update(batch)
             is_late = time.perf_counter() > deadline and self.batch >= first + least
             if self.batch >= end or is_late or self._interrupts.pending or self.model.stop_training:

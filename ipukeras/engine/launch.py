@@ -23,12 +23,9 @@ def _without_model(result: Any) -> Any:
 
 
 def _lead(setup: TrainingSetup, work: Callable[[], Any], data: Any, is_optional: bool) -> Any:
-    runner, tensors = setup.runner, setup.parts.tensors
-    try:
-        return runner.lead(work, ScriptCall(_without_model, tensors, data, is_optional))
-    finally:
-        if setup.runner is not runner:  # PopTorch's marks have asked for a mesh meanwhile
-            setup.runner.give_back_threads()
+    return setup.runner.lead(
+        work, ScriptCall(_without_model, setup.parts.tensors, data, is_optional)
+    )
 
 
 def on_the_mesh(method: Method) -> Method:
@@ -37,10 +34,17 @@ def on_the_mesh(method: Method) -> Method:
     @functools.wraps(method)
     def led(model: Any, *args: Any, **kwargs: Any) -> Any:
         model._state.calls += 1
-        work, setup = functools.partial(method, model, *args, **kwargs), model._state.setup
-        if setup is None:
-            return work()
-        result = _lead(setup, work, args[0] if args else kwargs.get("x"), is_optional=False)
+        if (setup := model._state.setup) is None:
+            return method(model, *args, **kwargs)
+        runner = setup.main.runner
+        try:
+            if not runner.is_mesh:
+                return method(model, *args, **kwargs)
+            work = functools.partial(method, model, *args, **kwargs)
+            result = _lead(setup, work, args[0] if args else kwargs.get("x"), is_optional=False)
+        finally:
+            if setup.main.runner is not runner:  # PopTorch's marks have asked for a mesh meanwhile
+                setup.runner.give_back_threads()
         if isinstance(result, History):
             model.history = result
         return result

@@ -56,9 +56,12 @@ class Parts:
 
     def modules(self) -> dict[str, nn.Module]:
         """Returns each part that is a module, by its prefix."""
-        found = {loss_prefix(number): loss for number, loss in enumerate(self.losses)}
-        found |= {own_prefix(name): part for name, part in self.owner.modules().items()}
-        return {"": self.module, **found}
+        found = {"": self.module}
+        for number, loss in enumerate(self.losses):
+            found[loss_prefix(number)] = loss
+        if self.owner.overridden:
+            found |= {own_prefix(name): part for name, part in self.owner.modules().items()}
+        return found
 
     def layers(self) -> dict[str, nn.Module]:
         modules = self.modules().items()

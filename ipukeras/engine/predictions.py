@@ -34,10 +34,14 @@ class Predictions:
         """Keeps the arrays as views of whole ones, so that joining them copies nothing."""
         numbers, start = itertools.count(), self._done
         self._done += rows
+        self._rows.append(rows)
+        if rows >= self._total:
+            self._outputs.append(output)
+            return
 
         def store(leaf: Any) -> Any:
             number = next(numbers)
-            if not isinstance(leaf, np.ndarray) or leaf.shape[:1] != (rows,) or rows >= self._total:
+            if not isinstance(leaf, np.ndarray) or leaf.shape[:1] != (rows,):
                 return leaf
             if start == 0:
                 self._arrays[number] = np.empty((self._total, *leaf.shape[1:]), leaf.dtype)
@@ -48,10 +52,11 @@ class Predictions:
             return place
 
         self._outputs.append(trees.map_leaves(store, output))
-        self._rows.append(rows)
 
     def joined(self, last: int = 0) -> Any:
         """Returns the outputs of the `last` passes, or of all. Ragged ones are lists of rows."""
+        if len(self._outputs) == 1 and type(only := self._outputs[0]) is np.ndarray and only.ndim:
+            return only
         numbers, rows = itertools.count(), self._rows[-last:]
 
         def join(*pieces: Any) -> Any:

@@ -13,10 +13,12 @@ from ipukeras.compiler_core import (
     meta,
     on_device,
     precision,
+    torch_private,
     trees,
     with_replicas,
 )
 from ipukeras.data import Batch
+from ipukeras.engine.survey import Survey
 from ipukeras.engine.trainer import Trainer
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.inspection import inspector, language_models, poptorch_marks, probabilities
@@ -142,6 +144,36 @@ def watch_again(setup: TrainingSetup, objective: Scoring) -> None:
         objective.is_watching = _can_watch(setup, setup.runner, objective)
 
 
+def _outputs_are_known(objective: Scoring, survey: Survey, batch: Batch) -> bool:
+    """Notes the kind of batch. What a chain makes of one can change only with its structure."""
+    x, y, earlier = batch.x, batch.y, survey.watched
+    is_plain = isinstance(x, Tensor) and isinstance(y, Tensor) and y.ndim < 3
+    if objective.has_opaque_loss or not (is_plain and survey.is_chain):
+        return False
+    survey.watched = None if torch_private.has_global_hooks() else (x.shape[1:], y.shape[1:])
+    return earlier is not None and earlier == survey.watched and not objective.is_watching
+
+
+def prepare_inference(
+    setup: TrainingSetup, objective: Prediction, batch: Batch, survey: Survey | None
+) -> None:
+    """Makes ready for the first batch of a call. `survey` is None if it may be out of date."""
+    is_scoring = isinstance(objective, Scoring)
+    if isinstance(objective, Scoring) and not (
+        survey and _outputs_are_known(objective, survey, batch)
+    ):
+        watch_again(setup, objective)
+    if not (survey and objective in survey.prepared and objective in setup.inspected):
+        step = "test_step" if is_scoring else "predict_step"
+        if not (setup.owner.own(step) and lazy_layers.is_lazy(setup.module)):
+            inspect(setup, setup.runner, objective, batch)
+    if survey is None:
+        setup.runner.refresh()
+    else:
+        survey.prepared.add(objective)
+        setup.runner.review(survey)
+
+
 def doubt_teachers(setup: TrainingSetup) -> bool:
     """Has the next batch show again which parts get no gradient. Returns whether any got none."""
     doubted = [objective for objective in setup.inspected if objective.facts.teachers]
@@ -160,17 +192,34 @@ def read_marks(setup: TrainingSetup, trainer: Trainer, objective: Scoring, batch
     trainer.has_read_marks = True
 
 
+def _require_trainable(trainer: Trainer) -> None:
+    if not any(w.requires_grad for g in trainer.optimizer.param_groups for w in g["params"]):
+        raise ValueError("No parameter is trainable. Call model.unfreeze() on some of them.")
+
+
 def prepare_update(
-    setup: TrainingSetup, trainer: Trainer, objective: Scoring, batch: Batch
+    setup: TrainingSetup,
+    trainer: Trainer,
+    objective: Scoring,
+    batch: Batch,
+    survey: Survey | None = None,
 ) -> None:
     """Makes ready for an update on `batch`. Call it whenever the user's code may have run."""
+    is_ready = survey and objective in survey.prepared and objective in setup.inspected
+    if is_ready and trainer.has_settled_plan:
+        setup.rate.follow_assignment()
+        trainer.runner.review(survey, trains=True)
+        _require_trainable(trainer)
+        return
     setup.follow_changes()
     # Marks inside `forward` may yet move the step to other processes, where it cannot be watched.
     has_marks = not trainer.has_read_marks and poptorch_marks.may_have_marks(setup.module)
     inspect(setup, trainer.runner, objective, batch, is_run=not has_marks)
     read_marks(setup, trainer, objective, batch)
-    if not any(w.requires_grad for g in trainer.optimizer.param_groups for w in g["params"]):
-        raise ValueError("No parameter is trainable. Call model.unfreeze() on some of them.")
+    _require_trainable(trainer)
     if objective is setup.training:
         setup.loss_terms = list(objective.count([batch], trainer.runner.plan.device))
     trainer.replan(batch, objective)
+    if survey:
+        survey.prepared.add(objective)
+        trainer.runner.review(survey)

@@ -15,6 +15,7 @@ from ipukeras.scoring import heads, metrics
 from ipukeras.scoring.heads import Key, Metric
 from ipukeras.scoring.objectives import Scoring
 
+_CPU = torch.device("cpu")
 _LARGE_OUTPUT = 2**20
 _GROWTH = 1.05  # of the count of batches, between two such workings-out
 
@@ -51,7 +52,7 @@ class RunningMetrics:
             for each in measured
         ]
         self._observers = [m for m in self.measured if isinstance(m.metric, metrics.Observer)]
-        self._device = torch.device("cpu")  # of the outputs that those are shown
+        self._device = _CPU  # of the outputs that those are shown
         for each in self._observers:
             each.metric.batches = batches
         self.reset()
@@ -114,8 +115,9 @@ class RunningMetrics:
         """Whether the metrics have seen a batch."""
         return bool(self._batches or self.denominators)
 
-    def _present(self, measured: Sequence[Metric]) -> list[Metric]:
-        return [each for each in measured if each.key not in self.scoring.absent]
+    def _present(self, measured: Sequence[Metric]) -> Sequence[Metric]:
+        absent = self.scoring.absent
+        return [each for each in measured if each.key not in absent] if absent else measured
 
     def logs(self, cheap: bool = False, is_final: bool = True) -> Logs:
         """`cheap` leaves out the metrics that would have to go through the epoch's outputs.
@@ -125,15 +127,16 @@ class RunningMetrics:
         own = logged.means(self.sums)
         if not self.has_scores:
             return own
-        terms = {name: self.sums[name] / (count or 1) for name, count in self.denominators.items()}
-        loss = sum(
-            self.sums.get(f"{name}/weighted", self.sums[name] * self._term_weights.get(name, 1.0))
-            / (count or 1)
-            for name, count in self.denominators.items()
-        )
-        logs: Logs = {"loss": loss, **{name: v for name, v in terms.items() if name != "loss"}}
-        logs = logs if terms else dict(own)  # what a step of one's own returns comes first
-        if not cheap and (is_final or self._batches > self._scored_at * _GROWTH):
+        # Without a loss, what a step of one's own returns comes first.
+        logs: Logs = {"loss": 0} if self.denominators else dict(own)
+        sums = self.sums
+        for name, count in self.denominators.items():
+            weighted = sums.get(f"{name}/weighted", sums[name] * self._term_weights.get(name, 1.0))
+            logs["loss"] += weighted / (count or 1)
+            if name != "loss":
+                logs[name] = sums[name] / (count or 1)
+        is_due = not cheap and (is_final or self._batches > self._scored_at * _GROWTH)
+        if is_due and self._observers:
             self._scored_at = self._batches
             observers = self._present(self._observers)
             with indices.checked(self._device):

@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 
 from ipukeras import integrations
-from ipukeras.compiler_core import matching, submodules
+from ipukeras.compiler_core import NO_CONTEXT, matching, submodules
 from ipukeras.engine.parts import Parts, is_stateless
+from ipukeras.engine.survey import Survey
 
 
 class Caches:
@@ -69,24 +70,29 @@ class TrainMode:
         self._training_flags: submodules.Flags | None = None  # while training
 
     @contextlib.contextmanager
-    def training(self) -> Iterator[None]:
+    def training(self, survey: Survey | None = None) -> Iterator[None]:
         """Calls `train()`, but leaves in eval mode what the user has put in it on purpose.
 
         That is any part of a module that is itself in train mode. Loading leaves a pretrained part
         in eval mode too, so that one trains unless it gets no gradient.
         """
-        before = submodules.flags_of(self.module)
+        is_plain = survey is not None and survey.has_plain_modes
+        before = survey.flags if survey else submodules.flags_of(self.module)
         outer = self._training_flags, self._as_trained, self.sleepers
         try:
-            self.module.train()
-            self._as_trained = submodules.flags_of(self.module)
+            if is_plain:
+                self._as_trained = dict.fromkeys(before, True)
+            else:
+                self.module.train()
+                self._as_trained = submodules.flags_of(self.module)
             kept = before if before[self.module] else {}
             flags = {m: flag and kept.get(m, True) for m, flag in self._as_trained.items()}
             self._training_flags = flags
-            self._wake_loaded_parts(flags)
+            if not is_plain:
+                self._wake_loaded_parts(flags)
             submodules.set_flags(flags)
             self.reassert()
-            with self.caches.off():
+            with NO_CONTEXT if is_plain else self.caches.off():
                 yield
         finally:
             self._training_flags, self._as_trained, self.sleepers = outer
@@ -129,7 +135,14 @@ class TrainMode:
                 self.module.get_submodule(name).training = False
 
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, survey: Survey | None = None) -> Iterator[None]:
+        if survey and survey.has_plain_modes:
+            try:
+                survey.clear_flags()
+                yield
+            finally:
+                survey.restore_flags()
+            return
         parts = [part for part in self.parts.modules().values() if not is_stateless(part)]
         with submodules.in_eval_mode(*parts), self.caches.off():
             yield

@@ -55,6 +55,11 @@ class Trainer:
         for splitter in self._splitters.values():
             splitter.is_due = True
 
+    @property
+    def has_settled_plan(self) -> bool:
+        """Whether the planner has no choice to make, whatever the batch."""
+        return self.planner.limit is None and self.runner.plan is self.planner.requested
+
     def replan(self, batch: Batch, objective: Scoring) -> None:
         """Lets the planner make its choices for this batch, which may replace the runner."""
         self.planner.objective = objective

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from ipukeras import data, integrations
 from ipukeras.compiler_core import Plan, warn
 from ipukeras.data import Batch, Normaliser, adapters
@@ -11,10 +13,11 @@ from ipukeras.data.batches import Columns
 from ipukeras.data.categories import Categories
 from ipukeras.data.distributed_samplers import for_all_ranks, on_each_rank
 from ipukeras.data.shares import shared_dataset
-from ipukeras.data.sources import StreamSource, common_length
+from ipukeras.data.sources import common_length
 from ipukeras.data.tokens import Padding
 from ipukeras.engine.devices import float_type
 from ipukeras.engine.single_rows import LastRow
+from ipukeras.engine.survey import Survey
 from ipukeras.engine.training_setup import TrainingSetup
 
 
@@ -49,16 +52,43 @@ def training_rows(
     num_workers: int = 0,
     columns: Columns | None = None,
 ) -> tuple[Batch, Normaliser]:
-    """Begins `fit`, `train_on_batch` and `plan` alike: with new layers, and the classes' names."""
+    """Begins `fit` and `plan` alike: with new layers, and the classes' names."""
     setup.adopt_new_layers()
     normaliser = make_normaliser(setup, class_weight, columns)
     normaliser.categories.learn_classes(given.x, given.y)
     return data.prepared(given, collate_fn, num_workers), normaliser
 
 
-def one_batch(given: Batch, normaliser: Normaliser) -> data.Source:
-    common_length(normaliser.arrange(given))
-    return StreamSource(lambda: [given], normaliser)
+def _kept_normaliser(setup: TrainingSetup, survey: Survey) -> Normaliser:
+    if survey.normaliser is None or survey.is_pretrained:
+        survey.normaliser = make_normaliser(setup)
+    survey.normaliser.start_afresh()
+    return survey.normaliser
+
+
+def _as_batch(given: Batch, normaliser: Normaliser) -> Batch:
+    x, y, weight = given
+    are_tensors = type(x) is Tensor and (y is None or type(y) is Tensor) and weight is None
+    if not are_tensors or (y is not None and x.shape[:1] != y.shape[:1]):
+        common_length(normaliser.arrange(given))
+    return normaliser(given)
+
+
+def one_batch(setup: TrainingSetup, survey: Survey, given: Batch) -> Batch:
+    return _as_batch(given, _kept_normaliser(setup, survey))
+
+
+def one_training_batch(
+    setup: TrainingSetup, survey: Survey, given: Batch, class_weight: Mapping[int, float] | None
+) -> Batch:
+    """Does for `train_on_batch` what `training_rows` does, and converts the batch."""
+    if class_weight is not None or not survey.has_adopted_layers:
+        given, normaliser = training_rows(setup, given, class_weight)
+        survey.has_adopted_layers = True
+    else:
+        normaliser = _kept_normaliser(setup, survey)
+        normaliser.categories.learn_classes(given.x, given.y)
+    return _as_batch(given, normaliser)
 
 
 def held_out_sets(given: Any, x: Any, split: float, *reading: Any) -> dict[str, Batch]:

@@ -31,6 +31,7 @@ from ipukeras.engine.compile_options import Role, having
 from ipukeras.engine.devices import resolve_device
 from ipukeras.engine.learning_rate import LearningRates
 from ipukeras.engine.running_metrics import RunningMetrics
+from ipukeras.engine.survey import Survey
 from ipukeras.engine.train_mode import TrainMode
 from ipukeras.engine.trainer import Trainer
 from ipukeras.scoring import heads
@@ -125,6 +126,7 @@ class TrainingSetup(Opaque):
         self.scope: Any = None  # of the user's own step, while that runs
         self.custom_steps = 0  # calls of the user's own `train_step`
         self._directions: dict[str, bool | None] = {}
+        self._survey: Survey | None = None
 
     def _make_objectives(self) -> None:
         given, module, axis = self.arguments, self.module, self.class_axis
@@ -170,6 +172,13 @@ class TrainingSetup(Opaque):
     @property
     def seed(self) -> int:
         return self.plan.seed or 0
+
+    def survey(self) -> Survey:
+        """Returns the same object as last time, unless the layers have changed since."""
+        parts = list(self.parts.modules().values())
+        if self._survey is None or not self._survey.holds(parts):
+            self._survey = Survey(parts)
+        return self._survey
 
     def trainer_of(self, optimizer: Any) -> Trainer:
         """Returns the trainer of the optimizer that a step asks for, by its name or as itself."""

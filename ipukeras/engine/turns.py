@@ -53,21 +53,24 @@ class Turn:
         is_nested = any(turn._thread == self._thread for turn in earlier)
         return is_nested or any(each._admits for each in rivals) or not {*rivals} & {*earlier}
 
-    def run(self, work: Callable[[], Any]) -> Any:
+    def run(self, work: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
-            with _queue.changed:
+            with _queue.lock:
                 _queue.turns.append(self)
-                _queue.changed.wait_for(self._may_start)
+                if len(_queue.turns) > 1:
+                    _queue.changed.wait_for(self._may_start)
+                    self._is_guest = any(each._is_running for each in self._rivals())
                 self._is_running = True
-                self._is_guest = any(each._is_running for each in self._rivals())
-            return work()
+            return work(*args, **kwargs)
         except BaseException as error:
             diagnosis.cut_cycles(error)
             raise
         finally:
-            with _queue.changed:
-                _queue.turns = [turn for turn in _queue.turns if turn is not self]
-                _queue.changed.notify_all()
+            with _queue.lock:
+                is_alone = _queue.turns == [self]
+                _queue.turns = [] if is_alone else [t for t in _queue.turns if t is not self]
+                if _queue.turns:
+                    _queue.changed.notify_all()
 
     @property
     def has_guests(self) -> bool:
@@ -80,14 +83,16 @@ class Turn:
             yield
             return
         try:
-            with _queue.changed:
+            with _queue.lock:
                 self._admits = admits
-                _queue.changed.notify_all()
+                if len(_queue.turns) > 1:
+                    _queue.changed.notify_all()
             yield
         finally:
-            with _queue.changed:
+            with _queue.lock:
                 self._admits = ()
-                _queue.changed.wait_for(lambda: not any(t._is_running for t in self._rivals()))
+                if len(_queue.turns) > 1:
+                    _queue.changed.wait_for(lambda: not any(t._is_running for t in self._rivals()))
 
     def serve_guests(self) -> None:
         """Lets those that are waiting now have their turns."""
@@ -98,12 +103,13 @@ class Turn:
 
 class _Queue:
     def __init__(self) -> None:
-        self.changed = threading.Condition()
         self.turns: list[Turn] = []  # in the order of their arrival
+        self.forget_other_threads()
 
     def forget_other_threads(self) -> None:
         """They do not exist in a forked process, such as a loader's worker."""
-        self.changed = threading.Condition()
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
         self.turns = [turn for turn in self.turns if turn._thread == threading.get_ident()]
 
 
@@ -128,8 +134,7 @@ def takes(kind: Kind) -> Callable[[Method], Method]:
     def mark(method: Method) -> Method:
         @functools.wraps(method)
         def call(model: Any, *args: Any, **kwargs: Any) -> Any:
-            work = functools.partial(method, model, *args, **kwargs)
-            return Turn(model._state.parts, kind).run(work)
+            return Turn(model._state.parts, kind).run(method, (model, *args), kwargs)
 
         return cast(Method, call)
 

@@ -18,6 +18,7 @@ from ipukeras.scoring.target_checks import IGNORED, require_tensor, weighted_sum
 
 Pointwise = Callable[[Tensor, Tensor], Tensor]
 SINGLE = ""  # the name of a loss's only term
+_FEW_LABELS = 256
 
 
 def as_tensors(output: Any, target: Any) -> tuple[Tensor, Tensor]:
@@ -31,6 +32,14 @@ def are_plain_classes(output: Tensor, target: Tensor) -> bool:
     """Whether they are a table of scores and a class number for each row, as torch takes them."""
     is_table = output.ndim == 2 and output.shape[1] > 1
     return is_table and target.dtype is torch.int64 and target.shape == output.shape[:1]
+
+
+def are_few(labels: Tensor) -> bool:
+    """Whether Python would count through them before torch had started its operators."""
+    is_at_hand = (
+        type(labels) is Tensor and labels.is_cpu and not torch.compiler.is_dynamo_compiling()
+    )
+    return is_at_hand and labels.ndim == 1 and labels.shape[0] <= _FEW_LABELS
 
 
 class Loss:
@@ -89,6 +98,8 @@ class AlongAxis(Loss):
 
 
 def _count_labels(target: Tensor) -> Number:
+    if are_few(target):
+        return target.shape[0] - target.tolist().count(IGNORED)
     return (target != IGNORED).sum() if target.dtype.is_signed else target.numel()
 
 
@@ -155,8 +166,10 @@ class CrossEntropy(Loss):
 
     def summed(self, output: Tensor, target: Tensor) -> Tensor:
         if target.is_cpu and self.axis in (1, -1) and are_plain_classes(output, target):
-            with contextlib.suppress(IndexError):  # our own check below names the label
+            try:
                 return self._of_numbers(output, target, "sum")
+            except IndexError:
+                pass  # our own check below names the label
         if target.shape == output.shape or target_checks.is_binary(output, self.axis):
             return self.each(output, target).sum()
         labels = target_checks.class_numbers(output, target, self.axis, self.ignored)

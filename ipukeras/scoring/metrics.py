@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -88,6 +89,9 @@ class Accuracy(Additive):
                 predictions, labels, counts = convention.yes_or_no(output, target)
                 return ((predictions == labels) & counts).sum(), counts.sum()
             labels = convention.labels(output, target, self.ignored)
+        if self.top == 1 and self.ignored < 0 and type(output) is Tensor and losses.are_few(labels):
+            wanted, found = labels.tolist(), output.argmax(axis).tolist()
+            return sum(map(operator.eq, found, wanted)), len(wanted) - wanted.count(self.ignored)
         counts = labels != self.ignored
         is_last = axis in (-1, output.ndim - 1)
         if type(output) is not Tensor and is_last and labels.is_cpu and has_values(labels):

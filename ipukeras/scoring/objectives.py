@@ -76,7 +76,7 @@ def _is_text(value: Any) -> bool:
 class Prediction(Objective):
     """Calls the module: a mapping becomes keywords, and a tuple positional arguments."""
 
-    takes_shortcuts = True
+    takes_shortcuts, may_draw = True, False
 
     def __init__(self, module: nn.Module, owns_loss: bool = False) -> None:
         super().__init__(module)
@@ -136,8 +136,10 @@ class Prediction(Objective):
         return self.forward(batch), self.facts
 
     def __call__(self, batch: Batch, denominators: Numbers) -> Result:
-        with torch.enable_grad() if self.differentiates else contextlib.nullcontext():
-            return Result(None, {}, trees.map_tensors(widen, self.forward(batch)))
+        if self.differentiates and not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self(batch, denominators)
+        return Result(None, {}, trees.map_tensors(widen, self.forward(batch)))
 
 
 class Scoring(Prediction):
@@ -175,11 +177,17 @@ class Scoring(Prediction):
         self.has_opaque_loss = bool(self.computed) or any(
             isinstance(head.loss, losses.Mean) for head in heads
         )
+        is_named = all(
+            h.loss.is_builtin and not isinstance(h.loss, losses.TorchLoss) for h in heads
+        )
+        self.may_draw = bool(self.computed) or not is_named
         self.is_watching = False
         self.absent: tuple[Key, ...] = ()  # the outputs that the module gives only in training
         self._adapter = integrations.adapter_for(module)
         self._extra_term = self._adapter.extra_term
         self._added_positions = self._adapter.added_positions
+        self._takes_y_as_it_is = not (owns_loss or self._added_positions)
+        self._has_term_weights = any(torch.is_tensor(h.weight) or h.weight != 1 for h in heads)
         self._shapes = {head.key: TargetShapes() for head in heads}
         self._has_named_metrics = any(
             isinstance(each.metric, (metrics.Additive, metrics.Score)) for each in measured
@@ -349,6 +357,8 @@ class Scoring(Prediction):
         return [h for h in self.heads if h.key not in self.absent] if self.absent else self.heads
 
     def _target(self, batch: Batch, head: Head) -> Any:
+        if self._takes_y_as_it_is and head.key is None and batch.y is not None:
+            return batch.y
         if self.owns_loss or isinstance(head.loss, losses.Computed):
             return batch.y if isinstance(head.loss, losses.Terms) else batch.target
         target = self.aligned_target(batch) if head.loss.is_builtin else batch.target
@@ -396,6 +406,9 @@ class Scoring(Prediction):
         return found
 
     def term_weights(self, batch: Batch) -> dict[str, float]:
+        """Returns the factors on the terms. One that is missing is 1."""
+        if not self._has_term_weights:
+            return {}
         batch = self.beside_module(batch)
         return {
             _term_name(head, term): head.weight
@@ -470,15 +483,17 @@ class Scoring(Prediction):
 
     def users_code(self, batch: Batch, denominators: Numbers | None, forward: Any = None) -> Result:
         denominators = self.denominators(batch) if denominators is None else denominators
-        with torch.enable_grad() if self.differentiates else contextlib.nullcontext():
-            output = self.forward(batch) if forward is None else forward(batch)
-            for device in ("cpu", "cuda", "mps"):
-                if torch.is_autocast_enabled(device):
-                    # `compute_loss` may call layers, which need autocast if they have 16 bits.
-                    plainly = torch.autocast(device, enabled=False)
-                    with contextlib.nullcontext() if self.computed else plainly:
-                        return self._score(trees.map_tensors(widen, output), batch, denominators)
-            return self._score(output, batch, denominators)
+        if self.differentiates and not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self.users_code(batch, denominators, forward)
+        output = self.forward(batch) if forward is None else forward(batch)
+        for device in ("cpu", "cuda", "mps"):
+            if torch.is_autocast_enabled(device):
+                # `compute_loss` may call layers, which need autocast if they have 16 bits.
+                plainly = torch.autocast(device, enabled=False)
+                with contextlib.nullcontext() if self.computed else plainly:
+                    return self._score(trees.map_tensors(widen, output), batch, denominators)
+        return self._score(output, batch, denominators)
 
     def loss_of(self, output: Any, batch: Batch, heads: list[Head] | None = None) -> Tensor:
         """Returns the loss of these rows alone."""
@@ -527,7 +542,7 @@ class Scoring(Prediction):
             total = self._adapter.extra_loss(loss.new_zeros(())) * batch.rows
             sums[self._extra_term] = total.detach()
             loss = loss + safe_divide(total, denominators[self._extra_term])
-        if not set(denominators) <= set(sums):
+        if not denominators.keys() <= sums.keys():
             raise _mismatch(sums, denominators)
         return loss, sums
 
@@ -585,9 +600,12 @@ class Scoring(Prediction):
             if self.facts.probabilities:
                 predicted = self.as_read_by(metric, predicted, target, key)
             gaps = None if batch.weight is None else target_checks.gaps(target, batch.weight)
-            sums[f"{name}/total"], sums[f"{name}/count"] = metric.sums_around(
-                predicted, target, gaps
+            found = (
+                metric.sums(predicted, target)
+                if gaps is None
+                else metric.sums_around(predicted, target, gaps)
             )
+            sums[f"{name}/total"], sums[f"{name}/count"] = found
         if not self.shown:
             return Result(None, sums)
         shown = [None if key in self.absent else self._shown(output, key) for key in self.shown]

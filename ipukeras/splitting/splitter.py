@@ -124,7 +124,7 @@ class Splitter:
 
     def _split(self, runner: Runner, batch: Batch) -> list[Batch]:
         parts = runner.plan.split(batch)
-        if not self.objective.opaque_losses:
+        if not (self.objective.has_opaque_loss and self.objective.opaque_losses):
             return parts
         # A function that cannot be given the sample weights is called on each row.
         is_by_row = batch.weight is not None and not self.objective.computed

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import ipukeras as ik
-from ipukeras.compiler_core.utils import denormals
+from ipukeras.compiler_core.utils import openmp
 from tests.support.training import assert_same, compiled, fit, mlp, plain_loop, table
 
 pytestmark = pytest.mark.skipif(
@@ -87,21 +87,21 @@ def test_a_thread_that_the_team_gains_meanwhile_is_put_back_too():
         torch.set_num_threads(THREADS + 2)
         return flushing()
 
-    assert denormals.flushed(grow) == [True] * (THREADS + 2)
+    assert openmp.flushed(grow) == [True] * (THREADS + 2)
     assert flushing() == [False] * (THREADS + 2)
 
 
 def test_the_users_own_choice_comes_back():
     assert not any(flushing())
     torch.set_flush_denormal(True)
-    assert all(denormals.flushed(flushing))
+    assert all(openmp.flushed(flushing))
     assert flushing() == [True, False, False]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_does_not_wait_for_its_parents_team():
-    denormals.flushed(flushing)
-    child = multiprocessing.get_context("fork").Process(target=denormals.flushed, args=(int,))
+    openmp.flushed(flushing)
+    child = multiprocessing.get_context("fork").Process(target=openmp.flushed, args=(int,))
     child.start()
     child.join(20)
     code = child.exitcode
@@ -139,6 +139,6 @@ def test_float16_keeps_its_own_denormals_and_its_loss_scale(monkeypatch):
         return module
 
     ours = trained()
-    monkeypatch.setattr(denormals, "_library", None)
+    monkeypatch.setattr(openmp, "_library", None)
     assert 0 < ours.weight.abs().max() < torch.finfo(torch.float16).tiny
     assert_same(ours, trained(), tolerance=0)

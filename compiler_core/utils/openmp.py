@@ -1,8 +1,8 @@
-"""Has the CPU take denormal numbers as zero during a training step, on all of torch's threads.
+"""Sets up torch's threads for a training step, on Linux and x86-64, and puts them back after it.
 
-A converged run's gradients and moments are full of them, and Intel's processors take a hundred
-times as long over each. `torch.set_flush_denormal` reaches only the thread that calls it, so we
-have OpenMP run the C library's `fesetmode` on each thread of the caller's team.
+They take denormal numbers as zero. A converged run's gradients and moments are full of those, and
+Intel's processors are far slower on them. `torch.set_flush_denormal` reaches only the thread that
+calls it, so we have OpenMP run the C library's `fesetmode` on each thread of the caller's team.
 """
 
 import contextlib
@@ -27,6 +27,8 @@ class _Library:
     def __init__(self) -> None:
         loaded = ctypes.PyDLL(None)
         self.get_mode, self.set_mode = loaded.fegetmode, loaded.fesetmode
+        # It concerns the caller alone, whereas `torch.set_num_threads` reaches later threads too.
+        self.set_team_size = getattr(loaded, "omp_set_num_threads", None)
         self._parallel = getattr(loaded, "GOMP_parallel", None)
         # A forked process would wait for ever for the threads of its parent's team.
         os.register_at_fork(after_in_child=lambda: setattr(self, "_parallel", None))
@@ -82,7 +84,7 @@ def _end(library: _Library) -> None:
 
 
 def flushed(work: Callable[..., Result], *arguments: Any) -> Result:
-    """Calls `work` with denormals flushed. It does only that on processors other than x86-64."""
+    """Calls `work` with denormals flushed."""
     if _library is None or _modes.is_flushing:
         return work(*arguments)
     try:
@@ -92,8 +94,19 @@ def flushed(work: Callable[..., Result], *arguments: Any) -> Result:
         _end(_library)
 
 
+def unaided(work: Callable[..., Result], *arguments: Any) -> Result:
+    """Calls `work` without the other threads, which some operators wake for a few numbers."""
+    if not (_library and _library.set_team_size) or (size := torch.get_num_threads()) == 1:
+        return work(*arguments)
+    try:
+        _library.set_team_size(1)
+        return work(*arguments)
+    finally:
+        _library.set_team_size(size)
+
+
 @contextlib.contextmanager
-def kept() -> Iterator[None]:
+def keeping_denormals() -> Iterator[None]:
     """Within `flushed`, brings back the user's own modes for a while."""
     if _library is None or not _modes.is_flushing:
         yield
