@@ -14,6 +14,7 @@ from ipukeras.compiler_core.introspection import submodules
 from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
 from ipukeras.compiler_core.introspection.rng import Bookmark
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors, filled
+from ipukeras.compiler_core.padding import embeddings
 from ipukeras.compiler_core.utils.torch_private import tensor_version
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -104,11 +105,17 @@ def _checkpointed(
     bookmark = Bookmark(block.scope)
     first_call = [(args, kwargs)]
     inputs = _Inputs(block, first_call[0])
+    packer = embeddings.current.packer
 
     def run(_: Tensor) -> Any:
-        if first_call:
-            positional, keywords = first_call.pop()
-            return forward(*positional, **keywords)
+        with embeddings.in_block(packer):
+            return run_first() if first_call else run_again()
+
+    def run_first() -> Any:
+        positional, keywords = first_call.pop()
+        return forward(*positional, **keywords)
+
+    def run_again() -> Any:
         # The second run sees the buffers as the first did, and its changes to them are dropped.
         positional, keywords = inputs.again()
         copies = [buffer.clone() for buffer in buffers]

@@ -7,84 +7,99 @@ from torch import Tensor
 from torch.nn import functional
 
 from ipukeras.compiler_core.introspection import rng
-from ipukeras.compiler_core.padding.packed import Packed, packed_among, require, rows_of, rule
+from ipukeras.compiler_core.introspection.forwards import Forward
+from ipukeras.compiler_core.padding.packed import Packed, applied, packed_among, rule
+from ipukeras.compiler_core.padding.tokens import require
 
-# Adding this leaves nothing of a score in float32.
-MASKED = -1e9
+POINTWISE = (
+    "add radd iadd sub rsub isub mul rmul imul div truediv rtruediv rdiv itruediv idiv neg pow "
+    "abs exp log sqrt rsqrt square erf sin cos tanh sigmoid relu gelu silu mish elu softplus "
+    "leaky_relu clamp clamp_min clamp_max clip masked_fill where maximum minimum eq ne lt le gt ge "
+    "and iand or ior invert logical_and isnan isinf"
+)
+CONVERSIONS = "to type type_as float double half bfloat16 long bool contiguous clone detach"
+PRODUCTS = ("mul", "rmul", "imul", "and", "iand", "logical_and")
 
 
-def _overrides(name: str, args: Any) -> Tensor | None:
+def _overrides(name: str, args: Any, plain: Tensor) -> Tensor | None:
     """Where a plain argument decides the result, whatever the packed one holds."""
-    plain = [a for a in args if isinstance(a, Tensor) and not isinstance(a, Packed) and a.ndim]
-    if not plain:
-        return None
-    if name in ("mul", "rmul", "imul", "and", "iand", "logical_and"):
-        return None if plain[0].requires_grad else plain[0] == 0
-    if name == "masked_fill" and plain[0] is args[1]:
-        return args[1]
-    if name == "where" and plain[0] is args[0] and len(packed_among(args)) == 1:
-        return args[0] if isinstance(args[2], Packed) else ~args[0]
+    if name in PRODUCTS:
+        return None if plain.requires_grad else plain == 0
+    if name == "masked_fill" and plain is args[1]:
+        return plain
+    if name == "where" and plain is args[0]:
+        return plain if isinstance(args[2], Packed) else ~plain
     return None
 
 
-@rule(
-    "add radd iadd sub rsub isub mul rmul imul div truediv rtruediv rdiv itruediv idiv neg pow "
-    "abs exp log sqrt rsqrt square erf sin cos tanh sigmoid relu gelu silu mish elu softplus "
-    "leaky_relu clamp clamp_min clamp_max clip masked_fill where clone detach eq ne lt le gt ge "
-    "and iand or ior invert logical_and isnan isinf"
-)
-def _pointwise(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+@rule(POINTWISE)
+def pointwise(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     given, name = packed_among(args), func.__name__.strip("_")
-    x, tensors = given[0], [each for each in args if isinstance(each, Tensor)]
     require(not any(isinstance(each, Tensor) for each in kwargs.values()))
     require(name != "where" or (len(args) == 3 and func is torch.where))
-    require(all(each.ndim <= len(x.dims) for each in tensors))
+    x, plain = given[0], [a for a in args if isinstance(a, Tensor) and type(a) is not Packed]
+    require(all(each.ndim <= len(x.dims) for each in plain))
+    is_uniform = x.tokens.is_uniform
     for other in given[1:]:
         is_alike = other.axes == x.axes and len(other.dims) == len(x.dims)
         require(is_alike and other.tokens.equals(x.tokens))
+        is_uniform = is_uniform and other.tokens.is_uniform
+    if by_position := [each for each in plain if not x.is_same_for_all(each)]:
+        decided = _overrides(name, args, by_position[0]) if len(given) == 1 else None
+        is_uniform = decided is not None and bool((decided | x.kept()).all())
+        if decided is not None and is_uniform:
+            # Only zeros that the spare row has too can stay packed. Otherwise all is known.
+            require(name in PRODUCTS and x.tokens.spare is not None)
+            require(x.rows_of(decided)[x.tokens.spare].all())
+    tokens = x.tokens.uniform_if(is_uniform)
 
     def on_rows(each: Any) -> Any:
-        if isinstance(each, Packed):
+        if not isinstance(each, Tensor):
+            return each
+        if type(each) is Packed:
             return each.rows
-        return x.rows_of(each) if isinstance(each, Tensor) and each.ndim else each
+        is_of_features = each.ndim < len(x.dims) - max(x.axes)
+        return each if is_of_features else x.rows_of(each)
 
-    parts = list(map(on_rows, args))
-    result = x.like(func(*parts, **kwargs))
-    decided = _overrides(name, args)
-    require(all(each.unknown is None for each in given) or len(given) == 1)
-    if x.unknown is not None:
-        if name in ("add", "radd", "iadd") and not kwargs and len(tensors) == 2:
-            decided = next(each for each in tensors if each is not x) <= MASKED
-        unknown = x.unknown if decided is None else x.unknown & ~x.rows_of(decided)
-        result.unknown = unknown if unknown.any() else None
-    elif decided is not None and len(given) == 1 and (decided | x.kept()).all():
-        return func(*(each.unpacked() if each is x else each for each in args), **kwargs)
-    return x.viewed_as(result) if name == "detach" else result
+    return Packed(func(*map(on_rows, args), **kwargs), tokens, x.axes)
 
 
-@rule("to type type_as float double half bfloat16 long bool contiguous")
+@rule(CONVERSIONS)
 def _convert(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     args = tuple(each.rows if isinstance(each, Packed) else each for each in args)
     if not isinstance(x, Packed):
         return func(x, *args, **kwargs)
-    rows = func(x.rows, *args, **kwargs)
-    result = x.like(rows)
-    result.unknown, result.has_firm_zeros = x.unknown, x.has_firm_zeros
-    return x.viewed_as(result) if rows.dtype is x.rows.dtype else result
+    result = x.like(rows := func(x.rows, *args, **kwargs))
+    is_copy = rows.dtype is not x.rows.dtype or func.__name__ == "clone"
+    return result if is_copy else x.viewed_as(result)
 
 
-_pointwise.takes_unknown = _convert.takes_unknown = True  # type: ignore[attr-defined]
-
-
-@rule("softmax log_softmax sum mean amax amin argmax logsumexp var std")
-def _along(func: Any, x: Packed, dim: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-    (dim,) = dim if isinstance(dim, list | tuple) else [dim]
-    require(type(dim) is int)
-    rows = func(x.rows, x.row_dim(dim), *args, **kwargs)
+def _reduced(x: Packed, dim: int, rows: Any) -> Any:
+    """Packs what a function along `dim` has made of the rows of `x`."""
+    if not isinstance(rows, Tensor):
+        return type(rows)([_reduced(x, dim, each) for each in rows])
     is_dropped = rows.ndim < x.rows.ndim
-    result = Packed(rows, x.tokens, [a - (is_dropped and a > dim % len(x.dims)) for a in x.axes])
-    result.has_firm_zeros = func.__name__ == "softmax"
-    return result
+    return Packed(rows, x.tokens, [a - (is_dropped and a > dim % len(x.dims)) for a in x.axes])
+
+
+@rule("softmax log_softmax sum mean amax amin argmax logsumexp var std cumsum max min")
+def _along(func: Any, x: Packed, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(dim, Tensor):
+        return pointwise(func, x, dim, *args, **kwargs)
+    dim = dim[0] if isinstance(dim, list | tuple) and len(dim) == 1 else dim
+    require(type(dim) is int)
+    return _reduced(x, dim, func(x.rows, x.row_dim(dim), *args, **kwargs))
+
+
+@rule("topk")
+def _topk(func: Any, x: Packed, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
+    return _reduced(x, dim, func(x.rows, k, x.row_dim(dim), *args, **kwargs))
+
+
+@rule("norm normalize")
+def _by_length(func: Any, x: Packed, p: Any = 2, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    require(type(dim) is int)
+    return _reduced(x, dim, func(x.rows, p, x.row_dim(dim), *args, **kwargs))
 
 
 def _require_alone(x: Any, dims: int, others: Any) -> None:
@@ -97,6 +112,7 @@ def _require_alone(x: Any, dims: int, others: Any) -> None:
 def _linear(func: Any, x: Packed, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     _require_alone(x, 1, (weight, bias))
     require(weight.ndim == 2 and (bias is None or bias.ndim < 2))
+    x.note_product(weight.numel())
     return x.like(func(x.rows, weight, bias))
 
 
@@ -104,7 +120,16 @@ def _linear(func: Any, x: Packed, weight: Tensor, bias: Tensor | None = None) ->
 def _addmm(func: Any, bias: Tensor, x: Packed, weight: Tensor) -> Tensor:
     _require_alone(x, 1, (weight, bias))
     require(bias.ndim < 2)
+    x.note_product(weight.numel())
     return x.like(func(bias, x.rows, weight))
+
+
+@rule("matmul mm")
+def by_weight(func: Any, x: Packed, weight: Tensor) -> Tensor:
+    _require_alone(x, 1, [weight])
+    require(weight.ndim == 2 and (func.__name__ != "mm" or len(x.dims) == 2))
+    x.note_product(weight.numel())
+    return x.like(x.rows @ weight)
 
 
 @rule("layer_norm rms_norm")
@@ -119,13 +144,11 @@ def _dropout(func: Any, x: Packed, p: float, training: bool, inplace: bool = Fal
     require(func is functional.dropout)
     if not (training and p):
         return x
-    if x.leads:
-        with rng.rows_at(x.tokens.positions):
-            result = x.like(func(x.rows, p))
-    else:
-        result = x.like(x.rows_of(func(x.unpacked(), p)))
-    result.has_firm_zeros = x.has_firm_zeros
-    return result
+    tokens = x.tokens.uniform_if(False)
+    if not x.leads:
+        return Packed(x.rows_of(func(x.unpacked(), p)), tokens, x.axes)
+    with rng.rows_at(tokens.positions):
+        return Packed(func(x.rows, p), tokens, x.axes)
 
 
 @rule("cross_entropy nll_loss")
@@ -135,5 +158,28 @@ def _class_loss(func: Any, x: Packed, target: Tensor, *args: Any, **kwargs: Any)
     require(x.axes == (0, *range(2, len(x.dims))) and target.shape == x.tokens.kept.shape)
     require((x.tokens.kept | (target == kwargs.get("ignore_index", -100))).all())
     axes = tuple(range(target.ndim))
-    loss = func(x.rows, rows_of(target, x.tokens, axes), **kwargs)
-    return Packed(loss, x.tokens, axes).unpacked() if loss.ndim else loss
+    loss = func(x.rows, x.tokens.rows_of(target, axes), **kwargs)
+    return Packed(loss, x.tokens.uniform_if(False), axes).unpacked() if loss.ndim else loss
+
+
+def by_token(forward: Forward) -> Forward:
+    """Returns a function that gives `forward` only the real tokens.
+
+    It is for a layer whose arguments and result have a row for each token, and whose rows are known
+    not to affect each other, though it may sort them as a mixture of experts does.
+    """
+
+    def on_real_tokens(*args: Any, **kwargs: Any) -> Any:
+        if packed_among(args):
+            return applied("by_token", forward, args, kwargs)
+        return forward(*args, **kwargs)
+
+    return on_real_tokens
+
+
+@rule("by_token")
+def _by_token(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    x = packed_among(args)[0]
+    require(not kwargs and all(isinstance(each, Packed) and each.axes == (0,) for each in args))
+    require(all(each.tokens.equals(x.tokens) for each in args))
+    return x.varied(func(*(each.rows for each in args)))

@@ -1,50 +1,49 @@
-"""Guesses where a batch's padding is, and tries a forward pass without it.
+"""Tries a forward pass without its padding.
 
-A wrong guess costs only time. The first try is made on a copy of the module. If a later pass gives
-up, it starts again in the plain way.
+A wrong guess costs only time. The first tries are made on a copy of the module. If a later pass
+gives up, it starts again in the plain way.
 """
 
 import contextlib
+import functools
 import gc
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ipukeras.compiler_core.introspection.copies import disposable
+from ipukeras.compiler_core.introspection.copies import Copies, disposable
+from ipukeras.compiler_core.introspection.libraries import LIBRARIES
 from ipukeras.compiler_core.introspection.reach import Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
-from ipukeras.compiler_core.padding import arithmetic, attention, layout  # noqa: F401
-from ipukeras.compiler_core.padding.packed import Packed, Packing, Tokens, rows_of
-from ipukeras.compiler_core.utils import log, threads, trees
+from ipukeras.compiler_core.padding import attention, spread_arithmetic, spread_layout  # noqa: F401
+from ipukeras.compiler_core.padding.embeddings import Packer
+from ipukeras.compiler_core.padding.guesses import (
+    NO_GUESS,
+    REAL,
+    UNIFORM,
+    WIDENED,
+    Padded,
+    find_padding,
+)
+from ipukeras.compiler_core.padding.packed import Packed
+from ipukeras.compiler_core.padding.tokens import Packing
+from ipukeras.compiler_core.utils import log, trees
 
 # Below this share of the positions, or this many multiplications, packing costs what it saves.
 _LEAST_SHARE, _LEAST_PRODUCTS = 0.1, 2**28
 Forward = Callable[[Any, Any], Any]  # of an objective and a batch
 
 
-def find_padding(batch: Any) -> tuple[Tensor, Tensor] | None:
-    """The token ids, and which of them are real: by a mask, or else by how the rows end."""
-    tables = [t for t in trees.flatten(batch)[0] if t.ndim == 2 and t.layout is torch.strided]
-    integers = (t for t in tables if t.dtype in (torch.int32, torch.int64) and t.numel())
-    ids = next((t for t in integers if t.min() >= 0 and t.max() > 1), None)
-    if ids is None:
-        return None
-    for mask in (t for t in tables if t.shape == ids.shape and ((t == 0) | (t == 1)).all()):
-        for kept in (mask == 1, mask == 0):
-            if len(ids[~kept].unique()) == 1:
-                return ids, kept
-    return ids, (ids != ids[:, -1].mode().values).flip(1).cumsum(1).flip(1) > 0
-
-
 class Unpadded:
-    """`kernels` keeps, for a backup, which kinds of pass can be packed."""
+    """`kernels` keeps, for a backup, the guess that works in each kind of pass."""
 
     def __init__(self, tensors: ModuleTensors, kernels: Kernels, recomputed: Any) -> None:
-        self._kernels, self._recomputed = kernels, recomputed
+        self._kernels = kernels
         layers = tensors.module.modules()
         self._embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding)]
         tables = {id(layer.weight) for layer in self._embeddings}
@@ -55,56 +54,91 @@ class Unpadded:
     def run(self, kind: str, forward: Forward, objective: Any, batch: Any) -> Any:
         """Returns `forward(objective, batch)`, without the padding where that pays."""
         name, choices, self.left_out = f"packed in {kind}", self._kernels.choices, 0.0
-        found = find_padding(batch) if self._embeddings and choices.get(name, 1) else None
-        if found is None or self._recomputed or not self._pays(found[1]):
+        found = find_padding(batch) if self._embeddings and choices.get(name, REAL) else []
+        if not (found and self._pays(found[0])):
             return forward(objective, batch)
+        found[1:] = filter(self._pays, found[1:])
         if name not in choices:
-            choices[name] = int(self._works_on_copy(forward, objective, (batch, *found)))
+            works = functools.partial(self._works_on_copy, forward, objective, batch, found)
+            choices[name] = next(filter(works, (REAL, WIDENED, UNIFORM)), NO_GUESS)
         if choices[name]:
             if objective not in self._reaches:
                 self._reaches[objective] = Reach(objective)
             snapshot = Snapshot(self._reaches[objective], objective.module)
-            result = self._attempt(forward, objective, (batch, *found), self._embeddings)
-            if result is not None:
-                self.left_out = float((~found[1]).float().mean())
-                return result
+            given = batch, found, choices[name], self._embeddings
+            if (outcome := self._attempt(forward, objective, *given)) is not None:
+                self.left_out = float((~found[0].kept).float().mean()) if outcome[1] else 0.0
+                return outcome[0]
             snapshot.restore()
-            choices[name] = 0
+            choices[name] = NO_GUESS
         return forward(objective, batch)
 
-    def _pays(self, kept: Tensor) -> bool:
-        padded, positions = int((~kept).sum()), kept.numel()
+    def _pays(self, table: Padded) -> bool:
+        padded, positions = int((~table.kept).sum()), table.kept.numel()
         is_enough = padded * self._products >= _LEAST_PRODUCTS
         return is_enough and _LEAST_SHARE * positions <= padded < positions
 
-    def _works_on_copy(self, forward: Forward, objective: Any, padded: Any) -> bool:
+    def _works_on_copy(
+        self, forward: Forward, objective: Any, batch: Any, found: list[Padded], guess: int
+    ) -> bool:
         """Tries the row with the most padding and a neighbour, if the batch can be cut."""
-        start = max(int(padded[2].sum(1).argmin()) - 1, 0)
+        start = max(int(found[0].kept.sum(1).argmin()) - 1, 0)
         with contextlib.suppress(ValueError):
-            padded = trees.take_rows(padded, start, start + 2)
+            tables = [(each.ids, each.kept) for each in found]
+            batch, tables = trees.take_rows((batch, tables), start, start + 2)
+            pairs = zip(tables, found, strict=True)
+            found = [Padded(ids, kept, each.are_labels) for (ids, kept), each in pairs]
         with disposable(objective) as copies:
-            embeddings = list(map(copies.of, self._embeddings))
-            return self._attempt(forward, copies.of(objective), padded, embeddings) is not None
+            twin, embeddings = copies.of(objective), list(map(copies.of, self._embeddings))
+            _give_own_forwards(twin.module, copies)
+            outcome = self._attempt(forward, twin, batch, found, guess, embeddings)
+        # Most models soon make their padding differ by position, and then nothing more is spared.
+        least = _LEAST_SHARE * found[0].kept.numel() * self._products if guess == UNIFORM else 0
+        return outcome is not None and outcome[1] > least
 
-    def _attempt(self, forward: Forward, objective: Any, padded: Any, embeddings: list[Any]) -> Any:
-        """`padded` holds the batch, its ids, and which of those are real. None: it gave up."""
-        batch, ids, kept = padded
-        packing, result = Packing(), None
-        tokens = Tokens(kept, packing)
-
-        def pack(layer: nn.Module, args: Any, output: Any) -> Tensor | None:
-            has_ids = args and type(args[0]) is Tensor and torch.equal(args[0], ids)
-            if has_ids and type(output) is Tensor and output.shape[:-1] == ids.shape:
-                return Packed(rows_of(output, tokens, (0, 1)), tokens, (0, 1))
-            return None
-
+    def _attempt(
+        self,
+        forward: Forward,
+        objective: Any,
+        batch: Any,
+        found: list[Padded],
+        guess: int,
+        embeddings: list[nn.Embedding],
+    ) -> tuple[Any, int] | None:
+        """Returns the result and the multiplications that were spared. None: the pass gave up."""
+        packing, result = Packing(keeps_all=guess == UNIFORM), None
+        if guess == WIDENED:  # a decoder's padding may be what the first guess failed on
+            found = [found[0].widened()]
+        packer = Packer(embeddings, found, packing)
         # The plain pass will raise any error that is the module's own.
-        with log.tolerating("the pass needs its padding"), contextlib.ExitStack() as hooks:
-            for layer in embeddings:
-                hooks.enter_context(layer.register_forward_hook(threads.in_this_thread(pack)))
+        with log.tolerating("the pass needs its padding"), packer.at_work():
             result = forward(objective, trees.map_tensors(torch.clone, batch))
-        if packing.has_failed:
+        packing.is_over = True
+        if result is None or packing.has_failed or packing.has_lost_a_write():
             return None
-        if packing.has_leaked():
-            gc.collect()
-        return None if packing.has_leaked() else result
+        return None if _has_leaked(packing, objective, result) else (result, packing.spared)
+
+
+def _give_own_forwards(module: nn.Module, copies: Copies) -> None:
+    """A copy shares the step's stand-ins for `forward`, which would call the original's layers."""
+
+    def is_own(forward: Any) -> bool:
+        return type(forward) is functools.partial or not isinstance(forward, functools.partial)
+
+    for layer in module.modules():
+        stand_in: Any = vars(layer).get("forward")
+        if not is_own(stand_in):
+            vars(layer)["forward"] = copies.of(inspect.unwrap(stand_in, stop=is_own))
+            for library in LIBRARIES:
+                vars(layer)["forward"] = library.faster_forward(layer) or layer.forward
+
+
+def _has_leaked(packing: Packing, objective: Any, result: Any) -> bool:
+    """Whether the module keeps a packed tensor. A checkpoint may, until the backward pass."""
+    if not packing.survivors():
+        return False
+    if Packed in map(type, Reach(objective, result).tensors):
+        return True
+    if not all(each.is_checkpointed for each in packing.survivors()):
+        gc.collect()
+    return not all(each.is_checkpointed for each in packing.survivors())

@@ -1,37 +1,39 @@
 """A padded tensor of which only the real tokens have values.
 
 The padding is not there to be read. So a pass that gets to its end has not depended on it.
+
+The tensor has two forms. As rows, one for each token, it does no work on padding. A function that
+no rule in `RULES` can apply to rows goes to `SPREAD_RULES`, which work on the whole shape and
+follow the entries that have no value. The next product by a weight makes rows again.
 """
 
-import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from ipukeras.compiler_core.padding.spread import KNOWN, Spread, states_of, tightened
+from ipukeras.compiler_core.padding.tokens import NeedsPadding, Packing, Tokens, require
 from ipukeras.compiler_core.utils import torch_private
 
 Rule = Callable[..., Any]  # (the function, *its arguments)
-RULES: dict[Any, Rule] = {}  # by function, or by name for every spelling in torch
+RULES: dict[str, Rule] = {}  # by name, for every spelling in torch
+SPREAD_RULES: dict[str, Rule] = {}
 METADATA = {
     *("shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "requires_grad"),
     *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex"),
-    *("element_size", "__len__"),
+    *("element_size", "__len__", "is_inference", "_version"),
 }
+_IN_PLACE = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__iand__", "__ior__"}
+_IN_PLACE |= {"__setitem__"}
+_HALVES = torch.float16, torch.bfloat16
 
 
-class NeedsPadding(Exception):
-    """The pass does something of which we cannot show that it ignores the padding."""
-
-
-def require(condition: Any) -> None:
-    if not condition:
-        raise NeedsPadding
-
-
-def rule(names: str, rules: dict[Any, Rule] = RULES) -> Callable[[Rule], Rule]:
+def rule(names: str, rules: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         rules.update(dict.fromkeys(names.split(), function))
         return function
@@ -39,62 +41,42 @@ def rule(names: str, rules: dict[Any, Rule] = RULES) -> Callable[[Rule], Rule]:
     return register
 
 
-class Packing:
-    """What the packed tensors of one pass share."""
-
-    def __init__(self) -> None:
-        self.alive: list[weakref.ref[Packed]] = []
-        self.lent: list[tuple[Tensor, int]] = []  # copies that stand for views, with their versions
-        self.has_failed = False  # remembered, since the module may catch the error
-        self.has_gradients = torch.is_grad_enabled()
-
-    def has_leaked(self) -> bool:
-        """Whether the module keeps a packed tensor, or has written through what is no view."""
-        is_written = any(
-            torch_private.tensor_version(copy) != version for copy, version in self.lent
-        )
-        return is_written or any(each() is not None for each in self.alive)
-
-
-class Tokens:
-    """Which positions are real. `kept` has a dimension for each axis that counts tokens."""
-
-    def __init__(self, kept: Tensor, packing: Packing) -> None:
-        self.kept, self.packing = kept, packing
-
-    @functools.cached_property
-    def places(self) -> tuple[Tensor, ...]:
-        return self.kept.nonzero(as_tuple=True)
-
-    @functools.cached_property
-    def positions(self) -> Tensor:
-        return self.kept.flatten().nonzero()[:, 0]
-
-    def equals(self, other: "Tokens") -> bool:
-        return self is other or torch.equal(self.kept, other.kept)
+def spread_rule(names: str) -> Callable[[Rule], Rule]:
+    return rule(names, SPREAD_RULES)
 
 
 class Packed(Tensor):
-    """`rows` is (real tokens, *the other dimensions), and `axes` are those that count tokens."""
+    """It has either `whole`, or else `rows`, `tokens` and `axes`."""
 
-    rows: Tensor
+    rows: Tensor  # (tokens, *the other dimensions)
     tokens: Tokens
-    axes: tuple[int, ...]
+    axes: tuple[int, ...]  # those that count tokens
+    whole: Spread | None = None
     dims: tuple[int, ...]  # the shape, without a call through `__torch_function__`
-    unknown: Tensor | None  # entries of `rows` without a value: the scores of padded keys
-    has_firm_zeros = False  # which pass no gradient on, as those of a softmax
+    packing: Packing
     aliases: list[Any]  # references to what would share its memory
+    is_checkpointed = False  # so autograd may hold it until the backward pass
 
     @staticmethod
     def __new__(cls, rows: Tensor, tokens: Tokens, axes: Sequence[int]) -> "Packed":
         dims = list(rows.shape[1:])
         for axis, size in sorted(zip(axes, tokens.kept.shape, strict=True)):
             dims.insert(axis, size)
-        packed = torch_private.without_memory(cls, dims, rows)
+        packed = cls._blank(dims, rows, tokens.packing)
         packed.rows, packed.tokens, packed.axes = rows, tokens, tuple(axes)
-        packed.dims, packed.unknown = tuple(dims), None
-        packed.aliases = [weakref.ref(packed)]
-        tokens.packing.alive += packed.aliases
+        return packed
+
+    @classmethod
+    def _blank(cls, dims: Sequence[int], like: Tensor, packing: Packing) -> "Packed":
+        packed = torch_private.without_memory(cls, dims, like)
+        packed.dims, packed.packing, packed.aliases = tuple(dims), packing, [weakref.ref(packed)]
+        packing.alive += packed.aliases
+        return packed
+
+    @classmethod
+    def holding(cls, whole: Spread, packing: Packing) -> "Packed":
+        packed = cls._blank(whole.values.shape, whole.values, packing)
+        packed.whole = whole
         return packed
 
     @classmethod
@@ -103,43 +85,42 @@ class Packed(Tensor):
         kwargs = kwargs or {}
         if name in METADATA:
             return torch_private.without_overrides(func, *args, **kwargs)
-        given = packed_among((*args, *kwargs.values()))
-        packing = given[0].tokens.packing
-        try:
-            apply = RULES.get(name.strip("_"))
-            # A custom autograd function turns gradients off, and would know nothing of `rows`.
-            if apply is None or "out" in kwargs or torch.is_grad_enabled() != packing.has_gradients:
-                raise NeedsPadding(name)
-            require(hasattr(apply, "takes_unknown") or all(x.unknown is None for x in given))
-            writes = name.endswith("_") and not name.endswith("__")
-            if writes or name in _IN_PLACE or kwargs.get("inplace"):
-                return _in_place(apply, func, args, kwargs)
-            return apply(func, *args, **kwargs)
-        except Exception:
-            packing.has_failed = True
-            raise
+        if name == "detach" and args[0].packing.is_over and not torch.is_grad_enabled():
+            return args[0]  # to a checkpoint that keeps the input of another inside it
+        return applied(name, func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is torch.ops.aten.detach.default and (x := args[0]).packing.is_over:
+            return x.like(x.rows) if x.whole is None else cls.holding(x.whole, x.packing)
         for each in packed_among((*args, *(kwargs or {}).values())):
-            each.tokens.packing.has_failed = True
+            each.packing.has_failed = True
         raise NeedsPadding(str(func))
 
     def like(self, rows: Tensor) -> "Packed":
+        """`rows` must come from this tensor's by a function that is the same for each token."""
         return Packed(rows, self.tokens, self.axes)
 
-    def viewed_as(self, result: "Packed") -> "Packed":
-        self.aliases += result.aliases
-        result.aliases, result.has_firm_zeros = self.aliases, self.has_firm_zeros
-        return result
+    def varied(self, rows: Tensor) -> "Packed":
+        """`rows` may depend on the position."""
+        return Packed(rows, self.tokens.uniform_if(False), self.axes)
 
-    def lend(self, copy: Tensor) -> Tensor:
-        """Notes a plain tensor that would have been a view of this one."""
-        self.aliases.append(lambda: copy)
-        self.tokens.packing.lent.append((copy, torch_private.tensor_version(copy)))
-        return copy
+    def result(self, values: Tensor, states: Tensor) -> Tensor:
+        """Returns what a spread rule has found, as a plain tensor if all of it is known."""
+        whole = Spread(values, states[(None,) * (values.ndim - states.ndim)])
+        return values if whole.is_known or not values.numel() else self.holding(whole, self.packing)
+
+    def viewed_as(self, result: Tensor) -> Any:
+        """Notes a tensor that would have been a view of this one."""
+        if isinstance(result, Packed):
+            self.aliases += result.aliases
+            result.aliases = self.aliases
+        else:
+            self.aliases.append(lambda: True)  # for views of it may outlive it
+            self.packing.lend(result)
+        return result
 
     @property
     def leads(self) -> bool:
@@ -158,50 +139,154 @@ class Packed(Tensor):
         return spread.movedim(tuple(range(kept.ndim)), self.axes)
 
     def unpacked(self) -> Tensor:
-        """With zeros for padding."""
-        kept, others = self.tokens.kept, self.rows.shape[1:]
-        flat = self.rows.new_zeros(kept.numel(), *others)
-        whole = flat.index_copy_(0, self.tokens.positions, self.rows).view(*kept.shape, *others)
-        return whole.movedim(tuple(range(kept.ndim)), self.axes)
+        """With a stand-in for each entry that has no value."""
+        if self.whole is not None:
+            return self.whole.values
+        tokens, others = self.tokens, self.rows.shape[1:]
+        if tokens.is_uniform:
+            numbers = torch.where(tokens.kept, tokens.numbers, tokens.spare or 0)
+            # The spare row's gradient is a long sum, for which 16 bits are too few.
+            rows = self.rows.float() if self.rows.dtype in _HALVES else self.rows
+            flat = rows.index_select(0, numbers.flatten()).to(self.rows.dtype)
+        else:
+            flat = self.rows.new_zeros(tokens.kept.numel(), *others)
+            flat.index_put_((tokens.positions,), self.rows)  # for `index_copy_` autograd keeps rows
+        whole = flat.view(*tokens.kept.shape, *others)
+        return whole.movedim(tuple(range(len(self.axes))), self.axes)
+
+    def states(self) -> Tensor:
+        if self.whole is not None:
+            return self.whole.states
+        return Spread.known(self).states if self.tokens.is_uniform else states_of(~self.kept())
+
+    def as_rows(self) -> "Packed":
+        """The first dimension counts tokens, as do others along which the states differ.
+
+        The last does not: a vector that is known in part is dropped.
+        """
+        if self.whole is None:
+            return self
+        states = self.whole.states
+        is_known = tightened(states.amax(-1, keepdim=True) if states.ndim > 1 else states) == KNOWN
+        require(self.dims and is_known.any())
+        axes = tuple(dim for dim, size in enumerate(is_known.shape) if size > 1 or dim == 0)
+        kept = is_known.reshape([is_known.shape[axis] for axis in axes])
+        tokens = Tokens(kept.expand([self.dims[axis] for axis in axes]).contiguous(), self.packing)
+        return Packed(tokens.rows_of(self.whole.values, axes), tokens, axes)
 
     def rows_of(self, whole: Tensor) -> Tensor:
         """What a plain tensor that broadcasts against this one holds at the real tokens."""
-        return rows_of(whole[(None,) * (len(self.dims) - whole.ndim)], self.tokens, self.axes)
+        return self.tokens.rows_of(whole[(None,) * (len(self.dims) - whole.ndim)], self.axes)
 
+    def is_same_for_all(self, whole: Tensor) -> bool:
+        """Whether a plain tensor that broadcasts against this one has no axis of tokens."""
+        missing = len(self.dims) - whole.ndim
+        return all(axis < missing or whole.shape[axis - missing] == 1 for axis in self.axes)
 
-def rows_of(whole: Tensor, tokens: Tokens, axes: tuple[int, ...]) -> Tensor:
-    first, count = whole.movedim(axes, tuple(range(len(axes)))), len(axes)
-    if all(size == 1 for size in first.shape[:count]):
-        return first.flatten(0, count - 1)
-    first = first.expand(*tokens.kept.shape, *first.shape[count:])
-    if first.is_contiguous() or first.requires_grad:  # the gradient of an index is slow
-        return first.flatten(0, count - 1).index_select(0, tokens.positions)
-    return first[tokens.places]
+    def note_product(self, weights: int) -> None:
+        """Counts what is spared where each vector meets so many weights."""
+        absent = self.tokens.kept.numel() - len(self.rows)
+        self.packing.spared += absent * math.prod(self.rows.shape[1:-1]) * weights
 
 
 def unpacked(value: Any) -> Any:
     return value.unpacked() if isinstance(value, Packed) else value
 
 
+def spread(x: Tensor) -> Spread:
+    return Spread(x.unpacked(), x.states()) if isinstance(x, Packed) else Spread.known(x)
+
+
 def packed_among(values: Sequence[Any]) -> list[Packed]:
-    inner = (each for value in values if isinstance(value, list | tuple) for each in value)
-    return [each for each in (*values, *inner) if isinstance(each, Packed)]
+    found = []
+    for value in values:
+        if type(value) is Packed:
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [each for each in value if type(each) is Packed]
+    return found
 
 
-_IN_PLACE = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__iand__", "__ior__"}
+def each_packed(function: Callable[[Packed], Any], values: Sequence[Any]) -> list[Any]:
+    """Applies `function` to those that `packed_among` finds."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, list | tuple) and packed_among(value):
+            return type(value)(map(changed, value))
+        return function(value) if isinstance(value, Packed) else value
+
+    return list(map(changed, values))
 
 
-def _in_place(apply: Rule, func: Any, args: Any, kwargs: Any) -> Packed:
-    """Only where nothing else would see the change."""
-    target = args[0]
-    require(isinstance(target, Packed) and sum(each() is not None for each in target.aliases) == 1)
-    copy = target.like(target.rows.clone())
-    copy.unknown = target.unknown
-    result = apply(func, copy, *args[1:], **kwargs)
+def applied(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls `func`, which has a packed argument, by the rules for `name`."""
+    given = packed_among((*args, *kwargs.values()))
+    packing = given[0].packing
+    try:
+        # A custom autograd function turns gradients off, and would know nothing of `rows`.
+        require(kwargs.get("out") is None and torch.is_grad_enabled() == packing.has_gradients)
+        if packing.has_gradients and torch_private.is_autograd_customised():
+            for each in given:
+                each.is_checkpointed = True
+        writes = name[-1] == "_" and (name[-2] != "_" or name in _IN_PLACE)
+        if writes or kwargs.get("inplace"):
+            return _in_place(name.strip("_"), func, args, kwargs)
+        return _by_rule(name.strip("_"), func, args, kwargs, given)
+    except Exception:
+        packing.has_failed = True
+        raise
+
+
+def _by_rule(name: str, func: Any, args: Any, kwargs: Any, given: list[Packed]) -> Any:
+    on_rows = RULES.get(name)
+    if on_rows and all(each.whole is None for each in given):
+        try:
+            return on_rows(func, *args, **kwargs)
+        except NeedsPadding:
+            pass
+    if on_whole := SPREAD_RULES.get(name):
+        return on_whole(func, *args, **kwargs)
+    if on_rows and any(each.states().any() for each in given):
+        return on_rows(func, *each_packed(Packed.as_rows, args), **kwargs)
+    # Methods alone, such as `stride` and `register_hook`, are about more than the values.
+    is_function = callable(getattr(torch, name, None) or getattr(functional, name, None))
+    if name == "as_strided" or not is_function:
+        raise NeedsPadding(name)
+    return on_known(func, *args, **kwargs)
+
+
+def on_known(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls any function whose arguments have values for their padding too."""
+    require(not packed_among(list(kwargs.values())))
+    if any(each.states().any() for each in packed_among(args)):
+        raise NeedsPadding(func.__name__)
+    return func(*each_packed(lambda x: x.viewed_as(x.unpacked()), args), **kwargs)
+
+
+def _in_place(name: str, func: Any, args: Any, kwargs: Any) -> Tensor:
+    """Works on a copy, and only where nothing else would see the change."""
+    target, *others = args
+    require(name in RULES or name in SPREAD_RULES)
+    if not isinstance(target, Packed):
+        copy = target.clone()
+    elif target.whole is not None:
+        copy = Packed.holding(
+            target.whole._replace(values=target.unpacked().clone()), target.packing
+        )
+    else:
+        copy = target.like(target.rows.clone())
+    given = packed_among((copy, *others, *kwargs.values()))
+    result = _by_rule(name, func, (copy, *others), kwargs, given)
+    if not isinstance(target, Packed):
+        require(not isinstance(result, Packed))
+        return target.copy_(result)
+    require(sum(each() is not None for each in target.aliases) == 1)
     if not isinstance(result, Packed):
-        result = target.like(target.rows_of(result))
-    require((result.dims, result.axes) == (target.dims, target.axes))
-    target.rows, target.unknown = result.rows, result.unknown
-    target.has_firm_zeros = result.has_firm_zeros
-    torch_private.without_overrides(Tensor.requires_grad_, target, result.rows.requires_grad)
+        result = Packed.holding(Spread.known(result), target.packing)
+    require((result.dims, result.dtype) == (target.dims, target.dtype))
+    target.whole = result.whole
+    for field in ("rows", "tokens", "axes"):
+        setattr(target, field, getattr(result, field, None))
+    torch_private.without_overrides(Tensor.requires_grad_, target, result.requires_grad)
+    torch_private.without_overrides(torch.autograd.graph.increment_version, target)
     return target

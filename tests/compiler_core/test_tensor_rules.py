@@ -10,7 +10,9 @@ from torch.nn import functional
 
 from ipukeras.compiler_core.introspection import rng as keyed
 from ipukeras.compiler_core.kernels import channels_last
-from ipukeras.compiler_core.padding import packed
+from ipukeras.compiler_core.padding import packed, spread
+from ipukeras.compiler_core.padding.arithmetic import by_token
+from ipukeras.compiler_core.padding.tokens import Packing, Tokens
 from tests.support.draws import for_draws, lengths
 
 
@@ -91,6 +93,11 @@ def written_out_attention(d, x):
         lambda: scores + hidden * -1e9,
         lambda: torch.where(hidden, -1e4, scores),
         lambda: scores * ~hidden,
+        lambda: scores - hidden * 1e30,
+        lambda: torch.max(scores + hidden * -1e9, torch.tensor(d.pick(-1e10, -2.0))),
+        lambda: (scores + hidden * -1e9) * d.pick(1, 0),
+        lambda: (s := scores + hidden * -1e9) - s.max(-1, keepdim=True).values,
+        lambda: scores + hidden * -3.0,
         lambda: scores,
     )()
     return d.call(d.pick(torch.relu, nn.Softmax(-1))(scores), x)
@@ -134,13 +141,90 @@ def joined(d, x):
     return d.call([x, d.pick(x.tanh(), d.weight(*x.shape))][:: d.pick(1, -1)], d.dim(x))
 
 
+def joined_or_cached(d, x):
+    return d.pick(joined, joined, lambda d, x: d.call([torch.tensor([]), x], d.dim(x)))(d, x)
+
+
+def masked(d, x):
+    return d.pick(lambda: x, lambda: x * d.real, lambda: (x * d.real).exp())()
+
+
+def contraction(d, x):
+    letters = "abcd"[: x.ndim]
+    left = d.pick(x, x.tanh(), d.weight(*x.shape))
+    softmax = d.weight(*x.shape).masked_fill(~d.real, -1e9).softmax(d.dim(x))
+    zeros = (weight := d.weight(*x.shape)) - weight.detach() * ~d.real
+    right = d.pick(x, d.beside(x), softmax, softmax * 2, softmax + zeros, zeros, d.real.float())
+    kept = "".join(d.rng.sample(letters, d.rng.randrange(x.ndim)))
+    return d.call(f"{letters},{letters}->{kept}", left, right)
+
+
+def convolution(d, x):
+    size = d.pick(1, 2, 3)  # oneDNN crashes on some windows that hold nothing but zero padding
+    options = {"padding": d.rng.randrange(size), "stride": d.pick(1, 2), "dilation": d.pick(1, 2)}
+    x, groups = x.movedim(d.dim(x), -1), d.pick(1, 2)
+    weight = d.weight(2, x.shape[1] // groups, size)
+    if d.pick(0, 1):
+        return d.call(x, weight, None, *map(options.get, ("stride", "padding", "dilation")), groups)
+    return d.call(x, weight, d.weight(2), groups=groups, **options)
+
+
+def assignment(d, x):
+    target, index = d.pick(torch.zeros_like, torch.clone)(x), an_index(d, x)
+    target[index] = d.pick(lambda: x[index].tanh(), lambda: 2.0, lambda: d.weight())()
+    return target
+
+
+def counts(d, x):
+    weights = d.pick(d.real.expand(*x.shape[:-1], 1).flatten(), d.weight(x[..., 0].numel()) > 0)
+    return d.call(torch.zeros(x.shape[-1]), 0, x.argmax(-1).flatten(), weights.float())
+
+
+def in_order(x, keys):
+    order = keys.argsort()
+    return (x[order] * keys[order, None])[order.argsort()]
+
+
+def without_padding(d, x):
+    sizes = d.indices(x.shape[1], len(x)) + 1
+    return nn.utils.rnn.pack_padded_sequence(x, sizes, True, enforce_sorted=False)[:2]
+
+
 def metadata(d, x):
     found = getattr(x, d.name) if hasattr(x, d.name) else len(x)
-    return str(found() if callable(found) else found)
+    return d.name == "_version" or str(found() if callable(found) else found)
 
 
+WITHOUT_RULES = ["median", "diagonal", "cumprod"]  # which need values for the padding too
 PACKED = table(
     {
+        " ".join(WITHOUT_RULES): lambda d, x: d.call(masked(d, x) + x.new_ones(1), d.dim(x)),
+        "maximum minimum": lambda d, x: d.call(x, d.pick(x.tanh() / 2, d.beside(x))),
+        "max min": lambda d, x: d.call(x, d.pick(d.dim(x), d.dim(x), d.beside(x))),
+        "cumsum": lambda d, x: d.call(masked(d, x), d.dim(x)),
+        "topk": lambda d, x: d.call(x, d.pick(1, 2), *d.pick([], [d.dim(x)])),
+        "norm normalize": lambda d, x: d.call(x, d.pick(1, 2), dim=d.pick(d.dim(x), (0, 1))),
+        "by_token": lambda d, x: by_token(in_order)(f := x.flatten(0, -2), f.sum(-1)),
+        "einsum": contraction,
+        "baddbmm": lambda d, x: d.call(d.weight(1), x, x.tanh().mT, beta=d.pick(0, 2), alpha=0.5),
+        "conv1d": convolution,
+        "scatter_add": counts,
+        "masked_scatter": lambda d, x: d.call(x, d.mask(x), d.pick(x.tanh(), d.weight(*x.shape))),
+        "setitem zeros_like": assignment,
+        "pack_padded_sequence": without_padding,
+        "new_zeros new_ones new_tensor": lambda d, x: d.call(x, (2, 3)),
+        "new_empty": lambda d, x: d.call(x, (2, 3)).zero_(),
+        "new_full": lambda d, x: d.call(x, (2, 3), 4, **d.pick({}, {"dtype": torch.int64})),
+        "pad": lambda d, x: d.call(
+            x, [d.pick(-1, 0, 1) for _ in range(d.pick(2, 4, 6))], value=d.pick(None, 3.0)
+        ),
+        "roll repeat_interleave": lambda d, x: d.call(x, d.pick(1, 2), d.pick(d.dim(x), 1)),
+        "flip": lambda d, x: d.call(x, [d.dim(x)]),
+        "repeat": lambda d, x: d.call(x, [d.pick(1, 2) for _ in x.shape]),
+        "narrow": lambda d, x: d.call(x, d.dim(x), d.pick(0, 1), 1),
+        "ravel": lambda d, x: d.call(x),
+        "t": lambda d, x: d.call(x.flatten(0, -2)),
+        "stack": joined,
         "add radd iadd sub rsub isub mul rmul imul div truediv rtruediv rdiv itruediv idiv "
         "eq ne lt le gt ge clamp clamp_min clamp_max clip": arithmetic,
         "neg abs exp square erf sin cos tanh sigmoid relu gelu silu mish elu softplus leaky_relu "
@@ -179,9 +263,9 @@ PACKED = table(
         "mT": lambda d, x: x.mT,
         "expand": lambda d, x: d.call(x[..., None], [d.pick(-1, n, 2) for n in (*x.shape, 3)]),
         "expand_as": lambda d, x: d.call(*d.pick((x[..., :1], x), (d.beside(x), x))),
-        "split chunk": lambda d, x: d.call(x, d.pick(1, 2, 3), d.dim(x)),
+        "split chunk tensor_split": lambda d, x: d.call(x, d.pick(1, 2, 3), d.dim(x)),
         "split_with_sizes": lambda d, x: d.call(x, [1, x.shape[at := d.dim(x)] - 1], at),
-        "cat concat": joined,
+        "cat concat": joined_or_cached,
         "gather": lambda d, x: d.call(x, at := d.dim(x), d.indices(x.shape[at], *[1] * x.ndim)),
         "take_along_dim": lambda d, x: d.call(x, d.indices(x.shape[1], *[1] * x.ndim), 1),
         "index_select": lambda d, x: d.call(x, at := d.dim(x), d.indices(x.shape[at], 2)),
@@ -233,9 +317,9 @@ CHANNELS_LAST = table(
 
 
 def test_every_rule_has_a_case():
-    assert set(PACKED) == {*packed.RULES, *packed.METADATA}
     names = channels_last._INDIFFERENT | channels_last._OF_IMAGES | channels_last._METADATA
     assert set(CHANNELS_LAST) == names | {each.__name__ for each in channels_last.signals.PLANAR}
+    assert set(PACKED) == {*packed.RULES, *packed.SPREAD_RULES, *packed.METADATA, *WITHOUT_RULES}
 
 
 def outcome(seed, case, name, x, real):
@@ -254,7 +338,7 @@ def outcome(seed, case, name, x, real):
     return [*results, x], d.leaves
 
 
-def assert_same(pairs, our_leaves, their_leaves):
+def assert_same(pairs, our_leaves, their_leaves, tolerance=2e-3):
     sums = [0, 0]
     for ours, theirs in pairs:
         if not torch.is_tensor(theirs):
@@ -271,33 +355,57 @@ def assert_same(pairs, our_leaves, their_leaves):
     found = torch.autograd.grad(sums[0], our_leaves, materialize_grads=True)
     for ours, theirs in zip(found, expected, strict=True):
         if theirs.isfinite().all():
-            torch.testing.assert_close(ours, theirs, rtol=2e-3, atol=2e-3)
+            torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
-def is_right_if_packed(rng, name):
-    """Returns whether the packed tensor got through. Its padding holds noise in the plain call."""
+def packed_and_plain(rng):
+    """Returns a leaf, a packed tensor of it in any form, the plain one, and the real tokens."""
     kept = torch.rand(rng.randint(1, 4), rng.randint(1, 4)) < 0.6
     kept[:, 0] |= rng.random() < 0.8 or not kept.any()
     others, axes = rng.choice(
         [([4], (0, 1))] * 3 + [([2, 4], (0, 2)), ([4], (1, 0)), ([1, 2], (0, 1))]
     )
-    leaf, packing = torch.randn(*kept.shape, *others, requires_grad=True), packed.Packing()
-    x = packed.Packed(leaf[kept], packed.Tokens(kept, packing), axes)
-    real, whole = x.kept(), leaf.movedim((0, 1), axes).clone(memory_format=torch.contiguous_format)
+    leaf = torch.randn(*kept.shape, *others, requires_grad=True)
+    form = rng.choice(["rows", "rows", "spread", "holes", "spare", "uniform", "keeps all"])
+    packing, whole = Packing(keeps_all=form == "keeps all"), leaf
+    x = packed.Packed(leaf[kept], Tokens(kept, packing), axes)
+    real = x.kept()
+    if form in ("spare", "uniform", "keeps all") and not kept.all():
+        spare, with_spare = int(kept.flatten().int().argmin()), kept.clone()
+        with_spare.view(-1)[spare] = True
+        x = packed.Packed(
+            leaf[with_spare], Tokens(with_spare, packing, spare, form != "spare"), axes
+        )
+        if form != "spare":
+            whole = torch.where(kept[(..., *[None] * len(others))], leaf, leaf.flatten(0, 1)[spare])
+    whole = whole.movedim((0, 1), axes).clone(memory_format=torch.contiguous_format)
+    if form in ("spread", "holes"):
+        is_known = real if form == "spread" else real & (torch.rand(whole.shape) < 0.9)
+        x = packed.Packed.holding(
+            spread.Spread(whole * is_known, spread.states_of(~is_known)), packing
+        )
+    return leaf, x, whole, real
+
+
+def is_right_if_packed(rng, name):
+    """Returns whether the packed tensor got through. Its padding holds noise in the plain call."""
+    leaf, x, whole, real = packed_and_plain(rng)
     seed = rng.random()
     ours, theirs = (outcome(seed, PACKED[name], name, each, real) for each in (x, whole))
-    packing.alive.clear()
-    if ours is None or packing.has_failed or packing.has_leaked():
+    if ours is None or x.packing.has_failed or x.packing.has_lost_a_write():
         return False
-    assert theirs is not None
+    if theirs is None:  # our strides allow every view
+        assert name.startswith("view")
+        return False
     pairs = []
     for found, expected in zip(ours[0], theirs[0], strict=True):
         if isinstance(found, packed.Packed):
             assert found.shape == expected.shape
-            is_known = found.kept().expand(found.dims)
+            is_known = (found.states() == spread.KNOWN).expand(found.dims)
             found, expected = found.unpacked()[is_known], expected[is_known]
         pairs.append((found, expected))
-    assert_same(pairs, [leaf, *ours[1]], [leaf, *theirs[1]])
+    tolerance = 5e-2 if name in ("half", "bfloat16") else 2e-3  # the spare row's sum is rounded
+    assert_same(pairs, [leaf, *ours[1]], [leaf, *theirs[1]], tolerance)
     return True
 
 

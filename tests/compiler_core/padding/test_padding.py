@@ -1,16 +1,19 @@
 """Padding is left out where it cannot reach the result, which is a plain loop's either way."""
 
 import copy
+import queue
 import random
+import warnings
 
 import pytest
 import torch
 import transformers
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import ipukeras as ik
-from ipukeras.compiler_core.padding import attempt
+from ipukeras.compiler_core.padding import attempt, guesses
 from tests.support.training import assert_same, compiled, fit, plain_loop, sgd
 
 pytestmark = pytest.mark.usefixtures("every_shortcut")
@@ -19,15 +22,21 @@ SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "v
 
 @pytest.fixture
 def attempts(monkeypatch):
-    """Whether each real packed pass got to its end, or a copy's pass failed before it."""
-    found, run = [], attempt.Unpadded._attempt
+    """Whether each real packed pass got to its end, or every guess failed before it."""
+    found, run, try_guess = [], attempt.Unpadded._attempt, attempt.Unpadded._works_on_copy
 
     def noted(*arguments):
         result, is_real = run(*arguments), arguments[-1] is arguments[0]._embeddings
-        found.extend([result is not None] if is_real or result is None else [])
+        found.extend([result is not None] if is_real else [])
         return result
 
+    def tried(*arguments):
+        works = try_guess(*arguments)
+        found.extend([False] if arguments[-1] == guesses.UNIFORM and not works else [])
+        return works
+
     monkeypatch.setattr(attempt.Unpadded, "_attempt", noted)
+    monkeypatch.setattr(attempt.Unpadded, "_works_on_copy", tried)
     return found
 
 
@@ -41,6 +50,7 @@ def batch(labels="rows", is_left=False):
         "words": torch.where(mask == 1, ids, -100),
         "padding too": ids.clone(),
         "summaries": torch.randint(3, 30, (7, 4)),
+        "padded summaries": torch.where(mask == 1, ids, -100).flip(0),
     }
     return {"input_ids": ids, "attention_mask": mask, "labels": targets[labels]}
 
@@ -56,12 +66,12 @@ def pretrained(family, task, dropout=0.0, **options):
     return getattr(transformers, f"AutoModelFor{task}").from_config(config)
 
 
-def assert_plain(module, x):
+def assert_plain(module, x, **options):
     def loss(module, rows):
         return module(**{name: value[rows] for name, value in x.items()}).loss
 
     expected = plain_loop(module, sgd, loss, 7, 4, 2)
-    model = compiled(module, sgd, None)
+    model = compiled(module, sgd, None, **options)
     fit(model, x, batch_size=4, epochs=2)
     assert_same(module, expected, 3e-5)
     whole = loss(module.eval(), slice(None)).item()
@@ -80,10 +90,44 @@ def assert_plain(module, x):
         ("gpt2", "SequenceClassification", "rows", {}),
         ("llama", "CausalLM", "words", {"num_key_value_heads": 1}),
         ("t5", "Seq2SeqLM", "summaries", {"num_decoder_layers": 1}),
+        ("t5", "Seq2SeqLM", "padded summaries", {"num_decoder_layers": 1}),
+        ("gptj", "CausalLM", "words", {"rotary_dim": 4}),
+        ("xglm", "CausalLM", "words", {"ffn_dim": 24}),
+        ("xlm", "SequenceClassification", "rows", {}),
+        ("mamba", "CausalLM", "words", {"state_size": 2, "time_step_rank": 2}),
     ],
 )
 def test_real_families_do_no_work_on_padding(family, task, labels, options, attempts):
     assert_plain(pretrained(family, task, **options), batch(labels))
+    assert attempts == [True] * 5
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "labels"),
+    [("gpt2", "CausalLM", "words"), ("bert", "SequenceClassification", "rows")],
+)
+def test_of_left_padding_only_what_is_read_is_computed(family, task, labels, attempts):
+    assert_plain(pretrained(family, task), batch(labels, is_left=True))
+    assert attempts == [True] * 5
+
+
+@pytest.mark.parametrize("whose", ["ours", "its own", "both"])
+@pytest.mark.parametrize(
+    ("family", "task", "labels"),
+    [("gpt2", "CausalLM", "words"), ("bert", "SequenceClassification", "rows")],
+)
+def test_recomputed_blocks_leave_it_out_too(family, task, labels, whose, attempts):
+    module = pretrained(family, task)
+    if whose != "ours":
+        with warnings.catch_warnings(action="ignore"):  # later releases give it another name
+            module.gradient_checkpointing_enable()
+    assert_plain(module, batch(labels), recompute=whose != "its own")
+    assert attempts == [True] * 5
+
+
+def test_so_does_a_recomputed_block_that_holds_the_embedding(attempts):
+    module = pretrained("t5", "Seq2SeqLM", num_decoder_layers=1)
+    assert_plain(module, batch("padded summaries"), recompute=["encoder", "decoder"])
     assert attempts == [True] * 5
 
 
@@ -99,8 +143,7 @@ def test_so_does_a_model_under_lora(attempts):
     ("family", "task", "x"),
     [
         ("gpt2", "CausalLM", lambda: batch("padding too")),
-        ("gpt2", "CausalLM", lambda: batch("words", is_left=True)),
-        ("bert", "SequenceClassification", lambda: batch(is_left=True)),
+        ("fnet", "SequenceClassification", batch),
         ("bert", "SequenceClassification", lambda: batch() | {"attention_mask": torch.ones(7, 9)}),
         ("convbert", "SequenceClassification", batch),
     ],
@@ -110,7 +153,9 @@ def test_padding_that_reaches_the_loss_is_computed(family, task, x, attempts):
     assert attempts == [False, False]  # once in training, and once in evaluation
 
 
-@pytest.mark.parametrize("options", [{}, {"micro_batch_size": 2}, {"precision": "mixed_bfloat16"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"micro_batch_size": 2}, {"precision": "mixed_bfloat16"}, {"recompute": True}]
+)
 def test_dropout_draws_the_masks_of_the_padded_batch(options, attempts, monkeypatch):
     module, x = pretrained("bert", "SequenceClassification", dropout=0.3), batch()
     twin = copy.deepcopy(module)
@@ -146,9 +191,19 @@ class Own(nn.Module):
         scores = (self.linear(x) @ x.mT / 3).masked_fill(is_hidden, -torch.inf)
         return scores.softmax(-1) @ x
 
+    def nested(self, x):
+        return checkpoint(lambda x: self.linear(x.sin()) * x, x.tanh(), use_reentrant=False).sin()
+
+    def deep(self, ids):
+        return self.linear(self.embedding(ids)).tanh()
+
     def keep(self, x):
         self.kept = x.detach()
         return x
+
+    def keep_in_checkpoint(self, x):
+        self.kept = x
+        return checkpoint(self.linear, x, use_reentrant=False)
 
     def catch(self, x):
         try:
@@ -178,6 +233,10 @@ class Own(nn.Module):
             "halves": lambda x: torch.cat(x.chunk(2, -1)[::-1], -1).softmax(-1),
             "flat": lambda x: self.linear(x.reshape(-1, 8)).view(-1, 9, 2, 4).mT.flatten(2),
             "positions": lambda x: x + torch.arange(9.0)[:, None].sin(),
+            "checkpoint": lambda x: checkpoint(self.linear, x, use_reentrant=False),
+            "checkpoints": lambda x: checkpoint(self.nested, x, use_reentrant=False),
+            "embedded again": lambda x: x + checkpoint(self.deep, ids, use_reentrant=False),
+            "shifted": lambda x: x + functional.pad(x, (0, 0, 1, -1)),
             "first": lambda x: x[:, 0],
             "last": lambda x: x[torch.arange(len(ids)), is_real.sum(1) - 1],
             "masked mean": lambda x: (x * is_real[..., None]).sum(1) / is_real.sum(1, True),
@@ -201,8 +260,9 @@ class Own(nn.Module):
 
 
 BLIND = ["linear", "encoder", "attention", "causal", "halves", "flat", "positions"]
-SEEING = ["unmasked encoder", "unmasked attention", "convolution", "batch norm", "rolled", "listed"]
-SEEING += ["reversed", "keep", "catch", "write_through", "write_under"]
+BLIND += ["checkpoint", "checkpoints", "shifted"]
+SEEING = ["unmasked encoder", "unmasked attention", "batch norm", "listed", "reversed", "keep"]
+SEEING += ["embedded again", "keep_in_checkpoint", "catch", "write_through", "write_under"]
 BLIND_ENDS = ["first", "last", "masked mean", "masked max"]
 
 
@@ -220,18 +280,41 @@ def assert_own_is_plain(module):
 @pytest.mark.parametrize("seed", range(12))
 def test_ones_own_layers_that_are_blind_to_padding(seed, attempts):
     rng = random.Random(seed)
-    assert_own_is_plain(Own(*rng.sample(BLIND, 4), BLIND_ENDS[seed % 4]))
+    assert_own_is_plain(
+        Own(BLIND[seed % len(BLIND)], *rng.sample(BLIND, 3), "linear", BLIND_ENDS[seed % 4])
+    )
     assert attempts == [True, True]
 
 
 @pytest.mark.parametrize(
     "steps",
-    [*((s, "last") for s in SEEING), ("mean",), ("max",), ("end",), ("soft mask",)],
+    [*((s, "last") for s in SEEING), ("mean",), ("max",), ("soft mask",)],
     ids=str,
 )
 def test_ones_own_layers_that_see_it(steps, attempts):
-    assert_own_is_plain(Own("linear", *steps))
+    assert_own_is_plain(Own("linear", "positions", *steps))
     assert not attempts[0]
+
+
+@pytest.mark.parametrize("steps", [("convolution", "last"), ("rolled", "last"), ("end",)], ids=str)
+def test_ones_own_layers_that_see_only_its_edges(steps, attempts):
+    assert_own_is_plain(Own("positions", "linear", *steps))
+    assert attempts == [True, True]
+
+
+@pytest.mark.parametrize("step", ["unmasked encoder", "batch norm", "convolution", "positions"])
+def test_padding_that_is_all_alike_is_computed_once(step, attempts):
+    assert_own_is_plain(Own(*["linear"] * 6, step, "mean"))
+    assert attempts == [True, True]
+
+
+def test_a_trial_runs_no_recomputed_block_of_the_users(attempts):
+    module, x = Own("linear", "encoder", "first"), batch()
+    calls = queue.SimpleQueue()  # which a trial neither copies nor restores
+    module.block.norm1.register_forward_hook(lambda layer, *_: calls.put(layer))
+    fit(compiled(module, sgd, recompute=["block"]), x["input_ids"], x["labels"], batch_size=7)
+    assert attempts == [True]
+    assert [calls.get() for _ in range(calls.qsize())].count(module.block.norm1) == 2
 
 
 def test_predictions_for_each_token_hold_the_paddings_too():
