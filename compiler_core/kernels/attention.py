@@ -9,9 +9,9 @@ import struct
 import torch
 from torch import Tensor
 
-from ipukeras.compiler_core.kernels import hashing, native
+from ipukeras.compiler_core.kernels import gemm, hashing, native
 from ipukeras.compiler_core.kernels.operators import define
-from ipukeras.compiler_core.kernels.selection import Kernels, has_wide_vectors
+from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
 
 _LEAST_PRODUCTS = 2**18  # of the scores. With fewer, the cost of the call decides
@@ -21,7 +21,7 @@ Site = tuple[Tensor, int]  # the key and the salt of a dropout mask
 
 
 def is_available() -> bool:
-    return has_wide_vectors() and native.library("attention") is not None
+    return gemm.is_suited() and native.library("attention") is not None
 
 
 def fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool) -> bool:

@@ -23,7 +23,8 @@ def _product_kernel(left: Tensor, right: Tensor) -> Any:
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
-    return (_product_kernel(left, right) or torch.mm)(left, right)
+    kernel = _product_kernel(left, right) or torch.mm
+    return (gemm.multiply if kernel is products.multiply_large else kernel)(left, right)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:

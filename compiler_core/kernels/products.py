@@ -45,11 +45,13 @@ def choose(kernels: Kernels, left: Tensor, right: Tensor) -> Any:
     if not checks.result_shape(torch.mm, left, right):
         return None
     large = multiply_large if _suits_gemm(kernels, size) else None
-    if size >= _LARGE:
-        return large
     (rows, inner), columns = left.shape, right.shape[1]
+    if inner <= 16 and min(rows, columns) >= 32 and kernels.has("slow BLAS"):  # of low rank
+        suits = True
+    elif size >= _LARGE:
+        return large
     # Ours needs long vectors: the rows of `right`, or its columns with the rows of `left`.
-    if right.stride(1) == 1:
+    elif right.stride(1) == 1:
         suits = rows >= 4 and columns >= 8
     else:
         suits = left.stride(1) == right.stride(0) == 1 and inner >= min(256, 8 * columns)

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ipukeras.compiler_core.kernels import native
+from ipukeras.compiler_core.kernels import gemm, native
 from ipukeras.compiler_core.kernels.passes import are_plain
-from ipukeras.compiler_core.kernels.selection import has_wide_vectors
 from ipukeras.compiler_core.utils import torch_private
 
 _LEAST_STEPS = 4  # which repay packing the weights
@@ -23,7 +22,7 @@ _PRODUCTS_A_THREAD = 2**15  # in one step
 
 
 def is_available() -> bool:
-    return has_wide_vectors() and native.library("recurrent") is not None
+    return gemm.is_suited() and native.library("recurrent") is not None
 
 
 def _recur(sizes: list[int], *job: Any, is_backward: bool = False) -> None:

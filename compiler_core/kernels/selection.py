@@ -23,12 +23,6 @@ def _traits() -> dict[str, bool]:
     return traits | {"slow BLAS": is_slighted and bool(features.get("avx512_f"))}
 
 
-@functools.cache
-def has_wide_vectors() -> bool:
-    """The tiles of our products suit the registers of AVX2 and AVX-512."""
-    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
-
-
 class Kernels:
     """One run's choices. They affect rounding, so a backup stores `choices` and restores them."""
 

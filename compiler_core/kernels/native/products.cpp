@@ -114,6 +114,20 @@ void by_dots(const Matrix a, const Matrix b, const Matrix out) {
     }
 }
 
+// Long rows are taken from whichever factor has them, so that only a thin matrix is ever copied.
+void by_any_way(const Matrix a, const Matrix b, const Matrix out) {
+  std::vector<float> copies[2];
+  const bool is_shallow = a.columns <= 32 && a.rows >= 32;
+  if (b.columns >= kWidth && (b.column_stride == 1 || is_shallow))
+    return by_rows(a, b.with_dense_rows(copies[0]), out);
+  if (a.rows < kWidth || a.row_stride != 1 || a.column_stride == 1)
+    return by_dots(a.with_dense_rows(copies[0]), b.transposed().with_dense_rows(copies[1]), out);
+  copies[0].resize(out.rows * out.columns);
+  by_rows(b.transposed(), a.transposed(), {copies[0].data(), out.columns, out.rows, out.rows, 1});
+  for (int64_t i = 0; i < out.rows; ++i)
+    for (int64_t j = 0; j < out.columns; ++j) out.row(i)[j] = copies[0][j * out.rows + i];
+}
+
 // torch's stable C interface, found in the running process so that no header is needed.
 using Handle = void*;
 
@@ -149,9 +163,7 @@ void multiply(Handle* stack, uint64_t, uint64_t) {
   Handle result;
   if (call(make, int64_t{2}, +sizes, +strides, float32, cpu, int32_t{0}, &result))
     throw std::runtime_error("out of memory for a matrix product");
-  std::vector<float> copies[2];
-  if (b.column_stride == 1 && b.columns >= 2 * kLanes) by_rows(a, b, view(result));
-  else by_dots(a.with_dense_rows(copies[0]), b.transposed().with_dense_rows(copies[1]), view(result));
+  by_any_way(a, b, view(result));
   call(release, stack[0]);
   call(release, stack[1]);
   stack[0] = result;
