@@ -221,8 +221,11 @@ def _eager_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
 def _eager_kernels() -> Any:
     ops = (aten.bernoulli_.float, aten.native_dropout.default, aten.rand_like.default)
     kernels: dict[str, Any] = {op.name(): functools.partial(_eager_kernel, op) for op in ops}
-    attend = functools.partial(attention_dropout.attend, _next_site)
-    return torch_private.override_operators(kernels | {"scaled_dot_product_attention": attend})
+    return torch_private.override_operators(kernels | {"scaled_dot_product_attention": _attend})
+
+
+def _attend(*args: Any, **kwargs: Any) -> Any:
+    return attention_dropout.attend(_next_site, _active.mode is not None, *args, **kwargs)
 
 
 def _next_site() -> tuple[Tensor, int]:

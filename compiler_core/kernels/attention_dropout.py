@@ -119,6 +119,7 @@ def _is_real(tensor: Tensor) -> bool:
 
 def attend(
     next_site: Callable[[], Site],
+    is_traced: bool,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -128,10 +129,14 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Stands in for `scaled_dot_product_attention` above autograd, or returns `NotImplemented`."""
+    """Stands in for `scaled_dot_product_attention` above autograd, or returns `NotImplemented`.
+
+    Only our own trace takes the key as an input. In any other, the mask would never change.
+    """
     masks = [] if attn_mask is None else [attn_mask]
     is_written_out = 0 < dropout_p < 1 or (not dropout_p and any(m.requires_grad for m in masks))
-    if not (is_written_out and all(map(_is_real, (query, key, value, *masks)))):
+    is_real = _is_real if is_traced else torch_private.is_ordinary
+    if not (is_written_out and all(map(is_real, (query, key, value, *masks)))):
         return NotImplemented
     is_ours = (
         torch_private.has_plain_autograd()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.kernels import attention, eager_images, gemm, products
+from ipukeras.compiler_core.kernels import attention, eager_images, gelu, gemm, products
 from ipukeras.compiler_core.kernels.passes import are_plain, current
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
@@ -36,6 +36,12 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
     return kernel(left, right).add_(bias)
 
 
+def _addmm_activation(*factors: Tensor, use_gelu: bool = False, **options: Any) -> Tensor:
+    """The fast path of `nn.TransformerEncoderLayer` calls it, and it would bypass our product."""
+    result = _addmm(*factors, **options)
+    return torch.ops.aten.gelu_(result) if use_gelu else result.relu_()
+
+
 def _bmm(left: Tensor, right: Tensor) -> Tensor:
     is_plain = left.ndim == right.ndim == 3 and are_plain(left, right)
     is_ours = is_plain and current.kernels and products.suits_batch(current.kernels, left, right)
@@ -61,7 +67,10 @@ def _takes_attention(args: Any, of_forward: Any, options: dict[str, Any]) -> boo
 _KERNELS: dict[str, Any] = {
     "mm": _mm,
     "addmm": _addmm,
+    "_addmm_activation": _addmm_activation,
     "bmm": _bmm,
+    "gelu": gelu.forward,
+    "gelu_backward": gelu.backward,
     torch_private.fused_attention.name(): _attention,
     torch_private.fused_attention_backward.name(): _attention_backward,
     **eager_images.KERNELS,

@@ -15,7 +15,7 @@ from ipukeras.compiler_core.kernels.passes import are_plain
 from ipukeras.compiler_core.utils import torch_private
 
 _LEAST_STEPS = 4  # which repay packing the weights
-_LEAST_PRODUCTS = 2**18  # of the recurrence, which repay building the kernel
+_LEAST_PRODUCTS = 2**14  # of the recurrence, which repay building the kernel
 # Every step reads the inputs' weights again, where torch multiplies all the steps' inputs at once.
 _MOST_WEIGHTS_A_SEQUENCE = 2**18
 _PRODUCTS_A_THREAD = 2**15  # in one step

@@ -14,6 +14,7 @@ from ipukeras.compiler_core.kernels import (
     channels_last,
     convolutions,
     eager,
+    gelu,
     products,
     recurrent,
     selection,
@@ -126,6 +127,7 @@ def every_shortcut(monkeypatch, unusual_kernels):
     monkeypatch.setattr(eager, "_LEAST_WEIGHTS", 0)
     monkeypatch.setattr(channels_last, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(attempt, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(gelu, "_LEAST_VALUES", 1)
     monkeypatch.setattr(attention, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(recurrent, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(recurrent, "_PRODUCTS_A_THREAD", 1)

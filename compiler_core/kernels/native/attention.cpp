@@ -15,7 +15,8 @@ struct Heads {
   int64_t batch_stride, head_stride, row_stride, column_stride;
 
   Matrix of(int64_t batch, int64_t head, int64_t row = 0) const {
-    return {data + batch * batch_stride + head * head_stride + row * row_stride, 0, row_stride, column_stride};
+    return {data + batch * batch_stride + head * head_stride + row * row_stride, 0, row_stride,
+            column_stride};
   }
 };
 
@@ -35,9 +36,9 @@ Matrix from(const Matrix& a, int64_t i, int64_t j = 0) {
 }
 
 // out = a b, or with `adds`, out += a b. `pack` has made panels of b, which has `packed` rows.
-__attribute__((noinline)) void multiply_packed(const Matrix& a, int64_t rows, int64_t depth, float* panels,
-                                               int64_t packed, int64_t width, float* out, int64_t stride,
-                                               bool adds) {
+__attribute__((noinline)) void multiply_packed(const Matrix& a, int64_t rows, int64_t depth,
+                                               float* panels, int64_t packed, int64_t width, float* out,
+                                               int64_t stride, bool adds) {
   for (int64_t j = 0; j < width; j += kWidth)
     for (int64_t i = 0; i < rows; i += kRows) {
       float* to = out + i * stride + j;
@@ -47,40 +48,48 @@ __attribute__((noinline)) void multiply_packed(const Matrix& a, int64_t rows, in
 }
 
 // Makes a panel of the transpose, filled up with zeros to whole vectors in both directions.
-__attribute__((noinline)) void pack_transposed(const Matrix& a, int64_t rows, int64_t columns, float* panel) {
+__attribute__((noinline)) void pack_transposed(const Matrix& a, int64_t rows, int64_t columns,
+                                               float* panel) {
   for (int64_t i = 0; i < rows; i += kLanes)
     for (int64_t j = 0; j < columns; j += kLanes) {
-      const int64_t height = std::min<int64_t>(kLanes, rows - i), width = std::min<int64_t>(kLanes, columns - j);
+      const int64_t height = std::min<int64_t>(kLanes, rows - i),
+                    width = std::min<int64_t>(kLanes, columns - j);
       const bool is_whole = height == kLanes && width == kLanes && a.column_stride == 1;
       float block[kLanes][kLanes];
 #pragma GCC unroll 1
       for (int64_t r = 0; r < kLanes && !is_whole; ++r) {
         at(block[r]) = r < height && a.column_stride == 1 ? load(a.at(i + r, j), width) : Vector{};
-        for (int64_t c = 0; c < width && r < height && a.column_stride != 1; ++c) block[r][c] = *a.at(i + r, j + c);
+        for (int64_t c = 0; c < width && r < height && a.column_stride != 1; ++c)
+          block[r][c] = *a.at(i + r, j + c);
       }
-      transpose(is_whole ? a.at(i, j) : block[0], is_whole ? a.row_stride : kLanes, panel + j * kWidth + i);
+      transpose(is_whole ? a.at(i, j) : block[0], is_whole ? a.row_stride : kLanes,
+                panel + j * kWidth + i);
     }
 }
 
 // What one thread knows of the heads and the block of queries that it is working on.
 struct Worker {
   const Attention& job;
-  const int64_t depth = job.depth, padded = rounded_up(depth, kLanes), paneled = rounded_up(depth, kWidth);
+  const int64_t depth = job.depth, padded = rounded_up(depth, kLanes),
+                paneled = rounded_up(depth, kWidth);
   Scratch scratch;
-  float *const queries = scratch.take(padded * kQueries), *const scores = scratch.take(kKeys * kQueries);
+  float *const queries = scratch.take(padded * kQueries), *const scores =
+                                                              scratch.take(kKeys * kQueries);
   float* const sums = scratch.take(kQueries * padded);  // a row for each query
   int64_t batch, head, top, count, vectors;
   Matrix keys;
   Vector wildness = {};  // NaN once a result is not finite
 
   Worker(const Attention& job, int64_t rows_for_each_key)
-      : job(job), scratch((rows_for_each_key * job.keys + 5 * kQueries) * paneled + 2 * kKeys * kQueries) {}
+      : job(job),
+        scratch((rows_for_each_key * job.keys + 5 * kQueries) * paneled + 2 * kKeys * kQueries) {}
 
   // Rows that lie far apart would evict one another while the blocks of queries pass over them.
   Matrix gathered(const Matrix& rows, float* copy) const {
     if (job.queries <= kQueries) return rows;
     for (int64_t j = 0; j < job.keys; ++j)
-      for (int64_t d = 0; d < depth; d += kLanes) at(copy + j * padded + d) = load(rows.at(j, d), depth - d);
+      for (int64_t d = 0; d < depth; d += kLanes)
+        at(copy + j * padded + d) = load(rows.at(j, d), depth - d);
     return {copy, 0, padded, 1};
   }
 
@@ -105,9 +114,11 @@ struct Worker {
       const Matrix mask = from(job.mask.of(batch, head, top), 0, left);
       if (mask.row_stride) pack_transposed(mask, count, width, scores);
       for (int64_t j = 0; j < width && !mask.row_stride; ++j)
-        for (int v = 0; v < kVectors; ++v) at(scores + j * kQueries + v * kLanes) = filled(*mask.at(0, j));
+        for (int v = 0; v < kVectors; ++v)
+          at(scores + j * kQueries + v * kLanes) = filled(*mask.at(0, j));
     }
-    multiply_packed(from(keys, left), width, depth, queries, 0, vectors * kLanes, scores, kQueries, job.mask.data);
+    multiply_packed(from(keys, left), width, depth, queries, 0, vectors * kLanes, scores, kQueries,
+                    job.mask.data);
     for (int64_t j = std::max<int64_t>(0, top - left); j < width && job.is_causal; ++j)
       for (int64_t v = 0; v < vectors; ++v) {
         Vector& each = at(scores + j * kQueries + v * kLanes);
@@ -126,7 +137,8 @@ struct Worker {
   }
 
   // `factors` has one for each row, or is null.
-  __attribute__((noinline)) void write(float* rows, int64_t height, float factor, float* factors, const Matrix& to) {
+  __attribute__((noinline)) void write(float* rows, int64_t height, float factor, float* factors,
+                                       const Matrix& to) {
     Vector wild = wildness;
     for (int64_t i = 0; i < height; ++i)
       for (int64_t d = 0; d < depth; d += kLanes) {
@@ -145,7 +157,8 @@ struct Worker {
 };
 
 struct Forward : Worker {
-  float *const key_rows = scratch.take(job.keys * padded), *const values = scratch.take(job.keys * paneled);
+  float *const key_rows = scratch.take(job.keys * padded), *const values =
+                                                               scratch.take(job.keys * paneled);
   float highest[kQueries], totals[kQueries], factors[kQueries];
 
   explicit Forward(const Attention& job) : Worker(job, 2) {}
@@ -161,12 +174,14 @@ struct Forward : Worker {
     const Vector before = left ? at(highest + v * kLanes) : filled(-kInfinity);
     Vector most = before, other = before, total = {};
     for (int64_t j = 0; j < width; j += 2) {
-      const Vector even = at(column + j * kQueries), odd = at(column + std::min(j + 1, width - 1) * kQueries);
+      const Vector even = at(column + j * kQueries),
+                   odd = at(column + std::min(j + 1, width - 1) * kQueries);
       most = even > most ? even : most, other = odd > other ? odd : other;
     }
     most = other > most ? other : most;
     const Vector shift = most == -kInfinity ? Vector{} : most, factor = exponential(before - shift);
-    for (int64_t j = 0; j < width; ++j) total += at(column + j * kQueries) = exponential(at(column + j * kQueries) - shift);
+    for (int64_t j = 0; j < width; ++j)
+      total += at(column + j * kQueries) = exponential(at(column + j * kQueries) - shift);
     Bits position = positions(v, left);
     for (int64_t j = 0; j < width && job.drops; ++j, position += 1)
       at(column + j * kQueries) = keeps(position) ? at(column + j * kQueries) : Vector{};
@@ -181,8 +196,10 @@ struct Forward : Worker {
       score(left, width);
       for (int64_t v = 0; v < vectors; ++v) weigh(v, left, width);
       for (int64_t i = 0; i < count && left; ++i)
-        for (int64_t d = 0; d < padded && factors[i] != 1; d += kLanes) at(sums + i * padded + d) *= factors[i];
-      multiply_packed({scores, 0, 1, kQueries}, count, width, values + left * kWidth, job.keys, padded, sums, padded, left);
+        for (int64_t d = 0; d < padded && factors[i] != 1; d += kLanes)
+          at(sums + i * padded + d) *= factors[i];
+      multiply_packed({scores, 0, 1, kQueries}, count, width, values + left * kWidth, job.keys, padded,
+                      sums, padded, left);
     }
     for (int64_t i = 0; i < count; ++i) {
       const bool is_blind = totals[i] == 0;  // a query that sees no key gets zeros
@@ -196,10 +213,14 @@ struct Forward : Worker {
 };
 
 struct Backward : Worker {
-  float *const key_rows = scratch.take(job.keys * padded), *const value_rows = scratch.take(job.keys * padded);
-  float *const of_keys = scratch.take(job.keys * padded), *const of_values = scratch.take(job.keys * padded);
-  float *const key_panels = scratch.take(job.keys * paneled), *const of_scores = scratch.take(kKeys * kQueries);
-  float *const query_panels = scratch.take(kQueries * paneled), *const gradient_panels = scratch.take(kQueries * paneled);
+  float *const key_rows = scratch.take(job.keys * padded), *const value_rows =
+                                                               scratch.take(job.keys * padded);
+  float *const of_keys = scratch.take(job.keys * padded), *const of_values =
+                                                              scratch.take(job.keys * padded);
+  float *const key_panels = scratch.take(job.keys * paneled), *const of_scores =
+                                                                  scratch.take(kKeys * kQueries);
+  float *const query_panels = scratch.take(kQueries * paneled), *const gradient_panels =
+                                                                    scratch.take(kQueries * paneled);
   float* const gradients = scratch.take(padded * kQueries);  // transposed, like the queries
   float shifts[kQueries], factors[kQueries], means[kQueries];
   Matrix values;
@@ -215,7 +236,8 @@ struct Backward : Worker {
     pack_transposed(job.out.of(batch, head, top), count, depth, sums);
     for (int64_t i = 0; i < vectors * kLanes; i += kLanes) {
       Vector mean = {};
-      for (int64_t d = 0; d < depth; ++d) mean += at(gradients + d * kQueries + i) * at(sums + d * kQueries + i);
+      for (int64_t d = 0; d < depth; ++d)
+        mean += at(gradients + d * kQueries + i) * at(sums + d * kQueries + i);
       at(means + i) = mean, at(shifts + i) = Vector{}, at(factors + i) = filled(1);
     }
     for (int64_t i = 0; i < count; ++i) {
@@ -242,7 +264,8 @@ struct Backward : Worker {
   void write_mask_gradient(int64_t left, int64_t width) const {
     const Matrix to = job.of_mask.of(batch, head, top);
     for (int64_t j = 0; j < width; j += kLanes) {
-      pack_transposed({of_scores + j * kQueries, 0, kQueries, 1}, std::min<int64_t>(kLanes, width - j), count, scores);
+      pack_transposed({of_scores + j * kQueries, 0, kQueries, 1}, std::min<int64_t>(kLanes, width - j),
+                      count, scores);
       for (int64_t i = 0; i < count; ++i) store(to.at(i, left + j), width - j, at(scores + i * kWidth));
     }
   }
@@ -253,11 +276,15 @@ struct Backward : Worker {
     for (int64_t left = 0; left < seen; left += kKeys) {
       const int64_t width = std::min(kKeys, seen - left);
       score(left, width);
-      multiply_packed(from(values, left), width, depth, gradients, 0, vectors * kLanes, of_scores, kQueries, false);
+      multiply_packed(from(values, left), width, depth, gradients, 0, vectors * kLanes, of_scores,
+                      kQueries, false);
       for (int64_t v = 0; v < vectors; ++v) weigh(v, left, width);
-      multiply_packed({scores, 0, kQueries, 1}, width, count, gradient_panels, count, padded, of_values + left * padded, padded, true);
-      multiply_packed({of_scores, 0, kQueries, 1}, width, count, query_panels, count, padded, of_keys + left * padded, padded, true);
-      multiply_packed({of_scores, 0, 1, kQueries}, count, width, key_panels + left * kWidth, job.keys, padded, sums, padded, left);
+      multiply_packed({scores, 0, kQueries, 1}, width, count, gradient_panels, count, padded,
+                      of_values + left * padded, padded, true);
+      multiply_packed({of_scores, 0, kQueries, 1}, width, count, query_panels, count, padded,
+                      of_keys + left * padded, padded, true);
+      multiply_packed({of_scores, 0, 1, kQueries}, count, width, key_panels + left * kWidth, job.keys,
+                      padded, sums, padded, left);
       if (job.of_mask.data) write_mask_gradient(left, width);
     }
     write(sums, count, job.scale, nullptr, job.of_query.of(batch, head, top));
@@ -291,7 +318,8 @@ extern "C" int attend(const Attention* job, int64_t threads) {
     for (int64_t task = 0; task < job->batches * job->heads * blocks; ++task) {
       if (!worker.scratch.data) continue;
       const int64_t batch = task / blocks / job->heads, head = task / blocks % job->heads;
-      if (std::exchange(begun, task / blocks / group) != task / blocks / group) worker.begin_head(batch, head / group);
+      if (std::exchange(begun, task / blocks / group) != task / blocks / group)
+        worker.begin_head(batch, head / group);
       worker.run_block(batch, head, task % blocks * kQueries);
     }
     has_failed = worker.has_failed();

@@ -1,4 +1,4 @@
-"""The fuzzers of attention and of recurrent layers. test_fuzz.py runs them."""
+"""The fuzzers of attention, recurrent layers and GELU. test_fuzz.py runs them."""
 
 import contextlib
 import copy
@@ -48,7 +48,7 @@ def largest(x):
     return float(x.detach().nan_to_num(0, 0, 0).abs().max())
 
 
-def assert_torchs(function, tensors, is_second_order):
+def assert_torchs(function, tensors, is_second_order, tolerance=3e-5):
     """`function` takes a flag for our kernels first. Float64 never reaches them."""
     kernels = Kernels()
     kernels.choices["slow BLAS"] = 1
@@ -61,7 +61,7 @@ def assert_torchs(function, tensors, is_second_order):
         return
     assert found[0].stride() == usual[0].stride() or 1 in found[0].shape
     exact = outcome(theirs, tensors, torch.float64, is_second_order)
-    floor = 3e-5 * max(map(largest, exact))  # for gradients whose terms cancel
+    floor = tolerance * max(map(largest, exact))  # for gradients whose terms cancel
     for at, (each, near, true) in enumerate(zip(found, usual, exact, strict=True)):
         assert (each.shape, each.dtype) == (near.shape, near.dtype)
         assert any(torch.equal(each.isfinite(), other.isfinite()) for other in (near, true)), at
@@ -135,4 +135,11 @@ def recurrence(rng):
     assert_torchs(recur, tensors, rng.random() < 0.15)
 
 
-FUZZERS = {attention: {"attend", "attend_backward"}, recurrence: {"recur"}}
+def gelu(rng):
+    x = values(rng, rng.randint(1, 9), rng.randint(1, 70)).mul_(rng.choice([1, 1, 4, 1e20]))
+    kind = rng.choice(["none", "tanh"] * 9 + ["erf"])
+    activate = lambda _, x: [functional.gelu(x, approximate=kind)]  # noqa: E731
+    assert_torchs(activate, [x.requires_grad_()], rng.random() < 0.1, 3e-6)
+
+
+FUZZERS = {gelu: {"gelu"}, attention: {"attend", "attend_backward"}, recurrence: {"recur"}}

@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import rnn
 
-from ipukeras.compiler_core.kernels import attention, native, selection
+from ipukeras.compiler_core.introspection.rng import Borrower
+from ipukeras.compiler_core.kernels import attention, eager, gemm, native, selection
 from tests.support.training import assert_same, compiled, fit, plain_loop, sgd
 
 pytestmark = [
@@ -100,6 +101,28 @@ def test_attention_drops_what_the_written_out_form_does(options, routines, rewri
     assert "attend" not in routines
     assert_same(trained(**options), expected)
     assert routines >= {"attend", "attend_backward"}
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_the_fast_path_of_an_encoder_gets_our_product(activation, routines, monkeypatch):
+    layer = nn.TransformerEncoderLayer(16, 2, 24, activation=activation, batch_first=True)
+    module, widths, multiply = nn.TransformerEncoder(layer, 1).eval(), set(), gemm.multiply
+    monkeypatch.setattr(gemm, "multiply", lambda *x: widths.add(x[1].shape[-1]) or multiply(*x))
+    x, padding = torch.randn(3, 9, 16), torch.arange(9) >= torch.tensor([[9], [4], [7]])
+    with torch.no_grad():
+        for mask in (None, padding):
+            with eager.using(selection.Kernels()):
+                found = module(x, src_key_padding_mask=mask)
+            torch.testing.assert_close(found, module(x, src_key_padding_mask=mask))
+    assert 24 in widths
+
+
+def test_attention_that_the_user_compiles_draws_a_new_mask_for_each_call():
+    attend = torch.compile(functional.scaled_dot_product_attention, backend="aot_eager")
+    x = torch.randn(2, 2, 9, 8)
+    with Borrower().keyed(0, x.device):
+        assert not torch.equal(attend(x, x, x, dropout_p=0.5), attend(x, x, x, dropout_p=0.5))
 
 
 def test_tensors_may_be_changed_after_attention_that_torch_writes_out(routines):
