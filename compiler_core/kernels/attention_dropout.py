@@ -43,14 +43,14 @@ class _WrittenOut:
         weights, of_weights = self._weights, gradient @ self._value.mT * self._kept
         of_scores = weights * (of_weights - (weights * of_weights).sum(3, True))
         shared = of_scores.mT @ self._query * self._scale, (weights * self._kept).mT @ gradient
-        summed = (each.unflatten(1, (-1, self._group)).sum(2) for each in shared)
+        summed = (x.reshape(len(x), -1, self._group, *x.shape[2:]).sum(2) for x in shared)
         return [of_scores @ self._key * self._scale, *summed, of_scores]
 
 
 def _has_run(function: str, tensors: tuple[Tensor | None, ...], *options: Any) -> bool:
-    *numbers, random_key, salt = options
+    is_causal, scale, dropout, random_key, salt = options
     site = None if random_key is None else (random_key, salt)
-    return attention.has_run(function, tensors, *numbers, site)
+    return attention.has_run(function, tensors, is_causal, scale, dropout, site)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:

@@ -328,6 +328,7 @@ def _override_operators(kernels: dict[str, Callable[..., Any]], name: str) -> An
     for higher_order in torch._ops._higher_order_ops.values():
         higher_order.fallthrough(key)
     keys, including = core.DispatchKeySet(key), core._IncludeDispatchKeyGuard
+    below = core._dispatch_keyset_full_after(key)
 
     def outside(operator: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
         packet, _, overload = operator.removeprefix("aten::").partition(".")
@@ -338,7 +339,7 @@ def _override_operators(kernels: dict[str, Callable[..., Any]], name: str) -> An
                 with core._ExcludeDispatchKeyGuard(keys):
                     result = kernel(*args, **kwargs)
                 if result is NotImplemented:
-                    return theirs.redispatch(remaining - keys, *args, **kwargs)
+                    return theirs.redispatch(remaining & below, *args, **kwargs)
                 return result
 
         return call

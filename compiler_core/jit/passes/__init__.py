@@ -68,8 +68,9 @@ def _choose_products(graph: fx.Graph, kernels: Kernels) -> None:
 
 
 def _choose_attention(graph: fx.Graph, kernels: Kernels) -> None:
+    node: Any
     for node in calls(graph, *attention.OPERATORS):
-        args: Any = node.args
+        args = node.args
         given = args if node.target is torch_private.fused_attention else args[1:4] + args[6:]
         values, options = fx.node.map_arg((given, node.kwargs), value)
         if attention.replaces_fused(kernels, *values, **options):

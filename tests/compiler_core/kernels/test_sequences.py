@@ -119,10 +119,14 @@ def test_the_fast_path_of_an_encoder_gets_our_product(activation, routines, monk
 
 
 def test_attention_that_the_user_compiles_draws_a_new_mask_for_each_call():
-    attend = torch.compile(functional.scaled_dot_product_attention, backend="aot_eager")
-    x = torch.randn(2, 2, 9, 8)
-    with Borrower().keyed(0, x.device):
-        assert not torch.equal(attend(x, x, x, dropout_p=0.5), attend(x, x, x, dropout_p=0.5))
+    @torch.compile(backend="aot_eager")
+    def attend(x):
+        x = functional.gelu(functional.scaled_dot_product_attention(x, x, x))
+        return functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+    x = torch.randn(2, 2, 9, 8, requires_grad=True)
+    with Borrower().keyed(0, x.device), eager.using(selection.Kernels()):
+        assert not torch.equal(*(torch.autograd.grad(attend(x).sum(), x)[0] for _ in "ab"))
 
 
 def test_tensors_may_be_changed_after_attention_that_torch_writes_out(routines):
