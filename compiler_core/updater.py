@@ -52,7 +52,7 @@ def load_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]
 
 def _outline(optimizer: torch.optim.Optimizer) -> list[Any]:
     """Returns all that an `Updater` reads of its optimizer only once."""
-    found = [id(optimizer.state), torch_private.has_hooks(optimizer)]
+    found: list[Any] = [id(optimizer.state), torch_private.has_hooks(optimizer)]
     for group in optimizer.param_groups:
         found += [group.get("fused"), *[w.requires_grad and id(w) for w in group["params"]]]
     return found

@@ -294,6 +294,7 @@ class Flow:
             traffic = (account.cost - account.flops) / FLOPS_PER_BYTE
             work = Work(len(account.levels) / _OPERATIONS_PER_CALL, account.flops, traffic)
             shape.seconds = work.seconds(self._device)
+            shape.on_host = work.on_host(self._device.type)
         if program.in_range is not None and not values[program.in_range]:
             raise IndexOutOfRange
         loss = 0.0 if program.loss is None else float(values[program.loss])

@@ -12,7 +12,7 @@ from ipukeras.compiler_core.utils import torch_private
 
 _methods = operator.attrgetter("forward", "train", "eval")
 _traits = operator.attrgetter("dtype", "device", "requires_grad", "shape")
-_is_present = functools.partial(operator.is_not, None)
+_is_present: Any = functools.partial(operator.is_not, None)
 _joined = itertools.chain.from_iterable
 
 
@@ -25,17 +25,19 @@ class Structure:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self.layers = [layer for module in modules for layer in module.modules()]
         self._kinds = list(set(map(type, self.layers)))
-        self._tensors = [vars(m).get(n) for m in self.layers for n in torch_private.TENSOR_TABLES]
-        self._hooks = [vars(m).get(name) for m in self.layers for name in torch_private.HOOKS]
-        children = [vars(layer).get(torch_private.LAYER_TABLE) for layer in self.layers]
+        self._tensors = self._gather(*torch_private.TENSOR_TABLES)
+        self._tables = self._gather(torch_private.LAYER_TABLE) + self._tensors
+        self._hooks = self._gather(*torch_private.HOOKS)
         # TorchScript keeps its tables where they cannot be looked at so quickly.
-        self._tables: list[Any] = [*children, *self._tensors]
         is_plain = all(isinstance(table, dict) for table in (*self._tables, *self._hooks))
         self._marks = self._now() if is_plain else None
 
+    def _gather(self, *names: str) -> list[Any]:
+        return [vars(layer).get(name) for layer in self.layers for name in names]
+
     def _now(self) -> list[Any] | None:
         dicts = [*map(vars, self.layers), *self._tables]
-        tensors = list(filter(_is_present, _joined(map(dict.values, self._tensors))))
+        tensors: list[Tensor] = list(filter(_is_present, _joined(map(dict.values, self._tensors))))
         try:
             layouts = [*map(_traits, tensors), *map(Tensor.stride, tensors)]
         except (RuntimeError, ValueError):  # one is lazy, sparse or nested

@@ -13,8 +13,9 @@ from ipukeras.compiler_core.utils import threads, trees
 # Fitted to the benchmark's workloads. A CPU's rates are for each thread.
 _FLOPS = {"cpu": 100e9, "cuda": 5e13}
 _BYTES = {"cpu": 4e9, "cuda": 2e12}
-_SECONDS_PER_STEP = {"cpu": 200e-6, "cuda": 2e-3}
-_SECONDS_PER_CALL = 40e-6
+_SECONDS_PER_STEP = {"cpu": 0, "cuda": 2e-3}
+_SECONDS_PER_CALL = {"cpu": 16e-6, "cuda": 40e-6}
+_SECONDS_PER_PROGRAM = 45e-6  # to check its guards, and to hand over its inputs
 _HALF_SPEED_UP = 8  # of a GPU's products in 16 bits
 
 
@@ -33,7 +34,7 @@ class Work:
 
     def on_host(self, device_type: str = "cuda") -> float:
         """Returns the seconds that Python and the dispatcher take."""
-        return _SECONDS_PER_STEP[device_type] + self.calls * _SECONDS_PER_CALL
+        return _SECONDS_PER_STEP[device_type] + self.calls * _SECONDS_PER_CALL[device_type]
 
     def saved_by_replay(self, has_halves: bool) -> float:
         """A GPU works beside the host, so a replay saves the time for which it would be idle.
@@ -71,14 +72,13 @@ def counted(module: nn.Module, trains: bool) -> Iterator[Work]:
         yield work
 
 
-def gain(seconds: float, device: torch.device) -> float:
-    """The time that compiling saves of such a step.
+def gain(seconds: float, on_host: float, device: torch.device) -> float:
+    """Returns the time that compiling saves of a step, of which Python takes `on_host`.
 
-    Tiny steps are mostly overhead. Long ones on the CPU already have our kernels when eager.
+    It saves little of the arithmetic. Long steps on the CPU already have our kernels when eager.
     """
-    if seconds < 0.003:
-        return seconds * 0.6
-    return seconds * (0.1 if seconds > 0.05 and device.type == "cpu" else 0.25)
+    share = 0.1 if seconds > 0.05 and device.type == "cpu" else 0.25
+    return 0.8 * max(on_host - _SECONDS_PER_PROGRAM, 0) + share * (seconds - on_host)
 
 
 def seconds_to_capture(layers: int) -> float:

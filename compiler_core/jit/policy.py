@@ -44,6 +44,7 @@ class ShapeRecord:
     states: list[str] = dataclasses.field(default_factory=list)  # digests of those captured
     graphs: list[str] = dataclasses.field(default_factory=list)  # of those built
     changed_at: int = 0  # the call that brought the newest state
+    on_host: float = 0.0  # the part of `seconds` that Python and the dispatcher take
     description: str = ""
     captures: int = 0
     is_put_off: bool = False  # an accident stopped its build, so it is eager for the work at hand
@@ -52,6 +53,9 @@ class ShapeRecord:
     @property
     def needs_counting(self) -> bool:
         return not self.seconds and self.tier == "open" and self.calls >= _TRIAL_CALLS
+
+    def gain(self, device: torch.device) -> float:
+        return cost.gain(self.seconds, self.on_host, device)
 
 
 _STORED = [field.name for field in dataclasses.fields(ShapeRecord)[:-4]]
@@ -130,6 +134,11 @@ class JitPolicy:
         shape.calls += 1
         return shape
 
+    def pass_over(self, kind: str) -> None:
+        """Under "auto", leaves the next step of `kind` eager."""
+        if self.jit_compile == "auto":
+            self.eager_until[kind] = max(self.eager_until.get(kind, 0), self.calls.get(kind, 0) + 1)
+
     def count_more(self, shape: ShapeRecord, calls: int) -> None:
         self.calls[shape.kind] += calls
         self._met[shape.kind] += calls
@@ -163,7 +172,7 @@ class JitPolicy:
         if self.jit_compile is True:  # a short last batch is not worth a build of its own
             return all(shape.rows >= peer.rows or shape.calls > peer.calls for peer in peers)
         # A capture is wasted unless the build, which takes several times as long, is repaid too.
-        gain, price = cost.gain(shape.seconds, device), 6 * cost.seconds_to_capture(layers)
+        gain, price = shape.gain(device), 6 * cost.seconds_to_capture(layers)
         done, horizon = self.calls[shape.kind], self._horizon.get(shape.kind, 0)
         is_usual = shape.seconds > 0 and 2 * shape.calls > self._met[shape.kind]
         ahead = done if is_open_ended else horizon - done
@@ -181,7 +190,7 @@ class JitPolicy:
             shape.changed_at = shape.calls
         if self.jit_compile is True or build.digest in shape.graphs:
             return True
-        return calls * cost.gain(shape.seconds, build.device) > cost.seconds_to_build(build.size)
+        return calls * shape.gain(build.device) > cost.seconds_to_build(build.size)
 
     @openmp.keeping_denormals()  # the compiler's threads would inherit the mode, and keep it
     @_collecting_rarely()

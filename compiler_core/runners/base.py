@@ -100,10 +100,11 @@ class Runner(Opaque):
         """
         raise NotImplementedError
 
-    def review(self, state: object, trains: bool = False) -> None:
+    def review(self, state: object, kind: str | None = None) -> None:
         """Does what `refresh` does, but may keep what it has made for the same `state`.
 
         That stands for the module. It must be another object after any change but of values.
+        `kind` is that of the single step which follows.
         """
         self.refresh()
 

@@ -29,14 +29,16 @@ class LocalRunner(Runner):
     def refresh(self) -> None:
         self._compiled = self._reviewed = None
 
-    def review(self, state: object, trains: bool = False) -> None:
-        """Shortcuts and programs depend on more than that, and repay making them anew."""
+    def review(self, state: object, kind: str | None = None) -> None:
+        """Keeps only a plain step, since shortcuts and programs depend on more than `state`."""
         if (compiled := self._compiled) is not None:
-            step = compiled.step
+            step, updater = compiled.step, compiled.step.updater
             is_plain = step.is_on_cpu and step.shortcuts is None and not self.jit.compilations
             is_same = state is self._reviewed and step.plan is self.plan
-            if not (is_plain and is_same) or (trains and step.updater and step.updater.is_stale):
+            if not (is_plain and is_same) or (kind == TRAINING and updater and updater.is_stale):
                 self.refresh()
+            elif kind:  # finding a program again for each call would take as long as it saves
+                self.jit.pass_over(kind)
         self._reviewed = state
 
     def starts_eagerly(self, kind: str) -> bool:
@@ -60,9 +62,9 @@ class LocalRunner(Runner):
         """Whether these calls can pass the compiled tier by. If so, they are counted here."""
         if self.plan.jit_compile is False:
             return True
-        if self.jit.calls.get(kind, 0) >= self.jit.eager_until.get(kind, 0):
+        if (done := self.jit.calls.get(kind, 0)) >= self.jit.eager_until.get(kind, 0):
             return False
-        self.jit.calls[kind] += calls
+        self.jit.calls[kind] = done + calls
         return True
 
     def train(self, parts: Sequence[Any]) -> Report:

@@ -171,7 +171,7 @@ def prepare_inference(
         setup.runner.refresh()
     else:
         survey.prepared.add(objective)
-        setup.runner.review(survey)
+        setup.runner.review(survey, EVALUATION if is_scoring else PREDICTION)
 
 
 def doubt_teachers(setup: TrainingSetup) -> bool:
@@ -208,7 +208,7 @@ def prepare_update(
     is_ready = survey and objective in survey.prepared and objective in setup.inspected
     if is_ready and trainer.has_settled_plan:
         setup.rate.follow_assignment()
-        trainer.runner.review(survey, trains=True)
+        trainer.runner.review(survey, TRAINING)
         _require_trainable(trainer)
         return
     setup.follow_changes()

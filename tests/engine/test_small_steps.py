@@ -260,3 +260,28 @@ def test_a_tiny_step_gives_back_the_threads_also_after_an_error():
     finally:
         torch.set_num_threads(before)
     assert_same(module, plain)
+
+
+@pytest.mark.parametrize(("updates", "is_compiled"), [(60_000, False), (600_000, True)])
+def test_a_small_step_is_compiled_only_for_a_run_much_longer_than_a_build(
+    updates, is_compiled, captures
+):
+    module = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 2))
+    model = compiled(module, "adamw", jit_compile="auto")
+    fit(model, *table(3200, 20, 2))  # whose steps pass the policy by, and must not mislead it
+
+    def stop(batch, logs):
+        model.stop_training = batch == 8
+
+    stopping = ik.callbacks.LambdaCallback(on_train_batch_end=stop)
+    fit(model, *table(3200, 20, 2), max_updates=updates, callbacks=[stopping])
+    assert bool(captures) == is_compiled
+
+
+def test_the_one_batch_forms_leave_a_small_step_eager(captures, always_pays):
+    model, (x, y) = compiled(normed(), jit_compile="auto"), table(9)
+    for _ in range(9):
+        model.train_on_batch(x, y), model.test_on_batch(x, y)
+    assert not captures
+    fit(model, x, y, epochs=9)
+    assert captures
