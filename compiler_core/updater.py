@@ -15,7 +15,6 @@ from ipukeras.compiler_core.rules import RULES, AdamRule, Group, Rule, Scalars, 
 from ipukeras.compiler_core.utils import mapped, torch_private, trees, waits
 from ipukeras.compiler_core.utils.attributes import NO_CONTEXT
 
-_MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 _LEAST_EPS = 1e-12  # beside which the root of a denormal second moment is lost in rounding
 
 
@@ -87,14 +86,21 @@ class Updater:
         self._has_halves = any(weight.dtype in HALF_TYPES for weight in self.weights)
         self.may_draw = self._has_halves or self.rule is None or not self.rule.matches_step
         self._unmoved = set(range(len(self.weights)))
-        self._has_kernel = type(self.rule) in (AdamRule, SGDRule) and all(
+        # PopTorch's Adam has other names for its state, and no `step()` that could be called.
+        kind, is_on_cpu = type(self.rule), all(weight.is_cpu for weight in self.weights)
+        is_adam = issubclass(kind, AdamRule) and (kind.apply, kind.scalars) == (
+            AdamRule.apply,
+            AdamRule.scalars,
+        )
+        is_renamed = is_adam and kind is not AdamRule and is_on_cpu
+        self._has_kernel = (kind in (AdamRule, SGDRule) or is_renamed) and all(
             (w.is_cpu or w.is_cuda)
             and (w.device, w.dtype) == (self.weights[0].device, torch.float32)
             and (w.is_contiguous() or w.stride() == torch.empty_like(w, device="meta").stride())
             for w in self.weights
         )
         is_fused = all(group.get("fused") for group in optimizer.param_groups)
-        self._is_fused_adam = self._has_kernel and is_fused and type(self.rule) is AdamRule
+        self._is_fused_adam = self._has_kernel and is_adam and (is_fused or is_renamed)
         self._outline = _outline(optimizer)
         self._calls: list[_KernelCall] | None = None
         self._grounds: list[Any] = []  # the objects from which those were worked out
@@ -240,23 +246,23 @@ class Updater:
     def _grounds_now(self, gradients: Gradients) -> list[Any]:
         found: list[Any] = list(map(type, gradients))
         for group in self.optimizer.param_groups:
-            found.append(bool(group.get("amsgrad", group.get("momentum"))))
+            found += group.get("amsgrad"), bool(group.get("momentum")), group.get("bias_correction")
         for state in self.optimizer.state.values():
             found += state.values()
         return found
 
     def _kernel_calls(self, gradients: Gradients) -> list[_KernelCall] | None:
         """Returns None if some weight's state is missing, or does not suit a kernel."""
+        assert self.rule is not None
         rows: dict[int, dict[int, tuple[Any, ...]]] = {}
         for position in [at for at, gradient in enumerate(gradients) if gradient is not None]:
             if position in self._unmoved:
                 self._move_state(position)
             weight, group = self.weights[position], self.group(position)
             state, strides = self.optimizer.state.get(weight, {}), weight.stride()
-            if type(self.rule) is AdamRule:
-                held = list(map(state.get, _MOMENTS if group["amsgrad"] else _MOMENTS[:2]))
-            else:
-                held = [state.get(SGDRule.velocity)] if group["momentum"] else []
+            if not group.get("bias_correction", True):
+                return None
+            held = list(map(state.get, self.rule.state_names(group)))
             for tensor in held:
                 if tensor is None or tensor.stride() != strides or tensor.dtype is not weight.dtype:
                     return None

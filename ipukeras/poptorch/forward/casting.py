@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from ipukeras.compiler_core import trees
 
 Function = Callable[..., Any]
+_CONTAINERS = tuple, list, dict
 
 
 def functions_named(names: str) -> frozenset[Function]:
@@ -54,10 +55,14 @@ CASTING = LOSSES | _LAYERS | _NORMS | _PRODUCTS | frozenset(_INDICES)
 def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
-    if isinstance(value, tuple | list | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in tensors_in(item)]
-    return []
+    found = []
+    if isinstance(value, _CONTAINERS):
+        for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(item, torch.Tensor):
+                found.append(item)
+            elif isinstance(item, _CONTAINERS) and item:
+                found += tensors_in(item)
+    return found
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
@@ -175,4 +180,5 @@ def without_ipu(
         return torch.Tensor.to, (args[0], device), {}
     if func is torch.Tensor.to:
         args = tuple(device if _is_ipu(arg) else arg for arg in args)
-    return func, args, kwargs | {"device": device} if _is_ipu(kwargs.get("device")) else kwargs
+    is_named = "device" in kwargs and _is_ipu(kwargs["device"])
+    return func, args, kwargs | {"device": device} if is_named else kwargs

@@ -113,7 +113,7 @@ class ForwardPass(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         func, args, kwargs = casting.without_ipu(func, args, kwargs or {}, self._device)
         inputs = tensors_in((args, kwargs))
-        if any(id(tensor) in self._stand_ins for tensor in inputs):
+        if any(map(self._stand_ins.__contains__, map(id, inputs))):
             args, kwargs = trees.map_tensors(self.stand_in, (args, kwargs))
             inputs = tensors_in((args, kwargs))
         if func in casting.MASKING and args:
