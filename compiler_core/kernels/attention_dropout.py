@@ -27,9 +27,7 @@ class _WrittenOut:
         scores = query * self._scale @ self._key.mT
         if is_causal:
             mask = scores.new_full(scores.shape[2:], -torch.inf).triu(1)
-        scores = scores if mask is None else scores + mask
-        is_blind = scores.isneginf().all(3, True)
-        self._weights = scores.masked_fill(is_blind, 0).softmax(3).masked_fill(is_blind, 0)
+        self._weights = torch_private.safe_softmax(scores if mask is None else scores + mask, 3)
         self._kept: Tensor | float = 1.0
         if random_key is not None:
             bits = hashing.hashed_bits(random_key, salt, scores.shape)

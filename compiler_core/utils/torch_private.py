@@ -373,6 +373,8 @@ fused_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.def
 fused_attention_backward = (
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 )
+# Where it does, this gives zeros to a row that is all minus infinity.
+safe_softmax = torch.ops.aten._safe_softmax.default
 
 
 def is_plain(tensor: Tensor) -> bool:
