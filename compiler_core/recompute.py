@@ -3,14 +3,15 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ipukeras.compiler_core.introspection import submodules
+from ipukeras.compiler_core.introspection import reach, submodules
 from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
 from ipukeras.compiler_core.introspection.rng import Bookmark
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors, filled
@@ -95,6 +96,38 @@ class _Inputs:
         return _rebuilt(self._arguments, lambda tensor: fresh.get(id(tensor), tensor))
 
 
+def _is_object(value: Any) -> bool:
+    is_code_or_tensor = callable(value) or isinstance(value, Tensor | types.ModuleType)
+    return hasattr(value, "__dict__") and not is_code_or_tensor
+
+
+def _values(container: Any) -> list[Any]:
+    return list(container.values() if type(container) is dict else container)
+
+
+class _Objects:
+    """The attributes of the other objects among a call's arguments, such as a cache that grows."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        self._before: dict[int, tuple[Any, Any]] = {}
+        pending = list(filter(_is_object, arguments))
+        while pending:
+            value = vars(value) if _is_object(value := pending.pop()) else value
+            is_new = type(value) in (dict, list) and id(value) not in self._before
+            if is_new and len(value) <= reach.MOST_MEMBERS:
+                self._before[id(value)] = value, value.copy()
+                pending += _values(value)
+
+    @contextlib.contextmanager
+    def as_before(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for container, before in self._before.values():
+                if list(map(id, _values(container))) != list(map(id, _values(before))):
+                    stack.callback(reach.set_members, container, reach.members_of(container))
+                    reach.set_members(container, reach.members_of(before))
+            yield
+
+
 def _checkpointed(
     block: Block, forward: Forward, context: Context, /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -105,6 +138,7 @@ def _checkpointed(
     bookmark = Bookmark(block.scope)
     first_call = [(args, kwargs)]
     inputs = _Inputs(block, first_call[0])
+    objects = _Objects((*args, *kwargs.values()))
     packer = embeddings.current.packer
 
     def run(_: Tensor) -> Any:
@@ -119,7 +153,7 @@ def _checkpointed(
         # The second run sees the buffers as the first did, and its changes to them are dropped.
         positional, keywords = inputs.again()
         copies = [buffer.clone() for buffer in buffers]
-        with filled(slots.buffer_slots, copies), bookmark.rewound(), context():
+        with objects.as_before(), filled(slots.buffer_slots, copies), bookmark.rewound(), context():
             return forward(*positional, **keywords)
 
     # Its arguments tell `checkpoint` whose generator and autocast state to restore.

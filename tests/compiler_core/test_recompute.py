@@ -1,5 +1,6 @@
 import copy
 import random
+import types
 
 import pytest
 import torch
@@ -185,3 +186,28 @@ def test_the_gradient_is_zero_exactly_where_the_forward_mask_was(jit_compile):
     assert 0.35 < masks[2].float().mean() < 0.65
     assert not torch.equal(masks[1], masks[2])
     assert len(model._state.setup.runner.jit.compilations) == jit_compile
+
+
+class Remembering(nn.Linear):
+    def forward(self, x, memory):
+        memory.states.append(x)
+        memory.depth += 1
+        return super().forward(sum(memory.states) / memory.depth).tanh()
+
+
+class WithMemory(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.blocks = nn.ModuleList(Remembering(width, width) for _ in range(3))
+
+    def forward(self, x):
+        memory = types.SimpleNamespace(states=[], depth=0)
+        for block in self.blocks:
+            x = block(x, memory)
+        return x
+
+
+def test_a_block_finds_a_cache_among_its_arguments_as_it_first_did():
+    width = rows(1)[0].shape[1]
+    module = nn.Sequential(WithMemory(width), tower(1))
+    assert_recomputing_changes_nothing(module, [Remembering])
