@@ -36,6 +36,7 @@ from ipukeras.compiler_core.utils import log, trees
 
 # Below this share of the positions, or this many multiplications, packing costs what it saves.
 _LEAST_SHARE, _LEAST_PRODUCTS = 0.1, 2**28
+_SPREAD_CALLS = 128  # so many calls on the whole shape cost as much again
 Forward = Callable[[Any, Any], Any]  # of an objective and a batch
 
 
@@ -67,7 +68,7 @@ class Unpadded:
             snapshot = Snapshot(self._reaches[objective], objective.module)
             given = batch, found, choices[name], self._embeddings
             if (outcome := self._attempt(forward, objective, *given)) is not None:
-                self.left_out = float((~found[0].kept).float().mean()) if outcome[1] else 0.0
+                self.left_out = float((~found[0].kept).float().mean()) if outcome[1].spared else 0.0
                 return outcome[0]
             snapshot.restore()
             choices[name] = NO_GUESS
@@ -83,6 +84,7 @@ class Unpadded:
     ) -> bool:
         """Tries the row with the most padding and a neighbour, if the batch can be cut."""
         start = max(int(found[0].kept.sum(1).argmin()) - 1, 0)
+        all_padding = int((~found[0].kept).sum())
         with contextlib.suppress(ValueError):
             tables = [(each.ids, each.kept) for each in found]
             batch, tables = trees.take_rows((batch, tables), start, start + 2)
@@ -92,9 +94,14 @@ class Unpadded:
             twin, embeddings = copies.of(objective), list(map(copies.of, self._embeddings))
             _give_own_forwards(twin.module, copies)
             outcome = self._attempt(forward, twin, batch, found, guess, embeddings)
+        if outcome is None:
+            return False
+        spared, kept = outcome[1].spared, found[0].kept
         # Most models soon make their padding differ by position, and then nothing more is spared.
-        least = _LEAST_SHARE * found[0].kept.numel() * self._products if guess == UNIFORM else 0
-        return outcome is not None and outcome[1] > least
+        least = _LEAST_SHARE * kept.numel() * self._products if guess == UNIFORM else 0
+        # A loop over the positions makes more calls than the products can repay.
+        cost = outcome[1].spread_calls * _LEAST_PRODUCTS / _SPREAD_CALLS
+        return spared > least and spared * all_padding / int((~kept).sum()) >= cost
 
     def _attempt(
         self,
@@ -104,8 +111,8 @@ class Unpadded:
         found: list[Padded],
         guess: int,
         embeddings: list[nn.Embedding],
-    ) -> tuple[Any, int] | None:
-        """Returns the result and the multiplications that were spared. None: the pass gave up."""
+    ) -> tuple[Any, Packing] | None:
+        """Returns the result, and the counts of the pass. None: the pass gave up."""
         packing, result = Packing(keeps_all=guess == UNIFORM), None
         if guess == WIDENED:  # a decoder's padding may be what the first guess failed on
             found = [found[0].widened()]
@@ -116,7 +123,7 @@ class Unpadded:
         packing.is_over = True
         if result is None or packing.has_failed or packing.has_lost_a_write():
             return None
-        return None if _has_leaked(packing, objective, result) else (result, packing.spared)
+        return None if _has_leaked(packing, objective, result) else (result, packing)
 
 
 def _give_own_forwards(module: nn.Module, copies: Copies) -> None:

@@ -245,6 +245,7 @@ def _by_rule(name: str, func: Any, args: Any, kwargs: Any, given: list[Packed]) 
         except NeedsPadding:
             pass
     if on_whole := SPREAD_RULES.get(name):
+        given[0].packing.spread_calls += 1
         return on_whole(func, *args, **kwargs)
     if on_rows and any(each.states().any() for each in given):
         return on_rows(func, *each_packed(Packed.as_rows, args), **kwargs)

@@ -30,6 +30,7 @@ class Packing:
         self.has_gradients = torch.is_grad_enabled()
         self.is_over = False  # the forward pass. From then on only checkpoints use its tensors
         self.spared = 0  # multiplications by weights
+        self.spread_calls = 0
         self._lent: list[tuple[Tensor, int]] = []
 
     def lend(self, copied: Tensor) -> None:
