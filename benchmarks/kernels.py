@@ -14,10 +14,9 @@ from benchmarks import timing
 from ipukeras.compiler_core import Kernels, keeping_memory
 from ipukeras.compiler_core.kernels import (
     convolutions,
-    depthwise,
     products,
+    sweeps,
     unfolded,
-    winograd,
 )
 
 PRODUCTS = [(32, 784, 128), (128, 32, 784), (32, 128, 10), (16, 256, 256), (2048, 256, 1024)]
@@ -73,12 +72,11 @@ def time_convolutions(dtype: torch.dtype) -> None:
         filters = torch.randn(after, before // groups, size, size, dtype=dtype)
         geometry = convolutions.Geometry(stride, stride, *[(size - 1) // 2] * 2, 1, 1, groups)
         shapes, is_float = (images.shape, filters.shape), dtype is torch.float32
-        tiles = is_float and groups == stride == 1 and winograd.applies(*shapes, 1)
+        tiles = is_float and convolutions.suits_tiles(geometry, *shapes)
         applies = {
-            convolutions._DEPTHWISE: is_float and depthwise.applies(*shapes, geometry.pairs),
-            convolutions._DIRECT: is_float and groups < before,
+            convolutions._DIRECT: is_float,
             convolutions._UNFOLDED: not is_float and unfolded.applies(*shapes, geometry.pairs),
-            **dict.fromkeys(winograd.TILES, tiles),
+            **dict.fromkeys(sweeps.TILES, tiles),
         }
         ways = {n: geometry._replace(kernel=n) for n in (0, *filter(applies.get, applies))}
         result = convolutions.forward(images, filters, *geometry)

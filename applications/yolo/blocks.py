@@ -46,6 +46,8 @@ class Mish(torch.autograd.Function):
 def mish(x: Tensor) -> Tensor:
     # As one overridable function, it lets images keep their channels last from layer to layer.
     if torch.overrides.has_torch_function_unary(x):
+        if not x.requires_grad:  # then it is done together with the convolution
+            return functional.mish(x)
         return torch.overrides.handle_torch_function(mish, (x,), x)
     # Exported graphs keep the standard operator, and 16 bits would round each of our steps.
     if x.device.type != "cpu" or x.dtype.itemsize < 4 or torch.compiler.is_exporting():

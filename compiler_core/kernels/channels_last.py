@@ -1,7 +1,8 @@
 """Images go through a convolutional network with their channels last, and the module never knows.
 
 Functions that make no views and care nothing for layout pass such a tensor on. Before any other
-function sees it, it is laid out in place as PyTorch would have had it.
+function sees it, it is laid out in place as PyTorch would have had it. A result that needs no
+gradient may be pending: it gets its values from fused.py when some other function needs them.
 """
 
 import contextlib
@@ -12,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from ipukeras.compiler_core.kernels import batch_norm, signals
+from ipukeras.compiler_core.kernels import batch_norm, fused, signals
+from ipukeras.compiler_core.kernels.layouts import GradientLayout, is_usual, laid_out
 from ipukeras.compiler_core.utils import threads, torch_private, trees
 
 _LEAST_PRODUCTS = 2**22  # of a convolution that is worth changing the layout for
@@ -31,7 +34,69 @@ _INDIFFERENT = {
 _ENTRIES = {kind.forward for kind in (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)}
 _CONSTANTS = {int, float, bool, str, type(None)}
 _AVERAGES = ("mean", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
-Marked = list[weakref.ref[Tensor]]  # of one pass, at whose end they get their layout back
+_SUMS = {torch.add, Tensor.add, Tensor.__add__, Tensor.add_, Tensor.__iadd__}
+_IN_PLACE = {torch.relu_, Tensor.relu_, Tensor.add_, Tensor.__iadd__}
+_MOST_COPIED = 2**24  # bytes of the weights of pending convolutions
+_CAN_WAIT = {*fused.CONVOLUTIONS, *fused.EXTENSIONS, *_SUMS}
+
+
+class Marked:
+    """The tensors of one pass. At its end they have their values, and their layout back."""
+
+    def __init__(self) -> None:
+        self.tensors: list[weakref.ref[Tensor]] = []
+        self.pending: list[weakref.ref[Any]] = []
+        self._needed: list[fused.Recipe] = []  # by other recipes
+        self._copied = 0
+
+    def defer(self, recipe: fused.Recipe) -> Tensor:
+        layout, filters = recipe.work.layout, recipe.work.filters
+        tensor = torch_private.without_memory(_Pending, layout.shape, filters, requires_grad=False)
+        tensor.recipe, tensor.marked, tensor.has_gradients = recipe, self, torch.is_grad_enabled()
+        self.pending.append(weakref.ref(tensor))
+        self._copied += 0 if recipe.work.parent else filters.nbytes
+        return tensor
+
+    def source(self, tensor: Any) -> fused.Recipe | None:
+        """Returns the recipe by which another one can read `tensor`."""
+        if self._copied > _MOST_COPIED:
+            self.settle()
+        if tensor.marked is not self or not _is_foreseen(tensor):
+            return None
+        if type(tensor) is not _Pending:
+            return fused.recipe_of(tensor)
+        if tensor.stands_for is not None:
+            return None
+        tensor.is_read = True
+        self._needed.append(tensor.recipe)
+        return tensor.recipe
+
+    def settle(self) -> None:
+        """Computes the pending tensors. Each result is let go as soon as nothing needs it."""
+        alive = [tensor for each in self.pending if (tensor := each()) is not None]
+        due = sorted({*self._needed, *(t.recipe for t in alive)}, key=lambda each: -each.number)
+        self._needed = []
+        with torch.inference_mode(False):
+            while due:
+                if (recipe := due.pop()).result is None:
+                    recipe.carry_out()
+        self.pending, self._copied = [], 0
+        for tensor in alive:
+            real = tensor.recipe.result
+            del tensor.recipe
+            if torch_private.take_place(tensor, real):
+                tensor.__class__ = _ChannelsLast
+                self.tensors.append(weakref.ref(tensor))
+            else:
+                tensor.stands_for = _mark(real, self)
+                tensor.stands_for.has_gradients = tensor.has_gradients
+
+    def release(self) -> None:
+        try:
+            torch_private.without_overrides(self.settle)
+        finally:
+            while self.tensors:
+                _restore(self.tensors.pop()())
 
 
 class _ChannelsLast(Tensor):
@@ -43,32 +108,71 @@ class _ChannelsLast(Tensor):
         return torch_private.without_overrides(_call, func, args, kwargs or {})
 
 
-def _is_usual(tensor: Tensor) -> bool:
-    """The strides of dimensions of size 1 count too: they decide the layout of some results."""
-    if tensor.layout is not torch.strided or not tensor.is_contiguous():
-        return False
-    if len(shape := tensor.shape) == 3:
-        return tensor.stride()[1:] == (shape[2], 1)
-    return len(shape) != 4 or tensor.stride()[1:] == (shape[2] * shape[3], shape[3], 1)
+class _Pending(_ChannelsLast):
+    """A result of fused.py. Where it cannot become the real tensor, it leads to that for good."""
+
+    recipe: fused.Recipe
+    stands_for: Any = None
+    is_read = False  # by another recipe
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def unmarked(tensor: Tensor) -> Tensor:
+            if type(tensor) is _Pending:
+                tensor.marked.settle()
+                _restore(tensor := _real(tensor))
+            return tensor
+
+        given = torch_private.without_overrides(trees.map_tensors, unmarked, (args, kwargs or {}))
+        return func(*given[0], **given[1])
 
 
-def _laid_out(tensor: Tensor, is_last: bool, copy: bool = False) -> Tensor:
-    """A copy is no view, so that it may be changed in place, or be given other memory."""
-    if not is_last:
-        return tensor.contiguous()
-    if tensor.ndim == 4:
-        return tensor.to(memory_format=torch.channels_last, copy=copy)
-    if tensor.mT.is_contiguous() and not copy:
-        return tensor
-    strides = tensor.shape[1] * tensor.shape[2], 1, tensor.shape[1]
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+def _real(tensor: Any) -> Any:
+    return tensor.stands_for if type(tensor) is _Pending else tensor
+
+
+def _is_open(tensor: Any) -> bool:
+    """Whether more can be added to its recipe."""
+    is_waiting = type(tensor) is _Pending and tensor.stands_for is None and not tensor.is_read
+    return is_waiting and _is_foreseen(tensor)
+
+
+def _deferred(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Returns a pending tensor for the call's result, if there can be one."""
+    x, recipe = args[0], None
+    is_in_place = kwargs.get("inplace") or func in _IN_PLACE
+    if func in fused.CONVOLUTIONS:
+        is_plain = len(args) > 2 and not kwargs and is_usual(args[1])
+        if is_plain and (source := x.marked.source(x)):
+            rest: Any = [tuple(each) if type(each) is list else each for each in args[1:]]
+            recipe = fused.convolution(func, source, x.shape, *rest)
+    elif func in _SUMS:
+        if len(args) != 2 or kwargs or not isinstance(args[1], _ChannelsLast):
+            return None
+        x, other = args if is_in_place or _is_open(x) else args[::-1]
+        if x.shape == other.shape and _is_open(x) and (source := x.marked.source(other)):
+            recipe = fused.summed(x.recipe, source) if _is_open(x) else None
+    else:
+        recipe = x.recipe if _is_open(x) else None
+        is_norm = func is functional.batch_norm and not kwargs.get("training", True)
+        if is_norm and (recipe is None or recipe.work.parent):
+            source = x.marked.source(x)
+            recipe = source and fused.unchanged(source, x.shape)
+        options = {name: value for name, value in kwargs.items() if name != "inplace"}
+        recipe = recipe and fused.EXTENSIONS[func](recipe, *args[1:], **options)
+    if recipe is None or not is_in_place:
+        return x.marked.defer(recipe) if recipe else None
+    x.recipe = recipe
+    return x
 
 
 def _is_foreseen(tensor: Tensor) -> bool:
     """Whether PyTorch would have had it contiguous, and so would make contiguous results of it."""
-    if type(tensor) is _ChannelsLast:  # a custom autograd function turns gradients off
+    if isinstance(tensor, _ChannelsLast):  # a custom autograd function turns gradients off
         return tensor.has_gradients == torch.is_grad_enabled()
-    return _is_usual(tensor)
+    return is_usual(tensor)
 
 
 def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
@@ -85,22 +189,34 @@ def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
 
 
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    first: Any = args[0] if args else None
+    can_wait = func in _CAN_WAIT and isinstance(first, _ChannelsLast) and not first.requires_grad
+    if can_wait and (result := _deferred(func, args, kwargs)) is not None:
+        return result
     name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")
     if name in _METADATA:
+        if type(first) is _Pending and first.stands_for is not None:
+            args = (first.stands_for, *args[1:])
         return func(*args, **kwargs)
     tensors = _tensors_among((*args, *kwargs.values()))
-    ours = [each for each in tensors if type(each) is _ChannelsLast]
+    ours: list[Any] = [each for each in tensors if isinstance(each, _ChannelsLast)]
+    for each in ours:
+        if each.marked.pending:  # the call may change what they need
+            each.marked.settle()
+    if any(type(each) is _Pending for each in ours):
+        args, kwargs = trees.map_tensors(_real, (args, kwargs))
+        return _call(func, args, kwargs)
     apply = func if name in _INDIFFERENT else None
-    if apply is None and args and type(args[0]) is _ChannelsLast:
-        if args[0].ndim == 3:
+    if apply is None and type(first) is _ChannelsLast:
+        if first.ndim == 3:
             apply = signals.PLANAR.get(func)
         elif name in _OF_IMAGES:
             apply = func
     is_plain = "out" not in kwargs and "memory_format" not in kwargs
     if ours and apply and is_plain and all(map(_is_foreseen, tensors)):
-        if name in _AVERAGES and args and args[0].requires_grad and args[0].ndim in (3, 4):
+        if name in _AVERAGES and args and first.requires_grad and first.ndim in (3, 4):
             # The gradient would have its channels first, and kernels are slow on mixed layouts.
-            args = (_GradientLayout.apply(args[0], True), *args[1:])
+            args = (GradientLayout.apply(first, True), *args[1:])
         try:
             result = apply(*args, **kwargs)
         except (RuntimeError, TypeError, ValueError):
@@ -108,7 +224,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 raise
             result = func(*args, **kwargs)  # for a message in the terms of the module's own call
         for each in _tensors_among([result]):
-            if type(each) is Tensor and not _is_usual(each):
+            if type(each) is Tensor and not is_usual(each):
                 _mark(each, ours[0].marked)
         return result
     for each in tensors:
@@ -119,28 +235,15 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _mark(tensor: Any, marked: Marked) -> Tensor:
     tensor.__class__, tensor.has_gradients = _ChannelsLast, torch.is_grad_enabled()
     tensor.marked = marked
-    marked.append(weakref.ref(tensor))
+    marked.tensors.append(weakref.ref(tensor))
     return tensor
 
 
 def _restore(tensor: Any) -> None:
-    if hasattr(tensor, "has_gradients"):
-        tensor.__class__ = Tensor
+    if type(tensor) is _ChannelsLast:
         del tensor.has_gradients, tensor.marked
+        tensor.__class__ = Tensor  # type: ignore[assignment]
         tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
-
-
-class _GradientLayout(torch.autograd.Function):
-    """Passes the images on as they are, and their gradient back with its channels last or first."""
-
-    @staticmethod
-    def forward(context: Any, images: Tensor, is_last: bool) -> Tensor:
-        context.is_last = is_last
-        return images.detach()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _laid_out(gradient, context.is_last), None
 
 
 def _enter(marked: Marked, layer: Any, args: Any) -> Any:
@@ -151,11 +254,14 @@ def _enter(marked: Marked, layer: Any, args: Any) -> Any:
         return None
     is_large = images.numel() * layer.weight.numel() >= _LEAST_PRODUCTS * layer.in_channels
     # However a signal lies, torch's result has its channels first.
-    is_usual = (images.ndim == 3 or _is_usual(images)) and _is_usual(layer.weight)
-    if not (is_large and is_usual and batch_norm.is_available()):
+    is_plain = (images.ndim == 3 or is_usual(images)) and is_usual(layer.weight)
+    # Once our kernels are at work, they are ahead even on the smallest call without gradients.
+    is_large = is_large or (bool(marked.tensors) and not torch.is_grad_enabled())
+    if not (is_large and is_plain and batch_norm.is_available()):
         return None
-    images = _GradientLayout.apply(images, False)  # as the images had it
-    return _mark(_laid_out(images, True, copy=True), marked)
+    if images.requires_grad:
+        images = GradientLayout.apply(images, False)  # as the images had it
+    return _mark(laid_out(images, True, copy=True), marked)
 
 
 def entries(module: nn.Module) -> list[nn.Module]:
@@ -166,7 +272,7 @@ def entries(module: nn.Module) -> list[nn.Module]:
 @contextlib.contextmanager
 def from_entries(layers: Sequence[nn.Module]) -> Iterator[None]:
     """Spans both passes, since a recomputed block runs in the second."""
-    marked: Marked = []
+    marked = Marked()
     enter = threads.in_this_thread(functools.partial(_enter, marked))
     try:
         with contextlib.ExitStack() as hooks:
@@ -174,5 +280,4 @@ def from_entries(layers: Sequence[nn.Module]) -> Iterator[None]:
                 hooks.enter_context(layer.register_forward_pre_hook(enter))
             yield
     finally:
-        while marked:
-            _restore(marked.pop()())
+        marked.release()

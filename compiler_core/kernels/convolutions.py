@@ -14,25 +14,20 @@ from torch import Tensor
 
 from ipukeras.compiler_core.kernels import (
     checks,
-    depthwise,
-    direct,
     gemm,
-    native,
+    sweeps,
     unfolded,
-    winograd,
 )
 from ipukeras.compiler_core.kernels.operators import Shape, define
 from ipukeras.compiler_core.utils import torch_private
 
 aten = torch.ops.aten
 TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
-_LEAST_PRODUCTS = 2**24  # below this, the cost of the calls decides
-_MOST_FRAME, _SMALL_FRAME = 8, 2**12  # a padded copy of an image: times its pixels, plus these
+_LEAST_PRODUCTS = 2**24  # that repay the transforms of Winograd, or unfolding
 _FILTERS_IN_TILES = 16  # what it costs to transform the filters
-_FEW_POSITIONS = 4  # for each channel
-_TORCH, _DEPTHWISE, _UNFOLDED, _DIRECT = 0, 1, 3, 5
-_BY_PAIRS: dict[int, Any] = {_DEPTHWISE: depthwise, _UNFOLDED: unfolded}
-_SOURCES = {_DEPTHWISE: "depthwise", _DIRECT: "direct"} | dict.fromkeys(winograd.TILES, "winograd")
+_LEAST_CHANNELS = 24
+_MOST_REACH = 2**20  # of padding, strides and dilation, with which no offset overflows
+_TORCH, _UNFOLDED, _DIRECT = 0, 3, sweeps.DIRECT
 
 
 class Geometry(NamedTuple):
@@ -48,7 +43,7 @@ class Geometry(NamedTuple):
     is_transposed: int = 0
     output_padding_down: int = 0
     output_padding_across: int = 0
-    kernel: int = _TORCH  # or `_DIRECT`, a key of `_BY_PAIRS`, or the side of Winograd's tile
+    kernel: int = _TORCH  # or `_UNFOLDED`, or one of `sweeps`
 
     @property
     def pairs(self) -> tuple[Any, ...]:
@@ -59,36 +54,42 @@ class Geometry(NamedTuple):
         """The arguments of `aten.convolution` that follow the bias."""
         return *self.pairs, bool(self.is_transposed), self[8:10], self.groups
 
-    def result_shape(self, images: Tensor, filters: Tensor) -> tuple[int, ...]:
+    def result_shape(self, images: Shape, filters: Shape) -> tuple[int, ...]:
         sides = []
         for axis, (stride, padding, dilation) in enumerate(zip(*self.pairs, strict=True)):
-            side, lost = images.shape[1 + axis] - 1, (filters.shape[2 + axis] - 1) * dilation
+            side, lost = images[1 + axis] - 1, (filters[2 + axis] - 1) * dilation
             grown = side * stride + lost - 2 * padding + self[8 + axis]
             sides.append(
                 1 + (grown if self.is_transposed else (side + 2 * padding - lost) // stride)
             )
-        channels = filters.shape[1] * self.groups if self.is_transposed else len(filters)
-        return len(images), *sides, channels
+        channels = filters[1] * self.groups if self.is_transposed else filters[0]
+        return images[0], *sides, channels
+
+
+@functools.lru_cache(maxsize=4096)
+def job_of(geometry: Geometry, images: Shape, filters: Shape) -> sweeps.Job:
+    """For `images` of the shape (N, H, W, C)."""
+    shapes = images, geometry.result_shape(images, filters)
+    inputs, results = shapes[::-1] if geometry.is_transposed else shapes
+    return sweeps.Job(inputs, results, filters, geometry.pairs, geometry.kernel)
 
 
 def convolved(images: Tensor, filters: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    kernel, result = geometry.kernel, None
-    if kernel != _TORCH and torch_private.has_values(images):
-        tensors = images.contiguous(), filters, bias if bias is None else bias.contiguous()
-        if kernel == _DIRECT:
-            shape = geometry.result_shape(images, filters)
-            result = direct.sweep(*tensors, shape, geometry.pairs, bool(geometry.is_transposed))
-        elif kernel in winograd.TILES:
-            result = winograd.forward(*tensors, geometry.padding_down, kernel)
-        else:
-            result = _BY_PAIRS[kernel].forward(*tensors[:2], geometry.pairs)
-            result = result if result is None or bias is None else result.add_(bias)
-    if result is None:
-        first = aten.convolution.default(
-            images.permute(TO_FIRST), filters, bias, *geometry.settings
+    kernel = geometry.kernel if torch_private.has_values(images) else _TORCH
+    if kernel == _UNFOLDED:
+        result = unfolded.forward(images.contiguous(), filters, geometry.pairs)
+        return result if bias is None else result.add_(bias)
+    if kernel != _TORCH:
+        job, is_backward = (
+            job_of(geometry, images.shape, filters.shape),
+            bool(geometry.is_transposed),
         )
-        return first.permute(TO_LAST).contiguous()
-    return result
+        result = images.new_empty(job.inputs if is_backward else job.results)
+        epilogue = sweeps.Epilogue(bias if bias is None else bias.contiguous())
+        if job.sweep(images.contiguous(), filters, result, is_backward, epilogue):
+            return result
+    first = aten.convolution.default(images.permute(TO_FIRST), filters, bias, *geometry.settings)
+    return first.permute(TO_LAST).contiguous()
 
 
 def forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
@@ -98,20 +99,18 @@ def forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
 def _our_gradients(
     gradient: Tensor, images: Tensor, filters: Tensor, geometry: Geometry, wanted: list[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
-    kernel, pairs, padding = geometry.kernel, geometry.pairs, geometry.padding_down
-    if kernel in _BY_PAIRS:
-        return _BY_PAIRS[kernel].backward(gradient, images, filters, pairs, wanted)
-    if kernel in winograd.TILES:
-        return (
-            winograd.image_gradient(gradient, filters, padding, kernel) if wanted[0] else None,
-            winograd.filter_gradient(gradient, images, padding, kernel) if wanted[1] else None,
-        )
-    is_plain = not geometry.is_transposed
-    factors = (gradient, images) if is_plain else (images, gradient)
-    return (
-        direct.sweep(gradient, filters, None, images.shape, pairs, is_plain) if wanted[0] else None,
-        direct.filter_gradient(*factors, filters, pairs) if wanted[1] else None,
-    )
+    if geometry.kernel == _UNFOLDED:
+        return unfolded.backward(gradient, images, filters, geometry.pairs, wanted)
+    job, is_plain = job_of(geometry, images.shape, filters.shape), not geometry.is_transposed
+    of_images = images.new_empty(images.shape) if wanted[0] else None
+    if of_images is not None and not job.sweep(gradient, filters, of_images, is_plain):
+        of_images = None
+    factors = (images, gradient) if is_plain else (gradient, images)
+    # Filters with few channels leave our tiles half empty, unless they are depthwise.
+    outputs, channels = len(filters) // geometry.groups, filters.shape[1]
+    is_ahead = min(outputs, channels) >= _LEAST_CHANNELS or outputs == channels == 1
+    is_ours = wanted[1] and (is_ahead or geometry.kernel != _DIRECT)
+    return of_images, job.correlate(*factors) if is_ours else None
 
 
 def backward(gradient: Tensor, images: Tensor, filters: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -164,9 +163,20 @@ def geometry_of(
         return None
     geometry, _, shapes = found
     kernel = choose(geometry, *shapes, dtype, is_backward) if shapes else _TORCH
-    if kernel == _TORCH or (kernel in _SOURCES and not native.library(_SOURCES[kernel])):
+    if kernel == _TORCH or (kernel != _UNFOLDED and not sweeps.is_built(kernel)):
         return geometry
     return Geometry(*geometry[:-1], kernel)
+
+
+def native_job(
+    images: Shape, filters: Shape, bias: Shape | None, *settings: Any
+) -> sweeps.Job | None:
+    """Returns the job of a float32 forward pass, however small, if a native kernel can do it."""
+    found = _checked(images, filters, bias, torch.float32, *settings)
+    if not (found and found[2] and gemm.is_suited()):
+        return None
+    kernel = choose(found[0], *found[2], torch.float32, False) or _DIRECT
+    return job_of(found[0]._replace(kernel=kernel), *found[2])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -175,7 +185,7 @@ def _checked(
 ) -> tuple[Geometry, Shape, tuple[Shape, ...]] | None:
     """Also returns the result's shape and, if our kernels may serve, the shapes for `choose`."""
     *lists, is_transposed, extra, groups = settings
-    blanks = (
+    blanks: Any = (
         each if each is None else checks.Blank(each, dtype) for each in (images, filters, bias)
     )
     shape = checks.result_shape(aten.convolution.default, *blanks, *settings)
@@ -190,11 +200,7 @@ def _checked(
     images, filters = (
         each if len(each) == 4 else (*each[:2], 1, each[2]) for each in (images, filters)
     )
-    # Our kernels frame an image in zeros, as wide as the padding or as a filter's reach.
-    steps = zip(images[2:], filters[2:], padding, dilation, strict=True)
-    frame = math.prod(side + 2 * max(pad, (taps - 1) * gap) for side, taps, pad, gap in steps)
-    is_framed = min(images) and frame <= _MOST_FRAME * math.prod(images[2:]) + _SMALL_FRAME
-    if not is_framed or any(map(operator.ge, extra, stride)):
+    if not min(images) or max(geometry) > _MOST_REACH or any(map(operator.ge, extra, stride)):
         return geometry, shape, ()
     return geometry, shape, (tuple(images[axis] for axis in TO_LAST), tuple(filters))
 
@@ -211,26 +217,23 @@ def choose(
             products >= _LEAST_PRODUCTS and dtype is torch.bfloat16 and not geometry.is_transposed
         )
         return _UNFOLDED if suits and unfolded.applies(images, filters, pairs) else _TORCH
-    # Its arithmetic is little beside its traffic, so it is slow at a smaller count.
-    if products >= _LEAST_PRODUCTS / 16 and depthwise.applies(images, filters, pairs):
-        is_ahead = filters[-1] >= 5 and (is_backward or min(images[1:3]) >= 14)
-        return _DEPTHWISE if is_ahead and not geometry.is_transposed else _TORCH
-    if products < _LEAST_PRODUCTS:
+    if products < _LEAST_PRODUCTS / 256 or not gemm.is_suited():
         return _TORCH
-    padding = geometry.padding_down
-    is_plain = geometry == Geometry(1, 1, padding, padding, 1, 1, 1)
-    if is_plain and winograd.applies(images, filters, padding):
+    if products >= _LEAST_PRODUCTS and suits_tiles(geometry, images, filters):
 
         def work(tile: int) -> int:
             tiles = images[0] * math.prod(-(-side // tile) for side in images[1:3])
             return (tile + 2) ** 2 * (tiles + _FILTERS_IN_TILES)
 
-        tile = min(winograd.TILES, key=work)
-        if work(tile) < 9 * math.prod(images[:3]) and gemm.is_suited():
+        tile = min(sweeps.TILES, key=work)
+        if work(tile) < 9 * math.prod(images[:3]):
             return tile
-    # oneDNN lays out the filters afresh at each call, which only many positions repay.
-    narrowest, strides = min(filters[0] // geometry.groups, filters[1]), math.prod(pairs[0])
-    positions = math.prod(images[:3]) / (1 if geometry.is_transposed else strides)
-    is_ahead = positions <= _FEW_POSITIONS * max(filters[:2]) or (is_backward and strides > 1)
-    is_suited = narrowest >= 64 and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return _DIRECT if is_ahead and is_suited else _TORCH
+    return _DIRECT
+
+
+def suits_tiles(geometry: Geometry, images: Shape, filters: Shape) -> bool:
+    """Whether Winograd's method can serve."""
+    padding = geometry.padding_down
+    is_plain = geometry[:-1] == (1, 1, padding, padding, 1, 1, 1, 0, 0, 0)
+    fits = tuple(filters[2:]) == (3, 3) and padding <= 1 and min(images[1:3]) + 2 * padding >= 6
+    return is_plain and fits and filters[0] % 16 == filters[1] % 16 == 0

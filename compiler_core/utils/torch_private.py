@@ -402,6 +402,14 @@ def without_overrides(function: Callable[..., Any], *args: Any, **kwargs: Any) -
         return function(*args, **kwargs)
 
 
+def take_place(stand_in: Tensor, real: Tensor) -> bool:
+    """Gives `stand_in` the insides of `real`, unless C++ holds either of them."""
+    if stand_in._use_count() != 1 or real._use_count() != 1:  # type: ignore[attr-defined]
+        return False
+    torch._C._swap_tensor_impl(stand_in, real)
+    return True
+
+
 def untracked_view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Autograd takes it for a tensor of its own, so nothing else may need `tensor`'s values."""
     return torch.ops.aten._unsafe_view.default(tensor, shape)

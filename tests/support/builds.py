@@ -14,6 +14,7 @@ from ipukeras.compiler_core.kernels import (
     channels_last,
     convolutions,
     eager,
+    fused,
     gelu,
     products,
     recurrent,
@@ -84,19 +85,17 @@ def unusual_kernels(monkeypatch):
     """Takes one of our kernels wherever it applies, however small the tensors are."""
 
     def ours(geometry, images, filters, dtype, is_backward):
-        padding, pairs = geometry.padding_down, geometry.pairs
-        if dtype is not torch.float32:
-            suits = dtype is torch.bfloat16 and not geometry.is_transposed
-            unfolds = suits and convolutions.unfolded.applies(images, filters, pairs)
-            return convolutions._UNFOLDED if unfolds else convolutions._TORCH
-        if convolutions.depthwise.applies(images, filters, pairs) and not geometry.is_transposed:
-            return convolutions._DEPTHWISE
-        is_plain = geometry == convolutions.Geometry(1, 1, padding, padding, 1, 1, 1)
-        if is_plain and convolutions.winograd.applies(images, filters, padding):
-            return 4
-        return convolutions._DIRECT
+        if dtype is torch.float32:
+            return (
+                4 if convolutions.suits_tiles(geometry, images, filters) else convolutions._DIRECT
+            )
+        suits = dtype is torch.bfloat16 and not geometry.is_transposed
+        unfolds = suits and convolutions.unfolded.applies(images, filters, geometry.pairs)
+        return convolutions._UNFOLDED if unfolds else convolutions._TORCH
 
     monkeypatch.setattr(convolutions, "choose", ours)
+    monkeypatch.setattr(fused, "layout_of", fused.layout_of.__wrapped__)
+    monkeypatch.setattr(convolutions, "_LEAST_CHANNELS", 0)
     monkeypatch.setattr(products, "_LEAST_PRODUCTS", 0)
     traits = selection._traits() | {"slow BLAS": True}
     monkeypatch.setattr(selection, "_traits", lambda: traits)

@@ -1,25 +1,10 @@
-// Convolutions of float32 (N, H, W, C) images as matrix products that read the pixels where they lie.
-// Filters are (O, C / groups, taps down, taps across), as torch holds them.
+// Convolutions of any geometry, as matrix products that read the pixels where they lie.
 //
 // Padding is a row of zeros, which would turn an infinite factor into NaN. So each routine returns
 // whether its results are finite, and otherwise torch does the work again.
-#include <vector>
-
-#include "filters.h"
+#include "convolution.h"
 
 namespace {
-
-struct Pair {
-  int64_t down, across;
-
-  int64_t area() const { return down * across; }
-};
-
-// As direct.py lays it out. `channels` and `outputs` are those of one group.
-struct Convolution {
-  int64_t images, groups, channels, outputs;
-  Pair inputs, results, taps, stride, padding, dilation;
-};
 
 struct Tap {
   int64_t number;
@@ -44,12 +29,14 @@ std::vector<Sweep> forward_sweeps(const Convolution& job) {
 // Pixels that are a stride apart have been read by the same taps.
 std::vector<Sweep> backward_sweeps(const Convolution& job) {
   const auto taps = forward_sweeps(job)[0].taps;
-  const auto [down, across] = job.stride;
+  // Where there is one result, no tap meets another.
+  const int64_t down = job.results.down > 1 ? job.stride.down : job.inputs.down + job.padding.down + job.taps.down * job.dilation.down;
+  const int64_t across = job.results.across > 1 ? job.stride.across : job.inputs.across + job.padding.across + job.taps.across * job.dilation.across;
   std::vector<Sweep> sweeps;
   for (int64_t y = 0; y < std::min(down, job.inputs.down); ++y)
     for (int64_t x = 0; x < std::min(across, job.inputs.across); ++x) {
       const Pair count = {steps(job.inputs.down - y, down), steps(job.inputs.across - x, across)};
-      sweeps.push_back({job.results, job.inputs, count, {1, 1}, job.stride, {y, x}});
+      sweeps.push_back({job.results, job.inputs, count, {1, 1}, {down, across}, {y, x}});
       for (const auto& [number, offset] : taps)
         if ((y - offset.down) % down == 0 && (x - offset.across) % across == 0)
           sweeps.back().taps.push_back({number, {(y - offset.down) / down, (x - offset.across) / across}});
@@ -85,27 +72,31 @@ struct Places {
   }
 };
 
-bool is_finite(Vector zeros) {
-  bool found = true;
-  for (int lane = 0; lane < kLanes; ++lane) found &= zeros[lane] == 0;
-  return found;
-}
-
 constexpr int kPositions = 24;  // which tiles of either height fill
 
 // Some columns of one group, for some of its channels. `packed` is (taps, channels, whole vectors).
 struct Panel {
-  float *packed, *bias;
+  float* packed;
   int64_t column, width, channel, channels;
-  bool goes_on;
+  bool goes_on, ends;
 };
 
-// Returns zeros if the results are finite.
-template <int Vectors>
-__attribute__((noinline)) Vector convolve_strip(const Panel panel, const std::vector<Tap>& taps,
-                                                float* const* pixels, float* result,
-                                                const int64_t* targets, int64_t count) {
+// Between blocks of channels, the sums wait in the result.
+__attribute__((noinline)) void carry(const Panel& panel, float* sums, int64_t stride, float* result,
+                                     const int64_t* targets, int64_t count) {
+  for (int64_t r = 0; r < count; ++r)
+    for (int64_t j = 0; j < panel.width; j += kLanes) {
+      if (panel.goes_on) at(sums + r * stride + j) += load(result + targets[r] + j, panel.width - j);
+      if (!panel.ends) store(result + targets[r] + j, panel.width - j, at(sums + r * stride + j));
+    }
+}
+
+// With `IsDepthwise`, each column has a channel of its own. Returns zeros if the results are finite.
+template <int Vectors, bool IsDepthwise>
+__attribute__((noinline)) Vector convolve_strip(const Panel panel, const std::vector<Tap>& taps, float* const* pixels,
+                                                float* result, const int64_t* targets, int64_t count, Finish& finish) {
   constexpr int kHeight = 2 * Vectors > kVectors ? 6 : 8, kLength = Vectors * kLanes;
+  const int64_t rest = panel.width - kLength + kLanes;
   Vector check = {};
   for (int64_t top = 0; top < count; top += kHeight) {
     Vector sums[kHeight][Vectors] = {};
@@ -123,55 +114,104 @@ __attribute__((noinline)) Vector convolve_strip(const Panel panel, const std::ve
 #pragma GCC unroll 4
         for (int v = 0; v < Vectors; ++v) values[v] = at(weights + v * kLanes);
 #pragma GCC unroll 32
-        for (int i = 0; i < kHeight * Vectors; ++i)
-          sums[i / Vectors][i % Vectors] += factors[i / Vectors][c] * values[i % Vectors];
+        for (int i = 0; i < kHeight * Vectors; ++i) {
+          const int r = i / Vectors, v = i % Vectors;
+          if constexpr (!IsDepthwise) sums[r][v] += factors[r][c] * values[v];
+          else sums[r][v] += load(factors[r] + c + v * kLanes, v < Vectors - 1 ? kLanes : rest) * values[v];
+        }
         weights += kLength;
-      } while (++c < panel.channel + panel.channels);
+      } while (!IsDepthwise && ++c < panel.channel + panel.channels);
       rows += kPositions;
     }
     float found[kHeight][kLength];
 #pragma GCC unroll 32
     for (int i = 0; i < kHeight * Vectors; ++i) at(found[0] + i * kLanes) = sums[i / Vectors][i % Vectors];
-    for (int64_t r = 0; r < std::min<int64_t>(kHeight, count - top); ++r) {
-      float *out = result + targets[top + r], *start = panel.goes_on ? out : panel.bias;
-      Vector total = {};
-#pragma GCC unroll 4
-      for (int j = 0; j < kLength; j += kLanes) {
-        total += at(found[r] + j);
-        if (j + kLanes <= panel.width) at(out + j) = at(found[r] + j) + at(start + j);
-        else store_first(out + j, at(found[r] + j) + load_first(start + j, panel.width - j), panel.width - j);
-      }
-      check += total * 0;
-    }
+    const int64_t height = std::min<int64_t>(kHeight, count - top);
+    if (panel.goes_on || !panel.ends) carry(panel, found[0], kLength, result, targets + top, height);
+    if (panel.ends) check += finish(found[0], kLength, targets + top, height, panel.column, panel.width);
   }
   return check;
+}
+
+template <bool IsDepthwise>
+constexpr decltype(&convolve_strip<1, true>) kStrips[] = {
+    convolve_strip<1, IsDepthwise>, convolve_strip<2, IsDepthwise>,
+    convolve_strip<std::min(3, kVectors), IsDepthwise>, convolve_strip<kVectors, IsDepthwise>};
+
+bool is_depthwise(const Convolution& job) { return job.channels * job.outputs == 1; }
+
+// Waking a thread costs more than a little work.
+int64_t threads_for(const Convolution& job, int64_t threads) {
+  const int64_t vectors = is_depthwise(job) ? steps(job.groups, kLanes) : job.groups * steps(job.outputs, kLanes);
+  return std::min(threads, steps(job.images * job.results.area() * job.taps.area() * job.channels * vectors, 1 << 13));
+}
+
+bool correlate_channels(const Convolution& job, float* images, float* gradient, float* of_filters, int64_t threads) {
+  const Sweep sweep = forward_sweeps(job)[0];
+  const int64_t taps = job.taps.area(), count = job.images * job.results.area(), width = job.groups;
+  const int64_t pitch = steps(width, kLanes) * kLanes;
+  std::vector<float> zeros(width), sums(threads * taps * pitch);
+#pragma omp parallel for num_threads(threads)
+  for (int64_t part = 0; part < threads; ++part) {
+    constexpr int kRun = kLanes == 16 ? 24 : 12;  // whose gradients stay in registers
+    std::vector<float*> pixels(taps * kRun);
+    const int64_t end = count * (part + 1) / threads;
+    for (int64_t position = count * part / threads; position < end; position += kRun) {
+      const Places<kRun> places(sweep, position, end, width, width);
+      for (int64_t tap = 0; tap < taps; ++tap) places.read_by(sweep, sweep.taps[tap], images, width, zeros.data(), &pixels[tap * kRun]);
+      for (int64_t c = 0; c < width; c += kLanes) {
+        Vector factors[kRun];
+#pragma GCC unroll 24
+        for (int i = 0; i < kRun; ++i) factors[i] = load(position + i < end ? gradient + places.target[i] + c : zeros.data(), width - c);
+        for (int64_t tap = 0; tap < taps; ++tap) {
+          Vector totals[4] = {};
+#pragma GCC unroll 24
+          for (int i = 0; i < kRun; ++i) totals[i % 4] += factors[i] * load(pixels[tap * kRun + i] + c, width - c);
+          at(&sums[(part * taps + tap) * pitch + c]) += totals[0] + totals[1] + (totals[2] + totals[3]);
+        }
+      }
+    }
+  }
+  float check = 0;
+  for (int64_t c = 0; c < width; ++c)
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      float total = 0;
+      for (int64_t part = 0; part < threads; ++part) total += sums[(part * taps + tap) * pitch + c];
+      of_filters[c * taps + tap] = total, check += total * 0;
+    }
+  return check == 0;
 }
 
 }  // namespace
 
 // With `is_backward`, `source` has the shape of the results, and `result` that of the inputs.
-extern "C" int sweep_filters(const Convolution* given, float* source, float* filters, float* bias,
-                             float* result, int64_t is_backward, int64_t threads) {
-  static constexpr decltype(&convolve_strip<1>) strips[] = {
-      convolve_strip<1>, convolve_strip<2>, convolve_strip<std::min(3, kVectors)>, convolve_strip<kVectors>};
+extern "C" int sweep_pixels(const Convolution* given, float* source, float* filters, float* result,
+                            const Epilogue* epilogue, int64_t is_backward, int64_t threads) {
   const Convolution job = *given;
   const auto sweeps = is_backward ? backward_sweeps(job) : forward_sweeps(job);
-  const int64_t inner = is_backward ? job.outputs : job.channels, columns = job.outputs + job.channels - inner;
+  // Filters of one channel each are one group with a depth of 1.
+  const bool is_flat = is_depthwise(job);
+  const int64_t groups = is_flat ? 1 : job.groups, inner = is_backward ? job.outputs : job.channels;
+  const int64_t columns = (job.outputs + job.channels - inner) * job.groups / groups, pitch = inner * job.groups;
   const int64_t taps = job.taps.area(), widest = steps(steps(columns, kLanes), steps(columns, kWidth)) * kLanes;
-  const int64_t each = steps(columns, widest), panels = each * job.groups;
+  const int64_t each = steps(columns, widest), panels = each * groups;
+  threads = threads_for(job, threads);
+  Finish finish(*epilogue, result, columns * groups);
   // A block of packed filters stays in the second-level cache while all positions pass.
   const int64_t most = std::max<int64_t>(kBlock / std::min<int64_t>(2, each) / widest / taps / kLanes, 1) * kLanes;
   const int64_t deepest = std::min(inner, steps(steps(inner, steps(inner, most)), kLanes) * kLanes);
   const int64_t size = deepest * taps * widest, at_once = std::max<int64_t>(kBlock / size, 1);
-  // Threads that share the positions each pack all filters, and the others each read all pixels.
-  const bool has_few = job.images * job.results.area() < columns * std::min<int64_t>(taps, 4);
-  const int64_t across = has_few && (panels % threads == 0 || panels > 4 * threads) ? threads : 1;
+  const int64_t across = is_flat ? 1 : threads_across(threads, job.images * job.results.area(), panels, 32);
   const int64_t down = threads / across;
-  std::vector<float> zeros(std::max(inner, columns) * job.groups);
+  std::vector<float> zeros(pitch);
   bool is_sound = true;
 #pragma omp parallel for num_threads(threads) reduction(&& : is_sound)
   for (int64_t part = 0; part < threads; ++part) {
-    float* memory = scratch(size * at_once);
+    const Scratch memory(size * std::min(at_once, panels));
+    if (!memory.data) {
+      is_sound = false;
+      continue;
+    }
     std::vector<float*> pixels(taps * kPositions);
     std::vector<Panel> block;
     Vector check = {};
@@ -182,21 +222,22 @@ extern "C" int sweep_filters(const Convolution* given, float* source, float* fil
         for (int64_t number = first; number < std::min(first + at_once, last); ++number) {
           const int64_t group = number / each, j = number % each * widest, column = group * columns + j;
           const int64_t width = std::min(widest, columns - j), depth = std::min(deepest, inner - c);
-          const Filters own{filters + group * inner * columns * taps, job.channels, taps, bool(is_backward)};
-          float* packed = memory + block.size() * size;
+          const Filters own{filters + group * inner * columns * taps, job.channels, taps, is_backward && !is_flat};
+          float* packed = memory.data + block.size() * size;
           own.pack(c, depth, j, width, packed);
-          block.push_back({packed, (bias ? bias : zeros.data()) + column, column, width, group * inner + c, depth, c > 0});
+          block.push_back({packed, column, width, is_flat ? j : group * inner + c, depth, c > 0, c + depth == inner});
         }
         for (const Sweep& sweep : sweeps) {
           const int64_t count = job.images * sweep.count.area(), share = steps(count, down * 6) * 6;
           const int64_t end = std::min(count, (part % down + 1) * share);
           for (int64_t position = part % down * share; position < end; position += kPositions) {
-            const Places<kPositions> places(sweep, position, end, inner * job.groups, columns * job.groups);
+            const Places<kPositions> places(sweep, position, end, pitch, columns * groups);
             for (size_t tap = 0; tap < sweep.taps.size(); ++tap)
-              places.read_by(sweep, sweep.taps[tap], source, inner * job.groups, zeros.data(), &pixels[tap * kPositions]);
+              places.read_by(sweep, sweep.taps[tap], source, pitch, zeros.data(), &pixels[tap * kPositions]);
             for (const Panel& panel : block)
-              check += strips[(panel.width - 1) / kLanes](panel, sweep.taps, pixels.data(), result + panel.column,
-                                                          places.target, std::min<int64_t>(kPositions, end - position));
+              check += (is_flat ? kStrips<true> : kStrips<false>)[(panel.width - 1) / kLanes](
+                  panel, sweep.taps, pixels.data(), result + panel.column, places.target,
+                  std::min<int64_t>(kPositions, end - position), finish);
           }
         }
       }
@@ -205,20 +246,27 @@ extern "C" int sweep_filters(const Convolution* given, float* source, float* fil
   return is_sound;
 }
 
-// `sums` is room for (slices, groups, taps * channels, outputs), and each slice has some of the positions.
-extern "C" int correlate_pixels(const Convolution* given, float* images, float* gradient, float* sums,
-                                float* of_filters, int64_t slices, int64_t threads) {
+extern "C" int correlate_pixels(const Convolution* given, float* images, float* gradient, float* of_filters,
+                                int64_t threads) {
   constexpr int kRun = 192, kPitch = kStrip + kLanes;
   const Convolution job = *given;
+  threads = threads_for(job, threads);
+  if (is_depthwise(job)) return correlate_channels(job, images, gradient, of_filters, threads);
   const Sweep sweep = forward_sweeps(job)[0];
   const int64_t taps = job.taps.area(), rows = taps * job.channels, count = job.images * job.results.area();
+  // A thread with positions of its own needs sums of its own, which many positions repay.
+  const int64_t slices = std::clamp<int64_t>(count / (2 * rows), 1, threads);
   const int64_t parts = steps(threads, slices), strips = steps(rows, kStrip), size = rows * job.outputs;
+  const int64_t each = kBlock + kRun * kPitch;
+  Scratch memory(slices * (parts * each + job.groups * size));
+  if (!memory.data) return false;
+  float *own = memory.take(slices * parts * each), *sums = memory.next;  // (slices, groups, taps, channels, outputs)
   const int64_t widest = kBlock / kRun, pitch = job.outputs * job.groups;
   std::vector<float> zeros(job.channels * job.groups);
 #pragma omp parallel for collapse(2) num_threads(threads)
   for (int64_t slice = 0; slice < slices; ++slice)
     for (int64_t part = 0; part < parts; ++part) {
-      float *panels = scratch(kBlock + kRun * kPitch), *strip = panels + kBlock, *pixels[kRun];
+      float *panels = own + (slice * parts + part) * each, *strip = panels + kBlock, *pixels[kRun];
       const int64_t begin = count * slice / slices, end = count * (slice + 1) / slices;
       const int64_t first = job.groups * strips * part / parts, last = job.groups * strips * (part + 1) / parts;
       for (int64_t j = 0; j < job.outputs; j += widest)
@@ -235,7 +283,7 @@ extern "C" int correlate_pixels(const Convolution* given, float* images, float* 
               places.read_by(sweep, sweep.taps[(top + done) / job.channels], images, zeros.size(), zeros.data(), pixels);
               for (int64_t k = 0; k < depth; ++k)
                 for (int64_t i = 0; i < length; i += kLanes)
-                  at(strip + k * kPitch + done + i) = load_first(pixels[k] + channel + i, length - i);
+                  at(strip + k * kPitch + done + i) = load(pixels[k] + channel + i, length - i);
             }
             for (int64_t r = 0; r < height; r += kRows)
               for (int64_t c = 0; c < width; c += kWidth) {
@@ -257,7 +305,7 @@ extern "C" int correlate_pixels(const Convolution* given, float* images, float* 
         for (int64_t i = 0; i < std::min<int64_t>(kLanes, rows - k); ++i) {
           Vector total = {};
           for (int64_t slice = 0; slice < slices; ++slice)
-            total += load_first(sums + (slice * job.groups + group) * size + (tap * job.channels + c) * job.outputs + o, lanes);
+            total += load(sums + (slice * job.groups + group) * size + (tap * job.channels + c) * job.outputs + o, lanes);
           at(square[i]) = total, check += total * 0;
           if (++tap == taps) tap = 0, ++c;
         }

@@ -10,9 +10,9 @@
 // terms. So each result that is not clear of that error is summed again in the direct way, which
 // keeps exact zeros and signs. A tile that is not finite would spread its NaN, and ends the attempt.
 #include <atomic>
-#include <cmath>
+#include <numeric>
 
-#include "filters.h"
+#include "convolution.h"
 
 namespace {
 
@@ -101,9 +101,9 @@ inline __attribute__((always_inline)) void transform(Load load, Store store) {
   }
 }
 
-// As winograd.py lays it out. The gradient of the images is a convolution too, by mirrored filters.
-struct Convolution {
-  float *inputs, *filters, *outputs, *bias;
+// The gradient of the images is a convolution too, by mirrored filters.
+struct Tiled {
+  float *inputs, *filters, *outputs;
   int64_t images, height, width, channels, outputs_down, outputs_across, output_channels;
   int64_t padding, tile, is_backward;
 
@@ -119,7 +119,7 @@ struct Patch {
   using Of = std::conditional_t<AreInputs, Inputs<m>, Outputs<m>>;
   float* pixels[side * side];
 
-  Patch(const Convolution& job, int64_t tile, float* outside) {
+  Patch(const Tiled& job, int64_t tile, float* outside) {
     const int64_t down = steps(job.outputs_down, m), across = steps(job.outputs_across, m);
     const uint64_t height = AreInputs ? job.height : job.outputs_down, width = AreInputs ? job.width : job.outputs_across;
     const int64_t top = tile / across % down * m - AreInputs * job.padding, left = tile % across * m - AreInputs * job.padding;
@@ -148,7 +148,13 @@ struct Planes {
   }
 };
 
-inline Vector magnitude(Vector value) { return Vector(Mask(value) & 0x7FFFFFFF); }
+// Gives memory to `count` planes of each of three kinds.
+struct Room : Scratch {
+  Room(int count, Planes& first, Planes& second, Planes& third)
+      : Scratch(count * (first.stride() + second.stride() + third.stride())) {
+    for (Planes* each : {&first, &second, &third}) each->data = take(count * each->stride());
+  }
+};
 
 inline bool any(Mask mask) {
   int found = 0;
@@ -165,12 +171,12 @@ struct Results {
 
   inline __attribute__((always_inline)) Results(float* tile, int64_t stride) {
     Vector sums[wide] = {};
-    const auto load = [&](int i, int j) {
+    const auto read = [&](int i, int j) {
       const Vector value = at(tile + (i * wide + j) * stride);
       sums[i] += magnitude(value);
       return value;
     };
-    transform<Of>(load, [&](int i, int j, Vector value) { values[i * side + j] = value; });
+    transform<Of>(read, [&](int i, int j, Vector value) { values[i * side + j] = value; });
     for (Vector sum : sums) scale += sum * (1.0f / (wide * wide));
     is_lost = ~(scale < kLargest);
   }
@@ -179,7 +185,7 @@ struct Results {
 };
 
 template <int m>
-bool gives_only_zeros(const Convolution& job, const Patch<m, true>& source, int place) {
+bool gives_only_zeros(const Tiled& job, const Patch<m, true>& source, int place) {
   for (int tap = 0; tap < 9; ++tap)
     for (int64_t c = 0; c < job.channels; c += kLanes)
       if (any(at(source.under(place, tap) + c) != 0)) return false;
@@ -187,7 +193,7 @@ bool gives_only_zeros(const Convolution& job, const Patch<m, true>& source, int 
 }
 
 template <int m>
-float direct_sum(const Convolution& job, const Patch<m, true>& source, int place, int64_t channel) {
+float direct_sum(const Tiled& job, const Patch<m, true>& source, int place, int64_t channel) {
   const int64_t stride = 9 * (job.is_backward ? job.output_channels : 1);
   const float *taps = job.filters + 9 * channel * (job.is_backward ? 1 : job.channels), *pixels[9];
   float sums[9] = {}, sum = 0;
@@ -200,7 +206,7 @@ float direct_sum(const Convolution& job, const Patch<m, true>& source, int place
 
 // Sums again what is in doubt. `budget` counts down how many sums are worth it.
 template <int m>
-__attribute__((noinline, cold)) void mend(Results<Back<Outputs<m>>>& results, const Convolution& job,
+__attribute__((noinline, cold)) void mend(Results<Back<Outputs<m>>>& results, const Tiled& job,
                                           const Patch<m, true>& source, const Patch<m, false>& target,
                                           int64_t channel, std::atomic<int64_t>& budget) {
   int doubts = 0;
@@ -221,7 +227,7 @@ __attribute__((noinline, cold)) void mend(Results<Back<Outputs<m>>>& results, co
 
 // Transforms `count` channels of some tiles. Inputs go into plain rows, and outputs into panels.
 template <int m, bool AreInputs>
-__attribute__((noinline)) void from_images(const Convolution& job, int64_t first, int64_t tiles, int64_t channel,
+__attribute__((noinline)) void from_images(const Tiled& job, int64_t first, int64_t tiles, int64_t channel,
                                            int64_t count, float* zeros, const Planes planes) {
   using Source = Patch<m, AreInputs>;
   for (int64_t row = 0, stride = planes.stride(); row < tiles; ++row) {
@@ -235,10 +241,13 @@ __attribute__((noinline)) void from_images(const Convolution& job, int64_t first
 }
 
 template <int m>
-void to_outputs(const Convolution& job, int64_t first, int64_t tiles, int64_t channel, int64_t count, float* zeros,
-                const Planes planes, std::atomic<int64_t>& budget) {
+void to_outputs(const Tiled& job, int64_t first, int64_t tiles, int64_t channel, int64_t count, float* zeros,
+                const Planes planes, std::atomic<int64_t>& budget, Finish& finish) {
+  Vector check = {};
   for (int64_t row = 0; row < tiles; ++row) {
     const Patch<m, false> target(job, first + row, nullptr);
+    int64_t places[m * m];
+    for (int place = 0; place < m * m; ++place) places[place] = target.pixels[place] ? target.pixels[place] - job.outputs : -1;
     for (int64_t c = channel; c < channel + count; c += kLanes) {
       Results<Back<Outputs<m>>> results(planes.data + row * planes.columns + c - channel, planes.stride());
       Mask doubts = results.is_lost;
@@ -246,15 +255,14 @@ void to_outputs(const Convolution& job, int64_t first, int64_t tiles, int64_t ch
         if (target.pixels[place]) doubts |= results.is_below(place, kNoise);
       if (any(doubts) && any(results.is_lost)) budget = -1;
       else if (any(doubts)) mend(results, job, Patch<m, true>(job, first + row, zeros), target, c, budget);
-      const Vector bias = at((job.bias ? job.bias : zeros) + c);
-      for (int place = 0; place < m * m; ++place)
-        if (float* pixel = target.pixels[place]) at(pixel + c) = results.values[place] + bias;
+      check += finish(reinterpret_cast<float*>(results.values), kLanes, places, m * m, c, kLanes);
     }
   }
+  if (!is_finite(check)) budget = -1;
 }
 
 template <int m>
-void from_filters(const Convolution& job, int64_t column, int64_t count, const Planes planes) {
+void from_filters(const Tiled& job, int64_t column, int64_t count, const Planes planes) {
   alignas(64) float packed[kLanes * 9 * kWidth];
   const int64_t stride = planes.stride();
   for (int64_t j = 0; j < count; j += kWidth)
@@ -305,7 +313,7 @@ struct Ahead {
 };
 
 // The pixels of some tiles, roughly. With many channels, the products far outlast the wait for them.
-Ahead pixels_of(const Convolution& job, int64_t first, int64_t count) {
+Ahead pixels_of(const Tiled& job, int64_t first, int64_t count) {
   if (job.channels * job.output_channels > 128 * 128) return {};
   const double each = job.tiles() / job.images, start = first + steps(job.outputs_across, job.tile) * 1.25;
   const double in = job.height * job.width * job.channels / each;
@@ -333,11 +341,11 @@ constexpr int64_t kTiles = 12, kColumns = 64;  // that go through the stages tog
 constexpr int64_t kFilters = 128 * 128;       // pairs of channels whose planes a thread holds
 
 template <int m>
-bool convolve(const Convolution job, int64_t threads) {
+bool convolve(const Tiled job, const Epilogue& epilogue, int64_t threads) {
+  Finish finish(epilogue, job.outputs, job.output_channels);
   constexpr int count = (m + 2) * (m + 2);
   const int64_t tiles = job.tiles(), columns = job.output_channels, runs = steps(columns, kColumns);
-  // Threads that share the tiles each transform all filters, and the others each all inputs.
-  const int64_t across = tiles < columns * 2 && (runs % threads == 0 || runs > 4 * threads) ? threads : 1;
+  const int64_t across = threads_across(threads, tiles, runs, 24);
   const int64_t down = threads / across, share = steps(tiles, down);
   const int64_t widest = std::clamp<int64_t>(kFilters / job.channels / kColumns, 1, steps(runs, across)) * kColumns;
   const int64_t height = steps(steps(share, steps(share, kTiles)), kRows) * kRows;
@@ -348,8 +356,11 @@ bool convolve(const Convolution job, int64_t threads) {
   for (int64_t part = 0; part < threads; ++part) {
     Planes filters{nullptr, job.channels, widest}, inputs{nullptr, height, job.channels};
     Planes products{nullptr, height, std::min(kColumns, columns)};
-    filters.data = scratch(count * (filters.stride() + inputs.stride() + products.stride()));
-    inputs.data = filters.data + count * filters.stride(), products.data = inputs.data + count * inputs.stride();
+    const Room memory(count, filters, inputs, products);
+    if (!memory.data) {
+      budget = -1;
+      continue;
+    }
     const int64_t right = std::min(columns, runs * (part / down + 1) / across * kColumns);
     const int64_t end = std::min(tiles, (part % down + 1) * share);
     for (int64_t left = runs * (part / down) / across * kColumns; left < right; left += widest) {
@@ -362,7 +373,7 @@ bool convolve(const Convolution job, int64_t threads) {
           const int64_t some = std::min(kColumns, width - j);
           multiply_planes(count, {inputs.data, inputs.stride(), job.channels, 1}, rows, job.channels, filters, j, some, products, false,
                           j + some < width ? Ahead() : pixels_of(job, first + rows, rows));
-          to_outputs<m>(job, first, rows, left + j, some, zeros.data(), products, budget);
+          to_outputs<m>(job, first, rows, left + j, some, zeros.data(), products, budget, finish);
         }
       }
     }
@@ -371,10 +382,15 @@ bool convolve(const Convolution job, int64_t threads) {
 }
 
 template <int m>
-bool correlate(const Convolution job, int64_t slices, int64_t threads) {
+bool correlate(const Tiled job, int64_t threads) {
   constexpr int count = (m + 2) * (m + 2);
   constexpr int64_t kSide = 128, kRun = 48;
   const int64_t tiles = job.tiles(), size = job.channels * job.output_channels * 9;
+  // Where the blocks of channels are too few to share, each thread also takes a slice of the tiles.
+  const int64_t blocks = steps(job.channels, kSide) * steps(job.output_channels, kSide);
+  const int64_t slices = blocks >= 4 * threads ? 1 : std::min(threads / std::gcd(blocks, threads), tiles);
+  const Scratch others((slices - 1) * size);
+  if (!others.data) return false;
   std::vector<float> zeros(job.channels + job.output_channels);
   bool is_sound = true;
 #pragma omp parallel for collapse(3) num_threads(threads) reduction(&& : is_sound)
@@ -385,8 +401,11 @@ bool correlate(const Convolution job, int64_t slices, int64_t threads) {
         const int64_t begin = tiles * slice / slices, end = tiles * (slice + 1) / slices;
         const int64_t run = steps(end - begin, steps(end - begin, kRun));
         Planes sums{nullptr, rows, width}, inputs{nullptr, run, rows}, outputs{nullptr, run, steps(width, kWidth) * kWidth};
-        sums.data = scratch(count * (sums.stride() + inputs.stride() + outputs.stride()));
-        inputs.data = sums.data + count * sums.stride(), outputs.data = inputs.data + count * inputs.stride();
+        const Room memory(count, sums, inputs, outputs);
+        if (!memory.data) {
+          is_sound = false;
+          continue;
+        }
         for (int64_t first = begin; first < end; first += run) {
           const int64_t depth = std::min(run, end - first);
           from_images<m, true>(job, first, depth, c, rows, zeros.data(), inputs);
@@ -394,14 +413,17 @@ bool correlate(const Convolution job, int64_t slices, int64_t threads) {
           multiply_planes(count, {inputs.data, inputs.stride(), 1, rows}, rows, depth, outputs, 0, width, sums, first > begin,
                           pixels_of(job, first + depth, depth));
         }
-        is_sound &= to_filters<m>(sums, width, job.filters + slice * size + (o * job.channels + c) * 9, job.channels * 9);
+        float* filters = slice ? others.data + (slice - 1) * size : job.filters;
+        is_sound &= to_filters<m>(sums, width, filters + (o * job.channels + c) * 9, job.channels * 9);
       }
+  for (int64_t slice = 1; slice < slices; ++slice)
+    for (int64_t i = 0; i < size; i += kLanes) at(job.filters + i) += at(others.data + (slice - 1) * size + i);
   return is_sound;
 }
 
 // Whether some filter may count or sum: all its taps have one sign, or are whole numbers. A module may
 // compare such results for equality, and this method would round them.
-bool has_exact_filter(const Convolution& job) {
+bool has_exact_filter(const Tiled& job) {
   const int64_t channels = job.weights().channels;
   for (int64_t o = 0; o < job.channels + job.output_channels - channels; ++o) {
     // A filter whose first channels are neither needs no further look.
@@ -409,19 +431,28 @@ bool has_exact_filter(const Convolution& job) {
     float least = taps[0], most = taps[0];
 #pragma omp simd reduction(min : least) reduction(max : most)
     for (int i = 0; i < 8 * 9; ++i) least = std::min(least, taps[i]), most = std::max(most, taps[i]);
-    if (least >= 0 || most <= 0 || (least == std::floor(least) && most == std::floor(most))) return true;
+    if (least >= 0 || most <= 0 || (least == __builtin_floorf(least) && most == __builtin_floorf(most))) return true;
   }
   return false;
 }
 
-}  // namespace
-
-// Each returns whether what it has written can be trusted.
-extern "C" int convolve_tiles(const Convolution* job, int64_t threads) {
-  return !has_exact_filter(*job) && (job->tile == 2 ? convolve<2> : convolve<4>)(*job, threads);
+Tiled tiled(const Convolution& job, float* source, float* filters, float* result, bool is_backward) {
+  const Pair from = is_backward ? job.results : job.inputs, to = is_backward ? job.inputs : job.results;
+  const int64_t inner = is_backward ? job.outputs : job.channels;
+  return {source, filters, result, job.images, from.down, from.across, inner, to.down, to.across,
+          job.channels + job.outputs - inner, is_backward ? 2 - job.padding.down : job.padding.down, job.tile, is_backward};
 }
 
-// `outputs` hold a gradient. `filters` get theirs, once for each of some slices of the tiles.
-extern "C" int correlate_tiles(const Convolution* job, int64_t slices, int64_t threads) {
-  return (job->tile == 2 ? correlate<2> : correlate<4>)(*job, slices, threads);
+}  // namespace
+
+// Both take what those of direct.cpp do, and return whether what they have written can be trusted.
+extern "C" int sweep_tiles(const Convolution* given, float* source, float* filters, float* result,
+                           const Epilogue* epilogue, int64_t is_backward, int64_t threads) {
+  const Tiled job = tiled(*given, source, filters, result, is_backward);
+  return !has_exact_filter(job) && (job.tile == 2 ? convolve<2> : convolve<4>)(job, *epilogue, threads);
+}
+
+extern "C" int correlate_tiles(const Convolution* given, float* images, float* gradient, float* of_filters,
+                               int64_t threads) {
+  return (given->tile == 2 ? correlate<2> : correlate<4>)(tiled(*given, images, of_filters, gradient, false), threads);
 }

@@ -149,7 +149,7 @@ def test_group_norm_and_global_pooling_keep_the_passes_on(
     assert_same(ours.module, eager.module, 5e-5 if precision == "float32" else 0.02)
     calls = [n for n in rewrites[0].graph.nodes if n.target is convolutions.convolve]
     assert len(calls) == 2
-    assert precision != "float32" or calls[1].args[-1] == convolutions._DEPTHWISE
+    assert precision != "float32" or calls[1].args[-1] == convolutions._DIRECT
 
 
 class WritesThroughView(nn.Linear):

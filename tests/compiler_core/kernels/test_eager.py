@@ -47,7 +47,7 @@ def test_convolutions_and_norms_of_every_kind(options, routines):
         *(nn.ConvTranspose2d(9, 4, 2), nn.GroupNorm(2, 4), nn.Flatten(), nn.Linear(100, 3)),
     )
     assert_plain(module, torch.randn(5, 2, 11, 14), **options)
-    assert routines >= {"winograd", "depthwise", "direct", "gemm", "batch_norm"}
+    assert routines >= {"winograd", "direct", "gemm", "batch_norm"}
 
 
 class Transposes(nn.Module):
@@ -64,7 +64,7 @@ def test_signals_keep_their_channels_last(options, routines):
         *(nn.AdaptiveAvgPool1d(4), Transposes(), nn.Flatten(), nn.Linear(24, 3)),
     )
     assert_plain(module, torch.randn(5, 41, 5), **options)
-    assert routines >= {"depthwise", "direct", "batch_norm"}
+    assert routines >= {"direct", "batch_norm"}
 
 
 def test_an_error_about_a_signal_names_the_modules_own_shapes():

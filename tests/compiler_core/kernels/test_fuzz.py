@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from ipukeras.compiler_core.kernels import convolutions, eager, gemm, hashing, native, winograd
+from ipukeras.compiler_core.kernels import convolutions, eager, gemm, hashing, native, sweeps
 from ipukeras.compiler_core.kernels.selection import Kernels
 from tests.compiler_core.kernels import sequence_fuzzers
 from tests.support.draws import for_draws, lengths
@@ -63,6 +63,8 @@ def assert_torchs(rng, function, tensors, is_linear=True):
     usual = outcome(function, [each.contiguous() for each in tensors], gradient)
     exact = outcome(function, [each.double() for each in tensors], gradient)
     terms = outcome(function, [each.double().abs() for each in tensors], gradient.abs())
+    if usual is None or exact is None:  # only some of torch's kernels refuse an empty result
+        return
     # torch's own kernels disagree on whether an infinite factor meets the padding.
     theirs = zip(outcome(function, tensors, gradient), usual, exact, strict=True)
     for at, (ours, others, size) in enumerate(zip(found, theirs, terms, strict=True)):
@@ -111,23 +113,24 @@ def any_settings(rng):
     return [[rng.randint(*limits) for _ in "yx"] for limits in ((1, 3), (0, 2), (1, 2))]
 
 
-@fuzzes("convolve_tiles", "correlate_tiles")
+@fuzzes("sweep_tiles", "correlate_tiles")
 def by_winograd(rng):
     settings = [[1, 1], [rng.randint(0, 1)] * 2, [1, 1]]
     with pytest.MonkeyPatch.context() as patch:
-        tile, choose = rng.choice(winograd.TILES), convolutions.choose
+        tile, choose = rng.choice(sweeps.TILES), convolutions.choose
         patch.setattr(convolutions, "choose", lambda *a: tile if choose(*a) == 4 else choose(*a))
         channels, outputs = rng.choice([16, 16, 48, 272]), rng.choice([16, 32, 80, 208])
         convolution(rng, channels, outputs, 1, (3, 3), settings)
 
 
-@fuzzes("convolve", "filter_gradients")
+@fuzzes("sweep_pixels", "correlate_pixels")
 def depthwise(rng):
-    channels, taps = rng.choice([16, 17, 40]), (rng.randint(1, 5), rng.randint(1, 5))
-    convolution(rng, channels, channels, channels, taps, any_settings(rng))
+    channels, taps = rng.choice([1, 5, 16, 17, 40, 150]), (rng.randint(1, 5), rng.randint(1, 5))
+    extra = rng.choice([None, None, [0, 0]])
+    convolution(rng, channels, channels, channels, taps, any_settings(rng), extra=extra)
 
 
-@fuzzes("sweep_filters", "correlate_pixels")
+@fuzzes("sweep_pixels", "correlate_pixels")
 def direct(rng):
     taps = rng.choice([(1, 1), (2, 3), (4, 4), (1, 3), (1, 19)])
     groups, settings = rng.choice([1, 1, 2, 3]), any_settings(rng)
