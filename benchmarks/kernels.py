@@ -72,11 +72,11 @@ def time_convolutions(dtype: torch.dtype) -> None:
         filters = torch.randn(after, before // groups, size, size, dtype=dtype)
         geometry = convolutions.Geometry(stride, stride, *[(size - 1) // 2] * 2, 1, 1, groups)
         shapes, is_float = (images.shape, filters.shape), dtype is torch.float32
-        tiles = is_float and convolutions.suits_tiles(geometry, *shapes)
+        tiles = is_float and convolutions.suits_tiles(geometry, filters.shape)
         applies = {
             convolutions._DIRECT: is_float,
             convolutions._UNFOLDED: not is_float and unfolded.applies(*shapes, geometry.pairs),
-            **dict.fromkeys(sweeps.TILES, tiles),
+            sweeps.WINOGRAD: tiles,
         }
         ways = {n: geometry._replace(kernel=n) for n in (0, *filter(applies.get, applies))}
         result = convolutions.forward(images, filters, *geometry)

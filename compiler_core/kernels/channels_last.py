@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ipukeras.compiler_core.kernels import batch_norm, fused, signals
+from ipukeras.compiler_core.kernels import batch_norm, fused, gemm, native, signals, sweeps
 from ipukeras.compiler_core.kernels.layouts import GradientLayout, is_usual, laid_out
 from ipukeras.compiler_core.utils import threads, torch_private, trees
 
@@ -257,7 +257,11 @@ def _enter(marked: Marked, layer: Any, args: Any) -> Any:
     is_plain = (images.ndim == 3 or is_usual(images)) and is_usual(layer.weight)
     # Once our kernels are at work, they are ahead even on the smallest call without gradients.
     is_large = is_large or (bool(marked.tensors) and not torch.is_grad_enabled())
-    if not (is_large and is_plain and batch_norm.is_available()):
+    if not (is_large and is_plain):
+        return None
+    if not marked.tensors:
+        native.prepare("batch_norm", *sweeps.SOURCES.values() if gemm.is_suited() else ())
+    if not batch_norm.is_available():
         return None
     if images.requires_grad:
         images = GradientLayout.apply(images, False)  # as the images had it

@@ -25,6 +25,7 @@ aten = torch.ops.aten
 TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _LEAST_PRODUCTS = 2**24  # that repay the transforms of Winograd, or unfolding
 _FILTERS_IN_TILES = 16  # what it costs to transform the filters
+_TILES_SLOWER = 1.3  # for each multiplication, with the transforms of the images
 _LEAST_CHANNELS = 24
 _MOST_REACH = 2**20  # of padding, strides and dilation, with which no offset overflows
 _TORCH, _UNFOLDED, _DIRECT = 0, 3, sweeps.DIRECT
@@ -219,21 +220,20 @@ def choose(
         return _UNFOLDED if suits and unfolded.applies(images, filters, pairs) else _TORCH
     if products < _LEAST_PRODUCTS / 256 or not gemm.is_suited():
         return _TORCH
-    if products >= _LEAST_PRODUCTS and suits_tiles(geometry, images, filters):
-
-        def work(tile: int) -> int:
-            tiles = images[0] * math.prod(-(-side // tile) for side in images[1:3])
-            return (tile + 2) ** 2 * (tiles + _FILTERS_IN_TILES)
-
-        tile = min(sweeps.TILES, key=work)
-        if work(tile) < 9 * math.prod(images[:3]):
-            return tile
+    if products >= _LEAST_PRODUCTS and suits_tiles(geometry, filters):
+        # In multiplications for each pair of channels.
+        _, down, across, _ = geometry.result_shape(images, filters)
+        rows, planes = (down, 6 * -(-filters[3] // 3)) if filters[2] == 1 else (-(-down // 4), 36)
+        work = planes * (images[0] * rows * -(-across // 4) + _FILTERS_IN_TILES)
+        if _TILES_SLOWER * work < images[0] * down * across * math.prod(filters[2:]):
+            return sweeps.WINOGRAD
     return _DIRECT
 
 
-def suits_tiles(geometry: Geometry, images: Shape, filters: Shape) -> bool:
+def suits_tiles(geometry: Geometry, filters: Shape) -> bool:
     """Whether Winograd's method can serve."""
-    padding = geometry.padding_down
-    is_plain = geometry[:-1] == (1, 1, padding, padding, 1, 1, 1, 0, 0, 0)
-    fits = tuple(filters[2:]) == (3, 3) and padding <= 1 and min(images[1:3]) + 2 * padding >= 6
-    return is_plain and fits and filters[0] % 16 == filters[1] % 16 == 0
+    outputs, channels, down, across = filters
+    is_plain = geometry[:2] + geometry[4:8] == (1, 1, 1, 1, 1, 0)
+    fits = (down, across) == (3, 3) or (down == 1 and 3 <= across <= 12)
+    is_inside = geometry.padding_down < down and geometry.padding_across < across
+    return is_plain and fits and is_inside and outputs % 16 == channels % 16 == 0

@@ -14,8 +14,8 @@ from torch import Tensor
 from ipukeras.compiler_core.kernels import native
 from ipukeras.compiler_core.kernels.operators import Pairs, Shape
 
-DIRECT = 5
-TILES = (2, 4)  # Winograd's kernels are named by the side of a tile of outputs
+WINOGRAD, DIRECT = 4, 5
+SOURCES = {WINOGRAD: "winograd", DIRECT: "direct"}
 # An activation is one of these and two numbers: the limits of a clamp, or the slope of a leak.
 CLAMP, LEAKY_RELU, HARDSWISH, SILU, MISH = range(1, 6)
 _EPILOGUE = struct.Struct("3Pi3f")
@@ -34,7 +34,7 @@ NOTHING = Epilogue()
 
 
 def is_built(kernel: int) -> bool:
-    return native.library("direct" if kernel == DIRECT else "winograd") is not None
+    return native.library(SOURCES[kernel]) is not None
 
 
 class Job:
@@ -46,11 +46,9 @@ class Job:
         self.inputs, self.results, self._filters, self.kernel = inputs, results, filters, kernel
         groups = inputs[3] // filters[1]
         sizes = inputs[0], groups, filters[1], filters[0] // groups, *inputs[1:3], *results[1:3]
-        self._numbers = array.array(
-            "q", (*sizes, *filters[2:], *pairs[0], *pairs[1], *pairs[2], kernel)
-        )
+        self._numbers = array.array("q", (*sizes, *filters[2:], *pairs[0], *pairs[1], *pairs[2]))
         self._address = self._numbers.buffer_info()[0]
-        source, unit = ("direct", "pixels") if kernel == DIRECT else ("winograd", "tiles")
+        source, unit = SOURCES[kernel], "pixels" if kernel == DIRECT else "tiles"
         self._sweep, self._correlate = (source, f"sweep_{unit}"), (source, f"correlate_{unit}")
 
     def sweep(

@@ -86,9 +86,7 @@ def unusual_kernels(monkeypatch):
 
     def ours(geometry, images, filters, dtype, is_backward):
         if dtype is torch.float32:
-            return (
-                4 if convolutions.suits_tiles(geometry, images, filters) else convolutions._DIRECT
-            )
+            return 4 if convolutions.suits_tiles(geometry, filters) else convolutions._DIRECT
         suits = dtype is torch.bfloat16 and not geometry.is_transposed
         unfolds = suits and convolutions.unfolded.applies(images, filters, geometry.pairs)
         return convolutions._UNFOLDED if unfolds else convolutions._TORCH

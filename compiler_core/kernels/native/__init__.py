@@ -1,5 +1,6 @@
 """Our C++ routines. They are built for this processor when first needed, and kept on disk."""
 
+import concurrent.futures
 import ctypes
 import functools
 import os
@@ -61,14 +62,27 @@ def _note_failure(name: str, error: Exception) -> None:
 def library(name: str) -> ctypes.PyDLL | None:
     """`name`.cpp, or None where it cannot be built: each routine is only a faster way."""
     if name not in _libraries:
-        with _lock:
-            try:
-                if name not in _libraries:
-                    _libraries[name] = builds.in_scratch_folder(functools.partial(_load, name))
-            except (OSError, ValueError, subprocess.CalledProcessError) as error:
-                _libraries[name] = None
-                _note_failure(name, error)
+        prepare(name)
     return _libraries.get(name)
+
+
+def _build(name: str) -> None:
+    try:
+        _libraries[name] = builds.in_scratch_folder(functools.partial(_load, name))
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        _libraries[name] = None
+        _note_failure(name, error)
+
+
+def prepare(*names: str) -> None:
+    """Builds those that are missing side by side."""
+    with _lock:
+        missing = [name for name in names if name not in _libraries]
+        if len(missing) == 1:
+            _build(*missing)
+        elif missing:
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                list(pool.map(_build, missing))
 
 
 def forget_accidents() -> None:

@@ -20,7 +20,6 @@ struct Pair {
 struct Convolution {
   int64_t images, groups, channels, outputs;
   Pair inputs, results, taps, stride, padding, dilation;
-  int64_t tile;
 };
 
 // Returns among how many threads the blocks of columns are shared. The others share the rows, and each

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from ipukeras.compiler_core.kernels import convolutions, eager, gemm, hashing, native, sweeps
+from ipukeras.compiler_core.kernels import eager, gemm, hashing, native
 from ipukeras.compiler_core.kernels.selection import Kernels
 from tests.compiler_core.kernels import sequence_fuzzers
 from tests.support.draws import for_draws, lengths
@@ -75,7 +75,9 @@ def assert_torchs(rng, function, tensors, is_linear=True):
         if not is_linear:
             size = errors[1].nan_to_num() * 1e4 + others[2].abs().nan_to_num() + 1e-2
             size = size.amax((0, 2, 3), True) if size.ndim == 4 and len(size) else size + 1
-        elif size.shape[2:] == (3, 3) and at == 2:  # the taps share their tiles' rounding
+        elif (
+            size.ndim == 4 and size.shape[3] >= 3 and at == 2
+        ):  # the taps share their tiles' rounding
             size = (size.amax((2, 3), True) + 1e-3 * size.nan_to_num(0, 0).max()) * (size > 0)
         share = 2e-2 if ours.dtype is torch.bfloat16 else 1e-3
         assert not (errors[0] > share * size).any(), at
@@ -115,12 +117,10 @@ def any_settings(rng):
 
 @fuzzes("sweep_tiles", "correlate_tiles")
 def by_winograd(rng):
-    settings = [[1, 1], [rng.randint(0, 1)] * 2, [1, 1]]
-    with pytest.MonkeyPatch.context() as patch:
-        tile, choose = rng.choice(sweeps.TILES), convolutions.choose
-        patch.setattr(convolutions, "choose", lambda *a: tile if choose(*a) == 4 else choose(*a))
-        channels, outputs = rng.choice([16, 16, 48, 272]), rng.choice([16, 32, 80, 208])
-        convolution(rng, channels, outputs, 1, (3, 3), settings)
+    taps = rng.choice([(3, 3), (1, rng.randint(3, 12))])
+    settings = [[1, 1], [rng.randrange(count) for count in taps], [1, 1]]
+    channels, outputs = rng.choice([16, 16, 48, 272]), rng.choice([16, 32, 80, 208])
+    convolution(rng, channels, outputs, 1, taps, settings)
 
 
 @fuzzes("sweep_pixels", "correlate_pixels")
