@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ipukeras.compiler_core import Forward, Library
+from ipukeras.compiler_core import Forward, Library, by_token
 from ipukeras.integrations.base import Adapter, is_instance
 
 _KEY = "transformers"  # of a model's description in an archive
@@ -21,6 +21,7 @@ _KEY = "transformers"  # of a model's description in an archive
 _UNSAFE = re.compile(
     "name_or_path|auto_map|(attn|experts)_implementation|quantization_config|custom_generate"
 )
+_BLOOM = "transformers.models.bloom.modeling_bloom"
 _TANH_GELUS = ("NewGELUActivation", "AccurateGELUActivation", "FastGELUActivation")
 _TOKEN_TABLES = {"input_ids", "attention_mask", "token_type_ids", "labels"}
 _FEW_TOKENS = 16
@@ -153,12 +154,23 @@ class TransformersAdapter(Adapter):
         return state | {name: torch.zeros(()).expand(shape) for name, shape in misfits.items()}
 
 
+def _holds_experts(layer: nn.Module) -> bool:
+    """Whether it is one of the library's own layers behind its interface for experts."""
+    home = getattr(layer.forward, "__globals__", {}).get("__name__")
+    is_stock = type(layer).__module__.startswith("transformers.models.")
+    return is_stock and home == "transformers.integrations.moe"
+
+
 class TransformersLayers(Library):
     def faster_forward(self, layer: nn.Module) -> Forward | None:
-        """These activations are spelled out in operators, each of which keeps a tensor."""
-        if not is_instance(layer, "transformers.activations", *_TANH_GELUS):
+        """Experts sort their tokens. Some activations are spelled out, and keep many tensors."""
+        if _holds_experts(layer):
+            return by_token(layer.forward)
+        is_blooms = is_instance(layer, _BLOOM, "BloomGelu")
+        if not (is_blooms or is_instance(layer, "transformers.activations", *_TANH_GELUS)):
             return None
-        is_unchanged = getattr(layer.forward, "__module__", None) == "transformers.activations"
+        home = getattr(layer.forward, "__module__", None)
+        is_unchanged = home in ("transformers.activations", _BLOOM)
         return functools.partial(functional.gelu, approximate="tanh") if is_unchanged else None
 
     def only_multiplies(self, layer: nn.Module) -> bool:

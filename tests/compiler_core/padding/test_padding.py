@@ -92,6 +92,8 @@ def assert_plain(module, x, **options):
         ("t5", "Seq2SeqLM", "summaries", {"num_decoder_layers": 1}),
         ("t5", "Seq2SeqLM", "padded summaries", {"num_decoder_layers": 1}),
         ("gptj", "CausalLM", "words", {"rotary_dim": 4}),
+        ("bloom", "CausalLM", "words", {}),
+        ("mixtral", "CausalLM", "words", {"num_key_value_heads": 2, "output_router_logits": True}),
         ("xglm", "CausalLM", "words", {"ffn_dim": 24}),
         ("xlm", "SequenceClassification", "rows", {}),
         ("mamba", "CausalLM", "words", {"state_size": 2, "time_step_rank": 2}),
