@@ -30,7 +30,7 @@ class Shortcuts:
             for library in LIBRARIES
             if (forward := library.faster_forward(layer))
         } | recurrent.forwards(module)
-        self.unpadded = Unpadded(context.tensors, kernels, context.recomputed)
+        self.unpadded = Unpadded(context.tensors, kernels)
 
     @staticmethod
     def apply_to(context: StepContext) -> bool:

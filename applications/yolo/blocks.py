@@ -44,15 +44,13 @@ class Mish(torch.autograd.Function):
 
 
 def mish(x: Tensor) -> Tensor:
-    # As one overridable function, it lets images keep their channels last from layer to layer.
+    # Within a step of ours it has a kernel of its own, or is done together with the convolution.
     if torch.overrides.has_torch_function_unary(x):
-        if not x.requires_grad:  # then it is done together with the convolution
-            return functional.mish(x)
-        return torch.overrides.handle_torch_function(mish, (x,), x)
+        return functional.mish(x)
     # Exported graphs keep the standard operator, and 16 bits would round each of our steps.
     if x.device.type != "cpu" or x.dtype.itemsize < 4 or torch.compiler.is_exporting():
         return functional.mish(x)
-    return Mish.apply(x[...])  # The alias that is saved is of no subclass, and keeps its layout.
+    return Mish.apply(x)
 
 
 def make_norm(norm: str, channels: int) -> nn.Module:

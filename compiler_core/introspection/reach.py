@@ -9,6 +9,7 @@ import contextlib
 import enum
 import functools
 import gc
+import itertools
 import logging
 import random
 import sys
@@ -95,15 +96,25 @@ def slots_of(value: Any) -> list[str]:
     ]
 
 
+def _base_of(container: Any) -> Any:
+    own = type(container)
+    return own if own in CONTAINERS else next(kind for kind in CONTAINERS if issubclass(own, kind))
+
+
+def is_empty(value: Any) -> bool:
+    """Each layer has a dozen empty tables of hooks, which are passed by without further calls."""
+    return type(value) in CONTAINERS and not value
+
+
 def members_of(container: Any) -> list[Any]:
     """Returns a container's items, as pairs for a dict. No method of a subclass is called."""
-    base: Any = next(kind for kind in CONTAINERS if isinstance(container, kind))
+    base = _base_of(container)
     return list(base.items(container) if isinstance(container, dict) else base.__iter__(container))
 
 
 def set_members(container: Any, members: Iterable[Any]) -> None:
     """Replaces what `members_of` gives. It works on read-only subclasses too."""
-    base: Any = next(kind for kind in CONTAINERS if isinstance(container, kind))
+    base = _base_of(container)
     base.clear(container)
     if isinstance(container, dict):
         for key, value in members:
@@ -167,8 +178,11 @@ class Reach:
             value, steps = pending.popleft()
             if steps and type(value) not in SCALARS and id(value) not in self._seen:
                 self._seen[id(value)] = value
+                if is_empty(value):
+                    self.containers.append(value)
+                    continue
                 steps = MOST_STEPS if isinstance(value, nn.Module) else steps - 1
-                pending.extend((member, steps) for member in self._open(value))
+                pending.extend(zip(self._open(value), itertools.repeat(steps)))
 
     def _open(self, value: Any) -> Iterator[Any]:
         """Notes `value`, and yields what it refers to."""

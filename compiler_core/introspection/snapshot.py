@@ -1,6 +1,7 @@
 """Lets a real pass start again, after a shortcut has given up in the middle of it."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,14 +9,23 @@ from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection import reach, rng
 from ipukeras.compiler_core.introspection.reach import Reach
+from ipukeras.compiler_core.utils import torch_private
 
 _MOST_NUMBERS = 2**16
 
 
-def _are_same(members: list[Any], before: list[Any], are_pairs: bool) -> bool:
-    if are_pairs:
-        members, before = ([part for pair in each for part in pair] for each in (members, before))
-    return len(members) == len(before) and all(map(operator.is_, members, before))
+def _flat(container: Any) -> Sequence[Any]:
+    """Returns the members, or the keys and then the values. Pairs would wake the collector."""
+    if reach.is_empty(container):
+        return ()
+    if type(container) is dict:
+        return [*container, *container.values()]
+    members = reach.members_of(container)
+    return (
+        [part for half in zip(*members, strict=True) for part in half]
+        if isinstance(container, dict)
+        else members
+    )
 
 
 class Snapshot:
@@ -27,10 +37,13 @@ class Snapshot:
 
     def __init__(self, found: Reach, module: nn.Module) -> None:
         # TorchScript keeps these flags outside Python, and drops them when it freezes a layer.
-        self._flags = [(m, m.training) for m in module.modules() if hasattr(m, "training")]
-        self._bindings = [(binding, binding.get()) for binding in found.bindings]
-        self._members = [(each, reach.members_of(each)) for each in found.containers]
-        buffers = {each for each in module.buffers() if not nn.parameter.is_lazy(each)}
+        layers = list(module.modules())
+        self._flags = {layer: layer.training for layer in layers if hasattr(layer, "training")}
+        self._bindings = found.bindings, list(map(reach.Binding.get, found.bindings))
+        self._containers, self._members = found.containers, list(map(_flat, found.containers))
+        buffers = {
+            each for each in torch_private.own_buffers(layers) if not nn.parameter.is_lazy(each)
+        }
         plain = (each for each in found.tensors if type(each) is Tensor and not each.is_inference())
         buffers.update(
             each for each in plain if each.layout is torch.strided and each.numel() <= _MOST_NUMBERS
@@ -40,12 +53,14 @@ class Snapshot:
         self._generators = list(map(rng.bookmark, [*own, *rng.rewindable()]))
 
     def restore(self) -> None:
-        for binding, value in self._bindings:
+        for binding, value in zip(*self._bindings, strict=True):
             binding.set(value)
-        for container, before in self._members:
-            if not _are_same(reach.members_of(container), before, isinstance(container, dict)):
-                reach.set_members(container, before)
-        for layer, flag in self._flags:
+        for container, before in zip(self._containers, self._members, strict=True):
+            now, half = _flat(container), len(before) // 2
+            if len(now) != len(before) or not all(map(operator.is_, now, before)):
+                pairs = zip(before[:half], before[half:], strict=False)
+                reach.set_members(container, pairs if isinstance(container, dict) else before)
+        for layer, flag in self._flags.items():
             layer.training = flag
         with torch.no_grad():
             for buffer, memory, values in self._buffers:

@@ -86,7 +86,9 @@ class CompiledStep:
             return
         with cost.counted(self.step.tensors.module, shape.kind == TRAINING) as work:
             yield
-        shape.seconds, shortcuts = work.seconds(self.plan.device), self.step.shortcuts
+        if shortcuts := self.step.shortcuts:
+            work.leave_out_kernels(shape.kind == TRAINING)
+        shape.seconds = work.seconds(self.plan.device)
         shape.on_host = work.on_host(self.plan.device.type)
         is_padded = shortcuts and shortcuts.unpadded.left_out > _MUCH_PADDING
         if is_padded and self.plan.jit_compile == "auto":

@@ -32,6 +32,10 @@ class Work:
         arithmetic = self.flops / _FLOPS[device.type] + self.traffic / _BYTES[device.type]
         return self.on_host(device.type) + arithmetic / cores
 
+    def leave_out_kernels(self, trains: bool) -> None:
+        """An eager step with shortcuts has a program's kernels, and in inference its fusions too."""
+        self.flops, self.traffic = 0, self.traffic * trains
+
     def on_host(self, device_type: str = "cuda") -> float:
         """Returns the seconds that Python and the dispatcher take."""
         return _SECONDS_PER_STEP[device_type] + self.calls * _SECONDS_PER_CALL[device_type]
@@ -52,7 +56,7 @@ def counted(module: nn.Module, trains: bool) -> Iterator[Work]:
     """Counts each layer's weights and outputs. A dispatch mode would change torch's formulas."""
     work, passes = Work(), 3 if trains else 1
 
-    def count(layer: nn.Module, _: Any, output: Any) -> None:
+    def count(layer: nn.Module, inputs: Any, output: Any) -> None:
         outputs = [each for each in trees.flatten(output)[0] if not each.is_nested]
         work.calls += passes
         work.has_tokens |= isinstance(layer, nn.Embedding)
@@ -60,8 +64,14 @@ def counted(module: nn.Module, trains: bool) -> Iterator[Work]:
         for weight in layer.parameters(recurse=False):
             work.traffic += 3 * passes * weight.nbytes * weight.requires_grad * trains
             if outputs and weight.ndim > 1 and not isinstance(layer, nn.Embedding):
-                width = len(weight) if len(weight) in outputs[0].shape else weight.shape[-1]
-                work.flops += 2 * passes * weight.numel() * outputs[0].numel() / max(width, 1)
+                # A transposed convolution uses each weight once for each pixel that it reads.
+                rows = (
+                    inputs[0]
+                    if inputs and getattr(layer, "transposed", None) is True
+                    else outputs[0]
+                )
+                width = len(weight) if len(weight) in rows.shape else weight.shape[-1]
+                work.flops += 2 * passes * weight.numel() * rows.numel() / max(width, 1)
 
     with contextlib.ExitStack() as hooks:
         for layer in module.modules():
@@ -75,7 +85,7 @@ def counted(module: nn.Module, trains: bool) -> Iterator[Work]:
 def gain(seconds: float, on_host: float, device: torch.device) -> float:
     """Returns the time that compiling saves of a step, of which Python takes `on_host`.
 
-    It saves little of the arithmetic. Long steps on the CPU already have our kernels when eager.
+    It saves little of the rest, and least in a long step on the CPU.
     """
     share = 0.1 if seconds > 0.05 and device.type == "cpu" else 0.25
     return 0.8 * max(on_host - _SECONDS_PER_PROGRAM, 0) + share * (seconds - on_host)

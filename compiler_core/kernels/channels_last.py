@@ -31,7 +31,8 @@ _INDIFFERENT = {
     *("mish", "elu", "sigmoid", "tanh"),
     *("add", "radd", "iadd", "sub", "mul", "rmul", "imul", "div", "truediv"),
 }
-_ENTRIES = {kind.forward for kind in (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)}
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
+_ENTRIES = {kind.forward for kind in _CONVOLUTIONS}
 _CONSTANTS = {int, float, bool, str, type(None)}
 _AVERAGES = ("mean", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
 _SUMS = {torch.add, Tensor.add, Tensor.__add__, Tensor.add_, Tensor.__iadd__}
@@ -270,7 +271,8 @@ def _enter(marked: Marked, layer: Any, args: Any) -> Any:
 
 def entries(module: nn.Module) -> list[nn.Module]:
     """The layers at which images change their layout."""
-    return [layer for layer in module.modules() if type(layer).forward in _ENTRIES]
+    layers = (layer for layer in module.modules() if isinstance(layer, _CONVOLUTIONS))
+    return [layer for layer in layers if type(layer).forward in _ENTRIES]
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.kernels import attention, eager_images, gelu, gemm, products
+from ipukeras.compiler_core.kernels import activations, attention, eager_images, gemm, products
 from ipukeras.compiler_core.kernels.passes import are_plain, current
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
@@ -69,8 +69,10 @@ _KERNELS: dict[str, Any] = {
     "addmm": _addmm,
     "_addmm_activation": _addmm_activation,
     "bmm": _bmm,
-    "gelu": gelu.forward,
-    "gelu_backward": gelu.backward,
+    "gelu": activations.gelu,
+    "gelu_backward": activations.gelu_backward,
+    "mish": activations.mish,
+    "mish_backward": activations.mish_backward,
     torch_private.fused_attention.name(): _attention,
     torch_private.fused_attention_backward.name(): _attention_backward,
     **eager_images.KERNELS,

@@ -43,7 +43,7 @@ Forward = Callable[[Any, Any], Any]  # of an objective and a batch
 class Unpadded:
     """`kernels` keeps, for a backup, the guess that works in each kind of pass."""
 
-    def __init__(self, tensors: ModuleTensors, kernels: Kernels, recomputed: Any) -> None:
+    def __init__(self, tensors: ModuleTensors, kernels: Kernels) -> None:
         self._kernels = kernels
         layers = tensors.module.modules()
         self._embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding)]

@@ -30,12 +30,12 @@ class LocalRunner(Runner):
         self._compiled = self._reviewed = None
 
     def review(self, state: object, kind: str | None = None) -> None:
-        """Keeps only a plain step, since shortcuts and programs depend on more than `state`."""
+        """Keeps only an eager step, since programs depend on more than `state`."""
         if (compiled := self._compiled) is not None:
             step, updater = compiled.step, compiled.step.updater
-            is_plain = step.is_on_cpu and step.shortcuts is None and not self.jit.compilations
+            is_eager = step.is_on_cpu and not self.jit.compilations
             is_same = state is self._reviewed and step.plan is self.plan
-            if not (is_plain and is_same) or (kind == TRAINING and updater and updater.is_stale):
+            if not (is_eager and is_same) or (kind == TRAINING and updater and updater.is_stale):
                 self.refresh()
             elif kind:  # finding a program again for each call would take as long as it saves
                 self.jit.pass_over(kind)

@@ -410,6 +410,11 @@ def take_place(stand_in: Tensor, real: Tensor) -> bool:
     return True
 
 
+def own_buffers(layers: Sequence[nn.Module]) -> list[Tensor]:
+    """`buffers` would walk through the layers again, and make a name for each."""
+    return [each for layer in layers for _, each in layer._buffers.items() if each is not None]
+
+
 def untracked_view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Autograd takes it for a tensor of its own, so nothing else may need `tensor`'s values."""
     return torch.ops.aten._unsafe_view.default(tensor, shape)

@@ -10,12 +10,12 @@ from ipukeras.compiler_core.jit import cost, passes
 from ipukeras.compiler_core.jit.build import _OPTIONS, Build, Program
 from ipukeras.compiler_core.jit.executables import Code
 from ipukeras.compiler_core.kernels import (
+    activations,
     attention,
     channels_last,
     convolutions,
     eager,
     fused,
-    gelu,
     products,
     recurrent,
     selection,
@@ -124,7 +124,7 @@ def every_shortcut(monkeypatch, unusual_kernels):
     monkeypatch.setattr(eager, "_LEAST_WEIGHTS", 0)
     monkeypatch.setattr(channels_last, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(attempt, "_LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(gelu, "_LEAST_VALUES", 1)
+    monkeypatch.setattr(activations, "_LEAST_VALUES", 1)
     monkeypatch.setattr(attention, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(recurrent, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(recurrent, "_PRODUCTS_A_THREAD", 1)

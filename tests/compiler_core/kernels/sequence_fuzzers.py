@@ -1,4 +1,4 @@
-"""The fuzzers of attention, recurrent layers and GELU. test_fuzz.py runs them."""
+"""The fuzzers of attention, recurrent layers and activations. test_fuzz.py runs them."""
 
 import contextlib
 import copy
@@ -135,11 +135,18 @@ def recurrence(rng):
     assert_torchs(recur, tensors, rng.random() < 0.15)
 
 
-def gelu(rng):
+def activations(rng):
     x = values(rng, rng.randint(1, 9), rng.randint(1, 70)).mul_(rng.choice([1, 1, 4, 1e20]))
-    kind = rng.choice(["none", "tanh"] * 9 + ["erf"])
-    activate = lambda _, x: [functional.gelu(x, approximate=kind)]  # noqa: E731
+    kind = rng.choice(["none", "tanh"] * 9 + ["erf"] + ["mish"] * 9)
+
+    def activate(_, x):
+        return [functional.mish(x) if kind == "mish" else functional.gelu(x, approximate=kind)]
+
     assert_torchs(activate, [x.requires_grad_()], rng.random() < 0.1, 3e-6)
 
 
-FUZZERS = {gelu: {"gelu"}, attention: {"attend", "attend_backward"}, recurrence: {"recur"}}
+FUZZERS = {
+    activations: {"activate"},
+    attention: {"attend", "attend_backward"},
+    recurrence: {"recur"},
+}

@@ -1,4 +1,4 @@
-// GELU and its gradient, each in one pass with one exponential.
+// GELU, Mish and their gradients, each in one pass with one exponential. Each is x times a share.
 #include "functions.h"
 
 namespace {
@@ -22,10 +22,16 @@ inline void logistic(Vector x, Vector& share, Vector& slope) {
   slope = share * (1 - share) * (kLinear + 3 * kCubic * x * x);
 }
 
+// The same for Mish, whose share is tanh(softplus(x)).
+inline void softplus_gate(Vector x, Vector& share, Vector& slope) {
+  const Vector power = exponential(x > 20.f ? filled(20) : x), gate = power * (power + 2), inverse = 1 / (gate + 2);
+  share = gate * inverse, slope = x > 20.f ? Vector{} : 4 * power * (power + 1) * inverse * inverse;
+}
+
 }  // namespace
 
-// `gradient` is null in the forward pass. Returns whether a result is not finite.
-extern "C" int gelu(float* out, float* values, float* gradient, int64_t count, int64_t is_approximate,
+// `gradient` is null in the forward pass, and activations.py numbers the forms. Returns whether a result is not finite.
+extern "C" int activate(float* out, float* values, float* gradient, int64_t count, int64_t form,
                     int64_t threads) {
   int is_wild = 0;
 #pragma omp parallel num_threads(threads) reduction(| : is_wild)
@@ -35,7 +41,9 @@ extern "C" int gelu(float* out, float* values, float* gradient, int64_t count, i
     for (int64_t i = 0; i < count; i += kLanes) {
       const Vector x = load(values + i, count - i);
       Vector share, slope;
-      is_approximate ? logistic(x, share, slope) : normal(x, share, slope);
+      if (form == 0) normal(x, share, slope);
+      else if (form == 1) logistic(x, share, slope);
+      else softplus_gate(x, share, slope);
       const Vector result = gradient ? load(gradient + i, count - i) * (share + x * slope) : x * share;
       store(out + i, count - i, result);
       wildness += result * 0.f;
