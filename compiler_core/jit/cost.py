@@ -33,7 +33,7 @@ class Work:
         return self.on_host(device.type) + arithmetic / cores
 
     def leave_out_kernels(self, trains: bool) -> None:
-        """An eager step with shortcuts has a program's kernels, and in inference its fusions too."""
+        """With shortcuts, an eager step has a program's kernels, and in inference its fusions."""
         self.flops, self.traffic = 0, self.traffic * trains
 
     def on_host(self, device_type: str = "cuda") -> float:
