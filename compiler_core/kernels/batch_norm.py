@@ -1,4 +1,4 @@
-"""Batch norm in training, on float32 images that have their channels last.
+"""Batch norm in training, on float32 tables of (N, C), or images with their channels last.
 
 For that layout torch's sums are a hundred times less exact, and its gradient several times slower.
 """
@@ -48,7 +48,8 @@ def backward(
     gradient: Tensor, images: Tensor, weight: Tensor | None, mean: Tensor, inverse: Tensor
 ) -> tuple[Tensor, ...] | None:
     """Returns the gradients of the images, the weight and the bias, or None if a sum overflows."""
-    gradient = gradient.contiguous(memory_format=torch.channels_last)
+    layout = torch.channels_last if images.ndim == 4 else torch.contiguous_format
+    gradient = gradient.contiguous(memory_format=layout)
     results = torch.empty_like(images), torch.empty_like(mean), torch.empty_like(mean)
     tensors = gradient, images, _each_channel(weight, images, 1), mean, inverse, *results
     return results if _call("backward", images, *tensors) else None

@@ -10,6 +10,7 @@ from ipukeras.compiler_core.kernels.convolutions import TO_FIRST, TO_LAST, Geome
 from ipukeras.compiler_core.kernels.passes import are_plain, current
 
 aten = torch.ops.aten
+_LEAST_IN_TABLE = 2**15  # numbers of an (N, C) input that repay the call of our batch norm
 
 
 def _is_last(images: Tensor) -> bool:
@@ -57,7 +58,9 @@ def _convolution_backward(
 
 def _suits_norm(images: Tensor, *vectors: Any) -> bool:
     given, shape = [each for each in vectors if each is not None], images.shape[1:2]
-    fits = _is_last(images) and all(each.shape == shape and each.is_contiguous() for each in given)
+    is_table = images.ndim == 2 and images.numel() >= _LEAST_IN_TABLE and not current.is_traced
+    is_last = are_plain(images) and images.is_contiguous() if is_table else _is_last(images)
+    fits = is_last and all(each.shape == shape and each.is_contiguous() for each in given)
     return fits and are_plain(images, *given) and batch_norm.is_available()
 
 

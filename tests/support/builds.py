@@ -122,6 +122,7 @@ def torchs_dropout(monkeypatch):
 def every_shortcut(monkeypatch, unusual_kernels):
     """However small the model is."""
     monkeypatch.setattr(eager, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(eager.eager_images, "_LEAST_IN_TABLE", 0)
     monkeypatch.setattr(channels_last, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(attempt, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(activations, "_LEAST_VALUES", 1)

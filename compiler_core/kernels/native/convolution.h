@@ -139,4 +139,20 @@ struct Filters {
   }
 };
 
+// Fetches what will soon be read or written, bit by bit during the products, which hides the wait for it.
+struct Ahead {
+  float* places[3] = {};
+  int64_t floats[3] = {};
+
+  void spread_over(int64_t calls) {
+    for (int64_t& count : floats) count = steps(count, 16 * calls) * 16;
+  }
+
+  void go_on() {
+    for (int i = 0; i < 3; ++i)
+#pragma GCC unroll 1
+      for (int64_t done = 0; done < floats[i]; done += 16, places[i] += 16) __builtin_prefetch(places[i], 0, 2);
+  }
+};
+
 }  // namespace

@@ -94,11 +94,13 @@ __attribute__((noinline)) void carry(const Panel& panel, float* sums, int64_t st
 // With `IsDepthwise`, each column has a channel of its own. Returns zeros if the results are finite.
 template <int Vectors, bool IsDepthwise>
 __attribute__((noinline)) Vector convolve_strip(const Panel panel, const std::vector<Tap>& taps, float* const* pixels,
-                                                float* result, const int64_t* targets, int64_t count, Finish& finish) {
+                                                float* result, const int64_t* targets, int64_t count, Finish& finish,
+                                                Ahead& ahead) {
   constexpr int kHeight = 2 * Vectors > kVectors ? 6 : 8, kLength = Vectors * kLanes;
   const int64_t rest = panel.width - kLength + kLanes;
   Vector check = {};
   for (int64_t top = 0; top < count; top += kHeight) {
+    ahead.go_on();
     Vector sums[kHeight][Vectors] = {};
 #pragma GCC unroll 32
     for (int i = 0; i < kHeight * Vectors; ++i)
@@ -234,10 +236,18 @@ extern "C" int sweep_pixels(const Convolution* given, float* source, float* filt
             const Places<kPositions> places(sweep, position, end, pitch, columns * groups);
             for (size_t tap = 0; tap < sweep.taps.size(); ++tap)
               places.read_by(sweep, sweep.taps[tap], source, pitch, zeros.data(), &pixels[tap * kPositions]);
+            Ahead ahead;  // only where one block has all the filters, since then the pixels decide
+            if (sweeps.size() == 1 && deepest == inner && panels <= at_once && across == 1) {
+              const int64_t read = kPositions * sweep.step.area() * pitch, written = kPositions * columns * groups;
+              const int64_t rows = std::max<int64_t>(sweep.taps.empty() ? 0 : sweep.taps.back().offset.down, 0);
+              const int64_t from = places.source[0] + rows * sweep.source.across * pitch + read, to = places.target[0] + written;
+              ahead = {{source + from, result + to, epilogue->residual + to}, {read, written, epilogue->residual ? written : 0}};
+              ahead.spread_over(panels * kPositions / (2 * widest > kWidth ? 6 : 8));
+            }
             for (const Panel& panel : block)
               check += (is_flat ? kStrips<true> : kStrips<false>)[(panel.width - 1) / kLanes](
                   panel, sweep.taps, pixels.data(), result + panel.column, places.target,
-                  std::min<int64_t>(kPositions, end - position), finish);
+                  std::min<int64_t>(kPositions, end - position), finish, ahead);
           }
         }
       }

@@ -341,22 +341,6 @@ bool to_filters(const Tiled& job, const Planes planes, int64_t first, float* fil
   return !any(is_lost);
 }
 
-// Fetches what will soon be read or written, bit by bit during the products, which hides the wait for it.
-struct Ahead {
-  float* places[2] = {};
-  int64_t floats[2] = {};
-
-  void spread_over(int64_t calls) {
-    for (int64_t& count : floats) count = steps(count, 16 * calls) * 16;
-  }
-
-  void go_on() {
-    for (int i = 0; i < 2; ++i)
-#pragma GCC unroll 1
-      for (int64_t done = 0; done < floats[i]; done += 16, places[i] += 16) __builtin_prefetch(places[i], 0, 2);
-  }
-};
-
 // The pixels of some tiles, roughly. With many channels, the products far outlast the wait for them.
 Ahead pixels_of(const Tiled& job, int64_t first, int64_t count) {
   if (job.inputs.channels * job.outputs.channels > 128 * 128) return {};

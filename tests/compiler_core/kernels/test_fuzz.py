@@ -74,7 +74,8 @@ def assert_torchs(rng, function, tensors, is_linear=True):
         errors = [(each - others[2]).where(is_finite, 0).abs() for each in (ours, others[1])]
         if not is_linear:
             size = errors[1].nan_to_num() * 1e4 + others[2].abs().nan_to_num() + 1e-2
-            size = size.amax((0, 2, 3), True) if size.ndim == 4 and len(size) else size + 1
+            axes = (0, 2, 3)[: size.ndim - 1]
+            size = size.amax(axes, True) if axes and len(size) else size + 1
         elif (
             size.ndim == 4 and size.shape[3] >= 3 and at == 2
         ):  # the taps share their tiles' rounding
@@ -159,8 +160,8 @@ def products(rng):
 @fuzzes("forward", "backward")
 def batch_norm(rng):
     channels = rng.randint(1, 40)
-    sides = rng.choice([1, rng.randint(2, 12)]), rng.randint(2, 12)
-    images = values(rng, rng.randint(0, 5), *sides, channels).movedim(-1, 1)
+    sides = rng.choice([(rng.choice([1, rng.randint(2, 12)]), rng.randint(2, 12))] * 3 + [()])
+    images = values(rng, rng.randint(0, 5) if sides else rng.randint(9, 99), *sides, channels).movedim(-1, 1)
     images = images * rng.choice([1, 1, 1, 1e19]) + rng.choice([0, 3])
     vectors, statistics = torch.randn(2, channels)[: rng.randint(0, 2)], []
     count, is_strided = rng.choice([0, 1, 2, 2, 2]), rng.random() < 0.1
