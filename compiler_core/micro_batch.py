@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ipukeras.compiler_core import precision
 from ipukeras.compiler_core.gradients import Gradients
+from ipukeras.compiler_core.introspection import chains
 from ipukeras.compiler_core.introspection.reach import Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
@@ -22,7 +23,7 @@ from ipukeras.compiler_core.logits import lazy
 from ipukeras.compiler_core.objective import Number, Numbers, Objective, Result
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.recompute import blocks, recomputing
-from ipukeras.compiler_core.utils import indices, torch_private, trees
+from ipukeras.compiler_core.utils import indices, openmp, torch_private, trees
 from ipukeras.compiler_core.utils.attributes import NO_CONTEXT
 from ipukeras.compiler_core.utils.errors import CompileError
 
@@ -57,6 +58,10 @@ class StepContext:
         self.has_halves = bool(halves)
         self.is_plain = not (self.recomputed or halves or has_halves)
         self.heads, self._choices = lazy.find_heads(tensors.module), kernels.choices
+
+    @functools.cached_property
+    def is_chain(self) -> bool:
+        return self.plan.device.type == "cpu" and chains.is_chain(self.tensors.module)
 
     def call(self, objective: Objective, batch: Any, denominators: Numbers) -> Result:
         """Calls `objective`, with lazy logits until a pass of its kind has needed them whole."""
@@ -102,7 +107,7 @@ class StepContext:
     def _again(self, objective: Objective) -> Iterator[None]:
         """`checkpoint` itself brings back autocast."""
         casting = self.casting() if self.widens_weights else contextlib.nullcontext()
-        with objective.forward_context(), casting:
+        with objective.forward_context(), casting, openmp.keeping_denormals():
             yield
 
 
@@ -129,7 +134,12 @@ def micro_step(
             torch.set_grad_enabled(weights is not None),
             NO_CONTEXT if context.is_plain else context.around(objective),
         ):
-            with NO_CONTEXT if context.is_plain else context.casting():
+            # The user's code may count on a number such as 1e-38 to keep a logarithm finite.
+            is_ours = weights is None or (context.is_chain and not objective.may_draw)
+            with (
+                NO_CONTEXT if is_ours else openmp.keeping_denormals(),
+                NO_CONTEXT if context.is_plain else context.casting(),
+            ):
                 loss, sums, outputs = forward(batch, denominators)
             if weights is not None:
                 with objective.backward_context() if objective.backward_context else NO_CONTEXT:

@@ -113,6 +113,8 @@ class _Objects:
         pending = list(filter(_is_object, arguments))
         while pending:
             value = vars(value) if _is_object(value := pending.pop()) else value
+            if isinstance(value, tuple):
+                pending += value[: reach.MOST_MEMBERS]
             is_new = type(value) in (dict, list) and id(value) not in self._before
             if is_new and len(value) <= reach.MOST_MEMBERS:
                 self._before[id(value)] = value, value.copy()

@@ -30,6 +30,7 @@ class Shortcuts:
             for library in LIBRARIES
             if (forward := library.faster_forward(layer))
         } | recurrent.forwards(module)
+        self._too_small: dict[str, int] = {}  # the largest batch that has not changed its layout
         self.unpadded = Unpadded(context.tensors, kernels)
 
     @staticmethod
@@ -51,23 +52,30 @@ class Shortcuts:
             call = functools.partial(context.call, denominators=denominators)
             return self.unpadded.run(kind, call, objective, batch)
 
-        def run(batch: Any, entries: Sequence[nn.Module]) -> MicroBatchResult:
+        def run(batch: Any, entries: Sequence[nn.Module]) -> tuple[MicroBatchResult, bool]:
             arguments: Any = (batch, denominators, *rest, forward)
             with (
                 eager.using(self._kernels),
-                channels_last.from_entries(entries),
+                channels_last.from_entries(entries) as marked,
                 forwards_replaced(self._faster),
             ):
-                return micro_step(objective, context, *arguments)
+                return micro_step(objective, context, *arguments), marked.has_entered
 
         choices, layout = self._kernels.choices, f"channels last in {kind}"
         if not self._entries or layout in choices:
-            return run(batch, self._entries if choices.get(layout) else ())
+            return run(batch, self._entries if choices.get(layout) else ())[0]
+        size = sum(each.numel() for each in trees.flatten(batch)[0])
+        if size <= self._too_small.get(kind, -1):
+            return run(batch, self._entries)[0]
         # Compiled functions and C++ extensions get tensors without our knowing, and may object.
         snapshot = Snapshot(Reach(objective), objective.module)
         with log.tolerating("the pass does not run with channels last"):
-            result, choices[layout] = run(trees.map_tensors(Tensor.clone, batch), self._entries), 1
+            result, has_entered = run(trees.map_tensors(Tensor.clone, batch), self._entries)
+            if has_entered:
+                choices[layout] = 1
+            else:
+                self._too_small[kind] = size
             return result
         snapshot.restore()
-        result, choices[layout] = run(batch, ()), 0
+        result, choices[layout] = run(batch, ())[0], 0
         return result

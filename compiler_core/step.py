@@ -286,20 +286,16 @@ class Step:
                 else:
                     yield number, run(objective, kind, arguments, self.seed(kind, number))
 
-        return Passes(results(), len(parts), self._combine, not self.is_on_cpu, True, is_tiny)
-
-    @functools.cached_property
-    def _is_chain(self) -> bool:
-        return self.is_on_cpu and chains.is_chain(self.tensors.module)
+        return Passes(results(), len(parts), self._combine, not self.is_on_cpu, is_tiny=is_tiny)
 
     @functools.cached_property
     def _may_draw(self) -> bool:
-        return not self._is_chain or chains.has_dropout(self.tensors.module)
+        return not self.context.is_chain or chains.has_dropout(self.tensors.module)
 
     @functools.cached_property
     def _most_tiny_rows(self) -> int:
         """Only of a chain do we know that its work is no more than its weights times its rows."""
-        if not self._is_chain:
+        if not self.context.is_chain:
             return 0
         rows = _TINY // (sum(weight.numel() for weight in self.tensors.parameters) or 1)
         return rows if rows >= _LEAST_ROWS else 0

@@ -184,6 +184,12 @@ class Reach:
                 steps = MOST_STEPS if isinstance(value, nn.Module) else steps - 1
                 pending.extend(zip(self._open(value), itertools.repeat(steps)))
 
+    def covers(self, values: Iterable[Any]) -> bool:
+        """Whether the walk has met them all. Code is left out, since each pass has new hooks."""
+        seen = self._seen
+        others = (each for each in values if type(each) not in SCALARS and id(each) not in seen)
+        return all(isinstance(each, types.FunctionType | functools.partial) for each in others)
+
     def _open(self, value: Any) -> Iterator[Any]:
         """Notes `value`, and yields what it refers to."""
         kind = type(value)

@@ -1,7 +1,8 @@
 """Lets a real pass start again, after a shortcut has given up in the middle of it."""
 
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +52,10 @@ class Snapshot:
         self._buffers = [(each, each.data, each.clone()) for each in buffers]
         own = [each for each in found.others if isinstance(each, reach.Generator)]
         self._generators = list(map(rng.bookmark, [*own, *rng.rewindable()]))
+
+    def values(self) -> Iterator[Any]:
+        """Yields all that the containers and the names held."""
+        return itertools.chain(self._bindings[1], *self._members)
 
     def restore(self) -> None:
         for binding, value in zip(*self._bindings, strict=True):

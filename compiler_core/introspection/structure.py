@@ -49,6 +49,7 @@ class Structure:
             *map(type, self.layers),
             *map(_methods, self._kinds),
             *layouts,
+            torch_private.has_global_hooks(),
         ]
 
     def holds(self) -> bool:

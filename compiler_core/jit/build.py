@@ -21,11 +21,13 @@ from ipukeras.compiler_core.jit.passes.aliases import relax_views
 from ipukeras.compiler_core.kernels import builds, cache
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
-from ipukeras.compiler_core.utils import log, torch_private, trees, waits
+from ipukeras.compiler_core.utils import log, openmp, torch_private, trees, waits
+from ipukeras.compiler_core.utils.attributes import NO_CONTEXT
 from ipukeras.compiler_core.utils.errors import CompileError
 from ipukeras.compiler_core.utils.indices import bad_index
 
 _loaded: dict[Path, Code] = {}
+_LEAST_NORMAL = torch.finfo(torch.float32).tiny
 _OPTIONS = {
     # Random operators that we have not keyed draw from torch's generator, as when eager.
     "fallback_random": True,
@@ -163,6 +165,10 @@ class Program:
         values = [n.meta.get("val") for n in graph.nodes if n.users or n.op != "placeholder"]
         # A CUDA graph would leave out any work on the host.
         self._uses_host = any(value.is_cpu for value in trees.flatten(values)[0])
+        given = (
+            each for node in graph.nodes for each in trees.leaves((node.args, dict(node.kwargs)))
+        )
+        self.needs_denormals = any(type(n) is float and 0 < abs(n) < _LEAST_NORMAL for n in given)
         self.notes: Any = None  # whatever the caller learned during the capture
 
     def record(self, state: list[Tensor], arguments: int) -> None:
@@ -185,10 +191,12 @@ class Program:
         else:  # Triton's kernels assume aligned inputs, which a micro-batch need not be
             inputs = state + [t.clone(memory_format=torch.contiguous_format) for t in arguments]
         key = rng.keys([seed], self._device)[0] if self._draws else self._idle_key
-        if self._uses_generator:
-            with rng.seeded(seed and seed & rng.KEY_MASK, self._device):
-                results = self._code([*inputs, key, *self.constants()])
-        else:
+        with (
+            rng.seeded(seed and seed & rng.KEY_MASK, self._device)
+            if self._uses_generator
+            else NO_CONTEXT,
+            openmp.keeping_denormals() if self.needs_denormals else NO_CONTEXT,
+        ):
             results = self._code([*inputs, key, *self.constants()])
         is_lazy = not (may_wait or results[0].is_cpu)
         numbers = results[0].unbind() if is_lazy else waits.to_list(results[0])

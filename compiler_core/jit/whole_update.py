@@ -72,7 +72,8 @@ class WholeUpdate:
         return uploaded(self._table.new_tensor(numbers, device="cpu"), self._table.device)
 
     def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        if self._numbers is None or self.updater.needs_denormals:  # the first is on a GPU
+        is_on_gpu = self._numbers is None
+        if is_on_gpu or self.updater.needs_denormals or self.program.needs_denormals:
             return work(self.state, *arguments)
         return openmp.flushed(work, self.state, *arguments)
 

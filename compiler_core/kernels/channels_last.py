@@ -7,6 +7,7 @@ gradient may be pending: it gets its values from fused.py when some other functi
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -38,6 +39,8 @@ _AVERAGES = ("mean", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
 _SUMS = {torch.add, Tensor.add, Tensor.__add__, Tensor.add_, Tensor.__iadd__}
 _IN_PLACE = {torch.relu_, Tensor.relu_, Tensor.add_, Tensor.__iadd__}
 _MOST_COPIED = 2**24  # bytes of the weights of pending convolutions
+_NOWHERE = torch.empty(0, dtype=torch.float32, device="meta")
+_ON_CPU = {"device": torch.device("cpu"), "is_cpu": True}
 _CAN_WAIT = {*fused.CONVOLUTIONS, *fused.EXTENSIONS, *_SUMS}
 
 
@@ -46,13 +49,17 @@ class Marked:
 
     def __init__(self) -> None:
         self.tensors: list[weakref.ref[Tensor]] = []
+        self.has_entered = False
         self.pending: list[weakref.ref[Any]] = []
         self._needed: list[fused.Recipe] = []  # by other recipes
         self._copied = 0
+        self._stand_ins: list[weakref.ref[Any]] = []
+        self.lock = threading.RLock()  # the module may work on its tensors in several threads
 
     def defer(self, recipe: fused.Recipe) -> Tensor:
         layout, filters = recipe.work.layout, recipe.work.filters
-        tensor = torch_private.without_memory(_Pending, layout.shape, filters, requires_grad=False)
+        # C++ that bypasses `__torch_function__` would take a CPU tensor's memory for granted.
+        tensor = torch_private.without_memory(_Pending, layout.shape, _NOWHERE)
         tensor.recipe, tensor.marked, tensor.has_gradients = recipe, self, torch.is_grad_enabled()
         self.pending.append(weakref.ref(tensor))
         self._copied += 0 if recipe.work.parent else filters.nbytes
@@ -74,6 +81,10 @@ class Marked:
 
     def settle(self) -> None:
         """Computes the pending tensors. Each result is let go as soon as nothing needs it."""
+        with self.lock:
+            self._settle()
+
+    def _settle(self) -> None:
         alive = [tensor for each in self.pending if (tensor := each()) is not None]
         due = sorted({*self._needed, *(t.recipe for t in alive)}, key=lambda each: -each.number)
         self._needed = []
@@ -81,7 +92,6 @@ class Marked:
             while due:
                 if (recipe := due.pop()).result is None:
                     recipe.carry_out()
-        self.pending, self._copied = [], 0
         for tensor in alive:
             real = tensor.recipe.result
             del tensor.recipe
@@ -91,6 +101,8 @@ class Marked:
             else:
                 tensor.stands_for = _mark(real, self)
                 tensor.stands_for.has_gradients = tensor.has_gradients
+                self._stand_ins.append(weakref.ref(tensor))
+        self.pending, self._copied = [], 0
 
     def release(self) -> None:
         try:
@@ -98,11 +110,18 @@ class Marked:
         finally:
             while self.tensors:
                 _restore(self.tensors.pop()())
+            for tensor in (each() for each in self._stand_ins):
+                if tensor is not None and torch_private.take_place(
+                    tensor, tensor.stands_for.detach()
+                ):
+                    del tensor.has_gradients, tensor.marked, tensor.stands_for
+                    tensor.__class__ = Tensor
 
 
 class _ChannelsLast(Tensor):
     has_gradients: bool
     marked: Marked
+    stands_for: Any = None  # set where a pending tensor could not become the real one
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,10 +129,9 @@ class _ChannelsLast(Tensor):
 
 
 class _Pending(_ChannelsLast):
-    """A result of fused.py. Where it cannot become the real tensor, it leads to that for good."""
+    """A result of fused.py. While C++ holds it, it cannot become the real one, and leads to it."""
 
     recipe: fused.Recipe
-    stands_for: Any = None
     is_read = False  # by another recipe
 
     @classmethod
@@ -192,12 +210,16 @@ def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first: Any = args[0] if args else None
     can_wait = func in _CAN_WAIT and isinstance(first, _ChannelsLast) and not first.requires_grad
-    if can_wait and (result := _deferred(func, args, kwargs)) is not None:
-        return result
+    if can_wait:
+        with first.marked.lock:
+            if (result := _deferred(func, args, kwargs)) is not None:
+                return result
     name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")
     if name in _METADATA:
         if type(first) is _Pending and first.stands_for is not None:
             args = (first.stands_for, *args[1:])
+        elif type(first) is _Pending and name in _ON_CPU:
+            return _ON_CPU[name]
         return func(*args, **kwargs)
     tensors = _tensors_among((*args, *kwargs.values()))
     ours: list[Any] = [each for each in tensors if isinstance(each, _ChannelsLast)]
@@ -257,13 +279,14 @@ def _enter(marked: Marked, layer: Any, args: Any) -> Any:
     # However a signal lies, torch's result has its channels first.
     is_plain = (images.ndim == 3 or is_usual(images)) and is_usual(layer.weight)
     # Once our kernels are at work, they are ahead even on the smallest call without gradients.
-    is_large = is_large or (bool(marked.tensors) and not torch.is_grad_enabled())
+    is_large = is_large or (marked.has_entered and not torch.is_grad_enabled())
     if not (is_large and is_plain):
         return None
-    if not marked.tensors:
+    if not marked.has_entered:
         native.prepare("batch_norm", *sweeps.SOURCES.values() if gemm.is_suited() else ())
     if not batch_norm.is_available():
         return None
+    marked.has_entered = True
     if images.requires_grad:
         images = GradientLayout.apply(images, False)  # as the images had it
     return _mark(laid_out(images, True, copy=True), marked)
@@ -276,7 +299,7 @@ def entries(module: nn.Module) -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def from_entries(layers: Sequence[nn.Module]) -> Iterator[None]:
+def from_entries(layers: Sequence[nn.Module]) -> Iterator[Marked]:
     """Spans both passes, since a recomputed block runs in the second."""
     marked = Marked()
     enter = threads.in_this_thread(functools.partial(_enter, marked))
@@ -284,6 +307,6 @@ def from_entries(layers: Sequence[nn.Module]) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(enter))
-            yield
+            yield marked
     finally:
         marked.release()

@@ -68,7 +68,10 @@ class Recipe:
 
     def value(self) -> Tensor:
         if self.version is not None and torch_private.tensor_version(self.result) != self.version:
-            raise RuntimeError("Code that torch does not see has changed a convolution's input.")
+            raise RuntimeError(
+                "TorchScript or an extension has changed a convolution's input in place, before "
+                "its result was used. Give that code a clone of the input."
+            )
         return self.result
 
     def carry_out(self) -> None:
@@ -197,8 +200,8 @@ def summed(recipe: Recipe, other: Recipe) -> Recipe | None:
 
 
 def _activation(recipe: Recipe, step: Step, kind: int, first: Any = 0, second: Any = 0) -> Any:
-    are_calls = type(first) in (int, float) and type(second) in (int, float)
-    if recipe.work.stage >= _ACTIVATED or not (are_calls and abs(first) < 2**100):
+    are_numbers = type(first) in (int, float) and type(second) in (int, float)
+    if recipe.work.stage >= _ACTIVATED or not (are_numbers and abs(first) < 2**100):
         return None
     epilogue = recipe.work.epilogue._replace(activation=(kind, first, second))
     return recipe.then(step, _ACTIVATED, epilogue)

@@ -170,6 +170,8 @@ def _run(*args: Any) -> Any:
             lasts.append(last)
         rows = torch.cat(outs, 1) if is_bidirectional else outs[0]
     out = rows.view(*sequences.shape[:-1], -1)
+    # torch gives no view, so its result can be detached or changed in place.
+    out = out.clone() if out.requires_grad else torch_private.untracked_view(rows, out.shape)
     last_states = (torch.stack(each) for each in zip(*lasts, strict=True))
     return out.transpose(0, 1) if is_batch_first else out, *last_states
 

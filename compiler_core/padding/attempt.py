@@ -50,6 +50,7 @@ class Unpadded:
         tables = {id(layer.weight) for layer in self._embeddings}
         self._products = sum(w.numel() for w in tensors.parameters if id(w) not in tables)
         self._reaches: dict[Any, Reach] = {}
+        self._doubted: set[Any] = set()
         self.left_out = 0.0  # the share of the newest pass's positions that it did no work on
 
     def run(self, kind: str, forward: Forward, objective: Any, batch: Any) -> Any:
@@ -63,9 +64,7 @@ class Unpadded:
             works = functools.partial(self._works_on_copy, forward, objective, batch, found)
             choices[name] = next(filter(works, (REAL, WIDENED, UNIFORM)), NO_GUESS)
         if choices[name]:
-            if objective not in self._reaches:
-                self._reaches[objective] = Reach(objective)
-            snapshot = Snapshot(self._reaches[objective], objective.module)
+            snapshot = self._snapshot(objective)
             given = batch, found, choices[name], self._embeddings
             if (outcome := self._attempt(forward, objective, *given)) is not None:
                 self.left_out = float((~found[0].kept).float().mean()) if outcome[1].spared else 0.0
@@ -73,6 +72,20 @@ class Unpadded:
             snapshot.restore()
             choices[name] = NO_GUESS
         return forward(objective, batch)
+
+    def doubt_reaches(self) -> None:
+        """Call it when the user's code may have run since the last pass."""
+        self._doubted = set(self._reaches)
+
+    def _snapshot(self, objective: Any) -> Snapshot:
+        if (found := self._reaches.get(objective)) is not None:
+            snapshot = Snapshot(found, objective.module)
+            if objective not in self._doubted or found.covers(snapshot.values()):
+                self._doubted.discard(objective)
+                return snapshot
+        self._doubted.discard(objective)
+        found = self._reaches[objective] = Reach(objective)
+        return Snapshot(found, objective.module)
 
     def _pays(self, table: Padded) -> bool:
         padded, positions = int((~table.kept).sum()), table.kept.numel()

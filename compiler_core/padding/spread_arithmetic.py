@@ -152,7 +152,7 @@ def _unknown_in_product(equation: str, factors: list[Spread]) -> Tensor:
 @spread_rule("einsum")
 def _einsum(func: Any, equation: Any, *operands: Any) -> Tensor:
     operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
-    require(isinstance(equation, str))
+    require(isinstance(equation, str) and len(operands) > 1)  # of one, it may be a view
     factors = list(map(spread, operands))
     values = func(equation, *(each.values for each in factors))
     return packed_among(operands)[0].result(values, _unknown_in_product(equation, factors))

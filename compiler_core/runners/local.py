@@ -39,6 +39,8 @@ class LocalRunner(Runner):
                 self.refresh()
             elif kind:  # finding a program again for each call would take as long as it saves
                 self.jit.pass_over(kind)
+                if step.shortcuts:
+                    step.shortcuts.unpadded.doubt_reaches()
         self._reviewed = state
 
     def starts_eagerly(self, kind: str) -> bool:

@@ -1,6 +1,6 @@
 """Sets up torch's threads for a training step, on Linux and x86-64, and puts them back after it.
 
-They take denormal numbers as zero. A converged run's gradients and moments are full of those, and
+They give zero for a denormal result. A converged run's gradients and moments are full of those, and
 Intel's processors are far slower on them. `torch.set_flush_denormal` reaches only the thread that
 calls it, so we have OpenMP run the C library's `fesetmode` on each thread of the caller's team.
 """
@@ -18,7 +18,7 @@ import torch
 
 Result = TypeVar("Result")
 # On x86-64 a `femode_t` has 64 bits. The upper half is MXCSR, and these are its FTZ and DAZ.
-_FLUSH = 0x8040 << 32
+_FLUSH, _IGNORE = 0x8000 << 32, 0x40 << 32
 
 
 class _Library:
@@ -29,6 +29,10 @@ class _Library:
         self.get_mode, self.set_mode = loaded.fegetmode, loaded.fesetmode
         # It concerns the caller alone, whereas `torch.set_num_threads` reaches later threads too.
         self.set_team_size = getattr(loaded, "omp_set_num_threads", None)
+        # Once told a number of threads, MKL heeds OpenMP's no longer.
+        self.set_mkl_size = lambda size: 0
+        if torch.backends.mkl.is_available():
+            self.set_mkl_size = ctypes.PyDLL("libtorch_cpu.so").MKL_Set_Num_Threads_Local
         self._parallel = getattr(loaded, "GOMP_parallel", None)
         # A forked process would wait for ever for the threads of its parent's team.
         os.register_at_fork(after_in_child=lambda: setattr(self, "_parallel", None))
@@ -50,7 +54,7 @@ class _Library:
 
 def _load() -> _Library | None:
     if sys.platform == "linux" and platform.machine() == "x86_64":
-        with contextlib.suppress(AttributeError):
+        with contextlib.suppress(AttributeError, OSError):
             return _Library()
     return None
 
@@ -69,7 +73,7 @@ def _begin(library: _Library) -> None:
     library.get_mode(own)
     of_team[0], flushing[0] = own[0], own[0] | _FLUSH
     if own[0] & _FLUSH and not library.does_team_flush():  # after `torch.set_flush_denormal`
-        of_team[0] &= ~_FLUSH
+        of_team[0] &= ~(_FLUSH | _IGNORE)
     _modes.is_flushing = True
     library.set_everywhere(flushing)
 
@@ -98,10 +102,12 @@ def unaided(work: Callable[..., Result], *arguments: Any) -> Result:
     """Calls `work` without the other threads, which some operators wake for a few numbers."""
     if not (_library and _library.set_team_size) or (size := torch.get_num_threads()) == 1:
         return work(*arguments)
+    of_mkl = _library.set_mkl_size(1)
     try:
         _library.set_team_size(1)
         return work(*arguments)
     finally:
+        _library.set_mkl_size(of_mkl)
         _library.set_team_size(size)
 
 

@@ -1,5 +1,6 @@
-"""Denormals count as zero within a training step, on every thread, and nowhere else."""
+"""Denormal results are zero in a backward pass and an update, on every thread, and nowhere else."""
 
+import concurrent.futures
 import functools
 import multiprocessing
 import platform
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 import ipukeras as ik
 from ipukeras.compiler_core.utils import openmp
-from tests.support.training import assert_same, compiled, fit, mlp, plain_loop, table
+from tests.support.training import assert_same, compiled, fit, mlp, plain_loop, sgd, table
 
 pytestmark = pytest.mark.skipif(
     (platform.machine(), platform.libc_ver()[0]) != ("x86_64", "glibc"), reason="needs x86-64 glibc"
@@ -45,10 +46,9 @@ class Probed(nn.Linear):
     def __init__(self):
         super().__init__(5, 3)
         self.probe = nn.Parameter(torch.zeros(3))
-        self.register_buffer("tiny", tiny(SHARE * THREADS))
 
     def forward(self, x):
-        return super().forward(x) + self.probe * (self.tiny * 2.0**126).sum()
+        return super().forward(x) + self.probe * 1e19 * 1e19 * 1e-19 * 1e-20
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_every_way_to_train_flushes(options, captures):
     assert not any(flushing())
 
 
-def test_callbacks_and_data_are_left_alone_and_so_is_all_that_follows_an_error():
+def test_forward_passes_callbacks_and_data_are_left_alone_and_so_is_all_that_follows_an_error():
     within, outside, module = [], [], mlp()
 
     def batches():
@@ -74,12 +74,37 @@ def test_callbacks_and_data_are_left_alone_and_so_is_all_that_follows_an_error()
             outside.extend(flushing())
             yield table(4, inputs)
 
-    module.register_forward_pre_hook(lambda *_: within.extend(flushing()))
+    module.register_forward_pre_hook(lambda *_: outside.extend(flushing()))
+    next(module.parameters()).register_hook(lambda _: within.extend(flushing()))
     look = ik.callbacks.LambdaCallback(on_train_batch_end=lambda *_: outside.extend(flushing()))
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         fit(compiled(module), batches(), callbacks=[look])
-    assert within == [True] * 3 * THREADS
-    assert outside + flushing() == [False] * 6 * THREADS
+    assert within == [True] * 2 * THREADS
+    assert outside + flushing() == [False] * 9 * THREADS
+
+
+@pytest.mark.parametrize("options", [{}, {"jit_compile": True}, {"recompute": ["0"]}], ids=str)
+def test_a_denormal_may_keep_a_logarithm_finite(options, captures):
+    class Logarithm(nn.Linear):
+        def forward(self, x):
+            share = super().forward(x).relu()
+            return share * (share + 1e-38).log()
+
+    module, (x, y) = nn.Sequential(Logarithm(5, 3)), table(16)
+    plain = plain_loop(module, sgd, lambda m, at: functional.cross_entropy(m(x[at]), y[at]), 16, 8)
+    fit(compiled(module, sgd, **options), x, y, batch_size=8)
+    assert_same(module, plain)
+
+
+def test_a_tiny_step_starts_no_threads_that_go_on_flushing():
+    def train():
+        torch.set_num_threads(4)
+        module = nn.Sequential(nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 3))
+        compiled(module).train_on_batch(*table(32, 128))
+        return flushing()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as new_thread:
+        assert not any(new_thread.submit(train).result())
 
 
 def test_a_thread_that_the_team_gains_meanwhile_is_put_back_too():

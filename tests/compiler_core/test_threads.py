@@ -41,9 +41,9 @@ def test_another_thread_that_calls_our_layer_gets_plain_tensors(kind, every_shor
         def forward(self, x):
             seen_here.append(type(result := self[0](x)))
             seen.update(map(type, together(lambda: self[0](x))))
-            return result[:, 0]
+            return self[1](result)[:, 0]
 
-    ik.Model(Shares(layer)).predict(x, verbose=0)
+    ik.Model(Shares(layer, nn.Linear(4, 4))).predict(x, verbose=0)
     assert seen == {torch.Tensor} and seen_here[-1] is not torch.Tensor
 
 

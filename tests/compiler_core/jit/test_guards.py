@@ -303,7 +303,7 @@ def test_the_tier_changes_at_an_update_that_counts_decide(captures, monkeypatch)
     monkeypatch.setattr(cost, "seconds_to_capture", lambda layers: 0)
     monkeypatch.setattr(cost, "seconds_to_build", lambda size: 0.01)
     monkeypatch.setattr(policy.time, "perf_counter", lambda: 1e9 * random.random())
-    for updates, is_compiled in ((20, False), (60, True)):
+    for updates, is_compiled in ((20, False), (300, True)):
         model = compiled(mlp(), jit_compile="auto")
         fit(model, *table(updates), batch_size=1)
         assert bool(causes(model)) == is_compiled

@@ -1,5 +1,6 @@
 """Convolutions that wait for what follows them give what torch gives, whatever the module does."""
 
+import concurrent.futures
 import copy
 import random
 import warnings
@@ -142,6 +143,47 @@ def test_a_script_may_overwrite_a_convolutions_input():
 
     module, x = Overwriting(nn.Conv2d(2, 4, 1), nn.Conv2d(4, 3, 3)), torch.randn(2, 2, 5, 5)
     torch.testing.assert_close(torch.from_numpy(ik.Model(module).predict(x, verbose=0)), module(x))
+
+
+def assigns_data(x):
+    other = torch.zeros(1)
+    other.data = x
+    return other + 0
+
+
+def exports(x):
+    return torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)) + 0
+
+
+def in_threads(x):
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        return sum(pool.map(lambda _: torch.no_grad()(torch.relu)(x) + x, range(8)))
+
+
+@pytest.mark.parametrize("trick", [assigns_data, exports, in_threads, lambda x: x.to(x.device)])
+def test_a_result_may_go_anywhere_after_a_batch_too_small_for_kernels(trick, monkeypatch):
+    class Tricky(nn.Conv2d):
+        def forward(self, x):
+            return trick(inner(x))
+
+    monkeypatch.setattr(channels_last, "_LEAST_PRODUCTS", 4000)
+    module, inner, x = Tricky(1, 1, 1), nn.Conv2d(2, 4, 3), torch.randn(8, 2, 5, 5)
+    module.inner, model = inner, ik.Model(module)
+    for rows in (x[:1], x, x):
+        with torch.no_grad():
+            torch.testing.assert_close(torch.from_numpy(model.predict_on_batch(rows)), module(rows))
+
+
+def test_a_kept_result_is_a_plain_tensor_after_a_function_has_held_it():
+    class Keeping(nn.Sequential):
+        def forward(self, x):
+            self.kept = self[0](x)
+            return Doubles.apply(self.kept)
+
+    module, x = Keeping(nn.Conv2d(2, 4, 3)), torch.randn(2, 2, 5, 5)
+    ik.Model(module).predict(x, verbose=0)
+    assert type(module.kept) is torch.Tensor
+    torch.testing.assert_close(module.kept, module[0](x))
 
 
 def test_a_frozen_part_feeds_a_function_that_keeps_its_input():

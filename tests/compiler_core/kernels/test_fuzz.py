@@ -161,7 +161,9 @@ def products(rng):
 def batch_norm(rng):
     channels = rng.randint(1, 40)
     sides = rng.choice([(rng.choice([1, rng.randint(2, 12)]), rng.randint(2, 12))] * 3 + [()])
-    images = values(rng, rng.randint(0, 5) if sides else rng.randint(9, 99), *sides, channels).movedim(-1, 1)
+    images = values(
+        rng, rng.randint(0, 5) if sides else rng.randint(9, 99), *sides, channels
+    ).movedim(-1, 1)
     images = images * rng.choice([1, 1, 1, 1e19]) + rng.choice([0, 3])
     vectors, statistics = torch.randn(2, channels)[: rng.randint(0, 2)], []
     count, is_strided = rng.choice([0, 1, 2, 2, 2]), rng.random() < 0.1

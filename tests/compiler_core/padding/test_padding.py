@@ -340,3 +340,32 @@ def test_auto_does_not_trade_it_for_a_program(captures, always_pays):
     x = batch()
     fit(compiled(Own("linear", "first"), jit_compile="auto"), x["input_ids"], x["labels"], epochs=9)
     assert captures == []
+
+
+def test_a_later_call_that_gives_up_restores_what_the_user_has_put_in_since(attempts):
+    class Counting(nn.Sequential):
+        def forward(self, ids):
+            self.state["calls"][0] += 1
+            x = self[1](self[0](ids))
+            return x.cumsum(1)[:, -1] if ids[0, 0] == 8 else x[:, 0]
+
+    module = Counting(nn.Embedding(9, 4), nn.Linear(4, 3))
+    model = ik.Model(module)
+    for first in (5, 5, 8):
+        module.state = getattr(module, "state", {})
+        module.state["calls"] = [0]
+        model.predict_on_batch(torch.tensor([[first, 6, 7], [4, 0, 0]]))
+        assert module.state["calls"] == [1]
+
+
+def test_a_write_through_the_view_that_einsum_gives_is_kept(attempts):
+    class Writing(nn.Sequential):
+        def forward(self, ids):
+            x = self[1](self[0](ids))
+            torch.einsum("btd->bdt", x)[:, :2] = 0
+            return x[:, 0]
+
+    module, ids = Writing(nn.Embedding(9, 4), nn.Linear(4, 3)), torch.tensor([[5, 6, 7], [4, 0, 0]])
+    torch.testing.assert_close(
+        torch.from_numpy(ik.Model(module).predict_on_batch(ids)), module(ids)
+    )
