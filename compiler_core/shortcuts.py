@@ -16,6 +16,7 @@ from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, mi
 from ipukeras.compiler_core.objective import Numbers, Objective, Result
 from ipukeras.compiler_core.padding.attempt import Unpadded
 from ipukeras.compiler_core.utils import log, torch_private, trees
+from ipukeras.compiler_core.utils.attributes import NO_CONTEXT
 
 
 class Shortcuts:
@@ -56,10 +57,12 @@ class Shortcuts:
             arguments: Any = (batch, denominators, *rest, forward)
             with (
                 eager.using(self._kernels),
-                channels_last.from_entries(entries) as marked,
-                forwards_replaced(self._faster),
+                channels_last.from_entries(entries) if entries else NO_CONTEXT as marked,
+                forwards_replaced(self._faster) if self._faster else NO_CONTEXT,
             ):
-                return micro_step(objective, context, *arguments), marked.has_entered
+                return micro_step(objective, context, *arguments), bool(
+                    marked and marked.has_entered
+                )
 
         choices, layout = self._kernels.choices, f"channels last in {kind}"
         if not self._entries or layout in choices:

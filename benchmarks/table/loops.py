@@ -61,7 +61,9 @@ def _watching(module: nn.Module) -> Callable[[float], Result]:
     """With random labels a loss says little, so the result also has how far some weights moved."""
 
     def sample() -> Tensor:
-        return torch.cat([each.detach()[:1].flatten()[:64] for each in module.parameters()])
+        # A bias before a norm has only rounding for a gradient, which Adam follows all the same.
+        weights = (each for each in module.parameters() if each.ndim > 1)
+        return torch.cat([each.detach()[:1].flatten()[:64] for each in weights])
 
     before = sample()
     return lambda loss: {"training loss": loss, "movement": float((sample() - before).norm())}

@@ -133,7 +133,9 @@ class Copies:
         # Sets and keys come last, since an object may need its attributes to be hashed.
         attributes = {id(getattr(owner, "__dict__", None)) for owner in owners}
         for container in sorted(containers, key=lambda each: id(each) not in attributes):
-            reach.set_members(self.of(container), map(self.of, reach.members_of(container)))
+            if not reach.is_empty(container):
+                members = map(self.of, reach.members_of(container))
+                reach.set_members(self.of(container), members)
 
     def of(self, value: Any) -> Any:
         """Returns what stands for `value` among the copies."""

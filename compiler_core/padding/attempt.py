@@ -56,7 +56,8 @@ class Unpadded:
     def run(self, kind: str, forward: Forward, objective: Any, batch: Any) -> Any:
         """Returns `forward(objective, batch)`, without the padding where that pays."""
         name, choices, self.left_out = f"packed in {kind}", self._kernels.choices, 0.0
-        found = find_padding(batch) if self._embeddings and choices.get(name, REAL) else []
+        may_pay = self._embeddings and choices.get(name, REAL) and self._is_large(batch)
+        found = find_padding(batch) if may_pay else []
         if not (found and self._pays(found[0])):
             return forward(objective, batch)
         found[1:] = filter(self._pays, found[1:])
@@ -86,6 +87,11 @@ class Unpadded:
         self._doubted.discard(objective)
         found = self._reaches[objective] = Reach(objective)
         return Snapshot(found, objective.module)
+
+    def _is_large(self, batch: Any) -> bool:
+        """Whether it would pay if it were all padding. Looking for that takes longer."""
+        sizes = (each.numel() for each in trees.flatten(batch)[0])
+        return max(sizes, default=0) * self._products >= _LEAST_PRODUCTS
 
     def _pays(self, table: Padded) -> bool:
         padded, positions = int((~table.kept).sum()), table.kept.numel()
