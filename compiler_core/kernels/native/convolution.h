@@ -85,12 +85,13 @@ class Finish {
  private:
   static Vector clamped(Vector x, Vector least, Vector most) { return x < least ? least : x > most ? most : x; }
 
-  // As sweeps.py numbers them.
+  enum { kClamp = 1, kLeakyRelu, kHardswish, kSilu, kMish };  // as sweeps.py numbers them
+
   static Vector activated(int activation, Vector x, Vector first, Vector second) {
-    if (activation == 1) return clamped(x, first, second);
-    if (activation == 2) return x > 0.f ? x : x * first;
-    if (activation == 3) return x * clamped(x + 3, filled(0), filled(6)) * (1.f / 6);
-    if (activation == 4) return x * sigmoid(x);
+    if (activation == kClamp) return clamped(x, first, second);
+    if (activation == kLeakyRelu) return x > 0.f ? x : x * first;
+    if (activation == kHardswish) return x * clamped(x + 3, filled(0), filled(6)) * (1.f / 6);
+    if (activation == kSilu) return x * sigmoid(x);
     const Vector power = exponential(x > 20.f ? filled(20) : x), gate = power * (power + 2);
     return x * (gate / (gate + 2));
   }

@@ -30,8 +30,11 @@ std::vector<Sweep> forward_sweeps(const Convolution& job) {
 std::vector<Sweep> backward_sweeps(const Convolution& job) {
   const auto taps = forward_sweeps(job)[0].taps;
   // Where there is one result, no tap meets another.
-  const int64_t down = job.results.down > 1 ? job.stride.down : job.inputs.down + job.padding.down + job.taps.down * job.dilation.down;
-  const int64_t across = job.results.across > 1 ? job.stride.across : job.inputs.across + job.padding.across + job.taps.across * job.dilation.across;
+  const auto period = [&](int64_t Pair::*axis) {
+    const int64_t beyond = job.inputs.*axis + job.padding.*axis + job.taps.*axis * job.dilation.*axis;
+    return job.results.*axis > 1 ? job.stride.*axis : beyond;
+  };
+  const int64_t down = period(&Pair::down), across = period(&Pair::across);
   std::vector<Sweep> sweeps;
   for (int64_t y = 0; y < std::min(down, job.inputs.down); ++y)
     for (int64_t x = 0; x < std::min(across, job.inputs.across); ++x) {
@@ -160,11 +163,13 @@ bool correlate_channels(const Convolution& job, float* images, float* gradient, 
     const int64_t end = count * (part + 1) / threads;
     for (int64_t position = count * part / threads; position < end; position += kRun) {
       const Places<kRun> places(sweep, position, end, width, width);
-      for (int64_t tap = 0; tap < taps; ++tap) places.read_by(sweep, sweep.taps[tap], images, width, zeros.data(), &pixels[tap * kRun]);
+      for (int64_t tap = 0; tap < taps; ++tap)
+        places.read_by(sweep, sweep.taps[tap], images, width, zeros.data(), &pixels[tap * kRun]);
       for (int64_t c = 0; c < width; c += kLanes) {
         Vector factors[kRun];
 #pragma GCC unroll 24
-        for (int i = 0; i < kRun; ++i) factors[i] = load(position + i < end ? gradient + places.target[i] + c : zeros.data(), width - c);
+        for (int i = 0; i < kRun; ++i)
+          factors[i] = load(position + i < end ? gradient + places.target[i] + c : zeros.data(), width - c);
         for (int64_t tap = 0; tap < taps; ++tap) {
           Vector totals[4] = {};
 #pragma GCC unroll 24
