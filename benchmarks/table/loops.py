@@ -63,7 +63,8 @@ def _watching(module: nn.Module) -> Callable[[float], Result]:
     def sample() -> Tensor:
         # A bias before a norm has only rounding for a gradient, which Adam follows all the same.
         weights = (each for each in module.parameters() if each.ndim > 1)
-        return torch.cat([each.detach()[:1].flatten()[:64] for each in weights])
+        # One unit's weights would move together, so the sample is spread over all of them.
+        return torch.cat([each.detach().flatten()[:: each.numel() // 499 | 1] for each in weights])
 
     before = sample()
     return lambda loss: {"training loss": loss, "movement": float((sample() - before).norm())}

@@ -9,6 +9,7 @@ import numpy as np
 from ipukeras.compiler_core import Rows, trees
 
 Shapes = list[tuple[int, ...] | None]  # of an output's leaves
+_SLAB, _NO_ROOM = 2**23, np.empty(0, np.uint8)
 
 
 def shapes_in(output: Any) -> Shapes:
@@ -28,6 +29,7 @@ class Predictions:
         self._outputs: list[Any] = []
         self._rows: list[int] = []
         self._done = 0
+        self._slab = _NO_ROOM  # the part of the newest one that is free
         self._arrays: dict[int, np.ndarray] = {}  # by the leaf's number
 
     def add(self, output: Any, rows: int) -> None:
@@ -36,7 +38,7 @@ class Predictions:
         self._done += rows
         self._rows.append(rows)
         if rows >= self._total:
-            self._outputs.append(output)
+            self._outputs.append(trees.map_leaves(self._set_aside, output) if start else output)
             return
 
         def store(leaf: Any) -> Any:
@@ -52,6 +54,18 @@ class Predictions:
             return place
 
         self._outputs.append(trees.map_leaves(store, output))
+
+    def _set_aside(self, leaf: Any) -> Any:
+        """Copies a small array into a slab. Where it is, it would split the next pass's memory."""
+        is_plain = type(leaf) is np.ndarray and not leaf.dtype.hasobject
+        if not (is_plain and 0 < leaf.nbytes <= _SLAB // 4):
+            return leaf
+        if len(self._slab) < leaf.nbytes:
+            self._slab = np.empty(_SLAB, np.uint8)
+        kept = self._slab[: leaf.nbytes].view(leaf.dtype).reshape(leaf.shape)
+        kept[...] = leaf
+        self._slab = self._slab[-(-leaf.nbytes // 64) * 64 :]
+        return kept
 
     def joined(self, last: int = 0) -> Any:
         """Returns the outputs of the `last` passes, or of all. Ragged ones are lists of rows."""
