@@ -12,6 +12,7 @@ import ipukeras as ik
 from ipukeras.compiler_core.introspection import chains
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import Step
+from ipukeras.engine import predictions
 from tests.support.training import assert_same, compiled, fit, normed, plain_loop, sgd, table
 
 
@@ -285,3 +286,10 @@ def test_the_one_batch_forms_leave_a_small_step_eager(captures, always_pays):
     assert not captures
     fit(model, x, y, epochs=9)
     assert captures
+
+
+def test_predictions_over_a_loader_fill_several_slabs(monkeypatch):
+    monkeypatch.setattr(predictions, "_SLAB", 200)
+    module, (x, _) = mlp(), table(43)
+    found = ik.Model(module).predict(iter(x.split(3)), verbose=0)
+    torch.testing.assert_close(torch.from_numpy(found), module(x))
