@@ -290,6 +290,6 @@ def test_the_one_batch_forms_leave_a_small_step_eager(captures, always_pays):
 
 def test_predictions_over_a_loader_fill_several_slabs(monkeypatch):
     monkeypatch.setattr(predictions, "_SLAB", 200)
-    module, (x, _) = mlp(), table(43)
+    module, x = nn.Linear(5, 3), torch.randn(43, 5)
     found = ik.Model(module).predict(iter(x.split(3)), verbose=0)
     torch.testing.assert_close(torch.from_numpy(found), module(x))
