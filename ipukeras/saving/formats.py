@@ -14,6 +14,7 @@ import re
 import struct
 import warnings
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +23,7 @@ from torch import Tensor
 
 from ipukeras.compiler_core import DamagedFileError, disk, mapped
 from ipukeras.saving import migrations
+from ipukeras.saving.streaming import HashingWriter
 
 WEIGHTS_VERSION = 1
 _MARK = b"ipukeras sha256 "
@@ -69,15 +71,19 @@ def _require_known_version(path: Path, version: Any, newest: int) -> None:
 
 
 def write_archive(path: Path, content: dict[str, Any], keep_earlier_as: Path | None = None) -> None:
-    with disk.replacing(path, keep_earlier_as) as draft, draft.open("rb+") as file:
+    with (
+        disk.replacing(path, keep_earlier_as) as draft,
+        draft.open("wb") as file,
+        ThreadPoolExecutor(1) as helper,
+    ):
+        writer: Any = HashingWriter(file, helper, held=2)  # the length of the zip's comment
         try:
-            torch.save(content, file)
+            torch.save(content, writer)
         except RuntimeError as error:
             # After a failed write, torch fails again as it closes the zip, and hides the cause.
             raise (error.__context__ or error) from None
-        file.seek(-2, os.SEEK_END)  # the length of the zip's comment
-        file.write(struct.pack("<H", _SEAL_BYTES) + _MARK)
-        _seal(file, file.tell())
+        writer.tail[-2:] = struct.pack("<H", _SEAL_BYTES) + _MARK
+        file.write(writer.finish())
 
 
 def write_tensors(

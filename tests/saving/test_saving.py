@@ -1,7 +1,10 @@
 import collections
+import hashlib
+import io
 import os
 import random
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import ipukeras as ik
-from ipukeras.saving import plain
+from ipukeras.saving import formats, plain, streaming
 from tests.support.files import (
     arrays,
     assert_same,
@@ -286,6 +289,20 @@ def test_files_of_version_1_still_open():
     assert loaded.learning_rate == ik.schedules.CosineDecay(0.05, 20)(15)
     (model := ik.Model(network(7))).load_weights(VERSION_1 / "weights.safetensors")
     assert_same(state(model), expected["model_state_dict"])
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+@pytest.mark.parametrize("piece", [3, 64, 2**21])
+def test_an_archive_is_torchs_zip_with_the_hash_of_its_bytes(piece, has_threads, monkeypatch):
+    monkeypatch.setattr(streaming, "_PIECE", piece)
+    if not has_threads:  # as while Python exits
+        (ended := ThreadPoolExecutor(1)).shutdown()
+        monkeypatch.setattr(formats, "ThreadPoolExecutor", lambda _: ended)
+    content, expected = {"a": torch.randn(7, 31), "b": torch.zeros(0), "c": "text"}, io.BytesIO()
+    formats.write_archive(Path("file"), content)
+    torch.save(content, expected)
+    start = expected.getvalue()[:-2] + b"\x50\x00ipukeras sha256 "
+    assert Path("file").read_bytes() == start + hashlib.sha256(start).hexdigest().encode()
 
 
 @pytest.mark.parametrize("writer", WRITERS)
