@@ -49,6 +49,7 @@ def non_max_suppression(
     detections = predictions.new_zeros(len(predictions), max_detections, 6)
     counts = torch.zeros(len(predictions), dtype=torch.long, device=predictions.device)
     for image, rows in enumerate(predictions):
+        rows = rows[rows[:, 4] > score_threshold]  # no score is above its objectness
         likeliest = rows[:, 4].argsort(descending=True, stable=True)
         rows = rows[likeliest[: max(MAX_CANDIDATES, max_detections)]]
         boxes = torch.cat([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2], 1)
@@ -71,7 +72,7 @@ def _survivors(
     from torchvision.ops import batched_nms
 
     rows, labels = (scores > score_threshold).nonzero(as_tuple=True)
-    values, count = scores[rows, labels], 3 * enough
+    values, count = scores[rows, labels], 2 * enough
     while True:
         is_all = count >= len(values)
         best = slice(None) if is_all else values >= values.topk(count, sorted=False).values.min()

@@ -14,7 +14,10 @@ from ipukeras.applications.yolo.detection import IOU_THRESHOLD, non_max_suppress
 from ipukeras.applications.yolo.loss import DIFFICULT, Targets
 
 SCORE_THRESHOLD = 0.001
-SCORED_PER_CLASS_AND_IMAGE = 100
+
+
+def _as_arrays(images: list[Tensor]) -> list[np.ndarray]:
+    return [rows.numpy(force=True) for rows in images]
 
 
 class MeanAveragePrecision(Metric):
@@ -54,14 +57,10 @@ class MeanAveragePrecision(Metric):
             self.labelled.append(rows[labels >= 0])
 
     def compute(self) -> dict[str, Tensor]:
-        from ipukeras.applications.yolo.coco_scoring import Scorer, as_coco
+        from ipukeras.applications.yolo.coco_scoring import Scorer
 
         with contextlib.redirect_stdout(io.StringIO()):
-            truth, found = as_coco(self.labelled, "iscrowd"), as_coco(self.found, "score")
-            scorer = Scorer(truth, found, "bbox")
-            # The breakdowns by size and count would take most of the time, and are not reported.
-            scorer.params.areaRng, scorer.params.areaRngLbl = scorer.params.areaRng[:1], ["all"]
-            scorer.params.maxDets = [SCORED_PER_CLASS_AND_IMAGE]
+            scorer = Scorer(_as_arrays(self.labelled), _as_arrays(self.found))
             scorer.evaluate()
             scorer.accumulate()
 

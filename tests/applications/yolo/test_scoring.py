@@ -70,6 +70,33 @@ def test_map_is_pycocotools_with_sparse_ids_a_crowd_and_an_empty_image(tmp_path)
     assert {k: v.item() for k, v in metric.compute().items()} == pytest.approx(expected, abs=1e-6)
 
 
+def test_map_is_pycocotools_among_many_false_boxes_with_equal_scores(tmp_path):
+    rng, metric, labels, results = np.random.default_rng(1), MeanAveragePrecision(), [], []
+    for image, count in enumerate([6, 0, 3, 6]):
+        truth = np.column_stack([rng.integers(0, 80, (count, 2)), rng.integers(8, 40, (count, 2))])
+        classes, crowds = rng.integers(2, size=count), np.arange(count) == 4
+        near = np.repeat(truth, 5, 0) + rng.integers(-4, 5, (5 * count, 4))
+        boxes = np.concatenate([near, rng.integers(1, 60, (330, 4))])
+        guessed = np.concatenate([np.repeat(classes, 5), rng.choice(3, 330, p=[0.6, 0.2, 0.2])])
+        scores = rng.integers(1, 9, len(boxes)) / 8
+        found = np.column_stack([boxes, scores, guessed])[np.argsort(-scores, kind="stable")]
+        for rows, state, into, key in [
+            (np.column_stack([truth, crowds, classes]), metric.labelled, labels, "iscrowd"),
+            (found, metric.found, results, "score"),
+        ]:
+            for *box, value, label in rows.tolist():
+                where = {"image_id": image, "bbox": box, "area": box[2] * box[3]}
+                into.append(where | {"id": len(into) + 1, "category_id": int(label), key: value})
+            rows[:, 2:4] += rows[:, :2]
+            state.append(torch.tensor(rows).float())
+    listed = {"images": [{"id": n} for n in range(4)], "categories": [{"id": n} for n in range(3)]}
+    write(tmp_path / "truth.json", json.dumps(listed | {"annotations": labels, "info": {}}))
+    expected = official_scores(tmp_path / "truth.json", results)
+    assert 0.001 < expected["map"] < expected["map_50"] < 1
+    with pytest.warns(UserWarning, match="before the ``update``"):
+        assert {k: v.item() for k, v in metric.compute().items()} == pytest.approx(expected, 1e-12)
+
+
 def test_finding_nothing_scores_zero():
     metric = MeanAveragePrecision()
     targets = {"boxes": torch.tensor([[[1.0, 1, 9, 9]]]), "labels": torch.tensor([[0]])}
