@@ -128,7 +128,9 @@ def _default_workers(rows: int) -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    wanted = cores - 1 if torch.cuda.is_available() else min(cores - 1, 1 + cores // 8)
+    # On a few cores that torch fills, a worker holds up the step for longer than it saves.
+    has_spare_core = cores > torch.get_num_threads()
+    wanted = cores - 1 if torch.cuda.is_available() else has_spare_core + cores // 8
     if os.path.isdir("/dev/shm"):  # Batches travel through it, and containers keep it small.
         wanted = min(wanted, shutil.disk_usage("/dev/shm").free // _SHARED_BYTES_PER_WORKER)
     return min(wanted, rows // _ROWS_PER_WORKER, _MOST_WORKERS)

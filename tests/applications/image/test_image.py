@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import ipukeras as ik
 from ipukeras.applications import ImageClassifier
 from ipukeras.applications.common import fonts
+from ipukeras.applications.image.data.datasets import Images
 from ipukeras.applications.image.data.locate import open_source
 from ipukeras.applications.image.data.preprocessing import as_timm_does
 from ipukeras.applications.image.data.sources import Holdout
@@ -229,3 +230,13 @@ def test_folders_of_loose_images_ask_for_a_table(tmp_path):
 def test_a_name_is_drawn_in_its_letters_or_as_its_number():
     assert fonts.drawable("größe кошка", 3, 12)[0] == "größe кошка"
     assert fonts.drawable("\U000f0123", 3, 12)[0] == "#3"
+
+
+@pytest.mark.parametrize(("cores", "threads", "workers"), [(2, 2, 0), (2, 1, 1), (8, 8, 1)])
+def test_no_worker_competes_with_the_step_for_a_few_cores(cores, threads, workers, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+    monkeypatch.setattr("os.path.isdir", lambda _: False)
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none: "fork")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert Images(range(1000), str).num_workers == workers
