@@ -185,7 +185,7 @@ class YOLOv4P5(Application):
     def _adamw(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
         if not self.module.backbone:
             groups = decay_groups(list(parameters), WEIGHT_DECAY)
-            return torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY)
+            return torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY, fused=True)
         body = list(self.module.get_submodule("backbone.body").parameters())
         pretrained, rate = set(body), LEARNING_RATES[self.config["variant"]]
         new = [(each, rate) for each in parameters if each not in pretrained]
