@@ -88,10 +88,11 @@ def _summary(array: Any) -> Summary:
     tensor = (to_tensor(rows) if isinstance(rows, np.ndarray) else rows).detach().cpu()
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return checksum(tensor)
-    sums = []
-    for block in tensor.flatten().tensor_split(_BLOCKS):
+    sums, blocks = [], tensor.flatten().tensor_split(_BLOCKS)
+    wave = torch.arange(len(blocks[0])).double().sin()
+    for block in blocks:
         values = (block.abs() if block.is_complex() else block).double().nan_to_num(0.0, 0.0, 0.0)
-        sums += [values.dot(torch.arange(len(values)).double().sin()).item(), values.norm().item()]
+        sums += [values.dot(wave[: len(values)]).item(), values.norm().item()]
     return sums
 
 
