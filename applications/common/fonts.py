@@ -5,6 +5,8 @@ import logging
 
 from PIL import ImageFont
 
+_font = functools.lru_cache(64)(ImageFont.truetype)
+
 
 @functools.cache
 def _letters(file: str) -> frozenset[int]:
@@ -35,4 +37,4 @@ def drawable(name: str, number: int, size: int) -> tuple[str, ImageFont.FreeType
     """Returns a class's name and its font. Where no font has its letters, its number stands in."""
     name = " ".join(name.split())
     name = name if _file_for(name) else f"#{number}"
-    return name, ImageFont.truetype(_file_for(name) or "", size)
+    return name, _font(_file_for(name) or "", size)

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 from torchmetrics import Metric
@@ -18,6 +19,7 @@ from torchmetrics import Metric
 from ipukeras.applications.base import Application
 from ipukeras.applications.common import confusion, flags, predictions, runs
 from ipukeras.applications.common.fonts import drawable
+from ipukeras.applications.common.logged_pictures import log_picture
 from ipukeras.callbacks import History
 from ipukeras.compiler_core import disk
 
@@ -98,18 +100,18 @@ class Report:
         self._write(f"{name}.csv", data, log)
 
     def picture(self, name: str, picture: Image.Image) -> None:
-        data, pixels = io.BytesIO(), np.array(picture.convert("RGB"))
+        data = io.BytesIO()
         picture.save(data, "PNG", compress_level=1)  # more gains little on photographs
         self._write(
             f"{name}.png",
             data.getvalue(),
-            lambda writer: writer.add_image(name, pixels, self._step, dataformats="HWC"),
+            lambda writer: log_picture(writer, name, picture, self._step),
         )
 
     def figure(self, name: str, figure: Any) -> None:
-        data = io.BytesIO()
-        figure.savefig(data, format="png")
-        self.picture(name, Image.open(data))
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()  # `savefig` would draw it twice
+        self.picture(name, Image.fromarray(np.asarray(canvas.buffer_rgba())))
 
     def curves(self, history: History) -> None:
         # A validation score is drawn in the panel of its training score, if there is one.

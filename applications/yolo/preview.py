@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ipukeras.applications.common.images import image_size
+from ipukeras.applications.common.logged_pictures import log_picture
 from ipukeras.applications.yolo.data.datasets import read_shrunk
 from ipukeras.applications.yolo.detection import draw_detections
 from ipukeras.callbacks import Callback
@@ -32,5 +31,4 @@ class DetectionPreview(Callback):
                 size = image_size(file)
                 picture, scale = read_shrunk(file, size, PICTURE_SIDE), PICTURE_SIDE / max(size)
                 scaled = [one | {"box": [x * scale for x in one["box"]]} for one in detections]
-                pixels = np.array(draw_detections(picture, scaled))
-                writer.add_image(f"detections/{index}", pixels, epoch, dataformats="HWC")
+                log_picture(writer, f"detections/{index}", draw_detections(picture, scaled), epoch)

@@ -74,6 +74,8 @@ def test_training_scores_saves_and_shows_detections(trained, data):
     assert "train_map" not in results and 0 <= results["map"] <= results["map_50"] <= 1
     events = EventAccumulator(str(output / "logs/detections")).Reload()
     assert [event.step for event in events.Images("detections/3")] == [0, 1]
+    shown = events.Images("detections/3")[0]
+    assert Image.open(io.BytesIO(shown.encoded_image_string)).size == (shown.width, shown.height)
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(trained, data, tmp_path, monkeypatch):
