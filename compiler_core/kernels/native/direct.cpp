@@ -16,6 +16,10 @@ struct Tap {
 struct Sweep {
   Pair source, target, count, step, spacing, first;
   std::vector<Tap> taps;
+  int64_t abreast = 1;  // images whose positions take turns: one, or all
+
+  // How far below a position the lowest tap reads.
+  int64_t reach() const { return taps.empty() ? 0 : std::max<int64_t>({taps[0].offset.down, taps.back().offset.down, 0}); }
 };
 
 std::vector<Sweep> forward_sweeps(const Convolution& job) {
@@ -53,15 +57,26 @@ struct Places {
   int64_t down[Size], across[Size], source[Size], target[Size];
 
   Places(const Sweep& s, int64_t position, int64_t end, int64_t source_width, int64_t target_width) {
-    int64_t n = position / s.count.area(), y = position / s.count.across % s.count.down;
-    for (int64_t i = 0, x = position % s.count.across; i < Size; ++i) {
+    const int64_t pixel = position / s.abreast;
+    int64_t n = pixel / s.count.area() + position % s.abreast, y = pixel / s.count.across % s.count.down;
+    for (int64_t i = 0, x = pixel % s.count.across; i < Size; ++i) {
       down[i] = y * s.step.down, across[i] = x * s.step.across;
       source[i] = ((n * s.source.down + down[i]) * s.source.across + across[i]) * source_width;
       const int64_t row = n * s.target.down + y * s.spacing.down + s.first.down;
       target[i] = (row * s.target.across + x * s.spacing.across + s.first.across) * target_width;
-      if (position + i + 1 < end && ++x == s.count.across)
+      if (position + i + 1 >= end || (s.abreast > 1 && ++n < s.abreast)) continue;
+      if (s.abreast > 1) n = 0;
+      if (++x == s.count.across)
         if (x = 0; ++y == s.count.down) y = 0, ++n;
     }
+  }
+
+  // What the positions that follow will read and write.
+  Ahead ahead(const Sweep& s, float* pixels, int64_t source_width, float* results, int64_t target_width,
+              float* residual = nullptr) const {
+    const int64_t read = Size * s.step.area() * source_width, written = Size * s.spacing.across * target_width;
+    const int64_t from = source[0] + s.reach() * s.source.across * source_width + read, to = target[0] + written;
+    return {{pixels + from, results + to, residual + to}, {read, written, residual ? written : 0}};
   }
 
   void read_by(const Sweep& s, const Tap tap, float* pixels, int64_t width, float* zeros, float** found) const {
@@ -79,7 +94,7 @@ constexpr int kPositions = 24;  // which tiles of either height fill
 
 // Some columns of one group, for some of its channels. `packed` is (taps, channels, whole vectors).
 struct Panel {
-  float* packed;
+  float *packed, *zeros;
   int64_t column, width, channel, channels;
   bool goes_on, ends;
 };
@@ -113,6 +128,8 @@ __attribute__((noinline)) Vector convolve_strip(const Panel panel, const std::ve
       float *factors[kHeight], *weights = panel.packed + tap.number * panel.channels * kLength;
 #pragma GCC unroll 8
       for (int r = 0; r < kHeight; ++r) factors[r] = rows[r];
+      rows += kPositions;
+      if (!IsDepthwise && std::all_of(factors, factors + kHeight, [&](float* row) { return row == panel.zeros; })) continue;
       int64_t c = panel.channel;
       do {
         Vector values[Vectors];
@@ -126,7 +143,6 @@ __attribute__((noinline)) Vector convolve_strip(const Panel panel, const std::ve
         }
         weights += kLength;
       } while (!IsDepthwise && ++c < panel.channel + panel.channels);
-      rows += kPositions;
     }
     float found[kHeight][kLength];
 #pragma GCC unroll 32
@@ -165,7 +181,10 @@ bool correlate_channels(const Convolution& job, float* images, float* gradient, 
       const Places<kRun> places(sweep, position, end, width, width);
       for (int64_t tap = 0; tap < taps; ++tap)
         places.read_by(sweep, sweep.taps[tap], images, width, zeros.data(), &pixels[tap * kRun]);
+      Ahead ahead = places.ahead(sweep, images, width, gradient, width);
+      ahead.spread_over(pitch / kLanes);
       for (int64_t c = 0; c < width; c += kLanes) {
+        ahead.go_on();
         Vector factors[kRun];
 #pragma GCC unroll 24
         for (int i = 0; i < kRun; ++i)
@@ -189,13 +208,72 @@ bool correlate_channels(const Convolution& job, float* images, float* gradient, 
   return check == 0;
 }
 
+// Whether going backward would leave most lanes idle, as the three colours of a generated image do.
+bool is_narrow(const Convolution& job, int64_t threads) {
+  const bool is_plain = job.groups == 1 && job.dilation.area() == 1 && job.images >= threads;
+  const bool overlaps = job.taps.down >= job.stride.down && job.taps.across >= job.stride.across;
+  return is_plain && overlaps && 4 * job.channels <= kLanes && job.taps.area() > 1 && job.outputs >= 16;
+}
+
+// Multiplies each pixel by all taps at once, and adds each row of its patch to a padded image.
+bool scatter(const Convolution& job, float* source, float* filters, float* result, const Epilogue& epilogue,
+             int64_t threads) {
+  const int64_t taps = job.taps.area(), channels = job.channels, run = job.taps.across * channels;
+  const int64_t width = steps(taps * channels, kLanes) * kLanes, count = job.results.area();
+  const int64_t pitch = (job.inputs.across + 2 * job.padding.across + job.taps.across) * channels + kLanes;
+  const int64_t area = (job.inputs.down + 2 * job.padding.down + job.taps.down) * pitch;
+  const int64_t packed = steps(width, kWidth) * kWidth * job.outputs, each = area + kStrip * width + kLanes;
+  Scratch memory(packed + threads * each);
+  if (!memory.data) return false;
+  float* panels = memory.take(packed);
+  std::fill_n(panels, packed, 0);
+  for (int64_t o = 0; o < job.outputs; ++o)
+    for (int64_t j = 0; j < taps * channels; ++j)
+      panels[(j / kWidth * job.outputs + o) * kWidth + j % kWidth] = filters[(o * channels + j % channels) * taps + j / channels];
+  Finish finish(epilogue, result, channels);
+  bool is_sound = true;
+#pragma omp parallel for num_threads(threads) reduction(&& : is_sound)
+  for (int64_t part = 0; part < threads; ++part) {
+    float *padded = memory.next + part * each, *patches = padded + area;
+    std::vector<int64_t> places(job.inputs.across);
+    Vector check = {};
+    for (int64_t n = part; n < job.images; n += threads) {
+      std::fill_n(padded, area, 0);
+      for (int64_t first = 0; first < count; first += kStrip) {
+        const int64_t height = std::min(kStrip, count - first);
+        for (int64_t r = 0; r < height; r += kRows)
+          for (int64_t j = 0; j < width; j += kWidth)
+            any_tile({source + (n * count + first + r) * job.outputs, 0, job.outputs, 1}, std::min<int64_t>(kRows, height - r),
+                     panels + j * job.outputs, job.outputs, std::min<int64_t>(kWidth, width - j), nullptr, 0,
+                     patches + r * width + j, width);
+        for (int64_t r = 0; r < height; ++r) {
+          const int64_t y = (first + r) / job.results.across, x = (first + r) % job.results.across;
+          float* corner = padded + y * job.stride.down * pitch + x * job.stride.across * channels;
+          for (int64_t row = 0; row < job.taps.down; ++row)
+            for (int64_t j = 0; j < run; j += kLanes)
+              at(corner + row * pitch + j) += load(patches + r * width + row * run + j, run - j);
+        }
+      }
+      for (int64_t y = 0; y < job.inputs.down; ++y) {
+        for (int64_t x = 0; x < job.inputs.across; ++x)
+          places[x] = ((n * job.inputs.down + y) * job.inputs.across + x) * channels;
+        float* sums = padded + (y + job.padding.down) * pitch + job.padding.across * channels;
+        check += finish(sums, channels, places.data(), job.inputs.across, 0, channels);
+      }
+    }
+    is_sound = is_sound && is_finite(check);
+  }
+  return is_sound;
+}
+
 }  // namespace
 
 // With `is_backward`, `source` has the shape of the results, and `result` that of the inputs.
 extern "C" int sweep_pixels(const Convolution* given, float* source, float* filters, float* result,
                             const Epilogue* epilogue, int64_t is_backward, int64_t threads) {
   const Convolution job = *given;
-  const auto sweeps = is_backward ? backward_sweeps(job) : forward_sweeps(job);
+  if (is_backward && is_narrow(job, threads)) return scatter(job, source, filters, result, *epilogue, threads);
+  auto sweeps = is_backward ? backward_sweeps(job) : forward_sweeps(job);
   // Filters of one channel each are one group with a depth of 1.
   const bool is_flat = is_depthwise(job);
   const int64_t groups = is_flat ? 1 : job.groups, inner = is_backward ? job.outputs : job.channels;
@@ -210,6 +288,12 @@ extern "C" int sweep_pixels(const Convolution* given, float* source, float* filt
   const int64_t size = deepest * taps * widest, at_once = std::max<int64_t>(kBlock / size, 1);
   const int64_t across = is_flat ? 1 : threads_across(threads, job.images * job.results.area(), panels, 32);
   const int64_t down = threads / across;
+  // In small images many taps fall on the padding. A tile of one pixel from several images can skip them.
+  const bool is_abreast = !is_flat && job.results.area() <= 64 && job.padding.down + job.padding.across;
+  for (Sweep& sweep : sweeps) sweep.abreast = is_abreast ? job.images : 1;
+  // Several sweeps read the same pixels, so they take turns on bands that stay in the cache.
+  const int64_t bands = sweeps.size() > 1 ? steps(job.images * job.results.area() * pitch, down * kBlock / 4) : 1;
+  const bool looks_ahead = !is_abreast && deepest == inner && panels <= at_once && across == 1;
   std::vector<float> zeros(pitch);
   bool is_sound = true;
 #pragma omp parallel for num_threads(threads) reduction(&& : is_sound)
@@ -232,21 +316,19 @@ extern "C" int sweep_pixels(const Convolution* given, float* source, float* filt
           const Filters own{filters + group * inner * columns * taps, job.channels, taps, is_backward && !is_flat};
           float* packed = memory.data + block.size() * size;
           own.pack(c, depth, j, width, packed);
-          block.push_back({packed, column, width, is_flat ? j : group * inner + c, depth, c > 0, c + depth == inner});
+          block.push_back({packed, zeros.data(), column, width, is_flat ? j : group * inner + c, depth, c > 0, c + depth == inner});
         }
-        for (const Sweep& sweep : sweeps) {
-          const int64_t count = job.images * sweep.count.area(), share = steps(count, down * 6) * 6;
-          const int64_t end = std::min(count, (part % down + 1) * share);
-          for (int64_t position = part % down * share; position < end; position += kPositions) {
+        for (size_t turn = 0; turn < bands * sweeps.size(); ++turn) {
+          const Sweep& sweep = sweeps[turn % sweeps.size()];
+          const int64_t count = job.images * sweep.count.area(), share = steps(count, down * bands * 6) * 6;
+          const int64_t band = part % down * bands + turn / sweeps.size(), end = std::min(count, (band + 1) * share);
+          for (int64_t position = band * share; position < end; position += kPositions) {
             const Places<kPositions> places(sweep, position, end, pitch, columns * groups);
             for (size_t tap = 0; tap < sweep.taps.size(); ++tap)
               places.read_by(sweep, sweep.taps[tap], source, pitch, zeros.data(), &pixels[tap * kPositions]);
             Ahead ahead;  // only where one block has all the filters, since then the pixels decide
-            if (sweeps.size() == 1 && deepest == inner && panels <= at_once && across == 1) {
-              const int64_t read = kPositions * sweep.step.area() * pitch, written = kPositions * columns * groups;
-              const int64_t rows = std::max<int64_t>(sweep.taps.empty() ? 0 : sweep.taps.back().offset.down, 0);
-              const int64_t from = places.source[0] + rows * sweep.source.across * pitch + read, to = places.target[0] + written;
-              ahead = {{source + from, result + to, epilogue->residual + to}, {read, written, epilogue->residual ? written : 0}};
+            if (looks_ahead) {
+              ahead = places.ahead(sweep, source, pitch, result, columns * groups, epilogue->residual);
               ahead.spread_over(panels * kPositions / (2 * widest > kWidth ? 6 : 8));
             }
             for (const Panel& panel : block)
@@ -287,7 +369,9 @@ extern "C" int correlate_pixels(const Convolution* given, float* images, float* 
       for (int64_t j = 0; j < job.outputs; j += widest)
         for (int64_t position = begin; position < end; position += kRun) {
           const int64_t depth = std::min<int64_t>(kRun, end - position), width = std::min(widest, job.outputs - j);
-          const Places<kRun> places(sweep, position, end, zeros.size(), 0);
+          const Places<kRun> places(sweep, position, end, zeros.size(), pitch);
+          Ahead ahead = parts == 1 ? places.ahead(sweep, images, zeros.size(), gradient, pitch) : Ahead{};
+          ahead.spread_over(job.groups * steps(rows, kRows) * steps(width, kWidth));
           for (int64_t number = first; number < last; ++number) {
             const int64_t group = number / strips, top = number % strips * kStrip, height = std::min(kStrip, rows - top);
             if (number == first || top == 0)
@@ -302,6 +386,7 @@ extern "C" int correlate_pixels(const Convolution* given, float* images, float* 
             }
             for (int64_t r = 0; r < height; r += kRows)
               for (int64_t c = 0; c < width; c += kWidth) {
+                ahead.go_on();
                 float* to = sums + (slice * job.groups + group) * size + (top + r) * job.outputs + j + c;
                 any_tile({strip + r, 0, 1, kPitch}, std::min<int64_t>(kRows, height - r), panels + c * depth, depth,
                          std::min<int64_t>(kWidth, width - c), position > begin ? to : nullptr, job.outputs, to, job.outputs);
