@@ -16,8 +16,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ipukeras.compiler_core.kernels import batch_norm, fused, gemm, native, signals, sweeps
-from ipukeras.compiler_core.kernels.layouts import GradientLayout, is_usual, laid_out
+from ipukeras.compiler_core.kernels import (
+    activation_kinds,
+    batch_norm,
+    fused,
+    gemm,
+    native,
+    signals,
+    sweeps,
+)
+from ipukeras.compiler_core.kernels.layouts import UsualGradient, averaged, copied_last, is_usual
 from ipukeras.compiler_core.utils import threads, torch_private, trees
 
 _LEAST_PRODUCTS = 2**22  # of a convolution that is worth changing the layout for
@@ -41,7 +49,7 @@ _IN_PLACE = {torch.relu_, Tensor.relu_, Tensor.add_, Tensor.__iadd__}
 _MOST_COPIED = 2**24  # bytes of the weights of pending convolutions
 _NOWHERE = torch.empty(0, dtype=torch.float32, device="meta")
 _ON_CPU = {"device": torch.device("cpu"), "is_cpu": True}
-_CAN_WAIT = {*fused.CONVOLUTIONS, *fused.EXTENSIONS, *_SUMS}
+_CAN_WAIT = {*fused.CONVOLUTIONS, functional.batch_norm, *activation_kinds.OF_CALLS, *_SUMS}
 
 
 class Marked:
@@ -173,14 +181,14 @@ def _deferred(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         x, other = args if is_in_place or _is_open(x) else args[::-1]
         if x.shape == other.shape and _is_open(x) and (source := x.marked.source(other)):
             recipe = fused.summed(x.recipe, source) if _is_open(x) else None
-    else:
+    elif func is functional.batch_norm:
         recipe = x.recipe if _is_open(x) else None
-        is_norm = func is functional.batch_norm and not kwargs.get("training", True)
-        if is_norm and (recipe is None or recipe.work.parent):
+        if not kwargs.get("training", True) and (recipe is None or recipe.work.parent):
             source = x.marked.source(x)
             recipe = source and fused.unchanged(source, x.shape)
-        options = {name: value for name, value in kwargs.items() if name != "inplace"}
-        recipe = recipe and fused.EXTENSIONS[func](recipe, *args[1:], **options)
+        recipe = recipe and fused.normalised(recipe, *args[1:], **kwargs)
+    elif _is_open(x):
+        recipe = fused.activated(x.recipe, activation_kinds.OF_CALLS[func](*args[1:], **kwargs))
     if recipe is None or not is_in_place:
         return x.marked.defer(recipe) if recipe else None
     x.recipe = recipe
@@ -237,11 +245,9 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             apply = func
     is_plain = "out" not in kwargs and "memory_format" not in kwargs
     if ours and apply and is_plain and all(map(_is_foreseen, tensors)):
-        if name in _AVERAGES and args and first.requires_grad and first.ndim in (3, 4):
-            # The gradient would have its channels first, and kernels are slow on mixed layouts.
-            args = (GradientLayout.apply(first, True), *args[1:])
         try:
-            result = apply(*args, **kwargs)
+            result = averaged(func, *args, **kwargs) if name in _AVERAGES and args else None
+            result = apply(*args, **kwargs) if result is None else result
         except (RuntimeError, TypeError, ValueError):
             if apply is func:
                 raise
@@ -288,8 +294,8 @@ def _enter(marked: Marked, layer: Any, args: Any) -> Any:
         return None
     marked.has_entered = True
     if images.requires_grad:
-        images = GradientLayout.apply(images, False)  # as the images had it
-    return _mark(laid_out(images, True, copy=True), marked)
+        images = UsualGradient.apply(images)
+    return _mark(copied_last(images), marked)
 
 
 def entries(module: nn.Module) -> list[nn.Module]:

@@ -7,6 +7,7 @@ beyond doubt, and Inductor lays out everything between them to match.
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,8 @@ TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _LEAST_PRODUCTS = 2**24  # that repay the transforms of Winograd, or unfolding
 _FILTERS_IN_TILES = 16  # what it costs to transform the filters
 _TILES_SLOWER = 1.3  # for each multiplication, with the transforms of the images
-_LEAST_CHANNELS = 24
+_LEAST_CHANNELS = 16
+_MOST_NARROW = 2**17  # numbers of the images times taps, which take as long as a call of oneDNN
 _MOST_REACH = 2**20  # of padding, strides and dilation, with which no offset overflows
 _TORCH, _UNFOLDED, _DIRECT = 0, 3, sweeps.DIRECT
 
@@ -75,43 +77,40 @@ def job_of(geometry: Geometry, images: Shape, filters: Shape) -> sweeps.Job:
     return sweeps.Job(inputs, results, filters, geometry.pairs, geometry.kernel)
 
 
-def convolved(images: Tensor, filters: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+def forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
+    geometry = Geometry(*numbers)
     kernel = geometry.kernel if torch_private.has_values(images) else _TORCH
     if kernel == _UNFOLDED:
-        result = unfolded.forward(images.contiguous(), filters, geometry.pairs)
-        return result if bias is None else result.add_(bias)
+        return unfolded.forward(images.contiguous(), filters, geometry.pairs)
     if kernel != _TORCH:
-        job, is_backward = (
-            job_of(geometry, images.shape, filters.shape),
-            bool(geometry.is_transposed),
-        )
-        result = images.new_empty(job.inputs if is_backward else job.results)
-        epilogue = sweeps.Epilogue(bias if bias is None else bias.contiguous())
-        if job.sweep(images.contiguous(), filters, result, is_backward, epilogue):
+        job = job_of(geometry, images.shape, filters.shape)
+        result = images.new_empty(job.inputs if geometry.is_transposed else job.results)
+        if job.sweep(images.contiguous(), filters, result, bool(geometry.is_transposed)):
             return result
-    first = aten.convolution.default(images.permute(TO_FIRST), filters, bias, *geometry.settings)
+    first = aten.convolution.default(images.permute(TO_FIRST), filters, None, *geometry.settings)
     return first.permute(TO_LAST).contiguous()
 
 
-def forward(images: Tensor, filters: Tensor, *numbers: int) -> Tensor:
-    return convolved(images, filters, None, Geometry(*numbers))
-
-
-def _our_gradients(
-    gradient: Tensor, images: Tensor, filters: Tensor, geometry: Geometry, wanted: list[bool]
+def native_gradients(
+    job: sweeps.Job, is_transposed: bool, tensors: Sequence[Tensor], wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
-    if geometry.kernel == _UNFOLDED:
-        return unfolded.backward(gradient, images, filters, geometry.pairs, wanted)
-    job, is_plain = job_of(geometry, images.shape, filters.shape), not geometry.is_transposed
-    of_images = images.new_empty(images.shape) if wanted[0] else None
-    if of_images is not None and not job.sweep(gradient, filters, of_images, is_plain):
+    """Takes the gradient, the images and the filters. What is None is left to torch."""
+    gradient, images, filters = tensors
+    of_images = torch.empty_like(images) if wanted[0] else None
+    if of_images is not None and not job.sweep(gradient, filters, of_images, not is_transposed):
         of_images = None
-    factors = (images, gradient) if is_plain else (gradient, images)
-    # Filters with few channels leave our tiles half empty, unless they are depthwise.
-    outputs, channels = len(filters) // geometry.groups, filters.shape[1]
-    is_ahead = min(outputs, channels) >= _LEAST_CHANNELS or outputs == channels == 1
-    is_ours = wanted[1] and (is_ahead or geometry.kernel != _DIRECT)
-    return of_images, job.correlate(*factors) if is_ours else None
+    if not (wanted[1] and _correlates_sooner(job)):
+        return of_images, None
+    return of_images, job.correlate(*(gradient, images) if is_transposed else (images, gradient))
+
+
+def _correlates_sooner(job: sweeps.Job) -> bool:
+    """Filters with few channels leave our tiles half empty, unless they are depthwise."""
+    outputs, channels, down, across = job.filters
+    outputs //= job.inputs[3] // channels
+    if min(outputs, channels) >= _LEAST_CHANNELS or outputs == channels == 1 or down * across == 1:
+        return True
+    return math.prod(job.inputs) * down * across <= _MOST_NARROW
 
 
 def backward(gradient: Tensor, images: Tensor, filters: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -120,7 +119,14 @@ def backward(gradient: Tensor, images: Tensor, filters: Tensor, *rest: Any) -> t
     of_images = of_filters = None
     if geometry.kernel != _TORCH and torch_private.has_values(images):
         tensors = gradient.contiguous(), images.contiguous(), filters
-        of_images, of_filters = _our_gradients(*tensors, geometry, wanted)
+        if geometry.kernel == _UNFOLDED:
+            of_images, of_filters = unfolded.backward(*tensors, geometry.pairs, wanted)
+        else:
+            job, is_transposed = (
+                job_of(geometry, images.shape, filters.shape),
+                geometry.is_transposed,
+            )
+            of_images, of_filters = native_gradients(job, bool(is_transposed), tensors, wanted)
     missing = [wanted[0] and of_images is None, wanted[1] and of_filters is None]
     if any(missing):
         theirs = aten.convolution_backward.default(
@@ -150,7 +156,7 @@ convolve_backward = define(
 def geometry_of(
     images: Tensor, filters: Tensor, bias: Tensor | None, settings: Any, gradient: Tensor | None
 ) -> Geometry | None:
-    """Chooses the kernel, in both tiers. Returns None for a call that torch refuses.
+    """Chooses the compiled tier's kernel. Returns None for a call that torch refuses.
 
     The tensors are (N, C, H, W) or (N, C, W), and `settings` are the other arguments of
     `aten.convolution`.
@@ -169,15 +175,29 @@ def geometry_of(
     return Geometry(*geometry[:-1], kernel)
 
 
-def native_job(
+class Layout(NamedTuple):
+    """What the shapes of a convolution decide. The result has its channels last."""
+
+    job: sweeps.Job
+    is_transposed: bool
+    shape: Shape
+    strides: Shape
+
+
+@functools.lru_cache(maxsize=4096)
+def native_layout(
     images: Shape, filters: Shape, bias: Shape | None, *settings: Any
-) -> sweeps.Job | None:
-    """Returns the job of a float32 forward pass, however small, if a native kernel can do it."""
+) -> Layout | None:
+    """For the eager tier's float32 calls, however small, that a native kernel can do."""
     found = _checked(images, filters, bias, torch.float32, *settings)
     if not (found and found[2] and gemm.is_suited()):
         return None
-    kernel = choose(found[0], *found[2], torch.float32, False) or _DIRECT
-    return job_of(found[0]._replace(kernel=kernel), *found[2])
+    geometry, shape, shapes = found
+    kernel = choose(geometry, *shapes, torch.float32, False) or _DIRECT
+    channels, across = shape[1], shape[-1]
+    strides = math.prod(shape[1:]), 1, *[across * channels] * (len(shape) - 3), channels
+    job = job_of(geometry._replace(kernel=kernel), *shapes)
+    return Layout(job, bool(geometry.is_transposed), shape, strides)
 
 
 @functools.lru_cache(maxsize=4096)

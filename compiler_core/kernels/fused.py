@@ -7,16 +7,17 @@ wait too, since Python that runs between two kernels finds nothing of its own in
 import dataclasses
 import functools
 import itertools
-import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ipukeras.compiler_core.kernels import convolutions, sweeps
+from ipukeras.compiler_core.kernels.activation_kinds import Activation
+from ipukeras.compiler_core.kernels.convolutions import Layout
 from ipukeras.compiler_core.kernels.layouts import is_last
 from ipukeras.compiler_core.kernels.operators import Shape
 from ipukeras.compiler_core.kernels.passes import are_plain, current
@@ -28,15 +29,6 @@ CONVOLUTIONS = {torch.conv1d, torch.conv2d, torch.conv_transpose1d, torch.conv_t
 
 
 _calls = itertools.count()
-
-
-class Layout(NamedTuple):
-    """What the shapes of a convolution decide."""
-
-    job: sweeps.Job
-    is_transposed: bool
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -118,15 +110,7 @@ def layout_of(
         return None
     extra, (groups,), dilation = others if is_transposed else ((0,), others[1], others[0])
     settings = stride, padding, dilation, is_transposed, extra, groups
-    if not (job := convolutions.native_job(images, filters, bias, *settings)):
-        return None
-    count, down, across, channels = job.inputs if is_transposed else job.results
-    if dims == 3:
-        return Layout(
-            job, is_transposed, (count, channels, across), (across * channels, 1, channels)
-        )
-    strides = down * across * channels, 1, across * channels, channels
-    return Layout(job, is_transposed, (count, channels, down, across), strides)
+    return convolutions.native_layout(images, filters, bias, *settings)
 
 
 def recipe_of(tensor: Tensor) -> Recipe | None:
@@ -165,7 +149,7 @@ def unchanged(source: Recipe, shape: Shape) -> Recipe | None:
     return convolution(func, source, shape, ones, None, 1, 0, 1, shape[1])
 
 
-def _batch_norm(
+def normalised(
     recipe: Recipe,
     running_mean: Any,
     running_var: Any,
@@ -199,42 +183,8 @@ def summed(recipe: Recipe, other: Recipe) -> Recipe | None:
     return recipe.then(torch.add, _SUMMED, recipe.work.epilogue, other)
 
 
-def _activation(recipe: Recipe, step: Step, kind: int, first: Any = 0, second: Any = 0) -> Any:
-    are_numbers = type(first) in (int, float) and type(second) in (int, float)
-    if recipe.work.stage >= _ACTIVATED or not (are_numbers and abs(first) < 2**100):
+def activated(recipe: Recipe, activation: Activation | None) -> Recipe | None:
+    if activation is None or recipe.work.stage >= _ACTIVATED:
         return None
-    epilogue = recipe.work.epilogue._replace(activation=(kind, first, second))
-    return recipe.then(step, _ACTIVATED, epilogue)
-
-
-def _hardtanh(recipe: Recipe, min_val: Any = -1.0, max_val: Any = 1.0) -> Recipe | None:
-    if not (type(max_val) in (int, float) and min_val <= max_val < 2**100):
-        return None
-    limits = min_val, max_val
-    return _activation(recipe, lambda x: functional.hardtanh(x, *limits), sweeps.CLAMP, *limits)
-
-
-def _leaky_relu(recipe: Recipe, negative_slope: Any = 0.01) -> Recipe | None:
-    def step(x: Tensor) -> Tensor:
-        return functional.leaky_relu(x, negative_slope)
-
-    return _activation(recipe, step, sweeps.LEAKY_RELU, negative_slope)
-
-
-def _relu(recipe: Recipe) -> Recipe | None:
-    return _activation(recipe, torch.relu, sweeps.CLAMP, 0, math.inf)
-
-
-# Each takes a recipe and the function's other arguments, apart from `inplace`. None declines.
-EXTENSIONS: dict[Any, Callable[..., Recipe | None]] = {
-    functional.batch_norm: _batch_norm,
-    **dict.fromkeys((functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), _relu),
-    functional.relu6: lambda recipe: _hardtanh(recipe, 0, 6),
-    functional.hardtanh: _hardtanh,
-    functional.leaky_relu: _leaky_relu,
-    functional.hardswish: lambda recipe: _activation(
-        recipe, functional.hardswish, sweeps.HARDSWISH
-    ),
-    functional.silu: lambda recipe: _activation(recipe, functional.silu, sweeps.SILU),
-    functional.mish: lambda recipe: _activation(recipe, functional.mish, sweeps.MISH),
-}
+    epilogue = sweeps.Epilogue(*recipe.work.epilogue[:3], activation)
+    return recipe.then(activation.by_torch, _ACTIVATED, epilogue)

@@ -4,6 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+_POOLED = {(functional.adaptive_avg_pool1d, 3): (2,), (functional.adaptive_avg_pool2d, 4): (2, 3)}
 
 
 def is_last(tensor: Tensor) -> bool:
@@ -21,26 +24,40 @@ def is_usual(tensor: Tensor) -> bool:
     return len(shape) != 4 or tensor.stride()[1:] == (shape[2] * shape[3], shape[3], 1)
 
 
-def laid_out(tensor: Tensor, last: bool, copy: bool = False) -> Tensor:
+def copied_last(tensor: Tensor) -> Tensor:
     """A copy is no view, so that it may be changed in place, or be given other memory."""
-    if not last:
-        return tensor.contiguous()
     if tensor.ndim == 4:
-        return tensor.to(memory_format=torch.channels_last, copy=copy)
-    if tensor.mT.is_contiguous() and not copy:
-        return tensor
+        return tensor.to(memory_format=torch.channels_last, copy=True)
     strides = tensor.shape[1] * tensor.shape[2], 1, tensor.shape[1]
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-class GradientLayout(torch.autograd.Function):
-    """Passes the images on as they are, and their gradient back with its channels last or first."""
+def averaged(func: Any, images: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Computes a mean or a global pool as torch does, by a sum, and with its channels last.
+
+    The gradient of a sum takes no memory. torch's would have its channels first, and kernels are
+    slow on mixed layouts.
+    """
+    if images.dtype is not torch.float32 or not images.numel() or "dtype" in kwargs:
+        return None
+    if (axes := _POOLED.get((func, images.ndim))) is not None:
+        if kwargs or args[0] not in (1, (1,) * len(axes), [1] * len(axes)):
+            return None
+        args = axes, True
+    elif func not in (torch.mean, Tensor.mean):
+        return None
+    total = images.sum(*args, **kwargs)
+    mean = total / (images.numel() // total.numel())
+    return copied_last(mean) if mean.shape[2:] == (1, 1) else mean
+
+
+class UsualGradient(torch.autograd.Function):
+    """Passes the images on as they are, and their gradient back with its channels first."""
 
     @staticmethod
-    def forward(context: Any, images: Tensor, last: bool) -> Tensor:
-        context.last = last
+    def forward(context: Any, images: Tensor) -> Tensor:
         return images.detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return laid_out(gradient, context.last), None
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient.contiguous()

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.kernels import native
+from ipukeras.compiler_core.kernels.activation_kinds import NO_ACTIVATION, Activation
 from ipukeras.compiler_core.kernels.operators import Pairs, Shape
 
 WINOGRAD, DIRECT = 4, 5
 SOURCES = {WINOGRAD: "winograd", DIRECT: "direct"}
-# An activation is one of these and two numbers: the limits of a clamp, or the slope of a leak.
-CLAMP, LEAKY_RELU, HARDSWISH, SILU, MISH = range(1, 6)
 _EPILOGUE = struct.Struct("3Pi3f")
 
 
@@ -27,7 +26,7 @@ class Epilogue(NamedTuple):
     bias: Tensor | None = None
     statistics: Tensor | None = None  # a batch norm's mean, variance, weight and bias, joined
     eps: float = 0.0
-    activation: tuple[int, float, float] = (0, 0.0, 0.0)
+    activation: Activation = NO_ACTIVATION
 
 
 NOTHING = Epilogue()
@@ -43,7 +42,7 @@ class Job:
     def __init__(
         self, inputs: Shape, results: Shape, filters: Shape, pairs: Pairs, kernel: int
     ) -> None:
-        self.inputs, self.results, self._filters, self.kernel = inputs, results, filters, kernel
+        self.inputs, self.results, self.filters, self.kernel = inputs, results, filters, kernel
         groups = inputs[3] // filters[1]
         sizes = inputs[0], groups, filters[1], filters[0] // groups, *inputs[1:3], *results[1:3]
         self._numbers = array.array("q", (*sizes, *filters[2:], *pairs[0], *pairs[1], *pairs[2]))
@@ -70,6 +69,6 @@ class Job:
 
     def correlate(self, images: Tensor, gradient: Tensor) -> Tensor | None:
         """Returns the gradient of the filters."""
-        result = images.new_empty(self._filters)
+        result = images.new_empty(self.filters)
         given = self._address, images.data_ptr(), gradient.data_ptr(), result.data_ptr()
         return result if native.call(*self._correlate, *given, torch.get_num_threads()) else None

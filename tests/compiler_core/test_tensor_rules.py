@@ -414,7 +414,7 @@ def is_right_with_channels_last(rng, name):
         [rng.choice([1, 2, 5]) for _ in range(rng.choice([3, 4]))], requires_grad=True
     )
     real, marked = torch.rand(leaf.shape[2:]) < 0.5, channels_last.Marked()
-    x = channels_last._mark(channels_last.laid_out(leaf, True, copy=True), marked)
+    x = channels_last._mark(channels_last.copied_last(leaf), marked)
     seed, whole = rng.random(), leaf.clone()
     ours, theirs = (outcome(seed, CHANNELS_LAST[name], name, each, real) for each in (x, whole))
     assert (ours is None) == (theirs is None)

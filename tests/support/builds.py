@@ -86,13 +86,15 @@ def unusual_kernels(monkeypatch):
 
     def ours(geometry, images, filters, dtype, is_backward):
         if dtype is torch.float32:
-            return 4 if convolutions.suits_tiles(geometry, filters) else convolutions._DIRECT
+            has_tiles = convolutions.suits_tiles(geometry, filters) and max(images[1:3]) > 1
+            return 4 if has_tiles else convolutions._DIRECT
         suits = dtype is torch.bfloat16 and not geometry.is_transposed
         unfolds = suits and convolutions.unfolded.applies(images, filters, geometry.pairs)
         return convolutions._UNFOLDED if unfolds else convolutions._TORCH
 
     monkeypatch.setattr(convolutions, "choose", ours)
     monkeypatch.setattr(fused, "layout_of", fused.layout_of.__wrapped__)
+    monkeypatch.setattr(convolutions, "native_layout", convolutions.native_layout.__wrapped__)
     monkeypatch.setattr(convolutions, "_LEAST_CHANNELS", 0)
     monkeypatch.setattr(products, "_LEAST_PRODUCTS", 0)
     traits = selection._traits() | {"slow BLAS": True}

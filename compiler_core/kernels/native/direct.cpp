@@ -116,6 +116,7 @@ __attribute__((noinline)) Vector convolve_strip(const Panel panel, const std::ve
                                                 Ahead& ahead) {
   constexpr int kHeight = 2 * Vectors > kVectors ? 6 : 8, kLength = Vectors * kLanes;
   const int64_t rest = panel.width - kLength + kLanes;
+  const auto is_padding = [&](float* row) { return row == panel.zeros; };
   Vector check = {};
   for (int64_t top = 0; top < count; top += kHeight) {
     ahead.go_on();
@@ -129,7 +130,8 @@ __attribute__((noinline)) Vector convolve_strip(const Panel panel, const std::ve
 #pragma GCC unroll 8
       for (int r = 0; r < kHeight; ++r) factors[r] = rows[r];
       rows += kPositions;
-      if (!IsDepthwise && std::all_of(factors, factors + kHeight, [&](float* row) { return row == panel.zeros; })) continue;
+      // The very first tile skips no padding, so that any factor which is not finite shows.
+      if (!IsDepthwise && targets[top] && std::all_of(factors, factors + kHeight, is_padding)) continue;
       int64_t c = panel.channel;
       do {
         Vector values[Vectors];

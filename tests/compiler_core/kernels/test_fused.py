@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import ipukeras as ik
-from ipukeras.compiler_core.kernels import channels_last, eager, fused, gemm, sweeps
+from ipukeras.compiler_core.kernels import activation_kinds, channels_last, eager, gemm, sweeps
 from ipukeras.compiler_core.kernels.selection import Kernels
 from tests.support.draws import for_draws, lengths
 
@@ -45,7 +45,7 @@ class Doubles(torch.autograd.Function):
 
 
 def activated(rng, x):
-    function = rng.choice([each for each in fused.EXTENSIONS if each is not functional.batch_norm])
+    function = rng.choice(list(activation_kinds.OF_CALLS))
     numbers = {functional.hardtanh: (-0.3, 2), functional.leaky_relu: (rng.choice([0.2, -3]),)}
     is_functional = getattr(function, "__module__", None) == functional.__name__
     options = {"inplace": rng.random() < 0.5} if is_functional else {}

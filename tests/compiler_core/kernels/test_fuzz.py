@@ -140,6 +140,20 @@ def direct(rng):
     convolution(rng, channels, outputs, groups, taps, settings, extra=extra)
 
 
+@fuzzes("sweep_pixels")
+def few_colours(rng):
+    taps, wide, narrow = (
+        (rng.randint(1, 7), rng.randint(2, 7)),
+        rng.randint(16, 40),
+        rng.randint(2, 4),
+    )
+    settings = [*any_settings(rng)[:2], [1, 1]]
+    extra = rng.choice([None, [rng.randrange(stride) for stride in settings[0]]])
+    convolution(
+        rng, *(narrow, wide) if extra is None else (wide, narrow), 1, taps, settings, extra=extra
+    )
+
+
 @fuzzes()
 def unfolded(rng):
     convolution(rng, rng.randint(2, 20), 70, 1, (2, 3), any_settings(rng), torch.bfloat16)
