@@ -38,7 +38,7 @@ _ADAPTERS = (
     keras.KerasAdapter,
     Adapter,
 )
-LIBRARIES.append(transformers.TransformersLayers())
+LIBRARIES.extend([transformers.TransformersLayers(), peft.PeftLayers()])
 
 
 def adapter_for(module: nn.Module) -> Adapter:

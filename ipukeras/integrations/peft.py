@@ -1,5 +1,6 @@
 """Sees through PEFT's wrapper, and loads its files."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -8,11 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from ipukeras.compiler_core import listed
+from ipukeras.compiler_core import Forward, Library, listed, low_rank
 from ipukeras.integrations.base import Adapter, is_instance
 
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _IN_THE_CACHE = ("PREFIX_TUNING", "CARTRIDGE")
+_LORA = "peft.tuners.lora.layer"
 _PREFIX = "base_model.model."
 # Any other setting counts as one that changes the outputs, as those of future methods may.
 _WITHOUT_EFFECT = re.compile(
@@ -42,6 +44,39 @@ class PeftAdapter(Adapter):
         names = (config.base_model_name_or_path for config in self.module.peft_config.values())
         is_named = any(name and Path(name).resolve() == folder.resolve() for name in names)
         return is_named and (folder / "config.json").is_file()
+
+
+class PeftLayers(Library):
+    def faster_forward(self, layer: nn.Module) -> Forward | None:
+        """LoRA calls four layers, and passes twice more over their result."""
+        if (type(layer).__module__, type(layer).__name__) != (_LORA, "Linear"):
+            return None
+        function = getattr(layer.forward, "__func__", None)
+        is_unchanged = getattr(function, "__globals__", {}).get("__name__") == _LORA
+        return functools.partial(_lora_forward, layer) if is_unchanged else None
+
+
+def _lora_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    result = _plain_lora(layer, *args) if len(args) == 1 and not kwargs else None
+    return type(layer).forward(layer, *args, **kwargs) if result is None else result
+
+
+def _plain_lora(layer: Any, x: Any) -> Any:
+    """Returns None unless one adapter is at work, with no dropout, and is no variant like DoRA."""
+    names = layer.active_adapters
+    if len(names) != 1 or layer.disable_adapters or layer.merged:
+        return None
+    if (name := names[0]) not in layer.lora_A or name in layer.lora_variant:
+        return None
+    parts, dropout = (
+        (layer.base_layer, layer.lora_A[name], layer.lora_B[name]),
+        layer.lora_dropout[name],
+    )
+    keeps_all = type(dropout) is nn.Identity or (
+        type(dropout) is nn.Dropout and not dropout.training
+    )
+    is_plain = keeps_all and low_rank.are_unobserved((*parts, dropout))
+    return low_rank.linear(x, *parts, layer.scaling[name]) if is_plain else None
 
 
 def _file_in(folder: Path) -> Path | None:

@@ -1,0 +1,44 @@
+"""A linear layer with a low-rank adapter as one function, for packed tensors and plain ones."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ipukeras.compiler_core.kernels.passes import are_plain
+from ipukeras.compiler_core.padding.packed import Packed, applied
+from ipukeras.compiler_core.utils import torch_private
+
+
+def are_unobserved(layers: Sequence[nn.Module]) -> bool:
+    """Whether a call of each would only run its class's `forward`."""
+    is_any_wrapped = any(
+        "forward" in vars(each) or torch_private.has_hooks(each) for each in layers
+    )
+    return not (is_any_wrapped or torch_private.has_global_hooks())
+
+
+def _linear(down: Tensor, up: Tensor, scale: float, x: Tensor, *base: Any) -> Tensor:
+    rows = x.flatten(0, -2)
+    result = functional.linear(rows, *base).addmm_(functional.linear(rows, down), up.T, alpha=scale)
+    return result if x.ndim == 2 else torch_private.untracked_view(result, (*x.shape[:-1], len(up)))
+
+
+def linear(
+    x: Tensor, base: nn.Module, down: nn.Module, up: nn.Module, scale: float
+) -> Tensor | None:
+    """Returns `base(x) + up(down(x)) * scale`, or None unless all is plain and in float32."""
+    if not type(base) is type(down) is type(up) is nn.Linear:
+        return None
+    own, factors = (base.weight, base.bias), (down.weight, up.weight)
+    tensors = [each for each in (*own, *factors) if each is not None]
+    is_plain = are_plain(*tensors) and torch_private.has_plain_autograd()
+    is_plain = is_plain and set(map(type, tensors)) == {nn.Parameter}
+    if not (is_plain and down.bias is None and up.bias is None and isinstance(scale, int | float)):
+        return None
+    function = functools.partial(_linear, *factors, scale)
+    if type(x) is Packed and x.dtype is own[0].dtype:
+        return applied("linear", function, (x, *own), {})
+    return function(x, *own) if type(x) is Tensor and are_plain(x) and x.ndim > 1 else None
