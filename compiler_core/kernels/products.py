@@ -53,6 +53,8 @@ def choose(kernels: Kernels, left: Tensor, right: Tensor) -> Any:
     # Ours needs long vectors: the rows of `right`, or its columns with the rows of `left`.
     elif right.stride(1) == 1:
         suits = rows >= 4 and columns >= 8
+    elif large and rows >= 64 and columns >= 16:  # which repay transposing `right`
+        return large
     else:
         suits = left.stride(1) == right.stride(0) == 1 and inner >= min(256, 8 * columns)
     # Asked now, because while compiling torch remembers the first kernel that it finds.

@@ -29,16 +29,6 @@ struct Job {
 
 int64_t steps(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
-template <int First, int... Lane>
-inline Vector interleaved(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
-#else
-  typedef int Order __attribute__((vector_size(4 * kLanes)));
-  return __builtin_shuffle(a, b, Order{(First + Lane / 2 + Lane % 2 * kLanes)...});
-#endif
-}
-
 __attribute__((noinline)) void transpose(float* from, int64_t stride, float* to, int64_t to_stride = kWidth) {
   constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
   Vector rows[kLanes], next[kLanes];

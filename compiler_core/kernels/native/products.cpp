@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "vector.h"
+#include "functions.h"
 
 namespace {
 
@@ -66,51 +66,59 @@ void by_rows(const Matrix a, const Matrix b, const Matrix out) {
       add_multiples(a, i, b, std::min(j, b.columns - kWidth), out);
 }
 
-constexpr int kOfA = 4, kOfB = 3;
+constexpr int kOfA = 4, kOfB = kLanes == 16 ? 4 : 3;  // as the registers allow
 
-inline Vector load(float* address) {
-  Vector value = at(address);
+inline Vector in_register(Vector value) {
 #ifdef __x86_64__
   asm("" : "+v"(value));  // or the compiler reads memory again for each use
 #endif
   return value;
 }
 
-__attribute__((noinline)) void add_products(float* const* a, float* const* b, int64_t length,
-                                            float (*lanes)[kOfB][kLanes]) {
-  Vector sums[kOfA][kOfB] = {};
-  for (int64_t k = 0; k < length; k += kLanes) {
-    const Vector values[kOfB] = {load(b[0] + k), load(b[1] + k), load(b[2] + k)};
+// Returns the sum of each vector's lanes, in a lane of its own.
+inline Vector totals(Vector* sums) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half; half /= 2)
+#pragma GCC unroll 8
+    for (int i = 0; i < half; ++i)
+      sums[i] = interleaved<0>(sums[i], sums[i + half], lanes) +
+                interleaved<kLanes / 2>(sums[i], sums[i + half], lanes);
+  return sums[0];
+}
+
+__attribute__((noinline)) void dot_products(float* const* a, float* const* b, int64_t length,
+                                            float* out) {
+  Vector sums[16] = {};
+  const auto add = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+    Vector values[kOfB];
+#pragma GCC unroll 4
+    for (int c = 0; c < kOfB; ++c) values[c] = in_register(load(b[c] + k, count));
 #pragma GCC unroll 4
     for (int r = 0; r < kOfA; ++r) {
-      const Vector factor = load(a[r] + k);
-#pragma GCC unroll 3
-      for (int c = 0; c < kOfB; ++c) sums[r][c] += factor * values[c];
-    }
-  }
+      const Vector factor = in_register(load(a[r] + k, count));
 #pragma GCC unroll 4
-  for (int r = 0; r < kOfA; ++r)
-#pragma GCC unroll 3
-    for (int c = 0; c < kOfB; ++c) at(lanes[r][c]) = sums[r][c];
+      for (int c = 0; c < kOfB; ++c) sums[r * kOfB + c] += factor * values[c];
+    }
+  };
+  int64_t k = 0;
+  for (; k + kLanes <= length; k += kLanes) add(k, kLanes);
+  if (k < length) add(k, length - k);
+#pragma GCC unroll 4
+  for (int i = 0; i < kOfA * kOfB; i += kLanes) at(out + i) = totals(sums + i);
 }
 
 // out = a b', as dot products of dense rows.
 void by_dots(const Matrix a, const Matrix b, const Matrix out) {
-  const int64_t whole = a.columns / kLanes * kLanes;
 #pragma omp parallel for collapse(2) if (is_worth_sharing(a, out))
   for (int64_t j = 0; j < b.rows; j += kOfB)
     for (int64_t i = 0; i < a.rows; i += kOfA) {
-      float *of_a[kOfA], *of_b[kOfB], lanes[kOfA][kOfB][kLanes];
+      float *of_a[kOfA], *of_b[kOfB], found[16 + kLanes];
       for (int r = 0; r < kOfA; ++r) of_a[r] = a.row(i + r);
       for (int c = 0; c < kOfB; ++c) of_b[c] = b.row(j + c);
-      add_products(of_a, of_b, whole, lanes);
+      dot_products(of_a, of_b, a.columns, found);
       for (int r = 0; r < kOfA; ++r)
-        for (int c = 0; c < kOfB; ++c) {
-          float sum = 0;
-          for (float lane : lanes[r][c]) sum += lane;
-          for (int64_t k = whole; k < a.columns; ++k) sum += of_a[r][k] * of_b[c][k];
-          out.row(i + r)[std::min(j + c, b.rows - 1)] = sum;
-        }
+        store(out.row(i + r) + j, std::min<int64_t>(kOfB, b.rows - j), at(found + r * kOfB));
     }
 }
 
