@@ -36,6 +36,15 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
     return kernel(left, right).add_(bias)
 
 
+def _addmm_(out: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
+    is_large = not factors and _product_kernel(left, right) is products.multiply_large
+    if not (is_large and are_plain(out) and out.is_contiguous()):
+        return NotImplemented
+    is_apart = out.untyped_storage() not in (left.untyped_storage(), right.untyped_storage())
+    fits = is_apart and out.shape == (len(left), right.shape[1])
+    return gemm.multiply(left, right, out=out, adds=True) if fits else NotImplemented
+
+
 def _addmm_activation(*factors: Tensor, use_gelu: bool = False, **options: Any) -> Tensor:
     """The fast path of `nn.TransformerEncoderLayer` calls it, and it would bypass our product."""
     result = _addmm(*factors, **options)
@@ -67,6 +76,7 @@ def _takes_attention(args: Any, of_forward: Any, options: dict[str, Any]) -> boo
 _KERNELS: dict[str, Any] = {
     "mm": _mm,
     "addmm": _addmm,
+    "addmm_": _addmm_,
     "_addmm_activation": _addmm_activation,
     "bmm": _bmm,
     "gelu": activations.gelu,

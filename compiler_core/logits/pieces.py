@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ipukeras.compiler_core.kernels import activations
+
 MOST_LOGITS = 2**24  # of a piece: enough rows to repay reading the head's weights
 
 
@@ -41,7 +43,7 @@ def sweep(
     inputs, weight, bias = head
     needs_inputs, needs_weight, needs_bias = needs or (False, False, False)
     matrix, of_inputs, columns = weight.to(inputs.dtype), [], []
-    of_weight = wide(torch.zeros_like(weight)) if needs_weight else None
+    of_weight: Tensor | None = None
     of_bias = wide(torch.zeros_like(bias)) if needs_bias else None
     # The products of a few hundred rows would leave much of a GPU idle.
     size = max(MOST_LOGITS * (4 if inputs.is_cuda else 1) // len(weight), 1)
@@ -49,10 +51,9 @@ def sweep(
         for start in range(0, max(len(inputs), 1), size):
             piece = slice(start, start + size)
             logits, places = wide(product(inputs[piece], matrix, bias)), labels[piece, None]
-            greatest, best = logits.max(1, keepdim=True)
-            logits -= greatest
-            chosen, sums = logits.gather(1, places), logits.exp_().sum(1, keepdim=True)
-            columns.append((sums.log() - chosen, sums.log() + greatest, best))
+            chosen = logits.gather(1, places)
+            greatest, best, sums = activations.exponentiate_rows(logits)
+            columns.append((sums.log() - (chosen - greatest), sums.log() + greatest, best))
             if factors is None or not any(needs):
                 continue
             factor = factors[piece, None].to(logits.dtype)
@@ -60,7 +61,9 @@ def sweep(
             narrow = slopes.to(inputs.dtype)
             if needs_inputs:
                 of_inputs.append(narrow @ matrix)
-            if of_weight is not None and of_weight.dtype is inputs.dtype:
+            if needs_weight and of_weight is None:
+                of_weight = wide(narrow.T @ inputs[piece])
+            elif of_weight is not None and of_weight.dtype is inputs.dtype:
                 of_weight.addmm_(narrow.T, inputs[piece])
             elif of_weight is not None:
                 of_weight += narrow.T @ inputs[piece]

@@ -1,4 +1,8 @@
 // GELU, Mish and their gradients, each in one pass with one exponential. Each is x times a share.
+// Also the exponentials of a softmax, a row at a time while that is in the cache.
+#include <algorithm>
+#include <numeric>
+
 #include "functions.h"
 
 namespace {
@@ -28,6 +32,24 @@ inline void softplus_gate(Vector x, Vector& share, Vector& slope) {
   share = gate * inverse, slope = x > 20.f ? Vector{} : 4 * power * (power + 1) * inverse * inverse;
 }
 
+constexpr int64_t kRun = 16 * kLanes;
+
+// Returns the place of the first of the greatest entries. As in torch, NaN is the greatest of all.
+// A run is looked at entry by entry only if it may hold a new record.
+int64_t place_of_greatest(float* row, int64_t count) {
+  int64_t best = 0;
+  for (int64_t first = 0; first < count && row[best] == row[best]; first += kRun) {
+    const int64_t end = std::min(first + kRun, count);
+    Integers are_below = ~Integers{};
+    for (int64_t i = first; i < end; i += kLanes) are_below &= load(row + i, end - i) <= row[best];
+    int32_t is_below = -1;
+    for (int lane = 0; lane < kLanes; ++lane) is_below &= are_below[lane];
+    for (int64_t i = first; i < end && !is_below && row[best] == row[best]; ++i)
+      if (!(row[i] <= row[best])) best = i;
+  }
+  return best;
+}
+
 }  // namespace
 
 // `gradient` is null in the forward pass, and activations.py numbers the forms. Returns whether a result is not finite.
@@ -51,4 +73,24 @@ extern "C" int activate(float* out, float* values, float* gradient, int64_t coun
     for (int lane = 0; lane < kLanes; ++lane) is_wild |= wildness[lane] != 0;
   }
   return is_wild;
+}
+
+extern "C" int exponentiate_rows(float* values, float* greatest, int64_t* places, float* sums,
+                                 int64_t rows, int64_t columns, int64_t threads) {
+#pragma omp parallel for num_threads(threads)
+  for (int64_t r = 0; r < rows; ++r) {
+    float* const row = values + r * columns;
+    const float most = greatest[r] = row[places[r] = place_of_greatest(row, columns)];
+    double lanes[kLanes] = {};  // a long sum of floats would lose its small terms
+    for (int64_t first = 0; first < columns; first += kRun) {
+      Vector part = {};
+      for (int64_t i = first; i < std::min(first + kRun, columns); i += kLanes) {
+        store(row + i, columns - i, exponential(load(row + i, columns - i) - most));
+        part += load(row + i, columns - i);
+      }
+      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += part[lane];
+    }
+    sums[r] = std::accumulate(lanes, lanes + kLanes, 0.0);
+  }
+  return 0;
 }

@@ -11,6 +11,7 @@ from torch.nn.utils import rnn
 from ipukeras.compiler_core.introspection.forwards import forwards_replaced
 from ipukeras.compiler_core.introspection.rng import Borrower
 from ipukeras.compiler_core.kernels import eager, recurrent
+from ipukeras.compiler_core.kernels.activations import exponentiate_rows
 from ipukeras.compiler_core.kernels.selection import Kernels
 
 
@@ -145,7 +146,20 @@ def activations(rng):
     assert_torchs(activate, [x.requires_grad_()], rng.random() < 0.1, 3e-6)
 
 
+def exponentials(rng):
+    x = values(rng, rng.randint(1, 5), rng.randint(1, rng.choice([20, 900]))).contiguous()
+    x = rng.choice([x, x.round(), x.sort().values, 40 * x - 200, x.where(x > 1, -torch.inf)])
+    greatest, places = x.max(1, keepdim=True)
+    expected = (x - greatest).double().exp()
+    with eager.using(Kernels()):
+        found = exponentiate_rows(x)
+    assert torch.equal(found[1], places)
+    wanted = greatest, expected.sum(1, keepdim=True).float(), expected.float()
+    torch.testing.assert_close((*found[::2], x), wanted, rtol=2e-6, atol=1e-37, equal_nan=True)
+
+
 FUZZERS = {
+    exponentials: {"exponentiate_rows"},
     activations: {"activate"},
     attention: {"attend", "attend_backward"},
     recurrence: {"recur"},

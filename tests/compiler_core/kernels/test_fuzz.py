@@ -171,6 +171,15 @@ def products(rng):
     assert_torchs(rng, function, bias + tensors)
 
 
+@fuzzes("multiply_all")
+def products_in_place(rng):
+    rows, inner, columns = (rng.randint(1, 90) for _ in range(3))
+    shapes = (rng.choice([rows] * 9 + [1]), columns), (rows, inner), (inner, columns)
+    options = rng.choice([{}, {}, {"alpha": 2}, {"beta": 3}])
+    tensors = [strided(rng, values(rng, *shape)) for shape in shapes]
+    assert_torchs(rng, lambda out, *given: out.clone().addmm_(*given, **options), tensors)
+
+
 @fuzzes("forward", "backward")
 def batch_norm(rng):
     channels = rng.randint(1, 40)
