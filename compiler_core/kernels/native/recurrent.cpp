@@ -73,7 +73,7 @@ struct Share {
 
   Share(const Recurrence& job, int64_t weights) {
     const int64_t threads = omp_get_num_threads(), thread = omp_get_thread_num(), rows = job.starts[1];
-    const int64_t enough = std::clamp<int64_t>(weights >> 17, 1, 16);
+    const int64_t enough = std::clamp<int64_t>(weights >> 14, 1, 64);
     while (threads % across || (across < threads && rows * across < enough * threads)) ++across;
     const int64_t height = steps(rows, threads / across),
                   width = steps(job.units, across * kLanes) * kLanes;
