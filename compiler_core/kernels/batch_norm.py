@@ -4,12 +4,14 @@ For that layout torch's sums are a hundred times less exact, and its gradient se
 """
 
 import array
+import struct
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.kernels import native
+from ipukeras.compiler_core.kernels.activation_kinds import NO_ACTIVATION, Activation
 
 
 def is_available() -> bool:
@@ -45,11 +47,22 @@ def forward(
 
 
 def backward(
-    gradient: Tensor, images: Tensor, weight: Tensor | None, mean: Tensor, inverse: Tensor
+    gradient: Tensor,
+    images: Tensor,
+    weight: Tensor | None,
+    mean: Tensor,
+    inverse: Tensor,
+    then: tuple[Activation, Tensor | None] = (NO_ACTIVATION, None),
 ) -> tuple[Tensor, ...] | None:
-    """Returns the gradients of the images, the weight and the bias, or None if a sum overflows."""
-    layout = torch.channels_last if images.ndim == 4 else torch.contiguous_format
-    gradient = gradient.contiguous(memory_format=layout)
+    """Returns the gradients of the images, the weight and the bias, or None if a sum overflows.
+
+    `then` is an activation that has followed, and the forward pass's mean, inverse, weight and
+    bias, joined.
+    """
     results = torch.empty_like(images), torch.empty_like(mean), torch.empty_like(mean)
-    tensors = gradient, images, _each_channel(weight, images, 1), mean, inverse, *results
-    return results if _call("backward", images, *tensors) else None
+    if gradient.stride() != images.stride():
+        gradient = results[0].copy_(gradient)
+    activation = array.array("b", struct.pack("i2f", *then[0]))
+    tensors = gradient, images, _each_channel(weight, images, 1), mean, inverse, *results, then[1]
+    is_done = _call("backward", images, *tensors, numbers=activation.buffer_info()[:1])
+    return results if is_done else None

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ipukeras.compiler_core.kernels import (
+    activated_norm,
     activation_kinds,
     batch_norm,
     fused,
@@ -129,6 +130,7 @@ class Marked:
 class _ChannelsLast(Tensor):
     has_gradients: bool
     marked: Marked
+    origin: activated_norm.Origin | None = None
     stands_for: Any = None  # set where a pending tensor could not become the real one
 
     @classmethod
@@ -215,53 +217,80 @@ def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
     return tensors
 
 
+@functools.lru_cache(maxsize=1024)
+def _name_of(func: Any) -> str:
+    return func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")
+
+
+def _metadata(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if args and type(first := args[0]) is _Pending:
+        if first.stands_for is not None:
+            args = (first.stands_for, *args[1:])
+        elif name in _ON_CPU:
+            return _ON_CPU[name]
+    return func(*args, **kwargs)
+
+
+def _by_shortcut(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Returns the result of a function whose backward pass we can shorten."""
+    x = args[0]
+    if name in _AVERAGES:
+        return averaged(func, *args, **kwargs)
+    if func is functional.batch_norm and (found := activated_norm.normalised(*args, **kwargs)):
+        result = _mark(found[0], x.marked)
+        result.origin = found[1]
+        return result
+    if x.origin and func in activation_kinds.OF_CALLS:
+        activation = activation_kinds.OF_CALLS[func](*args[1:], **kwargs)
+        return activated_norm.activated(x, x.origin, activation, lambda: func(*args, **kwargs))
+    return None
+
+
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (name := _name_of(func)) in _METADATA:
+        return _metadata(func, name, args, kwargs)
     first: Any = args[0] if args else None
-    can_wait = func in _CAN_WAIT and isinstance(first, _ChannelsLast) and not first.requires_grad
-    if can_wait:
+    if func in _CAN_WAIT and isinstance(first, _ChannelsLast) and not first.requires_grad:
         with first.marked.lock:
             if (result := _deferred(func, args, kwargs)) is not None:
                 return result
-    name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")
-    if name in _METADATA:
-        if type(first) is _Pending and first.stands_for is not None:
-            args = (first.stands_for, *args[1:])
-        elif type(first) is _Pending and name in _ON_CPU:
-            return _ON_CPU[name]
-        return func(*args, **kwargs)
     tensors = _tensors_among((*args, *kwargs.values()))
     ours: list[Any] = [each for each in tensors if isinstance(each, _ChannelsLast)]
     for each in ours:
         if each.marked.pending:  # the call may change what they need
             each.marked.settle()
-    if any(type(each) is _Pending for each in ours):
+    if _Pending in map(type, ours):
         args, kwargs = trees.map_tensors(_real, (args, kwargs))
         return _call(func, args, kwargs)
+    is_first = type(first) is _ChannelsLast
     apply = func if name in _INDIFFERENT else None
-    if apply is None and type(first) is _ChannelsLast:
+    if apply is None and is_first:
         if first.ndim == 3:
             apply = signals.PLANAR.get(func)
         elif name in _OF_IMAGES:
             apply = func
     is_plain = "out" not in kwargs and "memory_format" not in kwargs
-    if ours and apply and is_plain and all(map(_is_foreseen, tensors)):
-        try:
-            result = averaged(func, *args, **kwargs) if name in _AVERAGES and args else None
-            result = apply(*args, **kwargs) if result is None else result
-        except (RuntimeError, TypeError, ValueError):
-            if apply is func:
-                raise
-            result = func(*args, **kwargs)  # for a message in the terms of the module's own call
-        for each in _tensors_among([result]):
-            if type(each) is Tensor and not is_usual(each):
-                _mark(each, ours[0].marked)
-        return result
-    for each in tensors:
-        _restore(each)
-    return func(*args, **kwargs)
+    if not (ours and apply and is_plain and all(map(_is_foreseen, tensors))):
+        for each in tensors:
+            _restore(each)
+        return func(*args, **kwargs)
+    try:
+        result = _by_shortcut(func, name, args, kwargs) if is_first else None
+        result = apply(*args, **kwargs) if result is None else result
+    except (RuntimeError, TypeError, ValueError):
+        if apply is func:
+            raise
+        result = func(*args, **kwargs)  # for a message in the terms of the module's own call
+    for each in ours:
+        if each.origin:
+            each.origin.inputs = ()
+    for each in (result,) if isinstance(result, Tensor) else _tensors_among([result]):
+        if type(each) is Tensor and not is_usual(each):
+            _mark(each, ours[0].marked)
+    return result
 
 
-def _mark(tensor: Any, marked: Marked) -> Tensor:
+def _mark(tensor: Any, marked: Marked) -> Any:
     tensor.__class__, tensor.has_gradients = _ChannelsLast, torch.is_grad_enabled()
     tensor.marked = marked
     marked.tensors.append(weakref.ref(tensor))
@@ -270,6 +299,8 @@ def _mark(tensor: Any, marked: Marked) -> Tensor:
 
 def _restore(tensor: Any) -> None:
     if type(tensor) is _ChannelsLast:
+        if origin := vars(tensor).pop("origin", None):
+            origin.inputs, origin.is_exposed = (), True
         del tensor.has_gradients, tensor.marked
         tensor.__class__ = Tensor  # type: ignore[assignment]
         tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)

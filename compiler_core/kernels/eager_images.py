@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.kernels import batch_norm, checks, convolutions, sweeps
+from ipukeras.compiler_core.kernels.layouts import is_usual
 from ipukeras.compiler_core.kernels.passes import are_plain, current
 
 aten = torch.ops.aten
@@ -23,12 +24,16 @@ def _is_last(images: Tensor) -> bool:
 
 
 def _layout(images: Tensor, filters: Tensor, bias: Any, rest: Any) -> convolutions.Layout | None:
-    """Only for images that have their channels last, since the results will."""
-    if not _is_last(images):
+    """Only for images that have their channels last, since the results will, or for one pixel."""
+    is_last = _is_last(images)
+    if not (is_last or (images.shape[2:] == (1, 1) and is_usual(images) and is_usual(filters))):
         return None
     stride, padding, dilation, is_transposed, extra, groups = rest
     settings = tuple(stride), tuple(padding), tuple(dilation), is_transposed, tuple(extra), groups
     layout = convolutions.native_layout(images.shape, filters.shape, bias, *settings)
+    if layout and not is_last:
+        is_pixel = layout.shape[2:] == (1, 1) and not current.is_traced
+        layout = layout._replace(strides=(layout.shape[1], 1, 1, 1)) if is_pixel else None
     return layout if layout and sweeps.is_built(layout.job.kernel) else None
 
 

@@ -392,6 +392,11 @@ def has_own_kernel(operator: Any) -> bool:
     return not core._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
 
 
+def has_saving_hooks() -> bool:
+    """Whether something, such as a recomputation, takes the tensors that autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
@@ -641,7 +646,7 @@ def is_autograd_customised() -> bool:
     """
     core: Any = torch._C
     is_in_function = not (core._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    has_hooks = core._autograd._top_saved_tensors_default_hooks(True) is not None
+    has_hooks = has_saving_hooks()
     return is_in_function or has_hooks or core._are_functorch_transforms_active()
 
 
@@ -654,7 +659,7 @@ def plain_autograd() -> Iterator[None]:
         excluded = torch._C._dispatch_tls_local_exclude_set() - below
         if not torch.is_inference_mode_enabled():  # in `__torch_dispatch__` autograd is excluded
             stack.enter_context(torch._C._ForceDispatchKeyGuard(included, excluded))
-        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        if has_saving_hooks():
             plain_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
             stack.enter_context(plain_hooks)
         yield

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "functions.h"
+#include "activations.h"
 
 namespace {
 
@@ -24,12 +24,6 @@ inline void logistic(Vector x, Vector& share, Vector& slope) {
   constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
   share = sigmoid(x * (kLinear + kCubic * x * x));
   slope = share * (1 - share) * (kLinear + 3 * kCubic * x * x);
-}
-
-// The same for Mish, whose share is tanh(softplus(x)).
-inline void softplus_gate(Vector x, Vector& share, Vector& slope) {
-  const Vector power = exponential(x > 20.f ? filled(20) : x), gate = power * (power + 2), inverse = 1 / (gate + 2);
-  share = gate * inverse, slope = x > 20.f ? Vector{} : 4 * power * (power + 1) * inverse * inverse;
 }
 
 constexpr int64_t kRun = 16 * kLanes;

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "functions.h"
+#include "activations.h"
 #include "gemm.h"
 #include "scratch.h"
 
@@ -43,8 +43,8 @@ bool is_finite(Vector zeros) {
 // As sweeps.py lays it out. Each address may be null.
 struct Epilogue {
   float *bias, *statistics, *residual;
-  int activation;
-  float first, second, eps;
+  Activation activation;
+  float eps;
 };
 
 // Takes sums on, while they are in the cache: the bias, a batch norm, a residual, and an activation.
@@ -53,7 +53,7 @@ class Finish {
   // The statistics are rows of the mean, the variance, the weight and the bias.
   Finish(const Epilogue given, float* result, int64_t channels)
       : scale_(channels + kLanes, 1), shift_(channels + kLanes), result_(result), residual_(given.residual),
-        activation_(given.activation), first_(given.first), second_(given.second) {
+        activation_(given.activation) {
     const float *bias = given.bias, *rows = given.statistics, eps = given.eps;
     if (bias) std::copy_n(bias, channels, shift_.data());
     for (int64_t c = 0; rows && c < channels; ++c) {
@@ -67,8 +67,7 @@ class Finish {
                                               int64_t column, int64_t width) {
     Vector check = {};
     float *result = result_ + column, *residual = residual_ ? residual_ + column : nullptr;
-    const int activation = activation_;
-    const Vector first = filled(first_), second = filled(second_);
+    const Activation activation = activation_;
     for (int64_t j = 0; j < width; j += kLanes) {
       const Vector scale = at(&scale_[column + j]), shift = at(&shift_[column + j]);
       for (int64_t r = 0; r < count; ++r) {
@@ -76,30 +75,16 @@ class Finish {
         Vector x = at(sums + r * stride + j) * scale + shift;
         if (residual) x += load(residual + places[r] + j, width - j);
         check = Vector(Bits(check) | Bits(x * 0));
-        store(result + places[r] + j, width - j, activation ? activated(activation, x, first, second) : x);
+        store(result + places[r] + j, width - j, activation(x));
       }
     }
     return check;
   }
 
  private:
-  static Vector clamped(Vector x, Vector least, Vector most) { return x < least ? least : x > most ? most : x; }
-
-  enum { kClamp = 1, kLeakyRelu, kHardswish, kSilu, kMish };  // as sweeps.py numbers them
-
-  static Vector activated(int activation, Vector x, Vector first, Vector second) {
-    if (activation == kClamp) return clamped(x, first, second);
-    if (activation == kLeakyRelu) return x > 0.f ? x : x * first;
-    if (activation == kHardswish) return x * clamped(x + 3, filled(0), filled(6)) * (1.f / 6);
-    if (activation == kSilu) return x * sigmoid(x);
-    const Vector power = exponential(x > 20.f ? filled(20) : x), gate = power * (power + 2);
-    return x * (gate / (gate + 2));
-  }
-
   std::vector<float> scale_, shift_;
   float *result_, *residual_;
-  int activation_;
-  float first_, second_;
+  Activation activation_;
 };
 
 // Transposes a square of vectors, of which only a corner is read. Row i goes to `to(i)`, if that is not null.
