@@ -1,11 +1,12 @@
 """Turns the network's rows into boxes by non-maximum suppression, and draws them."""
 
 import colorsys
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from ipukeras.applications.common.fonts import drawable
@@ -88,6 +89,15 @@ def class_colour(label: int) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.9, 0.7))
 
 
+@functools.lru_cache(1024)
+def _caption(text: str, font: ImageFont.FreeTypeFont, colour: tuple[int, ...]) -> Image.Image:
+    """Setting the text takes far longer than drawing a box, and the same ones recur."""
+    _, _, width, height = font.getbbox(text)
+    caption = Image.new("RGB", (int(width) + 4, int(height) + 3), colour)
+    ImageDraw.Draw(caption).text((2, 0), text, "white", font)
+    return caption
+
+
 def draw_detections(picture: Image.Image, detections: Sequence[Mapping[str, Any]]) -> Image.Image:
     """Returns a copy of `picture` with each detection's box, class name and score."""
     picture = picture.copy()
@@ -97,10 +107,8 @@ def draw_detections(picture: Image.Image, detections: Sequence[Mapping[str, Any]
         pen.rectangle(found["box"], outline=class_colour(found["label"]), width=line)
     for found in reversed(detections):  # Captions over boxes, and the surest on top.
         name, font = drawable(found["name"], found["label"], max(10, max(picture.size) // 48))
-        caption = f"{name} {found['score']:.2f}" if "score" in found else name
-        _, _, width, height = pen.textbbox((2, 1), caption, font)
-        left = max(0, min(found["box"][0], picture.width - width - 2))
-        top = max(0, found["box"][1] - height - 1)
-        pen.rectangle((left, top, left + width + 1, top + height + 1), class_colour(found["label"]))
-        pen.text((left + 2, top), caption, "white", font)
+        text = f"{name} {found['score']:.2f}" if "score" in found else name
+        caption = _caption(text, font, class_colour(found["label"]))
+        left = max(0, min(found["box"][0], picture.width - caption.width))
+        picture.paste(caption, (int(left), int(max(0, found["box"][1] - caption.height + 1))))
     return picture
