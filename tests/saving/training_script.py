@@ -39,7 +39,8 @@ def kill_in_save(count):
         calls.append(None)
         save(content, file)
         if len(calls) == count:
-            file.truncate(file.tell() // 2)
+            file.finish()
+            file._file.truncate(file._file.tell() // 2)
             os.killpg(0, signal.SIGKILL)
 
     torch.save = half_a_save
