@@ -320,7 +320,9 @@ def _enter(marked: Marked, layer: Any, args: Any) -> Any:
     if not (is_large and is_plain):
         return None
     if not marked.has_entered:
-        native.prepare("batch_norm", *sweeps.SOURCES.values() if gemm.is_suited() else ())
+        native.prepare(
+            "batch_norm", *("gemm", *sweeps.SOURCES.values()) if gemm.is_suited() else ()
+        )
     if not batch_norm.is_available():
         return None
     marked.has_entered = True

@@ -101,7 +101,24 @@ def native_gradients(
         of_images = None
     if not (wanted[1] and _correlates_sooner(job)):
         return of_images, None
-    return of_images, job.correlate(*(gradient, images) if is_transposed else (images, gradient))
+    factors = (gradient, images) if is_transposed else (images, gradient)
+    is_product = _is_wide_product(job)
+    return of_images, _as_product(job, *factors) if is_product else job.correlate(*factors)
+
+
+def _is_wide_product(job: sweeps.Job) -> bool:
+    """Whether the filters are one matrix, and too large for their transposition to go unnoticed."""
+    is_matrix = job.filters[1:] == (job.inputs[3], 1, 1) and job.pairs[:2] == ((1, 1), (0, 0))
+    is_wide = 64 <= math.prod(job.inputs[:3]) <= 4 * min(job.filters[:2])
+    return is_matrix and is_wide and gemm.is_available()
+
+
+def _as_product(job: sweeps.Job, inputs: Tensor, gradient: Tensor) -> Tensor:
+    positions, (outputs, channels) = math.prod(job.inputs[:3]), job.filters[:2]
+    left = gradient.as_strided((outputs, positions), (1, outputs))
+    right = inputs.as_strided((positions, channels), (channels, 1))
+    gemm.multiply(left, right, out=(result := left.new_empty(job.filters)).view(outputs, channels))
+    return result
 
 
 def _correlates_sooner(job: sweeps.Job) -> bool:

@@ -7,6 +7,7 @@ wait too, since Python that runs between two kernels finds nothing of its own in
 import dataclasses
 import functools
 import itertools
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,7 @@ from ipukeras.compiler_core.utils import torch_private
 Step = Callable[..., Tensor]  # torch's own way to do one part
 _CONVOLVED, _NORMALISED, _SUMMED, _ACTIVATED = range(4)
 CONVOLUTIONS = {torch.conv1d, torch.conv2d, torch.conv_transpose1d, torch.conv_transpose2d}
-
+_LARGE_FILTERS = 2**19  # numbers, whose copy costs as much as a recipe of its own for the norm
 
 _calls = itertools.count()
 
@@ -133,6 +134,8 @@ def convolution(
         return None
     layout = layout_of(func, shape, filters.shape, bias if bias is None else bias.shape, *rest)
     if not (layout and sweeps.is_built(layout.job.kernel)):
+        return None
+    if filters.numel() > _LARGE_FILTERS + math.prod(layout.shape):
         return None
     filters, bias = filters.clone(), bias if bias is None else bias.clone()
 

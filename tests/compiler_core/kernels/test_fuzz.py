@@ -140,6 +140,19 @@ def direct(rng):
     convolution(rng, channels, outputs, groups, taps, settings, extra=extra)
 
 
+@fuzzes("sweep_pixels", "correlate_pixels")
+def narrow_groups(rng):
+    groups, taps = rng.choice([2, 4, 6, 8, 9]), (rng.randint(1, 3), rng.randint(1, 3))
+    channels, extra = groups * rng.choice([2, 3, 4, 8]), rng.choice([None, [0, 0]])
+    convolution(rng, channels, channels, groups, taps, any_settings(rng), extra=extra)
+
+
+@fuzzes("multiply_all")
+def pointwise(rng):
+    settings, extra = [[1, 1], [0, 0], [1, 1]], rng.choice([None, [0, 0]])
+    convolution(rng, rng.randint(30, 90), rng.randint(30, 90), 1, (1, 1), settings, extra=extra)
+
+
 @fuzzes("sweep_pixels")
 def few_colours(rng):
     taps, wide, narrow = (
