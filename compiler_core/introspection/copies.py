@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ipukeras.compiler_core.introspection import reach, rng
 from ipukeras.compiler_core.introspection.reach import Binding, Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
-from ipukeras.compiler_core.utils import torch_private, trees
+from ipukeras.compiler_core.utils import allocator, torch_private, trees
 
 _MOST_ARRAY_BYTES = 2**20  # a larger NumPy array is taken for data, and is shared
 
@@ -76,6 +76,8 @@ def _copy_of_tensor(tensor: Tensor, is_cloned: bool) -> Tensor | None:
 
 
 def _empty_like(container: Any) -> Any:
+    if type(container) in (collections.OrderedDict, dict, list, set):
+        return type(container)()
     base: Any = next(kind for kind in reach.CONTAINERS if isinstance(container, kind))
     empty = base.__new__(type(container))
     if isinstance(container, collections.deque):
@@ -134,14 +136,18 @@ class Copies:
         attributes = {id(getattr(owner, "__dict__", None)) for owner in owners}
         for container in sorted(containers, key=lambda each: id(each) not in attributes):
             if not reach.is_empty(container):
-                members = map(self.of, reach.members_of(container))
-                reach.set_members(self.of(container), members)
+                members, of = reach.members_of(container), self.of
+                is_dict = isinstance(container, dict)
+                copied = [(of(k), of(v)) for k, v in members] if is_dict else map(of, members)
+                reach.set_members(of(container), copied)
 
     def of(self, value: Any) -> Any:
         """Returns what stands for `value` among the copies."""
         if id(value) in self._copies:
             return self._copies[id(value)]
         kind: Any = type(value)
+        if kind in reach.SCALARS:
+            return value
         if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
             members = list(map(self.of, value))
             is_shared = all(new is old for new, old in zip(members, value, strict=True))
@@ -170,19 +176,21 @@ def disposable(*roots: Any, has_values: bool = True) -> Iterator[Copies]:
 
     Functions and classes are not copied. Their globals, attributes and closures name the copies
     for the time being, and are then bound as before. Without `has_values`, the caller runs the
-    copies only on tensors that have none.
+    copies only on tensors that have none. A `Reach` that is up to date may stand for the roots.
     """
-    found = Reach(*roots)
-    copies = Copies(found, clones_buffers=has_values)
-    uncopied = [each for each in found.others if isinstance(each, nn.Module)]  # as TorchScript is
-    shared = [*found.tensors, *(weight for each in uncopied for weight in each.parameters())]
     with contextlib.ExitStack() as stack:
+        stack.enter_context(allocator.collecting_rarely())
+        found = roots[0] if roots and isinstance(roots[0], Reach) else Reach(*roots)
+        copies = Copies(found, clones_buffers=has_values)
+        uncopied = [each for each in found.others if isinstance(each, nn.Module)]  # TorchScript
+        shared = [*found.tensors, *(weight for each in uncopied for weight in each.parameters())]
         stack.enter_context(rng.preserved({tensor.device for tensor in shared}))
         for layer in uncopied:
             stack.callback(Snapshot(Reach(layer), layer).restore)
         for binding in found.bindings:
-            stack.callback(binding.set, binding.get())
-            binding.set(copies.of(binding.get()))
+            stack.callback(binding.set, value := binding.get())
+            if (copied := copies.of(value)) is not value:
+                binding.set(copied)
         # A `forward` may write its weight, as `Embedding(max_norm=)` does. Even among tensors
         # without values, torch carries out a write whose arguments are all real.
         stack.enter_context(_WriteGuard(shared))

@@ -11,11 +11,12 @@ import functools
 import gc
 import itertools
 import logging
+import operator
 import random
 import sys
 import threading
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ ABSENT = object()
 SCALARS = (str, int, float, bool, bytes, type(None))
 _PLAIN_STANDARD = (types.SimpleNamespace, argparse.Namespace)  # they hold only the user's values
 _PLAIN_STANDARD += (collections.UserDict, collections.UserList)  # type: ignore[assignment]
+_CODE = types.FunctionType, functools.partial
 _ENTRY_POINTS = ("forward", "backward", "train", "__call__", "__getattr__", "loss_denominators")
 
 
@@ -60,6 +62,13 @@ class Binding(NamedTuple):
         with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
             return getattr(self.owner, self.name)
         return ABSENT
+
+    def reader(self) -> Callable[[], Any]:
+        """Returns a `get` that runs no Python. For an empty cell it raises `ValueError`."""
+        if isinstance(self.owner, dict | type):
+            names = self.owner if isinstance(self.owner, dict) else vars(self.owner)
+            return functools.partial(names.get, self.name, ABSENT)
+        return functools.partial(getattr, self.owner, self.name, ABSENT)
 
     def set(self, value: Any) -> None:
         if isinstance(self.owner, type) and self.owner.__flags__ & _IMMUTABLE_TYPE:
@@ -104,6 +113,10 @@ def _base_of(container: Any) -> Any:
 def is_empty(value: Any) -> bool:
     """Each layer has a dozen empty tables of hooks, which are passed by without further calls."""
     return type(value) in CONTAINERS and not value
+
+
+def _is_bare_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and not hasattr(value, "__dict__")
 
 
 def members_of(container: Any) -> list[Any]:
@@ -174,21 +187,40 @@ class Reach:
         # The classes and Python modules that have an attribute which no code has mentioned yet.
         self._unmentioned: dict[str, list[Any]] = collections.defaultdict(list)
         pending = collections.deque((root, MOST_STEPS) for root in roots)
+        too_far = {}
         while pending:
             value, steps = pending.popleft()
-            if steps and type(value) not in SCALARS and id(value) not in self._seen:
+            if not steps:
+                too_far[id(value)] = value
+            elif type(value) not in SCALARS and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 if is_empty(value):
                     self.containers.append(value)
                     continue
                 steps = MOST_STEPS if isinstance(value, nn.Module) else steps - 1
                 pending.extend(zip(self._open(value), itertools.repeat(steps)))
+        self._seen |= too_far
 
-    def covers(self, values: Iterable[Any]) -> bool:
+    @functools.cached_property
+    def _readers(self) -> list[Callable[[], Any]]:
+        return [each.get if each.get() is ABSENT else each.reader() for each in self.bindings]
+
+    def bound_values(self) -> list[Any]:
+        """Returns what `bindings` name now. A library's model has thousands of them."""
+        try:
+            return list(map(operator.call, self._readers))
+        except ValueError:
+            return list(map(Binding.get, self.bindings))
+
+    def covers(self, values: Sequence[Any]) -> bool:
         """Whether the walk has met them all. Code is left out, since each pass has new hooks."""
-        seen = self._seen
-        others = (each for each in values if type(each) not in SCALARS and id(each) not in seen)
-        return all(isinstance(each, types.FunctionType | functools.partial) for each in others)
+        are_seen = map(self._seen.__contains__, map(id, values))
+        others = itertools.compress(values, map(operator.not_, are_seen))
+        return all(
+            self.covers(each) if _is_bare_tuple(each) else isinstance(each, _CODE)
+            for each in others
+            if type(each) not in SCALARS
+        )
 
     def _open(self, value: Any) -> Iterator[Any]:
         """Notes `value`, and yields what it refers to."""

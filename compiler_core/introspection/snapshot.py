@@ -1,8 +1,7 @@
 """Lets a real pass start again, after a shortcut has given up in the middle of it."""
 
-import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,8 +16,6 @@ _MOST_NUMBERS = 2**16
 
 def _flat(container: Any) -> Sequence[Any]:
     """Returns the members, or the keys and then the values. Pairs would wake the collector."""
-    if reach.is_empty(container):
-        return ()
     if type(container) is dict:
         return [*container, *container.values()]
     members = reach.members_of(container)
@@ -38,10 +35,15 @@ class Snapshot:
 
     def __init__(self, found: Reach, module: nn.Module) -> None:
         # TorchScript keeps these flags outside Python, and drops them when it freezes a layer.
-        layers = list(module.modules())
+        layers = torch_private.layers_in(module)
         self._flags = {layer: layer.training for layer in layers if hasattr(layer, "training")}
-        self._bindings = found.bindings, list(map(reach.Binding.get, found.bindings))
-        self._containers, self._members = found.containers, list(map(_flat, found.containers))
+        self._bindings = found.bindings, found.bound_values()
+        self._containers = found.containers
+        self._filled = [  # most are empty tables of hooks. A subclass's `__len__` must not run
+            (each, _flat(each))
+            for each in found.containers
+            if type(each) not in reach.CONTAINERS or each
+        ]
         buffers = {
             each for each in torch_private.own_buffers(layers) if not nn.parameter.is_lazy(each)
         }
@@ -53,14 +55,19 @@ class Snapshot:
         own = [each for each in found.others if isinstance(each, reach.Generator)]
         self._generators = list(map(rng.bookmark, [*own, *rng.rewindable()]))
 
-    def values(self) -> Iterator[Any]:
-        """Yields all that the containers and the names held."""
-        return itertools.chain(self._bindings[1], *self._members)
+    def values(self) -> list[Any]:
+        """Returns all that the names and the containers held, but not the keys of dicts."""
+        found = list(self._bindings[1])
+        for container, members in self._filled:
+            found += members[len(members) // 2 :] if isinstance(container, dict) else members
+        return found
 
     def restore(self) -> None:
         for binding, value in zip(*self._bindings, strict=True):
             binding.set(value)
-        for container, before in zip(self._containers, self._members, strict=True):
+        held = {id(container): members for container, members in self._filled}
+        for container in self._containers:
+            before = held.get(id(container), ())
             now, half = _flat(container), len(before) // 2
             if len(now) != len(before) or not all(map(operator.is_, now, before)):
                 pairs = zip(before[:half], before[half:], strict=False)

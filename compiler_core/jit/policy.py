@@ -3,14 +3,12 @@
 Only counts decide, and a backup holds them all, so a run changes tier at the same update each time.
 """
 
-import contextlib
 import copy
 import dataclasses
-import gc
 import hashlib
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +18,7 @@ from ipukeras.compiler_core.jit import cost
 from ipukeras.compiler_core.jit.build import Build, Program, obstacle
 from ipukeras.compiler_core.kernels import builds, native
 from ipukeras.compiler_core.step import TRAINING
-from ipukeras.compiler_core.utils import openmp, torch_private, trees
+from ipukeras.compiler_core.utils import allocator, openmp, torch_private, trees
 from ipukeras.compiler_core.utils.errors import CompileError, FirstStepDiffers
 from ipukeras.compiler_core.utils.log import say
 
@@ -65,18 +63,6 @@ def _name(signature: Any) -> str:
     """Without the modules of classes, which may move between releases."""
     text = re.sub(r"<class '[\w.]*\.", "", repr(signature))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Compiling makes millions of objects, and each full collection would walk all of them."""
-    with torch_private.tracing_alone():
-        before = gc.get_threshold()
-        gc.set_threshold(200_000)
-        try:
-            yield
-        finally:
-            gc.set_threshold(*before)
 
 
 class JitPolicy:
@@ -193,7 +179,8 @@ class JitPolicy:
         return calls * shape.gain(build.device) > cost.seconds_to_build(build.size)
 
     @openmp.keeping_denormals()  # the compiler's threads would inherit the mode, and keep it
-    @_collecting_rarely()
+    @torch_private.tracing_alone()
+    @allocator.collecting_rarely()
     def compile(
         self, shape: ShapeRecord, cause: str, start: Callable[[], tuple[Build, str]]
     ) -> Program | None:

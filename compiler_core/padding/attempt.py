@@ -62,6 +62,8 @@ class Unpadded:
             return forward(objective, batch)
         found[1:] = filter(self._pays, found[1:])
         if name not in choices:
+            self._reaches[objective] = Reach(objective)
+            self._doubted.discard(objective)
             works = functools.partial(self._works_on_copy, forward, objective, batch, found)
             choices[name] = next(filter(works, (REAL, WIDENED, UNIFORM)), NO_GUESS)
         if choices[name]:
@@ -109,7 +111,7 @@ class Unpadded:
             batch, tables = trees.take_rows((batch, tables), start, start + 2)
             pairs = zip(tables, found, strict=True)
             found = [Padded(ids, kept, each.are_labels) for (ids, kept), each in pairs]
-        with disposable(objective) as copies:
+        with disposable(self._reaches[objective]) as copies:
             twin, embeddings = copies.of(objective), list(map(copies.of, self._embeddings))
             _give_own_forwards(twin.module, copies)
             outcome = self._attempt(forward, twin, batch, found, guess, embeddings)
@@ -163,7 +165,7 @@ def _has_leaked(packing: Packing, objective: Any, result: Any) -> bool:
     """Whether the module keeps a packed tensor. A checkpoint may, until the backward pass."""
     if not packing.survivors():
         return False
-    if Packed in map(type, Reach(objective, result).tensors):
+    if any(Packed in map(type, Reach(root).tensors) for root in (result, objective)):
         return True
     if not all(each.is_checkpointed for each in packing.survivors()):
         gc.collect()

@@ -7,6 +7,7 @@ pays a page fault for every 4 KiB of them: up to a third of a small convolutiona
 import contextlib
 import ctypes
 import functools
+import gc
 import os
 import platform
 import threading
@@ -21,6 +22,7 @@ _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 _RETURNING = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**18, _TRIM_THRESHOLD: 2**24}
 _USUAL = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}  # where glibc ends up
 _LEAST_APART = 2**20  # bytes of an upload that repay a change of streams
+_RARELY = 200_000  # new objects between two collections of garbage
 
 _calls: list[bool] = []  # whether each that is running, in any thread, has a limit
 _lock = threading.RLock()
@@ -59,6 +61,20 @@ def keeping_memory(is_limited: bool = False) -> Iterator[None]:
         yield
     finally:
         _change_calls(_calls.remove, is_limited)
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Spans work that makes many objects. A full collection would walk all that was imported."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _RARELY:  # so only the call that raised it brings it back
+        yield
+        return
+    try:
+        gc.set_threshold(_RARELY)
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def pinned(tensor: Tensor) -> Tensor:

@@ -309,7 +309,8 @@ def override_operators(
     The operators that a kernel calls are torch's own. If it returns `NotImplemented`, torch's own
     runs in its place, and any others that this one calls still have their other kernels.
     """
-    name = _SPARE_KEYS[purpose]
+    if (name := _SPARE_KEYS[purpose]) in _overrides:
+        return _overrides[name]
     with _overrides_lock:
         try:
             if name not in _overrides:
@@ -349,6 +350,7 @@ def _override_operators(kernels: dict[str, Callable[..., Any]], name: str) -> An
     return lambda: including(key), (others, own)
 
 
+_FLOAT = torch.float32
 _ORDINARY_KEYS = {
     torch._C._dispatch_keys(torch.empty(0)).raw_repr(),
     torch._C._dispatch_keys(torch.inference_mode()(torch.empty)(0)).raw_repr(),
@@ -359,6 +361,15 @@ def is_ordinary(tensor: Any) -> bool:
     """Plain memory of the CPU: not sparse, lazily negated, a stand-in, or under `torch.vmap`."""
     is_plain = torch._C._dispatch_keys(tensor).raw_repr() in _ORDINARY_KEYS
     return is_plain and not torch._C._are_functorch_transforms_active()
+
+
+def are_ordinary_floats(*tensors: Tensor) -> bool:
+    """Whether all are ordinary and float32, and no dispatch mode wants to see them."""
+    core = torch._C
+    for each in tensors:
+        if each.dtype is not _FLOAT or core._dispatch_keys(each).raw_repr() not in _ORDINARY_KEYS:
+            return False
+    return not (core._are_functorch_transforms_active() or core._len_torch_dispatch_stack())
 
 
 def has_plain_autograd() -> bool:
@@ -413,6 +424,17 @@ def take_place(stand_in: Tensor, real: Tensor) -> bool:
         return False
     torch._C._swap_tensor_impl(stand_in, real)
     return True
+
+
+def layers_in(module: nn.Module) -> list[nn.Module]:
+    """All that `modules` yields, level by level. That one makes a name for each on its way."""
+    layers, seen = [module], {id(module), id(None)}
+    for layer in layers:
+        for child in layer._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                layers.append(child)  # type: ignore[arg-type]
+    return layers
 
 
 def own_buffers(layers: Sequence[nn.Module]) -> list[Tensor]:
