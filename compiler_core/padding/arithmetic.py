@@ -32,12 +32,28 @@ def _overrides(name: str, args: Any, plain: Tensor) -> Tensor | None:
     return None
 
 
+def _rows_alike(x: Packed, args: Any) -> list[Any] | None:
+    """Returns the arguments for rows, if they are numbers, vectors and tensors laid out as `x`."""
+    found, features = [], len(x.dims) - max(x.axes)
+    for each in args:
+        if type(each) is Packed:
+            if each is not x and each.arrangement() != x.arrangement():
+                return None
+            each = each.rows
+        elif isinstance(each, Tensor) and each.ndim >= features:
+            return None
+        found.append(each)
+    return found
+
+
 @rule(POINTWISE)
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     given, name = packed_among(args), func.__name__.strip("_")
-    require(not any(isinstance(each, Tensor) for each in kwargs.values()))
+    require(not kwargs or not any(isinstance(each, Tensor) for each in kwargs.values()))
     require(name != "where" or (len(args) == 3 and func is torch.where))
-    x, plain = given[0], [a for a in args if isinstance(a, Tensor) and type(a) is not Packed]
+    if (alike := _rows_alike(x := given[0], args)) is not None:  # as nearly all calls are
+        return Packed(func(*alike, **kwargs), x.tokens, x.axes)
+    plain = [each for each in args if isinstance(each, Tensor) and type(each) is not Packed]
     require(all(each.ndim <= len(x.dims) for each in plain))
     is_uniform = x.tokens.is_uniform
     for other in given[1:]:

@@ -10,6 +10,8 @@ from ipukeras.compiler_core.padding.packed import Packed, packed_among, spread_r
 from ipukeras.compiler_core.padding.spread import KNOWN, MASKED, states_of
 from ipukeras.compiler_core.padding.tokens import require
 
+_MOST_KEPT = 2**18  # entries of a mask. With more, the arithmetic takes far longer than we do
+
 
 def _unknown_vectors(x: Tensor) -> Tensor:
     """Has a size of 1 in the last dimension."""
@@ -35,6 +37,32 @@ def _result(given: tuple[Tensor, ...], values: Tensor, is_unknown: Tensor) -> Te
     return x.result(values, states_of(is_unknown | _unknown_vectors(query)))
 
 
+def _unknown_results(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool
+) -> Tensor:
+    """Most layers of a model ask the same, so the pass keeps the answers."""
+    are_rows = all(isinstance(each, Packed) and each.whole is None for each in (key, value))
+    seen, sizes = packed_among((query, key, value))[0].packing.seen, (query.shape, key.shape)
+    case = are_rows and (key.arrangement(), value.arrangement(), sizes, is_causal)  # type: ignore[attr-defined]
+    if case in seen and _are_equal(seen[case][0], mask):
+        return seen[case][1]
+    is_seen = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool)
+    is_seen = is_seen.tril() if is_causal else is_seen
+    is_soft = mask is not None and mask.dtype is not torch.bool
+    if mask is not None:
+        is_seen = is_seen & (mask > MASKED if is_soft else mask)
+    is_unknown = _sees(is_seen, _unknown_vectors(key) | _unknown_vectors(value), is_soft)
+    if case and (mask is None or mask.numel() <= _MOST_KEPT):
+        seen[case] = None if mask is None else mask.detach().clone(), is_unknown
+    return is_unknown
+
+
+def _are_equal(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return first.dtype is second.dtype and torch.equal(first, second)
+
+
 @spread_rule("scaled_dot_product_attention")
 def _fused(
     func: Any,
@@ -47,12 +75,7 @@ def _fused(
     **options: Any,
 ) -> Tensor:
     require(not isinstance(attn_mask, Packed))
-    is_seen = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool)
-    is_seen = is_seen.tril() if is_causal else is_seen
-    is_soft = attn_mask is not None and attn_mask.dtype is not torch.bool
-    if attn_mask is not None:
-        is_seen = is_seen & (attn_mask > MASKED if is_soft else attn_mask)
-    is_unknown = _sees(is_seen, _unknown_vectors(key) | _unknown_vectors(value), is_soft)
+    is_unknown = _unknown_results(query, key, value, attn_mask, is_causal)
     given = query, key, value
     values = func(*map(unpacked, given), attn_mask, dropout_p, is_causal, **options)
     return _result(given, values, is_unknown)

@@ -7,7 +7,9 @@ no rule in `RULES` can apply to rows goes to `SPREAD_RULES`, which work on the w
 follow the entries that have no value. The next product by a weight makes rows again.
 """
 
+import functools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,6 +32,7 @@ METADATA = {
 }
 _IN_PLACE = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__iand__", "__ior__"}
 _IN_PLACE |= {"__setitem__"}
+_whole_of = operator.attrgetter("whole")
 _HALVES = torch.float16, torch.bfloat16
 
 
@@ -45,6 +48,14 @@ def spread_rule(names: str) -> Callable[[Rule], Rule]:
     return rule(names, SPREAD_RULES)
 
 
+@functools.lru_cache(maxsize=256)
+def _whole_shape(of_rows: torch.Size, of_tokens: torch.Size, axes: tuple[int, ...]) -> torch.Size:
+    dims = list(of_rows[1:])
+    for axis, size in sorted(zip(axes, of_tokens, strict=True)):
+        dims.insert(axis, size)
+    return torch.Size(dims)
+
+
 class Packed(Tensor):
     """It has either `whole`, or else `rows`, `tokens` and `axes`."""
 
@@ -52,24 +63,23 @@ class Packed(Tensor):
     tokens: Tokens
     axes: tuple[int, ...]  # those that count tokens
     whole: Spread | None = None
-    dims: tuple[int, ...]  # the shape, without a call through `__torch_function__`
+    dims: torch.Size
     packing: Packing
     aliases: list[Any]  # references to what would share its memory
     is_checkpointed = False  # so autograd may hold it until the backward pass
+    shape: Any = property(operator.attrgetter("dims"))  # without `__torch_function__`
 
     @staticmethod
     def __new__(cls, rows: Tensor, tokens: Tokens, axes: Sequence[int]) -> "Packed":
-        dims = list(rows.shape[1:])
-        for axis, size in sorted(zip(axes, tokens.kept.shape, strict=True)):
-            dims.insert(axis, size)
-        packed = cls._blank(dims, rows, tokens.packing)
-        packed.rows, packed.tokens, packed.axes = rows, tokens, tuple(axes)
+        axes = tuple(axes)
+        packed = cls._blank(_whole_shape(rows.shape, tokens.kept.shape, axes), rows, tokens.packing)
+        packed.rows, packed.tokens, packed.axes = rows, tokens, axes
         return packed
 
     @classmethod
-    def _blank(cls, dims: Sequence[int], like: Tensor, packing: Packing) -> "Packed":
+    def _blank(cls, dims: torch.Size, like: Tensor, packing: Packing) -> "Packed":
         packed = torch_private.without_memory(cls, dims, like)
-        packed.dims, packed.packing, packed.aliases = tuple(dims), packing, [weakref.ref(packed)]
+        packed.dims, packed.packing, packed.aliases = dims, packing, [weakref.ref(packed)]
         packing.alive += packed.aliases
         return packed
 
@@ -125,6 +135,10 @@ class Packed(Tensor):
     @property
     def leads(self) -> bool:
         return self.axes == tuple(range(len(self.axes)))
+
+    def arrangement(self) -> Any:
+        """Tensors of rows for which this is equal have values at the same entries."""
+        return self.tokens.identity, self.axes, len(self.dims)
 
     def row_dim(self, dim: int) -> int:
         """Where `rows` has a dimension that does not count tokens."""
@@ -185,8 +199,8 @@ class Packed(Tensor):
 
     def note_product(self, weights: int) -> None:
         """Counts what is spared where each vector meets so many weights."""
-        absent = self.tokens.kept.numel() - len(self.rows)
-        self.packing.spared += absent * math.prod(self.rows.shape[1:-1]) * weights
+        count, *vectors, _ = self.rows.shape
+        self.packing.spared += (self.tokens.kept.numel() - count) * math.prod(vectors) * weights
 
 
 def unpacked(value: Any) -> Any:
@@ -220,7 +234,7 @@ def each_packed(function: Callable[[Packed], Any], values: Sequence[Any]) -> lis
 
 def applied(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls `func`, which has a packed argument, by the rules for `name`."""
-    given = packed_among((*args, *kwargs.values()))
+    given = packed_among((*args, *kwargs.values()) if kwargs else args)
     packing = given[0].packing
     try:
         # A custom autograd function turns gradients off, and would know nothing of `rows`.
@@ -239,7 +253,7 @@ def applied(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _by_rule(name: str, func: Any, args: Any, kwargs: Any, given: list[Packed]) -> Any:
     on_rows = RULES.get(name)
-    if on_rows and all(each.whole is None for each in given):
+    if on_rows and not any(map(_whole_of, given)):
         try:
             return on_rows(func, *args, **kwargs)
         except NeedsPadding:

@@ -1,6 +1,5 @@
 """Which positions of a batch have values, and what the packed tensors of one pass share."""
 
-import copy
 import functools
 import weakref
 from typing import Any
@@ -31,6 +30,7 @@ class Packing:
         self.is_over = False  # the forward pass. From then on only checkpoints use its tensors
         self.spared = 0  # multiplications by weights
         self.spread_calls = 0
+        self.seen: dict[Any, tuple[Tensor | None, Tensor]] = {}  # by attention, for the next layer
         self._lent: list[tuple[Tensor, int]] = []
 
     def lend(self, copied: Tensor) -> None:
@@ -54,10 +54,18 @@ class Tokens:
     """
 
     def __init__(
-        self, kept: Tensor, packing: Packing, spare: int | None = None, is_uniform: bool = False
+        self,
+        kept: Tensor,
+        packing: Packing,
+        spare: int | None = None,
+        is_uniform: bool = False,
+        source: "Tokens | None" = None,
     ) -> None:
+        """`source` has the same positions, though perhaps in another shape."""
         self.kept, self.packing, self.spare, self.is_uniform = kept, packing, spare, is_uniform
-        self.positions = kept.flatten().nonzero()[:, 0]
+        self.positions: Tensor = source.positions if source else kept.flatten().nonzero()[:, 0]
+        self._origin: object = source._origin if source else object()
+        self.identity = self._origin, kept.shape, is_uniform
 
     @functools.cached_property
     def places(self) -> tuple[Tensor, ...]:
@@ -76,12 +84,10 @@ class Tokens:
         if is_uniform == self.is_uniform:
             return self
         require(is_uniform or not self.packing.keeps_all)
-        changed = copy.copy(self)
-        changed.is_uniform = is_uniform
-        return changed
+        return Tokens(self.kept, self.packing, self.spare, is_uniform, self)
 
     def reshaped(self, shape: Any) -> "Tokens":
-        return Tokens(self.kept.reshape(shape), self.packing, self.spare, self.is_uniform)
+        return Tokens(self.kept.reshape(shape), self.packing, self.spare, self.is_uniform, self)
 
     def rows_of(self, whole: Tensor, axes: tuple[int, ...]) -> Tensor:
         """What `whole` holds at these positions. It is one row if `whole` is the same at all."""
