@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -19,6 +20,7 @@ from ipukeras.scoring.target_checks import IGNORED, require_tensor, weighted_sum
 Pointwise = Callable[[Tensor, Tensor], Tensor]
 SINGLE = ""  # the name of a loss's only term
 _FEW_LABELS = 256
+_LANES = 16  # floats in the widest vectors of a CPU
 
 
 def as_tensors(output: Any, target: Any) -> tuple[Tensor, Tensor]:
@@ -34,12 +36,13 @@ def are_plain_classes(output: Tensor, target: Tensor) -> bool:
     return is_table and target.dtype is torch.int64 and target.shape == output.shape[:1]
 
 
+def _is_at_hand(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu and not torch.compiler.is_dynamo_compiling()
+
+
 def are_few(labels: Tensor) -> bool:
     """Whether Python would count through them before torch had started its operators."""
-    is_at_hand = (
-        type(labels) is Tensor and labels.is_cpu and not torch.compiler.is_dynamo_compiling()
-    )
-    return is_at_hand and labels.ndim == 1 and labels.shape[0] <= _FEW_LABELS
+    return _is_at_hand(labels) and labels.ndim == 1 and labels.shape[0] <= _FEW_LABELS
 
 
 class Loss:
@@ -100,6 +103,8 @@ class AlongAxis(Loss):
 def _count_labels(target: Tensor) -> Number:
     if are_few(target):
         return target.shape[0] - target.tolist().count(IGNORED)
+    if _is_at_hand(target) and target.dtype is torch.int64:
+        return int(np.count_nonzero(target.numpy() != IGNORED))
     return (target != IGNORED).sum() if target.dtype.is_signed else target.numel()
 
 
@@ -189,6 +194,10 @@ class CrossEntropy(Loss):
         if output.ndim > 2 and self.axis != 1:
             output = output.movedim(self.axis, -1).reshape(-1, output.shape[self.axis])
             labels = labels.reshape(-1)
+        is_narrow = output.ndim == 2 and output.shape[1] < _LANES and len(labels) >= _FEW_LABELS
+        if is_narrow and reduction == "sum" and _is_at_hand(output):
+            # Few classes would leave most of a vector empty, so the rows go side by side.
+            output, labels = output.T[None], labels[None]
         return functional.cross_entropy(
             output, labels, reduction=reduction, ignore_index=self.ignored
         )
