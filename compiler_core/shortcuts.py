@@ -1,6 +1,7 @@
 """What speeds up an eager pass on the CPU: our kernels, channels last, and no work on padding."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,16 @@ from ipukeras.compiler_core.objective import Numbers, Objective, Result
 from ipukeras.compiler_core.padding.attempt import Unpadded
 from ipukeras.compiler_core.utils import log, torch_private, trees
 from ipukeras.compiler_core.utils.attributes import NO_CONTEXT
+
+
+def _are_possible(context: StepContext) -> bool:
+    layers = torch_private.layers_in(context.tensors.module)
+    return context.plan.device.type == "cpu" and not any(map(torch_private.is_compiled, layers))
+
+
+def least_rows_for_kernels(context: StepContext, kernels: Kernels) -> float:
+    """A module that is too small for `Shortcuts` still gains by our products in a large batch."""
+    return eager.least_rows(context.tensors.module, kernels) if _are_possible(context) else math.inf
 
 
 class Shortcuts:
@@ -37,10 +48,8 @@ class Shortcuts:
     @staticmethod
     def apply_to(context: StepContext) -> bool:
         module = context.tensors.module
-        return (
-            context.plan.device.type == "cpu"
-            and (eager.repay_their_calls(module) or bool(channels_last.entries(module)))
-            and not any(map(torch_private.is_compiled, module.modules()))
+        return _are_possible(context) and bool(
+            eager.repay_their_calls(module) or channels_last.entries(module)
         )
 
     def run(

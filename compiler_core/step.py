@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from ipukeras.compiler_core.gradients import Gradients, added, clipped, scaled
 from ipukeras.compiler_core.introspection import chains, rng
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
+from ipukeras.compiler_core.kernels import eager
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.loss_scaling import LossScale
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Number, Objective, Report, plain
 from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.rules import Rule
-from ipukeras.compiler_core.shortcuts import Shortcuts
+from ipukeras.compiler_core.shortcuts import Shortcuts, least_rows_for_kernels
 from ipukeras.compiler_core.updater import Updater
 from ipukeras.compiler_core.utils import indices, openmp, torch_private, trees, waits
 from ipukeras.compiler_core.utils.allocator import uploaded
@@ -33,6 +34,7 @@ TRAINING = "training"  # a kind of step. Any other name is a kind of inference
 REHEARSAL = "rehearsal"  # the next update's forward passes, with its random numbers
 _UPDATE, _INFERENCE = -1, -2  # in a seed, these stand in for a micro-batch's or an update's number
 _PLAIN_NUMBERS = {float, int}
+_trains = operator.attrgetter("training")
 _TINY = 2**21  # multiplications in a forward pass, which are done before a second thread could help
 _LEAST_ROWS = 32  # the optimizer's work on a weight is worth as many
 
@@ -271,9 +273,7 @@ class Step:
             denominators = self.denominators(objective, parts)
         # A program is built for a number of threads, so `run` must see the usual one.
         is_tiny = kind == TRAINING and run is None and len(parts) == 1 and self._is_tiny(parts[0])
-        is_unseeded = run is None and not (
-            objective.may_draw or self._may_draw or self.context.recomputed
-        )
+        is_unseeded = run is None and not (objective.may_draw or self._may_draw())
         run = run or self.run_micro_batch
         takes_turns = self.plan.replicas > 1 and self.plan.replica_buffers != "shared"
         every = self._turns(len(parts)) if takes_turns else range(len(parts))
@@ -288,9 +288,13 @@ class Step:
 
         return Passes(results(), len(parts), self._combine, not self.is_on_cpu, is_tiny=is_tiny)
 
-    @functools.cached_property
     def _may_draw(self) -> bool:
-        return not self.context.is_chain or chains.has_dropout(self.tensors.module)
+        context = self.context
+        return not context.is_chain or bool(context.recomputed) or any(map(_trains, self._dropouts))
+
+    @functools.cached_property
+    def _dropouts(self) -> list[nn.Module]:
+        return chains.dropouts(self.tensors.module)
 
     @functools.cached_property
     def _most_tiny_rows(self) -> int:
@@ -304,6 +308,16 @@ class Step:
         x = batch[0] if isinstance(batch, tuple) and batch else None
         is_table = type(x) is Tensor and x.ndim == 2 and x.is_floating_point()
         return is_table and x.shape[0] <= self._most_tiny_rows  # type: ignore[union-attr]
+
+    @functools.cached_property
+    def _least_large_rows(self) -> float:
+        return least_rows_for_kernels(self.context, self.kernels)
+
+    def _is_large(self, batch: Any) -> bool:
+        x = batch[0] if isinstance(batch, tuple) and batch else batch
+        x = x if type(x) is Tensor else next(iter(trees.flatten(x)[0]), None)
+        rows = x.shape[0] if x is not None and x.ndim else 0
+        return rows > _LEAST_ROWS and rows >= self._least_large_rows
 
     def denominators(self, objective: Objective, parts: Sequence[Any]) -> dict[str, Number]:
         totals: dict[str, Number] = {}
@@ -368,6 +382,9 @@ class Step:
         with self.watching() if self.watching else NO_CONTEXT:
             if self.shortcuts is not None and objective.takes_shortcuts:
                 result = self.shortcuts.run(kind, objective, *given)
+            elif objective.takes_shortcuts and self._is_large(batch):
+                with eager.using(self.kernels):
+                    result = micro_step(objective, self.context, *given)
             else:
                 result = micro_step(objective, self.context, *given)
         if self.tensors.buffers and self.keeps_buffers:

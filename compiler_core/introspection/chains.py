@@ -36,9 +36,9 @@ def is_chain(module: nn.Module) -> bool:
     return {*map(type, module.parameters()), *map(type, module.buffers())} <= {nn.Parameter, Tensor}
 
 
-def has_dropout(chain: nn.Module) -> bool:
-    """No other layer of a chain draws random numbers."""
-    return not _DROPOUTS.isdisjoint(map(type, chain.modules()))
+def dropouts(chain: nn.Module) -> list[nn.Module]:
+    """No other layer of a chain draws random numbers, and these do only in train mode."""
+    return [layer for layer in chain.modules() if type(layer) in _DROPOUTS]
 
 
 def _in_order(layer: nn.Module) -> Iterator[nn.Module]:

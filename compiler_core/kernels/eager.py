@@ -1,6 +1,7 @@
 """Our kernels in the eager tier. They stand in for torch's below autograd, in both passes."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,29 +12,32 @@ from ipukeras.compiler_core.kernels import activations, attention, eager_images,
 from ipukeras.compiler_core.kernels.passes import are_plain, current
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
-from ipukeras.compiler_core.utils.attributes import assigned
 
-_LEAST_WEIGHTS = 2**19
+_LEAST_WEIGHTS, _LEAST_PRODUCTS = 2**19, 2**25
 _OF_SEQUENCES = nn.GRU, nn.LSTM, nn.MultiheadAttention
 
 
-def _product_kernel(left: Tensor, right: Tensor) -> Any:
-    is_plain = left.ndim == right.ndim == 2 and are_plain(left, right)
-    return products.choose(current.kernels, left, right) if is_plain and current.kernels else None
+def _product(left: Tensor, right: Tensor, *bias: Tensor) -> Tensor | None:
+    """Returns None where torch's own kernel is as good."""
+    kernels = current.kernels
+    if not (kernels and left.ndim == right.ndim == 2 and are_plain(left, right, *bias)):
+        return None
+    if (kernel := products.choose(kernels, left, right)) is None:
+        return None
+    if kernel is products.multiply_large:
+        return gemm.multiply(left, right, *bias)
+    return kernel(left, right).add_(*bias) if bias else kernel(left, right)
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
-    kernel = _product_kernel(left, right) or torch.mm
-    return (gemm.multiply if kernel is products.multiply_large else kernel)(left, right)
+    result = _product(left, right)
+    return torch.mm(left, right) if result is None else result
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
-    is_row = bias.shape == right.shape[1:] and bias.stride() == (1,) and are_plain(bias)
-    if factors or not is_row or not (kernel := _product_kernel(left, right)):
-        return torch.addmm(bias, left, right, **factors)
-    if kernel is products.multiply_large:
-        return gemm.multiply(left, right, bias)
-    return kernel(left, right).add_(bias)
+    is_row = bias.shape == right.shape[1:] and bias.stride() == (1,)
+    result = _product(left, right, bias) if is_row and not factors else None
+    return torch.addmm(bias, left, right, **factors) if result is None else result
 
 
 def _addmm_(out: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
@@ -95,9 +99,19 @@ def repay_their_calls(module: nn.Module) -> bool:
     return has_sequences or sum(weight.numel() for weight in module.parameters()) >= _LEAST_WEIGHTS
 
 
+def least_rows(module: nn.Module, kernels: Kernels) -> float:
+    """Returns the size of batch from which they repay their calls even with few weights."""
+    weights = sum(weight.numel() for weight in module.parameters() if weight.ndim == 2)
+    return _LEAST_PRODUCTS / weights if weights and kernels.has("slow BLAS") else math.inf
+
+
 @contextlib.contextmanager
 def using(kernels: Kernels, is_traced: bool = False) -> Iterator[None]:
     """A traced graph's views rely on the layouts of torch's results, so it gets only products."""
-    overriding = torch_private.override_operators(_KERNELS, "kernels")[0]
-    with assigned(current, kernels=kernels, is_traced=is_traced), overriding():
-        yield
+    earlier = current.kernels, current.is_traced
+    try:
+        current.kernels, current.is_traced = kernels, is_traced
+        with torch_private.override_operators(_KERNELS, "kernels")[0]():
+            yield
+    finally:
+        current.kernels, current.is_traced = earlier

@@ -2,9 +2,6 @@
 
 import threading
 
-import torch
-from torch import Tensor
-
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
 
@@ -15,8 +12,4 @@ class _Pass(threading.local):
 
 
 current = _Pass()
-
-
-def are_plain(*tensors: Tensor) -> bool:
-    are_floats = all(t.dtype is torch.float32 and torch_private.is_ordinary(t) for t in tensors)
-    return are_floats and not torch_private.has_dispatch_mode()
+are_plain = torch_private.are_ordinary_floats

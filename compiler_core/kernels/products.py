@@ -1,5 +1,6 @@
 """Our two kernels for matrix products, and where each is ahead of the default BLAS."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
 
 # Counts of multiplications. Below the first, the cost of the call decides.
-_LEAST_PRODUCTS, _LARGE = 2**14, 2**24
+_LEAST_PRODUCTS, _MIDDLING, _LARGE = 2**14, 2**19, 2**24
 _SCHEMA = "(Tensor left, Tensor right) -> Tensor"
 
 
@@ -20,8 +21,13 @@ def _large(left: Tensor, right: Tensor) -> Tensor:
     return gemm.multiply(left, right) if is_native else left @ right
 
 
+@functools.cache
+def _has_registered() -> bool:
+    return bool(native.call("products", "register_kernel"))
+
+
 def _has_native_kernel() -> bool:
-    return bool(native.library("products") and native.call("products", "register_kernel"))
+    return native.library("products") is not None and _has_registered()
 
 
 def _first_call(left: Tensor, right: Tensor) -> Tensor:
@@ -34,27 +40,23 @@ multiply_large = define("multiply_large", _SCHEMA, _large)
 multiply_small = define("multiply_small", _SCHEMA, _first_call)
 
 
-def _suits_gemm(kernels: Kernels, size: int) -> bool:
-    return size >= _LARGE / 8 and kernels.has("slow BLAS") and gemm.is_available()
-
-
 def choose(kernels: Kernels, left: Tensor, right: Tensor) -> Any:
-    size = left.numel() * right.shape[1]
-    if not (size and size >= _LEAST_PRODUCTS and left.is_cpu and left.dtype is torch.float32):
+    """Returns the operator for these two matrices, or None if they are left to torch."""
+    (rows, inner), (depth, columns) = left.shape, right.shape
+    if (size := rows * inner * columns) < _LEAST_PRODUCTS or depth != inner:
         return None
-    if not checks.result_shape(torch.mm, left, right):
+    if not (left.is_cpu and right.is_cpu and left.dtype is right.dtype is torch.float32):
         return None
-    large = multiply_large if _suits_gemm(kernels, size) else None
-    (rows, inner), columns = left.shape, right.shape[1]
-    if inner <= 16 and min(rows, columns) >= 32 and kernels.has("slow BLAS"):  # of low rank
+    is_behind = kernels.has("slow BLAS")
+    large = multiply_large if is_behind and size >= _MIDDLING and gemm.is_available() else None
+    repays_packing = size >= _LARGE / 4 or (rows >= 64 and columns >= 8)
+    if is_behind and inner <= 32 and min(rows, columns) >= 32:  # of low rank
         suits = True
-    elif size >= _LARGE:
+    elif size >= _LARGE or (large and repays_packing):
         return large
-    # Ours needs long vectors: the rows of `right`, or its columns with the rows of `left`.
+    # The small one needs long vectors: the rows of `right`, or its columns with the rows of `left`.
     elif right.stride(1) == 1:
-        suits = rows >= 4 and columns >= 8
-    elif large and rows >= 64 and columns >= 16:  # which repay transposing `right`
-        return large
+        suits = rows >= 4 and (columns >= 32 or 8 <= columns <= inner / 8)
     else:
         suits = left.stride(1) == right.stride(0) == 1 and inner >= min(256, 8 * columns)
     # Asked now, because while compiling torch remembers the first kernel that it finds.
@@ -63,5 +65,6 @@ def choose(kernels: Kernels, left: Tensor, right: Tensor) -> Any:
 
 def suits_batch(kernels: Kernels, left: Tensor, right: Tensor) -> bool:
     fills_tiles = min(*left.shape[1:], right.shape[2]) >= 8
-    suits = fills_tiles and _suits_gemm(kernels, left.numel() * right.shape[2])
+    is_large = left.numel() * right.shape[2] >= _LARGE / 8
+    suits = fills_tiles and is_large and kernels.has("slow BLAS") and gemm.is_available()
     return suits and bool(checks.result_shape(torch.bmm, left, right, axis=1))

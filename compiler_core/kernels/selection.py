@@ -30,7 +30,9 @@ class Kernels:
         self.choices: dict[str, int] = {}
 
     def has(self, trait: str) -> bool:
-        return bool(self.choices.setdefault(trait, int(_traits()[trait])))
+        if trait not in self.choices:
+            self.choices[trait] = int(_traits()[trait])
+        return bool(self.choices[trait])
 
     def traits(self) -> Mapping[str, bool]:
         return {trait: self.has(trait) for trait in _traits()}

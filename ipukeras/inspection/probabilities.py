@@ -20,6 +20,7 @@ Range = tuple[float, float]
 _UNIT = 0.0, 1.0  # this very tuple marks values that no arithmetic has touched
 _SLACK = 1e-3  # for the small number that people add before a logarithm
 _ORIGINS = {"sigmoid", "expit", "special_expit", "softmax", "special_softmax", "softmin"}
+_BEGINNINGS = _ORIGINS | {"cond", "map_impl"}
 _SAME_RANGE = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("permute", "transpose", "movedim", "t", "T", "mT", "expand", "expand_as", "repeat", "flip"),
@@ -47,7 +48,7 @@ def can_be_watched(module: nn.Module) -> bool:
     return not any(
         (isinstance(layer, nn.MultiheadAttention) and not layer.training)
         or torch_private.is_compiled(layer)
-        for layer in module.modules()
+        for layer in torch_private.layers_in(module)
     )
 
 
@@ -62,6 +63,7 @@ class ProbabilityWatcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._ranges = WeakIdKeyDictionary()  # each with the version that it holds for
+        self._has_begun = False  # until it has, most calls need no look
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -81,8 +83,11 @@ class ProbabilityWatcher(TorchFunctionMode):
         return known[0] if known and known[1] == _version(value) else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._has_begun and getattr(func, "__name__", "").strip("_") not in _BEGINNINGS:
+            return func(*args, **kwargs or {})
         if torch.compiler.is_compiling():  # the branches of a `torch.cond`, say
             return func(*args, **kwargs or {})
+        self._has_begun = True
         if func in (torch.ops.higher_order.cond, torch.ops.higher_order.map_impl):
             return self._control_flow(func, args)
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
