@@ -10,7 +10,7 @@ from ipukeras.compiler_core.padding.packed import Packed, packed_among, spread_r
 from ipukeras.compiler_core.padding.spread import KNOWN, MASKED, states_of
 from ipukeras.compiler_core.padding.tokens import require
 
-_MOST_KEPT = 2**18  # entries of a mask. With more, the arithmetic takes far longer than we do
+_MOST_KEPT = 2**20  # entries of a mask. With more, the arithmetic takes far longer than we do
 
 
 def _unknown_vectors(x: Tensor) -> Tensor:
@@ -20,11 +20,16 @@ def _unknown_vectors(x: Tensor) -> Tensor:
     return x.states().amax(-1, keepdim=True) != KNOWN
 
 
+def _any_key(marks: Tensor) -> Tensor:
+    """`any` takes several times as long as the greatest byte."""
+    return marks.view(torch.uint8).amax(-1, keepdim=True).view(torch.bool)
+
+
 def _sees(is_seen: Tensor, unknown_keys: Tensor, is_soft: bool) -> Tensor:
     """If a mask of numbers hides every key, they may all count alike."""
     if is_soft:
-        is_seen = is_seen | ~is_seen.any(-1, keepdim=True)
-    return (is_seen & unknown_keys.mT).any(-1, keepdim=True)
+        is_seen = is_seen | ~_any_key(is_seen)
+    return _any_key(is_seen & unknown_keys.mT)
 
 
 def _result(given: tuple[Tensor, ...], values: Tensor, is_unknown: Tensor) -> Tensor:
