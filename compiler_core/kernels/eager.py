@@ -17,32 +17,28 @@ _LEAST_WEIGHTS, _LEAST_PRODUCTS = 2**19, 2**25
 _OF_SEQUENCES = nn.GRU, nn.LSTM, nn.MultiheadAttention
 
 
-def _product(left: Tensor, right: Tensor, *bias: Tensor) -> Tensor | None:
-    """Returns None where torch's own kernel is as good."""
-    kernels = current.kernels
-    if not (kernels and left.ndim == right.ndim == 2 and are_plain(left, right, *bias)):
-        return None
-    if (kernel := products.choose(kernels, left, right)) is None:
-        return None
-    if kernel is products.multiply_large:
-        return gemm.multiply(left, right, *bias)
-    return kernel(left, right).add_(*bias) if bias else kernel(left, right)
+def _product_kernel(left: Tensor, right: Tensor, *others: Tensor) -> Any:
+    is_plain = left.ndim == right.ndim == 2 and are_plain(left, right, *others)
+    return products.choose(current.kernels, left, right) if is_plain and current.kernels else None
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
-    result = _product(left, right)
-    return torch.mm(left, right) if result is None else result
+    kernel = _product_kernel(left, right) or torch.mm
+    return (gemm.multiply if kernel is products.multiply_large else kernel)(left, right)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
     is_row = bias.shape == right.shape[1:] and bias.stride() == (1,)
-    result = _product(left, right, bias) if is_row and not factors else None
-    return torch.addmm(bias, left, right, **factors) if result is None else result
+    if factors or not is_row or not (kernel := _product_kernel(left, right, bias)):
+        return torch.addmm(bias, left, right, **factors)
+    if kernel is products.multiply_large:
+        return gemm.multiply(left, right, bias)
+    return kernel(left, right).add_(bias)
 
 
 def _addmm_(out: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
-    is_large = not factors and _product_kernel(left, right) is products.multiply_large
-    if not (is_large and are_plain(out) and out.is_contiguous()):
+    is_large = not factors and _product_kernel(left, right, out) is products.multiply_large
+    if not (is_large and out.is_contiguous()):
         return NotImplemented
     is_apart = out.untyped_storage() not in (left.untyped_storage(), right.untyped_storage())
     fits = is_apart and out.shape == (len(left), right.shape[1])

@@ -13,7 +13,7 @@ from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import NO_CONTEXT, assigned, chains, keeping_memory, log
 from ipukeras.data import Batch, Feed
 from ipukeras.data.sources import ArraySource
-from ipukeras.engine import preparation, turns
+from ipukeras.engine import turns
 from ipukeras.engine.backlog import Backlog
 from ipukeras.engine.inference import Evaluation, Inference, Predicting, take_in
 from ipukeras.engine.training_setup import TrainingSetup
@@ -26,12 +26,13 @@ def _is_watched(callbacks: CallbackList, mode: str) -> bool:
 
 
 @contextlib.contextmanager
-def _evaluating(setup: TrainingSetup) -> Iterator[None]:
+def _evaluating(work: Inference) -> Iterator[None]:
+    setup = work.setup
     try:
         with setup.modes.evaluating(), keeping_memory(setup.is_limited):
             yield
     finally:
-        setup.runner.refresh()
+        work.leave_runner()
 
 
 def reads_aside(setup: TrainingSetup, feed: Feed) -> bool:
@@ -86,7 +87,8 @@ def _run_batches(
 
     def prepare(batch: Batch) -> int:
         like = feed.share.stand_in() if feed.share else batch
-        preparation.prepare_inference(setup, work.objective, like, None)
+        # The user's data has run by now. A `fit` makes a new step after its validation anyway.
+        work.prepare(like, None if turns.is_changing() else setup.survey())
         most = 1 if is_watched else _most_at_once(work, feed, batch)
         parts = len(runner.plan.micro_batches(like.rows))
         runner.expect(work.kind, feed.steps and math.ceil(feed.steps / most) * parts * rounds)
@@ -128,7 +130,7 @@ def evaluate(
     """Scores the data. It will be gone through `rounds` times, which may pay for compiling."""
     work, is_watched = Evaluation(setup, feed.steps, name), _is_watched(callbacks, "test")
     is_shown = is_watched or callbacks.shows_inference
-    with _evaluating(setup):
+    with _evaluating(work):
         callbacks.call("on_test_begin", {})
         for number in _run_batches(work, feed, callbacks, rounds, between_batches):
             if is_shown:
@@ -144,7 +146,7 @@ def predict(setup: TrainingSetup, feed: Feed, callbacks: CallbackList) -> Any:
     work = Predicting(setup, None if feed.limit else feed.source.rows)
     is_watched = _is_watched(callbacks, "predict")
     is_shown = is_watched or callbacks.shows_inference
-    with _evaluating(setup):
+    with _evaluating(work):
         callbacks.call("on_predict_begin", {})
         for number in _run_batches(work, feed, callbacks):
             if is_shown:

@@ -41,10 +41,23 @@ class Inference:
     kind: str
     mode: str  # in the names of its hooks and its step
     can_lag = True  # a batch may be taken in after later ones have started
+    _survey: Survey | None = None
 
     def __init__(self, setup: TrainingSetup, objective: Prediction) -> None:
         self.setup, self.objective = setup, objective
         self.has_own_step = setup.owner.own(f"{self.mode}_step") is not None
+
+    def prepare(self, batch: Batch, survey: Survey | None) -> None:
+        """Makes ready for the first batch. With a survey, an earlier call's step may serve."""
+        self._survey = survey
+        preparation.prepare_inference(self.setup, self.objective, batch, survey)
+
+    def leave_runner(self) -> None:
+        """Has the runner let go of what cannot serve another call."""
+        if self._survey is None:
+            self.setup.runner.refresh()
+        else:
+            self.setup.runner.review(self._survey)
 
     @property
     def runs_users_code(self) -> bool:
@@ -76,8 +89,10 @@ class Inference:
         try:
             return work(*given)
         except Exception as error:
-            place = f"batch {number + 1} of the {self.kind}"
-            diagnosis.explain(error, self.setup.module, place, batch)
+            self._explain(error, batch, number)
+
+    def _explain(self, error: Exception, batch: Batch, number: int) -> None:
+        diagnosis.explain(error, self.setup.module, f"batch {number + 1} of the {self.kind}", batch)
 
     def run_whole(self, batch: Batch, number: int) -> None:
         if started := self.start(batch, None, number):
@@ -92,12 +107,12 @@ class Inference:
         )
         with setup.modes.evaluating(survey), memory:
             try:
-                preparation.prepare_inference(setup, self.objective, batch, survey)
+                self.prepare(batch, survey)
                 self.run_whole(batch, 0)
             except Exception as error:
-                diagnosis.explain(error, setup.module, f"batch 1 of the {self.kind}", batch)
+                self._explain(error, batch, 0)
             finally:
-                setup.runner.review(survey)  # which lets go of what cannot serve another call
+                self.leave_runner()
             return self.result()
 
 

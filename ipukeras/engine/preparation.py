@@ -13,7 +13,6 @@ from ipukeras.compiler_core import (
     meta,
     on_device,
     precision,
-    torch_private,
     trees,
     with_replicas,
 )
@@ -150,8 +149,8 @@ def _outputs_are_known(objective: Scoring, survey: Survey, batch: Batch) -> bool
     is_plain = isinstance(x, Tensor) and isinstance(y, Tensor) and y.ndim < 3
     if objective.has_opaque_loss or not (is_plain and survey.is_chain):
         return False
-    survey.watched = None if torch_private.has_global_hooks() else (x.shape[1:], y.shape[1:])
-    return earlier is not None and earlier == survey.watched and not objective.is_watching
+    survey.watched = x.shape[1:], y.shape[1:]
+    return earlier == survey.watched and not objective.is_watching
 
 
 def prepare_inference(
