@@ -12,7 +12,7 @@ from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
 
 # Counts of multiplications. Below the first, the cost of the call decides.
-_LEAST_PRODUCTS, _MIDDLING, _LARGE = 2**14, 2**19, 2**24
+_LEAST_PRODUCTS, _LARGE = 2**14, 2**24
 _SCHEMA = "(Tensor left, Tensor right) -> Tensor"
 
 
@@ -48,7 +48,7 @@ def choose(kernels: Kernels, left: Tensor, right: Tensor) -> Any:
     if not (left.is_cpu and right.is_cpu and left.dtype is right.dtype is torch.float32):
         return None
     is_behind = kernels.has("slow BLAS")
-    large = multiply_large if is_behind and size >= _MIDDLING and gemm.is_available() else None
+    large = multiply_large if is_behind and size >= _LARGE / 32 and gemm.is_available() else None
     repays_packing = size >= _LARGE / 4 or (rows >= 64 and columns >= 8)
     if is_behind and inner <= 32 and min(rows, columns) >= 32:  # of low rank
         suits = True

@@ -83,6 +83,28 @@ class Restless(nn.Module):
         return x * self.scale.factor * self.config["gain"] + counts + noise
 
 
+def test_a_snapshot_bears_a_variable_that_has_been_deleted_since_the_walk():
+    kept, gone = [1], 2
+
+    def function():
+        return kept, gone  # noqa: F821
+
+    found = Reach(function)
+    Snapshot(found, nn.Identity())
+    del gone
+    snapshot = Snapshot(found, nn.Identity())
+    kept.clear()
+    snapshot.restore()
+    assert kept == [1]
+
+
+def test_a_copy_gives_back_the_collectors_settings():
+    before = gc.get_threshold()
+    with pytest.raises(KeyError), disposable(nn.Identity()), disposable(nn.Identity()):
+        raise KeyError
+    assert gc.get_threshold() == before
+
+
 @pytest.mark.parametrize("way", ["copy", "snapshot"])
 def test_the_next_pass_is_as_if_there_had_been_none(way):
     module, x = Restless(), torch.randn(4, 3)

@@ -399,6 +399,10 @@ def is_right_if_packed(rng, name):
         return False
     pairs = []
     for found, expected in zip(ours[0], theirs[0], strict=True):
+        if torch.is_tensor(expected) and expected.numel() and found is not x:
+            is_view = expected.untyped_storage() is whole.untyped_storage()
+            # Or a write through it would be lost.
+            assert not is_view or len(x.aliases) > 1, f"{name} gives a view that is not noted"
         if isinstance(found, packed.Packed):
             assert found.shape == expected.shape
             is_known = (found.states() == spread.KNOWN).expand(found.dims)

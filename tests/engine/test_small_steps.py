@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import ipukeras as ik
 from ipukeras.compiler_core.introspection import chains
+from ipukeras.compiler_core.kernels import gemm
 from ipukeras.compiler_core.runners.local import LocalRunner
 from ipukeras.compiler_core.step import Step
 from ipukeras.engine import predictions
@@ -105,8 +106,9 @@ def in_eval_mode(module, x):
     return output
 
 
+@pytest.mark.parametrize("is_whole", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
-def test_the_one_batch_forms_notice_a_change_between_calls(change):
+def test_a_kept_step_notices_a_change_between_calls(change, is_whole):
     module, (x, y) = normed(), table(9)
     module[1].bias.requires_grad_(False)
     twin = copy.deepcopy(module)
@@ -124,8 +126,10 @@ def test_the_one_batch_forms_notice_a_change_between_calls(change):
         stream = torch.get_rng_state()
         assert model.train_on_batch(x, y)[0] == pytest.approx(loss.item(), abs=1e-5)
         expected = functional.cross_entropy(output, y).item(), accuracy
-        assert model.test_on_batch(x, y) == pytest.approx(expected, abs=1e-5)
-        np.testing.assert_allclose(model.predict_on_batch(x), predicted, atol=1e-5)
+        scores = model.evaluate(x, y, verbose=0) if is_whole else model.test_on_batch(x, y)
+        assert scores == pytest.approx(expected, abs=1e-5)
+        found = model.predict(x, verbose=0) if is_whole else model.predict_on_batch(x)
+        np.testing.assert_allclose(found, predicted, atol=1e-5)
         assert [m.training for m in module.modules()] == [m.training for m in twin.modules()]
         assert torch.equal(torch.get_rng_state(), stream)
     assert_same(module, twin)
@@ -149,6 +153,58 @@ def test_they_make_no_new_step_while_nothing_changes(monkeypatch):
         made.clear() if call == 2 else None
         model.train_on_batch(x, y), model.test_on_batch(x, y), model.predict_on_batch(x)
     assert made == []
+
+
+@pytest.mark.parametrize("change", [swap_layer, replace_buffer, replace_weight, add_random_hook])
+@pytest.mark.parametrize("by", ["script", "data", "callback"])
+def test_predict_keeps_its_step_until_something_changes(change, by, monkeypatch):
+    module, (x, _) = normed(), table(9)
+    optimizer = sgd(module.parameters())
+    model, made = compiled(module, optimizer), count_calls(monkeypatch, Step, "__init__")
+    for _ in range(3):
+        model.predict(x, verbose=0)
+    assert len(made) == 1
+
+    def changing(who):
+        return change(module, optimizer) if who == by else None
+
+    def batches():
+        changing("data")
+        yield x
+
+    changing("script")
+    callback = ik.callbacks.LambdaCallback(on_predict_begin=lambda _: changing("callback"))
+    found = model.predict(batches(), verbose=0, callbacks=[callback])
+    np.testing.assert_allclose(found, in_eval_mode(module, x), atol=1e-5)
+    assert len(made) == 2
+
+
+@pytest.mark.parametrize("classes", [2, 15, 16])
+def test_many_rows_of_few_classes_are_scored_as_torch_does(classes):
+    module, x, y = nn.Linear(4, classes), torch.randn(301, 4), torch.randint(classes, (301,))
+    y[::7] = -100
+    loss = lambda m, rows: functional.cross_entropy(m(x[rows]), y[rows])  # noqa: E731
+    expected, model = plain_loop(module, sgd, loss, 301, 301), compiled(module, sgd)
+    fit(model, x, y, batch_size=301)
+    assert_same(module, expected)
+    y[5] = classes
+    with pytest.raises(ValueError, match=f"{classes}"):
+        model.test_on_batch(x, y)
+
+
+@pytest.mark.usefixtures("unusual_kernels")
+@pytest.mark.parametrize(("rows", "is_ours"), [(64, False), (1100, True)])
+def test_few_weights_get_our_product_in_a_large_batch(rows, is_ours, monkeypatch):
+    module = nn.Sequential(nn.Linear(130, 250), nn.Tanh(), nn.Linear(250, 3))
+    x, y = torch.randn(rows, 130), torch.randint(3, (rows,))
+    loss = lambda m, rows: functional.cross_entropy(m(x[rows]), y[rows])  # noqa: E731
+    expected, products = (
+        plain_loop(module, sgd, loss, rows, rows),
+        count_calls(monkeypatch, gemm, "multiply"),
+    )
+    fit(compiled(module, sgd), x, y, batch_size=rows)
+    assert_same(module, expected)
+    assert bool(products) == (is_ours and gemm.is_available())
 
 
 def test_a_change_that_a_fit_takes_back_leaves_no_step_behind():

@@ -358,6 +358,34 @@ def test_a_later_call_that_gives_up_restores_what_the_user_has_put_in_since(atte
         assert module.state["calls"] == [1]
 
 
+@pytest.mark.parametrize("method", ["test_on_batch", "evaluate"])
+def test_calls_that_change_nothing_do_not_walk_the_module_again(method, monkeypatch, attempts):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"])
+    module = peft.get_peft_model(pretrained("llama", "CausalLM", num_key_value_heads=2), lora)
+    call, walks, walk = getattr(compiled(module, sgd, None), method), [], attempt.Reach
+    monkeypatch.setattr(attempt, "Reach", lambda *roots: walks.append(roots) or walk(*roots))
+    for _ in range(2):
+        call(batch("words"))
+    before = len(walks)
+    call(batch("words"))
+    assert (len(walks), attempts) == (before, [True] * 3)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_later_layer_may_attend_to_what_an_earlier_one_masked(in_place, attempts):
+    class Unmasking(nn.Sequential):
+        def forward(self, ids):
+            x, mask = self[1](self[0](ids))[:, None], (ids != 0)[:, None, None]
+            x = functional.scaled_dot_product_attention(x, x, x, mask) * 0.5 + x
+            mask = mask.fill_(True) if in_place else mask | True
+            return functional.scaled_dot_product_attention(x, x, x, mask)[:, 0, 0]
+
+    module, ids = Unmasking(nn.Embedding(30, 4), nn.Linear(4, 3)), batch()["input_ids"]
+    found = ik.Model(module).predict_on_batch(ids)
+    torch.testing.assert_close(torch.from_numpy(found), module(ids))
+
+
 def test_a_write_through_the_view_that_einsum_gives_is_kept(attempts):
     class Writing(nn.Sequential):
         def forward(self, ids):
