@@ -94,8 +94,8 @@ def _gradients(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     origin, activation, is_recorded = context.origin, context.activation, torch.is_grad_enabled()
     is_watched = not context.is_in_place and (origin.is_exposed or origin.result() is not None)
     if not (is_watched or is_recorded) and is_last(images) and are_plain(gradient, weight):
-        vectors = weight.contiguous(), *statistics.chunk(4)[:2]
-        if found := batch_norm.backward(gradient, images, *vectors, (activation, statistics)):
+        (mean, inverse, *_), then = statistics.chunk(4), (activation, statistics)
+        if found := batch_norm.backward(gradient, images, weight.contiguous(), mean, inverse, then):
             return None, *found
     with torch.enable_grad():
         x = functional.batch_norm(images, None, None, weight, bias, True, 0.0, origin.eps)

@@ -189,5 +189,5 @@ def summed(recipe: Recipe, other: Recipe) -> Recipe | None:
 def activated(recipe: Recipe, activation: Activation | None) -> Recipe | None:
     if activation is None or recipe.work.stage >= _ACTIVATED:
         return None
-    epilogue = sweeps.Epilogue(*recipe.work.epilogue[:3], activation)
+    epilogue = recipe.work.epilogue._replace(activation=activation)
     return recipe.then(activation.by_torch, _ACTIVATED, epilogue)
