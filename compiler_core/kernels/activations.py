@@ -31,8 +31,7 @@ def _run(x: Tensor, gradient: Tensor | None, form: int | None) -> Any:
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Any:
-    """For the exact form, torch has oneDNN's kernel, which is faster than ours."""
-    return _run(x, None, _GELUS[approximate]) if approximate == "tanh" else NotImplemented
+    return _run(x, None, _GELUS.get(approximate))
 
 
 def gelu_backward(gradient: Tensor, x: Tensor, approximate: str = "none") -> Any:
