@@ -100,7 +100,31 @@ struct Worker {
     pack_transposed(job.query.of(batch, head, top), count, depth, queries);
     for (int64_t d = 0; d < depth; ++d)
       for (int64_t v = 0; v < vectors; ++v) at(queries + d * kQueries + v * kLanes) *= float(job.scale);
-    return job.is_causal ? std::min(job.keys, top + count) : job.keys;
+    const int64_t seen = job.is_causal ? std::min(job.keys, top + count) : job.keys;
+    const bool may_skip = job.mask.data && job.mask.column_stride == 1 && !job.of_mask.data;
+    return may_skip ? without_hidden_tail(seen) : seen;
+  }
+
+  // The last keys, such as padding, need no work if the mask hides them from all these queries.
+  int64_t without_hidden_tail(const int64_t all) {
+    const Matrix mask = job.mask.of(batch, head, top);
+    int64_t seen = all;
+    for (int64_t first = all; seen == first;) {
+      first = std::max<int64_t>(seen - kLanes, 0);
+      Integers are_hidden = ~Integers{};
+      for (int64_t i = 0; i < (mask.row_stride ? count : 1); ++i)
+        are_hidden &= load(mask.at(i, first), seen - first) == -kInfinity;
+      while (seen > std::max<int64_t>(first, 1) && are_hidden[seen - 1 - first]) --seen;
+    }
+    // In torch, even a hidden key spoils the result if it is not finite.
+    Vector wild = wildness;
+    for (const Heads& each : {job.key, job.value}) {
+      const Matrix rows = each.of(batch, head / (job.heads / job.key_heads));
+      for (int64_t j = seen; j < all; ++j)
+        for (int64_t d = 0; d < depth; d += kLanes) wild += load(rows.at(j, d), depth - d) * 0.f;
+    }
+    wildness = wild;
+    return seen;
   }
 
   static Integers lanes() {
@@ -303,19 +327,25 @@ struct Backward : Worker {
   }
 };
 
+// How many tasks a thread takes at a time. Under a mask they differ in length.
+int64_t chunk(const Attention& job, int64_t tasks, int64_t threads) {
+  return steps(tasks, threads * (job.mask.data ? 8 : 1));
+}
+
 }  // namespace
 
 // Both return whether they have failed: for want of memory, or with a result that is not finite.
 // Each sum has the same order however many threads run.
 extern "C" int attend(const Attention* job, int64_t threads) {
   const int64_t blocks = steps(job->queries, kQueries), group = job->heads / job->key_heads;
+  const int64_t tasks = job->batches * job->heads * blocks;
   int has_failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : has_failed)
   {
     Forward worker(*job);
     int64_t begun = -1;
-#pragma omp for schedule(static) nowait
-    for (int64_t task = 0; task < job->batches * job->heads * blocks; ++task) {
+#pragma omp for schedule(dynamic, chunk(*job, tasks, threads)) nowait
+    for (int64_t task = 0; task < tasks; ++task) {
       if (!worker.scratch.data) continue;
       const int64_t batch = task / blocks / job->heads, head = task / blocks % job->heads;
       if (std::exchange(begun, task / blocks / group) != task / blocks / group)
@@ -328,12 +358,13 @@ extern "C" int attend(const Attention* job, int64_t threads) {
 }
 
 extern "C" int attend_backward(const Attention* job, int64_t threads) {
+  const int64_t tasks = job->batches * job->key_heads;
   int has_failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : has_failed)
   {
     Backward worker(*job);
-#pragma omp for schedule(static) nowait
-    for (int64_t task = 0; task < job->batches * job->key_heads; ++task)
+#pragma omp for schedule(dynamic, chunk(*job, tasks, threads)) nowait
+    for (int64_t task = 0; task < tasks; ++task)
       if (worker.scratch.data) worker.run_head(task / job->key_heads, task % job->key_heads);
     has_failed = worker.has_failed();
   }

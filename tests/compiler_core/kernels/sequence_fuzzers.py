@@ -82,6 +82,9 @@ def attention(rng):
         rng.choice(shapes)[-1] += 1  # more keys than values would crash torch
     *tensors, mask = (values(rng, *shape) for shape in shapes)
     hidden = torch.rand([rng.choice([1, size]) for size in mask.shape]) < rng.choice([0.2, 0.7])
+    if rng.random() < 0.5:  # as padding is
+        lengths = torch.randint(rng.randint(1, keys), hidden[..., :1].shape)
+        hidden = hidden | (torch.arange(mask.shape[-1]) >= lengths)
     kind = rng.choice(["none", "causal", "boolean", "added", "learned"])
     if kind in ("added", "learned"):
         tensors.append(mask.masked_fill_(hidden, rng.choice([-torch.inf, -100.0])))

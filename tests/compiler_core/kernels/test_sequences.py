@@ -142,3 +142,14 @@ def test_tensors_may_be_changed_after_attention_that_torch_writes_out(routines):
 
     assert_plain(Reuses(), torch.randn(2, 2, 9, 8))
     assert "attend_backward" in routines
+
+
+@pytest.mark.parametrize("spoiled", [1, 2], ids=["key", "value"])
+def test_a_hidden_key_that_is_not_finite_spoils_what_it_does_in_torch(spoiled, routines):
+    given, mask = torch.randn(3, 2, 2, 40, 8), (torch.arange(40) < 9).expand(40, 40)
+    given[spoiled, 1, 1, 30, 7] = torch.nan
+    with eager.using(selection.Kernels()):
+        found = functional.scaled_dot_product_attention(*given, mask)
+    expected = functional.scaled_dot_product_attention(*given, mask)
+    assert "attend" in routines and expected.isnan().any()
+    torch.testing.assert_close(found, expected, equal_nan=True)
