@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from ipukeras.compiler_core.kernels import eager, gemm, hashing, native
+from ipukeras.compiler_core.kernels.products import _has_registered
 from ipukeras.compiler_core.kernels.selection import Kernels
 from tests.compiler_core.kernels import sequence_fuzzers
 from tests.support.draws import for_draws, lengths
@@ -174,6 +175,7 @@ def unfolded(rng):
 
 @fuzzes("multiply_all", "register_kernel")
 def products(rng):
+    _has_registered.cache_clear()  # so that the call is seen, whatever ran before
     rows, inner, columns = (rng.randint(0, rng.choice([3, 40, 40, 450])) for _ in range(3))
     function = rng.choice([torch.mm, torch.bmm, torch.addmm])
     batches = [rng.choice([1, 2, 13])] * (function is torch.bmm)
