@@ -22,6 +22,7 @@ from ipukeras.compiler_core import (
     ScriptCall,
     Unsplittable,
     disk,
+    keeping_memory,
     log,
     rng,
 )
@@ -318,7 +319,7 @@ class Session:
         if is_first:
             self._go_parallel(findings)
         try:
-            with self._profiled(is_first), self._on_device():
+            with self._profiled(is_first), self._on_device(), keeping_memory():
                 outputs = self._run_on_ranks(self._synthetic(tensors), findings)
         finally:
             if self._is_training:
