@@ -165,6 +165,8 @@ def accumulate(passes: Passes) -> tuple[Report, Gradients]:
             total = passes.combine(total, result.gradients, done, passes.size)
             done += 1
             del result  # or its gradients would outlive the next backward pass
+    if done == 1 and type(losses[0]) is float and not (sums or denominators or checks):
+        return Report(losses[0], {}, {}, outputs), total or []  # a prediction has nothing to read
     values = _read([*losses, *sums, *denominators.values()], checks, passes.may_wait)
     loss, rest = functools.reduce(operator.add, values[:done] or [0.0]), iter(values[done:])
     totals: dict[str, Any] = {}

@@ -8,7 +8,7 @@ from torch import nn
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 _METHODS = ("train_step", "test_step", "predict_step", "compute_loss")
-_OURS = ("module", "stop_training", "_state", "_scorings")
+_OURS = {"module", "stop_training", "_state", "_scorings"}
 
 
 def built_in(method: Method) -> Method:
@@ -61,6 +61,8 @@ class Owner:
 
     def modules(self) -> dict[str, nn.Module]:
         """Those among its attributes that are not a part of its module."""
+        if getattr(self._model(), "__dict__", {}).keys() <= _OURS:
+            return {}
         found = modules_among(self.attributes())
         inner = set(self.model.module.modules()) if found else set()
         return {name: value for name, value in found.items() if value not in inner}

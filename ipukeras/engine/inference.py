@@ -213,7 +213,8 @@ class Predicting(Inference):
     def __init__(self, setup: TrainingSetup, rows: int | None = None) -> None:
         super().__init__(setup, setup.prediction)
         self._lists = RowLists()
-        self._parts = parts = list[Batch]()  # of the newest batch
+        parts: list[Batch] = []  # of the newest batch
+        self._parts = parts
         self._predictions = Predictions(rows, lambda: _shapes_for_other_rows(setup, parts[0]))
 
     def _keep(self, parts: list[Batch], outputs: Iterable[Any], is_late: bool = False) -> None:

@@ -59,8 +59,8 @@ class Parts:
         found = {"": self.module}
         for number, loss in enumerate(self.losses):
             found[loss_prefix(number)] = loss
-        if self.owner.overridden:
-            found |= {own_prefix(name): part for name, part in self.owner.modules().items()}
+        for name, part in self.owner.modules().items():
+            found[own_prefix(name)] = part
         return found
 
     def layers(self) -> dict[str, nn.Module]:
