@@ -491,7 +491,11 @@ class Model(Steps):
         survey, step, given = setup.survey(), training_step(setup), Batch(x, y, sample_weight)
         batch = training_data.one_training_batch(setup, survey, given, class_weight)
         scope = Scope(batch, setup.running_metrics(is_training=True), "train_on_batch")
-        with self._state.modes.training(survey), optimizers.in_mode(setup.optimizer, "train"):
+        with (
+            self._state.modes.training(survey),
+            optimizers.in_mode(setup.optimizer, "train"),
+            setup.memory_for(batch, survey),
+        ):
             try:
                 step.prepare(batch, survey)
                 step.run(scope)

@@ -11,6 +11,7 @@ import gc
 import os
 import platform
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 import torch
@@ -22,6 +23,7 @@ _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 _RETURNING = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**18, _TRIM_THRESHOLD: 2**24}
 _USUAL = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}  # where glibc ends up
 _LEAST_APART = 2**20  # bytes of an upload that repay a change of streams
+_LONG_CALL, _LINGER = 0.005, 1.0  # seconds
 _RARELY = 200_000  # new objects between two collections of garbage
 
 _calls: list[bool] = []  # whether each that is running, in any thread, has a limit
@@ -53,12 +55,64 @@ def _change_calls(change: Callable[[bool], None], is_limited: bool) -> None:
             tune(max(_calls))
 
 
+class _Lingering:
+    """Counts as one more call, until none has run for a while. Then the memory goes back."""
+
+    def __init__(self) -> None:
+        self._timer: threading.Timer | None = None
+        self._is_renewed = False
+
+    def renew(self) -> None:
+        with _lock:
+            self._is_renewed = self._timer is not None
+            if self._timer is None and self._has_started():
+                _change_calls(_calls.append, False)
+
+    def _has_started(self) -> bool:
+        self._timer = threading.Timer(_LINGER, self._ring)
+        self._timer.daemon = True
+        try:
+            self._timer.start()
+        except RuntimeError:  # no thread starts while Python exits
+            self._timer = None
+        return self._timer is not None
+
+    def _ring(self) -> None:
+        with _lock:
+            is_wanted, self._is_renewed = self._is_renewed, False
+            if is_wanted and self._has_started():
+                return
+            self._timer = None
+            _change_calls(_calls.remove, False)
+        if not _calls and (glibc := _glibc()):
+            glibc.malloc_trim(0)
+
+    def end_in_child(self) -> None:
+        """A forked process has no other thread, to end it or to let go of the lock."""
+        global _lock
+        _lock = threading.RLock()
+        if self._timer is not None:
+            self._timer = None
+            _change_calls(_calls.remove, False)
+
+
+_lingering = _Lingering()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_lingering.end_in_child)
+
+
 @contextlib.contextmanager
-def keeping_memory(is_limited: bool = False) -> Iterator[None]:
-    """The allocator is the whole process's, so one call's limit holds for all while it runs."""
+def keeping_memory(is_limited: bool = False, lingers: bool = False) -> Iterator[None]:
+    """The allocator is the whole process's, so one call's limit holds for all while it runs.
+
+    With `lingers`, the memory of a long call is kept a little longer, for the next one of a loop.
+    """
+    began = time.perf_counter()
     _change_calls(_calls.append, is_limited)
     try:
         yield
+        if lingers and not is_limited and time.perf_counter() - began > _LONG_CALL and _glibc():
+            _lingering.renew()
     finally:
         _change_calls(_calls.remove, is_limited)
 

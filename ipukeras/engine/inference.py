@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ipukeras import diagnosis
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import NO_CONTEXT, Report, keeping_memory, log, torch_private, trees
+from ipukeras.compiler_core import Report, log, torch_private, trees
 from ipukeras.data import Batch
 from ipukeras.data.batches import RowLists
 from ipukeras.data.shares import Share
@@ -26,7 +26,6 @@ from ipukeras.scoring.objectives import Prediction
 
 # A batch's report, and what takes it in once it is there.
 Started = tuple[Report, Callable[[], None]]
-_SMALL_INPUT = 2**14  # numbers, for which tuning the allocator takes longer than it saves
 
 
 def take_in(report: Report, conclude: Callable[[], None]) -> None:
@@ -100,12 +99,7 @@ class Inference:
 
     def of_batch(self, batch: Batch, survey: Survey) -> Any:
         """Returns the result of a call that has this batch alone."""
-        setup, x = self.setup, batch.x
-        is_small = type(x) is Tensor and x.numel() < _SMALL_INPUT and survey.is_chain
-        memory = (
-            NO_CONTEXT if is_small and not setup.is_limited else keeping_memory(setup.is_limited)
-        )
-        with setup.modes.evaluating(survey), memory:
+        with self.setup.modes.evaluating(survey), self.setup.memory_for(batch, survey):
             try:
                 self.prepare(batch, survey)
                 self.run_whole(batch, 0)

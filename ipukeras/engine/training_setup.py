@@ -1,5 +1,6 @@
 """All that `compile` chooses: the objectives, the plan, and a trainer for each optimizer."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +11,13 @@ from torch import nn
 from ipukeras import integrations, optimizers
 from ipukeras.compiler_core import (
     HALF_TYPES,
+    NO_CONTEXT,
     Opaque,
     Plan,
     Runner,
     as_number,
     check_stage_names,
+    keeping_memory,
     listed,
     mapped,
     marks,
@@ -25,7 +28,7 @@ from ipukeras.compiler_core import (
     submodules,
     with_replicas,
 )
-from ipukeras.data.batches import Columns
+from ipukeras.data.batches import Batch, Columns
 from ipukeras.engine import parameter_groups
 from ipukeras.engine.compile_options import Role, having
 from ipukeras.engine.devices import resolve_device
@@ -37,6 +40,8 @@ from ipukeras.engine.trainer import Trainer
 from ipukeras.scoring import heads
 from ipukeras.scoring.function_loss import FunctionLoss
 from ipukeras.scoring.objectives import Prediction, Scoring
+
+_SMALL_INPUT = 2**14  # numbers, for which tuning the allocator takes longer than it saves
 
 
 def _plain(value: Any) -> Any:
@@ -179,6 +184,14 @@ class TrainingSetup(Opaque):
         if self._survey is None or not self._survey.holds(parts):
             self._survey = Survey(parts)
         return self._survey
+
+    def memory_for(self, batch: Batch, survey: Survey) -> contextlib.AbstractContextManager[None]:
+        """Spans a call that has this batch alone, and is likely to be one of many."""
+        x = batch.x
+        is_small = type(x) is torch.Tensor and x.numel() < _SMALL_INPUT and survey.is_chain
+        if is_small and not self.is_limited:
+            return NO_CONTEXT
+        return keeping_memory(self.is_limited, lingers=self.plan.device.type == "cpu")
 
     def trainer_of(self, optimizer: Any) -> Trainer:
         """Returns the trainer of the optimizer that a step asks for, by its name or as itself."""

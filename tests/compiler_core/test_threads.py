@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import copy
+import os
 import threading
 
 import pytest
@@ -67,8 +68,39 @@ def test_a_kernel_and_its_override_are_made_once(monkeypatch):
     assert len(made) == 2
 
 
-def test_a_memory_limit_holds_for_as_long_as_its_call_runs(monkeypatch):
-    monkeypatch.setattr(allocator, "_apply", (settings := []).append)
+def wait_for_lingering():
+    while timer := allocator._lingering._timer:
+        timer.join()
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    """All that the allocator is told."""
+    wait_for_lingering()
+    monkeypatch.setattr(allocator, "_apply", (found := []).append)
+    return found
+
+
+@pytest.mark.skipif(not allocator._glibc(), reason="needs glibc's allocator, untuned")
+@pytest.mark.parametrize("method", ["train_on_batch", "test_on_batch"])
+def test_a_loop_of_single_batches_keeps_its_memory_and_then_gives_it_back(
+    method, settings, monkeypatch
+):
+    monkeypatch.setattr(allocator, "_LONG_CALL", 0)
+    monkeypatch.setattr(allocator, "_LINGER", 0.05)
+    call = getattr(compiled(nn.Sequential(nn.Conv1d(1, 3, 5), nn.Flatten())), method)
+    with allocator._lock:  # so that no timer rings meanwhile
+        for _ in range(3):
+            call(torch.randn(4, 1, 5), torch.randint(3, (4,)))
+        assert settings == [allocator._KEEPING]
+        if not (child := os.fork()):
+            os._exit(settings[1:] != [allocator._USUAL])
+    assert os.waitpid(child, 0)[1] == 0
+    wait_for_lingering()
+    assert settings == [allocator._KEEPING, allocator._USUAL]
+
+
+def test_a_memory_limit_holds_for_as_long_as_its_call_runs(settings):
     free, limited = allocator.keeping_memory(), allocator.keeping_memory(True)
     free.__enter__()
     with limited:
