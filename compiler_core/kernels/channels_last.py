@@ -32,9 +32,8 @@ from ipukeras.compiler_core.utils import threads, torch_private, trees
 _LEAST_PRODUCTS = 2**22  # of a convolution that is worth changing the layout for
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad", "len"}
 _METADATA |= {"is_cpu", "is_cuda", "is_nested", "is_floating_point", "element_size"}
-# Not group norm: with channels last, it loses most of its digits to a large mean.
 _OF_IMAGES = {"conv2d", "conv_transpose2d", "batch_norm", "interpolate", "max_pool2d", "avg_pool2d"}
-_OF_IMAGES |= {"adaptive_avg_pool2d"}
+_OF_IMAGES |= {"adaptive_avg_pool2d", "group_norm"}
 _INDIFFERENT = {
     *("pad", "cat", "concat", "mean", "dropout", "dropout1d", "dropout2d", "float"),
     *("relu", "relu6", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "silu", "gelu"),

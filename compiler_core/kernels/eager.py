@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.kernels import activations, attention, eager_images, gemm, products
+from ipukeras.compiler_core.kernels import (
+    activations,
+    attention,
+    eager_images,
+    gemm,
+    group_norm,
+    products,
+)
 from ipukeras.compiler_core.kernels.passes import are_plain, current
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
@@ -86,6 +93,7 @@ _KERNELS: dict[str, Any] = {
     torch_private.fused_attention.name(): _attention,
     torch_private.fused_attention_backward.name(): _attention_backward,
     **eager_images.KERNELS,
+    **group_norm.KERNELS,
 }
 
 

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 import ipukeras as ik
-from ipukeras.compiler_core.kernels import gemm, native
+from ipukeras.compiler_core.kernels import eager, gemm, native
+from ipukeras.compiler_core.kernels.selection import Kernels
 from tests.support.training import assert_same, compiled, fit, plain_loop, sgd
 
 pytestmark = [
@@ -168,6 +169,23 @@ def test_norms_keep_their_digits_under_a_large_mean(norm):
     loss = compiled(module, loss="mse").train_on_batch(x, exact(x.double()).detach().float())
     assert loss < 1e-10
     torch.testing.assert_close(list(module.buffers()), list(exact.buffers()), check_dtype=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_group_norm_with_channels_last_has_two_derivatives_in_any_type(dtype, routines):
+    x, norm = torch.randn(3, 6, 5, 7).to(dtype) + 2, nn.GroupNorm(2, 6, dtype=dtype)
+    nn.init.normal_(norm.weight)
+
+    def outcome(images):
+        result = norm(images.requires_grad_()).relu_()
+        (slope,) = torch.autograd.grad(result.square().sum(), images, create_graph=True)
+        return result, torch.autograd.grad((slope * result).sum(), [images, *norm.parameters()])
+
+    with eager.using(Kernels()):
+        found = outcome(x.contiguous(memory_format=torch.channels_last))
+    assert ("group_norm" in routines) == (dtype is torch.float32)
+    tolerance = 200 * torch.finfo(dtype).eps
+    torch.testing.assert_close(found, outcome(x), rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -217,6 +217,15 @@ def batch_norm(rng):
         torch.testing.assert_close(statistics[1], statistics[2], rtol=1e-4, atol=1e-5)
 
 
+@fuzzes("normalise_groups", "groups_backward")
+def group_norm(rng):
+    groups, sides = rng.randint(1, 5), (rng.randint(1, 12), rng.randint(2, 12))
+    channels = groups * rng.randint(2, 9) + (rng.random() < 0.05)
+    images = values(rng, rng.randint(0, 5), *sides, channels).movedim(-1, 1) + rng.choice([0, 3])
+    vectors = strided(rng, torch.randn(2, channels + (rng.random() < 0.05)))[: rng.randint(0, 2)]
+    assert_torchs(rng, lambda x, *v: torch.group_norm(x, groups, *v), [images, *vectors], False)
+
+
 @fuzzes("hash_positions")
 def hashes(rng):
     key, salt = torch.randint(-(2**31), 2**31, [2], dtype=torch.int32), rng.getrandbits(63)
