@@ -319,7 +319,7 @@ class Session:
         if is_first:
             self._go_parallel(findings)
         try:
-            with self._profiled(is_first), self._on_device(), keeping_memory():
+            with self._profiled(is_first), self._on_device(), keeping_memory(lingers=True):
                 outputs = self._run_on_ranks(self._synthetic(tensors), findings)
         finally:
             if self._is_training:
