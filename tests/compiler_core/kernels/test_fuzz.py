@@ -263,6 +263,8 @@ def repeats(rng):
 def test_kernels_against_torch(fuzzer, length, every_shortcut, monkeypatch):
     called, call = set(), native.call
     monkeypatch.setattr(native, "call", lambda *given: called.add(given[1]) or call(*given))
+    # On odd convolutions oneDNN can crash, or leave a gradient unset, so it is no reference.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
 
     def check(rng):
         threads = rng.randint(1, 3)
