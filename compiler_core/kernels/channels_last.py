@@ -28,6 +28,7 @@ from ipukeras.compiler_core.kernels import (
 )
 from ipukeras.compiler_core.kernels.layouts import UsualGradient, averaged, copied_last, is_usual
 from ipukeras.compiler_core.utils import threads, torch_private, trees
+from ipukeras.compiler_core.utils.attributes import NO_CONTEXT
 
 _LEAST_PRODUCTS = 2**22  # of a convolution that is worth changing the layout for
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad", "len"}
@@ -62,7 +63,7 @@ class Marked:
         self._needed: list[fused.Recipe] = []  # by other recipes
         self._copied = 0
         self._stand_ins: list[weakref.ref[Any]] = []
-        self.lock = threading.RLock()  # the module may work on its tensors in several threads
+        self.lock = threading.RLock()
 
     def defer(self, recipe: fused.Recipe) -> Tensor:
         layout, filters = recipe.work.layout, recipe.work.filters
@@ -149,8 +150,9 @@ class _Pending(_ChannelsLast):
     ) -> Any:
         def unmarked(tensor: Tensor) -> Tensor:
             if type(tensor) is _Pending:
-                tensor.marked.settle()
-                _restore(tensor := _real(tensor))
+                with tensor.marked.lock:
+                    tensor.marked.settle()
+                    _restore(tensor := _real(tensor))
             return tensor
 
         given = torch_private.without_overrides(trees.map_tensors, unmarked, (args, kwargs or {}))
@@ -223,8 +225,8 @@ def _name_of(func: Any) -> str:
 
 def _metadata(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if args and type(first := args[0]) is _Pending:
-        if first.stands_for is not None:
-            args = (first.stands_for, *args[1:])
+        if (real := vars(first).get("stands_for")) is not None:
+            args = (real, *args[1:])
         elif name in _ON_CPU:
             return _ON_CPU[name]
     return func(*args, **kwargs)
@@ -245,34 +247,53 @@ def _by_shortcut(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Ten
     return None
 
 
+def _lock_of(args: Any, kwargs: dict[str, Any]) -> Any:
+    """The module may use a tensor in several threads, and one of them may change its layout."""
+    if args and type(marked := getattr(args[0], "marked", None)) is Marked:
+        return marked.lock
+    marks = (vars(each).get("marked") for each in _tensors_among((*args, *kwargs.values())))
+    return next((each.lock for each in marks if type(each) is Marked), NO_CONTEXT)
+
+
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (name := _name_of(func)) in _METADATA:
         return _metadata(func, name, args, kwargs)
-    first: Any = args[0] if args else None
-    if func in _CAN_WAIT and isinstance(first, _ChannelsLast) and not first.requires_grad:
-        with first.marked.lock:
-            if (result := _deferred(func, args, kwargs)) is not None:
-                return result
-    tensors = _tensors_among((*args, *kwargs.values()))
+    with _lock_of(args, kwargs):
+        first: Any = args[0] if args else None
+        can_wait = (
+            func in _CAN_WAIT and isinstance(first, _ChannelsLast) and not first.requires_grad
+        )
+        if can_wait and (result := _deferred(func, args, kwargs)) is not None:
+            return result
+        tensors: list[Any] = _tensors_among((*args, *kwargs.values()))
+        for each in tensors:
+            if isinstance(each, _ChannelsLast) and each.marked.pending:
+                each.marked.settle()  # the call may change what they need
+        if _Pending in map(type, tensors):
+            args, kwargs = trees.map_tensors(_real, (args, kwargs))
+            tensors = list(map(_real, tensors))
+        if (result := _in_our_layout(func, name, args, kwargs, tensors)) is not None:
+            return result
+        for each in tensors:
+            _restore(each)
+    return func(*args, **kwargs)
+
+
+def _in_our_layout(
+    func: Any, name: str, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
+) -> Any:
+    """Returns None if the function could tell the layout, and so has not been called."""
     ours: list[Any] = [each for each in tensors if isinstance(each, _ChannelsLast)]
-    for each in ours:
-        if each.marked.pending:  # the call may change what they need
-            each.marked.settle()
-    if _Pending in map(type, ours):
-        args, kwargs = trees.map_tensors(_real, (args, kwargs))
-        return _call(func, args, kwargs)
-    is_first = type(first) is _ChannelsLast
+    is_first = bool(args) and type(args[0]) is _ChannelsLast
     apply = func if name in _INDIFFERENT else None
     if apply is None and is_first:
-        if first.ndim == 3:
+        if args[0].ndim == 3:
             apply = signals.PLANAR.get(func)
         elif name in _OF_IMAGES:
             apply = func
     is_plain = "out" not in kwargs and "memory_format" not in kwargs
     if not (ours and apply and is_plain and all(map(_is_foreseen, tensors))):
-        for each in tensors:
-            _restore(each)
-        return func(*args, **kwargs)
+        return None
     try:
         result = _by_shortcut(func, name, args, kwargs) if is_first else None
         result = apply(*args, **kwargs) if result is None else result
@@ -300,9 +321,14 @@ def _restore(tensor: Any) -> None:
     if type(tensor) is _ChannelsLast:
         if origin := vars(tensor).pop("origin", None):
             origin.inputs, origin.is_exposed = (), True
-        del tensor.has_gradients, tensor.marked
+        # The class goes last, since another thread would use a plain tensor without the lock.
+        torch_private.without_overrides(_put_channels_first, tensor)
         tensor.__class__ = Tensor  # type: ignore[assignment]
-        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+        del tensor.has_gradients, tensor.marked
+
+
+def _put_channels_first(tensor: Tensor) -> None:
+    tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
 
 
 def _enter(marked: Marked, layer: Any, args: Any) -> Any:

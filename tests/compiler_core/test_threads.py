@@ -71,6 +71,8 @@ def test_a_kernel_and_its_override_are_made_once(monkeypatch):
 def wait_for_lingering():
     while timer := allocator._lingering._timer:
         timer.join()
+    with allocator._lock:  # which the last one may still hold
+        assert not allocator._calls
 
 
 @pytest.fixture

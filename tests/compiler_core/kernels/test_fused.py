@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import random
+import sys
 import warnings
 
 import numpy as np
@@ -172,6 +173,21 @@ def test_a_result_may_go_anywhere_after_a_batch_too_small_for_kernels(trick, mon
     for rows in (x[:1], x, x):
         with torch.no_grad():
             torch.testing.assert_close(torch.from_numpy(model.predict_on_batch(rows)), module(rows))
+
+
+def test_threads_that_share_a_result_do_not_meet_in_a_change_of_its_layout():
+    class Sharing(nn.Sequential):
+        def forward(self, x):
+            return in_threads(self[0](x))
+
+    module, x = Sharing(nn.Conv2d(2, 4, 3)), torch.randn(8, 2, 5, 5)
+    model, expected, interval = ik.Model(module), module(x), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for _ in range(150):
+            torch.testing.assert_close(torch.from_numpy(model.predict_on_batch(x)), expected)
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_a_kept_result_is_a_plain_tensor_after_a_function_has_held_it():
