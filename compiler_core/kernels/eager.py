@@ -20,7 +20,8 @@ from ipukeras.compiler_core.kernels.passes import are_plain, current
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
 
-_LEAST_WEIGHTS, _LEAST_PRODUCTS = 2**19, 2**25
+_LEAST_WEIGHTS = 2**19
+_LEAST_PRODUCTS = 2**23  # of the average linear layer
 _OF_SEQUENCES = nn.GRU, nn.LSTM, nn.MultiheadAttention
 
 
@@ -105,8 +106,10 @@ def repay_their_calls(module: nn.Module) -> bool:
 
 def least_rows(module: nn.Module, kernels: Kernels) -> float:
     """Returns the size of batch from which they repay their calls even with few weights."""
-    weights = sum(weight.numel() for weight in module.parameters() if weight.ndim == 2)
-    return _LEAST_PRODUCTS / weights if weights and kernels.has("slow BLAS") else math.inf
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
+    weights = sum(layer.in_features * layer.out_features for layer in layers)
+    is_behind = weights and kernels.has("slow BLAS")
+    return _LEAST_PRODUCTS * len(layers) / weights if is_behind else math.inf
 
 
 @contextlib.contextmanager

@@ -32,11 +32,14 @@ def copied_last(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def _written_out(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+    return tuple(None if each is None else copied_last(each) for each in gradients)
+
+
 def averaged(func: Any, images: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     """Computes a mean or a global pool as torch does, by a sum, and with its channels last.
 
-    The gradient of a sum takes no memory. torch's would have its channels first, and kernels are
-    slow on mixed layouts.
+    torch's gradient would have its channels first, and kernels are slow on mixed layouts.
     """
     if images.dtype is not torch.float32 or not images.numel() or "dtype" in kwargs:
         return None
@@ -47,6 +50,8 @@ def averaged(func: Any, images: Tensor, *args: Any, **kwargs: Any) -> Tensor | N
     elif func not in (torch.mean, Tensor.mean):
         return None
     total = images.sum(*args, **kwargs)
+    if total.grad_fn:  # its gradient only repeats one value, but the module may write to it
+        total.grad_fn.register_hook(_written_out)
     mean = total / (images.numel() // total.numel())
     return copied_last(mean) if mean.shape[2:] == (1, 1) else mean
 

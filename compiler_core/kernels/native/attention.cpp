@@ -116,8 +116,11 @@ struct Worker {
         are_hidden &= load(mask.at(i, first), seen - first) == -kInfinity;
       while (seen > std::max<int64_t>(first, 1) && are_hidden[seen - 1 - first]) --seen;
     }
-    // In torch, even a hidden key spoils the result if it is not finite.
+    // In torch, even a hidden key spoils the result if it or the query is not finite.
     Vector wild = wildness;
+    const Matrix own = job.query.of(batch, head, top);
+    for (int64_t i = 0; i < count && seen < all; ++i)
+      for (int64_t d = 0; d < depth; d += kLanes) wild += load(own.at(i, d), depth - d) * 0.f;
     for (const Heads& each : {job.key, job.value}) {
       const Matrix rows = each.of(batch, head / (job.heads / job.key_heads));
       for (int64_t j = seen; j < all; ++j)

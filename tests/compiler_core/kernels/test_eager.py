@@ -197,3 +197,23 @@ def test_a_filter_that_sums_keeps_exact_zeros_and_its_sign(sign, routines):
     layer.weight.data[7] = sign * torch.rand(32, 3, 3)
     found = torch.from_numpy(ik.Model(layer).predict(x, verbose=0))
     assert torch.equal(found[:, 7].sign(), layer(x)[:, 7].sign())
+
+
+@pytest.mark.parametrize(
+    "pool", [lambda x: x.mean((2, 3)), lambda x: functional.adaptive_avg_pool2d(x, 1).flatten(1)]
+)
+def test_the_module_may_write_to_the_gradient_of_what_it_has_pooled(pool):
+    class Saliency(nn.Sequential):
+        def forward(self, x):
+            scores = self[1](pool(features := self[0](x).relu()))
+            if not features.requires_grad:
+                return scores
+            (slopes,) = torch.autograd.grad(scores[:, 0].sum(), features, retain_graph=True)
+            slopes[:, :, 0] = 0
+            return scores + self[1]((slopes * features).sum((2, 3)))
+
+    module = Saliency(nn.Conv2d(2, 4, 3), nn.Linear(4, 3))
+    x, y = torch.randn(5, 2, 7, 6), torch.randint(3, (5,))
+    expected = plain_loop(module, sgd, lambda m, r: functional.cross_entropy(m(x[r]), y[r]), 5, 5)
+    fit(compiled(module, sgd), x, y, batch_size=5)
+    assert_same(module, expected, 2e-5)
