@@ -22,6 +22,7 @@ _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 # Holes in the heap would count against a memory limit, so tensors stay out of it.
 _RETURNING = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**18, _TRIM_THRESHOLD: 2**24}
 _USUAL = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}  # where glibc ends up
+_LINGERING = _USUAL | {_TRIM_THRESHOLD: -1}  # the heap stays, but no large buffer makes it grow
 _LEAST_APART = 2**20  # bytes of an upload that repay a change of streams
 _LONG_CALL, _LINGER = 0.005, 1.0  # seconds
 _RARELY = 200_000  # new objects between two collections of garbage
@@ -50,50 +51,49 @@ def _change_calls(change: Callable[[bool], None], is_limited: bool) -> None:
         before = max(_calls, default=None)
         change(is_limited)
         if not _calls:
-            _apply(_USUAL)
+            _apply(_LINGERING if _lingering.timer else _USUAL)
         elif max(_calls) != before:
             tune(max(_calls))
 
 
 class _Lingering:
-    """Counts as one more call, until none has run for a while. Then the memory goes back."""
+    """Keeps the heap after a call, until none has followed for a while."""
 
     def __init__(self) -> None:
-        self._timer: threading.Timer | None = None
+        self.timer: threading.Timer | None = None
         self._is_renewed = False
 
     def renew(self) -> None:
         with _lock:
-            self._is_renewed = self._timer is not None
-            if self._timer is None and self._has_started():
-                _change_calls(_calls.append, False)
+            self._is_renewed = self.timer is not None
+            self.timer = self.timer or self._started_timer()
 
-    def _has_started(self) -> bool:
-        self._timer = threading.Timer(_LINGER, self._ring)
-        self._timer.daemon = True
+    def _started_timer(self) -> threading.Timer | None:
+        timer = threading.Timer(_LINGER, self._ring)
+        timer.daemon = True
         try:
-            self._timer.start()
+            timer.start()
         except RuntimeError:  # no thread starts while Python exits
-            self._timer = None
-        return self._timer is not None
+            return None
+        return timer
 
     def _ring(self) -> None:
         with _lock:
-            is_wanted, self._is_renewed = self._is_renewed, False
-            if is_wanted and self._has_started():
-                return
-            self._timer = None
-            _change_calls(_calls.remove, False)
-        if not _calls and (glibc := _glibc()):
-            glibc.malloc_trim(0)
+            self.timer, self._is_renewed = (
+                self._started_timer() if self._is_renewed else None,
+                False,
+            )
+            if not (self.timer or _calls) and (glibc := _glibc()):
+                _apply(_USUAL)
+                glibc.malloc_trim(0)
 
     def end_in_child(self) -> None:
         """A forked process has no other thread, to end it or to let go of the lock."""
         global _lock
         _lock = threading.RLock()
-        if self._timer is not None:
-            self._timer = None
-            _change_calls(_calls.remove, False)
+        if self.timer and not _calls:
+            _apply(_USUAL)
+        self.timer = None
 
 
 _lingering = _Lingering()

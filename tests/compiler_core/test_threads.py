@@ -69,7 +69,7 @@ def test_a_kernel_and_its_override_are_made_once(monkeypatch):
 
 
 def wait_for_lingering():
-    while timer := allocator._lingering._timer:
+    while timer := allocator._lingering.timer:
         timer.join()
     with allocator._lock:  # which the last one may still hold
         assert not allocator._calls
@@ -94,12 +94,12 @@ def test_a_loop_of_single_batches_keeps_its_memory_and_then_gives_it_back(
     with allocator._lock:  # so that no timer rings meanwhile
         for _ in range(3):
             call(torch.randn(4, 1, 5), torch.randint(3, (4,)))
-        assert settings == [allocator._KEEPING]
+        assert settings == [allocator._KEEPING, allocator._LINGERING] * 3
         if not (child := os.fork()):
-            os._exit(settings[1:] != [allocator._USUAL])
+            os._exit(settings[6:] != [allocator._USUAL])
     assert os.waitpid(child, 0)[1] == 0
     wait_for_lingering()
-    assert settings == [allocator._KEEPING, allocator._USUAL]
+    assert settings[6:] == [allocator._USUAL]
 
 
 def test_a_memory_limit_holds_for_as_long_as_its_call_runs(settings):
