@@ -22,7 +22,9 @@ from ipukeras.compiler_core.utils.attributes import NO_CONTEXT
 
 def _are_possible(context: StepContext) -> bool:
     layers = torch_private.layers_in(context.tensors.module)
-    return context.plan.device.type == "cpu" and not any(map(torch_private.is_compiled, layers))
+    if context.plan.device.type != "cpu" or any(map(torch_private.is_compiled, layers)):
+        return False
+    return not torch_private.has_hooks_on_nodes(layers)
 
 
 def least_rows_for_kernels(context: StepContext, kernels: Kernels) -> float:

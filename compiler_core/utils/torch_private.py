@@ -84,6 +84,14 @@ def has_hooks(owner: nn.Module | Tensor | torch.optim.Optimizer) -> bool:
     return any(getattr(owner, name) for name in HOOKS)
 
 
+def has_hooks_on_nodes(layers: Sequence[nn.Module]) -> bool:
+    """Those of `register_backward_hook` see whichever operator a layer has called last."""
+    home = nn.modules.module
+    if home._global_backward_hooks and not home._global_is_full_backward_hook:
+        return True
+    return any(layer._backward_hooks and not layer._is_full_backward_hook for layer in layers)
+
+
 def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
     for hook in (source._backward_hooks or {}).values() if target.requires_grad else ():
         target.register_hook(hook)
