@@ -26,8 +26,8 @@ def _call(
     return bool(native.call("batch_norm", function, *addresses, *numbers, *sizes))
 
 
-def _each_channel(given: Tensor | None, images: Tensor, default: int) -> Tensor:
-    return images.new_full(images.shape[1:2], default) if given is None else given
+def each_channel(given: Tensor | None, images: Tensor, default: int) -> Tensor:
+    return images.new_full(images.shape[1:2], default) if given is None else given.contiguous()
 
 
 def forward(
@@ -39,7 +39,7 @@ def forward(
     """
     channels, numbers = images.shape[1], array.array("d", (eps, momentum))
     results = torch.empty_like(images), images.new_empty(channels), images.new_empty(channels)
-    affine = _each_channel(vectors[0], images, 1), _each_channel(vectors[1], images, 0)
+    affine = each_channel(vectors[0], images, 1), each_channel(vectors[1], images, 0)
     tensors = images, *affine, *vectors[2:], *results
     return (
         results if _call("forward", images, *tensors, numbers=numbers.buffer_info()[:1]) else None
@@ -63,6 +63,6 @@ def backward(
     if gradient.stride() != images.stride():
         gradient = results[0].copy_(gradient)
     activation = array.array("b", struct.pack("i2f", *then[0]))
-    tensors = gradient, images, _each_channel(weight, images, 1), mean, inverse, *results, then[1]
+    tensors = gradient, images, each_channel(weight, images, 1), mean, inverse, *results, then[1]
     is_done = _call("backward", images, *tensors, numbers=activation.buffer_info()[:1])
     return results if is_done else None

@@ -22,6 +22,7 @@ from ipukeras.compiler_core.kernels import (
     batch_norm,
     fused,
     gemm,
+    group_norm,
     native,
     signals,
     sweeps,
@@ -34,7 +35,7 @@ _LEAST_PRODUCTS = 2**22  # of a convolution that is worth changing the layout fo
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad", "len"}
 _METADATA |= {"is_cpu", "is_cuda", "is_nested", "is_floating_point", "element_size"}
 _OF_IMAGES = {"conv2d", "conv_transpose2d", "batch_norm", "interpolate", "max_pool2d", "avg_pool2d"}
-_OF_IMAGES |= {"adaptive_avg_pool2d", "group_norm"}
+_OF_IMAGES |= {"adaptive_avg_pool2d", "group_norm", "instance_norm"}
 _INDIFFERENT = {
     *("pad", "cat", "concat", "mean", "dropout", "dropout1d", "dropout2d", "float"),
     *("relu", "relu6", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "silu", "gelu"),
@@ -233,10 +234,12 @@ def _metadata(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _by_shortcut(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """Returns the result of a function whose backward pass we can shorten."""
+    """Returns the result of a function for which we have a shorter way."""
     x = args[0]
     if name in _AVERAGES:
         return averaged(func, *args, **kwargs)
+    if func is functional.instance_norm and len(args) == 1:
+        return group_norm.of_instances(x, **kwargs)
     if func is functional.batch_norm and (found := activated_norm.normalised(*args, **kwargs)):
         result = _mark(found[0], x.marked)
         result.origin = found[1]

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 
 from ipukeras.compiler_core.kernels import native
+from ipukeras.compiler_core.kernels.batch_norm import each_channel
+from ipukeras.compiler_core.kernels.layouts import is_last
 from ipukeras.compiler_core.kernels.passes import are_plain, current
+from ipukeras.compiler_core.utils import torch_private
 
 aten = torch.ops.aten
 
 
 def _is_last(images: Tensor) -> bool:
     is_dense = images.ndim == 4 and images.layout is torch.strided and not current.is_traced
-    is_last = is_dense and images.is_contiguous(memory_format=torch.channels_last)
-    return is_last and not images.is_contiguous()
+    return is_dense and is_last(images) and not images.is_contiguous()
 
 
 def _suits(images: Tensor, sizes: list[int], *vectors: Tensor | None) -> bool:
@@ -36,8 +38,17 @@ def _call(function: str, sizes: list[int], tensors: Any, *addresses: int) -> Non
     native.call("group_norm", function, *given, *sizes, torch.get_num_threads())
 
 
-def _each_channel(given: Tensor | None, images: Tensor, default: int) -> Tensor:
-    return images.new_full(images.shape[1:2], default) if given is None else given.contiguous()
+def of_instances(
+    images: Tensor, use_input_stats: bool = True, eps: float = 1e-5, **rest: Any
+) -> Tensor | None:
+    """Takes the keywords of `functional.instance_norm`, which has a group for each channel."""
+    if rest.get("running_mean") is not None or rest.get("running_var") is not None:
+        return None
+    vectors = rest.get("weight"), rest.get("bias")
+    is_usual = use_input_stats and _is_last(images) and torch_private.has_plain_autograd()
+    if not (is_usual and are_plain(images, *(each for each in vectors if each is not None))):
+        return None
+    return torch.group_norm(images, images.shape[1], *vectors, eps)
 
 
 def _forward(images: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
@@ -49,7 +60,7 @@ def _forward(images: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
         found, *statistics = aten.native_group_norm(images.contiguous(), weight, bias, *rest)
         return result.copy_(found), *statistics
     results = result, images.new_empty(sizes[::3]), images.new_empty(sizes[::3])
-    affine = _each_channel(weight, images, 1), _each_channel(bias, images, 0)
+    affine = each_channel(weight, images, 1), each_channel(bias, images, 0)
     number = array.array("d", [eps])
     _call("normalise_groups", sizes, (images, *affine, *results), number.buffer_info()[0])
     return results
@@ -66,7 +77,7 @@ def _backward(
     if not (fits and are_plain(gradient, mean, inverse) and _suits(images, sizes, weight)):
         return theirs(gradient.contiguous(), images.contiguous(), mean, inverse, weight, *rest)
     gradient = gradient.contiguous(memory_format=torch.channels_last)
-    vectors = _each_channel(weight, images, 1), mean.contiguous(), inverse.contiguous()
+    vectors = each_channel(weight, images, 1), mean.contiguous(), inverse.contiguous()
     of_images, by_image = torch.empty_like(images), images.new_empty(2, *sizes[:2])
     _call("groups_backward", sizes, (gradient, images, *vectors, of_images, *by_image))
     results = of_images, by_image[0].sum(0), by_image[1].sum(0)

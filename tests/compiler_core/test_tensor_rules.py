@@ -310,6 +310,9 @@ CHANNELS_LAST = table(
         "max_pool2d avg_pool2d": lambda d, x: d.call(
             x.relu(), d.pick(2, 3), d.pick(1, 2), d.pick(0, 1), ceil_mode=d.pick(True, False)
         ),
+        "instance_norm": lambda d, x: functional.instance_norm(
+            x, *d.pick([], [torch.zeros(x.shape[1]), torch.ones(x.shape[1])]), eps=0.1
+        ),
         "group_norm": lambda d, x: d.call(x, d.pick(1, x.shape[1]), eps=0.1),
         "adaptive_avg_pool2d": lambda d, x: d.call(x, d.pick(1, (2, 3))),
         "dropout dropout1d dropout2d": dropout,

@@ -6,79 +6,106 @@
 
 namespace {
 
-struct Sizes {
-  int64_t images, channels, positions, groups, threads;
-};
+using Row = std::vector<float>;
 
-// Some whole groups of one image: where their values, channels and statistics begin, and the count of channels.
-struct Part {
-  int64_t image, value, channel, statistic, count;
-};
+// Few channels would not fill a vector, so several positions make one row.
+// The threads share out the images or, if those are too few, the rows of each.
+struct Images {
+  int64_t count, channels, positions, groups, threads;
+  int64_t abreast = std::max<int64_t>(128 / channels, 1), shares = count < threads ? threads : 1, rows, length;
 
-// Images are divided only if there are too few for the threads.
-template <class Work>
-void for_parts(const Sizes s, Work work) {
-  const int64_t parts = std::min(s.groups, (s.threads + s.images - 1) / s.images), width = s.channels / s.groups;
-#pragma omp parallel for num_threads(s.threads)
-  for (int64_t task = 0; task < s.images * parts; ++task) {
-    const int64_t image = task / parts, first = task % parts * s.groups / parts;
-    const int64_t end = (task % parts + 1) * s.groups / parts;
-    work(Part{image, image * s.positions * s.channels + first * width, first * width, image * s.groups + first,
-              (end - first) * width});
+  Images(int64_t count, int64_t channels, int64_t positions, int64_t groups, int64_t threads)
+      : count(count), channels(channels), positions(positions), groups(groups), threads(threads) {
+    while (positions % abreast) --abreast;
+    rows = positions / abreast, length = channels * abreast;
   }
-}
 
-// For each channel of the part, the sum of term(the value's index, the channel).
-template <class Term>
-std::vector<double> sums(const Sizes s, const Part p, Term term) {
-  constexpr int64_t kRun = 64;  // positions that are summed in float32 before float64 takes over
-  std::vector<double> totals(p.count);
-  std::vector<float> runs(p.count);
-  float* run = runs.data();
-  for (int64_t first = 0; first < s.positions; first += kRun) {
-    for (int64_t at = first; at < std::min(s.positions, first + kRun); ++at)
+  template <class Work>
+  void each(Work work) const {
+    if (shares > 1) {
+      for (int64_t image = 0; image < count; ++image) work(image);
+      return;
+    }
+#pragma omp parallel for num_threads(threads)
+    for (int64_t image = 0; image < count; ++image) work(image);
+  }
+
+  // work(the share's number, its first row, the end of its rows)
+  template <class Work>
+  void each_share(Work work) const {
+    if (shares == 1) return work(0, 0, rows);
+#pragma omp parallel for num_threads(threads)
+    for (int64_t share = 0; share < shares; ++share) work(share, share * rows / shares, (share + 1) * rows / shares);
+  }
+
+  // A row that has number(the channel) in each place.
+  template <class Number>
+  Row row(Number number) const {
+    Row found(length);
+    for (int64_t c = 0; c < length; ++c) found[c] = c < channels ? number(c) : found[c - channels];
+    return found;
+  }
+
+  // For each channel, the sum of term(the value's index, its place in the row).
+  template <class Term>
+  std::vector<double> sums(int64_t image, Term term) const {
+    constexpr int64_t kRun = 64;  // rows that are summed in float32 before float64 takes over
+    std::vector<double> totals(shares * length);
+    each_share([&](int64_t share, int64_t begin, int64_t end) {
+      Row runs(length);
+      float* run = runs.data();
+      for (int64_t first = begin; first < end; first += kRun) {
+        for (int64_t at = image * rows + first; at < image * rows + std::min(end, first + kRun); ++at)
 #pragma omp simd
-      for (int64_t c = 0; c < p.count; ++c) run[c] += term(p.value + at * s.channels + c, c);
-    for (int64_t c = 0; c < p.count; ++c) totals[c] += run[c], run[c] = 0;
+          for (int64_t c = 0; c < length; ++c) run[c] += term(at * length + c, c);
+        for (int64_t c = 0; c < length; ++c) totals[share * length + c] += run[c], run[c] = 0;
+      }
+    });
+    for (int64_t c = totals.size() - 1; c >= channels; --c) totals[c - channels] += totals[c];
+    totals.resize(channels);
+    return totals;
   }
-  return totals;
-}
 
-// Gives each channel the mean of its group's terms.
-std::vector<float> means(const Sizes s, const std::vector<double>& totals) {
-  const size_t width = s.channels / s.groups;
-  std::vector<float> found(totals.size());
-  for (size_t first = 0; first < totals.size(); first += width) {
-    double total = 0;
-    for (size_t c = first; c < first + width; ++c) total += totals[c];
-    std::fill_n(&found[first], width, total / (width * s.positions));
+  // Gives each place the mean of its group's terms.
+  Row means(const std::vector<double>& totals) const {
+    const int64_t width = channels / groups;
+    std::vector<double> found(groups);
+    for (int64_t c = 0; c < channels; ++c) found[c / width] += totals[c];
+    return row([&](int64_t c) { return found[c / width] / (width * positions); });
   }
-  return found;
-}
 
-template <class Term>
-void fill(const Sizes s, const Part p, float* out, Term term) {
-  for (int64_t at = p.value; at < p.value + s.positions * s.channels; at += s.channels)
+  template <class Term>
+  void fill(int64_t image, float* out, Term term) const {
+    each_share([&](int64_t, int64_t begin, int64_t end) {
+      for (int64_t at = (image * rows + begin) * length; at < (image * rows + end) * length; at += length)
 #pragma omp simd
-    for (int64_t c = 0; c < p.count; ++c) out[at + c] = term(at + c, c);
-}
+        for (int64_t c = 0; c < length; ++c) out[at + c] = term(at + c, c);
+    });
+  }
+
+  int64_t statistic(int64_t image, int64_t channel) const { return image * groups + channel / (channels / groups); }
+};
 
 }  // namespace
 
 extern "C" void normalise_groups(const float* x, const float* weight, const float* bias, float* out, float* mean,
                                  float* inverse, const double* eps, int64_t images, int64_t channels,
                                  int64_t positions, int64_t groups, int64_t threads) {
-  const Sizes s{images, channels, positions, groups, threads};
-  for_parts(s, [=](const Part p) {
-    // Squares are taken around the mean, or a large one would cancel their digits.
-    const auto centre = means(s, sums(s, p, [&](int64_t at, int64_t) { return x[at]; }));
-    auto scale = means(s, sums(s, p, [&](int64_t at, int64_t c) { return (x[at] - centre[c]) * (x[at] - centre[c]); }));
-    for (int64_t c = 0; c < p.count; ++c) {
-      const int64_t group = p.statistic + c / (channels / groups);
-      mean[group] = centre[c], inverse[group] = 1 / std::sqrt(scale[c] + *eps);
-      scale[c] = inverse[group] * weight[p.channel + c];
-    }
-    fill(s, p, out, [&](int64_t at, int64_t c) { return (x[at] - centre[c]) * scale[c] + bias[p.channel + c]; });
+  const Images all(images, channels, positions, groups, threads);
+  const Row shift = all.row([&](int64_t c) { return bias[c]; });
+  all.each([&](int64_t image) {
+    // Sums are taken around a value and squares around the mean, or a large one would cancel their digits.
+    const Row first = all.row([&](int64_t c) { return x[image * positions * channels + c]; });
+    auto totals = all.sums(image, [&](int64_t at, int64_t c) { return x[at] - first[c]; });
+    for (int64_t c = 0; c < channels; ++c) totals[c] += double(first[c]) * positions;
+    const Row centre = all.means(totals);
+    const Row variance = all.means(all.sums(image, [&](int64_t at, int64_t c) { return (x[at] - centre[c]) * (x[at] - centre[c]); }));
+    const Row scale = all.row([&](int64_t c) {
+      const int64_t group = all.statistic(image, c);
+      mean[group] = centre[c], inverse[group] = 1 / std::sqrt(variance[c] + *eps);
+      return inverse[group] * weight[c];
+    });
+    all.fill(image, out, [&](int64_t at, int64_t c) { return (x[at] - centre[c]) * scale[c] + shift[c]; });
   });
 }
 
@@ -86,21 +113,19 @@ extern "C" void normalise_groups(const float* x, const float* weight, const floa
 extern "C" void groups_backward(const float* gradient, const float* x, const float* weight, const float* mean,
                                 const float* inverse, float* of_x, float* of_weight, float* of_bias, int64_t images,
                                 int64_t channels, int64_t positions, int64_t groups, int64_t threads) {
-  const Sizes s{images, channels, positions, groups, threads};
-  for_parts(s, [=](const Part p) {
-    std::vector<float> centre(p.count), factor(p.count), scale(p.count);
-    for (int64_t c = 0; c < p.count; ++c) {
-      const int64_t group = p.statistic + c / (channels / groups);
-      centre[c] = mean[group], factor[c] = inverse[group], scale[c] = inverse[group] * weight[p.channel + c];
-    }
+  const Images all(images, channels, positions, groups, threads);
+  all.each([&](int64_t image) {
+    const Row centre = all.row([&](int64_t c) { return mean[all.statistic(image, c)]; });
+    const Row factor = all.row([&](int64_t c) { return inverse[all.statistic(image, c)]; });
+    const Row scale = all.row([&](int64_t c) { return factor[c] * weight[c]; });
     const auto normal = [&](int64_t at, int64_t c) { return (x[at] - centre[c]) * factor[c]; };
-    auto plain = sums(s, p, [&](int64_t at, int64_t) { return gradient[at]; });
-    auto products = sums(s, p, [&](int64_t at, int64_t c) { return gradient[at] * normal(at, c); });
-    for (int64_t c = 0, row = p.image * channels + p.channel; c < p.count; ++c) {
-      of_bias[row + c] = plain[c], of_weight[row + c] = products[c];
+    auto plain = all.sums(image, [&](int64_t at, int64_t) { return gradient[at]; });
+    auto products = all.sums(image, [&](int64_t at, int64_t c) { return gradient[at] * normal(at, c); });
+    for (int64_t c = 0; c < channels; ++c) {
+      of_bias[image * channels + c] = plain[c], of_weight[image * channels + c] = products[c];
       plain[c] *= scale[c], products[c] *= scale[c];
     }
-    const auto shift = means(s, plain), slope = means(s, products);
-    fill(s, p, of_x, [&](int64_t at, int64_t c) { return gradient[at] * scale[c] - shift[c] - normal(at, c) * slope[c]; });
+    const Row shift = all.means(plain), slope = all.means(products);
+    all.fill(image, of_x, [&](int64_t at, int64_t c) { return gradient[at] * scale[c] - shift[c] - normal(at, c) * slope[c]; });
   });
 }

@@ -217,3 +217,25 @@ def test_the_module_may_write_to_the_gradient_of_what_it_has_pooled(pool):
     expected = plain_loop(module, sgd, lambda m, r: functional.cross_entropy(m(x[r]), y[r]), 5, 5)
     fit(compiled(module, sgd), x, y, batch_size=5)
     assert_same(module, expected, 2e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize("hooked", range(3))
+def test_a_hook_on_a_layers_last_operator_sees_torchs(hooked):
+    layers = nn.Conv1d(2, 4, 3), nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4), nn.ReLU()
+    module = nn.Sequential(*layers, nn.Flatten(), nn.Linear(20, 3))
+    module[1 + hooked].register_backward_hook(
+        lambda _, gradients, __: tuple(
+            g if g is None else g * (2 + at) for at, g in enumerate(gradients)
+        )
+    )
+    assert_plain(module, torch.randn(5, 2, 9))
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("options", [{}, {"affine": True}, {"track_running_stats": True}], ids=str)
+def test_instance_norm(options, rows, routines):
+    layers = nn.Conv2d(2, 5, 3), nn.InstanceNorm2d(5, **options), nn.ReLU(inplace=True)
+    module = nn.Sequential(*layers, nn.Conv2d(5, 2, 3), nn.Flatten(), nn.Linear(24, 3))
+    assert_plain(module, torch.randn(rows, 2, 8, 7))
+    assert ("group_norm" in routines) == ("track_running_stats" not in options)

@@ -225,6 +225,7 @@ def group_norm(rng):
     groups, sides = rng.randint(1, 5), (rng.randint(1, 12), rng.randint(2, 12))
     channels = groups * rng.randint(2, 9) + (rng.random() < 0.05)
     images = values(rng, rng.randint(0, 5), *sides, channels).movedim(-1, 1) + rng.choice([0, 3])
+    images[images == 1e15] = 1e5  # a group of those would cancel even torch's float64 gradient
     vectors = strided(rng, torch.randn(2, channels + (rng.random() < 0.05)))[: rng.randint(0, 2)]
     assert_torchs(rng, lambda x, *v: torch.group_norm(x, groups, *v), [images, *vectors], False)
 
