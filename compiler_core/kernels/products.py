@@ -40,16 +40,20 @@ multiply_large = define("multiply_large", _SCHEMA, _large)
 multiply_small = define("multiply_small", _SCHEMA, _first_call)
 
 
-def choose(kernels: Kernels, left: Tensor, right: Tensor) -> Any:
-    """Returns the operator for these two matrices, or None if they are left to torch."""
+def choose(kernels: Kernels, left: Tensor, right: Tensor, is_traced: bool = False) -> Any:
+    """Returns the operator for these two matrices, or None if they are left to torch.
+
+    A program calls the small kernel directly, but must enter Python for the large one.
+    """
     (rows, inner), (depth, columns) = left.shape, right.shape
     if (size := rows * inner * columns) < _LEAST_PRODUCTS or depth != inner:
         return None
     if not (left.is_cpu and right.is_cpu and left.dtype is right.dtype is torch.float32):
         return None
     is_behind = kernels.has("slow BLAS")
-    large = multiply_large if is_behind and size >= _LARGE / 32 and gemm.is_available() else None
-    repays_packing = size >= _LARGE / 4 or (rows >= 64 and columns >= 8)
+    repays_call = size >= _LARGE / (8 if is_traced else 32)
+    large = multiply_large if is_behind and repays_call and gemm.is_available() else None
+    repays_packing = not is_traced and (size >= _LARGE / 4 or (rows >= 64 and columns >= 8))
     if is_behind and inner <= 32 and min(rows, columns) >= 32:  # of low rank
         suits = True
     elif size >= _LARGE or (large and repays_packing):

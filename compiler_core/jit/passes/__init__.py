@@ -61,7 +61,8 @@ def _choose_products(graph: fx.Graph, kernels: Kernels) -> None:
     """Gives matrix products to our kernels, where those are ahead."""
     for node in calls(graph, aten.mm.default, aten.addmm.default):
         *bias, left, right = node.args
-        if not node.kwargs and (kernel := products.choose(kernels, value(left), value(right))):
+        kernel = products.choose(kernels, value(left), value(right), is_traced=True)
+        if kernel and not node.kwargs:
             with graph.inserting_before(node):
                 result = add(graph, kernel, left, right)
                 replace(node, add(graph, aten.add.Tensor, result, *bias) if bias else result)
