@@ -55,10 +55,10 @@ def assert_plain(module, **options):
     assert_same(module, expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"recompute": ["layer"]}])
-def test_plain_layers_run_as_one_function(options, widths):
+@pytest.mark.parametrize(("options", "joined"), [({}, {7, 3}), ({"recompute": ["layer"]}, {7})])
+def test_plain_layers_run_as_one_function_unless_recomputed(options, joined, widths):
     assert_plain(adapted().requires_grad_(), **options)
-    assert widths == {7, 3}
+    assert widths == joined
 
 
 @pytest.mark.parametrize(
