@@ -19,6 +19,7 @@ from ipukeras.compiler_core.kernels import (
 from ipukeras.compiler_core.kernels.passes import are_plain, current
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.utils import torch_private
+from ipukeras.compiler_core.utils.attributes import assigned
 
 _LEAST_WEIGHTS = 2**19
 _LEAST_PRODUCTS = 2**23  # of the average linear layer
@@ -115,10 +116,6 @@ def least_rows(module: nn.Module, kernels: Kernels) -> float:
 @contextlib.contextmanager
 def using(kernels: Kernels, is_traced: bool = False) -> Iterator[None]:
     """A traced graph's views rely on the layouts of torch's results, so it gets only products."""
-    earlier = current.kernels, current.is_traced
-    try:
-        current.kernels, current.is_traced = kernels, is_traced
-        with torch_private.override_operators(_KERNELS, "kernels")[0]():
-            yield
-    finally:
-        current.kernels, current.is_traced = earlier
+    overriding = torch_private.override_operators(_KERNELS, "kernels")[0]
+    with assigned(current, kernels=kernels, is_traced=is_traced), overriding():
+        yield

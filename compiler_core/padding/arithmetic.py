@@ -49,7 +49,7 @@ def _rows_alike(x: Packed, args: Any) -> list[Any] | None:
 @rule(POINTWISE)
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     given, name = packed_among(args), func.__name__.strip("_")
-    require(not kwargs or not any(isinstance(each, Tensor) for each in kwargs.values()))
+    require(not any(isinstance(each, Tensor) for each in kwargs.values()))
     require(name != "where" or (len(args) == 3 and func is torch.where))
     if (alike := _rows_alike(x := given[0], args)) is not None:  # as nearly all calls are
         return Packed(func(*alike, **kwargs), x.tokens, x.axes)
