@@ -30,9 +30,7 @@ class Origin:
 
 
 def _is_recorded_plainly() -> bool:
-    """A recomputation must save the same tensors, though their layout may differ by then."""
-    is_plain = torch_private.has_plain_autograd() and not torch_private.has_saving_hooks()
-    return is_plain and torch.is_grad_enabled()
+    return torch.is_grad_enabled() and torch_private.may_save_other_tensors()
 
 
 def normalised(

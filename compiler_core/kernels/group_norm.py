@@ -45,7 +45,7 @@ def of_instances(
     if rest.get("running_mean") is not None or rest.get("running_var") is not None:
         return None
     vectors = rest.get("weight"), rest.get("bias")
-    is_usual = use_input_stats and _is_last(images) and torch_private.has_plain_autograd()
+    is_usual = use_input_stats and _is_last(images) and torch_private.may_save_other_tensors()
     if not (is_usual and are_plain(images, *(each for each in vectors if each is not None))):
         return None
     return torch.group_norm(images, images.shape[1], *vectors, eps)

@@ -32,12 +32,9 @@ def linear(
     """Returns `base(x) + up(down(x)) * scale`, or None unless all is plain and in float32."""
     if not type(base) is type(down) is type(up) is nn.Linear:
         return None
-    # A recomputation must save the same tensors, though a hook may have come or gone by then.
-    if torch_private.has_saving_hooks():
-        return None
     own, factors = (base.weight, base.bias), (down.weight, up.weight)
     tensors = [each for each in (*own, *factors) if each is not None]
-    is_plain = are_plain(*tensors) and torch_private.has_plain_autograd()
+    is_plain = are_plain(*tensors) and torch_private.may_save_other_tensors()
     is_plain = is_plain and set(map(type, tensors)) == {nn.Parameter}
     if not (is_plain and down.bias is None and up.bias is None and isinstance(scale, int | float)):
         return None

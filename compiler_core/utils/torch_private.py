@@ -416,6 +416,14 @@ def has_saving_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def may_save_other_tensors() -> bool:
+    """Whether a shortcut may have autograd save other tensors than the module's own code would.
+
+    A recomputation must save the same ones, though layouts and hooks may differ by then.
+    """
+    return has_plain_autograd() and not has_saving_hooks()
+
+
 def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 

@@ -239,3 +239,23 @@ def test_instance_norm(options, rows, routines):
     module = nn.Sequential(*layers, nn.Conv2d(5, 2, 3), nn.Flatten(), nn.Linear(24, 3))
     assert_plain(module, torch.randn(rows, 2, 8, 7))
     assert ("group_norm" in routines) == ("track_running_stats" not in options)
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.InstanceNorm2d(4, affine=True), nn.GroupNorm(2, 4), nn.AdaptiveAvgPool2d(1)]
+)
+def test_a_recomputed_block_may_find_its_input_in_another_layout(layer):
+    class Later(nn.Sequential):
+        calls = 0
+
+        def forward(self, x):
+            inner = torch.utils.checkpoint.checkpoint(self[1], x := self[0](x), use_reentrant=False)
+            self.calls += 1
+            rest = x.view(len(x), 4, -1)[..., 1] if self.calls > 1 else 0
+            return self[2](inner.flatten(2)[..., 0] + rest)
+
+    module = Later(nn.Conv2d(2, 4, 3), nn.Sequential(layer, nn.Tanh()), nn.Linear(4, 3))
+    x, y = torch.randn(6, 2, 7, 6), torch.randint(3, (6,))
+    expected = plain_loop(module, sgd, lambda m, r: functional.cross_entropy(m(x[r]), y[r]), 6, 3)
+    fit(compiled(module, sgd), x, y, batch_size=3)
+    assert_same(module, expected, 2e-5)
