@@ -26,7 +26,7 @@ from ipukeras.engine.launch import for_every_rank, on_rank_zero, on_the_mesh
 from ipukeras.engine.run_length import ONE_EPOCH, RunLength
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
-from ipukeras.owner import Owner
+from ipukeras.owner import Owner, Shown
 from ipukeras.saving import archives, formats, plain, pretrained
 from ipukeras.saving.backups import FitBackups
 from ipukeras.steps import Steps
@@ -70,18 +70,22 @@ class Model(Steps):
 
     Args:
         module: Any `torch.nn.Module`. It is not copied, so training updates your own object.
+        processor: A tokenizer or processor of Transformers. It turns rows of text into batches, and
+            is saved with the model.
 
     Example:
         model = ik.Model(nn.Linear(4, 3))
         model.compile("adam", "crossentropy", ["accuracy"])
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, processor: Any = None) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"Model takes a torch.nn.Module, but got {type(module).__name__}.")
         self.module = module
         self.stop_training = False
-        self._state = ModelState(module, Owner(self))
+        self._state = ModelState(module, Owner(self), processor)
+
+    processor = Shown("processor")
 
     @property
     def history(self) -> History | None:
@@ -117,6 +121,7 @@ class Model(Steps):
         weight_decay: float | None = None,
         loss_weights: Any = None,
         class_axis: int = 1,
+        generation: Mapping[str, Any] | None = None,
         clip_norm: float | None = None,
         precision: str = "float32",
         loss_scaling: float | str | None = "auto",
@@ -151,6 +156,8 @@ class Model(Steps):
             class_axis: Where the outputs have their classes, for named losses and metrics,
                 `nn.CrossEntropyLoss` and `nn.NLLLoss`. It is -1 for `(rows, tokens, vocabulary)`,
                 which needs no saying for a model of Transformers.
+            generation: Options of Transformers' `generate`, such as `max_new_tokens`. They serve the
+                metrics of text, are the defaults of `generate`, and go into `save_pretrained`.
             clip_norm: Gradient clipping: the largest joint L2 norm of the gradients.
             precision: "float32"; "mixed_bfloat16" or "mixed_float16" for mixed precision; or
                 "bfloat16" or "float16" for 16-bit weights too.

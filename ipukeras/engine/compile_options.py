@@ -17,6 +17,7 @@ _ROLES = {
     "loss_weights": Role.LEARNED,
     "metrics": Role.LEARNED,
     "class_axis": Role.LEARNED,
+    "generation": Role.LEARNED,
     "learning_rate": Role.LEARNED,
     "weight_decay": Role.LEARNED,
     "precision": _STEP,

@@ -17,8 +17,9 @@ from ipukeras.owner import Owner
 
 
 class ModelState(Opaque):
-    def __init__(self, module: nn.Module, owner: Owner) -> None:
+    def __init__(self, module: nn.Module, owner: Owner, processor: Any = None) -> None:
         self.module, self.owner, self.parts = module, owner, Parts(module, owner)
+        self.processor = processor
         self.modes = TrainMode(self.parts)
         self.setup: TrainingSetup | None = None  # once compiled
         self.for_prediction: TrainingSetup | None = None  # until then
@@ -50,6 +51,11 @@ class ModelState(Opaque):
         if self.setup is None:
             raise RuntimeError(f"Call model.compile(optimizer, loss) before {action}.")
         return self.setup
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        """The options that `generate` adds to the module's own."""
+        return dict(self.setup and self.setup.arguments["generation"] or {})
 
     @property
     def epoch(self) -> int:
