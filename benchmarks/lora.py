@@ -1,97 +1,121 @@
-"""LoRA on distilgpt2 with default options, against the Transformers Trainer. It needs the hub.
+"""LoRA on SmolLM2-135M-Instruct with chat rows, against TRL's SFTTrainer. It needs the hub.
 
-Each run has a process of its own, and the contenders take turns.
+Each run has a process of its own, and the contenders take turns. The time includes tokenising.
 """
 
 import argparse
 import contextlib
+import pydoc_data.topics
+import random
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
 from benchmarks.processes import Worker, empty_caches
 from benchmarks.timing import interleave, ratios, spread
 
-BATCH_SIZE, LENGTH, RATE = 8, 256, 1e-3
+NAME, BATCH_SIZE, RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 2e-4
+ADAPTERS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "all-linear": {"target_modules": "all-linear", "lora_dropout": 0.05},
+}
 
 
-def _fit(module: Any, rows: list[Any], folder: str) -> str:
-    import ipukeras as ik
+def chat_rows(count: int, words: int) -> list[dict[str, Any]]:
+    """Cuts Python's manual into turns. The median answer has `words`, and a question half that."""
+    draws, text = random.Random(0), " ".join(pydoc_data.topics.topics.values()).split()
+    text = [word for word in text if word.rstrip(".,").isalpha()]
 
-    model, file = ik.Model(module), Path(folder, "adapter.pt")
-    model.compile("adamw", learning_rate=RATE)
-    saving = ik.callbacks.ModelCheckpoint(file, trainable_only=True)
-    loss = model.fit(rows, batch_size=BATCH_SIZE, verbose=0, callbacks=[saving]).history["loss"][0]
-    adapter = sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
-    return f"loss {loss:.3f}, checkpoint {file.stat().st_size / adapter:.2f} times the adapter"
+    def turn(role: str, median: float) -> dict[str, str]:
+        length = 3 + round(median * min(draws.lognormvariate(0, 0.5), 2.5))
+        start = draws.randrange(len(text) - length)
+        return {"role": role, "content": " ".join(text[start : start + length])}
 
-
-def _trainer(module: Any, rows: list[Any], folder: str) -> str:
-    import transformers
-
-    options = transformers.TrainingArguments(
-        folder,
-        per_device_train_batch_size=BATCH_SIZE,
-        num_train_epochs=1,
-        learning_rate=RATE,
-        lr_scheduler_type="constant",
-        disable_tqdm=True,
-        use_cpu=True,
-    )
-    with contextlib.redirect_stdout(None):
-        loss = transformers.Trainer(module, options, train_dataset=rows).train().training_loss
-    return f"loss {loss:.3f}"
+    exchange = ("user", words / 2), ("assistant", words)
+    lengths = [2 if number % 4 == 3 else 1 for number in range(count)]
+    return [{"messages": [turn(*each) for each in exchange * length]} for length in lengths]
 
 
-def _setup(contender: str, updates: int) -> Callable[[], tuple[float, str]]:
+def _ours(module: Any, tokenizer: Any) -> Callable[[list[Any]], float]:
+    from ipukeras import Model
+
+    def train(rows: list[Any]) -> float:
+        model = Model(module, processor=tokenizer)
+        model.compile("adamw", learning_rate=RATE)
+        return model.fit(rows, batch_size=BATCH_SIZE, verbose=0).history["loss"][0]
+
+    return train
+
+
+def _trl(module: Any, tokenizer: Any) -> Callable[[list[Any]], float]:
+    import datasets
+    from trl import SFTConfig, SFTTrainer
+
+    datasets.disable_progress_bars()
+
+    def train(rows: list[Any]) -> float:
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+            options = SFTConfig(
+                folder,
+                per_device_train_batch_size=BATCH_SIZE,
+                num_train_epochs=1,
+                learning_rate=RATE,
+                lr_scheduler_type="constant",
+                assistant_only_loss=True,
+                bf16=False,
+                use_cpu=True,
+                disable_tqdm=True,
+            )
+            data = datasets.Dataset.from_list(rows)
+            trainer = SFTTrainer(module, options, train_dataset=data, processing_class=tokenizer)
+            return trainer.train().training_loss
+
+    return train
+
+
+CONTENDERS = {"ipukeras": _ours, "TRL": _trl}
+
+
+def _setup(contender: str, options: argparse.Namespace) -> Callable[[], tuple[float, float]]:
     import peft
+    import torch
     import transformers
-
-    import ipukeras as ik
 
     transformers.logging.disable_progress_bar()
-    ik.set_random_seed(0)
-    ik.Model, transformers.Trainer  # noqa: B018  (imports are left out)
-    base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=8, fan_in_fan_out=True)
+    transformers.set_seed(0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", **ADAPTERS[options.adapter])
     module = peft.get_peft_model(base, config)
-    for weight in module.parameters():  # which are mapped, and would count when first read
-        weight.sum()
-    ids = torch.randint(5000, (updates * BATCH_SIZE, LENGTH)).tolist()
-    rows = [{"input_ids": each, "labels": each} for each in ids]
+    train = CONTENDERS[contender](module, transformers.AutoTokenizer.from_pretrained(NAME))
+    rows = chat_rows(options.updates * BATCH_SIZE, options.words)
     before = psutil.Process().memory_info().rss / 2**20
-
-    def run() -> tuple[float, str]:
-        with tempfile.TemporaryDirectory() as folder:
-            return before, (_fit if contender == "ipukeras" else _trainer)(module, rows, folder)
-
-    return run
+    return lambda: (before, train(rows))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--adapter", choices=ADAPTERS, default="default")
+    parser.add_argument("--words", type=int, default=50, help="of the median answer")
     parser.add_argument("--updates", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cold", action="store_true", help="build our kernels within each run")
     options = parser.parse_args()
-    seconds: dict[str, list[float]] = {"ipukeras": [], "trainer": []}
-    growth: dict[str, list[float]] = {name: [] for name in seconds}
+    seconds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    growth: dict[str, list[float]] = {name: [] for name in CONTENDERS}
     for number in range(options.rounds):
-        for name in list(seconds)[:: -1 if number % 2 else 1]:
+        for name in list(CONTENDERS)[:: -1 if number % 2 else 1]:
             with (
-                empty_caches(),
-                contextlib.closing(Worker(_setup, name, options.updates)) as worker,
+                empty_caches() if options.cold else contextlib.nullcontext(),
+                contextlib.closing(Worker(_setup, name, options)) as worker,
             ):
                 seconds[name] += interleave({name: worker.run}, 1, warm_up=False)[name]
-            growth[name].append(worker.peak - worker.result[0])
-            print(
-                f"{name}: {seconds[name][-1]:.1f} s, {growth[name][-1]:.0f} MiB, {worker.result[1]}"
-            )
+            before, loss = worker.result
+            growth[name].append(worker.peak - before)
+            print(f"{name}: {seconds[name][-1]:.1f} s, {growth[name][-1]:.0f} MiB, loss {loss:.3f}")
     for title, found in (("time", seconds), ("growth of peak memory", growth)):
-        print(f"Our {title} / the Trainer's: {spread(ratios(*found.values()))}")
+        print(f"Our {title} / TRL's: {spread(ratios(*found.values()))}")
 
 
 if __name__ == "__main__":
