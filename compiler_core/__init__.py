@@ -38,7 +38,7 @@ from ipukeras.compiler_core.objective import (
     add_numbers,
     safe_divide,
 )
-from ipukeras.compiler_core.padding import low_rank
+from ipukeras.compiler_core.padding import fused_layers, low_rank
 from ipukeras.compiler_core.padding.arithmetic import by_token
 from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan

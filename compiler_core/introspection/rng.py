@@ -205,6 +205,13 @@ def rows_at(positions: Tensor) -> contextlib.AbstractContextManager[None]:
     return assigned(_active, rows=positions)
 
 
+def dropout_of(x: Tensor, rows: Tensor, probability: float) -> hashing.Dropout | None:
+    """Draws what torch's dropout would within `rows_at`. None: this call is left to that."""
+    is_keyed = _active.is_keyed and _active.mode is None and torch_private.may_save_other_tensors()
+    is_usual = torch_private.are_ordinary_floats(x) and hashing.can_fill(x) and 0 < probability < 1
+    return hashing.Dropout(*_eager_site(), rows, probability) if is_keyed and is_usual else None
+
+
 def _eager_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
     is_eager = _active.mode is None and torch_private.is_ordinary(args[0])
     is_ours = is_eager and kwargs.get("generator") is None
@@ -283,7 +290,8 @@ class _Loan:
 
     def __enter__(self) -> None:
         seed, needs, wanted = self._seed, self._borrower.needs, self._wanted
-        self._lock, self._outer = threads.lender.lock, (_active.sites, _active.goes_without)
+        self._lock = threads.lender.lock
+        self._outer = _active.sites, _active.goes_without, _active.is_keyed
         self._users: list[tuple[torch.Generator, Tensor]] = []
         try:
             patience = 0 if needs is False else self._borrower.patience
@@ -300,6 +308,7 @@ class _Loan:
             if seed is not None and len(wanted) == 1:  # which is the CPU's
                 self._keying = _eager_kernels()[0]()
                 self._keying.__enter__()
+                _active.is_keyed = True
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -313,7 +322,7 @@ class _Loan:
         finally:
             for generator, state in self._users:
                 generator.set_state(state)
-            _active.sites, _active.goes_without = self._outer
+            _active.sites, _active.goes_without, _active.is_keyed = self._outer
             if self._is_lent:
                 self._lock.release()
 
@@ -329,6 +338,7 @@ class _Loan:
 class _Active(threading.local):
     sites: _Sites | None = None
     goes_without = False  # the global generators, which another thread has borrowed
+    is_keyed = False  # an eager pass's dropout
     mode: "KeyedRandom | None" = None
     rows: Tensor | None = None
 

@@ -12,7 +12,7 @@ _LEAST_VALUES = 2**13
 _GELUS, _MISH = {"none": 0, "tanh": 1}, 2
 
 
-def _is_ours(*tensors: Tensor) -> bool:
+def is_ours(*tensors: Tensor) -> bool:
     is_usual = are_plain(*tensors) and tensors[0].numel() >= _LEAST_VALUES
     return is_usual and gemm.is_suited() and native.library("activations") is not None
 
@@ -20,7 +20,7 @@ def _is_ours(*tensors: Tensor) -> bool:
 def _run(x: Tensor, gradient: Tensor | None, form: int | None) -> Any:
     """Leaves to torch what is small, has gaps, or gives a result that is not finite."""
     given = [x] if gradient is None else [x, gradient]
-    if form is None or not _is_ours(*given):
+    if form is None or not is_ours(*given):
         return NotImplemented
     out = torch.empty_like(x)
     if any((each.shape, each.stride()) != (out.shape, out.stride()) for each in given):
@@ -51,7 +51,7 @@ def exponentiate_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     Returns three columns: each row's greatest entry, the place of that, and the new row's sum.
     """
-    if not (current.kernels and x.is_contiguous() and _is_ours(x)):
+    if not (current.kernels and x.is_contiguous() and is_ours(x)):
         greatest, places = x.max(1, keepdim=True)
         return greatest, places, x.sub_(greatest).exp_().sum(1, keepdim=True)
     rows = len(x)

@@ -4,8 +4,10 @@ A trace holds one operator for it. Inductor gets its arithmetic, which fuses wit
 bits. A stage of a pipeline that is not compiled runs it as one native loop.
 """
 
+import array
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,6 +69,39 @@ def of_rows(
         *(*words(key, salt), mask is not None, below),
     )
     return result
+
+
+class Dropout(NamedTuple):
+    """Dropout of those `rows` of a longer tensor. The backward pass hashes the mask again."""
+
+    key: Tensor
+    salt: int
+    rows: Tensor
+    probability: float
+
+    def result(self, x: Tensor) -> Tensor:
+        below, factor = limit(1 - self.probability), array.array("f", [1 / (1 - self.probability)])
+        if not torch_private.are_ordinary_floats(x):
+            return x * (of_rows(self.key, self.salt, x.shape, self.rows) < below) * factor[0]
+        x, out = x.contiguous(), x.new_empty(x.shape)
+        addresses = (each.data_ptr() for each in (out, x, self.rows))
+        numbers = len(x), x[0].numel(), *words(self.key, self.salt), below
+        native.call("hashing", "drop", *addresses, *numbers, factor.buffer_info()[0])
+        return out
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _Dropped.apply(self, x)
+
+
+class _Dropped(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, dropout: Dropout, x: Tensor) -> Tensor:
+        context.dropout = dropout
+        return dropout.result(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, context.dropout(gradient)
 
 
 def _at_once(key: Tensor, salt: int, shape: Sequence[int]) -> Tensor:

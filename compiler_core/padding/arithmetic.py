@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.forwards import Forward
+from ipukeras.compiler_core.padding import remade
 from ipukeras.compiler_core.padding.packed import Packed, applied, packed_among, rule
 from ipukeras.compiler_core.padding.tokens import require
 
@@ -129,7 +130,8 @@ def _linear(func: Any, x: Packed, weight: Tensor, bias: Tensor | None = None) ->
     _require_alone(x, 1, (weight, bias))
     require(weight.ndim == 2 and (bias is None or bias.ndim < 2))
     x.note_product(weight.numel())
-    return x.like(func(x.rows, weight, bias))
+    with remade.sparing(x.rows, weight):
+        return x.like(func(x.rows, weight, bias))
 
 
 @rule("addmm")
@@ -163,6 +165,8 @@ def _dropout(func: Any, x: Packed, p: float, training: bool, inplace: bool = Fal
     tokens = x.tokens.uniform_if(False)
     if not x.leads:
         return Packed(x.rows_of(func(x.unpacked(), p)), tokens, x.axes)
+    if dropout := rng.dropout_of(x.rows, tokens.positions, p):
+        return Packed(remade.note(dropout(x.rows), dropout.result, x.rows), tokens, x.axes)
     with rng.rows_at(tokens.positions):
         return Packed(func(x.rows, p), tokens, x.axes)
 

@@ -3,9 +3,11 @@
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ipukeras.compiler_core.padding import row_attention
 from ipukeras.compiler_core.padding.packed import Packed, packed_among, spread_rule, unpacked
 from ipukeras.compiler_core.padding.spread import KNOWN, MASKED, states_of
 from ipukeras.compiler_core.padding.tokens import require
@@ -62,9 +64,22 @@ def _unknown_results(
     return is_unknown
 
 
+def _rows(query: Any, key: Any, mask: Tensor | None, is_causal: bool) -> Any:
+    seen, case = (
+        query.packing.seen,
+        (query.arrangement(), key.arrangement(), is_causal, query.dtype),
+    )
+    if not (case in seen and _are_equal(seen[case][0], mask)):
+        found = row_attention.divided(query, key, mask, is_causal)
+        seen[case] = None if mask is None else mask.clone(), found
+    return seen[case][1]
+
+
 def _are_equal(first: Tensor | None, second: Tensor | None) -> bool:
     if first is None or second is None:
         return first is second
+    if first.dtype is second.dtype is torch.bool:  # for which torch takes ten times as long
+        return np.array_equal(first.numpy(), second.numpy())
     return first.dtype is second.dtype and torch.equal(first, second)
 
 
@@ -80,8 +95,11 @@ def _fused(
     **options: Any,
 ) -> Tensor:
     require(not isinstance(attn_mask, Packed))
-    is_unknown = _unknown_results(query, key, value, attn_mask, is_causal)
     given = query, key, value
+    is_by_row = not dropout_p and row_attention.suits(*given, attn_mask, is_causal)
+    if is_by_row and (rows := _rows(query, key, attn_mask, is_causal)):
+        return row_attention.attend(func, rows, given, options)
+    is_unknown = _unknown_results(query, key, value, attn_mask, is_causal)
     values = func(*map(unpacked, given), attn_mask, dropout_p, is_causal, **options)
     return _result(given, values, is_unknown)
 

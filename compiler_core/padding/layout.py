@@ -33,7 +33,10 @@ def _reshape(func: Any, x: Any, *args: Any, **kwargs: Any) -> Tensor:
         axes = list(range(counts[0]))
         tokens = tokens.reshaped(shape[: counts[0]])
     others = [size for at, size in enumerate(shape) if at not in axes]
-    return x.viewed_as(Packed(x.rows.reshape(len(x.rows), *others), tokens, axes))
+    rows = x.rows.reshape(len(x.rows), *others)
+    if 0 in x.rows.stride()[1:]:
+        rows.before_repeat = x.rows  # type: ignore[attr-defined]  # which attention reads instead
+    return x.viewed_as(Packed(rows, tokens, axes))
 
 
 @rule("transpose permute movedim moveaxis swapaxes swapdims mT")

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ipukeras.compiler_core.kernels.passes import are_plain
-from ipukeras.compiler_core.padding.packed import Packed, applied
+from ipukeras.compiler_core.padding import remade
+from ipukeras.compiler_core.padding.packed import Packed, applied, vectors_of
 from ipukeras.compiler_core.utils import torch_private
 
 
@@ -20,16 +21,20 @@ def are_unobserved(layers: Sequence[nn.Module]) -> bool:
     return not (is_any_wrapped or torch_private.has_global_hooks())
 
 
-def _linear(down: Tensor, up: Tensor, scale: float, x: Tensor, *base: Any) -> Tensor:
+def _linear(
+    down: Tensor, up: Tensor, scale: float, x: Tensor, *base: Any, dropped: Tensor | None = None
+) -> Tensor:
     rows = x.flatten(0, -2)
-    result = functional.linear(rows, *base).addmm_(functional.linear(rows, down), up.T, alpha=scale)
+    with remade.sparing(x if dropped is None else dropped, down):
+        low = functional.linear(rows if dropped is None else dropped.flatten(0, -2), down)
+    result = functional.linear(rows, *base).addmm_(low, up.T, alpha=scale)
     return result if x.ndim == 2 else torch_private.untracked_view(result, (*x.shape[:-1], len(up)))
 
 
 def linear(
-    x: Tensor, base: nn.Module, down: nn.Module, up: nn.Module, scale: float
+    x: Tensor, base: nn.Module, down: nn.Module, up: nn.Module, scale: float, dropout: float = 0.0
 ) -> Tensor | None:
-    """Returns `base(x) + up(down(x)) * scale`, or None unless all is plain and in float32."""
+    """Returns `base(x) + up(down(dropout(x))) * scale`, or None unless all is plain float32."""
     if not type(base) is type(down) is type(up) is nn.Linear:
         return None
     own, factors = (base.weight, base.bias), (down.weight, up.weight)
@@ -39,6 +44,12 @@ def linear(
     if not (is_plain and down.bias is None and up.bias is None and isinstance(scale, int | float)):
         return None
     function = functools.partial(_linear, *factors, scale)
-    if type(x) is Packed and x.dtype is own[0].dtype:
-        return applied("linear", function, (x, *own), {})
-    return function(x, *own) if type(x) is Tensor and are_plain(x) and x.ndim > 1 else None
+    is_packed = type(x) is Packed and x.dtype is own[0].dtype
+    if not (is_packed or (type(x) is Tensor and are_plain(x) and x.ndim > 1)):
+        return None
+    if dropout:
+        dropped = functional.dropout(x, dropout)
+        if not (both := vectors_of(x, dropped)):
+            return base(x) + up(down(dropped)) * scale
+        function = functools.partial(function, dropped=both[1])
+    return applied("linear", function, (x, *own), {}) if is_packed else function(x, *own)

@@ -221,6 +221,20 @@ def packed_among(values: Sequence[Any]) -> list[Packed]:
     return found
 
 
+def vectors_of(*given: Any) -> list[Tensor] | None:
+    """Returns plain tensors as they are, or the rows of packed ones that are laid out alike.
+
+    They are for a function of each vector along the last dimension.
+    """
+    x, kinds = given[0], set(map(type, given))
+    if kinds != {Packed}:
+        return list(given) if kinds == {Tensor} and x.ndim > 1 else None
+    if any(each.whole is not None or each.arrangement() != x.arrangement() for each in given):
+        return None
+    suits = max(x.axes) < len(x.dims) - 1 and torch.is_grad_enabled() == x.packing.has_gradients
+    return [each.rows for each in given] if suits else None
+
+
 def each_packed(function: Callable[[Packed], Any], values: Sequence[Any]) -> list[Any]:
     """Applies `function` to those that `packed_among` finds."""
 

@@ -30,7 +30,7 @@ class Packing:
         self.is_over = False  # the forward pass. From then on only checkpoints use its tensors
         self.spared = 0  # multiplications by weights
         self.spread_calls = 0
-        self.seen: dict[Any, tuple[Tensor | None, Tensor]] = {}  # by attention, for the next layer
+        self.seen: dict[Any, tuple[Tensor | None, Any]] = {}  # by attention, for the next layer
         self._lent: list[tuple[Tensor, int]] = []
 
     def lend(self, copied: Tensor) -> None:

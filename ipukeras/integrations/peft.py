@@ -62,7 +62,7 @@ def _lora_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _plain_lora(layer: Any, x: Any) -> Any:
-    """Returns None unless one adapter is at work, with no dropout, and is no variant like DoRA."""
+    """Returns None unless one adapter is at work, and is no variant like DoRA."""
     names = layer.active_adapters
     if len(names) != 1 or layer.disable_adapters or layer.merged:
         return None
@@ -72,11 +72,12 @@ def _plain_lora(layer: Any, x: Any) -> Any:
         (layer.base_layer, layer.lora_A[name], layer.lora_B[name]),
         layer.lora_dropout[name],
     )
-    keeps_all = type(dropout) is nn.Identity or (
-        type(dropout) is nn.Dropout and not dropout.training
-    )
-    is_plain = keeps_all and low_rank.are_unobserved((*parts, dropout))
-    return low_rank.linear(x, *parts, layer.scaling[name]) if is_plain else None
+    is_dropout = type(dropout) is nn.Dropout and not dropout.inplace
+    is_known = is_dropout or type(dropout) is nn.Identity
+    if not (is_known and low_rank.are_unobserved((*parts, dropout))):
+        return None
+    share = dropout.p if is_dropout and dropout.training else 0.0
+    return low_rank.linear(x, *parts, layer.scaling[name], share)
 
 
 def _file_in(folder: Path) -> Path | None:

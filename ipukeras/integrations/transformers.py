@@ -1,7 +1,9 @@
 """What the models, layers and collators of Transformers need."""
 
 import functools
+import importlib
 import json
+import operator
 import re
 import sys
 import tempfile
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ipukeras.compiler_core import Forward, Library, by_token
+from ipukeras.compiler_core import Forward, Library, by_token, fused_layers, low_rank
 from ipukeras.integrations.base import Adapter, is_instance
 
 _KEY = "transformers"  # of a model's description in an archive
@@ -22,6 +24,8 @@ _UNSAFE = re.compile(
     "name_or_path|auto_map|(attn|experts)_implementation|quantization_config|custom_generate"
 )
 _BLOOM = "transformers.models.bloom.modeling_bloom"
+_LLAMA = "transformers.models.llama.modeling_llama"
+_GATES = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
 _TANH_GELUS = ("NewGELUActivation", "AccurateGELUActivation", "FastGELUActivation")
 _TOKEN_TABLES = {"input_ids", "attention_mask", "token_type_ids", "labels"}
 _FEW_TOKENS = 16
@@ -156,16 +160,52 @@ class TransformersAdapter(Adapter):
 
 def _holds_experts(layer: nn.Module) -> bool:
     """Whether it is one of the library's own layers behind its interface for experts."""
-    home = getattr(layer.forward, "__globals__", {}).get("__name__")
     is_stock = type(layer).__module__.startswith("transformers.models.")
-    return is_stock and home == "transformers.integrations.moe"
+    return is_stock and _home(layer.forward) == "transformers.integrations.moe"
+
+
+def _home(function: Any) -> str:
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def _is_like_llamas(layer: nn.Module, attribute: str, kind: str) -> bool:
+    """Whether its `forward` has the code of that class, as those of many families have."""
+    own: Any = type(layer).forward
+    is_stock = _home(own).startswith("transformers.models.") and hasattr(layer, attribute)
+    if not (is_stock and getattr(layer.forward, "__func__", None) is own):
+        return False
+    model = getattr(importlib.import_module(_LLAMA), kind).forward
+    code = operator.attrgetter("__code__.co_code", "__code__.co_names", "__code__.co_consts")
+    return _home(model) == _LLAMA and code(own) == code(model)
+
+
+def _norm_forward(layer: Any, hidden_states: Tensor) -> Tensor:
+    weight = dict(layer.named_parameters(recurse=False)).get("weight")  # not a parametrization's
+    result = fused_layers.rms_norm(hidden_states, weight, layer.variance_epsilon)
+    return type(layer).forward(layer, hidden_states) if result is None else result
+
+
+def _gated_forward(layer: Any, x: Tensor) -> Tensor:
+    activation = layer.act_fn
+    name, home = _GATES.get(type(activation).__name__), _home(getattr(activation, "forward", None))
+    is_stock = home in ("transformers.activations", nn.SiLU.__module__)
+    is_plain = is_stock and not getattr(activation, "inplace", False)
+    if not (name and is_plain and low_rank.are_unobserved([activation])):
+        return type(layer).forward(layer, x)
+    gate, other = layer.gate_proj(x), layer.up_proj(x)
+    product = fused_layers.gated(name, gate, other)
+    return layer.down_proj(activation(gate) * other if product is None else product)
 
 
 class TransformersLayers(Library):
     def faster_forward(self, layer: nn.Module) -> Forward | None:
-        """Experts sort their tokens. Some activations are spelled out, and keep many tensors."""
+        """Experts sort their tokens. Norms and activations are spelled out, and keep many tensors."""
         if _holds_experts(layer):
             return by_token(layer.forward)
+        if _is_like_llamas(layer, "variance_epsilon", "LlamaRMSNorm"):
+            return functools.partial(_norm_forward, layer)
+        if _is_like_llamas(layer, "gate_proj", "LlamaMLP"):
+            return functools.partial(_gated_forward, layer)
         is_blooms = is_instance(layer, _BLOOM, "BloomGelu")
         if not (is_blooms or is_instance(layer, "transformers.activations", *_TANH_GELUS)):
             return None

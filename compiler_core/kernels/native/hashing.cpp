@@ -20,3 +20,20 @@ extern "C" int hash_positions(uint32_t* out, int64_t count, const int64_t* rows,
   }
   return 0;
 }
+
+// Dropout of those `rows` of a longer matrix, with the mask that `hash_positions` gives.
+extern "C" int drop(float* out, const float* values, const int64_t* rows, int64_t row_count, int64_t width,
+                    int64_t first, int64_t second, int64_t limit, const float* factor) {
+#pragma omp parallel for if (row_count * width >= 1 << 16)
+  for (int64_t row = 0; row < row_count; ++row) {
+    const uint32_t start = rows[row] * width;
+    const float kept = *factor, *from = values + row * width;
+    float* to = out + row * width;
+#pragma omp simd
+    for (int64_t column = 0; column < width; ++column) {
+      const int32_t bits = hashed(start + uint32_t(column), first, second);
+      to[column] = from[column] * (bits < int32_t(limit) ? kept : 0.f);
+    }
+  }
+  return 0;
+}
