@@ -55,6 +55,7 @@ def sweep(
             greatest, best, sums = activations.exponentiate_rows(logits)
             columns.append((sums.log() - (chosen - greatest), sums.log() + greatest, best))
             if factors is None or not any(needs):
+                del logits
                 continue
             factor = factors[piece, None].to(logits.dtype)
             slopes = logits.mul_(factor / sums).scatter_add_(1, places, -factor)
@@ -69,6 +70,7 @@ def sweep(
                 of_weight += narrow.T @ inputs[piece]
             if of_bias is not None:
                 of_bias += slopes.sum(0)
+            del logits, slopes, narrow  # or the next piece would lie beside this one
     losses, normalisers, best = (torch.cat(column)[:, 0] for column in zip(*columns, strict=True))
     gradients = [torch.cat(of_inputs) if of_inputs else None, of_weight, of_bias]
     return Sweep(losses, normalisers, best, gradients)
