@@ -17,7 +17,7 @@ from ipukeras.callbacks.protocols import Logs
 from ipukeras.compiler_core import PathLike, disk, require_count
 from ipukeras.data import Batch, Feed
 from ipukeras.data.categories import CLASSES
-from ipukeras.engine import eval_loop, planning, training_data, turns, validation
+from ipukeras.engine import eval_loop, generation, planning, training_data, turns, validation
 from ipukeras.engine.built_in_step import Scope
 from ipukeras.engine.custom_step import training_step
 from ipukeras.engine.fit_loop import FitLoop
@@ -81,6 +81,7 @@ class Model(Steps):
     def __init__(self, module: nn.Module, processor: Any = None) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"Model takes a torch.nn.Module, but got {type(module).__name__}.")
+        integrations.require_processor(processor)
         self.module = module
         self.stop_training = False
         self._state = ModelState(module, Owner(self), processor)
@@ -156,8 +157,8 @@ class Model(Steps):
             class_axis: Where the outputs have their classes, for named losses and metrics,
                 `nn.CrossEntropyLoss` and `nn.NLLLoss`. It is -1 for `(rows, tokens, vocabulary)`,
                 which needs no saying for a model of Transformers.
-            generation: Options of Transformers' `generate`, such as `max_new_tokens`. They serve the
-                metrics of text, are the defaults of `generate`, and go into `save_pretrained`.
+            generation: Options of Transformers' `generate`, such as `max_new_tokens`. They serve
+                the metrics of text, are the defaults of `generate`, and go into `save_pretrained`.
             clip_norm: Gradient clipping: the largest joint L2 norm of the gradients.
             precision: "float32"; "mixed_bfloat16" or "mixed_float16" for mixed precision; or
                 "bfloat16" or "float16" for 16-bit weights too.
@@ -190,7 +191,7 @@ class Model(Steps):
         state = self._state
         if state.setup is not None:
             state.setup.close()
-        state.setup = setup = TrainingSetup(state.modes, arguments, state.columns)
+        state.setup = setup = TrainingSetup(state.modes, arguments, state.columns, state.processor)
         state.modes.wakes_on_proof = state.owner.own("train_step") is not None
         self._scorings = setup.evaluation, setup.training
 
@@ -203,7 +204,7 @@ class Model(Steps):
             defaults = {name: each.default for name, each in parameters.items() if name != "self"}
             weight = next(self.module.parameters(), torch.empty(0))
             defaults |= {"device": weight.device, "replicas": 1, "pipeline": 1}
-            given = self._state.modes, defaults, self._state.columns
+            given = self._state.modes, defaults, self._state.columns, self._state.processor
             self._state.for_prediction = TrainingSetup(*given, keeps_types=True)
         return self._state.for_prediction
 
@@ -310,12 +311,13 @@ class Model(Steps):
         given, normaliser = training_data.training_rows(setup, rows, class_weight, *reading)
         held_out = {}
         if validation_data is not None:
-            held_out = training_data.held_out_sets(validation_data, x, validation_split, *reading)
+            held_out = training_data.held_out_sets(
+                setup, validation_data, x, validation_split, *reading
+            )
         elif validation_split:
             has_classes = setup.training.heads[0].loss.takes_classes
-            given, held_out[""] = data.split_off_tail(
-                given, validation_split, normaliser, has_classes
-            )
+            given, tail = data.split_off_tail(given, validation_split, normaliser, has_classes)
+            held_out[""] = tail, training_data.for_inference(setup, scores=True)
         elif validation_steps or validation_batch_size:
             raise ValueError("validation_steps and validation_batch_size need validation data.")
         elif validation_freq != 1 or validate_every:
@@ -334,8 +336,8 @@ class Model(Steps):
             )
         usual_size = None if source.has_default_size else batch_size or source.batch_size
         sizes, sources = (validation_batch_size, usual_size), {}
-        for name, batch in held_out.items():
-            found = data.adapt_validation(batch, training_data.make_normaliser(setup), *sizes, seed)
+        for name, each in held_out.items():
+            found = data.adapt_validation(*each, *sizes, seed)
             validation.require_scorable(setup, found)
             sources[name] = training_data.for_ranks(setup, found)
         if epochs - initial_epoch > 1:
@@ -397,8 +399,8 @@ class Model(Steps):
             scores = model.evaluate(x, y, return_dict=True)
         """
         setup = self._state.compiled("evaluate")
-        given = data.prepared(Batch(x, y, sample_weight), collate_fn, num_workers)
-        feed = self._feed(setup, given, batch_size, steps, False)
+        given, reading = Batch(x, y, sample_weight), (collate_fn, num_workers)
+        feed = training_data.inference_feed(setup, given, reading, batch_size, steps, scores=True)
         with self._releasing_memory(setup):
             logs = eval_loop.evaluate(setup, feed, self._callbacks(callbacks, verbose, feed))
         return _scores_to_return(logs, return_dict)
@@ -434,10 +436,33 @@ class Model(Steps):
             classes = model.predict(x).argmax(1)
         """
         setup = self._predictor()
-        given = data.prepared(Batch(x), collate_fn, num_workers)
-        feed = self._feed(setup, given, batch_size, steps, True)
+        given, reading = Batch(x), (collate_fn, num_workers)
+        feed = training_data.inference_feed(setup, given, reading, batch_size, steps, scores=False)
         with self._releasing_memory(setup):
             return eval_loop.predict(setup, feed, self._callbacks(callbacks, verbose, feed))
+
+    @turns.reads
+    @on_the_mesh
+    def generate(self, x: Any, batch_size: int | None = None, **options: Any) -> list[Any]:
+        """Has a language model answer each input, as it would answer that one alone.
+
+        Args:
+            x: A list of prompts, conversations or token ids, or rows in a form that `fit` takes. An
+                answer that a row holds is left out.
+            batch_size: The most rows at once; 32 by default. Rows of like length go together.
+            options: Those of Transformers' `generate`, on top of `generation` in `compile`.
+
+        Returns:
+            A string for each input, in order and without the prompt. Without a processor, a list of
+            token ids for each.
+
+        Example:
+            config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=9)
+            ik.Model(transformers.GPT2LMHeadModel(config)).generate([[1, 2], [3]], max_new_tokens=4)
+        """
+        setup = self._predictor()
+        with self._releasing_memory(setup):
+            return generation.generate(setup, x, batch_size, options)
 
     @contextlib.contextmanager
     def _releasing_memory(self, setup: TrainingSetup) -> Iterator[None]:
@@ -447,21 +472,6 @@ class Model(Steps):
         finally:
             if not self._state.fit:
                 setup.runner.release_memory()
-
-    def _feed(
-        self,
-        setup: TrainingSetup,
-        given: Batch,
-        batch_size: int | None,
-        steps: int | None,
-        keeps_order: bool,
-    ) -> Feed:
-        _check_counts(steps=steps)
-        normaliser, seed = training_data.make_normaliser(setup), setup.seed
-        source = data.adapt(
-            given, normaliser, batch_size, steps, seed=seed, keeps_order=keeps_order
-        )
-        return Feed(training_data.for_ranks(setup, source), steps, wraps=False)
 
     def _callbacks(self, callbacks: Callbacks, verbose: int | str, feed: Feed) -> CallbackList:
         params = {"verbose": _verbosity(verbose), "epochs": 1, "steps": feed.steps}
@@ -532,7 +542,7 @@ class Model(Steps):
         """
         setup = self._state.compiled("test_on_batch")
         survey = setup.survey()
-        batch = training_data.one_batch(setup, survey, Batch(x, y, sample_weight))
+        batch = training_data.one_batch(setup, survey, Batch(x, y, sample_weight), scores=True)
         return _scores_to_return(Evaluation(setup).of_batch(batch, survey), return_dict)
 
     @turns.reads
@@ -548,7 +558,8 @@ class Model(Steps):
         """
         setup = self._predictor()
         survey = setup.survey()
-        return Predicting(setup).of_batch(training_data.one_batch(setup, survey, Batch(x)), survey)
+        batch = training_data.one_batch(setup, survey, Batch(x), scores=False)
+        return Predicting(setup).of_batch(batch, survey)
 
     @turns.changes
     def freeze(self, *globs: str) -> None:

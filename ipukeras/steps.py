@@ -1,6 +1,6 @@
 """The methods of `Model` that a subclass may override, and those that it calls from them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,7 +24,14 @@ class Steps(Opaque):
     _scorings: tuple[Scoring, Scoring] | None = None  # of evaluation and training
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        """Calls the module. A lone dict or tuple is a batch's inputs, and is passed as by `fit`."""
+        x = args[0] if len(args) == 1 else None
+        if not (isinstance(x, Mapping) or (type(x) is tuple and not kwargs)):
+            return self.module(*args, **kwargs)
+        objective = self._scorings[0] if self._scorings else Prediction(self.module)
+        if objective.takes_whole(x):
+            return self.module(x, **kwargs)
+        return objective.call({**x, **kwargs} if isinstance(x, Mapping) else x)
 
     @built_in
     def train_step(self, data: Any) -> dict[str, Any]:
@@ -137,4 +144,5 @@ class Steps(Opaque):
         # A step may also hold what no loss needs, such as an open file or a simulator.
         own = self._state.owner.attributes().items()
         sent = {n: v for n, v in own if isinstance(v, nn.Module | Tensor) or sendable(v)}
+        sent.setdefault("processor", self._state.processor)
         return type(self), {"module": self.module, "_scorings": self._scorings, **sent}

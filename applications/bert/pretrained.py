@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 
+from ipukeras import integrations
 from ipukeras.applications.bert.recipes import TABLE_TASKS, TASKS_WITH_CLASSES
 from ipukeras.applications.common.labels import label_name, named_classes, order_in, parse_classes
 from ipukeras.applications.common.transformers_models import (
@@ -161,12 +163,8 @@ def rebuilt_tokenizer(stored: Mapping[str, str]) -> Any:
 
 def longest_row(transformer: Any) -> int:
     """Returns the most tokens that the model has positions for."""
-    embeddings = getattr(transformer.base_model, "embeddings", None)
-    positions = getattr(embeddings, "position_embeddings", None)
-    # RoBERTa and MPNet number their positions from after the padding token's id.
-    reserved = getattr(positions, "padding_idx", None)
-    most = getattr(transformer.config, "max_position_embeddings", _USUAL_POSITIONS)
-    return most - (0 if reserved is None else reserved + 1)
+    most = integrations.adapter_for(transformer).most_tokens
+    return int(most) if math.isfinite(most) else _USUAL_POSITIONS
 
 
 def load(

@@ -14,7 +14,7 @@ from ipukeras import integrations
 from ipukeras.compiler_core import Rows, require_count, trees
 from ipukeras.data import sources
 from ipukeras.data.batches import Batch, Normaliser, has_rows, is_array, require_weights, unpack
-from ipukeras.data.rows import Selection, is_indexed, label_in, prepared, require_unsorted
+from ipukeras.data.rows import Selection, is_indexed, label_in, require_unsorted
 from ipukeras.data.sources import ArraySource, DatasetSource, Source, StreamSource
 
 DEFAULT_BATCH_SIZE = 32
@@ -121,12 +121,12 @@ def named_sets(given: Any, x: Any) -> dict[str, Any]:
     return {str(name): each for name, each in given.items()}
 
 
-def like_training(data: Batch, collate_fn: Any, num_workers: int) -> Batch:
-    """Validation rows are read as the training rows are, unless they come in batches."""
+def like_training(data: Batch, collate_fn: Any, num_workers: int) -> tuple[Any, int]:
+    """Returns the `collate_fn` and the workers for validation data, which may come in batches."""
     is_rows = is_indexed(data.x) and not _holds_arrays(data) and not hasattr(data.x, "on_epoch_end")
-    if is_rows or (collate_fn and (_holds_arrays(data) or isinstance(data.x, IterableDataset))):
-        return prepared(data, collate_fn, num_workers if is_rows else 0)
-    return data
+    if is_rows or _holds_arrays(data) or isinstance(data.x, IterableDataset):
+        return collate_fn, num_workers if is_rows else 0
+    return None, 0
 
 
 def adapt_validation(

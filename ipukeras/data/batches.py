@@ -112,7 +112,7 @@ def _from_table(table: Table, name: str) -> Any:
             ]
             raise ValueError(
                 f"{name} has columns that are not numbers: {', '.join(text[:5])}. "
-                "Encode or drop them."
+                "Encode or drop them. For text, give Model a tokenizer as processor=."
             )
         matrix = np.column_stack(parts)
         has_flags = matrix.dtype.kind in "iu" and any(part.dtype.kind == "b" for part in parts)
@@ -309,6 +309,13 @@ class Normaliser:
     def start_afresh(self) -> None:
         """Forgets what earlier batches have shown of their lists."""
         self._lists = RowLists()
+
+    def learn_classes(self, data: Batch) -> None:
+        """Takes the classes' names from all the training data."""
+        self.categories.learn_classes(data.x, data.y)
+
+    def end_reading(self) -> None:
+        """Is told that an epoch, or a call, has read its last batch."""
 
     def arrange(self, batch: Batch) -> Batch:
         """Decides the nesting. It works on a whole data set as on a batch."""

@@ -75,8 +75,15 @@ class Categories:
         found = {each for each in items if isinstance(each, str)}
         if found.isdisjoint(self._known.get(CLASSES, ())):
             is_configured = found <= set(self._configured)
-            own = integrations.categories_of(column) or sorted(found)
+            is_table = isinstance(column, Table)
+            order = column.columns[0].categories if is_table else integrations.categories_of(column)
+            own = order or sorted(found)
             self._known[CLASSES] = self._configured if is_configured else own
+
+    def name_numbers(self, names: Sequence[str]) -> None:
+        """Takes a data set's own names for its class numbers, unless the model has names."""
+        if names and self._takes_classes and not (self._known.get(CLASSES) or self._configured):
+            self._known[CLASSES] = list(names)
 
     def of_labels(self, column: Any) -> Any:
         names = self._known.get(CLASSES) or self._configured

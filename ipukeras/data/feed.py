@@ -77,6 +77,7 @@ class Feed:
         return map(_kept, batches) if source.is_for_gpu and not source.makes_copies else batches
 
     def _end_watch(self, is_whole: bool) -> None:
+        self.source.normaliser.end_reading()
         if self.source.watcher:
             self.source.watcher.finish(self.pass_number, self.position, is_whole)
 

@@ -89,7 +89,7 @@ def _listed(part: Any, index: np.ndarray) -> list[Any]:
     return rows.tolist() if isinstance(rows, np.ndarray) and rows.ndim == 1 else list(rows)
 
 
-class _Zipped:
+class Zipped:
     """A data set of the rows of arrays, tables and lists, which reads them when they are asked."""
 
     def __init__(self, data: Batch) -> None:
@@ -139,7 +139,7 @@ def prepared(data: Batch, collate_fn: Any, num_workers: int) -> Batch:
         argument = "num_workers" if num_workers else "collate_fn"
         raise ValueError(f"{argument} cannot apply to a {type(x).__name__}. {way}")
     given = {"collate": collate_fn, "num_workers": num_workers}
-    rows = x if not is_table and data.y is None and data.weight is None else _Zipped(data)
+    rows = x if not is_table and data.y is None and data.weight is None else Zipped(data)
     return Batch(Selection(rows, **{name: v for name, v in given.items() if v}))
 
 

@@ -28,13 +28,11 @@ class Padding(NamedTuple):
     pad_id: int = 0
     takes_mask: bool = False  # the module is known to, whether or not the rows have one
 
-    def __call__(self, x: Any, y: Any) -> tuple[Any, Any]:
+    def __call__(self, x: dict[str, Any], y: Any) -> tuple[Any, Any]:
         """On the right. Without a mask, the padding could not be told from the text."""
-        if not (isinstance(x, dict) and "input_ids" in x):
+        if not (self.takes_mask or {"input_ids", "attention_mask"} <= x.keys()):
             return x, y
-        if "attention_mask" not in x and not self.takes_mask:
-            return x, y
-        if "attention_mask" not in x and _are_sequences(x["input_ids"]):
+        if "attention_mask" not in x and _are_sequences(x.get("input_ids")):
             x = x | {"attention_mask": Rows(map(torch.ones_like, x["input_ids"]))}
         fills = _FILLS | dict.fromkeys(("input_ids", "decoder_input_ids"), self.pad_id)
         x = {key: _padded(rows, fills[key]) if key in fills else rows for key, rows in x.items()}

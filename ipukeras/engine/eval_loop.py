@@ -96,6 +96,7 @@ def _run_batches(
 
     with Backlog() as backlog:
         while (batch := next_batch()) is not None:
+            batch = work.receive(batch)
             if is_watched:
                 callbacks.call(f"on_{work.mode}_batch_begin", number, {})
                 runner.refresh()
@@ -128,7 +129,8 @@ def evaluate(
     name: str = "data",
 ) -> Logs:
     """Scores the data. It will be gone through `rounds` times, which may pay for compiling."""
-    work, is_watched = Evaluation(setup, feed.steps, name), _is_watched(callbacks, "test")
+    work = Evaluation(setup, feed.steps, name, between_batches)
+    is_watched = _is_watched(callbacks, "test")
     is_shown = is_watched or callbacks.shows_inference
     with _evaluating(work):
         callbacks.call("on_test_begin", {})

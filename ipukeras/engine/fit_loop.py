@@ -239,6 +239,7 @@ class FitLoop(Opaque):
 
     def _peek(self) -> Batch | None:
         if self._updates_left <= 0:
+            self.feed.source.normaliser.end_reading()
             return None
         began = time.perf_counter()
         if self._reads_aside:

@@ -15,6 +15,7 @@ from ipukeras.data.batches import RowLists
 from ipukeras.data.shares import Share
 from ipukeras.engine import custom_step, preparation
 from ipukeras.engine.built_in_step import Scope
+from ipukeras.engine.generation import Examination
 from ipukeras.engine.predictions import Predictions, Shapes, shapes_in
 from ipukeras.engine.preparation import EVALUATION, PREDICTION
 from ipukeras.engine.single_rows import spare_micro_batch
@@ -45,6 +46,10 @@ class Inference:
     def __init__(self, setup: TrainingSetup, objective: Prediction) -> None:
         self.setup, self.objective = setup, objective
         self.has_own_step = setup.owner.own(f"{self.mode}_step") is not None
+
+    def receive(self, batch: Batch) -> Batch:
+        """Is shown each batch once, and returns what the module should get of it."""
+        return batch
 
     def prepare(self, batch: Batch, survey: Survey | None) -> None:
         """Makes ready for the first batch. With a survey, an earlier call's step may serve."""
@@ -99,6 +104,7 @@ class Inference:
 
     def of_batch(self, batch: Batch, survey: Survey) -> Any:
         """Returns the result of a call that has this batch alone."""
+        batch = self.receive(batch)
         with self.setup.modes.evaluating(survey), self.setup.memory_for(batch, survey):
             try:
                 self.prepare(batch, survey)
@@ -114,10 +120,18 @@ class Evaluation(Inference):
     kind, mode = EVALUATION, "test"
 
     def __init__(
-        self, setup: TrainingSetup, batches: int | None = None, name: str = "data"
+        self,
+        setup: TrainingSetup,
+        batches: int | None = None,
+        name: str = "data",
+        between_batches: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(setup, setup.evaluation)
         self.metrics, self._name = setup.running_metrics(False, batches), name
+        self._examination = Examination(setup, between_batches) if setup.text_metrics else None
+
+    def receive(self, batch: Batch) -> Batch:
+        return self._examination.add(batch) if self._examination else batch
 
     @property
     def can_lag(self) -> bool:  # type: ignore[override]
@@ -160,7 +174,13 @@ class Evaluation(Inference):
     def result(self) -> Logs:
         logs = self.metrics.logs()
         self.metrics.release()
-        return logs
+        if self._examination is None:
+            return logs
+        logs |= self._examination.scores()
+        # In the order in which `compile` was given them, as `evaluate` returns a list.
+        order = {name: at for at, name in enumerate(self.setup.metric_names)}
+        names = iter(sorted(logs.keys() & order.keys(), key=order.__getitem__))
+        return {name: logs[name] for name in (next(names) if n in order else n for n in logs)}
 
 
 def _without_loss(output: Any) -> Any:

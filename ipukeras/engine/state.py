@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ipukeras import integrations
 from ipukeras.callbacks import History
 from ipukeras.compiler_core import Opaque, mapped
 from ipukeras.engine.fit_loop import FitLoop
@@ -55,7 +56,8 @@ class ModelState(Opaque):
     @property
     def generation(self) -> dict[str, Any]:
         """The options that `generate` adds to the module's own."""
-        return dict(self.setup and self.setup.arguments["generation"] or {})
+        part, given = integrations.main_part(self.module), self.setup and self.setup.generation
+        return integrations.generation_options(part, self.processor, given or {})
 
     @property
     def epoch(self) -> int:

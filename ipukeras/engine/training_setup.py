@@ -87,12 +87,13 @@ class TrainingSetup(Opaque):
         modes: TrainMode,
         arguments: Mapping[str, Any],
         columns: Columns,
+        processor: Any,
         keeps_types: bool = False,
     ) -> None:
         """With `keeps_types` the weights stay as they are, whatever `precision` says."""
         self.columns, self.parts, self.owner = columns, modes.parts, modes.parts.owner
         self.modes, self.module, self.arguments = modes, modes.module, dict(arguments)
-        self.class_axis = arguments["class_axis"]
+        self.processor, self.class_axis = processor, arguments["class_axis"]
         if not isinstance(self.class_axis, int) or self.class_axis == 0:
             raise ValueError(f"class_axis={self.class_axis!r} must be an axis other than 0.")
         inner = integrations.inner_adapter(self.module)
@@ -136,9 +137,22 @@ class TrainingSetup(Opaque):
     def _make_objectives(self) -> None:
         given, module, axis = self.arguments, self.module, self.class_axis
         losses = heads.build_heads(module, given["loss"], given["loss_weights"], axis)
-        self.metrics = heads.build_metrics(
-            given["metrics"], losses, axis, not self.owner.overridden
-        )
+        built = heads.build_metrics(given["metrics"], losses, axis, not self.owner.overridden)
+        self.text_metrics = {
+            each.name: each.metric
+            for each in built
+            if isinstance(each.metric, integrations.TextScore)
+        }
+        self.metrics = [each for each in built if each.name not in self.text_metrics]
+        self.metric_names = [each.name for each in built]
+        self.generation = {} if given["generation"] is None else given["generation"]
+        if self.text_metrics or given["generation"] is not None:
+            integrations.require_generation(module, integrations.main_part(module), self.generation)
+        if self.text_metrics and self.processor is None:
+            raise ValueError(
+                f"{listed(self.text_metrics)} is scored on text, which takes a tokenizer. Make the "
+                "model as Model(module, processor=tokenizer)."
+            )
         self._training_metrics = [
             each for each in self.metrics if not getattr(each.metric, "validation_only", False)
         ]
@@ -270,6 +284,8 @@ class TrainingSetup(Opaque):
 
     def higher_is_better(self, name: str) -> bool | None:
         name = name.removeprefix("val_")
+        if name in self.text_metrics:
+            return self.text_metrics[name].higher_is_better
         for each in self.metrics:
             if each.name == name:
                 return each.metric.higher_is_better

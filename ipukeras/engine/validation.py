@@ -10,7 +10,8 @@ from torch import nn
 
 from ipukeras.compiler_core import require_count, rng
 from ipukeras.data import Feed, Source
-from ipukeras.data.sources import ArraySource, epoch_takers
+from ipukeras.data.sources import ArraySource, epoch_takers, wrapped_in
+from ipukeras.engine.generation import Examination
 from ipukeras.engine.training_setup import TrainingSetup
 
 
@@ -86,7 +87,10 @@ def validated_epochs(frequency: int | Container[int]) -> Container[int]:
 
 def require_scorable(setup: TrainingSetup, source: Source) -> None:
     """What can be found now should not cost an epoch."""
-    module = setup.module
+    module, dataset = setup.module, getattr(source, "dataset", None)
+    is_listed = type([*wrapped_in(dataset)][-1]) is list and not hasattr(dataset, "collate")
+    if setup.text_metrics and (is_listed or isinstance(source, ArraySource)):
+        Examination(setup, lambda: None).add(next(source.batches(0)))
     if setup.owner.own("test_step"):
         return
     if type(module).forward is nn.Module.forward and "forward" not in vars(module):

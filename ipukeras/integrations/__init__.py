@@ -5,8 +5,24 @@ from torch import nn
 from ipukeras.compiler_core import LIBRARIES
 from ipukeras.integrations import diffusers, keras, peft, transformers
 from ipukeras.integrations.base import Adapter
+from ipukeras.integrations.chat import ChatTemplate, shared_length
 from ipukeras.integrations.containers import LazyRows, Table, categories_of, is_container, opened
-from ipukeras.integrations.datasets import in_rows, is_dict_of_splits, number_columns, text_labels
+from ipukeras.integrations.datasets import (
+    class_label_names,
+    in_rows,
+    is_dict_of_splits,
+    number_columns,
+    stored_columns,
+    text_labels,
+)
+from ipukeras.integrations.generation import (
+    Generator,
+    Prompt,
+    generation_options,
+    require_generation,
+    require_processor,
+    tokenizer_of,
+)
 from ipukeras.integrations.hub import is_in_folder, weights_files
 from ipukeras.integrations.keras import takes_target_first
 from ipukeras.integrations.peft import (
@@ -21,6 +37,7 @@ from ipukeras.integrations.schedulers import (
     bare_optimizer,
     chooses_own_rate,
 )
+from ipukeras.integrations.text_scores import TEXT_SCORES, TextScore
 from ipukeras.integrations.timm import rate_scales
 from ipukeras.integrations.torchmetrics import MetricObject, is_metric_object
 from ipukeras.integrations.transformers import (
@@ -50,6 +67,11 @@ def inner_adapter(module: nn.Module) -> Adapter:
     """Returns the adapter of the model itself, under any library's wrappers."""
     adapter = adapter_for(module)
     return adapter if adapter.wrapped is None else inner_adapter(adapter.wrapped)
+
+
+def main_part(module: nn.Module) -> Adapter:
+    """Returns the adapter of the first pretrained model in `module`, or else its own."""
+    return next(iter(pretrained_parts(module).values()), None) or inner_adapter(module)
 
 
 def pretrained_parts(module: nn.Module) -> dict[str, Adapter]:

@@ -1,5 +1,6 @@
 """What ipukeras asks about a module, with the answers for one that is plain PyTorch."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -49,6 +50,28 @@ class Adapter:
     def may_shift_labels(self) -> bool:
         """Whether its own loss might score each position against the next label."""
         return False
+
+    @property
+    def generates(self) -> bool:
+        return False
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return False
+
+    @property
+    def most_tokens(self) -> float:
+        """The positions that it has for a row of input."""
+        return math.inf
+
+    @property
+    def most_labels(self) -> float:
+        """Those of its decoder."""
+        return self.most_tokens
+
+    @property
+    def decoder_start_id(self) -> int | None:
+        return None
 
     def extra_loss(self, zero: Tensor) -> Tensor:
         """Returns the value of `extra_term` for the newest pass."""

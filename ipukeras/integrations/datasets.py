@@ -25,6 +25,20 @@ def in_rows(x: Any) -> Any:
     return x
 
 
+def stored_columns(x: Any) -> list[str] | None:
+    """Returns the columns of a data set whose rows no transform of the user's makes."""
+    if not is_instance(x, "datasets", "Dataset") or x.format["type"] == "custom":
+        return None
+    return x.column_names if x.format["output_all_columns"] else x.format["columns"]
+
+
+def class_label_names(x: Any, keys: tuple[str, ...]) -> list[str]:
+    """Returns what the numbers in the first column among `keys` stand for, if the data says so."""
+    features = x.features if is_instance(x, "datasets", "Dataset", "IterableDataset") else None
+    kind = next((features[key] for key in keys if key in features), None) if features else None
+    return list(getattr(kind, "names", ()))
+
+
 def text_labels(x: Any, keys: tuple[str, ...]) -> list[str] | None:
     """Returns the distinct values of the first column among `keys`, if they are text."""
     if not is_instance(x, "datasets", "Dataset"):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 import sys
 import tempfile
@@ -86,9 +87,39 @@ class TransformersAdapter(Adapter):
 
     @property
     def may_shift_labels(self) -> bool:
-        if getattr(self.module.config, "is_encoder_decoder", False):
+        if self.is_encoder_decoder:
             return False
         return not self.has_stock_forward or self.has_vocabulary_head
+
+    @property
+    def generates(self) -> bool:
+        return self.module.can_generate()
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return getattr(self.module.config, "is_encoder_decoder", False)
+
+    def _positions(self, *names: str) -> float:
+        config = self.module.config
+        config = config if self.is_encoder_decoder else config.get_text_config()
+        found = (getattr(config, name, None) for name in (*names, "max_position_embeddings"))
+        return next((each for each in found if isinstance(each, int) and each > 0), math.inf)
+
+    @property
+    def most_tokens(self) -> float:
+        embeddings = getattr(self.module.base_model, "embeddings", None)
+        # RoBERTa and MPNet number their positions from after the padding token's id.
+        reserved = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+        most = self._positions("max_encoder_position_embeddings", "max_seq_len")
+        return most - (0 if reserved is None else reserved + 1)
+
+    @property
+    def most_labels(self) -> float:
+        return self._positions("max_target_positions", "max_decoder_position_embeddings")
+
+    @property
+    def decoder_start_id(self) -> int | None:
+        return getattr(self.module.config, "decoder_start_token_id", None)
 
     @property
     def class_names(self) -> list[str]:

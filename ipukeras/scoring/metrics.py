@@ -191,7 +191,7 @@ _TOP_FIVE = ("top_k_categorical_accuracy", "sparse_top_k_categorical_accuracy", 
 _ROOTS = ("root_mean_squared_error", "rmse")
 _NAMES = (
     *(*_ACCURACIES, "binary_accuracy", *_TOP_FIVE, *_ROOTS),
-    *(*_SCORES, "f1", "perplexity", *losses.NAMED),
+    *(*_SCORES, "f1", "perplexity", *losses.NAMED, *integrations.TEXT_SCORES),
 )
 
 
@@ -209,11 +209,16 @@ def _as_the_loss_reads(name: str, convention: Convention, ignored: int) -> losse
     return loss
 
 
-def _named(given: str, convention: Convention, ignored: int) -> Additive | Observer:
+Built = Additive | Observer | integrations.TextScore
+
+
+def _named(given: str, convention: Convention, ignored: int) -> Built:
     name = losses.canonical(given, _NAMES)
     if top := re.fullmatch(r"top_([1-9]\d*)_accuracy", name):
         return Accuracy(convention._replace(is_categorical=True), ignored, int(top[1]))
     require_one_of("metrics", name, (*_NAMES, *losses.SHORT_NAMES))
+    if name in integrations.TEXT_SCORES:
+        return integrations.TEXT_SCORES[name]
     if name == "binary_accuracy":
         return Accuracy(convention._replace(is_binary=True, follows_target=False), ignored)
     if name in _ACCURACIES or name in _TOP_FIVE:
@@ -233,7 +238,7 @@ def _named(given: str, convention: Convention, ignored: int) -> Additive | Obser
     return similarity
 
 
-def build(given: Any, convention: Convention, ignored: int) -> tuple[str, Additive | Observer]:
+def build(given: Any, convention: Convention, ignored: int) -> tuple[str, Built]:
     """The metric, and its name in the logs."""
     if isinstance(given, str):
         return given, _named(given, convention, ignored)

@@ -18,6 +18,7 @@ from ipukeras.compiler_core import (
     Rows,
     assigned,
     has_values,
+    listed,
     safe_divide,
     trees,
     uploaded,
@@ -73,6 +74,17 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, Rows) and isinstance(value[0], str)
 
 
+def _holds_text(value: Any) -> bool:
+    """Whether it is a column of strings, or of conversations."""
+    return isinstance(value, list) and bool(value) and isinstance(_first_leaf(value), str)
+
+
+def _first_leaf(value: Any) -> Any:
+    while isinstance(value, list | dict) and value:
+        value = next(iter(value.values())) if isinstance(value, dict) else value[0]
+    return value
+
+
 class Prediction(Objective):
     """Calls the module: a mapping becomes keywords, and a tuple positional arguments."""
 
@@ -85,6 +97,13 @@ class Prediction(Objective):
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         needs_labels = owns_loss and inner is not module  # so it is the wrapper that reads them
         self._names = list(parameters)
+        self._takes_any = takes_any
+        self._takes_many = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+        self._required = [
+            name
+            for name, p in parameters.items()
+            if p.default is p.empty and p.kind < p.VAR_POSITIONAL
+        ]
         self._optional = {name for name, p in parameters.items() if p.default is not p.empty}
         self._untaken = set() if takes_any or needs_labels else {"labels", "label"} - {*parameters}
         self._caller = integrations.adapter_for(module).caller
@@ -95,6 +114,8 @@ class Prediction(Objective):
     def call(self, x: Any, *after: Any) -> Any:
         if self._caller is not None:
             return self._caller(self.module, x)
+        if self._ignores_text:
+            self._require_tokens(x)
         inputs: tuple[Any, ...]
         if isinstance(x, dict):
             inputs, keywords = (), self._keywords(x)
@@ -110,6 +131,28 @@ class Prediction(Objective):
             else:
                 inputs = (*inputs, *after)
         return self.module(*inputs, **keywords)
+
+    def _require_tokens(self, x: Any) -> None:
+        columns = x if isinstance(x, dict) else {"x": x}
+        has_input = any(name in self._names for name in columns if name not in ("label", "labels"))
+        texts = [name for name, value in columns.items() if _holds_text(value)]
+        if texts and not has_input:
+            raise ValueError(
+                f"The batch has text in {listed(texts)}, but the module takes tokens. Tokenise it, "
+                "or make the model as Model(module, processor=tokenizer) and give it rows of text "
+                "(with label for a classifier), of prompt and completion, or of messages."
+            )
+
+    def takes_whole(self, x: Any) -> bool:
+        """Whether `forward` has a place for this dict or tuple, and none for its parts."""
+        if self._caller is not None or not self._required or self._takes_many:
+            return False
+        if not isinstance(x, Mapping):
+            return len(x) > len(self._names) and len(self._required) == 1
+        is_surplus = not self._takes_any and any(
+            n not in self._names for n in self._keywords({**x})
+        )
+        return self._required[0] not in x or (is_surplus and len(self._names) == 1)
 
     def _keywords(self, x: dict[str, Any]) -> dict[str, Any]:
         """Data sets often say "label" where models say "labels"."""

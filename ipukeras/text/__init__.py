@@ -1,0 +1,1 @@
+"""Turns rows of text into batches of tokens, with the model's processor."""
