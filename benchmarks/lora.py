@@ -23,19 +23,21 @@ ADAPTERS: dict[str, dict[str, Any]] = {
 }
 
 
-def chat_rows(count: int, words: int) -> list[dict[str, Any]]:
-    """Cuts Python's manual into turns. The median answer has `words`, and a question half that."""
+def chat_rows(count: int, words: int, variety: float) -> list[dict[str, Any]]:
+    """Cuts Python's manual into chats of log-normal lengths. Every fourth has two exchanges."""
     draws, text = random.Random(0), " ".join(pydoc_data.topics.topics.values()).split()
     text = [word for word in text if word.rstrip(".,").isalpha()]
 
-    def turn(role: str, median: float) -> dict[str, str]:
-        length = 3 + round(median * min(draws.lognormvariate(0, 0.5), 2.5))
-        start = draws.randrange(len(text) - length)
-        return {"role": role, "content": " ".join(text[start : start + length])}
+    def turn(role: str, length: float) -> dict[str, str]:
+        start = draws.randrange(len(text) - round(length))
+        return {"role": role, "content": " ".join(text[start : start + 1 + round(length)])}
 
-    exchange = ("user", words / 2), ("assistant", words)
-    lengths = [2 if number % 4 == 3 else 1 for number in range(count)]
-    return [{"messages": [turn(*each) for each in exchange * length]} for length in lengths]
+    def chat(exchanges: int) -> list[dict[str, str]]:
+        length = words * min(draws.lognormvariate(0, variety), 2.5) / exchanges
+        shares = [("user", asked := draws.uniform(0.15, 0.5)), ("assistant", 1 - asked)]
+        return [turn(role, share * length) for role, share in shares * exchanges]
+
+    return [{"messages": chat(2 if number % 4 == 3 else 1)} for number in range(count)]
 
 
 def _ours(module: Any, tokenizer: Any) -> Callable[[list[Any]], float]:
@@ -89,7 +91,7 @@ def _setup(contender: str, options: argparse.Namespace) -> Callable[[], tuple[fl
     config = peft.LoraConfig(task_type="CAUSAL_LM", **ADAPTERS[options.adapter])
     module = peft.get_peft_model(base, config)
     train = CONTENDERS[contender](module, transformers.AutoTokenizer.from_pretrained(NAME))
-    rows = chat_rows(options.updates * BATCH_SIZE, options.words)
+    rows = chat_rows(options.updates * BATCH_SIZE, options.words, options.variety)
     before = psutil.Process().memory_info().rss / 2**20
     return lambda: (before, train(rows))
 
@@ -97,7 +99,8 @@ def _setup(contender: str, options: argparse.Namespace) -> Callable[[], tuple[fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--adapter", choices=ADAPTERS, default="default")
-    parser.add_argument("--words", type=int, default=50, help="of the median answer")
+    parser.add_argument("--words", type=int, default=100, help="of the median chat")
+    parser.add_argument("--variety", type=float, default=0.5, help="of the lengths; 0 is none")
     parser.add_argument("--updates", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cold", action="store_true", help="build our kernels within each run")

@@ -11,13 +11,15 @@ from ipukeras.compiler_core.introspection.forwards import forwards_replaced
 from ipukeras.compiler_core.introspection.libraries import LIBRARIES
 from ipukeras.compiler_core.introspection.reach import Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
-from ipukeras.compiler_core.kernels import channels_last, eager, recurrent
+from ipukeras.compiler_core.kernels import channels_last, eager, heap, recurrent
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Numbers, Objective, Result
 from ipukeras.compiler_core.padding.attempt import Unpadded
 from ipukeras.compiler_core.utils import log, torch_private, trees
 from ipukeras.compiler_core.utils.attributes import NO_CONTEXT
+
+_LEAST_TO_REFILL = 2**24  # weights. A smaller module's holes do not repay a build
 
 
 def _are_possible(context: StepContext) -> bool:
@@ -45,6 +47,7 @@ class Shortcuts:
             if (forward := library.faster_forward(layer))
         } | recurrent.forwards(module)
         self._too_small: dict[str, int] = {}  # the largest batch that has not changed its layout
+        self._refills = sum(map(Tensor.numel, context.tensors.parameters)) >= _LEAST_TO_REFILL
         self.unpadded = Unpadded(context.tensors, kernels)
 
     @staticmethod
@@ -68,6 +71,7 @@ class Shortcuts:
             arguments: Any = (batch, denominators, *rest, forward)
             with (
                 eager.using(self._kernels),
+                heap.refilling() if self._refills else NO_CONTEXT,
                 channels_last.from_entries(entries) if entries else NO_CONTEXT as marked,
                 forwards_replaced(self._faster) if self._faster else NO_CONTEXT,
             ):

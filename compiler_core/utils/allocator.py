@@ -37,6 +37,10 @@ def _glibc() -> ctypes.CDLL | None:
     return None if is_tuned or platform.libc_ver()[0] != "glibc" else ctypes.CDLL(None)
 
 
+def is_tunable() -> bool:
+    return _glibc() is not None
+
+
 def _apply(settings: dict[int, int]) -> None:
     for setting in settings.items():
         (glibc := _glibc()) and glibc.mallopt(*setting)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import json
+import math
 import operator
 import re
 import sys
@@ -90,9 +91,39 @@ class TransformersAdapter(Adapter):
 
     @property
     def may_shift_labels(self) -> bool:
-        if getattr(self.module.config, "is_encoder_decoder", False):
+        if self.is_encoder_decoder:
             return False
         return not self.has_stock_forward or self.has_vocabulary_head
+
+    @property
+    def generates(self) -> bool:
+        return self.module.can_generate()
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return getattr(self.module.config, "is_encoder_decoder", False)
+
+    def _positions(self, *names: str) -> float:
+        config = self.module.config
+        config = config if self.is_encoder_decoder else config.get_text_config()
+        found = (getattr(config, name, None) for name in (*names, "max_position_embeddings"))
+        return next((each for each in found if isinstance(each, int) and each > 0), math.inf)
+
+    @property
+    def most_tokens(self) -> float:
+        embeddings = getattr(self.module.base_model, "embeddings", None)
+        # RoBERTa and MPNet number their positions from after the padding token's id.
+        reserved = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+        most = self._positions("max_encoder_position_embeddings", "max_seq_len")
+        return most - (0 if reserved is None else reserved + 1)
+
+    @property
+    def most_labels(self) -> float:
+        return self._positions("max_target_positions", "max_decoder_position_embeddings")
+
+    @property
+    def decoder_start_id(self) -> int | None:
+        return getattr(self.module.config, "decoder_start_token_id", None)
 
     @property
     def class_names(self) -> list[str]:
@@ -199,7 +230,7 @@ def _gated_forward(layer: Any, x: Tensor) -> Tensor:
 
 class TransformersLayers(Library):
     def faster_forward(self, layer: nn.Module) -> Forward | None:
-        """Experts sort their tokens. Norms and activations are spelled out, and keep many tensors."""
+        """Experts sort their tokens. Other layers are spelled out, and keep many tensors."""
         if _holds_experts(layer):
             return by_token(layer.forward)
         if _is_like_llamas(layer, "variance_epsilon", "LlamaRMSNorm"):

@@ -10,10 +10,19 @@ import subprocess
 import threading
 from pathlib import Path
 
+import torch
+
 from ipukeras.compiler_core.kernels import builds, cache
 from ipukeras.compiler_core.utils import log
 
 _FLAGS = ("-O3", "-march=native", "-std=c++17", "-fopenmp", "-shared", "-fPIC")
+_TORCH = Path(torch.__file__).parent
+_OWN_FLAGS = {
+    "heap": (
+        *("-std=c++20", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"),
+        *(f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-lc10"),
+    )
+}
 _libraries: dict[str, ctypes.PyDLL | None] = {}
 _cut_short: set[str] = set()
 _lock = threading.Lock()
@@ -35,7 +44,7 @@ def _load(name: str, folder: Path) -> ctypes.PyDLL:
         built.write_bytes(binary)
         return ctypes.PyDLL(str(built))
     subprocess.run(
-        [*_compiler(), *_FLAGS, str(source), "-o", str(built)],
+        [*_compiler(), *_FLAGS, str(source), *_OWN_FLAGS.get(name, ()), "-o", str(built)],
         env=os.environ | {"TMPDIR": str(folder), "LC_ALL": "C"},
         check=True,
         stdout=subprocess.PIPE,
