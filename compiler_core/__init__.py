@@ -13,7 +13,7 @@ from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
 from ipukeras.compiler_core.introspection import chains, meta, reach, rng, submodules
 from ipukeras.compiler_core.introspection.copies import disposable
-from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
+from ipukeras.compiler_core.introspection.forwards import Forward, forward_by, forwards_replaced
 from ipukeras.compiler_core.introspection.libraries import LIBRARIES, Library
 from ipukeras.compiler_core.introspection.outline import Outline
 from ipukeras.compiler_core.introspection.reach import Opaque, WideReach

@@ -19,6 +19,12 @@ class _StandIn(functools.partial[Any]):
         return functools.partial, (self.__wrapped__,)
 
 
+def forward_by(shortcut: Forward, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Returns `shortcut(layer, x)` or, if that is None, what the layer's class gives."""
+    result = shortcut(layer, *args) if len(args) == 1 and not kwargs else None
+    return type(layer).forward(layer, *args, **kwargs) if result is None else result
+
+
 @contextlib.contextmanager
 def forwards_replaced(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
     own = {module: vars(module).get("forward") for module in forwards}

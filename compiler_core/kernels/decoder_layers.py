@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from ipukeras.compiler_core.kernels import activations, native
 
-_GATES = {
+_GATES: dict[str, tuple[int, Any]] = {
     "silu": (3, functional.silu),  # with the numbers of activations.cpp
     "gelu_tanh": (1, functools.partial(functional.gelu, approximate="tanh")),
 }
@@ -32,7 +32,7 @@ class Kernel:
         raise NotImplementedError
 
     def takes(self, x: Tensor, other: Tensor) -> bool:
-        """If only `other` has a gradient, torch keeps no `x`, so the caller may go on to change it."""
+        """If only `other` has a gradient, torch keeps no `x`, which may then be changed."""
         is_dense = activations.is_ours(x, other) and x.is_contiguous() and other.is_contiguous()
         is_kept = x.requires_grad or not (other.requires_grad and torch.is_grad_enabled())
         return is_dense and is_kept and self.fits(x, other)
@@ -94,5 +94,12 @@ class _Function(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         kernel, given, needs = context.kernel, context.saved_tensors, context.needs_input_grad
         is_ours = not torch.is_grad_enabled() and activations.is_ours(gradient)
-        found = is_ours and kernel.run(*given, gradient.contiguous(), needs[2])
-        return None, *(found or torch.func.vjp(kernel.by_torch, *given)[1](gradient))
+        if is_ours and (found := kernel.run(*given, gradient.contiguous(), needs[2])):
+            return None, *found
+        has_graph = torch.is_grad_enabled()
+        with torch.enable_grad():  # the views end `grad` here, even if one leads to the other
+            given = [
+                x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in given
+            ]
+            result = kernel.by_torch(*given)
+        return None, *torch.autograd.grad(result, given, gradient, create_graph=has_graph)

@@ -62,7 +62,8 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Tensor:
         require(is_alike and other.tokens.equals(x.tokens))
         is_uniform = is_uniform and other.tokens.is_uniform
     if by_position := [each for each in plain if not x.is_same_for_all(each)]:
-        decided = _overrides(name, args, by_position[0]) if len(given) == 1 else None
+        may_fill = len(given) == 1 and len(x.rows) < x.tokens.kept.numel()
+        decided = _overrides(name, args, by_position[0]) if may_fill else None
         is_uniform = decided is not None and bool((decided | x.kept()).all())
         if decided is not None and is_uniform:
             # Only zeros that the spare row has too can stay packed. Otherwise all is known.
@@ -76,7 +77,8 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Tensor:
         if type(each) is Packed:
             return each.rows
         is_of_features = each.ndim < len(x.dims) - max(x.axes)
-        return each if is_of_features else x.rows_of(each)
+        gathered = x.factor_rows if func.__name__ == "mul" else x.rows_of
+        return each if is_of_features else gathered(each)
 
     return Packed(func(*map(on_rows, args), **kwargs), tokens, x.axes)
 

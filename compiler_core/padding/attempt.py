@@ -36,6 +36,7 @@ from ipukeras.compiler_core.utils import log, trees
 
 # Below this share of the positions, or this many multiplications, packing costs what it saves.
 _LEAST_SHARE, _LEAST_PRODUCTS = 0.1, 2**28
+_LEAST_TO_SPARE = 2**36  # multiplications of a pass that is packed only to save memory
 _SPREAD_CALLS = 128  # so many calls on the whole shape cost as much again
 Forward = Callable[[Any, Any], Any]  # of an objective and a batch
 
@@ -58,14 +59,19 @@ class Unpadded:
         name, choices, self.left_out = f"packed in {kind}", self._kernels.choices, 0.0
         may_pay = self._embeddings and choices.get(name, REAL) and self._is_large(batch)
         found = find_padding(batch) if may_pay else []
-        if not (found and self._pays(found[0])):
+        guesses: tuple[int, ...] = REAL, WIDENED, UNIFORM
+        if found and self._pays(found[0]):
+            found[1:] = filter(self._pays, found[1:])
+        elif found and self._may_spare_memory(found[0]):
+            found, guesses = find_padding(batch, needs_mask=True)[:1], (REAL,)
+            name = f"packed with little padding in {kind}"
+        else:
             return forward(objective, batch)
-        found[1:] = filter(self._pays, found[1:])
         if name not in choices:
             self._reaches[objective] = Reach(objective)
             self._doubted.discard(objective)
             works = functools.partial(self._works_on_copy, forward, objective, batch, found)
-            choices[name] = next(filter(works, (REAL, WIDENED, UNIFORM)), NO_GUESS)
+            choices[name] = next(filter(works, guesses), NO_GUESS)
         if choices[name]:
             snapshot = self._snapshot(objective)
             given = batch, found, choices[name], self._embeddings
@@ -100,12 +106,16 @@ class Unpadded:
         is_enough = padded * self._products >= _LEAST_PRODUCTS
         return is_enough and _LEAST_SHARE * positions <= padded < positions
 
+    def _may_spare_memory(self, table: Padded) -> bool:
+        """A packed pass keeps less for the backward pass, even if it leaves nothing out."""
+        return torch.is_grad_enabled() and table.kept.numel() * self._products >= _LEAST_TO_SPARE
+
     def _works_on_copy(
         self, forward: Forward, objective: Any, batch: Any, found: list[Padded], guess: int
     ) -> bool:
         """Tries the row with the most padding and a neighbour, if the batch can be cut."""
         start = max(int(found[0].kept.sum(1).argmin()) - 1, 0)
-        all_padding = int((~found[0].kept).sum())
+        all_padding, pays = int((~found[0].kept).sum()), self._pays(found[0])
         with contextlib.suppress(ValueError):
             tables = [(each.ids, each.kept) for each in found]
             batch, tables = trees.take_rows((batch, tables), start, start + 2)
@@ -117,6 +127,8 @@ class Unpadded:
             outcome = self._attempt(forward, twin, batch, found, guess, embeddings)
         if outcome is None:
             return False
+        if not pays:  # any other attention would copy the rows to and fro
+            return outcome[1].attends_by_row
         spared, kept = outcome[1].spared, found[0].kept
         # Most models soon make their padding differ by position, and then nothing more is spared.
         least = _LEAST_SHARE * kept.numel() * self._products if guess == UNIFORM else 0

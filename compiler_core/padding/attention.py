@@ -98,7 +98,7 @@ def _fused(
     given = query, key, value
     is_by_row = not dropout_p and row_attention.suits(*given, attn_mask, is_causal)
     if is_by_row and (rows := _rows(query, key, attn_mask, is_causal)):
-        return row_attention.attend(func, rows, given, options)
+        return row_attention.attend(func, rows, packed_among(given), options)
     is_unknown = _unknown_results(query, key, value, attn_mask, is_causal)
     values = func(*map(unpacked, given), attn_mask, dropout_p, is_causal, **options)
     return _result(given, values, is_unknown)

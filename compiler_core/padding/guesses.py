@@ -37,24 +37,26 @@ class Padded(NamedTuple):
         return self._replace(kept=around[:, :-2] | self.kept | around[:, 2:])
 
 
-def find_padding(batch: Any) -> list[Padded]:
+def find_padding(batch: Any, needs_mask: bool = False) -> list[Padded]:
     """Returns the inputs' ids and the labels, as far as the batch has them."""
     tables = [t for t in trees.flatten(batch)[0] if t.ndim == 2 and t.layout is torch.strided]
     integers = [t for t in tables if t.dtype in (torch.int32, torch.int64) and t.numel()]
     ranges = [(t, int(t.min()), int(t.max())) for t in integers]
     ids = [t for t, least, most in ranges if least >= 0 and most > 1]
     labels = [t for t, least, most in ranges if least == _IGNORED and most > 1]
-    inputs = [Padded(each, _real_tokens(each, tables)) for each in ids[:1]]
+    inputs = [Padded(each, _real_tokens(each, tables, needs_mask)) for each in ids[:1]]
     return inputs + [Padded(each, _up_to_last(each != _IGNORED), True) for each in labels[:1]]
 
 
-def _real_tokens(ids: Tensor, tables: list[Tensor]) -> Tensor:
+def _real_tokens(ids: Tensor, tables: list[Tensor], needs_mask: bool) -> Tensor:
     """By a mask, or else by how the rows end."""
     for mask in (t for t in tables if t is not ids and t.shape == ids.shape):
         ones, zeros = mask == 1, mask == 0
         for kept in (ones, zeros) if (ones | zeros).all() else ():
             if len(ids[~kept].unique()) == 1:
                 return kept
+    if needs_mask:
+        return torch.ones_like(ids, dtype=torch.bool)
     return _up_to_last(ids != ids[:, -1].mode().values)
 
 

@@ -192,6 +192,18 @@ class Packed(Tensor):
         """What a plain tensor that broadcasts against this one holds at the real tokens."""
         return self.tokens.rows_of(whole[(None,) * (len(self.dims) - whole.ndim)], self.axes)
 
+    def factor_rows(self, whole: Tensor) -> Tensor:
+        """`rows_of`, for reading only. Each layer would keep its own copy of the rotary angles."""
+        if whole.requires_grad or whole.numel() >= self.rows.numel():
+            return self.rows_of(whole)
+        case, known = (self.arrangement(), whole.dtype), self.packing.factors
+        for theirs, values, rows in known:
+            if theirs == case and torch.equal(values, whole):
+                return rows
+        values = whole.clone()
+        known[:] = *known[-3:], (case, values, self.rows_of(values))
+        return known[-1][2]
+
     def is_same_for_all(self, whole: Tensor) -> bool:
         """Whether a plain tensor that broadcasts against this one has no axis of tokens."""
         missing = len(self.dims) - whole.ndim

@@ -1,6 +1,5 @@
 """Attention for each row of a batch by itself, on its real tokens where they lie."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -51,17 +50,17 @@ def divided(query: Packed, key: Packed, mask: Tensor | None, is_causal: bool) ->
         is_triangle = torch.equal(own, torch.ones_like(own).tril())
         # As numbers, which each layer would otherwise make and keep for itself.
         numbers = None if is_triangle or own.all() else own.to(query.dtype).log()
-        found.append(Row(*own.shape, numbers, is_triangle))
+        found.append(Row(own.shape[0], own.shape[1], numbers, is_triangle))
     return found
 
 
 def _in_groups(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """Returns (tokens, groups, heads, features). Repeated keys and values are read where they were."""
+    """Returns (tokens, groups, heads, features). A repeated key or value is not copied."""
     keys, values = (getattr(each, "before_repeat", each) for each in (key, value))
     is_grouped = keys.ndim == values.ndim == 4 and keys.shape == values.shape
-    if is_grouped and key.shape[1:] == value.shape[1:] == query.shape[1:]:
-        if keys.shape[3] == query.shape[2] and keys.stride(3) == values.stride(3) == 1:
-            return [query.unflatten(1, keys.shape[1:3]), keys, values]
+    is_grouped = is_grouped and key.shape[1:] == value.shape[1:] == query.shape[1:]
+    if is_grouped and keys.shape[3] == query.shape[2] and keys.stride(3) == values.stride(3) == 1:
+        return [query.unflatten(1, keys.shape[1:3]), keys, values]
     return [each.unsqueeze(1) for each in (query, key, value)]
 
 
@@ -69,8 +68,9 @@ def _joined(*parts: Tensor) -> Tensor:
     return torch.cat([part.permute(2, 0, 1, 3) for part in parts]).contiguous()
 
 
-def attend(func: Any, rows: list[Row], given: tuple[Packed, ...], options: Any) -> Packed:
-    counts = [row.queries for row in rows], *itertools.repeat([row.keys for row in rows], 2)
+def attend(func: Any, rows: list[Row], given: list[Packed], options: Any) -> Packed:
+    given[0].packing.attends_by_row = True
+    counts = [row.queries for row in rows], *[[row.keys for row in rows]] * 2
     parts = map(Tensor.split, _in_groups(*(each.rows for each in given)), counts)
     results = [
         func(*(each.permute(1, 2, 0, 3) for each in own), row.mask, 0.0, row.is_causal, **options)

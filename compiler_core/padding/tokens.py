@@ -30,7 +30,9 @@ class Packing:
         self.is_over = False  # the forward pass. From then on only checkpoints use its tensors
         self.spared = 0  # multiplications by weights
         self.spread_calls = 0
+        self.attends_by_row = False
         self.seen: dict[Any, tuple[Tensor | None, Any]] = {}  # by attention, for the next layer
+        self.factors: list[tuple[Any, Tensor, Tensor]] = []  # the newest of `Packed.factor_rows`
         self._lent: list[tuple[Tensor, int]] = []
 
     def lend(self, copied: Tensor) -> None:

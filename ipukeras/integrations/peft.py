@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ipukeras.compiler_core import Forward, Library, listed, low_rank
+from ipukeras.compiler_core import Forward, Library, forward_by, listed, low_rank
 from ipukeras.integrations.base import Adapter, is_instance
 
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
@@ -53,12 +53,7 @@ class PeftLayers(Library):
             return None
         function = getattr(layer.forward, "__func__", None)
         is_unchanged = getattr(function, "__globals__", {}).get("__name__") == _LORA
-        return functools.partial(_lora_forward, layer) if is_unchanged else None
-
-
-def _lora_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    result = _plain_lora(layer, *args) if len(args) == 1 and not kwargs else None
-    return type(layer).forward(layer, *args, **kwargs) if result is None else result
+        return functools.partial(forward_by, _plain_lora, layer) if is_unchanged else None
 
 
 def _plain_lora(layer: Any, x: Any) -> Any:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ipukeras.compiler_core import Forward, Library, by_token, fused_layers, low_rank
+from ipukeras.compiler_core import Forward, Library, by_token, forward_by, fused_layers, low_rank
 from ipukeras.integrations.base import Adapter, is_instance
 
 _KEY = "transformers"  # of a model's description in an archive
@@ -26,7 +26,11 @@ _UNSAFE = re.compile(
 )
 _BLOOM = "transformers.models.bloom.modeling_bloom"
 _LLAMA = "transformers.models.llama.modeling_llama"
-_GATES = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
+_GATES = {
+    "torch.nn.modules.activation.SiLU.forward": "silu",
+    "transformers.activations.SiLUActivation.forward": "silu",
+    "transformers.activations.GELUTanh.forward": "gelu_tanh",
+}
 _TANH_GELUS = ("NewGELUActivation", "AccurateGELUActivation", "FastGELUActivation")
 _TOKEN_TABLES = {"input_ids", "attention_mask", "token_type_ids", "labels"}
 _FEW_TOKENS = 16
@@ -210,19 +214,16 @@ def _is_like_llamas(layer: nn.Module, attribute: str, kind: str) -> bool:
     return _home(model) == _LLAMA and code(own) == code(model)
 
 
-def _norm_forward(layer: Any, hidden_states: Tensor) -> Tensor:
+def _rms_norm(layer: Any, x: Tensor) -> Tensor | None:
     weight = dict(layer.named_parameters(recurse=False)).get("weight")  # not a parametrization's
-    result = fused_layers.rms_norm(hidden_states, weight, layer.variance_epsilon)
-    return type(layer).forward(layer, hidden_states) if result is None else result
+    return fused_layers.rms_norm(x, weight, layer.variance_epsilon)
 
 
-def _gated_forward(layer: Any, x: Tensor) -> Tensor:
-    activation = layer.act_fn
-    name, home = _GATES.get(type(activation).__name__), _home(getattr(activation, "forward", None))
-    is_stock = home in ("transformers.activations", nn.SiLU.__module__)
-    is_plain = is_stock and not getattr(activation, "inplace", False)
-    if not (name and is_plain and low_rank.are_unobserved([activation])):
-        return type(layer).forward(layer, x)
+def _gated_mlp(layer: Any, x: Tensor) -> Tensor | None:
+    activation, code = layer.act_fn, getattr(layer.act_fn, "forward", None)
+    name = _GATES.get(f"{_home(code)}.{getattr(code, '__qualname__', '')}")
+    if not (name and low_rank.are_unobserved([activation])) or vars(activation).get("inplace"):
+        return None
     gate, other = layer.gate_proj(x), layer.up_proj(x)
     product = fused_layers.gated(name, gate, other)
     return layer.down_proj(activation(gate) * other if product is None else product)
@@ -234,9 +235,9 @@ class TransformersLayers(Library):
         if _holds_experts(layer):
             return by_token(layer.forward)
         if _is_like_llamas(layer, "variance_epsilon", "LlamaRMSNorm"):
-            return functools.partial(_norm_forward, layer)
+            return functools.partial(forward_by, _rms_norm, layer)
         if _is_like_llamas(layer, "gate_proj", "LlamaMLP"):
-            return functools.partial(_gated_forward, layer)
+            return functools.partial(forward_by, _gated_mlp, layer)
         is_blooms = is_instance(layer, _BLOOM, "BloomGelu")
         if not (is_blooms or is_instance(layer, "transformers.activations", *_TANH_GELUS)):
             return None

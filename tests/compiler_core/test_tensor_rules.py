@@ -1,5 +1,6 @@
 """Each rule of the packed tensor and of channels last gives torch's values and gradients."""
 
+import contextlib
 import operator
 import random
 
@@ -10,9 +11,9 @@ from torch.nn import functional
 
 from ipukeras.compiler_core.introspection import rng as keyed
 from ipukeras.compiler_core.kernels import channels_last
-from ipukeras.compiler_core.padding import packed, spread
+from ipukeras.compiler_core.padding import packed, row_attention, spread
 from ipukeras.compiler_core.padding.arithmetic import by_token
-from ipukeras.compiler_core.padding.tokens import Packing, Tokens
+from ipukeras.compiler_core.padding.tokens import NeedsPadding, Packing, Tokens
 from tests.support.draws import for_draws, lengths
 
 
@@ -415,6 +416,45 @@ def is_right_if_packed(rng, name):
     tolerance = 5e-2 if name in ("half", "bfloat16") else 2e-3  # the spare row's sum is rounded
     assert_same(pairs, [leaf, *ours[1]], [leaf, *theirs[1]], tolerance)
     return True
+
+
+def attends_rightly_by_row(rng):
+    """Returns whether the rows went one by one. The plain call's padding holds noise."""
+    rows, groups, repeats = (rng.randint(1, 3) for _ in range(3))
+    of_keys = torch.rand(rows, rng.randint(1, 6)) < 0.8
+    of_queries = rng.choice([of_keys, of_keys, torch.rand(rows, rng.randint(1, 6)) < 0.8])
+    everything = torch.ones(of_queries.shape[1], of_keys.shape[1], dtype=torch.bool)
+    patterns = everything, everything.tril(), everything.tril().triu(-1), everything.bernoulli(0.6)
+    pattern, real = rng.choice(patterns), of_keys[:, None, None]
+    mask = rng.choice([real & pattern] * 4 + [real, pattern, None])
+    options = {"is_causal": mask is None and rng.random() < 0.5, "scale": rng.choice([None, 0.3])}
+    options["enable_gqa"] = rng.random() < 0.3
+    kept, heads = (of_queries, of_keys, of_keys), (groups * repeats, groups, groups)
+    leaves = [
+        torch.randn(*k.shape, n, 4).requires_grad_() for k, n in zip(kept, heads, strict=True)
+    ]
+    angles, weight = torch.randn(of_queries.shape[1], 4), torch.randn(3, 4).requires_grad_()
+
+    def attend(query, *others):
+        if not options["enable_gqa"]:
+            others = [x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in others]
+        query = query * angles + query * angles.flip(0) + query.tanh() * angles
+        result = functional.scaled_dot_product_attention(query, *others, mask, **options)
+        return functional.linear(result, weight)
+
+    packing, pairs = Packing(), zip(leaves, kept, strict=True)
+    with contextlib.suppress(NeedsPadding):
+        found = attend(*(packed.Packed(x[k], Tokens(k, packing), (0, 2)) for x, k in pairs))
+    if packing.attends_by_row:
+        expected = attend(*(x.transpose(1, 2) for x in leaves)).transpose(1, 2)[of_queries]
+        assert_same([(found.rows, expected)], [*leaves, weight], [*leaves, weight])
+    return packing.attends_by_row
+
+
+@lengths
+def test_attention_row_by_row_against_torch(length, monkeypatch):
+    monkeypatch.setattr(row_attention, "_LEAST_PRODUCTS", 0)
+    assert sum(for_draws(100 * length, attends_rightly_by_row)) > 30 * length
 
 
 def is_right_with_channels_last(rng, name):

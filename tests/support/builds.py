@@ -20,7 +20,7 @@ from ipukeras.compiler_core.kernels import (
     recurrent,
     selection,
 )
-from ipukeras.compiler_core.padding import attempt
+from ipukeras.compiler_core.padding import attempt, row_attention
 from ipukeras.compiler_core.utils import torch_private
 
 
@@ -127,6 +127,7 @@ def every_shortcut(monkeypatch, unusual_kernels):
     monkeypatch.setattr(eager.eager_images, "_LEAST_IN_TABLE", 0)
     monkeypatch.setattr(channels_last, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(attempt, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(row_attention, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(activations, "_LEAST_VALUES", 1)
     monkeypatch.setattr(attention, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(recurrent, "_LEAST_PRODUCTS", 0)

@@ -10,7 +10,7 @@ from torch.nn.utils import rnn
 
 from ipukeras.compiler_core.introspection.forwards import forwards_replaced
 from ipukeras.compiler_core.introspection.rng import Borrower
-from ipukeras.compiler_core.kernels import eager, recurrent
+from ipukeras.compiler_core.kernels import decoder_layers, eager, recurrent
 from ipukeras.compiler_core.kernels.activations import exponentiate_rows
 from ipukeras.compiler_core.kernels.selection import Kernels
 
@@ -149,6 +149,27 @@ def activations(rng):
     assert_torchs(activate, [x.requires_grad_()], rng.random() < 0.1, 3e-6)
 
 
+def gates_and_norms(rng):
+    shape = [rng.randint(1, 5) for _ in range(rng.randint(1, 2))] + [rng.randint(1, 70)]
+    gates = map(decoder_layers.Gate, ["silu", "gelu_tanh"])
+    kernel = rng.choice([*gates, *map(decoder_layers.RMSNorm, [1e-6, 0.1])])
+    is_norm = isinstance(kernel, decoder_layers.RMSNorm)
+    x = values(rng, *shape).contiguous().mul_(rng.choice([1, 1, 4, 0, 1e20]))
+    other = values(rng, *(shape[-1:] if is_norm else shape)).contiguous()
+
+    def by_torch(x, other):
+        if is_norm:
+            return other * (x * torch.rsqrt(x.pow(2).mean(-1, True) + kernel.epsilon))
+        is_silu = kernel.activation == "silu"
+        return (functional.silu(x) if is_silu else functional.gelu(x, approximate="tanh")) * other
+
+    def apply(is_ours, *given):
+        return [(kernel if is_ours and kernel.takes(*given) else by_torch)(*given)]
+
+    tensors = [x.requires_grad_(rng.random() < 0.9), other.requires_grad_(rng.random() < 0.6)]
+    assert_torchs(apply, tensors, rng.random() < 0.2, 3e-6)
+
+
 def exponentials(rng):
     x = values(rng, rng.randint(1, 5), rng.randint(1, rng.choice([20, 900]))).contiguous()
     x = rng.choice([x, x.round(), x.sort().values, 40 * x - 200, x.where(x > 1, -torch.inf)])
@@ -164,6 +185,7 @@ def exponentials(rng):
 FUZZERS = {
     exponentials: {"exponentiate_rows"},
     activations: {"activate"},
+    gates_and_norms: {"gate", "normalise"},
     attention: {"attend", "attend_backward"},
     recurrence: {"recur"},
 }

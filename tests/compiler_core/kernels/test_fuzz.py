@@ -1,5 +1,6 @@
 """Every native routine refuses what torch refuses, and otherwise gives what torch gives."""
 
+import contextlib
 import ctypes
 import re
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from ipukeras.compiler_core.kernels import eager, gemm, hashing, native
+from ipukeras.compiler_core.kernels import eager, gemm, hashing, heap, native
 from ipukeras.compiler_core.kernels.products import _has_registered
 from ipukeras.compiler_core.kernels.selection import Kernels
 from tests.compiler_core.kernels import sequence_fuzzers
@@ -242,6 +243,29 @@ def hashes(rng):
     if hashing.can_fill(mask):
         hashing.of_rows(key, salt, mask.shape, rows, (mask, limit))
         assert torch.equal(mask, (expected < limit).float())
+
+
+@fuzzes("drop")
+def dropouts(rng):
+    key, salt = torch.randint(-(2**31), 2**31, [2], dtype=torch.int32), rng.getrandbits(63)
+    shape, share = [9, *rng.choice([(), (7, 3), (2**13 + 1,)])], rng.choice([0.05, 0.5, 0.9])
+    rows = torch.tensor(sorted(rng.sample(range(9), rng.randint(1, 9))))
+    kept = hashing.spelled_out(key, salt, shape)[rows] < hashing.limit(1 - share)
+    x, gradient = values(rng, *kept.shape), values(rng, *kept.shape)
+    found = outcome(hashing.Dropout(key, salt, rows, share), [x], gradient)
+    expected = outcome(lambda x: x * kept / (1 - share), [x], gradient)
+    torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+@fuzzes("refill_holes")
+def allocations(rng):
+    """Tensors are aligned and apart, whichever allocator makes them and whichever frees them."""
+    sizes, held = [rng.randint(0, 2**17) for _ in range(3)], {}
+    for number in range(30):
+        with heap.refilling() if rng.random() < 0.7 else contextlib.nullcontext():
+            held[rng.randrange(9)] = number, torch.full([rng.choice(sizes)], number)
+    assert all(x.data_ptr() % 64 == 0 and (x == number).all() for number, x in held.values())
+    assert not native.call("heap", "refill_holes", 0)
 
 
 @fuzzes("repeat")

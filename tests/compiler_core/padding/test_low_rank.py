@@ -43,7 +43,9 @@ def with_second_adapter(module):
 def widths(monkeypatch):
     """Of the layers that have run as one function."""
     found, linear = set(), low_rank._linear
-    monkeypatch.setattr(low_rank, "_linear", lambda *x: found.add(len(x[1])) or linear(*x))
+    monkeypatch.setattr(
+        low_rank, "_linear", lambda *x, **more: found.add(len(x[1])) or linear(*x, **more)
+    )
     return found
 
 
@@ -67,7 +69,7 @@ def test_plain_layers_run_as_one_function_unless_recomputed(options, joined, wid
         lambda m: m.layer.base_layer.register_forward_hook(lambda _, x, out: 2 * out),
         lambda m: m.layer.lora_A.default.register_forward_pre_hook(lambda _, x: 2 * x[0]),
         lambda m: m.layer.lora_B.default.register_full_backward_hook(lambda _, g, h: (2 * g[0],)),
-        lambda m: m.layer.lora_dropout.update({"default": nn.Dropout(1.0)}),
+        lambda m: m.layer.lora_dropout.update({"default": nn.Dropout1d(1.0)}),
         lambda m: m.layer.merge(),
         lambda m: m.layer.enable_adapters(False),
         lambda m: m.layer.set_adapter("other"),
