@@ -36,7 +36,7 @@ from ipukeras.compiler_core.utils import log, trees
 
 # Below this share of the positions, or this many multiplications, packing costs what it saves.
 _LEAST_SHARE, _LEAST_PRODUCTS = 0.1, 2**28
-_LEAST_TO_SPARE = 2**36  # multiplications of a pass that is packed only to save memory
+_LEAST_TO_SPARE = 2**35  # multiplications, from which a training pass's memory matters
 _SPREAD_CALLS = 128  # so many calls on the whole shape cost as much again
 Forward = Callable[[Any, Any], Any]  # of an objective and a batch
 
@@ -52,6 +52,7 @@ class Unpadded:
         self._products = sum(w.numel() for w in tensors.parameters if id(w) not in tables)
         self._reaches: dict[Any, Reach] = {}
         self._doubted: set[Any] = set()
+        self._spares_memory = False  # in the newest pass
         self.left_out = 0.0  # the share of the newest pass's positions that it did no work on
 
     def run(self, kind: str, forward: Forward, objective: Any, batch: Any) -> Any:
@@ -59,10 +60,12 @@ class Unpadded:
         name, choices, self.left_out = f"packed in {kind}", self._kernels.choices, 0.0
         may_pay = self._embeddings and choices.get(name, REAL) and self._is_large(batch)
         found = find_padding(batch) if may_pay else []
+        size = found[0].kept.numel() * self._products if found else -1
+        self._spares_memory = torch.is_grad_enabled() and size >= _LEAST_TO_SPARE
         guesses: tuple[int, ...] = REAL, WIDENED, UNIFORM
         if found and self._pays(found[0]):
             found[1:] = filter(self._pays, found[1:])
-        elif found and self._may_spare_memory(found[0]):
+        elif self._spares_memory:  # a packed pass keeps less, even if it leaves nothing out
             found, guesses = find_padding(batch, needs_mask=True)[:1], (REAL,)
             name = f"packed with little padding in {kind}"
         else:
@@ -106,10 +109,6 @@ class Unpadded:
         is_enough = padded * self._products >= _LEAST_PRODUCTS
         return is_enough and _LEAST_SHARE * positions <= padded < positions
 
-    def _may_spare_memory(self, table: Padded) -> bool:
-        """A packed pass keeps less for the backward pass, even if it leaves nothing out."""
-        return torch.is_grad_enabled() and table.kept.numel() * self._products >= _LEAST_TO_SPARE
-
     def _works_on_copy(
         self, forward: Forward, objective: Any, batch: Any, found: list[Padded], guess: int
     ) -> bool:
@@ -146,7 +145,7 @@ class Unpadded:
         embeddings: list[nn.Embedding],
     ) -> tuple[Any, Packing] | None:
         """Returns the result, and the counts of the pass. None: the pass gave up."""
-        packing, result = Packing(keeps_all=guess == UNIFORM), None
+        packing, result = Packing(guess == UNIFORM, self._spares_memory), None
         if guess == WIDENED:  # a decoder's padding may be what the first guess failed on
             found = [found[0].widened()]
         packer = Packer(embeddings, found, packing)

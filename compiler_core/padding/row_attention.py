@@ -8,7 +8,7 @@ from torch import Tensor
 from ipukeras.compiler_core.padding import remade
 from ipukeras.compiler_core.padding.packed import Packed
 
-_LEAST_PRODUCTS = 2**21  # of the average row's scores, to repay a call for each
+_LEAST_PRODUCTS = 2**22  # of the average row's scores, to repay a call for each
 
 
 class Row(NamedTuple):
@@ -31,7 +31,8 @@ def suits(query: Any, key: Any, value: Any, mask: Tensor | None, is_causal: bool
         fits = 2 <= mask.ndim <= 4 and all(size in (1, whole) for size, whole in sizes)
         if is_causal or mask.dtype is not torch.bool or not fits:
             return False
-    is_large = query.rows.numel() * len(key.rows) >= _LEAST_PRODUCTS * rows**2
+    least = _LEAST_PRODUCTS / (8 if query.packing.spares_memory else 1)
+    is_large = query.rows.numel() * len(key.rows) >= least * rows**2
     is_alike = key.dims[0] == rows and key.tokens.equals(value.tokens)
     return is_large and is_alike and not query.packing.keeps_all
 

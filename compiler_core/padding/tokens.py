@@ -22,8 +22,9 @@ def require(condition: Any) -> None:
 class Packing:
     """With `keeps_all`, a tensor stays packed only for as long as all its padding is alike."""
 
-    def __init__(self, keeps_all: bool = False) -> None:
+    def __init__(self, keeps_all: bool = False, spares_memory: bool = False) -> None:
         self.keeps_all = keeps_all
+        self.spares_memory = spares_memory  # even where that takes a little longer
         self.alive: list[weakref.ref[Any]] = []
         self.has_failed = False  # remembered, since the module may catch the error
         self.has_gradients = torch.is_grad_enabled()
