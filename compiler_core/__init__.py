@@ -53,6 +53,7 @@ from ipukeras.compiler_core.runners.base import (
     ScriptCall,
 )
 from ipukeras.compiler_core.runners.local import LocalRunner
+from ipukeras.compiler_core.shortcuts import quick_pass
 from ipukeras.compiler_core.step import REHEARSAL, TRAINING, on_device, summed
 from ipukeras.compiler_core.updater import load_optimizer_state
 from ipukeras.compiler_core.utils import disk, indices, log, mapped, torch_private, trees, waits

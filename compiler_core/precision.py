@@ -17,6 +17,7 @@ from ipukeras.compiler_core.utils import mapped, trees
 from ipukeras.compiler_core.utils.torch_private import TorchDispatchMode
 
 aten = torch.ops.aten
+_MOST_WIDENED = 2**29  # numbers
 _ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = {
     *(f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")),
@@ -198,6 +199,22 @@ class WidenedWeights(TorchFunctionMode):
         if name == "embedding" and id(args[1]) in ids:
             return func(*args, **kwargs).float()
         return func(*self._wide(args), **{key: self._wide(each) for key, each in kwargs.items()})
+
+
+@contextlib.contextmanager
+def widened_ahead(module: nn.Module, plan: Plan) -> Iterator[None]:
+    """Widens frozen 16-bit weights once for many small passes, where the host has room for that."""
+    is_wanted = plan.precision == "float32" and plan.device.type == "cpu"
+    halves = {w: w.data for w in module.parameters() if is_wanted and is_frozen_half(w)}
+    # A subclass may hold packed integers in such a type.
+    halves = {weight: data for weight, data in halves.items() if type(weight) is nn.Parameter}
+    try:
+        for weight in halves if sum(map(torch.numel, halves)) <= _MOST_WIDENED else ():
+            weight.data = weight.data.float()
+        yield
+    finally:
+        for weight, data in halves.items():
+            weight.data = data
 
 
 class Float32Products(TorchDispatchMode):

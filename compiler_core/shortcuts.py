@@ -11,11 +11,13 @@ from ipukeras.compiler_core.introspection.forwards import forwards_replaced
 from ipukeras.compiler_core.introspection.libraries import LIBRARIES
 from ipukeras.compiler_core.introspection.reach import Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
+from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels import channels_last, eager, recurrent
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Numbers, Objective, Result
 from ipukeras.compiler_core.padding.attempt import Unpadded
+from ipukeras.compiler_core.plan import Plan
 from ipukeras.compiler_core.utils import log, torch_private, trees
 from ipukeras.compiler_core.utils.attributes import NO_CONTEXT
 
@@ -30,6 +32,16 @@ def _are_possible(context: StepContext) -> bool:
 def least_rows_for_kernels(context: StepContext, kernels: Kernels) -> float:
     """A module that is too small for `Shortcuts` still gains by our products in a large batch."""
     return eager.least_rows(context.tensors.module, kernels) if _are_possible(context) else math.inf
+
+
+def quick_pass(objective: Objective, plan: Plan, kernels: Kernels) -> None:
+    """Does what `plain_pass` does with our kernels, for an objective that needs no batch."""
+    context = StepContext(ModuleTensors(objective.module), plan, kernels)
+    if Shortcuts.apply_to(context):
+        Shortcuts(context, kernels).run(type(objective).__name__, objective, None, None, None, None)
+    else:
+        micro_step(objective, context, None, None)
+    context.tensors.write_back_buffers()
 
 
 class Shortcuts:

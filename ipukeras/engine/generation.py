@@ -7,7 +7,16 @@ from typing import Any
 
 from ipukeras import integrations
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import on_device, plain_pass, require_count, rng, trees
+from ipukeras.compiler_core import (
+    NO_CONTEXT,
+    keeping_memory,
+    on_device,
+    precision,
+    quick_pass,
+    require_count,
+    rng,
+    trees,
+)
 from ipukeras.data import Batch
 from ipukeras.data.adapters import DEFAULT_BATCH_SIZE
 from ipukeras.engine import training_data
@@ -33,16 +42,24 @@ def _generated(
     generator = integrations.Generator(setup.module, part, setup.processor, options)
     plan, dtype = dataclasses.replace(setup.plan, recompute=None), training_data.input_type(setup)
     found: dict[int, Any] = {}
-    runner.synchronise()
-    runner.give_back_threads()
-    for rows in generator.batches(asked, min(size, plan.micro_batch_size or size)):
-        between_batches()
+
+    def answer(rows: list[int]) -> list[Any]:
         batch = on_device(generator.stacked([asked[row] for row in rows]), plan.device)
         batch = trees.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, batch)
-        call = FunctionPass(setup.prediction, generator)
-        with setup.modes.caches.on():
-            plain_pass(call, plan, runner.kernels, batch)
-        found.update(zip(rows, call.returned, strict=True))
+        call = FunctionPass(setup.prediction, lambda _: generator(batch))
+        quick_pass(call, plan, runner.kernels)
+        return call.returned
+
+    runner.synchronise()
+    runner.give_back_threads()
+    with (
+        setup.modes.caches.on(),
+        keeping_memory(setup.is_limited),
+        NO_CONTEXT if setup.is_limited else precision.widened_ahead(setup.module, plan),
+    ):
+        for rows in generator.batches(asked, min(size, plan.micro_batch_size or size)):
+            between_batches()
+            found.update(zip(rows, answer(rows), strict=True))
     return [found[row] for row in range(len(asked))]
 
 
