@@ -11,6 +11,7 @@ nav:
   - Guides:
       - training.md
       - fine-tuning.md
+      - language-models.md
       - applications.md
       - callbacks.md
       - tensorboard.md

@@ -29,9 +29,9 @@ x, y = torch.randn(64, 4), torch.randint(3, (64,))
 """
 # Each class, with the methods that are described under it.
 METHODS = {
-    "Model": """compile fit evaluate predict train_on_batch test_on_batch predict_on_batch freeze
-        unfreeze summary plan save save_weights load_weights save_pretrained export train_step
-        test_step predict_step compute_loss compute_metrics minimize""",
+    "Model": """compile fit evaluate predict generate train_on_batch test_on_batch predict_on_batch
+        freeze unfreeze summary plan save save_weights load_weights save_pretrained export
+        train_step test_step predict_step compute_loss compute_metrics minimize""",
     "callbacks.History": "plot",
     "schedules.CosineDecay": "over",
     "applications.ImageClassifier": "classes_in load_data classify",
