@@ -46,7 +46,7 @@ class ModelCheckpoint(Monitoring, Periodic):
         include_optimizer: Keep the optimizer's state.
         keep_best: Keep so many of the best files, and delete the others that it wrote. The name
             needs `{epoch}`.
-        save_pretrained: Write a folder for `from_pretrained`; of a PEFT model, the adapter.
+        save_pretrained: Call `save_pretrained`, which writes a folder for `from_pretrained`.
 
     Example:
         callback = ik.callbacks.ModelCheckpoint("best.pt", save_best_only=True)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras import data
+from ipukeras import data, integrations
 from ipukeras.compiler_core import (
     HALF_TYPES,
     disk,
@@ -50,13 +50,16 @@ def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> No
     """Writes `module` in eval mode, for the CPU, with 16-bit weights widened to float32.
 
     `x` is example input, in any form that `predict` takes. Axis 0 is free in the file, and so is
-    the length of `input_ids` and of the inputs shaped like it. The module is left as it was, and
-    so is `path` if anything fails.
+    the length of each table of token ids and of the inputs shaped like it. The module is left as
+    it was, and so is `path` if anything fails.
     """
     path = disk.as_path("path", path)
     _check_format(path)
     disk.require_writable(path)
     arguments = _example_arguments(x, float_type(module))
+    if named := integrations.inner_adapter(module).for_export(*arguments):
+        arguments = (), named
+    arguments = arguments[0], _with_free_lengths(arguments[1])
     module = _portable(module)
     is_onnx = path.suffix.lower() == ".onnx"
     # Not on a copy, since `eval()` may merge weights, which the file must then hold.
@@ -69,7 +72,8 @@ def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> No
             program = _trace(_for_serving(copies.of(module), is_onnx), *arguments)
         with disk.written_aside(path) as aside:
             if is_onnx:
-                _save_onnx(program, _input_names(module, arguments), output, aside)
+                inputs = _input_names(module, arguments)
+                _save_onnx(program, inputs, _token_tables(arguments[1]), output, aside)
             else:
                 _save_pt2(program, arguments, aside)
 
@@ -156,6 +160,36 @@ def _example_arguments(x: Any, dtype: torch.dtype) -> Arguments:
     return tuple(example) if type(example) in (list, tuple) else (example,), {}
 
 
+def _token_tables(kwargs: dict[str, Any]) -> dict[str, str]:
+    """For each input with an axis of tokens, the prefix of the ids that it goes with."""
+    tensors = {name: each for name, each in _named_leaves(kwargs) if isinstance(each, Tensor)}
+    shapes = {
+        name.removesuffix("input_ids"): each.shape
+        for name, each in tensors.items()
+        if name.endswith("input_ids") and each.ndim == 2
+    }
+    return {  # the longest prefix wins
+        name: prefix
+        for prefix in sorted(shapes, key=len)
+        for name, each in tensors.items()
+        if name.startswith(prefix) and each.shape == shapes[prefix]
+    }
+
+
+def _with_free_lengths(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A trace would take one token for a constant, and might take equal lengths for one."""
+    tables, lengths, resized = _token_tables(kwargs), dict[str, int](), {}
+    for name, prefix in tables.items():
+        if (table := kwargs.get(name)) is None:
+            continue
+        if prefix not in lengths:
+            # Shorter ones come first, since the example may fill the model's positions.
+            options = (*range(table.shape[1], 1, -1), *range(2, len(tables) + 2))
+            lengths[prefix] = next(each for each in options if each not in lengths.values())
+        resized[name] = table[:, torch.arange(lengths[prefix]) % table.shape[1]]
+    return kwargs | resized
+
+
 def _plain(output: Any) -> Any:
     """Rebuilds an output from built-in containers, whose classes any reader of the file has."""
     if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
@@ -185,12 +219,12 @@ def _for_serving(module: nn.Module, copies_outputs: bool) -> nn.Module:
 
 def _free_axes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.export.ShapesCollection:
     batch = torch.export.Dim("batch")
-    tokens = kwargs.get("input_ids")
+    tables = _token_tables(kwargs)
     axes = torch.export.ShapesCollection()
-    for _, value in _named_leaves((args, kwargs)):
+    for name, value in (*_named_leaves(args), *_named_leaves(kwargs)):
         if not isinstance(value, Tensor) or value.ndim == 0:
             continue
-        if isinstance(tokens, Tensor) and tokens.ndim == 2 and value.shape == tokens.shape:
+        if name in tables:
             axes[value] = {0: batch, 1: torch.export.Dim.AUTO}
         else:
             axes[value] = {0: batch}
@@ -255,7 +289,11 @@ def _input_names(module: nn.Module, arguments: Arguments) -> list[str]:
 
 
 def _save_onnx(
-    program: torch.export.ExportedProgram, inputs: list[str], output: Any, path: Path
+    program: torch.export.ExportedProgram,
+    inputs: list[str],
+    tables: dict[str, str],
+    output: Any,
+    path: Path,
 ) -> None:
     from onnxscript import ir
 
@@ -278,7 +316,8 @@ def _save_onnx(
         _store_as_constants(exported.model.graph)
     axis_names: dict[Any, str] = {}
     for value in exported.model.graph.inputs:
-        for size, name in zip(value.shape or (), ["batch", "sequence"], strict=False):
+        free = "batch", f"{tables.get(value.name, '')}sequence"
+        for size, name in zip(value.shape or (), free, strict=False):
             if not isinstance(size, int):
                 axis_names[size.value] = name
     exported.rename_axes(axis_names)

@@ -347,6 +347,10 @@ class Model(Steps):
         state, feed = self._state, Feed(source, steps, setup.passes)
         run = initial_epoch, length, state.frozen_weights()
         state.fits += 1
+        if (
+            held := integrations.processor_in(collate_fn or getattr(x, "collate_fn", None))
+        ) is not None:
+            state.collators_processor = held
         backups = functools.partial(FitBackups, state)
         fit = FitLoop(self, setup, feed, validated, *run, callbacks, _verbosity(verbose), backups)
         state.history, state.fit = fit.history, fit
@@ -636,13 +640,14 @@ class Model(Steps):
         include_optimizer: bool = True,
         trainable_only: bool = False,
     ) -> None:
-        """Writes the weights and the run's state, for `load_model`.
+        """Writes the weights, the processor and the run's state, for `load_model`.
 
         Args:
             filepath: The file, usually ending in `.pt`. It is replaced whole or not at all.
             overwrite: False raises if the file exists.
             include_optimizer: Keep the optimizer's state, so that training can go on exactly.
-            trainable_only: Leave out the frozen weights that this model has never trained.
+            trainable_only: Leave out the frozen weights that this model has never trained, and the
+                processor.
 
         Example:
             model.save("model.pt")
@@ -668,17 +673,20 @@ class Model(Steps):
 
     @turns.reads
     @on_rank_zero
-    def save_pretrained(self, folder: PathLike) -> None:
+    def save_pretrained(self, folder: PathLike, *, merge: bool = False) -> None:
         """Writes a Transformers model or a PEFT adapter, as `from_pretrained` reads it.
+
+        The folder also gets the processor, the names of the classes and the generation settings.
 
         Args:
             folder: It must not hold weights that ipukeras did not write, or an adapter's base.
+            merge: Write a plain model with the adapter merged in. The module is left as it is.
 
         Example:
             config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=9)
             ik.Model(transformers.GPT2LMHeadModel(config)).save_pretrained("gpt")
         """
-        pretrained.save_folder(self._state, disk.as_path("folder", folder))
+        pretrained.save(self._state, disk.as_path("folder", folder), self.class_names or [], merge)
 
     @turns.changes
     @for_every_rank

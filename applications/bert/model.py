@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import ipukeras as ik
+from ipukeras import integrations
 from ipukeras.applications.bert import pretrained, recipes, tagging
 from ipukeras.applications.bert.answering import SpanLoss, SquadScores
 from ipukeras.applications.bert.data.classification import TextRows
@@ -292,7 +293,7 @@ class Bert(TextModel):
         super().export(path, x)
 
     @on_rank_zero
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+    def save_pretrained(self, folder: str | os.PathLike[str], *, merge: bool = False) -> None:
         """Writes the weights, configuration and tokenizer for `from_pretrained` to read."""
         folder = disk.as_path("folder", folder)
         if folder.is_file():
@@ -301,6 +302,6 @@ class Bert(TextModel):
         def write(aside: str) -> None:
             with quiet(), disk.naming(folder / "model.safetensors"):
                 self.tokenizer.save_pretrained(aside)
-                self.transformer.save_pretrained(aside)
+                integrations.write_model(self.transformer, aside, [], {}, merge)
 
         save_folder(self._state, folder, write)

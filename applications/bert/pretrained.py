@@ -1,9 +1,7 @@
 """Loads Transformers models and tokenizers, or rebuilds them from plain data."""
 
 import copy
-import json
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,14 +9,10 @@ from typing import Any
 import torch
 import transformers
 
+from ipukeras import integrations
 from ipukeras.applications.bert.recipes import TABLE_TASKS, TASKS_WITH_CLASSES
 from ipukeras.applications.common.labels import label_name, named_classes, order_in, parse_classes
-from ipukeras.applications.common.transformers_models import (
-    folder_or_id,
-    from_pretrained,
-    quiet,
-    safe,
-)
+from ipukeras.applications.common.transformers_models import folder_or_id, from_pretrained, quiet
 from ipukeras.applications.common.weights import (
     Checkpoint,
     PathOrHubId,
@@ -47,7 +41,6 @@ _SIZES = (
     *("vocab_size", "max_position_embeddings"),
 )
 _USUAL_POSITIONS = 512
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
 def _auto_class(task: str, config: Any) -> Any:
@@ -141,21 +134,11 @@ def load_transformer(
 
 
 def rebuilt_config(stored: Mapping[str, Any]) -> Any:
-    return checked_family(transformers.AutoConfig.for_model(**safe(stored)))
-
-
-def stored_tokenizer(tokenizer: Any) -> dict[str, str]:
-    """Returns the tokenizer's two files as JSON text, without any paths."""
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        files = {name: json.loads(Path(folder, name).read_bytes()) for name in _TOKENIZER_FILES}
-    return {name: json.dumps(safe(content)) for name, content in files.items()}
+    return checked_family(transformers.AutoConfig.for_model(**integrations.safe_settings(stored)))
 
 
 def rebuilt_tokenizer(stored: Mapping[str, str]) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        for name in _TOKENIZER_FILES:
-            Path(folder, name).write_text(json.dumps(safe(json.loads(stored[name]))), "ascii")
+    with integrations.unpacked(stored) as folder:
         return load_tokenizer(folder)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ipukeras import integrations
 from ipukeras.applications.base import Application
 from ipukeras.applications.bert import answering, pretrained, recipes, tagging
 from ipukeras.applications.bert.data import sources
@@ -50,7 +51,7 @@ class TextModel(Application):
                 "model's own tokenizer (--tokenizer)."
             )
         self._tokenizer = tokenizer
-        self.config["tokenizer"] = pretrained.stored_tokenizer(tokenizer)
+        self.config["tokenizer"] = integrations.processor_files(tokenizer)
 
     @functools.cached_property
     def _tokens(self) -> Tokens:

@@ -3,17 +3,15 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
 
+from ipukeras import integrations
 from ipukeras.applications.common.weights import PathOrHubId, hub_errors, local_path
-
-# Through these a stored configuration could name code or other files to load.
-_UNSAFE_KEY_ENDS = ("auto_map", "_implementation", "_file", "_files", "_path", "_internal")
 
 
 @contextlib.contextmanager
@@ -53,9 +51,5 @@ def folder_or_id(source: PathOrHubId) -> str:
     return os.fspath(path or source)
 
 
-def safe(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if not key.endswith(_UNSAFE_KEY_ENDS)}
-
-
 def stored_config(config: Any) -> dict[str, Any]:
-    return safe(json.loads(config.to_json_string(use_diff=False)))
+    return integrations.safe_settings(json.loads(config.to_json_string(use_diff=False)))

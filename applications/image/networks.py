@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from ipukeras import integrations
 from ipukeras.applications.common import timm_models, transformers_models
 from ipukeras.applications.image.pretrained import TIMM_KEYS, Pretrained
 from ipukeras.compiler_core import listed
@@ -56,7 +57,7 @@ def _pooled(output: Any) -> Tensor:
 
 
 def _config(stored: dict[str, Any]) -> Any:
-    config = transformers.AutoConfig.for_model(**transformers_models.safe(stored))
+    config = transformers.AutoConfig.for_model(**integrations.safe_settings(stored))
     if hasattr(config, "mask_ratio"):  # a masked autoencoder would see a quarter of the image
         config.mask_ratio = 0.0
     return config

@@ -7,6 +7,7 @@ from ipukeras.integrations import diffusers, keras, peft, transformers
 from ipukeras.integrations.base import Adapter
 from ipukeras.integrations.containers import LazyRows, Table, categories_of, is_container, opened
 from ipukeras.integrations.datasets import in_rows, is_dict_of_splits, number_columns, text_labels
+from ipukeras.integrations.folders import write_model
 from ipukeras.integrations.hub import is_in_folder, weights_files
 from ipukeras.integrations.keras import takes_target_first
 from ipukeras.integrations.peft import (
@@ -14,6 +15,14 @@ from ipukeras.integrations.peft import (
     load_adapter,
     lone_adapter,
     require_same_adapter,
+)
+from ipukeras.integrations.processors import (
+    processor_files,
+    processor_in,
+    rebuilt_processor,
+    safe_settings,
+    stored_processor,
+    unpacked,
 )
 from ipukeras.integrations.schedulers import (
     Scheduler,

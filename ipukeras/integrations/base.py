@@ -1,5 +1,6 @@
 """What ipukeras asks about a module, with the answers for one that is plain PyTorch."""
 
+import copy
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,6 +15,20 @@ def is_instance(value: Any, module: str, *kinds: str) -> bool:
     """Does what `isinstance` does, with no import: whoever made such a value has imported it."""
     library = sys.modules.get(module)
     return library is not None and isinstance(value, tuple(getattr(library, k) for k in kinds))
+
+
+def shell_of(layer: nn.Module, memo: dict[int, Any] | None = None) -> Any:
+    """Copies the layers and their configurations, but no tensor. No constructor is run."""
+    shell, memo = object.__new__(type(layer)), {} if memo is None else memo
+    for name, value in vars(layer).items():
+        if name in ("config", "generation_config"):
+            value = copy.deepcopy(value, memo)
+        vars(shell)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
+    shell._modules = {
+        name: None if child is None else shell_of(child, memo)
+        for name, child in layer._modules.items()
+    }
+    return shell
 
 
 class Adapter:
@@ -73,6 +88,10 @@ class Adapter:
     def shortened(keywords: dict[str, Any]) -> dict[str, Any]:
         """Returns a call's arguments with fewer tokens, where that is known to work."""
         return keywords
+
+    def for_export(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any] | None:
+        """Returns the arguments that an exported file should take, if the example's will not do."""
+        return None
 
     def has_base_in(self, folder: Path) -> bool:
         """Returns whether what its `save_pretrained` writes needs the model in `folder`."""

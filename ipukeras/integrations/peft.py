@@ -79,6 +79,19 @@ def _plain_lora(layer: Any, x: Any) -> Any:
     return low_rank.linear(x, *parts, layer.scaling[name]) if is_plain else None
 
 
+def goes_over_its_base(module: Any, folder: Path) -> bool:
+    """Whether Transformers can put the adapter in `folder` over the base that `module` now has."""
+    if not (folder / _CONFIG).is_file():
+        return False
+    config = module.peft_config.get("default") or module.peft_config[_active(module)]
+    is_rewritten = any(map(_is_start, _settings(config)))  # and a reader would do that again
+    return not (config.is_prompt_learning or is_rewritten)
+
+
+def _is_start(setting: str) -> bool:
+    return setting.startswith("init_") and setting.endswith("weights")
+
+
 def _file_in(folder: Path) -> Path | None:
     return next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
 
@@ -95,6 +108,11 @@ def adapter_files(module: Any, path: Path) -> dict[str, Path]:
     PEFT puts the adapter "default" in the folder itself, and each other one in a subfolder.
     """
     if not (hasattr(module, "peft_config") and hasattr(module, "active_adapters")):
+        if _file_in(path) and (path / "config.json").is_file():
+            raise ValueError(
+                f"{path} holds an adapter and its base, but the module has no adapter. Give it "
+                "one, or save the folder with merge=True."
+            )
         return {}
     folder = path if path.is_dir() else path.parent
     if path.is_dir():
@@ -131,8 +149,7 @@ def _settings(config: Any) -> dict[str, Any]:
     return {
         name: json.loads(json.dumps(value, default=str))
         for name, value in found.items()
-        if not _WITHOUT_EFFECT.fullmatch(name)
-        and not (name.startswith("init_") and name.endswith("weights") and value in _PLAIN_STARTS)
+        if not (_WITHOUT_EFFECT.fullmatch(name) or (_is_start(name) and value in _PLAIN_STARTS))
     }
 
 

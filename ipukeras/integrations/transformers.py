@@ -1,6 +1,7 @@
 """What the models, layers and collators of Transformers need."""
 
 import functools
+import inspect
 import json
 import re
 import sys
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ipukeras.compiler_core import Forward, Library, by_token
-from ipukeras.integrations.base import Adapter, is_instance
+from ipukeras.integrations.base import Adapter, is_instance, shell_of
 
 _KEY = "transformers"  # of a model's description in an archive
 # These could name a path of this machine, or have Transformers fetch and run code.
@@ -45,21 +46,18 @@ def _safe(config: Any) -> Any:
     }
 
 
-def _shell(layer: nn.Module, prefix: str, dtype_of: Callable[[str], torch.dtype]) -> Any:
-    """A copy without values, into which Transformers can put tensors. No constructor is run."""
-    shell = object.__new__(type(layer))
-    vars(shell).update(vars(layer))
-    for kind in ("_parameters", "_buffers"):
-        tensors = vars(shell)[kind] = dict(vars(layer)[kind])
-        for name, tensor in tensors.items():
-            if tensor is not None:
-                dtype = dtype_of(prefix + name) if tensor.is_floating_point() else tensor.dtype
-                empty = torch.empty(tensor.shape, dtype=dtype, device="meta")
-                tensors[name] = nn.Parameter(empty, False) if kind == "_parameters" else empty
-    shell._modules = {
-        name: None if child is None else _shell(child, f"{prefix}{name}.", dtype_of)
-        for name, child in layer._modules.items()
-    }
+def _shell(module: nn.Module, dtype_of: Callable[[str], torch.dtype]) -> Any:
+    """A copy without values, into which Transformers can put tensors."""
+    shell = shell_of(module)
+    for prefix, layer in shell.named_modules():
+        for tensors in (layer._parameters, layer._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    whole_name = f"{prefix}.{name}".lstrip(".")
+                    dtype = dtype_of(whole_name) if tensor.is_floating_point() else tensor.dtype
+                    empty = torch.empty(tensor.shape, dtype=dtype, device="meta")
+                    is_weight = tensors is layer._parameters
+                    tensors[name] = nn.Parameter(empty, False) if is_weight else empty
     return shell
 
 
@@ -111,6 +109,17 @@ class TransformersAdapter(Adapter):
         kept = slice(-_FEW_TOKENS, None) if is_left else slice(_FEW_TOKENS)
         return keywords | {key: table[:, kept] for key, table in tables.items()}
 
+    def for_export(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any] | None:
+        """An encoder-decoder model decodes by being given ever more of its own output."""
+        if not (self.module.config.is_encoder_decoder and self.module.can_generate()):
+            return None
+        named = inspect.signature(self.module.forward).bind_partial(*args).arguments | keywords
+        named.pop("labels", None)
+        if "decoder_input_ids" not in named and "decoder_inputs_embeds" not in named:
+            rows = len(next(each for each in named.values() if isinstance(each, Tensor)))
+            named["decoder_input_ids"] = torch.zeros(rows, 1, dtype=torch.int64)
+        return named
+
     def description(self) -> dict[str, Any]:
         if not _is_stock(type(self.module)):  # a later release could not import its code
             return {}
@@ -134,7 +143,7 @@ class TransformersAdapter(Adapter):
         types = {name: each.dtype for name, each in stored.items() if each.is_floating_point()}
         renamed = {types[name] for name in types.keys() - own.keys()} or {torch.float32}
         widest = functools.reduce(torch.promote_types, renamed)
-        shell = _shell(self.module, "", lambda name: types.get(name, widest))
+        shell = _shell(self.module, lambda name: types.get(name, widest))
         mapping = conversion_mapping.get_model_conversion_mapping(shell)
         config = modeling_utils.LoadStateDictConfig(weight_mapping=mapping)
         report, _ = core_model_loading.convert_and_load_state_dict_in_model(

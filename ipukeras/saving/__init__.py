@@ -3,6 +3,7 @@
 import contextlib
 from pathlib import Path
 
+from ipukeras import integrations
 from ipukeras.compiler_core import PathLike, disk, say
 from ipukeras.engine.state import ModelState
 from ipukeras.saving import archives, formats, state_dicts, weights
@@ -34,7 +35,10 @@ def save(
 ) -> None:
     path = _destination(filepath, overwrite)
     disk.require_archive_name(path)
-    archives.write(model, path, {}, None, _left_out(model, path, trainable_only), with_moments)
+    # A tokenizer has megabytes, which is more than many an adapter.
+    processor = None if trainable_only else model.processor
+    extra = {} if processor is None else {"processor": integrations.stored_processor(processor)}
+    archives.write(model, path, extra, None, _left_out(model, path, trainable_only), with_moments)
 
 
 def save_weights(

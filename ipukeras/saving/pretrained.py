@@ -3,7 +3,7 @@
 import filecmp
 import json
 import tempfile
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,9 @@ def listed_files(folder: Path) -> list[str]:
 
 
 def _weights_in(folder: Path) -> list[Path]:
-    return sorted(file for pattern in _WEIGHTS for file in folder.glob(pattern))
+    """Those at its top, and ours in its subfolders, where named adapters go."""
+    files = {*folder.glob("*"), *(folder / name for name in listed_files(folder))}
+    return sorted(file for file in files if any(map(file.match, _WEIGHTS)))
 
 
 def scored_files(folder: Path) -> list[Path]:
@@ -48,7 +50,8 @@ def _unchanged(folder: Path) -> dict[str, str]:
 
 
 def _other_weights(folder: Path, ours: Container[str]) -> list[str]:
-    return [file.name for file in _weights_in(folder) if file.name not in ours]
+    names = (file.relative_to(folder).as_posix() for file in _weights_in(folder))
+    return [name for name in names if name not in ours]
 
 
 def score_in(folder: Path) -> Any:
@@ -57,14 +60,19 @@ def score_in(folder: Path) -> Any:
     return None if is_stale else record["score"]
 
 
+def _remove_if_empty(folder: Path) -> None:
+    if folder.is_dir() and not (folder.is_symlink() or any(folder.iterdir())):
+        folder.rmdir()
+
+
 def remove_folder(folder: Path) -> None:
     if "checksums" in _record(folder):  # or else nothing shows that they are still ours
         for name in (*_unchanged(folder), _RECORD):
             if (file := folder / name).resolve().is_relative_to(folder.resolve()):
                 disk.permit(file, is_ours=True)
                 disk.remove(file)
-    if folder.is_dir() and not any(folder.iterdir()):
-        folder.rmdir()
+                _remove_if_empty(file.parent)
+    _remove_if_empty(folder)
 
 
 def require_savable(module: nn.Module, folder: Path) -> None:
@@ -94,13 +102,15 @@ def _says_more(theirs: Path, ours: Path) -> bool:
         return True
 
 
-def _make_room(folder: Path, made: dict[str, Path], ours: Container[str]) -> None:
-    """Scripts often save a configuration there themselves, which must not cost them the weights."""
+def _make_room(
+    folder: Path, made: dict[str, Path], ours: Container[str], extras: Container[str]
+) -> None:
+    """Scripts often save settings or a tokenizer there, which must not cost them the weights."""
     present = [name for name in made if name not in ours and (folder / name).is_file()]
     theirs = [name for name in present if not filecmp.cmp(made[name], folder / name, shallow=False)]
     never_ours = set(theirs).difference(_record(folder)["files"])
     for name in made:
-        if name in never_ours and name.endswith("config.json"):
+        if name in never_ours and (name.endswith("config.json") or name in extras):
             disk.permit(folder / name)  # which a command refuses
         else:
             disk.permit(folder / name, name not in never_ours)
@@ -109,11 +119,24 @@ def _make_room(folder: Path, made: dict[str, Path], ours: Container[str]) -> Non
             disk.keep(folder / name)
 
 
-def save_folder(model: ModelState, folder: Path, write: Callable[[str], Any] | None = None) -> None:
+def _files_in(folder: str) -> dict[str, Path]:
+    return {f.relative_to(folder).as_posix(): f for f in Path(folder).rglob("*") if f.is_file()}
+
+
+def save(model: ModelState, folder: Path, names: Sequence[str], merge: bool) -> None:
+    require_savable(model.module, folder)
+    processor = model.collators_processor if model.processor is None else model.processor
+
+    def write(aside: str) -> None:
+        integrations.write_model(model.module, aside, names, model.generation, merge)
+
+    save_folder(model, folder, write, processor)
+
+
+def save_folder(
+    model: ModelState, folder: Path, write: Callable[[str], Any], processor: Any = None
+) -> None:
     """Each file is replaced whole. The record comes first, so that a kill leaves none unlisted."""
-    if write is None:
-        require_savable(model.module, folder)
-        write = model.module.save_pretrained  # type: ignore[assignment]
     earlier, ours = _record(folder), _unchanged(folder)
     is_unproved = "checksums" not in earlier
     _require_no_other_model(folder, earlier["files"] if is_unproved else ours)
@@ -127,9 +150,12 @@ def save_folder(model: ModelState, folder: Path, write: Callable[[str], Any] | N
         disk.write_text(folder / _RECORD, json.dumps(record))
 
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as aside, disk.naming(folder):
+        if processor is not None:
+            processor.save_pretrained(aside)
+        extras = _files_in(aside)
         with model.modes.caches.on():
-            write(aside)  # type: ignore[misc]
-        made = {f.relative_to(aside).as_posix(): f for f in Path(aside).rglob("*") if f.is_file()}
+            write(aside)
+        made = _files_in(aside)
         # Files that are left over would be loaded with the new ones, as an adapter's are.
         if (is_unproved or ours.keys() - made.keys()) and (names := listed_files(folder)):
             disk.keep(folder, names)
@@ -137,7 +163,7 @@ def save_folder(model: ModelState, folder: Path, write: Callable[[str], Any] | N
         if (folder / "README.md").exists() and "README.md" not in ours:
             made.pop("README.md", None)  # the user's own card
         disk.permit(folder / _RECORD, bool(earlier["files"]))
-        _make_room(folder, made, ours)
+        _make_room(folder, made, ours, extras)
         checksums = {name: disk.checksum(file) for name, file in made.items()}
         note(earlier["score"], ours, checksums)
         for name, file in made.items():

@@ -20,6 +20,24 @@ def tiny(family="LlamaForCausalLM", **options):
     return kind(config)
 
 
+def tiny_pair(family):
+    """An encoder-decoder model that ends no text by itself."""
+    if family == "T5":
+        module = tiny("T5ForConditionalGeneration")
+    else:
+        sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+        sizes = {f"{side}_{n}": v for side in ("encoder", "decoder") for n, v in sizes.items()}
+        sizes |= {"d_model": 16, "vocab_size": WORDS, "decoder_start_token_id": 1, "init_std": 0.5}
+        sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+        sizes |= {"num_mel_bins": 4, "max_source_positions": 4} if family == "Whisper" else {}
+        kind = getattr(transformers, f"{family}ForConditionalGeneration")
+        module = kind(kind.config_class(**sizes))
+    module.generation_config = transformers.GenerationConfig(
+        decoder_start_token_id=module.config.decoder_start_token_id, pad_token_id=0
+    )
+    return module
+
+
 def lora(base=None, **options):
     config = {"task_type": "CAUSAL_LM", "r": 2, "init_lora_weights": False} | options
     return peft.get_peft_model(base or tiny(), peft.LoraConfig(**config))
