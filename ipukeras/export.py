@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import importlib.util
 import inspect
 import io
@@ -259,11 +260,21 @@ def _try_out(
     return arguments, output
 
 
+def _name_keywords(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """torch cannot run its checks of sizes on what went into `**kwargs`, as under PEFT."""
+    signature = inspect.signature(module.forward)
+    if not args and not kwargs.keys() <= signature.parameters.keys():
+        named = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in kwargs]
+        module.forward = functools.partial(module.forward)
+        vars(module.forward)["__signature__"] = inspect.Signature(named)
+
+
 def _trace(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> torch.export.ExportedProgram:
     try:
         axes = _free_axes(args, kwargs)
+        _name_keywords(module, args, kwargs)
         # Without gradients, attention layers take a fused path that only this torch can run.
         with torch.enable_grad(), torch_private.leaving_no_buffer_hook():
             return torch.export.export(module, args, kwargs, dynamic_shapes=axes, strict=False)
@@ -298,6 +309,11 @@ def _save_onnx(
     from onnxscript import ir
 
     names = [f"{name}_output" if name in inputs else name for name, _ in _named_leaves(output)]
+    frozen = {name for name, each in program.named_parameters() if not each.requires_grad}
+    # These are copies. With a bias that needs a gradient, as T5's, attention's strides would differ
+    # from one of the exporter's passes to the next.
+    for weight in program.parameters():
+        weight.requires_grad = False
     try:
         exported = torch.onnx.export(
             program, input_names=inputs, output_names=names, optimize=False, verbose=False
@@ -324,11 +340,7 @@ def _save_onnx(
     # The exporter notes a stack trace, with this machine's paths, on every node.
     ir.passes.common.ClearMetadataAndDocStringPass()(exported.model)
     exported.model.producer_name, exported.model.producer_version = PRODUCER, None
-    weights = exported.model.graph.initializers
-    frozen = [
-        n for n, each in program.named_parameters() if n in weights and not each.requires_grad
-    ]
-    if frozen:
+    if frozen := frozen & exported.model.graph.initializers.keys():
         exported.model.metadata_props[FROZEN] = json.dumps(sorted(frozen))
     exported.save(path)
 

@@ -118,7 +118,7 @@ def test_a_pipeline_generates_with_our_settings(own):
     served = pipeline("text-generation", "out")
     (found,) = served(chat, return_tensors=True)
     ids = words.apply_chat_template(chat, return_tensors="pt")
-    assert found["generated_token_ids"] == module.generate(**ids, **options)[0].tolist()
+    assert found["generated_token_ids"] == module.generate(ids.input_ids, **options)[0].tolist()
     model.save_pretrained("adapter")
     assert not names_in("adapter") & {"config.json", "model.safetensors"}
     settings = transformers.GenerationConfig.from_pretrained("adapter")
@@ -242,7 +242,8 @@ def test_a_stored_processor_can_name_no_code_and_no_other_place(tmp_path):
 
 
 def test_a_speech_models_processor_and_settings_reach_a_pipeline():
-    vocabulary = {word: at for at, word in enumerate(["<|endoftext|>", *"abcdefghijklmnopqrstuv"])}
+    words = ["<|endoftext|>", *"abcdefghijklmnopqrstu", "<|notimestamps|>"]
+    vocabulary = {word: at for at, word in enumerate(words)}
     assert len(vocabulary) == WORDS
     features = transformers.WhisperFeatureExtractor(4, 16, 2, 1, 4)
     both = transformers.WhisperProcessor(features, transformers.WhisperTokenizer(vocabulary, []))
