@@ -1,6 +1,7 @@
 """Loads Transformers models and tokenizers, or rebuilds them from plain data."""
 
 import copy
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -144,12 +145,8 @@ def rebuilt_tokenizer(stored: Mapping[str, str]) -> Any:
 
 def longest_row(transformer: Any) -> int:
     """Returns the most tokens that the model has positions for."""
-    embeddings = getattr(transformer.base_model, "embeddings", None)
-    positions = getattr(embeddings, "position_embeddings", None)
-    # RoBERTa and MPNet number their positions from after the padding token's id.
-    reserved = getattr(positions, "padding_idx", None)
-    most = getattr(transformer.config, "max_position_embeddings", _USUAL_POSITIONS)
-    return most - (0 if reserved is None else reserved + 1)
+    most = integrations.adapter_for(transformer).most_tokens
+    return int(most) if math.isfinite(most) else _USUAL_POSITIONS
 
 
 def load(
