@@ -28,6 +28,7 @@ from ipukeras.compiler_core import (
     torch_private,
     trees,
 )
+from ipukeras.engine import training_data
 from ipukeras.engine.devices import float_type
 from ipukeras.saving import plain
 
@@ -47,7 +48,12 @@ _NOTES_OF_ORIGIN = ("stack_trace", "from_node")
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> None:
+def export_module(
+    module: nn.Module,
+    path: str | os.PathLike[str],
+    x: Any,
+    tokeniser: data.Normaliser | None = None,
+) -> None:
     """Writes `module` in eval mode, for the CPU, with 16-bit weights widened to float32.
 
     `x` is example input, in any form that `predict` takes. Axis 0 is free in the file, and so is
@@ -57,7 +63,7 @@ def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> No
     path = disk.as_path("path", path)
     _check_format(path)
     disk.require_writable(path)
-    arguments = _example_arguments(x, float_type(module))
+    arguments = _example_arguments(x, tokeniser or data.Normaliser(float_type(module)))
     if named := integrations.inner_adapter(module).for_export(*arguments):
         arguments = (), named
     arguments = arguments[0], _with_free_lengths(arguments[1])
@@ -138,9 +144,11 @@ def _named_leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name or "output", value
 
 
-def _example_arguments(x: Any, dtype: torch.dtype) -> Arguments:
+def _example_arguments(x: Any, normaliser: data.Normaliser) -> Arguments:
     """The first rows of `x`, read as `predict` reads them."""
-    source = data.adapt(data.Batch(x), data.Normaliser(dtype), keeps_order=True)
+    source = data.adapt(
+        training_data.prepared(data.Batch(x), normaliser, None, 0), normaliser, keeps_order=True
+    )
     with contextlib.closing(data.Feed(source, None)) as feed:
         batch = feed.peek(0)
     assert batch is not None
@@ -149,11 +157,11 @@ def _example_arguments(x: Any, dtype: torch.dtype) -> Arguments:
         if isinstance(leaf, trees.Rows):
             raise TypeError(
                 "x holds text or rows of different shapes, but a file's inputs are tensors. "
-                "Tokenise, pad or resize first, and pass arrays."
+                "Give the model a processor, or tokenise, pad or resize first."
             )
         if isinstance(leaf, Tensor) and leaf.ndim:
             leaf = leaf[[min(row, len(leaf) - 1) for row in range(TRACED_ROWS)]]
-        return leaf.cpu().contiguous() if isinstance(leaf, Tensor) else leaf
+        return _converted(leaf) if isinstance(leaf, Tensor) else leaf
 
     example = trees.map_leaves(first_rows, batch.x)
     if isinstance(example, dict):
@@ -309,11 +317,10 @@ def _save_onnx(
     from onnxscript import ir
 
     names = [f"{name}_output" if name in inputs else name for name, _ in _named_leaves(output)]
-    frozen = {name for name, each in program.named_parameters() if not each.requires_grad}
-    # These are copies. With a bias that needs a gradient, as T5's, attention's strides would differ
-    # from one of the exporter's passes to the next.
-    for weight in program.parameters():
-        weight.requires_grad = False
+    # With a bias that needs a gradient, as T5's does, the strides of attention's result would
+    # differ from one of the exporter's passes to the next.
+    for node in program.graph.find_nodes(op="placeholder"):
+        node.meta["val"] = trees.map_tensors(Tensor.detach, node.meta["val"])
     try:
         exported = torch.onnx.export(
             program, input_names=inputs, output_names=names, optimize=False, verbose=False
@@ -340,7 +347,11 @@ def _save_onnx(
     # The exporter notes a stack trace, with this machine's paths, on every node.
     ir.passes.common.ClearMetadataAndDocStringPass()(exported.model)
     exported.model.producer_name, exported.model.producer_version = PRODUCER, None
-    if frozen := frozen & exported.model.graph.initializers.keys():
+    weights = exported.model.graph.initializers
+    frozen = [
+        n for n, each in program.named_parameters() if n in weights and not each.requires_grad
+    ]
+    if frozen:
         exported.model.metadata_props[FROZEN] = json.dumps(sorted(frozen))
     exported.save(path)
 

@@ -720,14 +720,17 @@ class Model(Steps):
 
         Args:
             path: A file that ends in `.pt2` or `.onnx`.
-            x: An example input. One row is enough, and its values are not stored.
+            x: An example input. One row is enough, and its values are not stored. Text is
+                tokenised by the processor, and the file takes the tokens.
 
         Example:
             model.export("model.pt2", x[:1])
         """
         from ipukeras.export import export_module
 
-        export_module(self.module, path, x)
+        has_text = self._state.processor is not None
+        tokeniser = training_data.for_inference(self._predictor(), False) if has_text else None
+        export_module(self.module, path, x, tokeniser)
 
 
 def load_model(path: PathLike, module: nn.Module | Model | None = None) -> Model:

@@ -45,6 +45,7 @@ def _generation_config(own: Any, options: Mapping[str, Any]) -> Any:
     config, settings = copy.deepcopy(own), dict(options)
     if given := settings.pop("generation_config", None):
         settings = given.to_diff_dict() | settings
+    settings.pop("tokenizer", None)  # which is in the folder
     if lost := [name for name, value in settings.items() if not _is_data(value)]:
         warn(f"A folder holds no code, so it lacks {listed(lost)} of generation=.")
     vars(config).update({name: value for name, value in settings.items() if name not in lost})
@@ -69,7 +70,8 @@ def write_model(
         module.save_pretrained(folder)
         return
     shell = shell_of(model)
-    is_classifier = not (shell.can_generate() or TransformersAdapter(shell).has_vocabulary_head)
+    library = TransformersAdapter(shell)
+    is_classifier = not (library.generates or library.has_vocabulary_head)
     if names and is_classifier:
         _name_labels(shell, names)
     (shell if model is module else module).save_pretrained(folder)
@@ -83,7 +85,7 @@ def write_model(
         shell.config.dtype = functools.reduce(torch.promote_types, types)
         shell.config.architectures = [type(model).__name__]
         shell.config.save_pretrained(folder)
-    if shell.can_generate():
+    if library.generates:
         config = _generation_config(shell.generation_config, generation)
         # Its own `save_pretrained` would refuse a setting that `generate` merely ignores.
         config.to_json_file(Path(folder, "generation_config.json"), keys_to_pop=["compile_config"])

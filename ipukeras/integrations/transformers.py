@@ -142,7 +142,7 @@ class TransformersAdapter(Adapter):
 
     def for_export(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any] | None:
         """An encoder-decoder model decodes by being given ever more of its own output."""
-        if not (self.module.config.is_encoder_decoder and self.module.can_generate()):
+        if not (self.is_encoder_decoder and self.generates):
             return None
         named = inspect.signature(self.module.forward).bind_partial(*args).arguments | keywords
         named.pop("labels", None)

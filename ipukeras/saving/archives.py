@@ -119,6 +119,8 @@ def load_into(
         raise ValueError(f"The weights in {path} do not fit the module.{weights.problems}")
     if model.processor is None and "processor" in content:
         model.processor = integrations.rebuilt_processor(content["processor"], path)
+        for earlier in filter(None, (model.setup, model.for_prediction)):
+            earlier.processor = model.processor
     set_frozen_parts(model, content["frozen"])  # before `compile`, which leaves those their type
     keeps_progress = content["compile"] is not None and _compile(
         model, compile_model, content, path

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+import transformers
 
 import ipukeras as ik
-from tests.support.language_models import WORDS, lora, tiny_pair
+from tests.support.language_models import WORDS, lora, tiny, tiny_pair
 from tests.support.onnx_graphs import runtime
 
 slow = pytest.mark.slow
@@ -66,3 +67,17 @@ def test_a_greedy_loop_over_the_file_generates(tmp_path, family, suffix, length,
             tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
         expected = module.generate(**inputs, max_new_tokens=8)
         assert tokens[:, 1:].tolist() == expected[:, -8:].tolist()
+
+
+@pytest.mark.parametrize(
+    "family", ["BertForSequenceClassification", pytest.param("T5", marks=slow)]
+)
+def test_the_example_may_be_text(tmp_path, family):
+    words = transformers.BertTokenizer(vocab={w: at for at, w in enumerate(["[PAD]", *"abc"])})
+    module = (tiny_pair if family == "T5" else tiny)(family).eval()
+    ik.Model(module, processor=words).export(tmp_path / "m.pt2", ["a", "b c"])
+    inputs = words(["a b c a", "c", "b"], padding=True, return_tensors="pt")
+    if family == "T5":
+        inputs["decoder_input_ids"] = inputs.pop("token_type_ids")[:, :1]
+    found = torch.export.load(tmp_path / "m.pt2").module()(**inputs)
+    torch.testing.assert_close(found["logits"], module(**inputs).logits)

@@ -57,20 +57,17 @@ def test_a_pipeline_gives_the_classifiers_predictions_and_names(kind):
         module.add_adapter(peft.LoraConfig(modules_to_save=["classifier"]))
     elif kind != "whole":
         module = lora(module, task_type="SEQ_CLS")
-    model, words = ik.Model(module), tokenizer()
+    model = ik.Model(module, processor=tokenizer())
     model.compile("adamw", learning_rate=0.05)
-    rows = [{**words(text), "label": "xyz"[at % 3]} for at, text in enumerate(TEXTS)]
-    model.fit(rows, collate_fn=None, verbose=0)
-    model = ik.Model(module, processor=words)
-    model.class_names = "xyz"
+    model.fit([{"text": text, "label": "zyx"[at % 3]} for at, text in enumerate(TEXTS)], verbose=0)
     before = snapshot(module)
     model.save_pretrained("out", merge=kind == "merged")
     assert snapshot(module) == before
     assert ("adapter_config.json" in names_in("out")) == (kind in ("adapter", "added"))
-    expected = module.eval()(**words(TEXTS, padding=True, return_tensors="pt")).logits.softmax(1)
+    expected = torch.tensor(model.predict(TEXTS, verbose=0).logits).softmax(1)
     found = pipeline("text-classification", "out")(TEXTS, top_k=None)
     found = [[{e["label"]: e["score"] for e in row}[name] for name in "xyz"] for row in found]
-    np.testing.assert_allclose(found, expected.detach(), atol=1e-5)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
     if kind == "adapter":
         model.load_weights("out")
         with pytest.raises(ValueError, match="has no adapter"):
@@ -116,9 +113,8 @@ def test_a_pipeline_generates_with_our_settings(own):
     model.save_pretrained("out", merge=True)
     chat = [{"role": "user", "content": "a <new> b"}]
     served = pipeline("text-generation", "out")
-    (found,) = served(chat, return_tensors=True)
-    ids = words.apply_chat_template(chat, return_tensors="pt")
-    assert found["generated_token_ids"] == module.generate(ids.input_ids, **options)[0].tolist()
+    (found,) = served(chat, return_full_text=False)
+    assert [found["generated_text"].strip()] == model.generate([chat])
     model.save_pretrained("adapter")
     assert not names_in("adapter") & {"config.json", "model.safetensors"}
     settings = transformers.GenerationConfig.from_pretrained("adapter")
@@ -218,6 +214,7 @@ def test_a_file_gives_the_processor_back_and_holds_no_path():
     assert type(loaded.processor) is type(words)
     assert loaded.processor.get_vocab() == words.get_vocab()
     assert loaded.processor.chat_template == words.chat_template
+    assert loaded.generate(TEXTS) == model.generate(TEXTS)
     loaded.save_pretrained("out")
     assert transformers.GenerationConfig.from_pretrained("out").max_new_tokens == 3
     own = tokenizer()
@@ -252,6 +249,6 @@ def test_a_speech_models_processor_and_settings_reach_a_pipeline():
     model.save("model.pt")
     ik.load_model("model.pt").save_pretrained("out")
     sound = np.random.default_rng(0).normal(size=16).astype("float32")
-    inputs = both(sound, sampling_rate=16, return_tensors="pt")
-    (expected,) = both.batch_decode(model.module.generate(**inputs, max_new_tokens=5), True)
+    (expected,) = model.generate([{"audio": sound}])
+    assert expected
     assert pipeline("automatic-speech-recognition", "out")(sound) == {"text": expected}
