@@ -58,7 +58,7 @@ def export_module(
 
     `x` is example input, in any form that `predict` takes. Axis 0 is free in the file, and so is
     the length of each table of token ids and of the inputs shaped like it. The module is left as
-    it was, and so is `path` if anything fails.
+    it was, and so is `path` if anything fails. `tokeniser` reads an `x` that may be text.
     """
     path = disk.as_path("path", path)
     _check_format(path)
@@ -157,7 +157,7 @@ def _example_arguments(x: Any, normaliser: data.Normaliser) -> Arguments:
         if isinstance(leaf, trees.Rows):
             raise TypeError(
                 "x holds text or rows of different shapes, but a file's inputs are tensors. "
-                "Give the model a processor, or tokenise, pad or resize first."
+                "Tokenise, pad or resize first, or give the model a processor."
             )
         if isinstance(leaf, Tensor) and leaf.ndim:
             leaf = leaf[[min(row, len(leaf) - 1) for row in range(TRACED_ROWS)]]

@@ -20,8 +20,6 @@ def _widened(tensor: Tensor) -> nn.Parameter:
 def _dequantised(layer: Any) -> nn.Module:
     from transformers.integrations.bitsandbytes import dequantize_bnb_weight
 
-    layer.weight = copy.deepcopy(layer.weight)
-    layer.state_dict()  # which undoes the packing that a CPU's eval mode may have done
     weight = dequantize_bnb_weight(layer.weight, copy.copy(getattr(layer, "state", None)))
     plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
     plain.weight, plain.bias = nn.Parameter(weight.cpu(), requires_grad=False), layer.bias
@@ -74,7 +72,7 @@ def merged(module: Any) -> Any:
         )
     try:
         with warnings.catch_warnings(), torch.no_grad():
-            warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # which is seen to below
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # PEFT unties them itself
             return _merged(_tuner(module))
     except (NotImplementedError, ValueError) as error:
         raise ValueError(
@@ -96,14 +94,17 @@ def _merged(tuner: Any) -> Any:
     for part in {part for layer in adapted for part in layer.modules()}:
         for tensors in (part._parameters, part._buffers):
             tensors.update({n: _widened(each) for n, each in tensors.items() if each is not None})
-    was_tied = getattr(getattr(tuner.model, "config", None), "tie_word_embeddings", False)
     model, seen = tuner.merge_and_unload(), set()
+    is_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
+    tied = (
+        model.get_input_embeddings().weight if is_tied and model.get_output_embeddings() else None
+    )
     for layer in model.modules():
         if getattr(layer, "source_cls", nn.Linear).__name__ == "Conv1D":  # as GPT-2 has
             layer.weight = nn.Parameter(layer.weight.T.contiguous())
-        # With the head untied, a reader ties nothing, so each of the other embeddings is stored.
-        if was_tied and not model.config.tie_word_embeddings and isinstance(layer, nn.Embedding):
-            if layer.weight in seen:
-                layer.weight = nn.Parameter(layer.weight.clone())
-            seen.add(layer.weight)
+        # A reader ties nothing else, so any other weight that is shared is stored at each place.
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            if weight in seen and weight is not tied:
+                setattr(layer, name, nn.Parameter(weight.clone(), requires_grad=False))
+            seen.add(weight)
     return model

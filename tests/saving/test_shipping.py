@@ -129,6 +129,7 @@ def test_a_pipeline_generates_with_our_settings(own):
         ("Llama", peft.LoraConfig(modules_to_save=["lm_head", "norm"])),
         ("Llama", peft.LoraConfig(trainable_token_indices=[3, 4])),
         ("Llama", peft.IA3Config()),
+        ("Llama", peft.LoraConfig(layer_replication=[(0, 2), (1, 2)])),
         ("T5", peft.LoraConfig(target_modules=["q", "lm_head"])),
         ("T5", peft.LoraConfig()),
         ("Bart", peft.LoraConfig(modules_to_save=["lm_head"])),
