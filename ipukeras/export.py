@@ -339,7 +339,7 @@ def _save_onnx(
         _store_as_constants(exported.model.graph)
     axis_names: dict[Any, str] = {}
     for value in exported.model.graph.inputs:
-        free = "batch", f"{tables.get(value.name, '')}sequence"
+        free = "batch", f"{tables.get(str(value.name), '')}sequence"
         for size, name in zip(value.shape or (), free, strict=False):
             if not isinstance(size, int):
                 axis_names[size.value] = name

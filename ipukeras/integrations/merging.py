@@ -94,7 +94,8 @@ def _merged(tuner: Any) -> Any:
     for part in {part for layer in adapted for part in layer.modules()}:
         for tensors in (part._parameters, part._buffers):
             tensors.update({n: _widened(each) for n, each in tensors.items() if each is not None})
-    model, seen = tuner.merge_and_unload(), set()
+    model: Any = tuner.merge_and_unload()
+    seen = set()
     is_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
     tied = (
         model.get_input_embeddings().weight if is_tied and model.get_output_embeddings() else None
