@@ -21,6 +21,7 @@ class ModelState(Opaque):
     def __init__(self, module: nn.Module, owner: Owner, processor: Any = None) -> None:
         self.module, self.owner, self.parts = module, owner, Parts(module, owner)
         self.processor = processor
+        self.collators_processor: Any = None  # which a `fit`'s collator held
         self.modes = TrainMode(self.parts)
         self.setup: TrainingSetup | None = None  # once compiled
         self.for_prediction: TrainingSetup | None = None  # until then

@@ -15,6 +15,7 @@ from ipukeras.integrations.datasets import (
     stored_columns,
     text_labels,
 )
+from ipukeras.integrations.folders import write_model
 from ipukeras.integrations.generation import (
     Generator,
     Prompt,
@@ -30,6 +31,14 @@ from ipukeras.integrations.peft import (
     load_adapter,
     lone_adapter,
     require_same_adapter,
+)
+from ipukeras.integrations.processors import (
+    processor_files,
+    processor_in,
+    rebuilt_processor,
+    safe_settings,
+    stored_processor,
+    unpacked,
 )
 from ipukeras.integrations.schedulers import (
     Scheduler,
