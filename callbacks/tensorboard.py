@@ -17,7 +17,7 @@ from ipukeras.callbacks._tensorboard.layer_graph import LayerGraph
 from ipukeras.callbacks._tensorboard.profiling import Profiling
 from ipukeras.callbacks.periodic import Periodic
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import PathLike, as_number, disk, require_count, say
+from ipukeras.compiler_core import PathLike, as_number, disk, quantised, require_count, say
 
 
 def _verbatim(text: str) -> str:
@@ -158,13 +158,15 @@ class TensorBoard(Periodic):
         if step == self._described_epoch:  # a resume from the validation that followed
             return
         self._described_epoch = step
+        named = self.model.module.named_parameters()
+        weights = [(name, each) for name, each in named if not quantised.is_quantised(each)]
         if self.histogram_freq and self._fit_loop.epoch % self.histogram_freq == 0:
-            for name, weight in self.model.module.named_parameters():
+            for name, weight in weights:
                 tensor_summaries.add_histogram(self.writer, f"weights/{name}", weight, step)
             for name, gradient in self._fit_loop.gradients().items():
                 tensor_summaries.add_histogram(self.writer, f"gradients/{name}", gradient, step)
         if self.write_images and self._fit_loop.epoch % (self.histogram_freq or 1) == 0:
-            for name, weight in self.model.module.named_parameters():
+            for name, weight in weights:
                 tensor_summaries.add_picture(self.writer, f"images/{name}", weight, step)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:

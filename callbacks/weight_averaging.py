@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ipukeras.callbacks.periodic import Periodic
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import require_count, tensor_version, torch_private
+from ipukeras.compiler_core import quantised, require_count, tensor_version, torch_private
 
 _POWER_ITERATIONS = 30
 
@@ -80,9 +80,7 @@ class WeightAveraging(Periodic):
     def _tensors(self) -> dict[str, Tensor]:
         named = self._fit_loop.parts.learning().items()
         moving = [(name, each) for name, each in named if name not in self._at_rest]
-        return {
-            name: each for name, each in moving if each.is_floating_point() or each.is_complex()
-        }
+        return {name: each for name, each in moving if quantised.holds_floats(each)}
 
     def _watch_buffers(self) -> None:
         """Call before the user's callbacks may run, and `_drop_assigned` after them."""

@@ -11,7 +11,7 @@ from ipukeras.compiler_core.distributed.selection import make_runner, replanned,
 from ipukeras.compiler_core.distributed.serialization import sendable
 from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
-from ipukeras.compiler_core.introspection import chains, meta, reach, rng, submodules
+from ipukeras.compiler_core.introspection import chains, meta, quantised, reach, rng, submodules
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
 from ipukeras.compiler_core.introspection.libraries import LIBRARIES, Library
@@ -39,7 +39,7 @@ from ipukeras.compiler_core.objective import (
     safe_divide,
 )
 from ipukeras.compiler_core.padding import low_rank
-from ipukeras.compiler_core.padding.arithmetic import by_token
+from ipukeras.compiler_core.padding.arithmetic import by_token, by_vector
 from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.precision import Float32Products, widen

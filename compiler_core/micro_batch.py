@@ -52,7 +52,7 @@ class StepContext:
         in_use = {plan.compute_dtype} if plan.precision else {w.dtype for w in tensors.parameters}
         halves = [dtype for dtype in HALF_TYPES if dtype in in_use]
         self.widened = tuple(d for d in halves if kernels.widens(d, plan.device))
-        has_halves = plan.precision and any(w.dtype in HALF_TYPES for w in tensors.parameters)
+        has_halves = plan.precision and any(map(precision.is_half, tensors.parameters))
         self._has_half_weights = bool(has_halves) or plan.weight_dtype in HALF_TYPES
         self.widens_weights = self._has_half_weights and plan.compute_dtype not in HALF_TYPES
         self.has_halves = bool(halves)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ipukeras.compiler_core.introspection import quantised
 from ipukeras.compiler_core.introspection.forwards import Forward, forwards_replaced
 from ipukeras.compiler_core.introspection.libraries import LIBRARIES
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors, Slot, filled
@@ -41,14 +42,22 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF_TYPES else tensor
 
 
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and not quantised.is_quantised(tensor)
+
+
+def is_half(weight: Tensor) -> bool:
+    return weight.dtype in HALF_TYPES and not quantised.is_quantised(weight)
+
+
 def is_frozen_half(weight: Tensor) -> bool:
-    return weight.dtype in HALF_TYPES and not weight.requires_grad
+    return is_half(weight) and not weight.requires_grad
 
 
 def _require_range(module: nn.Module, dtype: torch.dtype) -> None:
     largest = torch.finfo(dtype).max
     for name, weight in module.named_parameters():
-        if weight.is_floating_point() and not nn.parameter.is_lazy(weight) and weight.numel():
+        if _is_real(weight) and not nn.parameter.is_lazy(weight) and weight.numel():
             size = float(weight.detach().abs().nan_to_num(0, 0).max())
             if size > largest:
                 raise ValueError(
@@ -65,8 +74,10 @@ def place(module: nn.Module, plan: Plan) -> None:
     """
     if plan.weight_dtype is torch.float16:
         _require_range(module, torch.float16)
-    move = module.cuda if plan.device.type == "cuda" else module.to
+    # Some quantised models refuse `cuda`, even where they are on that GPU already.
+    move = module.cuda if plan.device.type == "cuda" and not quantised.are_in(module) else module.to
     move(plan.device)
+    quantised.settle(module)
     for tensor in (*module.buffers(), *(() if plan.is_divided else module.parameters())):
         mapped.recall(tensor)
     if plan.precision is None:
@@ -80,7 +91,7 @@ def place(module: nn.Module, plan: Plan) -> None:
     weights = [weight for weight in module.parameters() if weight not in kept]
     for tensors, dtype in ((weights, plan.weight_dtype), (module.buffers(), None)):
         for tensor in tensors:
-            if tensor.is_floating_point() and (convertible is None or tensor.dtype in convertible):
+            if _is_real(tensor) and (convertible is None or tensor.dtype in convertible):
                 tensor.grad = None
                 wanted = dtype or torch.float32
                 stays_on_disk = tensor.dtype != wanted and mapped.is_mapped(tensor)
@@ -143,7 +154,7 @@ def float32_views(slots: ModuleTensors) -> Iterator[None]:
 
     Norms then meet their float32 statistics, and any layer works as it does under autocast.
     """
-    halves = [s for s in slots.parameter_slots if slots.parameters[s.position].dtype in HALF_TYPES]
+    halves = [s for s in slots.parameter_slots if is_half(slots.parameters[s.position])]
     chosen = [slot for slot in halves if not _is_multiplied(slot)]
     views = {slot.position: slots.parameters[slot.position].float() for slot in chosen}
     look_ups: dict[nn.Module, Forward] = {

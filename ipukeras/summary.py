@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor, nn
 
+from ipukeras.compiler_core import quantised
+
 
 def _count(weights: Iterable[Tensor]) -> int:
-    return sum(weight.numel() for weight in weights if not nn.parameter.is_lazy(weight))
+    return sum(quantised.count(weight) for weight in weights if not nn.parameter.is_lazy(weight))
 
 
 def _layers(

@@ -16,6 +16,7 @@ from ipukeras.compiler_core.distributed.rpc import Session
 from ipukeras.compiler_core.distributed.split_cache import Entry, SplitCache
 from ipukeras.compiler_core.distributed.state_sync import StateSync
 from ipukeras.compiler_core.distributed.topology import Mesh
+from ipukeras.compiler_core.introspection import quantised
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.jit.build import IndexOutOfRange
 from ipukeras.compiler_core.loss_scaling import LossScale
@@ -332,6 +333,8 @@ class MeshRunner(Runner):
             self._threads, self._has_sent = torch.get_num_threads(), False
             _share_out(self._threads, mesh.size)
         if must_hand_out:
+            quantised.settle(self.module)
+            self._pickled = {}
             session.hand_out(state_sync, optimizer)
         if must_hand_out or not self._has_sent:
             session.send_changes(self.plan)

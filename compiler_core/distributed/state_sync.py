@@ -19,6 +19,7 @@ from ipukeras.compiler_core.distributed.messages import (
     Changes,
 )
 from ipukeras.compiler_core.distributed.topology import Mesh
+from ipukeras.compiler_core.introspection import quantised
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.pipeline.splitting import Split
 from ipukeras.compiler_core.pipeline.tracing import unsplittable
@@ -41,6 +42,13 @@ def fingerprint(tensor: Tensor) -> Any:
     return xxhash.xxh3_64_intdigest(raw.data)
 
 
+def _traits(tensor: Tensor) -> tuple[Any, ...]:
+    """Each rank may repack its quantised weights, so new codes are handed out whole."""
+    if quantised.is_quantised(tensor):
+        return id(tensor), torch_private.tensor_version(tensor), tensor.device
+    return id(tensor), tensor.shape, tensor.dtype, tensor.is_contiguous(), tensor.device
+
+
 class StateSync:
     """Knows the tensors as they stand now. Make a new one when `signature` differs."""
 
@@ -55,7 +63,7 @@ class StateSync:
         self.indices = {id(tensor): index for index, tensor in enumerate(self.tensors)}
         self.signature = (
             (mesh, plan.pipeline, plan.shard),
-            [(id(t), t.shape, t.dtype, t.is_contiguous(), t.device) for t in self.tensors],
+            list(map(_traits, self.tensors)),
             [[id(weight) for weight in group] for group in groups],
             self._norms(),
         )
@@ -189,9 +197,10 @@ class StateSync:
         return fingerprint(self.tensors[index]), (structure, list(map(fingerprint, tensors)))
 
     def _shared(self) -> list[int]:
-        """Returns the tensors that some other rank holds."""
+        """Returns the tensors that some other rank holds, and that are kept in step by value."""
         are_all = self.mesh.replicas > 1 or self.is_apart
-        return [index for index, stages in self.holders.items() if are_all or stages != (0,)]
+        found = [index for index, stages in self.holders.items() if are_all or stages != (0,)]
+        return [index for index in found if not quantised.is_quantised(self.tensors[index])]
 
     def note_values_sent(self) -> None:
         """Notes that the ranks have the tensors' values, but not yet their optimizer state."""

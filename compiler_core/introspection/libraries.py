@@ -1,6 +1,6 @@
 """What the core may ask about the layers of other libraries, of which it knows none itself."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection.forwards import Forward
 
@@ -19,6 +19,22 @@ class Library:
     def initialise(self, layer: nn.Module) -> bool:
         """Gives first values to a layer from the meta device. Returns False if it cannot."""
         return False
+
+    def is_quantised(self, weight: Tensor) -> bool:
+        """Returns whether `weight` holds codes. Only then are the following methods called."""
+        return False
+
+    def count(self, weight: Tensor) -> int:
+        """Returns how many numbers the codes stand for."""
+        raise NotImplementedError
+
+    def scales(self, layer: nn.Module) -> list[Tensor]:
+        """Returns the tensors, neither parameters nor buffers, that give the codes their values."""
+        raise NotImplementedError
+
+    def settle(self, layer: nn.Module) -> None:
+        """Undoes what passes have rearranged, and brings the scales to the weight's device."""
+        raise NotImplementedError
 
 
 LIBRARIES: list[Library] = []  # the front end adds its adapters

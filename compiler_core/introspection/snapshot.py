@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.introspection import reach, rng
+from ipukeras.compiler_core.introspection import quantised, reach, rng
 from ipukeras.compiler_core.introspection.reach import Reach
 from ipukeras.compiler_core.utils import torch_private
 
@@ -52,6 +52,8 @@ class Snapshot:
             each for each in plain if each.layout is torch.strided and each.numel() <= _MOST_NUMBERS
         )
         self._buffers = [(each, each.data, each.clone()) for each in buffers]
+        # A pass may repack such a weight, which must go on matching its Python state.
+        self._codes = [(each, each.data) for each in filter(quantised.is_quantised, found.tensors)]
         own = [each for each in found.others if isinstance(each, reach.Generator)]
         self._generators = list(map(rng.bookmark, [*own, *rng.rewindable()]))
 
@@ -78,5 +80,7 @@ class Snapshot:
             for buffer, memory, values in self._buffers:
                 if not (memory.is_set_to(buffer) and torch.equal(buffer, values)):
                     buffer.data = memory.resize_as_(values).copy_(values)
+        for weight, memory in self._codes:
+            weight.data = memory
         for rewind in self._generators:
             rewind()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from ipukeras.compiler_core.introspection import rng
+from ipukeras.compiler_core.introspection import quantised, rng
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.jit.trace_checks import OUTSIDE_WEIGHT, TraceChecks
@@ -60,6 +60,8 @@ class Captured:
 
 
 def refuse_hooks(slots: ModuleTensors) -> None:
+    if any(map(quantised.is_quantised, slots.parameters)):
+        raise CompileError("it has quantised weights")
     if torch_private.has_global_hooks():
         raise CompileError("a global module hook is registered")
     weights = zip(slots.parameter_names, slots.parameters, strict=True)

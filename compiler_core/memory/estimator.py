@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.gradients import Gradients
-from ipukeras.compiler_core.introspection import submodules
+from ipukeras.compiler_core.introspection import quantised, submodules
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.memory import profiler
@@ -75,7 +75,9 @@ class Estimator:
         self._needs_values = False
         # A hook may keep what it sees, so it must see real tensors.
         has_hooks = any(map(torch_private.has_hooks, self.module.modules()))
-        if has_hooks or torch_private.has_global_hooks():
+        if quantised.are_in(self.module):
+            self._use_values("has quantised weights")
+        elif has_hooks or torch_private.has_global_hooks():
             self._use_values("has hooks")
         stages = plan.pipeline if isinstance(plan.pipeline, tuple) else ()
         recomputed = submodules.select(self.module, plan.recompute)
@@ -134,8 +136,12 @@ class Estimator:
     def _take_inventory(self, learning: frozenset[int]) -> Inventory:
         weights, buffers = self.module_tensors.parameters, self.module_tensors.buffers
         states, scratch = self._optimizer_needs(learning)
+        scales = {
+            w: library.scales(layer) for layer, w, library in quantised.layers_in(self.module)
+        }
+        sizes = [size_of([weight, *scales.get(weight, ())]) for weight in weights]
         items = [
-            Held(size_of([weight]), _gradient_bytes(weight) * (at in learning), states.get(at, 0))
+            Held(sizes[at], _gradient_bytes(weight) * (at in learning), states.get(at, 0))
             for at, weight in enumerate(weights)
         ]
         # A second copy lets a refused update be undone.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.introspection import rng
+from ipukeras.compiler_core.introspection import quantised, rng
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.memory.op_counter import Account, OpCounter, size_of
 from ipukeras.compiler_core.micro_batch import StepContext, micro_step
@@ -167,6 +167,8 @@ def profile_step(
     device = context.plan.device
 
     def of_module(tensor: Tensor) -> Tensor:
+        if quantised.is_quantised(tensor):  # its layer needs the attributes too
+            return tensor
         return tensor.detach().to(device) if is_real else like(tensor, device)
 
     def of_batch(tensor: Tensor) -> Tensor:

@@ -193,6 +193,13 @@ def by_token(forward: Forward) -> Forward:
     return on_real_tokens
 
 
+def by_vector(forward: Forward, x: Tensor, weight: Tensor) -> Tensor:
+    """Calls a linear layer that multiplies by `weight` in its own way, on the real tokens alone."""
+    if type(x) is not Packed:
+        return forward(x)
+    return applied("linear", lambda rows, *_: forward(rows), (x, weight), {})
+
+
 @rule("by_token")
 def _by_token(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     x = packed_among(args)[0]

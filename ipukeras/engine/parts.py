@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ipukeras import integrations
 from ipukeras.compiler_core import reach
 from ipukeras.owner import Owner
 
@@ -119,6 +120,7 @@ class Parts:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Loads any share of what `state_dict` once returned. Buffers take their saved shapes."""
         present, loose = self.state_dict(), self.loose_tensors()
+        scales = integrations.scales_in(present)
         if gone := [name for name in saved if name not in present]:
             raise ValueError(
                 f"The kept weights cannot be put back, since the model has no {gone[0]}. Make "
@@ -127,7 +129,7 @@ class Parts:
         for name, value in saved.items():
             tensor = present[name]
             is_buffer = type(tensor) is Tensor and isinstance(value, Tensor)
-            if is_buffer and tensor.shape != value.shape:
+            if is_buffer and name not in scales and tensor.shape != value.shape:
                 tensor.data = value.to(tensor, copy=True)
             elif name in loose:
                 tensor.copy_(value)
@@ -135,4 +137,4 @@ class Parts:
             state = part.state_dict()
             if own := {name: saved[prefix + name] for name in state if prefix + name in saved}:
                 state.update(own)
-                part.load_state_dict(state)
+                integrations.load_state(part, state)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ipukeras.callbacks import History
-from ipukeras.compiler_core import Opaque, mapped
+from ipukeras.compiler_core import Opaque, mapped, quantised
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.frozen import Digests, FrozenWeights
 from ipukeras.engine.parts import Parts
@@ -20,6 +20,7 @@ class ModelState(Opaque):
     def __init__(self, module: nn.Module, owner: Owner, processor: Any = None) -> None:
         self.module, self.owner, self.parts = module, owner, Parts(module, owner)
         self.processor = processor
+        quantised.settle(module)  # so that what the user's own passes do can be undone exactly
         self.modes = TrainMode(self.parts)
         self.setup: TrainingSetup | None = None  # once compiled
         self.for_prediction: TrainingSetup | None = None  # until then
@@ -55,7 +56,7 @@ class ModelState(Opaque):
     @property
     def generation(self) -> dict[str, Any]:
         """The options that `generate` adds to the module's own."""
-        return dict(self.setup and self.setup.arguments["generation"] or {})
+        return dict((self.setup and self.setup.arguments["generation"]) or {})
 
     @property
     def epoch(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ipukeras import integrations
-from ipukeras.compiler_core import NO_CONTEXT, matching, submodules
+from ipukeras.compiler_core import NO_CONTEXT, matching, quantised, submodules
 from ipukeras.engine.parts import Parts, is_stateless
 from ipukeras.engine.survey import Survey
 
@@ -172,7 +172,7 @@ class TrainMode:
         """`unfreeze` undoes `freeze`, and only where there is none to undo does it thaw all."""
         undoes = not self.was_trainable.keys().isdisjoint(weights)
         for name, weight in weights.items():
-            if not (weight.is_floating_point() or weight.is_complex()):
+            if not quantised.holds_floats(weight):
                 continue
             if frozen:
                 self.was_trainable.setdefault(name, weight.requires_grad)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ipukeras import data, integrations
-from ipukeras.compiler_core import Plan, warn
+from ipukeras.compiler_core import Plan, quantised, warn
 from ipukeras.data import Batch, Normaliser, adapters
 from ipukeras.data.batches import Columns
 from ipukeras.data.categories import Categories
@@ -30,7 +30,7 @@ def make_normaliser(
     module, head = setup.module, setup.training.heads[0]
     columns, dtype = setup.columns if columns is None else columns, float_type(module)
     if setup.plan.precision is None:  # there is no autocast, so a 16-bit module needs its own type
-        types = {each.dtype for each in module.parameters() if each.is_floating_point()}
+        types = {each.dtype for each in module.parameters() if quantised.holds_floats(each)}
         dtype = types.pop() if len(types) == 1 else dtype
     adapter = integrations.inner_adapter(module)
     takes_text = head.loss.takes_classes or (head.loss.is_builtin and head.loss.takes_logits)

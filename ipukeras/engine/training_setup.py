@@ -23,6 +23,7 @@ from ipukeras.compiler_core import (
     marks,
     meta,
     precision,
+    quantised,
     require_count,
     rng,
     submodules,
@@ -68,6 +69,12 @@ def _make_plan(module: nn.Module, given: Mapping[str, Any]) -> Plan:
         raise ValueError("precision=None is not known. The default is 'float32'.")
     if given["pipeline"] is None:
         plan = dataclasses.replace(plan, pipeline=tuple(marks.marked_stages(module)))
+    if (plan.stages > 1 or plan.shard == "weights") and quantised.are_in(module):
+        option = "pipeline" if plan.stages > 1 else "shard='weights'"
+        raise ValueError(
+            f"{option} cannot divide quantised weights among processes. Use replicas alone, or "
+            "recompute, micro_batch_size or memory_limit, or load the base unquantised."
+        )
     submodules.select(module, plan.recompute)
     if isinstance(plan.pipeline, tuple):
         check_stage_names(module, plan.pipeline)

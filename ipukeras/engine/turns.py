@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-from ipukeras import diagnosis
+from ipukeras import diagnosis, integrations
 from ipukeras.engine.parts import Parts, is_stateless
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -61,7 +61,8 @@ class Turn:
                     _queue.changed.wait_for(self._may_start)
                     self._is_guest = any(each._is_running for each in self._rivals())
                 self._is_running = True
-            return work(*args, **kwargs)
+            with integrations.unharmed(self._parts.modules().values()):
+                return work(*args, **kwargs)
         except BaseException as error:
             diagnosis.cut_cycles(error)
             raise

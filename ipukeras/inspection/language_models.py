@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import integrations
-from ipukeras.compiler_core import forwards_replaced, log
+from ipukeras.compiler_core import forwards_replaced, log, quantised
 from ipukeras.integrations import Adapter
 
 
@@ -103,7 +103,7 @@ def _is_shifted(call: ModelCall, logits: Tensor) -> bool | None:
     arguments.arguments.update(call.adapter.shortened(arguments.arguments | {"labels": labels}))
     arguments.arguments["labels"][:, ::2] = -100
     for weight in call.adapter.module.parameters():  # of the copy, so that frozen ones tell too
-        weight.requires_grad_(weight.is_floating_point())
+        weight.requires_grad_(quantised.holds_floats(weight))
     with torch.enable_grad():
         output = call.forward(*arguments.args, **arguments.kwargs)
         loss, logits = field(output, "loss"), field(output, "logits")

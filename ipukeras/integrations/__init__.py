@@ -3,8 +3,15 @@
 from torch import nn
 
 from ipukeras.compiler_core import LIBRARIES
-from ipukeras.integrations import diffusers, keras, peft, transformers
+from ipukeras.integrations import bitsandbytes, diffusers, keras, peft, transformers
 from ipukeras.integrations.base import Adapter
+from ipukeras.integrations.bitsandbytes import (
+    load_state,
+    quantised_digest,
+    scales_in,
+    unharmed,
+    weight_of,
+)
 from ipukeras.integrations.containers import LazyRows, Table, categories_of, is_container, opened
 from ipukeras.integrations.datasets import in_rows, is_dict_of_splits, number_columns, text_labels
 from ipukeras.integrations.hub import is_in_folder, weights_files
@@ -39,6 +46,7 @@ _ADAPTERS = (
     Adapter,
 )
 LIBRARIES.extend([transformers.TransformersLayers(), peft.PeftLayers()])
+LIBRARIES.append(bitsandbytes.BitsAndBytesLayers())
 
 
 def adapter_for(module: nn.Module) -> Adapter:

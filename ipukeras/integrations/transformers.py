@@ -114,6 +114,8 @@ class TransformersAdapter(Adapter):
     def description(self) -> dict[str, Any]:
         if not _is_stock(type(self.module)):  # a later release could not import its code
             return {}
+        if getattr(self.module, "is_quantized", False):  # only loading makes such layers
+            return {}
         configs = {n: getattr(self.module, n, None) for n in ("config", "generation_config")}
         found = {n: json.loads(c.to_json_string(use_diff=False)) for n, c in configs.items() if c}
         described = {"class": type(self.module).__name__, "configs": json.dumps(_safe(found))}

@@ -8,7 +8,7 @@ from typing import Any
 import ipukeras
 from ipukeras import integrations
 from ipukeras.callbacks import History
-from ipukeras.compiler_core import load_optimizer_state, meta
+from ipukeras.compiler_core import load_optimizer_state, meta, quantised
 from ipukeras.engine.frozen import Digests
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
@@ -35,7 +35,7 @@ def frozen_parts(model: ModelState) -> dict[str, list[str]]:
 def set_frozen_parts(model: ModelState, frozen: Mapping[str, list[str]]) -> None:
     module, parameters, norms = model.module, set(frozen["parameters"]), set(frozen["norms"])
     for name, weight in module.named_parameters():
-        if weight.is_floating_point() or weight.is_complex():
+        if quantised.holds_floats(weight):
             weight.requires_grad = state_dicts.bare_name(name, module) not in parameters
     layers = [name for name, _ in module.named_modules(remove_duplicate=False)]
     model.modes.frozen_norms = {n for n in layers if state_dicts.bare_name(n, module) in norms}

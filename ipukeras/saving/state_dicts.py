@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core import disposable
-from ipukeras.engine.frozen import Digests, digest
+from ipukeras import integrations
+from ipukeras.compiler_core import disposable, quantised
+from ipukeras.engine.frozen import SCALES, Digests, digest
 from ipukeras.saving import plain
 
 _WRAPPER_KEYS = ("model_state_dict", "state_dict", "model")
@@ -45,7 +46,7 @@ def bare_state(module: nn.Module, left_out: Container[str] = ()) -> dict[str, An
 
 
 def bare_digests(module: nn.Module, base: Digests) -> Digests:
-    return {bare_name(name, module): found for name, found in base.items()}
+    return {bare_name(n, module): each for n, each in base.items() if not each.startswith(SCALES)}
 
 
 def state_in(content: Any, path: Path) -> Mapping[str, Any]:
@@ -106,7 +107,7 @@ class Match:
         for name in self.grown:
             buffer = self.module.get_buffer(name)  # a move to a GPU may have replaced it
             buffer.data = buffer.new_empty(self.fitting[name].shape)
-        self.module.load_state_dict(self.fitting, strict=False)
+        integrations.load_state(self.module, self.fitting, strict=False)
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
@@ -134,6 +135,16 @@ def _resized_on_loading(
         return [name for name in misfits if _shape(loaded.get(name)) == _shape(misfits[name])]
 
 
+def _stored_scales(stored: Mapping[str, Any], pairs: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the scales of each weight that the file holds quantised, by the module's names."""
+    found: dict[str, Any] = collections.defaultdict(dict)
+    for name, value in stored.items():
+        if name not in pairs and (weight := integrations.weight_of(name)) in pairs:
+            last = name.removeprefix(weight.removesuffix("weight"))
+            found[weight][pairs[weight].removesuffix("weight") + last] = value
+    return found
+
+
 def match(
     module: nn.Module, stored: Mapping[str, Any], base: Digests | None = None, is_run: bool = False
 ) -> Match:
@@ -142,19 +153,24 @@ def match(
     With `is_run` they are the state of a run, in which a buffer may have grown, as a queue does.
     """
     own, base = module.state_dict(keep_vars=True), base or {}
-    names = {bare_name(name, module): name for name in own}
+    own_scales = integrations.scales_in(own)  # a file may have other kinds of them
+    names = {bare_name(name, module): name for name in own if name not in own_scales}
     pairs, held = _pair_names(stored, names), _pair_names(base, names)
-    is_same = {n: digest(own[held[n]], base[n]) == base[n] for n in held}
+    is_same = {n: digest(own, held[n], base[n]) == base[n] for n in held}
     others = [name for name in base if not is_same.get(name)]
     fitting: Any = collections.OrderedDict()
-    misfits = {}
+    misfits, unlike = {}, []
+    scales = _stored_scales(stored, pairs)
     for name, target in pairs.items():
         value, present = stored[name], own[target]
-        if not isinstance(present, Tensor):
+        if quantised.is_quantised(present) != (name in scales):
+            unlike.append(target)
+        elif not isinstance(present, Tensor):
             fitting[target] = plain.restored(value)
         elif nn.parameter.is_lazy(present) or _shape(value) == _shape(present):
             _require_range(target, value, present.dtype)
             fitting[target] = value
+            fitting.update(scales.get(name, {}))
         else:
             misfits[target] = value
     for name in _resized_on_loading(module, fitting, misfits) if misfits else ():
@@ -172,9 +188,11 @@ def match(
     fitting._metadata = getattr(stored if has_versions else own, "_metadata", None)
     # A tied weight needs only one of its names, and old files have no counters in their norms.
     found = {id(own[target]) for target in (*pairs.values(), *held.values())}
-    missing = [n for n in own if id(own[n]) not in found and not n.endswith("num_batches_tracked")]
-    unexpected = [name for name in stored if name not in pairs]
+    needed = [n for n in own if n not in own_scales and not n.endswith("num_batches_tracked")]
+    missing = [name for name in needed if id(own[name]) not in found]
+    unexpected = [n for n in stored if n not in pairs and integrations.weight_of(n) not in scales]
     kinds = {"missing": missing, "unexpected": unexpected, "misshapen": misshapen}
+    kinds["quantised only in the file, or only here"] = unlike
     kinds["of another base than the file was trained on"] = others
     return Match(module, fitting, "".join(_listed(*kind) for kind in kinds.items()), grown)
 
