@@ -1,5 +1,7 @@
 """What the core may ask about the layers of other libraries, of which it knows none itself."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection.forwards import Forward
@@ -19,6 +21,10 @@ class Library:
     def initialise(self, layer: nn.Module) -> bool:
         """Gives first values to a layer from the meta device. Returns False if it cannot."""
         return False
+
+    def flops(self, operator: str, args: Any) -> int:
+        """Returns the work of a call, if the operator is one of this library's products."""
+        return 0
 
     def is_quantised(self, weight: Tensor) -> bool:
         """Returns whether `weight` holds codes. Only then are the following methods called."""

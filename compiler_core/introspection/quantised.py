@@ -10,8 +10,9 @@ from ipukeras.compiler_core.introspection.libraries import LIBRARIES, Library
 
 def library_of(weight: Any) -> Library | None:
     """Returns the library that has quantised `weight`, if one has."""
-    has_attributes = isinstance(weight, nn.Parameter) and vars(weight)
-    return next((e for e in LIBRARIES if e.is_quantised(weight)), None) if has_attributes else None
+    if not (isinstance(weight, nn.Parameter) and vars(weight)) or weight.is_meta:
+        return None
+    return next((library for library in LIBRARIES if library.is_quantised(weight)), None)
 
 
 def is_quantised(weight: Any) -> bool:
@@ -23,12 +24,11 @@ def holds_floats(tensor: Tensor) -> bool:
     return (tensor.is_floating_point() or tensor.is_complex()) and not is_quantised(tensor)
 
 
-def layers_in(module: nn.Module) -> Iterator[tuple[nn.Module, Tensor, Library]]:
-    """Yields each quantised weight, between its layer and its library."""
+def layers_in(module: nn.Module) -> Iterator[tuple[nn.Module, Library]]:
+    """Yields each layer whose `weight` is quantised, with its library."""
     for layer in module.modules():
-        for weight in layer.parameters(recurse=False):
-            if library := library_of(weight):
-                yield layer, weight, library
+        if library := library_of(dict(layer.named_parameters(recurse=False)).get("weight")):
+            yield layer, library
 
 
 def are_in(module: nn.Module) -> bool:
@@ -42,5 +42,5 @@ def count(weight: Tensor) -> int:
 
 def settle(module: nn.Module) -> None:
     """Puts its quantised layers in the state in which they are loaded, on their weights' device."""
-    for layer, _, library in layers_in(module):
+    for layer, library in layers_in(module):
         library.settle(layer)

@@ -136,9 +136,8 @@ class Estimator:
     def _take_inventory(self, learning: frozenset[int]) -> Inventory:
         weights, buffers = self.module_tensors.parameters, self.module_tensors.buffers
         states, scratch = self._optimizer_needs(learning)
-        scales = {
-            w: library.scales(layer) for layer, w, library in quantised.layers_in(self.module)
-        }
+        coded = quantised.layers_in(self.module)
+        scales = {layer.weight: library.scales(layer) for layer, library in coded}
         sizes = [size_of([weight, *scales.get(weight, ())]) for weight in weights]
         items = [
             Held(sizes[at], _gradient_bytes(weight) * (at in learning), states.get(at, 0))

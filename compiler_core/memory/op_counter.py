@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import flop_counter
 
+from ipukeras.compiler_core.introspection.libraries import LIBRARIES
 from ipukeras.compiler_core.utils import trees
 from ipukeras.compiler_core.utils.torch_private import TorchDispatchMode
 
@@ -37,7 +38,9 @@ def _flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
         uses = (images if args[7] else gradient).numel() * math.prod(filters.shape[1:])
         return 2 * uses * sum(args[-1][:2])
     formula = flop_counter.flop_registry.get(op.overloadpacket)
-    return formula(*args, **kwargs, out_val=result) if formula else 0
+    if formula is None:
+        return sum(library.flops(op.name(), args) for library in LIBRARIES)
+    return formula(*args, **kwargs, out_val=result)
 
 
 def _scratch(op: Any, args: Any, results: list[Tensor]) -> int:

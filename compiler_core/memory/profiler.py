@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras.compiler_core.introspection import quantised, rng
+from ipukeras.compiler_core.introspection import rng
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.memory.op_counter import Account, OpCounter, size_of
 from ipukeras.compiler_core.micro_batch import StepContext, micro_step
@@ -167,7 +167,7 @@ def profile_step(
     device = context.plan.device
 
     def of_module(tensor: Tensor) -> Tensor:
-        if quantised.is_quantised(tensor):  # its layer needs the attributes too
+        if is_real and vars(tensor) and tensor.device == device:  # its layer may read those
             return tensor
         return tensor.detach().to(device) if is_real else like(tensor, device)
 

@@ -132,6 +132,10 @@ class BitsAndBytesLayers(Library):
         if hasattr(layer, "state"):
             layer.state.CB = layer.state.SCB = None
 
+    def flops(self, operator: str, args: Any) -> int:
+        is_product = operator in ("bitsandbytes::gemm_4bit", "bitsandbytes::gemv_4bit")
+        return 2 * args[0].numel() * args[2][0] if is_product else 0
+
     def faster_forward(self, layer: Any) -> Forward | None:
         if not is_instance(layer, _LAYERS, "Linear4bit", "Linear8bitLt"):
             return None
@@ -167,17 +171,17 @@ def load_state(module: nn.Module, state: Mapping[str, Any], **options: bool) -> 
         module.load_state_dict(state, **options)
         return
     quantised.settle(module)
+    own = module.state_dict(keep_vars=True)
     others: Any = copy.copy(state)
-    for prefix, layer in module.named_modules(remove_duplicate=False):
-        name = f"{prefix}.weight".removeprefix(".")
-        if name not in state or not quantised.is_quantised(weight := layer.weight):
-            continue
+    for name in filter(state.__contains__, set(scales_in(own).values())):
+        layer: Any = module.get_submodule(name.rpartition(".")[0])
+        weight, prefix = own[name], name.removesuffix("weight")
         keys = [key for key in state if key.startswith(prefix) and weight_of(key) == name]
         scales = {key: others.pop(key).to(weight.device, copy=True) for key in keys}
         if _has_4_bits(weight):
-            weight.quant_state = weight.quant_state.from_dict(scales, weight.device)
-            layer.quant_state = weight.quant_state
+            layer.quant_state = weight.quant_state.from_dict(scales, weight.device)
+            weight.quant_state = layer.quant_state
         else:
-            weight.SCB = scales[f"{name.removesuffix('weight')}SCB"]
+            weight.SCB = scales[f"{prefix}SCB"]
     module.load_state_dict(others, **options | {"strict": False})
     quantised.settle(module)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ipukeras import integrations
-from ipukeras.compiler_core import disposable, quantised
+from ipukeras.compiler_core import disposable
 from ipukeras.engine.frozen import SCALES, Digests, digest
 from ipukeras.saving import plain
 
@@ -160,10 +160,10 @@ def match(
     others = [name for name in base if not is_same.get(name)]
     fitting: Any = collections.OrderedDict()
     misfits, unlike = {}, []
-    scales = _stored_scales(stored, pairs)
+    scales, scaled = _stored_scales(stored, pairs), set(own_scales.values())
     for name, target in pairs.items():
         value, present = stored[name], own[target]
-        if quantised.is_quantised(present) != (name in scales):
+        if (target in scaled) != (name in scales):
             unlike.append(target)
         elif not isinstance(present, Tensor):
             fitting[target] = plain.restored(value)
