@@ -167,6 +167,8 @@ def profile_step(
     device = context.plan.device
 
     def of_module(tensor: Tensor) -> Tensor:
+        if is_real and vars(tensor) and tensor.device == device:  # its layer may read those
+            return tensor
         return tensor.detach().to(device) if is_real else like(tensor, device)
 
     def of_batch(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ipukeras import data, integrations
-from ipukeras.compiler_core import Plan, require_count, warn
+from ipukeras.compiler_core import Plan, quantised, require_count, warn
 from ipukeras.data import Batch, Feed, Normaliser, adapters
 from ipukeras.data.batches import Columns
 from ipukeras.data.categories import Categories
@@ -28,7 +28,7 @@ from ipukeras.text.reading import TextNormaliser, stored_text
 def input_type(setup: TrainingSetup) -> torch.dtype:
     module = setup.module
     if setup.plan.precision is None:  # there is no autocast, so a 16-bit module needs its own type
-        types = {each.dtype for each in module.parameters() if each.is_floating_point()}
+        types = {each.dtype for each in module.parameters() if quantised.holds_floats(each)}
         return types.pop() if len(types) == 1 else float_type(module)
     return float_type(module)
 
