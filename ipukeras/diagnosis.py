@@ -133,6 +133,8 @@ def _note(module: nn.Module, batch: Batch, error: Exception) -> str | None:
             f"An id or position is negative or too large: the embeddings have {sizes} rows. "
             "Check the vocabulary, and the length of the sequences."
         )
+    if message.startswith("Target ") and message.endswith(" is out of bounds."):
+        return "There are more classes than outputs. In from_pretrained, num_labels sets those."
     if isinstance(error, TypeError) and "forward()" in message:
         return _call_hint(batch)
     lists = [leaf for leaf in trees.leaves(batch.x) if isinstance(leaf, Rows) and leaf]

@@ -121,6 +121,10 @@ def named_sets(given: Any, x: Any) -> dict[str, Any]:
     return {str(name): each for name, each in given.items()}
 
 
+def held_out_sets(given: Any, x: Any) -> dict[str, Batch]:
+    return {name: as_validation_batch(each) for name, each in named_sets(given, x).items()}
+
+
 def like_training(data: Batch, collate_fn: Any, num_workers: int) -> tuple[Any, int]:
     """Returns the `collate_fn` and the workers for validation data, which may come in batches."""
     is_rows = is_indexed(data.x) and not _holds_arrays(data) and not hasattr(data.x, "on_epoch_end")

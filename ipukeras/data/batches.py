@@ -112,7 +112,8 @@ def _from_table(table: Table, name: str) -> Any:
             ]
             raise ValueError(
                 f"{name} has columns that are not numbers: {', '.join(text[:5])}. "
-                "Encode or drop them. For text, give Model a tokenizer as processor=."
+                "Encode or drop them. For text, give Model a tokenizer as processor=, and "
+                "name the columns text, or prompt and completion, or messages."
             )
         matrix = np.column_stack(parts)
         has_flags = matrix.dtype.kind in "iu" and any(part.dtype.kind == "b" for part in parts)

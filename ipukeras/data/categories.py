@@ -85,6 +85,14 @@ class Categories:
         if names and self._takes_classes and not (self._known.get(CLASSES) or self._configured):
             self._known[CLASSES] = list(names)
 
+    def require_known(self, label: str) -> None:
+        """Raises for a label that is still text, if the loss needs its number."""
+        if self._takes_classes:
+            raise ValueError(
+                f"The labels are text, such as {label!r}, and data that is read batch by batch "
+                "does not tell them all. Set model.class_names to their list."
+            )
+
     def of_labels(self, column: Any) -> Any:
         names = self._known.get(CLASSES) or self._configured
         items = _texts(column) if names and self._takes_classes else None

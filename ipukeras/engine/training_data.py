@@ -22,7 +22,7 @@ from ipukeras.engine.survey import Survey
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.inspection import language_models
 from ipukeras.text.encoder import Encoder, Reader
-from ipukeras.text.reading import TextNormaliser, stored_text
+from ipukeras.text.reading import TextNormaliser, held_out_text, stored_text
 
 
 def input_type(setup: TrainingSetup) -> torch.dtype:
@@ -156,9 +156,8 @@ def held_out_sets(
     """Returns the sets in `validation_data` by name. `reading` are `collate_fn` and the workers."""
     if split:
         warn("validation_split is not used, since validation_data is given.")
-    found = {}
-    for name, each in adapters.named_sets(given, x).items():
-        batch = adapters.as_validation_batch(each)
+    found, find = {}, adapters.held_out_sets if setup.processor is None else held_out_text
+    for name, batch in find(given, x).items():
         normaliser = for_inference(setup, scores=True)
         rows = prepared(batch, normaliser, *adapters.like_training(batch, *reading))
         found[name] = rows, normaliser

@@ -406,6 +406,8 @@ class Scoring(Prediction):
             return batch.y if isinstance(head.loss, losses.Terms) else batch.target
         target = self.aligned_target(batch) if head.loss.is_builtin else batch.target
         if target is None and head.loss.is_builtin:
+            if self._ignores_text:
+                self._require_tokens(batch.x)
             raise ValueError(
                 "The loss needs targets. Pass y, or yield batches of (x, y). For a list of whole "
                 "batches, pass a function that returns it."

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ipukeras import integrations
 from ipukeras.compiler_core import Rows, warn
-from ipukeras.data import Batch, Normaliser
+from ipukeras.data import Batch, Normaliser, adapters
 from ipukeras.data.batches import unpack
 from ipukeras.data.categories import LABELS
 from ipukeras.data.rows import Zipped, is_indexed, prepared
@@ -63,6 +63,11 @@ class Stored(NamedTuple):
 def stored_text(data: Batch) -> Stored | None:
     """Returns the rows of a list, a table or a stored data set, if they are text."""
     x = data.x
+    if type(x) is tuple and x and all(isinstance(each, str) for each in x):
+        x = list(x)  # as torch collates strings, and `zip` gives them
+    if data.y is None and data.weight is not None:
+        data = data._replace(y=[None] * len(data.weight))
+    data = data._replace(x=x)
     if integrations.is_dict_of_splits(x):
         return None
     if (columns := integrations.stored_columns(x)) is None:
@@ -79,10 +84,27 @@ def stored_text(data: Batch) -> Stored | None:
     if not rows.names_text(columns or ()):
         return None
     if isinstance(x, Mapping) and any(isinstance(each, str) for each in x.values()):
-        raise ValueError("x is a single row. Give a list of rows, or a list for each column.")
+        raise ValueError(
+            "Got a single row in place of several. Give a list of rows, or a list for each column. A "
+            "generator must yield such batches."
+        )
     is_whole = data.y is None and data.weight is None and is_indexed(x)
     is_whole = is_whole and not integrations.is_container(x)
     return Stored(x if is_whole else Zipped(data), list(columns or ()))
+
+
+def held_out_text(given: Any, x: Any) -> dict[str, Batch]:
+    """Returns the sets in `validation_data` by name. Text could pass for columns, or for a pair."""
+
+    def as_batch(each: Any) -> Batch:
+        is_text = isinstance(each, list | tuple) and each and rows.is_words(each[0])
+        return Batch(list(each)) if is_text else adapters.as_validation_batch(each)
+
+    sets = adapters.named_sets(given, x)
+    is_open = "" in sets and isinstance(given, Mapping) and not rows.names_text(given)
+    if is_open and given and all(stored_text(Batch(each)) for each in given.values()):
+        sets = given
+    return {str(name): as_batch(each) for name, each in sets.items()}
 
 
 def all_rows(stored: Any) -> Sequence[Any]:
@@ -107,9 +129,10 @@ class TextNormaliser(Normaliser):
     def _tokenised(self, row: Any, number: int | None = None) -> Any:
         with naming_row(number, row):
             x, *rest = row if isinstance(row, tuple) and not rows.is_conversation(row) else (row,)
-            if rest and self.encoder.reader.generates:
-                x, rest = _with_answer(x, rest[0]), [None, *rest[1:]] if rest[1:] else []
-            tokens, is_cut = self.encoder.encode(x, bool(rest), self.needs_labels)
+            has_target = bool(rest) and rest[0] is not None
+            if has_target and self.encoder.reader.generates:
+                x, rest[0] = _with_answer(x, rest[0]), None
+            tokens, is_cut = self.encoder.encode(x, has_target, self.needs_labels)
         tokens[ORIGIN] = Origin(x, is_cut and number is None)
         self._cut += is_cut and number is not None
         return (tokens, *rest) if rest else tokens
@@ -155,6 +178,8 @@ class TextNormaliser(Normaliser):
         self._cut += sum(each.is_cut for each in origins)
         self._count += len(origins)
         batch = super().__call__(batch._replace(x=x))
+        if isinstance(target := batch.target, Rows) and isinstance(target[0], str):
+            self.categories.require_known(target[0])
         for name in batch.x.keys() & {"chosen", "rejected"}:
             batch.x[name] = self._pad(batch.x[name], None)[0]
         if self.keeps_origins:
@@ -168,8 +193,6 @@ class TextNormaliser(Normaliser):
         batch = Batch(item) if is_rows else item if type(item) is Batch else unpack(item)
         if isinstance(batch.x, dict) and ORIGIN in batch.x:
             return batch
-        if type(batch.x) is tuple and batch.x and all(isinstance(each, str) for each in batch.x):
-            batch = batch._replace(x=list(batch.x))  # as torch collates strings
         stored = stored_text(batch)
         return batch if stored is None else unpack(self.collate(all_rows(stored.rows)))
 

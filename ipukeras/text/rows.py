@@ -26,10 +26,10 @@ def is_conversation(value: Any) -> bool:
 def is_text(row: Any) -> bool:
     """Whether it is a row of text, or a tuple of one with its target."""
     row = row[0] if isinstance(row, tuple) and row and not is_conversation(row) else row
-    return names_text(row) if isinstance(row, Mapping) else _is_words(row)
+    return names_text(row) if isinstance(row, Mapping) else is_words(row)
 
 
-def _is_words(value: Any) -> bool:
+def is_words(value: Any) -> bool:
     return isinstance(value, str) or is_conversation(value)
 
 
@@ -54,7 +54,7 @@ def _messages(value: Any, name: str) -> Messages:
     if not (is_conversation(messages) and all(is_conversation([each]) for each in messages)):
         raise ValueError(
             f"Its {name} must be a list such as [{{'role': 'user', 'content': 'Hello'}}], but is "
-            f"{value!r:.80}."
+            f"{value!r:.80}." + " A DataLoader needs collate_fn=list." * isinstance(value, Mapping)
         )
     for message in messages:
         if "content" not in message and message.keys() <= {"role", "name"}:
@@ -108,7 +108,7 @@ def _turns(value: Any, name: str, role: str) -> Messages:
 
 def parsed(row: Any) -> Row:
     """A row with several forms, as many published data sets have, is read by its richest."""
-    if _is_words(row):
+    if is_words(row):
         row = {"text" if isinstance(row, str) else "messages": row}
     if not isinstance(row, Mapping):
         raise ValueError(f"It is {row!r:.80}, but the other rows are text.")

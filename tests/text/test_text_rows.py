@@ -177,6 +177,29 @@ def test_every_container_trains_as_a_plain_loop(container, form):
     torch.testing.assert_close(model.module.state_dict(), wanted)
 
 
+def test_validation_text_is_not_taken_for_columns_or_for_a_pair():
+    model, words = compiled(), ("One, two.", "Say hello")
+    sets = {"pair": list(words), "frame": pd.DataFrame(texts.chats())}
+    logs = model.fit(words, validation_data=sets, verbose=0).history
+    for name, data in sets.items():
+        assert logs[f"val_{name}_loss"] == [model.evaluate(data, verbose=0)]
+    logs = model.fit(words, validation_data=list(words), verbose=0).history
+    assert logs["val_loss"] == [model.evaluate(words, verbose=0)]
+
+
+def test_weights_beside_rows_that_hold_their_labels_stay_weights():
+    model = compiled(texts.model("BertForSequenceClassification"), loss="crossentropy")
+    rows = [{"text": "One", "label": 0}, {"text": "Say hello", "label": 1}]
+    found = model.evaluate(rows, sample_weight=np.array([2.0, 0.0]), verbose=0)
+    assert found == pytest.approx(model.evaluate(rows[:1], verbose=0))
+
+
+def test_a_stream_of_named_labels_asks_for_the_names():
+    stream = CONTAINERS["stream"]([{"text": "One", "label": "odd"}])
+    with pytest.raises(ValueError, match="class_names"):
+        compiled(texts.model("BertForSequenceClassification")).fit(stream, verbose=0)
+
+
 def test_a_table_may_mix_the_forms():
     rows = [*texts.chats()[:2], *texts.completions()[:2], {"text": "One, two."}]
     assert ours(pd.DataFrame(rows), texts.tokenizer()) == ours(rows, texts.tokenizer())
