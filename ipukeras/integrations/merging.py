@@ -97,15 +97,13 @@ def _merged(tuner: Any) -> Any:
     model: Any = tuner.merge_and_unload()
     seen = set()
     is_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
-    tied = (
-        model.get_input_embeddings().weight if is_tied and model.get_output_embeddings() else None
-    )
+    head = model.get_output_embeddings() if is_tied else None
     for layer in model.modules():
         if getattr(layer, "source_cls", nn.Linear).__name__ == "Conv1D":  # as GPT-2 has
             layer.weight = nn.Parameter(layer.weight.T.contiguous())
         # A reader ties nothing else, so any other weight that is shared is stored at each place.
         for name, weight in list(layer.named_parameters(recurse=False)):
-            if weight in seen and weight is not tied:
+            if weight in seen and weight is not getattr(head, "weight", None):
                 setattr(layer, name, nn.Parameter(weight.clone(), requires_grad=False))
             seen.add(weight)
     return model
