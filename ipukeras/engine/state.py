@@ -8,7 +8,7 @@ from torch import nn
 
 from ipukeras import integrations
 from ipukeras.callbacks import History
-from ipukeras.compiler_core import Opaque, mapped
+from ipukeras.compiler_core import Opaque, mapped, quantised
 from ipukeras.engine.fit_loop import FitLoop
 from ipukeras.engine.frozen import Digests, FrozenWeights
 from ipukeras.engine.parts import Parts
@@ -22,6 +22,7 @@ class ModelState(Opaque):
         self.module, self.owner, self.parts = module, owner, Parts(module, owner)
         self.processor = processor
         self.collators_processor: Any = None  # which a `fit`'s collator held
+        quantised.settle(module)  # so that what the user's own passes do can be undone exactly
         self.modes = TrainMode(self.parts)
         self.setup: TrainingSetup | None = None  # once compiled
         self.for_prediction: TrainingSetup | None = None  # until then
