@@ -11,7 +11,7 @@ from ipukeras.compiler_core.distributed.selection import make_runner, replanned,
 from ipukeras.compiler_core.distributed.serialization import sendable
 from ipukeras.compiler_core.distributed.topology import check_stage_names
 from ipukeras.compiler_core.gradients import Gradients
-from ipukeras.compiler_core.introspection import chains, meta, reach, rng, submodules
+from ipukeras.compiler_core.introspection import chains, meta, quantised, reach, rng, submodules
 from ipukeras.compiler_core.introspection.copies import disposable
 from ipukeras.compiler_core.introspection.forwards import Forward, forward_by, forwards_replaced
 from ipukeras.compiler_core.introspection.libraries import LIBRARIES, Library
@@ -39,7 +39,7 @@ from ipukeras.compiler_core.objective import (
     safe_divide,
 )
 from ipukeras.compiler_core.padding import fused_layers, low_rank
-from ipukeras.compiler_core.padding.arithmetic import by_token
+from ipukeras.compiler_core.padding.arithmetic import by_token, by_vector
 from ipukeras.compiler_core.pipeline.tracing import Unsplittable
 from ipukeras.compiler_core.plan import HALF_TYPES, Plan
 from ipukeras.compiler_core.precision import Float32Products, widen
@@ -53,6 +53,7 @@ from ipukeras.compiler_core.runners.base import (
     ScriptCall,
 )
 from ipukeras.compiler_core.runners.local import LocalRunner
+from ipukeras.compiler_core.shortcuts import quick_pass
 from ipukeras.compiler_core.step import REHEARSAL, TRAINING, on_device, summed
 from ipukeras.compiler_core.updater import load_optimizer_state
 from ipukeras.compiler_core.utils import disk, indices, log, mapped, torch_private, trees, waits

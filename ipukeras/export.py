@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import importlib.util
 import inspect
 import io
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ipukeras import data
+from ipukeras import data, integrations
 from ipukeras.compiler_core import (
     HALF_TYPES,
     disk,
@@ -27,6 +28,7 @@ from ipukeras.compiler_core import (
     torch_private,
     trees,
 )
+from ipukeras.engine import training_data
 from ipukeras.engine.devices import float_type
 from ipukeras.saving import plain
 
@@ -46,17 +48,25 @@ _NOTES_OF_ORIGIN = ("stack_trace", "from_node")
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> None:
+def export_module(
+    module: nn.Module,
+    path: str | os.PathLike[str],
+    x: Any,
+    tokeniser: data.Normaliser | None = None,
+) -> None:
     """Writes `module` in eval mode, for the CPU, with 16-bit weights widened to float32.
 
     `x` is example input, in any form that `predict` takes. Axis 0 is free in the file, and so is
-    the length of `input_ids` and of the inputs shaped like it. The module is left as it was, and
-    so is `path` if anything fails.
+    the length of each table of token ids and of the inputs shaped like it. The module is left as
+    it was, and so is `path` if anything fails. `tokeniser` reads an `x` that may be text.
     """
     path = disk.as_path("path", path)
     _check_format(path)
     disk.require_writable(path)
-    arguments = _example_arguments(x, float_type(module))
+    arguments = _example_arguments(x, tokeniser or data.Normaliser(float_type(module)))
+    if named := integrations.inner_adapter(module).for_export(*arguments):
+        arguments = (), named
+    arguments = arguments[0], _with_free_lengths(arguments[1])
     module = _portable(module)
     is_onnx = path.suffix.lower() == ".onnx"
     # Not on a copy, since `eval()` may merge weights, which the file must then hold.
@@ -69,7 +79,8 @@ def export_module(module: nn.Module, path: str | os.PathLike[str], x: Any) -> No
             program = _trace(_for_serving(copies.of(module), is_onnx), *arguments)
         with disk.written_aside(path) as aside:
             if is_onnx:
-                _save_onnx(program, _input_names(module, arguments), output, aside)
+                inputs = _input_names(module, arguments)
+                _save_onnx(program, inputs, _token_tables(arguments[1]), output, aside)
             else:
                 _save_pt2(program, arguments, aside)
 
@@ -133,9 +144,11 @@ def _named_leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name or "output", value
 
 
-def _example_arguments(x: Any, dtype: torch.dtype) -> Arguments:
+def _example_arguments(x: Any, normaliser: data.Normaliser) -> Arguments:
     """The first rows of `x`, read as `predict` reads them."""
-    source = data.adapt(data.Batch(x), data.Normaliser(dtype), keeps_order=True)
+    source = data.adapt(
+        training_data.prepared(data.Batch(x), normaliser, None, 0), normaliser, keeps_order=True
+    )
     with contextlib.closing(data.Feed(source, None)) as feed:
         batch = feed.peek(0)
     assert batch is not None
@@ -144,16 +157,46 @@ def _example_arguments(x: Any, dtype: torch.dtype) -> Arguments:
         if isinstance(leaf, trees.Rows):
             raise TypeError(
                 "x holds text or rows of different shapes, but a file's inputs are tensors. "
-                "Tokenise, pad or resize first, and pass arrays."
+                "Tokenise, pad or resize first, or give the model a processor."
             )
         if isinstance(leaf, Tensor) and leaf.ndim:
             leaf = leaf[[min(row, len(leaf) - 1) for row in range(TRACED_ROWS)]]
-        return leaf.cpu().contiguous() if isinstance(leaf, Tensor) else leaf
+        return _converted(leaf) if isinstance(leaf, Tensor) else leaf
 
     example = trees.map_leaves(first_rows, batch.x)
     if isinstance(example, dict):
         return (), example
     return tuple(example) if type(example) in (list, tuple) else (example,), {}
+
+
+def _token_tables(kwargs: dict[str, Any]) -> dict[str, str]:
+    """For each input with an axis of tokens, the prefix of the ids that it goes with."""
+    tensors = {name: each for name, each in _named_leaves(kwargs) if isinstance(each, Tensor)}
+    shapes = {
+        name.removesuffix("input_ids"): each.shape
+        for name, each in tensors.items()
+        if name.endswith("input_ids") and each.ndim == 2
+    }
+    return {  # the longest prefix wins
+        name: prefix
+        for prefix in sorted(shapes, key=len)
+        for name, each in tensors.items()
+        if name.startswith(prefix) and each.shape == shapes[prefix]
+    }
+
+
+def _with_free_lengths(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A trace would take one token for a constant, and might take equal lengths for one."""
+    tables, lengths, resized = _token_tables(kwargs), dict[str, int](), {}
+    for name, prefix in tables.items():
+        if (table := kwargs.get(name)) is None:
+            continue
+        if prefix not in lengths:
+            # Shorter ones come first, since the example may fill the model's positions.
+            options = (*range(table.shape[1], 1, -1), *range(2, len(tables) + 2))
+            lengths[prefix] = next(each for each in options if each not in lengths.values())
+        resized[name] = table[:, torch.arange(lengths[prefix]) % table.shape[1]]
+    return kwargs | resized
 
 
 def _plain(output: Any) -> Any:
@@ -185,12 +228,12 @@ def _for_serving(module: nn.Module, copies_outputs: bool) -> nn.Module:
 
 def _free_axes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.export.ShapesCollection:
     batch = torch.export.Dim("batch")
-    tokens = kwargs.get("input_ids")
+    tables = _token_tables(kwargs)
     axes = torch.export.ShapesCollection()
-    for _, value in _named_leaves((args, kwargs)):
+    for name, value in (*_named_leaves(args), *_named_leaves(kwargs)):
         if not isinstance(value, Tensor) or value.ndim == 0:
             continue
-        if isinstance(tokens, Tensor) and tokens.ndim == 2 and value.shape == tokens.shape:
+        if name in tables:
             axes[value] = {0: batch, 1: torch.export.Dim.AUTO}
         else:
             axes[value] = {0: batch}
@@ -225,11 +268,21 @@ def _try_out(
     return arguments, output
 
 
+def _name_keywords(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """torch cannot run its checks of sizes on what went into `**kwargs`, as under PEFT."""
+    signature = inspect.signature(module.forward)
+    if not args and not kwargs.keys() <= signature.parameters.keys():
+        named = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in kwargs]
+        module.forward = functools.partial(module.forward)
+        vars(module.forward)["__signature__"] = inspect.Signature(named)
+
+
 def _trace(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> torch.export.ExportedProgram:
     try:
         axes = _free_axes(args, kwargs)
+        _name_keywords(module, args, kwargs)
         # Without gradients, attention layers take a fused path that only this torch can run.
         with torch.enable_grad(), torch_private.leaving_no_buffer_hook():
             return torch.export.export(module, args, kwargs, dynamic_shapes=axes, strict=False)
@@ -255,11 +308,19 @@ def _input_names(module: nn.Module, arguments: Arguments) -> list[str]:
 
 
 def _save_onnx(
-    program: torch.export.ExportedProgram, inputs: list[str], output: Any, path: Path
+    program: torch.export.ExportedProgram,
+    inputs: list[str],
+    tables: dict[str, str],
+    output: Any,
+    path: Path,
 ) -> None:
     from onnxscript import ir
 
     names = [f"{name}_output" if name in inputs else name for name, _ in _named_leaves(output)]
+    # With a bias that needs a gradient, as T5's does, the strides of attention's result would
+    # differ from one of the exporter's passes to the next.
+    for node in program.graph.find_nodes(op="placeholder"):
+        node.meta["val"] = trees.map_tensors(Tensor.detach, node.meta["val"])
     try:
         exported = torch.onnx.export(
             program, input_names=inputs, output_names=names, optimize=False, verbose=False
@@ -278,7 +339,8 @@ def _save_onnx(
         _store_as_constants(exported.model.graph)
     axis_names: dict[Any, str] = {}
     for value in exported.model.graph.inputs:
-        for size, name in zip(value.shape or (), ["batch", "sequence"], strict=False):
+        free = "batch", f"{tables.get(str(value.name), '')}sequence"
+        for size, name in zip(value.shape or (), free, strict=False):
             if not isinstance(size, int):
                 axis_names[size.value] = name
     exported.rename_axes(axis_names)

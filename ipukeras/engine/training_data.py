@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ipukeras import data, integrations
-from ipukeras.compiler_core import Plan, require_count, warn
+from ipukeras.compiler_core import Plan, quantised, require_count, warn
 from ipukeras.data import Batch, Feed, Normaliser, adapters
 from ipukeras.data.batches import Columns
 from ipukeras.data.categories import Categories
@@ -22,13 +22,13 @@ from ipukeras.engine.survey import Survey
 from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.inspection import language_models
 from ipukeras.text.encoder import Encoder, Reader
-from ipukeras.text.reading import TextNormaliser, stored_text
+from ipukeras.text.reading import TextNormaliser, held_out_text, stored_text
 
 
 def input_type(setup: TrainingSetup) -> torch.dtype:
     module = setup.module
     if setup.plan.precision is None:  # there is no autocast, so a 16-bit module needs its own type
-        types = {each.dtype for each in module.parameters() if each.is_floating_point()}
+        types = {each.dtype for each in module.parameters() if quantised.holds_floats(each)}
         return types.pop() if len(types) == 1 else float_type(module)
     return float_type(module)
 
@@ -156,9 +156,8 @@ def held_out_sets(
     """Returns the sets in `validation_data` by name. `reading` are `collate_fn` and the workers."""
     if split:
         warn("validation_split is not used, since validation_data is given.")
-    found = {}
-    for name, each in adapters.named_sets(given, x).items():
-        batch = adapters.as_validation_batch(each)
+    found, find = {}, adapters.held_out_sets if setup.processor is None else held_out_text
+    for name, batch in find(given, x).items():
         normaliser = for_inference(setup, scores=True)
         rows = prepared(batch, normaliser, *adapters.like_training(batch, *reading))
         found[name] = rows, normaliser

@@ -3,8 +3,15 @@
 from torch import nn
 
 from ipukeras.compiler_core import LIBRARIES
-from ipukeras.integrations import diffusers, keras, peft, transformers
+from ipukeras.integrations import bitsandbytes, diffusers, keras, peft, transformers
 from ipukeras.integrations.base import Adapter
+from ipukeras.integrations.bitsandbytes import (
+    load_state,
+    quantised_digest,
+    scales_in,
+    unharmed,
+    weight_of,
+)
 from ipukeras.integrations.chat import ChatTemplate, shared_length
 from ipukeras.integrations.containers import LazyRows, Table, categories_of, is_container, opened
 from ipukeras.integrations.datasets import (
@@ -15,6 +22,7 @@ from ipukeras.integrations.datasets import (
     stored_columns,
     text_labels,
 )
+from ipukeras.integrations.folders import write_model
 from ipukeras.integrations.generation import (
     Generator,
     Prompt,
@@ -30,6 +38,14 @@ from ipukeras.integrations.peft import (
     load_adapter,
     lone_adapter,
     require_same_adapter,
+)
+from ipukeras.integrations.processors import (
+    processor_files,
+    processor_in,
+    rebuilt_processor,
+    safe_settings,
+    stored_processor,
+    unpacked,
 )
 from ipukeras.integrations.schedulers import (
     Scheduler,
@@ -56,6 +72,7 @@ _ADAPTERS = (
     Adapter,
 )
 LIBRARIES.extend([transformers.TransformersLayers(), peft.PeftLayers()])
+LIBRARIES.append(bitsandbytes.BitsAndBytesLayers())
 
 
 def adapter_for(module: nn.Module) -> Adapter:
