@@ -1,6 +1,7 @@
 """LoRA on SmolLM2-135M-Instruct with chat rows, against TRL's SFTTrainer. It needs the hub.
 
-Each run has a process of its own, and the contenders take turns. The time includes tokenising.
+Each run has a process of its own, and the contenders take turns. The time includes tokenising,
+and building our kernels.
 """
 
 import argparse
@@ -101,16 +102,15 @@ def main() -> None:
     parser.add_argument("--adapter", choices=ADAPTERS, default="default")
     parser.add_argument("--words", type=int, default=100, help="of the median chat")
     parser.add_argument("--variety", type=float, default=0.5, help="of the lengths; 0 is none")
-    parser.add_argument("--updates", type=int, default=6)
+    parser.add_argument("--updates", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--cold", action="store_true", help="build our kernels within each run")
     options = parser.parse_args()
     seconds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
     growth: dict[str, list[float]] = {name: [] for name in CONTENDERS}
     for number in range(options.rounds):
         for name in list(CONTENDERS)[:: -1 if number % 2 else 1]:
             with (
-                empty_caches() if options.cold else contextlib.nullcontext(),
+                empty_caches(),
                 contextlib.closing(Worker(_setup, name, options)) as worker,
             ):
                 seconds[name] += interleave({name: worker.run}, 1, warm_up=False)[name]
