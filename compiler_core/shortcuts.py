@@ -12,7 +12,7 @@ from ipukeras.compiler_core.introspection.libraries import LIBRARIES
 from ipukeras.compiler_core.introspection.reach import Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
-from ipukeras.compiler_core.kernels import channels_last, eager, heap, recurrent
+from ipukeras.compiler_core.kernels import channels_last, eager, heap, native, recurrent
 from ipukeras.compiler_core.kernels.selection import Kernels
 from ipukeras.compiler_core.micro_batch import MicroBatchResult, StepContext, micro_step
 from ipukeras.compiler_core.objective import Numbers, Objective, Result
@@ -60,6 +60,8 @@ class Shortcuts:
         } | recurrent.forwards(module)
         self._too_small: dict[str, int] = {}  # the largest batch that has not changed its layout
         self._refills = sum(map(Tensor.numel, context.tensors.parameters)) >= _LEAST_TO_REFILL
+        if self._refills and not self._entries and kernels.has("slow BLAS"):
+            native.prepare("attention", "gemm", "products", "activations", *heap.sources())
         self.unpadded = Unpadded(context.tensors, kernels)
 
     @staticmethod

@@ -57,7 +57,8 @@ class Unpadded:
 
     def run(self, kind: str, forward: Forward, objective: Any, batch: Any) -> Any:
         """Returns `forward(objective, batch)`, without the padding where that pays."""
-        name, choices, self.left_out = f"packed in {kind}", self._kernels.choices, 0.0
+        names = f"packed in {kind}", f"packed with little padding in {kind}"
+        name, choices, self.left_out = names[0], self._kernels.choices, 0.0
         may_pay = self._embeddings and choices.get(name, REAL) and self._is_large(batch)
         found = find_padding(batch) if may_pay else []
         size = found[0].kept.numel() * self._products if found else -1
@@ -67,7 +68,7 @@ class Unpadded:
             found[1:] = filter(self._pays, found[1:])
         elif self._spares_memory:  # a packed pass keeps less, even if it leaves nothing out
             found, guesses = find_padding(batch, needs_mask=True)[:1], (REAL,)
-            name = f"packed with little padding in {kind}"
+            name = names[1]
         else:
             return forward(objective, batch)
         if name not in choices:
@@ -80,6 +81,9 @@ class Unpadded:
             given = batch, found, choices[name], self._embeddings
             if (outcome := self._attempt(forward, objective, *given)) is not None:
                 self.left_out = float((~found[0].kept).float().mean()) if outcome[1].spared else 0.0
+                if choices[name] == REAL and outcome[1].spared and outcome[1].attends_by_row:
+                    for each in names:  # this pass has shown more than the other's trial would
+                        choices.setdefault(each, REAL)
                 return outcome[0]
             snapshot.restore()
             choices[name] = NO_GUESS
