@@ -349,10 +349,7 @@ class Model(Steps):
         state, feed = self._state, Feed(source, steps, setup.passes)
         run = initial_epoch, length, state.frozen_weights()
         state.fits += 1
-        if (
-            held := integrations.processor_in(collate_fn or getattr(x, "collate_fn", None))
-        ) is not None:
-            state.collators_processor = held
+        state.note_collator(collate_fn or getattr(x, "collate_fn", None))
         backups = functools.partial(FitBackups, state)
         fit = FitLoop(self, setup, feed, validated, *run, callbacks, _verbosity(verbose), backups)
         state.history, state.fit = fit.history, fit

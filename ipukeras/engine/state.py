@@ -43,6 +43,10 @@ class ModelState(Opaque):
         weights = self.module.named_parameters(remove_duplicate=False)
         self._trained.update(name for name, weight in weights if weight.requires_grad)
 
+    def note_collator(self, collate: Any) -> None:
+        if (held := integrations.processor_in(collate)) is not None:
+            self.collators_processor = held
+
     def frozen_weights(self) -> FrozenWeights:
         return FrozenWeights(self.parts, self._trained)
 

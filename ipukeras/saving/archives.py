@@ -8,7 +8,7 @@ from typing import Any
 import ipukeras
 from ipukeras import integrations
 from ipukeras.callbacks import History
-from ipukeras.compiler_core import load_optimizer_state, meta, quantised
+from ipukeras.compiler_core import load_optimizer_state, meta, quantised, warn
 from ipukeras.engine.frozen import Digests
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
@@ -169,10 +169,23 @@ def _compile(
     arguments = compile_arguments.decode(stored["arguments"], model.module, optimizer)
     if defaults is not None and "metrics" not in lost and "metrics" in stored["code"]:
         arguments.pop("metrics", None)
+    if model.processor is None:
+        _drop_text_metrics(arguments, path)
     if not is_same:
         arguments.pop("learning_rate", None)
     compile_model(optimizer=optimizer, seed=content["progress"]["seed"], **arguments)
     return is_same
+
+
+def _drop_text_metrics(arguments: dict[str, Any], path: Path) -> None:
+    given, names = arguments.get("metrics"), compile_arguments.names_among
+    kept = names(given, lambda name: name.lower() not in integrations.TEXT_SCORES)
+    if kept != names(given):
+        arguments["metrics"] = kept
+        warn(
+            f"{path} holds no processor, so the model lacks its metrics of text. To keep them, "
+            "call load_model(path, Model(module, processor=tokenizer))."
+        )
 
 
 def _warn_of_lost(lost: Mapping[str, Any], path: Path, is_usable: bool, has_defaults: bool) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn, optim
@@ -66,12 +66,13 @@ def _encode(value: Any) -> Any:
     return plain.storable(value, "a setting")
 
 
-def _names_among(metrics: Any) -> Any:
+def names_among(metrics: Any, keeps: Callable[[str], bool] = bool) -> Any:
+    """Returns the metrics that are given by a name which it `keeps`, in their nesting."""
     if isinstance(metrics, Mapping):
-        return {key: names for key, each in metrics.items() if (names := _names_among(each))}
+        return {key: names for key, each in metrics.items() if (names := names_among(each, keeps))}
     if isinstance(metrics, list | tuple):
-        return [names for names in map(_names_among, metrics) if names is not None]
-    return metrics if isinstance(metrics, str) else None
+        return [names for each in metrics if (names := names_among(each, keeps)) is not None]
+    return metrics if isinstance(metrics, str) and keeps(metrics) else None
 
 
 Groups = list[list[str | None]]  # of parameters' names. None stands for one outside the module
@@ -104,7 +105,7 @@ def describe(setup: TrainingSetup) -> dict[str, Any]:
                 arguments[name] = _encode(value)
             except TypeError:
                 code[name] = labels[name]
-    if "metrics" in code and (names := _names_among(setup.arguments["metrics"])):
+    if "metrics" in code and (names := names_among(setup.arguments["metrics"])):
         arguments["metrics"] = names
     arguments["device"] = "cpu" if labels["device"] == "cpu" else "auto"
     described = {}

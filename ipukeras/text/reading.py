@@ -85,8 +85,8 @@ def stored_text(data: Batch) -> Stored | None:
         return None
     if isinstance(x, Mapping) and any(isinstance(each, str) for each in x.values()):
         raise ValueError(
-            "Got a single row in place of several. Give a list of rows, or a list for each column. A "
-            "generator must yield such batches."
+            "Got a single row in place of several. Give a list of rows, or a list for each column. "
+            "A generator must yield such batches."
         )
     is_whole = data.y is None and data.weight is None and is_indexed(x)
     is_whole = is_whole and not integrations.is_container(x)

@@ -216,6 +216,18 @@ def test_a_frozen_half_base_generates_at_each_precision(precision):
     assert [bool(each) for each in model.generate(PROMPTS[:2], max_new_tokens=3)] == [True] * 2
 
 
+def test_a_file_without_the_processor_opens_without_the_metrics_of_text(tmp_path):
+    model, file = ik.Model(lora(texts.model()), texts.tokenizer()), tmp_path / "small.pt"
+    model.compile("sgd", metrics=["accuracy", "cer"], generation={"max_new_tokens": 2})
+    model.save(file, trainable_only=True)
+    whole = ik.load_model(file, ik.Model(lora(texts.model()), texts.tokenizer()))
+    assert whole.evaluate(texts.chats(), verbose=0) == model.evaluate(texts.chats(), verbose=0)
+    with pytest.warns(UserWarning, match="holds no processor"):
+        bare = ik.load_model(file, lora(texts.model()))
+    logs = bare.evaluate([{"input_ids": [4, 5], "labels": [4, 5]}], verbose=0, return_dict=True)
+    assert list(logs) == ["loss", "accuracy"]
+
+
 def test_mistakes_are_named_early():
     model, bare = ik.Model(texts.model(), texts.tokenizer()), ik.Model(texts.model())
     classifier = ik.Model(texts.model("BertForSequenceClassification"), texts.tokenizer())
