@@ -23,5 +23,7 @@ best = ik.callbacks.ModelCheckpoint("adapter", save_best_only=True, save_pretrai
 model.fit(texts, batch_size=8, epochs=2, validation_split=0.1, callbacks=[best])
 
 # From here on, no ipukeras is needed.
-write = transformers.pipeline("text-generation", "adapter")
-print(write(texts[0].split()[0], max_new_tokens=20)[0]["generated_text"])
+base = transformers.AutoModelForCausalLM.from_pretrained(NAME)
+tuned = peft.PeftModel.from_pretrained(base, "adapter")
+start = tokenizer(texts[0].split()[0], return_tensors="pt")
+print(tokenizer.decode(tuned.generate(**start, max_new_tokens=20)[0]))

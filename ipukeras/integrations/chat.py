@@ -1,6 +1,5 @@
 """Applies a tokenizer's chat template, and finds the assistant's turns in the result."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -95,7 +94,10 @@ class ChatTemplate:
         self, text: str, messages: Messages, options: Mapping[str, Any], turn: int
     ) -> tuple[int, int]:
         """A turn is what it adds to its prompt, if later turns leave both as they are."""
-        render = functools.partial(self._text, **options)
+
+        def render(some: Messages, **more: bool) -> str:
+            return self._text(some, **{**options, **more})
+
         before, after = messages[:turn], messages[turn + 1 :]
         prompt = render(before, add_generation_prompt=True) if before else ""
         so_far = render(messages[: turn + 1]) if after else text
@@ -119,5 +121,6 @@ class ChatTemplate:
         with log.tolerating("the chat template does not take a plain conversation"):
             ids, are_said = self.tokens([*_EXAMPLE, _EXAMPLE[0]], {})
             words = (each for each in ids[are_said][::-1] if self._tokenizer.decode(each).strip())
-            return int(last) if (last := next(words, None)) in self._special else None
+            last = int(next(words, -1))
+            return last if last in self._special else None
         return None

@@ -21,6 +21,7 @@ from ipukeras.saving import (
     plain,
     state_dicts,
 )
+from ipukeras.scoring import metrics
 
 
 def frozen_parts(model: ModelState) -> dict[str, list[str]]:
@@ -179,7 +180,7 @@ def _compile(
 
 def _drop_text_metrics(arguments: dict[str, Any], path: Path) -> None:
     given, names = arguments.get("metrics"), compile_arguments.names_among
-    kept = names(given, lambda name: name.lower() not in integrations.TEXT_SCORES)
+    kept = names(given, lambda name: not metrics.is_of_text(name))
     if kept != names(given):
         arguments["metrics"] = kept
         warn(

@@ -212,6 +212,10 @@ def _as_the_loss_reads(name: str, convention: Convention, ignored: int) -> losse
 Built = Additive | Observer | integrations.TextScore
 
 
+def is_of_text(name: str) -> bool:
+    return losses.canonical(name, _NAMES) in integrations.TEXT_SCORES
+
+
 def _named(given: str, convention: Convention, ignored: int) -> Built:
     name = losses.canonical(given, _NAMES)
     if top := re.fullmatch(r"top_([1-9]\d*)_accuracy", name):

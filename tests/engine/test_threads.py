@@ -44,6 +44,7 @@ CALLS = {
     "train_on_batch": lambda model: model.train_on_batch(X, Y),
     "test_on_batch": lambda model: model.test_on_batch(X, Y),
     "predict_on_batch": lambda model: model.predict_on_batch(X),
+    "generate": lambda model: model.generate([[1]]),
     "minimize": lambda model: model.minimize(lambda x: model(x).sum(), X),
     "freeze": lambda model: model.freeze(),
     "unfreeze": lambda model: model.unfreeze(),
