@@ -37,5 +37,5 @@ def load(form: str, count: int) -> list[dict]:
     """Reads the JSON Lines file that the command names, or else makes up `count` rows."""
     if len(sys.argv) < 2:
         return [made_up(form, number) for number in range(count)]
-    lines = Path(sys.argv[1]).read_bytes().splitlines()
+    lines = Path(sys.argv[1]).read_text(encoding="utf-8-sig").split("\n")
     return [json.loads(line) for line in lines if line.strip()]

@@ -74,9 +74,34 @@ class ChatTemplate:
         said = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         turns = [at for at in said if at >= first_turn]
         if not (turns and (marked := self._marked(messages, options))):
-            return [self._span(text, messages, options, turn) for turn in turns]
+            known = self._inner_spans(text, messages, options, turns) if len(turns) > 2 else {}
+            return [known.get(at) or self._span(text, messages, options, at) for at in turns]
         skipped = 0 if said == turns else self._span(text, messages, options, turns[0])[0]
         return [(start, stop) for start, stop in marked if stop > skipped]
+
+    def _inner_spans(
+        self, text: str, messages: Messages, options: Mapping[str, Any], turns: list[int]
+    ) -> dict[int, tuple[int, int]]:
+        """Finds at once the turns that are framed as the first is. `_span` would be quadratic."""
+        blanks = {at: {**messages[at], "content": _PLACEHOLDER} for at in turns}
+        blanked = [blanks.get(at, message) for at, message in enumerate(messages)]
+        opening, *gaps = self._text(blanked, **options).split(_PLACEHOLDER)
+        places, end = {}, len(opening)
+        for at, gap in zip(turns, gaps, strict=False):
+            words = messages[at]["content"]
+            words = words if text.startswith(words + gap, end) else words.strip()
+            if not text.startswith(words + gap, end) or messages[at].keys() != {"role", "content"}:
+                return {}
+            places[at], end = (end, end + len(words)), end + len(words + gap)
+        if len(gaps) != len(turns) or end != len(text) or not text.startswith(opening):
+            return {}
+        (start, stop), first = self._span(text, messages, options, turns[0]), places[turns[0]]
+        head, tail = text[start : first[0]], text[first[1] : stop]
+        return {
+            at: (begins - len(head), ends + len(tail))
+            for at, (begins, ends) in list(places.items())[:-1]
+            if text.endswith(head, 0, begins) and text.startswith(tail, ends)
+        }
 
     def _marked(self, messages: Messages, options: Mapping[str, Any]) -> Sequence[tuple[int, int]]:
         """Returns the spans that the template itself marks with `{% generation %}`."""

@@ -81,7 +81,9 @@ def test_the_turns_are_found_as_in_the_templates_that_trl_has_marked(family):
     tokenizer = texts.tokenizer()
     tokenizer.add_tokens(["<|endoftext|>", "<|eot_id|>", "<|im_end|>", "<end_of_turn>"], True)
     marked = (TEMPLATES / f"{family}_training.jinja").read_text()
-    for messages in (row["messages"] for row in texts.chats()[2:4]):
+    long = said(*(text for pair in PAIRS for text in pair))
+    long[3]["content"] += " \n"
+    for messages in (texts.chats()[2]["messages"], texts.chats()[3]["messages"], long):
         wanted = tokenizer.apply_chat_template(
             messages, chat_template=marked, return_assistant_tokens_mask=True
         )
