@@ -1,6 +1,5 @@
 """Applies a tokenizer's chat template, and finds the assistant's turns in the result."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -75,9 +74,34 @@ class ChatTemplate:
         said = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         turns = [at for at in said if at >= first_turn]
         if not (turns and (marked := self._marked(messages, options))):
-            return [self._span(text, messages, options, turn) for turn in turns]
+            known = self._inner_spans(text, messages, options, turns) if len(turns) > 2 else {}
+            return [known.get(at) or self._span(text, messages, options, at) for at in turns]
         skipped = 0 if said == turns else self._span(text, messages, options, turns[0])[0]
         return [(start, stop) for start, stop in marked if stop > skipped]
+
+    def _inner_spans(
+        self, text: str, messages: Messages, options: Mapping[str, Any], turns: list[int]
+    ) -> dict[int, tuple[int, int]]:
+        """Finds at once the turns that are framed as the first is. `_span` would be quadratic."""
+        blanks = {at: {**messages[at], "content": _PLACEHOLDER} for at in turns}
+        blanked = [blanks.get(at, message) for at, message in enumerate(messages)]
+        opening, *gaps = self._text(blanked, **options).split(_PLACEHOLDER)
+        places, end = {}, len(opening)
+        for at, gap in zip(turns, gaps, strict=False):
+            words = messages[at]["content"]
+            words = words if text.startswith(words + gap, end) else words.strip()
+            if not text.startswith(words + gap, end) or messages[at].keys() != {"role", "content"}:
+                return {}
+            places[at], end = (end, end + len(words)), end + len(words + gap)
+        if len(gaps) != len(turns) or end != len(text) or not text.startswith(opening):
+            return {}
+        (start, stop), first = self._span(text, messages, options, turns[0]), places[turns[0]]
+        head, tail = text[start : first[0]], text[first[1] : stop]
+        return {
+            at: (begins - len(head), ends + len(tail))
+            for at, (begins, ends) in list(places.items())[:-1]
+            if text.endswith(head, 0, begins) and text.startswith(tail, ends)
+        }
 
     def _marked(self, messages: Messages, options: Mapping[str, Any]) -> Sequence[tuple[int, int]]:
         """Returns the spans that the template itself marks with `{% generation %}`."""
@@ -95,7 +119,10 @@ class ChatTemplate:
         self, text: str, messages: Messages, options: Mapping[str, Any], turn: int
     ) -> tuple[int, int]:
         """A turn is what it adds to its prompt, if later turns leave both as they are."""
-        render = functools.partial(self._text, **options)
+
+        def render(some: Messages, **more: bool) -> str:
+            return self._text(some, **{**options, **more})
+
         before, after = messages[:turn], messages[turn + 1 :]
         prompt = render(before, add_generation_prompt=True) if before else ""
         so_far = render(messages[: turn + 1]) if after else text
@@ -119,5 +146,6 @@ class ChatTemplate:
         with log.tolerating("the chat template does not take a plain conversation"):
             ids, are_said = self.tokens([*_EXAMPLE, _EXAMPLE[0]], {})
             words = (each for each in ids[are_said][::-1] if self._tokenizer.decode(each).strip())
-            return int(last) if (last := next(words, None)) in self._special else None
+            last = int(next(words, -1))
+            return last if last in self._special else None
         return None
