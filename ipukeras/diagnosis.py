@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
@@ -12,6 +13,18 @@ from ipukeras.compiler_core import Report, Rows, trees
 from ipukeras.data import Batch
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_ADVICE = {
+    r"^Target \d+ is out of bounds": (
+        "There are more classes than outputs. In from_pretrained, num_labels sets those."
+    ),
+    "no padding token is defined": (
+        "Set the module's config.pad_token_id, for example to the tokenizer's eos_token_id."
+    ),
+    r"specify (exactly one of|either) (decoder_)?input_ids": (
+        "To predict, an encoder-decoder model needs each row's completion too. For text from a "
+        "prompt alone, call generate."
+    ),
+}
 
 
 class NonFiniteError(FloatingPointError, RuntimeError):
@@ -133,8 +146,8 @@ def _note(module: nn.Module, batch: Batch, error: Exception) -> str | None:
             f"An id or position is negative or too large: the embeddings have {sizes} rows. "
             "Check the vocabulary, and the length of the sequences."
         )
-    if message.startswith("Target ") and message.endswith(" is out of bounds."):
-        return "There are more classes than outputs. In from_pretrained, num_labels sets those."
+    if advice := next((each for sign, each in _ADVICE.items() if re.search(sign, message)), None):
+        return advice
     if isinstance(error, TypeError) and "forward()" in message:
         return _call_hint(batch)
     lists = [leaf for leaf in trees.leaves(batch.x) if isinstance(leaf, Rows) and leaf]

@@ -23,6 +23,7 @@ from ipukeras.compiler_core import (
     disk,
     disposable,
     lazy_layers,
+    quantised,
     reach,
     submodules,
     torch_private,
@@ -63,6 +64,11 @@ def export_module(
     path = disk.as_path("path", path)
     _check_format(path)
     disk.require_writable(path)
+    if quantised.are_in(module):
+        raise ValueError(
+            "Quantised weights cannot be exported. Call save_pretrained(folder, merge=True), and "
+            "export the model that is loaded from there."
+        )
     arguments = _example_arguments(x, tokeniser or data.Normaliser(float_type(module)))
     if named := integrations.inner_adapter(module).for_export(*arguments):
         arguments = (), named

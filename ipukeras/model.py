@@ -14,7 +14,7 @@ from ipukeras import data, diagnosis, integrations, optimizers, saving
 from ipukeras.callbacks import Callback, History
 from ipukeras.callbacks.callback_list import CallbackList
 from ipukeras.callbacks.protocols import Logs
-from ipukeras.compiler_core import PathLike, disk, require_count
+from ipukeras.compiler_core import PathLike, disk, require_count, say
 from ipukeras.data import Batch, Feed
 from ipukeras.data.categories import CLASSES
 from ipukeras.engine import eval_loop, generation, planning, training_data, turns, validation
@@ -26,7 +26,7 @@ from ipukeras.engine.launch import for_every_rank, on_rank_zero, on_the_mesh
 from ipukeras.engine.run_length import ONE_EPOCH, RunLength
 from ipukeras.engine.state import ModelState
 from ipukeras.engine.training_setup import TrainingSetup
-from ipukeras.owner import Owner, Shown
+from ipukeras.owner import Owner
 from ipukeras.saving import archives, formats, plain, pretrained
 from ipukeras.saving.backups import FitBackups
 from ipukeras.steps import Steps
@@ -86,7 +86,21 @@ class Model(Steps):
         self.stop_training = False
         self._state = ModelState(module, Owner(self), processor)
 
-    processor = Shown("processor")
+    @property
+    def processor(self) -> Any:
+        """The tokenizer or processor. A subclass may keep one of its own under this name."""
+        holder = self if "processor" in vars(self) else self._state  # a replica has no state
+        return vars(holder)["processor"]
+
+    @processor.setter
+    def processor(self, value: Any) -> None:
+        state = vars(self).get("_state")
+        is_ours = state and not state.owner.overridden and integrations.is_processor(value)
+        if state is None or not (is_ours or state.processor is not None):
+            vars(self)["processor"] = value
+        else:
+            state.adopt_processor(value)
+            vars(self).pop("processor", None)
 
     @property
     def history(self) -> History | None:
@@ -322,6 +336,8 @@ class Model(Steps):
             raise ValueError("validation_steps and validation_batch_size need validation data.")
         elif validation_freq != 1 or validate_every:
             raise ValueError("validation_freq and validate_every need validation data.")
+        elif setup.text_metrics:
+            say("the metrics of text are scored only in validation, and this fit has none")
         source = data.adapt(
             given, normaliser, batch_size, steps_per_epoch, shuffle=shuffle, seed=seed
         )

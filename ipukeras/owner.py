@@ -32,16 +32,6 @@ def modules_among(attributes: Mapping[str, Any]) -> dict[str, nn.Module]:
     return {name + key: each for name, v in attributes.items() for key, each in _modules_in(v)}
 
 
-class Shown:
-    """Shows a part of the model's state. A subclass may still use the name for one of its own."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, model: Any, kind: type | None = None) -> Any:
-        return self if model is None else getattr(model._state, self._name)
-
-
 class Owner:
     def __init__(self, model: Any) -> None:
         self._model = weakref.ref(model)  # which holds this, and should not hold itself

@@ -314,6 +314,8 @@ class Normaliser:
     def learn_classes(self, data: Batch) -> None:
         """Takes the classes' names from all the training data."""
         self.categories.learn_classes(data.x, data.y)
+        if type(data.x) is not Tensor:
+            self.categories.name_numbers(integrations.class_label_names(data.x, LABELS))
 
     def end_reading(self) -> None:
         """Is told that an epoch, or a call, has read its last batch."""

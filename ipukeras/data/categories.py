@@ -81,8 +81,9 @@ class Categories:
             self._known[CLASSES] = self._configured if is_configured else own
 
     def name_numbers(self, names: Sequence[str]) -> None:
-        """Takes a data set's own names for its class numbers, unless the model has names."""
-        if names and self._takes_classes and not (self._known.get(CLASSES) or self._configured):
+        """Takes a data set's own names for its class numbers, unless the model knows some."""
+        are_names = not all(name.isdigit() for name in names)
+        if are_names and self._takes_classes and not self._known.get(CLASSES):
             self._known[CLASSES] = list(names)
 
     def require_known(self, label: str) -> None:

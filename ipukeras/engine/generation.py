@@ -35,11 +35,12 @@ def _generated(
     size: int,
     options: Mapping[str, Any],
     between_batches: Callable[[], None] = lambda: None,
+    after: int | None = None,
 ) -> list[Any]:
     """Runs in this process, at the model's precision. The module must be in eval mode."""
     part, runner = integrations.main_part(setup.module), setup.runner
     options = integrations.generation_options(part, setup.processor, options)
-    generator = integrations.Generator(setup.module, part, setup.processor, options)
+    generator = integrations.Generator(setup.module, part, setup.processor, options, after)
     plan, dtype = dataclasses.replace(setup.plan, recompute=None), training_data.input_type(setup)
     found: dict[int, Any] = {}
 
@@ -66,12 +67,11 @@ def _generated(
 def generate(
     setup: TrainingSetup, x: Any, batch_size: int | None, options: Mapping[str, Any]
 ) -> list[Any]:
-    part, defaults = integrations.main_part(setup.module), dict(setup.generation)
+    part = integrations.main_part(setup.module)
     integrations.require_generation(setup.module, part, options)
     size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
     require_count("batch_size", size)
-    if "max_length" in options:  # which would be overruled
-        defaults.pop("max_new_tokens", None)
+    options = integrations.overridden(setup.generation, options)
     encoder, inputs = training_data.make_encoder(setup), enumerate(prompts.inputs_in(x))
     found: list[Any] = []
     cut = 0
@@ -83,7 +83,7 @@ def generate(
             asked.append(prompt)
             cut += is_cut
         with setup.modes.evaluating():
-            found += _generated(setup, asked, size, defaults | dict(options))
+            found += _generated(setup, asked, size, options)
     if encoder is not None:
         reading.report_cuts(cut, len(found), encoder)
     return found
@@ -94,7 +94,9 @@ class Examination:
 
     def __init__(self, setup: TrainingSetup, between_batches: Callable[[], None]) -> None:
         self._setup, self._between_batches = setup, between_batches
-        self._encoder = training_data.make_encoder(setup)
+        encoder = training_data.make_encoder(setup)
+        assert encoder is not None
+        self._encoder = encoder
         self._part, self._size = integrations.main_part(setup.module), 1
         self._waiting: list[Prompt] = []
         self._texts: list[str] = []
@@ -102,7 +104,6 @@ class Examination:
 
     def add(self, batch: Batch) -> Batch:
         """Notes its questions, and returns the batch as the module takes it."""
-        assert self._encoder is not None
         if len(self._waiting) >= _ROWS_SORTED:
             self._ask()
         for prompt, answer in prompts.questions_in(batch, self._encoder, self._part):
@@ -118,7 +119,7 @@ class Examination:
         setup, asked, self._waiting = self._setup, self._waiting, []
         with rng.seeded(rng.mix(setup.seed, _SAMPLING, len(self._texts)), setup.plan.device):
             given = asked, self._size, setup.generation, self._between_batches
-            self._texts += _generated(setup, *given)
+            self._texts += _generated(setup, *given, self._encoder.start_of_answer)
 
     def scores(self) -> Logs:
         self._ask()

@@ -43,6 +43,14 @@ class ModelState(Opaque):
         weights = self.module.named_parameters(remove_duplicate=False)
         self._trained.update(name for name, weight in weights if weight.requires_grad)
 
+    def adopt_processor(self, processor: Any) -> None:
+        integrations.require_processor(processor)
+        if processor is None and self.setup and self.setup.text_metrics:
+            raise ValueError("The metrics of text need the processor. Compile without them first.")
+        self.processor = processor
+        for setup in filter(None, (self.setup, self.for_prediction)):
+            setup.adopt_processor(processor)
+
     def note_collator(self, collate: Any) -> None:
         if (held := integrations.processor_in(collate)) is not None:
             self.collators_processor = held

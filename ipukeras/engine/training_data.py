@@ -49,6 +49,7 @@ def make_encoder(setup: TrainingSetup) -> Encoder | None:
         most_tokens=part.most_tokens - integrations.adapter_for(module).added_positions,
         most_labels=part.most_labels,
         start_id=part.decoder_start_id,
+        is_multilingual=part.is_multilingual,
         columns=None if has_own_step else set(inspect.signature(inner.module.forward).parameters),
     )
     return Encoder(setup.processor, reader)

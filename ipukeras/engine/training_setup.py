@@ -199,6 +199,9 @@ class TrainingSetup(Opaque):
     def seed(self) -> int:
         return self.plan.seed or 0
 
+    def adopt_processor(self, processor: Any) -> None:
+        self.processor, self._survey = processor, None  # whose normaliser has the earlier one
+
     def survey(self) -> Survey:
         """Returns the same object as last time, unless the layers have changed since."""
         parts = list(self.parts.modules().values())

@@ -95,5 +95,7 @@ def require_scorable(setup: TrainingSetup, source: Source) -> None:
         return
     if type(module).forward is nn.Module.forward and "forward" not in vars(module):
         raise ValueError("The module has no forward to validate with. Override test_step.")
+    if is_listed and setup.processor is not None:
+        setup.evaluation.require_tokens(next(source.batches(0)).x)
     if isinstance(source, ArraySource):
         setup.evaluation.denominators(next(source.batches(0)))  # which needs the targets

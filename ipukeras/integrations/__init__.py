@@ -26,7 +26,10 @@ from ipukeras.integrations.folders import write_model
 from ipukeras.integrations.generation import (
     Generator,
     Prompt,
+    following,
     generation_options,
+    is_processor,
+    overridden,
     require_generation,
     require_processor,
     tokenizer_of,

@@ -85,6 +85,16 @@ class Adapter:
         return self.most_tokens
 
     @property
+    def last_position(self) -> float:
+        """The tokens beyond which it cannot run at all."""
+        return self.most_tokens
+
+    @property
+    def is_multilingual(self) -> bool:
+        """Whether its labels begin with their language, as Whisper's do."""
+        return False
+
+    @property
     def decoder_start_id(self) -> int | None:
         return None
 

@@ -1,5 +1,7 @@
 """Applies a tokenizer's chat template, and finds the assistant's turns in the result."""
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +11,11 @@ from ipukeras.compiler_core import log
 
 Messages = list[dict[str, Any]]
 _PLACEHOLDER = "\x00assistant's words\x00"
-_EXAMPLE: Messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+_EXAMPLE: Messages = [
+    {"role": "user", "content": "a"},
+    {"role": "assistant", "content": "b"},
+    {"role": "user", "content": "c"},
+]
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -66,6 +72,9 @@ class ChatTemplate:
             if not is_closed and after is not None and ids[after] in self._special:
                 stop = after + 1
             are_said[start:stop] = True
+            # Or it may leave that token to a message which has not come.
+            if not is_closed and after is None and (end := self.end_of_turn) is not None:
+                return np.array([*ids, end]), np.append(are_said, True)
         return np.array(ids), are_said
 
     def _spans(
@@ -126,6 +135,7 @@ class ChatTemplate:
         before, after = messages[:turn], messages[turn + 1 :]
         prompt = render(before, add_generation_prompt=True) if before else ""
         so_far = render(messages[: turn + 1]) if after else text
+        so_far = so_far.removesuffix(self._constant_prompt)
         has_prompt = bool(prompt) and text.startswith(prompt)
         if has_prompt and text.startswith(so_far):
             return len(prompt), len(so_far)
@@ -139,13 +149,38 @@ class ChatTemplate:
             )
         following = rest[shared_length(rest, render(marked).partition(_PLACEHOLDER)[2]) :]
         start = len(prompt) if has_prompt else shared_length(text, opening)
-        return start, len(text) - shared_length(text[::-1], following[::-1])
+        stop = len(text) - shared_length(text[::-1], following[::-1])
+        if after and after[0]["role"] == "tool":  # whose result may be set within this turn
+            blanked = [*messages[: turn + 1], {**after[0], "content": _PLACEHOLDER}, *after[1:]]
+            stop = min(stop, shared_length(text, render(blanked)))
+        return start, stop
 
-    def end_of_turn(self) -> int | None:
-        """Returns the special token with which the assistant ends its turn, if there is one."""
+    @functools.cached_property
+    def _constant_prompt(self) -> str:
+        """What asks the assistant to speak, if the template ends every conversation with that."""
         with log.tolerating("the chat template does not take a plain conversation"):
-            ids, are_said = self.tokens([*_EXAMPLE, _EXAMPLE[0]], {})
-            words = (each for each in ids[are_said][::-1] if self._tokenizer.decode(each).strip())
-            last = int(next(words, -1))
-            return last if last in self._special else None
-        return None
+            asked, answered = self._text(_EXAMPLE[:1]), self._text(_EXAMPLE[:2])
+            ending = asked[len(asked) - shared_length(asked[::-1], answered[::-1]) :]
+            return ending if "assistant" in ending else ""
+        return ""
+
+    def _words_said(self, messages: Messages) -> list[int]:
+        with log.tolerating("the chat template does not take a plain conversation"):
+            ids, are_said = self.tokens(messages, {})
+            return [each for each in ids[are_said].tolist() if self._tokenizer.decode(each).strip()]
+        return []
+
+    @functools.cached_property
+    def end_of_turn(self) -> int | None:
+        """The special token with which the assistant ends its turn, if there is one."""
+        vars(self)["end_of_turn"] = None  # while `tokens` finds out
+        return next(
+            (each for each in self._words_said(_EXAMPLE)[-1:] if each in self._special), None
+        )
+
+    @property
+    def start_of_answer(self) -> int | None:
+        """The special token, such as `</think>`, after which a turn has the message's content."""
+        words = self._words_said(_EXAMPLE[:2])
+        before = itertools.dropwhile(self._special.__contains__, reversed(words))
+        return next(filter(self._special.__contains__, before), None)

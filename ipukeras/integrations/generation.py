@@ -34,12 +34,21 @@ def tokenizer_of(processor: Any) -> Any:
     return tokenizer if hasattr(tokenizer, "model_max_length") else processor
 
 
+def is_processor(value: Any) -> bool:
+    return is_instance(tokenizer_of(value), *_TOKENIZER)
+
+
 def require_processor(processor: Any) -> None:
-    if processor is not None and not is_instance(tokenizer_of(processor), *_TOKENIZER):
+    if processor is not None and not is_processor(processor):
         raise TypeError(
             f"processor is a {type(processor).__name__}, but must be a tokenizer, or a processor "
             "that has one, as AutoTokenizer.from_pretrained and AutoProcessor.from_pretrained give."
         )
+
+
+def following(ids: list[int], mark: int | None) -> list[int]:
+    """Returns those after the last `mark`, or all."""
+    return ids[len(ids) - ids[::-1].index(mark) :] if mark is not None and mark in ids else ids
 
 
 def _ids(given: Any) -> list[int]:
@@ -52,15 +61,23 @@ def generation_options(part: Adapter, processor: Any, given: Mapping[str, Any]) 
         return dict(given)
     tokenizer, config, implied = tokenizer_of(processor), part.module.generation_config, {}
     own = _ids(config.eos_token_id)
-    end_of_turn = ChatTemplate(tokenizer).end_of_turn() if tokenizer.chat_template else None
+    end_of_turn = ChatTemplate(tokenizer).end_of_turn if tokenizer.chat_template else None
     taught = dict.fromkeys([tokenizer.eos_token_id, end_of_turn])
     if lacking := [each for each in taught if each is not None and each not in own]:
         implied["eos_token_id"] = own + lacking
-    if getattr(config, "is_multilingual", False):  # Whisper, whose labels begin with these
+    if part.is_multilingual:
         for name in ("language", "task"):
             if getattr(tokenizer, name, None) and not getattr(config, name, None):
                 implied[name] = getattr(tokenizer, name)
-    return implied | dict(given)
+    return overridden(implied, given)
+
+
+def overridden(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns both, without the defaults that Transformers would let win over `options`."""
+    config = options.get("generation_config")
+    given = {*options, *(config.to_diff_dict() if config else ())}
+    given |= {"max_new_tokens"} if "max_length" in given else set()
+    return {name: each for name, each in defaults.items() if name not in given} | dict(options)
 
 
 def require_generation(module: nn.Module, part: Adapter, options: Any) -> None:
@@ -90,11 +107,17 @@ class Generator:
     """`part` is the adapter of the model in `module` that generates."""
 
     def __init__(
-        self, module: Any, part: Adapter, processor: Any, options: Mapping[str, Any]
+        self,
+        module: Any,
+        part: Adapter,
+        processor: Any,
+        options: Mapping[str, Any],
+        after: int | None = None,
     ) -> None:
+        """Of a text that has the token `after`, it gives only what follows that."""
         from transformers import GenerationConfig
 
-        self._module, self._part = module, part
+        self._module, self._part, self._after = module, part, after
         self._tokenizer = None if processor is None else tokenizer_of(processor)
         config = options.get("generation_config") or GenerationConfig()
         settings = part.module.generation_config.to_diff_dict() | config.to_diff_dict()
@@ -161,7 +184,13 @@ class Generator:
 
     def __call__(self, batch: Mapping[str, Tensor]) -> list[Any]:
         """Returns each row's new text, or without a tokenizer its new ids up to the end token."""
-        rows = self._module.generate(**batch, **self._options)
+        options = self._options
+        if not self._part.is_encoder_decoder and "max_new_tokens" in self._settings:
+            room = self._part.last_position - batch["input_ids"].shape[1]
+            options = options | (
+                {"max_new_tokens": room} if room < self._settings["max_new_tokens"] else {}
+            )
+        rows = self._module.generate(**batch, **options)
         if not self._part.is_encoder_decoder:
             rows = rows[:, batch["input_ids"].shape[1] :]
         else:
@@ -176,4 +205,4 @@ class Generator:
                 ids, end = ids[:-1], end - 1
         if self._tokenizer is None:
             return ids[: end + 1]
-        return self._tokenizer.decode(ids[:end], skip_special_tokens=True)
+        return self._tokenizer.decode(following(ids[:end], self._after), skip_special_tokens=True)

@@ -116,6 +116,15 @@ class TransformersAdapter(Adapter):
         return self._positions("max_target_positions", "max_decoder_position_embeddings")
 
     @property
+    def last_position(self) -> float:
+        is_rotary = getattr(self.module.config.get_text_config(), "rope_parameters", None)
+        return math.inf if is_rotary else self.most_tokens
+
+    @property
+    def is_multilingual(self) -> bool:
+        return getattr(getattr(self.module, "generation_config", None), "is_multilingual", False)
+
+    @property
     def decoder_start_id(self) -> int | None:
         return getattr(self.module.config, "decoder_start_token_id", None)
 

@@ -119,9 +119,7 @@ def load_into(
     if weights.problems:
         raise ValueError(f"The weights in {path} do not fit the module.{weights.problems}")
     if model.processor is None and "processor" in content:
-        model.processor = integrations.rebuilt_processor(content["processor"], path)
-        for earlier in filter(None, (model.setup, model.for_prediction)):
-            earlier.processor = model.processor
+        model.adopt_processor(integrations.rebuilt_processor(content["processor"], path))
     set_frozen_parts(model, content["frozen"])  # before `compile`, which leaves those their type
     keeps_progress = content["compile"] is not None and _compile(
         model, compile_model, content, path

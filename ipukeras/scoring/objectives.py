@@ -26,6 +26,7 @@ from ipukeras.compiler_core import (
 )
 from ipukeras.data import Batch
 from ipukeras.data.batches import ClassWeights
+from ipukeras.data.categories import LABELS
 from ipukeras.inspection.broadcasting import TargetShapes, runs_on
 from ipukeras.inspection.facts import Key, ModuleFacts
 from ipukeras.inspection.probabilities import ProbabilityWatcher
@@ -115,7 +116,7 @@ class Prediction(Objective):
         if self._caller is not None:
             return self._caller(self.module, x)
         if self._ignores_text:
-            self._require_tokens(x)
+            self.require_tokens(x)
         inputs: tuple[Any, ...]
         if isinstance(x, dict):
             inputs, keywords = (), self._keywords(x)
@@ -132,15 +133,21 @@ class Prediction(Objective):
                 inputs = (*inputs, *after)
         return self.module(*inputs, **keywords)
 
-    def _require_tokens(self, x: Any) -> None:
+    def require_tokens(self, x: Any) -> None:
+        """Raises if a library's model would be called with text, or with nothing that it takes."""
         columns = x if isinstance(x, dict) else {"x": x}
-        has_input = any(name in self._names for name in columns if name not in ("label", "labels"))
-        texts = [name for name, value in columns.items() if _holds_text(value)]
-        if texts and not has_input:
+        if not self._ignores_text or any(n in self._names for n in columns if n not in LABELS):
+            return
+        if texts := [name for name, value in columns.items() if _holds_text(value)]:
             raise ValueError(
-                f"The batch has text in {listed(texts)}, but the module takes tokens. Tokenise it, "
-                "or make the model as Model(module, processor=tokenizer) and give it rows of text "
-                "(with label for a classifier), of prompt and completion, or of messages."
+                f"The batch has text in {listed(texts)}, but the module takes tokens. To have it "
+                "tokenised, the model needs processor=tokenizer, and the columns need these names: "
+                "text (with label for a classifier), or prompt and completion, or messages."
+            )
+        if any(isinstance(value, dict) for value in columns.values()):
+            raise ValueError(
+                f"The batch has {listed(columns)}, and forward takes none of those. Override "
+                "train_step to train on it, and test_step to score it."
             )
 
     def takes_whole(self, x: Any) -> bool:
@@ -406,8 +413,7 @@ class Scoring(Prediction):
             return batch.y if isinstance(head.loss, losses.Terms) else batch.target
         target = self.aligned_target(batch) if head.loss.is_builtin else batch.target
         if target is None and head.loss.is_builtin:
-            if self._ignores_text:
-                self._require_tokens(batch.x)
+            self.require_tokens(batch.x)
             raise ValueError(
                 "The loss needs targets. Pass y, or yield batches of (x, y). For a list of whole "
                 "batches, pass a function that returns it."

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ipukeras import integrations
+from ipukeras.compiler_core import warn
 from ipukeras.data.categories import LABELS
 from ipukeras.text import rows
 from ipukeras.text.rows import Row
@@ -28,6 +29,7 @@ class Reader(NamedTuple):
     most_tokens: float
     most_labels: float
     start_id: int | None  # that the decoder puts before the labels by itself
+    is_multilingual: bool
     columns: Container[str] | None  # that it takes besides the text; None for all
 
 
@@ -44,6 +46,7 @@ class Encoder:
     def __init__(self, processor: Any, reader: Reader) -> None:
         self.processor, self.reader = processor, reader
         self.tokenizer = integrations.tokenizer_of(processor)
+        self._warnings: set[str] = set()
 
     @property
     def most_tokens(self) -> float:
@@ -81,7 +84,9 @@ class Encoder:
             if needs_labels and any(map(rows.is_missing, labels.values())):
                 raise ValueError("Its label is missing. Fill it in, or drop the row.")
             found = self._for_classifier(row)
-            found.tokens.update(labels if needs_labels else {})
+            for name, label in labels.items() if needs_labels else ():
+                is_several = reader.generates is False and np.ndim(label) == 1  # of yes or no
+                found.tokens[name] = np.asarray(label, np.float32) if is_several else label
         return Encoded(self._kept(row.others) | found.tokens, found.is_cut)
 
     def _is_taught(self, row: Row, is_labelled: bool) -> bool:
@@ -98,6 +103,11 @@ class Encoder:
     @functools.cached_property
     def _chat(self) -> integrations.ChatTemplate:
         return integrations.ChatTemplate(self.tokenizer)
+
+    @functools.cached_property
+    def start_of_answer(self) -> int | None:
+        """The token after which the chat template puts an answer, if not at the turn's start."""
+        return self._chat.start_of_answer if self.tokenizer.chat_template else None
 
     def _within(self, most: float, **texts: Any) -> Encoded:
         """The tokenizer cuts a text itself, since it keeps its special tokens."""
@@ -152,7 +162,12 @@ class Encoder:
             prompt = row.prompt or ""
             # Tokens may merge across the seam, so the completion begins where the two differ.
             whole = self._open_ids(prompt + (row.completion or ""))
-            start = integrations.shared_length(self._open_ids(prompt), whole)
+            asked = self._open_ids(prompt)
+            if (start := integrations.shared_length(asked, whole)) < len(asked):
+                self._warn_once(
+                    "A prompt's last token merges with its completion, so generate will ask in "
+                    "other tokens than were learned. Move the space to the start of the completion."
+                )
             ids = _array(self._closed(whole, start))
             are_learned = (np.arange(len(ids)) >= start) & (row.completion is not None)
         found = self._from_ids(ids)
@@ -193,9 +208,26 @@ class Encoder:
         most = min(self.reader.most_labels, self.tokenizer.model_max_length)
         target = self._within(most, text_target=answer)
         ids = target.tokens["input_ids"].tolist()
-        has_start = len(ids) > 1 and ids[0] == self.reader.start_id
-        labels = _array(self._closed(ids[has_start:])[: int(min(most, len(ids) + 1))])
+        if "input_features" in found.tokens:
+            ids = self._transcript(ids, needs_labels)
+        ids = (
+            ids if self.tokenizer.eos_token_id in ids else self._closed(ids)
+        )  # mBART's is not last
+        labels = _array(ids[: int(min(most, len(ids)))])
         return Encoded(found.tokens | {"labels": labels}, found.is_cut or target.is_cut)
+
+    def _transcript(self, ids: list[int], is_learned: bool) -> list[int]:
+        if is_learned and self.reader.is_multilingual and not self.tokenizer.language:
+            self._warn_once(
+                "The processor has no language, so the labels lack the tokens with which generate "
+                "begins. Load it with language= and task=."
+            )
+        return ids[1:] if ids[0] == self.reader.start_id else ids
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warn(message)
 
     def _decoder_prompt(self, row: Row) -> list[int]:
         if row.messages is not None:

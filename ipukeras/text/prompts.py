@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from ipukeras import integrations
 from ipukeras.compiler_core import widen
@@ -25,6 +26,8 @@ def inputs_in(x: Any) -> Iterator[Any]:
     x = integrations.in_rows(x)
     if integrations.is_dict_of_splits(x):
         raise ValueError(f"x holds the splits {list(x)}. Pass one of them, such as x['test'].")
+    if isinstance(x, DataLoader):
+        return (row for batch in x for row in inputs_in(batch))
     values = x.values() if isinstance(x, Mapping) else [x]
     if any(isinstance(each, str) or rows.is_conversation(each) for each in values):
         return iter([x])
@@ -73,24 +76,31 @@ def prompt_of(row: Any, encoder: Encoder | None, part: Adapter) -> tuple[Prompt,
         is_data = isinstance(row, Mapping) and ends_in_answer
         row, is_cut = encoder.prompt(found.question()[0] if is_data else found)
     prompt = _of_tokens(row, part)
-    if not part.is_encoder_decoder and (length := len(prompt["input_ids"])) >= part.most_tokens:
+    if not part.is_encoder_decoder and (length := len(prompt["input_ids"])) >= part.last_position:
         raise ValueError(
-            f"Its prompt is too long: it has {length} tokens, and the model {part.most_tokens} "
+            f"Its prompt is too long: it has {length} tokens, and the model {part.last_position} "
             "positions for the prompt and the answer. Shorten it."
         )
     return prompt, is_cut
 
 
 def questions_in(batch: Batch, encoder: Encoder, part: Adapter) -> Iterator[tuple[Prompt, str]]:
-    """Yields each row's prompt, and its answer: as it was written, or else decoded."""
+    """Yields each row's prompt, and its answer: as it was written, or else decoded.
+
+    An answer is without its reasoning. A prompt that fills the model's positions keeps its end.
+    """
     x = batch.x if isinstance(batch.x, dict) else {part.module.main_input_name: batch.x}
+    mark, decode = encoder.start_of_answer, encoder.tokenizer.decode
     for origin in x.get(ORIGIN, ()):
         with naming_row(None, origin.row):
             row = (rows.alternatives(origin.row) or {"chosen": origin.row})["chosen"]
             question, answer = rows.parsed(row).question()
             if answer is None:
                 raise ValueError(_NO_QUESTION)
-            yield _of_tokens(encoder.prompt(question).tokens, part), answer
+            prompt = _of_tokens(encoder.prompt(question).tokens, part)
+        if not part.is_encoder_decoder and len(prompt["input_ids"]) >= part.last_position:
+            prompt = {"input_ids": prompt["input_ids"][-int(part.last_position // 2) :]}
+        yield prompt, answer if mark is None else answer.rpartition(decode(mark))[2]
     for at in range(0 if ORIGIN in x else batch.rows):
         if batch.target is None:
             raise ValueError(_NO_QUESTION)
@@ -103,5 +113,7 @@ def questions_in(batch: Batch, encoder: Encoder, part: Adapter) -> Iterator[tupl
             row = {name: row[name][: said[0] if len(said) else 0] for name in masks if name in row}
             if not _array(row.get("attention_mask", np.ones(len(row["input_ids"])))).any():
                 raise ValueError(_NO_QUESTION)
-        answer = encoder.tokenizer.decode(labels[said].tolist(), skip_special_tokens=True)
+        answer = decode(
+            integrations.following(labels[said].tolist(), mark), skip_special_tokens=True
+        )
         yield _of_tokens(row, part), answer

@@ -166,8 +166,7 @@ class TextNormaliser(Normaliser):
         if isinstance(table, integrations.Table):
             labels = [column for column in table.columns if column.name in LABELS]
             y = integrations.Table(labels[:1], table.is_resident) if labels else None
-        self.categories.learn_classes(x, y)
-        self.categories.name_numbers(integrations.class_label_names(x, LABELS))
+        super().learn_classes(Batch(x, y))
 
     def __call__(self, item: Any) -> Batch:
         batch = self._as_tokens(item)

@@ -125,7 +125,12 @@ def parsed(row: Any) -> Row:
         words = _string(given, "text" if completion is None else "completion")
         return found._replace(audio=given.get("audio"), completion=words)
     if "messages" in given and (prompt is None or completion is None):
-        return found._replace(messages=_messages(given["messages"], "messages"))
+        messages = _messages(given["messages"], "messages")
+        if completion is None or messages[-1]["role"] == "assistant":
+            return found._replace(messages=messages)
+        prompt = messages
+    if prompt is None and completion is not None:
+        raise ValueError("It has a completion, but no prompt. Name the column before it prompt.")
     if prompt is not None and (is_conversation(prompt) or is_conversation(completion)):
         before = _turns(prompt, "prompt", "user")
         after = [] if completion is None else _turns(completion, "completion", "assistant")

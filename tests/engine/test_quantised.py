@@ -308,7 +308,9 @@ def test_bare_layers_of_awkward_sizes(bits):
     assert_same(model.module, plain, 1e-5)
 
 
-def test_what_cannot_work_is_refused(new):
+def test_what_cannot_work_is_refused(new, tmp_path):
+    with pytest.raises(ValueError, match="merge=True"):
+        new("fp4").export(tmp_path / "model.pt2", X)
     for options in ({"pipeline": 2}, {"replicas": 2, "shard": "weights"}):
         with pytest.raises(ValueError, match="cannot divide quantised weights"):
             new("fp4", **options)

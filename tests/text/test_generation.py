@@ -11,6 +11,7 @@ import sacrebleu
 import torch
 import transformers
 from rouge_score.rouge_scorer import RougeScorer
+from torch.utils.data import DataLoader
 
 import ipukeras as ik
 from ipukeras.integrations import TEXT_SCORES
@@ -90,7 +91,7 @@ def test_text_and_conversations_are_answered_without_their_prompts():
     rows = texts.completions()
     stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
     padded = texts.tokenizer("<s> $A")(PROMPTS, padding=True, return_tensors="pt")
-    for x in (rows, pd.DataFrame(rows), pd.Series(PROMPTS), stream, padded):
+    for x in (rows, pd.DataFrame(rows), pd.Series(PROMPTS), stream, padded, DataLoader(PROMPTS, 2)):
         assert model.generate(x) == wanted[:-1]
     assert (model.generate(PROMPTS[0]), model.generate([])) == (wanted[:1], [])
     assert (tokenizer.padding_side, tokenizer.pad_token) == ("right", None)
@@ -228,6 +229,33 @@ def test_a_file_without_the_processor_opens_without_the_metrics_of_text(tmp_path
     assert list(logs) == ["loss", "accuracy"]
 
 
+def test_what_a_template_sets_before_an_answer_is_not_scored():
+    framed = "('<s>hmm<|system|> ' if m.role == 'assistant' else '') + m.content"
+    tokenizer = texts.tokenizer(template=texts.TEMPLATE.replace("m.content", framed))
+    model = ik.Model(texts.model(hidden_size=32, initializer_range=0.05), tokenizer)
+    model.compile(
+        "adam", None, ["exact_match"], learning_rate=0.02, generation={"max_new_tokens": 20}
+    )
+    rows = [{"messages": said("One", "Two")}, {"messages": said("Three", "Red")}]
+    model.fit(rows, epochs=50, verbose=0)
+    assert model.generate(rows) == ["hmm Two", "hmm Red"]
+    assert model.evaluate(rows, verbose=0)[1] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*too long")
+def test_text_ends_where_a_table_of_positions_does():
+    tokenizer = texts.tokenizer(truncation_side="left")
+    model = ik.Model(texts.model("GPT2LMHeadModel", max_position_embeddings=16), tokenizer)
+    model.compile("sgd", metrics=["cer"], generation={"max_new_tokens": 8, "eos_token_id": 0})
+    assert len(ik.Model(model.module).generate([[5] * 13, [5]], max_new_tokens=8)[0]) == 3
+    rows = [{"prompt": " one" * count, "completion": " two"} for count in (1, 13, 40)]
+    assert model.evaluate(rows, verbose=0)[1] > 0
+    rotary = texts.model(max_position_embeddings=4)
+    assert ik.Model(rotary).generate([[5] * 6], max_new_tokens=3) == [
+        alone(rotary, [5] * 6, max_new_tokens=3)
+    ]
+
+
 def test_mistakes_are_named_early():
     model, bare = ik.Model(texts.model(), texts.tokenizer()), ik.Model(texts.model())
     classifier = ik.Model(texts.model("BertForSequenceClassification"), texts.tokenizer())
@@ -235,7 +263,7 @@ def test_mistakes_are_named_early():
         (lambda: model.compile(generation={"max_new_token": 3}), "max_new_token.* is no option"),
         (lambda: model.compile(generation=3), "must be a dict"),
         (lambda: model.generate("Hi", num_return_sequences=2), "one text for each input"),
-        (lambda: model.generate(["Hi", "one " * 200]), "Row 1 .* too long"),
+        (lambda: ik.Model(MODULES["gpt2"]()).generate([[3], [3] * 200]), "Row 1 .* too long"),
         (lambda: model.generate(["Hi", None]), "Row 1 .* must be text"),
         (lambda: bare.generate(["Hi"]), "processor="),
         (lambda: bare.compile(metrics=["bleu"]), "processor="),
@@ -253,4 +281,6 @@ def test_mistakes_are_named_early():
 def test_a_configuration_object_is_followed():
     module, config = texts.model(), transformers.GenerationConfig(max_new_tokens=4, num_beams=2)
     wanted = [alone(module, row, generation_config=config) for row in ([4, 5, 6], [7])]
-    assert ik.Model(module).generate([[4, 5, 6], [7]], generation_config=config) == wanted
+    model = ik.Model(module)
+    model.compile("sgd", generation={"max_new_tokens": 9})
+    assert model.generate([[4, 5, 6], [7]], generation_config=config) == wanted

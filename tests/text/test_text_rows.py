@@ -1,6 +1,7 @@
 """Rows of text become the tokens that TRL, or a loop by hand, would make of them."""
 
 import copy
+import json
 import warnings
 from pathlib import Path
 
@@ -49,6 +50,7 @@ def as_conversations():
     return [{"prompt": r["messages"][:-1], "completion": r["messages"][-1:]} for r in texts.chats()]
 
 
+@pytest.mark.filterwarnings("ignore:A prompt's last token")
 @pytest.mark.parametrize("around", ["$A", "<s> $A"])
 @pytest.mark.parametrize(
     "rows",
@@ -75,11 +77,24 @@ def test_a_real_chat_tokenizer_gives_the_ids_and_labels_of_trl(hub_model, tmp_pa
 
 @pytest.mark.parametrize(
     "family",
-    ["llama3", "llama3_2", "qwen2_5", "gemma", "gemma3", "phi3", "phi4", "mistral", "cohere"],
+    [
+        "llama3",
+        "llama3_2",
+        "qwen2_5",
+        "gemma",
+        "gemma3",
+        "phi3",
+        "phi4",
+        "mistral",
+        "cohere",
+        "llama3_1_v2",
+        "glm4moe",
+    ],
 )
 def test_the_turns_are_found_as_in_the_templates_that_trl_has_marked(family):
     tokenizer = texts.tokenizer()
     tokenizer.add_tokens(["<|endoftext|>", "<|eot_id|>", "<|im_end|>", "<end_of_turn>"], True)
+    tokenizer.add_tokens(["<|start_header_id|>", "<|end_header_id|>"], True)
     marked = (TEMPLATES / f"{family}_training.jinja").read_text()
     long = said(*(text for pair in PAIRS for text in pair))
     long[3]["content"] += " \n"
@@ -109,20 +124,24 @@ def test_each_answer_is_learned_with_its_end_token_whatever_the_template(templat
     assert tokenizer.decode([each for each in labels if each >= 0]) == "Two<|end|>Two Red<|end|>"
 
 
-def test_tools_reach_the_template_and_their_results_are_not_learned():
-    tokenizer = texts.tokenizer(template=(TEMPLATES / "qwen2_5.jinja").read_text())
-    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+@pytest.mark.parametrize("family", ["qwen2_5", "gemma4_v7"])
+def test_tools_reach_the_template_and_their_results_are_not_learned(family):
+    tokenizer = texts.tokenizer(template=(TEMPLATES / f"{family}.jinja").read_text())
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    tools = json.dumps(
+        [{"type": "function", "function": {"name": "ADDER", "description": "Adds."}}]
+    )
     messages = [
         *said("Add."),
         {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "content": "RESULT"},
+        {"role": "tool", "tool_call_id": "1", "content": "RESULT"},
         {"role": "assistant", "content": "Done."},
     ]
-    rows = datasets.Dataset.from_list([{"messages": messages, "tools": '[{"name": "ADDER"}]'}])
+    rows = datasets.Dataset.from_list([{"messages": messages, "tools": tools}])
     ((ids, labels),) = ours(rows, tokenizer, texts.model(max_position_embeddings=1000))
     learned = tokenizer.decode([each for each in labels if each >= 0])
     assert "ADDER" in tokenizer.decode(ids) and "RESULT" in tokenizer.decode(ids)
-    assert '"add"' in learned and "Done." in learned and "RESULT" not in learned
+    assert "add" in learned and "Done." in learned and "RESULT" not in learned
 
 
 class Rows(torch.utils.data.Dataset):
@@ -200,6 +219,60 @@ def test_a_stream_of_named_labels_asks_for_the_names():
     stream = CONTAINERS["stream"]([{"text": "One", "label": "odd"}])
     with pytest.raises(ValueError, match="class_names"):
         compiled(texts.model("BertForSequenceClassification")).fit(stream, verbose=0)
+
+
+def test_a_completion_beside_messages_is_their_answer():
+    asked, tokenizer = said("One", "Two", "Three"), texts.tokenizer()
+    rows = [{"messages": asked, "completion": "Four"}, {"prompt": asked, "completion": "Four"}]
+    first, second = ours(rows, tokenizer)
+    assert first == second
+    assert tokenizer.decode([each for each in first[1] if each >= 0]) == "Four<|end|>\n"
+
+
+def test_a_prompt_that_merges_with_its_completion_is_reported():
+    with pytest.warns(UserWarning, match="Move the space"):
+        ours([{"prompt": "Say ", "completion": "hello"}], texts.tokenizer())
+
+
+def test_labels_whose_end_token_is_not_last_are_left_as_the_tokenizer_made_them():
+    tokenizer = texts.tokenizer("$A </s> <s>")  # as mBART's, which end in their language
+    ((_, labels),) = ours(
+        texts.completions()[:1], tokenizer, texts.model("T5ForConditionalGeneration")
+    )
+    assert labels == tokenizer(PAIRS[0][1]).input_ids
+
+
+def test_whole_numbers_serve_as_several_yes_or_no_labels():
+    model = compiled(texts.model("BertForSequenceClassification"))
+    found = [model.evaluate([{"text": "One", "label": y}], verbose=0) for y in ([1, 0], [1.0, 0.0])]
+    assert found[0] == found[1]
+
+
+def test_the_names_of_a_tokenised_data_sets_classes_replace_the_checkpoints():
+    model = ik.Model(texts.model("BertForSequenceClassification", id2label={0: "no", 1: "yes"}))
+    model.compile("sgd")
+    rows = datasets.Dataset.from_list([{"input_ids": [4, 5], "label": y} for y in ("odd", "even")])
+    model.fit(rows.class_encode_column("label"), verbose=0)
+    assert model.class_names == ["even", "odd"]
+
+
+def test_an_assigned_processor_is_used():
+    model, other = compiled(), texts.tokenizer(template=texts.TEMPLATE.replace("\\n", "::"))
+    model.test_on_batch(texts.chats())
+    model.processor = other
+    wanted = compiled(tokenizer=other).evaluate(texts.chats(), verbose=0)
+    assert model.test_on_batch(texts.chats()) == pytest.approx(wanted)
+
+
+def test_validating_on_preferences_asks_for_a_test_step_before_training():
+    class Own(ik.Model):
+        def train_step(self, data):
+            raise AssertionError
+
+    model = Own(texts.model(), texts.tokenizer())
+    model.compile("sgd")
+    with pytest.raises(ValueError, match="test_step"):
+        model.fit([{"prompt": "a", "chosen": " b", "rejected": " c"}] * 2, validation_split=0.5)
 
 
 def test_a_table_may_mix_the_forms():
@@ -299,6 +372,7 @@ def test_a_classifiers_long_row_keeps_its_end_token_and_fits_the_positions():
         ({"messages": '[{"role": "user"}]'}, "messages must be a list"),
         ({"messages": [{"role": "user", "content": None}]}, "has no content"),
         ({"text": "Hi", "image": np.zeros(3)}, "has an image"),
+        ({"text": "Hi", "completion": "Ho"}, "a completion, but no prompt"),
         ({"question": "Hi"}, "a row needs text"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "train_step of your own"),
     ],
@@ -330,6 +404,19 @@ def test_text_without_a_processor_says_what_to_do(container, rows):
     model.compile("sgd")
     with pytest.raises(ValueError, match="processor="):
         model.fit(CONTAINERS[container](rows), verbose=0)
+
+
+def test_a_librarys_errors_get_the_way_out():
+    t5 = texts.model("T5ForConditionalGeneration")
+    classifier = texts.model("GPT2ForSequenceClassification", pad_token_id=None)
+    with pytest.raises(ValueError, match="call generate"):
+        compiled(t5).predict(["One"], verbose=0)
+    with pytest.raises(ValueError, match=r"config\.pad_token_id"):
+        compiled(classifier).fit(["One", "Two"], [0, 1], verbose=0)
+    with pytest.raises(IndexError, match="num_labels"):
+        compiled(texts.model("BertForSequenceClassification")).fit(
+            ["One"] * 3, list("abc"), verbose=0
+        )
 
 
 def test_a_missing_template_and_a_wrong_processor_are_named():
