@@ -60,6 +60,8 @@ def _note_failure(name: str, error: Exception) -> None:
         _cut_short.add(name)
     output = getattr(error, "output", b"").decode(errors="replace").strip()
     log.logger.debug(f"{name}.cpp cannot be built\n{output}", exc_info=error)
+    if name == "heap":  # which needs a newer compiler than the kernels, and changes no result
+        return
     reasons = [line for line in output.splitlines() if "error" in line] or [output or error]
     log.say_once(
         "no kernels",
