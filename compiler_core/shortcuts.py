@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.introspection.forwards import forwards_replaced
-from ipukeras.compiler_core.introspection.libraries import LIBRARIES
+from ipukeras.compiler_core.introspection.libraries import faster_forward
 from ipukeras.compiler_core.introspection.reach import Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
@@ -53,10 +53,7 @@ class Shortcuts:
         self._context, self._kernels, module = context, kernels, context.tensors.module
         self._entries = channels_last.entries(module)
         self._faster = {
-            layer: forward
-            for layer in module.modules()
-            for library in LIBRARIES
-            if (forward := library.faster_forward(layer))
+            layer: forward for layer in module.modules() if (forward := faster_forward(layer))
         } | recurrent.forwards(module)
         self._too_small: dict[str, int] = {}  # the largest batch that has not changed its layout
         self._refills = sum(map(Tensor.numel, context.tensors.parameters)) >= _LEAST_TO_REFILL

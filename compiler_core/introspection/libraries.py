@@ -1,5 +1,6 @@
 """What the core may ask about the layers of other libraries, of which it knows none itself."""
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,3 +45,16 @@ class Library:
 
 
 LIBRARIES: list[Library] = []  # the front end adds its adapters
+
+
+def faster_forward(layer: nn.Module) -> Forward | None:
+    """Returns a library's stand-in. It gives way if the pass replaces the class's `forward`."""
+    found = next(filter(None, (library.faster_forward(layer) for library in LIBRARIES)), None)
+    return found and functools.partial(_unless_replaced, found, type(layer).forward, layer)
+
+
+def _unless_replaced(
+    faster: Forward, known: Forward, layer: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    own = type(layer).forward
+    return faster(*args, **kwargs) if own is known else own(layer, *args, **kwargs)

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ipukeras.compiler_core.introspection.copies import Copies, disposable
-from ipukeras.compiler_core.introspection.libraries import LIBRARIES
+from ipukeras.compiler_core.introspection.libraries import faster_forward
 from ipukeras.compiler_core.introspection.reach import Reach
 from ipukeras.compiler_core.introspection.snapshot import Snapshot
 from ipukeras.compiler_core.introspection.tensors import ModuleTensors
@@ -172,8 +172,7 @@ def _give_own_forwards(module: nn.Module, copies: Copies) -> None:
         stand_in: Any = vars(layer).get("forward")
         if not is_own(stand_in):
             vars(layer)["forward"] = copies.of(inspect.unwrap(stand_in, stop=is_own))
-            for library in LIBRARIES:
-                vars(layer)["forward"] = library.faster_forward(layer) or layer.forward
+            vars(layer)["forward"] = faster_forward(layer) or layer.forward
 
 
 def _has_leaked(packing: Packing, objective: Any, result: Any) -> bool:

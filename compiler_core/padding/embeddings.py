@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ipukeras.compiler_core.padding.guesses import Padded
@@ -30,6 +31,8 @@ class Packer:
             yield
 
     def _pack(self, layer: nn.Module, args: Any, output: Any) -> Tensor | None:
+        if torch.is_grad_enabled() != self._packing.has_gradients:  # as in a reference model's call
+            return None
         is_plain = args and type(args[0]) is type(output) is Tensor
         for table in self._found if is_plain and output.shape[:-1] == args[0].shape else ():
             if (axes := table.axes_in(args[0])) is None:

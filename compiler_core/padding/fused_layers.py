@@ -18,13 +18,14 @@ def _applied(kernel: Kernel, x: Any, given: list[Tensor] | None) -> Tensor | Non
         return None
     if type(x) is not Packed:
         return kernel(*given)
-    return x.like(remade.note(kernel(*given), kernel.result, *given))
+    # The rows are made again from a copy of a weight, since the pass may go on to change it.
+    sources = [each.detach().clone() if type(each) is nn.Parameter else each for each in given]
+    return x.like(remade.note(kernel(*given), kernel.result, *sources))
 
 
 def rms_norm(x: Any, weight: Any, epsilon: float) -> Tensor | None:
     given = vectors_of(x) if type(weight) is nn.Parameter else None
-    # The rows are made again from a copy, since the pass may go on to change a frozen weight.
-    return _applied(RMSNorm(epsilon), x, given and [*given, weight.clone()])
+    return _applied(RMSNorm(epsilon), x, given and [*given, weight])
 
 
 def gated(activation: str, x: Any, other: Any) -> Tensor | None:

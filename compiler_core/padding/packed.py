@@ -157,7 +157,9 @@ class Packed(Tensor):
         if self.whole is not None:
             return self.whole.values
         tokens, others = self.tokens, self.rows.shape[1:]
-        if tokens.is_uniform:
+        if len(self.rows) == tokens.kept.numel() and self.rows.is_contiguous():
+            flat = self.rows
+        elif tokens.is_uniform:
             numbers = torch.where(tokens.kept, tokens.numbers, tokens.spare or 0)
             # The spare row's gradient is a long sum, for which 16 bits are too few.
             rows = self.rows.float() if self.rows.dtype in _HALVES else self.rows

@@ -38,13 +38,14 @@ def _load(name: str, folder: Path) -> ctypes.PyDLL:
     """What is loaded is a private copy of bytes that have been checked."""
     source = Path(__file__).with_name(f"{name}.cpp")
     text = b"".join(map(Path.read_bytes, [source, *sorted(source.parent.glob("*.h"))]))
-    entry = cache.Entry(text + repr(_FLAGS).encode())
+    own_flags = _OWN_FLAGS.get(name, ())
+    entry = cache.Entry(text + repr((*_FLAGS, *own_flags)).encode())
     built = folder / f"{name}-{entry.name}.so"
     if (binary := entry.read()) is not None:
         built.write_bytes(binary)
         return ctypes.PyDLL(str(built))
     subprocess.run(
-        [*_compiler(), *_FLAGS, str(source), *_OWN_FLAGS.get(name, ()), "-o", str(built)],
+        [*_compiler(), *_FLAGS, str(source), *own_flags, "-o", str(built)],
         env=os.environ | {"TMPDIR": str(folder), "LC_ALL": "C"},
         check=True,
         stdout=subprocess.PIPE,

@@ -1,8 +1,11 @@
 """A decoder's fused layers keep less for the backward pass, and learn what a plain loop does."""
 
 import copy
+import functools
 import gc
+from unittest import mock
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -10,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from transformers.models.llama import modeling_llama
 
+import ipukeras as ik
 from ipukeras.compiler_core import shortcuts
 from ipukeras.compiler_core.kernels import decoder_layers
 from ipukeras.compiler_core.padding import attempt, fused_layers, remade, row_attention
@@ -39,6 +43,19 @@ def decoder(family="Llama", **options):
     for weight in module.parameters():
         nn.init.normal_(weight, 1, 0.3) if weight.ndim == 1 else None
     return module
+
+
+def assert_own_loss_is_plain(module, loss):
+    class Own(ik.Model):
+        def train_step(self, data):
+            return {"loss": self.minimize(functools.partial(loss, self.module), data)}
+
+    x = padded(ragged(6))
+    expected = plain_loop(module, sgd, lambda m, at: loss(m, {k: x[k][at] for k in x}), 6, 3)
+    model = Own(module)
+    model.compile(sgd, jit_compile=False, device="cpu")
+    fit(model, x, batch_size=3)
+    assert_same(module, expected, 3e-5)
 
 
 def assert_plain(module, x=None, **options):
@@ -97,6 +114,47 @@ def test_hooks_and_changed_code_are_obeyed(used, monkeypatch):
         block.mlp.act_fn.register_forward_hook(lambda _, x, out: out + 1)
     assert_plain(module)
     assert used == {"by row"}
+
+
+@pytest.mark.parametrize(
+    "kind", [modeling_llama.LlamaRMSNorm, modeling_llama.LlamaMLP, peft.tuners.lora.Linear]
+)
+def test_code_that_the_pass_itself_changes_is_obeyed(kind, used):
+    def loss(module, data, own=kind.forward):
+        with mock.patch.object(kind, "forward", lambda *x: 2 * own(*x)):
+            return module(**data).loss
+
+    assert_own_loss_is_plain(lora(decoder()), loss)
+    assert used
+
+
+def test_a_norms_weight_that_is_changed_and_put_back_gives_torchs_gradient(used):
+    def loss(module, data):
+        weight = module.model.norm.weight
+        weight.data.add_(0.5)
+        found = module(**data).loss
+        weight.data.sub_(0.5)
+        return found
+
+    assert_own_loss_is_plain(decoder(), loss)
+    assert used == EVERYTHING
+
+
+def test_a_call_without_gradients_leaves_the_other_call_packed(used):
+    def loss(module, data):
+        with torch.no_grad(), module.disable_adapter():
+            reference = module(**data).loss
+        return (module(**data).loss - reference).exp()
+
+    assert_own_loss_is_plain(lora(decoder()), loss)
+    assert used == EVERYTHING
+
+
+def test_rows_without_padding_are_unpacked_without_a_copy():
+    rows, tokens = torch.randn(6, 4), Tokens(torch.ones(2, 3, dtype=torch.bool), Packing())
+    whole = Packed(rows, tokens, (0, 1)).unpacked()
+    assert whole.data_ptr() == rows.data_ptr()
+    assert torch.equal(whole, rows.view(2, 3, 4))
 
 
 def test_rows_that_are_made_again_are_freed_and_give_second_derivatives():
