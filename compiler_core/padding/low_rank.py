@@ -13,12 +13,15 @@ from ipukeras.compiler_core.padding.packed import Packed, applied, vectors_of
 from ipukeras.compiler_core.utils import torch_private
 
 
+def _is_wrapped(layer: nn.Module) -> bool:
+    home = getattr(type(layer).forward, "__globals__", {}).get("__name__")
+    is_replaced = home != type(layer).__module__ or "forward" in vars(layer)
+    return is_replaced or torch_private.has_hooks(layer)
+
+
 def are_unobserved(layers: Sequence[nn.Module]) -> bool:
-    """Whether a call of each would only run its class's `forward`."""
-    is_any_wrapped = any(
-        "forward" in vars(each) or torch_private.has_hooks(each) for each in layers
-    )
-    return not (is_any_wrapped or torch_private.has_global_hooks())
+    """Whether a call of each would only run the `forward` that its class was written with."""
+    return not (any(map(_is_wrapped, layers)) or torch_private.has_global_hooks())
 
 
 def _linear(

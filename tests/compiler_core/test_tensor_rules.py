@@ -406,7 +406,9 @@ def is_right_if_packed(rng, name):
     for found, expected in zip(ours[0], theirs[0], strict=True):
         if torch.is_tensor(expected) and expected.numel() and found is not x:
             is_view = expected.untyped_storage() is whole.untyped_storage()
-            # Or a write through it would be lost.
+            if type(found) is torch.Tensor and x.whole is None:
+                is_view |= found.untyped_storage() is x.rows.untyped_storage()
+            # Or a write through it would be lost, or would reach too far.
             assert not is_view or len(x.aliases) > 1, f"{name} gives a view that is not noted"
         if isinstance(found, packed.Packed):
             assert found.shape == expected.shape

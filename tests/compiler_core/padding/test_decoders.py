@@ -117,7 +117,8 @@ def test_hooks_and_changed_code_are_obeyed(used, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "kind", [modeling_llama.LlamaRMSNorm, modeling_llama.LlamaMLP, peft.tuners.lora.Linear]
+    "kind",
+    [modeling_llama.LlamaRMSNorm, modeling_llama.LlamaMLP, peft.tuners.lora.Linear, nn.Linear],
 )
 def test_code_that_the_pass_itself_changes_is_obeyed(kind, used):
     def loss(module, data, own=kind.forward):
