@@ -464,8 +464,8 @@ class Model(Steps):
         """Has a language model answer each input, as it would answer that one alone.
 
         Args:
-            x: A list of prompts, conversations or token ids, or rows in a form that `fit` takes. An
-                answer that a row holds is left out.
+            x: A list of prompts, conversations or token ids, or rows with named columns, as `fit`
+                takes them. An answer that a row holds is left out.
             batch_size: The most rows at once; 32 by default. Rows of like length go together.
             options: Those of Transformers' `generate`, on top of `generation` in `compile`.
 

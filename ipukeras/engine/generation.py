@@ -24,23 +24,27 @@ from ipukeras.engine.training_setup import TrainingSetup
 from ipukeras.inspection.trial import FunctionPass
 from ipukeras.integrations import Prompt
 from ipukeras.text import prompts, reading
+from ipukeras.text.answers import Answer, Answers
 
 _ROWS_SORTED = 1024  # at once, so that a long stream of sound is not held whole
 _SAMPLING = 103  # keeps its random numbers apart from the seed's others
 
 
+def _generator(setup: TrainingSetup, options: Mapping[str, Any]) -> integrations.Generator:
+    part = integrations.main_part(setup.module)
+    options = integrations.generation_options(part, setup.processor, options)
+    return integrations.Generator(setup.module, part, setup.processor, options)
+
+
 def _generated(
     setup: TrainingSetup,
+    generator: integrations.Generator,
     asked: Sequence[Prompt],
     size: int,
-    options: Mapping[str, Any],
     between_batches: Callable[[], None] = lambda: None,
-    after: int | None = None,
-) -> list[Any]:
+) -> list[list[int]]:
     """Runs in this process, at the model's precision. The module must be in eval mode."""
-    part, runner = integrations.main_part(setup.module), setup.runner
-    options = integrations.generation_options(part, setup.processor, options)
-    generator = integrations.Generator(setup.module, part, setup.processor, options, after)
+    runner = setup.runner
     plan, dtype = dataclasses.replace(setup.plan, recompute=None), training_data.input_type(setup)
     found: dict[int, Any] = {}
 
@@ -83,7 +87,9 @@ def generate(
             asked.append(prompt)
             cut += is_cut
         with setup.modes.evaluating():
-            found += _generated(setup, asked, size, options)
+            generator = _generator(setup, options)
+            answers = _generated(setup, generator, asked, size)
+        found += answers if encoder is None else map(generator.text, answers)
     if encoder is not None:
         reading.report_cuts(cut, len(found), encoder)
     return found
@@ -98,7 +104,9 @@ class Examination:
         assert encoder is not None
         self._encoder = encoder
         self._part, self._size = integrations.main_part(setup.module), 1
-        self._waiting: list[Prompt] = []
+        self._generator = _generator(setup, setup.generation)
+        self._reader = Answers(encoder, self._generator)
+        self._waiting: list[tuple[Prompt, Answer]] = []
         self._texts: list[str] = []
         self._answers: list[str] = []
 
@@ -106,9 +114,7 @@ class Examination:
         """Notes its questions, and returns the batch as the module takes it."""
         if len(self._waiting) >= _ROWS_SORTED:
             self._ask()
-        for prompt, answer in prompts.questions_in(batch, self._encoder, self._part):
-            self._waiting.append(prompt)
-            self._answers.append(answer)
+        self._waiting += prompts.questions_in(batch, self._encoder, self._part)
         self._size = max(self._size, batch.rows)
         if not isinstance(batch.x, dict):
             return batch
@@ -116,10 +122,13 @@ class Examination:
 
     def _ask(self) -> None:
         """Sampling has a seed of its own, so a score repeats and training is not disturbed."""
-        setup, asked, self._waiting = self._setup, self._waiting, []
+        setup, waiting, self._waiting = self._setup, self._waiting, []
+        asked = [prompt for prompt, _ in waiting]
         with rng.seeded(rng.mix(setup.seed, _SAMPLING, len(self._texts)), setup.plan.device):
-            given = asked, self._size, setup.generation, self._between_batches
-            self._texts += _generated(setup, *given, self._encoder.start_of_answer)
+            found = _generated(setup, self._generator, asked, self._size, self._between_batches)
+        for ids, (_, answer) in zip(found, waiting, strict=True):
+            self._answers.append(right := self._reader.right(answer))
+            self._texts.append(self._reader.given(ids, right))
 
     def scores(self) -> Logs:
         self._ask()

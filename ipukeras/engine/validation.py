@@ -10,7 +10,7 @@ from torch import nn
 
 from ipukeras.compiler_core import require_count, rng
 from ipukeras.data import Feed, Source
-from ipukeras.data.sources import ArraySource, epoch_takers, wrapped_in
+from ipukeras.data.sources import ArraySource, Collator, epoch_takers, wrapped_in
 from ipukeras.engine.generation import Examination
 from ipukeras.engine.training_setup import TrainingSetup
 
@@ -88,7 +88,8 @@ def validated_epochs(frequency: int | Container[int]) -> Container[int]:
 def require_scorable(setup: TrainingSetup, source: Source) -> None:
     """What can be found now should not cost an epoch."""
     module, dataset = setup.module, getattr(source, "dataset", None)
-    is_listed = type([*wrapped_in(dataset)][-1]) is list and not hasattr(dataset, "collate")
+    has_our_collator = isinstance(getattr(dataset, "collate", Collator()), Collator)
+    is_listed = type([*wrapped_in(dataset)][-1]) is list and has_our_collator
     if setup.text_metrics and (is_listed or isinstance(source, ArraySource)):
         Examination(setup, lambda: None).add(next(source.batches(0)))
     if setup.owner.own("test_step"):

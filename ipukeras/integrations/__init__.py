@@ -26,7 +26,6 @@ from ipukeras.integrations.folders import write_model
 from ipukeras.integrations.generation import (
     Generator,
     Prompt,
-    following,
     generation_options,
     is_processor,
     overridden,

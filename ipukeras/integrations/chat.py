@@ -16,12 +16,17 @@ _EXAMPLE: Messages = [
     {"role": "assistant", "content": "b"},
     {"role": "user", "content": "c"},
 ]
+_REASONING = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "d")
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Returns how many items both begin with."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _in_parts(messages: Messages) -> Messages:
+    return [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
 
 
 class ChatTemplate:
@@ -35,8 +40,22 @@ class ChatTemplate:
             )
         self._tokenizer, self._special = tokenizer, set(tokenizer.added_tokens_decoder)
 
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it shows a message only if the content is a list, as some for images do."""
+        asked = [{"role": "user", "content": _PLACEHOLDER}]
+        for messages in (asked, _in_parts(asked)):
+            with log.tolerating("the chat template does not take this form of content"):
+                if _PLACEHOLDER in self._tokenizer.apply_chat_template(messages, tokenize=False):
+                    return messages is not asked
+        return False
+
+    def _formed(self, messages: Messages) -> Messages:
+        return _in_parts(messages) if self._needs_parts else messages
+
     def _text(self, messages: Messages, **options: Any) -> str:
-        return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        given = self._formed(messages)
+        return self._tokenizer.apply_chat_template(given, tokenize=False, **options)
 
     def prompt(self, messages: Messages, options: Mapping[str, Any]) -> list[int]:
         """Returns the tokens after which the assistant speaks, or goes on speaking."""
@@ -121,7 +140,10 @@ class ChatTemplate:
             return ()
         options = {**self._tokenizer.special_tokens_map, **options}
         return render_jinja_template(
-            [messages], chat_template=template, return_assistant_tokens_mask=True, **options
+            [self._formed(messages)],
+            chat_template=template,
+            return_assistant_tokens_mask=True,
+            **options,
         )[1][0]
 
     def _span(
@@ -181,6 +203,6 @@ class ChatTemplate:
     @property
     def start_of_answer(self) -> int | None:
         """The special token, such as `</think>`, after which a turn has the message's content."""
-        words = self._words_said(_EXAMPLE[:2])
+        words = self._words_said([_EXAMPLE[0], _EXAMPLE[1] | _REASONING])
         before = itertools.dropwhile(self._special.__contains__, reversed(words))
         return next(filter(self._special.__contains__, before), None)

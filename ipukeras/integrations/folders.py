@@ -18,6 +18,13 @@ from ipukeras.integrations.transformers import TransformersAdapter
 
 _OF_SAMPLING = {"temperature", "top_k", "top_p", "top_h", "min_p", "typical_p"}
 _OF_SAMPLING |= {"epsilon_cutoff", "eta_cutoff"}
+_PROBLEM_TYPES = {
+    "none": "regression",
+    "sigmoid": "multi_label_classification",
+    "softmax": "single_label_classification",
+}
+# A pipeline fails on stop strings unless its call names a tokenizer.
+_OF_THE_CALL = {"stop_strings", "skip_special_tokens"}
 
 
 def _name_labels(model: Any, names: Sequence[str]) -> None:
@@ -46,8 +53,8 @@ def _generation_config(own: Any, options: Mapping[str, Any]) -> Any:
     if given := settings.pop("generation_config", None):
         settings = given.to_diff_dict() | settings
     settings.pop("tokenizer", None)  # which is in the folder
-    if lost := [name for name, value in settings.items() if not _is_data(value)]:
-        warn(f"A folder holds no code, so it lacks {listed(lost)} of generation=.")
+    if lost := [n for n, value in settings.items() if n in _OF_THE_CALL or not _is_data(value)]:
+        warn(f"A folder cannot hold {listed(lost)} of generation=. Pass that to the pipeline.")
     vars(config).update({name: value for name, value in settings.items() if name not in lost})
     # A pipeline has defaults of its own for what is left open: it samples, or searches five beams.
     config.do_sample, config.num_beams = bool(config.do_sample), config.num_beams or 1
@@ -60,9 +67,17 @@ def _generation_config(own: Any, options: Mapping[str, Any]) -> Any:
 
 
 def write_model(
-    module: Any, folder: str, names: Sequence[str], generation: Mapping[str, Any], merge: bool
+    module: Any,
+    folder: str,
+    names: Sequence[str],
+    generation: Mapping[str, Any],
+    merge: bool,
+    activation: str | None = None,
 ) -> None:
-    """Calls `save_pretrained`, on a shell where that would change the user's configuration."""
+    """Calls `save_pretrained`, on a shell where that would change the user's configuration.
+
+    `activation` is what the loss shows a classifier's outputs to need, if it shows that.
+    """
     module = getattr(module, "_orig_mod", module)
     module = merging.merged(module) if merge else module
     model = module.get_base_model() if PeftAdapter.claims(module) else module
@@ -74,10 +89,14 @@ def write_model(
     is_classifier = not (library.generates or library.has_vocabulary_head)
     if names and is_classifier:
         _name_labels(shell, names)
+    if activation and is_classifier:
+        is_single = activation == "softmax" and shell.config.num_labels == 1
+        shell.config.problem_type = _PROBLEM_TYPES["sigmoid" if is_single else activation]
     (shell if model is module else module).save_pretrained(folder)
     # Transformers reads an adapter's labels from the base, unless the folder has a whole model.
-    is_labelled = is_classifier and shell.config.id2label != {0: "LABEL_0", 1: "LABEL_1"}
-    if is_labelled and goes_over_its_base(module, Path(folder)):
+    is_usual = getattr(shell.config, "problem_type", None) in (None, _PROBLEM_TYPES["softmax"])
+    is_usual = is_usual and shell.config.id2label == {0: "LABEL_0", 1: "LABEL_1"}
+    if is_classifier and not is_usual and goes_over_its_base(module, Path(folder)):
         merging.without_adapter(module).save_pretrained(folder)
     if Path(folder, "config.json").exists():
         # A reader gives all weights one type, which must not round those that were trained.

@@ -17,6 +17,7 @@ from ipukeras.integrations.chat import ChatTemplate
 Prompt = dict[str, np.ndarray]  # one row's arguments of `generate`
 _TOKENIZER = "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"
 _USUAL_NEW_TOKENS = 20
+_FOR_ONE_ROW = {"assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens"}
 # Any other setting may count the padding or read it, as `max_length` and n-gram bans do.
 _BLIND_TO_PADDING = {
     *("max_new_tokens", "min_new_tokens", "num_beams", "early_stopping", "length_penalty"),
@@ -44,11 +45,6 @@ def require_processor(processor: Any) -> None:
             f"processor is a {type(processor).__name__}, but must be a tokenizer, or a processor "
             "that has one, as AutoTokenizer.from_pretrained and AutoProcessor.from_pretrained give."
         )
-
-
-def following(ids: list[int], mark: int | None) -> list[int]:
-    """Returns those after the last `mark`, or all."""
-    return ids[len(ids) - ids[::-1].index(mark) :] if mark is not None and mark in ids else ids
 
 
 def _ids(given: Any) -> list[int]:
@@ -89,7 +85,7 @@ def require_generation(module: nn.Module, part: Adapter, options: Any) -> None:
         )
     if not isinstance(options, Mapping):
         raise TypeError(f"generation={options!r} must be a dict, as {{'max_new_tokens': 64}}.")
-    known = {"tokenizer", *vars(part.module.generation_config)}
+    known = {"tokenizer", "skip_special_tokens", *vars(part.module.generation_config)}
     for method in (type(part.module).generate, part.module.forward, module.forward):
         known.update(inspect.signature(method).parameters)
     if unknown := sorted(options.keys() - known):
@@ -107,17 +103,12 @@ class Generator:
     """`part` is the adapter of the model in `module` that generates."""
 
     def __init__(
-        self,
-        module: Any,
-        part: Adapter,
-        processor: Any,
-        options: Mapping[str, Any],
-        after: int | None = None,
+        self, module: Any, part: Adapter, processor: Any, options: Mapping[str, Any]
     ) -> None:
-        """Of a text that has the token `after`, it gives only what follows that."""
         from transformers import GenerationConfig
 
-        self._module, self._part, self._after = module, part, after
+        self._module, self._part, options = module, part, dict(options)
+        self._skips_special = options.pop("skip_special_tokens", True)
         self._tokenizer = None if processor is None else tokenizer_of(processor)
         config = options.get("generation_config") or GenerationConfig()
         settings = part.module.generation_config.to_diff_dict() | config.to_diff_dict()
@@ -127,8 +118,8 @@ class Generator:
             for name, value in (settings | dict(options)).items()
             if value is not None and not (name in usual and usual[name] == value)
         } | {name: options[name] for name in ("max_length", "max_new_tokens") if options.get(name)}
-        self._ends = _ids(self._settings.get("eos_token_id"))
-        self._pad = self._settings.get("pad_token_id", next(iter(self._ends), 0))
+        self.ends = _ids(self._settings.get("eos_token_id"))
+        self._pad = self._settings.get("pad_token_id", next(iter(self.ends), 0))
         self._options = {"pad_token_id": self._pad, **options}
         for name, plain in (("num_return_sequences", 1), ("return_dict_in_generate", False)):
             self._options |= {name: plain} if name in self._settings else {}
@@ -153,8 +144,13 @@ class Generator:
         may_pad = self._may_pad()
         if "state" in inspect.signature(self._part.module.forward).parameters:
             size = 1  # RWKV mixes up the states of a batch's rows
+        if self._settings.keys() & _FOR_ONE_ROW:
+            size = 1
         # A row that has ended moves on with its batch, and must not leave the model's positions.
         room = math.inf if self._part.is_encoder_decoder else self._part.most_tokens
+        rope = getattr(self._part.module.config.get_text_config(), "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # past this, all rows of a batch turn otherwise
+            room = min(room, rope["original_max_position_embeddings"])
         room -= self._settings.get("max_new_tokens", _USUAL_NEW_TOKENS)
 
         def length(row: int) -> int:
@@ -182,8 +178,8 @@ class Generator:
             ids[at, span], mask[at, span] = row, 1
         return {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
 
-    def __call__(self, batch: Mapping[str, Tensor]) -> list[Any]:
-        """Returns each row's new text, or without a tokenizer its new ids up to the end token."""
+    def __call__(self, batch: Mapping[str, Tensor]) -> list[list[int]]:
+        """Returns each row's new ids, up to and with its end token."""
         options = self._options
         if not self._part.is_encoder_decoder and "max_new_tokens" in self._settings:
             room = self._part.last_position - batch["input_ids"].shape[1]
@@ -198,11 +194,16 @@ class Generator:
             rows = rows[:, 1:] if rows.shape[1] and rows[0, 0] in _ids(first) else rows
         return [self._finished(row) for row in rows.tolist()]
 
-    def _finished(self, ids: list[int]) -> Any:
-        end = next((at for at, each in enumerate(ids) if each in self._ends), len(ids))
+    def before_end(self, ids: list[int]) -> list[int]:
+        return list(itertools.takewhile(lambda each: each not in self.ends, ids))
+
+    def text(self, ids: list[int]) -> str:
+        assert self._tokenizer is not None
+        return self._tokenizer.decode(self.before_end(ids), skip_special_tokens=self._skips_special)
+
+    def _finished(self, ids: list[int]) -> list[int]:
+        end = len(self.before_end(ids))
         if self._settings.keys() & {"stop_strings", "stopping_criteria"}:  # which leave no token
             while end == len(ids) > 1 and ids[-1] == self._pad:
                 ids, end = ids[:-1], end - 1
-        if self._tokenizer is None:
-            return ids[: end + 1]
-        return self._tokenizer.decode(following(ids[:end], self._after), skip_special_tokens=True)
+        return ids[: end + 1]

@@ -127,8 +127,12 @@ def save(model: ModelState, folder: Path, names: Sequence[str], merge: bool) -> 
     require_savable(model.module, folder)
     processor = model.collators_processor if model.processor is None else model.processor
 
+    scoring = model.setup.training if model.setup else None
+    # A library's model notes for itself which loss it has chosen.
+    activation = None if scoring is None or scoring.owns_loss else scoring.heads[0].loss.activation
+
     def write(aside: str) -> None:
-        integrations.write_model(model.module, aside, names, model.generation, merge)
+        integrations.write_model(model.module, aside, names, model.generation, merge, activation)
 
     save_folder(model, folder, write, processor)
 

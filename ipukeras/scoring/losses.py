@@ -56,6 +56,15 @@ class Loss:
     bears_no_labels = False  # without any its gradient is zero, as that of torch's own is
     applies_activation = False  # it applies a sigmoid or a softmax of its own
 
+    @property
+    def activation(self) -> str | None:
+        """What turns the outputs into predictions: "none", "sigmoid" or "softmax", if known."""
+        if self.is_binary:
+            return "sigmoid" if self.takes_logits else "none"
+        if not self.takes_logits:
+            return "none"
+        return "softmax" if self.takes_classes else None
+
     def denominators(self, x: Any, target: Any) -> Numbers:
         is_ready = isinstance(target, Tensor) and target.ndim > 0
         return {SINGLE: self.count(target if is_ready else require_tensor(target, "target"))}
@@ -351,6 +360,10 @@ class Mean(Loss):
         is_shifted = self.is_shifted and target.ndim > 1
         return Reduction("labels", 0, ignored_label(self.function), is_shifted)
 
+    @property
+    def activation(self) -> str | None:
+        return "none" if any(self.function is f for f in _ERROR_FUNCTIONS) else super().activation
+
     def candidates(self, x: Any, target: Any) -> list[Reduction]:
         """Returns all that it may be a mean over."""
         found = candidates(x, target, ignored_label(self.function))
@@ -520,6 +533,12 @@ SHORT_NAMES = {
 _ON_VALUES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss)
 _BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)
 _BINARY_FUNCTIONS = (functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits)
+_ERROR_FUNCTIONS = (
+    functional.mse_loss,
+    functional.l1_loss,
+    functional.smooth_l1_loss,
+    functional.huber_loss,
+)
 _PER_ROW = (nn.MultiLabelSoftMarginLoss, nn.MultiMarginLoss, nn.MultiLabelMarginLoss)
 _OTHER_ELEMENTWISE = (nn.KLDivLoss, nn.PoissonNLLLoss, nn.SoftMarginLoss, nn.HingeEmbeddingLoss)
 _ON_LOGITS = (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)

@@ -135,14 +135,16 @@ class Prediction(Objective):
 
     def require_tokens(self, x: Any) -> None:
         """Raises if a library's model would be called with text, or with nothing that it takes."""
-        columns = x if isinstance(x, dict) else {"x": x}
+        parts = {f"x[{at}]": part for at, part in enumerate(x)} if type(x) is tuple else {"x": x}
+        columns = x if isinstance(x, dict) else parts
         if not self._ignores_text or any(n in self._names for n in columns if n not in LABELS):
             return
         if texts := [name for name, value in columns.items() if _holds_text(value)]:
             raise ValueError(
                 f"The batch has text in {listed(texts)}, but the module takes tokens. To have it "
                 "tokenised, the model needs processor=tokenizer, and the columns need these names: "
-                "text (with label for a classifier), or prompt and completion, or messages."
+                "text (with label, and perhaps text_pair, for a classifier), or prompt and "
+                "completion, or messages."
             )
         if any(isinstance(value, dict) for value in columns.values()):
             raise ValueError(

@@ -85,9 +85,18 @@ class Encoder:
                 raise ValueError("Its label is missing. Fill it in, or drop the row.")
             found = self._for_classifier(row)
             for name, label in labels.items() if needs_labels else ():
-                is_several = reader.generates is False and np.ndim(label) == 1  # of yes or no
-                found.tokens[name] = np.asarray(label, np.float32) if is_several else label
+                found.tokens[name] = self.label(label)
+        if reader.columns is None and "labels" in found.tokens and "label" in labels:
+            found.tokens.setdefault("label", labels["label"])  # such as KTO's, for one's own step
         return Encoded(self._kept(row.others) | found.tokens, found.is_cut)
+
+    def label(self, given: Any) -> Any:
+        """Returns it in the type from which a pretrained classifier infers its task."""
+        if self.reader.generates is not False or isinstance(given, Mapping | tuple):
+            return given
+        if np.ndim(given) == 1 and len(given) > 1:  # several of yes or no
+            return np.asarray(given, np.float32)
+        return int(given) if isinstance(given, bool | np.bool_) else given
 
     def _is_taught(self, row: Row, is_labelled: bool) -> bool:
         return not is_labelled and (row.text is None or self.reader.learns_bare_text)
@@ -108,6 +117,13 @@ class Encoder:
     def start_of_answer(self) -> int | None:
         """The token after which the chat template puts an answer, if not at the turn's start."""
         return self._chat.start_of_answer if self.tokenizer.chat_template else None
+
+    def last_answer(self, row: Row) -> list[int]:
+        """Returns the tokens that a conversation's last answer teaches."""
+        assert row.messages is not None
+        turn = len(row.question()[0].messages or ())
+        ids, are_learned = self._chat.tokens(row.messages[: turn + 1], row.chat_options, turn)
+        return ids[are_learned].tolist()
 
     def _within(self, most: float, **texts: Any) -> Encoded:
         """The tokenizer cuts a text itself, since it keeps its special tokens."""
@@ -205,6 +221,8 @@ class Encoder:
             if needs_labels:
                 raise self._nothing_to_learn(row)
             return found
+        if row.ends_in_call:
+            raise ValueError("Its answer calls a tool. Give this model the call as a completion.")
         most = min(self.reader.most_labels, self.tokenizer.model_max_length)
         target = self._within(most, text_target=answer)
         ids = target.tokens["input_ids"].tolist()
@@ -259,7 +277,7 @@ class Encoder:
             isinstance(audio, Mapping) and "array" not in audio
         ):
             raise ValueError("Its audio must be decoded: {'array': samples, 'sampling_rate': ...}.")
-        is_bare = isinstance(audio, list) or hasattr(audio, "__array__")
+        is_bare = rows.is_samples(audio)
         rate = extractor.sampling_rate if is_bare else audio["sampling_rate"]
         samples = np.asarray(audio if is_bare else audio["array"], np.float32).squeeze()
         if samples.ndim != 1 or rate != extractor.sampling_rate:

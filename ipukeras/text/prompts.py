@@ -13,6 +13,7 @@ from ipukeras.data import Batch
 from ipukeras.data.rows import Zipped, is_indexed
 from ipukeras.integrations import Adapter, Prompt
 from ipukeras.text import rows
+from ipukeras.text.answers import Answer
 from ipukeras.text.encoder import IGNORED, Encoder
 from ipukeras.text.reading import ORIGIN, naming_row
 
@@ -29,7 +30,7 @@ def inputs_in(x: Any) -> Iterator[Any]:
     if isinstance(x, DataLoader):
         return (row for batch in x for row in inputs_in(batch))
     values = x.values() if isinstance(x, Mapping) else [x]
-    if any(isinstance(each, str) or rows.is_conversation(each) for each in values):
+    if any(map(rows.is_words, values)) or (isinstance(x, Mapping) and "array" in x):
         return iter([x])
     if isinstance(x, Mapping) or integrations.is_container(x):
         x = Zipped(Batch(x))
@@ -71,6 +72,8 @@ def prompt_of(row: Any, encoder: Encoder | None, part: Adapter) -> tuple[Prompt,
     if rows.is_text(row):
         if encoder is None:
             raise ValueError("It is text, so give Model a tokenizer as processor=, or tokenise it.")
+        if isinstance(row, Mapping) and "audio" not in row:
+            row = {"completion": None, **row}  # so that a prompt goes before a text
         found = rows.parsed(next(iter((rows.alternatives(row) or {"": row}).values())))
         ends_in_answer = found.messages is None or found.messages[-1]["role"] == "assistant"
         is_data = isinstance(row, Mapping) and ends_in_answer
@@ -84,23 +87,19 @@ def prompt_of(row: Any, encoder: Encoder | None, part: Adapter) -> tuple[Prompt,
     return prompt, is_cut
 
 
-def questions_in(batch: Batch, encoder: Encoder, part: Adapter) -> Iterator[tuple[Prompt, str]]:
-    """Yields each row's prompt, and its answer: as it was written, or else decoded.
-
-    An answer is without its reasoning. A prompt that fills the model's positions keeps its end.
-    """
+def questions_in(batch: Batch, encoder: Encoder, part: Adapter) -> Iterator[tuple[Prompt, Answer]]:
+    """Yields each row's prompt and answer. A prompt that fills the positions keeps its end."""
     x = batch.x if isinstance(batch.x, dict) else {part.module.main_input_name: batch.x}
-    mark, decode = encoder.start_of_answer, encoder.tokenizer.decode
     for origin in x.get(ORIGIN, ()):
         with naming_row(None, origin.row):
             row = (rows.alternatives(origin.row) or {"chosen": origin.row})["chosen"]
-            question, answer = rows.parsed(row).question()
+            question, answer = (row := rows.parsed(row)).question()
             if answer is None:
                 raise ValueError(_NO_QUESTION)
             prompt = _of_tokens(encoder.prompt(question).tokens, part)
         if not part.is_encoder_decoder and len(prompt["input_ids"]) >= part.last_position:
             prompt = {"input_ids": prompt["input_ids"][-int(part.last_position // 2) :]}
-        yield prompt, answer if mark is None else answer.rpartition(decode(mark))[2]
+        yield prompt, encoder.last_answer(row) if row.ends_in_call else answer
     for at in range(0 if ORIGIN in x else batch.rows):
         if batch.target is None:
             raise ValueError(_NO_QUESTION)
@@ -113,7 +112,4 @@ def questions_in(batch: Batch, encoder: Encoder, part: Adapter) -> Iterator[tupl
             row = {name: row[name][: said[0] if len(said) else 0] for name in masks if name in row}
             if not _array(row.get("attention_mask", np.ones(len(row["input_ids"])))).any():
                 raise ValueError(_NO_QUESTION)
-        answer = decode(
-            integrations.following(labels[said].tolist(), mark), skip_special_tokens=True
-        )
-        yield _of_tokens(row, part), answer
+        yield _of_tokens(row, part), labels[said].tolist()

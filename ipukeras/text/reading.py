@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from ipukeras import integrations
 from ipukeras.compiler_core import Rows, warn
@@ -112,6 +112,19 @@ def all_rows(stored: Any) -> Sequence[Any]:
     return fetch(list(range(len(stored)))) if fetch and len(stored) else stored
 
 
+class _Collator(Collator):
+    """A step of one's own gets all columns, and those that it does not use often have gaps."""
+
+    def __call__(self, given: Sequence[Any], path: tuple[Any, ...] = ()) -> Any:
+        if all(isinstance(row, Mapping) for row in given):
+            names = dict.fromkeys(name for row in given for name in row)
+            return {name: self([row.get(name) for row in given], (*path, name)) for name in names}
+        has_gaps = path and 0 < sum(row is None for row in given) < len(given)
+        return (
+            Rows(given) if has_gaps and isinstance(path[-1], str) else super().__call__(given, path)
+        )
+
+
 class TextNormaliser(Normaliser):
     """Tokenises rows of text too. The work is done ahead where it can be, to fail early."""
 
@@ -119,12 +132,13 @@ class TextNormaliser(Normaliser):
         super().__init__(*arguments)
         self.encoder, self.needs_labels = encoder, True
         self.keeps_origins = False  # in each batch, for the metrics of generated text
+        self._yields_rows: bool | None = None  # whether a batch that is a list of tuples has rows
         self.start_afresh()
 
     def start_afresh(self) -> None:
         super().start_afresh()
         self._cut = self._count = 0
-        self._collator, self._has_reported = Collator(), False
+        self._collator, self._has_reported = _Collator(), False
 
     def _tokenised(self, row: Any, number: int | None = None) -> Any:
         with naming_row(number, row):
@@ -132,6 +146,8 @@ class TextNormaliser(Normaliser):
             has_target = bool(rest) and rest[0] is not None
             if has_target and self.encoder.reader.generates:
                 x, rest[0] = _with_answer(x, rest[0]), None
+            elif has_target:
+                rest[0] = self.encoder.label(rest[0])
             tokens, is_cut = self.encoder.encode(x, has_target, self.needs_labels)
         tokens[ORIGIN] = Origin(x, is_cut and number is None)
         self._cut += is_cut and number is not None
@@ -143,6 +159,8 @@ class TextNormaliser(Normaliser):
 
     def prepared(self, data: Batch, collate_fn: Any = None, num_workers: int = 0) -> Batch:
         data = data._replace(x=(x := integrations.in_rows(data.x)))
+        if isinstance(x, DataLoader) and x.collate_fn in (list, default_collate):
+            self._yields_rows = x.collate_fn is list
         if collate_fn is not None or hasattr(x, "collate"):
             return prepared(data, collate_fn, num_workers)
         if (stored := stored_text(data)) is None:
@@ -156,7 +174,8 @@ class TextNormaliser(Normaliser):
         encoded = [self._tokenised(row, at) for at, row in enumerate(all_rows(stored.rows))]
         cut, self._cut = self._cut, 0
         report_cuts(cut, len(encoded), self.encoder)
-        return prepared(Batch(encoded), None, num_workers)
+        keeps_all = self.encoder.reader.columns is None
+        return prepared(Batch(encoded), _Collator() if keeps_all else None, num_workers)
 
     def learn_classes(self, data: Batch) -> None:
         if self.encoder.reader.generates:
@@ -188,12 +207,27 @@ class TextNormaliser(Normaliser):
     def _as_tokens(self, item: Any) -> Batch:
         """A loader's batch of text is a list of rows, or has a list for each column."""
         is_rows = type(item) is list and item and all(map(rows.is_text, item))
-        is_rows = is_rows and not _has_columns(item[0])
+        if is_rows and isinstance(item[0], tuple):
+            is_rows = self._are_rows(item)
+        elif is_rows and isinstance(item[0], Mapping):
+            is_rows = not _has_columns(item[0])
         batch = Batch(item) if is_rows else item if type(item) is Batch else unpack(item)
         if isinstance(batch.x, dict) and ORIGIN in batch.x:
             return batch
         stored = stored_text(batch)
         return batch if stored is None else unpack(self.collate(all_rows(stored.rows)))
+
+    def _are_rows(self, tuples: list[Any]) -> bool:
+        """A loader gives columns of strings in this form, and `collate_fn=list` gives rows."""
+        if self._yields_rows is None:
+            may_be_columns = len(tuples) <= 3 and all(map(rows.is_words, tuples[0]))
+            if may_be_columns and len(tuples[0]) == 2:
+                raise ValueError(
+                    f"The batch {tuples!r:.100} may list rows or columns. Make each row a dict, or "
+                    "yield the columns as a tuple, (x, y)."
+                )
+            self._yields_rows = not may_be_columns
+        return self._yields_rows
 
     def end_reading(self) -> None:
         if self._cut and not self._has_reported:
@@ -201,10 +235,8 @@ class TextNormaliser(Normaliser):
             report_cuts(self._cut, self._count, self.encoder, is_all=False)
 
 
-def _has_columns(row: Any) -> bool:
+def _has_columns(row: Mapping[str, Any]) -> bool:
     """Whether what looks like a row is the first part of a batch."""
-    if not isinstance(row, Mapping):
-        return isinstance(row, tuple)
     values = [row[name] for name in row if rows.names_text([name])]
     return all(isinstance(v, list | tuple) and v and rows.is_text(v[0]) for v in values)
 

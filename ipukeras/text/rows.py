@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Messages = list[dict[str, Any]]
-FORMS = "text (with label for a classifier), prompt and completion, messages, or audio and text"
+FORMS = (
+    "text (with label, and perhaps text_pair, for a classifier), prompt and completion, messages, "
+    "or audio and text"
+)
 _COLUMNS = {"text", "prompt", "completion", "messages", "audio", "chosen"}
 _READ = {*_COLUMNS, "text_pair", "rejected", "tools", "chat_template_kwargs"}
 _MOST_NESTING = 32
@@ -31,6 +34,10 @@ def is_text(row: Any) -> bool:
 
 def is_words(value: Any) -> bool:
     return isinstance(value, str) or is_conversation(value)
+
+
+def is_samples(audio: Any) -> bool:
+    return isinstance(audio, list) or hasattr(audio, "__array__")
 
 
 def is_missing(value: Any) -> bool:
@@ -64,7 +71,7 @@ def _messages(value: Any, name: str) -> Messages:
 
 
 def _content(content: Any) -> Any:
-    """Most templates take only a string, where some data sets have a list of parts."""
+    """Some data sets have a list of parts. `ChatTemplate` makes those again if it needs them."""
     if not isinstance(content, list):
         return content
     if not all(isinstance(part, Mapping) and "text" in part for part in content):
@@ -84,6 +91,12 @@ class Row(NamedTuple):
     chat_options: Mapping[str, Any] = {}
     audio: Any = None
     others: Mapping[str, Any] = {}  # the columns that are not read here
+
+    @property
+    def ends_in_call(self) -> bool:
+        """Whether its last answer calls a tool, which only the chat template can put into words."""
+        said = [each for each in self.messages or () if each["role"] == "assistant"]
+        return bool(said and said[-1].get("tool_calls"))
 
     def question(self) -> tuple["Row", str | None]:
         """Returns the row without its last answer, and that answer."""
@@ -111,7 +124,7 @@ def parsed(row: Any) -> Row:
     if is_words(row):
         row = {"text" if isinstance(row, str) else "messages": row}
     if not isinstance(row, Mapping):
-        raise ValueError(f"It is {row!r:.80}, but the other rows are text.")
+        raise ValueError(f"It is {row!r:.80}, but a row is a string, or a dict of {FORMS}.")
     given = {name: value for name, value in row.items() if not is_missing(value)}
     if not given.keys().isdisjoint(("image", "images")):
         raise ValueError("It has an image, and only text and sound are read. Pass collate_fn.")
@@ -123,7 +136,10 @@ def parsed(row: Any) -> Row:
     prompt, completion = given.get("prompt"), given.get("completion")
     if "audio" in given or "input_features" in given:
         words = _string(given, "text" if completion is None else "completion")
-        return found._replace(audio=given.get("audio"), completion=words)
+        audio = given.get("audio")
+        if is_samples(audio) and "sampling_rate" in given:
+            audio = {"array": audio, "sampling_rate": given["sampling_rate"]}
+        return found._replace(audio=audio, completion=words)
     if "messages" in given and (prompt is None or completion is None):
         messages = _messages(given["messages"], "messages")
         if completion is None or messages[-1]["role"] == "assistant":
@@ -135,7 +151,7 @@ def parsed(row: Any) -> Row:
         before = _turns(prompt, "prompt", "user")
         after = [] if completion is None else _turns(completion, "completion", "assistant")
         return found._replace(messages=before + after, first_turn=len(before))
-    if prompt is not None and (completion is not None or "text" not in given):
+    if prompt is not None and ("completion" in row or "text" not in given):
         return found._replace(
             prompt=_string(given, "prompt"), completion=_string(given, "completion")
         )

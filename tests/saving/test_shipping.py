@@ -75,6 +75,41 @@ def test_a_pipeline_gives_the_classifiers_predictions_and_names(kind):
 
 
 @pytest.mark.parametrize(
+    "loss, outputs, activation",
+    [
+        (None, 1, torch.clone),
+        ("mae", 1, torch.clone),
+        (torch.nn.functional.mse_loss, 2, torch.clone),
+        (torch.nn.BCEWithLogitsLoss(), 2, torch.sigmoid),
+        ("binary_crossentropy", 3, torch.sigmoid),
+        ("crossentropy", 2, lambda logits: logits.softmax(1)),
+    ],
+)
+@pytest.mark.parametrize("in_rows", [False, True])
+def test_a_pipeline_reads_the_outputs_as_the_loss_did(loss, outputs, activation, in_rows):
+    published(tiny("BertModel", initializer_range=0.5))
+    module = transformers.BertForSequenceClassification.from_pretrained("base", num_labels=outputs)
+    model = ik.Model(lora(module, task_type="SEQ_CLS"), tokenizer())
+    model.compile("adamw", loss)
+    y = torch.rand(len(TEXTS), outputs).squeeze(1).tolist()
+    rows = [{"text": text, "label": label} for text, label in zip(TEXTS, y, strict=True)]
+    model.fit(*([rows] if in_rows else [TEXTS, y]), verbose=0)
+    model.save_pretrained("out")
+    expected = activation(torch.tensor(model.predict(TEXTS, verbose=0).logits))
+    found = pipeline("text-classification", "out")(TEXTS, top_k=None)
+    found = [[e["score"] for e in sorted(row, key=lambda e: e["label"])] for row in found]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_setting_on_which_a_pipeline_would_fail_is_left_to_its_call():
+    model = ik.Model(tiny(), tokenizer())
+    model.compile("sgd", generation={"max_new_tokens": 2, "stop_strings": ["a"]})
+    with pytest.warns(UserWarning, match="cannot hold 'stop_strings'"):
+        model.save_pretrained("out")
+    assert pipeline("text-generation", "out")("b c")[0]["generated_text"].startswith("b c")
+
+
+@pytest.mark.parametrize(
     "outputs, names, expected",
     [(3, "ab", ["a", "b", "LABEL_2"]), (1, "ab", ["b"]), (2, "abc", ["LABEL_0", "LABEL_1"])],
 )

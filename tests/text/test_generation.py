@@ -35,6 +35,8 @@ def prompt_tuned():
 
 
 DECODER = {"decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.5}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 10}
+LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
 MODULES = {
     "llama": texts.model,
     "gpt2": lambda: texts.model("GPT2LMHeadModel", pad_token_id=None),
@@ -42,6 +44,7 @@ MODULES = {
     "prompt tuning": prompt_tuned,
     "no position_ids": lambda: texts.model("BartForCausalLM", **DECODER),
     "mamba": lambda: texts.model("MambaForCausalLM"),
+    "long rope": lambda: texts.model(rope_parameters=LONG_ROPE),
     "t5": lambda: texts.model("T5ForConditionalGeneration", initializer_factor=5.0),
     "bart": lambda: texts.model("BartForConditionalGeneration", **DECODER),
 }
@@ -56,6 +59,7 @@ MODULES = {
         ("llama", {"max_new_tokens": 6, "repetition_penalty": 0.3}),
         ("llama", {"max_new_tokens": 6, "no_repeat_ngram_size": 1}),
         ("llama", {"max_new_tokens": 6, "num_beams": 3}),
+        ("llama", {"max_new_tokens": 6, "prompt_lookup_num_tokens": 2}),
         ("t5", {"max_new_tokens": 6, "num_beams": 2}),
     ],
 )
@@ -91,7 +95,16 @@ def test_text_and_conversations_are_answered_without_their_prompts():
     rows = texts.completions()
     stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
     padded = texts.tokenizer("<s> $A")(PROMPTS, padding=True, return_tensors="pt")
-    for x in (rows, pd.DataFrame(rows), pd.Series(PROMPTS), stream, padded, DataLoader(PROMPTS, 2)):
+    beside = [{"prompt": prompt, "text": prompt + answer} for prompt, answer in PAIRS]
+    for x in (
+        rows,
+        beside,
+        pd.DataFrame(rows),
+        pd.Series(PROMPTS),
+        stream,
+        padded,
+        DataLoader(PROMPTS, 2),
+    ):
         assert model.generate(x) == wanted[:-1]
     assert (model.generate(PROMPTS[0]), model.generate([])) == (wanted[:1], [])
     assert (tokenizer.padding_side, tokenizer.pad_token) == ("right", None)
@@ -240,6 +253,43 @@ def test_what_a_template_sets_before_an_answer_is_not_scored():
     model.fit(rows, epochs=50, verbose=0)
     assert model.generate(rows) == ["hmm Two", "hmm Red"]
     assert model.evaluate(rows, verbose=0)[1] == 1
+
+
+def answered(**answer):
+    return {"messages": [*said("One"), {"role": "assistant", **answer}]}
+
+
+def as_tokens(*answer):
+    return {"input_ids": [9, 10, *answer, 2], "labels": [-100, -100, *answer, 2]}
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ({"prompt": "One", "completion": " two</s>"}, {"prompt": "One", "completion": " one"}),
+        ({"prompt": "One", "completion": "<|user|>"}, {"prompt": "One", "completion": "<s>"}),
+        (as_tokens(4), as_tokens(5)),
+        (answered(tool_calls=[{"name": "dog"}]), answered(content="")),
+        (answered(thinking="one", content="Two"), answered(thinking="one", content="Red")),
+    ],
+    ids=["end token", "special token", "tokenised", "call", "reasoning"],
+)
+def test_saying_just_what_was_taught_scores_full_marks_and_another_answer_none(right, wrong):
+    framed = "(m.thinking + '<|system|>' if m.thinking else '') + m.content"
+    framed += " + (m.tool_calls[0].name if m.tool_calls else '')"
+    tokenizer = texts.tokenizer(template=texts.TEMPLATE.replace("m.content", framed))
+    model = ik.Model(texts.model(hidden_size=32, initializer_range=0.05), tokenizer)
+    options = {"learning_rate": 0.02, "generation": {"max_new_tokens": 12}}
+    model.compile("adam", None, ["exact_match"], **options)
+    model.fit([right], epochs=30, verbose=0)
+    assert [model.evaluate([row], verbose=0)[1] for row in (right, wrong)] == [1, 0]
+
+
+def test_special_tokens_are_kept_on_request():
+    model = ik.Model(texts.model(), texts.tokenizer())
+    options = {"max_new_tokens": 1, "sequence_bias": [[[4], 100.0]]}
+    assert model.generate("One", **options) == [""]
+    assert model.generate("One", skip_special_tokens=False, **options) == ["<|user|>"]
 
 
 @pytest.mark.filterwarnings("ignore:.*too long")

@@ -116,6 +116,9 @@ def test_the_turns_are_found_as_in_the_templates_that_trl_has_marked(family):
         # Later turns change earlier ones here.
         "{{ messages | length }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>"
         "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}",
+        # This one shows nothing of a content that is a string.
+        "{% for m in messages %}<|{{ m.role }}|>{% for p in m.content %}{{ p.text }}{% endfor %}"
+        "<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}",
     ],
 )
 def test_each_answer_is_learned_with_its_end_token_whatever_the_template(template):
@@ -198,6 +201,23 @@ def test_every_container_trains_as_a_plain_loop(container, form):
     torch.testing.assert_close(model.module.state_dict(), wanted)
 
 
+@pytest.mark.parametrize("collate", [None, list])
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_loaders_pairs_are_prompts_and_completions(collate, size):
+    model = compiled()
+    found = model.evaluate(DataLoader(PAIRS, size, collate_fn=collate), verbose=0)
+    assert found == pytest.approx(model.evaluate(texts.completions(), verbose=0))
+
+
+def test_a_generators_pairs_are_read_as_its_first_batch_shows_or_refused():
+    model = compiled()
+    wanted = pytest.approx(model.evaluate(texts.completions(), verbose=0))
+    assert model.evaluate(iter(DataLoader(PAIRS, 3)), verbose=0) == wanted
+    assert model.evaluate(iter([PAIRS[:4], PAIRS[4:]]), verbose=0) == wanted
+    with pytest.raises(ValueError, match="rows or columns"):
+        model.evaluate(iter([PAIRS[:2]]), verbose=0)
+
+
 def test_validation_text_is_not_taken_for_columns_or_for_a_pair():
     model, words = compiled(), ("One, two.", "Say hello")
     sets = {"pair": list(words), "frame": pd.DataFrame(texts.chats())}
@@ -245,7 +265,13 @@ def test_labels_whose_end_token_is_not_last_are_left_as_the_tokenizer_made_them(
 def test_whole_numbers_serve_as_several_yes_or_no_labels():
     model = compiled(texts.model("BertForSequenceClassification"))
     found = [model.evaluate([{"text": "One", "label": y}], verbose=0) for y in ([1, 0], [1.0, 0.0])]
-    assert found[0] == found[1]
+    assert found[0] == found[1] == model.evaluate(["One"], [[1, 0]], verbose=0)
+
+
+def test_truth_values_serve_as_two_classes():
+    models = [compiled(texts.model("BertForSequenceClassification")) for _ in range(2)]
+    found = models[0].evaluate(["One", "Two"], [True, False], verbose=0)
+    assert found == models[1].evaluate(["One", "Two"], [1, 0], verbose=0)
 
 
 def test_the_names_of_a_tokenised_data_sets_classes_replace_the_checkpoints():
@@ -368,6 +394,7 @@ def test_a_classifiers_long_row_keeps_its_end_token_and_fits_the_positions():
         ({"prompt": "Hi", "answer": "Ho"}, "nothing to learn: it has no completion"),
         ({"prompt": "Hi", "completion": float("nan")}, "nothing to learn"),
         ({"prompt": "one " * 200, "completion": "two"}, "nothing to learn: it is too long"),
+        ({"prompt": "Hi", "completion": None, "text": "Hi"}, "it has no completion"),
         ({"prompt": "Hi", "completion": 4}, "completion must be a string"),
         ({"messages": '[{"role": "user"}]'}, "messages must be a list"),
         ({"messages": [{"role": "user", "content": None}]}, "has no content"),
@@ -472,6 +499,8 @@ def test_whisper_learns_and_transcribes_sound(hub_model):
     assert model.generate(rows) == model.generate(sounds) == wanted
     with pytest.raises(ValueError, match="8000 Hz"):
         model.fit([{"audio": {"array": sounds[0], "sampling_rate": 8000}, "text": "a"}], verbose=0)
+    with pytest.raises(ValueError, match="8000 Hz"):
+        model.generate([{"audio": sounds[0], "sampling_rate": 8000}])
 
 
 @pytest.mark.parametrize("options", [{}, {"micro_batch_size": 1, "recompute": True}])
@@ -489,6 +518,24 @@ def test_a_step_of_ones_own_calls_the_module_as_fit_does(options):
         model.compile("sgd", **options)
         model.fit(rows, batch_size=3, shuffle=False, verbose=0)
     torch.testing.assert_close(*(model.module.state_dict() for model in models))
+
+
+@pytest.mark.parametrize("container", ["list", "own data set"])
+def test_a_step_of_ones_own_gets_the_other_columns_with_their_gaps(container):
+    class Own(ik.Model):
+        def test_step(self, data):
+            seen.update(data)
+            return {"loss": self({name: data[name] for name in ("input_ids", "labels")}).loss}
+
+    first, second = texts.completions()[:2]
+    first |= {"label": True, "score": None, "about": {"id": 1}}
+    second |= {"label": False, "score": 2.0, "about": None, "note": "a"}
+    model, seen = Own(texts.model(), texts.tokenizer()), {}
+    model.compile("sgd")
+    model.evaluate(CONTAINERS[container]([first, second]), verbose=0)
+    assert seen["label"].tolist() == [True, False]
+    found = [list(seen[name]) for name in ("score", "about", "note")]
+    assert found == [[None, 2.0], [{"id": 1}, None], [None, "a"]]
 
 
 def test_calling_the_model_hands_a_dict_or_a_tuple_whole_to_a_forward_that_needs_it_so():
