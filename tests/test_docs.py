@@ -21,6 +21,11 @@ def test_examples_run(page, tmp_path, monkeypatch, hub_model):
     run_examples(page.read_text(), str(page), tmp_path, monkeypatch, hub_model)
 
 
+def test_no_page_holds_an_unfinished_merge():
+    pages = [*PAGES, ROOT / "CHANGELOG.md"]
+    assert not [p.name for p in pages if re.search(r"^(<{7}|>{7}) ", p.read_text(), re.MULTILINE)]
+
+
 def test_the_api_page_is_current_and_explains_every_argument():
     api = types.SimpleNamespace(**runpy.run_path(str(ROOT / "docs/site/api.py")))
     for name in api.public_names():
