@@ -75,7 +75,7 @@ def generate(
     integrations.require_generation(setup.module, part, options)
     size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
     require_count("batch_size", size)
-    options = integrations.overridden(setup.generation, options)
+    generator = _generator(setup, integrations.overridden(setup.generation, options))
     encoder, inputs = training_data.make_encoder(setup), enumerate(prompts.inputs_in(x))
     found: list[Any] = []
     cut = 0
@@ -87,7 +87,6 @@ def generate(
             asked.append(prompt)
             cut += is_cut
         with setup.modes.evaluating():
-            generator = _generator(setup, options)
             answers = _generated(setup, generator, asked, size)
         found += answers if encoder is None else map(generator.text, answers)
     if encoder is not None:

@@ -142,9 +142,9 @@ class Generator:
     def batches(self, prompts: Sequence[Prompt], size: int) -> Iterator[list[int]]:
         """Yields the rows of each batch. The longest come first, so that memory runs out early."""
         may_pad = self._may_pad()
-        if "state" in inspect.signature(self._part.module.forward).parameters:
-            size = 1  # RWKV mixes up the states of a batch's rows
-        if self._settings.keys() & _FOR_ONE_ROW:
+        # RWKV mixes up the states of a batch's rows.
+        has_state = "state" in inspect.signature(self._part.module.forward).parameters
+        if has_state or self._settings.keys() & _FOR_ONE_ROW:
             size = 1
         # A row that has ended moves on with its batch, and must not leave the model's positions.
         room = math.inf if self._part.is_encoder_decoder else self._part.most_tokens

@@ -135,8 +135,9 @@ class Prediction(Objective):
 
     def require_tokens(self, x: Any) -> None:
         """Raises if a library's model would be called with text, or with nothing that it takes."""
-        parts = {f"x[{at}]": part for at, part in enumerate(x)} if type(x) is tuple else {"x": x}
-        columns = x if isinstance(x, dict) else parts
+        columns = x if isinstance(x, dict) else {"x": x}
+        if type(x) is tuple:
+            columns = {f"x[{at}]": part for at, part in enumerate(x)}
         if not self._ignores_text or any(n in self._names for n in columns if n not in LABELS):
             return
         if texts := [name for name, value in columns.items() if _holds_text(value)]:

@@ -62,6 +62,12 @@ def _of_tokens(row: Any, part: Adapter) -> Prompt:
     return {name: values[_array(row["attention_mask"]) != 0] if "attention_mask" in row else values}
 
 
+def _preferred(row: Any) -> rows.Row:
+    """Reads a row. Of two answers, it takes the chosen one."""
+    pair = rows.alternatives(row)
+    return rows.parsed(pair["chosen"] if pair else row)
+
+
 def prompt_of(row: Any, encoder: Encoder | None, part: Adapter) -> tuple[Prompt, bool]:
     """Returns it with whether it was cut. An answer that a row of data holds is left out."""
     is_sound = part.module.main_input_name == "input_features" and not isinstance(row, Mapping)
@@ -74,7 +80,7 @@ def prompt_of(row: Any, encoder: Encoder | None, part: Adapter) -> tuple[Prompt,
             raise ValueError("It is text, so give Model a tokenizer as processor=, or tokenise it.")
         if isinstance(row, Mapping) and "audio" not in row:
             row = {"completion": None, **row}  # so that a prompt goes before a text
-        found = rows.parsed(next(iter((rows.alternatives(row) or {"": row}).values())))
+        found = _preferred(row)
         ends_in_answer = found.messages is None or found.messages[-1]["role"] == "assistant"
         is_data = isinstance(row, Mapping) and ends_in_answer
         row, is_cut = encoder.prompt(found.question()[0] if is_data else found)
@@ -92,14 +98,14 @@ def questions_in(batch: Batch, encoder: Encoder, part: Adapter) -> Iterator[tupl
     x = batch.x if isinstance(batch.x, dict) else {part.module.main_input_name: batch.x}
     for origin in x.get(ORIGIN, ()):
         with naming_row(None, origin.row):
-            row = (rows.alternatives(origin.row) or {"chosen": origin.row})["chosen"]
-            question, answer = (row := rows.parsed(row)).question()
+            asked = _preferred(origin.row)
+            question, answer = asked.question()
             if answer is None:
                 raise ValueError(_NO_QUESTION)
             prompt = _of_tokens(encoder.prompt(question).tokens, part)
         if not part.is_encoder_decoder and len(prompt["input_ids"]) >= part.last_position:
             prompt = {"input_ids": prompt["input_ids"][-int(part.last_position // 2) :]}
-        yield prompt, encoder.last_answer(row) if row.ends_in_call else answer
+        yield prompt, encoder.last_answer(asked) if asked.ends_in_call else answer
     for at in range(0 if ORIGIN in x else batch.rows):
         if batch.target is None:
             raise ValueError(_NO_QUESTION)

@@ -119,10 +119,10 @@ class _Collator(Collator):
         if all(isinstance(row, Mapping) for row in given):
             names = dict.fromkeys(name for row in given for name in row)
             return {name: self([row.get(name) for row in given], (*path, name)) for name in names}
-        has_gaps = path and 0 < sum(row is None for row in given) < len(given)
-        return (
-            Rows(given) if has_gaps and isinstance(path[-1], str) else super().__call__(given, path)
-        )
+        is_named = path and isinstance(path[-1], str)
+        if is_named and 0 < sum(row is None for row in given) < len(given):
+            return Rows(given)
+        return super().__call__(given, path)
 
 
 class TextNormaliser(Normaliser):
